@@ -1,0 +1,95 @@
+//! What a journal records. These types are stored: add enum variants at the end, and no fields.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+
+/// An object's identity within its store. It is the same on all nodes and outlives renames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ObjectId(pub u64);
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The kind of store that an object lives in, which alone can read a change's payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StoreKind {
+    Files,
+    Tables,
+}
+
+/// A transaction, or a savepoint within one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CycleId(pub u64);
+
+/// The transaction that a change belongs to, and the innermost savepoint that can undo it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cycle {
+    pub id: CycleId,
+    pub savepoint: Option<CycleId>,
+}
+
+/// How far a change reaches, so that it can be routed without reading its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    /// Only its own object. It may be reordered against other objects' changes, or set aside.
+    Content,
+    /// Which objects exist, or what they are called. It keeps its place in the order.
+    Names,
+}
+
+/// One change to one object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change<'a> {
+    pub store: StoreKind,
+    pub object: ObjectId,
+    pub scope: Scope,
+    /// Absent where a change stands alone, as every change to a file does.
+    pub cycle: Option<Cycle>,
+    #[serde(borrow, with = "serde_bytes")]
+    pub payload: &'a [u8],
+}
+
+/// An entry that changes no object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mark {
+    /// The store may have changed in ways that the journal lacks. A backup must resync.
+    Gap,
+    /// Someone waits for a backup to apply the journal up to here.
+    Barrier,
+    /// The journal is being written again after entries were lost. It makes the hole visible.
+    Resumed,
+}
+
+/// What an entry says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Body<'a> {
+    Change(#[serde(borrow)] Change<'a>),
+    Mark(Mark),
+    /// Journaling starts for an object that already exists.
+    Start {
+        store: StoreKind,
+        object: ObjectId,
+    },
+    /// Journaling ends for an object that goes on existing.
+    End {
+        store: StoreKind,
+        object: ObjectId,
+    },
+    Commit(CycleId),
+    /// Undoes a whole cycle, or just one of its savepoints.
+    Rollback(Cycle),
+}
+
+/// One journal record. Its position follows from its place in its frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry<'a> {
+    pub time: Timestamp,
+    #[serde(borrow)]
+    pub body: Body<'a>,
+}

@@ -1,0 +1,35 @@
+//! A durable queue of entries, in segment files of checksummed frames.
+//!
+//! A [`Reader`] returns only frames that are durable and whole. Damage is an error that names
+//! its file and offset. Sequence numbers may jump, where entries were dropped or lost; whoever
+//! applies the journal must treat such a *hole* as a call for a resync.
+//!
+//! A primary writes through an [`Appender`]. A backup stores the same frames, byte for byte,
+//! with [`Journal::receive`].
+
+mod appender;
+mod entry;
+mod error;
+mod frame;
+mod inspect;
+mod log;
+mod marks;
+mod position;
+mod read_ahead;
+mod reader;
+mod recovery;
+mod retention;
+mod segment;
+
+pub use appender::Appender;
+pub use entry::{Body, Change, Cycle, CycleId, Entry, Mark, ObjectId, Scope, StoreKind};
+pub use error::{Damage, Error, Fault};
+pub use frame::{Entries, Frame, MAX_FRAME_BYTES};
+pub use inspect::{Inspector, Summary};
+pub use log::{Extent, Journal};
+pub use position::{Epoch, Position, Sequence, Timestamp};
+pub use read_ahead::ReadMethod;
+pub use reader::Reader;
+
+/// The version of frames, segments and the marks file.
+const FORMAT_VERSION: u16 = 1;

@@ -1,0 +1,141 @@
+//! Reads a range of a file with several requests in flight, or with `pread` where the kernel
+//! forbids io_uring.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use io_uring::{IoUring, Probe, opcode, types};
+
+const REQUEST_BYTES: usize = 256 << 10;
+const REQUESTS_IN_FLIGHT: usize = 8;
+/// What one call reads at full depth.
+pub(crate) const WINDOW_BYTES: usize = REQUEST_BYTES * REQUESTS_IN_FLIGHT;
+
+/// How journal files are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReadMethod {
+    IoUring,
+    Pread,
+}
+
+impl ReadMethod {
+    /// The best method that this process is allowed.
+    pub(crate) fn detect() -> Self {
+        match ring() {
+            Some(_) => Self::IoUring,
+            None => Self::Pread,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::IoUring => "io_uring",
+            Self::Pread => "pread",
+        }
+    }
+}
+
+fn ring() -> Option<IoUring> {
+    let ring = IoUring::new(REQUESTS_IN_FLIGHT as u32).ok()?;
+    let mut probe = Probe::new();
+    ring.submitter().register_probe(&mut probe).ok()?;
+    probe.is_supported(opcode::Read::CODE).then_some(ring)
+}
+
+pub(crate) struct ReadAhead {
+    ring: Option<IoUring>,
+}
+
+impl ReadAhead {
+    pub(crate) fn new(method: ReadMethod) -> Self {
+        Self {
+            ring: (method == ReadMethod::IoUring).then(ring).flatten(),
+        }
+    }
+
+    /// Fills a prefix of `buffer` and returns its length, which is zero only at the end of the file.
+    pub(crate) fn read(
+        &mut self,
+        file: &File,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> io::Result<usize> {
+        let Some(ring) = &mut self.ring else {
+            return file.read_at(buffer, offset);
+        };
+        let mut requests = 0;
+        for chunk in buffer.chunks_mut(REQUEST_BYTES).take(REQUESTS_IN_FLIGHT) {
+            let fd = types::Fd(file.as_raw_fd());
+            let request = opcode::Read::new(fd, chunk.as_mut_ptr(), chunk.len() as u32)
+                .offset(offset + (requests * REQUEST_BYTES) as u64)
+                .build()
+                .user_data(requests as u64);
+            // SAFETY: `file` and `buffer` are borrowed for this whole call, the chunks do not
+            // overlap, and the call does not return while the kernel holds a request.
+            unsafe { ring.submission().push(&request) }.expect("the ring is empty between calls");
+            requests += 1;
+        }
+
+        let mut results = [0; REQUESTS_IN_FLIGHT];
+        let mut completed = 0;
+        while completed < requests {
+            if let Err(error) = ring.submit_and_wait(requests - completed)
+                && error.kind() != io::ErrorKind::Interrupted
+                && ring.submission().len() == requests
+            {
+                // The kernel took none of the requests, so they go with the ring.
+                tracing::warn!("io_uring failed ({error}); reading the journal with pread");
+                self.ring = None;
+                return file.read_at(buffer, offset);
+            }
+            for completion in ring.completion() {
+                results[completion.user_data() as usize] = completion.result();
+                completed += 1;
+            }
+        }
+
+        let mut filled = 0;
+        for &result in &results[..requests] {
+            let bytes =
+                usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?;
+            filled += bytes;
+            if bytes < REQUEST_BYTES {
+                break;
+            }
+        }
+        Ok(filled)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn both_methods_read_every_byte_and_stop_at_the_end() {
+        let mut content = vec![0; WINDOW_BYTES + REQUEST_BYTES + 17];
+        fastrand::fill(&mut content);
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&content).unwrap();
+        let allowed = ReadMethod::detect();
+        assert_eq!(allowed, ReadMethod::IoUring, "this test needs io_uring");
+
+        for method in [ReadMethod::IoUring, ReadMethod::Pread] {
+            let mut reader = ReadAhead::new(method);
+            let (mut found, mut buffer) = (Vec::new(), vec![0; WINDOW_BYTES + 5]);
+            loop {
+                let offset = 3 + found.len() as u64;
+                match reader.read(&file, offset, &mut buffer).unwrap() {
+                    0 => break,
+                    bytes => found.extend_from_slice(&buffer[..bytes]),
+                }
+            }
+            assert!(found == content[3..], "{method:?} read other bytes");
+        }
+    }
+}
