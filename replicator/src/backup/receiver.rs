@@ -1,0 +1,216 @@
+//! Keeps a stream from the primary open, and stores its frames in this node's journal.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use twinlog_journal::{Error as JournalError, Frame, Sequence};
+
+use super::{Backup, Link};
+use crate::group::config_mismatch;
+use crate::wire::{Incoming, LinkError, Message, Outgoing, Progress, Purpose, Refusal, Report};
+use crate::{Alarm, Code, Error};
+
+const FIRST_RETRY: Duration = Duration::from_millis(25);
+const LONGEST_RETRY: Duration = Duration::from_secs(1);
+const ROOM_RETRY: Duration = Duration::from_millis(50);
+/// A full journal is ordinary flow control until it has lasted this many retries.
+const RETRIES_BEFORE_ALARM: u32 = 60;
+/// Frames that have already arrived share one sync, up to this many bytes.
+const BATCH_BYTES: usize = 8 << 20;
+
+struct Receiver {
+    backup: Arc<Backup>,
+    lost: Alarm,
+    mismatch: Alarm,
+    diverged: Alarm,
+    full: Alarm,
+}
+
+pub(super) fn spawn(backup: Arc<Backup>) {
+    let receiver = Receiver {
+        lost: backup.problems.alarm(Code::PeerLost),
+        mismatch: backup.problems.alarm(Code::ConfigMismatch),
+        diverged: backup.problems.alarm(Code::Diverged),
+        full: backup.problems.alarm(Code::JournalLimit),
+        backup,
+    };
+    let primary = &receiver.backup.node.primary;
+    let connecting = format!("the primary {primary} has not answered yet");
+    receiver.lost.update(&connecting);
+    tokio::spawn(receiver.run());
+}
+
+impl Receiver {
+    async fn run(self) {
+        let mut retry = FIRST_RETRY;
+        loop {
+            let Err(reason) = self.stream().await;
+            let link = self.backup.link.send_replace(Link::default());
+            self.full.clear();
+            self.explain(&reason);
+            retry = match link.report {
+                Some(_) => FIRST_RETRY,
+                None => LONGEST_RETRY.min(retry * 2),
+            };
+            tokio::time::sleep(retry).await;
+        }
+    }
+
+    fn explain(&self, reason: &Error) {
+        let node = &self.backup.node;
+        let (primary, address) = (&node.primary, &node.primary_address);
+        match reason {
+            Error::Link(LinkError::Refused(Refusal::Diverged)) => {
+                self.lost.clear();
+                self.diverged.raise(format!(
+                    "this node holds changes that the primary {primary} does not know: one of \
+                     them lost its state or was rolled back. Nothing here is overwritten; \
+                     see \"Starting a node afresh\" in docs/operating.md"
+                ));
+            }
+            Error::Link(LinkError::Refused(refusal)) => {
+                self.mismatch
+                    .raise(format!("refused by {primary}: {refusal}"));
+            }
+            Error::Link(_) => self.lost.raise(format!(
+                "no link to the primary {primary} at {address}: {reason}. \
+                 Run `twinlog status` there"
+            )),
+            _ => self
+                .lost
+                .raise(format!("cannot receive from {primary}: {reason}")),
+        }
+    }
+
+    async fn stream(&self) -> Result<Infallible, Error> {
+        let backup = &*self.backup;
+        let durable = backup.journal.extent().durable;
+        let (mut connection, welcome) = backup.call(Purpose::Stream).await?;
+        // On disk before any entry that it explains.
+        block_in_place(|| backup.remember(|remembered| remembered.history = welcome.history))?;
+        self.lost.clear();
+        self.diverged.clear();
+        match welcome.config_digest == backup.node.config_digest {
+            true => self.mismatch.clear(),
+            false => self.mismatch.raise(config_mismatch(&backup.node.primary)),
+        }
+        self.set_report(Report {
+            written: welcome.written,
+            other_backups: Vec::new(),
+            problems: Vec::new(),
+        });
+        tokio::select! {
+            biased;
+            ended = self.send_progress(&connection.outgoing) => ended,
+            ended = self.take_frames(durable, &mut connection.incoming) => ended,
+        }
+    }
+
+    fn set_report(&self, report: Report) {
+        let link = &self.backup.link;
+        link.send_modify(|link| link.report = Some(report));
+    }
+
+    async fn send_progress(&self, outgoing: &Outgoing) -> Result<Infallible, Error> {
+        let backup = &*self.backup;
+        let mut extent = backup.journal.subscribe();
+        let mut applied = backup.applied.subscribe();
+        let mut problems = backup.problems.subscribe();
+        loop {
+            // The marks are read first, so they never run ahead of the problems that they ended.
+            let progress = Progress {
+                marks: backup.watermarks(),
+                problems: backup.problems.list(),
+            };
+            outgoing.send(&Message::Progress(progress)).await?;
+            tokio::select! {
+                _ = extent.changed() => {}
+                _ = applied.changed() => {}
+                _ = problems.changed() => {}
+            }
+        }
+    }
+
+    async fn take_frames(
+        &self,
+        mut durable: Sequence,
+        incoming: &mut Incoming,
+    ) -> Result<Infallible, Error> {
+        let mut extent = self.backup.journal.subscribe();
+        loop {
+            let mut next = tokio::select! {
+                message = incoming.receive() => Some(message),
+                cut = extent.wait_for(|extent| extent.durable < durable) => {
+                    let last = cut.map_or(Sequence::NONE, |extent| extent.durable);
+                    return Err(JournalError::OutOfOrder { offered: durable.next(), last }.into());
+                }
+            };
+            let (mut frames, mut bytes) = (Vec::new(), 0);
+            let mut ended = Ok(());
+            while let Some(message) = next.take() {
+                match self.unwrap_frame(message) {
+                    Ok(frame) => {
+                        bytes += frame.as_ref().map_or(0, |frame| frame.bytes().len());
+                        frames.extend(frame);
+                        next = (bytes < BATCH_BYTES).then(|| incoming.ready()).flatten();
+                    }
+                    Err(error) => ended = Err(error),
+                }
+            }
+            // What arrived before the link failed may be the primary's last word.
+            durable = self.store(durable, &frames).await?;
+            ended?;
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn unwrap_frame(
+        &self,
+        message: Result<Message, LinkError>,
+    ) -> Result<Option<Frame>, LinkError> {
+        match message? {
+            Message::Frame(bytes) => Frame::parse(bytes).map(Some).map_err(LinkError::BadFrame),
+            Message::Report(report) => {
+                self.set_report(report);
+                Ok(None)
+            }
+            _ => Err(LinkError::Unexpected),
+        }
+    }
+
+    /// Waits for room rather than drop anything: the primary keeps the backlog meanwhile.
+    async fn store(&self, mut durable: Sequence, mut frames: &[Frame]) -> Result<Sequence, Error> {
+        let backup = &*self.backup;
+        let set_full = |full| {
+            let set = |link: &mut Link| std::mem::replace(&mut link.journal_full, full) != full;
+            backup.link.send_if_modified(set);
+        };
+        let mut retries = 0;
+        while !frames.is_empty() {
+            match block_in_place(|| backup.journal.receive(durable, frames)) {
+                Ok(count) => {
+                    durable = frames[count - 1].last();
+                    (frames, retries) = (&frames[count..], 0);
+                    set_full(false);
+                    self.full.clear();
+                }
+                Err(JournalError::Full) => {
+                    set_full(true);
+                    retries += 1;
+                    if retries == RETRIES_BEFORE_ALARM {
+                        self.full.raise(format!(
+                            "receiving waits, because this backup's journal is full; \
+                             let apply catch up, raise journal_limit, or free space in {}",
+                            backup.settings.directory.display()
+                        ));
+                    }
+                    tokio::time::sleep(ROOM_RETRY).await;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(durable)
+    }
+}

@@ -1,0 +1,24 @@
+//! What can go wrong in replication.
+
+use crate::{state_file, wire};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Journal(#[from] twinlog_journal::Error),
+    #[error(transparent)]
+    State(#[from] state_file::Error),
+    #[error(transparent)]
+    Link(#[from] wire::LinkError),
+    /// A store's own error.
+    #[error(transparent)]
+    Store(Box<dyn std::error::Error + Send + Sync>),
+    /// Going on could destroy data. The message says why, and what to do.
+    #[error("{0}")]
+    Refused(String),
+    #[error("entry {0} is of a kind that this release cannot apply; upgrade twinlog on this node")]
+    UnknownEntry(twinlog_journal::Sequence),
+    /// The work was given up because of a pause or a stop. Nothing is wrong.
+    #[error("interrupted by a pause or a stop")]
+    Halted,
+}

@@ -1,0 +1,105 @@
+//! Streams the journal to one backup, and takes in its progress.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use twinlog_journal::{Body, Error as JournalError, Frame, Mark, Reader, Sequence};
+
+use super::Primary;
+use super::follower::{Follower, Session};
+use crate::Error;
+use crate::wire::{Connection, Hello, Incoming, LinkError, Message, Outgoing, Report};
+
+const REPORT_EVERY: Duration = Duration::from_secs(1);
+
+impl Primary {
+    pub(super) async fn feed(&self, hello: &Hello, from: Sequence, mut connection: Connection) {
+        let name = &hello.node;
+        let same_config = hello.config_digest == self.node.config_digest;
+        let Some(session) = self.with_follower(name, |known| known.connect(same_config)) else {
+            return;
+        };
+        let Err(reason) = tokio::select! {
+            biased;
+            ended = self.take_progress(name, session, &mut connection.incoming) => ended,
+            ended = self.send_reports(name, &connection.outgoing) => ended,
+            ended = self.send_frames(from, &connection.outgoing) => ended,
+        };
+        self.with_follower(name, |known| known.disconnect(session, &reason));
+    }
+
+    fn with_follower<T>(&self, name: &str, change: impl FnOnce(&mut Follower) -> T) -> Option<T> {
+        let mut result = None;
+        self.followers.send_modify(|all| {
+            result = all.iter_mut().find(|known| known.name == name).map(change);
+        });
+        result
+    }
+
+    async fn take_progress(
+        &self,
+        name: &str,
+        session: Session,
+        incoming: &mut Incoming,
+    ) -> Result<Infallible, Error> {
+        let mut applied = Sequence::NONE;
+        loop {
+            let Message::Progress(progress) = incoming.receive().await? else {
+                return Err(LinkError::Unexpected.into());
+            };
+            let earlier = std::mem::replace(&mut applied, progress.marks.applied);
+            self.with_follower(name, |known| known.advance(session, progress));
+            if applied != earlier {
+                block_in_place(|| self.review());
+            }
+        }
+    }
+
+    async fn send_reports(&self, name: &str, outgoing: &Outgoing) -> Result<Infallible, Error> {
+        let mut changes = self.problems.subscribe();
+        loop {
+            let (other_backups, problems) = self.view(Some(name));
+            let report = Report {
+                written: self.appender.written(),
+                other_backups,
+                problems,
+            };
+            outgoing.send(&Message::Report(report)).await?;
+            let _ = tokio::time::timeout(REPORT_EVERY, changes.changed()).await;
+        }
+    }
+
+    async fn send_frames(&self, from: Sequence, outgoing: &Outgoing) -> Result<Infallible, Error> {
+        let mut reader = self.journal.reader(from);
+        let mut extent = self.journal.subscribe();
+        let mut sent = from.previous();
+        loop {
+            let _ = extent.wait_for(|extent| extent.durable > sent).await;
+            match block_in_place(|| self.next_frame(&mut reader))? {
+                Some(frame) => {
+                    sent = frame.last();
+                    outgoing
+                        .send(&Message::Frame(frame.bytes().clone()))
+                        .await?;
+                }
+                None => drop(extent.changed().await),
+            }
+        }
+    }
+
+    /// Damage becomes a hole, which makes the backup resync.
+    fn next_frame(&self, reader: &mut Reader) -> Result<Option<Frame>, Error> {
+        loop {
+            match reader.next_frame() {
+                Err(JournalError::Damaged(damage)) => {
+                    self.journal.drop_through(&damage)?;
+                    // The hole may be at the journal's end, where only a new entry can show it.
+                    let after = self.appender.append(Body::Mark(Mark::Resumed));
+                    self.report_damage(&damage, after);
+                }
+                other => return Ok(other?),
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What the primary knows of one backup.
+
+use twinlog_journal::{Journal, Sequence};
+
+use crate::group::config_mismatch;
+use crate::status::Watermarks;
+use crate::wire::Progress;
+use crate::{Alarm, BackupStatus, Code, Error, Problem, Problems};
+
+/// One stream connection. A backup that reconnects may do so before its old one is seen to end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Session(u64);
+
+pub(super) struct Follower {
+    pub(super) name: String,
+    latest: Session,
+    connected: bool,
+    /// `None` until it has reported since this daemon started.
+    marks: Option<Watermarks>,
+    problems: Vec<Problem>,
+    lost: Alarm,
+    mismatch: Alarm,
+    diverged: Alarm,
+    dropped: Alarm,
+}
+
+impl Follower {
+    pub(super) fn new(name: &str, problems: &Problems) -> Self {
+        let lost = problems.alarm(Code::PeerLost);
+        lost.update(&format!(
+            "the backup {name} has not connected yet; run `twinlog status` there"
+        ));
+        Self {
+            name: name.to_owned(),
+            latest: Session(0),
+            connected: false,
+            marks: None,
+            problems: Vec::new(),
+            lost,
+            mismatch: problems.alarm(Code::ConfigMismatch),
+            diverged: problems.alarm(Code::Diverged),
+            dropped: problems.alarm(Code::JournalLimit),
+        }
+    }
+
+    pub(super) fn connect(&mut self, same_config: bool) -> Session {
+        self.latest = Session(self.latest.0 + 1);
+        self.connected = true;
+        self.lost.clear();
+        match same_config {
+            true => self.mismatch.clear(),
+            false => self.mismatch.raise(config_mismatch(&self.name)),
+        }
+        self.latest
+    }
+
+    pub(super) fn advance(&mut self, session: Session, progress: Progress) {
+        if session == self.latest {
+            (self.marks, self.problems) = (Some(progress.marks), progress.problems);
+        }
+    }
+
+    pub(super) fn disconnect(&mut self, session: Session, reason: &Error) {
+        if session == self.latest {
+            self.connected = false;
+            self.problems.clear();
+            self.lost.raise(format!(
+                "the backup {} is lost: {reason}. Changes are kept for it in the journal; \
+                 run `twinlog status` there",
+                self.name
+            ));
+        }
+    }
+
+    pub(super) fn set_diverged(&self, diverged: bool) {
+        if !diverged {
+            return self.diverged.clear();
+        }
+        self.diverged.raise(format!(
+            "the backup {} holds changes that this primary does not know, so it is left as it is; \
+             run `twinlog status` there",
+            self.name
+        ));
+    }
+
+    /// Says so if the journal no longer reaches back to where this backup needs it.
+    pub(super) fn review_backlog(&self, first_at_start: Sequence, first_kept: Sequence) {
+        let behind = match self.marks {
+            Some(marks) => marks.received > Sequence::NONE && marks.received.next() < first_kept,
+            None => first_at_start < first_kept,
+        };
+        if behind {
+            self.dropped.raise(format!(
+                "the journal no longer holds all that the backup {} lacks, so that backup will \
+                 resync; raise journal_limit or free disk space to keep a longer backlog",
+                self.name
+            ));
+        } else {
+            self.dropped.clear();
+        }
+    }
+
+    pub(super) fn applied(&self) -> Sequence {
+        self.marks.unwrap_or_default().applied
+    }
+
+    /// Whether entries up to `durable` are on their way to it.
+    pub(super) fn awaits(&self, durable: Sequence) -> bool {
+        self.connected && self.marks.unwrap_or_default().received < durable
+    }
+
+    pub(super) fn problems(&self) -> &[Problem] {
+        &self.problems
+    }
+
+    pub(super) fn status(&self, written: Sequence, journal: &Journal) -> BackupStatus {
+        let written = Some(written);
+        BackupStatus::measure(&self.name, self.connected, written, self.marks, journal)
+    }
+}

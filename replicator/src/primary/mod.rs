@@ -1,0 +1,260 @@
+//! A group on the primary: capture goes into the journal, and each backup is fed at its own pace.
+
+mod feed;
+mod follower;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::task::{block_in_place, spawn_blocking};
+use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence};
+
+use self::follower::Follower;
+use crate::halt::Wish;
+use crate::history::{History, Span};
+use crate::wire::{Channel, Connection, Hello, Message, Purpose, Refusal, Welcome};
+use crate::{Alarm, BackupStatus, Code, Error, GroupSettings, GroupStatus, Halt, Node};
+use crate::{Problem, Problems, Source, journal_directory, state_file};
+
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+const SETTLE_RETRY: Duration = Duration::from_millis(100);
+/// How long a clean stop waits for connected backups to receive the last entries.
+const FAREWELL: Duration = Duration::from_secs(3);
+
+pub struct Primary {
+    pub(crate) settings: GroupSettings,
+    node: Arc<Node>,
+    journal: Arc<Journal>,
+    appender: Arc<Appender>,
+    /// Until a backup reports, it is taken to need all that the journal held then.
+    first_at_start: Sequence,
+    history: History,
+    source: Box<dyn Source>,
+    followers: watch::Sender<Vec<Follower>>,
+    problems: Problems,
+    unwritable: Alarm,
+    damaged: Alarm,
+    /// The damage is mended once every backup has applied this entry.
+    damaged_through: parking_lot::Mutex<Option<Sequence>>,
+    halt: Halt,
+}
+
+impl Primary {
+    /// Opens the journal and starts capture. Blocks, and must be called within a runtime.
+    pub fn start(
+        node: Arc<Node>,
+        settings: GroupSettings,
+        start_source: impl FnOnce(Arc<Appender>, &Problems) -> Result<Box<dyn Source>, Error>,
+    ) -> Result<Arc<Self>, Error> {
+        let directory = journal_directory(&settings.directory);
+        let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
+        let problems = Problems::new(&node.name, &settings.name);
+
+        // The span is on disk before any of its entries can be.
+        let history_file = settings.directory.join("history.state");
+        let mut history: History = state_file::load(&history_file)?.unwrap_or_default();
+        let (epoch, first) = (node.epoch, journal.first_unused(history.last_start()));
+        let id = fastrand::u128(..);
+        history.begin(Span { epoch, id, first });
+        state_file::save(&history_file, &history)?;
+
+        let extent = journal.extent();
+        let first_at_start = if extent.bytes > 0 {
+            extent.first
+        } else {
+            first
+        };
+        let sequence = first;
+        let appender = Appender::start(Arc::clone(&journal), Position { epoch, sequence });
+        let source = start_source(Arc::clone(&appender), &problems)?;
+        let followers = settings.backups.iter();
+        let followers = followers.map(|name| Follower::new(name, &problems));
+        let primary = Arc::new(Self {
+            followers: watch::Sender::new(followers.collect()),
+            unwritable: problems.alarm(Code::JournalLimit),
+            damaged: problems.alarm(Code::JournalDamaged),
+            damaged_through: None.into(),
+            halt: Halt::default(),
+            first_at_start,
+            settings,
+            node,
+            journal,
+            appender,
+            history,
+            source,
+            problems,
+        });
+        if let Some(damage) = damage {
+            primary.report_damage(&damage, first);
+        }
+        let reviewed = Arc::clone(&primary);
+        tokio::spawn(async move {
+            loop {
+                block_in_place(|| reviewed.review());
+                tokio::time::sleep(REVIEW_EVERY).await;
+            }
+        });
+        Ok(primary)
+    }
+
+    pub(crate) fn status(&self) -> GroupStatus {
+        self.review_problems();
+        let (backups, problems) = self.view(None);
+        GroupStatus {
+            name: self.settings.name.clone(),
+            reader: self.journal.read_method(),
+            journal_bytes: self.journal.extent().bytes,
+            backups,
+            problems,
+        }
+    }
+
+    pub(crate) async fn wait(self: &Arc<Self>) {
+        let barrier = loop {
+            let primary = Arc::clone(self);
+            let mark = move || {
+                let barrier = || primary.appender.append(Body::Mark(Mark::Barrier));
+                primary.source.settle().then(barrier)
+            };
+            match spawn_blocking(mark).await {
+                Ok(Some(barrier)) => break barrier,
+                _ => tokio::time::sleep(SETTLE_RETRY).await,
+            }
+        };
+        self.until_followers(|follower| follower.applied() >= barrier)
+            .await;
+        self.review_problems();
+    }
+
+    pub(crate) async fn stop(&self) -> Result<(), Error> {
+        self.halt.set(Wish::Stop);
+        let stopped = block_in_place(|| {
+            let stopped = self.source.stop();
+            self.appender.close();
+            stopped.and(self.journal.sync_marks().map_err(Error::from))
+        });
+        let durable = self.journal.extent().durable;
+        let shipped = self.until_followers(|follower| !follower.awaits(durable));
+        let _ = tokio::time::timeout(FAREWELL, shipped).await;
+        stopped
+    }
+
+    /// Decides whether a caller is one of this group's backups.
+    pub(crate) fn admit(&self, hello: &Hello) -> Result<(), Refusal> {
+        let followers = self.followers.borrow();
+        let Some(follower) = followers.iter().find(|known| known.name == hello.node) else {
+            let (node, group) = (&hello.node, &hello.group);
+            let reason = format!("{node:?} is not a backup of group {group}");
+            return Err(Refusal::Config(reason));
+        };
+        let ours = |tip| self.history.includes(tip, self.appender.written());
+        let diverged = !hello.tip.is_none_or(ours);
+        follower.set_diverged(diverged);
+        if diverged {
+            Err(Refusal::Diverged)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Serves an admitted backup until it has what it came for, or goes.
+    pub(crate) async fn attend(
+        self: &Arc<Self>,
+        hello: Hello,
+        mut connection: Connection,
+    ) -> Result<(), Error> {
+        // Fixed before the welcome, so that a copy which the backup then begins is covered.
+        let from = hello.tip.map(|tip| tip.last);
+        let from = from.unwrap_or(self.journal.extent().durable).next();
+        let welcome = Welcome {
+            config_digest: self.node.config_digest,
+            history: self.history.clone(),
+            written: self.appender.written(),
+        };
+        connection.send(&Message::Welcome(welcome)).await?;
+        match hello.purpose {
+            Purpose::Stream => self.feed(&hello, from, connection).await,
+            Purpose::Copy => self.serve_copy(connection).await,
+            Purpose::Wait => tokio::select! {
+                () = self.wait() => connection.finish(&Message::Waited).await,
+                _gone = connection.receive() => {}
+            },
+        }
+        Ok(())
+    }
+
+    async fn serve_copy(&self, connection: Connection) {
+        let rate = self.settings.copy_bytes_per_second;
+        let mut channel = Channel::new(connection, self.halt.clone(), rate);
+        let outcome = match block_in_place(|| self.source.serve_copy(&mut channel)) {
+            Ok(span) => Message::Copied(span),
+            Err(Error::Link(_) | Error::Halted) => return,
+            Err(error) => {
+                tracing::warn!("group {}: a copy failed: {error}", self.settings.name);
+                Message::Failed(error.to_string())
+            }
+        };
+        channel.into_connection().finish(&outcome).await;
+    }
+
+    async fn until_followers(&self, done: impl Fn(&Follower) -> bool) {
+        let mut followers = self.followers.subscribe();
+        let _ = followers.wait_for(|all| all.iter().all(&done)).await;
+    }
+
+    /// The backups and problems of the whole group, less those of the backup that asks.
+    fn view(&self, asking: Option<&str>) -> (Vec<BackupStatus>, Vec<Problem>) {
+        let written = self.appender.written();
+        let (mut backups, mut problems) = (Vec::new(), self.problems.list());
+        for follower in self.followers.borrow().iter() {
+            if Some(&*follower.name) != asking {
+                backups.push(follower.status(written, &self.journal));
+                problems.extend(follower.problems().iter().cloned());
+            }
+        }
+        (backups, problems)
+    }
+
+    /// The last entry that every backup has applied.
+    fn applied_everywhere(&self) -> Sequence {
+        let slowest = self.followers.borrow().iter().map(Follower::applied).min();
+        slowest.unwrap_or(self.journal.extent().durable)
+    }
+
+    fn review(&self) {
+        if let Err(error) = self.journal.release(self.applied_everywhere()) {
+            tracing::warn!("group {}: {error}", self.settings.name);
+        }
+        self.review_problems();
+    }
+
+    fn review_problems(&self) {
+        match self.appender.failure() {
+            Some(reason) => self.unwritable.raise(format!(
+                "changes are not being journaled: {reason}. The application is not held up; \
+                 free space in {}, and the backups will resync",
+                self.settings.directory.display()
+            )),
+            None => self.unwritable.clear(),
+        }
+        let applied = self.applied_everywhere();
+        let mut damaged_through = self.damaged_through.lock();
+        if damaged_through.take_if(|last| applied >= *last).is_some() {
+            self.damaged.mark_mended();
+        }
+        drop(damaged_through);
+        let first_kept = self.journal.extent().first;
+        for follower in self.followers.borrow().iter() {
+            follower.review_backlog(self.first_at_start, first_kept);
+        }
+    }
+
+    fn report_damage(&self, damage: &Damage, through: Sequence) {
+        *self.damaged_through.lock() = Some(through);
+        self.damaged.raise(format!(
+            "{damage}. What follows it is given up, and backups that need it resync; \
+             check this node's disk"
+        ));
+    }
+}

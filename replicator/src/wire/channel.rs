@@ -1,0 +1,75 @@
+//! A blocking line between the two halves of a store, for copies. It bypasses the journal.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::runtime::Handle;
+
+use super::{Connection, LinkError, Message};
+use crate::state_file::{decode, encode};
+use crate::{Error, Halt};
+
+/// Sending blocks while the other side is behind, so a copy of any size takes bounded memory.
+pub struct Channel {
+    connection: Connection,
+    runtime: Handle,
+    halt: Halt,
+    bytes_per_second: Option<u64>,
+    /// When the bytes sent so far have been paid for.
+    free_at: Instant,
+}
+
+impl Channel {
+    pub(crate) fn new(connection: Connection, halt: Halt, bytes_per_second: Option<u64>) -> Self {
+        Self {
+            connection,
+            runtime: Handle::current(),
+            halt,
+            bytes_per_second,
+            free_at: Instant::now(),
+        }
+    }
+
+    pub(crate) fn into_connection(self) -> Connection {
+        self.connection
+    }
+
+    pub fn send<T: Serialize>(&mut self, value: &T) -> Result<(), Error> {
+        let body = encode(value);
+        let delay = self.free_at.saturating_duration_since(Instant::now());
+        if let Some(rate) = self.bytes_per_second {
+            let cost = Duration::from_secs_f64(body.len() as f64 / rate as f64);
+            self.free_at = self.free_at.max(Instant::now()) + cost;
+        }
+        self.runtime.block_on(self.halt.guard(async {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            Ok(self.connection.send(&Message::Store(body.into())).await?)
+        }))
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        let receiving = async { Ok(self.connection.receive().await?) };
+        match self.runtime.block_on(self.halt.guard(receiving))? {
+            Message::Store(body) => decode(&body).ok_or_else(Self::unexpected),
+            _ => Err(Self::unexpected()),
+        }
+    }
+
+    /// Waits a moment. Fails if the other side has gone, or speaks out of turn.
+    pub fn idle(&mut self, time: Duration) -> Result<(), Error> {
+        self.runtime.block_on(self.halt.guard(async {
+            match tokio::time::timeout(time, self.connection.receive()).await {
+                Ok(received) => Err(received.err().unwrap_or(LinkError::Unexpected).into()),
+                Err(_quiet) => Ok(()),
+            }
+        }))
+    }
+
+    /// The error for a message that makes no sense to the store.
+    pub fn unexpected() -> Error {
+        LinkError::Unexpected.into()
+    }
+}

@@ -1,0 +1,78 @@
+//! The messages of protocol version 1. A change to any of them needs a new version.
+//!
+//! A backup dials the primary and says [`Hello`]. What follows the [`Welcome`] depends on its
+//! [`Purpose`].
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use twinlog_journal::Sequence;
+
+use crate::history::{History, Tip};
+use crate::status::Watermarks;
+use crate::{BackupStatus, CopySpan, Problem};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    Heartbeat,
+    Hello(Hello),
+    Welcome(Welcome),
+    Refused(Refusal),
+    Failed(String),
+    Frame(Bytes),
+    Report(Report),
+    Progress(Progress),
+    /// One store's half of a copy, talking to the other.
+    Store(Bytes),
+    Copied(CopySpan),
+    Waited,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Purpose {
+    /// `Frame` and `Report` one way, `Progress` the other, for as long as both nodes run.
+    Stream,
+    /// `Store` both ways, then `Copied`.
+    Copy,
+    /// `Waited`, once every backup has caught up.
+    Wait,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub(crate) node: String,
+    pub(crate) group: String,
+    pub(crate) purpose: Purpose,
+    pub(crate) config_digest: [u8; 32],
+    /// `None` from a backup that has nothing yet.
+    pub(crate) tip: Option<Tip>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub(crate) config_digest: [u8; 32],
+    pub(crate) history: History,
+    pub(crate) written: Sequence,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}; check that every node has the same configuration")]
+    Config(String),
+    #[error("the backup holds changes that the primary does not know")]
+    Diverged,
+}
+
+/// The primary's view, for the backup's `status`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub(crate) written: Sequence,
+    pub(crate) other_backups: Vec<BackupStatus>,
+    pub(crate) problems: Vec<Problem>,
+}
+
+/// The backup's view.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    pub(crate) marks: Watermarks,
+    pub(crate) problems: Vec<Problem>,
+}
