@@ -38,7 +38,7 @@ impl Key {
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone()).map_err(key_error)?;
         let roots = Arc::new(roots);
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
 
         let client = ClientConfig::builder_with_provider(Arc::clone(&provider))
             .with_safe_default_protocol_versions()
