@@ -19,7 +19,7 @@ use crate::halt::Wish;
 use crate::wire::{Channel, LinkError, Message, Purpose};
 use crate::{AfterCheckpoint, Alarm, Code, CopySpan, Error, Replica};
 
-const FIRST_RETRY: Duration = Duration::from_millis(50);
+const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 enum Phase {
@@ -86,6 +86,8 @@ impl Applier {
 
     fn handle(&mut self, error: Error) {
         let error = match error {
+            // A pause or a stop may be its cause. If not, it comes again.
+            _ if self.backup.halt.check().is_err() => return,
             Error::Halted => return,
             Error::Journal(JournalError::Damaged(damage)) => {
                 self.backup.report_damage(&damage);
@@ -117,6 +119,7 @@ impl Applier {
         self.replica.recover(&backlog)?;
         self.schedule = Schedule::default();
         if !self.replica.is_whole() {
+            self.back_off();
             return Ok(Phase::Resync);
         }
         self.syncing.clear();

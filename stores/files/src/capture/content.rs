@@ -1,0 +1,195 @@
+//! Changes to one object's bytes and attributes.
+//!
+//! A call that fails may still have had some effect, so what is journaled is what the disk then
+//! shows, never what was asked for.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{FallocateFlags, XattrFlags};
+use twinlog_journal::ObjectId;
+
+use super::caller::Caller;
+use super::tree::Tree;
+use crate::change::{ContentChange, FileChange, Time};
+use crate::disk::{Handle, Stat};
+
+const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+
+/// What `chmod`, `chown`, `truncate` or `utimes` asks for.
+pub(super) struct NewAttributes {
+    /// Present even with neither part given, which clears set-id bits.
+    pub(super) owner: Option<(Option<u32>, Option<u32>)>,
+    pub(super) mode: Option<u32>,
+    pub(super) size: Option<u64>,
+    /// The atime, then the mtime.
+    pub(super) times: Option<(Time, Time)>,
+}
+
+/// One object, locked for a change.
+pub(super) struct Edit<'a> {
+    tree: &'a Tree,
+    id: ObjectId,
+    handle: &'a Handle,
+}
+
+impl Tree {
+    pub(super) fn edit<T>(
+        &self,
+        id: ObjectId,
+        change: impl FnOnce(&Edit<'_>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let _names = self.names.read();
+        let handle = &self.open_locked(id)?;
+        let _object = self.lock_object(id);
+        change(&Edit {
+            tree: self,
+            id,
+            handle,
+        })
+    }
+
+    /// A survey finds changes by ctime, so data must not become durable without it. The first
+    /// sync of a file after each checkpoint is therefore a full one.
+    pub(super) fn sync(&self, id: ObjectId, data_only: bool) -> io::Result<()> {
+        let handle = self.open(id)?;
+        if data_only && self.kernel.lock().synced.contains(&id) {
+            return handle.reader()?.sync_data();
+        }
+        handle.reader()?.sync_all()?;
+        if data_only {
+            self.kernel.lock().synced.insert(id);
+        }
+        Ok(())
+    }
+}
+
+impl Edit<'_> {
+    /// An object with no name is not on the backup, so its changes are left out.
+    fn journal<'a>(&self, change: impl FnOnce(&Stat) -> ContentChange<'a>) -> io::Result<Stat> {
+        let stat = self.tree.or_gap(self.handle.stat())?;
+        if self.tree.state.lock().catalog.get(self.id).is_some() {
+            let change = FileChange::Content(change(&stat));
+            self.tree.commit(self.id, &change, &[(self.id, stat)]);
+        }
+        Ok(stat)
+    }
+
+    fn journal_attributes(&self, with_owner: bool) -> io::Result<Stat> {
+        self.journal(|stat| ContentChange::Attributes {
+            owner: with_owner.then_some(stat.owner),
+            mode: stat.mode,
+            mtime: stat.mtime,
+        })
+    }
+
+    fn journal_size(&self) -> io::Result<Stat> {
+        self.journal(|&Stat { size, mtime, .. }| ContentChange::Truncate { size, mtime })
+    }
+
+    /// How much was written, and the error that stopped it short.
+    pub(super) fn write(&self, offset: u64, data: &[u8]) -> io::Result<(usize, io::Result<()>)> {
+        let file = self.handle.writer()?;
+        let (mut done, mut outcome) = (0, Ok(()));
+        while done < data.len() && outcome.is_ok() {
+            match file.write_at(&data[done..], offset + done as u64) {
+                Ok(0) => outcome = Err(io::ErrorKind::WriteZero.into()),
+                Ok(bytes) => done += bytes,
+                Err(error) => outcome = Err(error),
+            }
+        }
+        match &data[..done] {
+            [] => self.journal_attributes(false)?,
+            data => self.journal(|&Stat { mtime, .. }| ContentChange::Write {
+                offset,
+                data,
+                mtime,
+            })?,
+        };
+        Ok((done, outcome))
+    }
+
+    /// What the kernel does before an unprivileged write. The daemon's own privilege would skip it.
+    pub(super) fn drop_set_id_bits(&self, caller: Caller) -> io::Result<()> {
+        let stat = self.handle.stat()?;
+        let mut dropped = stat.mode & libc::S_ISUID;
+        if stat.mode & libc::S_ISGID != 0
+            && (stat.mode & libc::S_IXGRP != 0 || !caller.acts_for(stat.owner.gid))
+        {
+            dropped |= libc::S_ISGID;
+        }
+        if dropped != 0 {
+            self.handle.set_mode(stat.mode & !dropped)?;
+            self.journal_attributes(false)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_attributes(&self, new: &NewAttributes) -> io::Result<Stat> {
+        if let Some(size) = new.size {
+            let truncated = self.handle.writer()?.set_len(size);
+            self.journal_size()?;
+            truncated?;
+        }
+        if let Some((uid, gid)) = new.owner {
+            self.handle.set_owner(uid, gid)?;
+        }
+        let outcome = new
+            .mode
+            .map_or(Ok(()), |mode| self.handle.set_mode(mode))
+            .and_then(|()| {
+                new.times
+                    .map_or(Ok(()), |(atime, mtime)| self.handle.set_times(atime, mtime))
+            });
+        let stat = self.journal_attributes(new.owner.is_some())?;
+        outcome.map(|()| stat)
+    }
+
+    pub(super) fn allocate(&self, flags: u32, offset: u64, length: u64) -> io::Result<()> {
+        let mode = FallocateFlags::from_bits_retain(flags);
+        let zeroing = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
+        // The other modes move data, which could not be replayed twice.
+        if !(zeroing | FallocateFlags::KEEP_SIZE).contains(mode) {
+            return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
+        }
+        let outcome = rustix::fs::fallocate(self.handle.writer()?, mode, offset, length);
+        match outcome.map_err(|error| error.raw_os_error()) {
+            Ok(()) => self.journal(|&Stat { mtime, .. }| ContentChange::Allocate {
+                flags,
+                offset,
+                length,
+                mtime,
+            }),
+            Err(libc::EOPNOTSUPP | libc::EINVAL | libc::EFBIG) => self.journal_attributes(false),
+            Err(_) if !mode.intersects(zeroing) => self.journal_size(),
+            // Any part of the range may have been zeroed.
+            Err(error) => self.tree.or_gap(Err(io::Error::from_raw_os_error(error))),
+        }?;
+        Ok(outcome?)
+    }
+
+    pub(super) fn set_xattr(
+        &self,
+        name: &[u8],
+        value: &[u8],
+        flags: XattrFlags,
+        caller: Caller,
+    ) -> io::Result<()> {
+        self.handle.set_xattr(name, value, flags)?;
+        let value = Some(value);
+        let stat = self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
+        if name == ACCESS_ACL && stat.mode & libc::S_ISGID != 0 && !caller.acts_for(stat.owner.gid)
+        {
+            self.handle.set_mode(stat.mode & !libc::S_ISGID)?;
+            self.journal_attributes(false)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove_xattr(&self, name: &[u8]) -> io::Result<()> {
+        self.handle.remove_xattr(name)?;
+        let value = None;
+        self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
+        Ok(())
+    }
+}

@@ -1,0 +1,273 @@
+//! The thread that surveys the tree, watches for ways around the mount, and takes checkpoints.
+
+use std::io;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{Alarm, Code, Problems};
+
+use super::mount::Mounted;
+use super::processes;
+use super::state::CLOCK_TICK_NANOS;
+use super::tree::Tree;
+use crate::Error;
+use crate::catalog_file::CatalogFile;
+use crate::change::{Link, ROOT};
+use crate::error::Context;
+
+const ROUND: Duration = Duration::from_millis(500);
+/// After a crash, all that changed in about this long is copied again.
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
+const JOURNAL_WAIT: Duration = Duration::from_secs(2);
+/// How many names a survey looks at before it lets the application's changes through.
+const SURVEY_BATCH: usize = 32;
+const MOST_NAMED: usize = 5;
+
+pub(super) struct Checkpoints {
+    file: CatalogFile,
+    last: Instant,
+}
+
+impl Checkpoints {
+    pub(super) fn new(file: CatalogFile) -> Self {
+        let last = Instant::now();
+        Self { file, last }
+    }
+
+    /// The rows are taken first, so that no stored version is newer than what is on disk, or
+    /// bears a number that the journal could give out again.
+    fn take(&mut self, tree: &Tree) -> Result<(), Error> {
+        self.last = Instant::now();
+        let (header, rows) = {
+            let _no_change_half_done = tree.names.write();
+            let mut state = tree.state.lock();
+            tree.kernel.lock().synced.clear();
+            (state.header(), state.catalog.take_unsaved())
+        };
+        let written = tree.appender.written();
+        let mut store = || {
+            tree.handles
+                .root()
+                .sync_file_system()
+                .context("sync", &tree.claim.path)?;
+            if !tree.appender.wait_durable(written, JOURNAL_WAIT) {
+                return Err(Error::JournalStuck);
+            }
+            self.file.store(&header, &rows)
+        };
+        store().inspect_err(|_| {
+            let ids = rows.iter().map(|(id, _)| *id);
+            tree.state.lock().catalog.unsaved().extend(ids);
+        })
+    }
+}
+
+pub(super) struct Keeper {
+    tree: Arc<Tree>,
+    mounted: Mounted,
+    /// Held for each round of work.
+    checkpoints: Mutex<Checkpoints>,
+    stopping: AtomicBool,
+    bypassed: Alarm,
+    unreadable: Alarm,
+    unmounted: Alarm,
+    unrecorded: Alarm,
+}
+
+impl Keeper {
+    pub(super) fn start(
+        tree: &Arc<Tree>,
+        mounted: Mounted,
+        checkpoints: Checkpoints,
+        problems: &Problems,
+    ) -> Arc<Self> {
+        let keeper = Arc::new(Self {
+            tree: Arc::clone(tree),
+            mounted,
+            checkpoints: Mutex::new(checkpoints),
+            stopping: AtomicBool::new(false),
+            bypassed: problems.alarm(Code::Unprotected),
+            unreadable: problems.alarm(Code::Unprotected),
+            unmounted: problems.alarm(Code::Unprotected),
+            unrecorded: problems.alarm(Code::CheckpointFailed),
+        });
+        // So that the first `status` already names them.
+        keeper.find_bypasses();
+        let worker = Arc::clone(&keeper);
+        std::thread::spawn(move || {
+            while worker.round() {
+                std::thread::sleep(ROUND);
+            }
+        });
+        keeper
+    }
+
+    pub(super) fn settle(&self) -> bool {
+        self.check_mount() && self.flush_mappings() && self.tree.state.lock().is_protected()
+    }
+
+    pub(super) fn stop(&self) -> Result<(), Error> {
+        self.stopping.store(true, Ordering::Relaxed);
+        let mut checkpoints = self.checkpoints.lock();
+        let in_place = self.check_mount();
+        if in_place {
+            self.flush_mappings();
+            // Lets the clock move on, so that the last changes do not look recent at the next start.
+            std::thread::sleep(Duration::from_nanos(CLOCK_TICK_NANOS as u64));
+            if let Err(error) = checkpoints.take(&self.tree) {
+                tracing::warn!("{error}; the next start copies recent changes again");
+            }
+        }
+        // Whatever changes from here on is newer than the checkpoint, so the next survey finds it.
+        self.mounted.detach()
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
+
+    /// False once capture has stopped.
+    fn round(&self) -> bool {
+        let mut checkpoints = self.checkpoints.lock();
+        if self.is_stopping() || !self.check_mount() {
+            return !self.is_stopping();
+        }
+        let (protected, surveying) = {
+            let state = self.tree.state.lock();
+            (state.is_protected(), state.is_surveying())
+        };
+        let survey = surveying || (!protected && !self.find_bypasses());
+        if survey {
+            if !surveying {
+                self.tree.state.lock().begin_survey();
+            }
+            match self.survey() {
+                Ok(()) => self.unreadable.clear(),
+                Err(error) => self
+                    .unreadable
+                    .raise(format!("{error}; the backup waits until that can be read")),
+            }
+        }
+        let due = survey || checkpoints.last.elapsed() >= CHECKPOINT_EVERY;
+        if due && !self.is_stopping() && !self.tree.state.lock().catalog.unsaved().is_empty() {
+            match checkpoints.take(&self.tree) {
+                Ok(()) => self.unrecorded.clear(),
+                Err(error) => self.unrecorded.raise(format!(
+                    "{error}. Nothing is lost, but a restart would copy more; check the space in state_dir"
+                )),
+            }
+        }
+        true
+    }
+
+    /// While the mount is out of place, changes can go around it.
+    fn check_mount(&self) -> bool {
+        let in_place = self.mounted.is_in_place();
+        if in_place {
+            self.unmounted.clear();
+        } else {
+            let mut state = self.tree.state.lock();
+            if !state.is_surveying() {
+                state.begin_survey();
+            }
+            self.unmounted.raise(format!(
+                "twinlog's mount on {} was removed or covered, so changes are not captured; restart the daemon",
+                self.tree.claim.path.display()
+            ));
+        }
+        in_place
+    }
+
+    fn find_bypasses(&self) -> bool {
+        let mut found = processes::bypasses(&self.tree.claim, self.tree.handles.root().device());
+        if found.len() > MOST_NAMED {
+            let more = found.split_off(MOST_NAMED).len();
+            found.push(format!("and {more} more"));
+        }
+        if !found.is_empty() {
+            self.bypassed.raise(format!(
+                "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
+                 Restart or remove that; what it changed is then copied",
+                self.tree.claim.path.display(),
+                found.join("; ")
+            ));
+        }
+        !found.is_empty()
+    }
+
+    /// A writer that ends before the survey begins is covered by it. Any other is seen before or
+    /// after it, and calls for one more.
+    fn survey(&self) -> Result<(), Error> {
+        let tree = &*self.tree;
+        let mut bypassed = self.find_bypasses();
+        let unlisted = || tree.state.lock().unlisted();
+        let changed = loop {
+            while let Some((directory, gap)) = unlisted() {
+                match self.list(directory) {
+                    _ if self.is_stopping() => return Ok(()),
+                    Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {
+                        bypassed |= tree.state.lock().catalog.get(directory).is_some();
+                    }
+                    other => other.with_path("list", || tree.path(directory))?,
+                }
+                tree.state.lock().listed(gap);
+            }
+            bypassed |= self.find_bypasses();
+            if !bypassed {
+                self.bypassed.clear();
+            }
+            let _no_change_half_done = tree.names.write();
+            if let Some(changed) = tree.state.lock().finish_survey(bypassed) {
+                tree.handles.forget_all();
+                break changed;
+            }
+        };
+        let cached = changed.into_iter().filter(|&id| tree.is_remembered(id));
+        cached.for_each(|id| self.mounted.invalidate(id));
+        Ok(())
+    }
+
+    fn list(&self, parent: ObjectId) -> io::Result<()> {
+        let tree = &*self.tree;
+        let directory = tree.open(parent)?;
+        if parent == ROOT {
+            let _no_change_half_done = tree.names.write();
+            let stat = directory.stat()?;
+            tree.state.lock().sight(ROOT, &stat);
+        }
+        for batch in directory.names()?.chunks(SURVEY_BATCH) {
+            // An object that is being created must not be taken for an unknown one.
+            let _no_change_half_done = tree.names.write();
+            for name in batch.iter().cloned() {
+                match tree.find(&directory, &Link { parent, name }) {
+                    Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                    _ if self.is_stopping() => return Ok(()),
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Has the kernel pass on stores to shared mappings. A child process asks it, because the
+    /// daemon must not use its own mount.
+    fn flush_mappings(&self) -> bool {
+        let mut mapped = processes::mapped_objects(self.mounted.device);
+        mapped.retain(|&id| self.tree.state.lock().catalog.get(id).is_some());
+        mapped.into_iter().all(|id| {
+            let mut sync = Command::new("sync");
+            sync.arg("--")
+                .arg(self.tree.path(id))
+                .stdin(Stdio::null())
+                .stderr(Stdio::null());
+            let status = sync
+                .status()
+                .inspect_err(|error| tracing::warn!("cannot run `sync`: {error}"));
+            status.is_ok_and(|status| status.success())
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! The FUSE mount over the directory.
+//!
+//! The daemon never opens anything through its own mount. If it were killed while waiting for its
+//! own answer, it could not die.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
+use twinlog_journal::ObjectId;
+
+use super::caller;
+use super::fuse::Passthrough;
+use super::tree::Tree;
+use crate::Error;
+use crate::disk::is_root_user;
+use crate::disk::mounts::{self, FUSE_SUBTYPE, MountTable};
+use crate::error::Context;
+
+/// Enough that a few slow `fsync` calls do not hold up other requests.
+const FEWEST_THREADS: usize = 8;
+const MOST_THREADS: usize = 32;
+
+pub(super) struct Mounted {
+    path: PathBuf,
+    pub(super) device: u64,
+    notifier: Notifier,
+    session: JoinHandle<std::io::Result<()>>,
+}
+
+impl Mounted {
+    pub(super) fn over(tree: &Arc<Tree>) -> Result<Self, Error> {
+        let (path, beneath) = (tree.claim.path.clone(), &tree.claim.mount);
+        caller::check().context("take on other users' identities to serve", &path)?;
+        let mut config = Config::default();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        config.n_threads = Some(cores.clamp(FEWEST_THREADS, MOST_THREADS));
+        config.mount_options = vec![
+            MountOption::FSName(FUSE_SUBTYPE.into()),
+            MountOption::Subtype(FUSE_SUBTYPE.into()),
+            MountOption::DefaultPermissions,
+        ];
+        // The directory allows neither more nor less than it did.
+        let mut options = vec![(MountOption::NoExec, beneath.has_option("noexec"))];
+        if is_root_user() {
+            config.acl = SessionACL::All;
+            options.push((MountOption::Suid, !beneath.has_option("nosuid")));
+            options.push((MountOption::Dev, !beneath.has_option("nodev")));
+        }
+        let options = options.into_iter().filter(|(_, wanted)| *wanted);
+        config
+            .mount_options
+            .extend(options.map(|(option, _)| option));
+
+        let session = Session::new(Passthrough(Arc::clone(tree)), &path, &config);
+        let session = session.map_err(|cause| Error::Mount {
+            path: path.clone(),
+            cause,
+        })?;
+        let device = MountTable::own()?
+            .holding(&path)
+            .map_or(0, |mount| mount.device);
+        Ok(Self {
+            notifier: session.notifier(),
+            session: std::thread::spawn(|| session.run()),
+            device,
+            path,
+        })
+    }
+
+    /// False if someone has unmounted or covered it.
+    pub(super) fn is_in_place(&self) -> bool {
+        !self.session.is_finished() && self.is_on_top()
+    }
+
+    fn is_on_top(&self) -> bool {
+        let ours = |table: MountTable| {
+            table
+                .holding(&self.path)
+                .is_some_and(|top| top.device == self.device)
+        };
+        MountTable::own().is_ok_and(ours)
+    }
+
+    /// Makes the kernel drop the attributes and pages that it has of an object.
+    pub(super) fn invalidate(&self, id: ObjectId) {
+        // It fails only if the kernel has nothing to drop.
+        let _ = self.notifier.inval_inode(INodeNo(id.0), 0, 0);
+    }
+
+    /// Descriptors that are still open keep working until the daemon exits.
+    pub(super) fn detach(&self) -> Result<(), Error> {
+        if self.is_on_top() {
+            mounts::detach(&self.path)?;
+        }
+        Ok(())
+    }
+}

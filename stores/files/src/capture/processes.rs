@@ -1,0 +1,149 @@
+//! Looks through `/proc` for ways to change the tree that the mount would not see in time.
+//!
+//! Processes come and go during the search, so whatever cannot be read is passed over.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev};
+use twinlog_journal::ObjectId;
+
+use crate::disk::mounts::{Claim, Mount, MountTable};
+use crate::summary::{printable, printable_path};
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(directory).into_iter().flatten();
+    entries.flatten().map(|entry| entry.path())
+}
+
+fn other_processes() -> impl Iterator<Item = (u32, PathBuf)> {
+    let numbered = |path: PathBuf| Some((path.file_name()?.to_str()?.parse().ok()?, path));
+    let processes = entries(Path::new("/proc")).filter_map(numbered);
+    processes.filter(|(pid, _)| *pid != std::process::id())
+}
+
+/// A shared mapping of a file that was opened for writing, or may have been.
+struct Mapping {
+    device: u64,
+    inode: u64,
+    path: PathBuf,
+}
+
+fn writable_mappings(process: &Path) -> Vec<Mapping> {
+    let parse = |line: &[u8]| {
+        let fields = Vec::from_iter(line.splitn(6, |&byte| byte == b' '));
+        let text = |index: usize| str::from_utf8(fields.get(index)?).ok();
+        text(1).filter(|rights| rights.contains('w') && rights.ends_with('s'))?;
+        let (major, minor) = text(3)?.split_once(':')?;
+        let number = |digits| u32::from_str_radix(digits, 16).ok();
+        Some(Mapping {
+            device: makedev(number(major)?, number(minor)?),
+            inode: text(4)?.parse().ok()?,
+            path: OsStr::from_bytes(fields.get(5)?.trim_ascii_start()).into(),
+        })
+    };
+    let maps = fs::read(process.join("maps")).unwrap_or_default();
+    maps.split(|&byte| byte == b'\n')
+        .filter_map(parse)
+        .collect()
+}
+
+/// The files on the mount that may have stores which the kernel has not yet passed on.
+pub(super) fn mapped_objects(mount_device: u64) -> BTreeSet<ObjectId> {
+    let mappings = other_processes().flat_map(|(_, process)| writable_mappings(&process));
+    let ours = mappings.filter(|mapping| mapping.device == mount_device);
+    ours.map(|mapping| ObjectId(mapping.inode)).collect()
+}
+
+/// Names each process or mount that can write beneath the mount.
+pub(super) fn bypasses(claim: &Claim, device: u64) -> Vec<String> {
+    let (mut found, mut namespaces) = (Vec::new(), HashSet::new());
+    let own = (std::process::id(), PathBuf::from("/proc/self"));
+    for (pid, process) in [own].into_iter().chain(other_processes()) {
+        let holder = || {
+            let name = fs::read(process.join("comm")).unwrap_or_default();
+            format!("process {pid} ({})", printable(name.trim_ascii_end()))
+        };
+        if pid != std::process::id()
+            && let Some(what) = hold_beneath(&process, claim, device)
+        {
+            found.push(format!("{} has {what}", holder()));
+        }
+        if fs::read_link(process.join("ns/mnt")).is_ok_and(|name| namespaces.insert(name))
+            && let Ok(table) = MountTable::of(&process)
+        {
+            let seen_by = if pid == std::process::id() {
+                String::new()
+            } else {
+                format!(" of {}", holder())
+            };
+            let binds = table
+                .0
+                .iter()
+                .filter(|mount| shows_beneath(mount, &table, claim));
+            found.extend(
+                binds.map(|mount| {
+                    format!("{} is a bind mount{seen_by}", printable_path(&mount.point))
+                }),
+            );
+        }
+    }
+    found
+}
+
+fn hold_beneath(process: &Path, claim: &Claim, device: u64) -> Option<String> {
+    let beneath = |link: &Path| {
+        let path = fs::read_link(link)
+            .ok()
+            .filter(|path| path.starts_with(&claim.path))?;
+        // Without DONT_SYNC this could ask the daemon's own mount.
+        let stat = rustix::fs::statx(
+            CWD,
+            link,
+            AtFlags::STATX_DONT_SYNC,
+            StatxFlags::TYPE | StatxFlags::NLINK,
+        )
+        .ok()?;
+        let here = makedev(stat.stx_dev_major, stat.stx_dev_minor) == device && stat.stx_nlink > 0;
+        here.then(|| {
+            (
+                printable_path(&path),
+                FileType::from_raw_mode(stat.stx_mode.into()),
+            )
+        })
+    };
+    for (link, role) in [("cwd", "working"), ("root", "root")] {
+        if let Some((path, _)) = beneath(&process.join(link)) {
+            return Some(format!("{path} as its {role} directory"));
+        }
+    }
+    for link in entries(&process.join("fd")) {
+        let writable =
+            || fs::symlink_metadata(&link).is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
+        match beneath(&link) {
+            Some((path, FileType::Directory)) => return Some(format!("{path} open")),
+            Some((path, FileType::RegularFile)) if writable() => {
+                return Some(format!("{path} open for writing"));
+            }
+            _ => {}
+        }
+    }
+    let mut mappings = writable_mappings(process).into_iter();
+    let mapping = mappings
+        .find(|found| found.device == claim.mount.device && found.path.starts_with(&claim.path))?;
+    Some(format!("{} mapped", printable_path(&mapping.path)))
+}
+
+/// Whether `mount` shows part of the tree somewhere else, writable and not covered.
+fn shows_beneath(mount: &Mount, table: &MountTable, claim: &Claim) -> bool {
+    let within = |tree: PathBuf| mount.root.starts_with(tree);
+    mount.device == claim.mount.device
+        && mount.point != claim.path
+        && !mount.has_option("ro")
+        && claim.mount.locate(&claim.path).is_some_and(within)
+        && table.holding(&mount.point) == Some(mount)
+}

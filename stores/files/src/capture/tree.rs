@@ -1,0 +1,194 @@
+//! The captured tree: its locks, and all that reads it.
+//!
+//! A change is made on disk and then journaled, both under the same locks, so the journal's order
+//! is the disk's. Lock order: `names`, an object's stripe, `state`, `kernel`.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use twinlog_journal::{Appender, ObjectId};
+use twinlog_replicator::state_file::encode;
+
+use super::state::State;
+use crate::change::{FileChange, Link, Name, ROOT};
+use crate::disk::mounts::Claim;
+use crate::disk::{Handle, Handles, Stat};
+
+const STRIPES: usize = 64;
+
+/// What the kernel holds on to.
+#[derive(Default)]
+pub(super) struct Kernel {
+    /// How often it was told of each object, less what it has forgotten.
+    lookups: HashMap<ObjectId, u64>,
+    /// Objects with no name, which only a descriptor can reach.
+    nameless: HashMap<ObjectId, Arc<Handle>>,
+    /// Files whose ctime has been made durable since the last checkpoint.
+    pub(super) synced: HashSet<ObjectId>,
+}
+
+/// An object as the kernel is told of it.
+pub(super) struct Node {
+    pub(super) id: ObjectId,
+    pub(super) stat: Stat,
+}
+
+pub(super) struct Tree {
+    pub(super) claim: Claim,
+    pub(super) appender: Arc<Appender>,
+    pub(super) handles: Handles,
+    /// Shared by every change and every search by name. Held alone to take a name away, and to
+    /// see the tree with no change half done.
+    pub(super) names: RwLock<()>,
+    stripes: [Mutex<()>; STRIPES],
+    pub(super) state: Mutex<State>,
+    pub(super) kernel: Mutex<Kernel>,
+}
+
+impl Tree {
+    pub(super) fn new(claim: Claim, root: Handle, state: State, appender: Arc<Appender>) -> Self {
+        Self {
+            claim,
+            appender,
+            handles: Handles::new(Arc::new(root)),
+            names: RwLock::new(()),
+            stripes: [const { Mutex::new(()) }; STRIPES],
+            state: Mutex::new(state),
+            kernel: Mutex::default(),
+        }
+    }
+
+    /// Keeps other changes to this object out.
+    pub(super) fn lock_object(&self, id: ObjectId) -> MutexGuard<'_, ()> {
+        self.stripes[(id.0 % STRIPES as u64) as usize].lock()
+    }
+
+    pub(super) fn path(&self, id: ObjectId) -> PathBuf {
+        self.claim.path.join(self.state.lock().catalog.path(id))
+    }
+
+    /// The caller holds `names`.
+    pub(super) fn open_locked(&self, id: ObjectId) -> io::Result<Arc<Handle>> {
+        if let Some(handle) = self.kernel.lock().nameless.get(&id) {
+            return Ok(Arc::clone(handle));
+        }
+        let route = self.handles.route(&self.state.lock().catalog, id)?;
+        self.handles.follow(route).inspect_err(|error| {
+            let mut state = self.state.lock();
+            if error.kind() == io::ErrorKind::StaleNetworkFileHandle && !state.is_surveying() {
+                state.begin_survey();
+            }
+        })
+    }
+
+    pub(super) fn open(&self, id: ObjectId) -> io::Result<Arc<Handle>> {
+        let _names = self.names.read();
+        self.open_locked(id)
+    }
+
+    pub(super) fn commit(&self, id: ObjectId, change: &FileChange<'_>, after: &[(ObjectId, Stat)]) {
+        let payload = encode(change);
+        self.state.lock().commit(id, change, &payload, after);
+    }
+
+    /// For a step between a change on disk and its entry: if it fails, the journal has a gap.
+    pub(super) fn or_gap<T>(&self, step: io::Result<T>) -> io::Result<T> {
+        step.inspect_err(|_| self.state.lock().begin_survey())
+    }
+
+    /// The caller holds `names`.
+    pub(super) fn find(&self, directory: &Handle, link: &Link) -> io::Result<Node> {
+        let stat = directory.stat_child(&link.name)?;
+        let id = self.state.lock().observe(link, &stat);
+        Ok(Node { id, stat })
+    }
+
+    pub(super) fn lookup(&self, link: &Link) -> io::Result<Node> {
+        let _names = self.names.read();
+        let node = self.find(&*self.open_locked(link.parent)?, link)?;
+        self.remember(node.id);
+        Ok(node)
+    }
+
+    /// Offers `visit` each entry from `offset`, with the offset that follows it.
+    pub(super) fn list(
+        &self,
+        parent: ObjectId,
+        offset: u64,
+        mut visit: impl FnMut(&[u8], u64, &Node) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        let _names = self.names.read();
+        let directory = self.open_locked(parent)?;
+        directory.list(offset, |entry| {
+            let found = match Name::new(entry.name) {
+                Some(name) => self.find(&directory, &Link { parent, name }),
+                None => directory.stat().map(|stat| Node {
+                    id: if entry.name == b"." {
+                        parent
+                    } else {
+                        self.parent_of(parent)
+                    },
+                    stat,
+                }),
+            };
+            match found {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                    Ok(ControlFlow::Continue(()))
+                }
+                found => Ok(visit(entry.name, entry.next, &found?)),
+            }
+        })
+    }
+
+    fn parent_of(&self, directory: ObjectId) -> ObjectId {
+        let state = self.state.lock();
+        let link = state
+            .catalog
+            .get(directory)
+            .and_then(|known| known.links.first());
+        link.map_or(ROOT, |link| link.parent)
+    }
+
+    /// Counts one more reference of the kernel's. The caller holds `names`.
+    pub(super) fn remember(&self, id: ObjectId) {
+        *self.kernel.lock().lookups.entry(id).or_default() += 1;
+    }
+
+    pub(super) fn is_remembered(&self, id: ObjectId) -> bool {
+        id == ROOT || self.kernel.lock().lookups.contains_key(&id)
+    }
+
+    pub(super) fn forget(&self, id: ObjectId, count: u64) {
+        let mut kernel = self.kernel.lock();
+        let left = kernel
+            .lookups
+            .remove(&id)
+            .unwrap_or(0)
+            .saturating_sub(count);
+        if left > 0 {
+            kernel.lookups.insert(id, left);
+            return;
+        }
+        let last_reference = kernel.nameless.remove(&id);
+        // Closing it frees the file, which can take long.
+        drop(kernel);
+        drop(last_reference);
+    }
+
+    /// Keeps an object with no name reachable for as long as the kernel knows it.
+    pub(super) fn hold_nameless(&self, id: ObjectId, handle: &Arc<Handle>) {
+        self.handles.forget(id);
+        let mut kernel = self.kernel.lock();
+        if kernel.lookups.contains_key(&id) {
+            kernel.nameless.insert(id, Arc::clone(handle));
+        }
+    }
+
+    pub(super) fn release_nameless(&self, id: ObjectId) {
+        self.kernel.lock().nameless.remove(&id);
+    }
+}

@@ -1,0 +1,263 @@
+//! Every object of a tree, by id. Both roles keep it with the same rules, which is what makes
+//! their versions comparable.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::{ObjectId, Sequence, Timestamp};
+
+use crate::change::{FileChange, Kind, Link, NameChange, ROOT, Time};
+use crate::disk::{InodeKey, Stat};
+
+/// The version of an object that is not to be trusted. Only a copy replaces it.
+pub(crate) const SUSPECT: Sequence = Sequence::NONE;
+
+/// Where an object is on this node's disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Inode {
+    pub(crate) key: InodeKey,
+    /// As twinlog left it. Any other value means that someone else has changed the object.
+    pub(crate) ctime: Timestamp,
+}
+
+impl From<&Stat> for Inode {
+    fn from(stat: &Stat) -> Self {
+        let (key, ctime) = (stat.key, stat.ctime);
+        Self { key, ctime }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Object {
+    pub(crate) kind: Kind,
+    /// The last entry that changed its content or attributes. A new name does not.
+    pub(crate) version: Sequence,
+    /// Kept for directories, whose mtime a rearrangement disturbs.
+    pub(crate) mtime: Time,
+    pub(crate) links: Vec<Link>,
+    pub(crate) inode: Option<Inode>,
+}
+
+impl Object {
+    pub(crate) fn found(stat: &Stat, version: Sequence) -> Self {
+        Self {
+            kind: stat.kind,
+            version,
+            mtime: stat.mtime,
+            links: Vec::new(),
+            inode: Some(stat.into()),
+        }
+    }
+
+    pub(crate) fn is_directory(&self) -> bool {
+        self.kind == Kind::Directory
+    }
+
+    pub(crate) fn remove_link(&mut self, link: &Link) {
+        self.links.retain(|known| known != link);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Catalog {
+    objects: HashMap<ObjectId, Object>,
+    /// Changed or removed since the catalog was last stored.
+    unsaved: HashSet<ObjectId>,
+}
+
+impl FromIterator<(ObjectId, Object)> for Catalog {
+    /// A catalog as it is stored.
+    fn from_iter<T: IntoIterator<Item = (ObjectId, Object)>>(rows: T) -> Self {
+        Self {
+            objects: rows.into_iter().collect(),
+            unsaved: HashSet::new(),
+        }
+    }
+}
+
+impl Catalog {
+    pub(crate) fn len(&self) -> usize {
+        self.objects.len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ObjectId, &Object)> {
+        self.objects.iter().map(|(&id, object)| (id, object))
+    }
+
+    pub(crate) fn get(&self, id: ObjectId) -> Option<&Object> {
+        self.objects.get(&id)
+    }
+
+    pub(crate) fn get_mut(&mut self, id: ObjectId) -> Option<&mut Object> {
+        let object = self.objects.get_mut(&id)?;
+        self.unsaved.insert(id);
+        Some(object)
+    }
+
+    /// For a change that need not be stored, because the next start finds it again.
+    pub(crate) fn get_mut_quietly(&mut self, id: ObjectId) -> Option<&mut Object> {
+        self.objects.get_mut(&id)
+    }
+
+    pub(crate) fn insert(&mut self, id: ObjectId, object: Object) {
+        self.unsaved.insert(id);
+        self.objects.insert(id, object);
+    }
+
+    pub(crate) fn remove(&mut self, id: ObjectId) -> Option<Object> {
+        self.unsaved.insert(id);
+        self.objects.remove(&id)
+    }
+
+    pub(crate) fn set_inode(&mut self, id: ObjectId, inode: Option<Inode>) {
+        if let Some(object) = self.get_mut(id) {
+            object.inode = inode;
+        }
+    }
+
+    pub(crate) fn distrust(&mut self, id: ObjectId) {
+        if let Some(object) = self.get_mut(id) {
+            object.version = SUSPECT;
+        }
+    }
+
+    pub(crate) fn by_inode(&self) -> HashMap<InodeKey, ObjectId> {
+        let entry = |(id, object): (ObjectId, &Object)| Some((object.inode?.key, id));
+        self.iter().filter_map(entry).collect()
+    }
+
+    /// Every object, each after all the directories that hold it.
+    pub(crate) fn parents_first(&self) -> Vec<ObjectId> {
+        let mut subdirectories = HashMap::<ObjectId, Vec<ObjectId>>::new();
+        let mut others = Vec::new();
+        for (id, object) in self.iter().filter(|&(id, _)| id != ROOT) {
+            match object.links.first().filter(|_| object.is_directory()) {
+                Some(link) => subdirectories.entry(link.parent).or_default().push(id),
+                None => others.push(id),
+            }
+        }
+        let (mut order, mut unvisited) = (Vec::with_capacity(self.len()), vec![ROOT]);
+        while let Some(id) = unvisited.pop() {
+            order.push(id);
+            unvisited.extend(subdirectories.remove(&id).unwrap_or_default());
+        }
+        // What is left cannot be reached from the root.
+        order.extend(subdirectories.into_values().flatten());
+        others.sort_unstable();
+        order.append(&mut others);
+        order
+    }
+
+    /// Whether the object is known, and has lost its last name.
+    pub(crate) fn is_nameless(&self, id: ObjectId) -> bool {
+        id != ROOT && self.get(id).is_some_and(|object| object.links.is_empty())
+    }
+
+    pub(crate) fn unsaved(&mut self) -> &mut HashSet<ObjectId> {
+        &mut self.unsaved
+    }
+
+    /// The rows to store. They count as saved from now on.
+    pub(crate) fn take_unsaved(&mut self) -> Vec<(ObjectId, Option<Object>)> {
+        let mut ids = Vec::from_iter(std::mem::take(&mut self.unsaved));
+        ids.sort_unstable();
+        let row = |id| (id, self.get(id).cloned());
+        ids.into_iter().map(row).collect()
+    }
+
+    /// One of the object's paths, from the root. As much of it as is known.
+    pub(crate) fn path(&self, id: ObjectId) -> PathBuf {
+        let link = |id| self.get(id)?.links.first();
+        let links = std::iter::successors(link(id), |child| link(child.parent));
+        let names = Vec::from_iter(links.take(self.len()).map(|link| link.name.as_os_str()));
+        names.into_iter().rev().collect()
+    }
+
+    /// Whether a change makes sense here. One that does not must not be applied or recorded.
+    pub(crate) fn admits(&self, id: ObjectId, change: &FileChange<'_>) -> bool {
+        let FileChange::Name(change) = change else {
+            return self.get(id).is_some();
+        };
+        let has = |id, link| self.get(id).is_some_and(|o| o.links.contains(link));
+        let mut parents = change.places().map(|place| self.get(place.link.parent));
+        parents.all(|parent| parent.is_some_and(Object::is_directory))
+            && match change {
+                NameChange::Create { .. } => self.get(id).is_none(),
+                NameChange::Link(_) => self.get(id).is_some_and(|o| !o.is_directory()),
+                NameChange::Unlink(place) => has(id, &place.link),
+                NameChange::Rename { from, to, .. } | NameChange::Exchange { from, to, .. } => {
+                    has(id, &from.link) && change.other().is_none_or(|other| has(other, &to.link))
+                }
+            }
+    }
+
+    /// Takes note of a change. An object that loses its last name stays until it is removed.
+    pub(crate) fn record(&mut self, sequence: Sequence, id: ObjectId, change: &FileChange<'_>) {
+        let change = match change {
+            FileChange::Content(change) => return self.advance(id, sequence, change.mtime()),
+            FileChange::Name(change) => change,
+        };
+        for place in change.places() {
+            self.advance(place.link.parent, sequence, Some(place.parent_mtime));
+        }
+        match change {
+            NameChange::Create { place, description } => {
+                let object = Object {
+                    kind: description.kind,
+                    version: sequence,
+                    mtime: description.mtime,
+                    links: vec![place.link.clone()],
+                    inode: None,
+                };
+                self.insert(id, object);
+            }
+            NameChange::Link(place) => self.relink(id, None, Some(&place.link)),
+            NameChange::Unlink(place) => self.relink(id, Some(&place.link), None),
+            NameChange::Rename { from, to, replaced } => {
+                self.relink(id, Some(&from.link), Some(&to.link));
+                if let Some(replaced) = *replaced {
+                    self.relink(replaced, Some(&to.link), None);
+                }
+            }
+            NameChange::Exchange { from, to, other } => {
+                self.relink(id, Some(&from.link), Some(&to.link));
+                self.relink(*other, Some(&to.link), Some(&from.link));
+            }
+        }
+    }
+
+    /// Takes note of a change, and removes the object that it leaves with no name.
+    pub(crate) fn replay(
+        &mut self,
+        sequence: Sequence,
+        id: ObjectId,
+        change: &FileChange<'_>,
+    ) -> Option<ObjectId> {
+        self.record(sequence, id, change);
+        let FileChange::Name(change) = change else {
+            return None;
+        };
+        let gone = Some(change.other().unwrap_or(id)).filter(|&id| self.is_nameless(id))?;
+        self.remove(gone);
+        Some(gone)
+    }
+
+    fn advance(&mut self, id: ObjectId, sequence: Sequence, mtime: Option<Time>) {
+        if let Some(object) = self.get_mut(id) {
+            object.mtime = mtime.unwrap_or(object.mtime);
+            if object.version != SUSPECT {
+                object.version = sequence;
+            }
+        }
+    }
+
+    fn relink(&mut self, id: ObjectId, old: Option<&Link>, new: Option<&Link>) {
+        if let Some(object) = self.get_mut(id) {
+            for link in old.into_iter().chain(new) {
+                object.remove_link(link);
+            }
+            object.links.extend(new.cloned());
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! A catalog on disk. Its rows and its header change together or not at all.
+
+use std::path::{Path, PathBuf};
+
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use twinlog_journal::ObjectId;
+use twinlog_replicator::state_file::{decode, encode};
+
+use crate::Error;
+use crate::catalog::{Catalog, Object};
+
+const FORMAT_VERSION: u16 = 1;
+/// One row, whose key is the format version.
+const HEADER: TableDefinition<u16, &[u8]> = TableDefinition::new("header");
+const OBJECTS: TableDefinition<u64, &[u8]> = TableDefinition::new("objects");
+/// The catalog is read once and then lives in memory, so redb needs little of its own.
+const CACHE_BYTES: usize = 8 << 20;
+
+type Failure = Box<dyn std::error::Error>;
+
+pub(crate) struct CatalogFile {
+    path: PathBuf,
+    /// Closed after a failure, because redb refuses all work until it is reopened.
+    database: Option<Database>,
+}
+
+impl CatalogFile {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        let database = None;
+        Self { path, database }
+    }
+
+    /// `None` if nothing was ever stored.
+    pub(crate) fn load<H: DeserializeOwned>(&mut self) -> Result<Option<(H, Catalog)>, Error> {
+        const DAMAGED: &str = "it is damaged; see \"Starting a node afresh\" in docs/operating.md";
+        self.with(|database| {
+            let transaction = database.begin_read()?;
+            let header = match transaction.open_table(HEADER) {
+                Err(TableError::TableDoesNotExist(_)) => return Ok(None),
+                other => other?,
+            };
+            let (version, header) = header.last()?.ok_or(DAMAGED)?;
+            if version.value() != FORMAT_VERSION {
+                return Err("a later release wrote it; upgrade twinlog on this node".into());
+            }
+            let header = decode(header.value()).ok_or(DAMAGED)?;
+            let objects = transaction.open_table(OBJECTS)?;
+            let rows = objects.iter()?.map(|row| {
+                let (id, object) = row?;
+                Ok((ObjectId(id.value()), decode(object.value()).ok_or(DAMAGED)?))
+            });
+            Ok(Some((header, rows.collect::<Result<_, Failure>>()?)))
+        })
+    }
+
+    /// Durable on return. A row with no object is deleted.
+    pub(crate) fn store<H: Serialize>(
+        &mut self,
+        header: &H,
+        rows: &[(ObjectId, Option<Object>)],
+    ) -> Result<(), Error> {
+        self.with(|database| {
+            let transaction = database.begin_write()?;
+            transaction
+                .open_table(HEADER)?
+                .insert(FORMAT_VERSION, &*encode(header))?;
+            let mut objects = transaction.open_table(OBJECTS)?;
+            for (id, object) in rows {
+                match object {
+                    Some(object) => objects.insert(id.0, &*encode(object))?,
+                    None => objects.remove(id.0)?,
+                };
+            }
+            drop(objects);
+            Ok(transaction.commit()?)
+        })
+    }
+
+    fn with<T>(&mut self, work: impl FnOnce(&Database) -> Result<T, Failure>) -> Result<T, Error> {
+        let database = self.database.take().map_or_else(|| open(&self.path), Ok);
+        let done = database.and_then(|database| {
+            let value = work(&database)?;
+            self.database = Some(database);
+            Ok(value)
+        });
+        done.map_err(|cause| Error::Catalog {
+            path: self.path.clone(),
+            cause: cause.to_string(),
+        })
+    }
+}
+
+/// A new database gets its name only once it is whole, so a crash cannot leave half of one.
+fn open(path: &Path) -> Result<Database, Failure> {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_BYTES);
+    if !path.try_exists()? {
+        let draft = path.with_extension("new");
+        std::fs::write(&draft, [])?;
+        drop(builder.create(&draft)?);
+        std::fs::rename(&draft, path)?;
+        std::fs::File::open(path.with_file_name("."))?.sync_all()?;
+    }
+    Ok(builder.open(path)?)
+}

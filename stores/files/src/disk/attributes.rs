@@ -1,0 +1,177 @@
+//! Reads and sets all that an object has besides names and content.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+
+use rustix::fs::{
+    self, AtFlags, CWD, Gid, Mode, Timespec, Timestamps, UTIME_OMIT, Uid, XattrFlags,
+};
+use rustix::io::Errno;
+use serde_bytes::ByteBuf;
+
+use super::handle::as_owner;
+use super::{Handle, Stat};
+use crate::change::{Description, Kind, Time};
+
+/// Linux's limit on a value, and on a list of names.
+const XATTR_BYTES: usize = 64 << 10;
+/// Where SELinux runs, every file has a label, and it cannot be removed.
+const SELINUX_LABEL: &[u8] = b"security.selinux";
+
+impl Time {
+    /// Leaves a time as it is.
+    pub(crate) const UNCHANGED: Self = Self::special(UTIME_OMIT);
+    pub(crate) const NOW: Self = Self::special(fs::UTIME_NOW);
+
+    const fn special(nanos: fs::Nsecs) -> Self {
+        let (seconds, nanos) = (0, nanos as u32);
+        Self { seconds, nanos }
+    }
+
+    fn timespec(self) -> Timespec {
+        Timespec {
+            tv_sec: self.seconds,
+            tv_nsec: self.nanos.into(),
+        }
+    }
+}
+
+impl Handle {
+    pub(crate) fn set_mode(&self, mode: u32) -> io::Result<()> {
+        let mode = Mode::from_raw_mode(mode);
+        Ok(match self.is_open {
+            true => fs::fchmod(self, mode),
+            false => fs::chmodat(CWD, self.proc_path(), mode, AtFlags::empty()),
+        }?)
+    }
+
+    /// Also drops set-id bits and file capabilities, as `chown` always does.
+    pub(crate) fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        let (uid, gid) = (
+            uid.map(Uid::from_raw_unchecked),
+            gid.map(Gid::from_raw_unchecked),
+        );
+        Ok(fs::chownat(self, "", uid, gid, AtFlags::EMPTY_PATH)?)
+    }
+
+    pub(crate) fn set_times(&self, atime: Time, mtime: Time) -> io::Result<()> {
+        let times = Timestamps {
+            last_access: atime.timespec(),
+            last_modification: mtime.timespec(),
+        };
+        Ok(fs::utimensat(self, "", &times, AtFlags::EMPTY_PATH)?)
+    }
+
+    pub(crate) fn set_mtime(&self, mtime: Time) -> io::Result<()> {
+        self.set_times(Time::UNCHANGED, mtime)
+    }
+
+    pub(crate) fn target(&self) -> io::Result<Vec<u8>> {
+        Ok(fs::readlinkat(self, "", Vec::new())?.into_bytes())
+    }
+
+    pub(crate) fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>> {
+        let name = OsStr::from_bytes(name);
+        as_owner(&[self], || {
+            read_sized(|value| match self.is_open {
+                true => fs::fgetxattr(self, name, value),
+                false => fs::getxattr(self.proc_path(), name, value),
+            })
+        })
+    }
+
+    pub(crate) fn xattr_names(&self) -> io::Result<Vec<Vec<u8>>> {
+        let list = read_sized(|list| match self.is_open {
+            true => fs::flistxattr(self, list),
+            false => fs::listxattr(self.proc_path(), list),
+        });
+        let list = match list {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
+            other => other?,
+        };
+        let names = list
+            .split(|&byte| byte == 0)
+            .filter(|name| !name.is_empty());
+        Ok(names.map(Vec::from).collect())
+    }
+
+    pub(crate) fn set_xattr(&self, name: &[u8], value: &[u8], flags: XattrFlags) -> io::Result<()> {
+        let (path, name) = (self.proc_path(), OsStr::from_bytes(name));
+        as_owner(&[self], || Ok(fs::setxattr(&path, name, value, flags)?))
+    }
+
+    pub(crate) fn remove_xattr(&self, name: &[u8]) -> io::Result<()> {
+        let (path, name) = (self.proc_path(), OsStr::from_bytes(name));
+        as_owner(&[self], || Ok(fs::removexattr(&path, name)?))
+    }
+
+    pub(crate) fn ensure_no_xattr(&self, name: &[u8]) -> io::Result<()> {
+        match self.remove_xattr(name) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODATA) => Ok(()),
+            _ if name == SELINUX_LABEL => Ok(()),
+            other => other,
+        }
+    }
+
+    pub(crate) fn describe(&self, stat: &Stat) -> io::Result<Description> {
+        let mut xattrs = Vec::new();
+        for name in self.xattr_names()? {
+            match self.xattr(&name) {
+                Err(error) if error.raw_os_error() == Some(libc::ENODATA) => {}
+                value => xattrs.push((ByteBuf::from(name), ByteBuf::from(value?))),
+            }
+        }
+        let is_symlink = stat.kind == Kind::Symlink;
+        Ok(Description {
+            kind: stat.kind,
+            mode: stat.mode,
+            owner: stat.owner,
+            mtime: stat.mtime,
+            device: stat.device,
+            target: ByteBuf::from(if is_symlink {
+                self.target()?
+            } else {
+                Vec::new()
+            }),
+            xattrs,
+        })
+    }
+
+    /// Makes the attributes exactly those described, dropping any that the object inherited.
+    ///
+    /// The order matters: a new owner clears set-id bits and capabilities, and an ACL sets the mode.
+    pub(crate) fn conform(&self, description: &Description) -> io::Result<()> {
+        self.set_owner(Some(description.owner.uid), Some(description.owner.gid))?;
+        for name in self.xattr_names()? {
+            let wanted = description
+                .xattrs
+                .iter()
+                .any(|(wanted, _)| **wanted == name);
+            if !wanted {
+                self.ensure_no_xattr(&name)?;
+            }
+        }
+        for (name, value) in &description.xattrs {
+            self.set_xattr(name, value, XattrFlags::empty())?;
+        }
+        if description.kind != Kind::Symlink {
+            self.set_mode(description.mode)?;
+        }
+        self.set_mtime(description.mtime)
+    }
+}
+
+/// Tries a small buffer first, because nearly all values are small or absent.
+fn read_sized(read: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> io::Result<Vec<u8>> {
+    let mut buffer = vec![0; 256];
+    let length = match read(&mut buffer) {
+        Err(Errno::RANGE) => {
+            buffer.resize(XATTR_BYTES, 0);
+            read(&mut buffer)?
+        }
+        other => other?,
+    };
+    buffer.truncate(length);
+    Ok(buffer)
+}

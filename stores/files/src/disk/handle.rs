@@ -1,0 +1,339 @@
+//! An open object: its names, if it is a directory, and its bytes, if it is a file.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::ops::ControlFlow;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use parking_lot::ReentrantMutex;
+use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, RawDir, RenameFlags, SeekFrom};
+use rustix::io::Errno;
+
+use super::Stat;
+use crate::change::{Description, Kind, Name};
+
+/// The most that one piece of a file's data holds.
+const PIECE_BYTES: u64 = 256 << 10;
+
+/// What making an object takes.
+#[derive(Clone, Copy)]
+pub(crate) struct NewNode<'a> {
+    pub(crate) kind: Kind,
+    pub(crate) mode: u32,
+    pub(crate) device: u64,
+    pub(crate) target: &'a [u8],
+}
+
+impl<'a> NewNode<'a> {
+    pub(crate) fn plain(kind: Kind, mode: u32) -> Self {
+        let (device, target) = (0, &[][..]);
+        Self {
+            kind,
+            mode,
+            device,
+            target,
+        }
+    }
+
+    /// Closed to others until the description has been applied.
+    pub(crate) fn private(description: &'a Description) -> Self {
+        Self {
+            device: description.device,
+            target: &description.target,
+            ..Self::plain(description.kind, 0o700)
+        }
+    }
+}
+
+pub(crate) struct DirectoryEntry<'a> {
+    /// `.` and `..` too.
+    pub(crate) name: &'a [u8],
+    /// Where a listing goes on after this entry.
+    pub(crate) next: u64,
+}
+
+/// It stays good through renames and after the last unlink.
+pub(crate) struct Handle {
+    /// An `O_PATH` descriptor, unless `is_open`.
+    file: File,
+    pub(super) is_open: bool,
+    reader: OnceLock<File>,
+    writer: OnceLock<File>,
+    /// The root's device.
+    home: u64,
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Handle {
+    /// Opens a tree's root. Mounts that cover it later do not affect the handle.
+    pub(crate) fn open_root(path: &Path) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let file = File::from(fs::open(path, flags, Mode::empty())?);
+        Ok(Self::new(file.metadata()?.dev(), file.into(), false))
+    }
+
+    fn new(home: u64, fd: OwnedFd, is_open: bool) -> Self {
+        Self {
+            file: fd.into(),
+            is_open,
+            reader: OnceLock::new(),
+            writer: OnceLock::new(),
+            home,
+        }
+    }
+
+    pub(crate) fn device(&self) -> u64 {
+        self.home
+    }
+
+    /// A path to this very inode, for calls that refuse an `O_PATH` descriptor.
+    pub(super) fn proc_path(&self) -> String {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd())
+    }
+
+    /// Where the object is now, for messages.
+    pub(crate) fn path(&self) -> Option<PathBuf> {
+        std::fs::read_link(self.proc_path()).ok()
+    }
+
+    pub(crate) fn stat(&self) -> io::Result<Stat> {
+        Stat::read(self.as_fd(), OsStr::new(""), self.home)
+    }
+
+    pub(crate) fn stat_child(&self, name: &Name) -> io::Result<Stat> {
+        as_owner(&[self], || {
+            Stat::read(self.as_fd(), name.as_os_str(), self.home)
+        })
+    }
+
+    pub(crate) fn child(&self, name: &Name) -> io::Result<Self> {
+        let fd = self.open_at(name.as_os_str(), OFlags::PATH | OFlags::NOFOLLOW, 0)?;
+        Ok(Self::new(self.home, fd, false))
+    }
+
+    fn open_at(&self, name: &OsStr, flags: OFlags, mode: u32) -> io::Result<OwnedFd> {
+        let (flags, mode) = (flags | OFlags::CLOEXEC, Mode::from_raw_mode(mode));
+        as_owner(&[self], || Ok(fs::openat(self, name, flags, mode)?))
+    }
+
+    /// Fails if the name is taken.
+    pub(crate) fn create(&self, name: &Name, node: NewNode<'_>) -> io::Result<Self> {
+        let (path, mode) = (name.as_os_str(), Mode::from_raw_mode(node.mode));
+        if node.kind == Kind::File {
+            let fd = self.open_at(
+                path,
+                OFlags::CREATE | OFlags::EXCL | OFlags::RDWR,
+                node.mode,
+            )?;
+            return Ok(Self::new(self.home, fd, true));
+        }
+        as_owner(&[self], || {
+            Ok(match node.kind {
+                Kind::Directory => fs::mkdirat(self, path, mode),
+                Kind::Symlink => fs::symlinkat(OsStr::from_bytes(node.target), self, path),
+                other => fs::mknodat(self, path, other.file_type(), mode, node.device),
+            }?)
+        })?;
+        self.child(name)
+    }
+
+    /// A file that has no name yet.
+    pub(crate) fn create_unnamed(&self, mode: u32) -> io::Result<Self> {
+        let fd = self.open_at(OsStr::new("."), OFlags::TMPFILE | OFlags::RDWR, mode)?;
+        Ok(Self::new(self.home, fd, true))
+    }
+
+    pub(crate) fn link(&self, name: &Name, object: &Self) -> io::Result<()> {
+        let (from, flags) = (object.proc_path(), AtFlags::SYMLINK_FOLLOW);
+        as_owner(&[self], || {
+            Ok(fs::linkat(CWD, &from, self, name.as_os_str(), flags)?)
+        })
+    }
+
+    pub(crate) fn unlink(&self, name: &Name, kind: Kind) -> io::Result<()> {
+        let flags = match kind {
+            Kind::Directory => AtFlags::REMOVEDIR,
+            _ => AtFlags::empty(),
+        };
+        as_owner(&[self], || Ok(fs::unlinkat(self, name.as_os_str(), flags)?))
+    }
+
+    pub(crate) fn rename(
+        &self,
+        name: &Name,
+        (new_parent, new_name): (&Self, &Name),
+        flags: RenameFlags,
+    ) -> io::Result<()> {
+        let (from, to) = (name.as_os_str(), new_name.as_os_str());
+        let rename = || Ok(fs::renameat_with(self, from, new_parent, to, flags)?);
+        // Moving a directory writes its `..` entry too.
+        as_owner(&[self, new_parent], || match rename() {
+            Err(error) if is_denied(&error) => as_owner(&[&self.child(name)?], rename),
+            other => other,
+        })
+    }
+
+    /// Visits a directory's entries from `offset`, which is 0 or some entry's `next`.
+    pub(crate) fn list(
+        &self,
+        offset: u64,
+        mut visit: impl FnMut(DirectoryEntry<'_>) -> io::Result<ControlFlow<()>>,
+    ) -> io::Result<()> {
+        let directory = self.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?;
+        if offset != 0 {
+            fs::seek(&directory, SeekFrom::Start(offset))?;
+        }
+        let mut buffer = [MaybeUninit::uninit(); 8 << 10];
+        let mut entries = RawDir::new(&directory, &mut buffer);
+        while let Some(entry) = entries.next() {
+            let entry = match entry {
+                // The directory has been removed.
+                Err(Errno::NOENT) => break,
+                other => other?,
+            };
+            let (name, next) = (entry.file_name().to_bytes(), entry.next_entry_cookie());
+            if visit(DirectoryEntry { name, next })?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// All of a directory's names.
+    pub(crate) fn names(&self) -> io::Result<Vec<Name>> {
+        let mut names = Vec::new();
+        self.list(0, |entry| {
+            names.extend(Name::new(entry.name));
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(names)
+    }
+
+    pub(crate) fn is_empty(&self) -> io::Result<bool> {
+        let mut empty = true;
+        self.list(0, |entry| {
+            empty = Name::new(entry.name).is_none();
+            Ok(if empty {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            })
+        })?;
+        Ok(empty)
+    }
+
+    /// For a regular file or a directory only: opening anything else could block, or drive a device.
+    pub(crate) fn reader(&self) -> io::Result<&File> {
+        match self.writer.get() {
+            Some(writer) => Ok(writer),
+            None => self.opened(&self.reader, OFlags::RDONLY),
+        }
+    }
+
+    /// For a regular file only.
+    pub(crate) fn writer(&self) -> io::Result<&File> {
+        self.opened(&self.writer, OFlags::RDWR)
+    }
+
+    fn opened<'a>(&'a self, slot: &'a OnceLock<File>, flags: OFlags) -> io::Result<&'a File> {
+        if self.is_open {
+            return Ok(&self.file);
+        }
+        if let Some(file) = slot.get() {
+            return Ok(file);
+        }
+        let file = self.reopen(flags)?;
+        Ok(slot.get_or_init(|| file))
+    }
+
+    pub(crate) fn reopen(&self, flags: OFlags) -> io::Result<File> {
+        let (path, flags) = (self.proc_path(), flags | OFlags::CLOEXEC);
+        as_owner(
+            &[self],
+            || Ok(fs::open(&path, flags, Mode::empty())?.into()),
+        )
+    }
+
+    /// Reads `length` bytes, or up to the end of the file.
+    pub(crate) fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let (file, mut data, mut filled) = (self.reader()?, vec![0; length], 0);
+        while filled < length {
+            match file.read_at(&mut data[filled..], offset + filled as u64)? {
+                0 => break,
+                bytes => filled += bytes,
+            }
+        }
+        data.truncate(filled);
+        Ok(data)
+    }
+
+    /// The pieces of a file that are not holes, with their offsets, up to the offset `end`.
+    pub(crate) fn pieces(&self, end: u64) -> impl Iterator<Item = io::Result<(u64, Vec<u8>)>> {
+        let (mut offset, mut extent_end) = (0, 0);
+        let mut next = move || {
+            while offset < end {
+                if offset >= extent_end {
+                    let seek = |to| match fs::seek(self.reader()?, to) {
+                        Err(Errno::NXIO) => Ok(end),
+                        other => io::Result::Ok(other?.min(end)),
+                    };
+                    offset = seek(SeekFrom::Data(offset))?;
+                    extent_end = seek(SeekFrom::Hole(offset))?;
+                    continue;
+                }
+                let (at, length) = (offset, PIECE_BYTES.min(extent_end - offset));
+                offset += length;
+                let data = self.read(at, length as usize)?;
+                if !data.is_empty() {
+                    return Ok(Some((at, data)));
+                }
+            }
+            Ok(None)
+        };
+        std::iter::from_fn(move || next().transpose())
+    }
+
+    /// Makes every change on this file system durable.
+    pub(crate) fn sync_file_system(&self) -> io::Result<()> {
+        Ok(fs::syncfs(self.reader()?)?)
+    }
+}
+
+fn is_denied(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EACCES) && !super::is_root_user()
+}
+
+/// A daemon that is not root can be locked out of its own files by their modes, as when a
+/// read-only file is still being written. It then lends itself the owner's rights for one call.
+pub(super) fn as_owner<T>(objects: &[&Handle], call: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    static LENDING: ReentrantMutex<()> = ReentrantMutex::new(());
+    match call() {
+        Err(error) if is_denied(&error) => {
+            let _alone = LENDING.lock();
+            let modes = objects
+                .iter()
+                .map(|object| Ok((*object, object.stat()?.mode)));
+            let mut modes = modes.collect::<io::Result<Vec<_>>>()?;
+            modes.retain(|(object, mode)| {
+                mode & 0o700 != 0o700 && object.set_mode(mode | 0o700).is_ok()
+            });
+            let result = call();
+            for (object, mode) in modes {
+                object.set_mode(mode)?;
+            }
+            result
+        }
+        other => other,
+    }
+}

@@ -1,0 +1,18 @@
+//! The real directory, beneath any mount of ours.
+//!
+//! Everything is reached one name at a time from a descriptor of the root, and no symbolic link
+//! is ever followed. So nothing outside the tree can be touched, and paths may be of any length.
+
+mod attributes;
+mod handle;
+mod handles;
+pub(crate) mod mounts;
+mod stat;
+
+pub(crate) use handle::{Handle, NewNode};
+pub(crate) use handles::Handles;
+pub(crate) use stat::{InodeKey, Stat};
+
+pub(crate) fn is_root_user() -> bool {
+    rustix::process::geteuid().is_root()
+}

@@ -1,0 +1,259 @@
+//! The mount table, and taking charge of a directory whatever a killed daemon left on it.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+use super::Handle;
+use crate::Error;
+use crate::error::Context;
+
+pub(crate) const FUSE_SUBTYPE: &str = "twinlog";
+/// How long a daemon that was just killed may take to let go of its directory.
+const RELEASE: Duration = Duration::from_secs(2);
+
+/// One line of `mountinfo`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Mount {
+    pub(crate) id: u64,
+    pub(crate) parent: u64,
+    pub(crate) device: u64,
+    /// What is mounted, as a path within its file system.
+    pub(crate) root: PathBuf,
+    pub(crate) point: PathBuf,
+    options: String,
+    file_system: String,
+}
+
+impl Mount {
+    fn parse(line: &[u8]) -> Option<Self> {
+        let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
+        let text = |index: usize| str::from_utf8(fields.get(index)?).ok();
+        let (major, minor) = text(2)?.split_once(':')?;
+        let separator = 6 + fields.get(6..)?.iter().position(|field| *field == b"-")?;
+        Some(Self {
+            id: text(0)?.parse().ok()?,
+            parent: text(1)?.parse().ok()?,
+            device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
+            root: unescape(fields[3]),
+            point: unescape(fields[4]),
+            options: text(5)?.to_owned(),
+            file_system: text(separator + 1)?.to_owned(),
+        })
+    }
+
+    pub(crate) fn has_option(&self, option: &str) -> bool {
+        self.options.split(',').any(|set| set == option)
+    }
+
+    pub(crate) fn is_capture(&self) -> bool {
+        self.file_system.strip_prefix("fuse.") == Some(FUSE_SUBTYPE)
+    }
+
+    /// Where `path`, which lies on this mount, is within the file system.
+    pub(crate) fn locate(&self, path: &Path) -> Option<PathBuf> {
+        Some(self.root.join(path.strip_prefix(&self.point).ok()?))
+    }
+}
+
+/// Paths in `mountinfo` spell awkward bytes as a backslash and three octal digits.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::new();
+    while let Some((&byte, rest)) = field.split_first() {
+        let digits = rest.get(..3).filter(|_| byte == b'\\');
+        let octal =
+            digits.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        bytes.push(octal.unwrap_or(byte));
+        field = if octal.is_some() { &rest[3..] } else { rest };
+    }
+    OsString::from_vec(bytes).into()
+}
+
+pub(crate) struct MountTable(pub(crate) Vec<Mount>);
+
+impl MountTable {
+    /// `process` is a directory under `/proc`.
+    pub(crate) fn of(process: &Path) -> io::Result<Self> {
+        let table = fs::read(process.join("mountinfo"))?;
+        let lines = table.split(|&byte| byte == b'\n');
+        Ok(Self(lines.filter_map(Mount::parse).collect()))
+    }
+
+    pub(crate) fn own() -> Result<Self, Error> {
+        let process = Path::new("/proc/self");
+        Self::of(process).context("read the mounts in", process)
+    }
+
+    /// The mount that `path` leads to.
+    pub(crate) fn holding(&self, path: &Path) -> Option<&Mount> {
+        let on_the_way = || self.0.iter().filter(|mount| path.starts_with(&mount.point));
+        let is_top = |mount: &&Mount| !on_the_way().any(|up| up.id == mount.parent && up != *mount);
+        let next = |above: &&Mount| {
+            let children = on_the_way().filter(|m| m.parent == above.id && m.id != above.id);
+            children.min_by_key(|child| child.point.as_os_str().len())
+        };
+        std::iter::successors(on_the_way().find(is_top), next).last()
+    }
+
+    /// Whether `mount` shows its own mount point again, read-only, as a backup's fence does.
+    fn is_fence(&self, mount: &Mount) -> bool {
+        let beneath = self.0.iter().find(|beneath| beneath.id == mount.parent);
+        mount.has_option("ro")
+            && beneath.is_some_and(|beneath| {
+                let same_place = beneath.locate(&mount.point).as_ref() == Some(&mount.root);
+                beneath.id != mount.id && beneath.device == mount.device && same_place
+            })
+    }
+}
+
+/// A directory that this daemon alone is in charge of.
+pub(crate) struct Claim {
+    /// With no symbolic links.
+    pub(crate) path: PathBuf,
+    /// The mount that the directory lies on.
+    pub(crate) mount: Mount,
+    _lock: File,
+}
+
+impl Claim {
+    /// Clears stale mounts of ours, and opens what lies beneath them.
+    pub(crate) fn take(
+        path: &Path,
+        state: &Path,
+    ) -> Result<(Self, Handle), twinlog_replicator::Error> {
+        let path = fs::canonicalize(path).context("find the directory", path)?;
+        let state = fs::canonicalize(state).context("find", state)?;
+        let shown = path.display();
+        if state.starts_with(&path) {
+            let advice = "would have to replicate itself; move state_dir out of it";
+            return Err(
+                Error::Unsuitable(format!("state_dir lies within {shown}, and {advice}")).into(),
+            );
+        }
+        let deadline = Instant::now() + RELEASE;
+        let (lock, table) = loop {
+            if let Some(taken) = try_take(&path)? {
+                break taken;
+            }
+            if Instant::now() > deadline {
+                return Err(twinlog_replicator::Error::Refused(format!(
+                    "{shown} is in use by another twinlog daemon or group; stop that one, or \
+                     give this one a directory of its own"
+                )));
+            }
+            std::thread::sleep(RELEASE / 100);
+        };
+        let within = |mount: &&Mount| mount.point != path && mount.point.starts_with(&path);
+        let visible = |mount: &&Mount| table.holding(&mount.point) == Some(mount);
+        if let Some(inner) = table.0.iter().filter(within).find(visible) {
+            return Err(Error::Unsuitable(format!(
+                "{} is a mount point within {shown}; a group's directory must be on one file \
+                 system, so unmount it or replicate it as a group of its own",
+                inner.point.display()
+            ))
+            .into());
+        }
+        let mount = table.holding(&path).cloned().ok_or(io::ErrorKind::NotFound);
+        let mount = mount.context("find the mount of", &path)?;
+        let root = Handle::open_root(&path).context("open the directory", &path)?;
+        let _lock = lock;
+        Ok((Self { path, mount, _lock }, root))
+    }
+}
+
+/// `None` while a live daemon has the directory.
+fn try_take(path: &Path) -> Result<Option<(File, MountTable)>, Error> {
+    loop {
+        let table = MountTable::own()?;
+        let top = table.holding(path);
+        if top.is_some_and(Mount::is_capture) {
+            let dead = matches!(
+                rustix::fs::statfs(path),
+                Err(Errno::NOTCONN | Errno::CONNABORTED)
+            );
+            if !dead || top.is_some_and(|top| top.point != path) {
+                return Ok(None);
+            }
+        } else {
+            let directory = File::open(path).context("open the directory", path)?;
+            match directory.try_lock() {
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                other => other.context("lock", path)?,
+            }
+            if !top.is_some_and(|top| top.point == path && table.is_fence(top)) {
+                return Ok(Some((directory, table)));
+            }
+        }
+        detach(path)?;
+        tracing::info!("cleared a stale mount from {}", path.display());
+    }
+}
+
+/// Removes the top mount from `path` at once, even if it is in use.
+pub(crate) fn detach(path: &Path) -> Result<(), Error> {
+    let detached = match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+    {
+        Err(Errno::PERM) => detach_as_user(path),
+        other => other.map_err(io::Error::from),
+    };
+    detached.context("unmount", path)
+}
+
+fn detach_as_user(path: &Path) -> io::Result<()> {
+    let run = |helper| {
+        Command::new(helper)
+            .args(["-u", "-z", "--"])
+            .arg(path)
+            .output()
+    };
+    let output = run("fusermount3").or_else(|_| run("fusermount"))?;
+    match output.status.success() {
+        true => Ok(()),
+        false => Err(io::Error::other(
+            String::from_utf8_lossy(&output.stderr).trim(),
+        )),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table() -> MountTable {
+        let lines = [
+            "20 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw",
+            "21 20 8:2 / /srv/hidden/deep rw - ext4 /dev/sda2 rw",
+            "22 20 0:30 / /srv/hidden rw - tmpfs none rw",
+            r"23 20 8:1 /srv/a\040b /srv/a\040b ro,nosuid - ext4 /dev/sda1 rw",
+            "24 20 8:1 /home /mnt ro - ext4 /dev/sda1 rw",
+            "25 22 0:31 / /srv/hidden rw - fuse.twinlog twinlog rw",
+        ];
+        MountTable(
+            lines
+                .map(|line| Mount::parse(line.as_bytes()).unwrap())
+                .into(),
+        )
+    }
+
+    #[test]
+    fn a_path_leads_to_the_top_mount_and_never_to_a_covered_one() {
+        let id = |path| table().holding(Path::new(path)).unwrap().id;
+        assert_eq!(id("/srv"), 20);
+        assert_eq!(id("/srv/a b/c"), 23);
+        assert_eq!(id("/srv/hidden/deep"), 25);
+    }
+
+    #[test]
+    fn only_a_read_only_bind_of_a_directory_onto_itself_is_a_fence() {
+        let table = table();
+        let fences = table.0.iter().filter(|mount| table.is_fence(mount));
+        assert_eq!(Vec::from_iter(fences.map(|mount| mount.id)), [23]);
+    }
+}

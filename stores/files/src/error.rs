@@ -1,0 +1,56 @@
+//! What can go wrong with a tree.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use twinlog_journal::Sequence;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {}: {cause}", crate::summary::printable_path(path))]
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
+    #[error("cannot use the catalog {}: {cause}", path.display())]
+    Catalog { path: PathBuf, cause: String },
+    #[error(
+        "cannot mount on {}: {cause}. twinlog needs access to FUSE: run it as root, or as a user \
+         who may write /dev/fuse and run fusermount3 (package fuse3)",
+        path.display()
+    )]
+    Mount { path: PathBuf, cause: io::Error },
+    #[error("entry {0} does not fit this backup's catalog")]
+    Misfit(Sequence),
+    #[error("this node's journal cannot be written")]
+    JournalStuck,
+    /// A set-up that cannot work. The message says how to change it.
+    #[error("{0}")]
+    Unsuitable(String),
+}
+
+impl From<Error> for twinlog_replicator::Error {
+    fn from(error: Error) -> Self {
+        Self::Store(Box::new(error))
+    }
+}
+
+/// Adds the action and the path to an I/O error.
+pub(crate) trait Context<T>: Sized {
+    fn with_path(self, action: &'static str, path: impl FnOnce() -> PathBuf) -> Result<T, Error>;
+
+    fn context(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.with_path(action, || path.to_owned())
+    }
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn with_path(self, action: &'static str, path: impl FnOnce() -> PathBuf) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io {
+            action,
+            path: path(),
+            cause: cause.into(),
+        })
+    }
+}

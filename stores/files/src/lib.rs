@@ -1,0 +1,23 @@
+//! Replicates a directory tree.
+//!
+//! On the primary, [`Capture`] covers the directory with a FUSE mount and journals each change in
+//! the order in which it took effect. On a backup, [`Mirror`] applies those changes.
+//!
+//! Both keep a *catalog*: every object's id, names, inode and *version*, which is the number of
+//! the last entry that changed it. Two nodes that have the same version of an object have the
+//! same object, so a resync copies just the objects whose versions differ.
+
+mod capture;
+mod catalog;
+mod catalog_file;
+mod change;
+mod copy;
+mod disk;
+mod error;
+mod mirror;
+mod summary;
+
+pub use capture::{Capture, CaptureSettings};
+pub use error::Error;
+pub use mirror::{Mirror, MirrorSettings};
+pub use summary::{ChangeSummary, printable, summarize};

@@ -1,0 +1,219 @@
+//! Gives every object on the disk the names that the catalog has for it, and removes all else.
+//!
+//! Objects are known by their inodes, and none that is wanted ever leaves the tree. So this can be
+//! cut short anywhere and begun again.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
+
+use rustix::fs::RenameFlags;
+use twinlog_journal::ObjectId;
+use twinlog_replicator::Error;
+
+use super::stage::Stage;
+use super::tree::Tree;
+use super::walk::{Found, walk};
+use crate::catalog::Inode;
+use crate::change::{Description, Kind, Link, Name, ROOT};
+use crate::disk::{Handle, InodeKey, NewNode};
+use crate::error::Context;
+
+/// The kind of directory that a name was found in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Within {
+    Object(ObjectId),
+    Stage,
+    Unwanted,
+}
+
+struct Arrangement<'a> {
+    tree: &'a mut Tree,
+    stage: &'a mut Stage,
+    by_inode: HashMap<InodeKey, ObjectId>,
+    /// Names that are right, each by its place among its object's links.
+    placed: HashSet<(ObjectId, usize)>,
+    staged: HashMap<ObjectId, Name>,
+}
+
+/// An object that is not on the disk is made from its description. With none it becomes suspect.
+/// Every object that is touched counts as unsaved.
+pub(super) fn arrange<'d>(
+    tree: &mut Tree,
+    stage: &mut Stage,
+    describe: impl Fn(ObjectId) -> Option<&'d Description>,
+) -> Result<(), Error> {
+    tree.handles.forget_all();
+    tree.catalog.unsaved().insert(ROOT);
+    let (root, halt) = (Arc::clone(tree.handles.root()), tree.halt.clone());
+    let mut arrangement = Arrangement {
+        by_inode: tree.catalog.by_inode(),
+        placed: HashSet::new(),
+        staged: HashMap::new(),
+        tree,
+        stage,
+    };
+    if arrangement.stage.exists() {
+        let opened = arrangement.stage.open();
+        let stage = opened.context("open the stage in", &arrangement.tree.root_path)?;
+        walk(&stage, Within::Stage, &halt, |found| {
+            arrangement.detach(found)
+        })?;
+    }
+    walk(&root, Within::Object(ROOT), &halt, |found| {
+        arrangement.detach(found)
+    })?;
+
+    for id in arrangement.tree.catalog.parents_first() {
+        halt.check()?;
+        match arrangement.attach(id, describe(id)) {
+            // Writes beneath the primary's mount can make its listing contradict itself.
+            Err(error) if is_contradiction(&error) => arrangement.give_up(id),
+            other => other.with_path("put in place", || arrangement.tree.path(id))?,
+        }
+    }
+    stage.remove(&halt)
+}
+
+fn is_contradiction(error: &io::Error) -> bool {
+    use io::ErrorKind::{AlreadyExists, NotFound, StaleNetworkFileHandle};
+    matches!(
+        error.kind(),
+        AlreadyExists | NotFound | StaleNetworkFileHandle
+    )
+}
+
+impl Arrangement<'_> {
+    /// Leaves a name that is right. Otherwise it stages the object, or deletes an unwanted one.
+    fn detach(&mut self, found: &Found<'_, Within>) -> io::Result<Option<Within>> {
+        if found.within == Within::Object(ROOT) && found.name == self.stage.name() {
+            return Ok(None);
+        }
+        let catalog = &mut self.tree.catalog;
+        let id = self.by_inode.get(&found.stat.key).copied();
+        let wanted = id.and_then(|id| Some((id, catalog.get(id)?)));
+        let wanted = wanted.filter(|(_, object)| object.kind == found.stat.kind);
+        let is_here =
+            |link: &Link| found.within == Within::Object(link.parent) && link.name == *found.name;
+        if let Some((id, object)) = wanted
+            && let Some(index) = object.links.iter().position(is_here)
+        {
+            if object.inode != Some(Inode::from(&found.stat)) {
+                catalog.unsaved().insert(id);
+            }
+            self.placed.insert((id, index));
+            return Ok(Some(Within::Object(id)));
+        }
+
+        let id = wanted.map(|(id, _)| id);
+        if let Within::Object(parent) = found.within {
+            catalog.unsaved().insert(parent);
+        }
+        catalog.unsaved().extend(id);
+        if id.is_none() && found.stat.kind != Kind::Directory {
+            found.directory.unlink(found.name, found.stat.kind)?;
+            return Ok(None);
+        }
+        let name = match found.within {
+            Within::Stage => found.name.clone(),
+            _ => self.stage.take(found)?,
+        };
+        self.staged.extend(id.map(|id| (id, name)));
+        Ok(Some(id.map_or(Within::Unwanted, Within::Object)))
+    }
+
+    /// The object's directories must be in place.
+    fn attach(&mut self, id: ObjectId, description: Option<&Description>) -> io::Result<()> {
+        let Some(object) = self.tree.catalog.get(id) else {
+            return Ok(());
+        };
+        let links = object.links.iter().enumerate();
+        let (placed, mut missing): (Vec<_>, Vec<_>) =
+            links.partition(|&(index, _)| self.placed.contains(&(id, index)));
+        if missing.is_empty() && description.is_none() {
+            return Ok(());
+        }
+        let (kind, placed) = (object.kind, placed.first().map(|(_, link)| (*link).clone()));
+        let mut missing = Vec::from_iter(missing.drain(..).map(|(_, link)| link.clone()));
+        let parents = missing.iter().map(|link| link.parent);
+        self.tree.catalog.unsaved().extend(parents.chain([id]));
+
+        let is_on_disk = id == ROOT || placed.is_some() || self.staged.contains_key(&id);
+        let first = match placed {
+            Some(link) => Some(link),
+            None => missing
+                .pop()
+                .map(|link| self.place(id, kind, &link, description).map(|()| link))
+                .transpose()?,
+        };
+        let description = description.filter(|_| is_on_disk);
+        if missing.is_empty() && description.is_none() {
+            return Ok(());
+        }
+        let handle = match first {
+            Some(link) => Arc::new(self.directory(&link)?.child(&link.name)?),
+            None => Arc::clone(self.tree.handles.root()),
+        };
+        for link in missing {
+            let directory = self.directory(&link)?;
+            self.tree
+                .room
+                .wait_for(|| directory.link(&link.name, &handle))?;
+        }
+        description.map_or(Ok(()), |description| {
+            self.tree.room.wait_for(|| handle.conform(description))
+        })
+    }
+
+    /// Gives an object its first name.
+    fn place(
+        &mut self,
+        id: ObjectId,
+        kind: Kind,
+        link: &Link,
+        description: Option<&Description>,
+    ) -> io::Result<()> {
+        let directory = self.directory(link)?;
+        if let Some(name) = self.staged.get(&id) {
+            let stage = self.stage.open()?;
+            let rename = || stage.rename(name, (&directory, &link.name), RenameFlags::NOREPLACE);
+            return self.tree.room.wait_for(rename);
+        }
+        let inode = match description {
+            Some(description) => self.tree.create(id, link, description)?,
+            // What it holds needs a place until the next resync.
+            None if kind == Kind::Directory => {
+                self.tree.catalog.distrust(id);
+                let create = || directory.create(&link.name, NewNode::plain(kind, 0o700));
+                Inode::from(&self.tree.room.wait_for(create)?.stat()?)
+            }
+            None => return Err(io::ErrorKind::NotFound.into()),
+        };
+        self.tree.catalog.set_inode(id, Some(inode));
+        Ok(())
+    }
+
+    fn directory(&self, link: &Link) -> io::Result<Arc<Handle>> {
+        self.tree.handles.open(&self.tree.catalog, link.parent)
+    }
+
+    /// Leaves the object to the next resync. Any of it that is in place stays known as ours.
+    fn give_up(&mut self, id: ObjectId) {
+        let catalog = &mut self.tree.catalog;
+        catalog.distrust(id);
+        let known = catalog.get(id).and_then(|object| object.inode);
+        let is_right = |link: &Link| {
+            let directory = self.tree.handles.open(catalog, link.parent);
+            let stat = directory.and_then(|directory| directory.stat_child(&link.name));
+            stat.is_ok_and(|stat| known.is_some_and(|inode| inode.key == stat.key))
+        };
+        let links = catalog.get(id).map_or(&[][..], |object| &object.links);
+        let right = links.iter().position(is_right);
+        if let Some(object) = catalog.get_mut(id) {
+            match right {
+                Some(index) => object.links.swap(0, index),
+                None => object.inode = None,
+            }
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! A backup's side: keeps a directory equal to the primary's, and read-only to everyone else.
+//!
+//! The stored catalog says what the tree was at the last checkpoint. The phase says what may have
+//! happened to it since, and so what a recovery does:
+//!
+//! | Phase | The disk holds | Recovery |
+//! |---|---|---|
+//! | `Resting` | Just the catalog | Any difference is someone else's |
+//! | `Applying` | Also any part of the backlog | So is any that the backlog does not explain |
+//! | `Arranging` | Every object, but anywhere | No difference is |
+//!
+//! It then moves the catalog's names to the backlog's end, arranges the disk to match, and replays
+//! only content. So no name operation is ever replayed, and the primary is not needed.
+
+mod arrange;
+mod content;
+mod fence;
+mod fetch;
+mod guard;
+mod inspect;
+mod names;
+mod replay;
+mod room;
+mod stage;
+mod tree;
+mod walk;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::{Change, ObjectId, Sequence};
+use twinlog_replicator::{
+    AfterCheckpoint, Alarm, Backlog, Channel, Code, Error, Halt, Problems, Replica,
+};
+
+use self::fence::Fence;
+use self::fetch::Fetched;
+use self::inspect::Expected;
+use self::replay::Replay;
+use self::stage::Stage;
+use self::tree::Tree;
+use crate::catalog::SUSPECT;
+use crate::catalog_file::CatalogFile;
+use crate::change::{Description, FileChange, Name, ROOT};
+use crate::disk::mounts::Claim;
+use crate::error::Context;
+
+pub struct MirrorSettings {
+    pub path: PathBuf,
+    /// The group's own directory.
+    pub state_directory: PathBuf,
+    pub workers: usize,
+    pub work_log_bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum Phase {
+    Resting,
+    Applying,
+    Arranging,
+}
+
+/// Objects that a resync has yet to make, or to give their attributes. None is a regular file.
+type Descriptions = BTreeMap<ObjectId, Description>;
+
+/// Stored with the catalog.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    /// `NONE` until the first copy is adopted.
+    position: Sequence,
+    phase: Phase,
+    stage: Name,
+    pending: Descriptions,
+}
+
+pub struct Mirror {
+    file: CatalogFile,
+    header: Header,
+    tree: Tree,
+    stage: Stage,
+    fetched: Option<Fetched>,
+    /// Where files that are not the primary's are put.
+    aside: PathBuf,
+    changed: Alarm,
+    _fence: Option<Fence>,
+    _claim: Claim,
+}
+
+impl Mirror {
+    /// Returns once the directory is read-only. Refuses one that holds files of its own.
+    pub fn open(
+        settings: &MirrorSettings,
+        halt: &Halt,
+        problems: &Problems,
+    ) -> Result<Self, Error> {
+        let (path, directory) = (&settings.path, &settings.state_directory);
+        let mut file = CatalogFile::new(directory.join("mirror.redb"));
+        let (header, mut catalog) = file.load()?.unwrap_or_else(|| {
+            let header = Header {
+                position: Sequence::NONE,
+                phase: Phase::Resting,
+                stage: Name::passing(),
+                pending: Descriptions::new(),
+            };
+            (header, Default::default())
+        });
+        std::fs::create_dir_all(path).context("create the directory", path)?;
+        let (claim, root) = Claim::take(path, directory)?;
+        guard::require_own_tree(&claim.path, &root, &header, &mut catalog)?;
+        file.store(&header, &catalog.take_unsaved())?;
+
+        let fence = Fence::raise(&claim.path, &problems.alarm(Code::BackupWritable))?;
+        let tree = Tree::new(claim.path.clone(), root, settings, halt, problems);
+        Ok(Self {
+            stage: Stage::new(header.stage.clone(), &tree),
+            fetched: None,
+            aside: directory.join("set-aside"),
+            changed: problems.alarm(Code::BackupChanged),
+            _fence: fence,
+            _claim: claim,
+            file,
+            header,
+            tree,
+        })
+    }
+
+    fn store(&mut self, phase: Phase) -> Result<(), Error> {
+        self.header.phase = phase;
+        let rows = self.tree.catalog.take_unsaved();
+        Ok(self.file.store(&self.header, &rows)?)
+    }
+
+    /// Whether someone else has changed the tree. What they changed becomes suspect.
+    fn inspect(&mut self, expected: &Expected) -> Result<bool, Error> {
+        let report = inspect::inspect(&mut self.tree, &self.stage, expected, &self.aside)?;
+        Ok(report.map(|report| self.changed.raise(report)).is_some())
+    }
+
+    /// To be called once the disk matches the catalog and every worker is done.
+    fn record(&mut self, through: Sequence, phase: Phase) -> Result<(), Error> {
+        if !self.tree.catalog.unsaved().is_empty() {
+            self.tree.note_ctimes()?;
+            self.tree.sync()?;
+        } else if (through, phase) == (self.header.position, self.header.phase) {
+            return Ok(());
+        }
+        let before = std::mem::replace(&mut self.header.position, through);
+        self.header.pending.clear();
+        self.store(phase)
+            .inspect_err(|_| self.header.position = before)
+    }
+
+    fn rebuild(&mut self, backlog: Option<&Backlog>) -> Result<(), Error> {
+        self.store(Phase::Arranging)?;
+        let replay = Replay::plan(&mut self.tree.catalog, backlog, self.header.position)?;
+        let describe = |id| replay.birth(id).or(self.header.pending.get(&id));
+        arrange::arrange(&mut self.tree, &mut self.stage, describe)?;
+        replay.run(&self.tree)?;
+        self.tree.restore_directory_mtimes()?;
+        self.record(replay.through, Phase::Resting)
+    }
+}
+
+impl Replica for Mirror {
+    fn position(&self) -> Sequence {
+        self.header.position
+    }
+
+    fn recover(&mut self, backlog: &Backlog) -> Result<(), Error> {
+        self.tree.workers.reset();
+        self.tree.handles.forget_all();
+        self.stage.forget();
+        self.fetched = None;
+        if let Some((header, catalog)) = self.file.load()? {
+            (self.header, self.tree.catalog) = (header, catalog);
+        }
+        match self.header.phase {
+            Phase::Resting => {
+                if self.inspect(&Expected::default())? {
+                    self.rebuild(None)?;
+                }
+            }
+            Phase::Applying => {
+                self.inspect(&Expected::from_backlog(backlog, self.header.position)?)?;
+                self.rebuild(Some(backlog))?;
+            }
+            Phase::Arranging => self.rebuild(Some(backlog))?,
+        }
+        if self.is_whole() {
+            self.changed.mark_mended();
+        }
+        Ok(())
+    }
+
+    fn is_whole(&self) -> bool {
+        let catalog = &self.tree.catalog;
+        catalog.get(ROOT).is_some() && catalog.iter().all(|(_, object)| object.version != SUSPECT)
+    }
+
+    fn apply(&mut self, sequence: Sequence, change: &Change<'_>) -> Result<(), Error> {
+        let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
+        let id = change.object;
+        if !self.tree.catalog.admits(id, &decoded) {
+            return Err(crate::Error::Misfit(sequence).into());
+        }
+        if self.header.phase != Phase::Applying {
+            self.store(Phase::Applying)?;
+        }
+        let created = match &decoded {
+            FileChange::Name(change) => self.tree.change_names(id, change)?,
+            FileChange::Content(content) => {
+                self.tree.change_content(id, content)?;
+                None
+            }
+        };
+        self.tree.record(sequence, id, &decoded, created);
+        Ok(())
+    }
+
+    fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error> {
+        self.tree.workers.drain()?;
+        let phase = match after {
+            AfterCheckpoint::MoreChanges => self.header.phase,
+            AfterCheckpoint::Rest => Phase::Resting,
+        };
+        self.record(through, phase)
+    }
+
+    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm) -> Result<(), Error> {
+        self.fetched = None;
+        let fetched = fetch::fetch(&self.tree, &mut self.stage, channel, progress)?;
+        self.fetched = Some(fetched);
+        Ok(())
+    }
+
+    fn adopt(&mut self, as_of: Sequence) -> Result<(), Error> {
+        let fetched = self.fetched.take().ok_or_else(Channel::unexpected)?;
+        // The last chance to tell someone else's files from old copies of the primary's.
+        self.inspect(&Expected::default())?;
+        self.tree.sync()?;
+        self.header.pending = fetched.replace(&mut self.tree.catalog);
+        let before = std::mem::replace(&mut self.header.position, as_of);
+        self.store(Phase::Arranging)
+            .inspect_err(|_| self.header.position = before)
+    }
+}

@@ -1,0 +1,138 @@
+//! A hidden directory in the tree's root, for objects that are on their way into place.
+//!
+//! It exists only during a resync or a recovery. Being on the same file system, it lets a copy
+//! take an old one's place by a rename.
+
+use std::io;
+use std::sync::Arc;
+
+use rustix::fs::RenameFlags;
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Error, Halt};
+
+use super::room::Room;
+use super::tree::Tree;
+use super::walk::{Found, walk};
+use crate::change::{Kind, Name};
+use crate::disk::{Handle, NewNode};
+use crate::error::Context;
+
+pub(super) struct Stage {
+    name: Name,
+    root: Arc<Handle>,
+    room: Arc<Room>,
+    directory: Option<Arc<Handle>>,
+    /// Exact copies that are not yet known to be durable.
+    unsealed: Vec<(ObjectId, Sequence)>,
+}
+
+/// The name of a copy that may be partial.
+pub(super) fn draft_name(id: ObjectId) -> Name {
+    Name::own(&format!("{id}.part"))
+}
+
+/// The name of a durable and exact copy, which a later attempt can use.
+pub(super) fn sealed_name(id: ObjectId, version: Sequence) -> Name {
+    Name::own(&format!("{id}.{version}"))
+}
+
+impl Stage {
+    pub(super) fn new(name: Name, tree: &Tree) -> Self {
+        Self {
+            name,
+            root: Arc::clone(tree.handles.root()),
+            room: Arc::clone(&tree.room),
+            directory: None,
+            unsealed: Vec::new(),
+        }
+    }
+
+    pub(super) fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub(super) fn exists(&self) -> bool {
+        self.root.stat_child(&self.name).is_ok()
+    }
+
+    /// Makes it, if need be.
+    pub(super) fn open(&mut self) -> io::Result<Arc<Handle>> {
+        if let Some(directory) = &self.directory {
+            return Ok(Arc::clone(directory));
+        }
+        let create = || (self.root).create(&self.name, NewNode::plain(Kind::Directory, 0o700));
+        let directory = match self.room.wait_for(create) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                self.root.child(&self.name)
+            }
+            other => other,
+        };
+        Ok(Arc::clone(self.directory.insert(Arc::new(directory?))))
+    }
+
+    /// Moves an object here from anywhere in the tree. Returns its new name.
+    pub(super) fn take<T>(&mut self, found: &Found<'_, T>) -> io::Result<Name> {
+        let (stage, name) = (self.open()?, Name::passing());
+        let rename =
+            || (found.directory).rename(found.name, (&stage, &name), RenameFlags::NOREPLACE);
+        self.room.wait_for(rename)?;
+        Ok(name)
+    }
+
+    pub(super) fn note_exact(&mut self, id: ObjectId, version: Sequence) {
+        self.unsealed.push((id, version));
+    }
+
+    /// Keeps the exact copies so far from being fetched again, even after a crash.
+    pub(super) fn seal(&mut self) -> io::Result<()> {
+        let unsealed = std::mem::take(&mut self.unsealed);
+        if unsealed.is_empty() {
+            return Ok(());
+        }
+        let stage = self.open()?;
+        stage.sync_file_system()?;
+        for (id, version) in unsealed {
+            let (from, to) = (draft_name(id), sealed_name(id, version));
+            self.room
+                .wait_for(|| stage.rename(&from, (&stage, &to), RenameFlags::empty()))?;
+        }
+        Ok(())
+    }
+
+    /// To be called before anything is taken from it, or when it may have been tampered with.
+    pub(super) fn forget(&mut self) {
+        self.unsealed.clear();
+        self.directory = None;
+    }
+
+    /// Deletes it, and all that is left in it.
+    pub(super) fn remove(&mut self, halt: &Halt) -> Result<(), Error> {
+        if !self.exists() {
+            return Ok(());
+        }
+        let path = self
+            .root
+            .path()
+            .unwrap_or_default()
+            .join(self.name.as_os_str());
+        let stage = self.open().context("open", &path)?;
+        // Directories come up to the top and are emptied there, so depth costs nothing.
+        walk(&stage, true, halt, |found| {
+            match found.stat.kind {
+                Kind::Directory if found.within => {}
+                Kind::Directory => drop(self.take(found)?),
+                other => found.directory.unlink(found.name, other)?,
+            }
+            Ok(Some(false))
+        })?;
+        let remove = || {
+            for name in stage.names()? {
+                stage.unlink(&name, Kind::Directory)?;
+            }
+            self.root.unlink(&self.name, Kind::Directory)
+        };
+        remove().context("remove", &path)?;
+        self.forget();
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! Visits what is really on the disk, whatever the catalog says.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use twinlog_replicator::{Error, Halt};
+
+use crate::change::{Kind, Name};
+use crate::disk::{Handle, Stat};
+use crate::error::Context;
+
+/// One name in a directory.
+pub(super) struct Found<'a, T> {
+    pub(super) directory: &'a Handle,
+    /// What the visit of that directory returned.
+    pub(super) within: T,
+    pub(super) name: &'a Name,
+    pub(super) stat: Stat,
+}
+
+impl<T> Found<'_, T> {
+    /// For messages only.
+    pub(super) fn path(&self) -> PathBuf {
+        path_in(self.directory, self.name)
+    }
+}
+
+fn path_in(directory: &Handle, name: &Name) -> PathBuf {
+    directory.path().unwrap_or_default().join(name.as_os_str())
+}
+
+/// Visits all below `top`, parents first. A directory is entered if `visit` returns a value for it,
+/// even if `visit` has moved it.
+pub(super) fn walk<T: Copy>(
+    top: &Arc<Handle>,
+    within: T,
+    halt: &Halt,
+    mut visit: impl FnMut(&Found<'_, T>) -> io::Result<Option<T>>,
+) -> Result<(), Error> {
+    let enter = |directory: Arc<Handle>, within| {
+        let names = directory.names();
+        let names = names.with_path("list", || directory.path().unwrap_or_default())?;
+        Ok::<_, Error>((directory, within, names))
+    };
+    let mut levels = vec![enter(Arc::clone(top), within)?];
+    while let Some((directory, within, names)) = levels.last_mut() {
+        halt.check()?;
+        let Some(name) = &names.pop() else {
+            levels.pop();
+            continue;
+        };
+        let (directory, within) = (&**directory, *within);
+        let mut step = || {
+            let stat = directory.stat_child(name)?;
+            let child = (stat.kind == Kind::Directory).then(|| directory.child(name));
+            let child = child.transpose()?;
+            let found = Found {
+                directory,
+                within,
+                name,
+                stat,
+            };
+            io::Result::Ok(child.zip(visit(&found)?))
+        };
+        if let Some((child, within)) = step().with_path("check", || path_in(directory, name))? {
+            levels.push(enter(Arc::new(child), within)?);
+        }
+    }
+    Ok(())
+}
