@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::marks::Marks;
 use crate::read_ahead::ReadAhead;
 use crate::segment::{self, Scanner};
-use crate::{Damage, Error, Fault, Frame, ReadMethod, Sequence, recovery};
+use crate::{Damage, Entry, Error, Fault, Frame, Position, ReadMethod, Sequence, recovery};
 
 /// What has been read so far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,10 +48,36 @@ impl Inspector {
         self.summary
     }
 
-    /// The next frame, or `None` at the present end of the journal.
+    /// Hands the next frame's entries to `visit`. False at the present end of the journal.
     ///
-    /// After [`Error::Damaged`], a further call goes on with the next segment.
-    pub fn next_frame(&mut self) -> Result<Option<Frame>, Error> {
+    /// After [`Error::Damaged`], a further call goes on with what can still be read.
+    pub fn next_entries(
+        &mut self,
+        mut visit: impl FnMut(Position, &Entry<'_>),
+    ) -> Result<bool, Error> {
+        let Some(frame) = self.next_frame()? else {
+            return Ok(false);
+        };
+        let undecodable = |fault| {
+            let end = self
+                .scanner
+                .as_ref()
+                .map_or(0, |scanner| scanner.damage(fault).offset);
+            Error::from(Damage {
+                file: segment::path(&self.directory, self.begun),
+                offset: end.saturating_sub(frame.bytes().len() as u64),
+                fault,
+                first_lost: frame.first(),
+            })
+        };
+        let entries = frame.unpack().map_err(undecodable)?;
+        for (position, entry) in entries.decode().map_err(undecodable)? {
+            visit(position, &entry);
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn next_frame(&mut self) -> Result<Option<Frame>, Error> {
         loop {
             if let Ok(frame) = self.read_frame() {
                 return Ok(Some(frame));

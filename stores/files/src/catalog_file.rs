@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use redb::{
+    Builder, ConcurrencyMode, Database, ReadTransaction, ReadableDatabase, ReadableTable,
+    TableDefinition, TableError,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use twinlog_journal::ObjectId;
@@ -11,6 +14,10 @@ use twinlog_replicator::state_file::{decode, encode};
 use crate::Error;
 use crate::catalog::{Catalog, Object};
 
+pub(crate) const CAPTURE_CATALOG: &str = "capture.redb";
+pub(crate) const MIRROR_CATALOG: &str = "mirror.redb";
+
+const DAMAGED: &str = "it is damaged; see \"Starting a node afresh\" in docs/operating.md";
 const FORMAT_VERSION: u16 = 1;
 /// One row, whose key is the format version.
 const HEADER: TableDefinition<u16, &[u8]> = TableDefinition::new("header");
@@ -34,24 +41,11 @@ impl CatalogFile {
 
     /// `None` if nothing was ever stored.
     pub(crate) fn load<H: DeserializeOwned>(&mut self) -> Result<Option<(H, Catalog)>, Error> {
-        const DAMAGED: &str = "it is damaged; see \"Starting a node afresh\" in docs/operating.md";
         self.with(|database| {
-            let transaction = database.begin_read()?;
-            let header = match transaction.open_table(HEADER) {
-                Err(TableError::TableDoesNotExist(_)) => return Ok(None),
-                other => other?,
+            let Some((header, catalog)) = read(&database.begin_read()?)? else {
+                return Ok(None);
             };
-            let (version, header) = header.last()?.ok_or(DAMAGED)?;
-            if version.value() != FORMAT_VERSION {
-                return Err("a later release wrote it; upgrade twinlog on this node".into());
-            }
-            let header = decode(header.value()).ok_or(DAMAGED)?;
-            let objects = transaction.open_table(OBJECTS)?;
-            let rows = objects.iter()?.map(|row| {
-                let (id, object) = row?;
-                Ok((ObjectId(id.value()), decode(object.value()).ok_or(DAMAGED)?))
-            });
-            Ok(Some((header, rows.collect::<Result<_, Failure>>()?)))
+            Ok(Some((decode(&header).ok_or(DAMAGED)?, catalog)))
         })
     }
 
@@ -92,10 +86,42 @@ impl CatalogFile {
     }
 }
 
-/// A new database gets its name only once it is whole, so a crash cannot leave half of one.
-fn open(path: &Path) -> Result<Database, Failure> {
+/// Reads a catalog that a daemon may be writing. One that a crash left unrepaired reads as `None`.
+pub(crate) fn peek(path: &Path) -> Option<Catalog> {
+    let database = builder().open_read_only(path).ok()?;
+    let (_header, catalog) = read(&database.begin_read().ok()?).ok()??;
+    Some(catalog)
+}
+
+/// The encoded header, and the rows.
+fn read(transaction: &ReadTransaction) -> Result<Option<(Vec<u8>, Catalog)>, Failure> {
+    let header = match transaction.open_table(HEADER) {
+        Err(TableError::TableDoesNotExist(_)) => return Ok(None),
+        other => other?,
+    };
+    let (version, header) = header.last()?.ok_or(DAMAGED)?;
+    if version.value() != FORMAT_VERSION {
+        return Err("a later release wrote it; upgrade twinlog on this node".into());
+    }
+    let objects = transaction.open_table(OBJECTS)?;
+    let rows = objects.iter()?.map(|row| {
+        let (id, object) = row?;
+        Ok((ObjectId(id.value()), decode(object.value()).ok_or(DAMAGED)?))
+    });
+    let catalog = rows.collect::<Result<_, Failure>>()?;
+    Ok(Some((header.value().to_vec(), catalog)))
+}
+
+fn builder() -> Builder {
     let mut builder = Database::builder();
     builder.set_cache_size(CACHE_BYTES);
+    builder.set_concurrency_mode(ConcurrencyMode::SingleWriter);
+    builder
+}
+
+/// A new database gets its name only once it is whole, so a crash cannot leave half of one.
+fn open(path: &Path) -> Result<Database, Failure> {
+    let builder = builder();
     if !path.try_exists()? {
         let draft = path.with_extension("new");
         std::fs::write(&draft, [])?;

@@ -7,7 +7,7 @@ use twinlog_journal::Sequence;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {action} {}: {cause}", crate::summary::printable_path(path))]
+    #[error("cannot {action} {}: {cause}", crate::text::printable_path(path))]
     Io {
         action: &'static str,
         path: PathBuf,

@@ -15,9 +15,11 @@ mod copy;
 mod disk;
 mod error;
 mod mirror;
-mod summary;
+mod narrator;
+mod text;
 
 pub use capture::{Capture, CaptureSettings};
 pub use error::Error;
 pub use mirror::{Mirror, MirrorSettings};
-pub use summary::{ChangeSummary, printable, summarize};
+pub use narrator::{Narrator, Told};
+pub use text::printable;

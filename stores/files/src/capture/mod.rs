@@ -26,7 +26,7 @@ use self::keeper::{Checkpoints, Keeper};
 use self::mount::Mounted;
 use self::state::State;
 use self::tree::Tree;
-use crate::catalog_file::CatalogFile;
+use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile};
 use crate::disk::mounts::Claim;
 
 pub struct CaptureSettings {
@@ -50,7 +50,7 @@ impl Capture {
         problems: &Problems,
     ) -> Result<Self, Error> {
         let directory = &settings.state_directory;
-        let mut file = CatalogFile::new(directory.join("capture.redb"));
+        let mut file = CatalogFile::new(directory.join(CAPTURE_CATALOG));
         let (header, catalog) = file.load()?.unwrap_or_default();
         let occupancy = Occupancy::open(directory)?;
         guard::require_directory(settings, &catalog)?;

@@ -13,7 +13,7 @@ use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev};
 use twinlog_journal::ObjectId;
 
 use crate::disk::mounts::{Claim, Mount, MountTable};
-use crate::summary::{printable, printable_path};
+use crate::text::{printable, printable_path};
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten();

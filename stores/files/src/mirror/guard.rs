@@ -10,7 +10,7 @@ use crate::catalog::{Catalog, Object, SUSPECT};
 use crate::change::{Kind, Name, ROOT};
 use crate::disk::Handle;
 use crate::error::Context;
-use crate::summary::printable_path;
+use crate::text::printable_path;
 
 /// Accepts the directory that the catalog describes, or an empty one, which it enters as the root.
 pub(super) fn require_own_tree(

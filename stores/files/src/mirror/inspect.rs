@@ -19,7 +19,7 @@ use super::walk::{Found, walk};
 use crate::catalog::{Inode, SUSPECT};
 use crate::change::{FileChange, Name, ROOT};
 use crate::error::Context;
-use crate::summary::printable_path;
+use crate::text::printable_path;
 
 /// What apply itself may have changed since the last checkpoint.
 #[derive(Default)]

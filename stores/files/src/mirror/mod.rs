@@ -41,7 +41,7 @@ use self::replay::Replay;
 use self::stage::Stage;
 use self::tree::Tree;
 use crate::catalog::SUSPECT;
-use crate::catalog_file::CatalogFile;
+use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
 use crate::change::{Description, FileChange, Name, ROOT};
 use crate::disk::mounts::Claim;
 use crate::error::Context;
@@ -95,7 +95,7 @@ impl Mirror {
         problems: &Problems,
     ) -> Result<Self, Error> {
         let (path, directory) = (&settings.path, &settings.state_directory);
-        let mut file = CatalogFile::new(directory.join("mirror.redb"));
+        let mut file = CatalogFile::new(directory.join(MIRROR_CATALOG));
         let (header, mut catalog) = file.load()?.unwrap_or_else(|| {
             let header = Header {
                 position: Sequence::NONE,

@@ -1,0 +1,76 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{demo, init, journal, keygen, pause, run, wait};
+use crate::config::{Config, LocalNode};
+use crate::failure::Failure;
+use crate::output::Output;
+
+const EXIT_CODES: &str = "\
+Exit codes: 0 fine, 1 failed, 2 bad usage or configuration, 3 degraded, damage
+found or timed out, 4 daemon unreachable, 5 refused for safety.";
+
+/// Keeps an application's files live on a second Linux node.
+#[derive(Parser)]
+#[command(name = "twinlog", version, after_help = EXIT_CODES)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) global: Global,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options of every command")]
+pub(crate) struct Global {
+    /// The configuration file, the same on every node
+    #[arg(long, global = true, value_name = "FILE", env = "TWINLOG_CONFIG")]
+    #[arg(default_value = "/etc/twinlog/twinlog.toml")]
+    pub(crate) config: PathBuf,
+    /// This node's name in that file [default: the host name]
+    #[arg(long, global = true, value_name = "NAME", env = "TWINLOG_NODE")]
+    node: Option<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a real pair in a scratch folder, check it and clean up
+    Demo(demo::Args),
+    /// Write a configuration and a key for a new pair
+    Init(init::Args),
+    /// Write only the key
+    Keygen(keygen::Args),
+    /// Run this node's daemon in the foreground
+    Run(run::Args),
+    /// Say whether the backups are up to date, and what to do if not
+    Status,
+    /// Return when every change made so far is applied on every backup
+    Wait(wait::Args),
+    /// Stop applying changes on this backup; receiving goes on
+    Pause(pause::Args),
+    /// Go on applying changes on this backup
+    Resume(pause::Args),
+    /// Read this node's journal, with or without a daemon
+    #[command(subcommand)]
+    Journal(journal::Command),
+}
+
+impl Global {
+    pub(crate) fn output(&self) -> Output {
+        if self.json {
+            Output::Json
+        } else {
+            Output::Text
+        }
+    }
+
+    pub(crate) fn local_node(&self) -> Result<LocalNode, Failure> {
+        Config::load(&self.config)?.into_local(self.node.as_deref())
+    }
+}

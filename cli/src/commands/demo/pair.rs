@@ -1,0 +1,207 @@
+//! Two real daemons on loopback, with all their files in one scratch folder.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+use crate::commands::init::{self, NodeAddress};
+use crate::config::{Config, LocalNode};
+use crate::control::Client;
+use crate::failure::{Context, Failure};
+
+const START_POLL: Duration = Duration::from_millis(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Pair {
+    pub(super) primary: Member,
+    pub(super) backup: Member,
+    scratch: TempDir,
+}
+
+pub(super) struct Member {
+    pub(super) local: LocalNode,
+    pub(super) tree: PathBuf,
+    log: PathBuf,
+    daemon: Option<Child>,
+}
+
+impl Pair {
+    pub(super) fn lay_out() -> Result<Self, Failure> {
+        let scratch = tempfile::Builder::new()
+            .prefix("twinlog-demo-")
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir();
+        let scratch = scratch.context("make a scratch folder in", &std::env::temp_dir())?;
+        let (top, names) = (scratch.path(), ["alpha", "beta"]);
+        let ports = names.map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
+        let node = |index: usize| {
+            let address = ports[index]
+                .as_ref()
+                .ok()
+                .and_then(|port| port.local_addr().ok());
+            let address = address.ok_or(Failure::failed("cannot listen on 127.0.0.1"))?;
+            let (name, address) = (names[index].to_owned(), address.to_string());
+            Ok::<_, Failure>(NodeAddress { name, address })
+        };
+        let each = |suffix| names.map(|name| format!("{name}={}/{name}{suffix}", top.display()));
+        let args = init::Args {
+            primary: node(0)?,
+            backup: vec![node(1)?],
+            path: each("").into(),
+            state_dir: each("-state").into(),
+            group: "demo".into(),
+        };
+        let file = init::write(&args, &top.join("twinlog.toml"))?.file;
+        let member = |name| {
+            let tree = top.join(name);
+            fs::create_dir(&tree).context("create", &tree)?;
+            Ok::<_, Failure>(Member {
+                local: Config::load(&file)?.into_local(Some(name))?,
+                log: tree.with_extension("log"),
+                daemon: None,
+                tree,
+            })
+        };
+        Ok(Self {
+            primary: member(names[0])?,
+            backup: member(names[1])?,
+            scratch,
+        })
+    }
+
+    pub(super) fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// Returns once the backup has all that was written, however long a large tree takes.
+    pub(super) async fn catch_up(&mut self) -> Result<(), Failure> {
+        let Self {
+            primary, backup, ..
+        } = self;
+        let client = Client(&primary.local);
+        let failed = async {
+            loop {
+                sleep(Duration::from_secs(1)).await;
+                match client.status().await {
+                    Ok(status) if !status.is_stuck() => {}
+                    Ok(status) => return Failure::failed(status.text()),
+                    Err(failure) => return failure,
+                }
+            }
+        };
+        tokio::select! {
+            waited = client.wait(None) => waited,
+            failure = failed => Err(failure),
+            failure = backup.until_exit() => Err(failure),
+        }
+    }
+
+    pub(super) async fn remove(mut self) -> Result<(), Failure> {
+        let stopped = self.primary.stop().await.and(self.backup.stop().await);
+        let top = self.scratch.keep();
+        // A copy of the user's tree may have directories that are closed even to their owner.
+        let removed = fs::remove_dir_all(&top).or_else(|_| {
+            open_directories(&top)?;
+            fs::remove_dir_all(&top)
+        });
+        stopped.and(removed.context("remove", &top))
+    }
+}
+
+fn open_directories(directory: &Path) -> io::Result<()> {
+    fs::set_permissions(directory, PermissionsExt::from_mode(0o700))?;
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            open_directories(&entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+impl Member {
+    /// Returns once its mount is in place.
+    pub(super) async fn start(&mut self) -> Result<(), Failure> {
+        let spawned = self.spawn();
+        self.daemon = Some(spawned.context("start a daemon for", &self.tree)?);
+        while Client(&self.local).status().await.is_err() {
+            if let Ok(failure) = timeout(START_POLL, self.until_exit()).await {
+                return Err(failure);
+            }
+        }
+        Ok(())
+    }
+
+    /// In a process group of its own, so that Ctrl-C reaches only the demo, which then stops it.
+    #[expect(unsafe_code, reason = "only pre_exec can tie a child to its parent")]
+    fn spawn(&self) -> io::Result<Child> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args(["run", "--node", &self.local.name, "--config"])
+            .arg(&self.local.config.file)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(File::create(&self.log)?)
+            .process_group(0);
+        let stop_with_parent = || Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?);
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { command.pre_exec(stop_with_parent) }.spawn()
+    }
+
+    async fn until_exit(&mut self) -> Failure {
+        if let Some(daemon) = &mut self.daemon {
+            let _ = daemon.wait().await;
+        }
+        let log = fs::read(&self.log).unwrap_or_default();
+        let (name, log) = (&self.local.name, String::from_utf8_lossy(&log));
+        Failure::failed(format!(
+            "the daemon of {name} has stopped:\n{}",
+            log.trim_end()
+        ))
+    }
+
+    pub(super) async fn kill(&mut self) -> Result<(), Failure> {
+        let Some(daemon) = &mut self.daemon else {
+            return Ok(());
+        };
+        daemon
+            .kill()
+            .await
+            .context("kill the daemon of", &self.tree)
+    }
+
+    /// A daemon that was killed has left its mount, which a start and a clean stop clear.
+    async fn stop(&mut self) -> Result<(), Failure> {
+        let Some(daemon) = &mut self.daemon else {
+            return Ok(());
+        };
+        if let Ok(Some(exit)) = daemon.try_wait()
+            && exit.code().is_none()
+        {
+            self.start().await?;
+        }
+        self.terminate().await
+    }
+
+    async fn terminate(&mut self) -> Result<(), Failure> {
+        let Some((pid, daemon)) = self.daemon.as_mut().and_then(|d| Some((d.id()?, d))) else {
+            return Ok(());
+        };
+        let signalled = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM);
+        signalled.context("stop the daemon of", &self.tree)?;
+        match timeout(STOP_TIMEOUT, daemon.wait()).await {
+            Ok(_) => Ok(()),
+            Err(_) => self.kill().await,
+        }
+    }
+}

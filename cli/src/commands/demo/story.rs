@@ -1,0 +1,211 @@
+//! What the demo does, step by step. Every line that it prints is something that it has checked.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use tokio::process::Command;
+use tokio::time::sleep;
+
+use super::compare::{Compared, compare};
+use super::pair::Pair;
+use crate::commands::journal::show;
+use crate::control::Client;
+use crate::failure::{Context, Failure};
+use crate::output::Output;
+
+const SAMPLE_FILES: usize = 500;
+const FILES_WHILE_DOWN: usize = 200;
+const ARRIVAL_POLL: Duration = Duration::from_millis(1);
+const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A change in a folder of the primary, and the sign that it has reached the backup's.
+struct Step {
+    shown: &'static str,
+    make: fn(&Path) -> io::Result<()>,
+    has_arrived: fn(&Path) -> bool,
+}
+
+const STEPS: [Step; 6] = [
+    Step {
+        shown: "mkdir orders",
+        make: |at| fs::create_dir(at.join("orders")),
+        has_arrived: |at| at.join("orders").is_dir(),
+    },
+    Step {
+        shown: "echo '2 lamps' >orders/draft",
+        make: |at| fs::write(at.join("orders/draft"), "2 lamps\n"),
+        has_arrived: |at| fs::read(at.join("orders/draft")).is_ok_and(|text| text == b"2 lamps\n"),
+    },
+    Step {
+        shown: "mv orders/draft orders/1001",
+        make: |at| fs::rename(at.join("orders/draft"), at.join("orders/1001")),
+        has_arrived: |at| at.join("orders/1001").exists(),
+    },
+    Step {
+        shown: "chmod 600 orders/1001",
+        make: |at| fs::set_permissions(at.join("orders/1001"), PermissionsExt::from_mode(0o600)),
+        has_arrived: |at| {
+            let file = fs::metadata(at.join("orders/1001"));
+            file.is_ok_and(|file| file.permissions().mode() & 0o777 == 0o600)
+        },
+    },
+    Step {
+        shown: "ln -s 1001 orders/latest",
+        make: |at| symlink("1001", at.join("orders/latest")),
+        has_arrived: |at| at.join("orders/latest").is_symlink(),
+    },
+    Step {
+        shown: "rm orders/latest",
+        make: |at| fs::remove_file(at.join("orders/latest")),
+        has_arrived: |at| !at.join("orders/latest").is_symlink(),
+    },
+];
+
+pub(super) async fn tell(
+    pair: &mut Pair,
+    own_tree: Option<&Path>,
+    output: Output,
+) -> Result<Compared, Failure> {
+    let (primary, backup) = (pair.primary.tree.clone(), pair.backup.tree.clone());
+    output.narrate(&format!(
+        "A pair on loopback, in {}",
+        pair.scratch().display()
+    ))?;
+    match own_tree {
+        Some(tree) => {
+            output.narrate(&format!(
+                "\n1. The primary, alpha, gets a copy of {}",
+                tree.display()
+            ))?;
+            copy_tree(tree, &primary).await?;
+        }
+        None => {
+            output.narrate(&format!(
+                "\n1. The primary, alpha, has {SAMPLE_FILES} files"
+            ))?;
+            write_files(&primary.join("products"), SAMPLE_FILES)?;
+        }
+    }
+    let began = Instant::now();
+    pair.primary.start().await?;
+    pair.backup.start().await?;
+    pair.catch_up().await?;
+    output.narrate(&format!(
+        "   Both daemons started, and beta had its first copy after {}",
+        since(began)
+    ))?;
+
+    output.narrate("\n2. Changes on alpha arrive on beta")?;
+    let folder = make_own_folder(&primary)?;
+    let (here, there) = (primary.join(&folder), backup.join(&folder));
+    for step in STEPS {
+        let began = Instant::now();
+        (step.make)(&here).context("change", &here)?;
+        while !(step.has_arrived)(&there) {
+            if began.elapsed() > ARRIVAL_TIMEOUT {
+                let status = Client(&pair.primary.local).status().await?.text();
+                return Err(Failure::failed(format!(
+                    "`{}` did not arrive\n{status}",
+                    step.shown
+                )));
+            }
+            sleep(ARRIVAL_POLL).await;
+        }
+        output.narrate(&format!(
+            "   {:<32} seen after {}",
+            step.shown,
+            since(began)
+        ))?;
+    }
+    if output == Output::Text {
+        let object = format!("file:{folder}/orders");
+        output.narrate(&format!("\n$ twinlog journal show {object}"))?;
+        show::run(
+            &show::Args::of_object(object.parse().ok()),
+            &pair.primary.local,
+            output,
+        )?;
+    }
+
+    output.narrate(&format!(
+        "\n3. beta's daemon gets kill -9, and alpha takes {FILES_WHILE_DOWN} more files"
+    ))?;
+    pair.backup.kill().await?;
+    write_files(&here.join("invoices"), FILES_WHILE_DOWN)?;
+    let began = Instant::now();
+    pair.backup.start().await?;
+    pair.catch_up().await?;
+    output.narrate(&format!(
+        "   Restarted, beta had caught up after {}",
+        since(began)
+    ))?;
+    let status = Client(&pair.primary.local).status().await?;
+    output.narrate(&format!("\n$ twinlog status\n{}", status.text()))?;
+
+    output.narrate("\n4. Both trees are read and compared")?;
+    let compared = tokio::task::spawn_blocking(move || compare(&primary, &backup)).await;
+    let compared = compared.context("compare the trees in", pair.scratch())??;
+    output.narrate(&format!(
+        "   Equal: {} objects and {}, with their owners, modes, times, links and xattrs",
+        compared.objects,
+        ByteSize(compared.bytes).display().iec()
+    ))?;
+    Ok(compared)
+}
+
+fn since(began: Instant) -> String {
+    match began.elapsed().as_secs_f64() {
+        seconds if seconds < 1.0 => format!("{:.0} ms", seconds * 1000.0),
+        seconds => format!("{seconds:.1} s"),
+    }
+}
+
+fn write_files(directory: &Path, count: usize) -> Result<(), Failure> {
+    fs::create_dir(directory).context("create", directory)?;
+    (1..=count).try_for_each(|number| {
+        let file = directory.join(format!("{number}.txt"));
+        fs::write(&file, format!("item {number}\n").repeat(number)).context("write", &file)
+    })
+}
+
+/// A new folder, whatever names the user's tree has.
+fn make_own_folder(tree: &Path) -> Result<String, Failure> {
+    let mut name = "shop".to_owned();
+    while fs::symlink_metadata(tree.join(&name)).is_ok() {
+        name += "-demo";
+    }
+    fs::create_dir(tree.join(&name)).context("write in", tree)?;
+    Ok(name)
+}
+
+async fn copy_tree(from: &Path, to: &Path) -> Result<(), Failure> {
+    let source = fs::canonicalize(from).ok().filter(|path| path.is_dir());
+    let shown = from.display();
+    let source = source.ok_or(Failure::usage(format!(
+        "{shown} is not a directory; correct --path"
+    )))?;
+    if fs::canonicalize(to).is_ok_and(|to| to.starts_with(&source)) {
+        return Err(Failure::usage(format!(
+            "{shown} holds the demo's scratch folder; set TMPDIR to a directory outside it"
+        )));
+    }
+    let mut copy = Command::new("cp");
+    copy.args(["-a", "--"]).arg(source.join(".")).arg(to);
+    let copied = copy
+        .kill_on_drop(true)
+        .output()
+        .await
+        .context("run cp on", from)?;
+    if !copied.status.success() {
+        let complaints = String::from_utf8_lossy(&copied.stderr);
+        return Err(Failure::failed(format!(
+            "cannot copy {shown}: {}. It must be readable, and fit twice in TMPDIR",
+            complaints.lines().next().unwrap_or("cp was stopped")
+        )));
+    }
+    fs::set_permissions(to, PermissionsExt::from_mode(0o755)).context("open", to)
+}

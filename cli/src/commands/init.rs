@@ -1,0 +1,183 @@
+//! `twinlog init`
+
+use std::fs;
+use std::path::Path;
+use std::str::FromStr;
+
+use serde_json::json;
+
+use crate::args::Global;
+use crate::config::{Config, check_address, check_name};
+use crate::failure::{Context, Exit, Failure};
+use crate::key_file;
+
+const DEFAULT_PORT: u16 = 7450;
+const EXAMPLE: &str = "\
+Example:
+  twinlog init --primary alpha=192.0.2.1 --backup beta=192.0.2.2 --path /srv/shop";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLE)]
+pub(crate) struct Args {
+    /// The node that has the data now. The port is 7450 unless given
+    #[arg(long, value_name = "NAME=ADDRESS")]
+    pub(super) primary: NodeAddress,
+    /// A node that is to keep a copy; repeat it for more
+    #[arg(long, value_name = "NAME=ADDRESS", required = true)]
+    pub(super) backup: Vec<NodeAddress>,
+    /// The directory to replicate; repeat it as NAME=DIR where nodes differ
+    #[arg(long, value_name = "[NAME=]DIR", required = true)]
+    pub(super) path: Vec<String>,
+    /// Where journals and state are kept, likewise [default: /var/lib/twinlog]
+    #[arg(long, value_name = "[NAME=]DIR")]
+    pub(super) state_dir: Vec<String>,
+    /// The group's name
+    #[arg(long, value_name = "NAME", default_value = "main", value_parser = name)]
+    pub(super) group: String,
+}
+
+#[derive(Clone)]
+pub(super) struct NodeAddress {
+    pub(super) name: String,
+    pub(super) address: String,
+}
+
+fn name(text: &str) -> Result<String, String> {
+    check_name(text).map(|()| text.to_owned())
+}
+
+impl FromStr for NodeAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let form = "write the node's name and address, such as alpha=192.0.2.1";
+        let (node, given) = text.split_once('=').ok_or(form)?;
+        let with_port = format!("{given}:{DEFAULT_PORT}");
+        let address = match check_address(&with_port) {
+            Ok(()) => with_port,
+            Err(_) => check_address(given).map(|()| given.to_owned())?,
+        };
+        let name = name(node)?;
+        Ok(Self { name, address })
+    }
+}
+
+pub(super) fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+    let config = write(args, &global.config)?;
+    let (file, key_file) = (config.file.display(), config.key_file.display());
+    let text = format!(
+        "wrote {file} and {key_file}\n\
+         Copy both to every other node. Then start `twinlog run --node NAME` on each."
+    );
+    let result = json!({ "config": file.to_string(), "key_file": key_file.to_string() });
+    global.output().conclude(Exit::Fine, &result, &text)
+}
+
+/// Writes the configuration and its key. Neither ever replaces another.
+pub(super) fn write(args: &Args, file: &Path) -> Result<Config, Failure> {
+    let text = args.render()?;
+    let config = Config::parse(file, text.as_bytes()).map_err(|failure| {
+        Failure::usage(format!(
+            "nothing was written, since it would be wrong: {}",
+            failure.message
+        ))
+    })?;
+    let exists = file.try_exists().context("read", file)?;
+    if exists && fs::read(file).context("read", file)? != text.as_bytes() {
+        return Err(Failure::refused(format!(
+            "{} already exists, and is left as it is; edit it, or remove it first",
+            file.display()
+        )));
+    }
+    key_file::ensure(&config.key_file)?;
+    if !exists {
+        key_file::create_whole(file, &text, 0o644)?;
+    }
+    Ok(config)
+}
+
+fn quoted(text: &str) -> String {
+    toml::Value::from(text).to_string()
+}
+
+fn key(name: &str) -> String {
+    match name.is_ascii() && !name.contains('.') {
+        true => name.to_owned(),
+        false => quoted(name),
+    }
+}
+
+impl Args {
+    fn nodes(&self) -> impl Iterator<Item = &NodeAddress> {
+        std::iter::once(&self.primary).chain(&self.backup)
+    }
+
+    /// The directory that `--flag` gives to a node, as an absolute path in quotes.
+    fn directory(
+        &self,
+        flag: &str,
+        given: &[String],
+        node: &str,
+    ) -> Result<Option<String>, Failure> {
+        let (mut own, mut common) = (Vec::new(), Vec::new());
+        for text in given {
+            match text.split_once('=').filter(|(name, _)| !name.contains('/')) {
+                None => common.push(&**text),
+                Some((name, path)) if name == node => own.push(path),
+                Some((name, _)) if self.nodes().any(|known| known.name == name) => {}
+                Some((name, _)) => {
+                    return Err(Failure::usage(format!(
+                        "--{flag} names {name:?}, which is not a node; if that is part of the path, write ./{text}"
+                    )));
+                }
+            }
+        }
+        if own.len() > 1 || common.len() > 1 {
+            let advice = "give one directory, and add further groups to the file";
+            return Err(Failure::usage(format!(
+                "--{flag} is given twice for {node}; {advice}"
+            )));
+        }
+        let Some(path) = own.first().or(common.first()) else {
+            return Ok(None);
+        };
+        let absolute = std::path::absolute(path).ok();
+        let unusable = || Failure::usage(format!("--{flag} cannot be {path:?}; give a full path"));
+        Ok(Some(quoted(
+            absolute
+                .as_deref()
+                .and_then(Path::to_str)
+                .ok_or_else(unusable)?,
+        )))
+    }
+
+    fn render(&self) -> Result<String, Failure> {
+        let mut text = format!(
+            "# The same file on every node. A change takes effect at a restart.\n\
+             first_primary = {}\n",
+            quoted(&self.primary.name)
+        );
+        let mut paths = Vec::new();
+        for NodeAddress { name, address } in self.nodes() {
+            if self.nodes().filter(|other| other.name == *name).count() > 1 {
+                return Err(Failure::usage(format!(
+                    "two nodes are named {name}; rename one"
+                )));
+            }
+            text += &format!("\n[nodes.{}]\naddress = {}\n", key(name), quoted(address));
+            if let Some(state_dir) = self.directory("state-dir", &self.state_dir, name)? {
+                text += &format!("state_dir = {state_dir}\n");
+            }
+            let lacking = || Failure::usage(format!("{name} has no path; add --path {name}=DIR"));
+            let path = self.directory("path", &self.path, name)?;
+            paths.push((key(name), path.ok_or_else(lacking)?));
+        }
+        let path = if paths.iter().all(|(_, path)| *path == paths[0].1) {
+            paths[0].1.clone()
+        } else {
+            let each = paths.iter().map(|(node, path)| format!("{node} = {path}"));
+            format!("{{ {} }}", Vec::from_iter(each).join(", "))
+        };
+        Ok(text + &format!("\n[groups.{}]\npath = {path}\n", key(&self.group)))
+    }
+}

@@ -1,0 +1,32 @@
+//! `twinlog keygen`
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use crate::args::Global;
+use crate::config::{Config, default_key_file};
+use crate::failure::{Exit, Failure};
+use crate::key_file;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Where to write it [default: key_file, or twinlog.key beside the configuration]
+    file: Option<PathBuf>,
+}
+
+pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
+    let file = match args.file {
+        Some(file) => file,
+        None if global.config.exists() => Config::load(&global.config)?.key_file,
+        None => default_key_file(&global.config),
+    };
+    let created = key_file::ensure(&file)?;
+    let shown = file.display().to_string();
+    let text = match created {
+        true => format!("wrote {shown}; copy it to every other node, and keep it secret"),
+        false => format!("{shown} already holds a key, and is left as it is"),
+    };
+    let result = json!({ "key_file": shown, "created": created });
+    global.output().conclude(Exit::Fine, &result, &text)
+}

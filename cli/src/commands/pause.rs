@@ -1,0 +1,27 @@
+//! `twinlog pause` and `twinlog resume`
+
+use serde_json::json;
+
+use crate::args::Global;
+use crate::control::Client;
+use crate::failure::{Exit, Failure};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Act on this group only
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+}
+
+pub(super) async fn run(args: &Args, global: &Global, paused: bool) -> Result<Exit, Failure> {
+    let (local, group) = (global.local_node()?, args.group.as_deref());
+    let groups = local.choose_groups(group)?;
+    Client(&local).set_paused(group, paused).await?;
+    let (node, names) = (&local.name, groups.join(", "));
+    let text = match paused {
+        true => format!("apply of {names} is paused on {node}, until `twinlog resume`"),
+        false => format!("apply of {names} is running on {node}"),
+    };
+    let result = json!({ "node": node, "groups": groups, "paused": paused });
+    global.output().conclude(Exit::Fine, &result, &text)
+}

@@ -1,0 +1,25 @@
+//! `twinlog run`
+
+use serde_json::json;
+
+use crate::args::Global;
+use crate::daemon;
+use crate::failure::{Exit, Failure};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Start a primary whose directory was emptied or replaced. The backups are made to match it
+    #[arg(long)]
+    accept_directory: bool,
+}
+
+pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+    let local = global.local_node()?;
+    daemon::run(&local, args.accept_directory).await?;
+    let result = json!({ "node": local.name, "stopped": true });
+    // The terminal may be long gone, and the stop was clean all the same.
+    let _ = global
+        .output()
+        .print(&result, &format!("{} has stopped", local.name));
+    Ok(Exit::Fine)
+}

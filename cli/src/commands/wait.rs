@@ -1,0 +1,60 @@
+//! `twinlog wait`
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use tokio::time::timeout;
+
+use crate::args::Global;
+use crate::control::Client;
+use crate::failure::{Exit, Failure};
+
+/// How long after the timeout the daemon may take to say what is in the way.
+const EXPLANATION: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Give up after this long, such as 90s or 10m, and exit with 3
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    timeout: Duration,
+    /// Wait for this group only
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+}
+
+/// A bare number is seconds.
+fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text
+        .parse()
+        .ok()
+        .and_then(|s| Duration::try_from_secs_f64(s).ok());
+    // `M` is months to the parser, and nobody waits for months.
+    let spelt = || humantime::parse_duration(&text.to_lowercase()).ok();
+    let form = "write a duration such as 90s, 10m or 1h 30m";
+    seconds.or_else(spelt).ok_or_else(|| form.into())
+}
+
+pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+    let (local, group, began) = (global.local_node()?, args.group.as_deref(), Instant::now());
+    local.choose_groups(group)?;
+    let client = Client(&local);
+    if let Ok(waited) = timeout(args.timeout, client.wait(group)).await {
+        waited?;
+        let result = json!({ "caught_up": true, "waited_seconds": began.elapsed().as_secs_f64() });
+        let text = "every change so far is applied on every backup";
+        return global.output().conclude(Exit::Fine, &result, text);
+    }
+    let reason = match timeout(EXPLANATION, client.status()).await {
+        Ok(Ok(status)) if status.exit() == Exit::Fine => {
+            " nothing is wrong, but a backup is still catching up; give a longer --timeout".into()
+        }
+        Ok(Ok(status)) => status.problem_lines(),
+        Ok(Err(failure)) => format!(" {}", failure.message),
+        Err(_) => format!(" the daemon of {} does not answer; see its log", local.name),
+    };
+    let limit = humantime::format_duration(args.timeout);
+    Err(Failure::new(
+        Exit::Degraded,
+        format!("timed out after {limit}:{reason}"),
+    ))
+}

@@ -1,0 +1,165 @@
+//! A TOML document in which every key and value knows its line and column.
+
+use std::fmt;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+/// Something wrong at a byte offset.
+pub(super) struct Fault {
+    offset: usize,
+    message: String,
+}
+
+pub(super) struct LocatedFault {
+    line: usize,
+    column: usize,
+    message: String,
+}
+
+impl fmt::Display for LocatedFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "line {}, column {}: {}",
+            self.line, self.column, self.message
+        )
+    }
+}
+
+pub(super) fn read<T>(
+    bytes: &[u8],
+    interpret: impl FnOnce(&Table<'_>) -> Result<T, Fault>,
+) -> Result<T, LocatedFault> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let parse = || {
+        let text = str::from_utf8(bytes).map_err(|error| Fault {
+            offset: error.valid_up_to(),
+            message: "this is not UTF-8 text; save the file as UTF-8".into(),
+        })?;
+        let entries = DeTable::parse(text).map_err(|error| Fault {
+            offset: error.span().map_or(0, |span| span.start),
+            message: format!("this is not valid TOML: {}", error.message().trim_end()),
+        })?;
+        interpret(&Table {
+            title: String::new(),
+            offset: 0,
+            entries: entries.get_ref(),
+        })
+    };
+    parse().map_err(|Fault { offset, message }| {
+        let before = String::from_utf8_lossy(&bytes[..offset.min(bytes.len())]);
+        LocatedFault {
+            line: before.matches('\n').count() + 1,
+            column: before.chars().rev().take_while(|&c| c != '\n').count() + 1,
+            message,
+        }
+    })
+}
+
+pub(super) struct Table<'a> {
+    /// Its dotted keys from the top.
+    title: String,
+    offset: usize,
+    entries: &'a DeTable<'a>,
+}
+
+/// A value, with the key that it stands under.
+#[derive(Clone)]
+pub(super) struct Value<'a> {
+    pub(super) key: &'a str,
+    title: String,
+    key_offset: usize,
+    value: &'a Spanned<DeValue<'a>>,
+}
+
+impl<'a> Table<'a> {
+    /// In the order of the file.
+    pub(super) fn values(&self) -> Vec<Value<'a>> {
+        let mut values = Vec::from_iter(self.entries.iter().map(|(key, value)| Value {
+            key: key.get_ref(),
+            title: match &*self.title {
+                "" => key.get_ref().to_string(),
+                title => format!("{title}.{}", key.get_ref()),
+            },
+            key_offset: key.span().start,
+            value,
+        }));
+        values.sort_by_key(|value| value.key_offset);
+        values
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<Value<'a>> {
+        self.values().into_iter().find(|value| value.key == key)
+    }
+
+    /// `example` is a line that would do.
+    pub(super) fn require(&self, key: &str, example: &str) -> Result<Value<'a>, Fault> {
+        let whole = match &*self.title {
+            "" => "the file".to_owned(),
+            title => format!("[{title}]"),
+        };
+        self.get(key).ok_or_else(|| Fault {
+            offset: self.offset,
+            message: format!("{whole} lacks `{key}`; add a line such as: {example}"),
+        })
+    }
+}
+
+impl<'a> Value<'a> {
+    /// `complaint` goes on from the value's name.
+    pub(super) fn fault(&self, complaint: impl fmt::Display) -> Fault {
+        Fault {
+            offset: self.value.span().start,
+            message: format!("`{}` {complaint}", self.title),
+        }
+    }
+
+    pub(super) fn key_fault(&self, message: String) -> Fault {
+        let offset = self.key_offset;
+        Fault { offset, message }
+    }
+
+    pub(super) fn title(&self) -> &str {
+        &self.title
+    }
+
+    fn mismatch(&self, wanted: &str) -> Fault {
+        let found = self.value.get_ref().type_str();
+        self.fault(format!("must be {wanted}, but its type is {found}"))
+    }
+
+    pub(super) fn as_text(&self) -> Option<&'a str> {
+        self.value.get_ref().as_str()
+    }
+
+    pub(super) fn as_integer(&self) -> Option<i128> {
+        let integer = self.value.get_ref().as_integer()?;
+        Some(i128::from_str_radix(integer.as_str(), integer.radix()).unwrap_or(i128::MAX))
+    }
+
+    pub(super) fn text(&self) -> Result<&'a str, Fault> {
+        self.as_text()
+            .ok_or_else(|| self.mismatch("text in quotes"))
+    }
+
+    pub(super) fn table(&self) -> Result<Table<'a>, Fault> {
+        let entries = self.value.get_ref().as_table();
+        let wanted = || self.mismatch(&format!("a table, written [{}]", self.title));
+        Ok(Table {
+            entries: entries.ok_or_else(wanted)?,
+            title: self.title.clone(),
+            offset: self.key_offset,
+        })
+    }
+
+    pub(super) fn list(&self) -> Result<Vec<Self>, Fault> {
+        let items = self.value.get_ref().as_array();
+        let items = items.ok_or_else(|| self.mismatch("a list in square brackets"))?;
+        let item = |value| Self {
+            value,
+            ..self.clone()
+        };
+        Ok(items.iter().map(item).collect())
+    }
+}

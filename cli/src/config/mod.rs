@@ -1,0 +1,138 @@
+//! The configuration file: one for all nodes, checked whole before anything is started.
+
+mod document;
+mod read;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+pub(crate) use self::values::{check_address, check_name};
+use crate::failure::Failure;
+
+pub(crate) struct Config {
+    pub(crate) file: PathBuf,
+    pub(crate) first_primary: String,
+    pub(crate) key_file: PathBuf,
+    pub(crate) nodes: BTreeMap<String, NodeConfig>,
+    /// Each group's settings on each node that carries it.
+    pub(crate) groups: BTreeMap<String, BTreeMap<String, GroupConfig>>,
+    /// Of all that the nodes must agree on. Addresses may differ, as through a tunnel.
+    pub(crate) digest: [u8; 32],
+}
+
+#[derive(Clone)]
+pub(crate) struct NodeConfig {
+    pub(crate) address: String,
+    pub(crate) state_dir: PathBuf,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct GroupConfig {
+    pub(crate) path: PathBuf,
+    /// Absent, it follows the number of cores.
+    pub(crate) workers: Option<usize>,
+    pub(crate) work_log_bytes: u64,
+    pub(crate) journal_limit_bytes: u64,
+    pub(crate) copy_bytes_per_second: Option<u64>,
+}
+
+/// The configuration as seen from the node that a command runs on.
+pub(crate) struct LocalNode {
+    pub(crate) name: String,
+    pub(crate) address: String,
+    pub(crate) state_dir: PathBuf,
+    pub(crate) config: Config,
+}
+
+/// The key of a configuration that names none.
+pub(crate) fn default_key_file(config_file: &Path) -> PathBuf {
+    config_file.with_file_name("twinlog.key")
+}
+
+impl Config {
+    pub(crate) fn load(file: &Path) -> Result<Self, Failure> {
+        let bytes = fs::read(file).map_err(|cause| {
+            let advice = match cause.kind() {
+                io::ErrorKind::NotFound => "write one with `twinlog init`, or give --config",
+                _ => "check --config, and run twinlog as a user who may read it",
+            };
+            let file = file.display();
+            Failure::usage(format!(
+                "cannot read the configuration {file}: {cause}; {advice}"
+            ))
+        })?;
+        Self::parse(file, &bytes)
+    }
+
+    /// Relative paths start from the directory of `file`.
+    pub(crate) fn parse(file: &Path, bytes: &[u8]) -> Result<Self, Failure> {
+        let absolute = std::path::absolute(file).unwrap_or_else(|_| file.to_owned());
+        document::read(bytes, |top| read::config(&absolute, top))
+            .map_err(|located| Failure::usage(format!("{}, {located}", file.display())))
+    }
+
+    /// With no name, the node is known by its host name, with or without the domain.
+    pub(crate) fn into_local(self, name: Option<&str>) -> Result<LocalNode, Failure> {
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        let host = host.to_string_lossy();
+        let short = host.split('.').next().unwrap_or_default();
+        let found = match name {
+            Some(name) => self.nodes.get_key_value(name),
+            None => [&*host, short].into_iter().find_map(|host| {
+                let mut nodes = self.nodes.iter();
+                nodes.find(|(name, _)| name.eq_ignore_ascii_case(host))
+            }),
+        };
+        let Some((name, node)) = found else {
+            let (file, nodes) = (self.file.display(), listed(self.nodes.keys()));
+            let given = name.map_or(format!("this host's name, {host:?},"), |n| format!("{n:?}"));
+            return Err(Failure::usage(format!(
+                "{given} is not a node in {file}; give --node with one of: {nodes}"
+            )));
+        };
+        let NodeConfig { address, state_dir } = node.clone();
+        Ok(LocalNode {
+            name: name.clone(),
+            address,
+            state_dir,
+            config: self,
+        })
+    }
+}
+
+impl LocalNode {
+    /// The groups that this node carries.
+    pub(crate) fn groups(&self) -> impl Iterator<Item = (&str, &GroupConfig)> {
+        let groups = self.config.groups.iter();
+        groups.filter_map(|(name, nodes)| Some((name.as_str(), nodes.get(&self.name)?)))
+    }
+
+    /// The names of all of them, or just the one that the user has asked for.
+    pub(crate) fn choose_groups(&self, wanted: Option<&str>) -> Result<Vec<&str>, Failure> {
+        let all = Vec::from_iter(self.groups().map(|(name, _)| name));
+        let Some(wanted) = wanted else {
+            return Ok(all);
+        };
+        match all.iter().find(|name| **name == wanted) {
+            Some(name) => Ok(vec![name]),
+            None => Err(Failure::usage(format!(
+                "{} carries no group named {wanted:?}; its groups are: {}",
+                self.name,
+                listed(all)
+            ))),
+        }
+    }
+
+    pub(crate) fn group_directory(&self, group: &str) -> PathBuf {
+        self.state_dir.join("groups").join(group)
+    }
+}
+
+fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
+    Vec::from_iter(names.into_iter().map(|name| name.to_string())).join(", ")
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,84 @@
+//! A command's end of the control socket.
+
+use std::io;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+
+use super::{Request, SocketPath, Verb, receive, send};
+use crate::config::LocalNode;
+use crate::failure::{Exit, Failure};
+use crate::status::Status;
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+const RECONNECT: Duration = Duration::from_millis(25);
+
+pub(crate) struct Client<'a>(pub(crate) &'a LocalNode);
+
+impl Client<'_> {
+    pub(crate) async fn status(&self) -> Result<Status, Failure> {
+        let answer = timeout(STATUS_TIMEOUT, self.ask(Verb::Status)).await;
+        let answer = answer.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
+        answer.map_err(|cause| self.unreachable(&cause))?
+    }
+
+    /// Has no time limit. It outlasts a daemon that has yet to start, or that restarts.
+    pub(crate) async fn wait(&self, group: Option<&str>) -> Result<(), Failure> {
+        loop {
+            let group = group.map(String::from);
+            match self.ask(Verb::Wait { group }).await {
+                Err(cause) if is_absent(&cause) => sleep(RECONNECT).await,
+                answer => return answer.map_err(|cause| self.unreachable(&cause))?,
+            }
+        }
+    }
+
+    pub(crate) async fn set_paused(
+        &self,
+        group: Option<&str>,
+        paused: bool,
+    ) -> Result<(), Failure> {
+        // Apply may take long to come to rest, but a daemon that is stuck must not look like that.
+        self.status().await?;
+        let group = group.map(String::from);
+        let answer = self.ask(Verb::SetPaused { group, paused }).await;
+        answer.map_err(|cause| self.unreachable(&cause))?
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, verb: Verb) -> io::Result<Result<T, Failure>> {
+        let socket = SocketPath::new(&self.0.state_dir)?;
+        let mut stream = UnixStream::connect(socket.get()).await?;
+        let node = self.0.name.clone();
+        send(&mut stream, &Request { node, verb }).await?;
+        receive(&mut stream).await
+    }
+
+    fn unreachable(&self, cause: &io::Error) -> Failure {
+        let (name, state_dir) = (&self.0.name, self.0.state_dir.display());
+        let finding = match cause.kind() {
+            _ if is_absent(cause) => {
+                format!("is not running (state_dir {state_dir}); start it with `twinlog run`")
+            }
+            io::ErrorKind::PermissionDenied => {
+                format!(
+                    "is out of this user's reach; run this as root, or as the owner of {state_dir}"
+                )
+            }
+            io::ErrorKind::TimedOut => format!(
+                "has not answered for {STATUS_TIMEOUT:?}: it is still starting, or is stuck; see its log"
+            ),
+            _ => format!("cannot be reached through {state_dir}: {cause}"),
+        };
+        Failure::new(Exit::Unreachable, format!("the daemon of {name} {finding}"))
+    }
+}
+
+fn is_absent(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
+    matches!(
+        cause.kind(),
+        NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof
+    )
+}

@@ -1,0 +1,66 @@
+//! How a command talks to its node's daemon: one line of JSON each way, over a socket in
+//! `state_dir` that only the daemon's user and root can reach.
+
+mod client;
+mod server;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+pub(crate) use self::client::Client;
+pub(crate) use self::server::Server;
+
+const SOCKET: &str = "control.sock";
+/// Bounds what either side can make the other allocate.
+const MAX_LINE_BYTES: u64 = 4 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Request {
+    /// The node that the caller means. Two nodes on one machine might share a `state_dir`.
+    node: String,
+    verb: Verb,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Verb {
+    Status,
+    Wait { group: Option<String> },
+    SetPaused { group: Option<String>, paused: bool },
+}
+
+/// A short path to the socket, since an address holds only 107 bytes and `state_dir` may be longer.
+struct SocketPath {
+    directory: File,
+}
+
+impl SocketPath {
+    fn new(state_dir: &Path) -> io::Result<Self> {
+        File::open(state_dir).map(|directory| Self { directory })
+    }
+
+    fn get(&self) -> PathBuf {
+        format!("/proc/self/fd/{}/{SOCKET}", self.directory.as_raw_fd()).into()
+    }
+}
+
+async fn send(stream: &mut UnixStream, value: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(value)?;
+    line.push(b'\n');
+    stream.write_all(&line).await
+}
+
+async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
+    let mut line = Vec::new();
+    let mut reader = BufReader::new(stream.take(MAX_LINE_BYTES));
+    if reader.read_until(b'\n', &mut line).await? == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(serde_json::from_slice(&line)?)
+}

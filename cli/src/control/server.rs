@@ -1,0 +1,137 @@
+//! The daemon's end of the control socket.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::{UnixListener, UnixStream};
+use twinlog_replicator::{Group, Node};
+
+use super::{Request, SOCKET, SocketPath, Verb, receive, send};
+use crate::failure::{Context, Failure};
+use crate::status::Status;
+
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+pub(crate) struct Server {
+    listener: UnixListener,
+    socket: SocketPath,
+}
+
+struct Daemon {
+    node: Arc<Node>,
+    groups: Vec<Group>,
+}
+
+impl Server {
+    /// The caller must have locked `state_dir`. Commands queue up until `serve` is called.
+    pub(crate) fn bind(state_dir: &Path) -> Result<Self, Failure> {
+        let bind = || {
+            let socket = SocketPath::new(state_dir)?;
+            // A killed daemon leaves one behind. If it cannot be removed, binding says why.
+            let _ = fs::remove_file(socket.get());
+            let listener = UnixListener::bind(socket.get())?;
+            fs::set_permissions(socket.get(), PermissionsExt::from_mode(0o600))?;
+            io::Result::Ok(Self { listener, socket })
+        };
+        bind().context("listen on", &state_dir.join(SOCKET))
+    }
+
+    /// Runs until it is dropped.
+    pub(crate) async fn serve(self, node: Arc<Node>, groups: Vec<Group>) {
+        let daemon = Arc::new(Daemon { node, groups });
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => {
+                    let daemon = Arc::clone(&daemon);
+                    // A caller that has gone needs no answer.
+                    tokio::spawn(async move { daemon.answer(stream).await });
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept a command: {error}");
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.socket.get());
+    }
+}
+
+impl Daemon {
+    async fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
+        let verb = match self.check(receive(&mut stream).await) {
+            Ok(verb) => verb,
+            Err(failure) => return send(&mut stream, &Err::<(), _>(failure)).await,
+        };
+        let done = match verb {
+            Verb::Status => {
+                let groups = self.groups.iter().map(Group::status).collect();
+                let status = Status::new(&self.node, groups);
+                return send(&mut stream, &Ok::<_, Failure>(status)).await;
+            }
+            Verb::Wait { group } => tokio::select! {
+                waited = self.wait(group.as_deref()) => waited,
+                _gone = stream.read_u8() => return Ok(()),
+            },
+            Verb::SetPaused { group, paused } => self.set_paused(group.as_deref(), paused).await,
+        };
+        send(&mut stream, &done).await
+    }
+
+    fn check(&self, request: io::Result<Request>) -> Result<Verb, Failure> {
+        let name = &self.node.name;
+        match request {
+            Ok(request) if request.node == *name => Ok(request.verb),
+            Ok(Request { node, .. }) => Err(Failure::usage(format!(
+                "the daemon that runs here is {name}, not {node}; run this on {node}, \
+                 or give each node on this machine its own state_dir"
+            ))),
+            Err(cause) => Err(Failure::failed(format!(
+                "the daemon does not understand this command ({cause}); \
+                 if twinlog was upgraded, restart the daemon"
+            ))),
+        }
+    }
+
+    fn choose(&self, wanted: Option<&str>) -> Result<Vec<&Group>, Failure> {
+        let is_wanted = |group: &&Group| wanted.is_none_or(|name| name == group.name());
+        let chosen = Vec::from_iter(self.groups.iter().filter(is_wanted));
+        match wanted.filter(|_| chosen.is_empty()) {
+            Some(name) => Err(Failure::usage(format!(
+                "the daemon was started without the group {name}; restart it"
+            ))),
+            None => Ok(chosen),
+        }
+    }
+
+    async fn wait(&self, group: Option<&str>) -> Result<(), Failure> {
+        for group in self.choose(group)? {
+            group.wait().await;
+        }
+        Ok(())
+    }
+
+    async fn set_paused(&self, group: Option<&str>, paused: bool) -> Result<(), Failure> {
+        for group in self.choose(group)? {
+            match group {
+                Group::Backup(backup) => backup.set_paused(paused).await?,
+                Group::Primary(_) => {
+                    return Err(Failure::usage(format!(
+                        "{} is the primary, and applies nothing; run this on a backup",
+                        self.node.name
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+}

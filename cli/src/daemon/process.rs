@@ -1,0 +1,63 @@
+//! What the daemon needs of its own process: a log, limits and signals.
+
+use std::path::Path;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::failure::{Context, Failure};
+
+pub(super) fn prepare() -> Result<(), Failure> {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    // A daemon that has lost a thread could look healthy. A crash is recovered from.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    // Each file that the application has deleted but keeps open costs the daemon a descriptor.
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(cause) = raised {
+        tracing::warn!("cannot raise the limit on open files: {cause}");
+    }
+    // It may have been started from within the directory that it is about to cover.
+    std::env::set_current_dir("/").context("enter", Path::new("/"))
+}
+
+pub(super) struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    /// From here on a signal waits for `until_stop`, so a start is never left half done.
+    pub(super) fn catch() -> Result<Self, Failure> {
+        let catch = |kind| {
+            signal(kind).map_err(|cause| Failure::failed(format!("cannot catch signals: {cause}")))
+        };
+        Ok(Self {
+            terminate: catch(SignalKind::terminate())?,
+            interrupt: catch(SignalKind::interrupt())?,
+            hangup: catch(SignalKind::hangup())?,
+        })
+    }
+
+    /// A closed terminal must not take the application's directory away, so SIGHUP stops nothing.
+    pub(super) async fn until_stop(&mut self) {
+        loop {
+            tokio::select! {
+                _ = self.terminate.recv() => return,
+                _ = self.interrupt.recv() => return,
+                _ = self.hangup.recv() => {
+                    tracing::info!("SIGHUP is ignored; a new configuration takes effect at a restart");
+                }
+            }
+        }
+    }
+}
