@@ -1,0 +1,110 @@
+//! A full disk costs time or a resync, and never a change.
+
+use std::fs;
+
+use crate::rig::disk::{Disk, memory_disk, resize_memory_disk};
+use crate::rig::pair::Pair;
+use crate::rig::process::{Outcome, Running, sh, shell};
+use crate::rig::until_true;
+
+#[test]
+fn a_backup_waits_for_room_and_goes_on_by_itself() {
+    for written_before_the_start in [false, true] {
+        let mut pair = Pair::configured("");
+        memory_disk(&pair.b.home, 16);
+        // The journal is on another disk.
+        let elsewhere = pair.sandbox.directory("elsewhere");
+        std::os::unix::fs::symlink(elsewhere, &pair.b.state).unwrap();
+        let write = "for n in 1 2 3 4; do head -c 10M /dev/urandom >$n; done";
+        if written_before_the_start {
+            pair.a.sh(write);
+            pair.a.start();
+            pair.b.start();
+        } else {
+            pair.start();
+            pair.a.sh(write);
+        }
+        pair.a.until_problem("disk-full", "beta/tree");
+        pair.a.run("wait --timeout 0.2").exits(3).says("disk-full");
+        resize_memory_disk(&pair.b.home, 256);
+        assert_eq!(pair.assert_equal_by_journal().len(), 5);
+    }
+}
+
+#[test]
+fn the_backup_keeps_exactly_what_fitted_on_the_primary() {
+    let mut pair = Pair::configured("");
+    let _disk = Disk::new(&pair.a.home, 16);
+    sh(
+        &pair.a.home,
+        "mkdir tree; mkdir ../elsewhere; ln -s ../elsewhere state",
+    );
+    pair.start();
+    let append =
+        "echo first >log; dd if=/dev/urandom of=log bs=777k count=40 oflag=append conv=notrunc";
+    Outcome::of(&mut shell(&pair.a.tree, append))
+        .exits(1)
+        .says("No space left");
+    Outcome::of(&mut shell(&pair.a.tree, "fallocate -l 50M big"))
+        .exits(1)
+        .says("No space left");
+    pair.a.wait();
+    assert!(fs::metadata(pair.b.tree.join("log")).unwrap().len() > 5 << 20);
+    pair.a.sh("diff -r . ../../beta/tree");
+    pair.a.sh("rm big; truncate -s 1M log");
+    pair.assert_equal();
+}
+
+#[test]
+fn a_full_journal_disk_never_fails_the_application() {
+    let mut pair = Pair::configured("");
+    memory_disk(&pair.a.state, 16);
+    pair.start();
+    sh(&pair.a.state, "cat /dev/zero >filler 2>/dev/null || true");
+    pair.a
+        .sh("head -c 30M /dev/urandom >big; sync big; mkdir d; echo small >d/small");
+    until_true("the primary says so", || {
+        pair.a.log().contains("journal-limit")
+    });
+    sh(&pair.a.state, "rm filler");
+    pair.a.sh("echo more >>d/small");
+    pair.a.wait();
+    until_true("the problem clears", || pair.a.status()["health"] == "ok");
+    assert_eq!(pair.assert_equal().len(), 4);
+}
+
+#[test]
+fn a_first_copy_needs_no_room_in_the_journal_and_the_application_keeps_writing() {
+    let mut pair = Pair::configured("copy_rate = '40MiB'");
+    memory_disk(&pair.a.state, 20);
+    memory_disk(&pair.b.state, 20);
+    pair.a.sh("head -c 70M /dev/urandom >big");
+    pair.a.start();
+    let script = "until [ -e ../enough ]; do
+        dd if=/dev/urandom of=big bs=4k count=1 seek=$((RANDOM % 17000)) conv=notrunc status=none
+    done";
+    let writer = Running::start(&mut shell(&pair.a.tree, script));
+    pair.b.start();
+    pair.a.wait();
+    sh(&pair.a.home, "touch enough");
+    assert_eq!(writer.finish(), Some(0));
+    pair.assert_equal_by_journal();
+}
+
+#[test]
+fn past_its_limit_the_journal_drops_the_backlog_and_the_backup_resyncs() {
+    let mut pair = Pair::configured("journal_limit = '4MiB'");
+    pair.start();
+    pair.b.stop();
+    pair.a
+        .sh("for n in {1..20}; do head -c 1M /dev/urandom >$n; done");
+    pair.a.until_problem("journal-limit", "beta");
+    let sizes = pair
+        .a
+        .segments()
+        .into_iter()
+        .filter_map(|file| file.metadata().ok());
+    assert!(sizes.map(|file| file.len()).sum::<u64>() <= 4 << 20);
+    pair.b.start();
+    assert_eq!(pair.assert_equal().len(), 21);
+}

@@ -1,0 +1,140 @@
+//! Changes that go around the journal are found, and only what differs is copied.
+
+use std::process::Stdio;
+
+use super::workloads::write_small_files;
+use crate::rig::pair::Pair;
+use crate::rig::process::{Running, sh, shell};
+use crate::rig::until_true;
+
+#[test]
+fn a_first_copy_carries_every_kind_of_object() {
+    let mut pair = Pair::configured("");
+    pair.a.sh("mkdir -p d/empty; echo x >d/file; ln d/file hard; ln -s nowhere soft; ln -P soft soft2
+               mkfifo pipe; mknod null c 1 3; mknod disk b 300 70000; touch nothing
+               truncate -s 50M sparse; echo x | dd of=sparse bs=1M seek=20 conv=notrunc status=none
+               chown -h 7:8 soft d/file; chmod 4711 d/file; setfacl -m u:9:rw hard; setfacl -dm g:9:r d
+               touch -h -d '1960-01-01 00:00:00.5' soft d; chmod 0 d/empty; chown 3 .; chmod 1750 .");
+    xattr::set(pair.a.tree.join("hard"), "user.note", b"\0\xff").unwrap();
+    pair.start();
+    assert_eq!(pair.assert_equal_by_journal().len(), 12);
+}
+
+#[test]
+fn after_a_stop_only_what_changed_is_copied() {
+    let mut pair = Pair::configured("");
+    write_small_files(&pair.a.tree, 300);
+    pair.a
+        .sh("mkdir videos; head -c 20M /dev/urandom >videos/big");
+    pair.start();
+    pair.a.stop();
+    assert_eq!(pair.sandbox.mounts(), [pair.b.tree.clone()]);
+    pair.a
+        .sh("mv videos films; echo x >>d0/f1; rm -r d1; mv d2 d1");
+    let before = pair.sandbox.wire_bytes();
+    pair.a.start();
+    pair.assert_equal();
+    assert!(pair.sandbox.wire_bytes() - before < 1 << 20);
+}
+
+#[test]
+fn changes_to_a_stopped_backup_are_reported_and_undone_and_added_files_are_kept() {
+    let mut pair = Pair::running();
+    pair.a
+        .sh("echo same >edited; echo x >removed; mkdir d; echo x >d/mode");
+    pair.a.wait();
+    pair.b.stop();
+    pair.b.sh(
+        "touch -r edited ../time; echo SAME >edited; touch -r ../time edited
+               rm removed; chmod 0 d/mode; echo mine >d/added",
+    );
+    pair.b.start();
+    pair.assert_equal();
+    pair.b.run("status").says("someone else has changed");
+    assert_eq!(
+        sh(&pair.b.state, "cat groups/shop/set-aside/*/d/added"),
+        "mine\n"
+    );
+}
+
+#[test]
+fn a_file_that_vanishes_behind_the_backups_back_is_copied_again() {
+    let pair = Pair::running();
+    pair.a.sh("echo 1 >p");
+    pair.a.wait();
+    pair.b.beneath(|tree| sh(tree, "rm p"));
+    pair.a.sh("mv p q; echo 2 >other");
+    pair.assert_equal();
+    assert!(pair.b.log().contains("apply-failed"));
+}
+
+#[test]
+fn a_symlink_planted_on_the_backup_is_never_followed() {
+    let mut pair = Pair::running();
+    let outside = pair.sandbox.directory("outside");
+    pair.a.sh("mkdir d; echo 1 >d/file");
+    pair.a.wait();
+    pair.b.stop();
+    pair.b
+        .sh("rm -r d; ln -s ../../outside d; echo untouched >d/file");
+    pair.a.sh("echo 2 >d/file; echo 3 >d/new");
+    pair.b.start();
+    pair.assert_equal();
+    assert_eq!(sh(&outside, "ls; cat file"), "file\nuntouched\n");
+}
+
+#[test]
+fn a_writer_from_before_the_mount_is_named_and_its_changes_are_copied_when_it_ends() {
+    let holds = [
+        (
+            "exec 7>>tree/log",
+            "echo unseen >&7",
+            "log open for writing",
+        ),
+        ("cd tree", "echo unseen >>log", "as its working directory"),
+    ];
+    for (hold, write, report) in holds {
+        let mut pair = Pair::configured("");
+        let ready = pair.a.home.join("ready");
+        let script = format!("{hold}; : >{}; read -r _ || {write}", ready.display());
+        let mut writer = Running::start(shell(&pair.a.home, &script).stdin(Stdio::piped()));
+        until_true("it has its hold", || ready.exists());
+        pair.a.start();
+        pair.b.start();
+        let message = pair.a.until_problem("unprotected", report);
+        assert!(message.contains(&format!("process {} (bash)", writer.0.id())));
+        pair.a.run("wait --timeout 0.5").exits(3);
+
+        drop(writer.0.stdin.take());
+        assert_eq!(writer.finish(), Some(0));
+        pair.assert_equal();
+        assert_eq!(pair.b.sh("cat log"), "unseen\n");
+    }
+}
+
+#[test]
+fn a_bind_mount_from_before_the_mount_is_named() {
+    let mut pair = Pair::configured("");
+    sh(
+        &pair.a.home,
+        "mkdir tree/d volume; mount --bind tree/d volume",
+    );
+    pair.a.start();
+    pair.b.start();
+    pair.a
+        .until_problem("unprotected", "volume is a bind mount");
+    sh(&pair.a.home, "echo unseen >volume/file; umount volume");
+    pair.assert_equal();
+    assert_eq!(pair.b.sh("cat d/file"), "unseen\n");
+}
+
+#[test]
+fn a_mount_that_someone_removes_is_reported() {
+    let mut pair = Pair::running();
+    sh(&pair.a.home, "umount -l tree; echo unseen >tree/file");
+    pair.a.run("wait --timeout 0.5").exits(3);
+    pair.a.until_problem("unprotected", "restart the daemon");
+    pair.a.stop();
+    pair.a.start();
+    assert_eq!(pair.assert_equal().len(), 2);
+}

@@ -1,0 +1,94 @@
+//! Real programs on the primary, and an equal tree on the backup.
+
+use std::fs;
+use std::path::Path;
+
+use crate::rig::mix::{CONTENT, Mix, RENAMES, RESERVING};
+use crate::rig::pair::Pair;
+use crate::rig::process::{Outcome, command, sh, tool};
+use crate::rig::{noise, seeded};
+
+/// A hundred files to each directory.
+pub(super) fn write_small_files(top: &Path, count: usize) {
+    for number in 0..count {
+        let directory = top.join(format!("d{}", number / 100));
+        if number % 100 == 0 {
+            fs::create_dir(&directory).unwrap();
+        }
+        fs::write(
+            directory.join(format!("f{number}")),
+            noise(number * 7 % 6000),
+        )
+        .unwrap();
+    }
+}
+
+#[test]
+fn an_untar_of_20000_files_arrives() {
+    let pair = Pair::running();
+    let source = pair.sandbox.directory("source");
+    write_small_files(&source, 20_000);
+    sh(
+        &source,
+        "ln d0/f1 d1/hard; ln -s ../d0/f2 d1/soft; chown -R 12:34 d2; chmod -R a-w d3",
+    );
+    sh(&source, "tar cf ../all.tar .");
+    pair.a.sh("tar xf ../../all.tar");
+    assert!(pair.assert_equal_by_journal().len() > 20_000);
+    pair.b.sh("tar df ../../all.tar");
+
+    pair.a.sh("rm -rf ./*");
+    assert_eq!(pair.assert_equal_by_journal().len(), 1);
+}
+
+#[test]
+fn a_git_clone_checkout_and_gc_arrive() {
+    let pair = Pair::running();
+    let origin = pair.sandbox.directory("origin");
+    write_small_files(&origin, 1000);
+    sh(
+        &origin,
+        "commit() { git add -A; git -c user.name=test -c user.email=test@example.com commit -qm $1; }
+         git init -qb main; commit one
+         git checkout -qb other; git mv d1 moved; git rm -rq d2; ln -s d3 d2; chmod +x d4/*
+         echo more | tee -a d5/* >/dev/null; commit two; git checkout -q main",
+    );
+    for step in [
+        "git clone -q ../../origin clone",
+        "git -C clone checkout -q other",
+        "git -C clone gc -q --aggressive --prune=now",
+    ] {
+        pair.a.sh(step);
+        pair.assert_equal_by_journal();
+    }
+    pair.b.sh("git -C clone fsck --full");
+}
+
+#[test]
+fn fsx_passes_on_the_mount_and_its_file_arrives() {
+    let pair = Pair::running();
+    let config = pair.sandbox.top().join("fsx.toml");
+    let rare = "close_open fsync fdatasync invalidate posix_fallocate punch_hole sendfile \
+                posix_fadvise copy_file_range";
+    let weights = String::from_iter(rare.split(' ').map(|name| format!("{name} = 1\n")));
+    fs::write(&config, format!("flen = 1048576\n[weights]\n{weights}")).unwrap();
+    let mut fsx = command(tool("fsx"));
+    fsx.args(["-N", "20000", "-S", &seeded().u32(1..).to_string(), "-f"])
+        .arg(config);
+    fsx.arg("-P")
+        .arg(pair.sandbox.top())
+        .arg(pair.a.tree.join("file"));
+    Outcome::of(&mut fsx).exits(0).says("A-OK");
+    assert_eq!(pair.assert_equal_by_journal().len(), 2);
+}
+
+#[test]
+fn a_random_mix_of_every_operation_from_four_threads_arrives() {
+    let (pair, mut rng) = (Pair::running(), seeded());
+    for _ in 0..4 {
+        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT, RESERVING], &mut rng);
+        mix.advance(5000);
+        mix.finish();
+        pair.assert_equal_by_journal();
+    }
+}

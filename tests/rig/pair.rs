@@ -1,0 +1,264 @@
+//! Two daemons, set up as a user would: `alpha` is the primary and `beta` the backup.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use nix::sys::signal::Signal;
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
+use serde_json::Value;
+
+use super::process::{Outcome, Running, binary, command, sh};
+use super::sandbox::Sandbox;
+use super::tree::Tree;
+use super::{PATIENCE, until, until_true};
+
+pub(crate) struct Pair {
+    pub(crate) a: Node,
+    pub(crate) b: Node,
+    /// Dropped last, when the daemons are gone.
+    pub(crate) sandbox: Sandbox,
+}
+
+pub(crate) struct Node {
+    name: &'static str,
+    /// Holds its tree and its state, and can be given a disk of its own.
+    pub(crate) home: PathBuf,
+    pub(crate) tree: PathBuf,
+    pub(crate) state: PathBuf,
+    pub(crate) config: PathBuf,
+    /// A command that the daemon is started through.
+    pub(crate) wrapper: &'static [&'static str],
+    log: PathBuf,
+    daemon: Option<Running>,
+}
+
+impl Pair {
+    pub(crate) const PRIMARY_ADDRESS: &str = "127.0.0.1:7450";
+
+    /// `settings` are lines for the group. Nothing is started.
+    pub(crate) fn configured(settings: &str) -> Self {
+        let sandbox = Sandbox::new();
+        let config = sandbox.top().join("twinlog.toml");
+        let [a, b] = ["alpha", "beta"].map(|name| Node::new(&sandbox, name));
+        let text = format!(
+            "first_primary = 'alpha'\n\
+             nodes.alpha = {{ address = '{}', state_dir = 'alpha/state' }}\n\
+             nodes.beta = {{ address = '127.0.0.1:7451', state_dir = 'beta/state' }}\n\
+             [groups.shop]\n\
+             path = {{ alpha = 'alpha/tree', beta = 'beta/tree' }}\n\
+             {settings}\n",
+            Self::PRIMARY_ADDRESS
+        );
+        fs::write(config, text).unwrap();
+        a.run("keygen").exits(0);
+        Self { a, b, sandbox }
+    }
+
+    pub(crate) fn running() -> Self {
+        let mut pair = Self::configured("");
+        pair.start();
+        pair
+    }
+
+    /// Returns once the backup has caught up.
+    #[track_caller]
+    pub(crate) fn start(&mut self) {
+        self.a.start();
+        self.b.start();
+        self.a.wait();
+    }
+
+    /// The backup must come to equal both the primary's disk and what the application sees there.
+    #[track_caller]
+    pub(crate) fn assert_equal(&self) -> Tree {
+        self.a.wait();
+        let backup = Tree::read(&self.b.tree);
+        self.a.beneath(Tree::read).assert_same(&backup);
+        let seen = Tree::read(&self.a.tree).without_holes();
+        seen.assert_same(&backup.clone().without_holes());
+        self.a.run("status").exits(0);
+        self.b.run("status").exits(0);
+        backup
+    }
+
+    /// As `assert_equal`, and the journal alone must have brought that about: a resync, or a
+    /// recovery from an error, could hide a fault in capture or apply.
+    #[track_caller]
+    pub(crate) fn assert_equal_by_journal(&self) -> Tree {
+        let tree = self.assert_equal();
+        let log = self.b.log();
+        assert_eq!(log.matches("syncing: beta is copying").count(), 1);
+        assert!(!log.contains("apply-failed") && !log.contains("backup-changed"));
+        tree
+    }
+}
+
+impl Node {
+    pub(crate) fn new(sandbox: &Sandbox, name: &'static str) -> Self {
+        Self {
+            home: sandbox.directory(name),
+            tree: sandbox.directory(&format!("{name}/tree")),
+            state: sandbox.directory(&format!("{name}/state")),
+            config: sandbox.top().join("twinlog.toml"),
+            log: sandbox.top().join(format!("{name}.log")),
+            wrapper: &[],
+            daemon: None,
+            name,
+        }
+    }
+
+    /// `arguments` are split at spaces.
+    pub(crate) fn command(&self, arguments: &str) -> Command {
+        let mut twinlog = command("env");
+        twinlog
+            .args(self.wrapper)
+            .arg(binary())
+            .args(arguments.split(' '));
+        twinlog
+            .args(["--node", self.name, "--config"])
+            .arg(&self.config);
+        twinlog
+    }
+
+    pub(crate) fn run(&self, arguments: &str) -> Outcome {
+        Outcome::of(&mut self.command(arguments))
+    }
+
+    /// Runs a script in the tree.
+    #[track_caller]
+    pub(crate) fn sh(&self, script: &str) -> String {
+        sh(&self.tree, script)
+    }
+
+    /// Starts the daemon, and does not wait for it.
+    pub(crate) fn launch(&mut self, arguments: &str) {
+        let log = File::options().create(true).append(true).open(&self.log);
+        let mut run = self.command(arguments);
+        self.daemon = Some(Running::start(
+            run.stdout(Stdio::null()).stderr(log.unwrap()),
+        ));
+    }
+
+    /// Returns once its mount is in place.
+    #[track_caller]
+    pub(crate) fn start(&mut self) {
+        self.launch("run");
+        self.until_up();
+    }
+
+    #[track_caller]
+    pub(crate) fn until_up(&mut self) {
+        until_true("the daemon answers", || {
+            assert_eq!(self.daemon().exited(), None, "{} has exited", self.name);
+            self.run("status").code != Some(4)
+        });
+    }
+
+    /// Tries to start a daemon, which must give up.
+    #[track_caller]
+    pub(crate) fn failed_start(&self) -> Outcome {
+        let mut run = self.command("run");
+        let mut daemon = Running::start(run.stdout(Stdio::null()).stderr(Stdio::piped()));
+        let stderr = daemon.0.stderr.take().unwrap();
+        Outcome {
+            code: daemon.finish(),
+            stdout: String::new(),
+            stderr: std::io::read_to_string(stderr).unwrap(),
+        }
+    }
+
+    pub(crate) fn daemon(&mut self) -> &mut Running {
+        self.daemon.as_mut().unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn stop(&mut self) {
+        self.daemon().signal(Signal::SIGTERM);
+        assert_eq!(self.daemon.take().unwrap().finish(), Some(0));
+    }
+
+    #[track_caller]
+    pub(crate) fn kill(&mut self) {
+        assert_eq!(
+            self.daemon().exited(),
+            None,
+            "{} had died by itself",
+            self.name
+        );
+        self.daemon = None;
+    }
+
+    #[track_caller]
+    pub(crate) fn wait(&self) {
+        self.run(&format!("wait --timeout {}", PATIENCE.as_secs()))
+            .exits(0);
+    }
+
+    #[track_caller]
+    pub(crate) fn status(&self) -> Value {
+        self.run("status --json").json()
+    }
+
+    /// Returns the problem's message.
+    #[track_caller]
+    pub(crate) fn until_problem(&self, code: &str, saying: &str) -> String {
+        until(&format!("{} reports {code}: {saying}", self.name), || {
+            let status = self.status();
+            let problems = status["problems"].as_array()?.iter();
+            let mut messages = problems
+                .filter(|p| p["code"] == code)
+                .filter_map(|p| p["message"].as_str());
+            messages
+                .find(|message| message.contains(saying))
+                .map(String::from)
+        })
+    }
+
+    /// One figure of the first backup in `status`.
+    #[track_caller]
+    pub(crate) fn figure(&self, name: &str) -> Value {
+        self.status()["groups"][0]["backups"][0][name].take()
+    }
+
+    pub(crate) fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into()
+    }
+
+    #[track_caller]
+    pub(crate) fn until_logged(&self, text: &str) {
+        until_true(&format!("{} logs {text:?}", self.name), || {
+            self.log().contains(text)
+        });
+    }
+
+    /// The journal's files, oldest first.
+    pub(crate) fn segments(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.state.join("groups/shop/journal")).unwrap();
+        let mut files = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+        files.retain(|file| file.extension().is_some_and(|kind| kind == "journal"));
+        files.sort();
+        files
+    }
+
+    /// Reaches the real directory, behind the daemon's back.
+    pub(crate) fn beneath<T>(&self, work: impl FnOnce(&Path) -> T) -> T {
+        let view = self.home.with_extension("view");
+        fs::create_dir_all(&view).unwrap();
+        mount_bind(&self.home, &view).unwrap();
+        let result = work(&view.join("tree"));
+        unmount(&view, UnmountFlags::DETACH).unwrap();
+        result
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.log();
+            let last = Vec::from_iter(log.lines().rev().take(40));
+            let last = Vec::from_iter(last.into_iter().rev()).join("\n");
+            println!("---- the end of {}'s log\n{last}", self.name);
+        }
+    }
+}

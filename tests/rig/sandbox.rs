@@ -1,0 +1,69 @@
+//! A scratch folder, with mounts and a loopback network that belong to one test alone.
+//!
+//! The namespaces are those of the test's thread, so the kernel clears them however it ends.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use tempfile::TempDir;
+
+use super::process::sh;
+
+pub(crate) struct Sandbox(TempDir);
+
+impl Sandbox {
+    pub(crate) fn new() -> Self {
+        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET)
+            .expect("the tests need root, to make namespaces and mounts");
+        mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )
+        .unwrap();
+        assert!(Path::new("/dev/fuse").exists(), "the tests need /dev/fuse");
+        let scratch = TempDir::with_prefix("twinlog-test-").unwrap();
+        fs::set_permissions(&scratch, PermissionsExt::from_mode(0o755)).unwrap();
+        sh(scratch.path(), "ip link set lo up");
+        Self(scratch)
+    }
+
+    pub(crate) fn top(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Makes it, if need be.
+    pub(crate) fn directory(&self, name: &str) -> PathBuf {
+        let path = self.top().join(name);
+        fs::create_dir_all(&path).unwrap();
+        path
+    }
+
+    /// The mount points in the scratch folder, oldest first.
+    pub(crate) fn mounts(&self) -> Vec<PathBuf> {
+        let table = fs::read("/proc/thread-self/mountinfo").unwrap();
+        let table = String::from_utf8_lossy(&table);
+        let points = table.lines().filter_map(|line| line.split(' ').nth(4));
+        let points = points.map(|point| PathBuf::from(point.replace("\\040", " ")));
+        points
+            .filter(|point| point.starts_with(self.top()))
+            .collect()
+    }
+
+    /// All that has crossed the test's network, in both directions and with every header.
+    pub(crate) fn wire_bytes(&self) -> u64 {
+        let devices = fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+        let (_, counters) = devices.split_once("lo:").unwrap();
+        counters.split_whitespace().next().unwrap().parse().unwrap()
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        for point in self.mounts().iter().rev() {
+            let _ = unmount(point, UnmountFlags::DETACH);
+        }
+    }
+}
