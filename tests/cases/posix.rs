@@ -41,7 +41,11 @@ fn pjdfstest_passes_on_the_mount_all_that_it_passes_on_the_disk() {
         on_disk.len(),
         on_mount.len()
     );
-    assert_eq!(Vec::from_iter(on_disk.difference(&on_mount)), [""; 0]);
+    // It skips itself where the C library cannot tell the limit on links, as on any FUSE mount.
+    let lost = on_disk
+        .difference(&on_mount)
+        .filter(|name| *name != "link::link_count_max");
+    assert_eq!(Vec::from_iter(lost), [""; 0]);
     pair.assert_equal_by_journal();
 }
 

@@ -10,7 +10,7 @@ pub(crate) mod tree;
 use std::time::{Duration, Instant};
 
 /// Far beyond what any step needs, so that only a hang reaches it.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 
 #[track_caller]
 pub(crate) fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {

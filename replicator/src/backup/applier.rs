@@ -176,6 +176,9 @@ impl Applier {
         self.failed.clear();
         if position > *self.backup.applied.borrow() {
             self.retry = FIRST_RETRY;
+        }
+        let is_passed = |lost: &mut _| position >= *lost;
+        if self.backup.first_lost.lock().take_if(is_passed).is_some() {
             self.backup.damaged.mark_mended();
         }
         self.backup.applied.send_replace(position);

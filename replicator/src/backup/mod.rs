@@ -55,6 +55,8 @@ pub struct Backup {
     problems: Problems,
     paused: Alarm,
     damaged: Alarm,
+    /// The damage is mended once this entry is applied.
+    first_lost: Mutex<Option<Sequence>>,
 }
 
 impl Backup {
@@ -78,6 +80,7 @@ impl Backup {
             obeyed: watch::Sender::default(),
             paused: problems.alarm(Code::Paused),
             damaged: problems.alarm(Code::JournalDamaged),
+            first_lost: None.into(),
             settings,
             node,
             journal,
@@ -200,6 +203,7 @@ impl Backup {
     }
 
     fn report_damage(&self, damage: &Damage) {
+        *self.first_lost.lock() = Some(damage.first_lost);
         self.damaged.raise(format!(
             "{damage}. What follows it is fetched from the primary again; check this node's disk"
         ));

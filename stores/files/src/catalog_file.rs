@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use redb::backends::InMemoryBackend;
 use redb::{
     Builder, ConcurrencyMode, Database, ReadTransaction, ReadableDatabase, ReadableTable,
-    TableDefinition, TableError,
+    StorageBackend, TableDefinition, TableError,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -86,11 +87,20 @@ impl CatalogFile {
     }
 }
 
-/// Reads a catalog that a daemon may be writing. One that a crash left unrepaired reads as `None`.
+/// Reads a catalog that a daemon may be writing. It changes nothing.
 pub(crate) fn peek(path: &Path) -> Option<Catalog> {
-    let database = builder().open_read_only(path).ok()?;
-    let (_header, catalog) = read(&database.begin_read().ok()?).ok()??;
-    Some(catalog)
+    let found = match builder().open_read_only(path) {
+        Ok(database) => read(&database.begin_read().ok()?),
+        // A killed daemon leaves it in need of a repair, which is made on a copy.
+        Err(_) => {
+            let (copy, bytes) = (InMemoryBackend::new(), std::fs::read(path).ok()?);
+            copy.set_len(bytes.len() as u64).ok()?;
+            copy.write(0, &bytes).ok()?;
+            let database = Database::builder().create_with_backend(copy).ok()?;
+            read(&database.begin_read().ok()?)
+        }
+    };
+    found.ok()?.map(|(_header, catalog)| catalog)
 }
 
 /// The encoded header, and the rows.

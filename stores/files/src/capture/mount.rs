@@ -15,7 +15,7 @@ use super::fuse::Passthrough;
 use super::tree::Tree;
 use crate::Error;
 use crate::disk::is_root_user;
-use crate::disk::mounts::{self, FUSE_SUBTYPE, MountTable};
+use crate::disk::mounts::{self, FUSE_SOURCE, MountTable};
 use crate::error::Context;
 
 /// Enough that a few slow `fsync` calls do not hold up other requests.
@@ -37,8 +37,7 @@ impl Mounted {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         config.n_threads = Some(cores.clamp(FEWEST_THREADS, MOST_THREADS));
         config.mount_options = vec![
-            MountOption::FSName(FUSE_SUBTYPE.into()),
-            MountOption::Subtype(FUSE_SUBTYPE.into()),
+            MountOption::FSName(FUSE_SOURCE.into()),
             MountOption::DefaultPermissions,
         ];
         // The directory allows neither more nor less than it did.

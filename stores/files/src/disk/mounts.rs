@@ -15,7 +15,8 @@ use super::Handle;
 use crate::Error;
 use crate::error::Context;
 
-pub(crate) const FUSE_SUBTYPE: &str = "twinlog";
+/// What the mount table shows as the source of the primary's mount.
+pub(crate) const FUSE_SOURCE: &str = "twinlog";
 /// How long a daemon that was just killed may take to let go of its directory.
 const RELEASE: Duration = Duration::from_secs(2);
 
@@ -30,6 +31,7 @@ pub(crate) struct Mount {
     pub(crate) point: PathBuf,
     options: String,
     file_system: String,
+    source: PathBuf,
 }
 
 impl Mount {
@@ -46,6 +48,7 @@ impl Mount {
             point: unescape(fields[4]),
             options: text(5)?.to_owned(),
             file_system: text(separator + 1)?.to_owned(),
+            source: unescape(fields.get(separator + 2)?),
         })
     }
 
@@ -54,7 +57,7 @@ impl Mount {
     }
 
     pub(crate) fn is_capture(&self) -> bool {
-        self.file_system.strip_prefix("fuse.") == Some(FUSE_SUBTYPE)
+        self.file_system == "fuse" && self.source == Path::new(FUSE_SOURCE)
     }
 
     /// Where `path`, which lies on this mount, is within the file system.
@@ -233,7 +236,7 @@ mod tests {
             "22 20 0:30 / /srv/hidden rw - tmpfs none rw",
             r"23 20 8:1 /srv/a\040b /srv/a\040b ro,nosuid - ext4 /dev/sda1 rw",
             "24 20 8:1 /home /mnt ro - ext4 /dev/sda1 rw",
-            "25 22 0:31 / /srv/hidden rw - fuse.twinlog twinlog rw",
+            "25 22 0:31 / /srv/hidden rw - fuse twinlog rw",
         ];
         MountTable(
             lines
