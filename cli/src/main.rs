@@ -26,7 +26,10 @@ fn main() -> ExitCode {
             run(args).unwrap_or_else(|failure| output.fail(&failure))
         }
         Err(error) if error.use_stderr() && std::env::args_os().any(|arg| arg == "--json") => {
-            Output::Json.fail(&Failure::usage(error.render().to_string().trim_end()))
+            let text = error.render().to_string();
+            Output::Json.fail(&Failure::usage(
+                text.trim_start_matches("error: ").trim_end(),
+            ))
         }
         Err(error) => error.exit(),
     };

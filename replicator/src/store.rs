@@ -44,7 +44,7 @@ pub enum AfterCheckpoint {
 /// After any error, [`Replica::recover`] is the next call.
 pub trait Replica: Send {
     /// The last entry that is recorded as applied.
-    fn position(&self) -> Sequence;
+    fn applied(&self) -> Sequence;
 
     /// Brings the store to a known state, whatever a crash left of the entries in `backlog`.
     /// It may move the position to the backlog's end.
@@ -55,6 +55,9 @@ pub trait Replica: Send {
 
     /// Applies a change, or hands it to a worker.
     fn apply(&mut self, sequence: Sequence, change: &Change<'_>) -> Result<(), Error>;
+
+    /// Called when there is nothing more to apply, and every few seconds while that lasts.
+    fn idle(&mut self) -> Result<(), Error>;
 
     /// Makes all changes so far durable, and records `through` as the position.
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error>;

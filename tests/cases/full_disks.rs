@@ -108,3 +108,34 @@ fn past_its_limit_the_journal_drops_the_backlog_and_the_backup_resyncs() {
     pair.b.start();
     assert_eq!(pair.assert_equal().len(), 21);
 }
+
+#[test]
+fn a_backup_that_is_stopped_while_stuck_keeps_good_files_and_notices_others_changes() {
+    let mut pair = Pair::configured("");
+    memory_disk(&pair.b.home, 16);
+    std::os::unix::fs::symlink(pair.sandbox.directory("elsewhere"), &pair.b.state).unwrap();
+    pair.start();
+    pair.a.sh("echo v1 | tee conf >keep");
+    pair.a.wait();
+    pair.b.run("pause").exits(0);
+    pair.a
+        .sh("chmod 600 keep; head -c 40M /dev/urandom >big; cp big conf.new; mv conf.new conf");
+    until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
+    pair.b.run("resume").exits(0);
+    for _ in 0..2 {
+        pair.b.until_problem("disk-full", "");
+        pair.b.stop();
+        assert_eq!(pair.b.sh("cat conf"), "v1\n");
+        pair.b.start();
+    }
+    pair.b.stop();
+    resize_memory_disk(&pair.b.home, 256);
+    pair.b.sh("echo precious >added; echo edited >keep");
+    pair.b.start();
+    pair.assert_equal();
+    let kept = sh(
+        &pair.b.state,
+        "cd groups/shop/set-aside; cat ./*/added ./*/keep",
+    );
+    assert_eq!(kept, "precious\nedited\n");
+}

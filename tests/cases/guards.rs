@@ -138,3 +138,19 @@ fn a_wrong_first_primary_can_be_corrected() {
     pair.a.start();
     assert_eq!(pair.a.status()["role"], "backup");
 }
+
+#[test]
+fn the_daemons_own_files_may_not_lie_in_the_tree() {
+    let mut pair = Pair::configured("");
+    sh(
+        pair.sandbox.top(),
+        "mv twinlog.key alpha/tree; ln -s alpha/tree/twinlog.key .",
+    );
+    pair.a.failed_start().exits(2).says("the key lies within");
+    sh(
+        pair.sandbox.top(),
+        "mv alpha/tree/twinlog.key .; ln -s alpha/tree/log alpha.log",
+    );
+    pair.a.launch("run");
+    pair.a.until_logged("log lies within");
+}

@@ -8,6 +8,7 @@ use std::path::Path;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::rig::disk::memory_disk;
+use crate::rig::mapping::Mapping;
 use crate::rig::pair::Pair;
 use crate::rig::process::{Outcome, command, sh, shell, tool};
 use crate::rig::tree::Tree;
@@ -125,15 +126,8 @@ fn owners_groups_acls_and_set_id_bits_come_out_as_on_a_plain_disk() {
 fn a_store_through_a_mapping_arrives_without_msync() {
     let pair = Pair::running();
     pair.a.sh("echo before >mapped");
-    let file = File::options()
-        .read(true)
-        .write(true)
-        .open(pair.a.tree.join("mapped"));
-    let map = memmap2::MmapRaw::map_raw(&file.unwrap()).unwrap();
-    let memory = File::options().write(true).open("/proc/self/mem").unwrap();
-    memory
-        .write_all_at(b"stored", map.as_ptr().addr() as u64)
-        .unwrap();
+    let mapping = Mapping::of(&pair.a.tree.join("mapped"));
+    mapping.store(0, b"stored");
     pair.a.wait();
     assert_eq!(pair.b.sh("cat mapped"), "stored\n");
 }
@@ -197,4 +191,23 @@ fn a_daemon_with_1024_descriptors_serves_200000_files_with_5000_open() {
         file.write_all_at(b"held", 0).unwrap();
     }
     assert_eq!(pair.assert_equal_by_journal().len(), 200_101);
+}
+
+#[test]
+fn a_hole_that_has_been_stored_to_is_not_reported_as_a_hole() {
+    let pair = Pair::running();
+    pair.a.sh("truncate -s 1M sparse");
+    let file = File::open(pair.a.tree.join("sparse")).unwrap();
+    let mapping = Mapping::of(&pair.a.tree.join("sparse"));
+    mapping.store(500_000, b"stored");
+    let data = rustix::fs::seek(&file, rustix::fs::SeekFrom::Data(0)).unwrap();
+    assert!(data <= 500_000);
+}
+
+#[test]
+fn a_program_that_has_arrived_can_be_run_on_the_backup() {
+    let pair = Pair::running();
+    pair.a.sh("cp /bin/echo .; ./echo");
+    pair.a.wait();
+    assert_eq!(pair.b.sh("./echo runs"), "runs\n");
 }

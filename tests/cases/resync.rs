@@ -1,10 +1,14 @@
 //! Changes that go around the journal are found, and only what differs is copied.
 
+use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
 use super::workloads::write_small_files;
+use crate::rig::disk::memory_disk;
+use crate::rig::mapping::Mapping;
 use crate::rig::pair::Pair;
 use crate::rig::process::{Running, sh, shell};
+use crate::rig::tree::Tree;
 use crate::rig::until_true;
 
 #[test]
@@ -38,23 +42,24 @@ fn after_a_stop_only_what_changed_is_copied() {
 }
 
 #[test]
-fn changes_to_a_stopped_backup_are_reported_and_undone_and_added_files_are_kept() {
+fn changes_to_a_stopped_backup_are_reported_and_undone_and_what_was_written_is_kept() {
     let mut pair = Pair::running();
     pair.a
-        .sh("echo same >edited; echo x >removed; mkdir d; echo x >d/mode");
+        .sh("echo same >edited; echo x >removed; mkdir d; echo x | tee d/mode >d/grown");
     pair.a.wait();
     pair.b.stop();
     pair.b.sh(
         "touch -r edited ../time; echo SAME >edited; touch -r ../time edited
-               rm removed; chmod 0 d/mode; echo mine >d/added",
+               rm removed; chmod 0 d/mode; echo mine >d/added; echo more >>d/grown",
     );
     pair.b.start();
     pair.assert_equal();
     pair.b.run("status").says("someone else has changed");
-    assert_eq!(
-        sh(&pair.b.state, "cat groups/shop/set-aside/*/d/added"),
-        "mine\n"
+    let kept = sh(
+        &pair.b.state,
+        "cd groups/shop/set-aside/*; cat d/added d/grown",
     );
+    assert_eq!(kept, "mine\nx\nmore\n");
 }
 
 #[test]
@@ -137,4 +142,93 @@ fn a_mount_that_someone_removes_is_reported() {
     pair.a.stop();
     pair.a.start();
     assert_eq!(pair.assert_equal().len(), 2);
+}
+
+#[test]
+fn a_fence_that_someone_removes_is_put_back_and_the_tree_is_checked() {
+    let pair = Pair::running();
+    pair.a.sh("echo x >file");
+    pair.a.wait();
+    sh(&pair.b.home, "umount -l tree");
+    pair.b.beneath(|tree| sh(tree, "echo stray >file"));
+    pair.b.until_logged("someone removed the read-only mount");
+    until_true("the file is mended", || {
+        pair.b.sh("cat file || true") == "x\n"
+    });
+    assert_eq!(pair.sandbox.mounts().len(), 2);
+}
+
+#[test]
+fn a_stray_file_does_not_keep_a_backup_from_draining_without_its_primary() {
+    let mut pair = Pair::running();
+    pair.b.run("pause").exits(0);
+    pair.a.sh("echo last >last");
+    until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
+    pair.a.kill();
+    pair.b.stop();
+    pair.b.sh("touch stray");
+    pair.b.start();
+    pair.b.run("resume").exits(0);
+    until_true("the backup has drained", || {
+        pair.b.figure("unapplied_entries") == 0
+    });
+    assert_eq!(pair.b.sh("cat ./*"), "last\n");
+}
+
+#[test]
+fn a_name_that_is_reused_after_an_unseen_deletion_converges() {
+    let pair = Pair::running();
+    pair.a.sh("echo old >file");
+    pair.a.wait();
+    pair.a.beneath(|tree| sh(tree, "rm file"));
+    // The kernel forgets the name, and so creates it anew.
+    pair.a
+        .sh("mount -i -o remount \"$PWD\"; echo new >file || echo new >file");
+    pair.assert_equal();
+    assert_eq!(pair.b.sh("cat file"), "new\n");
+}
+
+#[test]
+fn a_store_beneath_the_mount_that_changes_no_time_is_copied() {
+    let mut pair = Pair::configured("");
+    memory_disk(&pair.a.home, 64);
+    sh(&pair.a.home, "mkdir tree; echo 000 >tree/file");
+    let mapping = Mapping::of(&pair.a.tree.join("file"));
+    mapping.store(0, b"one");
+    // Old enough that its time alone does not make it suspect.
+    let stored = std::time::Instant::now();
+    until_true("the clock has moved on", || {
+        stored.elapsed().as_millis() > 100
+    });
+    pair.a.start();
+    pair.b.start();
+    until_true("the first copy is done", || {
+        pair.b.tree.join("file").exists()
+    });
+    mapping.store(0, b"two");
+    drop(mapping);
+    pair.a.wait();
+    assert_eq!(pair.b.sh("cat file"), "two\n");
+}
+
+#[test]
+fn a_stop_waits_until_a_resync_is_in_place() {
+    let mut pair = Pair::configured("");
+    write_small_files(&pair.a.tree, 5000);
+    pair.start();
+    pair.a.stop();
+    pair.a.sh("touch ./*/*");
+    pair.a.start();
+    let inode = |pair: &Pair| {
+        pair.b
+            .tree
+            .join("d25/f2500")
+            .metadata()
+            .ok()
+            .map(|file| file.ino())
+    };
+    let old = inode(&pair);
+    until_true("the copy is being put in place", || inode(&pair) != old);
+    pair.b.stop();
+    Tree::read(&pair.a.tree).assert_same(&Tree::read(&pair.b.tree));
 }

@@ -14,6 +14,7 @@ use rustix::fs::{
     linkat, makedev, mknodat, renameat_with, utimensat,
 };
 
+use super::mapping::Mapping;
 use super::until_true;
 
 const THREADS: usize = 4;
@@ -219,14 +220,10 @@ impl Actor {
         )?)
     }
 
-    /// The kernel does the store, so a file that shrinks meanwhile is an error and not a signal.
     fn store_through_a_mapping(&mut self) -> io::Result<()> {
-        let map = memmap2::MmapRaw::map_raw(&self.open()?)?;
-        let offset = self.rng.usize(..map.len().max(1));
-        let bytes = self.bytes(5000);
-        let length = bytes.len().min(map.len() - offset);
-        let memory = File::options().write(true).open("/proc/self/mem")?;
-        memory.write_all_at(&bytes[..length], (map.as_ptr().addr() + offset) as u64)
+        let mapping = Mapping::new(&self.open()?)?;
+        let offset = self.rng.usize(..mapping.len().max(1));
+        mapping.try_store(offset, &self.bytes(5000))
     }
 
     fn write_after_unlink(&mut self) -> io::Result<()> {

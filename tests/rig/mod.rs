@@ -1,6 +1,7 @@
 //! What the tests are built from. None of it shares code with the product.
 
 pub(crate) mod disk;
+pub(crate) mod mapping;
 pub(crate) mod mix;
 pub(crate) mod pair;
 pub(crate) mod process;

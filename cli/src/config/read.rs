@@ -1,7 +1,7 @@
 //! Which keys the file has, and the rules between them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Component, Path};
 
 use bytesize::{GIB, KIB, MIB};
 
@@ -261,15 +261,19 @@ impl GroupReader<'_> {
 
     /// A replicated directory shares nothing with the node's state, or with another group.
     fn check_apart(&self, value: &Value<'_>, path: &Path, node: &str) -> Result<(), Fault> {
+        // What `..` leads to is known only on the node, which checks again when it starts.
+        let holds = |outer: &Path, inner: &Path| {
+            let rest = inner.strip_prefix(outer);
+            rest.is_ok_and(|rest| rest.components().all(|part| part != Component::ParentDir))
+        };
         let state_dir = &self.nodes[node].state_dir;
-        if state_dir.starts_with(path) {
+        if holds(path, state_dir) {
             return Err(value.fault(format!(
                 "holds the state_dir of {node}, {}; move one of them",
                 state_dir.display()
             )));
         }
-        let overlaps =
-            |other: &GroupConfig| other.path.starts_with(path) || path.starts_with(&other.path);
+        let overlaps = |other: &GroupConfig| holds(path, &other.path) || holds(&other.path, path);
         let mut others = self.groups.iter();
         match others.find(|(_, nodes)| nodes.get(node).is_some_and(overlaps)) {
             Some((other, _)) => Err(value.fault(format!(

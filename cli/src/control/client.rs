@@ -59,7 +59,9 @@ impl Client<'_> {
         let (name, state_dir) = (&self.0.name, self.0.state_dir.display());
         let finding = match cause.kind() {
             _ if is_absent(cause) => {
-                format!("is not running (state_dir {state_dir}); start it with `twinlog run`")
+                format!(
+                    "is not running (state_dir {state_dir}); start it with `twinlog run --node {name}`"
+                )
             }
             io::ErrorKind::PermissionDenied => {
                 format!(

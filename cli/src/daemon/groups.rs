@@ -1,5 +1,6 @@
 //! Joins each group's journal to its store.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use twinlog_files::{Capture, CaptureSettings, Mirror, MirrorSettings};
@@ -49,6 +50,7 @@ fn start_one(
     accept_directory: bool,
 ) -> Result<Group, Failure> {
     let (path, state_directory) = (config.path.clone(), local.group_directory(name));
+    require_outside(local, &path)?;
     create_private(&state_directory)?;
     let carriers = local.config.groups[name].keys().cloned();
     let settings = GroupSettings {
@@ -80,6 +82,30 @@ fn start_one(
         Ok(Box::new(Mirror::open(&mirror, halt, problems)?))
     });
     Ok(Group::Backup(backup?))
+}
+
+/// The daemon needs these while its mount is dead, or writes them beneath it.
+fn require_outside(local: &LocalNode, tree: &Path) -> Result<(), Failure> {
+    let Ok(tree) = tree.canonicalize() else {
+        return Ok(());
+    };
+    let own_files = [
+        ("the configuration", &*local.config.file),
+        ("the key", &local.config.key_file),
+        ("the daemon's output", Path::new("/proc/self/fd/1")),
+        ("the daemon's log", Path::new("/proc/self/fd/2")),
+    ];
+    let is_inside = |file: &Path| {
+        file.canonicalize()
+            .is_ok_and(|file| file.starts_with(&tree))
+    };
+    match own_files.into_iter().find(|(_, file)| is_inside(file)) {
+        Some((what, _)) => Err(Failure::usage(format!(
+            "{what} lies within the replicated directory {}; put it elsewhere",
+            tree.display()
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Stops them all, whatever fails.

@@ -80,7 +80,7 @@ impl StateDir {
             )));
         }
         if *primary != config.first_primary {
-            tracing::info!(
+            tracing::warn!(
                 "the primary stays {primary}: first_primary counts only at the first start"
             );
         }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
+use tokio::time::timeout_at;
 use twinlog_journal::Error as JournalError;
 
 use super::cursor::{Cursor, Step};
@@ -21,6 +22,7 @@ use crate::{AfterCheckpoint, Alarm, Code, CopySpan, Error, Replica};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
+const IDLE_EVERY: Duration = Duration::from_secs(2);
 
 enum Phase {
     Recover,
@@ -48,7 +50,9 @@ pub(super) fn spawn(backup: Arc<Backup>, replica: Box<dyn Replica>) {
         backup,
         replica,
     };
-    applier.syncing.update("this backup is checking its copy");
+    applier
+        .syncing
+        .update("this backup has yet to check its copy; a pause puts that off");
     std::thread::spawn(move || {
         let backup = Arc::clone(&applier.backup);
         applier.run();
@@ -115,7 +119,7 @@ impl Applier {
     }
 
     fn recover(&mut self) -> Result<Phase, Error> {
-        let backlog = Backlog::new(&self.backup.journal, &self.backup.halt);
+        let backlog = Backlog::new(&self.backup.journal);
         self.replica.recover(&backlog)?;
         self.schedule = Schedule::default();
         if !self.replica.is_whole() {
@@ -124,7 +128,7 @@ impl Applier {
         }
         self.syncing.clear();
         self.publish()?;
-        let cursor = Cursor::after(&self.backup.journal, self.replica.position());
+        let cursor = Cursor::after(&self.backup.journal, self.replica.applied());
         Ok(Phase::Follow(Box::new(cursor)))
     }
 
@@ -144,19 +148,15 @@ impl Applier {
                     self.schedule.applied(bytes, Instant::now());
                     urgent = barrier;
                 }
-                Step::CaughtUp => {}
+                Step::CaughtUp => self.replica.idle()?,
             }
             let due_at = self.schedule.due_at(extent.borrow().budget_bytes);
             if urgent || due_at.is_some_and(|at| at <= Instant::now()) {
                 self.checkpoint(&cursor, AfterCheckpoint::MoreChanges)?;
             } else if step == Step::CaughtUp {
                 let more = extent.wait_for(|extent| extent.durable > cursor.position());
-                let _halted = self.wait_for(async {
-                    match due_at {
-                        Some(at) => drop(tokio::time::timeout_at(at.into(), more).await),
-                        None => drop(more.await),
-                    }
-                });
+                let wake_at = due_at.unwrap_or(Instant::now() + IDLE_EVERY).into();
+                let _halted = self.wait_for(async { drop(timeout_at(wake_at, more).await) });
             }
         }
         self.checkpoint(&cursor, AfterCheckpoint::Rest)?;
@@ -172,7 +172,7 @@ impl Applier {
 
     /// Problems end before the position shows, so that `status` is clean when `wait` returns.
     fn publish(&mut self) -> Result<(), Error> {
-        let position = self.replica.position();
+        let position = self.replica.applied();
         self.failed.clear();
         if position > *self.backup.applied.borrow() {
             self.retry = FIRST_RETRY;
@@ -243,7 +243,7 @@ impl Applier {
                 _ = link.wait_for(|link| link.journal_full) => {}
             }
         })?;
-        let backlog = Backlog::new(&backup.journal, &backup.halt);
+        let backlog = Backlog::new(&backup.journal);
         let reached = backlog.replay(span.as_of, |_, _| Ok(()))?;
         Ok((reached >= span.end).then_some(span))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use twinlog_journal::{Body, Change, Journal, Mark, Reader, Sequence};
 
-use crate::{Error, Halt};
+use crate::Error;
 
 /// How a step of the cursor went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,17 +78,22 @@ impl Cursor {
 /// The entries that had been received at one moment. They can be replayed any number of times.
 pub struct Backlog {
     journal: Arc<Journal>,
-    halt: Halt,
     limit: Sequence,
 }
 
 impl Backlog {
-    pub(super) fn new(journal: &Arc<Journal>, halt: &Halt) -> Self {
+    pub(super) fn new(journal: &Arc<Journal>) -> Self {
         Self {
             journal: Arc::clone(journal),
-            halt: halt.clone(),
             limit: journal.extent().durable,
         }
+    }
+
+    /// The same, ending with the frame that holds `limit`.
+    #[must_use]
+    pub fn up_to(&self, limit: Sequence) -> Self {
+        let (journal, limit) = (Arc::clone(&self.journal), self.limit.min(limit));
+        Self { journal, limit }
     }
 
     /// Hands `visit` each change that follows `after` without a break. Returns the last entry.
@@ -100,9 +105,7 @@ impl Backlog {
         let mut cursor = Cursor::after(&self.journal, after);
         while cursor.position < self.limit
             && matches!(cursor.step(&mut visit)?, Step::Passed { .. })
-        {
-            self.halt.check()?;
-        }
+        {}
         Ok(cursor.position)
     }
 }

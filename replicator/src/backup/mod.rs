@@ -76,7 +76,7 @@ impl Backup {
         let backup = Arc::new(Self {
             remembered: Mutex::new(remembered),
             link: watch::Sender::default(),
-            applied: watch::Sender::new(replica.position()),
+            applied: watch::Sender::new(replica.applied()),
             obeyed: watch::Sender::default(),
             paused: problems.alarm(Code::Paused),
             damaged: problems.alarm(Code::JournalDamaged),

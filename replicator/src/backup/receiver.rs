@@ -71,6 +71,7 @@ impl Receiver {
                 ));
             }
             Error::Link(LinkError::Refused(refusal)) => {
+                self.lost.clear();
                 self.mismatch
                     .raise(format!("refused by {primary}: {refusal}"));
             }

@@ -28,7 +28,7 @@ impl Follower {
     pub(super) fn new(name: &str, problems: &Problems) -> Self {
         let lost = problems.alarm(Code::PeerLost);
         lost.update(&format!(
-            "the backup {name} has not connected yet; run `twinlog status` there"
+            "the backup {name} is not being fed yet; run `twinlog status` there"
         ));
         Self {
             name: name.to_owned(),

@@ -149,6 +149,13 @@ impl Catalog {
         order
     }
 
+    /// A name is taken twice, or lacks its directory, after a change that went unseen.
+    pub(crate) fn contradicts_itself(&self) -> bool {
+        let mut taken = HashSet::with_capacity(self.len());
+        let mut links = self.objects.values().flat_map(|object| &object.links);
+        links.any(|link| !taken.insert(link) || self.get(link.parent).is_none())
+    }
+
     /// Whether the object is known, and has lost its last name.
     pub(crate) fn is_nameless(&self, id: ObjectId) -> bool {
         id != ROOT && self.get(id).is_some_and(|object| object.links.is_empty())

@@ -43,10 +43,14 @@ impl CatalogFile {
     /// `None` if nothing was ever stored.
     pub(crate) fn load<H: DeserializeOwned>(&mut self) -> Result<Option<(H, Catalog)>, Error> {
         self.with(|database| {
-            let Some((header, catalog)) = read(&database.begin_read()?)? else {
+            let transaction = database.begin_read()?;
+            let Some(header) = read_header(&transaction)? else {
                 return Ok(None);
             };
-            Ok(Some((decode(&header).ok_or(DAMAGED)?, catalog)))
+            Ok(Some((
+                decode(&header).ok_or(DAMAGED)?,
+                read_rows(&transaction)?,
+            )))
         })
     }
 
@@ -73,6 +77,19 @@ impl CatalogFile {
         })
     }
 
+    /// Changes the stored header alone.
+    pub(crate) fn update<H: Serialize + DeserializeOwned>(
+        &mut self,
+        change: impl FnOnce(&mut H),
+    ) -> Result<(), Error> {
+        let mut header = self.with(|database| {
+            let stored = read_header(&database.begin_read()?)?.ok_or(DAMAGED)?;
+            Ok(decode(&stored).ok_or(DAMAGED)?)
+        })?;
+        change(&mut header);
+        self.store(&header, &[])
+    }
+
     fn with<T>(&mut self, work: impl FnOnce(&Database) -> Result<T, Failure>) -> Result<T, Error> {
         let database = self.database.take().map_or_else(|| open(&self.path), Ok);
         let done = database.and_then(|database| {
@@ -90,21 +107,20 @@ impl CatalogFile {
 /// Reads a catalog that a daemon may be writing. It changes nothing.
 pub(crate) fn peek(path: &Path) -> Option<Catalog> {
     let found = match builder().open_read_only(path) {
-        Ok(database) => read(&database.begin_read().ok()?),
+        Ok(database) => read_rows(&database.begin_read().ok()?),
         // A killed daemon leaves it in need of a repair, which is made on a copy.
         Err(_) => {
             let (copy, bytes) = (InMemoryBackend::new(), std::fs::read(path).ok()?);
             copy.set_len(bytes.len() as u64).ok()?;
             copy.write(0, &bytes).ok()?;
             let database = Database::builder().create_with_backend(copy).ok()?;
-            read(&database.begin_read().ok()?)
+            read_rows(&database.begin_read().ok()?)
         }
     };
-    found.ok()?.map(|(_header, catalog)| catalog)
+    found.ok()
 }
 
-/// The encoded header, and the rows.
-fn read(transaction: &ReadTransaction) -> Result<Option<(Vec<u8>, Catalog)>, Failure> {
+fn read_header(transaction: &ReadTransaction) -> Result<Option<Vec<u8>>, Failure> {
     let header = match transaction.open_table(HEADER) {
         Err(TableError::TableDoesNotExist(_)) => return Ok(None),
         other => other?,
@@ -113,13 +129,16 @@ fn read(transaction: &ReadTransaction) -> Result<Option<(Vec<u8>, Catalog)>, Fai
     if version.value() != FORMAT_VERSION {
         return Err("a later release wrote it; upgrade twinlog on this node".into());
     }
+    Ok(Some(header.value().to_vec()))
+}
+
+fn read_rows(transaction: &ReadTransaction) -> Result<Catalog, Failure> {
     let objects = transaction.open_table(OBJECTS)?;
     let rows = objects.iter()?.map(|row| {
         let (id, object) = row?;
         Ok((ObjectId(id.value()), decode(object.value()).ok_or(DAMAGED)?))
     });
-    let catalog = rows.collect::<Result<_, Failure>>()?;
-    Ok(Some((header.value().to_vec(), catalog)))
+    rows.collect()
 }
 
 fn builder() -> Builder {

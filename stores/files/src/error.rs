@@ -21,6 +21,8 @@ pub enum Error {
         path.display()
     )]
     Mount { path: PathBuf, cause: io::Error },
+    #[error("someone removed the read-only mount from {}; it is back, and the files are checked", .0.display())]
+    Unfenced(PathBuf),
     #[error("entry {0} does not fit this backup's catalog")]
     Misfit(Sequence),
     #[error("this node's journal cannot be written")]

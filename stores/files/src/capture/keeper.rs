@@ -183,7 +183,9 @@ impl Keeper {
     }
 
     fn find_bypasses(&self) -> bool {
-        let mut found = processes::bypasses(&self.tree.claim, self.tree.handles.root().device());
+        let bypasses = processes::bypasses(&self.tree.claim, self.tree.handles.root().device());
+        self.tree.state.lock().doubt(bypasses.mapped);
+        let mut found = bypasses.holders;
         if found.len() > MOST_NAMED {
             let more = found.split_off(MOST_NAMED).len();
             found.push(format!("and {more} more"));
@@ -191,7 +193,7 @@ impl Keeper {
         if !found.is_empty() {
             self.bypassed.raise(format!(
                 "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
-                 Restart or remove that; what it changed is then copied",
+                 Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed is then copied",
                 self.tree.claim.path.display(),
                 found.join("; ")
             ));
@@ -256,7 +258,7 @@ impl Keeper {
     /// Has the kernel pass on stores to shared mappings. A child process asks it, because the
     /// daemon must not use its own mount.
     fn flush_mappings(&self) -> bool {
-        let mut mapped = processes::mapped_objects(self.mounted.device);
+        let mut mapped = processes::mapped_objects(self.tree.mount_device());
         mapped.retain(|&id| self.tree.state.lock().catalog.get(id).is_some());
         mapped.into_iter().all(|id| {
             let mut sync = Command::new("sync");

@@ -24,7 +24,7 @@ const MOST_THREADS: usize = 32;
 
 pub(super) struct Mounted {
     path: PathBuf,
-    pub(super) device: u64,
+    device: u64,
     notifier: Notifier,
     session: JoinHandle<std::io::Result<()>>,
 }
@@ -60,6 +60,7 @@ impl Mounted {
         let device = MountTable::own()?
             .holding(&path)
             .map_or(0, |mount| mount.device);
+        tree.mount_device.get_or_init(|| device);
         Ok(Self {
             notifier: session.notifier(),
             session: std::thread::spawn(|| session.run()),

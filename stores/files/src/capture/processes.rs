@@ -8,7 +8,9 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev};
 use twinlog_journal::ObjectId;
 
@@ -26,21 +28,22 @@ fn other_processes() -> impl Iterator<Item = (u32, PathBuf)> {
     processes.filter(|(pid, _)| *pid != std::process::id())
 }
 
-/// A shared mapping of a file that was opened for writing, or may have been.
 struct Mapping {
+    is_writable: bool,
     device: u64,
     inode: u64,
     path: PathBuf,
 }
 
-fn writable_mappings(process: &Path) -> Vec<Mapping> {
+fn shared_mappings(process: &Path) -> Vec<Mapping> {
     let parse = |line: &[u8]| {
         let fields = Vec::from_iter(line.splitn(6, |&byte| byte == b' '));
         let text = |index: usize| str::from_utf8(fields.get(index)?).ok();
-        text(1).filter(|rights| rights.contains('w') && rights.ends_with('s'))?;
+        let rights = text(1).filter(|rights| rights.ends_with('s'))?;
         let (major, minor) = text(3)?.split_once(':')?;
         let number = |digits| u32::from_str_radix(digits, 16).ok();
         Some(Mapping {
+            is_writable: rights.contains('w'),
             device: makedev(number(major)?, number(minor)?),
             inode: text(4)?.parse().ok()?,
             path: OsStr::from_bytes(fields.get(5)?.trim_ascii_start()).into(),
@@ -52,26 +55,40 @@ fn writable_mappings(process: &Path) -> Vec<Mapping> {
         .collect()
 }
 
-/// The files on the mount that may have stores which the kernel has not yet passed on.
+/// The files on the mount that may have stores which the kernel has not yet passed on. A mapping
+/// that is read-only now may not always have been.
 pub(super) fn mapped_objects(mount_device: u64) -> BTreeSet<ObjectId> {
-    let mappings = other_processes().flat_map(|(_, process)| writable_mappings(&process));
+    let mappings = other_processes().flat_map(|(_, process)| shared_mappings(&process));
     let ours = mappings.filter(|mapping| mapping.device == mount_device);
     ours.map(|mapping| ObjectId(mapping.inode)).collect()
 }
 
-/// Names each process or mount that can write beneath the mount.
-pub(super) fn bypasses(claim: &Claim, device: u64) -> Vec<String> {
-    let (mut found, mut namespaces) = (Vec::new(), HashSet::new());
+pub(super) struct Bypasses {
+    /// Each process or mount that can write beneath the mount.
+    pub(super) holders: Vec<String>,
+    /// The inodes that they have mapped. A store to one need not change its ctime.
+    pub(super) mapped: Vec<u64>,
+}
+
+pub(super) fn bypasses(claim: &Claim, device: u64) -> Bypasses {
+    let (mut found, mut mapped, mut namespaces) = (Vec::new(), Vec::new(), HashSet::new());
     let own = (std::process::id(), PathBuf::from("/proc/self"));
     for (pid, process) in [own].into_iter().chain(other_processes()) {
         let holder = || {
             let name = fs::read(process.join("comm")).unwrap_or_default();
             format!("process {pid} ({})", printable(name.trim_ascii_end()))
         };
-        if pid != std::process::id()
-            && let Some(what) = hold_beneath(&process, claim, device)
-        {
-            found.push(format!("{} has {what}", holder()));
+        if pid != std::process::id() {
+            let mut mappings = shared_mappings(&process);
+            mappings.retain(|m| {
+                m.is_writable && m.device == claim.mount.device && m.path.starts_with(&claim.path)
+            });
+            mapped.extend(mappings.iter().map(|mapping| mapping.inode));
+            let mapping = mappings
+                .first()
+                .map(|m| format!("{} mapped", printable_path(&m.path)));
+            let hold = hold_beneath(&process, claim, device).or(mapping);
+            found.extend(hold.map(|what| format!("{} has {what}", holder())));
         }
         if fs::read_link(process.join("ns/mnt")).is_ok_and(|name| namespaces.insert(name))
             && let Ok(table) = MountTable::of(&process)
@@ -92,7 +109,8 @@ pub(super) fn bypasses(claim: &Claim, device: u64) -> Vec<String> {
             );
         }
     }
-    found
+    let holders = found;
+    Bypasses { holders, mapped }
 }
 
 fn hold_beneath(process: &Path, claim: &Claim, device: u64) -> Option<String> {
@@ -132,10 +150,7 @@ fn hold_beneath(process: &Path, claim: &Claim, device: u64) -> Option<String> {
             _ => {}
         }
     }
-    let mut mappings = writable_mappings(process).into_iter();
-    let mapping = mappings
-        .find(|found| found.device == claim.mount.device && found.path.starts_with(&claim.path))?;
-    Some(format!("{} mapped", printable_path(&mapping.path)))
+    None
 }
 
 /// Whether `mount` shows part of the tree somewhere else, writable and not covered.
@@ -146,4 +161,27 @@ fn shows_beneath(mount: &Mount, table: &MountTable, claim: &Claim) -> bool {
         && !mount.has_option("ro")
         && claim.mount.locate(&claim.path).is_some_and(within)
         && table.holding(&mount.point) == Some(mount)
+}
+
+/// `mapped_objects`, for a caller that may ask thousands of times in a row.
+#[derive(Default)]
+pub(super) struct RecentlyMapped(Mutex<Option<(Instant, BTreeSet<ObjectId>)>>);
+
+impl RecentlyMapped {
+    const FRESH: Duration = Duration::from_millis(20);
+
+    pub(super) fn contains(&self, mount_device: u64, id: ObjectId) -> bool {
+        if let Some((at, mapped)) = &*self.0.lock()
+            && at.elapsed() < Self::FRESH
+        {
+            return mapped.contains(&id);
+        }
+        // Not under the lock: a process's maps can wait for another request to the mount.
+        let mapped = mapped_objects(mount_device);
+        self.0
+            .lock()
+            .insert((Instant::now(), mapped))
+            .1
+            .contains(&id)
+    }
 }

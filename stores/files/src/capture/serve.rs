@@ -53,7 +53,10 @@ pub(super) fn serve_copy(tree: &Tree, channel: &mut Channel) -> Result<CopySpan,
 /// `None` during a survey.
 fn listing(tree: &Tree) -> Option<(Sequence, Vec<Listed>)> {
     let _names = tree.names.read();
-    let state = tree.state.lock();
+    let mut state = tree.state.lock();
+    if !state.is_surveying() && state.catalog.contradicts_itself() {
+        state.begin_survey();
+    }
     if state.is_surveying() {
         return None;
     }

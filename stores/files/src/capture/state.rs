@@ -42,6 +42,8 @@ pub(super) struct State {
     survey: Option<Survey>,
     /// The last survey ran while someone could write beneath the mount.
     bypassed: bool,
+    /// The numbers of inodes that were mapped beneath the mount. Their ctime proves nothing.
+    doubted: HashSet<u64>,
     appender: Arc<Appender>,
     occupancy: Occupancy,
 }
@@ -66,6 +68,7 @@ impl State {
             },
             survey: None,
             bypassed: false,
+            doubted: HashSet::new(),
             catalog,
             appender,
             occupancy,
@@ -81,6 +84,10 @@ impl State {
     /// Whether every change is in the journal, or reflected in a version behind a gap mark.
     pub(super) fn is_protected(&self) -> bool {
         !self.is_surveying() && !self.bypassed
+    }
+
+    pub(super) fn doubt(&mut self, inodes: Vec<u64>) {
+        self.doubted.extend(inodes);
     }
 
     /// To be called whenever the journal may lack a change. It supersedes a survey under way.
@@ -129,6 +136,7 @@ impl State {
             }
         }
         (self.header.trusted_until, self.bypassed) = (survey.began, bypassed);
+        self.doubted.retain(|_| bypassed);
         self.note_occupancy();
         Some(survey.changed)
     }
@@ -203,7 +211,7 @@ impl State {
             CLOCK_TICK_NANOS
         };
         let recent = stat.ctime.0.saturating_add(tick) >= self.header.trusted_until.0;
-        if recent || object.inode != Some(stat.into()) {
+        if recent || self.doubted.contains(&stat.key.number) || object.inode != Some(stat.into()) {
             (object.mtime, object.inode) = (stat.mtime, Some(stat.into()));
             object.version = object.version.max(survey.gap);
             survey.changed.push(id);

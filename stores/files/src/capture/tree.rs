@@ -7,12 +7,14 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
+use rustix::fs::SeekFrom;
 use twinlog_journal::{Appender, ObjectId};
 use twinlog_replicator::state_file::encode;
 
+use super::processes::RecentlyMapped;
 use super::state::State;
 use crate::change::{FileChange, Link, Name, ROOT};
 use crate::disk::mounts::Claim;
@@ -47,6 +49,9 @@ pub(super) struct Tree {
     stripes: [Mutex<()>; STRIPES],
     pub(super) state: Mutex<State>,
     pub(super) kernel: Mutex<Kernel>,
+    /// Set once the mount is in place.
+    pub(super) mount_device: OnceLock<u64>,
+    mapped: RecentlyMapped,
 }
 
 impl Tree {
@@ -59,6 +64,27 @@ impl Tree {
             stripes: [const { Mutex::new(()) }; STRIPES],
             state: Mutex::new(state),
             kernel: Mutex::default(),
+            mount_device: OnceLock::new(),
+            mapped: RecentlyMapped::default(),
+        }
+    }
+
+    pub(super) fn mount_device(&self) -> u64 {
+        self.mount_device.get().copied().unwrap_or(0)
+    }
+
+    /// Finds data or a hole. A mapped file has no holes, since the kernel may hold stores to them.
+    pub(super) fn seek(&self, id: ObjectId, to: SeekFrom) -> io::Result<u64> {
+        let handle = self.open(id)?;
+        let (found, size) = (rustix::fs::seek(handle.reader()?, to), handle.stat()?.size);
+        let without_holes = match to {
+            SeekFrom::Data(offset) if offset < size => offset,
+            SeekFrom::Hole(offset) if offset < size => size,
+            _ => return Ok(found?),
+        };
+        match found != Ok(without_holes) && self.mapped.contains(self.mount_device(), id) {
+            true => Ok(without_holes),
+            false => Ok(found?),
         }
     }
 

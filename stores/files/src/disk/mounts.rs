@@ -105,6 +105,12 @@ impl MountTable {
         std::iter::successors(on_the_way().find(is_top), next).last()
     }
 
+    pub(crate) fn fence_on(&self, path: &Path) -> Option<&Mount> {
+        self.0
+            .iter()
+            .find(|mount| mount.point == path && self.is_fence(mount))
+    }
+
     /// Whether `mount` shows its own mount point again, read-only, as a backup's fence does.
     fn is_fence(&self, mount: &Mount) -> bool {
         let beneath = self.0.iter().find(|beneath| beneath.id == mount.parent);

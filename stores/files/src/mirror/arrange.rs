@@ -45,7 +45,7 @@ pub(super) fn arrange<'d>(
 ) -> Result<(), Error> {
     tree.handles.forget_all();
     tree.catalog.unsaved().insert(ROOT);
-    let (root, halt) = (Arc::clone(tree.handles.root()), tree.halt.clone());
+    let root = Arc::clone(tree.handles.root());
     let mut arrangement = Arrangement {
         by_inode: tree.catalog.by_inode(),
         placed: HashSet::new(),
@@ -56,23 +56,20 @@ pub(super) fn arrange<'d>(
     if arrangement.stage.exists() {
         let opened = arrangement.stage.open();
         let stage = opened.context("open the stage in", &arrangement.tree.root_path)?;
-        walk(&stage, Within::Stage, &halt, |found| {
-            arrangement.detach(found)
-        })?;
+        walk(&stage, Within::Stage, |found| arrangement.detach(found))?;
     }
-    walk(&root, Within::Object(ROOT), &halt, |found| {
+    walk(&root, Within::Object(ROOT), |found| {
         arrangement.detach(found)
     })?;
 
     for id in arrangement.tree.catalog.parents_first() {
-        halt.check()?;
         match arrangement.attach(id, describe(id)) {
             // Writes beneath the primary's mount can make its listing contradict itself.
             Err(error) if is_contradiction(&error) => arrangement.give_up(id),
             other => other.with_path("put in place", || arrangement.tree.path(id))?,
         }
     }
-    stage.remove(&halt)
+    stage.remove()
 }
 
 fn is_contradiction(error: &io::Error) -> bool {
@@ -127,42 +124,42 @@ impl Arrangement<'_> {
         let Some(object) = self.tree.catalog.get(id) else {
             return Ok(());
         };
-        let links = object.links.iter().enumerate();
-        let (placed, mut missing): (Vec<_>, Vec<_>) =
-            links.partition(|&(index, _)| self.placed.contains(&(id, index)));
+        let (kind, mut placed, mut missing) = (object.kind, None, Vec::new());
+        for (index, link) in object.links.iter().enumerate() {
+            match self.placed.contains(&(id, index)) {
+                true => placed = Some(link),
+                false => missing.push(link.clone()),
+            }
+        }
         if missing.is_empty() && description.is_none() {
             return Ok(());
         }
-        let (kind, placed) = (object.kind, placed.first().map(|(_, link)| (*link).clone()));
-        let mut missing = Vec::from_iter(missing.drain(..).map(|(_, link)| link.clone()));
+        let mut named = placed.cloned();
         let parents = missing.iter().map(|link| link.parent);
         self.tree.catalog.unsaved().extend(parents.chain([id]));
 
-        let is_on_disk = id == ROOT || placed.is_some() || self.staged.contains_key(&id);
-        let first = match placed {
-            Some(link) => Some(link),
-            None => missing
-                .pop()
-                .map(|link| self.place(id, kind, &link, description).map(|()| link))
-                .transpose()?,
-        };
-        let description = description.filter(|_| is_on_disk);
-        if missing.is_empty() && description.is_none() {
+        // An object that is made here gets its attributes as it is made.
+        let is_on_disk = id == ROOT || named.is_some() || self.staged.contains_key(&id);
+        let attributes = description.filter(|_| is_on_disk);
+        if named.is_none()
+            && let Some(link) = missing.pop()
+        {
+            self.place(id, kind, &link, description)?;
+            named = Some(link);
+        }
+        if missing.is_empty() && attributes.is_none() {
             return Ok(());
         }
-        let handle = match first {
+        let handle = match named {
             Some(link) => Arc::new(self.directory(&link)?.child(&link.name)?),
             None => Arc::clone(self.tree.handles.root()),
         };
+        let room = &self.tree.room;
         for link in missing {
             let directory = self.directory(&link)?;
-            self.tree
-                .room
-                .wait_for(|| directory.link(&link.name, &handle))?;
+            room.wait_for(|| directory.link(&link.name, &handle))?;
         }
-        description.map_or(Ok(()), |description| {
-            self.tree.room.wait_for(|| handle.conform(description))
-        })
+        attributes.map_or(Ok(()), |wanted| room.wait_for(|| handle.conform(wanted)))
     }
 
     /// Gives an object its first name.

@@ -24,9 +24,9 @@ impl Tree {
     pub(super) fn change_content(
         &self,
         id: ObjectId,
+        handle: Arc<Handle>,
         change: &ContentChange<'_>,
     ) -> Result<(), Error> {
-        let handle = self.open(id)?;
         let kind = self.catalog.get(id).map_or(Kind::File, |known| known.kind);
         if kind != Kind::File {
             // A directory's mtime must keep its place among the changes to its names.

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
@@ -14,9 +15,12 @@ use crate::Error;
 use crate::disk::mounts::{self, MountTable};
 use crate::error::Context;
 
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
 pub(super) struct Fence {
     path: PathBuf,
     mount_id: Option<u64>,
+    checked: Instant,
 }
 
 impl Fence {
@@ -33,7 +37,25 @@ impl Fence {
             other => other.context("put a read-only mount on", path)?,
         }
         let (path, mount_id) = (path.to_owned(), top_mount(path));
-        Ok(Some(Self { path, mount_id }))
+        Ok(Some(Self {
+            path,
+            mount_id,
+            checked: Instant::now(),
+        }))
+    }
+
+    /// Puts the fence back if someone has removed it. That is an error, so that the tree is checked.
+    pub(super) fn keep_up(&mut self) -> Result<(), Error> {
+        if self.checked.elapsed() < CHECK_EVERY {
+            return Ok(());
+        }
+        self.checked = Instant::now();
+        if MountTable::own()?.fence_on(&self.path).is_some() {
+            return Ok(());
+        }
+        mount_read_only(&self.path).context("put a read-only mount on", &self.path)?;
+        self.mount_id = top_mount(&self.path);
+        Err(Error::Unfenced(self.path.clone()))
     }
 }
 

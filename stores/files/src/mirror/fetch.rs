@@ -10,6 +10,7 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, Channel, Error};
 
 use super::Descriptions;
+use super::room::is_full;
 use super::stage::{Stage, draft_name, sealed_name};
 use super::tree::Tree;
 use crate::catalog::{Catalog, Inode, Object, SUSPECT};
@@ -55,6 +56,7 @@ pub(super) fn fetch(
     stage: &mut Stage,
     channel: &mut Channel,
     progress: &Alarm,
+    patience: Duration,
 ) -> Result<Fetched, Error> {
     let mut objects = receive_listing(channel)?;
     let directory = stage.seal().and_then(|()| stage.open());
@@ -75,6 +77,7 @@ pub(super) fn fetch(
             objects,
             descriptions: Descriptions::new(),
         },
+        patience,
         draft: None,
         objects: 0,
         bytes: 0,
@@ -85,11 +88,11 @@ pub(super) fn fetch(
         if shown_at.elapsed() >= PROGRESS_EVERY {
             shown_at = Instant::now();
             progress.update(&format!(
-                "copying from the primary: {} of {} objects, {} MiB so far; \
+                "copying from the primary: at object {} of {}, {} KiB so far; \
                  `twinlog wait` returns when it is done",
                 intake.objects,
                 wanted.len(),
-                intake.bytes >> 20
+                intake.bytes >> 10
             ));
         }
         if sealed_at.elapsed() >= SEAL_EVERY {
@@ -171,6 +174,7 @@ struct Intake<'a> {
     stage: &'a mut Stage,
     directory: Arc<Handle>,
     fetched: Fetched,
+    patience: Duration,
     draft: Option<Draft>,
     objects: usize,
     bytes: u64,
@@ -196,6 +200,10 @@ impl Intake<'_> {
             }
             _ => return Err(Channel::unexpected()),
         };
+        if is_full(&outcome) && !self.tree.room.has_room() {
+            // The primary may have deleted what does not fit, so the copy begins again.
+            return Err(Error::Halted);
+        }
         let path = || {
             let listed = Catalog::from_iter(self.fetched.objects.clone());
             self.tree.root_path.join(listed.path(id))
@@ -223,7 +231,7 @@ impl Intake<'_> {
         let file = draft.handle.writer()?;
         self.tree
             .room
-            .wait_for(|| file.write_all_at(data, offset))?;
+            .wait_at_most(self.patience, || file.write_all_at(data, offset))?;
         self.bytes += data.len() as u64;
         self.draft = Some(draft);
         Ok(())

@@ -32,9 +32,8 @@ pub(super) fn require_own_tree(
     names.retain(|name| *name != header.stage && !(is_bare && *name == lost_and_found));
     if let Some(name) = names.first() {
         return Err(Error::Refused(format!(
-            "{} is not empty: it holds {}, which did not come from the primary. Nothing was \
-             changed. A backup starts from an empty directory, so move the files away, or \
-             correct `path`",
+            "{} is not empty: it holds {}, and is left as it is. A backup with no state starts \
+             from an empty directory, so move everything away, or correct `path`",
             path.display(),
             printable_path(name.as_os_str().as_ref())
         )));

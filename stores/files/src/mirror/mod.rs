@@ -7,10 +7,10 @@
 //! |---|---|---|
 //! | `Resting` | Just the catalog | Any difference is someone else's |
 //! | `Applying` | Also any part of the backlog | So is any that the backlog does not explain |
-//! | `Arranging` | Every object, but anywhere | No difference is |
+//! | `Arranging` | Every object, but anywhere | Only one that is newer than the last daemon is |
 //!
-//! It then moves the catalog's names to the backlog's end, arranges the disk to match, and replays
-//! only content. So no name operation is ever replayed, and the primary is not needed.
+//! It then moves the catalog's names to the backlog's end, replays only content, and arranges the
+//! disk to match. So no name operation is ever replayed, and the primary is not needed.
 
 mod arrange;
 mod content;
@@ -22,11 +22,13 @@ mod names;
 mod replay;
 mod room;
 mod stage;
+mod tenure;
 mod tree;
 mod walk;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Change, ObjectId, Sequence};
@@ -39,12 +41,20 @@ use self::fetch::Fetched;
 use self::inspect::Expected;
 use self::replay::Replay;
 use self::stage::Stage;
+use self::tenure::Tenure;
 use self::tree::Tree;
 use crate::catalog::SUSPECT;
 use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
 use crate::change::{Description, FileChange, Name, ROOT};
 use crate::disk::mounts::Claim;
 use crate::error::Context;
+
+/// How many entries apply may go on without saying so on disk. It bounds a recovery's work.
+const STRIDE: u64 = 8192;
+const EVERYTHING: Sequence = Sequence(u64::MAX);
+/// How long a copy waits for room before it asks again what it needs. It doubles each time.
+const FIRST_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 
 pub struct MirrorSettings {
     pub path: PathBuf,
@@ -67,8 +77,13 @@ type Descriptions = BTreeMap<ObjectId, Description>;
 /// Stored with the catalog.
 #[derive(Serialize, Deserialize)]
 struct Header {
-    /// `NONE` until the first copy is adopted.
+    /// The entry that the catalog is at. `NONE` until the first copy is adopted.
     position: Sequence,
+    /// The same, but behind while an adopted copy is not yet in place.
+    applied: Sequence,
+    /// No later entry has touched the disk.
+    reach: Sequence,
+    tenure: Tenure,
     phase: Phase,
     stage: Name,
     pending: Descriptions,
@@ -80,10 +95,13 @@ pub struct Mirror {
     tree: Tree,
     stage: Stage,
     fetched: Option<Fetched>,
+    patience: Duration,
+    /// A recovery has been tried, so any further one follows an error.
+    recovered: bool,
     /// Where files that are not the primary's are put.
     aside: PathBuf,
     changed: Alarm,
-    _fence: Option<Fence>,
+    fence: Option<Fence>,
     _claim: Claim,
 }
 
@@ -99,6 +117,9 @@ impl Mirror {
         let (header, mut catalog) = file.load()?.unwrap_or_else(|| {
             let header = Header {
                 position: Sequence::NONE,
+                applied: Sequence::NONE,
+                reach: Sequence::NONE,
+                tenure: Tenure::begin(),
                 phase: Phase::Resting,
                 stage: Name::passing(),
                 pending: Descriptions::new(),
@@ -117,7 +138,9 @@ impl Mirror {
             fetched: None,
             aside: directory.join("set-aside"),
             changed: problems.alarm(Code::BackupChanged),
-            _fence: fence,
+            fence,
+            patience: FIRST_PATIENCE,
+            recovered: false,
             _claim: claim,
             file,
             header,
@@ -142,29 +165,55 @@ impl Mirror {
         if !self.tree.catalog.unsaved().is_empty() {
             self.tree.note_ctimes()?;
             self.tree.sync()?;
-        } else if (through, phase) == (self.header.position, self.header.phase) {
+        } else if (through, phase) == (self.header.applied, self.header.phase) {
             return Ok(());
         }
-        let before = std::mem::replace(&mut self.header.position, through);
+        // An open file cannot be run as a program.
+        self.tree.handles.forget_all();
+        let before = self.header.applied;
+        (self.header.position, self.header.applied) = (through, through);
+        self.header.reach = Sequence(through.0 + STRIDE);
         self.header.pending.clear();
         self.store(phase)
-            .inspect_err(|_| self.header.position = before)
+            .inspect_err(|_| self.header.applied = before)
     }
 
-    fn rebuild(&mut self, backlog: Option<&Backlog>) -> Result<(), Error> {
+    /// A stop or a pause waits for this, because meanwhile the tree is torn.
+    fn rebuild(&mut self, backlog: &Backlog) -> Result<(), Error> {
         self.store(Phase::Arranging)?;
-        let replay = Replay::plan(&mut self.tree.catalog, backlog, self.header.position)?;
+        let backlog = backlog.up_to(self.header.reach);
+        let replay = Replay::plan(&mut self.tree.catalog, &backlog, self.header.position)?;
+        replay.run_on_files(&mut self.tree, &mut self.stage)?;
         let describe = |id| replay.birth(id).or(self.header.pending.get(&id));
         arrange::arrange(&mut self.tree, &mut self.stage, describe)?;
-        replay.run(&self.tree)?;
+        replay.run_on_others(&self.tree)?;
         self.tree.restore_directory_mtimes()?;
         self.record(replay.through, Phase::Resting)
     }
 }
 
+impl Drop for Mirror {
+    fn drop(&mut self) {
+        self.tree.workers.reset();
+        // What is in memory may be ahead of the disk.
+        let ended = self.file.update(|header: &mut Header| {
+            if header.phase == Phase::Arranging {
+                let path = self.tree.root_path.display();
+                tracing::error!("{path} is half recovered, and unfit for use until the next start");
+            }
+            if header.tenure.idle_since().is_none() {
+                header.tenure = Tenure::end();
+            }
+        });
+        if let Err(error) = ended {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
 impl Replica for Mirror {
-    fn position(&self) -> Sequence {
-        self.header.position
+    fn applied(&self) -> Sequence {
+        self.header.applied
     }
 
     fn recover(&mut self, backlog: &Backlog) -> Result<(), Error> {
@@ -175,17 +224,28 @@ impl Replica for Mirror {
         if let Some((header, catalog)) = self.file.load()? {
             (self.header, self.tree.catalog) = (header, catalog);
         }
-        match self.header.phase {
-            Phase::Resting => {
-                if self.inspect(&Expected::default())? {
-                    self.rebuild(None)?;
-                }
-            }
+        let (phase, idle_since) = (self.header.phase, self.header.tenure.idle_since());
+        let expected = match phase {
+            Phase::Resting => Some(Expected::default()),
             Phase::Applying => {
-                self.inspect(&Expected::from_backlog(backlog, self.header.position)?)?;
-                self.rebuild(Some(backlog))?;
+                let touched = backlog.up_to(self.header.reach);
+                Some(Expected::from_backlog(
+                    &touched,
+                    self.header.position,
+                    idle_since,
+                )?)
             }
-            Phase::Arranging => self.rebuild(Some(backlog))?,
+            Phase::Arranging => idle_since.map(Expected::anything_before),
+        };
+        let changed = expected.map_or(Ok(false), |expected| self.inspect(&expected))?;
+        self.header.tenure = Tenure::begin();
+        // Apply cannot go on from here, but later entries may delete what is in its way.
+        if std::mem::replace(&mut self.recovered, true) || changed {
+            self.header.reach = EVERYTHING;
+        }
+        match phase {
+            Phase::Resting if !changed => self.store(phase)?,
+            _ => self.rebuild(backlog)?,
         }
         if self.is_whole() {
             self.changed.mark_mended();
@@ -204,18 +264,27 @@ impl Replica for Mirror {
         if !self.tree.catalog.admits(id, &decoded) {
             return Err(crate::Error::Misfit(sequence).into());
         }
-        if self.header.phase != Phase::Applying {
-            self.store(Phase::Applying)?;
+        if self.header.phase != Phase::Applying || sequence > self.header.reach {
+            (self.header.phase, self.header.reach) =
+                (Phase::Applying, Sequence(sequence.0 + STRIDE));
+            self.file.store(&self.header, &[])?;
         }
         let created = match &decoded {
             FileChange::Name(change) => self.tree.change_names(id, change)?,
             FileChange::Content(content) => {
-                self.tree.change_content(id, content)?;
+                self.tree.change_content(id, self.tree.open(id)?, content)?;
                 None
             }
         };
         self.tree.record(sequence, id, &decoded, created);
         Ok(())
+    }
+
+    fn idle(&mut self) -> Result<(), Error> {
+        match &mut self.fence {
+            Some(fence) => Ok(fence.keep_up()?),
+            None => Ok(()),
+        }
     }
 
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error> {
@@ -229,8 +298,18 @@ impl Replica for Mirror {
 
     fn fetch(&mut self, channel: &mut Channel, progress: &Alarm) -> Result<(), Error> {
         self.fetched = None;
-        let fetched = fetch::fetch(&self.tree, &mut self.stage, channel, progress)?;
-        self.fetched = Some(fetched);
+        let fetched = fetch::fetch(
+            &self.tree,
+            &mut self.stage,
+            channel,
+            progress,
+            self.patience,
+        );
+        self.patience = match fetched {
+            Ok(_) => FIRST_PATIENCE,
+            Err(_) => LONGEST_PATIENCE.min(self.patience * 2),
+        };
+        self.fetched = Some(fetched?);
         Ok(())
     }
 
@@ -240,8 +319,7 @@ impl Replica for Mirror {
         self.inspect(&Expected::default())?;
         self.tree.sync()?;
         self.header.pending = fetched.replace(&mut self.tree.catalog);
-        let before = std::mem::replace(&mut self.header.position, as_of);
+        (self.header.position, self.header.reach) = (as_of, EVERYTHING);
         self.store(Phase::Arranging)
-            .inspect_err(|_| self.header.position = before)
     }
 }

@@ -1,23 +1,33 @@
 //! Replays a backlog over a tree that may already hold any part of it.
+//!
+//! Files get their content first, through names in the stage, and their places afterwards. So one
+//! that was renamed into place is never seen there half written.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
 
-use twinlog_journal::{ObjectId, Sequence};
+use twinlog_journal::{Change, ObjectId, Sequence};
 use twinlog_replicator::{Backlog, Error};
 
+use super::stage::{Stage, replay_name};
 use super::tree::Tree;
-use crate::catalog::Catalog;
-use crate::change::{ContentChange, Description, FileChange, NameChange, ROOT};
+use super::walk::walk;
+use crate::catalog::{Catalog, Inode};
+use crate::change::{ContentChange, Description, FileChange, Kind, NameChange, ROOT};
+use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
 pub(super) struct Replay<'a> {
-    backlog: Option<&'a Backlog>,
+    backlog: &'a Backlog,
     after: Sequence,
     /// The last entry that is replayed.
     pub(super) through: Sequence,
     /// Objects that the backlog creates. They are made anew, whatever a crash left of them.
     births: HashMap<ObjectId, (Sequence, Description)>,
-    /// Attributes that the backlog sets or removes.
+    /// Objects whose content or attributes it changes.
+    edited: HashSet<ObjectId>,
+    /// Attributes that it sets or removes.
     xattrs: HashSet<(ObjectId, Vec<u8>)>,
 }
 
@@ -25,11 +35,12 @@ impl<'a> Replay<'a> {
     /// Moves the catalog to the backlog's end. The disk is not touched.
     pub(super) fn plan(
         catalog: &mut Catalog,
-        backlog: Option<&'a Backlog>,
+        backlog: &'a Backlog,
         after: Sequence,
     ) -> Result<Self, Error> {
-        let (mut births, mut xattrs, mut misfit) = (HashMap::new(), HashSet::new(), None);
-        let mut take = |sequence, change: &twinlog_journal::Change<'_>| {
+        let (mut births, mut edited) = (HashMap::new(), HashSet::new());
+        let (mut xattrs, mut misfit) = (HashSet::new(), None);
+        let end = backlog.replay(after, |sequence, change: &Change<'_>| {
             let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
             let id = change.object;
             if misfit.is_some() || !catalog.admits(id, &decoded) {
@@ -38,19 +49,22 @@ impl<'a> Replay<'a> {
             }
             if let Some(gone) = catalog.replay(sequence, id, &decoded) {
                 births.remove(&gone);
+                edited.remove(&gone);
             }
             match decoded {
                 FileChange::Name(NameChange::Create { description, .. }) => {
                     births.insert(id, (sequence, description));
                 }
-                FileChange::Content(ContentChange::Xattr { name, .. }) => {
-                    xattrs.insert((id, name.to_vec()));
+                FileChange::Name(_) => {}
+                FileChange::Content(content) => {
+                    edited.insert(id);
+                    if let ContentChange::Xattr { name, .. } = content {
+                        xattrs.insert((id, name.to_vec()));
+                    }
                 }
-                _ => {}
             }
             Ok(())
-        };
-        let end = backlog.map_or(Ok(after), |backlog| backlog.replay(after, &mut take))?;
+        })?;
         if let Some(misfit) = misfit {
             tracing::warn!("{}, so it resyncs", crate::Error::Misfit(misfit));
             catalog.distrust(ROOT);
@@ -60,35 +74,119 @@ impl<'a> Replay<'a> {
             backlog,
             after,
             births,
+            edited,
             xattrs,
         })
     }
 
+    /// Of an object that the arrangement is to make, which a regular file never is.
     pub(super) fn birth(&self, id: ObjectId) -> Option<&Description> {
-        self.births.get(&id).map(|(_, description)| description)
+        let description = self.births.get(&id).map(|(_, description)| description);
+        description.filter(|description| description.kind != Kind::File)
     }
 
-    /// Applies the changes to content, once the tree is arranged.
-    pub(super) fn run(&self, tree: &Tree) -> Result<(), Error> {
-        let Some(backlog) = self.backlog else {
+    /// Brings regular files up to date, before the tree is arranged.
+    pub(super) fn run_on_files(&self, tree: &mut Tree, stage: &mut Stage) -> Result<(), Error> {
+        let is_file = |id: &ObjectId| tree.catalog.get(*id).is_some_and(|o| o.kind == Kind::File);
+        let touched = self.births.keys().chain(&self.edited).copied();
+        let files = HashSet::<_>::from_iter(touched.filter(is_file));
+        if files.is_empty() {
             return Ok(());
+        }
+        let directory = stage.open().context("open the stage in", &tree.root_path)?;
+        let staged = self.gather(tree, &directory, files)?;
+        let mut last: Option<(ObjectId, Arc<Handle>)> = None;
+        self.run(tree, &staged, |id| {
+            let handle = match last.take().filter(|(open, _)| *open == id) {
+                Some((_, handle)) => handle,
+                None => Arc::new(directory.child(&replay_name(id))?),
+            };
+            Ok(Arc::clone(&last.insert((id, handle)).1))
+        })
+    }
+
+    /// Brings all other objects up to date, once the tree is arranged.
+    pub(super) fn run_on_others(&self, tree: &Tree) -> Result<(), Error> {
+        let is_due = |id: &ObjectId| {
+            let object = tree.catalog.get(*id);
+            object.is_some_and(|object| object.kind != Kind::File && object.inode.is_some())
         };
-        let is_on_disk = |id| tree.catalog.get(id).is_some_and(|o| o.inode.is_some());
+        let others = self.edited.iter().copied().filter(is_due).collect();
+        self.run(tree, &others, |id| tree.handles.open(&tree.catalog, id))
+    }
+
+    /// Gives each file a name in the stage. Returns those that it could find or make.
+    fn gather(
+        &self,
+        tree: &mut Tree,
+        stage: &Handle,
+        files: HashSet<ObjectId>,
+    ) -> Result<HashSet<ObjectId>, Error> {
+        let (mut staged, mut sought) = (HashSet::new(), HashMap::new());
+        for id in files {
+            let name = replay_name(id);
+            let inode = tree.catalog.get(id).and_then(|object| object.inode);
+            let left = stage.stat_child(&name).ok().map(|stat| stat.key);
+            if left.is_some() && left != inode.map(|inode| inode.key) {
+                let removed = stage.unlink(&name, Kind::File);
+                removed.with_path("stage", || tree.path(id))?;
+            }
+            if let Some((_, description)) = self.births.get(&id) {
+                let create = || {
+                    let node = NewNode::private(description);
+                    let handle = tree.room.wait_for(|| stage.create(&name, node))?;
+                    tree.room.wait_for(|| handle.conform(description))?;
+                    handle.stat()
+                };
+                let stat = create().with_path("create", || tree.path(id))?;
+                tree.catalog.set_inode(id, Some(Inode::from(&stat)));
+                staged.insert(id);
+            } else if let Some(inode) = inode {
+                sought.insert(inode.key, id);
+            }
+        }
+        if !sought.is_empty() {
+            walk(tree.handles.root(), (), |found| {
+                if let Some(id) = sought.remove(&found.stat.key) {
+                    let file = found.directory.child(found.name)?;
+                    match tree.room.wait_for(|| stage.link(&replay_name(id), &file)) {
+                        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                            return Err(error);
+                        }
+                        _ => drop(staged.insert(id)),
+                    }
+                }
+                Ok((!sought.is_empty()).then_some(()))
+            })?;
+        }
+        Ok(staged)
+    }
+
+    fn run(
+        &self,
+        tree: &Tree,
+        objects: &HashSet<ObjectId>,
+        mut open: impl FnMut(ObjectId) -> io::Result<Arc<Handle>>,
+    ) -> Result<(), Error> {
+        if objects.is_empty() {
+            return Ok(());
+        }
         // An inode has little room for these. Early ones and late ones might not fit together.
         for (id, name) in &self.xattrs {
-            if is_on_disk(*id) && !self.births.contains_key(id) {
-                let removed = tree.open(*id)?.ensure_no_xattr(name);
+            if objects.contains(id) && !self.births.contains_key(id) {
+                let removed = open(*id).and_then(|handle| handle.ensure_no_xattr(name));
                 removed.with_path("change", || tree.path(*id))?;
             }
         }
-        let reached = backlog.replay(self.after, |sequence, change| {
+        let reached = self.backlog.replay(self.after, |sequence, change| {
             let id = change.object;
             let born = self.births.get(&id).map_or(self.after, |birth| birth.0);
             match FileChange::of(change) {
                 Some(FileChange::Content(content))
-                    if born < sequence && sequence <= self.through && is_on_disk(id) =>
+                    if born < sequence && sequence <= self.through && objects.contains(&id) =>
                 {
-                    tree.change_content(id, &content)
+                    let handle = open(id).with_path("open", || tree.path(id))?;
+                    tree.change_content(id, handle, &content)
                 }
                 _ => Ok(()),
             }

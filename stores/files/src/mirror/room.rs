@@ -2,12 +2,13 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use twinlog_replicator::{Alarm, Halt};
 
 const RETRY: Duration = Duration::from_millis(250);
+const AMPLE_BYTES: u64 = 1 << 30;
 
 pub(super) struct Room {
     path: PathBuf,
@@ -16,7 +17,7 @@ pub(super) struct Room {
     waiting_threads: Mutex<usize>,
 }
 
-fn is_full<T>(outcome: &io::Result<T>) -> bool {
+pub(super) fn is_full<T>(outcome: &io::Result<T>) -> bool {
     use io::ErrorKind::{QuotaExceeded, StorageFull};
     matches!(outcome, Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded))
 }
@@ -32,19 +33,44 @@ impl Room {
         }
     }
 
+    pub(super) fn has_room(&self) -> bool {
+        rustix::fs::statvfs(&self.path).is_ok_and(|disk| {
+            let has_inodes = disk.f_files == 0 || disk.f_favail > 0;
+            has_inodes && disk.f_bavail.saturating_mul(disk.f_frsize) > AMPLE_BYTES
+        })
+    }
+
     /// Repeats `step` for as long as the disk is full, or until a pause or a stop.
-    pub(super) fn wait_for<T>(&self, mut step: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    pub(super) fn wait_for<T>(&self, step: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.wait_at_most(Duration::MAX, step)
+    }
+
+    pub(super) fn wait_at_most<T>(
+        &self,
+        patience: Duration,
+        mut step: impl FnMut() -> io::Result<T>,
+    ) -> io::Result<T> {
         let mut outcome = step();
         if !is_full(&outcome) {
             return outcome;
         }
+        if self.has_room() {
+            // As with an xattr that is too large for this file system. Waiting would not help.
+            outcome = step();
+            let is_quota =
+                matches!(&outcome, Err(error) if error.kind() == io::ErrorKind::QuotaExceeded);
+            if !is_full(&outcome) || (!is_quota && self.has_room()) {
+                return outcome;
+            }
+        }
+        let began = Instant::now();
         *self.waiting_threads.lock() += 1;
         self.full.raise(format!(
             "apply waits, because the disk of {} is full; free space or enlarge it. \
              Nothing is skipped",
             self.path.display()
         ));
-        while is_full(&outcome) && self.halt.check().is_ok() {
+        while is_full(&outcome) && self.halt.check().is_ok() && began.elapsed() < patience {
             std::thread::sleep(RETRY);
             outcome = step();
         }

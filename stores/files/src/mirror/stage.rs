@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::fs::RenameFlags;
 use twinlog_journal::{ObjectId, Sequence};
-use twinlog_replicator::{Error, Halt};
+use twinlog_replicator::Error;
 
 use super::room::Room;
 use super::tree::Tree;
@@ -34,6 +34,11 @@ pub(super) fn draft_name(id: ObjectId) -> Name {
 /// The name of a durable and exact copy, which a later attempt can use.
 pub(super) fn sealed_name(id: ObjectId, version: Sequence) -> Name {
     Name::own(&format!("{id}.{version}"))
+}
+
+/// The name through which a recovery writes a file, wherever else that is.
+pub(super) fn replay_name(id: ObjectId) -> Name {
+    Name::own(&format!("{id}.replay"))
 }
 
 impl Stage {
@@ -106,7 +111,7 @@ impl Stage {
     }
 
     /// Deletes it, and all that is left in it.
-    pub(super) fn remove(&mut self, halt: &Halt) -> Result<(), Error> {
+    pub(super) fn remove(&mut self) -> Result<(), Error> {
         if !self.exists() {
             return Ok(());
         }
@@ -117,7 +122,7 @@ impl Stage {
             .join(self.name.as_os_str());
         let stage = self.open().context("open", &path)?;
         // Directories come up to the top and are emptied there, so depth costs nothing.
-        walk(&stage, true, halt, |found| {
+        walk(&stage, true, |found| {
             match found.stat.kind {
                 Kind::Directory if found.within => {}
                 Kind::Directory => drop(self.take(found)?),

@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use twinlog_replicator::{Error, Halt};
+use twinlog_replicator::Error;
 
 use crate::change::{Kind, Name};
 use crate::disk::{Handle, Stat};
@@ -35,7 +35,6 @@ fn path_in(directory: &Handle, name: &Name) -> PathBuf {
 pub(super) fn walk<T: Copy>(
     top: &Arc<Handle>,
     within: T,
-    halt: &Halt,
     mut visit: impl FnMut(&Found<'_, T>) -> io::Result<Option<T>>,
 ) -> Result<(), Error> {
     let enter = |directory: Arc<Handle>, within| {
@@ -45,7 +44,6 @@ pub(super) fn walk<T: Copy>(
     };
     let mut levels = vec![enter(Arc::clone(top), within)?];
     while let Some((directory, within, names)) = levels.last_mut() {
-        halt.check()?;
         let Some(name) = &names.pop() else {
             levels.pop();
             continue;

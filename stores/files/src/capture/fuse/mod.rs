@@ -383,11 +383,7 @@ impl Filesystem for Passthrough {
             libc::SEEK_HOLE => SeekFrom::Hole(offset as u64),
             _ => return reply.error(Errno::EINVAL),
         };
-        match self
-            .0
-            .open(id(node))
-            .and_then(|handle| Ok(rustix::fs::seek(handle.reader()?, to)?))
-        {
+        match self.0.seek(id(node), to) {
             Ok(found) => reply.offset(found as i64),
             Err(error) => reply.error(errno(error)),
         }
@@ -399,10 +395,6 @@ impl Filesystem for Passthrough {
 
     fn fsyncdir(&self, _: &Request, node: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         send_empty(reply, self.0.sync(id(node), false));
-    }
-
-    fn syncfs(&self, _: &Request, _: INodeNo, reply: ReplyEmpty) {
-        send_empty(reply, self.0.handles.root().sync_file_system());
     }
 
     fn readdir(
