@@ -50,8 +50,9 @@ impl From<twinlog_replicator::Error> for Failure {
         use twinlog_replicator::Error::{Refused, Store};
         let exit = match &error {
             Refused(_) => Exit::Refused,
-            Store(store) => match store.downcast_ref() {
-                Some(twinlog_files::Error::Unsuitable(_)) => Exit::Usage,
+            Store(store) => match (store.downcast_ref(), store.downcast_ref()) {
+                (Some(twinlog_files::Error::Unsuitable(_)), _)
+                | (_, Some(twinlog_postgres::Error::Unsuitable(_))) => Exit::Usage,
                 _ => Exit::Failed,
             },
             _ => Exit::Failed,

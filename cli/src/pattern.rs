@@ -1,5 +1,6 @@
-//! `file:RELATIVE/PATH`, with globs. A directory stands for its subtree.
+//! Objects as users write them: `file:RELATIVE/PATH` and `table:SCHEMA.NAME`, with globs.
 
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
@@ -7,48 +8,75 @@ use std::str::FromStr;
 use globset::{GlobBuilder, GlobMatcher};
 use twinlog_files::printable;
 
+pub(crate) enum Object {
+    /// From the top of the group's directory, which is `file:.`.
+    File(PathBuf),
+    Table(String),
+}
+
+impl fmt::Display for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) if path.as_os_str().is_empty() => f.write_str("file:."),
+            Self::File(path) => write!(f, "file:{}", printable(path.as_os_str().as_bytes())),
+            Self::Table(name) => write!(f, "table:{}", printable(name.as_bytes())),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Pattern {
+    is_file: bool,
     /// So that any name which twinlog has shown can be given back to it.
     literal: String,
     glob: Option<GlobMatcher>,
 }
 
-/// How an object is written in all output. The tree's top directory is `file:.`.
-pub(crate) fn object_name(path: &Path) -> String {
-    match path.as_os_str().as_bytes() {
-        b"" => "file:.".to_owned(),
-        bytes => format!("file:{}", printable(bytes)),
-    }
-}
-
 impl FromStr for Pattern {
-    type Err = String;
+    type Err = &'static str;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let form = "write file:PATH, with a path from the top of the group's directory";
-        let parts = Path::new(text.strip_prefix("file:").ok_or(form)?).components();
-        let parts = Vec::from_iter(parts.filter(|part| *part != Component::CurDir));
-        if !parts
-            .iter()
-            .all(|part| matches!(part, Component::Normal(_)))
-        {
-            return Err(form.into());
-        }
-        let literal = PathBuf::from_iter(parts).display().to_string();
-        let glob = GlobBuilder::new(&literal).literal_separator(true).build();
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let form = "write file:PATH, with a path from the top of the group's directory, or table:SCHEMA.NAME";
+        let (is_file, literal) = match text.split_once(':') {
+            Some(("table", name)) if name.contains(['.', '*']) => (false, name.to_owned()),
+            Some(("file", path)) => {
+                let parts = Path::new(path)
+                    .components()
+                    .filter(|part| *part != Component::CurDir);
+                if !parts
+                    .clone()
+                    .all(|part| matches!(part, Component::Normal(_)))
+                {
+                    return Err(form);
+                }
+                (true, PathBuf::from_iter(parts).display().to_string())
+            }
+            _ => return Err(form),
+        };
+        let glob = GlobBuilder::new(&literal)
+            .literal_separator(is_file)
+            .build();
         let glob = glob.ok().map(|glob| glob.compile_matcher());
-        Ok(Self { literal, glob })
+        Ok(Self {
+            is_file,
+            literal,
+            glob,
+        })
     }
 }
 
 impl Pattern {
-    pub(crate) fn matches(&self, path: &Path) -> bool {
-        path.ancestors().any(|path| {
-            let bytes = path.as_os_str().as_bytes();
-            let globbed = |glob: &GlobMatcher| !bytes.is_empty() && glob.is_match(path);
+    /// A directory stands for its subtree.
+    pub(crate) fn matches(&self, object: &Object) -> bool {
+        let fits = |name: &Path| {
+            let bytes = name.as_os_str().as_bytes();
+            let globbed = |glob: &GlobMatcher| !bytes.is_empty() && glob.is_match(name);
             printable(bytes) == self.literal || self.glob.as_ref().is_some_and(globbed)
-        })
+        };
+        match object {
+            Object::File(path) => self.is_file && path.ancestors().any(fits),
+            Object::Table(name) => !self.is_file && fits(Path::new(name)),
+        }
     }
 }
 
@@ -60,7 +88,7 @@ mod tests {
 
     fn matches(pattern: &str, path: &[u8]) -> bool {
         let pattern: Pattern = pattern.parse().unwrap();
-        pattern.matches(Path::new(OsStr::from_bytes(path)))
+        pattern.matches(&Object::File(OsStr::from_bytes(path).into()))
     }
 
     #[test]
@@ -68,10 +96,10 @@ mod tests {
         for pattern in ["file:a", "file:./a/", "file:.", "file:*/b", "file:**/*.png"] {
             assert!(matches(pattern, b"a/b/c.png"), "{pattern}");
         }
-        for pattern in ["file:b", "file:a/b/c", "file:*.png"] {
+        for pattern in ["file:b", "file:a/b/c", "file:*.png", "table:*"] {
             assert!(!matches(pattern, b"a/b/c.png"), "{pattern}");
         }
-        for bad in ["a/b", "table:public.a", "file:/a", "file:../a"] {
+        for bad in ["a/b", "table:orders", "file:/a", "file:../a"] {
             assert!(bad.parse::<Pattern>().is_err(), "{bad}");
         }
     }
@@ -79,7 +107,7 @@ mod tests {
     #[test]
     fn every_name_that_is_shown_matches_itself() {
         for name in [&b"a[1"[..], b"a[1]", b"b\nc", b"\xff\xfe", b"c\\d", b""] {
-            let shown = object_name(Path::new(OsStr::from_bytes(name)));
+            let shown = Object::File(OsStr::from_bytes(name).into()).to_string();
             assert!(matches(&shown, name), "{shown}");
         }
     }

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 use serde::{Deserialize, Serialize};
-use twinlog_replicator::{BackupStatus, Code, GroupStatus, Node, Severity};
+use twinlog_replicator::{BackupStatus, Code, CycleState, GroupStatus, Node, OpenCycle, Severity};
 
 use crate::failure::Exit;
 
@@ -52,8 +52,7 @@ struct Group {
     reader: String,
     journal_bytes: u64,
     backups: Vec<BackupStatus>,
-    /// A change to a file belongs to no cycle.
-    open_cycles: [(); 0],
+    open_cycles: Vec<OpenCycle>,
 }
 
 impl Status {
@@ -118,6 +117,8 @@ impl Status {
         };
         let verdict = format!("{health}: {} {role}, epoch {}", self.node, self.epoch);
         let mut parts = vec![verdict, self.table()];
+        let cycles = String::from_iter(self.groups.iter().flat_map(Group::cycle_lines));
+        parts.extend((!cycles.is_empty()).then(|| format!("Open transactions:{cycles}")));
         for (heading, list) in [("Problems", &self.problems), ("Notices", &self.notices)] {
             if !list.is_empty() {
                 parts.push(format!("{heading}:{}", lines(list)));
@@ -164,6 +165,25 @@ impl Status {
     }
 }
 
+impl Group {
+    fn cycle_lines(&self) -> impl Iterator<Item = String> {
+        self.open_cycles.iter().map(|open| {
+            let state = match open.state {
+                CycleState::Open => "open",
+                CycleState::Deadlocked => "deadlocked",
+            };
+            let holder = open.holder.as_ref().map(|holder| format!("; {holder}"));
+            let (applied, all) = (open.applied_entries, open.entries);
+            format!(
+                "\n  {} ({}): {state}, {applied} of {all} entries applied{}",
+                open.id,
+                self.name,
+                holder.unwrap_or_default()
+            )
+        })
+    }
+}
+
 fn backup_cells(backup: &BackupStatus) -> [String; 5] {
     let known = |figure: Option<String>| figure.unwrap_or_else(|| "?".into());
     [
@@ -198,7 +218,7 @@ impl From<GroupStatus> for Group {
             reader: group.reader.name().to_owned(),
             journal_bytes: group.journal_bytes,
             backups: group.backups,
-            open_cycles: [],
+            open_cycles: group.open_cycles,
         }
     }
 }

@@ -114,6 +114,7 @@ impl Appender {
         let (epoch, sequence, time) = (self.epoch, queue.written, Timestamp::now());
         let bytes = match body {
             Body::Change(change) => ENVELOPE_BYTES + change.payload.len(),
+            Body::Holder { holder, .. } => ENVELOPE_BYTES + holder.len(),
             _ => ENVELOPE_BYTES,
         };
         self.work.notify_one();

@@ -24,8 +24,12 @@ pub enum StoreKind {
 }
 
 /// A transaction, or a savepoint within one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CycleId(pub u64);
+
+/// A commit's place in its store's own order. It tells one that was journaled twice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Stamp(pub u64);
 
 /// The transaction that a change belongs to, and the innermost savepoint that can undo it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +45,8 @@ pub enum Scope {
     Content,
     /// Which objects exist, or what they are called. It keeps its place in the order.
     Names,
+    /// The payload is too large for one entry, and goes on in its cycle's next change.
+    Part,
 }
 
 /// One change to one object.
@@ -59,11 +65,13 @@ pub struct Change<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mark {
     /// The store may have changed in ways that the journal lacks. A backup must resync.
-    Gap,
+    Gap(StoreKind),
     /// Someone waits for a backup to apply the journal up to here.
     Barrier,
     /// The journal is being written again after entries were lost. It makes the hole visible.
     Resumed,
+    /// Every open cycle is void. Those that are still going are journaled again from their start.
+    Abandon,
 }
 
 /// What an entry says.
@@ -81,9 +89,35 @@ pub enum Body<'a> {
         store: StoreKind,
         object: ObjectId,
     },
-    Commit(CycleId),
+    Commit {
+        cycle: CycleId,
+        stamp: Stamp,
+    },
     /// Undoes a whole cycle, or just one of its savepoints.
     Rollback(Cycle),
+    /// Who has a cycle open.
+    Holder {
+        cycle: CycleId,
+        #[serde(with = "serde_bytes")]
+        holder: &'a [u8],
+    },
+}
+
+impl Body<'_> {
+    /// `None` for a mark that is about the journal as a whole.
+    pub fn store(&self) -> Option<StoreKind> {
+        match *self {
+            Self::Change(Change { store, .. })
+            | Self::Mark(Mark::Gap(store))
+            | Self::Start { store, .. }
+            | Self::End { store, .. } => Some(store),
+            Self::Commit { .. }
+            | Self::Rollback(_)
+            | Self::Holder { .. }
+            | Self::Mark(Mark::Abandon) => Some(StoreKind::Tables),
+            Self::Mark(Mark::Barrier | Mark::Resumed) => None,
+        }
+    }
 }
 
 /// One journal record. Its position follows from its place in its frame.

@@ -22,7 +22,7 @@ mod retention;
 mod segment;
 
 pub use appender::Appender;
-pub use entry::{Body, Change, Cycle, CycleId, Entry, Mark, ObjectId, Scope, StoreKind};
+pub use entry::{Body, Change, Cycle, CycleId, Entry, Mark, ObjectId, Scope, Stamp, StoreKind};
 pub use error::{Damage, Error, Fault};
 pub use frame::{Entries, Frame, MAX_FRAME_BYTES};
 pub use inspect::{Inspector, Summary};

@@ -13,6 +13,15 @@ pub enum Error {
     /// A store's own error.
     #[error(transparent)]
     Store(Box<dyn std::error::Error + Send + Sync>),
+    /// The whole store is down or out of room. It is tried again.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The backup's copy does not fit a change. A new copy mends that.
+    #[error("{0}")]
+    Mismatch(String),
+    /// Nothing is wrong, but only a new copy can go on from here.
+    #[error("{0}")]
+    Outdated(String),
     /// Going on could destroy data. The message says why, and what to do.
     #[error("{0}")]
     Refused(String),

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use twinlog_journal::Epoch;
 
@@ -26,6 +27,8 @@ pub struct GroupSettings {
     pub backups: Vec<String>,
     pub journal_limit_bytes: u64,
     pub copy_bytes_per_second: Option<u64>,
+    /// Absent, a backup applies continuously.
+    pub apply_every: Option<Duration>,
 }
 
 /// Where the journal lies in a group's directory.

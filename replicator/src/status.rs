@@ -1,5 +1,8 @@
 //! How far each backup has got. A figure that this node cannot know is `None`.
 
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
 use twinlog_journal::{Journal, ReadMethod, Sequence, Timestamp};
 
 use crate::Problem;
@@ -9,11 +12,13 @@ pub struct GroupStatus {
     pub reader: ReadMethod,
     pub journal_bytes: u64,
     pub backups: Vec<BackupStatus>,
+    /// As this backup has read them, or on the primary as the connected backups have.
+    pub open_cycles: Vec<OpenCycle>,
     /// This node's, and those that its connected peers report.
     pub problems: Vec<Problem>,
 }
 
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BackupStatus {
     pub node: String,
     pub connected: bool,
@@ -25,11 +30,58 @@ pub struct BackupStatus {
     pub lag_seconds: Option<f64>,
 }
 
-/// A backup's two watermarks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenCycle {
+    pub id: u64,
+    pub state: CycleState,
+    pub entries: u64,
+    pub applied_entries: u64,
+    pub holder: Option<Holder>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CycleState {
+    Open,
+    Deadlocked,
+}
+
+/// Who has a cycle open on the primary. It is stored in the journal: add no fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub pid: u32,
+    pub user: String,
+    pub application: String,
+    pub client: String,
+    /// When the transaction began, in RFC 3339.
+    pub since: String,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            pid,
+            user,
+            application,
+            client,
+            since,
+        } = self;
+        write!(
+            f,
+            "pid {pid}, user {user:?}, application {application:?}, client {client}, since {since}"
+        )
+    }
+}
+
+/// How far a backup has got, by the slowest of its stores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Watermarks {
     pub(crate) received: Sequence,
     pub(crate) applied: Sequence,
+    /// It has no more use for the entries up to here.
+    pub(crate) needed_after: Sequence,
+    /// False while it knows that it needs a copy, or has not yet looked.
+    pub(crate) is_whole: bool,
 }
 
 impl BackupStatus {

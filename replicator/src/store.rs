@@ -2,10 +2,12 @@
 //!
 //! All of these calls block.
 
-use serde::{Deserialize, Serialize};
-use twinlog_journal::{Change, Sequence};
+use std::time::Duration;
 
-use crate::{Alarm, Backlog, Channel, Error};
+use serde::{Deserialize, Serialize};
+use twinlog_journal::{Body, Sequence, StoreKind};
+
+use crate::{Alarm, Backlog, Channel, Error, OpenCycle};
 
 /// The stretch of the journal during which a copy was read.
 ///
@@ -21,6 +23,8 @@ pub struct CopySpan {
 ///
 /// Whenever it may have missed a change, it appends a gap mark.
 pub trait Source: Send + Sync {
+    fn kind(&self) -> StoreKind;
+
     /// Gets every change made so far into the journal, or behind a gap mark. False if it cannot yet.
     fn settle(&self) -> bool;
 
@@ -41,10 +45,21 @@ pub enum AfterCheckpoint {
 
 /// Applies a store's changes on a backup.
 ///
-/// After any error, [`Replica::recover`] is the next call.
+/// After any error, the next call is [`Replica::recover`] or [`Replica::fetch`].
 pub trait Replica: Send {
+    fn kind(&self) -> StoreKind;
+
     /// The last entry that is recorded as applied.
     fn applied(&self) -> Sequence;
+
+    /// Reading resumes after this entry. An open cycle holds it back.
+    fn needed_after(&self) -> Sequence {
+        self.applied()
+    }
+
+    fn open_cycles(&self) -> Vec<OpenCycle> {
+        Vec::new()
+    }
 
     /// Brings the store to a known state, whatever a crash left of the entries in `backlog`.
     /// It may move the position to the backlog's end.
@@ -53,11 +68,12 @@ pub trait Replica: Send {
     /// False before the first copy, or if recovery found objects that only a resync can mend.
     fn is_whole(&self) -> bool;
 
-    /// Applies a change, or hands it to a worker.
-    fn apply(&mut self, sequence: Sequence, change: &Change<'_>) -> Result<(), Error>;
+    /// Applies one of this store's entries, or hands it to a worker.
+    fn apply(&mut self, sequence: Sequence, body: &Body<'_>) -> Result<(), Error>;
 
     /// Called when there is nothing more to apply, and every few seconds while that lasts.
-    fn idle(&mut self) -> Result<(), Error>;
+    /// It may ask to be called again sooner.
+    fn idle(&mut self) -> Result<Option<Duration>, Error>;
 
     /// Makes all changes so far durable, and records `through` as the position.
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error>;

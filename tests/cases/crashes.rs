@@ -14,12 +14,12 @@ use crate::rig::process::{Outcome, Running, command, sh, shell};
 use crate::rig::{seeded, until_true};
 
 /// Not a wait for anything: it picks the moment.
-fn let_run(rng: &mut Rng, most_millis: u64) {
+pub(super) fn let_run(rng: &mut Rng, most_millis: u64) {
     std::thread::sleep(Duration::from_micros(rng.u64(..most_millis * 1000)));
 }
 
 /// Sometimes it kills the next daemon too, in the middle of its recovery.
-fn crash_and_restart(node: &mut Node, rng: &mut Rng) {
+pub(super) fn crash_and_restart(node: &mut Node, rng: &mut Rng) {
     node.kill();
     while rng.u8(..3) == 0 {
         node.launch("run");

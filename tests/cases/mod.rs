@@ -10,4 +10,5 @@ mod judge;
 mod link;
 mod posix;
 mod resync;
+mod tables;
 mod workloads;

@@ -4,6 +4,7 @@ pub(crate) mod disk;
 pub(crate) mod mapping;
 pub(crate) mod mix;
 pub(crate) mod pair;
+pub(crate) mod postgres;
 pub(crate) mod process;
 pub(crate) mod sandbox;
 pub(crate) mod tree;
@@ -11,7 +12,7 @@ pub(crate) mod tree;
 use std::time::{Duration, Instant};
 
 /// Far beyond what any step needs, so that only a hang reaches it.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 #[track_caller]
 pub(crate) fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {

@@ -88,7 +88,10 @@ impl Pair {
     pub(crate) fn assert_equal_by_journal(&self) -> Tree {
         let tree = self.assert_equal();
         let log = self.b.log();
-        assert_eq!(log.matches("syncing: beta is copying").count(), 1);
+        assert_eq!(
+            log.matches("syncing: beta needs a copy of files").count(),
+            1
+        );
         assert!(!log.contains("apply-failed") && !log.contains("backup-changed"));
         tree
     }
@@ -170,6 +173,18 @@ impl Node {
 
     pub(crate) fn daemon(&mut self) -> &mut Running {
         self.daemon.as_mut().unwrap()
+    }
+
+    /// The most memory that the daemon has held.
+    pub(crate) fn peak_bytes(&mut self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.daemon().0.id())).unwrap();
+        let (_, rest) = status.split_once("VmHWM:").unwrap();
+        rest.split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+            << 10
     }
 
     #[track_caller]

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::until;
 
-fn from_runner(variable: &str) -> PathBuf {
+pub(super) fn from_runner(variable: &str) -> PathBuf {
     let path = std::env::var_os(variable);
     path.unwrap_or_else(|| panic!("{variable} is not set; run the tests with tests/run"))
         .into()

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::args::Global;
-use crate::daemon;
+use crate::daemon::{self, Accepted};
 use crate::failure::{Exit, Failure};
 
 #[derive(clap::Args)]
@@ -11,11 +11,18 @@ pub(crate) struct Args {
     /// Start a primary whose directory was emptied or replaced. The backups are made to match it
     #[arg(long)]
     accept_directory: bool,
+    /// Start a primary whose database was made anew or restored. The backups are made to match it
+    #[arg(long)]
+    accept_database: bool,
 }
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
-    daemon::run(&local, args.accept_directory).await?;
+    let accepted = Accepted {
+        directory: args.accept_directory,
+        database: args.accept_database,
+    };
+    daemon::run(&local, accepted).await?;
     let result = json!({ "node": local.name, "stopped": true });
     // The terminal may be long gone, and the stop was clean all the same.
     let _ = global

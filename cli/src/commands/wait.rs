@@ -6,6 +6,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::args::Global;
+use crate::config::parse_duration;
 use crate::control::Client;
 use crate::failure::{Exit, Failure};
 
@@ -15,23 +16,11 @@ const EXPLANATION: Duration = Duration::from_millis(500);
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Give up after this long, such as 90s or 10m, and exit with 3
-    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
     timeout: Duration,
     /// Wait for this group only
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
-}
-
-/// A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = text
-        .parse()
-        .ok()
-        .and_then(|s| Duration::try_from_secs_f64(s).ok());
-    // `M` is months to the parser, and nobody waits for months.
-    let spelt = || humantime::parse_duration(&text.to_lowercase()).ok();
-    let form = "write a duration such as 90s, 10m or 1h 30m";
-    seconds.or_else(spelt).ok_or_else(|| form.into())
 }
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {

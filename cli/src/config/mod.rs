@@ -1,14 +1,18 @@
 //! The configuration file: one for all nodes, checked whole before anything is started.
 
 mod document;
+mod group;
 mod read;
 mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
-pub(crate) use self::values::{check_address, check_name};
+use twinlog_postgres::{Procedures, Target};
+
+pub(crate) use self::values::{check_address, check_name, parse_duration};
 use crate::failure::Failure;
 
 pub(crate) struct Config {
@@ -30,7 +34,12 @@ pub(crate) struct NodeConfig {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct GroupConfig {
-    pub(crate) path: PathBuf,
+    pub(crate) path: Option<PathBuf>,
+    pub(crate) postgres: Option<Target>,
+    pub(crate) procedures: BTreeMap<String, Procedures>,
+    pub(crate) delayed: bool,
+    pub(crate) batch_size: usize,
+    pub(crate) apply_every: Option<Duration>,
     /// Absent, it follows the number of cores.
     pub(crate) workers: Option<usize>,
     pub(crate) work_log_bytes: u64,

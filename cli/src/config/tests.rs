@@ -24,7 +24,12 @@ fn values_can_differ_by_node_and_relative_paths_start_at_the_file() {
     let config = parse(&text).unwrap();
     assert_eq!(config.key_file, Path::new("/etc/pair/twinlog.key"));
     let expected = |path: &str, journal_limit_bytes| GroupConfig {
-        path: path.into(),
+        path: Some(path.into()),
+        postgres: None,
+        procedures: BTreeMap::new(),
+        delayed: false,
+        batch_size: group::BATCH_SIZE,
+        apply_every: None,
         workers: None,
         work_log_bytes: 64 << 20,
         journal_limit_bytes,
@@ -60,6 +65,33 @@ fn nodes_agree_whatever_the_spelling_and_disagree_on_any_other_value() {
 fn a_mistake_is_refused_with_its_place_and_its_fix() {
     let changed = |old, new| PAIR.replace(old, new);
     let mistakes = [
+        (
+            with("postgres = 'shop'"),
+            "8, column 12",
+            "not a connection string",
+        ),
+        (with("apply_every = 'often'"), "8, column 15", "such as 90s"),
+        (with("batch_size = 0"), "8, column 14", "from 1 to"),
+        (
+            with("procedures.'a.b' = { insert = 'f' }"),
+            "8, column 1",
+            "needs `postgres`",
+        ),
+        (
+            with("postgres = 'dbname=a'\nprocedures.'a.b' = { insrt = 'f' }"),
+            "9, column 22",
+            "`insert`?",
+        ),
+        (
+            with("postgres = 'dbname=a'\nprocedures.b = { insert = 'f' }"),
+            "9, column 12",
+            "SCHEMA.NAME",
+        ),
+        (
+            with("postgres = 'dbname=a'\n[groups.b]\npostgres = 'dbname=a'"),
+            "10, column 12",
+            "group shop",
+        ),
         (
             with("jornal_limit = 1"),
             "8, column 1",

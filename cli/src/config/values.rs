@@ -3,12 +3,14 @@
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::document::{Fault, Value};
 use super::listed;
 
+const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 const LONGEST_NAME: usize = 64;
 /// Beyond any disk, and small enough that sums of sizes cannot overflow.
 const LARGEST_BYTES: u64 = 1 << 60;
@@ -47,6 +49,22 @@ pub(crate) fn check_address(address: &str) -> Result<(), String> {
             "{address:?} is not a host and a port; write it like \"{example}\""
         )),
     }
+}
+
+/// A bare number is seconds.
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let seconds = text
+        .trim()
+        .parse()
+        .ok()
+        .and_then(|s| Duration::try_from_secs_f64(s).ok());
+    // `M` is months to the parser, and nobody means those.
+    let spelt = || humantime::parse_duration(&text.trim().to_lowercase()).ok();
+    let form = "write a duration such as 90s, 10m or 1h 30m";
+    seconds
+        .or_else(spelt)
+        .filter(|time| *time <= LONGEST_DURATION)
+        .ok_or_else(|| form.into())
 }
 
 /// `did you mean …?`, or else the list of all choices.
@@ -98,6 +116,15 @@ impl Value<'_> {
             let (least, most) = range.into_inner();
             self.fault(format!("must be a whole number from {least} to {most}"))
         })
+    }
+
+    pub(super) fn interval(&self) -> Result<Duration, Fault> {
+        let text = self.as_integer().map(|seconds| seconds.to_string());
+        let parsed = parse_duration(text.as_deref().map_or_else(|| self.text(), Ok)?);
+        match parsed.map_err(|form| self.fault(format!("is wrong; {form}")))? {
+            Duration::ZERO => Err(self.fault("is zero; give a longer time, or remove it")),
+            time => Ok(time),
+        }
     }
 
     pub(super) fn size(&self, least_bytes: u64) -> Result<u64, Fault> {

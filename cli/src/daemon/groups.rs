@@ -1,11 +1,15 @@
-//! Joins each group's journal to its store.
+//! Joins each group's journal to its stores.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use twinlog_files::{Capture, CaptureSettings, Mirror, MirrorSettings};
-use twinlog_replicator::{Backup, Group, GroupSettings, Node, Primary};
+use twinlog_journal::Appender;
+use twinlog_replicator::{
+    Backup, CycleReplica, CycleSettings, Error, Group, GroupSettings, Halt, Node, Primary,
+    Problems, Replica, Source,
+};
 
+use super::Accepted;
 use super::state_dir::create_private;
 use crate::config::{GroupConfig, LocalNode};
 use crate::failure::Failure;
@@ -17,7 +21,7 @@ const MOST_DEFAULT_WORKERS: usize = 8;
 pub(super) fn start(
     local: &LocalNode,
     node: &Arc<Node>,
-    accept_directory: bool,
+    accepted: Accepted,
     started: &mut Vec<Group>,
 ) -> Result<(), Failure> {
     if local.groups().next().is_none() {
@@ -36,7 +40,7 @@ pub(super) fn start(
         return Err(Failure::usage(message).in_group(name));
     }
     for (name, config) in local.groups() {
-        let group = start_one(local, node, name, config, accept_directory);
+        let group = start_one(local, node, name, config, accepted);
         started.push(group.map_err(|failure| failure.in_group(name))?);
     }
     Ok(())
@@ -47,41 +51,128 @@ fn start_one(
     node: &Arc<Node>,
     name: &str,
     config: &GroupConfig,
-    accept_directory: bool,
+    accepted: Accepted,
 ) -> Result<Group, Failure> {
-    let (path, state_directory) = (config.path.clone(), local.group_directory(name));
-    require_outside(local, &path)?;
-    create_private(&state_directory)?;
+    config
+        .path
+        .iter()
+        .try_for_each(|path| require_outside(local, path))?;
+    let stores = Stores {
+        name,
+        config,
+        directory: local.group_directory(name),
+    };
+    create_private(&stores.directory)?;
     let carriers = local.config.groups[name].keys().cloned();
     let settings = GroupSettings {
         name: name.to_owned(),
-        directory: state_directory.clone(),
+        directory: stores.directory.clone(),
         backups: carriers.filter(|other| *other != node.primary).collect(),
         journal_limit_bytes: config.journal_limit_bytes,
         copy_bytes_per_second: config.copy_bytes_per_second,
+        apply_every: config.apply_every,
     };
-    if node.name == node.primary {
-        let capture = CaptureSettings {
-            path,
-            state_directory,
-            accept_directory,
-        };
-        let primary = Primary::start(Arc::clone(node), settings, |appender, problems| {
-            Ok(Box::new(Capture::start(&capture, appender, problems)?))
-        });
-        return Ok(Group::Primary(primary?));
+    let node = Arc::clone(node);
+    Ok(match node.name == node.primary {
+        true => Group::Primary(Primary::start(node, settings, |appender, problems| {
+            stores.sources(appender, problems, accepted)
+        })?),
+        false => Group::Backup(Backup::start(node, settings, |halt, problems| {
+            stores.replicas(halt, problems)
+        })?),
+    })
+}
+
+/// The database is opened first in both roles, so that a refusal leaves no mount behind.
+struct Stores<'a> {
+    name: &'a str,
+    config: &'a GroupConfig,
+    directory: PathBuf,
+}
+
+impl Stores<'_> {
+    fn sources(
+        &self,
+        appender: &Arc<Appender>,
+        problems: &Problems,
+        accepted: Accepted,
+    ) -> Result<Vec<Box<dyn Source>>, Error> {
+        let mut sources: Vec<Box<dyn Source>> = Vec::new();
+        if let Some(target) = self.config.postgres.clone() {
+            let settings = twinlog_postgres::CaptureSettings {
+                target,
+                group: self.name.to_owned(),
+                state_directory: self.directory.clone(),
+                accept_database: accepted.database,
+            };
+            sources.push(Box::new(twinlog_postgres::Capture::start(
+                settings,
+                Arc::clone(appender),
+                problems,
+            )?));
+        }
+        if let Some(path) = self.config.path.clone() {
+            let settings = twinlog_files::CaptureSettings {
+                path,
+                state_directory: self.directory.clone(),
+                accept_directory: accepted.directory,
+            };
+            // It is asked first whether it has settled, which costs the least.
+            sources.insert(
+                0,
+                Box::new(twinlog_files::Capture::start(
+                    &settings,
+                    Arc::clone(appender),
+                    problems,
+                )?),
+            );
+        }
+        Ok(sources)
     }
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let mirror = MirrorSettings {
-        path,
-        state_directory,
-        workers: config.workers.unwrap_or(cores.min(MOST_DEFAULT_WORKERS)),
-        work_log_bytes: usize::try_from(config.work_log_bytes).unwrap_or(usize::MAX),
-    };
-    let backup = Backup::start(Arc::clone(node), settings, |halt, problems| {
-        Ok(Box::new(Mirror::open(&mirror, halt, problems)?))
-    });
-    Ok(Group::Backup(backup?))
+
+    fn replicas(&self, halt: &Halt, problems: &Problems) -> Result<Vec<Box<dyn Replica>>, Error> {
+        let (config, mut replicas) = (self.config, Vec::<Box<dyn Replica>>::new());
+        let cores = std::thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(MOST_DEFAULT_WORKERS);
+        let workers = config.workers.unwrap_or(cores);
+        let work_log_bytes = usize::try_from(config.work_log_bytes).unwrap_or(usize::MAX);
+        if let Some(target) = config.postgres.clone() {
+            let settings = twinlog_postgres::MirrorSettings {
+                target,
+                group: self.name.to_owned(),
+                state_directory: self.directory.clone(),
+                copy_streams: cores.max(2),
+                procedures: config.procedures.clone(),
+            };
+            let (mirror, records) = twinlog_postgres::Mirror::open(settings, halt)?;
+            let settings = CycleSettings {
+                delayed: config.delayed,
+                batch_size: config.batch_size,
+                workers,
+                work_log_bytes,
+            };
+            replicas.push(Box::new(CycleReplica::new(
+                Box::new(mirror),
+                records,
+                &settings,
+                problems,
+            )));
+        }
+        if let Some(path) = config.path.clone() {
+            let state_directory = self.directory.clone();
+            let settings = twinlog_files::MirrorSettings {
+                path,
+                state_directory,
+                workers,
+                work_log_bytes,
+            };
+            replicas.push(Box::new(twinlog_files::Mirror::open(
+                &settings, halt, problems,
+            )?));
+        }
+        Ok(replicas)
+    }
 }
 
 /// The daemon needs these while its mount is dead, or writes them beneath it.

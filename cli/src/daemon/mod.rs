@@ -16,8 +16,15 @@ use crate::control::Server;
 use crate::failure::Failure;
 use crate::key_file;
 
+/// What the operator has said may have been replaced on a primary.
+#[derive(Clone, Copy)]
+pub(crate) struct Accepted {
+    pub(crate) directory: bool,
+    pub(crate) database: bool,
+}
+
 /// Returns after SIGTERM or SIGINT, when the node's mounts are gone.
-pub(crate) async fn run(local: &LocalNode, accept_directory: bool) -> Result<(), Failure> {
+pub(crate) async fn run(local: &LocalNode, accepted: Accepted) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
     let key = key_file::load(&local.config.key_file)?;
     process::prepare()?;
@@ -41,7 +48,7 @@ pub(crate) async fn run(local: &LocalNode, accept_directory: bool) -> Result<(),
     let control = Server::bind(&local.state_dir)?;
 
     let mut groups = Vec::new();
-    let started = groups::start(local, &node, accept_directory, &mut groups);
+    let started = groups::start(local, &node, accepted, &mut groups);
     // A start that was refused settles no role, so that first_primary can still be corrected.
     let started = started.and_then(|()| state_dir.settle_role());
     if started.is_ok() {

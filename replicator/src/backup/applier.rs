@@ -1,4 +1,4 @@
-//! The thread that drives a replica.
+//! The thread that drives one replica. Each store of a group has its own, on the same journal.
 //!
 //! ```text
 //! start, or any error ─► Recover ─ whole ─► Follow
@@ -6,16 +6,17 @@
 //!              copy adopted   └ not whole ─► Resync
 //! ```
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
-use tokio::time::timeout_at;
-use twinlog_journal::Error as JournalError;
+use tokio::time::{sleep, sleep_until, timeout_at};
+use twinlog_journal::{Body, Error as JournalError, StoreKind};
 
 use super::cursor::{Cursor, Step};
-use super::schedule::Schedule;
-use super::{Backlog, Backup};
+use super::schedule::{Rounds, Schedule};
+use super::{Backlog, Backup, Lane};
 use crate::halt::Wish;
 use crate::wire::{Channel, LinkError, Message, Purpose};
 use crate::{AfterCheckpoint, Alarm, Code, CopySpan, Error, Replica};
@@ -32,46 +33,64 @@ enum Phase {
 
 struct Applier {
     backup: Arc<Backup>,
+    lane: usize,
     replica: Box<dyn Replica>,
     runtime: Handle,
     schedule: Schedule,
+    rounds: Rounds,
     retry: Duration,
     syncing: Alarm,
     failed: Alarm,
+    mismatched: Alarm,
+    down: Alarm,
 }
 
-pub(super) fn spawn(backup: Arc<Backup>, replica: Box<dyn Replica>) {
+pub(super) fn spawn(backup: Arc<Backup>, lane: usize, replica: Box<dyn Replica>) {
     let applier = Applier {
         syncing: backup.problems.alarm(Code::Syncing),
         failed: backup.problems.alarm(Code::ApplyFailed),
+        mismatched: backup.problems.alarm(Code::BackupChanged),
+        down: backup.problems.alarm(Code::StoreDown),
         runtime: Handle::current(),
         schedule: Schedule::default(),
+        rounds: Rounds::new(backup.settings.apply_every, Instant::now()),
         retry: FIRST_RETRY,
         backup,
+        lane,
         replica,
     };
-    applier
-        .syncing
-        .update("this backup has yet to check its copy; a pause puts that off");
+    let unchecked = format!("this backup has yet to check its {}", applier.objects());
+    applier.syncing.update(&unchecked);
     std::thread::spawn(move || {
         let backup = Arc::clone(&applier.backup);
         applier.run();
         // Only now, when the replica has been dropped and its mounts are gone.
-        backup.obeyed.send_replace(Wish::Stop);
+        backup.update_lane(lane, |lane| lane.obeyed = Wish::Stop);
     });
 }
 
 impl Applier {
+    fn objects(&self) -> &'static str {
+        match self.replica.kind() {
+            StoreKind::Files => "files",
+            StoreKind::Tables => "tables",
+        }
+    }
+
+    fn update_lane(&self, change: impl FnOnce(&mut Lane)) {
+        self.backup.update_lane(self.lane, change);
+    }
+
     fn run(mut self) {
         let mut phase = Phase::Recover;
         loop {
             match self.backup.halt.wish() {
                 Wish::Stop => return,
                 Wish::Pause => {
-                    self.backup.obeyed.send_replace(Wish::Pause);
+                    self.update_lane(|lane| lane.obeyed = Wish::Pause);
                     let resumed = self.backup.halt.until(|wish| wish != Wish::Pause);
                     self.runtime.block_on(resumed);
-                    self.backup.obeyed.send_replace(Wish::Run);
+                    self.update_lane(|lane| lane.obeyed = Wish::Run);
                     continue;
                 }
                 Wish::Run => {}
@@ -81,35 +100,47 @@ impl Applier {
                 Phase::Follow(cursor) => self.follow(cursor),
                 Phase::Resync => self.resync(),
             };
-            phase = next.unwrap_or_else(|error| {
-                self.handle(error);
-                Phase::Recover
-            });
+            phase = next.unwrap_or_else(|error| self.handle(error));
         }
     }
 
-    fn handle(&mut self, error: Error) {
-        let error = match error {
+    /// The one place that decides whether an error means a retry, a copy or an alarm.
+    fn handle(&mut self, error: Error) -> Phase {
+        match error {
             // A pause or a stop may be its cause. If not, it comes again.
-            _ if self.backup.halt.check().is_err() => return,
-            Error::Halted => return,
+            _ if self.backup.halt.check().is_err() => return Phase::Recover,
+            Error::Halted => return Phase::Recover,
             Error::Journal(JournalError::Damaged(damage)) => {
                 self.backup.report_damage(&damage);
-                match self.backup.journal.cut_at(&damage) {
-                    Ok(()) => return,
-                    Err(error) => error.into(),
-                }
+                return match self.backup.journal.cut_at(&damage) {
+                    Ok(()) => Phase::Recover,
+                    Err(error) => self.handle(error.into()),
+                };
             }
-            other => other,
-        };
-        self.failed.raise(format!(
-            "apply has stopped: {error}. No entry is skipped, and it goes on once that is mended"
-        ));
+            Error::Outdated(reason) => {
+                tracing::info!("group {}: {reason}", self.backup.settings.name);
+                return Phase::Resync;
+            }
+            Error::Mismatch(reason) => {
+                let objects = self.objects();
+                self.mismatched.raise(format!("{reason}; the {objects} are copied from the primary again"));
+                self.back_off();
+                return Phase::Resync;
+            }
+            Error::Unavailable(reason) => {
+                self.down.raise(format!("apply waits: {reason}. Nothing is skipped"));
+                self.retry = self.retry.min(LONGEST_RETRY / 10);
+            }
+            error => self.failed.raise(format!(
+                "apply has stopped: {error}. No entry is skipped, and it goes on once that is mended"
+            )),
+        }
         self.back_off();
+        Phase::Recover
     }
 
     fn back_off(&mut self) {
-        let _halted = self.wait_for(async { tokio::time::sleep(self.retry).await });
+        let _halted = self.wait_for(async { sleep(self.retry).await });
         self.retry = LONGEST_RETRY.min(self.retry * 2);
     }
 
@@ -118,17 +149,23 @@ impl Applier {
         self.runtime.block_on(guarded)
     }
 
+    fn backlog(&self) -> Backlog {
+        Backlog::new(&self.backup.journal, self.replica.kind())
+    }
+
     fn recover(&mut self) -> Result<Phase, Error> {
-        let backlog = Backlog::new(&self.backup.journal);
+        let backlog = self.backlog();
         self.replica.recover(&backlog)?;
         self.schedule = Schedule::default();
         if !self.replica.is_whole() {
+            self.down.clear();
+            self.publish()?;
             self.back_off();
             return Ok(Phase::Resync);
         }
         self.syncing.clear();
         self.publish()?;
-        let cursor = Cursor::after(&self.backup.journal, self.replica.applied());
+        let cursor = backlog.cursor_after(self.replica.needed_after());
         Ok(Phase::Follow(Box::new(cursor)))
     }
 
@@ -136,8 +173,17 @@ impl Applier {
     fn follow(&mut self, mut cursor: Box<Cursor>) -> Result<Phase, Error> {
         let mut extent = self.backup.journal.subscribe();
         while self.backup.halt.check().is_ok() {
-            let step = cursor.step(|sequence, change| self.replica.apply(sequence, change))?;
-            let mut urgent = false;
+            let allowed = self.rounds.allowed(Instant::now(), extent.borrow().durable);
+            let step = cursor.step(|sequence, body| match body {
+                Body::Change(_) | Body::Commit { .. } if sequence > allowed => {
+                    Ok(ControlFlow::Break(()))
+                }
+                _ => self
+                    .replica
+                    .apply(sequence, body)
+                    .map(ControlFlow::Continue),
+            })?;
+            let (mut urgent, mut patience) = (step == Step::Held, None);
             match step {
                 Step::Broken => {
                     self.show_syncing();
@@ -148,19 +194,43 @@ impl Applier {
                     self.schedule.applied(bytes, Instant::now());
                     urgent = barrier;
                 }
-                Step::CaughtUp => self.replica.idle()?,
+                Step::CaughtUp | Step::Held => {
+                    patience = self.replica.idle()?;
+                    self.clear_failures();
+                }
             }
+            let open_cycles = self.replica.open_cycles();
+            self.update_lane(|lane| lane.open_cycles = open_cycles);
             let due_at = self.schedule.due_at(extent.borrow().budget_bytes);
             if urgent || due_at.is_some_and(|at| at <= Instant::now()) {
                 self.checkpoint(&cursor, AfterCheckpoint::MoreChanges)?;
             } else if step == Step::CaughtUp {
+                self.require_room()?;
+                let wake_at = Instant::now() + patience.unwrap_or(IDLE_EVERY);
+                let wake_at = due_at.map_or(wake_at, |at| at.min(wake_at)).into();
                 let more = extent.wait_for(|extent| extent.durable > cursor.position());
-                let wake_at = due_at.unwrap_or(Instant::now() + IDLE_EVERY).into();
                 let _halted = self.wait_for(async { drop(timeout_at(wake_at, more).await) });
+            }
+            if step == Step::Held {
+                let wake_at = self.rounds.next_at().min(Instant::now() + IDLE_EVERY);
+                let _halted = self.wait_for(async { sleep_until(wake_at.into()).await });
             }
         }
         self.checkpoint(&cursor, AfterCheckpoint::Rest)?;
         Ok(Phase::Follow(cursor))
+    }
+
+    /// An open cycle keeps its entries. If they fill the journal, its outcome can never arrive.
+    fn require_room(&self) -> Result<(), Error> {
+        let marks = self.backup.watermarks();
+        let is_pinned =
+            self.replica.needed_after() < marks.applied && marks.applied == marks.received;
+        match is_pinned && self.backup.link.borrow().journal_stuck {
+            true => Err(Error::Outdated(
+                "an open transaction has outgrown this backup's journal".into(),
+            )),
+            false => Ok(()),
+        }
     }
 
     fn checkpoint(&mut self, cursor: &Cursor, after: AfterCheckpoint) -> Result<(), Error> {
@@ -172,23 +242,35 @@ impl Applier {
 
     /// Problems end before the position shows, so that `status` is clean when `wait` returns.
     fn publish(&mut self) -> Result<(), Error> {
-        let position = self.replica.applied();
-        self.failed.clear();
-        if position > *self.backup.applied.borrow() {
+        let (applied, is_whole) = (self.replica.applied(), self.replica.is_whole());
+        if applied > self.backup.lanes.borrow()[self.lane].applied && is_whole {
             self.retry = FIRST_RETRY;
+            self.clear_failures();
+            self.mismatched.mark_mended();
         }
-        let is_passed = |lost: &mut _| position >= *lost;
+        let is_passed = |lost: &mut _| applied >= *lost;
         if self.backup.first_lost.lock().take_if(is_passed).is_some() {
             self.backup.damaged.mark_mended();
         }
-        self.backup.applied.send_replace(position);
-        Ok(self.backup.journal.release(position)?)
+        let (needed_after, open_cycles) = (self.replica.needed_after(), self.replica.open_cycles());
+        self.update_lane(|lane| {
+            (lane.applied, lane.needed_after) = (applied, needed_after);
+            (lane.is_whole, lane.open_cycles) = (is_whole, open_cycles);
+        });
+        self.backup.release()
+    }
+
+    /// Not at each retry, but only once apply has got past the place of the failure.
+    fn clear_failures(&self) {
+        self.failed.clear();
+        self.down.clear();
     }
 
     fn show_syncing(&self) {
         let (node, primary) = (&self.backup.node.name, &self.backup.node.primary);
         self.syncing.raise(format!(
-            "{node} is copying what differs from {primary}; `twinlog wait` returns when it is done"
+            "{node} needs a copy of {} from {primary}; `twinlog wait` returns when it has that",
+            self.objects()
         ));
     }
 
@@ -196,6 +278,7 @@ impl Applier {
     /// primary is not needed.
     fn resync(&mut self) -> Result<Phase, Error> {
         self.show_syncing();
+        self.update_lane(|lane| lane.open_cycles.clear());
         match self.fetch() {
             Ok(Some(span)) => {
                 self.replica.adopt(span.as_of)?;
@@ -224,17 +307,20 @@ impl Applier {
         self.wait_for(async { drop(link.wait_for(|link| link.report.is_some()).await) })?;
         // The copy will include all that has been received.
         let received = extent.borrow().durable;
-        backup.journal.release(received)?;
+        self.update_lane(|lane| lane.needed_after = received);
+        backup.release()?;
 
+        let purpose = Purpose::Copy(self.replica.kind());
         let mut channel = self.wait_for(async {
-            let (connection, _) = backup.call(Purpose::Copy).await?;
+            let (connection, _) = backup.call(purpose).await?;
             Ok::<_, Error>(Channel::new(connection, backup.halt.clone(), None))
         })??;
         self.replica.fetch(&mut channel, &self.syncing)?;
         let Message::Copied(span) = self.wait_for(channel.into_connection().receive())?? else {
             return Err(LinkError::Unexpected.into());
         };
-        backup.journal.release(span.as_of)?;
+        self.update_lane(|lane| lane.needed_after = span.as_of);
+        backup.release()?;
 
         self.wait_for(async {
             tokio::select! {
@@ -243,8 +329,8 @@ impl Applier {
                 _ = link.wait_for(|link| link.journal_full) => {}
             }
         })?;
-        let backlog = Backlog::new(&backup.journal);
-        let reached = backlog.replay(span.as_of, |_, _| Ok(()))?;
+        let backlog = self.backlog().up_to(span.end);
+        let reached = backlog.scan(span.as_of, |_, _| Ok(ControlFlow::Continue(())))?;
         Ok((reached >= span.end).then_some(span))
     }
 }

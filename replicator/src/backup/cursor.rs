@@ -1,48 +1,44 @@
-//! Walks the journal in an unbroken line, and stops wherever the line breaks.
+//! Walks one store's entries in an unbroken line, and stops wherever the line breaks.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use twinlog_journal::{Body, Change, Journal, Mark, Reader, Sequence};
+use twinlog_journal::{Body, Change, Journal, Mark, Reader, Sequence, StoreKind};
 
 use crate::Error;
 
 /// How a step of the cursor went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Step {
+pub(crate) enum Step {
     /// One frame was passed.
     Passed {
         bytes: u64,
         barrier: bool,
     },
+    /// The visitor has declined the next entry.
+    Held,
     CaughtUp,
     /// The next entry is a gap mark, or is missing.
     Broken,
 }
 
-pub(super) struct Cursor {
+pub(crate) struct Cursor {
     journal: Arc<Journal>,
+    store: StoreKind,
     reader: Reader,
     position: Sequence,
 }
 
 impl Cursor {
-    pub(super) fn after(journal: &Arc<Journal>, position: Sequence) -> Self {
-        Self {
-            journal: Arc::clone(journal),
-            reader: journal.reader(position.next()),
-            position,
-        }
-    }
-
     /// The last entry that was passed.
-    pub(super) fn position(&self) -> Sequence {
+    pub(crate) fn position(&self) -> Sequence {
         self.position
     }
 
-    /// Hands each change of the next frame to `visit`.
-    pub(super) fn step(
+    /// Hands `visit` each entry of the next frame that concerns the store.
+    pub(crate) fn step(
         &mut self,
-        mut visit: impl FnMut(Sequence, &Change<'_>) -> Result<(), Error>,
+        mut visit: impl FnMut(Sequence, &Body<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Step, Error> {
         let durable = self.journal.extent().durable;
         let Some(frame) = self.reader.next_frame()? else {
@@ -62,11 +58,15 @@ impl Cursor {
             let sequence = position.sequence;
             match entry.body {
                 _ if sequence <= self.position => continue,
-                Body::Change(change) if change.cycle.is_none() => visit(sequence, &change)?,
-                Body::Mark(Mark::Gap) => return Ok(Step::Broken),
                 Body::Mark(Mark::Barrier) => barrier = true,
-                Body::Mark(Mark::Resumed) => {}
-                _ => return Err(Error::UnknownEntry(sequence)),
+                body if body.store() != Some(self.store) => {}
+                Body::Mark(Mark::Gap(_)) => return Ok(Step::Broken),
+                body => {
+                    if visit(sequence, &body)?.is_break() {
+                        self.reader = self.journal.reader(sequence);
+                        return Ok(Step::Held);
+                    }
+                }
             }
             self.position = sequence;
         }
@@ -75,37 +75,71 @@ impl Cursor {
     }
 }
 
-/// The entries that had been received at one moment. They can be replayed any number of times.
+/// One store's entries that had been received at one moment. They can be read any number of times.
+#[derive(Clone)]
 pub struct Backlog {
     journal: Arc<Journal>,
+    store: StoreKind,
     limit: Sequence,
 }
 
 impl Backlog {
-    pub(super) fn new(journal: &Arc<Journal>) -> Self {
+    pub(crate) fn new(journal: &Arc<Journal>, store: StoreKind) -> Self {
+        let (journal, limit) = (Arc::clone(journal), journal.extent().durable);
         Self {
-            journal: Arc::clone(journal),
-            limit: journal.extent().durable,
+            journal,
+            store,
+            limit,
         }
+    }
+
+    /// With all that has been received since.
+    pub(crate) fn renewed(&self) -> Self {
+        Self::new(&self.journal, self.store)
     }
 
     /// The same, ending with the frame that holds `limit`.
     #[must_use]
     pub fn up_to(&self, limit: Sequence) -> Self {
-        let (journal, limit) = (Arc::clone(&self.journal), self.limit.min(limit));
-        Self { journal, limit }
+        let limit = self.limit.min(limit);
+        Self {
+            limit,
+            ..self.clone()
+        }
     }
 
-    /// Hands `visit` each change that follows `after` without a break. Returns the last entry.
+    /// It has no limit, and follows the journal as that grows.
+    pub(crate) fn cursor_after(&self, position: Sequence) -> Cursor {
+        Cursor {
+            journal: Arc::clone(&self.journal),
+            store: self.store,
+            reader: self.journal.reader(position.next()),
+            position,
+        }
+    }
+
+    /// Hands `visit` each entry that follows `after` without a break. Returns the last one passed.
+    pub(crate) fn scan(
+        &self,
+        after: Sequence,
+        mut visit: impl FnMut(Sequence, &Body<'_>) -> Result<ControlFlow<()>, Error>,
+    ) -> Result<Sequence, Error> {
+        let mut cursor = self.cursor_after(after);
+        while cursor.position < self.limit
+            && matches!(cursor.step(&mut visit)?, Step::Passed { .. })
+        {}
+        Ok(cursor.position)
+    }
+
+    /// As `scan`, for a store that has only changes.
     pub fn replay(
         &self,
         after: Sequence,
         mut visit: impl FnMut(Sequence, &Change<'_>) -> Result<(), Error>,
     ) -> Result<Sequence, Error> {
-        let mut cursor = Cursor::after(&self.journal, after);
-        while cursor.position < self.limit
-            && matches!(cursor.step(&mut visit)?, Step::Passed { .. })
-        {}
-        Ok(cursor.position)
+        self.scan(after, |sequence, body| match body {
+            Body::Change(change) => visit(sequence, change).map(ControlFlow::Continue),
+            _ => Err(Error::UnknownEntry(sequence)),
+        })
     }
 }

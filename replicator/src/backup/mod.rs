@@ -1,4 +1,4 @@
-//! A group on a backup: one task receives the journal, and one thread applies it.
+//! A group on a backup: one task receives the journal, and a thread for each store applies it.
 
 mod applier;
 mod cursor;
@@ -21,7 +21,7 @@ use crate::history::{History, Tip};
 use crate::status::Watermarks;
 use crate::wire::{Connection, Hello, LinkError, Message, Purpose, Refusal, Report, Welcome};
 use crate::{Alarm, BackupStatus, Code, Error, GroupSettings, GroupStatus, Halt, Node};
-use crate::{Problems, Replica, journal_directory, state_file};
+use crate::{OpenCycle, Problems, Replica, journal_directory, state_file};
 
 const WAIT_RETRY: Duration = Duration::from_millis(100);
 
@@ -40,6 +40,19 @@ struct Link {
     report: Option<Report>,
     /// Receiving waits for room in the journal.
     journal_full: bool,
+    /// It has done so for too long to be flow control.
+    journal_stuck: bool,
+}
+
+/// What one store's applier has published.
+#[derive(Clone, Default, PartialEq)]
+struct Lane {
+    applied: Sequence,
+    needed_after: Sequence,
+    is_whole: bool,
+    open_cycles: Vec<OpenCycle>,
+    /// The wish that it has got round to.
+    obeyed: Wish,
 }
 
 pub struct Backup {
@@ -48,10 +61,8 @@ pub struct Backup {
     journal: Arc<Journal>,
     remembered: Mutex<Remembered>,
     link: watch::Sender<Link>,
-    applied: watch::Sender<Sequence>,
+    lanes: watch::Sender<Vec<Lane>>,
     halt: Halt,
-    /// The wish that the applier has got round to.
-    obeyed: watch::Sender<Wish>,
     problems: Problems,
     paused: Alarm,
     damaged: Alarm,
@@ -65,19 +76,23 @@ impl Backup {
     pub fn start(
         node: Arc<Node>,
         settings: GroupSettings,
-        open_replica: impl FnOnce(&Halt, &Problems) -> Result<Box<dyn Replica>, Error>,
+        open_replicas: impl FnOnce(&Halt, &Problems) -> Result<Vec<Box<dyn Replica>>, Error>,
     ) -> Result<Arc<Self>, Error> {
         let directory = journal_directory(&settings.directory);
         let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
         let remembered: Remembered = state_file::load(&state_path(&settings))?.unwrap_or_default();
         let (halt, problems) = (Halt::default(), Problems::new(&node.name, &settings.name));
-        let replica = open_replica(&halt, &problems)?;
+        let replicas = open_replicas(&halt, &problems)?;
+        let lanes = replicas.iter().map(|replica| Lane {
+            applied: replica.applied(),
+            needed_after: replica.needed_after(),
+            ..Lane::default()
+        });
         let paused = remembered.paused;
         let backup = Arc::new(Self {
             remembered: Mutex::new(remembered),
             link: watch::Sender::default(),
-            applied: watch::Sender::new(replica.applied()),
-            obeyed: watch::Sender::default(),
+            lanes: watch::Sender::new(lanes.collect()),
             paused: problems.alarm(Code::Paused),
             damaged: problems.alarm(Code::JournalDamaged),
             first_lost: None.into(),
@@ -92,7 +107,9 @@ impl Backup {
             backup.report_damage(&damage);
         }
         receiver::spawn(Arc::clone(&backup));
-        applier::spawn(Arc::clone(&backup), replica);
+        for (lane, replica) in replicas.into_iter().enumerate() {
+            applier::spawn(Arc::clone(&backup), lane, replica);
+        }
         Ok(backup)
     }
 
@@ -122,6 +139,7 @@ impl Backup {
             name: self.settings.name.clone(),
             reader: self.journal.read_method(),
             journal_bytes: self.journal.extent().bytes,
+            open_cycles: self.open_cycles(),
             backups,
             problems,
         }
@@ -146,7 +164,31 @@ impl Backup {
     }
 
     async fn until_obeyed(&self, wish: Wish) {
-        let _ = self.obeyed.subscribe().wait_for(|&now| now == wish).await;
+        let mut lanes = self.lanes.subscribe();
+        let _ = lanes
+            .wait_for(|all| all.iter().all(|lane| lane.obeyed == wish))
+            .await;
+    }
+
+    fn update_lane(&self, index: usize, change: impl FnOnce(&mut Lane)) {
+        self.lanes.send_if_modified(|lanes| {
+            let before = lanes[index].clone();
+            change(&mut lanes[index]);
+            lanes[index] != before
+        });
+    }
+
+    fn open_cycles(&self) -> Vec<OpenCycle> {
+        let lanes = self.lanes.borrow();
+        lanes
+            .iter()
+            .flat_map(|lane| lane.open_cycles.clone())
+            .collect()
+    }
+
+    /// Lets the journal drop what no store needs.
+    fn release(&self) -> Result<(), Error> {
+        Ok(self.journal.release(self.watermarks().needed_after)?)
     }
 
     /// Dials the primary, which checks that this node is on its history.
@@ -176,9 +218,15 @@ impl Backup {
     }
 
     fn watermarks(&self) -> Watermarks {
-        let applied = *self.applied.borrow();
-        let received = self.journal.extent().durable.max(applied);
-        Watermarks { received, applied }
+        let lanes = self.lanes.borrow();
+        let least = |mark: fn(&Lane) -> Sequence| lanes.iter().map(mark).min().unwrap_or_default();
+        let (applied, needed_after) = (least(|lane| lane.applied), least(|lane| lane.needed_after));
+        Watermarks {
+            received: self.journal.extent().durable.max(applied),
+            is_whole: lanes.iter().all(|lane| lane.is_whole),
+            applied,
+            needed_after,
+        }
     }
 
     fn remember(&self, change: impl FnOnce(&mut Remembered)) -> Result<(), Error> {

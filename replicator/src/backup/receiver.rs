@@ -117,18 +117,19 @@ impl Receiver {
     async fn send_progress(&self, outgoing: &Outgoing) -> Result<Infallible, Error> {
         let backup = &*self.backup;
         let mut extent = backup.journal.subscribe();
-        let mut applied = backup.applied.subscribe();
+        let mut lanes = backup.lanes.subscribe();
         let mut problems = backup.problems.subscribe();
         loop {
             // The marks are read first, so they never run ahead of the problems that they ended.
             let progress = Progress {
                 marks: backup.watermarks(),
+                open_cycles: backup.open_cycles(),
                 problems: backup.problems.list(),
             };
             outgoing.send(&Message::Progress(progress)).await?;
             tokio::select! {
                 _ = extent.changed() => {}
-                _ = applied.changed() => {}
+                _ = lanes.changed() => {}
                 _ = problems.changed() => {}
             }
         }
@@ -184,9 +185,13 @@ impl Receiver {
     /// Waits for room rather than drop anything: the primary keeps the backlog meanwhile.
     async fn store(&self, mut durable: Sequence, mut frames: &[Frame]) -> Result<Sequence, Error> {
         let backup = &*self.backup;
-        let set_full = |full| {
-            let set = |link: &mut Link| std::mem::replace(&mut link.journal_full, full) != full;
-            backup.link.send_if_modified(set);
+        let show = |retries| {
+            let now = (retries > 0, retries >= RETRIES_BEFORE_ALARM);
+            backup.link.send_if_modified(|link| {
+                let before = (link.journal_full, link.journal_stuck);
+                (link.journal_full, link.journal_stuck) = now;
+                before != now
+            });
         };
         let mut retries = 0;
         while !frames.is_empty() {
@@ -194,12 +199,12 @@ impl Receiver {
                 Ok(count) => {
                     durable = frames[count - 1].last();
                     (frames, retries) = (&frames[count..], 0);
-                    set_full(false);
+                    show(retries);
                     self.full.clear();
                 }
                 Err(JournalError::Full) => {
-                    set_full(true);
                     retries += 1;
+                    show(retries);
                     if retries == RETRIES_BEFORE_ALARM {
                         self.full.raise(format!(
                             "receiving waits, because this backup's journal is full; \

@@ -1,6 +1,8 @@
-//! When the next checkpoint is due.
+//! When to apply, and when the next checkpoint is due.
 
 use std::time::{Duration, Instant};
+
+use twinlog_journal::Sequence;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Keeps checkpoints to a fifth of the time where syncing is slow.
@@ -38,9 +40,54 @@ impl Schedule {
     }
 }
 
+/// With `apply_every`, each round applies what had been received when it began.
+pub(super) struct Rounds {
+    every: Option<Duration>,
+    next_at: Instant,
+    allowed: Sequence,
+}
+
+impl Rounds {
+    pub(super) fn new(every: Option<Duration>, now: Instant) -> Self {
+        let (next_at, allowed) = (now, Sequence::NONE);
+        Self {
+            every,
+            next_at,
+            allowed,
+        }
+    }
+
+    pub(super) fn next_at(&self) -> Instant {
+        self.next_at
+    }
+
+    /// The last entry that may be applied now.
+    pub(super) fn allowed(&mut self, now: Instant, received: Sequence) -> Sequence {
+        let Some(every) = self.every else {
+            return Sequence(u64::MAX);
+        };
+        if now >= self.next_at {
+            (self.next_at, self.allowed) = (now + every, received);
+        }
+        self.allowed
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_arrives_during_an_interval_waits_for_its_end() {
+        let start = Instant::now();
+        let mut rounds = Rounds::new(Some(Duration::from_secs(10)), start);
+        let mut allowed = |seconds| {
+            rounds
+                .allowed(start + Duration::from_secs(seconds), Sequence(seconds))
+                .0
+        };
+        assert_eq!([1, 10, 11, 20, 21].map(&mut allowed), [1, 1, 11, 11, 21]);
+    }
 
     #[test]
     fn a_checkpoint_waits_longer_after_a_slow_one_but_not_until_the_journal_fills() {

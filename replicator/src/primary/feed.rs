@@ -43,14 +43,14 @@ impl Primary {
         session: Session,
         incoming: &mut Incoming,
     ) -> Result<Infallible, Error> {
-        let mut applied = Sequence::NONE;
+        let mut needed_after = Sequence::NONE;
         loop {
             let Message::Progress(progress) = incoming.receive().await? else {
                 return Err(LinkError::Unexpected.into());
             };
-            let earlier = std::mem::replace(&mut applied, progress.marks.applied);
+            let earlier = std::mem::replace(&mut needed_after, progress.marks.needed_after);
             self.with_follower(name, |known| known.advance(session, progress));
-            if applied != earlier {
+            if needed_after != earlier {
                 block_in_place(|| self.review());
             }
         }

@@ -5,7 +5,7 @@ use twinlog_journal::{Journal, Sequence};
 use crate::group::config_mismatch;
 use crate::status::Watermarks;
 use crate::wire::Progress;
-use crate::{Alarm, BackupStatus, Code, Error, Problem, Problems};
+use crate::{Alarm, BackupStatus, Code, Error, OpenCycle, Problem, Problems};
 
 /// One stream connection. A backup that reconnects may do so before its old one is seen to end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +18,7 @@ pub(super) struct Follower {
     /// `None` until it has reported since this daemon started.
     marks: Option<Watermarks>,
     problems: Vec<Problem>,
+    pub(super) open_cycles: Vec<OpenCycle>,
     lost: Alarm,
     mismatch: Alarm,
     diverged: Alarm,
@@ -36,6 +37,7 @@ impl Follower {
             connected: false,
             marks: None,
             problems: Vec::new(),
+            open_cycles: Vec::new(),
             lost,
             mismatch: problems.alarm(Code::ConfigMismatch),
             diverged: problems.alarm(Code::Diverged),
@@ -57,6 +59,7 @@ impl Follower {
     pub(super) fn advance(&mut self, session: Session, progress: Progress) {
         if session == self.latest {
             (self.marks, self.problems) = (Some(progress.marks), progress.problems);
+            self.open_cycles = progress.open_cycles;
         }
     }
 
@@ -64,6 +67,7 @@ impl Follower {
         if session == self.latest {
             self.connected = false;
             self.problems.clear();
+            self.open_cycles.clear();
             self.lost.raise(format!(
                 "the backup {} is lost: {reason}. Changes are kept for it in the journal; \
                  run `twinlog status` there",
@@ -100,8 +104,8 @@ impl Follower {
         }
     }
 
-    pub(super) fn applied(&self) -> Sequence {
-        self.marks.unwrap_or_default().applied
+    pub(super) fn marks(&self) -> Watermarks {
+        self.marks.unwrap_or_default()
     }
 
     /// Whether entries up to `durable` are on their way to it.

@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::{block_in_place, spawn_blocking};
-use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence};
+use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence, StoreKind};
 
 use self::follower::Follower;
+use crate::group::config_mismatch;
 use crate::halt::Wish;
 use crate::history::{History, Span};
+use crate::status::Watermarks;
 use crate::wire::{Channel, Connection, Hello, Message, Purpose, Refusal, Welcome};
-use crate::{Alarm, BackupStatus, Code, Error, GroupSettings, GroupStatus, Halt, Node};
+use crate::{Alarm, BackupStatus, Code, CycleState, Error, GroupSettings, GroupStatus, Halt, Node};
 use crate::{Problem, Problems, Source, journal_directory, state_file};
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
@@ -30,7 +32,7 @@ pub struct Primary {
     /// Until a backup reports, it is taken to need all that the journal held then.
     first_at_start: Sequence,
     history: History,
-    source: Box<dyn Source>,
+    sources: Vec<Box<dyn Source>>,
     followers: watch::Sender<Vec<Follower>>,
     problems: Problems,
     unwritable: Alarm,
@@ -45,7 +47,7 @@ impl Primary {
     pub fn start(
         node: Arc<Node>,
         settings: GroupSettings,
-        start_source: impl FnOnce(Arc<Appender>, &Problems) -> Result<Box<dyn Source>, Error>,
+        start_sources: impl FnOnce(&Arc<Appender>, &Problems) -> Result<Vec<Box<dyn Source>>, Error>,
     ) -> Result<Arc<Self>, Error> {
         let directory = journal_directory(&settings.directory);
         let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
@@ -67,7 +69,7 @@ impl Primary {
         };
         let sequence = first;
         let appender = Appender::start(Arc::clone(&journal), Position { epoch, sequence });
-        let source = start_source(Arc::clone(&appender), &problems)?;
+        let sources = start_sources(&appender, &problems)?;
         let followers = settings.backups.iter();
         let followers = followers.map(|name| Follower::new(name, &problems));
         let primary = Arc::new(Self {
@@ -82,7 +84,7 @@ impl Primary {
             journal,
             appender,
             history,
-            source,
+            sources,
             problems,
         });
         if let Some(damage) = damage {
@@ -101,7 +103,20 @@ impl Primary {
     pub(crate) fn status(&self) -> GroupStatus {
         self.review_problems();
         let (backups, problems) = self.view(None);
+        let followers = self.followers.borrow();
+        let mut open_cycles =
+            Vec::from_iter(followers.iter().flat_map(|known| known.open_cycles.clone()));
+        // Each as it is on the backup where it is worst off.
+        open_cycles.sort_by_key(|open| {
+            (
+                open.id,
+                open.state == CycleState::Open,
+                open.applied_entries,
+            )
+        });
+        open_cycles.dedup_by_key(|open| open.id);
         GroupStatus {
+            open_cycles,
             name: self.settings.name.clone(),
             reader: self.journal.read_method(),
             journal_bytes: self.journal.extent().bytes,
@@ -115,22 +130,29 @@ impl Primary {
             let primary = Arc::clone(self);
             let mark = move || {
                 let barrier = || primary.appender.append(Body::Mark(Mark::Barrier));
-                primary.source.settle().then(barrier)
+                primary
+                    .sources
+                    .iter()
+                    .all(|source| source.settle())
+                    .then(barrier)
             };
             match spawn_blocking(mark).await {
                 Ok(Some(barrier)) => break barrier,
                 _ => tokio::time::sleep(SETTLE_RETRY).await,
             }
         };
-        self.until_followers(|follower| follower.applied() >= barrier)
-            .await;
+        self.until_followers(|follower| {
+            follower.marks().is_whole && follower.marks().applied >= barrier
+        })
+        .await;
         self.review_problems();
     }
 
     pub(crate) async fn stop(&self) -> Result<(), Error> {
         self.halt.set(Wish::Stop);
         let stopped = block_in_place(|| {
-            let stopped = self.source.stop();
+            let stops = self.sources.iter().map(|source| source.stop());
+            let stopped: Result<(), Error> = Vec::from_iter(stops).into_iter().collect();
             self.appender.close();
             stopped.and(self.journal.sync_marks().map_err(Error::from))
         });
@@ -175,7 +197,7 @@ impl Primary {
         connection.send(&Message::Welcome(welcome)).await?;
         match hello.purpose {
             Purpose::Stream => self.feed(&hello, from, connection).await,
-            Purpose::Copy => self.serve_copy(connection).await,
+            Purpose::Copy(kind) => self.serve_copy(kind, connection).await,
             Purpose::Wait => tokio::select! {
                 () = self.wait() => connection.finish(&Message::Waited).await,
                 _gone = connection.receive() => {}
@@ -184,10 +206,12 @@ impl Primary {
         Ok(())
     }
 
-    async fn serve_copy(&self, connection: Connection) {
+    async fn serve_copy(&self, kind: StoreKind, connection: Connection) {
         let rate = self.settings.copy_bytes_per_second;
         let mut channel = Channel::new(connection, self.halt.clone(), rate);
-        let outcome = match block_in_place(|| self.source.serve_copy(&mut channel)) {
+        let source = self.sources.iter().find(|source| source.kind() == kind);
+        let source = source.ok_or_else(|| Error::Refused(config_mismatch("the backup")));
+        let outcome = match block_in_place(|| source?.serve_copy(&mut channel)) {
             Ok(span) => Message::Copied(span),
             Err(Error::Link(_) | Error::Halted) => return,
             Err(error) => {
@@ -216,14 +240,22 @@ impl Primary {
         (backups, problems)
     }
 
-    /// The last entry that every backup has applied.
-    fn applied_everywhere(&self) -> Sequence {
-        let slowest = self.followers.borrow().iter().map(Follower::applied).min();
+    /// Where the backup that is furthest behind has got.
+    fn slowest(&self, mark: fn(Watermarks) -> Sequence) -> Sequence {
+        let slowest = self
+            .followers
+            .borrow()
+            .iter()
+            .map(|known| mark(known.marks()))
+            .min();
         slowest.unwrap_or(self.journal.extent().durable)
     }
 
     fn review(&self) {
-        if let Err(error) = self.journal.release(self.applied_everywhere()) {
+        if let Err(error) = self
+            .journal
+            .release(self.slowest(|marks| marks.needed_after))
+        {
             tracing::warn!("group {}: {error}", self.settings.name);
         }
         self.review_problems();
@@ -238,7 +270,7 @@ impl Primary {
             )),
             None => self.unwritable.clear(),
         }
-        let applied = self.applied_everywhere();
+        let applied = self.slowest(|marks| marks.applied);
         let mut damaged_through = self.damaged_through.lock();
         if damaged_through.take_if(|last| applied >= *last).is_some() {
             self.damaged.mark_mended();

@@ -41,7 +41,7 @@ impl Key {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
 
         let client = ClientConfig::builder_with_provider(Arc::clone(&provider))
-            .with_safe_default_protocol_versions()
+            .with_protocol_versions(&[&rustls::version::TLS13])
             .map_err(key_error)?
             .with_root_certificates(Arc::clone(&roots))
             .with_client_auth_cert(vec![certificate.clone()], secret.clone_key())
@@ -49,7 +49,7 @@ impl Key {
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots, Arc::clone(&provider)).build();
         let mut server = ServerConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
+            .with_protocol_versions(&[&rustls::version::TLS13])
             .map_err(key_error)?
             .with_client_cert_verifier(verifier.map_err(key_error)?)
             .with_single_cert(vec![certificate], secret)

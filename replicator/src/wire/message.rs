@@ -5,11 +5,11 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use twinlog_journal::Sequence;
+use twinlog_journal::{Sequence, StoreKind};
 
 use crate::history::{History, Tip};
 use crate::status::Watermarks;
-use crate::{BackupStatus, CopySpan, Problem};
+use crate::{BackupStatus, CopySpan, OpenCycle, Problem};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -32,7 +32,7 @@ pub(crate) enum Purpose {
     /// `Frame` and `Report` one way, `Progress` the other, for as long as both nodes run.
     Stream,
     /// `Store` both ways, then `Copied`.
-    Copy,
+    Copy(StoreKind),
     /// `Waited`, once every backup has caught up.
     Wait,
 }
@@ -74,5 +74,6 @@ pub(crate) struct Report {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub(crate) marks: Watermarks,
+    pub(crate) open_cycles: Vec<OpenCycle>,
     pub(crate) problems: Vec<Problem>,
 }

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use twinlog_journal::{Body, Mark, ObjectId};
+use twinlog_journal::{Body, Mark, ObjectId, StoreKind};
 
 use crate::catalog_file::{CAPTURE_CATALOG, MIRROR_CATALOG, peek};
 use crate::change::{ContentChange, FileChange, Kind, Link, NameChange, ROOT};
@@ -86,7 +86,7 @@ impl Narrator {
 
     /// `None` unless the entry changes a file. To be given all entries, in order.
     pub fn tell(&mut self, body: &Body<'_>) -> Option<Told> {
-        self.outdated |= *body == Body::Mark(Mark::Gap);
+        self.outdated |= *body == Body::Mark(Mark::Gap(StoreKind::Files));
         let (id, change) = file_change(body)?;
         let ((operation, detail), paths) = match &change {
             FileChange::Content(change) => (describe_content(change), vec![self.path(id)]),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use walkdir::WalkDir;
 
 use crate::failure::{Context, Failure};
-use crate::pattern::object_name;
+use crate::pattern::Object;
 
 #[derive(Serialize)]
 pub(super) struct Compared {
@@ -40,7 +40,7 @@ pub(super) fn compare(primary: &Path, backup: &Path) -> Result<Compared, Failure
     if let Some(name) = names.find(|name| ours.get(*name) != theirs.get(*name)) {
         return Err(Failure::failed(format!(
             "the trees differ at {}",
-            object_name(name)
+            Object::File(name.clone())
         )));
     }
     let sizes = ours.values().filter_map(|facts| Some(facts.content?.0));

@@ -1,26 +1,28 @@
 //! `twinlog journal show`
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 use twinlog_files::Narrator;
-use twinlog_journal::{Body, Entry, Error, Inspector, Mark, Position};
+use twinlog_journal::{Body, Cycle, CycleId, Entry, Error, Inspector, Mark, Position, StoreKind};
+use twinlog_replicator::Holder;
+use twinlog_replicator::state_file::decode;
 
 use super::existing_journal;
 use super::moment::Moment;
 use crate::config::LocalNode;
 use crate::failure::{Exit, Failure};
 use crate::output::{Output, warn};
-use crate::pattern::{Pattern, object_name};
+use crate::pattern::{Object, Pattern};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args, Default)]
 pub(crate) struct Args {
-    /// Only changes to these objects, such as file:uploads or 'file:**/*.png'
+    /// Only changes to these objects, such as file:uploads, 'file:**/*.png' or table:public.orders
     object: Option<Pattern>,
     /// Begin at a position (1:4200), a time ("2030-01-31 14:05") or an age (10m)
     #[arg(long, visible_alias = "since", value_name = "POSITION|TIME")]
@@ -44,8 +46,8 @@ impl Args {
         }
     }
 
-    fn wants(&self, position: Position, time: Timestamp, paths: &[PathBuf]) -> bool {
-        let is_about = |pattern: &Pattern| paths.iter().any(|path| pattern.matches(path));
+    fn wants(&self, position: Position, time: Timestamp, objects: &[Object]) -> bool {
+        let is_about = |pattern: &Pattern| objects.iter().any(|object| pattern.matches(object));
         self.from
             .is_none_or(|from| from.place(position, time).is_ge())
             && self.to.is_none_or(|to| to.place(position, time).is_le())
@@ -65,13 +67,16 @@ struct Line<'a> {
     object: Option<String>,
     /// The second name of a rename or an exchange.
     to: Option<String>,
+    /// The transaction's id on the primary.
+    cycle: Option<u64>,
     detail: String,
 }
 
 struct Printer<'a> {
     args: &'a Args,
     group: &'a str,
-    narrator: Narrator,
+    files: Narrator,
+    tables: twinlog_postgres::Narrator,
     zone: TimeZone,
     output: Output,
 }
@@ -90,7 +95,8 @@ pub(in crate::commands) fn run(
     };
     let directory = existing_journal(local, group)?;
     let mut printer = Printer {
-        narrator: prepare_narrator(&local.group_directory(group), &directory),
+        tables: twinlog_postgres::Narrator::new(&local.group_directory(group)),
+        files: prepare_narrator(&local.group_directory(group), &directory),
         zone: TimeZone::system(),
         args,
         group,
@@ -128,47 +134,101 @@ fn prepare_narrator(group_directory: &Path, journal: &Path) -> Narrator {
 }
 
 impl Printer<'_> {
-    fn print(&mut self, position: Position, entry: &Entry<'_>) -> Result<(), Failure> {
-        let (operation, paths, detail) = match self.narrator.tell(&entry.body) {
-            Some(told) => (told.operation, told.paths, told.detail),
-            None => {
-                let (operation, detail) = describe_other(&entry.body);
-                (operation, Vec::new(), detail.to_owned())
-            }
+    /// The operation, its objects and a detail.
+    fn tell(&mut self, body: &Body<'_>) -> (&'static str, Vec<Object>, String) {
+        if let Some(told) = self.files.tell(body) {
+            return (
+                told.operation,
+                told.paths.into_iter().map(Object::File).collect(),
+                told.detail,
+            );
+        }
+        if let Some(told) = self.tables.tell(body) {
+            return (
+                told.operation,
+                told.tables.into_iter().map(Object::Table).collect(),
+                told.detail,
+            );
+        }
+        let (operation, detail) = match *body {
+            Body::Mark(Mark::Gap(StoreKind::Files)) => (
+                "gap",
+                "changes to files may have gone unseen, so backups resync".into(),
+            ),
+            Body::Mark(Mark::Gap(StoreKind::Tables)) => (
+                "gap",
+                "changes to tables may have gone unseen, so backups resync".into(),
+            ),
+            Body::Mark(Mark::Barrier) => (
+                "barrier",
+                "a copy or a wait needed a place in the order".into(),
+            ),
+            Body::Mark(Mark::Resumed) => ("resumed", "entries before this one were lost".into()),
+            Body::Mark(Mark::Abandon) => (
+                "abandon",
+                "open transactions are journaled anew from here".into(),
+            ),
+            Body::Commit { .. } => ("commit", String::new()),
+            Body::Rollback(Cycle {
+                savepoint: None, ..
+            }) => ("rollback", String::new()),
+            Body::Rollback(_) => ("rollback", "to a savepoint".into()),
+            Body::Holder { holder, .. } => (
+                "holder",
+                decode::<Holder>(holder)
+                    .map(|holder| holder.to_string())
+                    .unwrap_or_default(),
+            ),
+            _ => ("unknown", "a later release wrote it".into()),
         };
+        (operation, Vec::new(), detail)
+    }
+
+    fn print(&mut self, position: Position, entry: &Entry<'_>) -> Result<(), Failure> {
+        let (operation, objects, detail) = self.tell(&entry.body);
         let time = Timestamp::from_nanosecond(entry.time.0.into()).unwrap_or_default();
-        if !self.args.wants(position, time, &paths) {
+        if !self.args.wants(position, time, &objects) {
             return Ok(());
         }
-        let mut names = paths.iter().map(|path| object_name(path));
+        let names = Vec::from_iter(objects.iter().map(Object::to_string));
+        let is_move = matches!(objects[..], [Object::File(_), _]);
         let line = Line {
             group: self.group,
             position: position.to_string(),
             epoch: position.epoch.0,
             sequence: position.sequence.0,
             time: time.to_string(),
-            object: names.next(),
-            to: names.next(),
+            object: names.first().cloned(),
+            to: names.get(1).filter(|_| is_move).cloned(),
+            cycle: cycle_of(&entry.body).map(|id| id.0),
             operation,
             detail,
         };
-        let objects = Vec::from_iter(line.object.iter().chain(&line.to).map(String::as_str));
+        let cycle = line
+            .cycle
+            .map(|id| format!("transaction {id}"))
+            .unwrap_or_default();
+        let mut about = vec![
+            names.join(if is_move { " -> " } else { ", " }),
+            cycle,
+            line.detail.clone(),
+        ];
+        about.retain(|part| !part.is_empty());
         let time = self.zone.to_datetime(time).strftime("%F %T%.3f");
-        let about = [objects.join(" -> "), line.detail.clone()].join("  ");
         let text = format!(
             "{:<8} {time}  {operation:<10} {}",
             line.position,
-            about.trim()
+            about.join("  ")
         );
         self.output.print(&line, &text)
     }
 }
 
-fn describe_other(body: &Body<'_>) -> (&'static str, &'static str) {
-    match body {
-        Body::Mark(Mark::Gap) => ("gap", "changes may have gone unseen, so backups resync"),
-        Body::Mark(Mark::Barrier) => ("barrier", "a copy or a wait needed a place in the order"),
-        Body::Mark(Mark::Resumed) => ("resumed", "entries before this one were lost"),
-        _ => ("unknown", "a later release wrote it"),
+fn cycle_of(body: &Body<'_>) -> Option<CycleId> {
+    match *body {
+        Body::Change(change) => change.cycle.map(|cycle| cycle.id),
+        Body::Commit { cycle, .. } | Body::Holder { cycle, .. } => Some(cycle),
+        Body::Rollback(cycle) => Some(cycle.id),
+        _ => None,
     }
 }

@@ -18,7 +18,7 @@ mod tree;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use twinlog_journal::Appender;
+use twinlog_journal::{Appender, StoreKind};
 use twinlog_replicator::{Channel, CopySpan, Error, Problems, Source};
 
 use self::guard::Occupancy;
@@ -72,6 +72,10 @@ impl Capture {
 }
 
 impl Source for Capture {
+    fn kind(&self) -> StoreKind {
+        StoreKind::Files
+    }
+
     fn settle(&self) -> bool {
         self.keeper.settle()
     }

@@ -94,7 +94,9 @@ impl State {
     pub(super) fn begin_survey(&mut self) {
         let changed = self.survey.take().map(|survey| survey.changed);
         self.survey = Some(Survey {
-            gap: self.appender.append(Body::Mark(Mark::Gap)),
+            gap: self
+                .appender
+                .append(Body::Mark(Mark::Gap(StoreKind::Files))),
             began: Timestamp::now(),
             seen: HashSet::new(),
             unlisted: VecDeque::from([ROOT]),

@@ -31,7 +31,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Change, ObjectId, Sequence};
+use twinlog_journal::{Body, ObjectId, Sequence, StoreKind};
 use twinlog_replicator::{
     AfterCheckpoint, Alarm, Backlog, Channel, Code, Error, Halt, Problems, Replica,
 };
@@ -212,6 +212,10 @@ impl Drop for Mirror {
 }
 
 impl Replica for Mirror {
+    fn kind(&self) -> StoreKind {
+        StoreKind::Files
+    }
+
     fn applied(&self) -> Sequence {
         self.header.applied
     }
@@ -258,7 +262,10 @@ impl Replica for Mirror {
         catalog.get(ROOT).is_some() && catalog.iter().all(|(_, object)| object.version != SUSPECT)
     }
 
-    fn apply(&mut self, sequence: Sequence, change: &Change<'_>) -> Result<(), Error> {
+    fn apply(&mut self, sequence: Sequence, body: &Body<'_>) -> Result<(), Error> {
+        let Body::Change(change) = body else {
+            return Err(Error::UnknownEntry(sequence));
+        };
         let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
         let id = change.object;
         if !self.tree.catalog.admits(id, &decoded) {
@@ -280,11 +287,9 @@ impl Replica for Mirror {
         Ok(())
     }
 
-    fn idle(&mut self) -> Result<(), Error> {
-        match &mut self.fence {
-            Some(fence) => Ok(fence.keep_up()?),
-            None => Ok(()),
-        }
+    fn idle(&mut self) -> Result<Option<Duration>, Error> {
+        self.fence.iter_mut().try_for_each(Fence::keep_up)?;
+        Ok(None)
     }
 
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error> {

@@ -1,0 +1,113 @@
+//! What has been applied, as the workers record it together with their data.
+//!
+//! A crash can leave a batch applied by only some workers. Their records say which changes those
+//! were, whatever the number of workers is by then.
+
+use twinlog_journal::{Sequence, Stamp};
+
+use super::Route;
+
+/// A point up to which all workers are done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Level {
+    /// Every commit up to this one is applied.
+    pub stamp: Stamp,
+    /// No cycle that is still to be applied has an entry up to here.
+    pub needed_after: Sequence,
+    /// The last entry that was read.
+    pub position: Sequence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// From 1. Worker 0 stands for a transaction that was not split.
+    pub worker: u32,
+    pub workers: u32,
+    /// This worker has applied its share of every commit up to this one.
+    pub share: Stamp,
+    pub level: Level,
+}
+
+impl Record {
+    pub fn whole(level: Level) -> Self {
+        Self {
+            worker: 0,
+            workers: 1,
+            share: level.stamp,
+            level,
+        }
+    }
+}
+
+pub(super) fn worker_of(hash: u32, workers: u32) -> u32 {
+    hash % workers.max(1) + 1
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub(super) level: Level,
+    /// The records that a crash left ahead of the level.
+    ahead: Vec<Record>,
+}
+
+impl Progress {
+    /// `None` if there are no records.
+    pub(super) fn recover(mut records: Vec<Record>) -> Option<Self> {
+        let mut level = records.iter().map(|record| record.level).max()?;
+        level.position = records.iter().map(|record| record.level.position).max()?;
+        records.retain(|record| record.share > level.stamp);
+        let ahead = records;
+        Some(Self { level, ahead })
+    }
+
+    /// Until then nothing may be split, so that no such record is overwritten.
+    pub(super) fn is_level(&self) -> bool {
+        self.ahead
+            .iter()
+            .all(|record| record.share <= self.level.stamp)
+    }
+
+    /// Whether a change of a commit past the level is in the store all the same.
+    pub(super) fn has(&self, stamp: Stamp, route: Route) -> bool {
+        let took = |record: &Record| matches!(route, Route::Hashed(hash) if worker_of(hash, record.workers) == record.worker);
+        self.ahead
+            .iter()
+            .any(|record| stamp <= record.share && took(record))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn level(stamp: u64) -> Level {
+        Level {
+            stamp: Stamp(stamp),
+            needed_after: Sequence(stamp * 10),
+            position: Sequence(stamp * 10),
+        }
+    }
+
+    #[test]
+    fn only_the_shares_that_were_committed_are_left_out_after_a_crash() {
+        let record = |worker, share, reached| Record {
+            worker,
+            workers: 3,
+            share: Stamp(share),
+            level: level(reached),
+        };
+        let records = vec![Record::whole(level(2)), record(1, 5, 2), record(2, 9, 5)];
+        let mut progress = Progress::recover(records).unwrap();
+        assert_eq!(progress.level, level(5));
+        assert!(!progress.is_level());
+        let has = |stamp, hash| progress.has(Stamp(stamp), Route::Hashed(hash));
+        assert_eq!(
+            [has(9, 3), has(9, 4), has(9, 5), has(10, 4)],
+            [false, true, false, false]
+        );
+
+        progress.level = level(9);
+        assert!(progress.is_level());
+        assert!(Progress::recover(Vec::new()).is_none());
+    }
+}

@@ -1,0 +1,62 @@
+//! What a store with transactions provides. All of these calls block.
+
+use twinlog_journal::{CycleId, ObjectId};
+
+use super::Record;
+use crate::{Alarm, Channel, Error};
+
+/// One change, whole even if the journal holds it in parts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Item {
+    pub object: ObjectId,
+    pub payload: Box<[u8]>,
+    pub(super) savepoint: Option<CycleId>,
+    pub(super) route: Route,
+}
+
+/// Which worker may apply a change. It must depend on nothing but the change and the last copy,
+/// and be the same in every release, because recorded progress relies on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Changes with equal hashes keep their order. Others are independent.
+    Hashed(u32),
+    /// It keeps its place among all changes.
+    Ordered,
+    /// The same, and it locks readers out, so it waits for its commit.
+    Exclusive,
+    /// It cannot be applied. A copy from after its commit takes its place.
+    Copy,
+}
+
+/// How the store itself knows a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SessionId(pub i64);
+
+/// One connection to the store. Dropping it rolls back what it has not committed.
+pub trait Session: Send {
+    fn id(&self) -> SessionId;
+
+    /// Has the effect of the items in their order. Begins a transaction if none is open.
+    fn apply(&mut self, items: &[Item]) -> Result<(), Error>;
+
+    /// Stores `record` in the same transaction, in place of that worker's last one.
+    ///
+    /// A crash may take back a commit that is not `durable`, but only with all that followed it.
+    fn commit(&mut self, record: &Record, durable: bool) -> Result<(), Error>;
+}
+
+pub trait CycleStore: Send {
+    /// Ends every earlier session, also those of a killed daemon, and then reads what they stored.
+    /// There are no records before the first copy.
+    fn recover(&mut self) -> Result<Vec<Record>, Error>;
+
+    fn session(&self) -> Result<Box<dyn Session>, Error>;
+
+    fn route(&self, object: ObjectId, payload: &[u8]) -> Route;
+
+    /// The sessions that hold a lock which one of `waiting` needs. It fails if the store is down.
+    fn blockers(&mut self, waiting: &[SessionId]) -> Result<Vec<SessionId>, Error>;
+
+    /// Replaces the store's content with the source's, and its records with one for the copy.
+    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm) -> Result<(), Error>;
+}

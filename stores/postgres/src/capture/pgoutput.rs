@@ -1,0 +1,182 @@
+//! The messages of the replication stream, with version 2 of the `pgoutput` plugin inside.
+
+use bytes::Buf;
+use twinlog_journal::{ObjectId, Stamp};
+
+use crate::change::{Cell, Cells, TableChange};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Event<'a> {
+    /// Every commit before `wal_end` has been sent.
+    Keepalive {
+        wal_end: Stamp,
+        wants_reply: bool,
+    },
+    /// A transaction that has committed is sent whole.
+    Begin {
+        xid: u32,
+    },
+    /// A chunk of one that may still be open follows.
+    StreamStart {
+        xid: u32,
+    },
+    StreamStop,
+    /// Without an id, it is of the transaction that has just begun.
+    Commit {
+        xid: Option<u32>,
+        end: Stamp,
+    },
+    Abort {
+        xid: u32,
+        subtransaction: u32,
+    },
+    /// Within a chunk, it names its own subtransaction.
+    Change {
+        xid: Option<u32>,
+        object: ObjectId,
+        change: TableChange<'a>,
+    },
+    Other,
+}
+
+/// `None` if it is malformed.
+pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
+    let data = &mut data;
+    if data.try_get_u8().ok()? == b'k' {
+        let (wal_end, _time) = (Stamp(data.try_get_u64().ok()?), take(data, 8)?);
+        let wants_reply = data.try_get_u8().ok()? != 0;
+        return Some(Event::Keepalive {
+            wal_end,
+            wants_reply,
+        });
+    }
+    let (_positions_and_time, kind) = (take(data, 24)?, data.try_get_u8().ok()?);
+    let number = |data: &mut &[u8]| data.try_get_u32().ok();
+    Some(match kind {
+        b'B' => Event::Begin {
+            xid: take(data, 16).and(number(data))?,
+        },
+        b'S' => Event::StreamStart { xid: number(data)? },
+        b'E' => Event::StreamStop,
+        b'A' => Event::Abort {
+            xid: number(data)?,
+            subtransaction: number(data)?,
+        },
+        b'C' | b'c' => {
+            let xid = if kind == b'c' {
+                Some(number(data)?)
+            } else {
+                None
+            };
+            let end = Stamp(take(data, 9).and(data.try_get_u64().ok())?);
+            Event::Commit { xid, end }
+        }
+        b'I' | b'U' | b'D' | b'T' | b'M' => {
+            let xid = if in_chunk { Some(number(data)?) } else { None };
+            let found = if kind == b'M' {
+                message(data)?
+            } else {
+                Some(change(kind, data)?)
+            };
+            found.map_or(Event::Other, |(object, change)| Event::Change {
+                xid,
+                object,
+                change,
+            })
+        }
+        b'R' | b'Y' | b'O' => Event::Other,
+        _ => return None,
+    })
+}
+
+fn take<'a>(data: &mut &'a [u8], length: usize) -> Option<&'a [u8]> {
+    data.split_off(..length)
+}
+
+fn object(data: &mut &[u8]) -> Option<ObjectId> {
+    Some(ObjectId(data.try_get_u32().ok()?.into()))
+}
+
+fn change<'a>(kind: u8, data: &mut &'a [u8]) -> Option<(ObjectId, TableChange<'a>)> {
+    if kind == b'T' {
+        let (count, _options) = (data.try_get_u32().ok()?, take(data, 1)?);
+        let tables = (0..count)
+            .map(|_| object(data))
+            .collect::<Option<Vec<_>>>()?;
+        return Some((*tables.first()?, TableChange::Truncate(tables)));
+    }
+    let (table, first) = (object(data)?, row(data)?);
+    let change = match kind {
+        b'I' => TableChange::Insert(first),
+        b'D' => TableChange::Delete(first),
+        _ if data.is_empty() => TableChange::Update {
+            old: None,
+            new: first,
+        },
+        _ => TableChange::Update {
+            old: Some(first),
+            new: row(data)?,
+        },
+    };
+    Some((table, change))
+}
+
+fn row<'a>(data: &mut &'a [u8]) -> Option<Cells<'a>> {
+    let (_which, count) = (take(data, 1)?, data.try_get_u16().ok()?);
+    let mut cells = Vec::with_capacity(count.into());
+    for _ in 0..count {
+        cells.push(match data.try_get_u8().ok()? {
+            b'n' => Cell::Null,
+            b'u' => Cell::Unchanged,
+            b't' => {
+                let length = data.try_get_u32().ok()?;
+                Cell::Text(take(data, length as usize)?)
+            }
+            _ => return None,
+        });
+    }
+    Some(cells)
+}
+
+/// What twinlog's event trigger has said. Any role can emit a message, so others are passed over.
+fn message(data: &mut &[u8]) -> Option<Option<(ObjectId, TableChange<'static>)>> {
+    let (is_transactional, _position) = (data.try_get_u8().ok()? != 0, take(data, 8)?);
+    let content = data.strip_prefix(b"twinlog\0").filter(|_| is_transactional);
+    let words = content.and_then(|content| str::from_utf8(content.get(4..)?).ok());
+    Some(
+        match Vec::from_iter(words.unwrap_or_default().splitn(3, ' '))[..] {
+            ["schema"] => Some((ObjectId(0), TableChange::Schema)),
+            ["refresh", view, state] => {
+                let refresh = TableChange::Refresh {
+                    with_data: state == "t",
+                };
+                view.parse().ok().map(|oid| (ObjectId(oid), refresh))
+            }
+            _ => None,
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_update_in_a_chunk_parses_and_no_part_of_it_does_as_the_same() {
+        let body = b"U\0\0\0\x07\0\0\0\x09K\0\x01t\0\0\0\x01aN\0\x03nut\0\0\0\x02bc";
+        let data = [&b"w"[..], &[0; 24], body].concat();
+        let change = TableChange::Update {
+            old: Some(vec![Cell::Text(b"a")]),
+            new: vec![Cell::Null, Cell::Unchanged, Cell::Text(b"bc")],
+        };
+        let expected = Some(Event::Change {
+            xid: Some(7),
+            object: ObjectId(9),
+            change,
+        });
+        assert_eq!(parse(&data, true), expected);
+        for length in 0..data.len() {
+            assert_ne!(parse(&data[..length], true), expected);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The replication slot, and what this node has recorded of it.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::Stamp;
+use twinlog_replicator::state_file;
+
+use super::CaptureSettings;
+use super::setup::Identity;
+use crate::Error;
+use crate::client::Connection;
+use crate::error::protocol;
+
+/// Stored in `slot.state`.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Recorded {
+    identity: Option<Identity>,
+    /// The journal has every commit up to here. It is recorded before the server is told, so a
+    /// slot that is further on has been moved by someone else. Absent, there is no usable slot.
+    confirmed: Option<Stamp>,
+}
+
+pub(super) struct Slot {
+    file: PathBuf,
+    recorded: Recorded,
+    prefix: String,
+    may_change_database: bool,
+    /// Why the last slot was given up, until that has been reported.
+    pub(super) loss: Option<&'static str>,
+}
+
+/// The publication's name. It needs no quotes.
+pub(super) fn own_name(group: &str) -> String {
+    let plain = |c: char| {
+        if c.is_ascii_alphanumeric() {
+            c.to_ascii_lowercase()
+        } else {
+            '_'
+        }
+    };
+    "twinlog_"
+        .chars()
+        .chain(group.chars().take(40).map(plain))
+        .collect()
+}
+
+pub(super) struct Created {
+    /// The slot decodes exactly the commits after this.
+    pub(super) consistent_point: Stamp,
+    /// It sees exactly the commits before, and lasts until the connection's next command.
+    pub(super) snapshot: String,
+}
+
+/// Waits for every transaction that is writing. `kind` is `TEMPORARY` or nothing.
+pub(super) fn create(
+    replication: &mut Connection,
+    name: &str,
+    kind: &str,
+    snapshot: &str,
+) -> Result<Created, Error> {
+    let command =
+        format!("CREATE_REPLICATION_SLOT {name} {kind} LOGICAL pgoutput (SNAPSHOT '{snapshot}')");
+    let row = replication.run(&command)?.rows.pop().unwrap_or_default();
+    let text = |index: usize| str::from_utf8(row.get(index)?.as_ref()?).ok();
+    let half = |digits| u64::from_str_radix(digits, 16).ok();
+    let point = text(1)
+        .and_then(|lsn| lsn.split_once('/'))
+        .and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
+    Ok(Created {
+        consistent_point: Stamp(point.ok_or_else(|| protocol("a new slot has no position"))?),
+        snapshot: text(2).unwrap_or_default().to_owned(),
+    })
+}
+
+impl Slot {
+    pub(super) fn load(settings: &CaptureSettings) -> Result<Self, Error> {
+        let file = settings.state_directory.join("slot.state");
+        Ok(Self {
+            recorded: state_file::load(&file)?.unwrap_or_default(),
+            prefix: own_name(&settings.group),
+            may_change_database: settings.accept_database,
+            loss: None,
+            file,
+        })
+    }
+
+    /// Slots are named across the whole server, so it has the database's oid.
+    pub(super) fn name(&self) -> String {
+        format!(
+            "{}_{}",
+            self.prefix,
+            self.identity().map_or(0, |identity| identity.database)
+        )
+    }
+
+    pub(super) fn identity(&self) -> Option<&Identity> {
+        self.recorded.identity.as_ref()
+    }
+
+    pub(super) fn confirmed(&self) -> Option<Stamp> {
+        self.recorded.confirmed
+    }
+
+    pub(super) fn may_change_database(&self) -> bool {
+        self.may_change_database
+    }
+
+    /// The operator's word holds for the first database that is reached, and for no later one.
+    pub(super) fn adopt(&mut self, identity: &Identity, is_another: bool) -> Result<(), Error> {
+        self.record(Recorded {
+            identity: Some(identity.clone()),
+            confirmed: self.confirmed().filter(|_| !is_another),
+        })?;
+        self.may_change_database = false;
+        Ok(())
+    }
+
+    pub(super) fn confirm(&mut self, position: Stamp) -> Result<(), Error> {
+        self.record(Recorded {
+            confirmed: Some(position),
+            ..self.recorded.clone()
+        })
+    }
+
+    pub(super) fn give_up(&mut self, reason: &'static str) -> Result<(), Error> {
+        self.loss = self.confirmed().map(|_| reason).or(self.loss);
+        self.record(Recorded {
+            confirmed: None,
+            ..self.recorded.clone()
+        })
+    }
+
+    /// Gives the slot up unless it has every commit that the journal lacks.
+    pub(super) fn check(&mut self, connection: &mut Connection) -> Result<(), Error> {
+        let found: Option<(bool, Option<Stamp>)> = connection.json(&format!(
+            "SELECT json_build_array(wal_status IS NOT DISTINCT FROM 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL, \
+             confirmed_flush_lsn - '0/0') FROM pg_replication_slots AS s WHERE slot_name = '{}'",
+            self.name()
+        ))?;
+        match found {
+            None => self.give_up("the replication slot was dropped"),
+            Some((true, _)) => {
+                self.give_up("the replication slot was invalidated, as by max_slot_wal_keep_size")
+            }
+            Some((_, position)) if position.is_none() || position > self.confirmed() => {
+                self.give_up("someone else has moved or replaced the replication slot")
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    pub(super) fn renew(
+        &mut self,
+        connection: &mut Connection,
+        replication: &mut Connection,
+    ) -> Result<Stamp, Error> {
+        let name = self.name();
+        connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'"))?;
+        let point = create(replication, &name, "", "nothing")?.consistent_point;
+        self.confirm(point).map(|()| point)
+    }
+
+    fn record(&mut self, recorded: Recorded) -> Result<(), Error> {
+        if recorded != self.recorded {
+            state_file::save(&self.file, &recorded)?;
+            self.recorded = recorded;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,252 @@
+//! One connection's worth of the replication stream, from its set-up until it fails.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use bytes::BufMut;
+use twinlog_journal::{
+    Body, Change, Cycle, CycleId, Mark, ObjectId, Scope, Sequence, Stamp, StoreKind,
+};
+use twinlog_replicator::Holder;
+use twinlog_replicator::state_file::encode;
+
+use super::pgoutput::{self, Event};
+use super::publish::publish;
+use super::slot::{Slot, own_name};
+use super::{Alarms, Shared, setup};
+use crate::Error;
+use crate::change::TableChange;
+use crate::client::{Connection, Purpose, lsn};
+use crate::error::{code, protocol};
+
+const CONFIRM_EVERY: Duration = Duration::from_secs(1);
+const JOURNAL_WAIT: Duration = Duration::from_secs(10);
+/// The server sends each message by itself. Waking for each one would halve its speed.
+const GATHER: Duration = Duration::from_millis(1);
+const WORTH_A_READ_BYTES: usize = 32 << 10;
+const PART_BYTES: usize = 256 << 10;
+
+pub(super) fn require_durable(shared: &Shared, entry: Sequence) -> Result<(), Error> {
+    match shared.appender.wait_durable(entry, JOURNAL_WAIT) {
+        true => Ok(()),
+        false => Err(Error::Failed(
+            "the journal cannot be written; check the space in state_dir".into(),
+        )),
+    }
+}
+
+pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<Infallible, Error> {
+    shared.update_flow(|flow| flow.is_stale = false);
+    let (mut side, server) = setup::connect_and_check(shared, slot)?;
+    slot.check(&mut side)?;
+    setup::install(shared, &mut side, &server, slot)?;
+    if let Some(loss) = slot.loss.take() {
+        alarms.gap.raise(format!(
+            "{loss}, so the journal has a gap, and the backups copy the tables again"
+        ));
+    }
+    publish(shared, &mut side, &shared.interrupt())?;
+    let mut replication = shared.connect(Purpose::Replication)?;
+    let from = match slot.confirmed() {
+        Some(confirmed) => confirmed.max(shared.flow.lock().reached),
+        None => slot.renew(&mut side, &mut replication)?,
+    };
+    // The least memory makes the server send a transaction while it is open.
+    replication.run("SET logical_decoding_work_mem = '64kB'; SET wal_sender_timeout = '60s'")?;
+    replication.send_query(&format!(
+        "START_REPLICATION SLOT {} LOGICAL {} \
+         (proto_version '2', streaming 'on', messages 'true', publication_names '{}')",
+        slot.name(),
+        lsn(from),
+        own_name(&shared.settings.group)
+    ))?;
+    let mut stream = Stream {
+        shared,
+        side,
+        replication,
+        current: None,
+        in_chunk: false,
+        journaled: HashSet::new(),
+        reached: from,
+        has_news: true,
+    };
+    let Err(error) = stream.follow(slot, alarms);
+    match error {
+        Error::Interrupted => drop(stream.confirm(slot)),
+        // The publication is looked up as of each change, so no retry can get past that.
+        _ if error.has_code(code::UNDEFINED_OBJECT) => {
+            slot.give_up("the publication or the slot was dropped")?
+        }
+        _ => {}
+    }
+    // The server sends open transactions again from their start, and may never send their abort.
+    if !stream.journaled.is_empty() {
+        shared.appender.append(Body::Mark(Mark::Abandon));
+    }
+    Err(error)
+}
+
+struct Stream<'a> {
+    shared: &'a Shared,
+    side: Connection,
+    replication: Connection,
+    /// The transaction whose changes are arriving.
+    current: Option<u32>,
+    in_chunk: bool,
+    /// Transactions that have entries and no outcome yet.
+    journaled: HashSet<u32>,
+    reached: Stamp,
+    has_news: bool,
+}
+
+fn cycle(xid: u32, subtransaction: Option<u32>) -> Cycle {
+    let savepoint = subtransaction.filter(|&id| id != xid);
+    Cycle {
+        id: CycleId(xid.into()),
+        savepoint: savepoint.map(|id| CycleId(id.into())),
+    }
+}
+
+impl Stream<'_> {
+    fn follow(&mut self, slot: &mut Slot, alarms: &Alarms) -> Result<Infallible, Error> {
+        let (mut confirmed_at, mut has_begun) = (Instant::now(), false);
+        self.report(slot.confirmed().unwrap_or_default(), true)?;
+        loop {
+            let (bytes, mut wants_reply) = (self.replication.fill()?, false);
+            while let Some(data) = self.replication.buffered_data()? {
+                if !std::mem::replace(&mut has_begun, true) {
+                    // For what a daemon that was killed has left open.
+                    self.shared.appender.append(Body::Mark(Mark::Abandon));
+                    alarms.gap.mark_mended();
+                    for alarm in [&alarms.starting, &alarms.down, &alarms.failed] {
+                        alarm.clear();
+                    }
+                }
+                let event = pgoutput::parse(&data, self.in_chunk);
+                wants_reply |= self.take(event.ok_or_else(|| protocol("a malformed change"))?)?;
+            }
+            let mut is_stale = false;
+            self.shared.update_flow(|flow| {
+                (flow.is_streaming, flow.reached, is_stale) =
+                    (has_begun, self.reached, flow.is_stale);
+                flow.has_news |= std::mem::take(&mut self.has_news);
+            });
+            if is_stale || self.shared.is_stopping() {
+                return Err(Error::Interrupted);
+            }
+            // A server that is shutting down waits for this.
+            if wants_reply || confirmed_at.elapsed() >= CONFIRM_EVERY {
+                self.confirm(slot)?;
+                confirmed_at = Instant::now();
+            } else if (1..WORTH_A_READ_BYTES).contains(&bytes) {
+                std::thread::sleep(GATHER);
+            }
+        }
+    }
+
+    /// True if the server wants a reply.
+    fn take(&mut self, event: Event<'_>) -> Result<bool, Error> {
+        let appender = &self.shared.appender;
+        let current = self.current;
+        let current = || current.ok_or_else(|| protocol("a change outside a transaction"));
+        match event {
+            Event::Keepalive {
+                wal_end,
+                wants_reply,
+            } => {
+                self.reached = self.reached.max(wal_end);
+                return Ok(wants_reply);
+            }
+            Event::Begin { xid } => self.current = Some(xid),
+            Event::StreamStart { xid } => (self.current, self.in_chunk) = (Some(xid), true),
+            Event::StreamStop => (self.current, self.in_chunk) = (None, false),
+            Event::Commit { xid, end } => {
+                let xid = xid.map_or_else(current, Ok)?;
+                if self.journaled.remove(&xid) {
+                    appender.append(Body::Commit {
+                        cycle: cycle(xid, None).id,
+                        stamp: end,
+                    });
+                    self.has_news = true;
+                }
+                (self.current, self.reached) = (None, self.reached.max(end));
+            }
+            Event::Abort {
+                xid,
+                subtransaction,
+            } => {
+                if self.journaled.contains(&xid) {
+                    appender.append(Body::Rollback(cycle(xid, Some(subtransaction))));
+                }
+                self.journaled.remove(&subtransaction);
+            }
+            Event::Change {
+                xid,
+                object,
+                change,
+            } => {
+                let cycle = cycle(current()?, xid);
+                if self.journaled.insert(cycle.id.0 as u32) && self.in_chunk {
+                    self.name_holder(cycle.id)?;
+                }
+                append(self.shared, object, Some(cycle), &change);
+            }
+            Event::Other => {}
+        }
+        Ok(false)
+    }
+
+    fn name_holder(&mut self, cycle: CycleId) -> Result<(), Error> {
+        let query = format!("{} '{}'", include_str!("../sql/holder.sql"), cycle.0);
+        if let Some(holder) = self.side.json::<Option<Holder>>(&query)? {
+            let holder = &encode(&holder);
+            self.shared.appender.append(Body::Holder { cycle, holder });
+        }
+        Ok(())
+    }
+
+    fn confirm(&mut self, slot: &mut Slot) -> Result<(), Error> {
+        if slot.confirmed() != Some(self.reached) {
+            require_durable(self.shared, self.shared.appender.written())?;
+            slot.confirm(self.reached)?;
+        }
+        self.report(self.reached, false)
+    }
+
+    fn report(&mut self, position: Stamp, wants_reply: bool) -> Result<(), Error> {
+        let mut update = vec![b'r'];
+        // Written, flushed and applied, then a time that the server only shows.
+        [position.0, position.0, position.0, 0]
+            .into_iter()
+            .for_each(|field| update.put_u64(field));
+        update.put_u8(wants_reply.into());
+        self.replication.send_data(&update)
+    }
+}
+
+pub(super) fn append(
+    shared: &Shared,
+    object: ObjectId,
+    cycle: Option<Cycle>,
+    change: &TableChange<'_>,
+) {
+    let whole = if *change == TableChange::Schema {
+        Scope::Names
+    } else {
+        Scope::Content
+    };
+    let payload = encode(change);
+    let mut parts = payload.chunks(PART_BYTES).peekable();
+    while let Some(payload) = parts.next() {
+        let scope = parts.peek().map_or(whole, |_| Scope::Part);
+        let store = StoreKind::Tables;
+        shared.appender.append(Body::Change(Change {
+            store,
+            object,
+            scope,
+            cycle,
+            payload,
+        }));
+    }
+}

@@ -1,0 +1,125 @@
+//! The primary's tables as of one copy. Entries name them by their oids on the primary.
+//!
+//! A backup stores this as JSON with the copy, and applies by it until the next one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::ObjectId;
+
+use crate::Error;
+use crate::client::{Connection, literal};
+
+pub(crate) const FORMAT_VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Catalog {
+    pub(crate) tables: BTreeMap<ObjectId, Table>,
+    /// Sequences and materialized views, by their names in SQL.
+    pub(crate) others: BTreeMap<ObjectId, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Table {
+    /// `SCHEMA.NAME`, for people.
+    pub(crate) name: String,
+    pub(crate) sql_name: String,
+    /// One for each cell of a journaled row.
+    pub(crate) columns: Vec<Column>,
+    pub(crate) pages: i64,
+    /// It has a unique index or an exclusion constraint besides its key.
+    pub(crate) has_other_unique: bool,
+}
+
+/// Its names are as SQL writes them.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Column {
+    pub(crate) name: String,
+    pub(crate) type_name: String,
+    /// The same, unless that is a domain.
+    pub(crate) base_type: String,
+    pub(crate) is_generated: bool,
+    pub(crate) is_always_identity: bool,
+    /// Two values are equal exactly when their texts are.
+    pub(crate) is_plain: bool,
+    /// The equality of the table's key, if the column is part of that.
+    pub(crate) key_operator: Option<String>,
+}
+
+impl Catalog {
+    pub(crate) fn read(connection: &mut Connection) -> Result<Self, Error> {
+        connection.json(include_str!("sql/catalog.sql"))
+    }
+}
+
+impl Table {
+    pub(crate) fn key(&self) -> impl Iterator<Item = (usize, &Column)> + Clone {
+        self.columns
+            .iter()
+            .enumerate()
+            .filter(|(_, column)| column.key_operator.is_some())
+    }
+
+    /// The columns that are given values.
+    pub(crate) fn stored(&self) -> impl Iterator<Item = (usize, &Column)> + Clone {
+        self.columns
+            .iter()
+            .enumerate()
+            .filter(|(_, column)| !column.is_generated)
+    }
+
+    /// The table with those columns, as COPY and INSERT name it.
+    pub(crate) fn with_columns(&self) -> String {
+        match Vec::from_iter(self.stored().map(|(_, column)| &*column.name)).join(", ") {
+            names if names.is_empty() => self.sql_name.clone(),
+            names => format!("{} ({names})", self.sql_name),
+        }
+    }
+}
+
+/// The row of `twinlog.node`.
+#[derive(Deserialize)]
+pub(crate) struct Installed {
+    format: u32,
+    pub(crate) role: String,
+    pub(crate) token: Option<String>,
+    pub(crate) schema_digest: Option<String>,
+}
+
+impl Installed {
+    pub(crate) fn read(connection: &mut Connection) -> Result<Option<Self>, Error> {
+        let (is_foreign, has_table): (bool, bool) = connection.json(
+            "SELECT json_build_array(EXISTS (SELECT FROM pg_namespace JOIN pg_roles AS r ON r.oid = nspowner \
+             WHERE nspname = 'twinlog' AND NOT rolsuper), to_regclass('twinlog.node') IS NOT NULL)",
+        )?;
+        if is_foreign {
+            let advice =
+                "a schema named twinlog belongs to a role that is not a superuser; rename it";
+            return Err(Error::Unsuitable(advice.into()));
+        }
+        if !has_table {
+            return Ok(None);
+        }
+        let found: Option<Self> =
+            connection.json("SELECT to_jsonb(n) - 'catalog' - 'objects' FROM twinlog.node AS n")?;
+        match found {
+            Some(Self { format, .. }) if format != FORMAT_VERSION => {
+                Err(Error::Unsuitable(format!(
+                    "the twinlog schema has format version {format}, and this release reads version \
+                 {FORMAT_VERSION}; upgrade twinlog on this node"
+                )))
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// The statements that make twinlog's own objects, as one transaction.
+    pub(crate) fn script(role: &str, group: &str, token: &str) -> String {
+        let values = [role, group, token].map(literal).join(", ");
+        format!(
+            "{}INSERT INTO twinlog.node (format, role, group_name, token) VALUES ({FORMAT_VERSION}, {values}) \
+             ON CONFLICT (format) DO UPDATE SET group_name = excluded.group_name;",
+            include_str!("sql/install.sql")
+        )
+    }
+}

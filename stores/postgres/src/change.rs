@@ -1,0 +1,60 @@
+//! The payload of a table's journal entry. These types are stored and sent: add enum variants at
+//! the end, and no fields.
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::ObjectId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Cell<'a> {
+    Null,
+    /// A large value that an update left as it was.
+    Unchanged,
+    Text(#[serde(with = "serde_bytes")] &'a [u8]),
+}
+
+pub(crate) type Cells<'a> = Vec<Cell<'a>>;
+
+/// An old row has just its key, or all its cells if the table's replica identity is FULL.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum TableChange<'a> {
+    Insert(#[serde(borrow)] Cells<'a>),
+    /// There may be no old row if the key stays the same.
+    Update {
+        old: Option<Cells<'a>>,
+        new: Cells<'a>,
+    },
+    Delete(Cells<'a>),
+    Truncate(Vec<ObjectId>),
+    /// Belongs to no cycle, as a sequence's state belongs to no transaction.
+    Sequence(SequenceState),
+    /// Of a materialized view.
+    Refresh {
+        with_data: bool,
+    },
+    /// Any other DDL. Its object is 0.
+    Schema,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct SequenceState {
+    pub(crate) last_value: i64,
+    pub(crate) is_called: bool,
+}
+
+impl<'a> Cell<'a> {
+    pub(crate) fn text(self) -> Option<&'a [u8]> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Null | Self::Unchanged => None,
+        }
+    }
+}
+
+/// Gives `new` the values that it left unchanged, as far as `earlier` has them.
+pub(crate) fn fill_in<'a>(new: &mut [Cell<'a>], earlier: &[Cell<'a>]) {
+    for (cell, earlier) in new.iter_mut().zip(earlier) {
+        if let (Cell::Unchanged, Cell::Text(_)) = (*cell, earlier) {
+            *cell = *earlier;
+        }
+    }
+}

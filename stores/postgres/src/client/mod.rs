@@ -1,0 +1,328 @@
+//! A small blocking client on the `postgres-protocol` crate.
+//!
+//! No well-kept client offers the replication protocol with streaming over a unix socket, so this
+//! one is needed for capture. It then serves for everything else.
+
+mod login;
+mod socket;
+mod target;
+mod tls;
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::{Buf, Bytes, BytesMut};
+use fallible_iterator::FallibleIterator;
+use nix::unistd::User;
+use postgres_protocol::IsNull;
+pub(crate) use postgres_protocol::escape::{
+    escape_identifier as identifier, escape_literal as literal,
+};
+use postgres_protocol::message::backend::{DataRowBody, ErrorResponseBody, Header, Message};
+use postgres_protocol::message::frontend::{self, CopyData};
+use postgres_protocol::types::{ArrayDimension, array_to_sql};
+use serde::de::DeserializeOwned;
+use twinlog_journal::Stamp;
+
+pub(crate) use self::login::Purpose;
+use self::socket::{Socket, is_tick};
+pub use self::target::Target;
+use crate::Error;
+use crate::error::protocol;
+
+const READ_BYTES: usize = 256 << 10;
+/// A buffer that one huge row has grown past this is not kept.
+const KEPT_BYTES: usize = 16 << 20;
+const TEXT_OID: u32 = 25;
+const TEXT_ARRAY_OID: u32 = 1009;
+const COPY_BOTH_RESPONSE: u8 = b'W';
+
+/// Asked while a connection waits. True gives up the wait, after which the connection is useless.
+pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// Each value's text, or `None` for NULL.
+pub(crate) type Row = Vec<Option<Bytes>>;
+
+pub(crate) enum Parameter<'a> {
+    /// Of whatever type the statement casts it to.
+    Value(Option<&'a [u8]>),
+    /// A `text[]`.
+    Array(Vec<Option<&'a [u8]>>),
+}
+
+#[derive(Default)]
+pub(crate) struct Answer {
+    pub(crate) rows: Vec<Row>,
+    /// The rows that the last statement affected.
+    pub(crate) count: u64,
+}
+
+pub(crate) struct Connection {
+    socket: Box<dyn Socket>,
+    input: BytesMut,
+    output: BytesMut,
+    scratch: Box<[u8]>,
+    interrupt: Interrupt,
+    deadline: Option<Instant>,
+    server: String,
+    pub(crate) pid: i32,
+    /// As `server_version_num` has it.
+    pub(crate) version: u32,
+    /// Whom root posed as, to be let in.
+    pub(crate) os_user: Option<User>,
+}
+
+impl Connection {
+    /// Runs any number of statements.
+    pub(crate) fn run(&mut self, sql: &str) -> Result<Answer, Error> {
+        self.send_query(sql)?;
+        self.answer(|_| Ok(()))
+    }
+
+    /// The first value of the last row.
+    pub(crate) fn text(&mut self, sql: &str) -> Result<Option<String>, Error> {
+        let value = self
+            .run(sql)?
+            .rows
+            .pop()
+            .and_then(|row| row.into_iter().next()?);
+        Ok(value.map(|bytes| String::from_utf8_lossy(&bytes).into()))
+    }
+
+    /// The same as JSON, in which no value is `null`.
+    pub(crate) fn json<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T, Error> {
+        serde_json::from_str(self.text(sql)?.as_deref().unwrap_or("null")).map_err(protocol)
+    }
+
+    /// Runs one statement, with values that never pass through SQL text.
+    pub(crate) fn execute(
+        &mut self,
+        sql: &str,
+        parameters: &[Parameter<'_>],
+    ) -> Result<Answer, Error> {
+        let is_array = |parameter: &Parameter<'_>| matches!(parameter, Parameter::Array(_));
+        let types = parameters
+            .iter()
+            .map(|p| if is_array(p) { TEXT_ARRAY_OID } else { 0 });
+        let formats = parameters.iter().map(|p| i16::from(is_array(p)));
+        frontend::parse("", sql, types, &mut self.output).map_err(protocol)?;
+        let bound = frontend::bind(
+            "",
+            "",
+            formats,
+            parameters,
+            put_parameter,
+            None,
+            &mut self.output,
+        );
+        bound.map_err(|_| Error::Failed("a statement's values are too large to send".into()))?;
+        frontend::execute("", 0, &mut self.output).map_err(protocol)?;
+        frontend::sync(&mut self.output);
+        self.flush()?;
+        self.answer(|_| Ok(()))
+    }
+
+    /// `lines` is in the text format of COPY.
+    pub(crate) fn copy_in(&mut self, sql: &str, lines: &[u8]) -> Result<u64, Error> {
+        // If the statement fails, the server drops the data that follows it.
+        frontend::query(sql, &mut self.output).map_err(protocol)?;
+        for piece in lines.chunks(READ_BYTES) {
+            self.send_data(piece)?;
+        }
+        frontend::copy_done(&mut self.output);
+        self.flush()?;
+        Ok(self.answer(|_| Ok(()))?.count)
+    }
+
+    /// Hands `take` each line.
+    pub(crate) fn copy_out(
+        &mut self,
+        sql: &str,
+        take: impl FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.send_query(sql)?;
+        self.answer(take).map(drop)
+    }
+
+    /// Sends a command after which data flows both ways.
+    pub(crate) fn send_query(&mut self, sql: &str) -> Result<(), Error> {
+        frontend::query(sql, &mut self.output).map_err(protocol)?;
+        self.flush()
+    }
+
+    pub(crate) fn send_data(&mut self, data: &[u8]) -> Result<(), Error> {
+        CopyData::new(data)
+            .map_err(protocol)?
+            .write(&mut self.output);
+        self.flush()
+    }
+
+    /// The next piece of data that has already been read.
+    pub(crate) fn buffered_data(&mut self) -> Result<Option<Bytes>, Error> {
+        match self.buffered()? {
+            None => Ok(None),
+            Some(Message::CopyData(body)) => Ok(Some(body.into_bytes())),
+            Some(Message::ErrorResponse(body)) => Err(server_error(&body)),
+            Some(_) => Err(self.lost(io::Error::other("it has ended the stream"))),
+        }
+    }
+
+    /// Reads what has arrived, or waits a moment. Returns how many bytes that was.
+    pub(crate) fn fill(&mut self) -> Result<usize, Error> {
+        if self.input.is_empty() && self.input.capacity() > KEPT_BYTES {
+            self.input = BytesMut::new();
+        }
+        match self.socket.read(&mut self.scratch) {
+            Ok(0) => Err(self.lost(io::Error::other("it closed the connection"))),
+            Ok(bytes) => {
+                self.input.extend_from_slice(&self.scratch[..bytes]);
+                Ok(bytes)
+            }
+            Err(error) => self.go_on_after(error).map(|()| 0),
+        }
+    }
+
+    fn answer(
+        &mut self,
+        mut take: impl FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<Answer, Error> {
+        let (mut answer, mut failure) = (Answer::default(), None);
+        loop {
+            match self.receive() {
+                Ok(Message::DataRow(body)) => answer.rows.push(row(&body)?),
+                Ok(Message::CopyData(body)) => take(body.data())?,
+                Ok(Message::CommandComplete(body)) => {
+                    let count = body
+                        .tag()
+                        .ok()
+                        .and_then(|tag| tag.rsplit(' ').next()?.parse().ok());
+                    answer.count = count.unwrap_or(0);
+                }
+                Ok(Message::ErrorResponse(body)) => failure = failure.or(Some(server_error(&body))),
+                Ok(Message::ReadyForQuery(_)) => return failure.map_or(Ok(answer), Err),
+                Ok(_) => {}
+                // The server's last words say more than that it has gone.
+                Err(error) => return Err(failure.filter(Error::is_transient).unwrap_or(error)),
+            }
+        }
+    }
+
+    fn receive(&mut self) -> Result<Message, Error> {
+        loop {
+            match self.buffered()? {
+                Some(message) => return Ok(message),
+                None => drop(self.fill()?),
+            }
+        }
+    }
+
+    fn buffered(&mut self) -> Result<Option<Message>, Error> {
+        while let Some(header) = Header::parse(&self.input).map_err(protocol)? {
+            let length = header.len() as usize + 1;
+            if self.input.len() < length {
+                break;
+            }
+            if header.tag() == COPY_BOTH_RESPONSE {
+                self.input.advance(length);
+                continue;
+            }
+            match Message::parse(&mut self.input).map_err(protocol)? {
+                Some(Message::NoticeResponse(_) | Message::ParameterStatus(_)) => {}
+                other => return Ok(other),
+            }
+        }
+        Ok(None)
+    }
+
+    fn flush(&mut self) -> Result<(), Error> {
+        let is_large = self.output.len() > KEPT_BYTES;
+        while !self.output.is_empty() {
+            match self.socket.write(&self.output) {
+                Ok(bytes) => self.output.advance(bytes),
+                Err(error) => self.go_on_after(error)?,
+            }
+        }
+        while let Err(error) = self.socket.flush() {
+            self.go_on_after(error)?;
+        }
+        if is_large {
+            self.output = BytesMut::new();
+        }
+        Ok(())
+    }
+
+    fn go_on_after(&self, error: io::Error) -> Result<(), Error> {
+        if !is_tick(&error) {
+            Err(self.lost(error))
+        } else if (self.interrupt)() {
+            Err(Error::Interrupted)
+        } else if self
+            .deadline
+            .is_some_and(|deadline| Instant::now() > deadline)
+        {
+            Err(self.lost(io::ErrorKind::TimedOut.into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn lost(&self, cause: io::Error) -> Error {
+        let server = self.server.clone();
+        Error::Unreachable { server, cause }
+    }
+}
+
+/// A stamp is the position of its commit in the primary's WAL.
+pub(crate) fn lsn(Stamp(position): Stamp) -> String {
+    format!("{:X}/{:X}", position >> 32, position as u32)
+}
+
+type PutResult = Result<IsNull, Box<dyn std::error::Error + Sync + Send>>;
+
+fn put_value(value: &Option<&[u8]>, buffer: &mut BytesMut) -> PutResult {
+    buffer.extend_from_slice(value.unwrap_or_default());
+    Ok(if value.is_some() {
+        IsNull::No
+    } else {
+        IsNull::Yes
+    })
+}
+
+fn put_parameter(parameter: &Parameter<'_>, buffer: &mut BytesMut) -> PutResult {
+    match parameter {
+        Parameter::Value(value) => put_value(value, buffer),
+        Parameter::Array(values) => {
+            let (len, lower_bound) = (values.len().try_into()?, 1);
+            array_to_sql(
+                [ArrayDimension { len, lower_bound }],
+                TEXT_OID,
+                values,
+                put_value,
+                buffer,
+            )?;
+            Ok(IsNull::No)
+        }
+    }
+}
+
+fn row(body: &DataRowBody) -> Result<Row, Error> {
+    let value = |range: Option<_>| Ok(range.map(|range| body.buffer_bytes().slice(range)));
+    body.ranges().map(value).collect().map_err(protocol)
+}
+
+/// The detail is left out, because it may quote a row.
+fn server_error(body: &ErrorResponseBody) -> Error {
+    let field = |kind| {
+        let found = body
+            .fields()
+            .find(|field| Ok(field.type_() == kind))
+            .ok()??;
+        Some(String::from_utf8_lossy(found.value_bytes()).replace(char::is_control, " "))
+    };
+    let hint = field(b'H').map(|hint| format!(" ({hint})"));
+    Error::Server {
+        code: field(b'C').unwrap_or_default(),
+        message: field(b'M').unwrap_or_default() + &hint.unwrap_or_default(),
+    }
+}

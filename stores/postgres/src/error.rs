@@ -1,0 +1,91 @@
+//! What can go wrong with a database.
+
+use std::io;
+
+use twinlog_replicator::state_file;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot reach PostgreSQL at {server}: {cause}")]
+    Unreachable { server: String, cause: io::Error },
+    /// `code` is the SQLSTATE.
+    #[error("PostgreSQL says: {message}")]
+    Server { code: String, message: String },
+    #[error("PostgreSQL sent something unexpected: {0}")]
+    Protocol(String),
+    /// A set-up that cannot work. The message says how to change it.
+    #[error("{0}")]
+    Unsuitable(String),
+    /// Going on could destroy data. The message says why, and what to do.
+    #[error("{0}")]
+    Refused(String),
+    /// The backup's rows do not fit a change.
+    #[error("{0}")]
+    Mismatch(String),
+    #[error("{0}")]
+    Failed(String),
+    #[error(transparent)]
+    State(#[from] state_file::Error),
+    #[error("interrupted by a pause or a stop")]
+    Interrupted,
+}
+
+pub(crate) mod code {
+    pub(crate) const DUPLICATE_OBJECT: &str = "42710";
+    pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
+    pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
+    pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
+    pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
+    pub(crate) const UNDEFINED_OBJECT: &str = "42704";
+    pub(crate) const UNIQUE_VIOLATION: &str = "23505";
+}
+
+impl Error {
+    pub(crate) fn has_code(&self, wanted: &str) -> bool {
+        matches!(self, Self::Server { code, .. } if code == wanted)
+    }
+
+    /// Whether it is about the server as a whole, and may pass by itself: the connection, a
+    /// deadlock, resources, a shutdown, the disk, or an object that is in use.
+    pub(crate) fn is_transient(&self) -> bool {
+        let classes = [
+            "08",
+            "40",
+            "53",
+            "57",
+            "58",
+            "55006",
+            code::LOCK_NOT_AVAILABLE,
+        ];
+        match self {
+            Self::Unreachable { .. } => true,
+            Self::Server { code, .. } => classes.iter().any(|class| code.starts_with(class)),
+            _ => false,
+        }
+    }
+
+    /// Rewords a statement's lasting failure, and leaves all other errors as they are.
+    pub(crate) fn on_rejection(self, reword: impl FnOnce(&str) -> Self) -> Self {
+        match &self {
+            Self::Server { message, .. } if !self.is_transient() => reword(message),
+            _ => self,
+        }
+    }
+}
+
+impl From<Error> for twinlog_replicator::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Interrupted => Self::Halted,
+            Error::Refused(reason) => Self::Refused(reason),
+            Error::Mismatch(reason) => Self::Mismatch(reason),
+            _ if error.is_transient() => Self::Unavailable(error.to_string()),
+            _ => Self::Store(Box::new(error)),
+        }
+    }
+}
+
+/// For the protocol crate's encoders and parsers.
+pub(crate) fn protocol(cause: impl ToString) -> Error {
+    Error::Protocol(cause.to_string())
+}

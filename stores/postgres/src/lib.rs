@@ -1,0 +1,22 @@
+//! Replicates the tables of a PostgreSQL database.
+//!
+//! On the primary, [`Capture`] turns logical decoding into journal entries. On a backup, [`Mirror`]
+//! applies the net effect of each batch with a few statements for each table.
+//!
+//! Values travel as text, under the same fixed settings on both servers. That is exact for every
+//! type, and depends neither on type oids nor on a type having a binary form.
+
+mod capture;
+mod catalog;
+mod change;
+mod client;
+mod copy;
+mod error;
+mod mirror;
+mod narrator;
+
+pub use capture::{Capture, CaptureSettings};
+pub use client::Target;
+pub use error::Error;
+pub use mirror::{Mirror, MirrorSettings, Procedures};
+pub use narrator::{Narrator, Told};

@@ -1,0 +1,78 @@
+//! Refuses a database that is not this backup's own. A copy would overwrite it.
+
+use std::path::Path;
+
+use twinlog_replicator::state_file;
+
+use super::Setup;
+use crate::Error;
+use crate::catalog::Installed;
+use crate::client::Connection;
+
+/// Ties a database to this state directory. Its progress means nothing beside another's journal.
+pub(super) fn token(state_directory: &Path) -> Result<String, Error> {
+    let file = state_directory.join("database.state");
+    if let Some(token) = state_file::load(&file)? {
+        return Ok(token);
+    }
+    let token = format!("{:032x}", fastrand::u128(..));
+    state_file::save(&file, &token)?;
+    Ok(token)
+}
+
+/// `None` for a database that has no tables yet.
+pub(super) fn require_own_database(
+    setup: &Setup,
+    connection: &mut Connection,
+) -> Result<Option<Installed>, Error> {
+    let refusal = |finding: String| {
+        Error::Refused(format!(
+            "the database {:?} {finding}, and is left as it is. A backup with no state starts from \
+             an empty or missing database, so drop or rename it, or correct `postgres`",
+            setup.settings.target
+        ))
+    };
+    match Installed::read(connection)? {
+        Some(installed) if installed.token.as_ref() == Some(&setup.token) => {
+            return Ok(Some(installed));
+        }
+        Some(installed) => {
+            return Err(refusal(format!(
+                "is or was another node's twinlog {}",
+                installed.role
+            )));
+        }
+        None => {}
+    }
+    // An extension's tables come with it.
+    let own = connection.text(
+        "SELECT c.oid::regclass FROM pg_class AS c WHERE relkind IN ('r', 'p', 'm') AND relpersistence <> 't' AND c.oid >= 16384 \
+         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e')) LIMIT 1",
+    )?;
+    own.map_or(Ok(None), |table| {
+        Err(refusal(format!(
+            "has tables of its own, such as {}",
+            table.escape_debug()
+        )))
+    })
+}
+
+/// A table that someone has made here must not go because the primary now has one of that name.
+pub(super) fn require_no_namesake(connection: &mut Connection, objects: &str) -> Result<(), Error> {
+    let namesakes: Vec<String> = connection.json(&format!(
+        "SELECT coalesce(json_agg(objid::regclass), '[]') FROM twinlog.objects(), twinlog.node \
+         WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}) EXCEPT SELECT unnest(objects) FROM twinlog.node)"
+    ))?;
+    for table in namesakes {
+        if connection
+            .text(&format!("SELECT 1 FROM {table} LIMIT 1"))?
+            .is_some()
+        {
+            return Err(Error::Refused(format!(
+                "the backup has its own table {}, and the primary now has one of that name; rename or drop the backup's",
+                table.escape_debug()
+            )));
+        }
+    }
+    Ok(())
+}

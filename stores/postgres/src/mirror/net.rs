@@ -1,0 +1,234 @@
+//! The net effect of a run of changes to one table.
+
+use std::collections::HashMap;
+
+use crate::catalog::Table;
+use crate::change::{Cell, Cells, TableChange, fill_in};
+
+pub(super) type Key<'a> = Vec<Cell<'a>>;
+
+/// A row that is on the backup, and what it is to become.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Revision<'a> {
+    pub(super) key: Key<'a>,
+    pub(super) cells: Cells<'a>,
+}
+
+/// Done in this order, no step can break a constraint that the changes themselves kept.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Plan<'a> {
+    pub(super) deleted: Vec<Key<'a>>,
+    /// Of a table with no key: whole rows, each with how many of it go.
+    pub(super) removed: Vec<(Cells<'a>, u64)>,
+    /// Their keys stay.
+    pub(super) updated: Vec<Revision<'a>>,
+    pub(super) moved: Vec<Revision<'a>>,
+    pub(super) inserted: Vec<Cells<'a>>,
+}
+
+/// One row, followed through its changes.
+struct Lineage<'a> {
+    /// Absent if it is born in this run.
+    origin: Option<Key<'a>>,
+    /// Absent once it is deleted.
+    cells: Option<Cells<'a>>,
+}
+
+pub(super) struct Net<'a> {
+    table: &'a Table,
+    rows: Vec<Lineage<'a>>,
+    /// By its key now, or with no key by all its cells.
+    live: HashMap<Key<'a>, Vec<usize>>,
+    is_keyless: bool,
+}
+
+pub(super) fn key_of<'a>(table: &Table, cells: &[Cell<'a>]) -> Key<'a> {
+    table
+        .key()
+        .filter_map(|(index, _)| cells.get(index).copied())
+        .collect()
+}
+
+impl<'a> Net<'a> {
+    pub(super) fn new(table: &'a Table) -> Self {
+        Self {
+            is_keyless: table.key().next().is_none(),
+            rows: Vec::new(),
+            live: HashMap::new(),
+            table,
+        }
+    }
+
+    fn identity(&self, cells: &[Cell<'a>]) -> Key<'a> {
+        if self.is_keyless {
+            cells.to_vec()
+        } else {
+            key_of(self.table, cells)
+        }
+    }
+
+    /// Takes the row out of those that are live.
+    fn find(&mut self, old: &[Cell<'a>]) -> usize {
+        let identity = self.identity(old);
+        self.live
+            .get_mut(&identity)
+            .and_then(Vec::pop)
+            .unwrap_or_else(|| {
+                self.rows.push(Lineage {
+                    origin: Some(identity),
+                    cells: None,
+                });
+                self.rows.len() - 1
+            })
+    }
+
+    fn set(&mut self, index: usize, cells: Cells<'a>) {
+        self.live
+            .entry(self.identity(&cells))
+            .or_default()
+            .push(index);
+        self.rows[index].cells = Some(cells);
+    }
+
+    /// `None` if the change does not have the table's shape.
+    pub(super) fn add(&mut self, change: TableChange<'a>) -> Option<()> {
+        let fits = |cells: &Cells<'_>| cells.len() == self.table.columns.len();
+        match change {
+            TableChange::Insert(new) if fits(&new) => {
+                self.rows.push(Lineage {
+                    origin: None,
+                    cells: None,
+                });
+                self.set(self.rows.len() - 1, new);
+            }
+            TableChange::Update { old, mut new }
+                if fits(&new) && old.as_ref().map_or(!self.is_keyless, fits) =>
+            {
+                let index = self.find(old.as_ref().unwrap_or(&new));
+                for earlier in old.iter().chain(&self.rows[index].cells) {
+                    fill_in(&mut new, earlier);
+                }
+                self.set(index, new);
+            }
+            TableChange::Delete(old) if fits(&old) => {
+                let index = self.find(&old);
+                self.rows[index].cells = None;
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub(super) fn plan(self) -> Plan<'a> {
+        let (mut plan, mut removed) = (Plan::default(), HashMap::<_, u64>::new());
+        // UPDATE cannot set such a column, and cannot do without any.
+        let mut settable = self
+            .table
+            .stored()
+            .filter(|(_, column)| column.key_operator.is_none())
+            .peekable();
+        let can_update =
+            settable.peek().is_some() && settable.all(|(_, column)| !column.is_always_identity);
+        for Lineage { origin, cells } in self.rows {
+            match (origin, cells) {
+                (None, cells) => plan.inserted.extend(cells),
+                (Some(row), cells) if self.is_keyless => {
+                    *removed.entry(row).or_default() += 1;
+                    plan.inserted.extend(cells);
+                }
+                (Some(key), None) => plan.deleted.push(key),
+                (Some(key), Some(cells)) => match can_update && key == key_of(self.table, &cells) {
+                    true => plan.updated.push(Revision { key, cells }),
+                    false => plan.moved.push(Revision { key, cells }),
+                },
+            }
+        }
+        plan.removed = removed.into_iter().collect();
+        plan
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::Column;
+
+    fn table(has_key: bool) -> Table {
+        let column = |is_key: bool| Column {
+            name: String::new(),
+            type_name: String::new(),
+            base_type: String::new(),
+            is_generated: false,
+            is_always_identity: false,
+            is_plain: true,
+            key_operator: is_key.then(String::new),
+        };
+        Table {
+            name: String::new(),
+            sql_name: String::new(),
+            columns: vec![column(has_key), column(false)],
+            pages: 0,
+            has_other_unique: false,
+        }
+    }
+
+    /// A character for each cell.
+    fn row(text: &str) -> Cells<'_> {
+        let cell = |byte| {
+            if byte == b"?" {
+                Cell::Unchanged
+            } else {
+                Cell::Text(byte)
+            }
+        };
+        text.as_bytes().chunks(1).map(cell).collect()
+    }
+
+    /// `+new`, `-old`, `=new` or `old>new`.
+    fn plan<'a>(table: &'a Table, changes: &'a str) -> Plan<'a> {
+        let mut net = Net::new(table);
+        for change in changes.split(' ') {
+            let change = match change.split_at(1) {
+                ("+", new) => TableChange::Insert(row(new)),
+                ("-", old) => TableChange::Delete(row(old)),
+                ("=", new) => TableChange::Update {
+                    old: None,
+                    new: row(new),
+                },
+                _ => TableChange::Update {
+                    old: Some(row(&change[..2])),
+                    new: row(&change[3..]),
+                },
+            };
+            net.add(change).unwrap();
+        }
+        net.plan()
+    }
+
+    #[test]
+    fn each_row_is_followed_through_key_changes_and_untouched_values() {
+        let revision = |key, cells| Revision {
+            key: row(key),
+            cells: row(cells),
+        };
+        let expected = Plan {
+            deleted: vec![row("4")],
+            updated: vec![revision("3", "3y")],
+            moved: vec![revision("1", "2?"), revision("2", "1?")],
+            inserted: vec![row("4n")],
+            ..Plan::default()
+        };
+        let changes = "1?>9? 2?>1? 9?>2? =3x =3y =3? =4x -4? +4n +5a -5?";
+        assert_eq!(plan(&table(true), changes), expected);
+    }
+
+    #[test]
+    fn with_no_key_equal_rows_are_counted() {
+        let expected = Plan {
+            removed: vec![(row("ab"), 2)],
+            inserted: vec![row("cb"), row("zz")],
+            ..Plan::default()
+        };
+        assert_eq!(plan(&table(false), "ab>c? -ab +zz +zz -zz"), expected);
+    }
+}

@@ -1,0 +1,285 @@
+//! Applies a table's changes through the user's own functions, one call for each.
+
+use bytes::Bytes;
+
+use crate::Error;
+use crate::catalog::Table;
+use crate::change::{Cell, Cells, TableChange, fill_in};
+use crate::client::{Connection, Parameter, literal};
+
+/// The functions for one table, each as SQL names it. A kind of change with none is applied plainly.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Procedures {
+    pub insert: Option<String>,
+    pub update: Option<String>,
+    pub delete: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Operation {
+    Insert,
+    Update,
+    Delete,
+}
+
+impl Operation {
+    /// Of a change to a row.
+    pub(super) fn of(change: &TableChange<'_>) -> Self {
+        match change {
+            TableChange::Insert(_) => Self::Insert,
+            TableChange::Delete(_) => Self::Delete,
+            _ => Self::Update,
+        }
+    }
+}
+
+impl Procedures {
+    pub(super) fn get(&self, operation: Operation) -> Option<&str> {
+        match operation {
+            Operation::Insert => self.insert.as_deref(),
+            Operation::Update => self.update.as_deref(),
+            Operation::Delete => self.delete.as_deref(),
+        }
+    }
+}
+
+/// How a key or a row is passed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Absent,
+    /// One argument of the table's row type.
+    Row,
+    /// One argument for each column.
+    Columns,
+}
+
+/// A function as the backup has it.
+pub(super) struct Call {
+    name: String,
+    sql: String,
+    key: Form,
+    row: Form,
+    /// For each field of the backup's row type, its place among a change's cells.
+    fields: Vec<Option<usize>>,
+}
+
+fn key_places(table: &Table) -> Vec<usize> {
+    let key = Vec::from_iter(table.key().map(|(index, _)| index));
+    if key.is_empty() {
+        row_places(table)
+    } else {
+        key
+    }
+}
+
+fn row_places(table: &Table) -> Vec<usize> {
+    table.stored().map(|(index, _)| index).collect()
+}
+
+/// The user's code expects the database's own search path.
+const USERS_PATH: &str = "SET LOCAL search_path TO DEFAULT";
+const OWN_PATH: &str = "SET LOCAL search_path = pg_catalog, pg_temp";
+
+pub(super) fn as_user_expects<T>(
+    connection: &mut Connection,
+    work: impl FnOnce(&mut Connection) -> Result<T, Error>,
+) -> Result<T, Error> {
+    connection.run(USERS_PATH)?;
+    let done = work(connection)?;
+    connection.run(OWN_PATH).map(|_| done)
+}
+
+impl Call {
+    pub(super) fn find(
+        connection: &mut Connection,
+        table: &Table,
+        name: &str,
+        operation: Operation,
+    ) -> Result<Self, Error> {
+        let unfit = |reason: &str| {
+            Error::Failed(format!(
+                "the procedure {name} for table:{} {reason}",
+                table.name
+            ))
+        };
+        let lookup = format!(
+            "SELECT pg_catalog.to_regproc({})::pg_catalog.oid",
+            literal(name)
+        );
+        let oid = as_user_expects(connection, |connection| connection.text(&lookup));
+        let oid = oid.map_err(|error| {
+            error.on_rejection(|reason| unfit(&format!("has a bad name: {reason}")))
+        })?;
+        let oid = oid.ok_or_else(|| {
+            unfit("is not on the backup, or is overloaded; create it once, best on the primary")
+        })?;
+        let (function, is_procedure, types, row_type, fields): (String, bool, Vec<String>, String, Vec<String>) = connection.json(&format!(
+            "SELECT json_build_array(format('%s.%I', pronamespace::regnamespace, proname), prokind = 'p', \
+                 ARRAY(SELECT format_type(t, -1) FROM unnest(proargtypes) AS t), format_type(c.reltype, -1), \
+                 ARRAY(SELECT quote_ident(attname) FROM pg_attribute \
+                     WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
+             FROM pg_proc AS p, pg_class AS c WHERE p.oid = {oid} AND c.oid = {}::regclass",
+            literal(&table.sql_name)
+        ))?;
+        let mut rest = &types[..];
+        let mut form = |is_passed: bool, columns: usize| match rest.first() {
+            _ if !is_passed => Some(Form::Absent),
+            Some(first) if *first == row_type => rest.split_off(..1).map(|_| Form::Row),
+            _ => rest.split_off(..columns).map(|_| Form::Columns),
+        };
+        let key = form(operation != Operation::Insert, key_places(table).len());
+        let row = form(operation != Operation::Delete, row_places(table).len());
+        let (key, row) = key.zip(row).filter(|_| rest.is_empty()).ok_or_else(|| {
+            unfit("has the wrong arguments; it takes the old key, the new row or both, each as the table's row type or column by column")
+        })?;
+        let arguments = Vec::from_iter(
+            types
+                .iter()
+                .zip(1..)
+                .map(|(name, number)| format!("${number}::{name}")),
+        );
+        let place = |field: &String| {
+            table
+                .columns
+                .iter()
+                .position(|column| column.name == *field)
+        };
+        Ok(Self {
+            name: name.to_owned(),
+            sql: format!(
+                "{} {function}({})",
+                if is_procedure { "CALL" } else { "SELECT" },
+                arguments.join(", ")
+            ),
+            fields: fields.iter().map(place).collect(),
+            key,
+            row,
+        })
+    }
+
+    pub(super) fn run(
+        &self,
+        connection: &mut Connection,
+        table: &Table,
+        change: TableChange<'_>,
+    ) -> Result<(), Error> {
+        let (old, mut new) = match change {
+            TableChange::Insert(new) => (new.clone(), new),
+            TableChange::Update { old, new } => (old.unwrap_or_else(|| new.clone()), new),
+            TableChange::Delete(old) => (old.clone(), old),
+            _ => return Ok(()),
+        };
+        if [&old, &new]
+            .iter()
+            .any(|cells| cells.len() != table.columns.len())
+        {
+            return Err(super::session::misshapen(table));
+        }
+        fill_in(&mut new, &old);
+        let stored = stored_values(connection, table, &old, &new)?;
+        fill_in(
+            &mut new,
+            &Vec::from_iter(
+                stored
+                    .iter()
+                    .map(|value| value.as_deref().map_or(Cell::Null, Cell::Text)),
+            ),
+        );
+
+        let records = [(self.key, &old), (self.row, &new)]
+            .map(|(form, cells)| (form == Form::Row).then(|| self.record(cells)));
+        let parts = [
+            (self.key, &old, key_places(table)),
+            (self.row, &new, row_places(table)),
+        ];
+        let mut arguments = Vec::new();
+        for ((form, cells, places), record) in parts.into_iter().zip(&records) {
+            match form {
+                Form::Absent => {}
+                Form::Row => arguments.push(Parameter::Value(record.as_deref())),
+                Form::Columns => arguments.extend(
+                    places
+                        .into_iter()
+                        .map(|index| Parameter::Value(cells[index].text())),
+                ),
+            }
+        }
+        let called = as_user_expects(connection, |connection| {
+            connection.execute(&self.sql, &arguments)
+        });
+        called.map(drop).map_err(|error| {
+            error.on_rejection(|reason| {
+                Error::Failed(format!("the procedure {} failed: {reason}", self.name))
+            })
+        })
+    }
+
+    fn record(&self, cells: &Cells<'_>) -> Vec<u8> {
+        let quoted = |text: &[u8]| {
+            let escaped = text.iter().flat_map(|&byte| {
+                matches!(byte, b'"' | b'\\')
+                    .then_some(b'\\')
+                    .into_iter()
+                    .chain([byte])
+            });
+            Vec::from_iter([b'"'].into_iter().chain(escaped).chain([b'"']))
+        };
+        let field = |place: &Option<usize>| {
+            place
+                .and_then(|index| cells[index].text())
+                .map(quoted)
+                .unwrap_or_default()
+        };
+        [
+            &b"("[..],
+            &Vec::from_iter(self.fields.iter().map(field)).join(&b','),
+            b")",
+        ]
+        .concat()
+    }
+}
+
+/// What the backup's own row has for the values that an update left unchanged.
+fn stored_values(
+    connection: &mut Connection,
+    table: &Table,
+    old: &Cells<'_>,
+    new: &Cells<'_>,
+) -> Result<Vec<Option<Bytes>>, Error> {
+    if !new.contains(&Cell::Unchanged) || table.key().next().is_none() {
+        return Ok(Vec::new());
+    }
+    let wanted = table.columns.iter().zip(new).map(|(column, cell)| {
+        if *cell == Cell::Unchanged {
+            &*column.name
+        } else {
+            "NULL"
+        }
+    });
+    let conditions = table.key().zip(1..).map(|((_, column), number)| {
+        let (name, base, equals) = (
+            &column.name,
+            &column.base_type,
+            column.key_operator.as_deref().unwrap_or("="),
+        );
+        format!("{name}::{base} {equals} ${number}::{base}")
+    });
+    let (wanted, conditions) = (
+        Vec::from_iter(wanted).join(", "),
+        Vec::from_iter(conditions).join(" AND "),
+    );
+    let key = Vec::from_iter(
+        table
+            .key()
+            .map(|(index, _)| Parameter::Value(old[index].text())),
+    );
+    let sql = format!(
+        "SELECT {wanted} FROM ONLY {} WHERE {conditions}",
+        table.sql_name
+    );
+    Ok(connection
+        .execute(&sql, &key)?
+        .rows
+        .pop()
+        .unwrap_or_default())
+}

@@ -1,0 +1,224 @@
+-- twinlog's own objects, the same in both roles. Running this again changes nothing.
+CREATE SCHEMA IF NOT EXISTS twinlog;
+GRANT USAGE ON SCHEMA twinlog TO PUBLIC;
+
+-- One row. The last four columns are a backup's.
+CREATE TABLE IF NOT EXISTS twinlog.node (
+    format int PRIMARY KEY,
+    role text NOT NULL,
+    group_name text NOT NULL,
+    -- Ties this database to one state directory.
+    token text,
+    -- Of the schema that was copied. NULL until a copy is complete.
+    schema_digest text,
+    -- What the copy made, as twinlog.objects() lists it.
+    objects text[] NOT NULL DEFAULT '{}',
+    catalog json
+);
+
+-- Each row is committed together with the changes that it describes.
+CREATE TABLE IF NOT EXISTS twinlog.applied (
+    worker int PRIMARY KEY,
+    workers int NOT NULL,
+    share pg_lsn NOT NULL,
+    level pg_lsn NOT NULL,
+    needed_after bigint NOT NULL,
+    entry bigint NOT NULL,
+    updated_at timestamptz NOT NULL
+);
+
+-- What twinlog has changed outside this schema, and how it was before.
+CREATE TABLE IF NOT EXISTS twinlog.altered (
+    what text,
+    name text,
+    original text NOT NULL,
+    PRIMARY KEY (what, name)
+);
+
+CREATE OR REPLACE VIEW twinlog.progress AS
+SELECT group_name, role,
+    coalesce(latest.level, slot.lsn) AS lsn, latest.entry, latest.updated_at
+FROM twinlog.node,
+    (SELECT level, entry, updated_at FROM twinlog.applied
+        UNION ALL SELECT NULL, NULL, NULL
+        ORDER BY level DESC NULLS LAST, entry DESC LIMIT 1) AS latest,
+    (SELECT min(confirmed_flush_lsn) AS lsn FROM pg_replication_slots
+        WHERE database = current_database() AND slot_name LIKE 'twinlog\_%' AND NOT temporary) AS slot;
+GRANT SELECT ON twinlog.progress TO PUBLIC;
+
+-- Any role can set a variable, so it counts only for a superuser.
+CREATE OR REPLACE FUNCTION twinlog.is_set(variable text) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN lower(coalesce(current_setting(variable, true), '')) IN ('on', 'true', '1')
+        AND (SELECT rolsuper FROM pg_roles WHERE rolname = session_user);
+END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.require_unfenced() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT twinlog.is_set('twinlog.unfenced') THEN
+        RAISE read_only_sql_transaction USING
+            MESSAGE = 'this database is a twinlog backup, and is read-only',
+            HINT = 'Write on the primary. For work by hand, a superuser may SET twinlog.unfenced = on.';
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.fence_rows() RETURNS trigger
+LANGUAGE plpgsql AS $$ BEGIN PERFORM twinlog.require_unfenced(); RETURN NULL; END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.fence_ddl() RETURNS event_trigger
+LANGUAGE plpgsql AS $$ BEGIN PERFORM twinlog.require_unfenced(); END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.relations(kinds "char"[]) RETURNS SETOF oid
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT oid FROM pg_class
+    WHERE relkind = ANY (kinds) AND relpersistence <> 't' AND oid >= 16384
+        AND relnamespace::regnamespace::text NOT IN ('twinlog', 'information_schema')
+$$;
+
+-- Each ordinary table. `key` is the index by which a backup finds its rows, if there is one.
+CREATE OR REPLACE FUNCTION twinlog.tables()
+RETURNS TABLE (relid oid, key oid, lacks_identity boolean, is_publishable boolean)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT c.oid, i.indexrelid, i.indexrelid IS NULL AND c.relreplident <> 'f',
+        -- PostgreSQL refuses to update a published table whose identity has a virtual column.
+        c.relpersistence = 'p' AND NOT (
+            (i.indexrelid IS NULL OR c.relreplident = 'f')
+            AND EXISTS (SELECT FROM pg_attribute
+                WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped))
+    FROM twinlog.relations('{r}') AS r (oid)
+    JOIN pg_class AS c USING (oid)
+    LEFT JOIN pg_index AS i ON i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
+        AND NOT i.indisexclusion
+        AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false ELSE i.indisprimary END
+        AND NOT EXISTS (SELECT FROM pg_attribute
+            WHERE attrelid = c.oid AND attgenerated <> '' AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))
+$$;
+
+-- Without an identity, the application's own UPDATE and DELETE would fail on a published table.
+CREATE OR REPLACE FUNCTION twinlog.give_identity(relid oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    INSERT INTO twinlog.altered
+    SELECT 'replica identity', relid::regclass, relreplident FROM pg_class WHERE oid = relid
+    ON CONFLICT DO NOTHING;
+    EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', relid::regclass);
+END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.keep_updatable() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    unfit record;
+BEGIN
+    -- One at a time, because each statement here comes back to this function.
+    LOOP
+        SELECT t.*, p.pubname INTO unfit
+        FROM twinlog.tables() AS t
+        JOIN pg_publication_rel AS member ON member.prrelid = t.relid
+        JOIN pg_publication AS p ON p.oid = member.prpubid
+        WHERE p.pubname LIKE 'twinlog\_%' AND (t.lacks_identity OR NOT t.is_publishable);
+        EXIT WHEN NOT FOUND;
+        IF unfit.is_publishable THEN
+            PERFORM twinlog.give_identity(unfit.relid);
+        ELSE
+            EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', unfit.pubname, unfit.relid::regclass);
+        END IF;
+    END LOOP;
+END $$;
+
+-- Puts word of a lasting change to the schema into its own transaction's stream.
+CREATE OR REPLACE FUNCTION twinlog.note_ddl() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF twinlog.is_set('twinlog.internal') OR tg_tag = 'REINDEX' THEN
+        RETURN;
+    ELSIF tg_tag = 'REFRESH MATERIALIZED VIEW' THEN
+        IF tg_event = 'ddl_command_end' THEN
+            PERFORM pg_logical_emit_message(true, 'twinlog', format('refresh %s %s', c.oid, c.relispopulated))
+            FROM pg_event_trigger_ddl_commands() JOIN pg_class AS c ON c.oid = objid
+            WHERE c.relkind = 'm';
+        END IF;
+        RETURN;
+    ELSIF tg_event = 'sql_drop' THEN
+        PERFORM FROM pg_event_trigger_dropped_objects() WHERE original AND NOT is_temporary;
+    ELSE
+        PERFORM FROM pg_event_trigger_ddl_commands()
+        WHERE coalesce(object_identity, '') !~ '(^| )pg_temp(_\d+)?\.';
+    END IF;
+    IF FOUND THEN
+        PERFORM pg_logical_emit_message(true, 'twinlog', 'schema'::text);
+        BEGIN
+            PERFORM twinlog.keep_updatable();
+        EXCEPTION WHEN OTHERS THEN
+            -- The user's statement must succeed. The copy that follows does this again.
+            RAISE WARNING 'twinlog: %', SQLERRM;
+        END;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.sequences() RETURNS SETOF json
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
+DECLARE
+    id oid;
+BEGIN
+    FOR id IN SELECT twinlog.relations('{S}') LOOP
+        RETURN QUERY EXECUTE format(
+            'SELECT json_build_array(%s, last_value, is_called) FROM %s', id, id::regclass);
+    END LOOP;
+END $$;
+
+-- Every object that stands by itself, by the words that drop it.
+CREATE OR REPLACE FUNCTION twinlog.objects() RETURNS TABLE (classid oid, objid oid, name text)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT o.classid, o.objid,
+        replace(replace(named.type, '-', ' '), ' object', '') || ' ' || named.identity
+    FROM (
+        SELECT classid, objid FROM pg_depend
+        WHERE refclassid = 'pg_namespace'::regclass AND deptype = 'n'
+        UNION SELECT tableoid, oid FROM pg_extension
+        UNION SELECT tableoid, oid FROM pg_event_trigger
+        UNION SELECT tableoid, oid FROM pg_publication
+        UNION SELECT tableoid, oid FROM pg_foreign_data_wrapper
+        UNION SELECT tableoid, oid FROM pg_foreign_server
+        UNION SELECT tableoid, oid FROM pg_cast
+        UNION SELECT tableoid, oid FROM pg_language
+        UNION SELECT tableoid, oid FROM pg_am
+        UNION SELECT tableoid, oid FROM pg_namespace
+        WHERE nspname NOT IN ('public', 'twinlog') AND nspname NOT LIKE 'pg\_%'
+    ) AS o (classid, objid), pg_identify_object(o.classid, o.objid, 0) AS named
+    WHERE o.objid >= 16384 AND named.identity IS NOT NULL
+        AND coalesce(named.schema, '') !~ '^(twinlog$|pg_temp|pg_toast)'
+        AND NOT EXISTS (SELECT FROM pg_depend AS d
+            WHERE (d.classid, d.objid, d.objsubid) = (o.classid, o.objid, 0) AND d.deptype IN ('i', 'e'))
+$$;
+
+-- Drops the named objects. It fails rather than take anything else with them.
+CREATE OR REPLACE FUNCTION twinlog.drop_objects(names text[]) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    doomed record;
+    lost text;
+BEGIN
+    CREATE TEMP TABLE twinlog_found ON COMMIT DROP AS
+    SELECT o.*, o.name IN (SELECT unnest(names)) AS is_named,
+        ARRAY(SELECT attnum FROM pg_attribute WHERE o.classid = 'pg_class'::regclass
+            AND attrelid = o.objid AND NOT attisdropped ORDER BY 1) AS columns
+    FROM twinlog.objects() AS o;
+    FOR doomed IN SELECT * FROM twinlog_found WHERE is_named ORDER BY name LIKE 'schema %' LOOP
+        CONTINUE WHEN (pg_identify_object(doomed.classid, doomed.objid, 0)).identity IS NULL;
+        IF doomed.name NOT LIKE 'schema %' THEN
+            EXECUTE format('DROP %s CASCADE', doomed.name);
+        ELSIF NOT EXISTS (SELECT FROM pg_depend
+                WHERE (refclassid, refobjid, deptype) = (doomed.classid, doomed.objid, 'n')) THEN
+            EXECUTE format('DROP %s', doomed.name);
+        END IF;
+    END LOOP;
+    SELECT name INTO lost FROM twinlog_found AS o
+    WHERE NOT is_named AND ((pg_identify_object(classid, objid, 0)).identity IS NULL
+        OR EXISTS (SELECT FROM pg_attribute
+            WHERE attrelid = o.objid AND attnum = ANY (columns) AND attisdropped));
+    IF FOUND THEN
+        RAISE 'the % did not come from the primary, and depends on what must be replaced; drop it', lost;
+    END IF;
+END $$;

@@ -1,0 +1,15 @@
+SELECT coalesce(json_agg(reason ORDER BY reason), '[]') FROM (
+    SELECT format('table:%s is %s', relid::regclass,
+        CASE relpersistence WHEN 'u' THEN 'unlogged' ELSE 'identified by a virtual generated column' END)
+    FROM twinlog.tables() JOIN pg_class ON oid = relid
+    WHERE NOT is_publishable
+    UNION ALL
+    SELECT format('table:%s has the %s, which fires on a backup too', relid::regclass, name)
+    FROM (
+        SELECT tgrelid, 'trigger ' || quote_ident(tgname) FROM pg_trigger WHERE tgenabled IN ('A', 'R')
+        UNION ALL
+        SELECT ev_class, 'rule ' || quote_ident(rulename) FROM pg_rewrite WHERE ev_enabled IN ('A', 'R')
+    ) AS firing (relid, name)
+    UNION ALL
+    SELECT 'large objects are not replicated' WHERE EXISTS (SELECT FROM pg_largeobject_metadata)
+) AS found (reason);

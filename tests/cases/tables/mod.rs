@@ -1,0 +1,16 @@
+//! PostgreSQL tables. Unless a test says otherwise, it runs in both commit modes.
+
+mod crashes;
+mod cycles;
+mod rows;
+mod settings;
+mod setup;
+
+const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY, note text)";
+
+/// A statement that inserts about 150 bytes for each id.
+fn insert(first: u32, last: u32) -> String {
+    format!(
+        "INSERT INTO items SELECT n, repeat(md5(n::text), 4) FROM generate_series({first}, {last}) AS n"
+    )
+}

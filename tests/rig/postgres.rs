@@ -1,0 +1,369 @@
+//! Real PostgreSQL servers, and the judge of whether two databases are equal.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+use std::process::{ChildStdout, Command, Stdio};
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use super::pair::Pair;
+use super::process::{Outcome, Running, command_as, from_runner, sh};
+use super::sandbox::Sandbox;
+use super::{until, until_true};
+
+pub(crate) const MODES: [&str; 2] = [
+    "commit_mode = 'immediate'\nworkers = 2",
+    "commit_mode = 'delayed'",
+];
+const OWNER: &[&str] = &["--reuid=postgres", "--regid=postgres", "--init-groups"];
+/// So that a dump does not depend on the server's own settings.
+const DUMP_SETTINGS: &str =
+    "-c TimeZone=UTC -c bytea_output=hex -c lc_monetary=C -c quote_all_identifiers=off";
+
+pub(crate) fn programs() -> PathBuf {
+    from_runner("TWINLOG_TEST_POSTGRES")
+}
+
+/// Set up as Debian does it: owned by `postgres`, with peer authentication on its socket.
+pub(crate) struct Server {
+    pub(crate) home: PathBuf,
+    pub(crate) port: u16,
+    process: Option<Running>,
+}
+
+impl Server {
+    pub(crate) fn create(sandbox: &Sandbox, port: u16, settings: &str) -> Self {
+        let home = sandbox.directory(&format!("postgres-{port}"));
+        sh(&home, "chown postgres: .");
+        let mut server = Self {
+            home,
+            port,
+            process: None,
+        };
+        let arguments = "-D data --no-sync -E UTF8 --locale C.UTF-8 --auth-local peer --auth-host scram-sha-256";
+        Outcome::of(server.program("initdb").args(arguments.split(' '))).exits(0);
+        let home = server.home.display();
+        server.configure(&format!(
+            "port = {port}\nunix_socket_directories = '{home}'\ndynamic_shared_memory_type = mmap\n{settings}"
+        ));
+        server.start();
+        server
+    }
+
+    /// It takes effect at the next start.
+    pub(crate) fn configure(&self, settings: &str) {
+        let file = File::options()
+            .append(true)
+            .open(self.home.join("data/postgresql.conf"));
+        writeln!(file.unwrap(), "{settings}").unwrap();
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!(
+            "postgresql:///shop?host={}&port={}&user=postgres",
+            self.home.display(),
+            self.port
+        )
+    }
+
+    pub(crate) fn program(&self, name: &str) -> Command {
+        let mut program = command_as(OWNER, programs().join(name));
+        program
+            .current_dir(&self.home)
+            .env("PGHOST", &self.home)
+            .env("PGPORT", self.port.to_string());
+        program
+            .env("PGDATABASE", "shop")
+            .env("PGCLIENTENCODING", "UTF8");
+        program
+    }
+
+    pub(crate) fn start(&mut self) {
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.home.join("log"));
+        let mut postgres = self.program("postgres");
+        self.process = Some(Running::start(
+            postgres.args(["-D", "data"]).stderr(log.unwrap()),
+        ));
+        until_true("PostgreSQL is up", || {
+            assert_eq!(
+                self.process.as_mut().unwrap().exited(),
+                None,
+                "{}",
+                self.log()
+            );
+            Outcome::of(self.program("pg_isready").arg("-dpostgres")).code == Some(0)
+        });
+    }
+
+    /// SIGINT is a fast stop, and SIGQUIT an immediate one.
+    pub(crate) fn stop(&mut self, signal: Signal) {
+        if let Some(process) = self.process.take() {
+            process.signal(signal);
+            process.finish();
+        }
+    }
+
+    pub(crate) fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.home.join("log")).unwrap()).into()
+    }
+
+    fn psql(&self) -> Command {
+        let mut psql = self.program("psql");
+        psql.args(["-XqAt", "-vON_ERROR_STOP=1"]);
+        psql
+    }
+
+    /// The statements are one transaction, unless they say otherwise.
+    pub(crate) fn try_sql(&self, sql: &str) -> Outcome {
+        Outcome::of(self.psql().args(["-c", sql]))
+    }
+
+    #[track_caller]
+    pub(crate) fn sql(&self, sql: &str) -> String {
+        self.try_sql(sql).exits(0).stdout.trim_end().to_owned()
+    }
+
+    /// From the database `postgres`.
+    #[track_caller]
+    pub(crate) fn admin(&self, sql: &str) -> String {
+        Outcome::of(self.psql().args(["-dpostgres", "-c", sql]))
+            .exits(0)
+            .stdout
+            .trim_end()
+            .to_owned()
+    }
+
+    /// Each statement by itself.
+    #[track_caller]
+    pub(crate) fn script(&self, sql: &str) {
+        self.session().run(sql);
+    }
+
+    #[track_caller]
+    pub(crate) fn until_sql(&self, sql: &str, expected: &str) {
+        until_true(&format!("`{sql}` gives {expected}"), || {
+            self.try_sql(sql).stdout.trim_end() == expected
+        });
+    }
+
+    pub(crate) fn session(&self) -> Session {
+        let mut psql = self.psql();
+        psql.env("PGAPPNAME", "import")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut process = Running::start(&mut psql);
+        Session {
+            answers: BufReader::new(process.0.stdout.take().unwrap()),
+            process,
+        }
+    }
+
+    pub(crate) fn fill_pgbench(&self) {
+        Outcome::of(self.program("pgbench").args(["-iq", "-s2"])).exits(0);
+    }
+
+    /// Eight clients, until it is dropped.
+    pub(crate) fn pgbench(&self) -> Running {
+        let mut pgbench = self.program("pgbench");
+        Running::start(
+            pgbench
+                .args(["-n", "-c8", "-T3600"])
+                .stdout(Stdio::null())
+                .stderr(Stdio::null()),
+        )
+    }
+
+    /// Schema and rows, less twinlog's own objects, and with each table's rows in order.
+    pub(crate) fn dump(&self) -> BTreeSet<String> {
+        let mut pg_dump = self.program("pg_dump");
+        let text = Outcome::of(pg_dump.env("PGOPTIONS", DUMP_SETTINGS).arg("-Ntwinlog"))
+            .exits(0)
+            .stdout;
+        let text = text
+            .split("\n--\n-- PostgreSQL database dump complete")
+            .next()
+            .unwrap();
+        let entries = text.split("\n--\n-- ").skip(1);
+        let ours = entries.filter(|entry| !entry.lines().next().unwrap().contains("twinlog"));
+        let in_order = |entry: &str| {
+            let mut lines = Vec::from_iter(entry.trim_end().lines());
+            if entry.starts_with("Data for") {
+                lines[1..].sort_unstable();
+            }
+            lines.join("\n")
+        };
+        ours.map(in_order).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!(
+                "---- the end of the log on port {}\n{}",
+                self.port,
+                sh(&self.home, "tail -n 12 log | cut -c 1-600")
+            );
+        }
+        self.stop(Signal::SIGQUIT);
+    }
+}
+
+/// A connection that stays open.
+pub(crate) struct Session {
+    process: Running,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Session {
+    /// Returns what the statements printed, once they are done.
+    #[track_caller]
+    pub(crate) fn run(&mut self, sql: &str) -> String {
+        writeln!(
+            self.process.0.stdin.as_ref().unwrap(),
+            "{sql};\n\\echo done"
+        )
+        .unwrap();
+        let mut printed = String::new();
+        while !printed.ends_with("done\n") {
+            assert!(
+                self.answers.read_line(&mut printed).unwrap() > 0,
+                "failed: {sql}"
+            );
+        }
+        printed.trim_end_matches("done\n").trim_end().to_owned()
+    }
+}
+
+/// A pair whose group is the database `shop`, which at first exists only on the primary.
+pub(crate) struct Databases {
+    pub(crate) primary: Server,
+    pub(crate) backup: Server,
+    /// Dropped last, with the scratch folder.
+    pair: Pair,
+}
+
+impl Deref for Databases {
+    type Target = Pair;
+
+    fn deref(&self) -> &Pair {
+        &self.pair
+    }
+}
+
+impl DerefMut for Databases {
+    fn deref_mut(&mut self) -> &mut Pair {
+        &mut self.pair
+    }
+}
+
+impl Databases {
+    /// `settings` are lines for the group. The daemons are not started.
+    pub(crate) fn configured(settings: &str, schema: &str) -> Self {
+        let pair = Pair::configured("");
+        let primary = Server::create(&pair.sandbox, 5432, "wal_level = logical");
+        let backup = Server::create(&pair.sandbox, 5433, "");
+        primary.admin("CREATE DATABASE shop");
+        primary.script(schema);
+        let databases = Self {
+            primary,
+            backup,
+            pair,
+        };
+        databases.configure(settings);
+        databases
+    }
+
+    pub(crate) fn running(settings: &str, schema: &str) -> Self {
+        let mut databases = Self::configured(settings, schema);
+        databases.start();
+        databases
+    }
+
+    pub(crate) fn configure(&self, settings: &str) {
+        self.connect_by(&self.primary.url(), &self.backup.url(), settings);
+    }
+
+    pub(crate) fn connect_by(&self, primary: &str, backup: &str, settings: &str) {
+        let text = fs::read_to_string(&self.a.config).unwrap();
+        let (nodes, _) = text.split_once("[groups.shop]").unwrap();
+        let group = format!(
+            "[groups.shop]\npostgres = {{ alpha = '{primary}', beta = '{backup}' }}\n{settings}\n"
+        );
+        fs::write(&self.a.config, nodes.to_owned() + &group).unwrap();
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_equal(&self) {
+        self.a.wait();
+        let (ours, theirs) = (self.primary.dump(), self.backup.dump());
+        assert!(ours.iter().any(|entry| entry.starts_with("Data for")));
+        let lines = |dump: &BTreeSet<String>, other| {
+            let differing = dump
+                .difference(other)
+                .flat_map(|entry: &String| entry.lines());
+            BTreeSet::from_iter(differing.map(|line| String::from_iter(line.chars().take(300))))
+        };
+        let (left, right) = (lines(&ours, &theirs), lines(&theirs, &ours));
+        let shown = [(&left, &right), (&right, &left)]
+            .map(|(one, other)| Vec::from_iter(one.difference(other).take(8)));
+        assert!(
+            ours == theirs,
+            "on the primary only, then on the backup only: {shown:#?}"
+        );
+    }
+
+    /// As `assert_equal`, with no copy but the first: one could hide a fault in capture or apply.
+    #[track_caller]
+    pub(crate) fn assert_equal_by_journal(&self) {
+        self.assert_equal();
+        let log = self.b.log();
+        assert_eq!(
+            log.matches("syncing: beta needs a copy of tables").count(),
+            1
+        );
+        assert!(!log.contains("apply-failed") && !log.contains("backup-changed"));
+        self.a.run("status").exits(0);
+    }
+
+    /// Returns the first open cycle in the primary's `status` that fits.
+    #[track_caller]
+    pub(crate) fn until_cycle(&self, fits: impl Fn(&Value) -> bool) -> Value {
+        until("such a cycle is shown", || {
+            let cycles = self.a.status()["groups"][0]["open_cycles"].take();
+            cycles.as_array()?.iter().find(|cycle| fits(cycle)).cloned()
+        })
+    }
+
+    /// Returns once all that the primary has written is in the backup's journal.
+    #[track_caller]
+    pub(crate) fn until_shipped(&self) {
+        // The commit flushes the WAL of open transactions too.
+        let end = self
+            .primary
+            .admin("SELECT pg_logical_emit_message(true, 'test', '')");
+        self.primary.until_sql(
+            &format!(
+                "SELECT sent_lsn >= '{end}' AND flush_lsn >= '{end}' FROM pg_stat_replication"
+            ),
+            "t",
+        );
+        until_true("all is shipped", || self.a.figure("unshipped_entries") == 0);
+    }
+
+    /// A client that was killed may have a commit under way.
+    #[track_caller]
+    pub(crate) fn until_quiet(&self) {
+        self.primary.until_sql(
+            "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'",
+            "0",
+        );
+    }
+}
