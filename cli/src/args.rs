@@ -13,7 +13,7 @@ const EXIT_CODES: &str = "\
 Exit codes: 0 fine, 1 failed, 2 bad usage or configuration, 3 degraded, damage
 found or timed out, 4 daemon unreachable, 5 refused for safety.";
 
-/// Keeps an application's files live on a second Linux node.
+/// Keeps an application's files and PostgreSQL tables live on a second Linux node.
 #[derive(Parser)]
 #[command(name = "twinlog", version, after_help = EXIT_CODES)]
 pub(crate) struct Args {

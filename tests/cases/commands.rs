@@ -6,14 +6,14 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::rig::pair::{Node, Pair};
-use crate::rig::process::{Outcome, Running, binary, command, sh};
-use crate::rig::sandbox::Sandbox;
-use crate::rig::until_true;
+use rig::pair::{Node, Pair};
+use rig::process::{Outcome, Running, binary, command, sh};
+use rig::sandbox::Sandbox;
+use rig::until_true;
 
 #[test]
 fn init_writes_a_pair_that_works_and_never_replaces_one() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::enter();
     let [mut a, mut b] = ["alpha", "beta"].map(|name| Node::new(&sandbox, name));
     let long = "s".repeat(120);
     let init = |more: &str| {
@@ -26,7 +26,7 @@ fn init_writes_a_pair_that_works_and_never_replaces_one() {
     init("--group ../up").exits(2).says("cannot be a name");
     init("--backup gamma=127.0.0.1:7452")
         .exits(2)
-        .says("--path gamma=DIR");
+        .says("--path gamma=");
     assert!(!a.config.exists());
     let key = init("--json").exits(0).json()["key_file"].take();
     let secret = fs::read(key.as_str().unwrap()).unwrap();
@@ -100,7 +100,7 @@ fn a_pause_stops_apply_but_not_receiving_and_outlasts_a_restart() {
         .says("twinlog resume");
     assert_eq!(pair.b.sh("ls"), "");
     pair.b.run("resume").exits(0);
-    assert_eq!(pair.assert_equal_by_journal().len(), 2);
+    assert_eq!(pair.assert_equal_by_journal().objects(), 2);
 }
 
 #[test]

@@ -7,11 +7,11 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::workloads::write_small_files;
-use crate::rig::disk::Disk;
-use crate::rig::mix::{CONTENT, Mix, RENAMES};
-use crate::rig::pair::{Node, Pair};
-use crate::rig::process::{Outcome, Running, command, sh, shell};
-use crate::rig::{seeded, until_true};
+use rig::disk::Disk;
+use rig::mix::{CONTENT, Mix, RENAMES};
+use rig::pair::{Node, Pair};
+use rig::process::{Outcome, Running, command, sh, shell};
+use rig::{seeded, until_true};
 
 /// Not a wait for anything: it picks the moment.
 pub(super) fn let_run(rng: &mut Rng, most_millis: u64) {
@@ -81,7 +81,7 @@ fn either_daemon_may_be_killed_during_the_first_copy() {
     }
     pair.a.wait();
     mix.finish();
-    assert!(pair.assert_equal().len() > 4000);
+    assert!(pair.assert_equal().objects() > 4000);
 }
 
 #[test]

@@ -8,16 +8,16 @@ use std::process::{Command, Stdio};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use crate::rig::process::{Outcome, Running, binary, command_as, sh};
-use crate::rig::sandbox::Sandbox;
-use crate::rig::tree::Tree;
+use rig::process::{Outcome, Running, binary, command_as, sh};
+use rig::sandbox::Sandbox;
+use rig::tree::Tree;
 
 const ROOT: &[&str] = &[];
 const USER: &[&str] = &["--reuid=65534", "--regid=65534", "--clear-groups"];
 
 /// `mode` is that of `/dev/fuse`, as this test alone sees it.
 fn sandbox_with_fuse(mode: &str) -> Sandbox {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::enter();
     // The build directory may be closed to other users.
     fs::copy(binary(), sandbox.top().join("twinlog")).unwrap();
     let script = format!(
@@ -41,9 +41,9 @@ fn assert_nothing_is_left(sandbox: &Sandbox) {
     assert_eq!(sh(sandbox.top(), "ls -A 'scratch here'"), "");
     let program = sandbox.top().join("twinlog");
     for process in fs::read_dir("/proc").unwrap().flatten() {
-        assert_ne!(
-            fs::read_link(process.path().join("exe")).ok().as_ref(),
-            Some(&program)
+        let link = |name| fs::read_link(process.path().join(name)).unwrap_or_default();
+        assert!(
+            link("exe") != program && !link("cwd").starts_with(sandbox.top().join("scratch here"))
         );
     }
 }
@@ -54,7 +54,8 @@ fn the_demo_shows_equal_trees_and_cleans_up() {
     for identity in [ROOT, USER] {
         Outcome::of(&mut demo(&sandbox, identity))
             .exits(0)
-            .says("Equal: 706 objects");
+            .says("Equal: 706 objects")
+            .says("Equal: 9001 rows");
         assert_nothing_is_left(&sandbox);
     }
 }
@@ -70,7 +71,7 @@ fn the_demo_uses_a_copy_of_the_users_tree() {
     let before = Tree::read(&own);
     for identity in [ROOT, USER] {
         let result = Outcome::of(demo(&sandbox, identity).args(["--json", "--path", "own"]));
-        assert_eq!(result.exits(0).json()["objects"], before.len() + 204);
+        assert_eq!(result.exits(0).json()["objects"], before.objects() + 204);
         before.assert_same(&Tree::read(&own));
     }
     Outcome::of(demo(&sandbox, ROOT).args(["--path", "nowhere"]))
@@ -107,5 +108,16 @@ fn without_access_to_fuse_the_demo_says_how_to_get_it() {
     Outcome::of(&mut demo(&sandbox, USER))
         .exits(1)
         .says("needs access to FUSE");
+    assert_nothing_is_left(&sandbox);
+}
+
+#[test]
+fn without_postgresql_the_demo_shows_files_and_says_how_to_get_it() {
+    let sandbox = sandbox_with_fuse("666");
+    sh(sandbox.top(), "mount -t tmpfs tmpfs /usr/lib/postgresql");
+    Outcome::of(&mut demo(&sandbox, ROOT))
+        .exits(0)
+        .says("apt install postgresql")
+        .says("Equal: 706 objects");
     assert_nothing_is_left(&sandbox);
 }

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use crate::rig::disk::{Disk, memory_disk, resize_memory_disk};
-use crate::rig::pair::Pair;
-use crate::rig::process::{Outcome, Running, sh, shell};
-use crate::rig::until_true;
+use rig::disk::{Disk, memory_disk, resize_memory_disk};
+use rig::pair::Pair;
+use rig::process::{Outcome, Running, sh, shell};
+use rig::until_true;
 
 #[test]
 fn a_backup_waits_for_room_and_goes_on_by_itself() {
@@ -27,7 +27,7 @@ fn a_backup_waits_for_room_and_goes_on_by_itself() {
         pair.a.until_problem("disk-full", "beta/tree");
         pair.a.run("wait --timeout 0.2").exits(3).says("disk-full");
         resize_memory_disk(&pair.b.home, 256);
-        assert_eq!(pair.assert_equal_by_journal().len(), 5);
+        assert_eq!(pair.assert_equal_by_journal().objects(), 5);
     }
 }
 
@@ -70,7 +70,7 @@ fn a_full_journal_disk_never_fails_the_application() {
     pair.a.sh("echo more >>d/small");
     pair.a.wait();
     until_true("the problem clears", || pair.a.status()["health"] == "ok");
-    assert_eq!(pair.assert_equal().len(), 4);
+    assert_eq!(pair.assert_equal().objects(), 4);
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn past_its_limit_the_journal_drops_the_backlog_and_the_backup_resyncs() {
         .filter_map(|file| file.metadata().ok());
     assert!(sizes.map(|file| file.len()).sum::<u64>() <= 4 << 20);
     pair.b.start();
-    assert_eq!(pair.assert_equal().len(), 21);
+    assert_eq!(pair.assert_equal().objects(), 21);
 }
 
 #[test]

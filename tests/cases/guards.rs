@@ -1,9 +1,9 @@
 //! Starts that could destroy the only copy are refused, and change nothing.
 
-use crate::rig::disk::Disk;
-use crate::rig::pair::Pair;
-use crate::rig::process::sh;
-use crate::rig::tree::Tree;
+use rig::disk::Disk;
+use rig::pair::Pair;
+use rig::process::sh;
+use rig::tree::Tree;
 
 #[test]
 fn a_backup_with_files_of_its_own_is_refused() {
@@ -85,7 +85,7 @@ fn an_emptied_primary_needs_the_operators_word() {
     assert_eq!(pair.b.sh("cat file"), "x\n");
     pair.a.launch("run --accept-directory");
     pair.a.until_up();
-    assert_eq!(pair.assert_equal().len(), 1);
+    assert_eq!(pair.assert_equal().objects(), 1);
 }
 
 #[test]

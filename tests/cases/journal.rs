@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use seccompiler::{SeccompAction, SeccompFilter};
 
-use crate::rig::pair::{Node, Pair};
-use crate::rig::{noise, seeded, until, until_true};
+use rig::pair::{Node, Pair};
+use rig::{noise, seeded, until, until_true};
 
 /// Where `needle` is in a node's journal. Bytes that do not compress are stored as they are.
 fn find(node: &Node, needle: &[u8]) -> (PathBuf, u64) {

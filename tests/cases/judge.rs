@@ -1,12 +1,12 @@
 //! The comparison that all other tests rest on can fail, in each thing that it covers.
 
-use crate::rig::process::sh;
-use crate::rig::sandbox::Sandbox;
-use crate::rig::tree::Tree;
+use rig::process::sh;
+use rig::sandbox::Sandbox;
+use rig::tree::Tree;
 
 #[test]
 fn the_comparison_sees_every_kind_of_difference() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::enter();
     let build = |name: &str, change: &str, afterwards: &str| {
         let top = sandbox.directory(name);
         let script = format!(

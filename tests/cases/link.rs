@@ -11,10 +11,10 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use crate::rig::pair::{Node, Pair};
-use crate::rig::process::sh;
-use crate::rig::tree::Tree;
-use crate::rig::{PATIENCE, noise, until_true};
+use rig::pair::{Node, Pair};
+use rig::process::sh;
+use rig::tree::Tree;
+use rig::{PATIENCE, noise, until_true};
 
 #[test]
 fn one_4_kib_write_into_1_gib_puts_under_16_kib_on_the_wire() {
@@ -80,7 +80,7 @@ fn a_peer_with_another_key_is_refused() {
     pair.b.start();
     pair.b.until_problem("peer-lost", "another key");
     pair.a.until_logged("another key");
-    assert_eq!(Tree::read(&pair.b.tree).len(), 1);
+    assert_eq!(Tree::read(&pair.b.tree).objects(), 1);
     assert_eq!(pair.a.figure("connected"), false);
 }
 

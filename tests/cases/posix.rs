@@ -7,11 +7,11 @@ use std::path::Path;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::rig::disk::memory_disk;
-use crate::rig::mapping::Mapping;
-use crate::rig::pair::Pair;
-use crate::rig::process::{Outcome, command, sh, shell, tool};
-use crate::rig::tree::Tree;
+use rig::disk::memory_disk;
+use rig::mapping::Mapping;
+use rig::pair::Pair;
+use rig::process::{Outcome, command, sh, shell, tool};
+use rig::tree::Tree;
 
 #[test]
 fn pjdfstest_passes_on_the_mount_all_that_it_passes_on_the_disk() {
@@ -59,7 +59,7 @@ fn names_are_any_bytes() {
     pair.a.sh(&format!(
         "{awkward}; ln -s $'\\xfe\\n' link; mv $'b\\nc' $'before/\\x80'"
     ));
-    assert_eq!(pair.assert_equal_by_journal().len(), 15);
+    assert_eq!(pair.assert_equal_by_journal().objects(), 15);
 
     let text = pair
         .b
@@ -96,7 +96,7 @@ fn a_write_to_a_deleted_file_never_reaches_its_successor() {
         "mkdir w; exec 7<>w/t; rm w/t; rmdir w; mkdir w; echo new >w/t; echo old >&7
                [ \"$(ls -A . w | xargs)\" = '.: w w: t' ]; [ \"$(cat /dev/fd/7)\" = old ]",
     );
-    assert_eq!(pair.assert_equal_by_journal().len(), 3);
+    assert_eq!(pair.assert_equal_by_journal().objects(), 3);
     assert_eq!(pair.b.sh("cat w/t"), "new\n");
 }
 
@@ -190,7 +190,7 @@ fn a_daemon_with_1024_descriptors_serves_200000_files_with_5000_open() {
     for file in &held {
         file.write_all_at(b"held", 0).unwrap();
     }
-    assert_eq!(pair.assert_equal_by_journal().len(), 200_101);
+    assert_eq!(pair.assert_equal_by_journal().objects(), 200_101);
 }
 
 #[test]

@@ -4,12 +4,12 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
 use super::workloads::write_small_files;
-use crate::rig::disk::memory_disk;
-use crate::rig::mapping::Mapping;
-use crate::rig::pair::Pair;
-use crate::rig::process::{Running, sh, shell};
-use crate::rig::tree::Tree;
-use crate::rig::until_true;
+use rig::disk::memory_disk;
+use rig::mapping::Mapping;
+use rig::pair::Pair;
+use rig::process::{Running, sh, shell};
+use rig::tree::Tree;
+use rig::until_true;
 
 #[test]
 fn a_first_copy_carries_every_kind_of_object() {
@@ -21,7 +21,7 @@ fn a_first_copy_carries_every_kind_of_object() {
                touch -h -d '1960-01-01 00:00:00.5' soft d; chmod 0 d/empty; chown 3 .; chmod 1750 .");
     xattr::set(pair.a.tree.join("hard"), "user.note", b"\0\xff").unwrap();
     pair.start();
-    assert_eq!(pair.assert_equal_by_journal().len(), 12);
+    assert_eq!(pair.assert_equal_by_journal().objects(), 12);
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn a_mount_that_someone_removes_is_reported() {
     pair.a.until_problem("unprotected", "restart the daemon");
     pair.a.stop();
     pair.a.start();
-    assert_eq!(pair.assert_equal().len(), 2);
+    assert_eq!(pair.assert_equal().objects(), 2);
 }
 
 #[test]

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use crate::rig::mix::{CONTENT, Mix, RENAMES, RESERVING};
-use crate::rig::pair::Pair;
-use crate::rig::process::{Outcome, command, sh, tool};
-use crate::rig::{noise, seeded};
+use rig::mix::{CONTENT, Mix, RENAMES, RESERVING};
+use rig::pair::Pair;
+use rig::process::{Outcome, command, sh, tool};
+use rig::{noise, seeded};
 
 /// A hundred files to each directory.
 pub(super) fn write_small_files(top: &Path, count: usize) {
@@ -34,11 +34,11 @@ fn an_untar_of_20000_files_arrives() {
     );
     sh(&source, "tar cf ../all.tar .");
     pair.a.sh("tar xf ../../all.tar");
-    assert!(pair.assert_equal_by_journal().len() > 20_000);
+    assert!(pair.assert_equal_by_journal().objects() > 20_000);
     pair.b.sh("tar df ../../all.tar");
 
     pair.a.sh("rm -rf ./*");
-    assert_eq!(pair.assert_equal_by_journal().len(), 1);
+    assert_eq!(pair.assert_equal_by_journal().objects(), 1);
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn fsx_passes_on_the_mount_and_its_file_arrives() {
         .arg(pair.sandbox.top())
         .arg(pair.a.tree.join("file"));
     Outcome::of(&mut fsx).exits(0).says("A-OK");
-    assert_eq!(pair.assert_equal_by_journal().len(), 2);
+    assert_eq!(pair.assert_equal_by_journal().objects(), 2);
 }
 
 #[test]

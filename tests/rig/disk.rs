@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::ioctl::{Setter, ioctl};
 
-use super::process::{Outcome, command};
+use crate::process::{Outcome, command};
 
-pub(crate) fn memory_disk(at: &Path, mebibytes: u32) {
+pub fn memory_disk(at: &Path, mebibytes: u32) {
     let options = format!("-osize={mebibytes}m,mode=755");
     Outcome::of(
         command("mount")
@@ -17,7 +17,7 @@ pub(crate) fn memory_disk(at: &Path, mebibytes: u32) {
     .exits(0);
 }
 
-pub(crate) fn resize_memory_disk(at: &Path, mebibytes: u32) {
+pub fn resize_memory_disk(at: &Path, mebibytes: u32) {
     Outcome::of(
         command("mount")
             .arg(format!("-oremount,size={mebibytes}m"))
@@ -27,13 +27,13 @@ pub(crate) fn resize_memory_disk(at: &Path, mebibytes: u32) {
 }
 
 /// ext4 on a loop device.
-pub(crate) struct Disk {
+pub struct Disk {
     image: PathBuf,
     at: PathBuf,
 }
 
 impl Disk {
-    pub(crate) fn new(at: &Path, mebibytes: u64) -> Self {
+    pub fn new(at: &Path, mebibytes: u64) -> Self {
         let (image, at) = (at.with_extension("image"), at.to_owned());
         File::create(&image)
             .unwrap()
@@ -50,18 +50,18 @@ impl Disk {
         disk
     }
 
-    pub(crate) fn mount(&self) {
+    pub fn mount(&self) {
         Outcome::of(command("mount").arg("-oloop").args([&self.image, &self.at])).exits(0);
     }
 
     /// With whatever is mounted within it.
-    pub(crate) fn unmount(&self) {
+    pub fn unmount(&self) {
         Outcome::of(command("umount").arg("-R").arg(&self.at)).exits(0);
     }
 
     /// Nothing more reaches the disk, and what was not synced is gone at the next mount.
     #[expect(unsafe_code, reason = "no crate wraps this ioctl")]
-    pub(crate) fn cut_power(&self) {
+    pub fn cut_power(&self) {
         const SHUTDOWN: rustix::ioctl::Opcode = 0x8004_587d;
         const WITHOUT_FLUSH: u32 = 2;
         let top = File::open(&self.at).unwrap();

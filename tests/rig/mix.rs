@@ -14,8 +14,8 @@ use rustix::fs::{
     linkat, makedev, mknodat, renameat_with, utimensat,
 };
 
-use super::mapping::Mapping;
-use super::until_true;
+use crate::mapping::Mapping;
+use crate::until_true;
 
 const THREADS: usize = 4;
 const NAMES: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g h", "é\n"];
@@ -24,7 +24,7 @@ const LARGEST_FILE: u64 = 300_000;
 /// Its name, how often it is chosen, and the change.
 type Operation = (&'static str, usize, fn(&mut Actor) -> io::Result<()>);
 
-pub(crate) const RENAMES: &[Operation] = &[
+pub const RENAMES: &[Operation] = &[
     ("create", 3, |x| x.create().and_then(|file| x.write(&file))),
     ("mkdir", 2, |x| fs::create_dir(x.new_name())),
     ("rename", 6, |x| fs::rename(x.existing(), x.new_name())),
@@ -34,7 +34,7 @@ pub(crate) const RENAMES: &[Operation] = &[
     ("rmdir", 1, |x| fs::remove_dir(x.existing())),
 ];
 
-pub(crate) const CONTENT: &[Operation] = &[
+pub const CONTENT: &[Operation] = &[
     ("write", 8, |x| x.open().and_then(|file| x.write(&file))),
     ("append", 2, |x| x.append()),
     ("truncate", 2, |x| x.open()?.set_len(x.offset())),
@@ -65,7 +65,7 @@ pub(crate) const CONTENT: &[Operation] = &[
 ];
 
 /// A copy carries reserved space as a hole or as zeros, so these suit only tests with no resync.
-pub(crate) const RESERVING: &[Operation] = &[
+pub const RESERVING: &[Operation] = &[
     ("allocate", 1, |x| x.allocate(FallocateFlags::empty())),
     ("reserve", 1, |x| x.allocate(FallocateFlags::KEEP_SIZE)),
     ("zero", 1, |x| x.allocate(FallocateFlags::ZERO_RANGE)),
@@ -76,14 +76,14 @@ struct Shared {
     stopping: AtomicBool,
 }
 
-pub(crate) struct Mix {
+pub struct Mix {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Mix {
     /// A change that fails is passed over: names collide, and the daemon may be dead.
-    pub(crate) fn start(top: &Path, kinds: &[&[Operation]], rng: &mut Rng) -> Self {
+    pub fn start(top: &Path, kinds: &[&[Operation]], rng: &mut Rng) -> Self {
         let operations = kinds.concat().into_iter();
         let shared = Arc::new(Shared {
             operations: operations.map(|each| (each, AtomicUsize::new(0))).collect(),
@@ -99,7 +99,7 @@ impl Mix {
 
     /// Returns once `count` more changes have been made.
     #[track_caller]
-    pub(crate) fn advance(&self, count: usize) {
+    pub fn advance(&self, count: usize) {
         let counts = || {
             self.shared
                 .operations
@@ -112,7 +112,7 @@ impl Mix {
 
     /// Stops, once every kind of change has succeeded.
     #[track_caller]
-    pub(crate) fn finish(self) {
+    pub fn finish(self) {
         for ((name, ..), done) in &self.shared.operations {
             until_true(&format!("`{name}` has succeeded"), || {
                 done.load(Relaxed) > 0
@@ -130,7 +130,7 @@ impl Drop for Mix {
     }
 }
 
-pub(crate) struct Actor {
+pub struct Actor {
     top: PathBuf,
     rng: Rng,
 }
@@ -222,7 +222,7 @@ impl Actor {
 
     fn store_through_a_mapping(&mut self) -> io::Result<()> {
         let mapping = Mapping::new(&self.open()?)?;
-        let offset = self.rng.usize(..mapping.len().max(1));
+        let offset = self.rng.usize(..mapping.size().max(1));
         mapping.try_store(offset, &self.bytes(5000))
     }
 

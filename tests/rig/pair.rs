@@ -8,37 +8,37 @@ use nix::sys::signal::Signal;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde_json::Value;
 
-use super::process::{Outcome, Running, binary, command, sh};
-use super::sandbox::Sandbox;
-use super::tree::Tree;
-use super::{PATIENCE, until, until_true};
+use crate::process::{Outcome, Running, binary, command, sh};
+use crate::sandbox::Sandbox;
+use crate::tree::Tree;
+use crate::{PATIENCE, until, until_true};
 
-pub(crate) struct Pair {
-    pub(crate) a: Node,
-    pub(crate) b: Node,
+pub struct Pair {
+    pub a: Node,
+    pub b: Node,
     /// Dropped last, when the daemons are gone.
-    pub(crate) sandbox: Sandbox,
+    pub sandbox: Sandbox,
 }
 
-pub(crate) struct Node {
+pub struct Node {
     name: &'static str,
     /// Holds its tree and its state, and can be given a disk of its own.
-    pub(crate) home: PathBuf,
-    pub(crate) tree: PathBuf,
-    pub(crate) state: PathBuf,
-    pub(crate) config: PathBuf,
+    pub home: PathBuf,
+    pub tree: PathBuf,
+    pub state: PathBuf,
+    pub config: PathBuf,
     /// A command that the daemon is started through.
-    pub(crate) wrapper: &'static [&'static str],
+    pub wrapper: &'static [&'static str],
     log: PathBuf,
     daemon: Option<Running>,
 }
 
 impl Pair {
-    pub(crate) const PRIMARY_ADDRESS: &str = "127.0.0.1:7450";
+    pub const PRIMARY_ADDRESS: &str = "127.0.0.1:7450";
 
     /// `settings` are lines for the group. Nothing is started.
-    pub(crate) fn configured(settings: &str) -> Self {
-        let sandbox = Sandbox::new();
+    pub fn configured(settings: &str) -> Self {
+        let sandbox = Sandbox::enter();
         let config = sandbox.top().join("twinlog.toml");
         let [a, b] = ["alpha", "beta"].map(|name| Node::new(&sandbox, name));
         let text = format!(
@@ -55,7 +55,7 @@ impl Pair {
         Self { a, b, sandbox }
     }
 
-    pub(crate) fn running() -> Self {
+    pub fn running() -> Self {
         let mut pair = Self::configured("");
         pair.start();
         pair
@@ -63,7 +63,7 @@ impl Pair {
 
     /// Returns once the backup has caught up.
     #[track_caller]
-    pub(crate) fn start(&mut self) {
+    pub fn start(&mut self) {
         self.a.start();
         self.b.start();
         self.a.wait();
@@ -71,7 +71,7 @@ impl Pair {
 
     /// The backup must come to equal both the primary's disk and what the application sees there.
     #[track_caller]
-    pub(crate) fn assert_equal(&self) -> Tree {
+    pub fn assert_equal(&self) -> Tree {
         self.a.wait();
         let backup = Tree::read(&self.b.tree);
         self.a.beneath(Tree::read).assert_same(&backup);
@@ -85,7 +85,7 @@ impl Pair {
     /// As `assert_equal`, and the journal alone must have brought that about: a resync, or a
     /// recovery from an error, could hide a fault in capture or apply.
     #[track_caller]
-    pub(crate) fn assert_equal_by_journal(&self) -> Tree {
+    pub fn assert_equal_by_journal(&self) -> Tree {
         let tree = self.assert_equal();
         let log = self.b.log();
         assert_eq!(
@@ -98,7 +98,7 @@ impl Pair {
 }
 
 impl Node {
-    pub(crate) fn new(sandbox: &Sandbox, name: &'static str) -> Self {
+    pub fn new(sandbox: &Sandbox, name: &'static str) -> Self {
         Self {
             home: sandbox.directory(name),
             tree: sandbox.directory(&format!("{name}/tree")),
@@ -112,7 +112,7 @@ impl Node {
     }
 
     /// `arguments` are split at spaces.
-    pub(crate) fn command(&self, arguments: &str) -> Command {
+    pub fn command(&self, arguments: &str) -> Command {
         let mut twinlog = command("env");
         twinlog
             .args(self.wrapper)
@@ -124,18 +124,18 @@ impl Node {
         twinlog
     }
 
-    pub(crate) fn run(&self, arguments: &str) -> Outcome {
+    pub fn run(&self, arguments: &str) -> Outcome {
         Outcome::of(&mut self.command(arguments))
     }
 
     /// Runs a script in the tree.
     #[track_caller]
-    pub(crate) fn sh(&self, script: &str) -> String {
+    pub fn sh(&self, script: &str) -> String {
         sh(&self.tree, script)
     }
 
     /// Starts the daemon, and does not wait for it.
-    pub(crate) fn launch(&mut self, arguments: &str) {
+    pub fn launch(&mut self, arguments: &str) {
         let log = File::options().create(true).append(true).open(&self.log);
         let mut run = self.command(arguments);
         self.daemon = Some(Running::start(
@@ -145,13 +145,13 @@ impl Node {
 
     /// Returns once its mount is in place.
     #[track_caller]
-    pub(crate) fn start(&mut self) {
+    pub fn start(&mut self) {
         self.launch("run");
         self.until_up();
     }
 
     #[track_caller]
-    pub(crate) fn until_up(&mut self) {
+    pub fn until_up(&mut self) {
         until_true("the daemon answers", || {
             assert_eq!(self.daemon().exited(), None, "{} has exited", self.name);
             self.run("status").code != Some(4)
@@ -160,7 +160,7 @@ impl Node {
 
     /// Tries to start a daemon, which must give up.
     #[track_caller]
-    pub(crate) fn failed_start(&self) -> Outcome {
+    pub fn failed_start(&self) -> Outcome {
         let mut run = self.command("run");
         let mut daemon = Running::start(run.stdout(Stdio::null()).stderr(Stdio::piped()));
         let stderr = daemon.0.stderr.take().unwrap();
@@ -171,12 +171,12 @@ impl Node {
         }
     }
 
-    pub(crate) fn daemon(&mut self) -> &mut Running {
+    pub fn daemon(&mut self) -> &mut Running {
         self.daemon.as_mut().unwrap()
     }
 
     /// The most memory that the daemon has held.
-    pub(crate) fn peak_bytes(&mut self) -> u64 {
+    pub fn peak_bytes(&mut self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.daemon().0.id())).unwrap();
         let (_, rest) = status.split_once("VmHWM:").unwrap();
         rest.split_whitespace()
@@ -188,13 +188,13 @@ impl Node {
     }
 
     #[track_caller]
-    pub(crate) fn stop(&mut self) {
+    pub fn stop(&mut self) {
         self.daemon().signal(Signal::SIGTERM);
         assert_eq!(self.daemon.take().unwrap().finish(), Some(0));
     }
 
     #[track_caller]
-    pub(crate) fn kill(&mut self) {
+    pub fn kill(&mut self) {
         assert_eq!(
             self.daemon().exited(),
             None,
@@ -205,19 +205,19 @@ impl Node {
     }
 
     #[track_caller]
-    pub(crate) fn wait(&self) {
+    pub fn wait(&self) {
         self.run(&format!("wait --timeout {}", PATIENCE.as_secs()))
             .exits(0);
     }
 
     #[track_caller]
-    pub(crate) fn status(&self) -> Value {
+    pub fn status(&self) -> Value {
         self.run("status --json").json()
     }
 
     /// Returns the problem's message.
     #[track_caller]
-    pub(crate) fn until_problem(&self, code: &str, saying: &str) -> String {
+    pub fn until_problem(&self, code: &str, saying: &str) -> String {
         until(&format!("{} reports {code}: {saying}", self.name), || {
             let status = self.status();
             let problems = status["problems"].as_array()?.iter();
@@ -232,23 +232,23 @@ impl Node {
 
     /// One figure of the first backup in `status`.
     #[track_caller]
-    pub(crate) fn figure(&self, name: &str) -> Value {
+    pub fn figure(&self, name: &str) -> Value {
         self.status()["groups"][0]["backups"][0][name].take()
     }
 
-    pub(crate) fn log(&self) -> String {
+    pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into()
     }
 
     #[track_caller]
-    pub(crate) fn until_logged(&self, text: &str) {
+    pub fn until_logged(&self, text: &str) {
         until_true(&format!("{} logs {text:?}", self.name), || {
             self.log().contains(text)
         });
     }
 
     /// The journal's files, oldest first.
-    pub(crate) fn segments(&self) -> Vec<PathBuf> {
+    pub fn segments(&self) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.state.join("groups/shop/journal")).unwrap();
         let mut files = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
         files.retain(|file| file.extension().is_some_and(|kind| kind == "journal"));
@@ -257,7 +257,7 @@ impl Node {
     }
 
     /// Reaches the real directory, behind the daemon's back.
-    pub(crate) fn beneath<T>(&self, work: impl FnOnce(&Path) -> T) -> T {
+    pub fn beneath<T>(&self, work: impl FnOnce(&Path) -> T) -> T {
         let view = self.home.with_extension("view");
         fs::create_dir_all(&view).unwrap();
         mount_bind(&self.home, &view).unwrap();

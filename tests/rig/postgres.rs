@@ -10,12 +10,12 @@ use std::process::{ChildStdout, Command, Stdio};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::pair::Pair;
-use super::process::{Outcome, Running, command_as, from_runner, sh};
-use super::sandbox::Sandbox;
-use super::{until, until_true};
+use crate::pair::Pair;
+use crate::process::{Outcome, Running, command_as, from_runner, sh};
+use crate::sandbox::Sandbox;
+use crate::{until, until_true};
 
-pub(crate) const MODES: [&str; 2] = [
+pub const MODES: [&str; 2] = [
     "commit_mode = 'immediate'\nworkers = 2",
     "commit_mode = 'delayed'",
 ];
@@ -24,19 +24,19 @@ const OWNER: &[&str] = &["--reuid=postgres", "--regid=postgres", "--init-groups"
 const DUMP_SETTINGS: &str =
     "-c TimeZone=UTC -c bytea_output=hex -c lc_monetary=C -c quote_all_identifiers=off";
 
-pub(crate) fn programs() -> PathBuf {
+pub fn programs() -> PathBuf {
     from_runner("TWINLOG_TEST_POSTGRES")
 }
 
 /// Set up as Debian does it: owned by `postgres`, with peer authentication on its socket.
-pub(crate) struct Server {
-    pub(crate) home: PathBuf,
-    pub(crate) port: u16,
+pub struct Server {
+    pub home: PathBuf,
+    pub port: u16,
     process: Option<Running>,
 }
 
 impl Server {
-    pub(crate) fn create(sandbox: &Sandbox, port: u16, settings: &str) -> Self {
+    pub fn create(sandbox: &Sandbox, port: u16, settings: &str) -> Self {
         let home = sandbox.directory(&format!("postgres-{port}"));
         sh(&home, "chown postgres: .");
         let mut server = Self {
@@ -55,14 +55,14 @@ impl Server {
     }
 
     /// It takes effect at the next start.
-    pub(crate) fn configure(&self, settings: &str) {
+    pub fn configure(&self, settings: &str) {
         let file = File::options()
             .append(true)
             .open(self.home.join("data/postgresql.conf"));
         writeln!(file.unwrap(), "{settings}").unwrap();
     }
 
-    pub(crate) fn url(&self) -> String {
+    pub fn url(&self) -> String {
         format!(
             "postgresql:///shop?host={}&port={}&user=postgres",
             self.home.display(),
@@ -70,7 +70,7 @@ impl Server {
         )
     }
 
-    pub(crate) fn program(&self, name: &str) -> Command {
+    pub fn program(&self, name: &str) -> Command {
         let mut program = command_as(OWNER, programs().join(name));
         program
             .current_dir(&self.home)
@@ -82,7 +82,7 @@ impl Server {
         program
     }
 
-    pub(crate) fn start(&mut self) {
+    pub fn start(&mut self) {
         let log = File::options()
             .create(true)
             .append(true)
@@ -103,36 +103,37 @@ impl Server {
     }
 
     /// SIGINT is a fast stop, and SIGQUIT an immediate one.
-    pub(crate) fn stop(&mut self, signal: Signal) {
+    pub fn stop(&mut self, signal: Signal) {
         if let Some(process) = self.process.take() {
             process.signal(signal);
             process.finish();
         }
     }
 
-    pub(crate) fn log(&self) -> String {
+    pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.home.join("log")).unwrap()).into()
     }
 
     fn psql(&self) -> Command {
         let mut psql = self.program("psql");
-        psql.args(["-XqAt", "-vON_ERROR_STOP=1"]);
+        psql.args(["-XqAt", "-vON_ERROR_STOP=1"])
+            .env("PGOPTIONS", "-c client_min_messages=error");
         psql
     }
 
     /// The statements are one transaction, unless they say otherwise.
-    pub(crate) fn try_sql(&self, sql: &str) -> Outcome {
+    pub fn try_sql(&self, sql: &str) -> Outcome {
         Outcome::of(self.psql().args(["-c", sql]))
     }
 
     #[track_caller]
-    pub(crate) fn sql(&self, sql: &str) -> String {
+    pub fn sql(&self, sql: &str) -> String {
         self.try_sql(sql).exits(0).stdout.trim_end().to_owned()
     }
 
     /// From the database `postgres`.
     #[track_caller]
-    pub(crate) fn admin(&self, sql: &str) -> String {
+    pub fn admin(&self, sql: &str) -> String {
         Outcome::of(self.psql().args(["-dpostgres", "-c", sql]))
             .exits(0)
             .stdout
@@ -142,20 +143,25 @@ impl Server {
 
     /// Each statement by itself.
     #[track_caller]
-    pub(crate) fn script(&self, sql: &str) {
+    pub fn script(&self, sql: &str) {
         self.session().run(sql);
     }
 
     #[track_caller]
-    pub(crate) fn until_sql(&self, sql: &str, expected: &str) {
+    pub fn until_sql(&self, sql: &str, expected: &str) {
         until_true(&format!("`{sql}` gives {expected}"), || {
             self.try_sql(sql).stdout.trim_end() == expected
         });
     }
 
-    pub(crate) fn session(&self) -> Session {
+    pub fn session(&self) -> Session {
         let mut psql = self.psql();
+        let errors = File::options()
+            .create(true)
+            .append(true)
+            .open(self.home.join("log"));
         psql.env("PGAPPNAME", "import")
+            .stderr(errors.unwrap())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut process = Running::start(&mut psql);
@@ -165,12 +171,12 @@ impl Server {
         }
     }
 
-    pub(crate) fn fill_pgbench(&self) {
+    pub fn fill_pgbench(&self) {
         Outcome::of(self.program("pgbench").args(["-iq", "-s2"])).exits(0);
     }
 
     /// Eight clients, until it is dropped.
-    pub(crate) fn pgbench(&self) -> Running {
+    pub fn pgbench(&self) -> Running {
         let mut pgbench = self.program("pgbench");
         Running::start(
             pgbench
@@ -181,7 +187,7 @@ impl Server {
     }
 
     /// Schema and rows, less twinlog's own objects, and with each table's rows in order.
-    pub(crate) fn dump(&self) -> BTreeSet<String> {
+    pub fn dump(&self) -> BTreeSet<String> {
         let mut pg_dump = self.program("pg_dump");
         let text = Outcome::of(pg_dump.env("PGOPTIONS", DUMP_SETTINGS).arg("-Ntwinlog"))
             .exits(0)
@@ -217,7 +223,7 @@ impl Drop for Server {
 }
 
 /// A connection that stays open.
-pub(crate) struct Session {
+pub struct Session {
     process: Running,
     answers: BufReader<ChildStdout>,
 }
@@ -225,7 +231,7 @@ pub(crate) struct Session {
 impl Session {
     /// Returns what the statements printed, once they are done.
     #[track_caller]
-    pub(crate) fn run(&mut self, sql: &str) -> String {
+    pub fn run(&mut self, sql: &str) -> String {
         writeln!(
             self.process.0.stdin.as_ref().unwrap(),
             "{sql};\n\\echo done"
@@ -243,9 +249,9 @@ impl Session {
 }
 
 /// A pair whose group is the database `shop`, which at first exists only on the primary.
-pub(crate) struct Databases {
-    pub(crate) primary: Server,
-    pub(crate) backup: Server,
+pub struct Databases {
+    pub primary: Server,
+    pub backup: Server,
     /// Dropped last, with the scratch folder.
     pair: Pair,
 }
@@ -266,7 +272,7 @@ impl DerefMut for Databases {
 
 impl Databases {
     /// `settings` are lines for the group. The daemons are not started.
-    pub(crate) fn configured(settings: &str, schema: &str) -> Self {
+    pub fn configured(settings: &str, schema: &str) -> Self {
         let pair = Pair::configured("");
         let primary = Server::create(&pair.sandbox, 5432, "wal_level = logical");
         let backup = Server::create(&pair.sandbox, 5433, "");
@@ -281,17 +287,17 @@ impl Databases {
         databases
     }
 
-    pub(crate) fn running(settings: &str, schema: &str) -> Self {
+    pub fn running(settings: &str, schema: &str) -> Self {
         let mut databases = Self::configured(settings, schema);
         databases.start();
         databases
     }
 
-    pub(crate) fn configure(&self, settings: &str) {
+    pub fn configure(&self, settings: &str) {
         self.connect_by(&self.primary.url(), &self.backup.url(), settings);
     }
 
-    pub(crate) fn connect_by(&self, primary: &str, backup: &str, settings: &str) {
+    pub fn connect_by(&self, primary: &str, backup: &str, settings: &str) {
         let text = fs::read_to_string(&self.a.config).unwrap();
         let (nodes, _) = text.split_once("[groups.shop]").unwrap();
         let group = format!(
@@ -301,7 +307,7 @@ impl Databases {
     }
 
     #[track_caller]
-    pub(crate) fn assert_equal(&self) {
+    pub fn assert_equal(&self) {
         self.a.wait();
         let (ours, theirs) = (self.primary.dump(), self.backup.dump());
         assert!(ours.iter().any(|entry| entry.starts_with("Data for")));
@@ -322,7 +328,7 @@ impl Databases {
 
     /// As `assert_equal`, with no copy but the first: one could hide a fault in capture or apply.
     #[track_caller]
-    pub(crate) fn assert_equal_by_journal(&self) {
+    pub fn assert_equal_by_journal(&self) {
         self.assert_equal();
         let log = self.b.log();
         assert_eq!(
@@ -335,7 +341,7 @@ impl Databases {
 
     /// Returns the first open cycle in the primary's `status` that fits.
     #[track_caller]
-    pub(crate) fn until_cycle(&self, fits: impl Fn(&Value) -> bool) -> Value {
+    pub fn until_cycle(&self, fits: impl Fn(&Value) -> bool) -> Value {
         until("such a cycle is shown", || {
             let cycles = self.a.status()["groups"][0]["open_cycles"].take();
             cycles.as_array()?.iter().find(|cycle| fits(cycle)).cloned()
@@ -344,7 +350,7 @@ impl Databases {
 
     /// Returns once all that the primary has written is in the backup's journal.
     #[track_caller]
-    pub(crate) fn until_shipped(&self) {
+    pub fn until_shipped(&self) {
         // The commit flushes the WAL of open transactions too.
         let end = self
             .primary
@@ -360,7 +366,7 @@ impl Databases {
 
     /// A client that was killed may have a commit under way.
     #[track_caller]
-    pub(crate) fn until_quiet(&self) {
+    pub fn until_quiet(&self) {
         self.primary.until_sql(
             "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'",
             "0",

@@ -8,29 +8,29 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use super::until;
+use crate::until;
 
-pub(super) fn from_runner(variable: &str) -> PathBuf {
+pub(crate) fn from_runner(variable: &str) -> PathBuf {
     let path = std::env::var_os(variable);
     path.unwrap_or_else(|| panic!("{variable} is not set; run the tests with tests/run"))
         .into()
 }
 
-pub(crate) fn binary() -> PathBuf {
+pub fn binary() -> PathBuf {
     from_runner("TWINLOG_TEST_BINARY")
 }
 
 /// A test program that `tests/run` installs.
-pub(crate) fn tool(name: &str) -> PathBuf {
+pub fn tool(name: &str) -> PathBuf {
     from_runner("TWINLOG_TEST_TOOLS").join(name)
 }
 
-pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+pub fn command(program: impl AsRef<OsStr>) -> Command {
     command_as(&[], program)
 }
 
 /// `identity` is options of `setpriv`.
-pub(crate) fn command_as(identity: &[&str], program: impl AsRef<OsStr>) -> Command {
+pub fn command_as(identity: &[&str], program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("setpriv");
     command
         .args(identity)
@@ -43,7 +43,7 @@ pub(crate) fn command_as(identity: &[&str], program: impl AsRef<OsStr>) -> Comma
     command
 }
 
-pub(crate) fn shell(directory: &Path, script: &str) -> Command {
+pub fn shell(directory: &Path, script: &str) -> Command {
     let mut shell = command("bash");
     shell
         .args(["-euo", "pipefail", "-c", script])
@@ -53,19 +53,19 @@ pub(crate) fn shell(directory: &Path, script: &str) -> Command {
 
 /// Runs a script that must succeed, and returns what it printed.
 #[track_caller]
-pub(crate) fn sh(directory: &Path, script: &str) -> String {
+pub fn sh(directory: &Path, script: &str) -> String {
     Outcome::of(&mut shell(directory, script)).exits(0).stdout
 }
 
 #[derive(Debug)]
-pub(crate) struct Outcome {
-    pub(crate) code: Option<i32>,
-    pub(crate) stdout: String,
-    pub(crate) stderr: String,
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
 }
 
 impl Outcome {
-    pub(crate) fn of(command: &mut Command) -> Self {
+    pub fn of(command: &mut Command) -> Self {
         let output = command
             .output()
             .expect("the tests need setpriv, from util-linux");
@@ -77,13 +77,13 @@ impl Outcome {
     }
 
     #[track_caller]
-    pub(crate) fn exits(self, code: i32) -> Self {
+    pub fn exits(self, code: i32) -> Self {
         assert_eq!(self.code, Some(code), "\n{}\n{}", self.stdout, self.stderr);
         self
     }
 
     #[track_caller]
-    pub(crate) fn says(self, text: &str) -> Self {
+    pub fn says(self, text: &str) -> Self {
         let said = self.stdout.contains(text) || self.stderr.contains(text);
         assert!(
             said,
@@ -94,16 +94,16 @@ impl Outcome {
     }
 
     #[track_caller]
-    pub(crate) fn json(&self) -> Value {
+    pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:?}"))
     }
 }
 
 /// Killed when it is dropped.
-pub(crate) struct Running(pub(crate) Child);
+pub struct Running(pub Child);
 
 impl Running {
-    pub(crate) fn start(command: &mut Command) -> Self {
+    pub fn start(command: &mut Command) -> Self {
         Self(
             command
                 .spawn()
@@ -111,16 +111,16 @@ impl Running {
         )
     }
 
-    pub(crate) fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.0.id().cast_signed()), signal).unwrap();
     }
 
-    pub(crate) fn exited(&mut self) -> Option<ExitStatus> {
+    pub fn exited(&mut self) -> Option<ExitStatus> {
         self.0.try_wait().unwrap()
     }
 
     #[track_caller]
-    pub(crate) fn finish(mut self) -> Option<i32> {
+    pub fn finish(mut self) -> Option<i32> {
         until("the process ends", || self.exited()).code()
     }
 }

@@ -10,12 +10,12 @@ use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use tempfile::TempDir;
 
-use super::process::sh;
+use crate::process::sh;
 
-pub(crate) struct Sandbox(TempDir);
+pub struct Sandbox(TempDir);
 
 impl Sandbox {
-    pub(crate) fn new() -> Self {
+    pub fn enter() -> Self {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)
             .expect("the tests need root, to make namespaces and mounts");
         mount_change(
@@ -30,19 +30,19 @@ impl Sandbox {
         Self(scratch)
     }
 
-    pub(crate) fn top(&self) -> &Path {
+    pub fn top(&self) -> &Path {
         self.0.path()
     }
 
     /// Makes it, if need be.
-    pub(crate) fn directory(&self, name: &str) -> PathBuf {
+    pub fn directory(&self, name: &str) -> PathBuf {
         let path = self.top().join(name);
         fs::create_dir_all(&path).unwrap();
         path
     }
 
     /// The mount points in the scratch folder, oldest first.
-    pub(crate) fn mounts(&self) -> Vec<PathBuf> {
+    pub fn mounts(&self) -> Vec<PathBuf> {
         let table = fs::read("/proc/thread-self/mountinfo").unwrap();
         let table = String::from_utf8_lossy(&table);
         let points = table.lines().filter_map(|line| line.split(' ').nth(4));
@@ -53,7 +53,7 @@ impl Sandbox {
     }
 
     /// All that has crossed the test's network, in both directions and with every header.
-    pub(crate) fn wire_bytes(&self) -> u64 {
+    pub fn wire_bytes(&self) -> u64 {
         let devices = fs::read_to_string("/proc/thread-self/net/dev").unwrap();
         let (_, counters) = devices.split_once("lo:").unwrap();
         counters.split_whitespace().next().unwrap().parse().unwrap()

@@ -28,10 +28,10 @@ struct Facts {
 }
 
 #[derive(Clone)]
-pub(crate) struct Tree(BTreeMap<PathBuf, Facts>);
+pub struct Tree(BTreeMap<PathBuf, Facts>);
 
 impl Tree {
-    pub(crate) fn read(top: &Path) -> Self {
+    pub fn read(top: &Path) -> Self {
         syncfs(File::open(top).unwrap()).unwrap();
         let (mut tree, mut first_names) = (BTreeMap::new(), HashMap::new());
         let mut unread = BTreeSet::from([PathBuf::new()]);
@@ -64,21 +64,21 @@ impl Tree {
         Self(tree)
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub fn objects(&self) -> usize {
         self.0.len()
     }
 
-    pub(crate) fn without_holes(mut self) -> Self {
+    pub fn without_holes(mut self) -> Self {
         self.0.values_mut().for_each(|facts| facts.extents.clear());
         self
     }
 
-    pub(crate) fn without_times(mut self) -> Self {
+    pub fn without_times(mut self) -> Self {
         self.0.values_mut().for_each(|facts| facts.mtime = (0, 0));
         self
     }
 
-    pub(crate) fn differences(&self, other: &Self) -> Vec<String> {
+    pub fn differences(&self, other: &Self) -> Vec<String> {
         let names = BTreeSet::from_iter(self.0.keys().chain(other.0.keys()));
         let differing = names.into_iter().filter_map(|name| {
             let (ours, theirs) = (self.0.get(name), other.0.get(name));
@@ -88,7 +88,7 @@ impl Tree {
     }
 
     #[track_caller]
-    pub(crate) fn assert_same(&self, other: &Self) {
+    pub fn assert_same(&self, other: &Self) {
         let all = self.differences(other);
         let first = all[..all.len().min(5)].join("\n");
         assert!(all.is_empty(), "{} objects differ:\n{first}", all.len());

@@ -26,8 +26,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME=ADDRESS", required = true)]
     pub(super) backup: Vec<NodeAddress>,
     /// The directory to replicate; repeat it as NAME=DIR where nodes differ
-    #[arg(long, value_name = "[NAME=]DIR", required = true)]
+    #[arg(long, value_name = "[NAME=]DIR", required_unless_present = "postgres")]
     pub(super) path: Vec<String>,
+    /// The database to replicate, such as 'postgresql:///shop?user=postgres', likewise
+    #[arg(long, value_name = "[NAME=]CONNECTION")]
+    pub(super) postgres: Vec<String>,
     /// Where journals and state are kept, likewise [default: /var/lib/twinlog]
     #[arg(long, value_name = "[NAME=]DIR")]
     pub(super) state_dir: Vec<String>,
@@ -91,7 +94,13 @@ pub(super) fn write(args: &Args, file: &Path) -> Result<Config, Failure> {
     }
     key_file::ensure(&config.key_file)?;
     if !exists {
-        key_file::create_whole(file, &text, 0o644)?;
+        // A connection string may hold a password.
+        let mode = if args.postgres.is_empty() {
+            0o644
+        } else {
+            0o600
+        };
+        key_file::create_whole(file, &text, mode)?;
     }
     Ok(config)
 }
@@ -112,43 +121,66 @@ impl Args {
         std::iter::once(&self.primary).chain(&self.backup)
     }
 
-    /// The directory that `--flag` gives to a node, as an absolute path in quotes.
-    fn directory(
-        &self,
-        flag: &str,
-        given: &[String],
-        node: &str,
-    ) -> Result<Option<String>, Failure> {
-        let (mut own, mut common) = (Vec::new(), Vec::new());
+    /// What `--flag` gives to a node, as a TOML value.
+    fn value(&self, flag: &str, given: &[String], node: &str) -> Result<Option<String>, Failure> {
+        let (is_directory, mut own, mut common) = (flag != "postgres", Vec::new(), Vec::new());
         for text in given {
             match text.split_once('=').filter(|(name, _)| !name.contains('/')) {
-                None => common.push(&**text),
-                Some((name, path)) if name == node => own.push(path),
+                Some((name, value)) if name == node => own.push(value),
                 Some((name, _)) if self.nodes().any(|known| known.name == name) => {}
-                Some((name, _)) => {
+                Some((name, _)) if is_directory => {
                     return Err(Failure::usage(format!(
                         "--{flag} names {name:?}, which is not a node; if that is part of the path, write ./{text}"
                     )));
                 }
+                _ => common.push(&**text),
             }
         }
         if own.len() > 1 || common.len() > 1 {
-            let advice = "give one directory, and add further groups to the file";
+            let advice = "give it once, and add further groups to the file";
             return Err(Failure::usage(format!(
                 "--{flag} is given twice for {node}; {advice}"
             )));
         }
-        let Some(path) = own.first().or(common.first()) else {
-            return Ok(None);
-        };
-        let absolute = std::path::absolute(path).ok();
-        let unusable = || Failure::usage(format!("--{flag} cannot be {path:?}; give a full path"));
-        Ok(Some(quoted(
-            absolute
-                .as_deref()
-                .and_then(Path::to_str)
-                .ok_or_else(unusable)?,
-        )))
+        match own.first().or(common.first()) {
+            Some(path) if is_directory => {
+                let absolute = std::path::absolute(path).ok();
+                let unusable =
+                    || Failure::usage(format!("--{flag} cannot be {path:?}; give a full path"));
+                Ok(Some(quoted(
+                    absolute
+                        .as_deref()
+                        .and_then(Path::to_str)
+                        .ok_or_else(unusable)?,
+                )))
+            }
+            other => Ok(other.map(|text| quoted(text))),
+        }
+    }
+
+    /// The group's line for a store, if it has that store.
+    fn store_line(&self, flag: &str, given: &[String]) -> Result<String, Failure> {
+        if given.is_empty() {
+            return Ok(String::new());
+        }
+        let mut values = Vec::new();
+        for NodeAddress { name, .. } in self.nodes() {
+            let lacking = || Failure::usage(format!("{name} has no {flag}; add --{flag} {name}=…"));
+            values.push((
+                key(name),
+                self.value(flag, given, name)?.ok_or_else(lacking)?,
+            ));
+        }
+        if values.iter().all(|(_, value)| *value == values[0].1) {
+            return Ok(format!("{flag} = {}\n", values[0].1));
+        }
+        let each = values
+            .iter()
+            .map(|(node, value)| format!("{node} = {value}"));
+        Ok(format!(
+            "{flag} = {{ {} }}\n",
+            Vec::from_iter(each).join(", ")
+        ))
     }
 
     fn render(&self) -> Result<String, Failure> {
@@ -157,7 +189,6 @@ impl Args {
              first_primary = {}\n",
             quoted(&self.primary.name)
         );
-        let mut paths = Vec::new();
         for NodeAddress { name, address } in self.nodes() {
             if self.nodes().filter(|other| other.name == *name).count() > 1 {
                 return Err(Failure::usage(format!(
@@ -165,19 +196,13 @@ impl Args {
                 )));
             }
             text += &format!("\n[nodes.{}]\naddress = {}\n", key(name), quoted(address));
-            if let Some(state_dir) = self.directory("state-dir", &self.state_dir, name)? {
+            if let Some(state_dir) = self.value("state-dir", &self.state_dir, name)? {
                 text += &format!("state_dir = {state_dir}\n");
             }
-            let lacking = || Failure::usage(format!("{name} has no path; add --path {name}=DIR"));
-            let path = self.directory("path", &self.path, name)?;
-            paths.push((key(name), path.ok_or_else(lacking)?));
         }
-        let path = if paths.iter().all(|(_, path)| *path == paths[0].1) {
-            paths[0].1.clone()
-        } else {
-            let each = paths.iter().map(|(node, path)| format!("{node} = {path}"));
-            format!("{{ {} }}", Vec::from_iter(each).join(", "))
-        };
-        Ok(text + &format!("\n[groups.{}]\npath = {path}\n", key(&self.group)))
+        text += &format!("\n[groups.{}]\n", key(&self.group));
+        Ok(text
+            + &self.store_line("path", &self.path)?
+            + &self.store_line("postgres", &self.postgres)?)
     }
 }

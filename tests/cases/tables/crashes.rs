@@ -3,10 +3,10 @@
 use nix::sys::signal::Signal;
 
 use super::{ITEMS, insert};
-use crate::cases::crashes::{crash_and_restart, let_run};
-use crate::rig::postgres::{Databases, MODES};
-use crate::rig::process::Running;
-use crate::rig::{seeded, until_true};
+use crate::crashes::{crash_and_restart, let_run};
+use rig::postgres::{Databases, MODES};
+use rig::process::Running;
+use rig::{seeded, until_true};
 
 #[test]
 fn pgbench_that_began_before_the_first_copy_arrives() {

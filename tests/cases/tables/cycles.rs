@@ -1,8 +1,8 @@
 //! Open transactions, the two commit modes, and deadlocks.
 
 use super::{ITEMS, insert};
-use crate::rig::postgres::{Databases, MODES};
-use crate::rig::until_true;
+use rig::postgres::{Databases, MODES};
+use rig::until_true;
 
 const SMALL_LOG: &str = "work_log_size = '1MiB'";
 
@@ -78,7 +78,7 @@ fn with_no_worker_free(test: impl Fn(&Databases)) {
             pair.until_cycle(|cycle| applied(cycle) > 0);
         }
         test(&pair);
-        other.run("SET client_min_messages = error; COMMIT");
+        other.run("COMMIT");
         pair.assert_equal_by_journal();
     }
 }

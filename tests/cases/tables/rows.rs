@@ -3,8 +3,8 @@
 use nix::sys::signal::Signal;
 
 use super::ITEMS;
-use crate::rig::postgres::{Databases, MODES};
-use crate::rig::seeded;
+use rig::postgres::{Databases, MODES};
+use rig::seeded;
 
 /// Once as the changes come, and once as one batch, in which they are netted against each other.
 fn assert_arrives(schema: &str, changes: &str) {
@@ -168,7 +168,9 @@ fn a_random_mix_of_transactions_from_four_connections_arrives() {
             let (mut session, mut rng) = (pair.primary.session(), rng.fork());
             move || {
                 // They collide, and a statement that fails is rolled back to a savepoint.
-                session.run("\\set ON_ERROR_STOP off\n\\set ON_ERROR_ROLLBACK on\nSET lock_timeout = 20; SET client_min_messages = error");
+                session.run(
+                    "\\set ON_ERROR_STOP off\n\\set ON_ERROR_ROLLBACK on\nSET lock_timeout = 20",
+                );
                 for _ in 0..60 {
                     session.run("BEGIN; SAVEPOINT s");
                     for _ in 0..rng.usize(1..6) {

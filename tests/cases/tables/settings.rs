@@ -1,7 +1,7 @@
 //! Each setting of apply has its effect.
 
 use super::{ITEMS, insert};
-use crate::rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, MODES};
 
 #[test]
 fn batch_size_bounds_a_transaction_on_the_backup() {

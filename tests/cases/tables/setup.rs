@@ -5,8 +5,8 @@ use std::fs;
 use nix::sys::signal::Signal;
 
 use super::ITEMS;
-use crate::rig::postgres::Databases;
-use crate::rig::process::{Outcome, sh};
+use rig::postgres::Databases;
+use rig::process::{Outcome, sh};
 
 #[test]
 fn a_missing_setting_is_named_with_its_fix() {
@@ -262,5 +262,5 @@ fn files_and_tables_share_one_journal_in_their_order() {
     pair.backup.stop(Signal::SIGINT);
     pair.a.until_problem("store-down", "apply waits");
     pair.a.sh("touch more");
-    crate::rig::until_true("the file arrives", || pair.b.tree.join("more").exists());
+    rig::until_true("the file arrives", || pair.b.tree.join("more").exists());
 }

@@ -40,7 +40,7 @@ INSERT INTO samples (type, value) VALUES
     ('pair', '(happy,1,"{a,NULL}")'), ('pair', '(,,)'), ('hstore', 'a=>1, b=>NULL'), ('citext', 'MiXed'),
     ('ltree', 'a.b.c'),
     -- These have no binary form.
-    ('aclitem', 'postgres=r/postgres'), ('isbn', '0-393-04002-X'), ('seg', '~1.5 .. 2.00');
+    ('aclitem', 'postgres=r/postgres'), ('isbn', '0-393-04002-X'), ('seg', '1.5 .. 2.00');
 
 CREATE PROCEDURE for_each_sample(statement text) LANGUAGE plpgsql AS $$
 DECLARE

@@ -18,6 +18,8 @@ pub(super) struct Compared {
     pub(super) equal: bool,
     pub(super) objects: u64,
     pub(super) bytes: u64,
+    /// Absent if the demo had no tables.
+    pub(super) rows: Option<usize>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -48,6 +50,7 @@ pub(super) fn compare(primary: &Path, backup: &Path) -> Result<Compared, Failure
         equal: ours == theirs,
         objects: ours.len() as u64,
         bytes: sizes.sum(),
+        rows: None,
     })
 }
 

@@ -1,14 +1,18 @@
 //! `twinlog demo`
 
+mod child;
 mod compare;
 mod pair;
+mod servers;
 mod story;
+mod tables;
 
 use std::path::PathBuf;
 
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::pair::Pair;
+use self::servers::Servers;
 use crate::failure::{Exit, Failure};
 use crate::output::Output;
 
@@ -36,16 +40,23 @@ pub(super) async fn run(args: &Args, output: Output) -> Result<Exit, Failure> {
         }
     };
 
-    let mut pair = Pair::lay_out()?;
-    let told = tokio::select! {
-        biased;
-        () = interrupted => Err(Failure::failed("the demo was interrupted")),
-        told = story::tell(&mut pair, args.path.as_deref(), output) => told,
+    let servers = Servers::start().await;
+    let show = async {
+        let mut pair = Pair::lay_out(servers.as_ref().ok())?;
+        let told = tokio::select! {
+            biased;
+            () = interrupted => Err(Failure::failed("the demo was interrupted")),
+            told = story::tell(&mut pair, servers.as_ref(), args.path.as_deref(), output) => told,
+        };
+        let removed = pair.remove().await;
+        told.and_then(|compared| removed.map(|()| compared))
     };
-    let removed = pair.remove().await;
-    let compared = told?;
-    removed?;
-    let text = "\nBoth daemons are stopped, and the scratch folder is removed.\n\
+    let shown = show.await;
+    if let Ok(servers) = servers {
+        servers.remove().await?;
+    }
+    let compared = shown?;
+    let text = "\nEverything is stopped, and the scratch folders are removed.\n\
                 For a real pair, begin with `twinlog init --help`.";
     output.conclude(Exit::Fine, &compared, text)
 }

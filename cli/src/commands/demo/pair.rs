@@ -5,22 +5,21 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
+use super::child;
+use super::servers::Servers;
 use crate::commands::init::{self, NodeAddress};
 use crate::config::{Config, LocalNode};
 use crate::control::Client;
 use crate::failure::{Context, Failure};
 
 const START_POLL: Duration = Duration::from_millis(10);
-const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Pair {
     pub(super) primary: Member,
@@ -36,7 +35,7 @@ pub(super) struct Member {
 }
 
 impl Pair {
-    pub(super) fn lay_out() -> Result<Self, Failure> {
+    pub(super) fn lay_out(servers: Option<&Servers>) -> Result<Self, Failure> {
         let scratch = tempfile::Builder::new()
             .prefix("twinlog-demo-")
             .permissions(PermissionsExt::from_mode(0o700))
@@ -59,6 +58,11 @@ impl Pair {
             backup: vec![node(1)?],
             path: each("").into(),
             state_dir: each("-state").into(),
+            postgres: servers
+                .iter()
+                .flat_map(|both| names.iter().zip([&both.primary, &both.backup]))
+                .map(|(name, server)| format!("{name}={}", server.connection_string()))
+                .collect(),
             group: "demo".into(),
         };
         let file = init::write(&args, &top.join("twinlog.toml"))?.file;
@@ -142,20 +146,13 @@ impl Member {
         Ok(())
     }
 
-    /// In a process group of its own, so that Ctrl-C reaches only the demo, which then stops it.
-    #[expect(unsafe_code, reason = "only pre_exec can tie a child to its parent")]
     fn spawn(&self) -> io::Result<Child> {
         let mut command = Command::new(std::env::current_exe()?);
+        command.args(["run", "--node", &self.local.name, "--config"]);
         command
-            .args(["run", "--node", &self.local.name, "--config"])
             .arg(&self.local.config.file)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(File::create(&self.log)?)
-            .process_group(0);
-        let stop_with_parent = || Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?);
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(stop_with_parent) }.spawn()
+            .stderr(File::create(&self.log)?);
+        child::spawn(&mut command, Signal::SIGTERM)
     }
 
     async fn until_exit(&mut self) -> Failure {
@@ -190,18 +187,11 @@ impl Member {
         {
             self.start().await?;
         }
-        self.terminate().await
-    }
-
-    async fn terminate(&mut self) -> Result<(), Failure> {
-        let Some((pid, daemon)) = self.daemon.as_mut().and_then(|d| Some((d.id()?, d))) else {
-            return Ok(());
-        };
-        let signalled = kill(Pid::from_raw(pid.cast_signed()), Signal::SIGTERM);
-        signalled.context("stop the daemon of", &self.tree)?;
-        match timeout(STOP_TIMEOUT, daemon.wait()).await {
-            Ok(_) => Ok(()),
-            Err(_) => self.kill().await,
+        if let Some(daemon) = &mut self.daemon {
+            child::stop(daemon, Signal::SIGTERM)
+                .await
+                .context("stop the daemon of", &self.tree)?;
         }
+        Ok(())
     }
 }

@@ -12,6 +12,8 @@ use tokio::time::sleep;
 
 use super::compare::{Compared, compare};
 use super::pair::Pair;
+use super::servers::Servers;
+use super::tables::{self, SAMPLE_ROWS};
 use crate::commands::journal::show;
 use crate::control::Client;
 use crate::failure::{Context, Failure};
@@ -67,6 +69,7 @@ const STEPS: [Step; 6] = [
 
 pub(super) async fn tell(
     pair: &mut Pair,
+    servers: Result<&Servers, &Failure>,
     own_tree: Option<&Path>,
     output: Output,
 ) -> Result<Compared, Failure> {
@@ -89,6 +92,15 @@ pub(super) async fn tell(
             ))?;
             write_files(&primary.join("products"), SAMPLE_FILES)?;
         }
+    }
+    match servers {
+        Ok(servers) => {
+            tables::fill(servers).await?;
+            output.narrate(&format!(
+                "   It also has a PostgreSQL table of {SAMPLE_ROWS} rows"
+            ))?;
+        }
+        Err(reason) => output.narrate(&format!("   Tables are left out: {}", reason.message))?,
     }
     let began = Instant::now();
     pair.primary.start().await?;
@@ -116,10 +128,13 @@ pub(super) async fn tell(
             sleep(ARRIVAL_POLL).await;
         }
         output.narrate(&format!(
-            "   {:<32} seen after {}",
+            "   {:<42} seen after {}",
             step.shown,
             since(began)
         ))?;
+    }
+    if let Ok(servers) = servers {
+        tables::change(pair, servers, output).await?;
     }
     if output == Output::Text {
         let object = format!("file:{folder}/orders");
@@ -146,18 +161,22 @@ pub(super) async fn tell(
     let status = Client(&pair.primary.local).status().await?;
     output.narrate(&format!("\n$ twinlog status\n{}", status.text()))?;
 
-    output.narrate("\n4. Both trees are read and compared")?;
+    output.narrate("\n4. Both sides are read and compared")?;
     let compared = tokio::task::spawn_blocking(move || compare(&primary, &backup)).await;
-    let compared = compared.context("compare the trees in", pair.scratch())??;
+    let mut compared = compared.context("compare the trees in", pair.scratch())??;
     output.narrate(&format!(
         "   Equal: {} objects and {}, with their owners, modes, times, links and xattrs",
         compared.objects,
         ByteSize(compared.bytes).display().iec()
     ))?;
+    if let Ok(servers) = servers {
+        let rows = compared.rows.insert(tables::compare(servers).await?);
+        output.narrate(&format!("   Equal: {rows} rows"))?;
+    }
     Ok(compared)
 }
 
-fn since(began: Instant) -> String {
+pub(super) fn since(began: Instant) -> String {
     match began.elapsed().as_secs_f64() {
         seconds if seconds < 1.0 => format!("{:.0} ms", seconds * 1000.0),
         seconds => format!("{seconds:.1} s"),

@@ -57,6 +57,9 @@ impl<'a> Dumper<'a> {
             format!("--snapshot={snapshot}"),
         ];
         let fixed = [
+            "--schema-only",
+            // No large objects. Its long name differs between versions.
+            "-B",
             "--exclude-schema=twinlog",
             "--no-subscriptions",
             "--no-tablespaces",

@@ -273,6 +273,16 @@ impl Connection {
     }
 }
 
+impl Drop for Connection {
+    /// Spares the server's log a complaint.
+    fn drop(&mut self) {
+        if self.output.is_empty() {
+            frontend::terminate(&mut self.output);
+            let _ = self.socket.write(&self.output);
+        }
+    }
+}
+
 /// A stamp is the position of its commit in the primary's WAL.
 pub(crate) fn lsn(Stamp(position): Stamp) -> String {
     format!("{:X}/{:X}", position >> 32, position as u32)

@@ -1,21 +1,21 @@
-//! What the tests are built from. None of it shares code with the product.
+//! What the tests and benchmarks are built from. None of it shares code with the product.
 
-pub(crate) mod disk;
-pub(crate) mod mapping;
-pub(crate) mod mix;
-pub(crate) mod pair;
-pub(crate) mod postgres;
-pub(crate) mod process;
-pub(crate) mod sandbox;
-pub(crate) mod tree;
+pub mod disk;
+pub mod mapping;
+pub mod mix;
+pub mod pair;
+pub mod postgres;
+pub mod process;
+pub mod sandbox;
+pub mod tree;
 
 use std::time::{Duration, Instant};
 
 /// Far beyond what any step needs, so that only a hang reaches it.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 #[track_caller]
-pub(crate) fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+pub fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
         if let Some(value) = found() {
@@ -27,19 +27,19 @@ pub(crate) fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
 }
 
 #[track_caller]
-pub(crate) fn until_true(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn until_true(what: &str, mut holds: impl FnMut() -> bool) {
     until(what, || holds().then_some(()));
 }
 
 /// The same choices at every run, unless `TWINLOG_TEST_SEED` asks for others.
-pub(crate) fn seeded() -> fastrand::Rng {
+pub fn seeded() -> fastrand::Rng {
     let seed = std::env::var("TWINLOG_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     println!("TWINLOG_TEST_SEED={seed}");
     fastrand::Rng::with_seed(seed)
 }
 
 /// Bytes that do not compress.
-pub(crate) fn noise(length: usize) -> Vec<u8> {
+pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::fill(&mut bytes);
     bytes

@@ -1,4 +1,4 @@
-//! The tests, by subject.
+//! End-to-end tests: real daemons, mounts and servers, judged from outside. Run `tests/run`.
 
 mod commands;
 mod crashes;
