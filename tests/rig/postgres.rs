@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::ops::{Deref, DerefMut};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{ChildStdout, Command, Stdio};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::pair::Pair;
-use crate::process::{Outcome, Running, command_as, from_runner, sh};
+use crate::process::{Outcome, Running, command, command_as, from_runner, sh, tool};
 use crate::sandbox::Sandbox;
 use crate::{until, until_true};
 
@@ -44,14 +44,40 @@ impl Server {
             port,
             process: None,
         };
-        let arguments = "-D data --no-sync -E UTF8 --locale C.UTF-8 --auth-local peer --auth-host scram-sha-256";
-        Outcome::of(server.program("initdb").args(arguments.split(' '))).exits(0);
+        server.initialise();
         let home = server.home.display();
         server.configure(&format!(
             "port = {port}\nunix_socket_directories = '{home}'\ndynamic_shared_memory_type = mmap\n{settings}"
         ));
         server.start();
         server
+    }
+
+    /// `initdb` would be most of a test's time, so its result is kept beside the test programs.
+    fn initialise(&self) {
+        let version = Outcome::of(self.program("postgres").arg("-V"))
+            .exits(0)
+            .stdout;
+        let version = version.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let kept = tool(&format!("{version}{}.tar", self.port));
+        let tar = |flag: &str, file: &Path| {
+            Outcome::of(
+                command("tar")
+                    .current_dir(&self.home)
+                    .arg(flag)
+                    .arg(file)
+                    .arg("data"),
+            )
+            .exits(0);
+        };
+        if kept.exists() {
+            return tar("-xf", &kept);
+        }
+        let arguments = "-D data --no-sync -E UTF8 --locale C.UTF-8 --auth-local peer --auth-host scram-sha-256";
+        Outcome::of(self.program("initdb").args(arguments.split(' '))).exits(0);
+        let draft = tempfile::NamedTempFile::new_in(tool("")).unwrap();
+        tar("-cf", draft.path());
+        draft.persist(kept).unwrap();
     }
 
     /// It takes effect at the next start.

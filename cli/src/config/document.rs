@@ -37,9 +37,27 @@ pub(super) fn read<T>(
             offset: error.valid_up_to(),
             message: "this is not UTF-8 text; save the file as UTF-8".into(),
         })?;
-        let entries = DeTable::parse(text).map_err(|error| Fault {
-            offset: error.span().map_or(0, |span| span.start),
-            message: format!("this is not valid TOML: {}", error.message().trim_end()),
+        let entries = DeTable::parse(text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = text[..text.floor_char_boundary(offset)]
+                .rfind('\n')
+                .unwrap_or(0);
+            // Text that is pasted from a page brings these, and they look right.
+            let is_lookalike =
+                |c: &char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(*c);
+            let lookalike = text[line..]
+                .trim_start_matches('\n')
+                .lines()
+                .next()
+                .and_then(|line| line.chars().find(is_lookalike));
+            let advice =
+                lookalike.map(|c| format!("; retype the {} on this line", c.escape_unicode()));
+            let message = format!(
+                "this is not valid TOML: {}{}",
+                error.message().trim_end(),
+                advice.unwrap_or_default()
+            );
+            Fault { offset, message }
         })?;
         interpret(&Table {
             title: String::new(),

@@ -66,6 +66,11 @@ fn a_mistake_is_refused_with_its_place_and_its_fix() {
     let changed = |old, new| PAIR.replace(old, new);
     let mistakes = [
         (
+            with("workers =\u{a0}2"),
+            "8, column 10",
+            "retype the \\u{a0}",
+        ),
+        (
             with("postgres = 'shop'"),
             "8, column 12",
             "not a connection string",
