@@ -18,6 +18,7 @@ pub enum Severity {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
+    ApplyBlocked,
     ApplyFailed,
     BackupChanged,
     BackupWritable,
@@ -46,6 +47,7 @@ impl Code {
 
     fn describe(self) -> (&'static str, Severity) {
         match self {
+            Self::ApplyBlocked => ("apply-blocked", Severity::Degraded),
             Self::ApplyFailed => ("apply-failed", Severity::Failed),
             Self::BackupChanged => ("backup-changed", Severity::Degraded),
             Self::BackupWritable => ("backup-writable", Severity::Notice),

@@ -133,6 +133,11 @@ impl Args {
                         "--{flag} names {name:?}, which is not a node; if that is part of the path, write ./{text}"
                     )));
                 }
+                Some((name, rest)) if rest.starts_with("postgresql://") => {
+                    return Err(Failure::usage(format!(
+                        "--{flag} names {name:?}, which is not a node"
+                    )));
+                }
                 _ => common.push(&**text),
             }
         }

@@ -33,7 +33,16 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         let text = "every change so far is applied on every backup";
         return global.output().conclude(Exit::Fine, &result, text);
     }
+    let mut everywhere = local
+        .config
+        .groups
+        .values()
+        .flat_map(|nodes| nodes.values());
+    let has_intervals = everywhere.any(|group| group.apply_every.is_some());
     let reason = match timeout(EXPLANATION, client.status()).await {
+        Ok(Ok(status)) if status.exit() == Exit::Fine && has_intervals => {
+            " nothing is wrong, but apply_every has a backup wait for its next round".into()
+        }
         Ok(Ok(status)) if status.exit() == Exit::Fine => {
             " nothing is wrong, but a backup is still catching up; give a longer --timeout".into()
         }

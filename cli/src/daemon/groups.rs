@@ -145,7 +145,7 @@ impl Stores<'_> {
                 copy_streams: cores.max(2),
                 procedures: config.procedures.clone(),
             };
-            let (mirror, records) = twinlog_postgres::Mirror::open(settings, halt)?;
+            let (mirror, records) = twinlog_postgres::Mirror::open(settings, halt, problems)?;
             let settings = CycleSettings {
                 delayed: config.delayed,
                 batch_size: config.batch_size,

@@ -39,6 +39,8 @@ struct Applier {
     schedule: Schedule,
     rounds: Rounds,
     retry: Duration,
+    /// Apply has stopped, and has not yet got past that place.
+    has_failed: bool,
     syncing: Alarm,
     failed: Alarm,
     mismatched: Alarm,
@@ -55,6 +57,7 @@ pub(super) fn spawn(backup: Arc<Backup>, lane: usize, replica: Box<dyn Replica>)
         schedule: Schedule::default(),
         rounds: Rounds::new(backup.settings.apply_every, Instant::now()),
         retry: FIRST_RETRY,
+        has_failed: false,
         backup,
         lane,
         replica,
@@ -123,17 +126,21 @@ impl Applier {
             }
             Error::Mismatch(reason) => {
                 let objects = self.objects();
-                self.mismatched.raise(format!("{reason}; the {objects} are copied from the primary again"));
+                self.mismatched.raise(format!(
+                    "{reason}; the {objects} are copied from the primary again"
+                ));
                 self.back_off();
                 return Phase::Resync;
             }
             Error::Unavailable(reason) => {
-                self.down.raise(format!("apply waits: {reason}. Nothing is skipped"));
+                self.down
+                    .raise(format!("apply waits: {reason}. Nothing is skipped"));
                 self.retry = self.retry.min(LONGEST_RETRY / 10);
             }
-            error => self.failed.raise(format!(
-                "apply has stopped: {error}. No entry is skipped, and it goes on once that is mended"
-            )),
+            error => {
+                self.has_failed = true;
+                self.failed.raise(format!("apply has stopped: {error}. No entry is skipped, and it goes on once that is mended"));
+            }
         }
         self.back_off();
         Phase::Recover
@@ -163,7 +170,9 @@ impl Applier {
             self.back_off();
             return Ok(Phase::Resync);
         }
-        self.syncing.clear();
+        if !self.has_failed {
+            self.syncing.clear();
+        }
         self.publish()?;
         let cursor = backlog.cursor_after(self.replica.needed_after());
         Ok(Phase::Follow(Box::new(cursor)))
@@ -261,7 +270,9 @@ impl Applier {
     }
 
     /// Not at each retry, but only once apply has got past the place of the failure.
-    fn clear_failures(&self) {
+    fn clear_failures(&mut self) {
+        self.has_failed = false;
+        self.syncing.clear();
         self.failed.clear();
         self.down.clear();
     }

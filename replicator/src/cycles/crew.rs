@@ -91,16 +91,15 @@ impl Crew {
     /// Waits for the round. Meanwhile it rolls back any open cycle that is in the round's way: the
     /// store cannot see that this cycle in turn waits for the round.
     pub(super) fn finish(&mut self, store: &mut dyn CycleStore) -> Result<Vec<Event>, Error> {
-        let (mut events, mut outcome) = (Vec::new(), Ok(()));
+        let (mut events, mut outcome, mut was_slow) = (Vec::new(), Ok(()), false);
         while !self.running.is_empty() {
             let Ok(done) = self.results.1.recv_timeout(LOCK_CHECK) else {
-                if !self.open.is_empty() {
-                    let blockers = store.blockers(&self.running);
-                    // If the store cannot say, any of them may be.
-                    let blocks = |id| blockers.as_ref().map_or(true, |all| all.contains(&id));
-                    let blocking = self.open.extract_if(|_, session| blocks(session.id()));
-                    events.extend(blocking.map(|(id, _)| Event::Blocked(id)));
-                }
+                let blockers = store.blockers(&self.running);
+                // If the store cannot say, any of them may be.
+                let blocks = |id| blockers.as_ref().map_or(true, |all| all.contains(&id));
+                let blocking = self.open.extract_if(|_, session| blocks(session.id()));
+                events.extend(blocking.map(|(id, _)| Event::Blocked(id)));
+                was_slow = true;
                 continue;
             };
             self.running.retain(|id| *id != done.session.id());
@@ -113,6 +112,9 @@ impl Crew {
                 (Err(error), Some(id)) => events.push(Event::Failed(id, error)),
                 (Err(error), None) => outcome = outcome.and(Err(error)),
             }
+        }
+        if was_slow {
+            outcome = outcome.and(store.blockers(&[]).map(drop));
         }
         outcome.map(|()| events)
     }

@@ -55,6 +55,7 @@ pub trait CycleStore: Send {
     fn route(&self, object: ObjectId, payload: &[u8]) -> Route;
 
     /// The sessions that hold a lock which one of `waiting` needs. It fails if the store is down.
+    /// Until the next call, the store itself reports any that are someone else's.
     fn blockers(&mut self, waiting: &[SessionId]) -> Result<Vec<SessionId>, Error>;
 
     /// Replaces the store's content with the source's, and its records with one for the copy.

@@ -68,6 +68,15 @@ impl Channel {
         }))
     }
 
+    /// Fails if the other side has gone. What it has sent stays to be received.
+    pub fn require_open(&self) -> Result<(), Error> {
+        self.halt.check()?;
+        match self.connection.incoming.has_ended() {
+            true => Err(LinkError::Closed.into()),
+            false => Ok(()),
+        }
+    }
+
     /// The error for a message that makes no sense to the store.
     pub fn unexpected() -> Error {
         LinkError::Unexpected.into()

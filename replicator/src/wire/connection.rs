@@ -127,6 +127,10 @@ impl Incoming {
         self.0.recv().await.unwrap_or(Err(LinkError::Closed))
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.0.is_closed()
+    }
+
     /// A message that has already arrived.
     pub(crate) fn ready(&mut self) -> Option<Result<Message, LinkError>> {
         self.0.try_recv().ok()

@@ -1,7 +1,7 @@
 //! What the two sides of a copy say to each other.
 //!
-//! The backup sends a number of streams. The primary answers with a [`Manifest`] in pieces, then
-//! the rows of that many tables at a time, then [`Piece::End`]. All of it is of one instant.
+//! The backup sends a number of streams. The primary answers with a [`Manifest`] in pieces. When
+//! the backup says that it is ready, the primary sends the rows of that many tables at a time, then [`Piece::End`]. All of it is of one instant.
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -19,6 +19,8 @@ pub(crate) struct Manifest {
     /// The copy has exactly the commits up to this one.
     pub(crate) stamp: Stamp,
     pub(crate) encoding: String,
+    /// As SQL writes it.
+    pub(crate) owner: String,
     /// What follows the name in a CREATE DATABASE.
     pub(crate) database_options: String,
     /// A statement each.

@@ -33,11 +33,13 @@ pub enum Error {
 pub(crate) mod code {
     pub(crate) const DUPLICATE_OBJECT: &str = "42710";
     pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
+    pub(crate) const FEATURE_NOT_SUPPORTED: &str = "0A000";
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
     pub(crate) const UNIQUE_VIOLATION: &str = "23505";
+    pub(crate) const UNTRANSLATABLE_CHARACTER: &str = "22P05";
 }
 
 impl Error {

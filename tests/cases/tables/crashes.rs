@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use super::{ITEMS, insert};
 use crate::crashes::{crash_and_restart, let_run};
 use rig::postgres::{Databases, MODES};
-use rig::process::Running;
+use rig::process::{Running, sh};
 use rig::{seeded, until_true};
 
 #[test]
@@ -255,4 +255,25 @@ fn a_database_that_was_made_anew_is_refused_and_the_backup_is_untouched() {
     pair.a.launch("run --accept-database");
     pair.a.until_up();
     pair.assert_equal();
+}
+
+#[test]
+fn a_server_that_was_restored_from_earlier_is_refused_however_much_it_has_written_since() {
+    let mut pair = Databases::running("", ITEMS);
+    pair.primary.stop(Signal::SIGINT);
+    sh(&pair.primary.home, "cp -a data earlier");
+    pair.primary.start();
+    pair.primary.sql(&insert(1, 100));
+    pair.assert_equal();
+    let before = pair.backup.dump();
+    pair.a.stop();
+    pair.primary.stop(Signal::SIGINT);
+    sh(&pair.primary.home, "rm -r data; mv earlier data");
+    pair.primary.start();
+    pair.primary.sql(&insert(1000, 20_000));
+    pair.a
+        .failed_start()
+        .exits(5)
+        .says("has gone back to an earlier state");
+    assert!(pair.backup.dump() == before);
 }

@@ -1,5 +1,6 @@
 //! PostgreSQL tables. Unless a test says otherwise, it runs in both commit modes.
 
+mod copies;
 mod crashes;
 mod cycles;
 mod rows;

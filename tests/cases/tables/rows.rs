@@ -2,7 +2,6 @@
 
 use nix::sys::signal::Signal;
 
-use super::ITEMS;
 use rig::postgres::{Databases, MODES};
 use rig::seeded;
 
@@ -198,69 +197,4 @@ fn a_random_mix_of_transactions_from_four_connections_arrives() {
         std::thread::scope(|scope| (0..4).for_each(|index| drop(scope.spawn(connection(index)))));
         pair.assert_equal_by_journal();
     }
-}
-
-#[test]
-fn a_row_that_is_missing_on_the_backup_is_reported_and_mended_by_a_copy() {
-    for mode in MODES {
-        let pair = Databases::running(mode, &format!("{ITEMS}; INSERT INTO items VALUES (1), (2)"));
-        pair.backup
-            .sql("SET twinlog.unfenced = on; DELETE FROM items WHERE id = 1");
-        pair.primary.sql("UPDATE items SET note = 'new'");
-        pair.assert_equal();
-        pair.a
-            .run("status")
-            .exits(0)
-            .says("table:public.items has 1 of the 2 rows");
-
-        pair.backup
-            .sql("SET twinlog.unfenced = on; ALTER TABLE items DROP note");
-        pair.primary.sql("UPDATE items SET note = 'newer'");
-        pair.assert_equal();
-    }
-}
-
-#[test]
-fn a_change_to_the_schema_arrives_by_a_copy_and_never_breaks_the_application() {
-    for mode in MODES {
-        let mut pair = Databases::running(mode, include_str!("types.sql"));
-        pair.backup
-            .sql("SET twinlog.unfenced = on; CREATE TABLE mine AS SELECT 1 AS n");
-        pair.primary.script(&format!(
-            "{ITEMS}; INSERT INTO items VALUES (1); ALTER TYPE mood ADD VALUE 'new'"
-        ));
-        pair.a.wait();
-        pair.a.stop();
-        pair.primary.script(
-            "ALTER TABLE items DROP CONSTRAINT items_pkey; UPDATE items SET note = 'no key';
-             ALTER TABLE samples ADD added float DEFAULT random(); DROP TABLE odd_keys; DROP EXTENSION seg CASCADE",
-        );
-        pair.a.start();
-        pair.a.wait();
-        pair.primary.sql("UPDATE items SET id = 2");
-        assert_eq!(pair.backup.sql("TABLE mine"), "1");
-        pair.backup
-            .sql("SET twinlog.unfenced = on; DROP TABLE mine");
-        pair.assert_equal();
-        assert!(!pair.b.log().contains("apply-failed"));
-    }
-}
-
-#[test]
-fn a_new_schema_never_takes_the_backups_own_data_with_it() {
-    let pair = Databases::running("", &format!("{ITEMS}; CREATE TYPE mood AS ENUM ('ok')"));
-    pair.backup
-        .sql("SET twinlog.unfenced = on; CREATE TABLE mine AS SELECT 'ok'::mood AS m");
-    pair.primary.sql("ALTER TABLE items ADD more int");
-    pair.b.until_problem(
-        "apply-failed",
-        "table public.mine did not come from the primary",
-    );
-    pair.backup
-        .sql("SET twinlog.unfenced = on; ALTER TABLE mine ALTER m TYPE text");
-    pair.a.wait();
-    pair.primary.sql("CREATE TABLE mine (n int)");
-    pair.b
-        .until_problem("apply-failed", "has its own table public.mine");
-    assert_eq!(pair.backup.sql("TABLE mine"), "ok");
 }

@@ -63,7 +63,8 @@ impl<'a> Dumper<'a> {
             "--exclude-schema=twinlog",
             "--no-subscriptions",
             "--no-tablespaces",
-            "--lock-wait-timeout=30000",
+            // Under the usual deadlock_timeout, so that a migration is never the one to fail.
+            "--lock-wait-timeout=500",
         ];
         let script = self.run("pg_dump", own.iter().map(String::as_str).chain(fixed))?;
         // The backup may keep objects of its own in a schema, which is then not dropped.

@@ -7,6 +7,7 @@
 mod dump;
 mod pgoutput;
 mod publish;
+mod read_rows;
 mod serve;
 mod setup;
 mod slot;
@@ -15,7 +16,7 @@ mod survey;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -62,6 +63,8 @@ struct Shared {
     survey: Mutex<Survey>,
     /// Held while the publication is being changed.
     publishing: Mutex<()>,
+    /// Copies in a row that were given up because a table was truncated.
+    overtaken_copies: AtomicU32,
 }
 
 pub struct Capture {
@@ -90,6 +93,7 @@ impl Capture {
             flowed: Condvar::new(),
             survey: Mutex::new(Survey::new(problems)),
             publishing: Mutex::new(()),
+            overtaken_copies: AtomicU32::new(0),
             settings,
             appender,
         });

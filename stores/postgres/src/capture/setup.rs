@@ -93,7 +93,9 @@ pub(super) fn connect_and_check(
         Some(known) if *known != server.identity => {
             Some("is not the one that twinlog last replicated")
         }
-        _ if slot.confirmed() > Some(server.wal_end) => Some("has gone back to an earlier state"),
+        _ if slot.confirmed() > Some(server.wal_end) || slot.has_gone_back(&mut connection)? => {
+            Some("has gone back to an earlier state, or has lost the schema twinlog")
+        }
         _ => None,
     };
     if let Some(finding) = finding.filter(|_| !slot.may_change_database()) {

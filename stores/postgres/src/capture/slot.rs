@@ -19,6 +19,8 @@ struct Recorded {
     /// The journal has every commit up to here. It is recorded before the server is told, so a
     /// slot that is further on has been moved by someone else. Absent, there is no usable slot.
     confirmed: Option<Stamp>,
+    /// The least that `twinlog.tally` can be, in a database that has those commits.
+    tally: i64,
 }
 
 pub(super) struct Slot {
@@ -111,9 +113,30 @@ impl Slot {
         self.record(Recorded {
             identity: Some(identity.clone()),
             confirmed: self.confirmed().filter(|_| !is_another),
+            tally: if is_another { 0 } else { self.recorded.tally },
         })?;
         self.may_change_database = false;
         Ok(())
+    }
+
+    /// Whether the database lacks commits that it once had. The WAL's position cannot tell that,
+    /// since a restored server soon writes past it.
+    pub(super) fn has_gone_back(&self, connection: &mut Connection) -> Result<bool, Error> {
+        let tally = match connection.text("SELECT to_regclass('twinlog.tally')")? {
+            Some(_) => connection.json("SELECT last_value FROM twinlog.tally")?,
+            None => 0,
+        };
+        Ok(tally < self.recorded.tally)
+    }
+
+    /// To be called after commits.
+    pub(super) fn raise_tally(&mut self, connection: &mut Connection) -> Result<(), Error> {
+        let tally = self.recorded.tally + 1;
+        connection.run(&format!("SELECT setval('twinlog.tally', {tally})"))?;
+        self.record(Recorded {
+            tally,
+            ..self.recorded.clone()
+        })
     }
 
     pub(super) fn confirm(&mut self, position: Stamp) -> Result<(), Error> {
@@ -158,6 +181,7 @@ impl Slot {
         let name = self.name();
         connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'"))?;
         let point = create(replication, &name, "", "nothing")?.consistent_point;
+        self.raise_tally(connection)?;
         self.confirm(point).map(|()| point)
     }
 

@@ -70,6 +70,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         journaled: HashSet::new(),
         reached: from,
         has_news: true,
+        is_untallied: false,
     };
     let Err(error) = stream.follow(slot, alarms);
     match error {
@@ -77,6 +78,9 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         // The publication is looked up as of each change, so no retry can get past that.
         _ if error.has_code(code::UNDEFINED_OBJECT) => {
             slot.give_up("the publication or the slot was dropped")?
+        }
+        _ if error.has_code(code::UNTRANSLATABLE_CHARACTER) => {
+            slot.give_up("a row holds a character that UTF-8 lacks")?
         }
         _ => {}
     }
@@ -98,6 +102,8 @@ struct Stream<'a> {
     journaled: HashSet<u32>,
     reached: Stamp,
     has_news: bool,
+    /// Commits have been journaled since the tally was raised.
+    is_untallied: bool,
 }
 
 fn cycle(xid: u32, subtransaction: Option<u32>) -> Cycle {
@@ -168,7 +174,7 @@ impl Stream<'_> {
                         cycle: cycle(xid, None).id,
                         stamp: end,
                     });
-                    self.has_news = true;
+                    (self.has_news, self.is_untallied) = (true, true);
                 }
                 (self.current, self.reached) = (None, self.reached.max(end));
             }
@@ -207,6 +213,10 @@ impl Stream<'_> {
     }
 
     fn confirm(&mut self, slot: &mut Slot) -> Result<(), Error> {
+        // A server that is shutting down takes no more statements, but waits for the report.
+        if std::mem::take(&mut self.is_untallied) && slot.raise_tally(&mut self.side).is_err() {
+            self.shared.update_flow(|flow| flow.is_stale = true);
+        }
         if slot.confirmed() != Some(self.reached) {
             require_durable(self.shared, self.shared.appender.written())?;
             slot.confirm(self.reached)?;

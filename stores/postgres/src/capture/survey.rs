@@ -20,11 +20,14 @@ pub(super) struct Survey {
     unprotected: Alarm,
 }
 
+/// A sequence is locked while a transaction that has restarted it is open.
 pub(super) fn read_sequences(
     connection: &mut Connection,
+    skip_locked: bool,
 ) -> Result<Vec<(ObjectId, SequenceState)>, Error> {
-    let all: Vec<(ObjectId, i64, bool)> =
-        connection.json("SELECT coalesce(json_agg(s), '[]') FROM twinlog.sequences() AS s")?;
+    let all: Vec<(ObjectId, i64, bool)> = connection.json(&format!(
+        "SELECT coalesce(json_agg(s), '[]') FROM twinlog.sequences({skip_locked}) AS s"
+    ))?;
     let state = |(id, last_value, is_called)| {
         (
             id,
@@ -53,7 +56,7 @@ impl Survey {
             shared.update_flow(|flow| flow.is_stale = true);
             return Err(Error::Interrupted);
         }
-        let sequences = read_sequences(&mut connection)?;
+        let sequences = read_sequences(&mut connection, true)?;
         for &(id, state) in sequences
             .iter()
             .filter(|(id, state)| self.sequences.get(id) != Some(state))

@@ -80,6 +80,22 @@ impl Connection {
         self.answer(|_| Ok(()))
     }
 
+    /// Within a transaction: if `work` fails, it is undone, and the transaction can go on.
+    pub(crate) fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.run("SAVEPOINT attempt")?;
+        let done = work(self);
+        match &done {
+            Ok(_) => self.run("RELEASE attempt").and(done),
+            Err(error @ Error::Server { .. }) if !error.is_transient() => {
+                self.run("ROLLBACK TO attempt; RELEASE attempt").and(done)
+            }
+            Err(_) => done,
+        }
+    }
+
     /// The first value of the last row.
     pub(crate) fn text(&mut self, sql: &str) -> Result<Option<String>, Error> {
         let value = self

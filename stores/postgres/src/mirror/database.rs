@@ -62,13 +62,18 @@ fn create_roles(connection: &mut Connection, statements: &[String]) -> Result<()
         {
             continue;
         }
-        let failure = connection
-            .run(&format!("SAVEPOINT one; {statement} RELEASE one"))
-            .err();
-        let Some(error) = failure else {
+        let mut attempt = |sql: &str| connection.attempt(|connection| connection.run(sql));
+        // An older server lacks a membership's options, and the grantor may have no say here.
+        let plain = statement
+            .split(" WITH INHERIT TRUE")
+            .next()
+            .and_then(|rest| rest.split(" GRANTED BY ").next());
+        let plain =
+            plain.filter(|_| statement.starts_with("GRANT ") && !statement.contains("FALSE"));
+        let Err(error) = attempt(statement).or_else(|error| plain.map_or(Err(error), attempt))
+        else {
             continue;
         };
-        connection.run("ROLLBACK TO one; RELEASE one")?;
         match statement.strip_prefix("CREATE ROLE ") {
             Some(name) if error.has_code(code::DUPLICATE_OBJECT) => {
                 kept = Some(format!("ALTER ROLE {} ", name.trim_end_matches(';')))

@@ -17,7 +17,7 @@ use super::session::{refresh, set_sequences, store_record};
 use super::{Setup, database, guard};
 use crate::Error;
 use crate::catalog::{Installed, Table};
-use crate::client::{Connection, literal};
+use crate::client::{Connection, identifier, literal};
 use crate::copy::{Manifest, Piece};
 use crate::error::protocol;
 use crate::narrator::remember_names;
@@ -26,6 +26,9 @@ type Fallible<T> = Result<T, twinlog_replicator::Error>;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 const FENCE: &str = include_str!("../sql/fence.sql");
+/// By their names here, since the primary's may have changed while it listed them.
+const NOTE_OBJECTS: &str = "UPDATE twinlog.node SET objects = \
+    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE pg_temp.twinlog_kept))";
 
 /// `trusts_schema` is false if the backup's may have been tampered with.
 pub(super) fn fetch(
@@ -59,8 +62,15 @@ pub(super) fn fetch(
         progress,
     };
     let mut load = || {
-        connection.run("BEGIN")?;
+        let (database, owner) = (
+            identifier(&setup.settings.target.database()),
+            &manifest.owner,
+        );
+        connection.run(&format!(
+            "BEGIN; ALTER DATABASE {database} OWNER TO {owner}"
+        ))?;
         if !keeps_schema {
+            progress.update("replacing the schema, for which it waits out the backup's readers");
             replace_schema(&mut connection, &manifest)?;
         }
         // In a new schema too, since an extension may have filled its tables.
@@ -78,6 +88,7 @@ pub(super) fn fetch(
         if !keeps_schema {
             progress.update("building indexes and constraints");
             connection.run(&manifest.after_rows)?;
+            connection.run(NOTE_OBJECTS)?;
         }
         Fallible::Ok(finish(&mut connection, &manifest, &digest)?)
     };
@@ -112,7 +123,11 @@ fn replace_schema(connection: &mut Connection, manifest: &Manifest) -> Result<()
     connection.run(&format!(
         "SELECT twinlog.drop_objects((SELECT objects FROM twinlog.node) || {objects}); UPDATE twinlog.node SET objects = {objects}"
     ))?;
+    connection
+        .run("CREATE TEMP TABLE twinlog_kept AS SELECT classid, objid FROM twinlog.objects()")?;
+    connection.run(include_str!("../sql/reset_rights.sql"))?;
     connection.run(&manifest.before_rows)?;
+    connection.run(NOTE_OBJECTS)?;
     connection.run(FENCE).map(drop)
 }
 
@@ -128,13 +143,40 @@ fn load_rows(connection: &mut Connection, table: &Table, lines: &[u8]) -> Result
     })
 }
 
+/// One view may need another, and one that cannot be computed must not hold up the tables.
+fn refresh_views(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
+    let (catalog, mut stale) = (&manifest.catalog, manifest.populated_views.clone());
+    for &view in &stale {
+        refresh(connection, catalog, view, false)?;
+    }
+    loop {
+        let mut failed = Vec::new();
+        for &view in &stale {
+            match connection.attempt(|connection| refresh(connection, catalog, view, true)) {
+                Err(error @ Error::Server { .. }) if !error.is_transient() => {
+                    failed.push((view, error))
+                }
+                other => other?,
+            }
+        }
+        if failed.len() == stale.len() {
+            for (view, error) in failed {
+                tracing::warn!(
+                    "the materialized view {} is left unpopulated: {error}",
+                    catalog.others[&view]
+                );
+            }
+            return Ok(());
+        }
+        stale = failed.into_iter().map(|(view, _)| view).collect();
+    }
+}
+
 fn finish(connection: &mut Connection, manifest: &Manifest, digest: &str) -> Result<(), Error> {
     let catalog = &manifest.catalog;
     // Apply's plans rely on statistics.
     connection.run("ANALYZE")?;
-    for &view in &manifest.populated_views {
-        refresh(connection, catalog, view, true)?;
-    }
+    refresh_views(connection, manifest)?;
     let record = Record::whole(Level {
         stamp: manifest.stamp,
         needed_after: manifest.as_of,
@@ -166,6 +208,8 @@ impl<'a> Copy<'a> {
             HashMap::<ObjectId, Vec<u8>>::new(),
         );
         let (mut bytes, mut shown_at) = (0, Instant::now());
+        self.channel.send(&())?;
+        self.progress.update("copying rows from the primary");
         loop {
             let (id, piece) = match self.channel.receive()? {
                 Piece::Rows(id, piece) => (id, piece),

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use twinlog_journal::{ObjectId, Sequence, Stamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    Alarm, Channel, CycleStore, Halt, Level, Record, Route, Session, SessionId,
+    Alarm, Channel, Code, CycleStore, Halt, Level, Problems, Record, Route, Session, SessionId,
 };
 
 use self::net::key_of;
@@ -85,11 +85,16 @@ pub struct Mirror {
     /// Open since the last recovery, so that it fails if the server has restarted.
     control: Option<Connection>,
     trusts_schema: bool,
+    blocked: Alarm,
 }
 
 impl Mirror {
     /// Refuses a database that has tables of its own. Also returns its records, unless it is down.
-    pub fn open(settings: MirrorSettings, halt: &Halt) -> Result<(Self, Vec<Record>), Error> {
+    pub fn open(
+        settings: MirrorSettings,
+        halt: &Halt,
+        problems: &Problems,
+    ) -> Result<(Self, Vec<Record>), Error> {
         let watched = halt.clone();
         let setup = Setup {
             token: guard::token(&settings.state_directory)?,
@@ -102,6 +107,7 @@ impl Mirror {
             catalog: Arc::default(),
             control: None,
             trusts_schema: true,
+            blocked: problems.alarm(Code::ApplyBlocked),
         };
         match mirror.read_state() {
             Err(error) if error.is_transient() => Ok((mirror, Vec::new())),
@@ -228,11 +234,18 @@ impl CycleStore for Mirror {
         waiting: &[SessionId],
     ) -> Result<Vec<SessionId>, twinlog_replicator::Error> {
         let pids = Vec::from_iter(waiting.iter().map(|id| id.0.to_string())).join(",");
-        // Also those that block them through someone else.
-        let blockers: Vec<i64> = self.control.as_mut().ok_or(Error::Interrupted)?.json(&format!(
-            "WITH RECURSIVE chain (pid) AS (SELECT unnest('{{{pids}}}'::int[]) UNION SELECT unnest(pg_blocking_pids(pid)) FROM chain) \
-             SELECT coalesce(json_agg(pid), '[]') FROM chain"
-        ))?;
+        let query = include_str!("../sql/blockers.sql")
+            .replace("$1", &format!("'{{{pids}}}'"))
+            .replace("$2", &WRITERS_LOCK.to_string());
+        let (blockers, strangers): (Vec<i64>, Option<String>) = self
+            .control
+            .as_mut()
+            .ok_or(Error::Interrupted)?
+            .json(&query)?;
+        match strangers.map(|text| text.replace(char::is_control, " ")) {
+            Some(strangers) => self.blocked.raise(format!("apply waits for a lock that is held on the backup by {strangers}; end that transaction")),
+            None => self.blocked.clear(),
+        }
         Ok(blockers.into_iter().map(SessionId).collect())
     }
 

@@ -111,7 +111,7 @@ impl Call {
             error.on_rejection(|reason| unfit(&format!("has a bad name: {reason}")))
         })?;
         let oid = oid.ok_or_else(|| {
-            unfit("is not on the backup, or is overloaded; create it once, best on the primary")
+            unfit("is not on the backup, or is overloaded; create it there after SET twinlog.unfenced = on, and on the primary too")
         })?;
         let (function, is_procedure, types, row_type, fields): (String, bool, Vec<String>, String, Vec<String>) = connection.json(&format!(
             "SELECT json_build_array(format('%s.%I', pronamespace::regnamespace, proname), prokind = 'p', \
@@ -209,7 +209,7 @@ impl Call {
         });
         called.map(drop).map_err(|error| {
             error.on_rejection(|reason| {
-                Error::Failed(format!("the procedure {} failed: {reason}", self.name))
+                Error::Failed(format!("the procedure {} failed: {reason}; mend it on the backup after SET twinlog.unfenced = on", self.name))
             })
         })
     }

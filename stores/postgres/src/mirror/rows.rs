@@ -189,18 +189,17 @@ impl Writer<'_> {
         if !table.has_other_unique {
             return self.execute(&sql, &arrays, rows.len()).map(|()| true);
         }
-        self.connection.run("SAVEPOINT plain")?;
-        match self.execute(&sql, &arrays, rows.len()) {
-            Ok(()) => self.connection.run("RELEASE plain").map(|_| true),
+        let update = |connection: &mut Connection| {
+            Writer { connection, table }.execute(&sql, &arrays, rows.len())
+        };
+        match self.connection.attempt(update) {
             Err(error)
                 if error.has_code(code::UNIQUE_VIOLATION)
                     || error.has_code(code::EXCLUSION_VIOLATION) =>
             {
-                self.connection
-                    .run("ROLLBACK TO plain; RELEASE plain")
-                    .map(|_| false)
+                Ok(false)
             }
-            Err(error) => Err(error),
+            other => other.map(|()| true),
         }
     }
 

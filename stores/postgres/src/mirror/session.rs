@@ -15,6 +15,7 @@ use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{SequenceState, TableChange};
 use crate::client::{Connection, literal, lsn};
+use crate::error::code;
 
 pub(super) struct Worker {
     connection: Connection,
@@ -88,6 +89,20 @@ pub(super) fn refresh(
     as_user_expects(connection, |connection| connection.run(&sql).map(drop))
 }
 
+/// A foreign key from a partitioned table, or from one of the backup's own, forbids TRUNCATE here.
+/// CASCADE would empty that table too.
+fn truncate(connection: &mut Connection, tables: &[String]) -> Result<(), Error> {
+    match connection
+        .attempt(|connection| connection.run(&format!("TRUNCATE {}", tables.join(", "))))
+    {
+        Err(error) if error.has_code(code::FEATURE_NOT_SUPPORTED) => connection.run(
+            &String::from_iter(tables.iter().map(|table| format!("DELETE FROM {table};"))),
+        ),
+        other => other,
+    }
+    .map(drop)
+}
+
 impl Worker {
     pub(super) fn new(connection: Connection, setup: Arc<Setup>, catalog: Arc<Catalog>) -> Self {
         Self {
@@ -129,11 +144,8 @@ impl Worker {
                     let names = ids
                         .iter()
                         .map(|id| Ok(format!("ONLY {}", table(id)?.sql_name)));
-                    let names = names.collect::<Result<Vec<_>, Error>>()?.join(", ");
-                    // All that refers to them is among them, but for partitioned parents.
-                    self.connection
-                        .run(&format!("TRUNCATE {names} CASCADE"))
-                        .map_err(rejected)?;
+                    let names = names.collect::<Result<Vec<_>, Error>>()?;
+                    truncate(&mut self.connection, &names).map_err(rejected)?;
                 }
                 change => {
                     let table = table(object)?;

@@ -1,5 +1,5 @@
--- The encoding, and all that follows the name in a CREATE DATABASE.
-SELECT json_build_array(pg_encoding_to_char(encoding),
+-- The encoding, the owner, and all that follows the name in a CREATE DATABASE.
+SELECT json_build_array(pg_encoding_to_char(encoding), datdba::regrole,
     format('TEMPLATE template0 OWNER %s ENCODING %L LC_COLLATE %L LC_CTYPE %L ',
         datdba::regrole, pg_encoding_to_char(encoding), datcollate, datctype)
     || CASE datlocprovider

@@ -27,6 +27,9 @@ CREATE TABLE IF NOT EXISTS twinlog.applied (
     updated_at timestamptz NOT NULL
 );
 
+-- The primary raises it after commits. A database that is restored from earlier has a lower value.
+CREATE SEQUENCE IF NOT EXISTS twinlog.tally MINVALUE 0 START 0;
+
 -- What twinlog has changed outside this schema, and how it was before.
 CREATE TABLE IF NOT EXISTS twinlog.altered (
     what text,
@@ -157,14 +160,20 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION twinlog.sequences() RETURNS SETOF json
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' AS $$
+CREATE OR REPLACE FUNCTION twinlog.sequences(skip_locked boolean) RETURNS SETOF json
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
 DECLARE
     id oid;
 BEGIN
     FOR id IN SELECT twinlog.relations('{S}') LOOP
-        RETURN QUERY EXECUTE format(
-            'SELECT json_build_array(%s, last_value, is_called) FROM %s', id, id::regclass);
+        BEGIN
+            RETURN QUERY EXECUTE format(
+                'SELECT json_build_array(%s, last_value, is_called) FROM %s', id, id::regclass);
+        EXCEPTION WHEN lock_not_available THEN
+            IF NOT skip_locked THEN
+                RAISE;
+            END IF;
+        END;
     END LOOP;
 END $$;
 
@@ -172,7 +181,7 @@ END $$;
 CREATE OR REPLACE FUNCTION twinlog.objects() RETURNS TABLE (classid oid, objid oid, name text)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT o.classid, o.objid,
-        replace(replace(named.type, '-', ' '), ' object', '') || ' ' || named.identity
+        replace(replace(replace(named.type, '-', ' '), ' object', ''), 'aggregate', 'routine') || ' ' || named.identity
     FROM (
         SELECT classid, objid FROM pg_depend
         WHERE refclassid = 'pg_namespace'::regclass AND deptype = 'n'
@@ -219,6 +228,7 @@ BEGIN
         OR EXISTS (SELECT FROM pg_attribute
             WHERE attrelid = o.objid AND attnum = ANY (columns) AND attisdropped));
     IF FOUND THEN
-        RAISE 'the % did not come from the primary, and depends on what must be replaced; drop it', lost;
+        RAISE 'the % did not come from the primary, and depends on what must be replaced', lost
+            USING HINT = 'drop it on the backup, after SET twinlog.unfenced = on';
     END IF;
 END $$;
