@@ -10,7 +10,24 @@ use twinlog_journal::ObjectId;
 use crate::Error;
 use crate::client::{Connection, literal};
 
-pub(crate) const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
+/// The first version that sends generated columns, and insists on it for an identity that has them.
+pub(crate) const SENDS_GENERATED: u32 = 180_000;
+
+/// The publication's name. It needs no quotes.
+pub(crate) fn own_name(group: &str) -> String {
+    let plain = |c: char| {
+        if c.is_ascii_alphanumeric() {
+            c.to_ascii_lowercase()
+        } else {
+            '_'
+        }
+    };
+    "twinlog_"
+        .chars()
+        .chain(group.chars().take(40).map(plain))
+        .collect()
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Catalog {

@@ -67,6 +67,12 @@ impl<'a> Dumper<'a> {
             "--lock-wait-timeout=500",
         ];
         let script = self.run("pg_dump", own.iter().map(String::as_str).chain(fixed))?;
+        // An older backup lacks this option, and a newer one sets it itself.
+        let portable = |line: &str| match line.starts_with("CREATE PUBLICATION twinlog_") {
+            true => line.replace(", publish_generated_columns = stored", ""),
+            false => line.to_owned(),
+        };
+        let script = String::from_iter(script.split_inclusive('\n').map(portable));
         // The backup may keep objects of its own in a schema, which is then not dropped.
         Ok(script.replace(
             "\n--\n\nCREATE SCHEMA ",

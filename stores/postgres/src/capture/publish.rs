@@ -1,9 +1,8 @@
 //! Puts every table that can be published into the group's publication.
 
 use super::Shared;
-use super::slot::own_name;
 use crate::Error;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, SENDS_GENERATED, own_name};
 use crate::client::{Connection, Interrupt};
 use crate::error::code;
 use crate::narrator::remember_names;
@@ -11,8 +10,6 @@ use crate::narrator::remember_names;
 /// While it waits for a lock, the application's own statements queue behind it.
 const LOCK_WAIT: &str = "200ms";
 const BETWEEN_TRIES: std::time::Duration = std::time::Duration::from_secs(1);
-/// The first that sends generated columns, and insists on it for an identity that has them.
-const SENDS_GENERATED: u32 = 180_000;
 
 /// The statements that are still to be run, for a table each.
 pub(super) fn pending(shared: &Shared, connection: &mut Connection) -> Result<Vec<String>, Error> {

@@ -9,6 +9,7 @@ use twinlog_replicator::state_file;
 use super::CaptureSettings;
 use super::setup::Identity;
 use crate::Error;
+use crate::catalog::own_name;
 use crate::client::Connection;
 use crate::error::protocol;
 
@@ -30,21 +31,6 @@ pub(super) struct Slot {
     may_change_database: bool,
     /// Why the last slot was given up, until that has been reported.
     pub(super) loss: Option<&'static str>,
-}
-
-/// The publication's name. It needs no quotes.
-pub(super) fn own_name(group: &str) -> String {
-    let plain = |c: char| {
-        if c.is_ascii_alphanumeric() {
-            c.to_ascii_lowercase()
-        } else {
-            '_'
-        }
-    };
-    "twinlog_"
-        .chars()
-        .chain(group.chars().take(40).map(plain))
-        .collect()
 }
 
 pub(super) struct Created {

@@ -13,9 +13,10 @@ use twinlog_replicator::state_file::encode;
 
 use super::pgoutput::{self, Event};
 use super::publish::publish;
-use super::slot::{Slot, own_name};
+use super::slot::Slot;
 use super::{Alarms, Shared, setup};
 use crate::Error;
+use crate::catalog::own_name;
 use crate::change::TableChange;
 use crate::client::{Connection, Purpose, lsn};
 use crate::error::{code, protocol};

@@ -16,7 +16,7 @@ use twinlog_replicator::{Alarm, Channel, Level, Record};
 use super::session::{refresh, set_sequences, store_record};
 use super::{Setup, database, guard};
 use crate::Error;
-use crate::catalog::{Installed, Table};
+use crate::catalog::{Installed, SENDS_GENERATED, Table, own_name};
 use crate::client::{Connection, identifier, literal};
 use crate::copy::{Manifest, Piece};
 use crate::error::protocol;
@@ -88,6 +88,12 @@ pub(super) fn fetch(
         if !keeps_schema {
             progress.update("building indexes and constraints");
             connection.run(&manifest.after_rows)?;
+            if connection.version >= SENDS_GENERATED {
+                let name = own_name(&setup.settings.group);
+                connection.run(&format!(
+                    "ALTER PUBLICATION {name} SET (publish_generated_columns = stored)"
+                ))?;
+            }
             connection.run(NOTE_OBJECTS)?;
         }
         Fallible::Ok(finish(&mut connection, &manifest, &digest)?)
