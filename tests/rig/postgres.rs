@@ -38,6 +38,10 @@ pub struct Server {
 impl Server {
     pub fn create(sandbox: &Sandbox, port: u16, settings: &str) -> Self {
         let home = sandbox.directory(&format!("postgres-{port}"));
+        // No test cuts a server's power, and their disk traffic would slow every other test.
+        if std::env::var_os("TWINLOG_TEST_SERVERS_IN_MEMORY").is_some() {
+            crate::disk::memory_disk(&home, 4096);
+        }
         sh(&home, "chown postgres: .");
         let mut server = Self {
             home,
