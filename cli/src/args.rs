@@ -4,14 +4,16 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{demo, init, journal, keygen, pause, run, wait};
+use crate::commands::{
+    audit, demo, init, journal, keygen, nodes, objects, order, pause, run, steer, wait,
+};
 use crate::config::{Config, LocalNode};
 use crate::failure::Failure;
 use crate::output::Output;
 
 const EXIT_CODES: &str = "\
 Exit codes: 0 fine, 1 failed, 2 bad usage or configuration, 3 degraded, damage
-found or timed out, 4 daemon unreachable, 5 refused for safety.";
+found or timed out, 4 daemon or peer unreachable, 5 refused for safety.";
 
 /// Keeps an application's files and PostgreSQL tables live on a second Linux node.
 #[derive(Parser)]
@@ -56,9 +58,25 @@ pub(crate) enum Command {
     Pause(pause::Args),
     /// Go on applying changes on this backup
     Resume(pause::Args),
-    /// Read this node's journal, with or without a daemon
+    /// List objects, with their group, state and last audit
+    Objects(objects::Args),
+    /// Start, end or move journaling, or read this node's journal
     #[command(subcommand)]
     Journal(journal::Command),
+    /// Start journaling all that start_journaling matches
+    Deploy(order::Options),
+    /// Take a snapshot, or apply what waits for apply_every, now
+    Refresh(nodes::Scope),
+    /// Queue an object's changes on the backups, while all else goes on
+    Spill(steer::SpillArgs),
+    /// Apply a spilled object's queue, and make it active again
+    Activate(steer::ActivateArgs),
+    /// Copy what differs in an object, while all else goes on
+    Resync(steer::ResyncArgs),
+    /// Compare the backups with the primary, and repair them if asked
+    Audit(audit::Args),
+    /// List recent audits and copies
+    History(nodes::Scope),
 }
 
 impl Global {

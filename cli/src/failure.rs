@@ -40,16 +40,22 @@ impl Failure {
         Self::new(Exit::Refused, message)
     }
 
+    /// Puts a verdict before the message.
+    pub(crate) fn because(self, verdict: &str) -> Self {
+        Self::new(self.exit, format!("{verdict}: {}", self.message))
+    }
+
     pub(crate) fn in_group(self, group: &str) -> Self {
-        Self::new(self.exit, format!("group {group}: {}", self.message))
+        self.because(&format!("group {group}"))
     }
 }
 
 impl From<twinlog_replicator::Error> for Failure {
     fn from(error: twinlog_replicator::Error) -> Self {
-        use twinlog_replicator::Error::{Refused, Store};
+        use twinlog_replicator::Error::{Braked, Refused, Store};
         let exit = match &error {
-            Refused(_) => Exit::Refused,
+            Refused(_) | Braked(_) => Exit::Refused,
+            _ if error.is_unreachable() => Exit::Unreachable,
             Store(store) => match (store.downcast_ref(), store.downcast_ref()) {
                 (Some(twinlog_files::Error::Unsuitable(_)), _)
                 | (_, Some(twinlog_postgres::Error::Unsuitable(_))) => Exit::Usage,

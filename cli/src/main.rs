@@ -6,9 +6,10 @@ mod config;
 mod control;
 mod daemon;
 mod failure;
+mod jobs;
 mod key_file;
 mod output;
-mod pattern;
+mod progress;
 mod status;
 
 use std::process::ExitCode;

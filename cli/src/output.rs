@@ -1,6 +1,6 @@
 //! All that a command prints goes through here, as text for people or as JSON for programs.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
 use serde_json::json;
@@ -74,6 +74,54 @@ fn harmless(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Columns that line up, with no borders.
+pub(crate) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = comfy_table::Table::new();
+    table
+        .load_style(comfy_table::presets::NOTHING)
+        .set_header(header)
+        .add_rows(rows);
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// A time that a daemon has recorded.
+pub(crate) fn instant(time: twinlog_journal::Timestamp) -> jiff::Timestamp {
+    jiff::Timestamp::from_nanosecond(time.0.into()).unwrap_or_default()
+}
+
+pub(crate) fn local_time(time: jiff::Timestamp) -> String {
+    jiff::tz::TimeZone::system()
+        .to_datetime(time)
+        .strftime("%F %T")
+        .to_string()
+}
+
+/// Asks on the terminal. Without one, only `--yes` answers.
+pub(crate) fn confirm(consequence: &str) -> Result<(), Failure> {
+    if !io::stdin().is_terminal() {
+        return Err(Failure::refused(format!(
+            "nothing was done: {consequence}. Add --yes to go ahead"
+        )));
+    }
+    let mut answer = String::new();
+    let _ = write!(
+        io::stderr(),
+        "twinlog: {}. Go ahead? [y/N] ",
+        harmless(consequence)
+    );
+    let _ = io::stdin().read_line(&mut answer);
+    match &*answer.trim().to_lowercase() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Failure::refused("nothing was done")),
+    }
 }
 
 /// `1 entry`, `2 entries`.

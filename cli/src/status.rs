@@ -65,7 +65,7 @@ impl Status {
             Some(Severity::Notice) | None => Health::Ok,
         };
         let diverged = Code::Diverged.name();
-        let role = if node.name == node.primary {
+        let role = if node.is_primary() {
             Role::Primary
         } else if found
             .iter()
@@ -79,7 +79,7 @@ impl Status {
         Self {
             node: node.name.clone(),
             role,
-            primary: node.primary.clone(),
+            primary: node.primary.name.clone(),
             epoch: node.epoch.0,
             health,
             switch_ready: health == Health::Ok && groups.iter().any(|g| !g.backups.is_empty()),
@@ -87,6 +87,10 @@ impl Status {
             notices: notices.into_iter().map(Problem::from).collect(),
             groups: groups.into_iter().map(Group::from).collect(),
         }
+    }
+
+    pub(crate) fn primary(&self) -> &str {
+        &self.primary
     }
 
     pub(crate) fn exit(&self) -> Exit {

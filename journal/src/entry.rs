@@ -17,10 +17,20 @@ impl fmt::Display for ObjectId {
 }
 
 /// The kind of store that an object lives in, which alone can read a change's payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum StoreKind {
     Files,
     Tables,
+}
+
+impl StoreKind {
+    /// Its objects, in a message or a file's name.
+    pub fn objects(self) -> &'static str {
+        match self {
+            Self::Files => "files",
+            Self::Tables => "tables",
+        }
+    }
 }
 
 /// A transaction, or a savepoint within one.
@@ -83,6 +93,9 @@ pub enum Body<'a> {
     Start {
         store: StoreKind,
         object: ObjectId,
+        /// What the store needs to take the object in.
+        #[serde(with = "serde_bytes")]
+        detail: &'a [u8],
     },
     /// Journaling ends for an object that goes on existing.
     End {

@@ -50,6 +50,8 @@ struct Writer {
     marks_file: MarksFile,
     /// Nobody needs the entries up to here.
     released: Sequence,
+    /// Later entries are kept while there is room, even once they are released.
+    wanted_after: Sequence,
     budget_bytes: u64,
 }
 
@@ -84,6 +86,7 @@ impl Journal {
                 marks: recovered.marks,
                 marks_file,
                 released: Sequence::NONE,
+                wanted_after: EVERYTHING,
                 budget_bytes: limit_bytes,
             }),
             segments: Mutex::new(recovered.segments),
@@ -157,7 +160,13 @@ impl Journal {
         writer.released = through;
         let held = self.held();
         let older = &held[..held.len().saturating_sub(1)];
-        self.remove_oldest(&mut writer, retention::surplus(older, 0, through))
+        let unwanted = retention::surplus(older, 0, through.min(writer.wanted_after));
+        self.remove_oldest(&mut writer, unwanted)
+    }
+
+    /// Keeps later entries for another reader, but only while their room is not needed.
+    pub fn keep_after(&self, sequence: Sequence) {
+        self.writer.lock().wanted_after = sequence;
     }
 
     /// Gets past damage by giving up its segment and all before it, which leaves a hole.

@@ -19,6 +19,22 @@ pub enum Error {
     /// The backup's copy does not fit a change. A new copy mends that.
     #[error("{0}")]
     Mismatch(String),
+    /// One object does not take a change. It is held, and the others go on.
+    #[error("{name}: {reason}")]
+    Object {
+        id: twinlog_journal::ObjectId,
+        name: String,
+        reason: String,
+    },
+    /// The store is not as apply expected. A recovery finds out how.
+    #[error("{0}")]
+    Drifted(String),
+    /// Going on would delete most of a backup.
+    #[error("{0}")]
+    Braked(String),
+    /// Work beside apply cannot be done just now.
+    #[error("{0}")]
+    Busy(String),
     /// Nothing is wrong, but only a new copy can go on from here.
     #[error("{0}")]
     Outdated(String),
@@ -30,4 +46,10 @@ pub enum Error {
     /// The work was given up because of a pause or a stop. Nothing is wrong.
     #[error("interrupted by a pause or a stop")]
     Halted,
+}
+
+impl Error {
+    pub fn is_unreachable(&self) -> bool {
+        matches!(self, Self::Link(link) if !matches!(link, wire::LinkError::Failed(_)))
+    }
 }

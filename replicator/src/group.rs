@@ -1,23 +1,65 @@
 //! A group as it runs on one node, in either role.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use twinlog_journal::Epoch;
+use parking_lot::Mutex;
+use twinlog_journal::{Epoch, Sequence, StoreKind};
 
 use crate::{Backup, Error, GroupStatus, Key, Primary};
+
+#[derive(Clone)]
+pub struct Peer {
+    pub name: String,
+    pub address: String,
+}
 
 /// What all groups on a node share.
 pub struct Node {
     pub name: String,
     pub key: Key,
     pub epoch: Epoch,
-    /// The name of the node that is primary.
-    pub primary: String,
-    pub primary_address: String,
+    pub primary: Peer,
     /// Equal on nodes whose configurations agree.
     pub config_digest: [u8; 32],
+    /// How far each store of each group has applied, for objects that move between groups.
+    applied: Mutex<HashMap<(String, StoreKind), Sequence>>,
+}
+
+impl Node {
+    pub fn new(
+        name: String,
+        key: Key,
+        epoch: Epoch,
+        primary: Peer,
+        config_digest: [u8; 32],
+    ) -> Self {
+        Self {
+            name,
+            key,
+            epoch,
+            primary,
+            config_digest,
+            applied: Mutex::default(),
+        }
+    }
+
+    pub fn is_primary(&self) -> bool {
+        self.name == self.primary.name
+    }
+
+    /// `None` for a group that this node does not carry.
+    pub(crate) fn applied(&self, group: &str, store: StoreKind) -> Option<Sequence> {
+        self.applied.lock().get(&(group.to_owned(), store)).copied()
+    }
+
+    pub(crate) fn note_applied(&self, group: &str, store: StoreKind, applied: Sequence) {
+        self.applied
+            .lock()
+            .insert((group.to_owned(), store), applied);
+    }
 }
 
 pub struct GroupSettings {
@@ -25,10 +67,19 @@ pub struct GroupSettings {
     /// Where the group keeps its journal and state.
     pub directory: PathBuf,
     pub backups: Vec<String>,
+    /// The backup that feeds this one, for as long as it can.
+    pub feeder: Option<Peer>,
+    /// The backups that this one feeds.
+    pub followers: Vec<String>,
     pub journal_limit_bytes: u64,
+    pub spill_limit_bytes: u64,
+    pub spill_segment_bytes: u64,
     pub copy_bytes_per_second: Option<u64>,
     /// Absent, a backup applies continuously.
     pub apply_every: Option<Duration>,
+    /// Present if no change is journaled, and the backups take copies instead.
+    pub refresh_every: Option<Duration>,
+    pub auto_repair: bool,
 }
 
 /// Where the journal lies in a group's directory.

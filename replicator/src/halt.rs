@@ -25,6 +25,10 @@ impl Halt {
         }
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.wish() == Wish::Stop
+    }
+
     pub(crate) fn wish(&self) -> Wish {
         *self.0.borrow()
     }

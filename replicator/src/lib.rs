@@ -7,31 +7,44 @@
 //! with transactions gets the latter by being a [`CycleStore`].
 
 mod backup;
+mod brake;
+mod chronicle;
 mod cycles;
 mod error;
 mod group;
 mod halt;
 mod history;
+mod namespace;
 mod primary;
 mod problems;
 mod server;
+mod spill;
 pub mod state_file;
+pub mod state_table;
 mod status;
 mod store;
 mod wire;
 mod workers;
 
-pub use backup::{Backlog, Backup};
+pub use backup::{Backlog, Backup, Lane, Turn};
+pub use brake::Brake;
+pub use chronicle::{Chronicle, Event, EventKind};
 pub use cycles::{
-    CycleReplica, CycleSettings, CycleStore, Item, Level, Record, Route, Session, SessionId,
+    Cut, CycleReplica, CycleSettings, CycleStore, Item, Level, Record, Route, Session, SessionId,
+    Taken,
 };
 pub use error::Error;
-pub use group::{Group, GroupSettings, Node, journal_directory};
+pub use group::{Group, GroupSettings, Node, Peer, journal_directory};
 pub use halt::Halt;
+pub use namespace::{
+    Action, GroupIndex, Handover, Journaling, JournalingErrors, Listed, ObjectName, ObjectState,
+    Order, Pattern, Rules, Selection, Standing, first_few, printable, printable_path,
+};
 pub use primary::Primary;
 pub use problems::{Alarm, Code, Problem, Problems, Severity};
-pub use server::serve;
+pub use server::{CommandHandler, serve};
+pub use spill::{Claim, Flag, Roster, Skip, SpillKey, Spilled};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
-pub use store::{AfterCheckpoint, CopySpan, Replica, Source};
+pub use store::{AfterCheckpoint, CopySpan, Inlet, Outlet, Replica, Source};
 pub use wire::{Channel, Key, KeyError};
 pub use workers::Workers;

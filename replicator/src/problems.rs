@@ -20,6 +20,8 @@ pub enum Severity {
 pub enum Code {
     ApplyBlocked,
     ApplyFailed,
+    AuditDifferences,
+    AuditFailed,
     BackupChanged,
     BackupWritable,
     CaptureFailed,
@@ -30,8 +32,12 @@ pub enum Code {
     DiskFull,
     Diverged,
     Gap,
+    HeldRetry,
     JournalDamaged,
     JournalLimit,
+    JournalingError,
+    ObjectHeld,
+    ObjectSpilled,
     Paused,
     PeerLost,
     StoreDown,
@@ -49,6 +55,8 @@ impl Code {
         match self {
             Self::ApplyBlocked => ("apply-blocked", Severity::Degraded),
             Self::ApplyFailed => ("apply-failed", Severity::Failed),
+            Self::AuditDifferences => ("audit-differences", Severity::Degraded),
+            Self::AuditFailed => ("audit-failed", Severity::Notice),
             Self::BackupChanged => ("backup-changed", Severity::Degraded),
             Self::BackupWritable => ("backup-writable", Severity::Notice),
             Self::CaptureFailed => ("capture-failed", Severity::Failed),
@@ -59,8 +67,12 @@ impl Code {
             Self::DiskFull => ("disk-full", Severity::Degraded),
             Self::Diverged => ("diverged", Severity::Failed),
             Self::Gap => ("gap", Severity::Degraded),
+            Self::HeldRetry => ("held-retry", Severity::Degraded),
             Self::JournalDamaged => ("journal-damaged", Severity::Degraded),
             Self::JournalLimit => ("journal-limit", Severity::Degraded),
+            Self::JournalingError => ("journaling-error", Severity::Degraded),
+            Self::ObjectHeld => ("object-held", Severity::Degraded),
+            Self::ObjectSpilled => ("object-spilled", Severity::Degraded),
             Self::Paused => ("paused", Severity::Degraded),
             Self::PeerLost => ("peer-lost", Severity::Degraded),
             Self::StoreDown => ("store-down", Severity::Degraded),
@@ -123,6 +135,11 @@ pub struct Alarm {
 }
 
 impl Alarm {
+    /// One that no status shows.
+    pub(crate) fn unseen(code: Code) -> Self {
+        Problems::new("", "").alarm(code)
+    }
+
     /// `message` gives the verdict, the reason, and what to do.
     pub fn raise(&self, message: String) {
         let (code, severity) = self.code.describe();

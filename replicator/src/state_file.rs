@@ -23,6 +23,8 @@ pub enum Error {
         .0.display()
     )]
     Damaged(PathBuf),
+    #[error("cannot use {}: {cause}", path.display())]
+    Database { path: PathBuf, cause: String },
     #[error(
         "{} has format version {version}, and this release reads version {VERSION}; \
          upgrade twinlog on this node",
@@ -80,7 +82,7 @@ pub fn decode<'a, T: serde::Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     }
 }
 
-fn io_error(action: &'static str, path: &Path, cause: io::Error) -> Error {
+pub(crate) fn io_error(action: &'static str, path: &Path, cause: io::Error) -> Error {
     let path = path.to_owned();
     Error::Io {
         action,

@@ -22,6 +22,8 @@ pub struct GroupStatus {
 pub struct BackupStatus {
     pub node: String,
     pub connected: bool,
+    /// The node whose journal it is receiving.
+    pub fed_by: Option<String>,
     /// Written on the primary, and not yet durable on the backup.
     pub unshipped_entries: Option<u64>,
     /// Durable on the backup, and not yet recorded as applied.
@@ -82,12 +84,14 @@ pub(crate) struct Watermarks {
     pub(crate) needed_after: Sequence,
     /// False while it knows that it needs a copy, or has not yet looked.
     pub(crate) is_whole: bool,
+    /// Every object is active.
+    pub(crate) is_settled: bool,
 }
 
 impl BackupStatus {
     pub(crate) fn measure(
         node: &str,
-        connected: bool,
+        fed_by: Option<String>,
         written: Option<Sequence>,
         marks: Option<Watermarks>,
         journal: &Journal,
@@ -101,7 +105,8 @@ impl BackupStatus {
         };
         Self {
             node: node.to_owned(),
-            connected,
+            connected: fed_by.is_some(),
+            fed_by,
             unshipped_entries: both.map(|(written, marks)| written.since(marks.received)),
             unapplied_entries: marks.map(|marks| marks.received.since(marks.applied)),
             lag_seconds: both.map(lag),

@@ -2,12 +2,32 @@
 //!
 //! All of these calls block.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Sequence, StoreKind};
+use twinlog_journal::{Appender, Entry, ObjectId, Sequence, StoreKind};
 
-use crate::{Alarm, Backlog, Channel, Error, OpenCycle};
+use crate::{
+    Alarm, Backlog, Brake, Channel, Error, Halt, Listed, ObjectName, OpenCycle, Order, Pattern,
+    Problems, Roster, Spilled,
+};
+
+/// What a source is given of its group.
+#[derive(Clone)]
+pub struct Outlet {
+    pub appender: Arc<Appender>,
+    pub problems: Problems,
+}
+
+/// What a replica is given of its group.
+#[derive(Clone)]
+pub struct Inlet {
+    pub roster: Arc<Roster>,
+    pub halt: Halt,
+    pub problems: Problems,
+}
 
 /// The stretch of the journal during which a copy was read.
 ///
@@ -31,6 +51,15 @@ pub trait Source: Send + Sync {
     /// Answers [`Replica::fetch`].
     fn serve_copy(&self, channel: &mut Channel) -> Result<CopySpan, Error>;
 
+    /// Answers a backup that audits or copies single objects.
+    fn serve_comparison(&self, channel: &mut Channel) -> Result<(), Error>;
+
+    /// The objects of the whole store, whatever their groups. Each name of one is listed.
+    fn objects(&self, pattern: Option<&Pattern>) -> Result<Vec<Listed>, Error>;
+
+    /// Durable on return. It gives the objects that it changed, as they stood before.
+    fn obey(&self, order: &Order) -> Result<Vec<Listed>, Error>;
+
     /// Ends capture, and leaves the store as it would be without twinlog.
     fn stop(&self) -> Result<(), Error>;
 }
@@ -41,12 +70,14 @@ pub enum AfterCheckpoint {
     MoreChanges,
     /// Nothing for now, so any change that is found later was made by someone else.
     Rest,
+    /// The roster is about to change, so nothing may be left half applied.
+    Barrier,
 }
 
 /// Applies a store's changes on a backup.
 ///
 /// After any error, the next call is [`Replica::recover`] or [`Replica::fetch`].
-pub trait Replica: Send {
+pub trait Replica: Any + Send {
     fn kind(&self) -> StoreKind;
 
     /// The last entry that is recorded as applied.
@@ -65,11 +96,17 @@ pub trait Replica: Send {
     /// It may move the position to the backlog's end.
     fn recover(&mut self, backlog: &Backlog) -> Result<(), Error>;
 
-    /// False before the first copy, or if recovery found objects that only a resync can mend.
+    /// False before the first copy, or if only a copy of the whole store can mend it.
     fn is_whole(&self) -> bool;
 
-    /// Applies one of this store's entries, or hands it to a worker.
-    fn apply(&mut self, sequence: Sequence, body: &Body<'_>) -> Result<(), Error>;
+    /// Applies one of this store's entries, hands it to a worker, or diverts it.
+    fn apply(&mut self, sequence: Sequence, entry: &Entry<'_>) -> Result<(), Error>;
+
+    /// Durably applies changes from a spill queue. After a crash they may be offered again.
+    fn catch_up(&mut self, id: ObjectId, changes: Vec<Spilled>) -> Result<(), Error>;
+
+    /// The objects in the namespace, each under every name of it that fits.
+    fn objects(&self, pattern: Option<&Pattern>) -> Vec<(ObjectId, ObjectName)>;
 
     /// Called when there is nothing more to apply, and every few seconds while that lasts.
     /// It may ask to be called again sooner.
@@ -79,7 +116,8 @@ pub trait Replica: Send {
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error>;
 
     /// Stages a copy of whatever differs from the source. The store itself stays as it is.
-    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm) -> Result<(), Error>;
+    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm, brake: Brake)
+    -> Result<(), Error>;
 
     /// Commits to the staged copy. The next recovery puts it in place.
     fn adopt(&mut self, as_of: Sequence) -> Result<(), Error>;

@@ -1,12 +1,19 @@
 //! A module for each verb.
 
+pub(crate) mod audit;
 pub(crate) mod demo;
+mod history;
 pub(crate) mod init;
 pub(crate) mod journal;
 pub(crate) mod keygen;
+mod moment;
+pub(crate) mod nodes;
+pub(crate) mod objects;
+pub(crate) mod order;
 pub(crate) mod pause;
 pub(crate) mod run;
 mod status;
+pub(crate) mod steer;
 pub(crate) mod wait;
 
 use crate::args::{Args, Command};
@@ -22,6 +29,14 @@ pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Fai
         Command::Wait(args) => wait::run(&args, &global).await,
         Command::Pause(args) => pause::run(&args, &global, true).await,
         Command::Resume(args) => pause::run(&args, &global, false).await,
-        Command::Journal(command) => journal::run(&command, &global),
+        Command::Journal(command) => journal::run(&command, &global).await,
+        Command::Objects(args) => objects::run(&args, &global).await,
+        Command::Deploy(options) => order::deploy(&options, &global).await,
+        Command::Refresh(scope) => steer::refresh(&scope, &global).await,
+        Command::Spill(args) => steer::spill(&args, &global).await,
+        Command::Activate(args) => steer::activate(&args, &global).await,
+        Command::Resync(args) => steer::resync(&args, &global).await,
+        Command::Audit(args) => audit::run(&args, &global).await,
+        Command::History(scope) => history::run(&scope, &global).await,
     }
 }

@@ -22,11 +22,12 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         directory: args.accept_directory,
         database: args.accept_database,
     };
-    daemon::run(&local, accepted).await?;
-    let result = json!({ "node": local.name, "stopped": true });
+    let name = local.name.clone();
+    daemon::run(local, accepted).await?;
+    let result = json!({ "node": name, "stopped": true });
     // The terminal may be long gone, and the stop was clean all the same.
     let _ = global
         .output()
-        .print(&result, &format!("{} has stopped", local.name));
+        .print(&result, &format!("{name} has stopped"));
     Ok(Exit::Fine)
 }

@@ -151,6 +151,10 @@ impl<'a> Value<'a> {
         self.value.get_ref().as_str()
     }
 
+    pub(super) fn as_bool(&self) -> Option<bool> {
+        self.value.get_ref().as_bool()
+    }
+
     pub(super) fn as_integer(&self) -> Option<i128> {
         let integer = self.value.get_ref().as_integer()?;
         Some(i128::from_str_radix(integer.as_str(), integer.radix()).unwrap_or(i128::MAX))

@@ -1,10 +1,11 @@
-//! A group's settings on each node, and the rules between groups.
+//! A group's settings on each node.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::path::Path;
+use std::time::Duration;
 
 use bytesize::{GIB, KIB, MIB};
-use twinlog_postgres::{Procedures, Target};
+use twinlog_postgres::Procedures;
 
 use super::GroupConfig;
 use super::document::{Fault, Table, Value};
@@ -14,6 +15,8 @@ use super::values::suggestion;
 const MOST_WORKERS: usize = 256;
 pub(super) const BATCH_SIZE: usize = 10_000;
 const LARGEST_BATCH: usize = 1_000_000;
+const REFRESH_EVERY: Duration = Duration::from_secs(60);
+const AUDIT_EVERY: Duration = Duration::from_secs(3600);
 
 pub(super) struct GroupReader<'a> {
     pub(super) base: &'a Path,
@@ -24,17 +27,17 @@ pub(super) struct GroupReader<'a> {
 }
 
 /// A group's table, as one node sees it.
-struct OnNode<'a, 'v> {
-    table: &'a Table<'v>,
+pub(super) struct OnNode<'a, 'v> {
+    pub(super) table: &'a Table<'v>,
     nodes: &'a Nodes,
     node: &'a str,
     /// Each value that is given, in one spelling.
-    given: Vec<String>,
+    pub(super) given: Vec<String>,
 }
 
 impl<'v> OnNode<'_, 'v> {
     /// A value is for all nodes, or is a table with one for each node that is to have it.
-    fn get(&self, key: &str) -> Result<Option<Value<'v>>, Fault> {
+    pub(super) fn get(&self, key: &str) -> Result<Option<Value<'v>>, Fault> {
         let Some((value, Ok(per_node))) = self.table.get(key).map(|v| (v.clone(), v.table()))
         else {
             return Ok(self.table.get(key));
@@ -57,18 +60,31 @@ impl<'v> OnNode<'_, 'v> {
         }
     }
 
-    fn number<T: ToString>(
+    pub(super) fn agreed<T: ToString>(
         &mut self,
         key: &str,
         read: impl FnOnce(&Value<'v>) -> Result<T, Fault>,
     ) -> Result<Option<T>, Fault> {
-        let number = self.get(key)?.as_ref().map(read).transpose()?;
+        let value = self.get(key)?.as_ref().map(read).transpose()?;
         self.given.extend(
-            number
+            value
                 .iter()
-                .map(|number| format!("{key}={}", number.to_string())),
+                .map(|value| format!("{key}={}", value.to_string())),
         );
-        Ok(number)
+        Ok(value)
+    }
+
+    fn interval(&mut self, key: &str) -> Result<Option<Duration>, Fault> {
+        let interval = self.agreed(key, |value| {
+            Ok(humantime::Duration::from(value.interval()?))
+        })?;
+        Ok(interval.map(Into::into))
+    }
+
+    fn refresh_every(&mut self) -> Result<Option<Duration>, Fault> {
+        let capture = self.agreed("capture", |value| value.keyword(&["journal", "snapshot"]))?;
+        let interval = self.interval("refresh_every")?.unwrap_or(REFRESH_EVERY);
+        Ok((capture == Some("snapshot")).then_some(interval))
     }
 
     fn only(&self, key: &str, supported: &'static str, other: &'static str) -> Result<(), Fault> {
@@ -117,22 +133,24 @@ impl<'v> OnNode<'_, 'v> {
 }
 
 impl GroupReader<'_> {
-    pub(super) fn read(&mut self, name: &str, table: &Table<'_>) -> Result<(), Fault> {
+    pub(super) fn read(&mut self, group: &Value<'_>, table: &Table<'_>) -> Result<(), Fault> {
+        let name = group.key;
         if table.get("postgres").is_none() {
             table.require(
                 "path",
                 "path = \"/srv/shop/uploads\", or postgres = \"postgresql:///shop\"",
             )?;
         }
-        let mut carried = BTreeMap::new();
-        for node in self.carriers(table)? {
+        let (mut carried, carriers) = (BTreeMap::new(), self.carriers(table)?);
+        let has_backups = carriers.len() > 1;
+        for node in carriers {
             let mut values = OnNode {
                 table,
                 nodes: self.nodes,
                 node: &node,
                 given: Vec::new(),
             };
-            let settings = self.settings(&mut values)?;
+            let settings = self.settings(name, has_backups, &mut values)?;
             self.agreed.extend(
                 values
                     .given
@@ -141,6 +159,7 @@ impl GroupReader<'_> {
             );
             carried.insert(node, settings);
         }
+        self.check_sharing(group, &carried)?;
         self.groups.insert(name.to_owned(), carried);
         Ok(())
     }
@@ -160,99 +179,67 @@ impl GroupReader<'_> {
         Ok(names)
     }
 
-    fn settings(&self, values: &mut OnNode<'_, '_>) -> Result<GroupConfig, Fault> {
+    fn settings(
+        &self,
+        name: &str,
+        has_backups: bool,
+        values: &mut OnNode<'_, '_>,
+    ) -> Result<GroupConfig, Fault> {
         let (mut path, mut postgres) = (None, None);
         if let Some(value) = values.store("path")? {
-            self.check_own_directory(&value, path.insert(value.path(self.base)?), values.node)?;
+            self.check_directory(&value, path.insert(value.path(self.base)?), values.node)?;
             values
                 .given
                 .push(format!("path={}", value.path(Path::new(""))?.display()));
         }
         if let Some(value) = values.store("postgres")? {
-            let target = value
-                .text()?
-                .parse()
-                .map_err(|reason| value.fault(reason))?;
-            self.check_own_database(&value, postgres.insert(target), values.node)?;
+            postgres = Some(
+                value
+                    .text()?
+                    .parse()
+                    .map_err(|reason| value.fault(reason))?,
+            );
             // Not its text, since each node's file may hold only that node's password.
             values.given.push("postgres".into());
         }
         values.only("delivery", "async", "sync")?;
-        values.only("capture", "journal", "snapshot")?;
-        let delayed = values.number("commit_mode", |v| v.keyword(&["immediate", "delayed"]))?
+
+        let delayed = values.agreed("commit_mode", |v| v.keyword(&["immediate", "delayed"]))?
             == Some("delayed");
-        let workers = values.number("workers", |value| match value.count(1..=MOST_WORKERS)? {
+        let workers = values.agreed("workers", |value| match value.count(1..=MOST_WORKERS)? {
             2.. if delayed => {
                 Err(value.fault("must be 1 when commit_mode is \"delayed\"; remove it"))
             }
             count => Ok(count),
         })?;
-        let apply_every = values.number("apply_every", |v| {
-            Ok(humantime::Duration::from(v.interval()?))
-        })?;
-        let copy_rate = values.number("copy_rate", |v| Ok(v.rate(KIB)?.unwrap_or(0)))?;
+        let copy_rate = values.agreed("copy_rate", |v| Ok(v.rate(KIB)?.unwrap_or(0)))?;
         Ok(GroupConfig {
             procedures: values.procedures()?,
             workers: workers.or(delayed.then_some(1)),
             batch_size: values
-                .number("batch_size", |v| v.count(1..=LARGEST_BATCH))?
+                .agreed("batch_size", |v| v.count(1..=LARGEST_BATCH))?
                 .unwrap_or(BATCH_SIZE),
-            apply_every: apply_every.map(Into::into),
+            apply_every: values.interval("apply_every")?,
+            selection: values.selection(name, has_backups)?,
+            refresh_every: values.refresh_every()?,
+            spill_limit_bytes: values
+                .agreed("spill_limit", |v| v.size(64 * KIB))?
+                .unwrap_or(10 * GIB),
+            spill_segment_bytes: values
+                .agreed("spill_segment_size", |v| v.size(KIB))?
+                .unwrap_or(64 * MIB),
+            audit_every: values.interval("audit_every")?.unwrap_or(AUDIT_EVERY),
+            auto_repair: values.agreed("auto_repair", Value::truth)?.unwrap_or(true),
             work_log_bytes: values
-                .number("work_log_size", |v| v.size(MIB))?
+                .agreed("work_log_size", |v| v.size(MIB))?
                 .unwrap_or(64 * MIB),
             journal_limit_bytes: values
-                .number("journal_limit", |v| v.size(MIB))?
+                .agreed("journal_limit", |v| v.size(MIB))?
                 .unwrap_or(10 * GIB),
             copy_bytes_per_second: copy_rate.filter(|&rate| rate > 0),
             path,
             postgres,
             delayed,
         })
-    }
-
-    /// The first earlier group whose settings on `node` clash.
-    fn other_group(&self, node: &str, clashes: impl Fn(&GroupConfig) -> bool) -> Option<&String> {
-        let mut others = self.groups.iter();
-        others
-            .find(|(_, nodes)| nodes.get(node).is_some_and(&clashes))
-            .map(|(name, _)| name)
-    }
-
-    fn check_own_directory(&self, value: &Value<'_>, path: &Path, node: &str) -> Result<(), Fault> {
-        // What `..` leads to is known only on the node, which checks again when it starts.
-        let holds = |outer: &Path, inner: &Path| {
-            let rest = inner.strip_prefix(outer);
-            rest.is_ok_and(|rest| rest.components().all(|part| part != Component::ParentDir))
-        };
-        let state_dir = &self.nodes[node].state_dir;
-        if holds(path, state_dir) {
-            return Err(value.fault(format!(
-                "holds the state_dir of {node}, {}; move one of them",
-                state_dir.display()
-            )));
-        }
-        let overlaps = |other: &Path| holds(path, other) || holds(other, path);
-        match self.other_group(node, |other| other.path.as_deref().is_some_and(overlaps)) {
-            Some(other) => Err(value.fault(format!(
-                "overlaps the path of group {other} on {node}; give each group its own directory"
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    fn check_own_database(
-        &self,
-        value: &Value<'_>,
-        target: &Target,
-        node: &str,
-    ) -> Result<(), Fault> {
-        let is_same = |other: &Target| other.is_same_database(target);
-        match self.other_group(node, |other| other.postgres.as_ref().is_some_and(is_same)) {
-            Some(other) => Err(value.fault(format!(
-                "is also the database of group {other} on {node}; give each group its own"
-            ))),
-            None => Ok(()),
-        }
     }
 }

@@ -3,6 +3,8 @@
 mod document;
 mod group;
 mod read;
+mod selection;
+mod sharing;
 mod values;
 
 use std::collections::BTreeMap;
@@ -10,7 +12,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+use twinlog_journal::StoreKind;
 use twinlog_postgres::{Procedures, Target};
+use twinlog_replicator::Selection;
 
 pub(crate) use self::values::{check_address, check_name, parse_duration};
 use crate::failure::Failure;
@@ -22,6 +26,8 @@ pub(crate) struct Config {
     pub(crate) nodes: BTreeMap<String, NodeConfig>,
     /// Each group's settings on each node that carries it.
     pub(crate) groups: BTreeMap<String, BTreeMap<String, GroupConfig>>,
+    /// The groups as the file lists them. Where several would take an object, the first does.
+    group_order: Vec<String>,
     /// Of all that the nodes must agree on. Addresses may differ, as through a tunnel.
     pub(crate) digest: [u8; 32],
 }
@@ -30,12 +36,16 @@ pub(crate) struct Config {
 pub(crate) struct NodeConfig {
     pub(crate) address: String,
     pub(crate) state_dir: PathBuf,
+    follows: Option<String>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct GroupConfig {
     pub(crate) path: Option<PathBuf>,
     pub(crate) postgres: Option<Target>,
+    pub(crate) selection: Selection,
+    /// Present if snapshots are taken.
+    pub(crate) refresh_every: Option<Duration>,
     pub(crate) procedures: BTreeMap<String, Procedures>,
     pub(crate) delayed: bool,
     pub(crate) batch_size: usize,
@@ -44,7 +54,11 @@ pub(crate) struct GroupConfig {
     pub(crate) workers: Option<usize>,
     pub(crate) work_log_bytes: u64,
     pub(crate) journal_limit_bytes: u64,
+    pub(crate) spill_limit_bytes: u64,
+    pub(crate) spill_segment_bytes: u64,
     pub(crate) copy_bytes_per_second: Option<u64>,
+    pub(crate) audit_every: Duration,
+    pub(crate) auto_repair: bool,
 }
 
 /// The configuration as seen from the node that a command runs on.
@@ -82,6 +96,36 @@ impl Config {
             .map_err(|located| Failure::usage(format!("{}, {located}", file.display())))
     }
 
+    /// The names of all groups, or just the one that the user has asked for.
+    pub(crate) fn choose_groups<'a>(
+        &'a self,
+        wanted: Option<&'a str>,
+    ) -> Result<Vec<&'a str>, Failure> {
+        match wanted {
+            None => Ok(self.group_order.iter().map(String::as_str).collect()),
+            Some(name) if self.groups.contains_key(name) => Ok(vec![name]),
+            Some(name) => Err(Failure::usage(format!(
+                "there is no group named {name:?}; the groups are: {}",
+                listed(&self.group_order)
+            ))),
+        }
+    }
+
+    /// The backup that feeds `node` in a group. `None` if the primary does.
+    pub(crate) fn feeder(&self, group: &str, node: &str, primary: &str) -> Option<&str> {
+        let next = |name: &&str| {
+            self.nodes[*name]
+                .follows
+                .as_deref()
+                .filter(|next| *next != primary && self.groups[group].contains_key(*next))
+        };
+        let chain = || std::iter::successors(next(&node), next);
+        // Nodes may follow each other in a ring, as long as one of them is the primary.
+        chain()
+            .next()
+            .filter(|_| chain().nth(self.nodes.len()).is_none())
+    }
+
     /// With no name, the node is known by its host name, with or without the domain.
     pub(crate) fn into_local(self, name: Option<&str>) -> Result<LocalNode, Failure> {
         let host = nix::unistd::gethostname().unwrap_or_default();
@@ -101,7 +145,9 @@ impl Config {
                 "{given} is not a node in {file}; give --node with one of: {nodes}"
             )));
         };
-        let NodeConfig { address, state_dir } = node.clone();
+        let NodeConfig {
+            address, state_dir, ..
+        } = node.clone();
         Ok(LocalNode {
             name: name.clone(),
             address,
@@ -111,11 +157,43 @@ impl Config {
     }
 }
 
+impl GroupConfig {
+    pub(crate) fn has(&self, kind: StoreKind) -> bool {
+        self.shares(self, kind)
+    }
+
+    pub(crate) fn shares(&self, other: &Self, kind: StoreKind) -> bool {
+        match kind {
+            StoreKind::Files => self.path.is_some() && self.path == other.path,
+            StoreKind::Tables => self
+                .postgres
+                .as_ref()
+                .zip(other.postgres.as_ref())
+                .is_some_and(|(own, other)| own.is_same_database(other)),
+        }
+    }
+}
+
 impl LocalNode {
     /// The groups that this node carries.
     pub(crate) fn groups(&self) -> impl Iterator<Item = (&str, &GroupConfig)> {
-        let groups = self.config.groups.iter();
-        groups.filter_map(|(name, nodes)| Some((name.as_str(), nodes.get(&self.name)?)))
+        let names = self.config.group_order.iter();
+        names.filter_map(|name| Some((name.as_str(), self.config.groups[name].get(&self.name)?)))
+    }
+
+    /// For each directory or database, the groups that name it.
+    pub(crate) fn stores(&self, kind: StoreKind) -> Vec<Vec<(&str, &GroupConfig)>> {
+        let mut stores = Vec::<Vec<(&str, &GroupConfig)>>::new();
+        for (name, config) in self.groups().filter(|(_, config)| config.has(kind)) {
+            match stores
+                .iter_mut()
+                .find(|store| store[0].1.shares(config, kind))
+            {
+                Some(store) => store.push((name, config)),
+                None => stores.push(vec![(name, config)]),
+            }
+        }
+        stores
     }
 
     /// The names of all of them, or just the one that the user has asked for.

@@ -24,8 +24,8 @@ const TOP: Section = Section {
 };
 const NODE: Section = Section {
     place: "under [nodes.NAME]",
-    keys: &["address", "state_dir"],
-    unsupported: &["follows", "http"],
+    keys: &["address", "state_dir", "follows"],
+    unsupported: &["http"],
 };
 const GROUP: Section = Section {
     place: "under [groups.NAME]",
@@ -43,20 +43,18 @@ const GROUP: Section = Section {
         "procedures",
         "delivery",
         "capture",
-    ],
-    unsupported: &[
-        "audit_every",
-        "auto_repair",
-        "entries",
-        "exclude",
         "refresh_every",
         "select",
+        "entries",
+        "types",
+        "start_journaling",
+        "exclude",
         "spill_limit",
         "spill_segment_size",
-        "start_journaling",
-        "sync_timeout",
-        "types",
+        "audit_every",
+        "auto_repair",
     ],
+    unsupported: &["sync_timeout"],
 };
 
 impl Section {
@@ -94,20 +92,26 @@ pub(super) fn config(file: &Path, top: &Table<'_>) -> Result<Config, Fault> {
         groups: Groups::new(),
         agreed: Vec::new(),
     };
-    for group in named_tables(top, "groups", "[groups.shop]")? {
+    let groups = named_tables(top, "groups", "[groups.shop]")?;
+    for group in &groups {
         let table = group.table()?;
         GROUP.check(&table)?;
-        reader.read(group.key, &table)?;
+        reader.read(group, &table)?;
     }
     let first_primary = top.require("first_primary", "first_primary = \"alpha\"")?;
     let first_primary = node_name(&first_primary, first_primary.text()?, &nodes)?;
     let key_file = top.get("key_file").map(|value| value.path(base));
+    let follows = nodes
+        .iter()
+        .filter_map(|(name, node)| Some(format!("{name}/follows={}", node.follows.as_ref()?)));
+    reader.agreed.extend(follows);
     reader.agreed.sort();
     Ok(Config {
         file: file.to_owned(),
         key_file: key_file.transpose()?.unwrap_or(default_key_file(file)),
         digest: blake3::hash(reader.agreed.join("\0").as_bytes()).into(),
         groups: reader.groups,
+        group_order: groups.iter().map(|group| group.key.to_owned()).collect(),
         first_primary,
         nodes,
     })
@@ -135,7 +139,8 @@ pub(super) fn node_name(value: &Value<'_>, name: &str, nodes: &Nodes) -> Result<
 
 fn read_nodes(top: &Table<'_>, base: &Path) -> Result<Nodes, Fault> {
     let mut nodes = Nodes::new();
-    for node in named_tables(top, "nodes", "[nodes.alpha]")? {
+    let named = named_tables(top, "nodes", "[nodes.alpha]")?;
+    for node in &named {
         let table = node.table()?;
         NODE.check(&table)?;
         let value = table.require("address", "address = \"192.0.2.1:7450\"")?;
@@ -145,7 +150,27 @@ fn read_nodes(top: &Table<'_>, base: &Path) -> Result<Nodes, Fault> {
         }
         let state_dir = table.get("state_dir").map(|value| value.path(base));
         let state_dir = state_dir.transpose()?.unwrap_or(DEFAULT_STATE_DIR.into());
-        nodes.insert(node.key.to_owned(), NodeConfig { address, state_dir });
+        nodes.insert(
+            node.key.to_owned(),
+            NodeConfig {
+                address,
+                state_dir,
+                follows: None,
+            },
+        );
+    }
+    for node in named {
+        let Some(value) = node.table()?.get("follows") else {
+            continue;
+        };
+        let feeder = node_name(&value, value.text()?.trim(), &nodes)?;
+        if feeder == node.key {
+            return Err(value
+                .fault("names the node itself; name the one that is to feed it, or remove this"));
+        }
+        nodes
+            .entry(node.key.to_owned())
+            .and_modify(|node| node.follows = Some(feeder));
     }
     Ok(nodes)
 }

@@ -34,6 +34,19 @@ fn values_can_differ_by_node_and_relative_paths_start_at_the_file() {
         work_log_bytes: 64 << 20,
         journal_limit_bytes,
         copy_bytes_per_second: Some(1 << 20),
+        selection: Selection {
+            group: "shop".into(),
+            types: vec![StoreKind::Files, StoreKind::Tables],
+            entries: None,
+            start_journaling: None,
+            exclude: Vec::new(),
+            has_backups: true,
+        },
+        refresh_every: None,
+        spill_limit_bytes: 10 << 30,
+        spill_segment_bytes: 64 << 20,
+        audit_every: Duration::from_secs(3600),
+        auto_repair: true,
     };
     assert_eq!(config.groups["shop"]["alpha"], expected("/srv/a", 10 << 30));
     assert_eq!(
@@ -93,9 +106,50 @@ fn a_mistake_is_refused_with_its_place_and_its_fix() {
             "SCHEMA.NAME",
         ),
         (
-            with("postgres = 'dbname=a'\n[groups.b]\npostgres = 'dbname=a'"),
-            "10, column 12",
-            "group shop",
+            with("[groups.b]\npath = { alpha = '/srv/shop', beta = '/b' }"),
+            "8, column 9",
+            "but not on beta",
+        ),
+        (
+            with("[groups.b]\npath = '/srv/shop'\ncapture = 'snapshot'"),
+            "8, column 9",
+            "the same `capture`",
+        ),
+        (with("select = 'entries'"), "8, column 10", "entries = ["),
+        (
+            with("entries = ['file:a']"),
+            "8, column 11",
+            "without select",
+        ),
+        (
+            with("exclude = ['file:a', 'tmp']"),
+            "8, column 22",
+            "write file:PATH",
+        ),
+        (
+            with("exclude = 'file:a'"),
+            "8, column 11",
+            "square brackets",
+        ),
+        (
+            with("start_journaling = ['table:a.b']"),
+            "8, column 21",
+            "no `postgres`",
+        ),
+        (
+            with("types = ['files']"),
+            "8, column 10",
+            "did you mean `file`?",
+        ),
+        (
+            with("auto_repair = 'often'"),
+            "8, column 15",
+            "true or false",
+        ),
+        (
+            changed("[groups", "follows = 'beta'\n[groups"),
+            "6, column 11",
+            "the node itself",
         ),
         (
             with("jornal_limit = 1"),
@@ -104,7 +158,7 @@ fn a_mistake_is_refused_with_its_place_and_its_fix() {
         ),
         (with("key_file = 'k'"), "8, column 1", "put it at the top"),
         (
-            with("exclude = []"),
+            with("sync_timeout = 1"),
             "8, column 1",
             "not supported by this release",
         ),
@@ -194,4 +248,15 @@ fn a_mistake_is_refused_with_its_place_and_its_fix() {
         let found = message.contains(&format!("line {place}:")) && message.contains(fix);
         assert!(found, "expected line {place} and {fix:?} in: {message}");
     }
+}
+
+#[test]
+fn a_node_is_fed_by_the_one_it_follows_only_if_that_leads_to_the_primary() {
+    let more = "follows = 'gamma'\n[nodes.gamma]\naddress = 'c:1'\nfollows = 'beta'\n[groups";
+    let config = parse(&PAIR.replace("[groups", more)).unwrap();
+    assert_eq!(config.feeder("shop", "gamma", "alpha"), None);
+    assert_eq!(config.feeder("shop", "gamma", "beta"), None);
+    let config = parse(&PAIR.replace("[groups", &more.replace("'gamma'", "'alpha'"))).unwrap();
+    assert_eq!(config.feeder("shop", "gamma", "alpha"), Some("beta"));
+    assert_eq!(config.feeder("shop", "beta", "alpha"), None);
 }

@@ -108,6 +108,13 @@ impl Value<'_> {
         })
     }
 
+    pub(super) fn truth(&self) -> Result<bool, Fault> {
+        let quoted = || self.as_text()?.trim().to_lowercase().parse().ok();
+        self.as_bool()
+            .or_else(quoted)
+            .ok_or_else(|| self.fault("must be true or false"))
+    }
+
     pub(super) fn count(&self, range: RangeInclusive<usize>) -> Result<usize, Fault> {
         let quoted = || self.as_text()?.trim().parse().ok();
         let count = self.as_integer().or_else(quoted);

@@ -7,9 +7,10 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use super::{Request, SocketPath, Verb, receive, send};
+use super::{Request, SocketPath, Stream, Verb, receive, send};
 use crate::config::LocalNode;
 use crate::failure::{Exit, Failure};
+use crate::jobs::{Job, Progress, Reply};
 use crate::status::Status;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,12 +48,47 @@ impl Client<'_> {
         answer.map_err(|cause| self.unreachable(&cause))?
     }
 
-    async fn ask<T: DeserializeOwned>(&self, verb: Verb) -> io::Result<Result<T, Failure>> {
+    /// Adds the job's results to `items`, also if it then fails.
+    pub(crate) async fn run<T: DeserializeOwned>(
+        &self,
+        on: &str,
+        job: Job,
+        items: &mut Vec<T>,
+        progress: impl Fn(Progress),
+    ) -> Result<(), Failure> {
+        let run = async {
+            let mut stream = self
+                .open(Verb::Job {
+                    on: on.to_owned(),
+                    job,
+                })
+                .await?;
+            if let Err(failure) = receive::<Result<(), Failure>>(&mut stream).await? {
+                return Ok(Err(failure));
+            }
+            loop {
+                match receive(&mut stream).await? {
+                    Reply::Progress(news) => progress(news),
+                    Reply::Part(part) => items.append(&mut serde_json::from_value(part.into())?),
+                    Reply::Done(outcome) => {
+                        return Ok(outcome.map_err(|failure| failure.because(on)));
+                    }
+                }
+            }
+        };
+        run.await.map_err(|cause| self.unreachable(&cause))?
+    }
+
+    async fn open(&self, verb: Verb) -> io::Result<Stream> {
         let socket = SocketPath::new(&self.0.state_dir)?;
-        let mut stream = UnixStream::connect(socket.get()).await?;
+        let mut stream = Stream::new(UnixStream::connect(socket.get()).await?);
         let node = self.0.name.clone();
         send(&mut stream, &Request { node, verb }).await?;
-        receive(&mut stream).await
+        Ok(stream)
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, verb: Verb) -> io::Result<Result<T, Failure>> {
+        receive(&mut self.open(verb).await?).await
     }
 
     fn unreachable(&self, cause: &io::Error) -> Failure {

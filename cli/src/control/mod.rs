@@ -1,7 +1,8 @@
-//! How a command talks to its node's daemon: one line of JSON each way, over a socket in
-//! `state_dir` that only the daemon's user and root can reach.
+//! How a command talks to its node's daemon: lines of JSON, over a socket in `state_dir` that only
+//! the daemon's user and root can reach. The daemon passes a job on to the node that it is for.
 
 mod client;
+mod relay;
 mod server;
 
 use std::fs::File;
@@ -15,7 +16,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 pub(crate) use self::client::Client;
+pub(crate) use self::relay::answer_peer;
 pub(crate) use self::server::Server;
+use crate::jobs::Job;
 
 const SOCKET: &str = "control.sock";
 /// Bounds what either side can make the other allocate.
@@ -33,6 +36,7 @@ enum Verb {
     Status,
     Wait { group: Option<String> },
     SetPaused { group: Option<String>, paused: bool },
+    Job { on: String, job: Job },
 }
 
 /// A short path to the socket, since an address holds only 107 bytes and `state_dir` may be longer.
@@ -50,15 +54,17 @@ impl SocketPath {
     }
 }
 
-async fn send(stream: &mut UnixStream, value: &impl Serialize) -> io::Result<()> {
+type Stream = BufReader<UnixStream>;
+
+async fn send(stream: &mut Stream, value: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(value)?;
     line.push(b'\n');
     stream.write_all(&line).await
 }
 
-async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
+async fn receive<T: DeserializeOwned>(stream: &mut Stream) -> io::Result<T> {
     let mut line = Vec::new();
-    let mut reader = BufReader::new(stream.take(MAX_LINE_BYTES));
+    let mut reader = stream.take(MAX_LINE_BYTES);
     if reader.read_until(b'\n', &mut line).await? == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }

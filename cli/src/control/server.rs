@@ -8,11 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
-use tokio::net::{UnixListener, UnixStream};
-use twinlog_replicator::{Group, Node};
+use tokio::net::UnixListener;
+use tokio::sync::mpsc;
+use twinlog_replicator::Group;
 
-use super::{Request, SOCKET, SocketPath, Verb, receive, send};
+use super::{Request, SOCKET, SocketPath, Stream, Verb, receive, relay, send};
+use crate::daemon::Daemon;
 use crate::failure::{Context, Failure};
+use crate::jobs::{Job, Reply};
 use crate::status::Status;
 
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -20,11 +23,6 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) struct Server {
     listener: UnixListener,
     socket: SocketPath,
-}
-
-struct Daemon {
-    node: Arc<Node>,
-    groups: Vec<Group>,
 }
 
 impl Server {
@@ -42,14 +40,13 @@ impl Server {
     }
 
     /// Runs until it is dropped.
-    pub(crate) async fn serve(self, node: Arc<Node>, groups: Vec<Group>) {
-        let daemon = Arc::new(Daemon { node, groups });
+    pub(crate) async fn serve(self, daemon: Arc<Daemon>) {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => {
                     let daemon = Arc::clone(&daemon);
                     // A caller that has gone needs no answer.
-                    tokio::spawn(async move { daemon.answer(stream).await });
+                    tokio::spawn(daemon.answer(Stream::new(stream)));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a command: {error}");
@@ -67,7 +64,7 @@ impl Drop for Server {
 }
 
 impl Daemon {
-    async fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
+    async fn answer(self: Arc<Self>, mut stream: Stream) -> io::Result<()> {
         let verb = match self.check(receive(&mut stream).await) {
             Ok(verb) => verb,
             Err(failure) => return send(&mut stream, &Err::<(), _>(failure)).await,
@@ -77,6 +74,10 @@ impl Daemon {
                 let groups = self.groups.iter().map(Group::status).collect();
                 let status = Status::new(&self.node, groups);
                 return send(&mut stream, &Ok::<_, Failure>(status)).await;
+            }
+            Verb::Job { on, job } => {
+                send(&mut stream, &Ok::<_, Failure>(())).await?;
+                return self.run_job(on, job, stream).await;
             }
             Verb::Wait { group } => tokio::select! {
                 waited = self.wait(group.as_deref()) => waited,
@@ -102,15 +103,17 @@ impl Daemon {
         }
     }
 
-    fn choose(&self, wanted: Option<&str>) -> Result<Vec<&Group>, Failure> {
-        let is_wanted = |group: &&Group| wanted.is_none_or(|name| name == group.name());
-        let chosen = Vec::from_iter(self.groups.iter().filter(is_wanted));
-        match wanted.filter(|_| chosen.is_empty()) {
-            Some(name) => Err(Failure::usage(format!(
-                "the daemon was started without the group {name}; restart it"
-            ))),
-            None => Ok(chosen),
+    async fn run_job(self: Arc<Self>, on: String, job: Job, mut stream: Stream) -> io::Result<()> {
+        let (replies, mut to_send) = mpsc::channel::<Reply>(4);
+        tokio::task::spawn_blocking(move || {
+            relay::run(&self, &on, &job, &mut |reply| {
+                replies.blocking_send(reply).is_ok()
+            })
+        });
+        while let Some(reply) = to_send.recv().await {
+            send(&mut stream, &reply).await?;
         }
+        Ok(())
     }
 
     async fn wait(&self, group: Option<&str>) -> Result<(), Failure> {

@@ -1,177 +1,146 @@
-//! Joins each group's journal to its stores.
+//! Starts and stops a node's groups, in either role.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use twinlog_journal::Appender;
-use twinlog_replicator::{
-    Backup, CycleReplica, CycleSettings, Error, Group, GroupSettings, Halt, Node, Primary,
-    Problems, Replica, Source,
-};
+use twinlog_journal::StoreKind;
+use twinlog_replicator::{Error, Group, GroupSettings, Rules};
 
-use super::Accepted;
 use super::state_dir::create_private;
+use super::{Accepted, Daemon, peer};
 use crate::config::{GroupConfig, LocalNode};
 use crate::failure::Failure;
 
-/// More apply workers than this gain nothing on one disk.
-const MOST_DEFAULT_WORKERS: usize = 8;
-
-/// Adds each group to `started` as it comes up, so that they can be stopped if a later one fails.
-pub(super) fn start(
-    local: &LocalNode,
-    node: &Arc<Node>,
-    accepted: Accepted,
-    started: &mut Vec<Group>,
-) -> Result<(), Failure> {
-    if local.groups().next().is_none() {
-        let advice = "add it to the `nodes` of one";
-        return Err(Failure::usage(format!(
-            "{} carries no group; {advice}",
-            local.name
-        )));
-    }
-    let is_unfed = |name: &&str| !local.config.groups[*name].contains_key(&node.primary);
-    if let Some(name) = local.groups().map(|(name, _)| name).find(is_unfed) {
-        let message = format!(
-            "the primary, {}, does not carry it; add that node to its `nodes`",
-            node.primary
-        );
-        return Err(Failure::usage(message).in_group(name));
-    }
-    for (name, config) in local.groups() {
-        let group = start_one(local, node, name, config, accepted);
-        started.push(group.map_err(|failure| failure.in_group(name))?);
-    }
-    Ok(())
+/// A directory or a database, with the groups that name it.
+pub(super) struct Store<'a> {
+    pub(super) rules: Rules,
+    pub(super) groups: Vec<Member<'a>>,
 }
 
-fn start_one(
-    local: &LocalNode,
-    node: &Arc<Node>,
-    name: &str,
-    config: &GroupConfig,
-    accepted: Accepted,
-) -> Result<Group, Failure> {
-    config
-        .path
-        .iter()
-        .try_for_each(|path| require_outside(local, path))?;
-    let stores = Stores {
-        name,
-        config,
-        directory: local.group_directory(name),
-    };
-    create_private(&stores.directory)?;
-    let carriers = local.config.groups[name].keys().cloned();
-    let settings = GroupSettings {
-        name: name.to_owned(),
-        directory: stores.directory.clone(),
-        backups: carriers.filter(|other| *other != node.primary).collect(),
-        journal_limit_bytes: config.journal_limit_bytes,
-        copy_bytes_per_second: config.copy_bytes_per_second,
-        apply_every: config.apply_every,
-    };
-    let node = Arc::clone(node);
-    Ok(match node.name == node.primary {
-        true => Group::Primary(Primary::start(node, settings, |appender, problems| {
-            stores.sources(appender, problems, accepted)
-        })?),
-        false => Group::Backup(Backup::start(node, settings, |halt, problems| {
-            stores.replicas(halt, problems)
-        })?),
-    })
+pub(super) struct Member<'a> {
+    pub(super) name: &'a str,
+    pub(super) config: &'a GroupConfig,
+    pub(super) directory: PathBuf,
+    pub(super) takes_snapshots: bool,
 }
 
-/// The database is opened first in both roles, so that a refusal leaves no mount behind.
-struct Stores<'a> {
-    name: &'a str,
-    config: &'a GroupConfig,
-    directory: PathBuf,
-}
-
-impl Stores<'_> {
-    fn sources(
-        &self,
-        appender: &Arc<Appender>,
-        problems: &Problems,
-        accepted: Accepted,
-    ) -> Result<Vec<Box<dyn Source>>, Error> {
-        let mut sources: Vec<Box<dyn Source>> = Vec::new();
-        if let Some(target) = self.config.postgres.clone() {
-            let settings = twinlog_postgres::CaptureSettings {
-                target,
-                group: self.name.to_owned(),
-                state_directory: self.directory.clone(),
-                accept_database: accepted.database,
-            };
-            sources.push(Box::new(twinlog_postgres::Capture::start(
-                settings,
-                Arc::clone(appender),
-                problems,
-            )?));
-        }
-        if let Some(path) = self.config.path.clone() {
-            let settings = twinlog_files::CaptureSettings {
-                path,
-                state_directory: self.directory.clone(),
-                accept_directory: accepted.directory,
-            };
-            // It is asked first whether it has settled, which costs the least.
-            sources.insert(
-                0,
-                Box::new(twinlog_files::Capture::start(
-                    &settings,
-                    Arc::clone(appender),
-                    problems,
-                )?),
-            );
-        }
-        Ok(sources)
+impl Store<'_> {
+    pub(super) fn directories(&self) -> Vec<PathBuf> {
+        self.groups
+            .iter()
+            .map(|member| member.directory.clone())
+            .collect()
     }
 
-    fn replicas(&self, halt: &Halt, problems: &Problems) -> Result<Vec<Box<dyn Replica>>, Error> {
-        let (config, mut replicas) = (self.config, Vec::<Box<dyn Replica>>::new());
-        let cores = std::thread::available_parallelism()
-            .map_or(1, usize::from)
-            .min(MOST_DEFAULT_WORKERS);
-        let workers = config.workers.unwrap_or(cores);
-        let work_log_bytes = usize::try_from(config.work_log_bytes).unwrap_or(usize::MAX);
-        if let Some(target) = config.postgres.clone() {
-            let settings = twinlog_postgres::MirrorSettings {
-                target,
-                group: self.name.to_owned(),
-                state_directory: self.directory.clone(),
-                copy_streams: cores.max(2),
-                procedures: config.procedures.clone(),
-            };
-            let (mirror, records) = twinlog_postgres::Mirror::open(settings, halt, problems)?;
-            let settings = CycleSettings {
-                delayed: config.delayed,
-                batch_size: config.batch_size,
-                workers,
-                work_log_bytes,
-            };
-            replicas.push(Box::new(CycleReplica::new(
-                Box::new(mirror),
-                records,
-                &settings,
-                problems,
+    pub(super) fn failure(&self, error: Error) -> Failure {
+        Failure::from(error).in_group(self.groups[0].name)
+    }
+}
+
+impl Daemon {
+    /// Whatever has come up is in `groups` even after a failure, so that it can be stopped.
+    pub(super) fn start_groups(&mut self, accepted: Accepted) -> Result<(), Failure> {
+        let (local, primary) = (&self.local, &self.node.primary.name);
+        if local.groups().next().is_none() {
+            let advice = "add it to the `nodes` of one";
+            return Err(Failure::usage(format!(
+                "{} carries no group; {advice}",
+                local.name
             )));
         }
-        if let Some(path) = config.path.clone() {
-            let state_directory = self.directory.clone();
-            let settings = twinlog_files::MirrorSettings {
-                path,
-                state_directory,
-                workers,
-                work_log_bytes,
-            };
-            replicas.push(Box::new(twinlog_files::Mirror::open(
-                &settings, halt, problems,
-            )?));
+        for (name, config) in local.groups() {
+            if !local.config.groups[name].contains_key(primary) {
+                let message = format!(
+                    "the primary, {primary}, does not carry it; add that node to its `nodes`"
+                );
+                return Err(Failure::usage(message).in_group(name));
+            }
+            config
+                .path
+                .iter()
+                .try_for_each(|path| require_outside(local, path))
+                .map_err(|failure| failure.in_group(name))?;
+            create_private(&local.group_directory(name))?;
         }
-        Ok(replicas)
+        match self.node.is_primary() {
+            true => self.start_primaries(accepted),
+            false => self.start_backups(),
+        }
+    }
+
+    /// Stops them all, whatever fails.
+    pub(super) async fn stop_groups(&self) -> Result<(), Failure> {
+        let mut outcome = Ok(());
+        for group in &self.groups {
+            let stopped = group.stop().await;
+            outcome =
+                outcome.and(stopped.map_err(|error| Failure::from(error).in_group(group.name())));
+        }
+        outcome
+    }
+
+    /// All groups, or just the one that is wanted.
+    pub(crate) fn choose(&self, wanted: Option<&str>) -> Result<Vec<&Group>, Failure> {
+        let is_wanted = |group: &&Group| wanted.is_none_or(|name| name == group.name());
+        let chosen = Vec::from_iter(self.groups.iter().filter(is_wanted));
+        match wanted.filter(|_| chosen.is_empty()) {
+            Some(name) => Err(Failure::usage(format!(
+                "the daemon was started without the group {name}; restart it"
+            ))),
+            None => Ok(chosen),
+        }
+    }
+
+    /// What is captured, and how, is the primary's to say.
+    fn on_primary(&self, group: &str) -> &GroupConfig {
+        &self.local.config.groups[group][&self.node.primary.name]
+    }
+
+    pub(super) fn settings(&self, name: &str, config: &GroupConfig) -> GroupSettings {
+        let (local, primary) = (&self.local, &self.node.primary.name);
+        let backups = Vec::from_iter(
+            local.config.groups[name]
+                .keys()
+                .filter(|other| *other != primary)
+                .cloned(),
+        );
+        let feeder = |node: &str| local.config.feeder(name, node, primary);
+        let rates = [config, self.on_primary(name)].map(|config| config.copy_bytes_per_second);
+        GroupSettings {
+            name: name.to_owned(),
+            directory: local.group_directory(name),
+            feeder: feeder(&local.name).map(|feeder| peer(local, feeder)),
+            followers: backups
+                .iter()
+                .filter(|other| feeder(other) == Some(&local.name))
+                .cloned()
+                .collect(),
+            backups,
+            journal_limit_bytes: config.journal_limit_bytes,
+            spill_limit_bytes: config.spill_limit_bytes,
+            spill_segment_bytes: config.spill_segment_bytes,
+            copy_bytes_per_second: rates.into_iter().flatten().min(),
+            apply_every: config.apply_every,
+            refresh_every: self.on_primary(name).refresh_every,
+            auto_repair: config.auto_repair,
+        }
+    }
+
+    pub(super) fn stores(&self, kind: StoreKind) -> impl Iterator<Item = Store<'_>> {
+        self.local.stores(kind).into_iter().map(move |groups| {
+            let selections = groups
+                .iter()
+                .map(|(name, _)| self.on_primary(name).selection.clone());
+            let members = groups.iter().map(|&(name, config)| Member {
+                directory: self.local.group_directory(name),
+                takes_snapshots: self.on_primary(name).refresh_every.is_some(),
+                name,
+                config,
+            });
+            Store {
+                rules: Rules::new(kind, selections.collect()),
+                groups: members.collect(),
+            }
+        })
     }
 }
 
@@ -197,14 +166,4 @@ fn require_outside(local: &LocalNode, tree: &Path) -> Result<(), Failure> {
         ))),
         None => Ok(()),
     }
-}
-
-/// Stops them all, whatever fails.
-pub(super) async fn stop(groups: &[Group]) -> Result<(), Failure> {
-    let mut outcome = Ok(());
-    for group in groups {
-        let stopped = group.stop().await;
-        outcome = outcome.and(stopped.map_err(|error| Failure::from(error).in_group(group.name())));
-    }
-    outcome
 }

@@ -6,48 +6,61 @@
 //!              copy adopted   └ not whole ─► Resync
 //! ```
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use parking_lot::MutexGuard;
 use tokio::runtime::Handle;
-use tokio::time::{sleep, sleep_until, timeout_at};
-use twinlog_journal::{Body, Error as JournalError, StoreKind};
+use tokio::time::{sleep, sleep_until};
+use twinlog_journal::{Error as JournalError, Sequence};
 
-use super::cursor::{Cursor, Step};
+use super::cursor::Step;
+use super::lane::{Hindrance, Lane};
 use super::schedule::{Rounds, Schedule};
-use super::{Backlog, Backup, Lane};
+use super::turn::{Phase, Turn};
+use super::{Backlog, Backup, Published};
 use crate::halt::Wish;
-use crate::wire::{Channel, LinkError, Message, Purpose};
-use crate::{AfterCheckpoint, Alarm, Code, CopySpan, Error, Replica};
+use crate::{AfterCheckpoint, Alarm, Brake, Code, Error};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 const IDLE_EVERY: Duration = Duration::from_secs(2);
+/// While both have work, spill queues and the journal take turns of about this long.
+const SHARE: Duration = Duration::from_millis(100);
 
-enum Phase {
-    Recover,
-    Follow(Box<Cursor>),
-    Resync,
-}
-
-struct Applier {
-    backup: Arc<Backup>,
-    lane: usize,
-    replica: Box<dyn Replica>,
+pub(super) struct Applier {
+    pub(super) lane: Lane,
+    pub(super) backup: Arc<Backup>,
     runtime: Handle,
     schedule: Schedule,
     rounds: Rounds,
+    /// When spill queues have their next turn, even if the journal has more.
+    queues_due_at: Instant,
     retry: Duration,
     /// Apply has stopped, and has not yet got past that place.
     has_failed: bool,
-    syncing: Alarm,
-    failed: Alarm,
+    /// Where the store was last found to have drifted.
+    drifted_at: Option<Sequence>,
+    /// For the next copy.
+    pub(super) brake: Brake,
+    pub(super) syncing: Alarm,
+    pub(super) failed: Alarm,
     mismatched: Alarm,
     down: Alarm,
 }
 
-pub(super) fn spawn(backup: Arc<Backup>, lane: usize, replica: Box<dyn Replica>) {
+/// What the applier waits for, once it has given up its turn.
+enum Wait {
+    Nothing,
+    Entries { after: Sequence, until: Instant },
+    Time(Instant),
+    BackOff,
+    Copy,
+}
+
+pub(super) fn spawn(lane: Lane) {
+    let backup = Arc::clone(&lane.backup);
     let applier = Applier {
         syncing: backup.problems.alarm(Code::Syncing),
         failed: backup.problems.alarm(Code::ApplyFailed),
@@ -56,184 +69,280 @@ pub(super) fn spawn(backup: Arc<Backup>, lane: usize, replica: Box<dyn Replica>)
         runtime: Handle::current(),
         schedule: Schedule::default(),
         rounds: Rounds::new(backup.settings.apply_every, Instant::now()),
+        queues_due_at: Instant::now(),
         retry: FIRST_RETRY,
         has_failed: false,
+        drifted_at: None,
+        brake: Brake::On,
         backup,
-        lane,
-        replica,
+        lane: lane.clone(),
     };
-    let unchecked = format!("this backup has yet to check its {}", applier.objects());
-    applier.syncing.update(&unchecked);
+    applier.syncing.update(&format!(
+        "this backup has yet to check its {}",
+        lane.kind().objects()
+    ));
     std::thread::spawn(move || {
-        let backup = Arc::clone(&applier.backup);
         applier.run();
+        drop(lane.state().turn.lock().take());
         // Only now, when the replica has been dropped and its mounts are gone.
-        backup.update_lane(lane, |lane| lane.obeyed = Wish::Stop);
+        lane.backup
+            .publish(lane.index, |published| published.obeyed = Wish::Stop);
     });
 }
 
 impl Applier {
-    fn objects(&self) -> &'static str {
-        match self.replica.kind() {
-            StoreKind::Files => "files",
-            StoreKind::Tables => "tables",
-        }
+    pub(super) fn update(&self, change: impl FnOnce(&mut Published)) {
+        self.backup.publish(self.lane.index, change);
     }
 
-    fn update_lane(&self, change: impl FnOnce(&mut Lane)) {
-        self.backup.update_lane(self.lane, change);
+    pub(super) fn with_turn<T>(&mut self, work: impl FnOnce(&mut Self, &mut Turn) -> T) -> T {
+        let lane = self.lane.clone();
+        let mut guard = lane.state().turn.lock();
+        let done = work(
+            self,
+            guard
+                .as_mut()
+                .expect("only this thread takes the turn away"),
+        );
+        MutexGuard::unlock_fair(guard);
+        done
     }
 
     fn run(mut self) {
-        let mut phase = Phase::Recover;
         loop {
-            match self.backup.halt.wish() {
-                Wish::Stop => return,
-                Wish::Pause => {
-                    self.update_lane(|lane| lane.obeyed = Wish::Pause);
-                    let resumed = self.backup.halt.until(|wish| wish != Wish::Pause);
-                    self.runtime.block_on(resumed);
-                    self.update_lane(|lane| lane.obeyed = Wish::Run);
-                    continue;
-                }
-                Wish::Run => {}
+            let wish = self.backup.halt.wish();
+            let mut next = self.with_turn(|applier, turn| applier.take_turn(turn, wish));
+            if let Ok(Wait::Copy) = next {
+                next = self.resync().map(|is_adopted| {
+                    if is_adopted {
+                        Wait::Nothing
+                    } else {
+                        Wait::BackOff
+                    }
+                });
             }
-            let next = match phase {
-                Phase::Recover => self.recover(),
-                Phase::Follow(cursor) => self.follow(cursor),
-                Phase::Resync => self.resync(),
-            };
-            phase = next.unwrap_or_else(|error| self.handle(error));
+            match next
+                .unwrap_or_else(|error| self.with_turn(|applier, turn| applier.handle(turn, error)))
+            {
+                _ if wish == Wish::Stop => return,
+                _ if wish == Wish::Pause => {
+                    self.update(|published| published.obeyed = Wish::Pause);
+                    self.runtime
+                        .block_on(self.backup.halt.until(|wish| wish != Wish::Pause));
+                    self.update(|published| published.obeyed = Wish::Run);
+                }
+                Wait::Nothing | Wait::Copy => {}
+                Wait::Entries { after, until } => {
+                    let mut extent = self.backup.journal.subscribe();
+                    self.rest(async {
+                        tokio::select! {
+                            _ = extent.wait_for(|extent| extent.durable > after) => {}
+                            () = sleep_until(until.into()) => {}
+                        }
+                    });
+                }
+                Wait::Time(until) => self.rest(async { sleep_until(until.into()).await }),
+                Wait::BackOff => {
+                    self.rest(async { sleep(self.retry).await });
+                    self.retry = LONGEST_RETRY.min(self.retry * 2);
+                }
+            }
         }
     }
 
-    /// The one place that decides whether an error means a retry, a copy or an alarm.
-    fn handle(&mut self, error: Error) -> Phase {
-        match error {
+    fn take_turn(&mut self, turn: &mut Turn, wish: Wish) -> Result<Wait, Error> {
+        if let Some(error) = turn.failure.take() {
+            return Err(error);
+        }
+        match turn.phase {
+            Phase::Follow(_) if wish != Wish::Run => self
+                .checkpoint(turn, AfterCheckpoint::Rest)
+                .map(|()| Wait::Nothing),
+            _ if wish != Wish::Run => Ok(Wait::Nothing),
+            Phase::Recover => self.recover(turn),
+            Phase::Follow(_) => self.follow(turn),
+            Phase::Resync => Ok(Wait::Copy),
+        }
+    }
+
+    /// The one place that decides whether an error means a retry, a hold, a copy or an alarm.
+    fn handle(&mut self, turn: &mut Turn, error: Error) -> Wait {
+        turn.phase = Phase::Recover;
+        let group = &self.backup.settings.name;
+        let hindrance = match error {
             // A pause or a stop may be its cause. If not, it comes again.
-            _ if self.backup.halt.check().is_err() => return Phase::Recover,
-            Error::Halted => return Phase::Recover,
+            _ if self.backup.halt.check().is_err() => return Wait::Nothing,
+            Error::Halted => return Wait::Nothing,
             Error::Journal(JournalError::Damaged(damage)) => {
                 self.backup.report_damage(&damage);
-                return match self.backup.journal.cut_at(&damage) {
-                    Ok(()) => Phase::Recover,
-                    Err(error) => self.handle(error.into()),
-                };
+                let cut = self.backup.journal.cut_at(&damage);
+                return cut
+                    .map_or_else(|error| self.handle(turn, error.into()), |()| Wait::Nothing);
+            }
+            Error::Object { id, name, reason } => {
+                turn.roster.hold(id, name, reason, true);
+                let held = turn.roster.sync();
+                return held.map_or_else(|error| self.handle(turn, error), |()| Wait::Nothing);
+            }
+            Error::Drifted(reason)
+                if self.drifted_at.replace(turn.position()) != Some(turn.position()) =>
+            {
+                tracing::warn!("group {group}: the store has drifted, and is checked: {reason}");
+                return Wait::Nothing;
             }
             Error::Outdated(reason) => {
-                tracing::info!("group {}: {reason}", self.backup.settings.name);
-                return Phase::Resync;
+                tracing::info!("group {group}: {reason}");
+                self.begin_resync(turn, Brake::Off);
+                return Wait::Nothing;
             }
             Error::Mismatch(reason) => {
-                let objects = self.objects();
+                let objects = self.lane.kind().objects();
                 self.mismatched.raise(format!(
                     "{reason}; the {objects} are copied from the primary again"
                 ));
-                self.back_off();
-                return Phase::Resync;
+                self.begin_resync(turn, Brake::On);
+                return Wait::BackOff;
+            }
+            Error::Braked(reason) => {
+                let reason = format!("a resync is refused: {reason}");
+                self.failed.raise(reason.clone());
+                (turn.phase, self.has_failed) = (Phase::Resync, true);
+                Hindrance::Braked(reason)
             }
             Error::Unavailable(reason) => {
                 self.down
                     .raise(format!("apply waits: {reason}. Nothing is skipped"));
                 self.retry = self.retry.min(LONGEST_RETRY / 10);
+                Hindrance::Failed(reason)
             }
             error => {
                 self.has_failed = true;
                 self.failed.raise(format!("apply has stopped: {error}. No entry is skipped, and it goes on once that is mended"));
+                Hindrance::Failed(format!("apply has stopped: {error}"))
             }
+        };
+        let state = self.lane.state();
+        let is_overruled =
+            matches!(hindrance, Hindrance::Braked(_)) && state.is_forced.load(Ordering::Relaxed);
+        *state.hindrance.lock() = Some(if is_overruled {
+            Hindrance::Copying
+        } else {
+            hindrance
+        });
+        Wait::BackOff
+    }
+
+    /// A copy that is refused has cost as much as one that is made, so it is not soon tried again.
+    pub(super) fn put_off_retry(&mut self, took: Duration) {
+        self.retry = self.retry.max(took * 10);
+    }
+
+    fn begin_resync(&mut self, turn: &mut Turn, brake: Brake) {
+        (turn.phase, self.brake) = (Phase::Resync, brake);
+        *self.lane.state().hindrance.lock() = Some(Hindrance::Copying);
+        if !(self.lane.takes_snapshots() && turn.replica.is_whole()) {
+            let (node, primary) = (&self.backup.node.name, &self.backup.node.primary.name);
+            let objects = self.lane.kind().objects();
+            self.syncing.raise(format!("{node} needs a copy of {objects} from {primary}; `twinlog wait` returns when it has that"));
         }
-        self.back_off();
-        Phase::Recover
     }
 
-    fn back_off(&mut self) {
-        let _halted = self.wait_for(async { sleep(self.retry).await });
-        self.retry = LONGEST_RETRY.min(self.retry * 2);
+    /// Ends early at a pause or a stop, or if someone has left work.
+    fn rest(&self, until: impl Future<Output = ()>) {
+        let _halted = self.wait_for(async {
+            tokio::select! {
+                () = until => {}
+                () = self.lane.state().wake.notified() => {}
+            }
+        });
     }
 
-    fn wait_for<T>(&self, work: impl Future<Output = T>) -> Result<T, Error> {
+    pub(super) fn wait_for<T>(&self, work: impl Future<Output = T>) -> Result<T, Error> {
         let guarded = self.backup.halt.guard(async { Ok(work.await) });
         self.runtime.block_on(guarded)
     }
 
-    fn backlog(&self) -> Backlog {
-        Backlog::new(&self.backup.journal, self.replica.kind())
+    pub(super) fn backlog(&self) -> Backlog {
+        Backlog::new(&self.backup.journal, self.lane.kind())
     }
 
-    fn recover(&mut self) -> Result<Phase, Error> {
+    fn recover(&mut self, turn: &mut Turn) -> Result<Wait, Error> {
         let backlog = self.backlog();
-        self.replica.recover(&backlog)?;
+        turn.replica.recover(&backlog)?;
+        turn.roster.sync()?;
         self.schedule = Schedule::default();
-        if !self.replica.is_whole() {
+        if !turn.replica.is_whole() {
             self.down.clear();
-            self.publish()?;
-            self.back_off();
-            return Ok(Phase::Resync);
+            self.begin_resync(turn, Brake::On);
+            return self.publish(turn).map(|()| Wait::BackOff);
         }
+        turn.phase = Phase::Follow(Box::new(backlog.cursor_after(turn.replica.needed_after())));
         if !self.has_failed {
             self.syncing.clear();
+            *self.lane.state().hindrance.lock() = None;
         }
-        self.publish()?;
-        let cursor = backlog.cursor_after(self.replica.needed_after());
-        Ok(Phase::Follow(Box::new(cursor)))
+        self.publish(turn).map(|()| Wait::Nothing)
     }
 
-    /// Applies entries until the line breaks, or until a pause or a stop.
-    fn follow(&mut self, mut cursor: Box<Cursor>) -> Result<Phase, Error> {
-        let mut extent = self.backup.journal.subscribe();
-        while self.backup.halt.check().is_ok() {
-            let allowed = self.rounds.allowed(Instant::now(), extent.borrow().durable);
-            let step = cursor.step(|sequence, body| match body {
-                Body::Change(_) | Body::Commit { .. } if sequence > allowed => {
-                    Ok(ControlFlow::Break(()))
-                }
-                _ => self
-                    .replica
-                    .apply(sequence, body)
-                    .map(ControlFlow::Continue),
-            })?;
-            let (mut urgent, mut patience) = (step == Step::Held, None);
-            match step {
-                Step::Broken => {
-                    self.show_syncing();
-                    self.checkpoint(&cursor, AfterCheckpoint::Rest)?;
-                    return Ok(Phase::Resync);
-                }
-                Step::Passed { bytes, barrier } => {
-                    self.schedule.applied(bytes, Instant::now());
-                    urgent = barrier;
-                }
-                Step::CaughtUp | Step::Held => {
-                    patience = self.replica.idle()?;
-                    self.clear_failures();
-                }
+    /// Applies one frame, or finds that it cannot.
+    fn follow(&mut self, turn: &mut Turn) -> Result<Wait, Error> {
+        let (extent, now) = (self.backup.journal.extent(), Instant::now());
+        if self.rounds.is_due(now) {
+            self.lane.state().rounds.fetch_add(1, Ordering::Relaxed);
+        }
+        let step = match self.lane.state().wants_copy.swap(false, Ordering::Relaxed) {
+            true => Step::Broken,
+            false => turn.step(self.rounds.allowed(now, extent.durable))?,
+        };
+        let (mut urgent, mut patience) = (step == Step::Held || turn.is_disturbed, IDLE_EVERY);
+        match step {
+            Step::Broken => {
+                turn.checkpoint(AfterCheckpoint::Rest)?;
+                self.begin_resync(turn, Brake::On);
+                return self.publish(turn).map(|()| Wait::Nothing);
             }
-            let open_cycles = self.replica.open_cycles();
-            self.update_lane(|lane| lane.open_cycles = open_cycles);
-            let due_at = self.schedule.due_at(extent.borrow().budget_bytes);
-            if urgent || due_at.is_some_and(|at| at <= Instant::now()) {
-                self.checkpoint(&cursor, AfterCheckpoint::MoreChanges)?;
-            } else if step == Step::CaughtUp {
-                self.require_room()?;
-                let wake_at = Instant::now() + patience.unwrap_or(IDLE_EVERY);
-                let wake_at = due_at.map_or(wake_at, |at| at.min(wake_at)).into();
-                let more = extent.wait_for(|extent| extent.durable > cursor.position());
-                let _halted = self.wait_for(async { drop(timeout_at(wake_at, more).await) });
+            Step::Passed { bytes, barrier } => {
+                self.schedule.applied(bytes, Instant::now());
+                urgent |= barrier;
             }
-            if step == Step::Held {
-                let wake_at = self.rounds.next_at().min(Instant::now() + IDLE_EVERY);
-                let _halted = self.wait_for(async { sleep_until(wake_at.into()).await });
+            Step::CaughtUp | Step::Held => {
+                patience = turn.replica.idle()?.unwrap_or(patience);
+                self.clear_failures();
             }
         }
-        self.checkpoint(&cursor, AfterCheckpoint::Rest)?;
-        Ok(Phase::Follow(cursor))
+        let open_cycles = turn.replica.open_cycles();
+        self.update(|published| published.open_cycles = open_cycles);
+        let is_busy = matches!(step, Step::Passed { .. });
+        if turn.roster.is_catching_up() && (!is_busy || now >= self.queues_due_at) {
+            let has_worked = turn.catch_up(SHARE)?;
+            self.queues_due_at = Instant::now() + SHARE;
+            self.publish(turn)?;
+            if has_worked {
+                return Ok(Wait::Nothing);
+            }
+        }
+        let due_at = self.schedule.due_at(extent.budget_bytes);
+        if urgent || due_at.is_some_and(|at| at <= Instant::now()) {
+            self.checkpoint(turn, AfterCheckpoint::MoreChanges)?;
+        } else if step == Step::CaughtUp {
+            self.require_room(turn)?;
+            let until = due_at.map_or(now + patience, |at| at.min(now + patience));
+            return Ok(Wait::Entries {
+                after: turn.position(),
+                until,
+            });
+        }
+        Ok(match step {
+            Step::Held => Wait::Time(self.rounds.next_at().min(now + IDLE_EVERY)),
+            _ => Wait::Nothing,
+        })
     }
 
     /// An open cycle keeps its entries. If they fill the journal, its outcome can never arrive.
-    fn require_room(&self) -> Result<(), Error> {
+    fn require_room(&self, turn: &Turn) -> Result<(), Error> {
         let marks = self.backup.watermarks();
         let is_pinned =
-            self.replica.needed_after() < marks.applied && marks.applied == marks.received;
+            turn.replica.needed_after() < marks.applied && marks.applied == marks.received;
         match is_pinned && self.backup.link.borrow().journal_stuck {
             true => Err(Error::Outdated(
                 "an open transaction has outgrown this backup's journal".into(),
@@ -242,106 +351,49 @@ impl Applier {
         }
     }
 
-    fn checkpoint(&mut self, cursor: &Cursor, after: AfterCheckpoint) -> Result<(), Error> {
+    fn checkpoint(&mut self, turn: &mut Turn, after: AfterCheckpoint) -> Result<(), Error> {
         let began = Instant::now();
-        self.replica.checkpoint(cursor.position(), after)?;
+        turn.checkpoint(after)?;
         self.schedule.checkpointed(began.elapsed());
-        self.publish()
+        self.publish(turn)
     }
 
     /// Problems end before the position shows, so that `status` is clean when `wait` returns.
-    fn publish(&mut self) -> Result<(), Error> {
-        let (applied, is_whole) = (self.replica.applied(), self.replica.is_whole());
-        if applied > self.backup.lanes.borrow()[self.lane].applied && is_whole {
-            self.retry = FIRST_RETRY;
-            self.clear_failures();
-            self.mismatched.mark_mended();
+    fn publish(&mut self, turn: &mut Turn) -> Result<(), Error> {
+        turn.is_disturbed = false;
+        let replica = &turn.replica;
+        let (applied, is_whole) = (replica.applied(), replica.is_whole());
+        if applied > self.backup.published.borrow()[self.lane.index].applied && is_whole {
+            (self.retry, self.drifted_at) = (FIRST_RETRY, None);
+            if turn.is_following() {
+                self.clear_failures();
+                self.mismatched.mark_mended();
+            }
         }
         let is_passed = |lost: &mut _| applied >= *lost;
         if self.backup.first_lost.lock().take_if(is_passed).is_some() {
             self.backup.damaged.mark_mended();
         }
-        let (needed_after, open_cycles) = (self.replica.needed_after(), self.replica.open_cycles());
-        self.update_lane(|lane| {
-            (lane.applied, lane.needed_after) = (applied, needed_after);
-            (lane.is_whole, lane.open_cycles) = (is_whole, open_cycles);
+        self.update(|published| {
+            (published.applied, published.needed_after) = (applied, replica.needed_after());
+            (published.is_whole, published.open_cycles) = (is_whole, replica.open_cycles());
         });
+        self.backup
+            .node
+            .note_applied(self.lane.group(), self.lane.kind(), applied);
         self.backup.release()
     }
 
     /// Not at each retry, but only once apply has got past the place of the failure.
     fn clear_failures(&mut self) {
+        let state = self.lane.state();
+        state
+            .hindrance
+            .lock()
+            .take_if(|_| !state.wants_copy.load(Ordering::Relaxed));
         self.has_failed = false;
         self.syncing.clear();
         self.failed.clear();
         self.down.clear();
-    }
-
-    fn show_syncing(&self) {
-        let (node, primary) = (&self.backup.node.name, &self.backup.node.primary);
-        self.syncing.raise(format!(
-            "{node} needs a copy of {} from {primary}; `twinlog wait` returns when it has that",
-            self.objects()
-        ));
-    }
-
-    /// A copy is adopted only once this node's own journal can make it exact. From then on the
-    /// primary is not needed.
-    fn resync(&mut self) -> Result<Phase, Error> {
-        self.show_syncing();
-        self.update_lane(|lane| lane.open_cycles.clear());
-        match self.fetch() {
-            Ok(Some(span)) => {
-                self.replica.adopt(span.as_of)?;
-                return Ok(Phase::Recover);
-            }
-            Ok(None) => self.syncing.raise(
-                "the journal was broken or full during a copy, so what changed is copied again; \
-                 if this repeats, raise journal_limit"
-                    .into(),
-            ),
-            Err(error @ Error::Link(LinkError::Failed(_))) => {
-                self.failed
-                    .raise(format!("the primary cannot serve a copy: {error}"));
-            }
-            // The receiver reports a lost link.
-            Err(Error::Link(_) | Error::Halted) => {}
-            Err(error) => return Err(error),
-        }
-        self.back_off();
-        Ok(Phase::Resync)
-    }
-
-    fn fetch(&mut self) -> Result<Option<CopySpan>, Error> {
-        let backup = Arc::clone(&self.backup);
-        let (mut link, mut extent) = (backup.link.subscribe(), backup.journal.subscribe());
-        self.wait_for(async { drop(link.wait_for(|link| link.report.is_some()).await) })?;
-        // The copy will include all that has been received.
-        let received = extent.borrow().durable;
-        self.update_lane(|lane| lane.needed_after = received);
-        backup.release()?;
-
-        let purpose = Purpose::Copy(self.replica.kind());
-        let mut channel = self.wait_for(async {
-            let (connection, _) = backup.call(purpose).await?;
-            Ok::<_, Error>(Channel::new(connection, backup.halt.clone(), None))
-        })??;
-        self.replica.fetch(&mut channel, &self.syncing)?;
-        let Message::Copied(span) = self.wait_for(channel.into_connection().receive())?? else {
-            return Err(LinkError::Unexpected.into());
-        };
-        self.update_lane(|lane| lane.needed_after = span.as_of);
-        backup.release()?;
-
-        self.wait_for(async {
-            tokio::select! {
-                biased;
-                _ = extent.wait_for(|extent| extent.durable >= span.end) => {}
-                _ = link.wait_for(|link| link.journal_full) => {}
-            }
-        })?;
-        let backlog = self.backlog().up_to(span.end);
-        let reached = backlog.scan(span.as_of, |_, _| Ok(ControlFlow::Continue(())))?;
-        Ok((reached >= span.end).then_some(span))
     }
 }

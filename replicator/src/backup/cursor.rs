@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use twinlog_journal::{Body, Change, Journal, Mark, Reader, Sequence, StoreKind};
+use twinlog_journal::{Body, Entry, Journal, Mark, Reader, Sequence, StoreKind};
 
 use crate::Error;
 
@@ -38,7 +38,7 @@ impl Cursor {
     /// Hands `visit` each entry of the next frame that concerns the store.
     pub(crate) fn step(
         &mut self,
-        mut visit: impl FnMut(Sequence, &Body<'_>) -> Result<ControlFlow<()>, Error>,
+        mut visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Step, Error> {
         let durable = self.journal.extent().durable;
         let Some(frame) = self.reader.next_frame()? else {
@@ -61,8 +61,8 @@ impl Cursor {
                 Body::Mark(Mark::Barrier) => barrier = true,
                 body if body.store() != Some(self.store) => {}
                 Body::Mark(Mark::Gap(_)) => return Ok(Step::Broken),
-                body => {
-                    if visit(sequence, &body)?.is_break() {
+                _ => {
+                    if visit(sequence, &entry)?.is_break() {
                         self.reader = self.journal.reader(sequence);
                         return Ok(Step::Held);
                     }
@@ -119,27 +119,15 @@ impl Backlog {
     }
 
     /// Hands `visit` each entry that follows `after` without a break. Returns the last one passed.
-    pub(crate) fn scan(
+    pub fn scan(
         &self,
         after: Sequence,
-        mut visit: impl FnMut(Sequence, &Body<'_>) -> Result<ControlFlow<()>, Error>,
+        mut visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Sequence, Error> {
         let mut cursor = self.cursor_after(after);
         while cursor.position < self.limit
             && matches!(cursor.step(&mut visit)?, Step::Passed { .. })
         {}
         Ok(cursor.position)
-    }
-
-    /// As `scan`, for a store that has only changes.
-    pub fn replay(
-        &self,
-        after: Sequence,
-        mut visit: impl FnMut(Sequence, &Change<'_>) -> Result<(), Error>,
-    ) -> Result<Sequence, Error> {
-        self.scan(after, |sequence, body| match body {
-            Body::Change(change) => visit(sequence, change).map(ControlFlow::Continue),
-            _ => Err(Error::UnknownEntry(sequence)),
-        })
     }
 }

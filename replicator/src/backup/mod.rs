@@ -2,9 +2,15 @@
 
 mod applier;
 mod cursor;
+mod dial;
+mod lane;
 mod receiver;
+mod relay;
+mod resync;
 mod schedule;
+mod turn;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,15 +19,22 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
-use twinlog_journal::{Damage, Journal, Sequence};
+use twinlog_journal::{Damage, Journal, Sequence, StoreKind};
 
 pub use self::cursor::Backlog;
+pub use self::lane::Lane;
+use self::lane::LaneState;
+use self::turn::Phase;
+pub use self::turn::Turn;
 use crate::halt::Wish;
-use crate::history::{History, Tip};
+use crate::history::History;
+use crate::spill::RosterSettings;
 use crate::status::Watermarks;
-use crate::wire::{Connection, Hello, LinkError, Message, Purpose, Refusal, Report, Welcome};
-use crate::{Alarm, BackupStatus, Code, Error, GroupSettings, GroupStatus, Halt, Node};
-use crate::{OpenCycle, Problems, Replica, journal_directory, state_file};
+use crate::wire::{Message, Purpose, Report};
+use crate::{
+    Alarm, BackupStatus, Chronicle, Code, Error, GroupSettings, GroupStatus, Halt, Inlet, Node,
+};
+use crate::{OpenCycle, Problems, Replica, Roster, journal_directory, state_file};
 
 const WAIT_RETRY: Duration = Duration::from_millis(100);
 
@@ -38,15 +51,22 @@ struct Remembered {
 struct Link {
     /// Present while connected.
     report: Option<Report>,
+    fed_by: Option<String>,
     /// Receiving waits for room in the journal.
     journal_full: bool,
     /// It has done so for too long to be flow control.
     journal_stuck: bool,
 }
 
+impl Link {
+    fn is_flowing(&self) -> bool {
+        self.report.is_some() && !self.journal_stuck
+    }
+}
+
 /// What one store's applier has published.
 #[derive(Clone, Default, PartialEq)]
-struct Lane {
+struct Published {
     applied: Sequence,
     needed_after: Sequence,
     is_whole: bool,
@@ -61,7 +81,13 @@ pub struct Backup {
     journal: Arc<Journal>,
     remembered: Mutex<Remembered>,
     link: watch::Sender<Link>,
-    lanes: watch::Sender<Vec<Lane>>,
+    lanes: Vec<LaneState>,
+    published: watch::Sender<Vec<Published>>,
+    /// Wakes when a roster has changed.
+    roster_news: watch::Sender<()>,
+    /// What each backup that this one feeds has received.
+    followers: Mutex<HashMap<String, Sequence>>,
+    chronicle: Chronicle,
     halt: Halt,
     problems: Problems,
     paused: Alarm,
@@ -71,46 +97,115 @@ pub struct Backup {
 }
 
 impl Backup {
-    /// Opens the journal and starts to receive and apply. Blocks, and must be called within a
-    /// runtime.
-    pub fn start(
-        node: Arc<Node>,
-        settings: GroupSettings,
-        open_replicas: impl FnOnce(&Halt, &Problems) -> Result<Vec<Box<dyn Replica>>, Error>,
-    ) -> Result<Arc<Self>, Error> {
+    /// Opens the journal. Groups can share a store, so all are opened before any is started.
+    pub fn open(node: Arc<Node>, settings: GroupSettings) -> Result<Self, Error> {
         let directory = journal_directory(&settings.directory);
         let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
         let remembered: Remembered = state_file::load(&state_path(&settings))?.unwrap_or_default();
-        let (halt, problems) = (Halt::default(), Problems::new(&node.name, &settings.name));
-        let replicas = open_replicas(&halt, &problems)?;
-        let lanes = replicas.iter().map(|replica| Lane {
-            applied: replica.applied(),
-            needed_after: replica.needed_after(),
-            ..Lane::default()
-        });
-        let paused = remembered.paused;
-        let backup = Arc::new(Self {
+        let (paused, problems) = (remembered.paused, Problems::new(&node.name, &settings.name));
+        let followers = settings
+            .followers
+            .iter()
+            .map(|name| (name.clone(), Sequence::NONE));
+        let backup = Self {
             remembered: Mutex::new(remembered),
             link: watch::Sender::default(),
-            lanes: watch::Sender::new(lanes.collect()),
+            lanes: Vec::new(),
+            published: watch::Sender::default(),
+            roster_news: watch::Sender::default(),
+            followers: Mutex::new(followers.collect()),
+            chronicle: Chronicle::open(&settings.directory),
             paused: problems.alarm(Code::Paused),
             damaged: problems.alarm(Code::JournalDamaged),
             first_lost: None.into(),
+            halt: Halt::default(),
             settings,
             node,
             journal,
-            halt,
             problems,
-        });
+        };
         backup.show_paused(paused);
         if let Some(damage) = damage {
             backup.report_damage(&damage);
         }
-        receiver::spawn(Arc::clone(&backup));
-        for (lane, replica) in replicas.into_iter().enumerate() {
-            applier::spawn(Arc::clone(&backup), lane, replica);
-        }
         Ok(backup)
+    }
+
+    /// What a replica of that store is opened with.
+    pub fn inlet(&self, store: StoreKind) -> Result<Inlet, Error> {
+        let settings = RosterSettings {
+            store,
+            directory: self.settings.directory.clone(),
+            limit_bytes: self.settings.spill_limit_bytes,
+            segment_bytes: self.settings.spill_segment_bytes,
+            auto_repair: self.settings.auto_repair,
+        };
+        let roster = Roster::open(
+            settings,
+            Arc::clone(&self.node),
+            &self.problems,
+            self.roster_news.clone(),
+        )?;
+        Ok(Inlet {
+            roster: Arc::new(roster),
+            halt: self.halt.clone(),
+            problems: self.problems.clone(),
+        })
+    }
+
+    pub fn add(&mut self, replica: Box<dyn Replica>, Inlet { roster, halt, .. }: Inlet) {
+        let (kind, applied, needed_after) =
+            (replica.kind(), replica.applied(), replica.needed_after());
+        self.node.note_applied(&self.settings.name, kind, applied);
+        self.published.send_modify(|all| {
+            all.push(Published {
+                applied,
+                needed_after,
+                ..Published::default()
+            })
+        });
+        let turn = Turn {
+            phase: Phase::Recover,
+            failure: None,
+            is_disturbed: false,
+            roster: Arc::clone(&roster),
+            journal: Arc::clone(&self.journal),
+            replica,
+            halt,
+        };
+        self.lanes.push(LaneState {
+            turn: Mutex::new(Some(turn)),
+            hindrance: Mutex::default(),
+            wake: Default::default(),
+            wants_copy: Default::default(),
+            is_forced: Default::default(),
+            rounds: Default::default(),
+            kind,
+            roster,
+        });
+    }
+
+    /// Starts to receive and apply. Must be called within a runtime.
+    pub fn start(self) -> Arc<Self> {
+        let backup = Arc::new(self);
+        receiver::spawn(Arc::clone(&backup));
+        backup.lanes().for_each(applier::spawn);
+        backup
+    }
+
+    pub fn lanes(self: &Arc<Self>) -> impl Iterator<Item = Lane> {
+        (0..self.lanes.len()).map(|index| Lane {
+            backup: Arc::clone(self),
+            index,
+        })
+    }
+
+    pub fn problems(&self) -> &Problems {
+        &self.problems
+    }
+
+    pub fn chronicle(&self) -> &Chronicle {
+        &self.chronicle
     }
 
     /// Stops or continues apply, also across restarts. A pause returns once apply is at rest.
@@ -125,11 +220,11 @@ impl Backup {
     }
 
     pub(crate) fn status(&self) -> GroupStatus {
-        let report = self.link.borrow().report.clone();
+        let Link { report, fed_by, .. } = self.link.borrow().clone();
         let marks = self.watermarks();
         let written = report.as_ref().map(|r| r.written.max(marks.received));
-        let (name, connected) = (&self.node.name, report.is_some());
-        let own = BackupStatus::measure(name, connected, written, Some(marks), &self.journal);
+        let own =
+            BackupStatus::measure(&self.node.name, fed_by, written, Some(marks), &self.journal);
         let (mut backups, mut problems) = (vec![own], self.problems.list());
         if let Some(report) = report {
             backups.extend(report.other_backups);
@@ -148,7 +243,7 @@ impl Backup {
     /// Only the primary knows what has been written, so it does the waiting.
     pub(crate) async fn wait(&self) {
         loop {
-            if let Ok((mut connection, _)) = self.call(Purpose::Wait).await
+            if let Ok((mut connection, ..)) = self.call(Purpose::Wait).await
                 && let Ok(Message::Waited) = connection.receive().await
             {
                 return;
@@ -164,14 +259,14 @@ impl Backup {
     }
 
     async fn until_obeyed(&self, wish: Wish) {
-        let mut lanes = self.lanes.subscribe();
+        let mut lanes = self.published.subscribe();
         let _ = lanes
             .wait_for(|all| all.iter().all(|lane| lane.obeyed == wish))
             .await;
     }
 
-    fn update_lane(&self, index: usize, change: impl FnOnce(&mut Lane)) {
-        self.lanes.send_if_modified(|lanes| {
+    fn publish(&self, index: usize, change: impl FnOnce(&mut Published)) {
+        self.published.send_if_modified(|lanes| {
             let before = lanes[index].clone();
             change(&mut lanes[index]);
             lanes[index] != before
@@ -179,7 +274,7 @@ impl Backup {
     }
 
     fn open_cycles(&self) -> Vec<OpenCycle> {
-        let lanes = self.lanes.borrow();
+        let lanes = self.published.borrow();
         lanes
             .iter()
             .flat_map(|lane| lane.open_cycles.clone())
@@ -188,42 +283,22 @@ impl Backup {
 
     /// Lets the journal drop what no store needs.
     fn release(&self) -> Result<(), Error> {
+        if let Some(&slowest) = self.followers.lock().values().min() {
+            self.journal.keep_after(slowest);
+        }
         Ok(self.journal.release(self.watermarks().needed_after)?)
     }
 
-    /// Dials the primary, which checks that this node is on its history.
-    async fn call(&self, purpose: Purpose) -> Result<(Connection, Welcome), Error> {
-        let mut connection = Connection::dial(&self.node.primary_address, &self.node.key).await?;
-        let hello = Hello {
-            node: self.node.name.clone(),
-            group: self.settings.name.clone(),
-            purpose,
-            config_digest: self.node.config_digest,
-            tip: self.tip()?,
-        };
-        connection.send(&Message::Hello(hello)).await?;
-        match connection.receive().await? {
-            Message::Welcome(welcome) => Ok((connection, welcome)),
-            _ => Err(LinkError::Unexpected.into()),
-        }
-    }
-
-    /// Entries of unknown origin cannot be shown to be the primary's.
-    fn tip(&self) -> Result<Option<Tip>, Error> {
-        let received = self.watermarks().received;
-        match self.remembered.lock().history.tip(received) {
-            None if received > Sequence::NONE => Err(LinkError::Refused(Refusal::Diverged).into()),
-            tip => Ok(tip),
-        }
-    }
-
     fn watermarks(&self) -> Watermarks {
-        let lanes = self.lanes.borrow();
-        let least = |mark: fn(&Lane) -> Sequence| lanes.iter().map(mark).min().unwrap_or_default();
+        let lanes = self.published.borrow();
+        let least =
+            |mark: fn(&Published) -> Sequence| lanes.iter().map(mark).min().unwrap_or_default();
         let (applied, needed_after) = (least(|lane| lane.applied), least(|lane| lane.needed_after));
         Watermarks {
             received: self.journal.extent().durable.max(applied),
             is_whole: lanes.iter().all(|lane| lane.is_whole),
+            // Read after the position: an object is held before apply gets past it.
+            is_settled: self.lanes.iter().all(|lane| lane.roster.is_settled()),
             applied,
             needed_after,
         }

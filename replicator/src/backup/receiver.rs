@@ -10,10 +10,11 @@ use twinlog_journal::{Error as JournalError, Frame, Sequence};
 use super::{Backup, Link};
 use crate::group::config_mismatch;
 use crate::wire::{Incoming, LinkError, Message, Outgoing, Progress, Purpose, Refusal, Report};
-use crate::{Alarm, Code, Error};
+use crate::{Alarm, Code, Error, Peer};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
+const PROBE_EVERY: Duration = Duration::from_secs(2);
 const ROOM_RETRY: Duration = Duration::from_millis(50);
 /// A full journal is ordinary flow control until it has lasted this many retries.
 const RETRIES_BEFORE_ALARM: u32 = 60;
@@ -36,7 +37,7 @@ pub(super) fn spawn(backup: Arc<Backup>) {
         full: backup.problems.alarm(Code::JournalLimit),
         backup,
     };
-    let primary = &receiver.backup.node.primary;
+    let primary = &receiver.backup.node.primary.name;
     let connecting = format!("the primary {primary} has not answered yet");
     receiver.lost.update(&connecting);
     tokio::spawn(receiver.run());
@@ -49,7 +50,11 @@ impl Receiver {
             let Err(reason) = self.stream().await;
             let link = self.backup.link.send_replace(Link::default());
             self.full.clear();
-            self.explain(&reason);
+            // With a feeder there is another way to try, before anything is wrong.
+            let has_other_way = self.backup.settings.feeder.is_some() && link.report.is_some();
+            if !has_other_way {
+                self.explain(&reason);
+            }
             retry = match link.report {
                 Some(_) => FIRST_RETRY,
                 None => LONGEST_RETRY.min(retry * 2),
@@ -60,7 +65,7 @@ impl Receiver {
 
     fn explain(&self, reason: &Error) {
         let node = &self.backup.node;
-        let (primary, address) = (&node.primary, &node.primary_address);
+        let (primary, address) = (&node.primary.name, &node.primary.address);
         match reason {
             Error::Link(LinkError::Refused(Refusal::Diverged)) => {
                 self.lost.clear();
@@ -88,15 +93,20 @@ impl Receiver {
     async fn stream(&self) -> Result<Infallible, Error> {
         let backup = &*self.backup;
         let durable = backup.journal.extent().durable;
-        let (mut connection, welcome) = backup.call(Purpose::Stream).await?;
+        let (mut connection, welcome, feeder) = backup.call(Purpose::Stream).await?;
         // On disk before any entry that it explains.
         block_in_place(|| backup.remember(|remembered| remembered.history = welcome.history))?;
         self.lost.clear();
         self.diverged.clear();
         match welcome.config_digest == backup.node.config_digest {
             true => self.mismatch.clear(),
-            false => self.mismatch.raise(config_mismatch(&backup.node.primary)),
+            false => self
+                .mismatch
+                .raise(config_mismatch(&backup.node.primary.name)),
         }
+        backup
+            .link
+            .send_modify(|link| link.fed_by = Some(feeder.name.clone()));
         self.set_report(Report {
             written: welcome.written,
             other_backups: Vec::new(),
@@ -104,7 +114,8 @@ impl Receiver {
         });
         tokio::select! {
             biased;
-            ended = self.send_progress(&connection.outgoing) => ended,
+            ended = self.send_progress(feeder, &connection.outgoing) => ended,
+            () = self.until_feeder_is_back(feeder) => Err(Error::Halted),
             ended = self.take_frames(durable, &mut connection.incoming) => ended,
         }
     }
@@ -114,15 +125,37 @@ impl Receiver {
         link.send_modify(|link| link.report = Some(report));
     }
 
-    async fn send_progress(&self, outgoing: &Outgoing) -> Result<Infallible, Error> {
+    async fn until_feeder_is_back(&self, fed_by: &Peer) {
+        let backup = &*self.backup;
+        let Some(feeder) = backup
+            .settings
+            .feeder
+            .as_ref()
+            .filter(|feeder| feeder.name != fed_by.name)
+        else {
+            return std::future::pending().await;
+        };
+        loop {
+            tokio::time::sleep(PROBE_EVERY).await;
+            if let Ok(hello) = backup.hello(Purpose::Probe)
+                && backup.dial(feeder, hello).await.is_ok()
+            {
+                return;
+            }
+        }
+    }
+
+    async fn send_progress(&self, fed_by: &Peer, outgoing: &Outgoing) -> Result<Infallible, Error> {
         let backup = &*self.backup;
         let mut extent = backup.journal.subscribe();
-        let mut lanes = backup.lanes.subscribe();
+        let mut lanes = backup.published.subscribe();
+        let mut rosters = backup.roster_news.subscribe();
         let mut problems = backup.problems.subscribe();
         loop {
             // The marks are read first, so they never run ahead of the problems that they ended.
             let progress = Progress {
                 marks: backup.watermarks(),
+                fed_by: fed_by.name.clone(),
                 open_cycles: backup.open_cycles(),
                 problems: backup.problems.list(),
             };
@@ -130,6 +163,7 @@ impl Receiver {
             tokio::select! {
                 _ = extent.changed() => {}
                 _ = lanes.changed() => {}
+                _ = rosters.changed() => {}
                 _ = problems.changed() => {}
             }
         }

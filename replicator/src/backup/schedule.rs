@@ -61,6 +61,10 @@ impl Rounds {
         self.next_at
     }
 
+    pub(super) fn is_due(&self, now: Instant) -> bool {
+        self.every.is_none() || now >= self.next_at
+    }
+
     /// The last entry that may be applied now.
     pub(super) fn allowed(&mut self, now: Instant, received: Sequence) -> Sequence {
         let Some(every) = self.every else {

@@ -73,8 +73,8 @@ impl Crew {
                     .items
                     .chunks(slice)
                     .try_for_each(|items| session.apply(items));
-                let commit = |record| session.commit(&record, job.durable);
-                let outcome = applied.and_then(|()| job.commit.map_or(Ok(()), commit));
+                let commit = |record| session.commit(record, job.durable);
+                let outcome = applied.and_then(|()| job.commit.as_ref().map_or(Ok(()), commit));
                 let done = Done {
                     cycle: job.cycle.filter(|_| job.commit.is_none()),
                     entries: job.items.len() as u64,

@@ -12,6 +12,6 @@ mod progress;
 mod store;
 mod work_log;
 
-pub use self::driver::{CycleReplica, CycleSettings};
-pub use self::progress::{Level, Record};
+pub use self::driver::{Cut, CycleReplica, CycleSettings};
+pub use self::progress::{Level, Record, Taken};
 pub use self::store::{CycleStore, Item, Route, Session, SessionId};

@@ -3,9 +3,10 @@
 //! A crash can leave a batch applied by only some workers. Their records say which changes those
 //! were, whatever the number of workers is by then.
 
-use twinlog_journal::{Sequence, Stamp};
+use serde::{Deserialize, Serialize};
+use twinlog_journal::{ObjectId, Sequence, Stamp};
 
-use super::Route;
+use super::{Item, Route};
 
 /// A point up to which all workers are done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,7 +19,15 @@ pub struct Level {
     pub position: Sequence,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Commits past the level that were applied ahead of their turn, for an audit.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Taken {
+    pub(super) stamps: Vec<Stamp>,
+    /// These were spilled at the time, and their changes were left out.
+    pub(super) except: Vec<ObjectId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     /// From 1. Worker 0 stands for a transaction that was not split.
     pub worker: u32,
@@ -26,6 +35,7 @@ pub struct Record {
     /// This worker has applied its share of every commit up to this one.
     pub share: Stamp,
     pub level: Level,
+    pub taken: Option<Taken>,
 }
 
 impl Record {
@@ -35,6 +45,7 @@ impl Record {
             workers: 1,
             share: level.stamp,
             level,
+            taken: None,
         }
     }
 }
@@ -48,6 +59,7 @@ pub(super) struct Progress {
     pub(super) level: Level,
     /// The records that a crash left ahead of the level.
     ahead: Vec<Record>,
+    pub(super) taken: Taken,
 }
 
 impl Progress {
@@ -55,9 +67,17 @@ impl Progress {
     pub(super) fn recover(mut records: Vec<Record>) -> Option<Self> {
         let mut level = records.iter().map(|record| record.level).max()?;
         level.position = records.iter().map(|record| record.level.position).max()?;
+        let taken = records
+            .iter_mut()
+            .find_map(|record| record.taken.take())
+            .unwrap_or_default();
         records.retain(|record| record.share > level.stamp);
         let ahead = records;
-        Some(Self { level, ahead })
+        Some(Self {
+            level,
+            ahead,
+            taken,
+        })
     }
 
     /// Until then nothing may be split, so that no such record is overwritten.
@@ -65,6 +85,16 @@ impl Progress {
         self.ahead
             .iter()
             .all(|record| record.share <= self.level.stamp)
+            && self.pending().is_none()
+    }
+
+    /// What a record must go on saying, until the level has passed it.
+    pub(super) fn pending(&self) -> Option<&Taken> {
+        Some(&self.taken).filter(|taken| taken.stamps.iter().any(|&stamp| stamp > self.level.stamp))
+    }
+
+    pub(super) fn has_taken(&self, stamp: Stamp, item: &Item) -> bool {
+        self.taken.stamps.contains(&stamp) && !self.taken.except.contains(&item.object)
     }
 
     /// Whether a change of a commit past the level is in the store all the same.
@@ -91,6 +121,7 @@ mod tests {
     #[test]
     fn only_the_shares_that_were_committed_are_left_out_after_a_crash() {
         let record = |worker, share, reached| Record {
+            taken: None,
             worker,
             workers: 3,
             share: Stamp(share),

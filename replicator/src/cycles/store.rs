@@ -1,9 +1,9 @@
 //! What a store with transactions provides. All of these calls block.
 
-use twinlog_journal::{CycleId, ObjectId};
+use twinlog_journal::{CycleId, ObjectId, Sequence};
 
 use super::Record;
-use crate::{Alarm, Channel, Error};
+use crate::{Alarm, Brake, Channel, Error, ObjectName, Spilled};
 
 /// One change, whole even if the journal holds it in parts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,10 +54,33 @@ pub trait CycleStore: Send {
 
     fn route(&self, object: ObjectId, payload: &[u8]) -> Route;
 
+    /// Whether the object is one that this group does not carry.
+    fn ignores(&self, object: ObjectId) -> bool;
+
+    fn members(&self) -> Vec<(ObjectId, ObjectName)>;
+
+    /// `None` for an object that the last copy did not know.
+    fn name(&self, object: ObjectId) -> Option<ObjectName>;
+
+    /// The last entry that changed the members.
+    fn members_as_of(&self) -> Sequence;
+
+    /// Durable on return.
+    fn set_member(
+        &mut self,
+        object: ObjectId,
+        is_member: bool,
+        entry: Sequence,
+    ) -> Result<(), Error>;
+
+    /// Durably applies those of the changes that it has not applied before.
+    fn catch_up(&mut self, object: ObjectId, changes: Vec<Spilled>) -> Result<(), Error>;
+
     /// The sessions that hold a lock which one of `waiting` needs. It fails if the store is down.
     /// Until the next call, the store itself reports any that are someone else's.
     fn blockers(&mut self, waiting: &[SessionId]) -> Result<Vec<SessionId>, Error>;
 
     /// Replaces the store's content with the source's, and its records with one for the copy.
-    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm) -> Result<(), Error>;
+    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm, brake: Brake)
+    -> Result<(), Error>;
 }

@@ -197,6 +197,14 @@ impl WorkLog {
         !may_be_eager && (is_eager || (is_full && limits.eager_cycles > 0))
     }
 
+    /// For a cycle with a change that may not be applied at all. True if it must be parked.
+    #[must_use]
+    pub(super) fn defer(&mut self, id: CycleId, first: Sequence) -> bool {
+        let open = self.open(id, first);
+        open.may_be_eager = false;
+        open.place == Place::Eager
+    }
+
     /// Undoes a savepoint. True if part of that may have been applied, so that it must be parked.
     #[must_use]
     pub(super) fn undo(&mut self, Cycle { id, savepoint }: Cycle) -> bool {

@@ -9,7 +9,7 @@ use twinlog_journal::{Body, Error as JournalError, Frame, Mark, Reader, Sequence
 use super::Primary;
 use super::follower::{Follower, Session};
 use crate::Error;
-use crate::wire::{Connection, Hello, Incoming, LinkError, Message, Outgoing, Report};
+use crate::wire::{Connection, Hello, Incoming, LinkError, Message, Outgoing, Purpose, Report};
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
@@ -17,14 +17,16 @@ impl Primary {
     pub(super) async fn feed(&self, hello: &Hello, from: Sequence, mut connection: Connection) {
         let name = &hello.node;
         let same_config = hello.config_digest == self.node.config_digest;
-        let Some(session) = self.with_follower(name, |known| known.connect(same_config)) else {
+        let Some(session) =
+            self.with_follower(name, |known| known.connect(&self.node.name, same_config))
+        else {
             return;
         };
         let Err(reason) = tokio::select! {
             biased;
             ended = self.take_progress(name, session, &mut connection.incoming) => ended,
             ended = self.send_reports(name, &connection.outgoing) => ended,
-            ended = self.send_frames(from, &connection.outgoing) => ended,
+            ended = self.send_frames(from, &connection.outgoing), if hello.purpose == Purpose::Stream => ended,
         };
         self.with_follower(name, |known| known.disconnect(session, &reason));
     }

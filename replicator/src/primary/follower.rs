@@ -15,6 +15,7 @@ pub(super) struct Follower {
     pub(super) name: String,
     latest: Session,
     connected: bool,
+    fed_by: String,
     /// `None` until it has reported since this daemon started.
     marks: Option<Watermarks>,
     problems: Vec<Problem>,
@@ -35,6 +36,7 @@ impl Follower {
             name: name.to_owned(),
             latest: Session(0),
             connected: false,
+            fed_by: String::new(),
             marks: None,
             problems: Vec::new(),
             open_cycles: Vec::new(),
@@ -45,7 +47,8 @@ impl Follower {
         }
     }
 
-    pub(super) fn connect(&mut self, same_config: bool) -> Session {
+    pub(super) fn connect(&mut self, primary: &str, same_config: bool) -> Session {
+        primary.clone_into(&mut self.fed_by);
         self.latest = Session(self.latest.0 + 1);
         self.connected = true;
         self.lost.clear();
@@ -59,7 +62,7 @@ impl Follower {
     pub(super) fn advance(&mut self, session: Session, progress: Progress) {
         if session == self.latest {
             (self.marks, self.problems) = (Some(progress.marks), progress.problems);
-            self.open_cycles = progress.open_cycles;
+            (self.open_cycles, self.fed_by) = (progress.open_cycles, progress.fed_by);
         }
     }
 
@@ -118,7 +121,7 @@ impl Follower {
     }
 
     pub(super) fn status(&self, written: Sequence, journal: &Journal) -> BackupStatus {
-        let written = Some(written);
-        BackupStatus::measure(&self.name, self.connected, written, self.marks, journal)
+        let fed_by = self.connected.then(|| self.fed_by.clone());
+        BackupStatus::measure(&self.name, fed_by, Some(written), self.marks, journal)
     }
 }

@@ -1,5 +1,6 @@
 //! A group on the primary: capture goes into the journal, and each backup is fed at its own pace.
 
+mod attend;
 mod feed;
 mod follower;
 
@@ -11,13 +12,13 @@ use tokio::task::{block_in_place, spawn_blocking};
 use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence, StoreKind};
 
 use self::follower::Follower;
-use crate::group::config_mismatch;
+
 use crate::halt::Wish;
 use crate::history::{History, Span};
 use crate::status::Watermarks;
-use crate::wire::{Channel, Connection, Hello, Message, Purpose, Refusal, Welcome};
+
 use crate::{Alarm, BackupStatus, Code, CycleState, Error, GroupSettings, GroupStatus, Halt, Node};
-use crate::{Problem, Problems, Source, journal_directory, state_file};
+use crate::{Outlet, Problem, Problems, Source, journal_directory, state_file};
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const SETTLE_RETRY: Duration = Duration::from_millis(100);
@@ -43,12 +44,8 @@ pub struct Primary {
 }
 
 impl Primary {
-    /// Opens the journal and starts capture. Blocks, and must be called within a runtime.
-    pub fn start(
-        node: Arc<Node>,
-        settings: GroupSettings,
-        start_sources: impl FnOnce(&Arc<Appender>, &Problems) -> Result<Vec<Box<dyn Source>>, Error>,
-    ) -> Result<Arc<Self>, Error> {
+    /// Opens the journal. Groups can share a store, so all are opened before any is started.
+    pub fn open(node: Arc<Node>, settings: GroupSettings) -> Result<Self, Error> {
         let directory = journal_directory(&settings.directory);
         let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
         let problems = Problems::new(&node.name, &settings.name);
@@ -69,10 +66,10 @@ impl Primary {
         };
         let sequence = first;
         let appender = Appender::start(Arc::clone(&journal), Position { epoch, sequence });
-        let sources = start_sources(&appender, &problems)?;
+
         let followers = settings.backups.iter();
         let followers = followers.map(|name| Follower::new(name, &problems));
-        let primary = Arc::new(Self {
+        let primary = Self {
             followers: watch::Sender::new(followers.collect()),
             unwritable: problems.alarm(Code::JournalLimit),
             damaged: problems.alarm(Code::JournalDamaged),
@@ -84,12 +81,32 @@ impl Primary {
             journal,
             appender,
             history,
-            sources,
+            sources: Vec::new(),
             problems,
-        });
+        };
         if let Some(damage) = damage {
             primary.report_damage(&damage, first);
         }
+        Ok(primary)
+    }
+
+    pub fn outlet(&self) -> Outlet {
+        Outlet {
+            appender: Arc::clone(&self.appender),
+            problems: self.problems.clone(),
+        }
+    }
+
+    pub fn add(&mut self, source: Box<dyn Source>) {
+        // Files are asked first whether they have settled, which costs the least.
+        self.sources.push(source);
+        self.sources
+            .sort_by_key(|source| source.kind() != StoreKind::Files);
+    }
+
+    /// Must be called within a runtime.
+    pub fn start(self) -> Arc<Self> {
+        let primary = Arc::new(self);
         let reviewed = Arc::clone(&primary);
         tokio::spawn(async move {
             loop {
@@ -97,7 +114,50 @@ impl Primary {
                 tokio::time::sleep(REVIEW_EVERY).await;
             }
         });
-        Ok(primary)
+        if let Some(interval) = primary.settings.refresh_every {
+            let refreshed = Arc::clone(&primary);
+            tokio::spawn(async move {
+                loop {
+                    tokio::time::sleep(interval).await;
+                    refreshed.call_for_snapshot();
+                }
+            });
+        }
+        primary
+    }
+
+    pub fn sources(&self) -> &[Box<dyn Source>] {
+        &self.sources
+    }
+
+    /// A gap has the backups take a copy, which is all that a snapshot is.
+    fn call_for_snapshot(&self) {
+        for source in &self.sources {
+            self.appender.append(Body::Mark(Mark::Gap(source.kind())));
+        }
+    }
+
+    /// Returns an entry that follows every change made before the call.
+    async fn settle(self: &Arc<Self>) -> Sequence {
+        loop {
+            let primary = Arc::clone(self);
+            let mark = move || {
+                primary
+                    .sources
+                    .iter()
+                    .all(|source| source.settle())
+                    .then(|| {
+                        if primary.settings.refresh_every.is_some() {
+                            primary.call_for_snapshot();
+                        }
+                        primary.appender.append(Body::Mark(Mark::Barrier))
+                    })
+            };
+            match spawn_blocking(mark).await {
+                Ok(Some(barrier)) => return barrier,
+                _ => tokio::time::sleep(SETTLE_RETRY).await,
+            }
+        }
     }
 
     pub(crate) fn status(&self) -> GroupStatus {
@@ -126,23 +186,10 @@ impl Primary {
     }
 
     pub(crate) async fn wait(self: &Arc<Self>) {
-        let barrier = loop {
-            let primary = Arc::clone(self);
-            let mark = move || {
-                let barrier = || primary.appender.append(Body::Mark(Mark::Barrier));
-                primary
-                    .sources
-                    .iter()
-                    .all(|source| source.settle())
-                    .then(barrier)
-            };
-            match spawn_blocking(mark).await {
-                Ok(Some(barrier)) => break barrier,
-                _ => tokio::time::sleep(SETTLE_RETRY).await,
-            }
-        };
+        let barrier = self.settle().await;
         self.until_followers(|follower| {
-            follower.marks().is_whole && follower.marks().applied >= barrier
+            let marks = follower.marks();
+            marks.is_whole && marks.is_settled && marks.applied >= barrier
         })
         .await;
         self.review_problems();
@@ -160,66 +207,6 @@ impl Primary {
         let shipped = self.until_followers(|follower| !follower.awaits(durable));
         let _ = tokio::time::timeout(FAREWELL, shipped).await;
         stopped
-    }
-
-    /// Decides whether a caller is one of this group's backups.
-    pub(crate) fn admit(&self, hello: &Hello) -> Result<(), Refusal> {
-        let followers = self.followers.borrow();
-        let Some(follower) = followers.iter().find(|known| known.name == hello.node) else {
-            let (node, group) = (&hello.node, &hello.group);
-            let reason = format!("{node:?} is not a backup of group {group}");
-            return Err(Refusal::Config(reason));
-        };
-        let ours = |tip| self.history.includes(tip, self.appender.written());
-        let diverged = !hello.tip.is_none_or(ours);
-        follower.set_diverged(diverged);
-        if diverged {
-            Err(Refusal::Diverged)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Serves an admitted backup until it has what it came for, or goes.
-    pub(crate) async fn attend(
-        self: &Arc<Self>,
-        hello: Hello,
-        mut connection: Connection,
-    ) -> Result<(), Error> {
-        // Fixed before the welcome, so that a copy which the backup then begins is covered.
-        let from = hello.tip.map(|tip| tip.last);
-        let from = from.unwrap_or(self.journal.extent().durable).next();
-        let welcome = Welcome {
-            config_digest: self.node.config_digest,
-            history: self.history.clone(),
-            written: self.appender.written(),
-        };
-        connection.send(&Message::Welcome(welcome)).await?;
-        match hello.purpose {
-            Purpose::Stream => self.feed(&hello, from, connection).await,
-            Purpose::Copy(kind) => self.serve_copy(kind, connection).await,
-            Purpose::Wait => tokio::select! {
-                () = self.wait() => connection.finish(&Message::Waited).await,
-                _gone = connection.receive() => {}
-            },
-        }
-        Ok(())
-    }
-
-    async fn serve_copy(&self, kind: StoreKind, connection: Connection) {
-        let rate = self.settings.copy_bytes_per_second;
-        let mut channel = Channel::new(connection, self.halt.clone(), rate);
-        let source = self.sources.iter().find(|source| source.kind() == kind);
-        let source = source.ok_or_else(|| Error::Refused(config_mismatch("the backup")));
-        let outcome = match block_in_place(|| source?.serve_copy(&mut channel)) {
-            Ok(span) => Message::Copied(span),
-            Err(Error::Link(_) | Error::Halted) => return,
-            Err(error) => {
-                tracing::warn!("group {}: a copy failed: {error}", self.settings.name);
-                Message::Failed(error.to_string())
-            }
-        };
-        channel.into_connection().finish(&outcome).await;
     }
 
     async fn until_followers(&self, done: impl Fn(&Follower) -> bool) {

@@ -1,4 +1,4 @@
-//! A blocking line between the two halves of a store, for copies. It bypasses the journal.
+//! A blocking line between the two halves of a store, for copies and audits. It bypasses the journal.
 
 use std::time::{Duration, Instant};
 
@@ -6,9 +6,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
 
-use super::{Connection, LinkError, Message};
+use super::{Connection, Key, LinkError, Message};
 use crate::state_file::{decode, encode};
 use crate::{Error, Halt};
+
+const SHORTEST_WAIT: Duration = Duration::from_millis(10);
 
 /// Sending blocks while the other side is behind, so a copy of any size takes bounded memory.
 pub struct Channel {
@@ -35,18 +37,38 @@ impl Channel {
         self.connection
     }
 
+    /// Opens a line from a command to another node's daemon.
+    pub fn to_node(address: &str, key: &Key) -> Result<Self, Error> {
+        let connection = Handle::current().block_on(async {
+            let connection = Connection::dial(address, key).await?;
+            connection
+                .send(&Message::Command)
+                .await
+                .map(|()| connection)
+        })?;
+        Ok(Self::new(connection, Halt::default(), None))
+    }
+
     pub fn send<T: Serialize>(&mut self, value: &T) -> Result<(), Error> {
         let body = encode(value);
-        let delay = self.free_at.saturating_duration_since(Instant::now());
-        if let Some(rate) = self.bytes_per_second {
-            let cost = Duration::from_secs_f64(body.len() as f64 / rate as f64);
-            self.free_at = self.free_at.max(Instant::now()) + cost;
-        }
+        self.pace(body.len() as u64)?;
+        let sending = async { Ok(self.connection.send(&Message::Store(body.into())).await?) };
+        self.runtime.block_on(self.halt.guard(sending))
+    }
+
+    /// Keeps to the rate. It waits until earlier bytes are paid for, and then counts these.
+    pub fn pace(&mut self, bytes: u64) -> Result<(), Error> {
+        let Some(rate) = self.bytes_per_second else {
+            return self.halt.check();
+        };
+        // A timer cannot wait for less than a millisecond, so short debts add up first.
+        let (now, due) = (Instant::now(), self.free_at);
+        self.free_at = due.max(now) + Duration::from_secs_f64(bytes as f64 / rate as f64);
         self.runtime.block_on(self.halt.guard(async {
-            if !delay.is_zero() {
-                tokio::time::sleep(delay).await;
+            if due > now + SHORTEST_WAIT {
+                tokio::time::sleep_until(due.into()).await;
             }
-            Ok(self.connection.send(&Message::Store(body.into())).await?)
+            Ok(())
         }))
     }
 

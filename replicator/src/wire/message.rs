@@ -25,9 +25,12 @@ pub(crate) enum Message {
     Store(Bytes),
     Copied(CopySpan),
     Waited,
+    Settled(Sequence),
+    /// In place of a `Hello`: `Store` both ways follows, between a command and this node.
+    Command,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Purpose {
     /// `Frame` and `Report` one way, `Progress` the other, for as long as both nodes run.
     Stream,
@@ -35,9 +38,19 @@ pub(crate) enum Purpose {
     Copy(StoreKind),
     /// `Waited`, once every backup has caught up.
     Wait,
+    /// `Settled`, with an entry that follows every change so far.
+    Settle,
+    /// `Store` both ways, until the backup goes.
+    Compare(StoreKind),
+    /// An order one way, and the objects that it changed the other, as `Store`.
+    Order(StoreKind),
+    /// As `Stream`, but the frames come from the backup that passes this on.
+    Watch,
+    /// Nothing. The welcome shows that a stream would be served.
+    Probe,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub(crate) node: String,
     pub(crate) group: String,
@@ -45,6 +58,7 @@ pub(crate) struct Hello {
     pub(crate) config_digest: [u8; 32],
     /// `None` from a backup that has nothing yet.
     pub(crate) tip: Option<Tip>,
+    pub(crate) copy_bytes_per_second: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,6 +88,7 @@ pub(crate) struct Report {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub(crate) marks: Watermarks,
+    pub(crate) fed_by: String,
     pub(crate) open_cycles: Vec<OpenCycle>,
     pub(crate) problems: Vec<Problem>,
 }

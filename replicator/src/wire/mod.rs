@@ -17,6 +17,8 @@ use std::io;
 pub enum LinkError {
     #[error("{0}")]
     Io(io::Error),
+    #[error("it is not connected")]
+    Absent,
     #[error("it closed the connection")]
     Closed,
     #[error("it has not answered for {0} s")]

@@ -6,12 +6,11 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{ObjectId, Sequence, Timestamp};
+use twinlog_replicator::ObjectName;
 
 use crate::change::{FileChange, Kind, Link, NameChange, ROOT, Time};
 use crate::disk::{InodeKey, Stat};
-
-/// The version of an object that is not to be trusted. Only a copy replaces it.
-pub(crate) const SUSPECT: Sequence = Sequence::NONE;
+use crate::membership::Membership;
 
 /// Where an object is on this node's disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +35,9 @@ pub(crate) struct Object {
     /// Kept for directories, whose mtime a rearrangement disturbs.
     pub(crate) mtime: Time,
     pub(crate) links: Vec<Link>,
+    /// Absent on a backup that has yet to get a copy.
     pub(crate) inode: Option<Inode>,
+    pub(crate) membership: Membership,
 }
 
 impl Object {
@@ -47,6 +48,19 @@ impl Object {
             mtime: stat.mtime,
             links: Vec::new(),
             inode: Some(stat.into()),
+            membership: Membership::default(),
+        }
+    }
+
+    /// One that is not yet on a backup's disk.
+    pub(crate) fn awaited(kind: Kind, version: Sequence, mtime: Time, is_carried: bool) -> Self {
+        Self {
+            kind,
+            version,
+            mtime,
+            links: Vec::new(),
+            inode: None,
+            membership: Membership::on_backup(is_carried),
         }
     }
 
@@ -116,10 +130,10 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn distrust(&mut self, id: ObjectId) {
-        if let Some(object) = self.get_mut(id) {
-            object.version = SUSPECT;
-        }
+    pub(crate) fn membership(&self, id: ObjectId) -> Membership {
+        self.get(id)
+            .map(|object| object.membership)
+            .unwrap_or_default()
     }
 
     pub(crate) fn by_inode(&self) -> HashMap<InodeKey, ObjectId> {
@@ -161,6 +175,10 @@ impl Catalog {
         id != ROOT && self.get(id).is_some_and(|object| object.links.is_empty())
     }
 
+    pub(crate) fn is_unsaved(&self, id: ObjectId) -> bool {
+        self.unsaved.contains(&id)
+    }
+
     pub(crate) fn unsaved(&mut self) -> &mut HashSet<ObjectId> {
         &mut self.unsaved
     }
@@ -181,6 +199,22 @@ impl Catalog {
         names.into_iter().rev().collect()
     }
 
+    pub(crate) fn path_of(&self, link: &Link) -> PathBuf {
+        self.path(link.parent).join(link.name.as_os_str())
+    }
+
+    pub(crate) fn name(&self, id: ObjectId) -> ObjectName {
+        ObjectName::File(self.path(id))
+    }
+
+    pub(crate) fn names(&self, id: ObjectId) -> impl Iterator<Item = ObjectName> {
+        let links = self.get(id).into_iter().flat_map(|object| &object.links);
+        links
+            .map(|link| self.path_of(link))
+            .chain((id == ROOT).then(PathBuf::new))
+            .map(ObjectName::File)
+    }
+
     /// Whether a change makes sense here. One that does not must not be applied or recorded.
     pub(crate) fn admits(&self, id: ObjectId, change: &FileChange<'_>) -> bool {
         let FileChange::Name(change) = change else {
@@ -199,27 +233,40 @@ impl Catalog {
             }
     }
 
-    /// Takes note of a change. An object that loses its last name stays until it is removed.
-    pub(crate) fn record(&mut self, sequence: Sequence, id: ObjectId, change: &FileChange<'_>) {
-        let change = match change {
-            FileChange::Content(change) => return self.advance(id, sequence, change.mtime()),
-            FileChange::Name(change) => change,
-        };
-        for place in change.places() {
-            self.advance(place.link.parent, sequence, Some(place.parent_mtime));
-        }
-        match change {
-            NameChange::Create { place, description } => {
-                let object = Object {
-                    kind: description.kind,
-                    version: sequence,
-                    mtime: description.mtime,
-                    links: vec![place.link.clone()],
-                    inode: None,
-                };
-                self.insert(id, object);
+    /// Gives a new version to what an entry changes, where the entry's group carries that.
+    pub(crate) fn stamp(
+        &mut self,
+        sequence: Sequence,
+        id: ObjectId,
+        change: &FileChange<'_>,
+        carries: impl Fn(Membership) -> bool,
+    ) {
+        let mut advance = |id, mtime: Option<Time>| {
+            if carries(self.membership(id))
+                && let Some(object) = self.get_mut(id)
+            {
+                (object.version, object.mtime) = (sequence, mtime.unwrap_or(object.mtime));
             }
-            NameChange::Link(place) => self.relink(id, None, Some(&place.link)),
+        };
+        match change {
+            FileChange::Content(change) => advance(id, change.mtime()),
+            FileChange::Name(change) => {
+                change
+                    .places()
+                    .for_each(|place| advance(place.link.parent, Some(place.parent_mtime)));
+                if let NameChange::Create { description, .. } = change {
+                    advance(id, Some(description.mtime));
+                }
+            }
+        }
+    }
+
+    /// An object that loses its last name stays until it is removed.
+    pub(crate) fn rename(&mut self, id: ObjectId, change: &NameChange) {
+        match change {
+            NameChange::Create { place, .. } | NameChange::Link(place) => {
+                self.relink(id, None, Some(&place.link))
+            }
             NameChange::Unlink(place) => self.relink(id, Some(&place.link), None),
             NameChange::Rename { from, to, replaced } => {
                 self.relink(id, Some(&from.link), Some(&to.link));
@@ -234,29 +281,26 @@ impl Catalog {
         }
     }
 
-    /// Takes note of a change, and removes the object that it leaves with no name.
+    /// On a backup: takes note of a change, and removes the object that it leaves with no name.
     pub(crate) fn replay(
         &mut self,
         sequence: Sequence,
         id: ObjectId,
         change: &FileChange<'_>,
-    ) -> Option<ObjectId> {
-        self.record(sequence, id, change);
+    ) -> Option<(ObjectId, Object)> {
+        if let FileChange::Name(NameChange::Create { description, .. }) = change {
+            self.insert(
+                id,
+                Object::awaited(description.kind, sequence, description.mtime, true),
+            );
+        }
+        self.stamp(sequence, id, change, |membership| membership.is_carried);
         let FileChange::Name(change) = change else {
             return None;
         };
+        self.rename(id, change);
         let gone = Some(change.other().unwrap_or(id)).filter(|&id| self.is_nameless(id))?;
-        self.remove(gone);
-        Some(gone)
-    }
-
-    fn advance(&mut self, id: ObjectId, sequence: Sequence, mtime: Option<Time>) {
-        if let Some(object) = self.get_mut(id) {
-            object.mtime = mtime.unwrap_or(object.mtime);
-            if object.version != SUSPECT {
-                object.version = sequence;
-            }
-        }
+        Some((gone, self.remove(gone)?))
     }
 
     fn relink(&mut self, id: ObjectId, old: Option<&Link>, new: Option<&Link>) {

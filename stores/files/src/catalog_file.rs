@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use redb::backends::InMemoryBackend;
 use redb::{
-    Builder, ConcurrencyMode, Database, ReadTransaction, ReadableDatabase, ReadableTable,
-    StorageBackend, TableDefinition, TableError,
+    Database, ReadTransaction, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
+    TableError,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::state_file::{decode, encode};
+use twinlog_replicator::state_table::{DAMAGED, Failure, builder, with_database};
 
 use crate::Error;
 use crate::catalog::{Catalog, Object};
@@ -18,15 +19,10 @@ use crate::catalog::{Catalog, Object};
 pub(crate) const CAPTURE_CATALOG: &str = "capture.redb";
 pub(crate) const MIRROR_CATALOG: &str = "mirror.redb";
 
-const DAMAGED: &str = "it is damaged; see \"Starting a node afresh\" in docs/operating.md";
 const FORMAT_VERSION: u16 = 1;
 /// One row, whose key is the format version.
 const HEADER: TableDefinition<u16, &[u8]> = TableDefinition::new("header");
 const OBJECTS: TableDefinition<u64, &[u8]> = TableDefinition::new("objects");
-/// The catalog is read once and then lives in memory, so redb needs little of its own.
-const CACHE_BYTES: usize = 8 << 20;
-
-type Failure = Box<dyn std::error::Error>;
 
 pub(crate) struct CatalogFile {
     path: PathBuf,
@@ -91,16 +87,7 @@ impl CatalogFile {
     }
 
     fn with<T>(&mut self, work: impl FnOnce(&Database) -> Result<T, Failure>) -> Result<T, Error> {
-        let database = self.database.take().map_or_else(|| open(&self.path), Ok);
-        let done = database.and_then(|database| {
-            let value = work(&database)?;
-            self.database = Some(database);
-            Ok(value)
-        });
-        done.map_err(|cause| Error::Catalog {
-            path: self.path.clone(),
-            cause: cause.to_string(),
-        })
+        Ok(with_database(&mut self.database, &self.path, work)?)
     }
 }
 
@@ -139,24 +126,4 @@ fn read_rows(transaction: &ReadTransaction) -> Result<Catalog, Failure> {
         Ok((ObjectId(id.value()), decode(object.value()).ok_or(DAMAGED)?))
     });
     rows.collect()
-}
-
-fn builder() -> Builder {
-    let mut builder = Database::builder();
-    builder.set_cache_size(CACHE_BYTES);
-    builder.set_concurrency_mode(ConcurrencyMode::SingleWriter);
-    builder
-}
-
-/// A new database gets its name only once it is whole, so a crash cannot leave half of one.
-fn open(path: &Path) -> Result<Database, Failure> {
-    let builder = builder();
-    if !path.try_exists()? {
-        let draft = path.with_extension("new");
-        std::fs::write(&draft, [])?;
-        drop(builder.create(&draft)?);
-        std::fs::rename(&draft, path)?;
-        std::fs::File::open(path.with_file_name("."))?.sync_all()?;
-    }
-    Ok(builder.open(path)?)
 }

@@ -1,10 +1,14 @@
-//! What the two sides of a resync say to each other.
+//! What the two sides of a resync or an audit say to each other.
 //!
-//! 1. The primary lists its catalog as of one entry, in batches of [`Listed`].
-//! 2. The backup names the objects that it wants, in batches of ids.
-//! 3. The primary sends them, in batches of [`Piece`].
+//! A copy of the whole tree begins with these, each in batches that an empty one ends:
 //!
-//! An empty batch ends each step.
+//! 1. The primary lists the group's catalog as of one entry, as [`Listed`].
+//! 2. The backup names its objects that the list lacks, and the primary those that still exist.
+//!
+//! Then come rounds, which are all there is to work on single objects. The backup sends a
+//! [`Round`], and the primary answers with batches of [`Piece`] and the span in which it read them.
+
+use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -12,6 +16,7 @@ use serde_bytes::ByteBuf;
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Channel, Error};
 
+use crate::blocks::{Blocks, Holes};
 use crate::change::{Description, Kind, Link, Time};
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -23,24 +28,98 @@ pub(crate) struct Listed {
     pub(crate) kind: Kind,
     pub(crate) version: Sequence,
     pub(crate) mtime: Time,
+    pub(crate) is_carried: bool,
     /// The root has none.
     pub(crate) link: Option<Link>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Goal {
+    Copy,
+    /// No data is sent.
+    Audit,
+    /// The same, with the data of the blocks that differ.
+    CloseAudit,
+}
+
+impl Goal {
+    pub(crate) fn holes(self) -> Holes {
+        if self == Self::Copy {
+            Holes::Distinct
+        } else {
+            Holes::AsZeros
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Want {
+    pub(crate) id: ObjectId,
+    pub(crate) version: Sequence,
+    /// Of a file that the backup has to go on from.
+    pub(crate) blocks: Option<Blocks>,
+}
+
+/// One with no wants is the last.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Round {
+    pub(crate) goal: Goal,
+    pub(crate) wants: Vec<Want>,
+}
+
+impl Round {
+    const MOST_WANTS: usize = 4096;
+    /// The backup keeps each of these open.
+    const MOST_WITH_BLOCKS: usize = 128;
+    const MOST_BLOCKS: usize = 1 << 17;
+
+    pub(crate) fn new(goal: Goal) -> Self {
+        Self {
+            goal,
+            wants: Vec::new(),
+        }
+    }
+
+    /// Takes wants from `next` until it is full, or there are no more.
+    pub(crate) fn gather(
+        goal: Goal,
+        mut next: impl FnMut() -> Result<Option<Want>, Error>,
+    ) -> Result<Self, Error> {
+        let (mut round, mut files, mut blocks) = (Self::new(goal), 0, 0);
+        while round.wants.len() < Self::MOST_WANTS
+            && files < Self::MOST_WITH_BLOCKS
+            && blocks < Self::MOST_BLOCKS
+        {
+            let Some(want) = next()? else { break };
+            if let Some(more) = &want.blocks {
+                (files, blocks) = (files + 1, blocks + more.len());
+            }
+            round.wants.push(want);
+        }
+        Ok(round)
+    }
 }
 
 /// An object that was deleted meanwhile is left out: the journal deletes it on the backup too.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Piece {
     Begin(ObjectId, Description),
-    /// What lies between pieces of data is a hole.
+    /// The backup has this range already.
+    Same(Range<u64>),
+    /// What is neither the same nor data is a hole.
     Data {
         offset: u64,
         data: ByteBuf,
     },
-    /// Ends a regular file. It is `steady` if it stayed at the listed version throughout.
+    /// For an audit: some of the carried objects in a directory.
+    Children(Vec<ObjectId>),
+    /// It is `steady` if it stayed at the wanted version throughout.
     End {
         size: u64,
         steady: bool,
     },
+    /// In place of the rest of an object that the primary cannot read.
+    Failed(ObjectId, String),
 }
 
 /// Sends one step's items.
@@ -70,6 +149,11 @@ impl<'a, T: Serialize> Batches<'a, T> {
         Ok(())
     }
 
+    pub(crate) fn pace(&mut self, bytes: u64) -> Result<(), Error> {
+        self.channel.require_open()?;
+        self.channel.pace(bytes)
+    }
+
     pub(crate) fn finish(mut self) -> Result<(), Error> {
         if !self.items.is_empty() {
             self.flush()?;
@@ -95,4 +179,23 @@ pub(crate) fn receive_each<T: DeserializeOwned>(
         }
         batch.into_iter().try_for_each(&mut take)?;
     }
+}
+
+pub(crate) fn send_ids(
+    channel: &mut Channel,
+    ids: impl IntoIterator<Item = ObjectId>,
+) -> Result<(), Error> {
+    let mut batches = Batches::new(channel);
+    ids.into_iter()
+        .try_for_each(|id| batches.push(id, size_of::<ObjectId>()))?;
+    batches.finish()
+}
+
+pub(crate) fn receive_ids(channel: &mut Channel) -> Result<Vec<ObjectId>, Error> {
+    let mut ids = Vec::new();
+    receive_each(channel, |id| {
+        ids.push(id);
+        Ok(())
+    })?;
+    Ok(ids)
 }

@@ -7,14 +7,17 @@ use twinlog_journal::Sequence;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {action} {}: {cause}", crate::text::printable_path(path))]
+    #[error(
+        "cannot {action} {}: {cause}",
+        twinlog_replicator::printable_path(path)
+    )]
     Io {
         action: &'static str,
         path: PathBuf,
         cause: io::Error,
     },
-    #[error("cannot use the catalog {}: {cause}", path.display())]
-    Catalog { path: PathBuf, cause: String },
+    #[error(transparent)]
+    State(#[from] twinlog_replicator::state_file::Error),
     #[error(
         "cannot mount on {}: {cause}. twinlog needs access to FUSE: run it as root, or as a user \
          who may write /dev/fuse and run fusermount3 (package fuse3)",
@@ -34,8 +37,29 @@ pub enum Error {
 
 impl From<Error> for twinlog_replicator::Error {
     fn from(error: Error) -> Self {
-        Self::Store(Box::new(error))
+        match &error {
+            Error::Misfit(_) => Self::Drifted(error.to_string()),
+            Error::Io { cause, .. } if is_drift(cause) => Self::Drifted(error.to_string()),
+            _ => Self::Store(Box::new(error)),
+        }
     }
+}
+
+/// Whether the names on the disk are not what the catalog says.
+pub(crate) fn is_drift(error: &io::Error) -> bool {
+    use io::ErrorKind::{
+        AlreadyExists, DirectoryNotEmpty, IsADirectory, NotADirectory, NotFound,
+        StaleNetworkFileHandle,
+    };
+    matches!(
+        error.kind(),
+        AlreadyExists
+            | DirectoryNotEmpty
+            | IsADirectory
+            | NotADirectory
+            | NotFound
+            | StaleNetworkFileHandle
+    )
 }
 
 /// Adds the action and the path to an I/O error.

@@ -5,8 +5,14 @@
 //!
 //! Both keep a *catalog*: every object's id, names, inode and *version*, which is the number of
 //! the last entry that changed it. Two nodes that have the same version of an object have the
-//! same object, so a resync copies just the objects whose versions differ.
+//! same object, so a resync copies just the objects whose versions differ, and of those just the blocks
+//! that differ.
+//!
+//! Several groups can share a tree. The primary then has one mount and one catalog for them all. A
+//! backup has a catalog for each, with the objects that it carries and the directories on the way
+//! to them, which are its *scaffold*.
 
+mod blocks;
 mod capture;
 mod catalog;
 mod catalog_file;
@@ -14,12 +20,11 @@ mod change;
 mod copy;
 mod disk;
 mod error;
+mod membership;
 mod mirror;
 mod narrator;
-mod text;
 
 pub use capture::{Capture, CaptureSettings};
 pub use error::Error;
-pub use mirror::{Mirror, MirrorSettings};
+pub use mirror::{FileExaminer, Mirror, MirrorSettings};
 pub use narrator::{Narrator, Told};
-pub use text::printable;

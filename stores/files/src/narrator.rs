@@ -4,13 +4,15 @@
 //! later ones that take an old name away, or from the stored catalog.
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use twinlog_journal::{Body, Mark, ObjectId, StoreKind};
+use twinlog_replicator::printable;
+use twinlog_replicator::state_file::decode;
 
 use crate::catalog_file::{CAPTURE_CATALOG, MIRROR_CATALOG, peek};
 use crate::change::{ContentChange, FileChange, Kind, Link, NameChange, ROOT};
-use crate::text::printable;
+use crate::membership::Joining;
 
 pub struct Told {
     pub operation: &'static str,
@@ -20,7 +22,7 @@ pub struct Told {
 }
 
 pub struct Narrator {
-    state_directory: PathBuf,
+    state_directories: Vec<PathBuf>,
     /// Each object's names at the entry that is told next.
     names: HashMap<ObjectId, Vec<Link>>,
     /// The names that the previewed entries give or take.
@@ -59,10 +61,10 @@ fn file_change<'a>(body: &Body<'a>) -> Option<(ObjectId, FileChange<'a>)> {
 }
 
 impl Narrator {
-    /// `state_directory` is the group's own.
-    pub fn new(state_directory: &Path) -> Self {
+    /// It is given the directories of all groups that share the tree.
+    pub fn new(state_directories: Vec<PathBuf>) -> Self {
         let mut narrator = Self {
-            state_directory: state_directory.to_owned(),
+            state_directories,
             names: HashMap::new(),
             previewed: HashSet::new(),
             outdated: false,
@@ -87,6 +89,9 @@ impl Narrator {
     /// `None` unless the entry changes a file. To be given all entries, in order.
     pub fn tell(&mut self, body: &Body<'_>) -> Option<Told> {
         self.outdated |= *body == Body::Mark(Mark::Gap(StoreKind::Files));
+        if let Some(told) = self.tell_membership(body) {
+            return Some(told);
+        }
         let (id, change) = file_change(body)?;
         let ((operation, detail), paths) = match &change {
             FileChange::Content(change) => (describe_content(change), vec![self.path(id)]),
@@ -108,6 +113,34 @@ impl Narrator {
         })
     }
 
+    fn tell_membership(&mut self, body: &Body<'_>) -> Option<Told> {
+        let (id, operation, detail) = match *body {
+            Body::End {
+                store: StoreKind::Files,
+                object,
+            } => (object, "end", ""),
+            Body::Start {
+                store: StoreKind::Files,
+                object,
+                detail,
+            } => {
+                let joining: Joining = decode(detail)?;
+                self.names.insert(object, joining.links);
+                match (joining.is_carried, joining.description) {
+                    (true, _) => (object, "start", ""),
+                    (false, Some(_)) => (object, "scaffold", "it holds objects that are journaled"),
+                    (false, None) => (object, "end", "it still holds objects that are journaled"),
+                }
+            }
+            _ => return None,
+        };
+        Some(Told {
+            operation,
+            paths: vec![self.path(id)],
+            detail: detail.into(),
+        })
+    }
+
     fn set_name(&mut self, id: ObjectId, link: &Link, has_it: bool) {
         let links = self.names.entry(id).or_default();
         links.retain(|known| known != link);
@@ -119,8 +152,10 @@ impl Narrator {
     }
 
     fn read_catalog(&mut self) {
-        let files = [CAPTURE_CATALOG, MIRROR_CATALOG].map(|name| self.state_directory.join(name));
-        for catalog in files.iter().filter_map(|file| peek(file)) {
+        let files = self.state_directories.iter().flat_map(|directory| {
+            [CAPTURE_CATALOG, MIRROR_CATALOG].map(|name| directory.join(name))
+        });
+        for catalog in files.filter_map(|file| peek(&file)) {
             for (id, object) in catalog.iter() {
                 self.names.entry(id).or_insert_with(|| object.links.clone());
             }

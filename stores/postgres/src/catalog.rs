@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
+use twinlog_replicator::ObjectName;
 
 use crate::Error;
 use crate::client::{Connection, literal};
@@ -15,7 +16,7 @@ const FORMAT_VERSION: u32 = 1;
 pub(crate) const SENDS_GENERATED: u32 = 180_000;
 
 /// The publication's name. It needs no quotes.
-pub(crate) fn own_name(group: &str) -> String {
+pub fn own_name(group: &str) -> String {
     let plain = |c: char| {
         if c.is_ascii_alphanumeric() {
             c.to_ascii_lowercase()
@@ -40,12 +41,14 @@ pub(crate) struct Catalog {
 pub(crate) struct Table {
     /// `SCHEMA.NAME`, for people.
     pub(crate) name: String,
+    pub(crate) partition_of: Vec<String>,
     pub(crate) sql_name: String,
     /// One for each cell of a journaled row.
     pub(crate) columns: Vec<Column>,
     pub(crate) pages: i64,
     /// It has a unique index or an exclusion constraint besides its key.
     pub(crate) has_other_unique: bool,
+    pub(crate) has_full_identity: bool,
 }
 
 /// Its names are as SQL writes them.
@@ -70,6 +73,17 @@ impl Catalog {
 }
 
 impl Table {
+    pub(crate) fn object_name(&self) -> ObjectName {
+        ObjectName::Table {
+            name: self.name.clone(),
+            partition_of: self.partition_of.clone(),
+        }
+    }
+
+    pub(crate) fn stored_names(&self) -> String {
+        Vec::from_iter(self.stored().map(|(_, column)| &*column.name)).join(", ")
+    }
+
     pub(crate) fn key(&self) -> impl Iterator<Item = (usize, &Column)> + Clone {
         self.columns
             .iter()
@@ -87,7 +101,7 @@ impl Table {
 
     /// The table with those columns, as COPY and INSERT name it.
     pub(crate) fn with_columns(&self) -> String {
-        match Vec::from_iter(self.stored().map(|(_, column)| &*column.name)).join(", ") {
+        match self.stored_names() {
             names if names.is_empty() => self.sql_name.clone(),
             names => format!("{} ({names})", self.sql_name),
         }
@@ -132,10 +146,10 @@ impl Installed {
 
     /// The statements that make twinlog's own objects, as one transaction.
     pub(crate) fn script(role: &str, group: &str, token: &str) -> String {
-        let values = [role, group, token].map(literal).join(", ");
+        let [role, prefix, group, token] = [role, &own_name(group), group, token].map(literal);
         format!(
-            "{}INSERT INTO twinlog.node (format, role, group_name, token) VALUES ({FORMAT_VERSION}, {values}) \
-             ON CONFLICT (format) DO UPDATE SET group_name = excluded.group_name;",
+            "{}INSERT INTO twinlog.node (format, role, token) VALUES ({FORMAT_VERSION}, {role}, {token}) ON CONFLICT DO NOTHING; \
+             INSERT INTO twinlog.groups (name, publication) VALUES ({group}, {prefix}) ON CONFLICT DO NOTHING;",
             include_str!("sql/install.sql")
         )
     }

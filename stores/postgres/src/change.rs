@@ -24,6 +24,7 @@ pub(crate) enum TableChange<'a> {
         new: Cells<'a>,
     },
     Delete(Cells<'a>),
+    /// The journal has one entry for each table, which names just that one.
     Truncate(Vec<ObjectId>),
     /// Belongs to no cycle, as a sequence's state belongs to no transaction.
     Sequence(SequenceState),

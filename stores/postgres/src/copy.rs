@@ -1,11 +1,23 @@
-//! What the two sides of a copy say to each other.
+//! What the two sides of a copy or an audit say to each other.
 //!
-//! The backup sends a number of streams. The primary answers with a [`Manifest`] in pieces. When
-//! the backup says that it is ready, the primary sends the rows of that many tables at a time, then [`Piece::End`]. All of it is of one instant.
+//! **A copy of the whole database** is of one instant. The backup sends a number of streams, and
+//! the primary a [`Manifest`] in pieces. The backup answers with [`Wanted`]. The tables that it
+//! loads anew come as pieces, several at a time, and then each of the others by difference.
+//!
+//! **Single tables.** The backup sends a [`Question`], and the primary the entry that it has got
+//! to. At each `()` from the backup it tries to take a snapshot, and answers with the cut or with
+//! why it could not. Then come the totals, or the table by difference.
+//!
+//! **By difference.** The primary sends its total. If that differs, the backup sends its buckets'
+//! digests, and is told which differ. It sends those buckets' hashes in order, some at a time, and
+//! each lot is answered with [`Mend`]s. A backup with no rows sends no digests, and is sent all.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use twinlog_journal::{ObjectId, Sequence, Stamp};
+use twinlog_replicator::Handover;
 
 use crate::catalog::Catalog;
 use crate::change::SequenceState;
@@ -30,7 +42,12 @@ pub(crate) struct Manifest {
     /// What those two scripts make.
     pub(crate) objects: Vec<String>,
     pub(crate) catalog: Catalog,
-    pub(crate) sequences: Vec<(ObjectId, SequenceState)>,
+    /// The tables that the group carries, each with the groups that must first let go of it.
+    pub(crate) members: BTreeMap<ObjectId, Vec<Handover>>,
+    /// Each with whether the group carries it.
+    pub(crate) sequences: Vec<(ObjectId, SequenceState, bool)>,
+    /// The operator has said that this database is the one to replicate.
+    pub(crate) is_accepted: bool,
     pub(crate) populated_views: Vec<ObjectId>,
 }
 
@@ -41,4 +58,24 @@ pub(crate) enum Piece {
     /// In the text format of COPY. A long line goes on in the table's next piece.
     Rows(ObjectId, ByteBuf),
     End,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Wanted {
+    pub(crate) whole: Vec<ObjectId>,
+    pub(crate) by_difference: Vec<ObjectId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Question {
+    Totals(Vec<ObjectId>),
+    Copy(ObjectId),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Mend {
+    /// Those that the backup lacks, as in [`Piece::Rows`].
+    Rows(ByteBuf),
+    /// Ends the answer to a lot of hashes, with the places of those that the primary lacks.
+    Extra(Vec<u32>),
 }

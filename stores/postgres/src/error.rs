@@ -22,8 +22,17 @@ pub enum Error {
     /// The backup's rows do not fit a change.
     #[error("{0}")]
     Mismatch(String),
+    /// One table does not take a change.
+    #[error("{name}: {reason}")]
+    Table {
+        id: twinlog_journal::ObjectId,
+        name: String,
+        reason: String,
+    },
     #[error("{0}")]
     Failed(String),
+    #[error(transparent)]
+    Replication(#[from] twinlog_replicator::Error),
     #[error(transparent)]
     State(#[from] state_file::Error),
     #[error("interrupted by a pause or a stop")]
@@ -33,11 +42,12 @@ pub enum Error {
 pub(crate) mod code {
     pub(crate) const DUPLICATE_OBJECT: &str = "42710";
     pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
-    pub(crate) const FEATURE_NOT_SUPPORTED: &str = "0A000";
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
+    pub(crate) const UNDEFINED_COLUMN: &str = "42703";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
+    pub(crate) const UNDEFINED_TABLE: &str = "42P01";
     pub(crate) const UNIQUE_VIOLATION: &str = "23505";
     pub(crate) const UNTRANSLATABLE_CHARACTER: &str = "22P05";
 }
@@ -81,6 +91,8 @@ impl From<Error> for twinlog_replicator::Error {
             Error::Interrupted => Self::Halted,
             Error::Refused(reason) => Self::Refused(reason),
             Error::Mismatch(reason) => Self::Mismatch(reason),
+            Error::Table { id, name, reason } => Self::Object { id, name, reason },
+            Error::Replication(error) => error,
             _ if error.is_transient() => Self::Unavailable(error.to_string()),
             _ => Self::Store(Box::new(error)),
         }

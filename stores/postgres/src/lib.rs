@@ -11,12 +11,14 @@ mod catalog;
 mod change;
 mod client;
 mod copy;
+mod digest;
 mod error;
 mod mirror;
 mod narrator;
 
 pub use capture::{Capture, CaptureSettings};
+pub use catalog::own_name;
 pub use client::Target;
 pub use error::Error;
-pub use mirror::{Mirror, MirrorSettings, Procedures};
+pub use mirror::{Mirror, MirrorSettings, Procedures, TableExaminer};
 pub use narrator::{Narrator, Told};

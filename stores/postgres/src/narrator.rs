@@ -57,8 +57,29 @@ impl Narrator {
 
     /// `None` unless the entry changes a table. To be given all entries, in order.
     pub fn tell(&mut self, body: &Body<'_>) -> Option<Told> {
-        let Body::Change(change) = body else {
-            return None;
+        let change = match *body {
+            Body::Change(change) => change,
+            Body::Start {
+                store: StoreKind::Tables,
+                object,
+                ..
+            }
+            | Body::End {
+                store: StoreKind::Tables,
+                object,
+            } => {
+                let operation = if matches!(body, Body::Start { .. }) {
+                    "start"
+                } else {
+                    "end"
+                };
+                return Some(Told {
+                    operation,
+                    tables: vec![self.name(object)],
+                    detail: String::new(),
+                });
+            }
+            _ => return None,
         };
         if change.store != StoreKind::Tables {
             return None;

@@ -8,10 +8,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use twinlog_replicator::ObjectName;
 use walkdir::WalkDir;
 
 use crate::failure::{Context, Failure};
-use crate::pattern::Object;
 
 #[derive(Serialize)]
 pub(super) struct Compared {
@@ -42,7 +42,7 @@ pub(super) fn compare(primary: &Path, backup: &Path) -> Result<Compared, Failure
     if let Some(name) = names.find(|name| ours.get(*name) != theirs.get(*name)) {
         return Err(Failure::failed(format!(
             "the trees differ at {}",
-            Object::File(name.clone())
+            ObjectName::File(name.clone())
         )));
     }
     let sizes = ours.values().filter_map(|facts| Some(facts.content?.0));

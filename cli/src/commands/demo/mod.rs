@@ -2,6 +2,7 @@
 
 mod child;
 mod compare;
+mod damage;
 mod pair;
 mod servers;
 mod story;

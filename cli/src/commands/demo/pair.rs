@@ -24,6 +24,7 @@ const START_POLL: Duration = Duration::from_millis(10);
 pub(super) struct Pair {
     pub(super) primary: Member,
     pub(super) backup: Member,
+    pub(super) takes_snapshots: bool,
     scratch: TempDir,
 }
 
@@ -79,12 +80,35 @@ impl Pair {
         Ok(Self {
             primary: member(names[0])?,
             backup: member(names[1])?,
+            takes_snapshots: false,
             scratch,
         })
     }
 
     pub(super) fn scratch(&self) -> &Path {
         self.scratch.path()
+    }
+
+    /// Falls back to snapshots for a user who cannot mount, and then gives the reason.
+    pub(super) async fn start(&mut self) -> Result<Option<String>, Failure> {
+        let reason = match self.primary.start().await {
+            Err(failure) if failure.message.contains("FUSE") => {
+                failure.message.lines().last().map(String::from)
+            }
+            started => started.map(|()| None)?,
+        };
+        if reason.is_some() {
+            let file = &self.primary.local.config.file;
+            let text = fs::read_to_string(file).context("read", file)?;
+            fs::write(
+                file,
+                text + "capture = \"snapshot\"\nrefresh_every = \"1h\"\n",
+            )
+            .context("write", file)?;
+            self.takes_snapshots = true;
+            self.primary.start().await?;
+        }
+        self.backup.start().await.map(|()| reason)
     }
 
     /// Returns once the backup has all that was written, however long a large tree takes.

@@ -11,6 +11,7 @@ use tokio::process::Command;
 use tokio::time::sleep;
 
 use super::compare::{Compared, compare};
+use super::damage::{self, Beneath};
 use super::pair::Pair;
 use super::servers::Servers;
 use super::tables::{self, SAMPLE_ROWS};
@@ -103,8 +104,10 @@ pub(super) async fn tell(
         Err(reason) => output.narrate(&format!("   Tables are left out: {}", reason.message))?,
     }
     let began = Instant::now();
-    pair.primary.start().await?;
-    pair.backup.start().await?;
+    let beneath = Beneath::open(&backup)?;
+    if let Some(reason) = pair.start().await? {
+        output.narrate(&format!("   This user cannot mount FUSE, so the pair uses capture = \"snapshot\": no change is\n   journaled, and each step below takes a snapshot. The daemon said:\n   {reason}"))?;
+    }
     pair.catch_up().await?;
     output.narrate(&format!(
         "   Both daemons started, and beta had its first copy after {}",
@@ -117,6 +120,9 @@ pub(super) async fn tell(
     for step in STEPS {
         let began = Instant::now();
         (step.make)(&here).context("change", &here)?;
+        if pair.takes_snapshots {
+            pair.catch_up().await?;
+        }
         while !(step.has_arrived)(&there) {
             if began.elapsed() > ARRIVAL_TIMEOUT {
                 let status = Client(&pair.primary.local).status().await?.text();
@@ -136,7 +142,7 @@ pub(super) async fn tell(
     if let Ok(servers) = servers {
         tables::change(pair, servers, output).await?;
     }
-    if output == Output::Text {
+    if output == Output::Text && !pair.takes_snapshots {
         let object = format!("file:{folder}/orders");
         output.narrate(&format!("\n$ twinlog journal show {object}"))?;
         show::run(
@@ -161,7 +167,17 @@ pub(super) async fn tell(
     let status = Client(&pair.primary.local).status().await?;
     output.narrate(&format!("\n$ twinlog status\n{}", status.text()))?;
 
-    output.narrate("\n4. Both sides are read and compared")?;
+    output.narrate("\n4. beta is damaged behind its daemon's back")?;
+    damage::show(
+        pair,
+        &beneath,
+        &format!("{folder}/orders/1001"),
+        servers.ok(),
+        output,
+    )
+    .await?;
+
+    output.narrate("\n5. Both sides are read and compared")?;
     let compared = tokio::task::spawn_blocking(move || compare(&primary, &backup)).await;
     let mut compared = compared.context("compare the trees in", pair.scratch())??;
     output.narrate(&format!(

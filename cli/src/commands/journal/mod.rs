@@ -1,30 +1,38 @@
-//! `twinlog journal …`. These read the files themselves, so they need no daemon.
+//! `twinlog journal …`. `show` and `verify` read the files themselves, so they need no daemon.
 
-mod moment;
 pub(super) mod show;
 mod verify;
 
 use std::path::PathBuf;
 
-use twinlog_replicator::journal_directory;
+use twinlog_replicator::{Action, journal_directory};
 
+use super::order;
 use crate::args::Global;
 use crate::config::LocalNode;
 use crate::failure::{Context, Exit, Failure};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Start journaling objects, and copy them to the backups
+    Start(order::Args),
+    /// End their journaling. The backups keep their copies
+    End(order::Args),
+    /// Journal them to another group
+    Move(order::Args),
     /// Print the entries that the journal still holds
     Show(Box<show::Args>),
     /// Check every frame, and name the file and offset of any damage
     Verify(verify::Args),
 }
 
-pub(super) fn run(command: &Command, global: &Global) -> Result<Exit, Failure> {
-    let (local, output) = (global.local_node()?, global.output());
+pub(super) async fn run(command: &Command, global: &Global) -> Result<Exit, Failure> {
     match command {
-        Command::Show(args) => show::run(args, &local, output),
-        Command::Verify(args) => verify::run(args, &local, output),
+        Command::Start(args) => order::run(Action::Start, args, global).await,
+        Command::End(args) => order::run(Action::End, args, global).await,
+        Command::Move(args) => order::run(Action::Move, args, global).await,
+        Command::Show(args) => show::run(args, &global.local_node()?, global.output()),
+        Command::Verify(args) => verify::run(args, &global.local_node()?, global.output()),
     }
 }
 

@@ -8,15 +8,14 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 use twinlog_files::Narrator;
 use twinlog_journal::{Body, Cycle, CycleId, Entry, Error, Inspector, Mark, Position, StoreKind};
-use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::decode;
+use twinlog_replicator::{Holder, ObjectName, Pattern};
 
 use super::existing_journal;
-use super::moment::Moment;
+use crate::commands::moment::Moment;
 use crate::config::LocalNode;
 use crate::failure::{Exit, Failure};
-use crate::output::{Output, warn};
-use crate::pattern::{Object, Pattern};
+use crate::output::{Output, instant, warn};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(100);
 
@@ -46,7 +45,7 @@ impl Args {
         }
     }
 
-    fn wants(&self, position: Position, time: Timestamp, objects: &[Object]) -> bool {
+    fn wants(&self, position: Position, time: Timestamp, objects: &[ObjectName]) -> bool {
         let is_about = |pattern: &Pattern| objects.iter().any(|object| pattern.matches(object));
         self.from
             .is_none_or(|from| from.place(position, time).is_ge())
@@ -96,7 +95,7 @@ pub(in crate::commands) fn run(
     let directory = existing_journal(local, group)?;
     let mut printer = Printer {
         tables: twinlog_postgres::Narrator::new(&local.group_directory(group)),
-        files: prepare_narrator(&local.group_directory(group), &directory),
+        files: prepare_narrator(local, group, &directory),
         zone: TimeZone::system(),
         args,
         group,
@@ -125,8 +124,22 @@ pub(in crate::commands) fn run(
 }
 
 /// Entries name objects by id. A first reading finds the names of those that have since gone.
-fn prepare_narrator(group_directory: &Path, journal: &Path) -> Narrator {
-    let (mut narrator, mut inspector) = (Narrator::new(group_directory), Inspector::new(journal));
+fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Narrator {
+    // One of the groups that share a directory has the catalog for all of them.
+    let sharers = local
+        .stores(StoreKind::Files)
+        .into_iter()
+        .filter(|store| store.iter().any(|(name, _)| *name == group));
+    let others = sharers
+        .flatten()
+        .map(|(name, _)| name)
+        .filter(|name| *name != group);
+    let directories = [group]
+        .into_iter()
+        .chain(others)
+        .map(|name| local.group_directory(name))
+        .collect();
+    let (mut narrator, mut inspector) = (Narrator::new(directories), Inspector::new(journal));
     let mut preview = |_, entry: &Entry<'_>| narrator.preview(&entry.body);
     // The second reading reports any error.
     while let Ok(true) | Err(Error::Damaged(_)) = inspector.next_entries(&mut preview) {}
@@ -135,18 +148,18 @@ fn prepare_narrator(group_directory: &Path, journal: &Path) -> Narrator {
 
 impl Printer<'_> {
     /// The operation, its objects and a detail.
-    fn tell(&mut self, body: &Body<'_>) -> (&'static str, Vec<Object>, String) {
+    fn tell(&mut self, body: &Body<'_>) -> (&'static str, Vec<ObjectName>, String) {
         if let Some(told) = self.files.tell(body) {
             return (
                 told.operation,
-                told.paths.into_iter().map(Object::File).collect(),
+                told.paths.into_iter().map(ObjectName::File).collect(),
                 told.detail,
             );
         }
         if let Some(told) = self.tables.tell(body) {
             return (
                 told.operation,
-                told.tables.into_iter().map(Object::Table).collect(),
+                told.tables.into_iter().map(ObjectName::table).collect(),
                 told.detail,
             );
         }
@@ -186,12 +199,12 @@ impl Printer<'_> {
 
     fn print(&mut self, position: Position, entry: &Entry<'_>) -> Result<(), Failure> {
         let (operation, objects, detail) = self.tell(&entry.body);
-        let time = Timestamp::from_nanosecond(entry.time.0.into()).unwrap_or_default();
+        let time = instant(entry.time);
         if !self.args.wants(position, time, &objects) {
             return Ok(());
         }
-        let names = Vec::from_iter(objects.iter().map(Object::to_string));
-        let is_move = matches!(objects[..], [Object::File(_), _]);
+        let names = Vec::from_iter(objects.iter().map(ObjectName::to_string));
+        let is_move = matches!(objects[..], [ObjectName::File(_), _]);
         let line = Line {
             group: self.group,
             position: position.to_string(),

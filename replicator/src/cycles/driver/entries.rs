@@ -1,14 +1,32 @@
 //! What a change, a commit and a rollback each do.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
-use twinlog_journal::{Body, Change, Cycle, CycleId, Sequence, Stamp};
+use twinlog_journal::{Body, Change, Cycle, CycleId, ObjectId, Sequence, Stamp, Timestamp};
 
 use super::CycleReplica;
-use crate::Error;
 use crate::cycles::deadlock::Outcome;
 use crate::cycles::work_log::{Assembler, Chunk, Open, Place};
 use crate::cycles::{Item, Route};
+use crate::{AfterCheckpoint, Error, Flag, Handover, Replica, SpillKey, Spilled};
+
+/// A commit's entry.
+#[derive(Clone, Copy)]
+pub(super) struct Committed {
+    pub(super) sequence: Sequence,
+    pub(super) stamp: Stamp,
+    pub(super) time: Timestamp,
+}
+
+/// Goes through the items of a committed cycle, in their order.
+struct Sorting<'a> {
+    open: &'a Open,
+    commit: Committed,
+    count: u64,
+    /// The objects of changes that were rolled back to a savepoint.
+    undone: BTreeSet<ObjectId>,
+}
 
 impl CycleReplica {
     fn item(&self, change: &Change<'_>, payload: Box<[u8]>) -> Item {
@@ -31,9 +49,11 @@ impl CycleReplica {
         let item = self.item(change, payload);
         match change.cycle {
             // It states its result outright, so it may be applied twice.
-            None => self.log.batch.push(item),
+            None if self.stragglers.is_none() => self.log.batch.push(item),
+            None => {}
             Some(Cycle { id, .. }) => {
-                if self.log.add(id, first, item) {
+                let is_aside = self.store.ignores(item.object) || self.roster.diverts(item.object);
+                if (is_aside && self.log.defer(id, first)) | self.log.add(id, first, item) {
                     self.park(id)?;
                 }
             }
@@ -61,24 +81,82 @@ impl CycleReplica {
         Ok(())
     }
 
-    /// Whether an item of a committed cycle is still to be applied.
-    fn is_due(&self, open: &Open, stamp: Stamp, item: &Item) -> Result<bool, Error> {
-        match open.is_live(item) && !self.progress.has(stamp, item.route) {
-            true if item.route == Route::Copy => Err(Error::Outdated(
-                "the schema has changed on the primary".into(),
-            )),
-            is_due => Ok(is_due),
-        }
-    }
-
-    pub(super) fn commit(
+    /// `after` is present for a start of journaling, and absent for an end.
+    pub(super) fn set_member(
         &mut self,
         sequence: Sequence,
-        id: CycleId,
-        stamp: Stamp,
+        object: ObjectId,
+        after: Option<Vec<Handover>>,
     ) -> Result<(), Error> {
+        if sequence <= self.store.members_as_of() || self.stragglers.is_some() {
+            return Ok(());
+        }
+        self.checkpoint(sequence.previous(), AfterCheckpoint::Barrier)?;
+        let is_start = after.is_some();
+        if let Some(after) = after {
+            let name = self.store.name(object).ok_or_else(new_schema)?;
+            self.roster.start(object, name.to_string(), after);
+            self.roster.sync()?;
+        }
+        self.store.set_member(object, is_start, sequence)?;
+        if !is_start {
+            self.roster.release(object);
+        }
+        Ok(())
+    }
+
+    /// Returns the item if it is to be applied. It may go to a spill queue instead.
+    fn sort(&self, sorting: &mut Sorting<'_>, item: Item) -> Result<Option<Item>, Error> {
+        let Committed {
+            sequence,
+            stamp,
+            time,
+        } = sorting.commit;
+        sorting.count += 1;
+        if !sorting.open.is_live(&item) {
+            sorting.undone.insert(item.object);
+            return Ok(None);
+        }
+        let is_applied =
+            self.progress.has(stamp, item.route) || self.progress.has_taken(stamp, &item);
+        if is_applied || self.store.ignores(item.object) {
+            return Ok(None);
+        }
+        if item.route == Route::Copy {
+            return Err(new_schema());
+        }
+        if !self.roster.diverts(item.object) {
+            return Ok(Some(item));
+        }
+        if self.stragglers.is_none() {
+            let key = SpillKey {
+                commit: stamp.0,
+                index: sorting.count,
+            };
+            self.roster.divert(
+                item.object,
+                &Spilled {
+                    key,
+                    sequence,
+                    time,
+                    payload: item.payload,
+                },
+            );
+        }
+        Ok(None)
+    }
+
+    pub(super) fn commit(&mut self, commit: Committed, id: CycleId) -> Result<(), Error> {
+        let Committed {
+            sequence, stamp, ..
+        } = commit;
         // Capture may journal a commit twice, and a copy holds some that follow its position.
-        if stamp <= self.read.1 {
+        if stamp <= self.read.1
+            || self
+                .stragglers
+                .as_ref()
+                .is_some_and(|wanted| !wanted.contains(&stamp))
+        {
             return self.discard(id);
         }
         let Some(open) = self.log.get(id) else {
@@ -100,20 +178,43 @@ impl CycleReplica {
         let Some(mut open) = self.close(id, Outcome::Commit) else {
             return Ok(());
         };
-        let mut rest = Chunk::default();
-        for item in std::mem::take(&mut open.unapplied).items {
-            if self.is_due(&open, stamp, &item)? {
-                if is_alone {
-                    rest.push(item)
-                } else {
-                    self.log.batch.push(item)
-                }
+        let (items, mut rest) = (std::mem::take(&mut open.unapplied).items, Chunk::default());
+        let mut sorting = Sorting {
+            open: &open,
+            commit,
+            count: 0,
+            undone: BTreeSet::new(),
+        };
+        for item in items {
+            match self.sort(&mut sorting, item)? {
+                Some(item) if is_alone => rest.push(item),
+                Some(item) => self.log.batch.push(item),
+                None => {}
             }
         }
         if matches!(open.place, Place::Parked | Place::Deadlocked) {
-            rest = self.read_again(id, &open, sequence, stamp)?;
+            rest = self.read_again(id, &mut sorting)?;
+            // In delayed mode, only a deadlock parks a cycle.
+            if self.log.limits.eager_cycles == 0 {
+                let reason = format!(
+                    "transaction {} was released from a deadlock, with savepoint rollbacks",
+                    id.0
+                );
+                let flag = Flag {
+                    reason,
+                    is_changed: false,
+                };
+                sorting
+                    .undone
+                    .iter()
+                    .for_each(|&object| self.roster.flag(object, &flag));
+            }
         }
         self.read = (sequence, stamp);
+        if self.stragglers.is_some() {
+            self.progress.taken.stamps.push(stamp);
+            self.apply_batch()?;
+        }
         if is_alone {
             self.start_whole(Some(id), rest.items, false)?;
         }
@@ -121,23 +222,17 @@ impl CycleReplica {
     }
 
     /// Applies a parked cycle from the journal, all but the last chunk, which it returns.
-    fn read_again(
-        &mut self,
-        id: CycleId,
-        open: &Open,
-        commit: Sequence,
-        stamp: Stamp,
-    ) -> Result<Chunk, Error> {
+    fn read_again(&mut self, id: CycleId, sorting: &mut Sorting<'_>) -> Result<Chunk, Error> {
         let (mut assembler, mut chunk) = (Assembler::default(), Chunk::default());
+        let commit = sorting.commit.sequence;
         let reached = self
             .journal()?
-            .scan(open.first.previous(), |sequence, body| {
-                if let Body::Change(change) = body
+            .scan(sorting.open.first.previous(), |sequence, entry| {
+                if let Body::Change(change) = &entry.body
                     && change.cycle.is_some_and(|cycle| cycle.id == id)
                     && sequence < commit
                     && let Some((_, payload)) = assembler.push(sequence, change)
-                    && let item = self.item(change, payload)
-                    && self.is_due(open, stamp, &item)?
+                    && let Some(item) = self.sort(sorting, self.item(change, payload))?
                 {
                     chunk.push(item);
                 }
@@ -159,4 +254,8 @@ impl CycleReplica {
             )),
         }
     }
+}
+
+fn new_schema() -> Error {
+    Error::Outdated("the schema has changed on the primary".into())
 }

@@ -1,18 +1,26 @@
 //! Feeds the work log from the journal, and does what it decides.
 
+mod cut;
 mod entries;
 mod rounds;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use twinlog_journal::{Body, Cycle, Mark, Sequence, Stamp, StoreKind};
+use twinlog_journal::{Body, Cycle, Entry, Mark, ObjectId, Sequence, Stamp, StoreKind};
 
+pub use self::cut::Cut;
+
+use self::entries::Committed;
 use super::crew::Crew;
 use super::deadlock::Deadlocks;
 use super::progress::Progress;
 use super::work_log::{Assembler, Limits, Reader, WorkLog};
 use super::{CycleStore, Level, Record};
-use crate::{AfterCheckpoint, Alarm, Backlog, Channel, Error, OpenCycle, Problems, Replica};
+use crate::{
+    AfterCheckpoint, Alarm, Backlog, Brake, Channel, Error, Inlet, ObjectName, OpenCycle, Pattern,
+    Replica, Roster, Spilled,
+};
 
 /// How long a cycle must be seen open before a small part of it is worth a transaction.
 const LINGER: Duration = Duration::from_millis(50);
@@ -28,6 +36,7 @@ pub struct CycleSettings {
 
 pub struct CycleReplica {
     store: Box<dyn CycleStore>,
+    roster: Arc<Roster>,
     workers: u32,
     crew: Crew,
     log: WorkLog,
@@ -40,6 +49,8 @@ pub struct CycleReplica {
     durable: Level,
     /// The last entry that was taken in full, and the last commit.
     read: (Sequence, Stamp),
+    /// While this is present, only these commits are applied, and the level stays where it is.
+    stragglers: Option<Vec<Stamp>>,
     lingering_at: Instant,
     probed_at: Instant,
 }
@@ -50,7 +61,7 @@ impl CycleReplica {
         store: Box<dyn CycleStore>,
         records: Vec<Record>,
         settings: &CycleSettings,
-        problems: &Problems,
+        inlet: &Inlet,
     ) -> Self {
         let workers = if settings.delayed {
             1
@@ -66,7 +77,9 @@ impl CycleReplica {
             workers: workers as u32,
             crew: Crew::new(workers, settings.batch_size),
             log: WorkLog::new(limits),
-            deadlocks: Deadlocks::new(problems),
+            deadlocks: Deadlocks::new(&inlet.problems),
+            roster: Arc::clone(&inlet.roster),
+            stragglers: None,
             backlog: None,
             progress: Progress::default(),
             durable: Progress::recover(records).unwrap_or_default().level,
@@ -81,7 +94,7 @@ impl CycleReplica {
         self.crew.dismiss();
         self.log = WorkLog::new(self.log.limits);
         self.deadlocks.show(&self.log);
-        self.backlog = None;
+        (self.backlog, self.stragglers) = (None, None);
     }
 
     fn journal(&self) -> Result<Backlog, Error> {
@@ -119,6 +132,11 @@ impl Replica for CycleReplica {
         let level = self.progress.level;
         self.read = (level.needed_after, level.stamp);
         if self.is_whole() {
+            for id in self.roster.diverted() {
+                if self.store.ignores(id) || self.store.name(id).is_none() {
+                    self.roster.release(id);
+                }
+            }
             // What a killed daemon committed may not be on the store's disk yet.
             self.start_whole(None, Vec::new(), true)?;
             self.finish_round()?;
@@ -131,10 +149,23 @@ impl Replica for CycleReplica {
         self.backlog.is_some()
     }
 
-    fn apply(&mut self, sequence: Sequence, body: &Body<'_>) -> Result<(), Error> {
-        match *body {
+    fn apply(&mut self, sequence: Sequence, entry: &Entry<'_>) -> Result<(), Error> {
+        match entry.body {
             Body::Change(change) => self.take_change(sequence, &change)?,
-            Body::Commit { cycle, stamp } => self.commit(sequence, cycle, stamp)?,
+            Body::Commit { cycle, stamp } => self.commit(
+                Committed {
+                    sequence,
+                    stamp,
+                    time: entry.time,
+                },
+                cycle,
+            )?,
+            Body::Start { object, detail, .. } => {
+                let after =
+                    crate::state_file::decode(detail).ok_or(Error::UnknownEntry(sequence))?;
+                self.set_member(sequence, object, Some(after))?;
+            }
+            Body::End { object, .. } => self.set_member(sequence, object, None)?,
             Body::Rollback(Cycle {
                 id,
                 savepoint: None,
@@ -162,6 +193,16 @@ impl Replica for CycleReplica {
         self.make_room(Reader::Busy)
     }
 
+    fn catch_up(&mut self, id: ObjectId, changes: Vec<Spilled>) -> Result<(), Error> {
+        self.store.catch_up(id, changes)
+    }
+
+    fn objects(&self, pattern: Option<&Pattern>) -> Vec<(ObjectId, ObjectName)> {
+        let mut members = self.store.members();
+        members.retain(|(_, name)| pattern.is_none_or(|pattern| pattern.matches(name)));
+        members
+    }
+
     fn idle(&mut self) -> Result<Option<Duration>, Error> {
         self.make_room(Reader::CaughtUp)?;
         self.finish_round()?;
@@ -182,7 +223,10 @@ impl Replica for CycleReplica {
         self.log.shown()
     }
 
-    fn checkpoint(&mut self, through: Sequence, _: AfterCheckpoint) -> Result<(), Error> {
+    fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error> {
+        if after == AfterCheckpoint::Barrier {
+            self.park_eager()?;
+        }
         self.read.0 = through;
         self.apply_batch()?;
         if self.reach() != self.durable {
@@ -193,9 +237,14 @@ impl Replica for CycleReplica {
         Ok(())
     }
 
-    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm) -> Result<(), Error> {
+    fn fetch(
+        &mut self,
+        channel: &mut Channel,
+        progress: &Alarm,
+        brake: Brake,
+    ) -> Result<(), Error> {
         self.forget_all();
-        self.store.fetch(channel, progress)
+        self.store.fetch(channel, progress, brake)
     }
 
     /// The copy is of one instant, so it was committed as soon as it was complete.

@@ -18,6 +18,9 @@ const SPLIT_FROM: usize = 64;
 impl CycleReplica {
     /// Where apply stands once the batch is done.
     pub(super) fn reach(&self) -> Level {
+        if self.stragglers.is_some() {
+            return self.progress.level;
+        }
         let (read, stamp) = self.read;
         Level {
             stamp,
@@ -27,6 +30,10 @@ impl CycleReplica {
                 .map_or(read, |first| first.previous().min(read)),
             position: self.progress.level.position.max(read),
         }
+    }
+
+    fn is_level(&self) -> bool {
+        self.progress.is_level() && self.stragglers.is_none()
     }
 
     pub(super) fn finish_round(&mut self) -> Result<(), Error> {
@@ -49,6 +56,9 @@ impl CycleReplica {
 
     fn start_round(&mut self, jobs: Vec<Job>) -> Result<(), Error> {
         self.finish_round()?;
+        if jobs.iter().any(|job| job.commit.is_some()) {
+            self.roster.sync()?;
+        }
         self.crew.start(&*self.store, jobs)
     }
 
@@ -60,7 +70,10 @@ impl CycleReplica {
         durable: bool,
     ) -> Result<(), Error> {
         self.progress.level = self.reach();
-        let commit = Some(Record::whole(self.progress.level));
+        let commit = Some(Record {
+            taken: self.progress.pending().cloned(),
+            ..Record::whole(self.progress.level)
+        });
         self.start_round(vec![Job {
             cycle,
             items,
@@ -81,7 +94,7 @@ impl CycleReplica {
         let is_split = items.len() >= SPLIT_FROM
             && items.iter().all(|item| worker(item).is_some())
             && items.iter().any(|item| worker(item) != first);
-        if !is_split || !self.progress.is_level() {
+        if !is_split || !self.is_level() {
             return self.start_whole(None, items, false);
         }
         let (reach, level) = (self.reach(), self.progress.level);
@@ -91,6 +104,7 @@ impl CycleReplica {
                 workers: self.workers,
                 share: reach.stamp,
                 level,
+                taken: None,
             }),
             cycle: None,
             items: Vec::new(),
@@ -116,10 +130,10 @@ impl CycleReplica {
     }
 
     pub(super) fn make_room(&mut self, reader: Reader) -> Result<(), Error> {
-        while self.log.next(reader, self.progress.is_level()).is_some() {
+        while self.log.next(reader, self.is_level()).is_some() {
             // That may park a cycle, and so change the decision.
             self.finish_round()?;
-            match self.log.next(reader, self.progress.is_level()) {
+            match self.log.next(reader, self.is_level()) {
                 Some(Next::ApplyBatch) => self.apply_batch()?,
                 Some(Next::ApplyChunk(id)) => {
                     let chunk = self.log.take_chunk(id);
@@ -145,11 +159,23 @@ impl CycleReplica {
         Ok(())
     }
 
+    /// Rolls back what has been applied of open cycles.
+    pub(super) fn park_eager(&mut self) -> Result<(), Error> {
+        self.finish_round()?;
+        let mut ids = self.log.ids();
+        ids.retain(|&id| {
+            self.log
+                .get(id)
+                .is_some_and(|open| open.place == Place::Eager)
+        });
+        ids.into_iter().try_for_each(|id| self.park(id))
+    }
+
     /// Parks the cycle, and looks ahead in the journal for its outcome.
     fn resolve_deadlock(&mut self, id: CycleId, cause: Cause) -> Result<(), Error> {
         let mut outcome = None;
-        self.journal()?.scan(self.read.0, |_, body| {
-            outcome = Outcome::of(id, body);
+        self.journal()?.scan(self.read.0, |_, entry| {
+            outcome = Outcome::of(id, &entry.body);
             Ok(outcome.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(())))
         })?;
         self.log

@@ -11,7 +11,7 @@ use twinlog_journal::ObjectId;
 
 use super::caller::Caller;
 use super::tree::Tree;
-use crate::change::{ContentChange, FileChange, Time};
+use crate::change::{ContentChange, Time};
 use crate::disk::{Handle, Stat};
 
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
@@ -68,10 +68,7 @@ impl Edit<'_> {
     /// An object with no name is not on the backup, so its changes are left out.
     fn journal<'a>(&self, change: impl FnOnce(&Stat) -> ContentChange<'a>) -> io::Result<Stat> {
         let stat = self.tree.or_gap(self.handle.stat())?;
-        if self.tree.state.lock().catalog.get(self.id).is_some() {
-            let change = FileChange::Content(change(&stat));
-            self.tree.commit(self.id, &change, &[(self.id, stat)]);
-        }
+        self.tree.commit_content(self.id, change(&stat), &stat);
         Ok(stat)
     }
 

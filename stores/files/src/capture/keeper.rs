@@ -7,8 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use twinlog_journal::ObjectId;
-use twinlog_replicator::{Alarm, Code, Problems};
+use twinlog_journal::{Mark, ObjectId};
+use twinlog_replicator::{
+    Action, Alarm, Code, GroupIndex, JournalingErrors, Listed, ObjectState, Order, Outlet,
+    first_few,
+};
 
 use super::mount::Mounted;
 use super::processes;
@@ -25,7 +28,7 @@ const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 const JOURNAL_WAIT: Duration = Duration::from_secs(2);
 /// How many names a survey looks at before it lets the application's changes through.
 const SURVEY_BATCH: usize = 32;
-const MOST_NAMED: usize = 5;
+const POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Checkpoints {
     file: CatalogFile,
@@ -48,13 +51,18 @@ impl Checkpoints {
             tree.kernel.lock().synced.clear();
             (state.header(), state.catalog.take_unsaved())
         };
-        let written = tree.appender.written();
+        let appenders = &tree.journals.appenders;
+        let written = Vec::from_iter(appenders.iter().map(|appender| appender.written()));
         let mut store = || {
             tree.handles
                 .root()
                 .sync_file_system()
                 .context("sync", &tree.claim.path)?;
-            if !tree.appender.wait_durable(written, JOURNAL_WAIT) {
+            if !appenders
+                .iter()
+                .zip(&written)
+                .all(|(appender, &written)| appender.wait_durable(written, JOURNAL_WAIT))
+            {
                 return Err(Error::JournalStuck);
             }
             self.file.store(&header, &rows)
@@ -68,7 +76,8 @@ impl Checkpoints {
 
 pub(super) struct Keeper {
     tree: Arc<Tree>,
-    mounted: Mounted,
+    /// Absent with snapshots.
+    mounted: Option<Mounted>,
     /// Held for each round of work.
     checkpoints: Mutex<Checkpoints>,
     stopping: AtomicBool,
@@ -76,15 +85,19 @@ pub(super) struct Keeper {
     unreadable: Alarm,
     unmounted: Alarm,
     unrecorded: Alarm,
+    errors: JournalingErrors,
+    /// When journaling errors may next be looked for.
+    review_at: Mutex<Instant>,
 }
 
 impl Keeper {
     pub(super) fn start(
         tree: &Arc<Tree>,
-        mounted: Mounted,
+        mounted: Option<Mounted>,
         checkpoints: Checkpoints,
-        problems: &Problems,
+        outlets: &[Outlet],
     ) -> Arc<Self> {
+        let problems = &outlets[tree.journals.rules.steward().get()].problems;
         let keeper = Arc::new(Self {
             tree: Arc::clone(tree),
             mounted,
@@ -94,7 +107,12 @@ impl Keeper {
             unreadable: problems.alarm(Code::Unprotected),
             unmounted: problems.alarm(Code::Unprotected),
             unrecorded: problems.alarm(Code::CheckpointFailed),
+            errors: JournalingErrors::new(outlets),
+            review_at: Mutex::new(Instant::now()),
         });
+        if keeper.mounted.is_none() {
+            return keeper;
+        }
         // So that the first `status` already names them.
         keeper.find_bypasses();
         let worker = Arc::clone(&keeper);
@@ -107,12 +125,85 @@ impl Keeper {
     }
 
     pub(super) fn settle(&self) -> bool {
-        self.check_mount() && self.flush_mappings() && self.tree.state.lock().is_protected()
+        self.mounted.is_none()
+            || (self.check_mount()
+                && self.flush_mappings()
+                && self.tree.state.lock().is_protected())
+    }
+
+    /// With snapshots, it brings the catalog up to date.
+    pub(super) fn take_snapshot(&self) -> Result<(), Error> {
+        if self.mounted.is_some() {
+            return Ok(());
+        }
+        let mut checkpoints = self.checkpoints.lock();
+        self.tree.state.lock().begin_survey_at(Mark::Barrier);
+        self.survey()?;
+        self.review();
+        match self.is_stopping() {
+            true => Ok(()),
+            false => checkpoints.take(&self.tree),
+        }
+    }
+
+    pub(super) fn until_surveyed(&self) -> Result<(), twinlog_replicator::Error> {
+        while self.tree.state.lock().is_surveying() {
+            if self.is_stopping() || !self.check_mount() {
+                return Err(twinlog_replicator::Error::Unavailable(
+                    "the primary's files are not being captured; run `twinlog status`".into(),
+                ));
+            }
+            std::thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    pub(super) fn obey(
+        &self,
+        group: GroupIndex,
+        order: &Order,
+    ) -> Result<Vec<Listed>, twinlog_replicator::Error> {
+        if matches!(order.action, Action::Deploy | Action::Repair)
+            && !self.tree.journals.rules.reads_names()
+        {
+            return Ok(Vec::new());
+        }
+        if order.action != Action::Repair {
+            self.take_snapshot()?;
+        }
+        self.until_surveyed()?;
+        let changed = self
+            .tree
+            .obey(group, order)
+            .context("change the journaling in", &self.tree.claim.path)?;
+        if !order.dry_run && !changed.is_empty() {
+            self.checkpoints.lock().take(&self.tree)?;
+            self.review();
+        }
+        Ok(changed)
+    }
+
+    fn review(&self) {
+        let (rules, began) = (&self.tree.journals.rules, Instant::now());
+        let mut review_at = self.review_at.lock();
+        if rules.has_entry_groups() {
+            let errors = self.tree.listed(|name, journaling| {
+                rules.standing(journaling, name).state == ObjectState::JournalingError
+            });
+            // Errors also end as their objects are deleted.
+            self.tree.state.lock().needs_review |= !errors.is_empty();
+            self.errors.show(rules, &errors);
+            *review_at = Instant::now() + began.elapsed() * 10;
+        }
     }
 
     pub(super) fn stop(&self) -> Result<(), Error> {
-        self.stopping.store(true, Ordering::Relaxed);
+        // Each group that shares the tree asks for this.
+        let was_stopping = self.stopping.swap(true, Ordering::Relaxed);
         let mut checkpoints = self.checkpoints.lock();
+        let Some(mounted) = self.mounted.as_ref().filter(|_| !was_stopping) else {
+            return Ok(());
+        };
         let in_place = self.check_mount();
         if in_place {
             self.flush_mappings();
@@ -123,7 +214,7 @@ impl Keeper {
             }
         }
         // Whatever changes from here on is newer than the checkpoint, so the next survey finds it.
-        self.mounted.detach()
+        mounted.detach()
     }
 
     fn is_stopping(&self) -> bool {
@@ -152,6 +243,10 @@ impl Keeper {
                     .raise(format!("{error}; the backup waits until that can be read")),
             }
         }
+        let may_review = *self.review_at.lock() <= Instant::now();
+        if may_review && std::mem::take(&mut self.tree.state.lock().needs_review) {
+            self.review();
+        }
         let due = survey || checkpoints.last.elapsed() >= CHECKPOINT_EVERY;
         if due && !self.is_stopping() && !self.tree.state.lock().catalog.unsaved().is_empty() {
             match checkpoints.take(&self.tree) {
@@ -166,7 +261,7 @@ impl Keeper {
 
     /// While the mount is out of place, changes can go around it.
     fn check_mount(&self) -> bool {
-        let in_place = self.mounted.is_in_place();
+        let in_place = self.mounted.as_ref().is_none_or(Mounted::is_in_place);
         if in_place {
             self.unmounted.clear();
         } else {
@@ -184,18 +279,17 @@ impl Keeper {
 
     fn find_bypasses(&self) -> bool {
         let bypasses = processes::bypasses(&self.tree.claim, self.tree.handles.root().device());
+        let (found, has_mappings) = (bypasses.holders, !bypasses.mapped.is_empty());
         self.tree.state.lock().doubt(bypasses.mapped);
-        let mut found = bypasses.holders;
-        if found.len() > MOST_NAMED {
-            let more = found.split_off(MOST_NAMED).len();
-            found.push(format!("and {more} more"));
+        if self.mounted.is_none() {
+            return has_mappings;
         }
         if !found.is_empty() {
             self.bypassed.raise(format!(
                 "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
                  Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed is then copied",
                 self.tree.claim.path.display(),
-                found.join("; ")
+                first_few(found.iter().cloned())
             ));
         }
         !found.is_empty()
@@ -229,7 +323,9 @@ impl Keeper {
             }
         };
         let cached = changed.into_iter().filter(|&id| tree.is_remembered(id));
-        cached.for_each(|id| self.mounted.invalidate(id));
+        if let Some(mounted) = &self.mounted {
+            cached.for_each(|id| mounted.invalidate(id));
+        }
         Ok(())
     }
 
@@ -257,7 +353,10 @@ impl Keeper {
 
     /// Has the kernel pass on stores to shared mappings. A child process asks it, because the
     /// daemon must not use its own mount.
-    fn flush_mappings(&self) -> bool {
+    pub(super) fn flush_mappings(&self) -> bool {
+        if self.mounted.is_none() {
+            return true;
+        }
         let mut mapped = processes::mapped_objects(self.tree.mount_device());
         mapped.retain(|&id| self.tree.state.lock().catalog.get(id).is_some());
         mapped.into_iter().all(|id| {

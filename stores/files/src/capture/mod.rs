@@ -2,15 +2,20 @@
 //!
 //! After any stop the tree is the truth. So each start appends a gap mark, and *surveys* the tree
 //! while the application runs, to give a new version to whatever changed unseen.
+//!
+//! With snapshots there is no mount and no entry for any change. Each copy begins with a survey.
 
 mod caller;
 mod content;
 mod fuse;
 mod guard;
 mod keeper;
+mod listing;
 mod mount;
 mod names;
 mod processes;
+mod regroup;
+mod route;
 mod serve;
 mod state;
 mod tree;
@@ -18,38 +23,47 @@ mod tree;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use twinlog_journal::{Appender, StoreKind};
-use twinlog_replicator::{Channel, CopySpan, Error, Problems, Source};
+use twinlog_journal::StoreKind;
+use twinlog_replicator::{
+    Channel, CopySpan, Error, GroupIndex, Listed, Order, Outlet, Pattern, Rules, Source,
+};
 
 use self::guard::Occupancy;
 use self::keeper::{Checkpoints, Keeper};
 use self::mount::Mounted;
-use self::state::State;
+use self::state::{Journals, State};
 use self::tree::Tree;
 use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile};
 use crate::disk::mounts::Claim;
 
 pub struct CaptureSettings {
     pub path: PathBuf,
-    /// The group's own directory.
-    pub state_directory: PathBuf,
+    pub rules: Rules,
+    /// Each group's own directory, in the order of `rules`.
+    pub state_directories: Vec<PathBuf>,
+    pub takes_snapshots: bool,
     /// The operator's word that an emptied or replaced directory is the one to replicate.
     pub accept_directory: bool,
 }
 
+/// One group's part in a tree.
 pub struct Capture {
     tree: Arc<Tree>,
     keeper: Arc<Keeper>,
+    group: GroupIndex,
+    accept_directory: bool,
 }
 
 impl Capture {
-    /// Returns once the mount is in place.
-    pub fn start(
-        settings: &CaptureSettings,
-        appender: Arc<Appender>,
-        problems: &Problems,
-    ) -> Result<Self, Error> {
-        let directory = &settings.state_directory;
+    /// One for each group. Returns once the mount is in place.
+    pub fn start(settings: &CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
+        // The catalog stays with the group that first had it, whichever others come and go.
+        let directories = &settings.state_directories;
+        let keeps_catalog = |directory: &&PathBuf| directory.join(CAPTURE_CATALOG).exists();
+        let directory = directories
+            .iter()
+            .find(keeps_catalog)
+            .unwrap_or(&directories[0]);
         let mut file = CatalogFile::new(directory.join(CAPTURE_CATALOG));
         let (header, catalog) = file.load()?.unwrap_or_default();
         let occupancy = Occupancy::open(directory)?;
@@ -57,17 +71,34 @@ impl Capture {
         let (claim, root) = Claim::take(&settings.path, directory)?;
         let root_stat = guard::require_same_tree(settings, &root, &catalog, &occupancy)?;
 
+        let appenders = outlets
+            .iter()
+            .map(|outlet| Arc::clone(&outlet.appender))
+            .collect();
+        let journals = Arc::new(Journals {
+            appenders,
+            rules: settings.rules.clone(),
+            takes_snapshots: settings.takes_snapshots,
+        });
         let state = State::new(
             catalog,
             header,
             &root_stat,
-            Arc::clone(&appender),
+            Arc::clone(&journals),
             occupancy,
         );
-        let tree = Arc::new(Tree::new(claim, root, state, appender));
-        let mounted = Mounted::over(&tree)?;
-        let keeper = Keeper::start(&tree, mounted, Checkpoints::new(file), problems);
-        Ok(Self { tree, keeper })
+        let tree = Arc::new(Tree::new(claim, root, state, journals));
+        let mounted = (!settings.takes_snapshots)
+            .then(|| Mounted::over(&tree))
+            .transpose()?;
+        let keeper = Keeper::start(&tree, mounted, Checkpoints::new(file), outlets);
+        let capture = |(group, _)| Self {
+            tree: Arc::clone(&tree),
+            keeper: Arc::clone(&keeper),
+            accept_directory: settings.accept_directory,
+            group,
+        };
+        Ok(settings.rules.all().map(capture).collect())
     }
 }
 
@@ -81,7 +112,26 @@ impl Source for Capture {
     }
 
     fn serve_copy(&self, channel: &mut Channel) -> Result<CopySpan, Error> {
-        serve::serve_copy(&self.tree, channel)
+        self.keeper.take_snapshot()?;
+        channel.send(&self.accept_directory)?;
+        serve::serve_copy(&self.tree, self.group, channel)
+    }
+
+    fn serve_comparison(&self, channel: &mut Channel) -> Result<(), Error> {
+        self.keeper.flush_mappings();
+        serve::serve_rounds(&self.tree, self.group, channel)
+    }
+
+    fn objects(&self, pattern: Option<&Pattern>) -> Result<Vec<Listed>, Error> {
+        self.keeper.take_snapshot()?;
+        self.keeper.until_surveyed()?;
+        Ok(self
+            .tree
+            .listed(|name, _| pattern.is_none_or(|pattern| pattern.matches(name))))
+    }
+
+    fn obey(&self, order: &Order) -> Result<Vec<Listed>, Error> {
+        self.keeper.obey(self.group, order)
     }
 
     fn stop(&self) -> Result<(), Error> {

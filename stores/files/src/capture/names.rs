@@ -6,9 +6,15 @@ use std::sync::Arc;
 use rustix::fs::RenameFlags;
 use twinlog_journal::ObjectId;
 
+use super::regroup::{OldCopy, Plan};
 use super::tree::{Node, Tree};
-use crate::change::{ContentChange, FileChange, Kind, Link, Name, NameChange, Place};
+use crate::change::{Kind, Link, NameChange, Place};
 use crate::disk::{Handle, NewNode, Stat};
+use crate::membership::Groups;
+
+/// A larger file that is renamed into a group's sight is copied instead, since all other changes
+/// wait while one is journaled.
+const LARGEST_JOURNALED_BYTES: u64 = 64 << 20;
 
 /// A name, with its directory open.
 struct Spot<'a> {
@@ -46,10 +52,6 @@ impl Tree {
         Ok(Named { id, handle })
     }
 
-    fn commit_name(&self, id: ObjectId, change: NameChange, after: &[(ObjectId, Stat)]) {
-        self.commit(id, &FileChange::Name(change), after);
-    }
-
     pub(super) fn create(&self, link: &Link, node: NewNode<'_>) -> io::Result<Node> {
         let _names = self.names.read();
         let spot = self.spot(link)?;
@@ -67,11 +69,13 @@ impl Tree {
         let description = self.or_gap(handle.describe(&stat))?;
         let (place, parent) = self.or_gap(spot.after())?;
         let id = self.state.lock().new_id();
+        self.state.lock().enter_created(id, link, &stat);
         self.commit_name(
             id,
-            NameChange::Create { place, description },
+            &NameChange::Create { place, description },
+            None,
             &[(id, stat), parent],
-        );
+        )?;
         self.handles.keep(id, handle);
         self.remember(id);
         Ok(Node { id, stat })
@@ -90,75 +94,35 @@ impl Tree {
     pub(super) fn link(&self, id: ObjectId, link: &Link) -> io::Result<Node> {
         let _names = self.names.write();
         let (spot, handle) = (self.spot(link)?, self.open_locked(id)?);
+        self.require_same_group(id, link)?;
+        let is_known = self.state.lock().catalog.get(id).is_some();
+        let mut plan = if is_known {
+            self.plan_naming(id, None, link)?
+        } else {
+            Plan::default()
+        };
         spot.directory.link(&link.name, &handle)?;
         let stat = self.or_gap(handle.stat())?;
         let (place, parent) = self.or_gap(spot.after())?;
         let after = [(id, stat), parent];
-        if self.state.lock().catalog.get(id).is_some() {
+        let mut built_at = None;
+        if is_known {
             self.state.lock().sight(id, &stat);
-            self.commit_name(id, NameChange::Link(place), &after);
+            self.expel(&mut plan, OldCopy::Goes);
         } else {
-            self.or_gap(self.journal_whole(&handle, place, &after))?;
+            let carrier = self.state.lock().enter_created(id, link, &stat);
+            built_at = self.or_gap(
+                carrier
+                    .map(|group| self.journal_whole(group, id, &handle, &place))
+                    .transpose(),
+            )?;
         }
+        self.commit_name(id, &NameChange::Link(place), built_at, &after)?;
+        self.or_gap(self.admit(plan))?;
         self.release_nameless(id);
         self.handles.keep(id, handle);
         self.remember(id);
         Ok(Node { id, stat })
-    }
-
-    /// Journals a file that was written while it had no name. It is built under a passing name,
-    /// so that on the backup too it appears whole.
-    fn journal_whole(
-        &self,
-        handle: &Handle,
-        to: Place,
-        after: &[(ObjectId, Stat); 2],
-    ) -> io::Result<()> {
-        let (id, stat) = after[0];
-        let (size, mode, mtime) = (stat.size, stat.mode, stat.mtime);
-        let description = handle.describe(&stat)?;
-        let xattrs = description.xattrs.clone();
-        let mut from = to.clone();
-        from.link.name = Name::passing();
-        let place = from.clone();
-        self.commit_name(id, NameChange::Create { place, description }, after);
-
-        let commit = |change: ContentChange<'_>| self.commit(id, &FileChange::Content(change), &[]);
-        let content = || {
-            for piece in handle.pieces(size) {
-                let (offset, data) = &piece?;
-                commit(ContentChange::Write {
-                    offset: *offset,
-                    data,
-                    mtime,
-                });
-            }
-            commit(ContentChange::Truncate { size, mtime });
-            // Writing has dropped any file capabilities.
-            for (name, value) in &xattrs {
-                commit(ContentChange::Xattr {
-                    name,
-                    value: Some(value),
-                    mode,
-                });
-            }
-            Ok(())
-        };
-        let written = if stat.kind == Kind::File {
-            content()
-        } else {
-            Ok(())
-        };
-        self.commit_name(
-            id,
-            NameChange::Rename {
-                from,
-                to,
-                replaced: None,
-            },
-            &[],
-        );
-        written
     }
 
     /// `kind` says only whether the caller means a directory.
@@ -175,9 +139,10 @@ impl Tree {
         let (place, parent) = self.or_gap(spot.after())?;
         self.commit_name(
             victim.id,
-            NameChange::Unlink(place),
+            &NameChange::Unlink(place),
+            None,
             &[(victim.id, stat), parent],
-        );
+        )?;
         self.lost_a_name(&victim, &stat);
         Ok(())
     }
@@ -195,6 +160,21 @@ impl Tree {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             found => Some(found?),
         };
+        let exchanged = other
+            .as_ref()
+            .filter(|_| flags.contains(RenameFlags::EXCHANGE));
+        let mut plan = self.plan_move(moved.id, from, to)?;
+        let is_plain_exchange = match exchanged {
+            Some(other) => {
+                let known_to = |id| self.state.lock().catalog.membership(id).known_to();
+                let other_plan = self.plan_move(other.id, to, from)?;
+                known_to(other.id) == known_to(moved.id)
+                    && known_to(other.id).iter().count() <= 1
+                    && !self.is_changed_by(&plan)
+                    && !self.is_changed_by(&other_plan)
+            }
+            None => false,
+        };
         source
             .directory
             .rename(&from.name, (&target.directory, &to.name), flags)?;
@@ -209,17 +189,68 @@ impl Tree {
         for object in [&moved].into_iter().chain(&other) {
             after.push((object.id, self.or_gap(object.handle.stat())?));
         }
-        let change = match other.as_ref().map(|other| other.id) {
-            Some(other) if flags.contains(RenameFlags::EXCHANGE) => {
-                NameChange::Exchange { from, to, other }
+        if let Some(&Named { id: other, .. }) = exchanged {
+            if !is_plain_exchange {
+                // No entry can say this to each group.
+                self.state.lock().begin_survey();
             }
-            replaced => NameChange::Rename { from, to, replaced },
-        };
-        self.commit_name(moved.id, change, &after);
+            return self.commit_name(
+                moved.id,
+                &NameChange::Exchange { from, to, other },
+                None,
+                &after,
+            );
+        }
+        self.expel(&mut plan, OldCopy::Goes);
+        let built_at = self.or_gap(self.journal_newcomer(&moved, &plan, &to))?;
+        let replaced = other.as_ref().map(|other| other.id);
+        self.commit_name(
+            moved.id,
+            &NameChange::Rename { from, to, replaced },
+            built_at,
+            &after,
+        )?;
+        self.or_gap(self.admit(plan))?;
         if let Some((other, (_, stat))) = other.as_ref().zip(after.last()) {
             self.lost_a_name(other, stat);
         }
         Ok(())
+    }
+
+    /// A directory that two groups know cannot move, since their backups need not do that at once.
+    fn plan_move(&self, id: ObjectId, from: &Link, to: &Link) -> io::Result<Plan> {
+        self.require_same_group(id, to)?;
+        let plan = self.plan_naming(id, Some(from), to)?;
+        match (self.state.lock().catalog.membership(id).known_to() & plan.known_to())
+            .iter()
+            .count()
+        {
+            0 | 1 => Ok(plan),
+            _ => Err(io::Error::from_raw_os_error(libc::EXDEV)),
+        }
+    }
+
+    /// A file that was written under a name which is not carried keeps its place in the order, as
+    /// before the row that names it.
+    fn journal_newcomer(
+        &self,
+        moved: &Named,
+        plan: &Plan,
+        to: &Place,
+    ) -> io::Result<Option<Place>> {
+        let is_known = self.state.lock().catalog.membership(moved.id).known_to() != Groups::NONE;
+        let Some(group) = plan.known_to().iter().next().filter(|_| !is_known) else {
+            return Ok(None);
+        };
+        let stat = moved.handle.stat()?;
+        if stat.kind == Kind::Directory || stat.links > 1 || stat.size > LARGEST_JOURNALED_BYTES {
+            return Ok(None);
+        }
+        if let Some(object) = self.state.lock().catalog.get_mut(moved.id) {
+            object.membership.is_carried = true;
+        }
+        self.journal_whole(group, moved.id, &moved.handle, to)
+            .map(Some)
     }
 
     fn lost_a_name(&self, object: &Named, stat: &Stat) {

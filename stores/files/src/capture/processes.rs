@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev};
 use twinlog_journal::ObjectId;
+use twinlog_replicator::{printable, printable_path};
 
 use crate::disk::mounts::{Claim, Mount, MountTable};
-use crate::text::{printable, printable_path};
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten();

@@ -1,29 +1,35 @@
-//! The primary's half of a resync. The application keeps writing throughout.
+//! The primary's half of a resync or an audit. The application keeps writing throughout.
 
 use std::io;
 use std::time::Duration;
 
 use twinlog_journal::{Body, Mark, ObjectId, Sequence};
-use twinlog_replicator::{Channel, CopySpan, Error};
+use twinlog_replicator::{Channel, CopySpan, Error, GroupIndex};
 
 use super::tree::Tree;
-use crate::change::Kind;
-use crate::copy::{Batches, Listed, Piece, receive_each};
-use crate::error::Context;
+use crate::blocks::Blocks;
+use crate::change::{Kind, Link};
+use crate::copy::{Batches, Goal, Listed, Piece, Round, Want, receive_ids, send_ids};
+use crate::disk::Handle;
 
 const POLL: Duration = Duration::from_millis(10);
 /// A rough size of one item, apart from any data.
 const ITEM_BYTES: usize = 128;
+const CHILDREN_AT_ONCE: usize = 1024;
 
-pub(super) fn serve_copy(tree: &Tree, channel: &mut Channel) -> Result<CopySpan, Error> {
+pub(super) fn serve_copy(
+    tree: &Tree,
+    group: GroupIndex,
+    channel: &mut Channel,
+) -> Result<CopySpan, Error> {
     let (as_of, listing) = loop {
-        match listing(tree) {
+        match listing(tree, group) {
             Some(listed) => break listed,
             None => channel.idle(POLL)?,
         }
     };
     // No version leaves this node while its number could still be given out again.
-    while !tree.appender.wait_durable(as_of, POLL) {
+    while !tree.journals.of(group).wait_durable(as_of, POLL) {
         channel.idle(POLL)?;
     }
     let mut batches = Batches::new(channel);
@@ -32,27 +38,24 @@ pub(super) fn serve_copy(tree: &Tree, channel: &mut Channel) -> Result<CopySpan,
     }
     batches.finish()?;
 
-    let mut wanted: Vec<ObjectId> = Vec::new();
-    receive_each(channel, |id| {
-        wanted.push(id);
-        Ok(())
-    })?;
-    let mut batches = Batches::new(channel);
-    for id in wanted {
-        send_object(tree, id, as_of, &mut batches)?;
-    }
-    batches.finish()?;
+    let mut unlisted = receive_ids(channel)?;
+    unlisted.retain(|&id| tree.state.lock().catalog.get(id).is_some());
+    send_ids(channel, unlisted)?;
 
+    serve_rounds(tree, group, channel)?;
+    if tree.journals.takes_snapshots {
+        return Ok(CopySpan { as_of, end: as_of });
+    }
     // Every change that the copy may have seen is journaled before this.
     let _no_change_half_done = tree.names.write();
-    let end = tree.appender.append(Body::Mark(Mark::Barrier));
+    let end = tree.journals.of(group).append(Body::Mark(Mark::Barrier));
     Ok(CopySpan { as_of, end })
 }
 
 /// Names come from the catalog as of one entry, since a walk would miss what moves under it.
 /// `None` during a survey.
-fn listing(tree: &Tree) -> Option<(Sequence, Vec<Listed>)> {
-    let _names = tree.names.read();
+fn listing(tree: &Tree, group: GroupIndex) -> Option<(Sequence, Vec<Listed>)> {
+    let _no_change_half_done = tree.names.write();
     let mut state = tree.state.lock();
     if !state.is_surveying() && state.catalog.contradicts_itself() {
         state.begin_survey();
@@ -60,9 +63,14 @@ fn listing(tree: &Tree) -> Option<(Sequence, Vec<Listed>)> {
     if state.is_surveying() {
         return None;
     }
-    let mut listing = Vec::with_capacity(state.catalog.len());
-    for (id, object) in state.catalog.iter() {
+    let mut listing = Vec::new();
+    for (id, object) in state
+        .catalog
+        .iter()
+        .filter(|(_, object)| object.membership.known_to().has(group))
+    {
         let (kind, version, mtime) = (object.kind, object.version, object.mtime);
+        let is_carried = object.membership.carrier() == Some(group);
         let links = object.links.iter().cloned().map(Some);
         let links = links.chain(object.links.is_empty().then_some(None));
         listing.extend(links.map(|link| Listed {
@@ -70,57 +78,167 @@ fn listing(tree: &Tree) -> Option<(Sequence, Vec<Listed>)> {
             kind,
             version,
             mtime,
+            is_carried,
             link,
         }));
     }
-    Some((tree.appender.append(Body::Mark(Mark::Barrier)), listing))
+    Some((
+        tree.journals.of(group).append(Body::Mark(Mark::Barrier)),
+        listing,
+    ))
 }
 
-fn send_object(
+pub(super) fn serve_rounds(
     tree: &Tree,
-    id: ObjectId,
-    as_of: Sequence,
-    batches: &mut Batches<'_, Piece>,
+    group: GroupIndex,
+    channel: &mut Channel,
 ) -> Result<(), Error> {
-    let path = || tree.path(id);
-    let handle = match tree.open(id) {
-        // Deleted, which the journal says; or moved unseen, which has just caused a gap mark.
-        Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => return Ok(()),
-        other => other.with_path("open", path)?,
-    };
-    let stat = handle.stat().with_path("read", path)?;
-    let description = handle.describe(&stat).with_path("read", path)?;
-    let xattrs = description.xattrs.iter();
-    let bytes = xattrs
-        .map(|(name, value)| name.len() + value.len())
-        .sum::<usize>();
-    let bytes = ITEM_BYTES + bytes + description.target.len();
-    batches.push(Piece::Begin(id, description), bytes)?;
-    if stat.kind != Kind::File {
-        return Ok(());
+    let appender = tree.journals.of(group);
+    loop {
+        let Round { goal, wants } = channel.receive()?;
+        if wants.is_empty() {
+            return Ok(());
+        }
+        let as_of = appender.written();
+        let mut sender = Sender {
+            tree,
+            group,
+            goal,
+            batches: Batches::new(channel),
+        };
+        for want in &wants {
+            match sender.send(want)? {
+                // Deleted, which the journal says; or moved unseen, which has just caused a gap mark.
+                Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {}
+                Err(error) => sender.batches.push(
+                    Piece::Failed(want.id, format!("the primary cannot read it ({error})")),
+                    ITEM_BYTES,
+                )?,
+                Ok(()) => {}
+            }
+        }
+        sender.batches.finish()?;
+        let end = {
+            let _no_change_half_done = tree.names.write();
+            appender.written()
+        };
+        channel.send(&CopySpan { as_of, end })?;
+    }
+}
+
+struct Sender<'a> {
+    tree: &'a Tree,
+    group: GroupIndex,
+    goal: Goal,
+    batches: Batches<'a, Piece>,
+}
+
+/// The outer error is the link's, and the inner one the object's.
+type Sent = Result<io::Result<()>, Error>;
+
+impl Sender<'_> {
+    fn send(&mut self, want: &Want) -> Sent {
+        let (tree, id) = (self.tree, want.id);
+        let read = || {
+            let handle = tree.open(id)?;
+            let stat = handle.stat()?;
+            let is_listed = stat.kind == Kind::Directory && self.goal == Goal::Audit;
+            let children = if is_listed {
+                self.children(id, &handle)?
+            } else {
+                Vec::new()
+            };
+            io::Result::Ok((handle.describe(&stat)?, children, stat, handle))
+        };
+        let (description, children, stat, handle) = match read() {
+            Ok(found) => found,
+            Err(error) => return Ok(Err(error)),
+        };
+        let xattrs = description
+            .xattrs
+            .iter()
+            .map(|(name, value)| name.len() + value.len());
+        let bytes = ITEM_BYTES + xattrs.sum::<usize>() + description.target.len();
+        self.batches.push(Piece::Begin(id, description), bytes)?;
+        for some in children.chunks(CHILDREN_AT_ONCE) {
+            self.batches
+                .push(Piece::Children(some.to_vec()), size_of_val(some))?;
+        }
+        // What lies past this size was written later, and comes with the journal.
+        let size = stat.size;
+        if stat.kind == Kind::File
+            && let Err(error) = self.send_content(&handle, size, want.blocks.as_ref())?
+        {
+            return Ok(Err(error));
+        }
+        let steady = {
+            let _no_write_half_done = tree.lock_object(id);
+            handle
+                .stat()
+                .is_ok_and(|now| tree.state.lock().is_steady(id, &now, want.version))
+        };
+        self.batches.push(Piece::End { size, steady }, 0).map(Ok)
     }
 
-    // What lies past this size was written later, and comes with the journal.
-    let size = stat.size;
-    for piece in handle.pieces(size) {
-        let (offset, data) = piece.with_path("read", path)?;
-        let bytes = ITEM_BYTES + data.len();
-        batches.push(
-            Piece::Data {
-                offset,
-                data: data.into(),
-            },
-            bytes,
-        )?;
+    /// A name that the catalog lacks begins a survey.
+    fn children(&self, parent: ObjectId, directory: &Handle) -> io::Result<Vec<ObjectId>> {
+        let (tree, mut children) = (self.tree, Vec::new());
+        if tree.journals.takes_snapshots {
+            return Ok(children);
+        }
+        for names in directory.names()?.chunks(CHILDREN_AT_ONCE / 8) {
+            let _no_change_half_done = tree.names.write();
+            for name in names.iter().cloned() {
+                match tree.find(directory, &Link { parent, name }) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    node => children.push(node?.id),
+                }
+            }
+        }
+        let catalog = &tree.state.lock().catalog;
+        children.retain(|&id| catalog.membership(id).carrier() == Some(self.group));
+        Ok(children)
     }
-    let steady = {
-        let _no_write_half_done = tree.lock_object(id);
-        let state = tree.state.lock();
-        state.is_protected()
-            && state
-                .catalog
-                .get(id)
-                .is_some_and(|now| now.version <= as_of)
-    };
-    batches.push(Piece::End { size, steady }, 0)
+
+    fn send_content(&mut self, file: &Handle, size: u64, theirs: Option<&Blocks>) -> Sent {
+        let mut shared = Vec::new();
+        if let Some(theirs) = theirs {
+            // The rate is for what a copy sends, and for what an audit reads.
+            let pace = |bytes| {
+                self.batches
+                    .pace(if self.goal == Goal::Copy { 0 } else { bytes })
+            };
+            match Blocks::read(file, theirs.size(), self.goal.holes(), pace)? {
+                Ok(ours) => shared = ours.shared_with(theirs),
+                Err(error) => return Ok(Err(error)),
+            }
+        }
+        let mut offset = 0;
+        for same in shared.into_iter().chain(std::iter::once(size..size)) {
+            let differing = if self.goal == Goal::Audit {
+                0..0
+            } else {
+                offset..same.start.min(size)
+            };
+            for piece in file.pieces(differing) {
+                let (offset, data) = match piece {
+                    Ok(piece) => piece,
+                    Err(error) => return Ok(Err(error)),
+                };
+                let bytes = ITEM_BYTES + data.len();
+                self.batches.push(
+                    Piece::Data {
+                        offset,
+                        data: data.into(),
+                    },
+                    bytes,
+                )?;
+            }
+            offset = same.end;
+            if !same.is_empty() {
+                self.batches.push(Piece::Same(same), ITEM_BYTES)?;
+            }
+        }
+        Ok(Ok(()))
+    }
 }

@@ -8,27 +8,47 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Appender, Body, Change, Mark, ObjectId, Sequence, StoreKind, Timestamp};
+use twinlog_replicator::state_file::encode;
+use twinlog_replicator::{Action, GroupIndex, Journaling, ObjectName, Rules};
 
 use super::guard::Occupancy;
 use crate::catalog::{Catalog, Object};
 use crate::change::{FileChange, Link, ROOT};
 use crate::disk::{InodeKey, Stat};
+use crate::membership::{Groups, Membership};
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 /// File times come from a coarse clock, so a change can be stamped this much too early.
 pub(super) const CLOCK_TICK_NANOS: i64 = 20_000_000;
 
+/// The groups that share the tree.
+pub(super) struct Journals {
+    pub(super) appenders: Vec<Arc<Appender>>,
+    pub(super) rules: Rules,
+    pub(super) takes_snapshots: bool,
+}
+
+impl Journals {
+    pub(super) fn of(&self, group: GroupIndex) -> &Appender {
+        &self.appenders[group.get()]
+    }
+}
+
 /// Stored with the catalog.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Header {
     last_id: u64,
     /// Every change before this time is reflected in the versions.
     trusted_until: Timestamp,
+    /// What the catalog's group numbers stand for.
+    groups: Vec<String>,
+    /// The groups that have had their first start.
+    joined: Vec<String>,
 }
 
 struct Survey {
-    /// Its gap mark, which is the new version of whatever it finds changed.
-    gap: Sequence,
+    /// Its gap mark in each journal, which is the new version of whatever it finds changed.
+    gaps: Vec<Sequence>,
     began: Timestamp,
     seen: HashSet<ObjectId>,
     unlisted: VecDeque<ObjectId>,
@@ -44,33 +64,58 @@ pub(super) struct State {
     bypassed: bool,
     /// The numbers of inodes that were mapped beneath the mount. Their ctime proves nothing.
     doubted: HashSet<u64>,
-    appender: Arc<Appender>,
+    journals: Arc<Journals>,
     occupancy: Occupancy,
+    /// There may be new journaling errors.
+    pub(super) needs_review: bool,
 }
 
 impl State {
     pub(super) fn new(
         mut catalog: Catalog,
-        header: Header,
+        mut header: Header,
         root: &Stat,
-        appender: Arc<Appender>,
+        journals: Arc<Journals>,
         occupancy: Occupancy,
     ) -> Self {
-        let known = catalog.get(ROOT).and_then(|known| known.inode);
-        if known.is_none_or(|inode| inode.key != root.key) {
-            catalog.insert(ROOT, Object::found(root, appender.written().next()));
+        let rules = &journals.rules;
+        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
+        if header.groups != groups {
+            renumber(
+                &mut catalog,
+                &std::mem::replace(&mut header.groups, groups),
+                rules,
+            );
         }
+        let known = catalog.get(ROOT);
+        if known
+            .and_then(|known| known.inode)
+            .is_none_or(|inode| inode.key != root.key)
+        {
+            let new = || rules.for_new(&catalog.name(ROOT), rules.default_journal());
+            let journaling = known.map_or_else(new, |known| known.membership.journaling);
+            let membership = Membership {
+                journaling,
+                ..Membership::default()
+            };
+            catalog.insert(
+                ROOT,
+                Object {
+                    membership,
+                    ..Object::found(root, Sequence::NONE)
+                },
+            );
+        }
+        header.last_id = header.last_id.max(ROOT.0);
         let mut state = Self {
             by_inode: catalog.by_inode(),
-            header: Header {
-                last_id: header.last_id.max(ROOT.0),
-                ..header
-            },
             survey: None,
             bypassed: false,
             doubted: HashSet::new(),
+            needs_review: true,
+            header,
             catalog,
-            appender,
+            journals,
             occupancy,
         };
         state.begin_survey();
@@ -83,7 +128,29 @@ impl State {
 
     /// Whether every change is in the journal, or reflected in a version behind a gap mark.
     pub(super) fn is_protected(&self) -> bool {
-        !self.is_surveying() && !self.bypassed
+        !self.is_surveying() && !self.bypassed && !self.journals.takes_snapshots
+    }
+
+    /// Whether an object that looks like this has been at `version` ever since it got that.
+    pub(super) fn is_steady(&self, id: ObjectId, stat: &Stat, version: Sequence) -> bool {
+        let is_unchanged = |object: &Object| match self.journals.takes_snapshots {
+            true => object.inode == Some(stat.into()) && !self.is_doubted(stat),
+            false => self.is_protected(),
+        };
+        self.catalog
+            .get(id)
+            .is_some_and(|object| object.version == version && is_unchanged(object))
+    }
+
+    /// Whether it may have changed with no new ctime.
+    fn is_doubted(&self, stat: &Stat) -> bool {
+        let tick = if stat.ctime.0 % NANOS_PER_SECOND == 0 {
+            NANOS_PER_SECOND
+        } else {
+            CLOCK_TICK_NANOS
+        };
+        stat.ctime.0.saturating_add(tick) >= self.header.trusted_until.0
+            || self.doubted.contains(&stat.key.number)
     }
 
     pub(super) fn doubt(&mut self, inodes: Vec<u64>) {
@@ -92,11 +159,20 @@ impl State {
 
     /// To be called whenever the journal may lack a change. It supersedes a survey under way.
     pub(super) fn begin_survey(&mut self) {
+        if !self.journals.takes_snapshots {
+            self.begin_survey_at(Mark::Gap(StoreKind::Files));
+        }
+    }
+
+    pub(super) fn begin_survey_at(&mut self, mark: Mark) {
         let changed = self.survey.take().map(|survey| survey.changed);
         self.survey = Some(Survey {
-            gap: self
-                .appender
-                .append(Body::Mark(Mark::Gap(StoreKind::Files))),
+            gaps: self
+                .journals
+                .appenders
+                .iter()
+                .map(|appender| appender.append(Body::Mark(mark)))
+                .collect(),
             began: Timestamp::now(),
             seen: HashSet::new(),
             unlisted: VecDeque::from([ROOT]),
@@ -107,11 +183,11 @@ impl State {
     /// The directory that the survey is to list next. It stays queued until it is `listed`.
     pub(super) fn unlisted(&self) -> Option<(ObjectId, Sequence)> {
         let survey = self.survey.as_ref()?;
-        Some((*survey.unlisted.front()?, survey.gap))
+        Some((*survey.unlisted.front()?, survey.gaps[0]))
     }
 
     pub(super) fn listed(&mut self, gap: Sequence) {
-        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.gap == gap) {
+        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.gaps[0] == gap) {
             survey.unlisted.pop_front();
         }
     }
@@ -140,7 +216,137 @@ impl State {
         (self.header.trusted_until, self.bypassed) = (survey.began, bypassed);
         self.doubted.retain(|_| bypassed);
         self.note_occupancy();
+        self.regroup_all();
         Some(survey.changed)
+    }
+
+    /// Works out what each group knows. Names, and the configuration, may have changed unseen.
+    fn regroup_all(&mut self) {
+        let journals = Arc::clone(&self.journals);
+        let (rules, order) = (&journals.rules, self.catalog.parents_first());
+        let newcomers = Vec::from_iter(
+            rules
+                .all()
+                .filter(|(_, selection)| !self.header.joined.contains(&selection.group)),
+        );
+        for &id in &order {
+            let (names, Some(object)) = (self.names_for_rules(id), self.catalog.get(id)) else {
+                continue;
+            };
+            let (old, mut journaling) = (object.membership, object.membership.journaling);
+            if journaling == Journaling::Never {
+                let inherited = object
+                    .links
+                    .first()
+                    .and_then(|link| self.catalog.membership(link.parent).journaling.group());
+                let join = |claimed: bool| {
+                    let mut groups = newcomers
+                        .iter()
+                        .filter(|(_, selection)| !claimed || selection.claims(&names[0]));
+                    groups.find_map(|(group, _)| {
+                        rules.decide(Action::Join, *group, &names[0], journaling)
+                    })
+                };
+                journaling = join(true)
+                    .or(inherited.map(Journaling::To))
+                    .or_else(|| join(false))
+                    .unwrap_or(journaling);
+            }
+            let carrier = names
+                .iter()
+                .find_map(|name| rules.carrier(journaling, name));
+            let membership = Membership {
+                journaling,
+                is_carried: carrier.is_some(),
+                scaffold_for: Groups::NONE,
+            };
+            if (old.journaling, old.is_carried) != (journaling, membership.is_carried) {
+                self.catalog.unsaved().insert(id);
+            }
+            if let Some(object) = self.catalog.get_mut_quietly(id) {
+                object.membership = membership;
+                if let Some(group) = carrier.filter(|_| old.carrier() != carrier) {
+                    object.version = journals.of(group).written();
+                }
+            }
+        }
+        for &id in order.iter().rev() {
+            let known = self.catalog.membership(id).known_to();
+            for link in self.catalog.get(id).map_or(Vec::new(), |object| {
+                Vec::from_iter(object.links.iter().map(|link| link.parent))
+            }) {
+                self.add_scaffold(link, known);
+            }
+        }
+        rules
+            .all()
+            .for_each(|(group, _)| self.add_scaffold(ROOT, group.into()));
+        (self.header.joined, self.needs_review) = (self.header.groups.clone(), true);
+        self.catalog.unsaved().insert(ROOT);
+    }
+
+    pub(super) fn add_scaffold(&mut self, id: ObjectId, groups: Groups) {
+        if let Some(Object { membership, .. }) = self.catalog.get_mut_quietly(id) {
+            membership.scaffold_for =
+                membership.scaffold_for | groups.without(membership.carrier());
+        }
+    }
+
+    /// At least one. Where no rule reads names, any will do.
+    fn names_for_rules(&self, id: ObjectId) -> Vec<ObjectName> {
+        let mut names = Vec::new();
+        if self.journals.rules.reads_names() {
+            names.extend(self.catalog.names(id));
+        }
+        names.resize(names.len().max(1), ObjectName::File(Default::default()));
+        names
+    }
+
+    /// Enters a new object. If it is carried, the caller gives it its version.
+    pub(super) fn enter(&mut self, id: ObjectId, link: &Link, stat: &Stat) -> Option<GroupIndex> {
+        let rules = &self.journals.rules;
+        let name = ObjectName::File(if rules.reads_names() {
+            self.catalog.path_of(link)
+        } else {
+            Default::default()
+        });
+        let journaling = rules.for_new(&name, self.catalog.membership(link.parent).journaling);
+        let carrier = rules.carrier(journaling, &name);
+        self.needs_review |= journaling == Journaling::Never && rules.has_entry_groups();
+        let membership = Membership {
+            journaling,
+            is_carried: carrier.is_some(),
+            scaffold_for: Groups::NONE,
+        };
+        self.catalog.insert(
+            id,
+            Object {
+                membership,
+                links: vec![link.clone()],
+                ..Object::found(stat, Sequence::NONE)
+            },
+        );
+        self.by_inode.insert(stat.key, id);
+        self.occupancy.set(true);
+        carrier
+    }
+
+    /// As `enter`, for an object that the application has just made.
+    pub(super) fn enter_created(
+        &mut self,
+        id: ObjectId,
+        link: &Link,
+        stat: &Stat,
+    ) -> Option<GroupIndex> {
+        if let Some(survey) = &mut self.survey {
+            survey.seen.insert(id);
+        }
+        self.enter(id, link, stat)
+    }
+
+    pub(super) fn known(&self, stat: &Stat) -> Option<ObjectId> {
+        let same_kind = |id: &ObjectId| self.catalog.get(*id).is_some_and(|o| o.kind == stat.kind);
+        self.by_inode.get(&stat.key).copied().filter(same_kind)
     }
 
     fn ids(&self, wanted: impl Fn(ObjectId, &Object) -> bool) -> Vec<ObjectId> {
@@ -158,8 +364,7 @@ impl State {
 
     /// The id of the object that was just found under a name. A surprise begins a survey.
     pub(super) fn observe(&mut self, link: &Link, stat: &Stat) -> ObjectId {
-        let same_kind = |id: &ObjectId| self.catalog.get(*id).is_some_and(|o| o.kind == stat.kind);
-        let known = self.by_inode.get(&stat.key).copied().filter(same_kind);
+        let known = self.known(stat);
         if !self.is_surveying() {
             let named = |id: &ObjectId| {
                 self.catalog
@@ -173,12 +378,9 @@ impl State {
         }
         let id = known.unwrap_or_else(|| {
             let id = self.new_id();
-            let version = self
-                .survey
-                .as_ref()
-                .map_or(Sequence::NONE, |survey| survey.gap);
-            self.catalog.insert(id, Object::found(stat, version));
-            self.by_inode.insert(stat.key, id);
+            self.enter(id, link, stat);
+            // So that it counts as changed.
+            self.catalog.set_inode(id, None);
             id
         });
         self.sight(id, stat);
@@ -195,6 +397,7 @@ impl State {
 
     /// At a survey's first sight of an object, its stored names are dropped and its ctime judged.
     pub(super) fn sight(&mut self, id: ObjectId, stat: &Stat) {
+        let is_doubted = self.is_doubted(stat);
         let Some((survey, object)) = self.survey.as_mut().zip(self.catalog.get_mut_quietly(id))
         else {
             return;
@@ -206,48 +409,45 @@ impl State {
         if object.is_directory() && id != ROOT {
             survey.unlisted.push_back(id);
         }
-        let whole_seconds = stat.ctime.0 % NANOS_PER_SECOND == 0;
-        let tick = if whole_seconds {
-            NANOS_PER_SECOND
-        } else {
-            CLOCK_TICK_NANOS
-        };
-        let recent = stat.ctime.0.saturating_add(tick) >= self.header.trusted_until.0;
-        if recent || self.doubted.contains(&stat.key.number) || object.inode != Some(stat.into()) {
+        if is_doubted || object.inode != Some(stat.into()) {
             (object.mtime, object.inode) = (stat.mtime, Some(stat.into()));
-            object.version = object.version.max(survey.gap);
+            if let Some(group) = object.membership.carrier() {
+                object.version = object.version.max(survey.gaps[group.get()]);
+            }
             survey.changed.push(id);
             self.catalog.unsaved().insert(id);
         }
     }
 
-    /// Journals a change that has taken effect. `after` is how it left each object that it touched.
-    pub(super) fn commit(
+    /// Puts a change that has taken effect into one group's journal.
+    pub(super) fn journal(&mut self, group: GroupIndex, object: ObjectId, change: &FileChange<'_>) {
+        self.journal_encoded(group, object, change, &encode(change));
+    }
+
+    pub(super) fn journal_encoded(
         &mut self,
+        group: GroupIndex,
         object: ObjectId,
         change: &FileChange<'_>,
         payload: &[u8],
-        after: &[(ObjectId, Stat)],
     ) {
-        let sequence = self.appender.append(Body::Change(Change {
-            store: StoreKind::Files,
-            scope: change.scope(),
+        let (store, scope) = (StoreKind::Files, change.scope());
+        let sequence = self.journals.of(group).append(Body::Change(Change {
+            store,
+            scope,
             cycle: None,
             object,
             payload,
         }));
-        self.catalog.record(sequence, object, change);
+        self.catalog.stamp(sequence, object, change, |membership| {
+            membership.carrier() == Some(group)
+        });
+    }
+
+    /// `after` is how a change has left each object that it touched.
+    pub(super) fn note_inodes(&mut self, after: &[(ObjectId, Stat)]) {
         for (id, stat) in after {
-            let Some(known) = self.catalog.get_mut(*id) else {
-                continue;
-            };
-            if known.inode.replace(stat.into()).is_none() {
-                self.by_inode.insert(stat.key, *id);
-                self.occupancy.set(true);
-                if let Some(survey) = &mut self.survey {
-                    survey.seen.insert(*id);
-                }
-            }
+            self.catalog.set_inode(*id, Some(stat.into()));
         }
     }
 
@@ -288,6 +488,24 @@ impl State {
         if self.is_protected() {
             self.header.trusted_until = Timestamp::now();
         }
-        self.header
+        self.header.clone()
+    }
+}
+
+/// After the configuration has changed. The objects of a group that is gone are not journaled.
+fn renumber(catalog: &mut Catalog, old_groups: &[String], rules: &Rules) {
+    for id in Vec::from_iter(catalog.iter().map(|(id, _)| id)) {
+        let Some(old) = catalog.membership(id).journaling.group() else {
+            continue;
+        };
+        let new = old_groups
+            .get(old.get())
+            .and_then(|name| rules.index_of(name));
+        if new != Some(old)
+            && let Some(Object { membership, .. }) = catalog.get_mut(id)
+        {
+            membership.journaling = new.map_or(Journaling::Never, Journaling::To);
+            membership.is_carried &= new.is_some();
+        }
     }
 }

@@ -11,12 +11,11 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustix::fs::SeekFrom;
-use twinlog_journal::{Appender, ObjectId};
-use twinlog_replicator::state_file::encode;
+use twinlog_journal::ObjectId;
 
 use super::processes::RecentlyMapped;
-use super::state::State;
-use crate::change::{FileChange, Link, Name, ROOT};
+use super::state::{Journals, State};
+use crate::change::{Link, Name, ROOT};
 use crate::disk::mounts::Claim;
 use crate::disk::{Handle, Handles, Stat};
 
@@ -41,7 +40,7 @@ pub(super) struct Node {
 
 pub(super) struct Tree {
     pub(super) claim: Claim,
-    pub(super) appender: Arc<Appender>,
+    pub(super) journals: Arc<Journals>,
     pub(super) handles: Handles,
     /// Shared by every change and every search by name. Held alone to take a name away, and to
     /// see the tree with no change half done.
@@ -55,10 +54,10 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub(super) fn new(claim: Claim, root: Handle, state: State, appender: Arc<Appender>) -> Self {
+    pub(super) fn new(claim: Claim, root: Handle, state: State, journals: Arc<Journals>) -> Self {
         Self {
             claim,
-            appender,
+            journals,
             handles: Handles::new(Arc::new(root)),
             names: RwLock::new(()),
             stripes: [const { Mutex::new(()) }; STRIPES],
@@ -114,11 +113,6 @@ impl Tree {
     pub(super) fn open(&self, id: ObjectId) -> io::Result<Arc<Handle>> {
         let _names = self.names.read();
         self.open_locked(id)
-    }
-
-    pub(super) fn commit(&self, id: ObjectId, change: &FileChange<'_>, after: &[(ObjectId, Stat)]) {
-        let payload = encode(change);
-        self.state.lock().commit(id, change, &payload, after);
     }
 
     /// For a step between a change on disk and its entry: if it fails, the journal has a gap.

@@ -17,7 +17,7 @@ use crate::change::{Description, Kind, Time};
 /// Linux's limit on a value, and on a list of names.
 const XATTR_BYTES: usize = 64 << 10;
 /// Where SELinux runs, every file has a label, and it cannot be removed.
-const SELINUX_LABEL: &[u8] = b"security.selinux";
+pub(crate) const SELINUX_LABEL: &[u8] = b"security.selinux";
 
 impl Time {
     /// Leaves a time as it is.

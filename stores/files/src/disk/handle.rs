@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -278,30 +278,64 @@ impl Handle {
         Ok(data)
     }
 
-    /// The pieces of a file that are not holes, with their offsets, up to the offset `end`.
-    pub(crate) fn pieces(&self, end: u64) -> impl Iterator<Item = io::Result<(u64, Vec<u8>)>> {
-        let (mut offset, mut extent_end) = (0, 0);
+    /// The parts of `range` that are not holes, each no longer than a piece.
+    fn extents(&self, range: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
+        let (mut offset, mut extent_end, end) = (range.start, range.start, range.end);
         let mut next = move || {
             while offset < end {
-                if offset >= extent_end {
-                    let seek = |to| match fs::seek(self.reader()?, to) {
-                        Err(Errno::NXIO) => Ok(end),
-                        other => io::Result::Ok(other?.min(end)),
-                    };
-                    offset = seek(SeekFrom::Data(offset))?;
-                    extent_end = seek(SeekFrom::Hole(offset))?;
-                    continue;
+                if offset < extent_end {
+                    let piece = offset..extent_end.min(offset + PIECE_BYTES);
+                    offset = piece.end;
+                    return Ok(Some(piece));
                 }
-                let (at, length) = (offset, PIECE_BYTES.min(extent_end - offset));
-                offset += length;
-                let data = self.read(at, length as usize)?;
-                if !data.is_empty() {
-                    return Ok(Some((at, data)));
-                }
+                let seek = |to| match fs::seek(self.reader()?, to) {
+                    Err(Errno::NXIO) => Ok(end),
+                    other => io::Result::Ok(other?.min(end)),
+                };
+                offset = seek(SeekFrom::Data(offset))?;
+                extent_end = seek(SeekFrom::Hole(offset))?;
             }
             Ok(None)
         };
         std::iter::from_fn(move || next().transpose())
+    }
+
+    /// The data in `range`, with its offsets. What lies between pieces is a hole.
+    pub(crate) fn pieces(
+        &self,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = io::Result<(u64, Vec<u8>)>> {
+        let read = |extent: io::Result<Range<u64>>| {
+            let Range { start, end } = extent?;
+            Ok((start, self.read(start, (end - start) as usize)?))
+        };
+        self.extents(range)
+            .map(read)
+            .filter(|piece| !matches!(piece, Ok((_, data)) if data.is_empty()))
+    }
+
+    /// Takes a range from a file on the same file system, which may then share its blocks.
+    pub(crate) fn copy_from(&self, other: &Self, range: Range<u64>) -> io::Result<()> {
+        for extent in other.extents(range) {
+            let Range {
+                start: mut from,
+                end,
+            } = extent?;
+            while from < end {
+                let (mut to, length) = (from, (end - from) as usize);
+                if fs::copy_file_range(
+                    other.reader()?,
+                    Some(&mut from),
+                    self.writer()?,
+                    Some(&mut to),
+                    length,
+                )? == 0
+                {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Makes every change on this file system durable.

@@ -9,6 +9,7 @@ mod handles;
 pub(crate) mod mounts;
 mod stat;
 
+pub(crate) use attributes::SELINUX_LABEL;
 pub(crate) use handle::{Handle, NewNode};
 pub(crate) use handles::Handles;
 pub(crate) use stat::{InodeKey, Stat};

@@ -16,8 +16,10 @@ use super::tree::Tree;
 use super::walk::{Found, walk};
 use crate::catalog::Inode;
 use crate::change::{Description, Kind, Link, Name, ROOT};
-use crate::disk::{Handle, InodeKey, NewNode};
-use crate::error::Context;
+use crate::disk::{Handle, InodeKey, NewNode, Stat};
+use crate::error::{Context, is_drift};
+
+const MISSING: &str = "it is missing on this backup";
 
 /// The kind of directory that a name was found in.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,22 +36,27 @@ struct Arrangement<'a> {
     /// Names that are right, each by its place among its object's links.
     placed: HashSet<(ObjectId, usize)>,
     staged: HashMap<ObjectId, Name>,
+    spared: HashSet<InodeKey>,
 }
 
-/// An object that is not on the disk is made from its description. With none it becomes suspect.
+/// An object that is not on the disk is made from its description. With none it is held.
 /// Every object that is touched counts as unsaved.
 pub(super) fn arrange<'d>(
     tree: &mut Tree,
     stage: &mut Stage,
+    spared: &[InodeKey],
     describe: impl Fn(ObjectId) -> Option<&'d Description>,
 ) -> Result<(), Error> {
     tree.handles.forget_all();
     tree.catalog.unsaved().insert(ROOT);
+    tree.site.publish(tree.group, &tree.catalog);
     let root = Arc::clone(tree.handles.root());
+    tree.note_scaffold_mtime(ROOT, &root.stat().context("read", &tree.root_path)?);
     let mut arrangement = Arrangement {
         by_inode: tree.catalog.by_inode(),
         placed: HashSet::new(),
         staged: HashMap::new(),
+        spared: spared.iter().copied().collect(),
         tree,
         stage,
     };
@@ -65,29 +72,45 @@ pub(super) fn arrange<'d>(
     for id in arrangement.tree.catalog.parents_first() {
         match arrangement.attach(id, describe(id)) {
             // Writes beneath the primary's mount can make its listing contradict itself.
-            Err(error) if is_contradiction(&error) => arrangement.give_up(id),
+            Err(error) if arrangement.tree.room.is_objects_fault(&error) => {
+                arrangement.give_up(id, &error)
+            }
             other => other.with_path("put in place", || arrangement.tree.path(id))?,
         }
     }
     stage.remove()
 }
 
-fn is_contradiction(error: &io::Error) -> bool {
-    use io::ErrorKind::{AlreadyExists, NotFound, StaleNetworkFileHandle};
-    matches!(
-        error.kind(),
-        AlreadyExists | NotFound | StaleNetworkFileHandle
-    )
+impl Tree {
+    /// So that the arrangement leaves it as it was.
+    fn note_scaffold_mtime(&mut self, id: ObjectId, stat: &Stat) {
+        if let Some(object) = self
+            .catalog
+            .get_mut_quietly(id)
+            .filter(|object| !object.membership.is_carried)
+        {
+            object.mtime = stat.mtime;
+        }
+    }
 }
 
 impl Arrangement<'_> {
     /// Leaves a name that is right. Otherwise it stages the object, or deletes an unwanted one.
     fn detach(&mut self, found: &Found<'_, Within>) -> io::Result<Option<Within>> {
-        if found.within == Within::Object(ROOT) && found.name == self.stage.name() {
+        if found.within == Within::Object(ROOT) && self.tree.site.is_stage(found.name) {
             return Ok(None);
         }
+        let (key, is_in_tree) = (found.stat.key, matches!(found.within, Within::Object(_)));
+        let id = self.by_inode.get(&key).copied();
+        match id {
+            Some(id) => self.tree.note_scaffold_mtime(id, &found.stat),
+            None if is_in_tree && (self.spared.contains(&key) || self.tree.is_foreign(key)) => {
+                return Ok(None);
+            }
+            None => {}
+        }
+        let is_shared = found.stat.kind == Kind::Directory && self.tree.is_neighbours(key);
         let catalog = &mut self.tree.catalog;
-        let id = self.by_inode.get(&found.stat.key).copied();
         let wanted = id.and_then(|id| Some((id, catalog.get(id)?)));
         let wanted = wanted.filter(|(_, object)| object.kind == found.stat.kind);
         let is_here =
@@ -103,6 +126,11 @@ impl Arrangement<'_> {
         }
 
         let id = wanted.map(|(id, _)| id);
+        if let Some(id) = id.filter(|_| is_shared && is_in_tree) {
+            // Another group has it here. This one makes its own.
+            self.tree.set_inode(id, None);
+            return Ok(Some(Within::Object(id)));
+        }
         if let Within::Object(parent) = found.within {
             catalog.unsaved().insert(parent);
         }
@@ -140,7 +168,7 @@ impl Arrangement<'_> {
 
         // An object that is made here gets its attributes as it is made.
         let is_on_disk = id == ROOT || named.is_some() || self.staged.contains_key(&id);
-        let attributes = description.filter(|_| is_on_disk);
+        let attributes = description.filter(|_| is_on_disk && self.tree.carries(id));
         if named.is_none()
             && let Some(link) = missing.pop()
         {
@@ -156,8 +184,8 @@ impl Arrangement<'_> {
         };
         let room = &self.tree.room;
         for link in missing {
-            let directory = self.directory(&link)?;
-            room.wait_for(|| directory.link(&link.name, &handle))?;
+            self.tree
+                .with_free_name(&link, |directory| directory.link(&link.name, &handle))?;
         }
         attributes.map_or(Ok(()), |wanted| room.wait_for(|| handle.conform(wanted)))
     }
@@ -170,23 +198,26 @@ impl Arrangement<'_> {
         link: &Link,
         description: Option<&Description>,
     ) -> io::Result<()> {
-        let directory = self.directory(link)?;
         if let Some(name) = self.staged.get(&id) {
             let stage = self.stage.open()?;
-            let rename = || stage.rename(name, (&directory, &link.name), RenameFlags::NOREPLACE);
-            return self.tree.room.wait_for(rename);
+            return self.tree.with_free_name(link, |directory| {
+                stage.rename(name, (directory, &link.name), RenameFlags::NOREPLACE)
+            });
         }
+        let is_carried = self.tree.carries(id);
         let inode = match description {
-            Some(description) => self.tree.create(id, link, description)?,
-            // What it holds needs a place until the next resync.
+            Some(description) => self.tree.create(id, link, description, is_carried, true)?,
+            // What it holds needs a place until its copy.
             None if kind == Kind::Directory => {
-                self.tree.catalog.distrust(id);
-                let create = || directory.create(&link.name, NewNode::plain(kind, 0o700));
-                Inode::from(&self.tree.room.wait_for(create)?.stat()?)
+                let handle = self.tree.with_free_name(link, |directory| {
+                    directory.create(&link.name, NewNode::plain(kind, 0o700))
+                })?;
+                self.tree.hold(id, MISSING.into());
+                Inode::from(&handle.stat()?)
             }
             None => return Err(io::ErrorKind::NotFound.into()),
         };
-        self.tree.catalog.set_inode(id, Some(inode));
+        self.tree.set_inode(id, Some(inode));
         Ok(())
     }
 
@@ -194,10 +225,17 @@ impl Arrangement<'_> {
         self.tree.handles.open(&self.tree.catalog, link.parent)
     }
 
-    /// Leaves the object to the next resync. Any of it that is in place stays known as ours.
-    fn give_up(&mut self, id: ObjectId) {
+    /// Leaves the object to a copy. Any of it that is in place stays known as ours.
+    fn give_up(&mut self, id: ObjectId, error: &io::Error) {
+        if self.tree.is_on_disk(id) || !self.tree.roster.diverts(id) {
+            let reason = if is_drift(error) {
+                MISSING.into()
+            } else {
+                format!("it cannot be put in place ({error})")
+            };
+            self.tree.hold(id, reason);
+        }
         let catalog = &mut self.tree.catalog;
-        catalog.distrust(id);
         let known = catalog.get(id).and_then(|object| object.inode);
         let is_right = |link: &Link| {
             let directory = self.tree.handles.open(catalog, link.parent);
@@ -206,6 +244,9 @@ impl Arrangement<'_> {
         };
         let links = catalog.get(id).map_or(&[][..], |object| &object.links);
         let right = links.iter().position(is_right);
+        if id == ROOT {
+            return;
+        }
         if let Some(object) = catalog.get_mut(id) {
             match right {
                 Some(index) => object.links.swap(0, index),

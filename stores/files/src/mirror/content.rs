@@ -8,38 +8,116 @@ use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, XattrFlags, fallocate};
 use rustix::io::Errno;
-use twinlog_journal::ObjectId;
-use twinlog_replicator::Error;
+use twinlog_journal::{Change, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::{decode, encode};
+use twinlog_replicator::{Error, ObjectName, SpillKey, Spilled};
 
 use super::tree::Tree;
-use crate::change::{ContentChange, Kind};
+use crate::change::{ContentChange, FileChange, Kind};
 use crate::disk::Handle;
 use crate::error::Context;
 
 static ZEROS: [u8; 64 << 10] = [0; _];
 
 impl Tree {
-    /// The object must be in the catalog.
+    /// The object must be in the catalog. If the change fails, it is held.
     pub(super) fn change_content(
         &self,
         id: ObjectId,
-        handle: Arc<Handle>,
+        handle: io::Result<Arc<Handle>>,
         change: &ContentChange<'_>,
     ) -> Result<(), Error> {
         let kind = self.catalog.get(id).map_or(Kind::File, |known| known.kind);
-        if kind != Kind::File {
+        let handle = match handle {
+            Ok(handle) if kind == Kind::File => handle,
             // A directory's mtime must keep its place among the changes to its names.
-            let edited = self.room.wait_for(|| edit(&handle, kind, change));
-            return Ok(edited.with_path("change", || self.path(id))?);
-        }
-        let (room, encoded) = (Arc::clone(&self.room), encode(change));
+            other => {
+                let _turn = self.site.turn.lock();
+                let edited =
+                    other.and_then(|handle| self.room.wait_for(|| edit(&handle, kind, change)));
+                return Ok(self
+                    .holding_on_fault(id, edited)
+                    .with_path("change", || self.path(id))?);
+            }
+        };
+        let (room, roster, encoded) = (
+            Arc::clone(&self.room),
+            Arc::clone(&self.roster),
+            encode(change),
+        );
+        let site = Arc::clone(&self.site);
         self.workers.submit(id, encoded.len(), move || {
             let change = decode(&encoded).expect("it was encoded just above");
-            let edited = room.wait_for(|| edit(&handle, kind, &change));
             let path = || handle.path().unwrap_or(PathBuf::from(format!("#{id}")));
-            Ok(edited.with_path("change", path)?)
+            match room.wait_for(|| edit(&handle, kind, &change)) {
+                Err(error) if room.is_objects_fault(&error) => {
+                    let name = ObjectName::File(
+                        path()
+                            .strip_prefix(&site.claim.path)
+                            .map_or(path(), PathBuf::from),
+                    );
+                    roster.hold(
+                        id,
+                        name.to_string(),
+                        format!("it cannot be changed here ({error})"),
+                        false,
+                    );
+                }
+                edited => edited.with_path("change", path)?,
+            }
+            Ok(())
         })
+    }
+
+    /// False if the object is active, and the change is to be applied.
+    pub(super) fn divert(&self, sequence: Sequence, time: Timestamp, change: &Change<'_>) -> bool {
+        let is_diverted = self.roster.diverts(change.object);
+        if is_diverted {
+            let key = SpillKey {
+                commit: sequence.0,
+                index: 0,
+            };
+            self.roster.divert(
+                change.object,
+                &Spilled {
+                    key,
+                    sequence,
+                    time,
+                    payload: change.payload.into(),
+                },
+            );
+        }
+        is_diverted
+    }
+
+    /// Applies changes from the object's spill queue, durably.
+    pub(super) fn catch_up(&mut self, id: ObjectId, changes: &[Spilled]) -> Result<(), Error> {
+        let Some(object) = self.catalog.get_mut(id).cloned() else {
+            return Ok(());
+        };
+        let decoded = changes.iter().map(|change| match decode(&change.payload) {
+            Some(FileChange::Content(content)) => Ok(content),
+            _ => Err(Error::UnknownEntry(change.sequence)),
+        });
+        let decoded = decoded.collect::<Result<Vec<_>, _>>()?;
+        let _turn = object.is_directory().then(|| self.site.turn.lock());
+        let apply = || {
+            let handle = self.handles.open(&self.catalog, id)?;
+            for change in &decoded {
+                self.room.wait_for(|| edit(&handle, object.kind, change))?;
+            }
+            match object.kind {
+                Kind::File => handle.writer()?.sync_all(),
+                // Its names have gone on changing.
+                Kind::Directory => handle
+                    .set_mtime(object.mtime)
+                    .and_then(|()| handle.reader()?.sync_all()),
+                _ => self.handles.root().sync_file_system(),
+            }
+        };
+        Ok(self
+            .holding_on_fault(id, apply())
+            .with_path("change", || self.path(id))?)
     }
 }
 

@@ -1,21 +1,21 @@
-//! The backup's half of a resync. It stages what differs, and leaves the tree as it is.
+//! The backup's half of a copy of the whole tree. It stages what differs, and leaves the tree as
+//! it is.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use twinlog_journal::ObjectId;
-use twinlog_replicator::{Alarm, Channel, Error};
+use twinlog_journal::{ObjectId, StoreKind};
+use twinlog_replicator::{Alarm, Brake, Channel, Error};
 
 use super::Descriptions;
-use super::room::is_full;
+use super::draft::{Draft, Drafter, Receiver};
 use super::stage::{Stage, draft_name, sealed_name};
 use super::tree::Tree;
-use crate::catalog::{Catalog, Inode, Object, SUSPECT};
+use crate::catalog::{Catalog, Inode, Object};
 use crate::change::{Description, Kind, ROOT};
-use crate::copy::{Batches, Listed, Piece, receive_each};
+use crate::copy::{Goal, Listed, Round, receive_each, receive_ids, send_ids};
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
@@ -25,131 +25,241 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
 /// The primary's catalog, with the inodes that its objects have here.
 pub(super) struct Fetched {
-    objects: HashMap<ObjectId, Object>,
+    catalog: Catalog,
     descriptions: Descriptions,
+    /// These still exist, but are no longer the group's.
+    left: Vec<ObjectId>,
+    failed: HashMap<ObjectId, String>,
+    /// Those that were spilled, and for which the copy now stands in.
+    renewed: Vec<ObjectId>,
 }
 
 impl Fetched {
-    /// Makes it the catalog. Returns the objects that an arrangement must still make or conform.
-    pub(super) fn replace(self, catalog: &mut Catalog) -> Descriptions {
-        let ids = Vec::from_iter(catalog.iter().map(|(id, _)| id));
-        for id in ids.into_iter().filter(|id| !self.objects.contains_key(id)) {
-            catalog.remove(id);
+    /// Makes it the catalog. Returns the objects that an arrangement must still make or conform,
+    /// and those that are active once that is recorded.
+    pub(super) fn replace(self, tree: &mut Tree) -> (Descriptions, Vec<ObjectId>) {
+        for inode in self
+            .left
+            .iter()
+            .filter_map(|&id| tree.catalog.get(id)?.inode)
+        {
+            tree.site.abandon(tree.group, inode.key);
         }
-        for (id, mut object) in self.objects {
-            let old = catalog.get(id);
-            let is_kept =
-                |old: &Object| old.inode == object.inode && !self.descriptions.contains_key(&id);
-            if old.is_some_and(|old| old.version == SUSPECT && is_kept(old)) {
-                object.version = SUSPECT;
-            }
-            if old != Some(&object) {
-                catalog.insert(id, object);
+        let (ids, mut released) = (
+            Vec::from_iter(tree.catalog.iter().map(|(id, _)| id)),
+            self.renewed,
+        );
+        for id in ids.into_iter().filter(|&id| self.catalog.get(id).is_none()) {
+            tree.catalog.remove(id);
+            tree.unswept.remove(&id);
+        }
+        released.extend(
+            tree.roster
+                .diverted()
+                .into_iter()
+                .filter(|&id| !self.catalog.membership(id).is_carried),
+        );
+        for (id, object) in self.catalog.iter() {
+            if tree.catalog.get(id) != Some(object) {
+                tree.catalog.insert(id, object.clone());
             }
         }
-        self.descriptions
+        self.failed
+            .into_iter()
+            .for_each(|(id, reason)| tree.hold(id, reason));
+        (self.descriptions, released)
+    }
+
+    /// A snapshot lists files that are gone when it comes to them. They stay as they were.
+    fn leave_out(&mut self, old: &Catalog, unsent: impl Iterator<Item = ObjectId>) {
+        for id in unsent {
+            match (old.get(id), self.catalog.get_mut(id)) {
+                (Some(old), Some(new)) if old.kind == new.kind => {
+                    (new.version, new.inode) = (old.version, old.inode)
+                }
+                _ => drop(self.catalog.remove(id)),
+            }
+        }
+        for id in self.catalog.parents_first() {
+            let mut links = self
+                .catalog
+                .get(id)
+                .map_or(Vec::new(), |object| object.links.clone());
+            links.retain(|link| self.catalog.get(link.parent).is_some());
+            match self.catalog.get_mut(id) {
+                Some(object) if id == ROOT || !links.is_empty() => object.links = links,
+                _ => drop(self.catalog.remove(id)),
+            }
+        }
     }
 }
 
-pub(super) fn fetch(
-    tree: &Tree,
-    stage: &mut Stage,
-    channel: &mut Channel,
-    progress: &Alarm,
-    patience: Duration,
-) -> Result<Fetched, Error> {
-    let mut objects = receive_listing(channel)?;
-    let directory = stage.seal().and_then(|()| stage.open());
-    let directory = directory.context("stage a copy in", &tree.root_path)?;
-    let wanted = choose(&tree.catalog, &directory, &mut objects);
-    let wanted = wanted.context("stage a copy in", &tree.root_path)?;
-    let mut batches = Batches::new(channel);
-    for &id in &wanted {
-        batches.push(id, size_of::<ObjectId>())?;
-    }
-    batches.finish()?;
+pub(super) struct Fetch<'a> {
+    pub(super) tree: &'a Tree,
+    pub(super) stage: &'a mut Stage,
+    pub(super) progress: &'a Alarm,
+    pub(super) patience: Duration,
+    pub(super) brake: Brake,
+    pub(super) takes_snapshots: bool,
+}
 
-    let mut intake = Intake {
-        tree,
-        stage,
-        directory,
-        fetched: Fetched {
-            objects,
+impl Fetch<'_> {
+    pub(super) fn run(self, channel: &mut Channel) -> Result<Fetched, Error> {
+        let Self {
+            tree,
+            stage,
+            progress,
+            patience,
+            ..
+        } = self;
+        let is_accepted: bool = channel.receive()?;
+        let mut catalog = receive_listing(channel)?;
+        send_ids(
+            channel,
+            tree.catalog
+                .iter()
+                .map(|(id, _)| id)
+                .filter(|&id| catalog.get(id).is_none()),
+        )?;
+        let left = receive_ids(channel)?;
+        if !is_accepted {
+            self.brake.check(
+                StoreKind::Files,
+                tree.catalog.len() as u64,
+                (catalog.len() + left.len()) as u64,
+            )?;
+        }
+
+        let directory = stage.seal().and_then(|()| stage.open());
+        let directory = directory.context("stage a copy in", &tree.root_path)?;
+        let wanted =
+            choose(tree, &directory, &mut catalog).context("stage a copy in", &tree.root_path)?;
+        let fetched = Fetched {
+            catalog,
             descriptions: Descriptions::new(),
-        },
-        patience,
-        draft: None,
-        objects: 0,
-        bytes: 0,
-    };
-    let (mut sealed_at, mut shown_at) = (Instant::now(), Instant::now());
-    receive_each(channel, |piece| {
-        intake.take(piece)?;
-        if shown_at.elapsed() >= PROGRESS_EVERY {
-            shown_at = Instant::now();
-            progress.update(&format!(
-                "copying from the primary: at object {} of {}, {} KiB so far; \
-                 `twinlog wait` returns when it is done",
-                intake.objects,
-                wanted.len(),
-                intake.bytes >> 10
-            ));
+            left,
+            failed: HashMap::new(),
+            renewed: Vec::new(),
+        };
+        let mut intake = Intake {
+            unsent: wanted.iter().copied().collect(),
+            wanted: wanted.len(),
+            bytes: 0,
+            sealed_at: Instant::now(),
+            shown_at: Instant::now(),
+            tree,
+            stage,
+            directory,
+            progress,
+            fetched,
+        };
+        let (mut drafter, mut wanted) = (
+            Drafter {
+                room: Arc::clone(&tree.room),
+                patience,
+                bases: HashMap::new(),
+            },
+            wanted.into_iter(),
+        );
+        loop {
+            let new = &intake.fetched.catalog;
+            let round = Round::gather(Goal::Copy, || {
+                let next = wanted.next().and_then(|id| Some((id, new.get(id)?)));
+                next.map(|(id, object)| {
+                    drafter.want(id, object.version, base(tree, new, id), channel)
+                })
+                .transpose()
+            })?;
+            if round.wants.is_empty() {
+                channel.send(&round)?;
+                break;
+            }
+            drafter.run(&round, channel, &mut intake)?;
         }
-        if sealed_at.elapsed() >= SEAL_EVERY {
+        if self.takes_snapshots {
             intake
-                .stage
-                .seal()
-                .context("stage a copy in", &tree.root_path)?;
-            sealed_at = Instant::now();
+                .fetched
+                .leave_out(&tree.catalog, intake.unsent.into_iter());
         }
-        Ok(())
-    })?;
-    match intake.draft {
-        Some(_) => Err(Channel::unexpected()),
-        None => Ok(intake.fetched),
+        Ok(intake.fetched)
     }
 }
 
-fn receive_listing(channel: &mut Channel) -> Result<HashMap<ObjectId, Object>, Error> {
+/// The old copy that is most likely to be like a file: the one with its path, or else with its id.
+fn base(tree: &Tree, new: &Catalog, id: ObjectId) -> Option<Arc<Handle>> {
+    let is_file = |catalog: &Catalog| {
+        catalog
+            .get(id)
+            .is_some_and(|object| object.kind == Kind::File)
+    };
+    let by_id = || {
+        is_file(&tree.catalog)
+            .then(|| tree.handles.open(&tree.catalog, id).ok())
+            .flatten()
+    };
+    is_file(new)
+        .then(|| tree.file_at(&new.path(id)).or_else(by_id))
+        .flatten()
+}
+
+fn receive_listing(channel: &mut Channel) -> Result<Catalog, Error> {
     let mut objects = HashMap::new();
-    receive_each(channel, |listed: Listed| {
-        let object = objects.entry(listed.id).or_insert(Object {
-            kind: listed.kind,
-            version: listed.version,
-            mtime: listed.mtime,
-            links: Vec::new(),
-            inode: None,
-        });
-        object.links.extend(listed.link);
-        Ok(())
-    })?;
+    receive_each(
+        channel,
+        |Listed {
+             id,
+             kind,
+             version,
+             mtime,
+             is_carried,
+             link,
+         }| {
+            objects
+                .entry(id)
+                .or_insert(Object::awaited(kind, version, mtime, is_carried))
+                .links
+                .extend(link);
+            Ok(())
+        },
+    )?;
     objects.retain(|&id, object| (id == ROOT) == object.links.is_empty());
     match objects.get(&ROOT).is_some_and(Object::is_directory) {
-        true => Ok(objects),
+        true => Ok(objects.into_iter().collect()),
         false => Err(Channel::unexpected()),
     }
 }
 
 /// Gives each object the inode that already serves for it, and returns those that must be sent.
-fn choose(
-    catalog: &Catalog,
-    stage: &Handle,
-    objects: &mut HashMap<ObjectId, Object>,
-) -> io::Result<Vec<ObjectId>> {
+fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<ObjectId>> {
     let mut unused = HashSet::<_>::from_iter(stage.names()?);
-    let mut wanted = Vec::new();
-    for (&id, object) in objects {
-        let old = catalog
-            .get(id)
-            .filter(|old| old.kind == object.kind && old.inode.is_some());
-        let is_current = old.is_some_and(|old| old.version == object.version) && id != ROOT;
+    let (mut ids, mut wanted) = (Vec::from_iter(new.iter().map(|(id, _)| id)), Vec::new());
+    // The order in which they were made, which is near to their order on the primary's disk.
+    ids.sort_unstable();
+    for id in ids {
+        let Some(object) = new.get_mut_quietly(id) else {
+            continue;
+        };
+        let old = tree.catalog.get(id).filter(|old| old.kind == object.kind);
+        let is_same = |old: &Object| {
+            old.version == object.version
+                && old.membership.is_carried
+                && id != ROOT
+                && !tree.roster.diverts(id)
+        };
+        let is_current = old.is_some_and(|old| {
+            let is_served = old.inode.is_some() && (!object.membership.is_carried || is_same(old));
+            is_served || tree.roster.stays_out(id)
+        });
         if is_current || object.is_directory() {
             object.inode = old.and_then(|old| old.inode);
         }
         if is_current {
             continue;
         }
-        match unused.take(&sealed_name(id, object.version)) {
+        match unused
+            .take(&sealed_name(id, object.version))
+            .filter(|_| !tree.roster.diverts(id))
+        {
             Some(name) => object.inode = Some(Inode::from(&stage.stat_child(&name)?)),
             None => wanted.push(id),
         }
@@ -157,97 +267,108 @@ fn choose(
     for name in unused {
         stage.unlink(&name, Kind::File)?;
     }
-    // The order in which they were made, which is near to their order on the primary's disk.
-    wanted.sort_unstable();
     Ok(wanted)
-}
-
-/// A regular file that is arriving.
-struct Draft {
-    id: ObjectId,
-    description: Description,
-    handle: Handle,
 }
 
 struct Intake<'a> {
     tree: &'a Tree,
     stage: &'a mut Stage,
     directory: Arc<Handle>,
+    progress: &'a Alarm,
     fetched: Fetched,
-    patience: Duration,
-    draft: Option<Draft>,
-    objects: usize,
+    unsent: HashSet<ObjectId>,
+    wanted: usize,
     bytes: u64,
+    sealed_at: Instant,
+    shown_at: Instant,
 }
 
-impl Intake<'_> {
-    fn take(&mut self, piece: Piece) -> Result<(), Error> {
-        let is_listed = |id, kind| {
-            self.fetched
-                .objects
-                .get(&id)
-                .is_some_and(|o| o.kind == kind)
-        };
-        let (id, outcome) = match (piece, self.draft.take()) {
-            (Piece::Begin(id, description), None) if is_listed(id, description.kind) => {
-                (id, self.begin(id, description))
-            }
-            (Piece::Data { offset, data }, Some(draft)) => {
-                (draft.id, self.write(draft, offset, &data))
-            }
-            (Piece::End { size, steady }, Some(draft)) => {
-                (draft.id, self.end(&draft, size, steady))
-            }
-            _ => return Err(Channel::unexpected()),
-        };
-        if is_full(&outcome) && !self.tree.room.has_room() {
-            // The primary may have deleted what does not fit, so the copy begins again.
-            return Err(Error::Halted);
+impl Receiver for Intake<'_> {
+    fn create(
+        &mut self,
+        id: ObjectId,
+        description: &Description,
+    ) -> Result<io::Result<Option<Handle>>, Error> {
+        if !self.unsent.contains(&id)
+            || self
+                .fetched
+                .catalog
+                .get(id)
+                .is_none_or(|listed| listed.kind != description.kind)
+        {
+            return Err(Channel::unexpected());
         }
-        let path = || {
-            let listed = Catalog::from_iter(self.fetched.objects.clone());
-            self.tree.root_path.join(listed.path(id))
+        let create = || {
+            self.directory
+                .create(&draft_name(id), NewNode::private(description))
         };
-        Ok(outcome.with_path("copy", path)?)
+        Ok((description.kind == Kind::File)
+            .then(|| self.tree.room.wait_for(create))
+            .transpose())
     }
 
-    fn begin(&mut self, id: ObjectId, description: Description) -> io::Result<()> {
-        self.objects += 1;
-        if description.kind != Kind::File {
-            self.fetched.descriptions.insert(id, description);
-            return Ok(());
+    fn count(&mut self, bytes: usize) -> Result<(), Error> {
+        self.bytes += bytes as u64;
+        if self.shown_at.elapsed() >= PROGRESS_EVERY {
+            self.shown_at = Instant::now();
+            self.progress.update(&format!(
+                "copying from the primary: at object {} of {}, {} KiB so far; `twinlog wait` returns when it is done",
+                self.wanted - self.unsent.len(),
+                self.wanted,
+                self.bytes >> 10
+            ));
         }
-        let create = || (self.directory).create(&draft_name(id), NewNode::private(&description));
-        let handle = self.tree.room.wait_for(create)?;
-        self.draft = Some(Draft {
-            id,
-            description,
-            handle,
-        });
+        if self.sealed_at.elapsed() >= SEAL_EVERY {
+            self.stage
+                .seal()
+                .context("stage a copy in", &self.tree.root_path)?;
+            self.sealed_at = Instant::now();
+        }
         Ok(())
     }
 
-    fn write(&mut self, draft: Draft, offset: u64, data: &[u8]) -> io::Result<()> {
-        let file = draft.handle.writer()?;
-        self.tree
-            .room
-            .wait_at_most(self.patience, || file.write_all_at(data, offset))?;
-        self.bytes += data.len() as u64;
-        self.draft = Some(draft);
-        Ok(())
-    }
-
-    fn end(&mut self, draft: &Draft, size: u64, steady: bool) -> io::Result<()> {
-        self.tree.room.wait_for(|| {
-            draft.handle.writer()?.set_len(size)?;
-            draft.handle.conform(&draft.description)
-        })?;
-        if let Some(object) = self.fetched.objects.get_mut(&draft.id) {
-            object.inode = Some(Inode::from(&draft.handle.stat()?));
-            if steady {
-                self.stage.note_exact(draft.id, object.version);
+    fn take(&mut self, id: ObjectId, draft: Result<Draft, String>) -> Result<(), Error> {
+        let Fetched {
+            catalog,
+            descriptions,
+            failed,
+            renewed,
+            ..
+        } = &mut self.fetched;
+        let object = catalog
+            .get_mut_quietly(id)
+            .filter(|_| self.unsent.remove(&id))
+            .ok_or_else(Channel::unexpected)?;
+        match draft {
+            Ok(Draft {
+                file: Some(file),
+                is_steady,
+                ..
+            }) => {
+                object.inode = Some(Inode::from(
+                    &file
+                        .stat()
+                        .context("stage a copy in", &self.tree.root_path)?,
+                ));
+                if is_steady {
+                    self.stage.note_exact(id, object.version);
+                }
+            }
+            Ok(Draft { description, .. }) => drop(descriptions.insert(id, description)),
+            Err(reason) => {
+                object.inode = self
+                    .tree
+                    .catalog
+                    .get(id)
+                    .filter(|old| old.kind == object.kind)
+                    .and_then(|old| old.inode);
+                failed.insert(id, reason);
+                return Ok(());
             }
         }
-        Ok(())
+        renewed.extend(
+            (self.tree.roster.diverts(id) && !self.tree.unswept.contains(&id)).then_some(id),
+        );
+        self.count(0)
     }
 }

@@ -2,34 +2,20 @@
 
 use std::path::Path;
 
-use twinlog_journal::Sequence;
-use twinlog_replicator::Error;
+use twinlog_replicator::{Error, printable_path};
 
-use super::Header;
-use crate::catalog::{Catalog, Object, SUSPECT};
-use crate::change::{Kind, Name, ROOT};
+use crate::change::{Kind, Name};
 use crate::disk::Handle;
 use crate::error::Context;
-use crate::text::printable_path;
 
-/// Accepts the directory that the catalog describes, or an empty one, which it enters as the root.
-pub(super) fn require_own_tree(
-    path: &Path,
-    root: &Handle,
-    header: &Header,
-    catalog: &mut Catalog,
-) -> Result<(), Error> {
-    let stat = root.stat().context("read", path)?;
-    let known = catalog.get(ROOT).and_then(|known| known.inode);
-    if header.position > Sequence::NONE && known.is_some_and(|inode| inode.key == stat.key) {
-        return Ok(());
-    }
+/// For a directory that no catalog describes.
+pub(super) fn require_empty(path: &Path, root: &Handle, stages: &[Name]) -> Result<(), Error> {
     // Every new ext4 file system has one.
     let lost_and_found = Name::own("lost+found");
     let child = root.child(&lost_and_found);
     let is_bare = child.and_then(|found| found.is_empty()).unwrap_or(false);
     let mut names = root.names().context("list", path)?;
-    names.retain(|name| *name != header.stage && !(is_bare && *name == lost_and_found));
+    names.retain(|name| !stages.contains(name) && !(is_bare && *name == lost_and_found));
     if let Some(name) = names.first() {
         return Err(Error::Refused(format!(
             "{} is not empty: it holds {}, and is left as it is. A backup with no state starts \
@@ -42,6 +28,6 @@ pub(super) fn require_own_tree(
         let removed = root.unlink(&lost_and_found, Kind::Directory);
         removed.context("remove lost+found from", path)?;
     }
-    catalog.insert(ROOT, Object::found(&stat, SUSPECT));
+
     Ok(())
 }

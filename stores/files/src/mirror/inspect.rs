@@ -1,26 +1,27 @@
 //! Finds what someone else has done to the tree, as can happen while the daemon is stopped.
 //!
-//! A changed object is marked for a new copy. What they added or wrote may be their only copy, so
-//! it is kept outside the tree.
+//! A changed object is flagged for an audit. What they added or wrote may be their only copy, so
+//! before anything is repaired it is kept outside the tree.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use twinlog_journal::{ObjectId, Sequence, Timestamp};
-use twinlog_replicator::{Backlog, Error};
+use twinlog_journal::{Body, ObjectId, Sequence, StoreKind, Timestamp};
+use twinlog_replicator::state_file::decode;
+use twinlog_replicator::{Backlog, Brake, Error, Flag};
 
 use super::stage::Stage;
 use super::tree::Tree;
 use super::walk::{Found, walk};
-use crate::catalog::{Inode, SUSPECT};
-use crate::change::{FileChange, Kind, Name, ROOT};
-use crate::disk::Stat;
+use super::way::Keeping;
+use crate::catalog::Inode;
+use crate::change::{FileChange, Kind, Link, Name, ROOT};
+use crate::disk::{InodeKey, Stat};
 use crate::error::Context;
-use crate::text::printable_path;
+use crate::membership::Joining;
 
 /// What apply itself may have changed since the last checkpoint.
 #[derive(Default)]
@@ -28,6 +29,8 @@ pub(super) struct Expected {
     anything: bool,
     objects: HashSet<ObjectId>,
     names: HashSet<Name>,
+    /// Of directories that a start of journaling has made, or has found there.
+    started: HashSet<Link>,
     /// Apply is known to have changed nothing after this.
     idle_since: Option<Timestamp>,
 }
@@ -50,16 +53,29 @@ impl Expected {
             idle_since,
             ..Self::default()
         };
-        backlog.replay(after, |_, change| {
-            expected.objects.insert(change.object);
-            if let Some(FileChange::Name(change)) = FileChange::of(change) {
-                expected.objects.extend(change.other());
-                for place in change.places() {
-                    expected.objects.insert(place.link.parent);
-                    expected.names.insert(place.link.name.clone());
+        backlog.scan(after, |_, entry| {
+            match entry.body {
+                Body::Change(change) => {
+                    expected.objects.insert(change.object);
+                    if let Some(FileChange::Name(change)) = FileChange::of(&change) {
+                        expected.objects.extend(change.other());
+                        for place in change.places() {
+                            expected.objects.insert(place.link.parent);
+                            expected.names.insert(place.link.name.clone());
+                        }
+                    }
                 }
+                Body::Start { detail, .. } => {
+                    let joining =
+                        decode::<Joining>(detail).filter(|joining| joining.kind == Kind::Directory);
+                    for link in joining.into_iter().flat_map(|joining| joining.links) {
+                        expected.objects.insert(link.parent);
+                        expected.started.insert(link);
+                    }
+                }
+                _ => {}
             }
-            Ok(())
+            Ok(ControlFlow::Continue(()))
         })?;
         Ok(expected)
     }
@@ -71,116 +87,225 @@ impl Expected {
     fn has_object(&self, id: ObjectId) -> bool {
         self.anything || self.objects.contains(&id)
     }
+}
 
-    fn has_name(&self, name: &Name) -> bool {
-        self.anything || self.names.contains(name)
+#[derive(Default)]
+pub(super) struct Inspection {
+    /// Changed or missing, or a directory with a stranger in it.
+    changed: BTreeSet<ObjectId>,
+    /// With all that they hold.
+    strangers: u64,
+    has_rewritten: bool,
+    /// What no group knows, and this one does not answer for. An arrangement must leave it alone.
+    pub(super) spared: Vec<InodeKey>,
+    kept_in: Option<PathBuf>,
+}
+
+impl Inspection {
+    pub(super) fn has_changes(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    pub(super) fn has_anything_to_keep(&self) -> bool {
+        self.strangers > 0 || self.has_rewritten
+    }
+
+    /// For the same tree, looked at again in order to keep things.
+    pub(super) fn followed_by(self, again: Self) -> Self {
+        Self {
+            kept_in: again.kept_in,
+            spared: again.spared,
+            ..self
+        }
+    }
+
+    pub(super) fn check_brake(&self, tree: &Tree, brake: Brake) -> Result<(), Error> {
+        let own = tree.catalog.len() as u64;
+        brake.check(StoreKind::Files, own + self.strangers, own)
+    }
+
+    pub(super) fn flag(&self, tree: &Tree) {
+        let Some(&example) = self.changed.last() else {
+            return;
+        };
+        let mut reason = format!(
+            "someone else has changed this backup's files: {} changed or missing, such as {}",
+            self.changed.len(),
+            tree.catalog.name(example)
+        );
+        if let Some(folder) = &self.kept_in {
+            reason += &format!(
+                ". What they added or rewrote is kept in {}",
+                folder.display()
+            );
+        }
+        let flag = Flag {
+            reason,
+            is_changed: true,
+        };
+        self.changed
+            .iter()
+            .for_each(|&id| tree.roster.flag(id, &flag));
     }
 }
 
-/// Returns a report for the operator, or `None` if all is as expected.
+struct Inspector<'a> {
+    tree: &'a Tree,
+    expected: &'a Expected,
+    keeps: bool,
+    by_inode: HashMap<InodeKey, ObjectId>,
+    /// A copy, or the operator, may have put a new inode under these.
+    spilled: HashMap<Link, ObjectId>,
+    /// Those objects, and their directories.
+    unsettled: HashSet<ObjectId>,
+    seen: HashSet<ObjectId>,
+    replaced: Vec<(ObjectId, Inode)>,
+    found: Inspection,
+}
+
+/// With `keeps`, strangers are moved out of the tree, and rewritten files copied out of it.
 pub(super) fn inspect(
     tree: &mut Tree,
     stage: &Stage,
     expected: &Expected,
-    aside: &Path,
-) -> Result<Option<String>, Error> {
-    let (root, catalog) = (Arc::clone(tree.handles.root()), &tree.catalog);
-    let aside = aside.join((Timestamp::now().0 / 1_000_000_000).to_string());
-    let by_inode = catalog.by_inode();
-    let (mut seen, mut changed, mut kept) = (HashSet::from([ROOT]), HashSet::new(), 0);
-    let is_changed = |id, stat: &Stat| {
-        catalog.get(id).and_then(|known| known.inode) != Some(Inode::from(stat))
-            && (!expected.has_object(id) || expected.is_too_late(stat))
-    };
-    // Staging changes the root, and a resync always copies its attributes.
-    if !stage.exists() && is_changed(ROOT, &root.stat().context("read", &tree.root_path)?) {
-        changed.insert(ROOT);
+    keeps: bool,
+) -> Result<Inspection, Error> {
+    let (root, mut spilled, mut unsettled) = (
+        Arc::clone(tree.handles.root()),
+        HashMap::new(),
+        HashSet::new(),
+    );
+    for id in tree.roster.diverted() {
+        let links = tree.catalog.get(id).map_or(&[][..], |object| &object.links);
+        spilled.extend(links.iter().map(|link| (link.clone(), id)));
+        unsettled.extend(links.iter().map(|link| link.parent).chain([id, ROOT]));
     }
-    let mut keep = |how: &[&str], found: &Found<'_, bool>| {
-        let path = found.path();
-        let within_tree = path.strip_prefix(&tree.root_path);
-        kept += 1;
-        set_aside(
-            how,
-            found,
-            &aside.join(within_tree.unwrap_or(found.name.as_os_str().as_ref())),
-        )
+    let mut inspector = Inspector {
+        by_inode: tree.catalog.by_inode(),
+        seen: HashSet::from([ROOT]),
+        replaced: Vec::new(),
+        found: Inspection::default(),
+        tree,
+        expected,
+        keeps,
+        spilled,
+        unsettled,
     };
-    let walked = walk(&root, true, |found| {
-        let stat = &found.stat;
-        match by_inode.get(&stat.key) {
-            _ if tree.halt.check().is_err() => return Err(io::ErrorKind::Interrupted.into()),
-            _ if found.within && found.name == stage.name() => return Ok(None),
-            Some(&id) if seen.insert(id) && is_changed(id, stat) => {
-                changed.insert(id);
-                let is_rewritten = catalog
-                    .get(id)
-                    .is_some_and(|known| known.mtime != stat.mtime);
-                if stat.kind == Kind::File && is_rewritten {
-                    keep(&["cp", "-a"], found)?;
-                }
-            }
-            None if !expected.has_name(found.name) || expected.is_too_late(stat) => {
-                return keep(&["mv"], found).map(|()| None);
-            }
-            _ => {}
-        }
-        Ok(Some(false))
-    });
+    // Staging changes the root, and a copy of the whole tree always brings its attributes.
+    if !stage.exists() && inspector.is_changed(ROOT, &root.stat().context("read", &tree.root_path)?)
+    {
+        inspector.found.changed.insert(ROOT);
+    }
+    let walked = walk(&root, Some(ROOT), |found| inspector.visit(found));
     tree.halt.check().and(walked)?;
 
-    let is_missing = |id: &ObjectId| !seen.contains(id) && !expected.has_object(*id);
-    let trusted = catalog.iter().filter(|(_, known)| known.version != SUSPECT);
-    changed.extend(trusted.map(|(id, _)| id).filter(is_missing));
-    // That is how a first copy finds its root.
-    changed.retain(|&id| id != ROOT || catalog.get(id).is_some_and(|o| o.version != SUSPECT));
-    let mut findings = Vec::new();
-    if let Some(&example) = changed.iter().max() {
-        findings.push(format!(
-            "{} changed or missing, such as {}; these are copied from the primary again",
-            changed.len(),
-            printable_path(&tree.path(example))
-        ));
+    let Inspector {
+        mut found,
+        seen,
+        replaced,
+        ..
+    } = inspector;
+    let is_missing = |id: &ObjectId| {
+        !seen.contains(id) && !expected.has_object(*id) && !tree.roster.diverts(*id)
+    };
+    found
+        .changed
+        .extend(tree.catalog.iter().map(|(id, _)| id).filter(is_missing));
+    for (id, inode) in replaced.into_iter().filter(|(id, _)| !seen.contains(id)) {
+        tree.handles.forget(id);
+        tree.set_inode(id, Some(inode));
     }
-    if kept > 0 {
-        findings.push(format!(
-            "{kept} added or rewritten; these are kept in {}",
-            aside.display()
-        ));
-    }
-    for id in changed {
-        tree.catalog.distrust(id);
-    }
-    let report = format!(
-        "someone else has changed this backup's files: {}",
-        findings.join(". ")
-    );
-    Ok((!findings.is_empty()).then_some(report))
+    Ok(found)
 }
 
-/// `mv` and `cp` cope with another file system. They are given the directory by descriptor,
-/// because the tree's own path leads to the read-only mount.
-fn set_aside<T>(how: &[&str], found: &Found<'_, T>, to: &Path) -> io::Result<()> {
-    let folder = to.parent().unwrap_or(to);
-    std::fs::create_dir_all(folder)?;
-    let descriptor = found.directory.as_fd().as_raw_fd();
-    let directory = PathBuf::from(format!("/proc/{}/fd/{descriptor}", std::process::id()));
-    let mut command = Command::new(how[0]);
-    command
-        .args(&how[1..])
-        .args(["--backup=numbered", "-T", "--"]);
-    let output = command
-        .arg(directory.join(found.name.as_os_str()))
-        .arg(to)
-        .output()?;
-    if !output.status.success() {
-        // Every retry would leave another partial copy.
-        let _ = std::fs::remove_file(to);
-        return Err(io::Error::other(format!(
-            "it holds what did not come from the primary, and cannot be set aside; \
-             stop the daemon and move it away by hand ({})",
-            String::from_utf8_lossy(&output.stderr).trim()
-        )));
+impl Tree {
+    /// Whether the ctime says that someone else has changed an object.
+    pub(super) fn looks_changed(&self, id: ObjectId, stat: &Stat) -> bool {
+        let is_shared =
+            stat.kind == Kind::Directory && (self.is_neighbours(stat.key) || !self.carries(id));
+        !is_shared && self.catalog.get(id).and_then(|known| known.inode) != Some(Inode::from(stat))
     }
-    Ok(rustix::fs::syncfs(std::fs::File::open(folder)?)?)
+}
+
+impl Inspector<'_> {
+    fn is_changed(&self, id: ObjectId, stat: &Stat) -> bool {
+        self.tree.looks_changed(id, stat)
+            && !self.unsettled.contains(&id)
+            && (!self.expected.has_object(id) || self.expected.is_too_late(stat))
+    }
+
+    /// What it is given and returns is the directory's id, or `None` within a stranger.
+    fn visit(
+        &mut self,
+        found: &Found<'_, Option<ObjectId>>,
+    ) -> io::Result<Option<Option<ObjectId>>> {
+        let (tree, stat) = (self.tree, &found.stat);
+        if tree.halt.check().is_err() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        let Some(parent) = found.within else {
+            self.found.strangers += 1;
+            return Ok(Some(None));
+        };
+        let link = || Link {
+            parent,
+            name: found.name.clone(),
+        };
+        if let Some(&id) = self.by_inode.get(&stat.key) {
+            if self.seen.insert(id) && self.is_changed(id, stat) {
+                self.found.changed.insert(id);
+                if stat.kind == Kind::File
+                    && tree
+                        .catalog
+                        .get(id)
+                        .is_some_and(|known| known.mtime != stat.mtime)
+                {
+                    self.found.has_rewritten = true;
+                    self.keep(Keeping::Copy, found, &link())?;
+                }
+            }
+            return Ok(Some(Some(id)));
+        }
+        if (parent == ROOT && tree.site.is_stage(found.name)) || tree.is_foreign(stat.key) {
+            return Ok(None);
+        }
+        let (link, expected) = (link(), self.expected);
+        let is_successor = |id: &&ObjectId| {
+            stat.kind != Kind::Directory
+                && tree.catalog.get(**id).is_some_and(|o| o.kind == stat.kind)
+        };
+        if let Some(&id) = self.spilled.get(&link).filter(is_successor) {
+            self.replaced.push((id, stat.into()));
+            return Ok(None);
+        }
+        let is_own_work =
+            (expected.anything && tree.answers_for(&link)) || expected.names.contains(found.name);
+        if is_own_work && !expected.is_too_late(stat) && !expected.started.contains(&link) {
+            // The arrangement deletes it. What it holds may be someone else's all the same.
+            return Ok(tree.carries(parent).then_some(Some(parent)));
+        }
+        if expected.started.contains(&link)
+            || !tree.answers_for(&link)
+            || tree.site.has_unrecovered_besides(tree.group)
+        {
+            self.found.spared.push(stat.key);
+            return Ok(None);
+        }
+        self.found.changed.insert(parent);
+        self.found.strangers += 1;
+        self.keep(Keeping::Move, found, &link)?;
+        Ok((!self.keeps).then_some(None))
+    }
+
+    fn keep(
+        &mut self,
+        how: Keeping,
+        found: &Found<'_, Option<ObjectId>>,
+        link: &Link,
+    ) -> io::Result<()> {
+        if self.keeps {
+            self.found.kept_in = Some(self.tree.set_aside(how, found.directory, link)?);
+        }
+        Ok(())
+    }
 }

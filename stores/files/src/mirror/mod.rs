@@ -11,43 +11,55 @@
 //!
 //! It then moves the catalog's names to the backlog's end, replays only content, and arranges the
 //! disk to match. So no name operation is ever replayed, and the primary is not needed.
+//!
+//! No start or end of journaling is replayed either. A checkpoint follows each run of them.
 
 mod arrange;
+mod compare;
 mod content;
+mod draft;
+mod examiner;
 mod fence;
 mod fetch;
 mod guard;
 mod inspect;
+mod members;
+mod mend;
 mod names;
+mod open;
+mod recovery;
 mod replay;
 mod room;
+mod site;
 mod stage;
 mod tenure;
 mod tree;
 mod walk;
+mod watch;
+mod way;
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, ObjectId, Sequence, StoreKind};
+use twinlog_journal::{Body, Change, Entry, ObjectId, Sequence, StoreKind};
+use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    AfterCheckpoint, Alarm, Backlog, Channel, Code, Error, Halt, Problems, Replica,
+    AfterCheckpoint, Alarm, Backlog, Brake, Channel, Error, ObjectName, Pattern, Replica, Spilled,
 };
 
+pub use self::examiner::FileExaminer;
 use self::fence::Fence;
-use self::fetch::Fetched;
-use self::inspect::Expected;
-use self::replay::Replay;
+use self::fetch::{Fetch, Fetched};
+pub use self::open::MirrorSettings;
 use self::stage::Stage;
 use self::tenure::Tenure;
 use self::tree::Tree;
-use crate::catalog::SUSPECT;
-use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
-use crate::change::{Description, FileChange, Name, ROOT};
-use crate::disk::mounts::Claim;
-use crate::error::Context;
+use self::watch::Watches;
+use crate::catalog_file::CatalogFile;
+use crate::change::{Description, FileChange, Name};
+use crate::disk::InodeKey;
+use crate::membership::Joining;
 
 /// How many entries apply may go on without saying so on disk. It bounds a recovery's work.
 const STRIDE: u64 = 8192;
@@ -55,14 +67,6 @@ const EVERYTHING: Sequence = Sequence(u64::MAX);
 /// How long a copy waits for room before it asks again what it needs. It doubles each time.
 const FIRST_PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
-
-pub struct MirrorSettings {
-    pub path: PathBuf,
-    /// The group's own directory.
-    pub state_directory: PathBuf,
-    pub workers: usize,
-    pub work_log_bytes: usize,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Phase {
@@ -87,6 +91,11 @@ struct Header {
     phase: Phase,
     stage: Name,
     pending: Descriptions,
+    /// Only a copy of the whole tree can go on from here.
+    needs_copy: bool,
+    /// What an arrangement that is under way must leave alone.
+    spared: Vec<InodeKey>,
+    unswept: BTreeSet<ObjectId>,
 }
 
 pub struct Mirror {
@@ -98,66 +107,19 @@ pub struct Mirror {
     patience: Duration,
     /// A recovery has been tried, so any further one follows an error.
     recovered: bool,
-    /// Where files that are not the primary's are put.
-    aside: PathBuf,
-    changed: Alarm,
-    fence: Option<Fence>,
-    _claim: Claim,
+    /// Journaling has started or ended since the last checkpoint.
+    is_regrouping: bool,
+    takes_snapshots: bool,
+    watches: Watches,
 }
 
 impl Mirror {
-    /// Returns once the directory is read-only. Refuses one that holds files of its own.
-    pub fn open(
-        settings: &MirrorSettings,
-        halt: &Halt,
-        problems: &Problems,
-    ) -> Result<Self, Error> {
-        let (path, directory) = (&settings.path, &settings.state_directory);
-        let mut file = CatalogFile::new(directory.join(MIRROR_CATALOG));
-        let (header, mut catalog) = file.load()?.unwrap_or_else(|| {
-            let header = Header {
-                position: Sequence::NONE,
-                applied: Sequence::NONE,
-                reach: Sequence::NONE,
-                tenure: Tenure::begin(),
-                phase: Phase::Resting,
-                stage: Name::passing(),
-                pending: Descriptions::new(),
-            };
-            (header, Default::default())
-        });
-        std::fs::create_dir_all(path).context("create the directory", path)?;
-        let (claim, root) = Claim::take(path, directory)?;
-        guard::require_own_tree(&claim.path, &root, &header, &mut catalog)?;
-        file.store(&header, &catalog.take_unsaved())?;
-
-        let fence = Fence::raise(&claim.path, &problems.alarm(Code::BackupWritable))?;
-        let tree = Tree::new(claim.path.clone(), root, settings, halt, problems);
-        Ok(Self {
-            stage: Stage::new(header.stage.clone(), &tree),
-            fetched: None,
-            aside: directory.join("set-aside"),
-            changed: problems.alarm(Code::BackupChanged),
-            fence,
-            patience: FIRST_PATIENCE,
-            recovered: false,
-            _claim: claim,
-            file,
-            header,
-            tree,
-        })
-    }
-
     fn store(&mut self, phase: Phase) -> Result<(), Error> {
-        self.header.phase = phase;
+        self.tree.roster.sync()?;
+        self.tree.site.save_relics()?;
+        (self.header.phase, self.header.unswept) = (phase, self.tree.unswept.clone());
         let rows = self.tree.catalog.take_unsaved();
         Ok(self.file.store(&self.header, &rows)?)
-    }
-
-    /// Whether someone else has changed the tree. What they changed becomes suspect.
-    fn inspect(&mut self, expected: &Expected) -> Result<bool, Error> {
-        let report = inspect::inspect(&mut self.tree, &self.stage, expected, &self.aside)?;
-        Ok(report.map(|report| self.changed.raise(report)).is_some())
     }
 
     /// To be called once the disk matches the catalog and every worker is done.
@@ -172,23 +134,76 @@ impl Mirror {
         self.tree.handles.forget_all();
         let before = self.header.applied;
         (self.header.position, self.header.applied) = (through, through);
-        self.header.reach = Sequence(through.0 + STRIDE);
+        (self.header.reach, self.is_regrouping) = (Sequence(through.0 + STRIDE), false);
         self.header.pending.clear();
+        self.header.spared.clear();
         self.store(phase)
             .inspect_err(|_| self.header.applied = before)
     }
 
-    /// A stop or a pause waits for this, because meanwhile the tree is torn.
-    fn rebuild(&mut self, backlog: &Backlog) -> Result<(), Error> {
-        self.store(Phase::Arranging)?;
-        let backlog = backlog.up_to(self.header.reach);
-        let replay = Replay::plan(&mut self.tree.catalog, &backlog, self.header.position)?;
-        replay.run_on_files(&mut self.tree, &mut self.stage)?;
-        let describe = |id| replay.birth(id).or(self.header.pending.get(&id));
-        arrange::arrange(&mut self.tree, &mut self.stage, describe)?;
-        replay.run_on_others(&self.tree)?;
-        self.tree.restore_directory_mtimes()?;
-        self.record(replay.through, Phase::Resting)
+    /// Says on the disk that the tree is about to change.
+    fn reach(&mut self, sequence: Sequence) -> Result<(), Error> {
+        if self.header.phase != Phase::Applying || sequence > self.header.reach {
+            (self.header.phase, self.header.reach) =
+                (Phase::Applying, Sequence(sequence.0 + STRIDE));
+            self.file.store(&self.header, &[])?;
+        }
+        Ok(())
+    }
+
+    fn change(
+        &mut self,
+        sequence: Sequence,
+        entry: &Entry<'_>,
+        change: &Change<'_>,
+    ) -> Result<(), Error> {
+        if self.is_regrouping {
+            self.checkpoint(sequence.previous(), AfterCheckpoint::MoreChanges)?;
+        }
+        let (id, decoded) = (
+            change.object,
+            FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?,
+        );
+        self.reach(sequence)?;
+        if !self.tree.catalog.admits(id, &decoded) {
+            return Err(crate::Error::Misfit(sequence).into());
+        }
+        self.watches.note(id, &decoded);
+        match &decoded {
+            FileChange::Name(change) => return self.tree.change_names(sequence, id, change),
+            FileChange::Content(_) if self.tree.divert(sequence, entry.time, change) => {}
+            FileChange::Content(content) => self.tree.change_content(
+                id,
+                self.tree.handles.open(&self.tree.catalog, id),
+                content,
+            )?,
+        }
+        self.tree.record(sequence, id, &decoded);
+        Ok(())
+    }
+
+    /// `joining` is absent for an end of journaling.
+    fn regroup(
+        &mut self,
+        sequence: Sequence,
+        id: ObjectId,
+        joining: Option<Joining>,
+    ) -> Result<(), Error> {
+        self.reach(sequence)?;
+        self.is_regrouping = true;
+        self.watches.drop_object(id);
+        let known = self.tree.catalog.get(id).map(|object| &object.links);
+        for link in known
+            .or(joining.as_ref().map(|joining| &joining.links))
+            .into_iter()
+            .flatten()
+        {
+            self.watches.note_names_in(link.parent);
+        }
+        match joining {
+            Some(joining) => self.tree.start(sequence, id, joining),
+            None => self.tree.end(sequence, id),
+        }
     }
 }
 
@@ -221,95 +236,78 @@ impl Replica for Mirror {
     }
 
     fn recover(&mut self, backlog: &Backlog) -> Result<(), Error> {
-        self.tree.workers.reset();
-        self.tree.handles.forget_all();
-        self.stage.forget();
-        self.fetched = None;
-        if let Some((header, catalog)) = self.file.load()? {
-            (self.header, self.tree.catalog) = (header, catalog);
-        }
-        let (phase, idle_since) = (self.header.phase, self.header.tenure.idle_since());
-        let expected = match phase {
-            Phase::Resting => Some(Expected::default()),
-            Phase::Applying => {
-                let touched = backlog.up_to(self.header.reach);
-                Some(Expected::from_backlog(
-                    &touched,
-                    self.header.position,
-                    idle_since,
-                )?)
-            }
-            Phase::Arranging => idle_since.map(Expected::anything_before),
-        };
-        let changed = expected.map_or(Ok(false), |expected| self.inspect(&expected))?;
-        self.header.tenure = Tenure::begin();
-        // Apply cannot go on from here, but later entries may delete what is in its way.
-        if std::mem::replace(&mut self.recovered, true) || changed {
-            self.header.reach = EVERYTHING;
-        }
-        match phase {
-            Phase::Resting if !changed => self.store(phase)?,
-            _ => self.rebuild(backlog)?,
-        }
-        if self.is_whole() {
-            self.changed.mark_mended();
-        }
-        Ok(())
+        self.recover_from(backlog)
     }
 
     fn is_whole(&self) -> bool {
-        let catalog = &self.tree.catalog;
-        catalog.get(ROOT).is_some() && catalog.iter().all(|(_, object)| object.version != SUSPECT)
+        !self.header.needs_copy
     }
 
-    fn apply(&mut self, sequence: Sequence, body: &Body<'_>) -> Result<(), Error> {
-        let Body::Change(change) = body else {
-            return Err(Error::UnknownEntry(sequence));
-        };
-        let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
-        let id = change.object;
-        if !self.tree.catalog.admits(id, &decoded) {
-            return Err(crate::Error::Misfit(sequence).into());
+    fn apply(&mut self, sequence: Sequence, entry: &Entry<'_>) -> Result<(), Error> {
+        match entry.body {
+            Body::Change(change) => self.change(sequence, entry, &change),
+            Body::Start { object, detail, .. } => self.regroup(
+                sequence,
+                object,
+                Some(decode(detail).ok_or(Error::UnknownEntry(sequence))?),
+            ),
+            Body::End { object, .. } => self.regroup(sequence, object, None),
+            _ => Err(Error::UnknownEntry(sequence)),
         }
-        if self.header.phase != Phase::Applying || sequence > self.header.reach {
-            (self.header.phase, self.header.reach) =
-                (Phase::Applying, Sequence(sequence.0 + STRIDE));
-            self.file.store(&self.header, &[])?;
-        }
-        let created = match &decoded {
-            FileChange::Name(change) => self.tree.change_names(id, change)?,
-            FileChange::Content(content) => {
-                self.tree.change_content(id, self.tree.open(id)?, content)?;
-                None
-            }
-        };
-        self.tree.record(sequence, id, &decoded, created);
-        Ok(())
+    }
+
+    fn catch_up(&mut self, id: ObjectId, changes: Vec<Spilled>) -> Result<(), Error> {
+        self.watches.drop_object(id);
+        self.tree.catch_up(id, &changes)
+    }
+
+    fn objects(&self, pattern: Option<&Pattern>) -> Vec<(ObjectId, ObjectName)> {
+        let catalog = &self.tree.catalog;
+        let carried = catalog
+            .iter()
+            .filter(|(_, object)| object.membership.is_carried);
+        let named = carried.flat_map(|(id, _)| catalog.names(id).map(move |name| (id, name)));
+        named
+            .filter(|(_, name)| pattern.is_none_or(|pattern| pattern.matches(name)))
+            .collect()
     }
 
     fn idle(&mut self) -> Result<Option<Duration>, Error> {
-        self.fence.iter_mut().try_for_each(Fence::keep_up)?;
+        self.tree
+            .site
+            .fence
+            .lock()
+            .iter_mut()
+            .try_for_each(Fence::keep_up)?;
         Ok(None)
     }
 
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error> {
         self.tree.workers.drain()?;
         let phase = match after {
-            AfterCheckpoint::MoreChanges => self.header.phase,
+            AfterCheckpoint::MoreChanges | AfterCheckpoint::Barrier => self.header.phase,
             AfterCheckpoint::Rest => Phase::Resting,
         };
         self.record(through, phase)
     }
 
-    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm) -> Result<(), Error> {
+    fn fetch(
+        &mut self,
+        channel: &mut Channel,
+        progress: &Alarm,
+        brake: Brake,
+    ) -> Result<(), Error> {
         self.fetched = None;
-        let fetched = fetch::fetch(
-            &self.tree,
-            &mut self.stage,
-            channel,
+        let (patience, takes_snapshots) = (self.patience, self.takes_snapshots);
+        let fetched = Fetch {
+            tree: &self.tree,
+            stage: &mut self.stage,
             progress,
-            self.patience,
-        );
+            patience,
+            brake,
+            takes_snapshots,
+        }
+        .run(channel);
         self.patience = match fetched {
             Ok(_) => FIRST_PATIENCE,
             Err(_) => LONGEST_PATIENCE.min(self.patience * 2),
@@ -320,11 +318,6 @@ impl Replica for Mirror {
 
     fn adopt(&mut self, as_of: Sequence) -> Result<(), Error> {
         let fetched = self.fetched.take().ok_or_else(Channel::unexpected)?;
-        // The last chance to tell someone else's files from old copies of the primary's.
-        self.inspect(&Expected::default())?;
-        self.tree.sync()?;
-        self.header.pending = fetched.replace(&mut self.tree.catalog);
-        (self.header.position, self.header.reach) = (as_of, EVERYTHING);
-        self.store(Phase::Arranging)
+        self.adopt_copy(fetched, as_of)
     }
 }

@@ -1,80 +1,180 @@
 //! Applies changes of names. They run on the reader's own thread, in the journal's order.
+//!
+//! An object that awaits its copy is not on the disk, and its names change in the catalog alone.
 
 use std::io;
 
 use rustix::fs::RenameFlags;
-use twinlog_journal::ObjectId;
-use twinlog_replicator::Error;
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Error, printable_path};
 
 use super::tree::Tree;
+use super::way::Keeping;
 use crate::catalog::Inode;
-use crate::change::{Kind, Link, NameChange};
-use crate::error::Context;
+use crate::change::{FileChange, Kind, Link, NameChange, Time};
+use crate::error::{Context, is_drift};
 
 impl Tree {
-    /// The catalog must admit the change. Returns the inode that it made, if any.
+    /// The catalog must admit the change. Whatever this cannot do, a recovery does.
     pub(super) fn change_names(
-        &self,
+        &mut self,
+        sequence: Sequence,
         id: ObjectId,
         change: &NameChange,
-    ) -> Result<Option<Inode>, Error> {
+    ) -> Result<(), Error> {
         if !matches!(change, NameChange::Create { .. } | NameChange::Unlink(_)) {
             // A file that was written and then renamed into place appears whole here too.
             for moved in [id].into_iter().chain(change.other()) {
                 self.workers.settle(moved)?;
             }
         }
-        let (action, link, outcome) = match change {
-            NameChange::Create { place, description } => {
-                let created = self.create(id, &place.link, description);
-                ("create", &place.link, created.map(Some))
-            }
-            NameChange::Link(place) => ("link", &place.link, self.link(id, &place.link)),
-            NameChange::Unlink(place) => ("remove", &place.link, self.unlink(id, &place.link)),
-            NameChange::Rename { from, to, replaced } => {
-                let flags = match replaced {
-                    Some(_) => RenameFlags::empty(),
-                    None => RenameFlags::NOREPLACE,
-                };
-                (
-                    "rename",
-                    &from.link,
-                    self.rename(&from.link, &to.link, flags),
-                )
-            }
-            NameChange::Exchange { from, to, .. } => {
-                let exchanged = self.rename(&from.link, &to.link, RenameFlags::EXCHANGE);
-                ("exchange", &from.link, exchanged)
-            }
-        };
-        let created = outcome.with_path(action, || self.path_of(link))?;
-        for place in change.places() {
+        let site = std::sync::Arc::clone(&self.site);
+        let _turn = site.turn.lock();
+        let mut times: Vec<(ObjectId, Time)> = Vec::new();
+        for place in change
+            .places()
+            .filter(|place| self.is_on_disk(place.link.parent))
+        {
             let parent = place.link.parent;
-            let timed = self.open(parent)?.set_mtime(place.parent_mtime);
-            timed.with_path("set the time of", || self.path(parent))?;
+            // The time of a scaffold directory is another group's concern, or nobody's.
+            let mtime = match self.carries(parent) {
+                true => place.parent_mtime,
+                false => {
+                    self.open(parent)?
+                        .stat()
+                        .with_path("read", || self.path(parent))?
+                        .mtime
+                }
+            };
+            times.push((parent, mtime));
         }
-        Ok(created)
+        let link = &change
+            .places()
+            .last()
+            .expect("every change has a place")
+            .link;
+        let (created, fault) = match self.change_disk(id, change) {
+            Err(error)
+                if matches!(change, NameChange::Create { .. })
+                    && self.room.is_objects_fault(&error)
+                    && !(is_drift(&error) && self.is_on_disk(link.parent)) =>
+            {
+                (None, Some(error))
+            }
+            Err(error) if self.room.is_objects_fault(&error) => {
+                return Err(Error::Drifted(format!(
+                    "cannot change the name {}: {error}",
+                    printable_path(&self.path_of(link))
+                )));
+            }
+            outcome => (
+                outcome.with_path("change the name", || self.path_of(link))?,
+                None,
+            ),
+        };
+        self.record(sequence, id, &FileChange::Name(change.clone()));
+        if created.is_some() {
+            self.set_inode(id, created);
+        }
+        if let Some(fault) = fault {
+            self.hold(id, format!("it cannot be made here ({fault})"));
+        }
+        for (parent, mtime) in times {
+            let timed = self.open(parent)?.set_mtime(mtime);
+            self.holding_on_fault(parent, timed)
+                .with_path("set the time of", || self.path(parent))?;
+            self.catalog.unsaved().insert(parent);
+        }
+        Ok(())
     }
 
-    fn link(&self, id: ObjectId, link: &Link) -> io::Result<Option<Inode>> {
-        let object = self.handles.open(&self.catalog, id)?;
-        let directory = self.handles.open(&self.catalog, link.parent)?;
-        self.room.wait_for(|| directory.link(&link.name, &object))?;
+    /// Returns the inode that it made, if any.
+    fn change_disk(&mut self, id: ObjectId, change: &NameChange) -> io::Result<Option<Inode>> {
+        let is_here = self.is_on_disk(id);
+        match change {
+            NameChange::Create { place, description } => {
+                return self
+                    .create(id, &place.link, description, true, false)
+                    .map(Some);
+            }
+            NameChange::Link(place) if is_here => {
+                let object = self.handles.open(&self.catalog, id)?;
+                self.with_free_name(&place.link, |directory| {
+                    directory.link(&place.link.name, &object)
+                })?;
+            }
+            NameChange::Link(_) => {}
+            NameChange::Unlink(place) => self.unlink(id, &place.link)?,
+            NameChange::Rename { from, to, replaced } if is_here => {
+                match replaced.filter(|&id| self.is_on_disk(id)) {
+                    Some(_) => self.rename(&from.link, &to.link, RenameFlags::empty())?,
+                    None => self.rename(&from.link, &to.link, RenameFlags::NOREPLACE)?,
+                }
+            }
+            NameChange::Rename { from, to, replaced } => {
+                self.unlink(id, &from.link)?;
+                replaced
+                    .iter()
+                    .try_for_each(|&replaced| self.unlink(replaced, &to.link))?;
+            }
+            NameChange::Exchange { from, to, other } => match (is_here, self.is_on_disk(*other)) {
+                (true, true) => self.rename(&from.link, &to.link, RenameFlags::EXCHANGE)?,
+                (true, false) => self.rename(&from.link, &to.link, RenameFlags::NOREPLACE)?,
+                (false, true) => self.rename(&to.link, &from.link, RenameFlags::NOREPLACE)?,
+                (false, false) => {}
+            },
+        }
         Ok(None)
     }
 
-    fn unlink(&self, id: ObjectId, link: &Link) -> io::Result<Option<Inode>> {
-        let kind = self.catalog.get(id).map_or(Kind::File, |known| known.kind);
+    fn unlink(&self, id: ObjectId, link: &Link) -> io::Result<()> {
+        let Some(object) = self
+            .catalog
+            .get(id)
+            .filter(|_| self.is_on_disk(link.parent))
+        else {
+            return Ok(());
+        };
         let directory = self.handles.open(&self.catalog, link.parent)?;
-        self.room.wait_for(|| directory.unlink(&link.name, kind))?;
-        Ok(None)
+        let Some(inode) = object.inode else {
+            // Its old copy from an earlier time of journaling goes in its place.
+            let old = directory
+                .stat_child(&link.name)
+                .ok()
+                .filter(|old| self.site.is_relic(old.key));
+            return old.map_or(Ok(()), |_| self.clear_way(&directory, link));
+        };
+        if self.is_neighbours(inode.key) {
+            // The last group to hear of it removes it.
+            return Ok(());
+        }
+        match self
+            .room
+            .wait_for(|| directory.unlink(&link.name, object.kind))
+        {
+            Err(error)
+                if error.kind() == io::ErrorKind::DirectoryNotEmpty
+                    && object.kind == Kind::Directory =>
+            {
+                let inner = directory.child(&link.name)?;
+                let is_held = |name| {
+                    inner
+                        .stat_child(name)
+                        .is_ok_and(|stat| self.site.holders(stat.key).has(self.group))
+                };
+                match inner.names()?.iter().any(is_held) {
+                    true => Err(error),
+                    false => self.set_aside(Keeping::Move, &directory, link).map(drop),
+                }
+            }
+            other => other,
+        }
     }
 
-    fn rename(&self, from: &Link, to: &Link, flags: RenameFlags) -> io::Result<Option<Inode>> {
+    fn rename(&self, from: &Link, to: &Link, flags: RenameFlags) -> io::Result<()> {
         let source = self.handles.open(&self.catalog, from.parent)?;
-        let target = self.handles.open(&self.catalog, to.parent)?;
-        let rename = || source.rename(&from.name, (&target, &to.name), flags);
-        self.room.wait_for(rename)?;
-        Ok(None)
+        self.with_free_name(to, |target| {
+            source.rename(&from.name, (target, &to.name), flags)
+        })
     }
 }

@@ -5,16 +5,17 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use twinlog_journal::{Change, ObjectId, Sequence};
+use twinlog_journal::{Body, ObjectId, Sequence};
 use twinlog_replicator::{Backlog, Error};
 
 use super::stage::{Stage, replay_name};
 use super::tree::Tree;
 use super::walk::walk;
-use crate::catalog::{Catalog, Inode};
-use crate::change::{ContentChange, Description, FileChange, Kind, NameChange, ROOT};
+use crate::catalog::Inode;
+use crate::change::{ContentChange, Description, FileChange, Kind, NameChange};
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
@@ -23,6 +24,8 @@ pub(super) struct Replay<'a> {
     after: Sequence,
     /// The last entry that is replayed.
     pub(super) through: Sequence,
+    /// The entry after that does not fit the catalog.
+    pub(super) has_misfit: bool,
     /// Objects that the backlog creates. They are made anew, whatever a crash left of them.
     births: HashMap<ObjectId, (Sequence, Description)>,
     /// Objects whose content or attributes it changes.
@@ -32,22 +35,27 @@ pub(super) struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    /// Moves the catalog to the backlog's end. The disk is not touched.
+    /// Moves the catalog to the backlog's end, or to where journaling next starts or ends. The disk
+    /// is not touched.
     pub(super) fn plan(
-        catalog: &mut Catalog,
+        tree: &mut Tree,
         backlog: &'a Backlog,
         after: Sequence,
     ) -> Result<Self, Error> {
         let (mut births, mut edited) = (HashMap::new(), HashSet::new());
-        let (mut xattrs, mut misfit) = (HashSet::new(), None);
-        let end = backlog.replay(after, |sequence, change: &Change<'_>| {
+        let (mut xattrs, mut has_misfit) = (HashSet::new(), false);
+        let through = backlog.scan(after, |sequence, entry| {
+            let Body::Change(change) = &entry.body else {
+                return Ok(ControlFlow::Break(()));
+            };
             let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
             let id = change.object;
-            if misfit.is_some() || !catalog.admits(id, &decoded) {
-                misfit.get_or_insert(sequence);
-                return Ok(());
+            if !tree.catalog.admits(id, &decoded) {
+                tracing::warn!("{}, so it resyncs", crate::Error::Misfit(sequence));
+                has_misfit = true;
+                return Ok(ControlFlow::Break(()));
             }
-            if let Some(gone) = catalog.replay(sequence, id, &decoded) {
+            if let Some(gone) = tree.record(sequence, id, &decoded) {
                 births.remove(&gone);
                 edited.remove(&gone);
             }
@@ -56,6 +64,7 @@ impl<'a> Replay<'a> {
                     births.insert(id, (sequence, description));
                 }
                 FileChange::Name(_) => {}
+                FileChange::Content(_) if tree.divert(sequence, entry.time, change) => {}
                 FileChange::Content(content) => {
                     edited.insert(id);
                     if let ContentChange::Xattr { name, .. } = content {
@@ -63,20 +72,22 @@ impl<'a> Replay<'a> {
                     }
                 }
             }
-            Ok(())
+            Ok(ControlFlow::Continue(()))
         })?;
-        if let Some(misfit) = misfit {
-            tracing::warn!("{}, so it resyncs", crate::Error::Misfit(misfit));
-            catalog.distrust(ROOT);
-        }
         Ok(Self {
-            through: misfit.map_or(end, Sequence::previous),
+            through,
+            has_misfit,
             backlog,
             after,
             births,
             edited,
             xattrs,
         })
+    }
+
+    /// The objects whose content it writes.
+    pub(super) fn edited(&self) -> impl Iterator<Item = ObjectId> {
+        self.edited.iter().copied()
     }
 
     /// Of an object that the arrangement is to make, which a regular file never is.
@@ -138,9 +149,15 @@ impl<'a> Replay<'a> {
                     tree.room.wait_for(|| handle.conform(description))?;
                     handle.stat()
                 };
-                let stat = create().with_path("create", || tree.path(id))?;
-                tree.catalog.set_inode(id, Some(Inode::from(&stat)));
-                staged.insert(id);
+                match create() {
+                    Ok(stat) => {
+                        tree.catalog.set_inode(id, Some(Inode::from(&stat)));
+                        staged.insert(id);
+                    }
+                    Err(error) => tree
+                        .holding_on_fault(id, Err(error))
+                        .with_path("create", || tree.path(id))?,
+                }
             } else if let Some(inode) = inode {
                 sought.insert(inode.key, id);
             }
@@ -151,12 +168,14 @@ impl<'a> Replay<'a> {
                     let file = found.directory.child(found.name)?;
                     match tree.room.wait_for(|| stage.link(&replay_name(id), &file)) {
                         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                            return Err(error);
+                            tree.holding_on_fault(id, Err(error))?
                         }
                         _ => drop(staged.insert(id)),
                     }
                 }
-                Ok((!sought.is_empty()).then_some(()))
+                let is_others = !tree.site.holders(found.stat.key).has(tree.group)
+                    && tree.is_foreign(found.stat.key);
+                Ok((!sought.is_empty() && !is_others).then_some(()))
             })?;
         }
         Ok(staged)
@@ -175,21 +194,23 @@ impl<'a> Replay<'a> {
         for (id, name) in &self.xattrs {
             if objects.contains(id) && !self.births.contains_key(id) {
                 let removed = open(*id).and_then(|handle| handle.ensure_no_xattr(name));
-                removed.with_path("change", || tree.path(*id))?;
+                tree.holding_on_fault(*id, removed)
+                    .with_path("change", || tree.path(*id))?;
             }
         }
-        let reached = self.backlog.replay(self.after, |sequence, change| {
+        let reached = self.backlog.scan(self.after, |sequence, entry| {
+            let (Body::Change(change), true) = (&entry.body, sequence <= self.through) else {
+                return Ok(ControlFlow::Break(()));
+            };
             let id = change.object;
             let born = self.births.get(&id).map_or(self.after, |birth| birth.0);
-            match FileChange::of(change) {
-                Some(FileChange::Content(content))
-                    if born < sequence && sequence <= self.through && objects.contains(&id) =>
-                {
-                    let handle = open(id).with_path("open", || tree.path(id))?;
-                    tree.change_content(id, handle, &content)
-                }
-                _ => Ok(()),
+            if born < sequence
+                && objects.contains(&id)
+                && let Some(FileChange::Content(content)) = FileChange::of(change)
+            {
+                tree.change_content(id, open(id), &content)?;
             }
+            Ok(ControlFlow::Continue(()))
         })?;
         tree.workers.drain()?;
         match reached < self.through {

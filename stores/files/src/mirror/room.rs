@@ -40,6 +40,18 @@ impl Room {
         })
     }
 
+    /// As opposed to a fault of the whole disk or the daemon, which holds nothing.
+    pub(super) fn is_objects_fault(&self, error: &io::Error) -> bool {
+        use libc::{EDQUOT, EINTR, EIO, EMFILE, ENFILE, ENOMEM, ENOSPC, EROFS, ESHUTDOWN, EUCLEAN};
+        match error.raw_os_error() {
+            Some(ENOSPC) => self.has_room(),
+            Some(EDQUOT | EINTR | EIO | EMFILE | ENFILE | ENOMEM | EROFS | ESHUTDOWN | EUCLEAN) => {
+                false
+            }
+            _ => true,
+        }
+    }
+
     /// Repeats `step` for as long as the disk is full, or until a pause or a stop.
     pub(super) fn wait_for<T>(&self, step: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         self.wait_at_most(Duration::MAX, step)

@@ -11,6 +11,7 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::Error;
 
 use super::room::Room;
+use super::site::Site;
 use super::tree::Tree;
 use super::walk::{Found, walk};
 use crate::change::{Kind, Name};
@@ -19,6 +20,7 @@ use crate::error::Context;
 
 pub(super) struct Stage {
     name: Name,
+    site: Arc<Site>,
     root: Arc<Handle>,
     room: Arc<Room>,
     directory: Option<Arc<Handle>>,
@@ -45,15 +47,12 @@ impl Stage {
     pub(super) fn new(name: Name, tree: &Tree) -> Self {
         Self {
             name,
+            site: Arc::clone(&tree.site),
             root: Arc::clone(tree.handles.root()),
             room: Arc::clone(&tree.room),
             directory: None,
             unsealed: Vec::new(),
         }
-    }
-
-    pub(super) fn name(&self) -> &Name {
-        &self.name
     }
 
     pub(super) fn exists(&self) -> bool {
@@ -66,7 +65,10 @@ impl Stage {
             return Ok(Arc::clone(directory));
         }
         let create = || (self.root).create(&self.name, NewNode::plain(Kind::Directory, 0o700));
-        let directory = match self.room.wait_for(create) {
+        let directory = match self
+            .site
+            .keeping_mtime(&self.root, || self.room.wait_for(create))
+        {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 self.root.child(&self.name)
             }
@@ -134,7 +136,8 @@ impl Stage {
             for name in stage.names()? {
                 stage.unlink(&name, Kind::Directory)?;
             }
-            self.root.unlink(&self.name, Kind::Directory)
+            self.site
+                .keeping_mtime(&self.root, || self.root.unlink(&self.name, Kind::Directory))
         };
         remove().context("remove", &path)?;
         self.forget();

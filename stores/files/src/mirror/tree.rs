@@ -1,19 +1,24 @@
 //! The backup's tree: its catalog, and the means to change it on disk.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use twinlog_journal::{ObjectId, Sequence};
-use twinlog_replicator::{Code, Halt, Problems, Workers};
+use twinlog_replicator::{
+    Code, Error as ReplicationError, GroupIndex, Halt, Inlet, ObjectName, Roster, Workers,
+};
 
 use super::MirrorSettings;
 use super::room::Room;
+use super::site::Site;
 use crate::Error;
 use crate::catalog::{Catalog, Inode};
-use crate::change::{Description, FileChange, Link};
-use crate::disk::{Handle, Handles, NewNode, Stat};
+use crate::change::{FileChange, Link};
+use crate::disk::{Handle, Handles, InodeKey, Stat};
 use crate::error::Context;
+use crate::membership::Groups;
 
 pub(super) struct Tree {
     pub(super) root_path: PathBuf,
@@ -22,26 +27,84 @@ pub(super) struct Tree {
     pub(super) workers: Workers,
     pub(super) room: Arc<Room>,
     pub(super) halt: Halt,
+    pub(super) roster: Arc<Roster>,
+    pub(super) group: GroupIndex,
+    /// Where files that are not the primary's are put.
+    pub(super) aside: PathBuf,
+    /// Directories that were taken over with what they held. Their resync clears that out.
+    pub(super) unswept: BTreeSet<ObjectId>,
+    pub(super) site: Arc<Site>,
 }
 
 impl Tree {
-    /// The catalog is empty until a recovery loads it.
-    pub(super) fn new(
-        root_path: PathBuf,
-        root: Handle,
-        settings: &MirrorSettings,
-        halt: &Halt,
-        problems: &Problems,
-    ) -> Self {
-        let full = problems.alarm(Code::DiskFull);
+    pub(super) fn new(site: Arc<Site>, group: GroupIndex, settings: &MirrorSettings) -> Self {
+        let Inlet {
+            roster,
+            halt,
+            problems,
+        } = &settings.inlet;
+        let root_path = site.claim.path.clone();
         Self {
             catalog: Catalog::default(),
-            handles: Handles::new(Arc::new(root)),
+            handles: Handles::new(Arc::clone(&site.root)),
             workers: Workers::start(settings.workers, settings.work_log_bytes),
-            room: Arc::new(Room::new(root_path.clone(), halt.clone(), full)),
+            room: Arc::new(Room::new(
+                root_path.clone(),
+                halt.clone(),
+                problems.alarm(Code::DiskFull),
+            )),
             halt: halt.clone(),
+            roster: Arc::clone(roster),
+            aside: settings.state_directory.join("set-aside"),
+            unswept: BTreeSet::new(),
             root_path,
+            group,
+            site,
         }
+    }
+
+    pub(super) fn carries(&self, id: ObjectId) -> bool {
+        self.catalog.membership(id).is_carried
+    }
+
+    pub(super) fn is_on_disk(&self, id: ObjectId) -> bool {
+        self.catalog
+            .get(id)
+            .is_some_and(|object| object.inode.is_some())
+    }
+
+    pub(super) fn is_neighbours(&self, key: InodeKey) -> bool {
+        self.site.holders(key).without(self.group) != Groups::NONE
+    }
+
+    /// Whether an inode that this group does not know has a right to be there.
+    pub(super) fn is_foreign(&self, key: InodeKey) -> bool {
+        self.is_neighbours(key) || self.site.is_relic(key)
+    }
+
+    /// Whether anything under this name would be this group's.
+    pub(super) fn answers_for(&self, link: &Link) -> bool {
+        let (selection, name) = (
+            self.site.rules.get(self.group),
+            ObjectName::File(self.catalog.path_of(link)),
+        );
+        selection.admits(&name) && (self.carries(link.parent) || selection.claims(&name))
+    }
+
+    /// For an object that only a copy can mend.
+    pub(super) fn hold(&self, id: ObjectId, reason: String) {
+        self.roster
+            .hold(id, self.catalog.name(id).to_string(), reason, false);
+    }
+
+    pub(super) fn set_inode(&mut self, id: ObjectId, inode: Option<Inode>) {
+        if let Some(old) = self.catalog.get(id).and_then(|object| object.inode) {
+            self.site.release(self.group, old.key);
+        }
+        if let Some(new) = inode {
+            self.site.hold(self.group, new.key);
+        }
+        self.catalog.set_inode(id, inode);
     }
 
     pub(super) fn path(&self, id: ObjectId) -> PathBuf {
@@ -57,34 +120,27 @@ impl Tree {
         opened.with_path("open", || self.path(id))
     }
 
-    /// Makes an object with no content, and keeps it open.
-    pub(super) fn create(
-        &self,
-        id: ObjectId,
-        link: &Link,
-        description: &Description,
-    ) -> io::Result<Inode> {
-        let directory = self.handles.open(&self.catalog, link.parent)?;
-        let node = NewNode::private(description);
-        let handle = self.room.wait_for(|| directory.create(&link.name, node))?;
-        self.room.wait_for(|| handle.conform(description))?;
-        Ok(Inode::from(&self.handles.keep(id, handle).stat()?))
-    }
-
-    /// Enters a change that has been applied. `created` is the inode that it made.
+    /// Enters a change that has been applied, or that a recovery is to apply. Returns the object
+    /// that it leaves with no name.
     pub(super) fn record(
         &mut self,
         sequence: Sequence,
         id: ObjectId,
         change: &FileChange<'_>,
-        created: Option<Inode>,
-    ) {
-        if let Some(gone) = self.catalog.replay(sequence, id, change) {
-            self.handles.forget(gone);
+    ) -> Option<ObjectId> {
+        let (gone, object) = self.catalog.replay(sequence, id, change)?;
+        if let Some(inode) = object.inode {
+            self.site.release(self.group, inode.key);
         }
-        if created.is_some() {
-            self.catalog.set_inode(id, created);
-        }
+        self.forget(gone);
+        Some(gone)
+    }
+
+    /// For an object that has left the catalog.
+    pub(super) fn forget(&mut self, id: ObjectId) {
+        self.handles.forget(id);
+        self.unswept.remove(&id);
+        self.roster.release(id);
     }
 
     /// The objects that were changed since the last checkpoint, and are on the disk.
@@ -97,16 +153,19 @@ impl Tree {
     }
 
     /// Notes how apply has left each object, so that a later change by someone else shows.
-    pub(super) fn note_ctimes(&mut self) -> Result<(), Error> {
+    pub(super) fn note_ctimes(&mut self) -> Result<(), ReplicationError> {
         for id in self.changed() {
-            let stat = self.stat(id).with_path("read", || self.path(id))?;
-            self.catalog.set_inode(id, Some(Inode::from(&stat)));
+            match self.stat(id) {
+                Ok(stat) => self.catalog.set_inode(id, Some(Inode::from(&stat))),
+                Err(_) if self.roster.diverts(id) => {}
+                Err(error) => Err(error).with_path("read", || self.path(id))?,
+            }
         }
         Ok(())
     }
 
     /// Fails unless the object is where the catalog says.
-    fn stat(&self, id: ObjectId) -> io::Result<Stat> {
+    pub(super) fn stat(&self, id: ObjectId) -> io::Result<Stat> {
         let object = self.catalog.get(id).ok_or(io::ErrorKind::NotFound)?;
         let stat = match object.links.first() {
             Some(link) => (self.handles.open(&self.catalog, link.parent)?).stat_child(&link.name),
@@ -114,7 +173,10 @@ impl Tree {
         }?;
         match object.inode.is_some_and(|inode| inode.key == stat.key) {
             true => Ok(stat),
-            false => Err(io::Error::other("someone else has replaced it")),
+            false => Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                "someone else has replaced it",
+            )),
         }
     }
 
@@ -122,8 +184,20 @@ impl Tree {
         for id in self.changed() {
             if let Some(object) = self.catalog.get(id).filter(|o| o.is_directory()) {
                 let restored = self.open(id)?.set_mtime(object.mtime);
-                restored.with_path("set the time of", || self.path(id))?;
+                self.holding_on_fault(id, restored)
+                    .with_path("set the time of", || self.path(id))?;
             }
+        }
+        Ok(())
+    }
+
+    /// A fault of this one object holds it, and is no error.
+    pub(super) fn holding_on_fault(&self, id: ObjectId, outcome: io::Result<()>) -> io::Result<()> {
+        match outcome {
+            Err(error) if self.room.is_objects_fault(&error) => {
+                self.hold(id, format!("it cannot be changed here ({error})"))
+            }
+            other => other?,
         }
         Ok(())
     }

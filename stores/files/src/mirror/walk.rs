@@ -19,13 +19,6 @@ pub(super) struct Found<'a, T> {
     pub(super) stat: Stat,
 }
 
-impl<T> Found<'_, T> {
-    /// For messages only.
-    pub(super) fn path(&self) -> PathBuf {
-        path_in(self.directory, self.name)
-    }
-}
-
 fn path_in(directory: &Handle, name: &Name) -> PathBuf {
     directory.path().unwrap_or_default().join(name.as_os_str())
 }

@@ -10,6 +10,8 @@ use nix::unistd::{Uid, User};
 use crate::client::Connection;
 use crate::{Error, Target};
 
+const ENTRY: &str = "\n--\n-- Name: ";
+
 pub(super) struct Dumper<'a> {
     target: &'a Target,
     os_user: Option<User>,
@@ -67,12 +69,16 @@ impl<'a> Dumper<'a> {
             "--lock-wait-timeout=500",
         ];
         let script = self.run("pg_dump", own.iter().map(String::as_str).chain(fixed))?;
-        // An older backup lacks this option, and a newer one sets it itself.
-        let portable = |line: &str| match line.starts_with("CREATE PUBLICATION twinlog_") {
-            true => line.replace(", publish_generated_columns = stored", ""),
-            false => line.to_owned(),
+        // They say what is journaled, which is no part of the schema.
+        let is_publication = |entry: &&str| {
+            entry.starts_with("twinlog_")
+                && entry
+                    .lines()
+                    .next()
+                    .is_some_and(|title| title.contains("; Type: PUBLICATION"))
         };
-        let script = String::from_iter(script.split_inclusive('\n').map(portable));
+        let script =
+            Vec::from_iter(script.split(ENTRY).filter(|entry| !is_publication(entry))).join(ENTRY);
         // The backup may keep objects of its own in a schema, which is then not dropped.
         Ok(script.replace(
             "\n--\n\nCREATE SCHEMA ",

@@ -3,8 +3,16 @@
 //! A position is confirmed to the server only once the journal durably holds every commit before
 //! it. So after any stop a commit may be journaled twice, which a backup notices by its stamp, and
 //! is never missed. Where the slot cannot vouch for that, a gap mark has the backups copy anew.
+//!
+//! Each group has its own publication and slot. With snapshots it has no slot, and its publication
+//! only says which tables are its own.
 
+mod compare;
+mod cut;
+mod difference;
 mod dump;
+mod members;
+mod namespace;
 mod pgoutput;
 mod publish;
 mod read_rows;
@@ -20,10 +28,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-use twinlog_journal::{Appender, Stamp, StoreKind};
-use twinlog_replicator::{Alarm, Channel, Code, CopySpan, Problems, Source};
+use parking_lot::{Condvar, Mutex, RwLock};
+use twinlog_journal::{Appender, Sequence, Stamp, StoreKind};
+use twinlog_replicator::{
+    Alarm, Channel, Code, CopySpan, GroupIndex, JournalingErrors, Listed, Order, Outlet, Pattern,
+    Rules, Source,
+};
 
+use self::cut::Commit;
+use self::members::Members;
+use self::namespace::Namespace;
+use self::setup::Identity;
 use self::slot::Slot;
 use self::survey::Survey;
 use crate::client::{Connection, Interrupt, Purpose};
@@ -31,15 +46,28 @@ use crate::{Error, Target};
 
 const RETRY: Duration = Duration::from_millis(250);
 const FAILED_RETRY: Duration = Duration::from_secs(2);
+const COMMAND_WAIT: Duration = Duration::from_secs(5);
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
 
 pub struct CaptureSettings {
     pub target: Target,
-    pub group: String,
-    /// The group's own directory.
-    pub state_directory: PathBuf,
+    pub rules: Rules,
+    /// Each group's own directory, in the order of `rules`.
+    pub state_directories: Vec<PathBuf>,
+    /// In the same order.
+    pub takes_snapshots: Vec<bool>,
     /// The operator's word that a database which was replaced is the one to replicate.
     pub accept_database: bool,
+}
+
+/// What the groups of one database share.
+struct Database {
+    settings: CaptureSettings,
+    /// Held while twinlog's own objects or the publications are being changed.
+    changing: Mutex<()>,
+    /// What each group's journal has said.
+    members: Vec<Mutex<Members>>,
+    errors: JournalingErrors,
 }
 
 /// How far the stream has got.
@@ -48,27 +76,39 @@ struct Flow {
     is_streaming: bool,
     /// Every commit up to here is in the journal.
     reached: Stamp,
+    /// The journal's last entry by then.
+    written: Sequence,
+    /// Journaled up to there, and not yet known to be visible.
+    recent: Vec<Commit>,
+    /// Of the database, and of twinlog's event trigger in it.
+    identity: Option<Identity>,
+    watcher: Option<u32>,
     /// Commits have been journaled since the last survey.
     has_news: bool,
     /// The survey has found that the set-up must be done again.
     is_stale: bool,
 }
 
+/// What one group's threads share.
 struct Shared {
-    settings: CaptureSettings,
+    database: Arc<Database>,
+    group: GroupIndex,
     appender: Arc<Appender>,
     stopping: Arc<AtomicBool>,
     flow: Mutex<Flow>,
     flowed: Condvar,
     survey: Mutex<Survey>,
-    /// Held while the publication is being changed.
-    publishing: Mutex<()>,
+    /// Shared by those who need every commit in `recent` to stay there.
+    cutting: RwLock<()>,
     /// Copies in a row that were given up because a table was truncated.
     overtaken_copies: AtomicU32,
 }
 
+/// One group's part in a database.
 pub struct Capture {
     shared: Arc<Shared>,
+    /// With its neighbours'.
+    all: Vec<Arc<Shared>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -80,49 +120,110 @@ struct Alarms {
 }
 
 impl Capture {
-    /// Fails if the server answers and is unfit. One that is down is waited for in the background.
-    pub fn start(
-        settings: CaptureSettings,
-        appender: Arc<Appender>,
-        problems: &Problems,
-    ) -> Result<Self, Error> {
-        let mut slot = Slot::load(&settings)?;
-        let shared = Arc::new(Shared {
-            stopping: Arc::default(),
-            flow: Mutex::default(),
-            flowed: Condvar::new(),
-            survey: Mutex::new(Survey::new(problems)),
-            publishing: Mutex::new(()),
-            overtaken_copies: AtomicU32::new(0),
+    /// One for each group. Fails if the server answers and is unfit. One that is down is waited
+    /// for in the background.
+    pub fn start(settings: CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
+        let members = settings
+            .state_directories
+            .iter()
+            .map(|directory| Members::load(directory).map(Mutex::new));
+        let database = Arc::new(Database {
+            members: members.collect::<Result<_, _>>()?,
+            changing: Mutex::new(()),
+            errors: JournalingErrors::new(outlets),
             settings,
-            appender,
         });
-        match setup::connect_and_check(&shared, &mut slot) {
-            Err(error) if !error.is_transient() => return Err(error),
-            _ => {}
+        let (mut all, mut slots) = (Vec::new(), Vec::new());
+        for ((group, _), Outlet { appender, problems }) in
+            database.settings.rules.all().zip(outlets)
+        {
+            let shared = Arc::new(Shared {
+                database: Arc::clone(&database),
+                appender: Arc::clone(appender),
+                stopping: Arc::default(),
+                flow: Mutex::default(),
+                flowed: Condvar::new(),
+                survey: Mutex::new(Survey::new(problems)),
+                cutting: RwLock::new(()),
+                overtaken_copies: AtomicU32::new(0),
+                group,
+            });
+            let mut slot = Slot::load(&shared)?;
+            match setup::connect_and_check(&shared, &mut slot) {
+                Err(error) if !error.is_transient() => return Err(error),
+                _ => {}
+            }
+            all.push(shared);
+            slots.push(slot);
         }
-        let alarms = Alarms {
-            starting: problems.alarm(Code::Syncing),
-            down: problems.alarm(Code::StoreDown),
-            failed: problems.alarm(Code::CaptureFailed),
-            gap: problems.alarm(Code::Gap),
+        let start = |((shared, slot), Outlet { problems, .. }): ((&Arc<Shared>, Slot), &Outlet)| {
+            let alarms = Alarms {
+                starting: problems.alarm(Code::Syncing),
+                down: problems.alarm(Code::StoreDown),
+                failed: problems.alarm(Code::CaptureFailed),
+                gap: problems.alarm(Code::Gap),
+            };
+            alarms
+                .starting
+                .update("table capture is starting; it waits for transactions that are open");
+            let (streamer, surveyor) = (Arc::clone(shared), Arc::clone(shared));
+            let threads = vec![
+                std::thread::spawn(move || streamer.keep_streaming(slot, &alarms)),
+                std::thread::spawn(move || surveyor.keep_surveying()),
+            ];
+            Self {
+                shared: Arc::clone(shared),
+                all: all.clone(),
+                threads: threads.into(),
+            }
         };
-        alarms
-            .starting
-            .update("table capture is starting; it waits for transactions that are open");
-        let (streamer, surveyor) = (Arc::clone(&shared), Arc::clone(&shared));
-        let threads = vec![
-            std::thread::spawn(move || streamer.keep_streaming(slot, &alarms)),
-            std::thread::spawn(move || surveyor.keep_surveying()),
-        ];
-        Ok(Self {
-            shared,
-            threads: threads.into(),
-        })
+        Ok(all.iter().zip(slots).zip(outlets).map(start).collect())
+    }
+}
+
+impl Alarms {
+    fn clear(&self) {
+        self.gap.mark_mended();
+        for alarm in [&self.starting, &self.down, &self.failed] {
+            alarm.clear();
+        }
     }
 }
 
 impl Shared {
+    fn settings(&self) -> &CaptureSettings {
+        &self.database.settings
+    }
+
+    fn rules(&self) -> &Rules {
+        &self.settings().rules
+    }
+
+    fn name(&self) -> &str {
+        &self.rules().get(self.group).group
+    }
+
+    fn state_directory(&self) -> &std::path::Path {
+        &self.settings().state_directories[self.group.get()]
+    }
+
+    fn takes_snapshots(&self) -> bool {
+        self.settings().takes_snapshots[self.group.get()]
+    }
+
+    /// For a command, which must not wait for a server that is down.
+    fn require_streaming(&self) -> Result<(), twinlog_replicator::Error> {
+        let mut flow = self.flow.lock();
+        self.flowed
+            .wait_while_for(&mut flow, |flow| !flow.is_streaming, COMMAND_WAIT);
+        match flow.is_streaming {
+            true => Ok(()),
+            false => Err(twinlog_replicator::Error::Unavailable(
+                "the primary's tables are not being captured; run `twinlog status`".into(),
+            )),
+        }
+    }
+
     fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Relaxed)
     }
@@ -133,7 +234,7 @@ impl Shared {
     }
 
     fn connect(&self, purpose: Purpose) -> Result<Connection, Error> {
-        Connection::open(&self.settings.target, purpose, &self.interrupt())
+        Connection::open(&self.settings().target, purpose, &self.interrupt())
     }
 
     /// False if capture has stopped.
@@ -150,7 +251,10 @@ impl Shared {
 
     fn keep_streaming(&self, mut slot: Slot, alarms: &Alarms) {
         loop {
-            let Err(error) = stream::run(self, &mut slot, alarms);
+            let Err(error) = match self.takes_snapshots() {
+                true => setup::stand_by(self, &mut slot, alarms),
+                false => stream::run(self, &mut slot, alarms),
+            };
             self.update_flow(|flow| flow.is_streaming = false);
             let pause = match error {
                 Error::Interrupted => Duration::ZERO,
@@ -175,9 +279,11 @@ impl Shared {
     fn keep_surveying(&self) {
         while self.rest(SURVEY_EVERY) {
             let mut flow = self.flow.lock();
-            if flow.is_streaming && std::mem::take(&mut flow.has_news) {
+            // With snapshots nothing tells of news, and another group may be waiting for a table.
+            let is_blind = self.takes_snapshots() && self.database.members.len() > 1;
+            if flow.is_streaming && (std::mem::take(&mut flow.has_news) || is_blind) {
                 drop(flow);
-                if self.survey.lock().run(self).is_err() {
+                if !matches!(self.survey.lock().run(self), Ok(true)) {
                     self.flow.lock().has_news = true;
                 }
             }
@@ -195,18 +301,44 @@ impl Source for Capture {
         if !shared.flow.lock().is_streaming {
             return false;
         }
-        let Ok(now) = shared.survey.lock().mark_now(shared) else {
-            return false;
-        };
-        let mut flow = shared.flow.lock();
-        shared
-            .flowed
-            .wait_while(&mut flow, |flow| flow.is_streaming && flow.reached < now);
-        flow.reached >= now && !flow.is_stale
+        let settled = shared.survey.lock().settle(shared);
+        matches!(settled, Ok(true)) && !shared.flow.lock().is_stale
     }
 
     fn serve_copy(&self, channel: &mut Channel) -> Result<CopySpan, twinlog_replicator::Error> {
         serve::serve_copy(&self.shared, channel)
+    }
+
+    fn serve_comparison(&self, channel: &mut Channel) -> Result<(), twinlog_replicator::Error> {
+        Ok(compare::serve(&self.shared, channel)?)
+    }
+
+    fn objects(&self, pattern: Option<&Pattern>) -> Result<Vec<Listed>, twinlog_replicator::Error> {
+        self.shared.require_streaming()?;
+        let namespace = Namespace::read(
+            self.shared.rules(),
+            &mut self.shared.connect(Purpose::Queries)?,
+        )?;
+        Ok(namespace.listed(pattern))
+    }
+
+    fn obey(&self, order: &Order) -> Result<Vec<Listed>, twinlog_replicator::Error> {
+        self.shared.require_streaming()?;
+        let changed = publish::obey(&self.shared, order)?;
+        if !order.dry_run && !changed.is_empty() {
+            // The groups that have lost a table say so before the one that has gained it.
+            for shared in self
+                .all
+                .iter()
+                .filter(|shared| shared.group != self.shared.group)
+                .chain([&self.shared])
+            {
+                if !matches!(shared.survey.lock().run(shared), Ok(true)) {
+                    shared.flow.lock().has_news = true;
+                }
+            }
+        }
+        Ok(changed)
     }
 
     /// The slot stays, so that the next start goes on from here.

@@ -36,6 +36,8 @@ pub(super) enum Event<'a> {
         object: ObjectId,
         change: TableChange<'a>,
     },
+    /// Someone has added a table to a publication of twinlog's, or has dropped one.
+    Members,
     Other,
 }
 
@@ -73,6 +75,9 @@ pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
         }
         b'I' | b'U' | b'D' | b'T' | b'M' => {
             let xid = if in_chunk { Some(number(data)?) } else { None };
+            if kind == b'M' && data.get(9..) == Some(b"twinlog\0\0\0\0\x07members") {
+                return Some(Event::Members);
+            }
             let found = if kind == b'M' {
                 message(data)?
             } else {

@@ -1,27 +1,170 @@
-//! Puts every table that can be published into the group's publication.
+//! Changes the publications: for new tables, and at the operator's word.
+
+use std::time::{Duration, Instant};
+
+use twinlog_replicator::{GroupIndex, Journaling, Listed, Order};
 
 use super::Shared;
+use super::namespace::{Found, Namespace};
 use crate::Error;
 use crate::catalog::{Catalog, SENDS_GENERATED, own_name};
-use crate::client::{Connection, Interrupt};
+use crate::client::{Connection, Interrupt, Purpose, literal};
 use crate::error::code;
 use crate::narrator::remember_names;
 
 /// While it waits for a lock, the application's own statements queue behind it.
 const LOCK_WAIT: &str = "200ms";
-const BETWEEN_TRIES: std::time::Duration = std::time::Duration::from_secs(1);
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+const ORDER_WAIT: Duration = Duration::from_secs(30);
+
+/// Puts a table into one group's publication, or into none. With no `record`, it counts as new again.
+fn assignment(
+    shared: &Shared,
+    namespace: &Namespace<'_>,
+    table: &Found,
+    to: Option<GroupIndex>,
+    record: Option<Option<GroupIndex>>,
+) -> String {
+    let (id, name, group_name) = (table.id, &table.sql_name, |group| {
+        &shared.rules().get(group).group
+    });
+    let mut sql = String::new();
+    for (group, _) in namespace
+        .published(table)
+        .filter(|&(group, _)| Some(group) != to)
+    {
+        sql += &format!(
+            "ALTER PUBLICATION {} DROP TABLE ONLY {name};",
+            own_name(group_name(group))
+        );
+    }
+    if let Some(group) = to {
+        if table.lacks_identity && !shared.settings().takes_snapshots[group.get()] {
+            sql += &format!("SELECT twinlog.give_identity({id});");
+        }
+        if namespace.published(table).all(|(other, _)| other != group) {
+            sql += &format!(
+                "ALTER PUBLICATION {} ADD TABLE ONLY {name};",
+                own_name(group_name(group))
+            );
+        }
+    }
+    sql + &match record.map(|group| group.map_or("NULL".into(), |group| literal(group_name(group))))
+    {
+        Some(group) => format!(
+            "INSERT INTO twinlog.known VALUES ({id}, {group}) ON CONFLICT (relid) DO UPDATE SET group_name = {group};"
+        ),
+        None => format!("DELETE FROM twinlog.known WHERE relid = {id}::oid;"),
+    }
+}
 
 /// The statements that are still to be run, for a table each.
-pub(super) fn pending(shared: &Shared, connection: &mut Connection) -> Result<Vec<String>, Error> {
-    let name = own_name(&shared.settings.group);
-    connection.json(&format!(
-        "SELECT coalesce(json_agg(concat( \
-             CASE WHEN lacks_identity THEN format('SELECT twinlog.give_identity(%s);', relid) END, \
-             CASE WHEN prrelid IS NULL THEN format('ALTER PUBLICATION {name} ADD TABLE ONLY %s', relid::regclass) END)), '[]') \
-         FROM twinlog.tables() LEFT JOIN pg_publication_rel \
-             ON prrelid = relid AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = '{name}') \
-         WHERE is_publishable AND (lacks_identity OR prrelid IS NULL)"
-    ))
+pub(super) fn pending(shared: &Shared, namespace: &Namespace<'_>) -> Vec<String> {
+    let due = |table: &Found| {
+        let (group, published) = (
+            namespace.journaling(table).group(),
+            namespace.published(table).next(),
+        );
+        let Some(selection) = group.map(|group| shared.rules().get(group)) else {
+            return (!table.is_known)
+                .then(|| assignment(shared, namespace, table, None, Some(None)));
+        };
+        if selection.excludes(&table.name()) || !table.is_publishable {
+            return published.map(|_| assignment(shared, namespace, table, None, None));
+        }
+        let lacks_identity = table.lacks_identity
+            && group.is_some_and(|group| !shared.settings().takes_snapshots[group.get()]);
+        let is_recorded = table.last_group.as_ref() == Some(&selection.group);
+        // One that an administrator has put into two publications stays in both.
+        let others_stay = namespace.published(table).count() > 1;
+        (published.is_none() || lacks_identity || !is_recorded)
+            .then(|| assignment(shared, namespace, table, group, Some(group)))
+            .filter(|_| !others_stay)
+    };
+    namespace.tables.iter().filter_map(due).collect()
+}
+
+/// False if a table's lock could not be had.
+fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool, Error> {
+    let mut is_done = true;
+    for statements in all {
+        match connection.run(&format!(
+            "SET LOCAL lock_timeout = '{LOCK_WAIT}'; {statements}"
+        )) {
+            // It has just been dropped or renamed.
+            Err(error)
+                if error.has_code(code::LOCK_NOT_AVAILABLE)
+                    || error.has_code(code::UNDEFINED_TABLE) =>
+            {
+                is_done = false
+            }
+            other => drop(other?),
+        }
+    }
+    Ok(is_done)
+}
+
+/// Gives each new table its journal, as far as that needs no waiting. Also says whether that was all.
+pub(super) fn publish_new<'a>(
+    shared: &'a Shared,
+    connection: &mut Connection,
+) -> Result<(Namespace<'a>, bool), Error> {
+    let _alone = shared.database.changing.lock();
+    let namespace = Namespace::read(shared.rules(), connection)?;
+    let pending = pending(shared, &namespace);
+    if pending.is_empty() {
+        return Ok((namespace, true));
+    }
+    connection.run(
+        "DELETE FROM twinlog.known WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)",
+    )?;
+    let is_done = run_each(connection, &pending)?;
+    Ok((Namespace::read(shared.rules(), connection)?, is_done))
+}
+
+/// Makes every group's publication, since a new table may belong to any of them.
+fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
+    let _alone = shared.database.changing.lock();
+    let names = Vec::from_iter(
+        shared
+            .rules()
+            .all()
+            .map(|(_, selection)| literal(&selection.group)),
+    );
+    for (group, selection) in shared.rules().all() {
+        let (name, takes_snapshots) = (
+            own_name(&selection.group),
+            shared.settings().takes_snapshots[group.get()],
+        );
+        let actions = if takes_snapshots {
+            ""
+        } else {
+            "insert, update, delete, truncate"
+        };
+        let mut options = format!("publish = '{actions}', publish_via_partition_root = false");
+        if connection.version >= SENDS_GENERATED {
+            options += ", publish_generated_columns = stored";
+        }
+        let existing = connection.text(&format!(
+            "SELECT 1 FROM pg_publication WHERE pubname = '{name}'"
+        ))?;
+        let others = Vec::from_iter(
+            names
+                .iter()
+                .filter(|other| **other != names[group.get()])
+                .map(String::as_str),
+        );
+        connection.run(&match existing {
+            Some(_) if group != shared.group => continue,
+            Some(_) => format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.keep_updatable()"),
+            // At a group's first start, all that no other group has had is new.
+            None => format!(
+                "CREATE PUBLICATION {name} WITH ({options}); DELETE FROM twinlog.known WHERE coalesce(group_name, '') <> ALL (ARRAY[{}]::text[])",
+                others.join(", ")
+            ),
+        })?;
+    }
+    Ok(())
 }
 
 pub(super) fn publish(
@@ -29,41 +172,52 @@ pub(super) fn publish(
     connection: &mut Connection,
     interrupt: &Interrupt,
 ) -> Result<(), Error> {
-    let _alone = shared.publishing.lock();
-    let name = own_name(&shared.settings.group);
-    let mut options =
-        "publish = 'insert, update, delete, truncate', publish_via_partition_root = false"
-            .to_owned();
-    if connection.version >= SENDS_GENERATED {
-        options += ", publish_generated_columns = stored";
-    }
-    let existing = connection.text(&format!(
-        "SELECT 1 FROM pg_publication WHERE pubname = '{name}'"
-    ))?;
-    connection.run(&match existing {
-        Some(_) => {
-            format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.keep_updatable()")
-        }
-        None => format!("CREATE PUBLICATION {name} WITH ({options})"),
-    })?;
-    loop {
-        let mut is_done = true;
-        for statements in pending(shared, connection)? {
-            match connection.run(&format!(
-                "SET LOCAL lock_timeout = '{LOCK_WAIT}'; {statements}"
-            )) {
-                Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => is_done = false,
-                other => drop(other?),
-            }
-        }
-        if is_done {
-            return remember_names(
-                &shared.settings.state_directory,
-                &Catalog::read(connection)?,
-            );
-        }
+    make_publications(shared, connection)?;
+    while !publish_new(shared, connection)?.1 {
         if !shared.rest(BETWEEN_TRIES) || interrupt() {
             return Err(Error::Interrupted);
+        }
+    }
+    remember_names(shared.state_directory(), &Catalog::read(connection)?)
+}
+
+pub(super) fn obey(shared: &Shared, order: &Order) -> Result<Vec<Listed>, Error> {
+    let (mut connection, began, mut changed) =
+        (shared.connect(Purpose::Queries)?, Instant::now(), None);
+    loop {
+        let alone = shared.database.changing.lock();
+        let namespace = Namespace::read(shared.rules(), &mut connection)?;
+        let (mut listed, mut statements) = (Vec::new(), Vec::new());
+        for table in namespace
+            .tables
+            .iter()
+            .filter(|table| table.is_publishable && order.covers(&table.name()))
+        {
+            let now = namespace.journaling(table);
+            if let Some(to) = shared
+                .rules()
+                .decide(order.action, shared.group, &table.name(), now)
+                .map(Journaling::group)
+            {
+                listed.push(namespace.listed_as(table));
+                statements.push(assignment(
+                    shared,
+                    &namespace,
+                    table,
+                    to,
+                    Some(Some(shared.group)),
+                ));
+            }
+        }
+        let changed = changed.get_or_insert(listed);
+        if order.dry_run || run_each(&mut connection, &statements)? {
+            return Ok(std::mem::take(changed));
+        }
+        drop(alone);
+        if began.elapsed() > ORDER_WAIT || !shared.rest(BETWEEN_TRIES) {
+            return Err(Error::Failed(
+                "a table stays locked by another transaction; end that, and run this again".into(),
+            ));
         }
     }
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
+use twinlog_replicator::Channel;
 
-use super::Shared;
+use super::{Shared, difference};
 use crate::Error;
-use crate::catalog::{Catalog, Table};
+use crate::catalog::Table;
 use crate::client::{Connection, Interrupt, Purpose, literal};
 use crate::copy::{PIECE_BYTES, Piece};
 
@@ -36,53 +37,85 @@ pub(super) fn begin_at(snapshot: &str) -> String {
 }
 
 impl Snapshot<'_> {
+    fn connect(&self) -> Result<Connection, Error> {
+        Connection::open(
+            &self.shared.settings().target,
+            Purpose::Queries,
+            self.interrupt,
+        )
+    }
+
     pub(super) fn read_tables(
         &mut self,
-        catalog: &Catalog,
+        mut tables: Vec<(ObjectId, &Table)>,
         streams: usize,
         pieces: &SyncSender<Piece>,
     ) -> Result<(), Error> {
         let (shared, snapshot) = (self.shared, &*self.name);
-        let connect =
-            |_| Connection::open(&shared.settings.target, Purpose::Queries, self.interrupt);
-        let connections = (0..streams.min(catalog.tables.len()))
-            .map(connect)
+        let connections = (0..streams.min(tables.len()))
+            .map(|_| self.connect())
             .collect::<Result<Vec<_>, _>>()?;
-        let pids = Vec::from_iter(
-            connections
-                .iter()
-                .map(|connection| connection.pid.to_string()),
-        )
-        .join(",");
+        let pids = Vec::from_iter(connections.iter().map(|connection| connection.pid));
         // Small ones first: those are the ones that are truncated often.
-        let mut tables = Vec::from_iter(&catalog.tables);
         tables.sort_by_key(|(_, table)| -table.pages);
         let unread = &Mutex::new(tables);
-        let (done, outcomes) = channel();
-        let mut outcome = Ok(());
-        std::thread::scope(|scope| {
-            for (mut connection, done) in connections.into_iter().zip(std::iter::repeat(done)) {
-                scope.spawn(move || {
-                    let mut tables = std::iter::from_fn(|| unread.lock().pop());
-                    let read = tables.try_for_each(|table| {
-                        read_table(shared, &mut connection, snapshot, table, pieces)
-                    });
-                    drop(done.send(read.inspect_err(|_| unread.lock().clear())));
-                });
-            }
-            loop {
-                let step = match outcomes.recv_timeout(WATCH_EVERY) {
-                    Ok(read) => read,
-                    Err(RecvTimeoutError::Timeout) => give_way(&mut self.keeper, &pids),
-                    Err(RecvTimeoutError::Disconnected) => break,
-                };
-                if outcome.is_ok() {
-                    outcome = step;
-                }
-            }
-        });
-        outcome.inspect(|()| shared.overtaken_copies.store(0, Ordering::Relaxed))
+        let read_all = |mut connection: Connection| {
+            let mut tables = std::iter::from_fn(|| unread.lock().pop());
+            let read = tables
+                .try_for_each(|table| read_table(shared, &mut connection, snapshot, table, pieces));
+            read.inspect_err(|_| unread.lock().clear())
+        };
+        giving_way(&mut self.keeper, &pids, || {
+            std::thread::scope(|scope| {
+                let readers = Vec::from_iter(
+                    connections
+                        .into_iter()
+                        .map(|connection| scope.spawn(|| read_all(connection))),
+                );
+                readers
+                    .into_iter()
+                    .try_for_each(|reader| reader.join().unwrap_or(Err(Error::Interrupted)))
+            })
+        })
     }
+
+    pub(super) fn send_differences(
+        &mut self,
+        tables: Vec<(ObjectId, &Table)>,
+        channel: &mut Channel,
+    ) -> Result<(), Error> {
+        let (shared, mut connection) = (self.shared, self.connect()?);
+        giving_way(&mut self.keeper, &[connection.pid], || {
+            tables.into_iter().try_for_each(|table| {
+                begin_table(shared, &mut connection, &self.name, table)?;
+                difference::serve(&mut connection, table.1, channel)?;
+                connection.run("COMMIT").map(drop)
+            })
+        })?;
+        shared.overtaken_copies.store(0, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+/// Runs `work`, and meanwhile ends any of the sessions `pids` that keeps the application waiting.
+pub(super) fn giving_way(
+    watcher: &mut Connection,
+    pids: &[i32],
+    work: impl FnOnce() -> Result<(), Error>,
+) -> Result<(), Error> {
+    let pids = Vec::from_iter(pids.iter().map(i32::to_string)).join(",");
+    let (working, ended) = channel::<()>();
+    std::thread::scope(|scope| {
+        let watching = scope.spawn(move || {
+            while ended.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
+                give_way(watcher, &pids)?;
+            }
+            Ok(())
+        });
+        let done = work();
+        drop(working);
+        watching.join().unwrap_or(Err(Error::Interrupted)).and(done)
+    })
 }
 
 /// The application comes first.
@@ -94,18 +127,17 @@ fn give_way(keeper: &mut Connection, pids: &str) -> Result<(), Error> {
     ))?;
     ended.map_or(Ok(()), |_| {
         Err(Error::Failed(
-            "the copy has given way to a statement that needed a table's lock".into(),
+            "it has given way to a statement that needed a table's lock".into(),
         ))
     })
 }
 
 /// In a transaction of its own, so that the table's lock is held no longer than that.
-fn read_table(
+fn begin_table(
     shared: &Shared,
     connection: &mut Connection,
     snapshot: &str,
-    (&id, table): (&ObjectId, &Table),
-    pieces: &SyncSender<Piece>,
+    (id, table): (ObjectId, &Table),
 ) -> Result<(), Error> {
     // No snapshot can see what a later TRUNCATE has removed.
     let is_overtaken: bool = connection.json(&format!(
@@ -121,6 +153,17 @@ fn read_table(
             table.name.escape_debug()
         )));
     }
+    Ok(())
+}
+
+fn read_table(
+    shared: &Shared,
+    connection: &mut Connection,
+    snapshot: &str,
+    (id, table): (ObjectId, &Table),
+    pieces: &SyncSender<Piece>,
+) -> Result<(), Error> {
+    begin_table(shared, connection, snapshot, (id, table))?;
     let mut lines = Vec::new();
     let send = |lines: &mut Vec<u8>| {
         let sent = lines

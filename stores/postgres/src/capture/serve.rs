@@ -8,20 +8,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
-use twinlog_journal::{Body, Mark};
+use twinlog_journal::{Body, Mark, ObjectId, Stamp};
 use twinlog_replicator::state_file::encode;
 use twinlog_replicator::{Channel, CopySpan};
 
 use super::dump::Dumper;
+use super::namespace::Namespace;
 use super::publish::{pending, publish};
 use super::read_rows::{Snapshot, begin_at};
 use super::stream::require_durable;
 use super::survey::read_sequences;
-use super::{Shared, slot};
+use super::{Shared, setup, slot};
 use crate::Error;
 use crate::catalog::Catalog;
 use crate::client::{Connection, Interrupt, Purpose};
-use crate::copy::{Manifest, PIECE_BYTES, Piece};
+use crate::copy::{Manifest, PIECE_BYTES, Piece, Wanted};
 
 type Fallible<T> = Result<T, twinlog_replicator::Error>;
 
@@ -56,11 +57,23 @@ pub(super) fn serve_copy(shared: &Shared, channel: &mut Channel) -> Fallible<Cop
         Ok((manifest, snapshot))
     })?;
     // No table is locked until the backup can take its rows.
-    channel.receive::<()>()?;
+    let Wanted {
+        whole,
+        by_difference,
+    } = channel.receive()?;
+    let tables = |ids: Vec<ObjectId>| {
+        let table = |id| Some((id, manifest.catalog.tables.get(&id)?));
+        ids.into_iter()
+            .map(table)
+            .collect::<Option<Vec<_>>>()
+            .ok_or_else(Channel::unexpected)
+    };
+    let whole = tables(whole)?;
     relay(channel, &abandoned, |pieces| {
-        snapshot.read_tables(&manifest.catalog, streams, pieces)
+        snapshot.read_tables(whole, streams, pieces)
     })?;
     channel.send(&Piece::End)?;
+    snapshot.send_differences(tables(by_difference)?, channel)?;
     let (as_of, end) = (manifest.as_of, manifest.as_of);
     Ok(CopySpan { as_of, end })
 }
@@ -95,38 +108,52 @@ fn describe<'a>(
     shared: &'a Shared,
     interrupt: &'a Interrupt,
 ) -> Result<(Manifest, Snapshot<'a>), Error> {
-    let connect = |purpose| Connection::open(&shared.settings.target, purpose, interrupt);
+    let connect = |purpose| Connection::open(&shared.settings().target, purpose, interrupt);
     let mut keeper = connect(Purpose::Queries)?;
-    let (as_of, stamp) = loop {
+    setup::require_same_database(shared, &mut keeper)?;
+    let mut tries = 1..DUMP_TRIES;
+    let (as_of, members, stamp) = loop {
         publish(shared, &mut keeper, interrupt)?;
+        // No start or end of journaling comes between the members and the entry.
+        let mut survey = shared.survey.lock();
+        survey.run(shared)?;
+        let members = shared.database.members[shared.group.get()]
+            .lock()
+            .tables
+            .clone();
         let as_of = shared.appender.append(Body::Mark(Mark::Barrier));
+        drop(survey);
         require_durable(shared, as_of)?;
-        let mut replication = connect(Purpose::Replication)?;
-        let name = format!("twinlog_copy_{}", replication.pid);
-        let created =
-            slot::create(&mut replication, &name, "TEMPORARY", "export").inspect_err(|_| {
-                // While it waits for a transaction, it would not notice that we have gone.
-                let _ = keeper.run(&format!("SELECT pg_terminate_backend({})", replication.pid));
-            })?;
-        keeper.run(&begin_at(&created.snapshot))?;
-        // A table that was made meanwhile would be copied, and then never change.
-        if pending(shared, &mut keeper)?.is_empty() {
-            break (as_of, created.consistent_point);
+        let stamp = match shared.takes_snapshots() {
+            true => keeper.json("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_current_wal_lsn() - '0/0'")?,
+            false => begin_at_a_commit(&mut keeper, connect(Purpose::Replication)?)?,
+        };
+        // A table that was made meanwhile would miss this copy, and need one of its own.
+        if pending(shared, &Namespace::read(shared.rules(), &mut keeper)?).is_empty()
+            || tries.next().is_none()
+        {
+            break (as_of, members, stamp);
         }
         keeper.run("ROLLBACK")?;
     };
     let name = keeper
         .text("SELECT pg_export_snapshot()")?
         .unwrap_or_default();
-    let dumper = Dumper::new(&shared.settings.target, &mut keeper)?;
+    let dumper = Dumper::new(&shared.settings().target, &mut keeper)?;
     let (encoding, owner, database_options) = keeper.json(include_str!("../sql/database.sql"))?;
+    let catalog = Catalog::read(&mut keeper)?;
+    let members = members
+        .into_iter()
+        .filter(|(id, _)| catalog.tables.contains_key(id));
     let manifest = Manifest {
+members: members.map(|(id, (_, after))| (id, after)).collect(),
+is_accepted: shared.settings().accept_database,
         roles: dumper.roles()?,
         before_rows: dumper.schema("pre-data", &name)?,
         after_rows: dumper.schema("post-data", &name)?,
         objects: keeper.json("SELECT coalesce(json_agg(name), '[]') FROM twinlog.objects()")?,
-        catalog: Catalog::read(&mut keeper)?,
-        sequences: read_sequences(&mut connect(Purpose::Queries)?, false)?,
+        catalog,
+        sequences: read_sequences(shared, &mut connect(Purpose::Queries)?, false)?,
         populated_views: keeper.json(
             "SELECT coalesce(json_agg(oid::bigint ORDER BY oid), '[]') FROM pg_class WHERE relkind = 'm' AND relispopulated",
         )?,
@@ -145,4 +172,16 @@ fn describe<'a>(
             name,
         },
     ))
+}
+
+/// Returns the stamp up to which the transaction sees every commit, and past which it sees none.
+fn begin_at_a_commit(keeper: &mut Connection, mut replication: Connection) -> Result<Stamp, Error> {
+    let name = format!("twinlog_copy_{}", replication.pid);
+    let created =
+        slot::create(&mut replication, &name, "TEMPORARY", "export").inspect_err(|_| {
+            // While it waits for a transaction, it would not notice that we have gone.
+            let _ = keeper.run(&format!("SELECT pg_terminate_backend({})", replication.pid));
+        })?;
+    keeper.run(&begin_at(&created.snapshot))?;
+    Ok(created.consistent_point)
 }

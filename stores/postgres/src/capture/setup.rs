@@ -1,17 +1,20 @@
 //! Checks that the server is fit and is the one that was being replicated, and prepares it.
 
+use std::convert::Infallible;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Body, Mark, Stamp, StoreKind};
 
-use super::Shared;
+use super::publish::publish;
 use super::slot::Slot;
+use super::{Alarms, Shared};
 use crate::Error;
 use crate::catalog::Installed;
 use crate::client::{Connection, Purpose};
 use crate::error::code;
 
-/// One slot and sender for capture, and one more while a copy begins.
-const SLOTS_NEEDED: u32 = 2;
+const PROBE_EVERY: Duration = Duration::from_secs(2);
 const WAL_BOUND: &str = "10GB";
 
 /// Tells a database from one that was made anew, restored or upgraded. It is stored.
@@ -37,7 +40,7 @@ fn refusal(shared: &Shared, finding: &str) -> Error {
     Error::Refused(format!(
         "the database {:?} {finding}. The backup is untouched. To make the backup match the \
          database as it is now, start once with `twinlog run --accept-database`",
-        shared.settings.target
+        shared.settings().target
     ))
 }
 
@@ -46,7 +49,7 @@ pub(super) fn connect_and_check(
     shared: &Shared,
     slot: &mut Slot,
 ) -> Result<(Connection, Server), Error> {
-    let target = &shared.settings.target;
+    let target = &shared.settings().target;
     let mut connection =
         shared
             .connect(Purpose::Queries)
@@ -63,18 +66,23 @@ pub(super) fn connect_and_check(
             "{target:?} is on a standby; name the server that takes writes"
         )));
     }
+    // A slot and a sender for each group, and one more while a copy begins.
+    let needed = shared.database.members.len() as u32 + 1;
+    let ample = needed.max(5) * 2;
     let fixes = [
-        (server.wal_level != "logical", "wal_level = logical"),
+        (server.wal_level != "logical", "wal_level = logical".into()),
         (
-            server.max_replication_slots < SLOTS_NEEDED,
-            "max_replication_slots = 10",
+            server.max_replication_slots < needed,
+            format!("max_replication_slots = {ample}"),
         ),
         (
-            server.max_wal_senders < SLOTS_NEEDED,
-            "max_wal_senders = 10",
+            server.max_wal_senders < needed,
+            format!("max_wal_senders = {ample}"),
         ),
     ];
-    let fixes = fixes.into_iter().filter(|(is_needed, _)| *is_needed);
+    let fixes = fixes
+        .into_iter()
+        .filter(|(is_needed, _)| *is_needed && !shared.takes_snapshots());
     let fixes =
         String::from_iter(fixes.map(|(_, setting)| format!(" ALTER SYSTEM SET {setting};")));
     if !fixes.is_empty() {
@@ -102,15 +110,55 @@ pub(super) fn connect_and_check(
         return Err(refusal(shared, finding));
     }
     slot.adopt(&server.identity, finding.is_some())?;
+    shared.flow.lock().identity = Some(server.identity.clone());
     Ok((connection, server))
 }
 
-/// Whether every change to the schema leaves its mark in the stream.
-pub(super) fn is_watched(connection: &mut Connection) -> Result<bool, Error> {
+/// Capture may not yet have noticed that the database has been replaced.
+pub(super) fn require_same_database(
+    shared: &Shared,
+    connection: &mut Connection,
+) -> Result<(), Error> {
+    let server: Server = connection.json(include_str!("../sql/server.sql"))?;
+    match shared.flow.lock().identity == Some(server.identity) {
+        true => Ok(()),
+        false => Err(refusal(
+            shared,
+            "is not the one that twinlog last replicated",
+        )),
+    }
+}
+
+/// The oid of an event trigger, if every change to the schema leaves its mark in the stream.
+pub(super) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
     connection.json(
-        "SELECT to_json(count(*) = 2) FROM pg_event_trigger \
-         WHERE evtname IN ('twinlog_ddl', 'twinlog_drop') AND evtenabled = 'A'",
+        "SELECT min(oid)::bigint FROM pg_event_trigger \
+         WHERE evtname IN ('twinlog_ddl', 'twinlog_drop') AND evtenabled = 'A' HAVING count(*) = 2",
     )
+}
+
+/// What a group with snapshots does in place of streaming.
+pub(super) fn stand_by(
+    shared: &Shared,
+    slot: &mut Slot,
+    alarms: &Alarms,
+) -> Result<Infallible, Error> {
+    let (mut connection, _) = connect_and_check(shared, slot)?;
+    let alone = shared.database.changing.lock();
+    connection.run(&Installed::script("primary", shared.name(), ""))?;
+    drop(alone);
+    slot.give_up("the group has been taking snapshots")?;
+    slot.remove(&mut connection)?;
+    publish(shared, &mut connection, &shared.interrupt())?;
+    shared
+        .appender
+        .append(Body::Mark(Mark::Gap(StoreKind::Tables)));
+    alarms.clear();
+    shared.update_flow(|flow| flow.is_streaming = true);
+    while shared.rest(PROBE_EVERY) {
+        connection.run("SELECT")?;
+    }
+    Err(Error::Interrupted)
 }
 
 pub(super) fn install(
@@ -119,14 +167,14 @@ pub(super) fn install(
     server: &Server,
     slot: &mut Slot,
 ) -> Result<(), Error> {
-    let was_watched = is_watched(connection)?;
-    if !was_watched {
-        slot.give_up("twinlog's event triggers were dropped or disabled")?;
-    }
-    connection.run(&Installed::script("primary", &shared.settings.group, ""))?;
-    if !was_watched {
+    let _alone = shared.database.changing.lock();
+    connection.run(&Installed::script("primary", shared.name(), ""))?;
+    if watcher(connection)?.is_none() {
         connection.run(include_str!("../sql/watch_ddl.sql"))?;
     }
+    let watcher = watcher(connection)?;
+    slot.require_watcher(watcher)?;
+    shared.flow.lock().watcher = watcher;
     // A daemon that stays down must not fill the server's disk.
     if server.keeps_unlimited_wal {
         connection.run("INSERT INTO twinlog.altered VALUES ('setting', 'max_slot_wal_keep_size', '-1') ON CONFLICT DO NOTHING")?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::Stamp;
 use twinlog_replicator::state_file;
 
-use super::CaptureSettings;
+use super::Shared;
 use super::setup::Identity;
 use crate::Error;
 use crate::catalog::own_name;
@@ -22,6 +22,8 @@ struct Recorded {
     confirmed: Option<Stamp>,
     /// The least that `twinlog.tally` can be, in a database that has those commits.
     tally: i64,
+    /// The oid of the event trigger that has been there for as long as the slot has.
+    watcher: Option<u32>,
 }
 
 pub(super) struct Slot {
@@ -62,12 +64,12 @@ pub(super) fn create(
 }
 
 impl Slot {
-    pub(super) fn load(settings: &CaptureSettings) -> Result<Self, Error> {
-        let file = settings.state_directory.join("slot.state");
+    pub(super) fn load(shared: &Shared) -> Result<Self, Error> {
+        let file = shared.state_directory().join("slot.state");
         Ok(Self {
             recorded: state_file::load(&file)?.unwrap_or_default(),
-            prefix: own_name(&settings.group),
-            may_change_database: settings.accept_database,
+            prefix: own_name(shared.name()),
+            may_change_database: shared.settings().accept_database,
             loss: None,
             file,
         })
@@ -100,6 +102,7 @@ impl Slot {
             identity: Some(identity.clone()),
             confirmed: self.confirmed().filter(|_| !is_another),
             tally: if is_another { 0 } else { self.recorded.tally },
+            watcher: self.recorded.watcher,
         })?;
         self.may_change_database = false;
         Ok(())
@@ -117,8 +120,8 @@ impl Slot {
 
     /// To be called after commits.
     pub(super) fn raise_tally(&mut self, connection: &mut Connection) -> Result<(), Error> {
-        let tally = self.recorded.tally + 1;
-        connection.run(&format!("SELECT setval('twinlog.tally', {tally})"))?;
+        // The lock keeps another group from setting it back.
+        let tally = connection.json("SELECT pg_advisory_xact_lock('twinlog.tally'::regclass::int8); SELECT setval('twinlog.tally', last_value + 1) FROM twinlog.tally")?;
         self.record(Recorded {
             tally,
             ..self.recorded.clone()
@@ -130,6 +133,22 @@ impl Slot {
             confirmed: Some(position),
             ..self.recorded.clone()
         })
+    }
+
+    /// Gives the slot up unless `watcher` has been there all along.
+    pub(super) fn require_watcher(&mut self, watcher: Option<u32>) -> Result<(), Error> {
+        if watcher.is_none() || watcher != self.recorded.watcher {
+            self.give_up("twinlog's event triggers were dropped or disabled")?;
+        }
+        self.record(Recorded {
+            watcher,
+            ..self.recorded.clone()
+        })
+    }
+
+    pub(super) fn remove(&self, connection: &mut Connection) -> Result<(), Error> {
+        let name = self.name();
+        connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'")).map(drop)
     }
 
     pub(super) fn give_up(&mut self, reason: &'static str) -> Result<(), Error> {
@@ -164,9 +183,8 @@ impl Slot {
         connection: &mut Connection,
         replication: &mut Connection,
     ) -> Result<Stamp, Error> {
-        let name = self.name();
-        connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'"))?;
-        let point = create(replication, &name, "", "nothing")?.consistent_point;
+        self.remove(connection)?;
+        let point = create(replication, &self.name(), "", "nothing")?.consistent_point;
         self.raise_tally(connection)?;
         self.confirm(point).map(|()| point)
     }

@@ -14,7 +14,7 @@ use twinlog_replicator::state_file::encode;
 use super::pgoutput::{self, Event};
 use super::publish::publish;
 use super::slot::Slot;
-use super::{Alarms, Shared, setup};
+use super::{Alarms, Shared, cut, setup};
 use crate::Error;
 use crate::catalog::own_name;
 use crate::change::TableChange;
@@ -48,6 +48,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         ));
     }
     publish(shared, &mut side, &shared.interrupt())?;
+    cut::note_waiting_commits(shared, &mut side)?;
     let mut replication = shared.connect(Purpose::Replication)?;
     let from = match slot.confirmed() {
         Some(confirmed) => confirmed.max(shared.flow.lock().reached),
@@ -60,7 +61,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
          (proto_version '2', streaming 'on', messages 'true', publication_names '{}')",
         slot.name(),
         lsn(from),
-        own_name(&shared.settings.group)
+        own_name(shared.name())
     ))?;
     let mut stream = Stream {
         shared,
@@ -69,11 +70,14 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         current: None,
         in_chunk: false,
         journaled: HashSet::new(),
+        commits: Vec::new(),
+        publishers: HashSet::new(),
         reached: from,
         has_news: true,
         is_untallied: false,
     };
     let Err(error) = stream.follow(slot, alarms);
+    shared.flow.lock().recent.append(&mut stream.commits);
     match error {
         Error::Interrupted => drop(stream.confirm(slot)),
         // The publication is looked up as of each change, so no retry can get past that.
@@ -101,6 +105,10 @@ struct Stream<'a> {
     in_chunk: bool,
     /// Transactions that have entries and no outcome yet.
     journaled: HashSet<u32>,
+    /// Those that the flow has yet to be told of.
+    commits: Vec<cut::Commit>,
+    /// Open transactions that have changed a publication.
+    publishers: HashSet<u32>,
     reached: Stamp,
     has_news: bool,
     /// Commits have been journaled since the tally was raised.
@@ -125,10 +133,7 @@ impl Stream<'_> {
                 if !std::mem::replace(&mut has_begun, true) {
                     // For what a daemon that was killed has left open.
                     self.shared.appender.append(Body::Mark(Mark::Abandon));
-                    alarms.gap.mark_mended();
-                    for alarm in [&alarms.starting, &alarms.down, &alarms.failed] {
-                        alarm.clear();
-                    }
+                    alarms.clear();
                 }
                 let event = pgoutput::parse(&data, self.in_chunk);
                 wants_reply |= self.take(event.ok_or_else(|| protocol("a malformed change"))?)?;
@@ -138,6 +143,8 @@ impl Stream<'_> {
                 (flow.is_streaming, flow.reached, is_stale) =
                     (has_begun, self.reached, flow.is_stale);
                 flow.has_news |= std::mem::take(&mut self.has_news);
+                flow.recent.append(&mut self.commits);
+                flow.written = self.shared.appender.written();
             });
             if is_stale || self.shared.is_stopping() {
                 return Err(Error::Interrupted);
@@ -170,10 +177,16 @@ impl Stream<'_> {
             Event::StreamStop => (self.current, self.in_chunk) = (None, false),
             Event::Commit { xid, end } => {
                 let xid = xid.map_or_else(current, Ok)?;
+                self.has_news |= self.publishers.remove(&xid);
                 if self.journaled.remove(&xid) {
-                    appender.append(Body::Commit {
+                    let entry = appender.append(Body::Commit {
                         cycle: cycle(xid, None).id,
                         stamp: end,
+                    });
+                    self.commits.push(cut::Commit {
+                        xid,
+                        stamp: end,
+                        entry,
                     });
                     (self.has_news, self.is_untallied) = (true, true);
                 }
@@ -187,6 +200,7 @@ impl Stream<'_> {
                     appender.append(Body::Rollback(cycle(xid, Some(subtransaction))));
                 }
                 self.journaled.remove(&subtransaction);
+                self.publishers.remove(&subtransaction);
             }
             Event::Change {
                 xid,
@@ -197,8 +211,20 @@ impl Stream<'_> {
                 if self.journaled.insert(cycle.id.0 as u32) && self.in_chunk {
                     self.name_holder(cycle.id)?;
                 }
-                append(self.shared, object, Some(cycle), &change);
+                match change {
+                    // Each table may be spilled, or not be carried, whatever the others are.
+                    TableChange::Truncate(all) => all.into_iter().for_each(|id| {
+                        append(
+                            self.shared,
+                            id,
+                            Some(cycle),
+                            &TableChange::Truncate(vec![id]),
+                        )
+                    }),
+                    change => append(self.shared, object, Some(cycle), &change),
+                }
             }
+            Event::Members => self.publishers.extend(self.current),
             Event::Other => {}
         }
         Ok(false)
@@ -215,7 +241,9 @@ impl Stream<'_> {
 
     fn confirm(&mut self, slot: &mut Slot) -> Result<(), Error> {
         // A server that is shutting down takes no more statements, but waits for the report.
-        if std::mem::take(&mut self.is_untallied) && slot.raise_tally(&mut self.side).is_err() {
+        let is_tallied =
+            !std::mem::take(&mut self.is_untallied) || slot.raise_tally(&mut self.side).is_ok();
+        if !is_tallied || cut::prune(self.shared, &mut self.side).is_err() {
             self.shared.update_flow(|flow| flow.is_stale = true);
         }
         if slot.confirmed() != Some(self.reached) {

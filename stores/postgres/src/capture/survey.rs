@@ -1,40 +1,53 @@
-//! Asks the server for what the stream does not tell: sequences, and what cannot be replicated.
+//! Asks the server for what the stream does not tell: which tables are journaled, sequences, and
+//! what cannot be replicated.
 
 use std::collections::HashMap;
 
-use twinlog_journal::{ObjectId, Stamp};
-use twinlog_replicator::{Alarm, Code, Problems};
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{Alarm, Code, Listed, ObjectState, Problems, first_few};
 
-use super::{Shared, setup, stream};
+use super::members::{Straddlers, journal_changes};
+use super::namespace::Namespace;
+use super::publish::publish_new;
+use super::{Shared, cut, setup, stream};
 use crate::Error;
 use crate::change::{SequenceState, TableChange};
 use crate::client::{Connection, Purpose};
-
-const MOST_NAMED: usize = 5;
 
 pub(super) struct Survey {
     /// Dropped after any error.
     connection: Option<Connection>,
     /// As they were last journaled.
     sequences: HashMap<ObjectId, SequenceState>,
+    straddlers: Straddlers,
     unprotected: Alarm,
 }
 
-/// A sequence is locked while a transaction that has restarted it is open.
+/// Each with whether this group carries it: it goes with its table, or else with the steward. A
+/// sequence is locked while a transaction that has restarted it is open.
 pub(super) fn read_sequences(
+    shared: &Shared,
     connection: &mut Connection,
     skip_locked: bool,
-) -> Result<Vec<(ObjectId, SequenceState)>, Error> {
-    let all: Vec<(ObjectId, i64, bool)> = connection.json(&format!(
+) -> Result<Vec<(ObjectId, SequenceState, bool)>, Error> {
+    let all: Vec<(ObjectId, ObjectId, i64, bool)> = connection.json(&format!(
         "SELECT coalesce(json_agg(s), '[]') FROM twinlog.sequences({skip_locked}) AS s"
     ))?;
-    let state = |(id, last_value, is_called)| {
+    let state = |(id, table, last_value, is_called)| {
+        let mut groups = shared.rules().all().map(|(group, _)| group);
+        let carrier = groups.find(|group| {
+            shared.database.members[group.get()]
+                .lock()
+                .tables
+                .contains_key(&table)
+        });
         (
             id,
             SequenceState {
                 last_value,
                 is_called,
             },
+            carrier.unwrap_or(shared.rules().steward()) == shared.group,
         )
     };
     Ok(all.into_iter().map(state).collect())
@@ -45,48 +58,77 @@ impl Survey {
         Self {
             connection: None,
             sequences: HashMap::new(),
+            straddlers: Straddlers::default(),
             unprotected: problems.alarm(Code::Unprotected),
         }
     }
 
-    pub(super) fn run(&mut self, shared: &Shared) -> Result<(), Error> {
+    /// False if a table still waits for the start of its journaling.
+    pub(super) fn run(&mut self, shared: &Shared) -> Result<bool, Error> {
         let connection = self.connection.take();
         let mut connection = connection.map_or_else(|| shared.connect(Purpose::Queries), Ok)?;
-        if !setup::is_watched(&mut connection)? {
+        let watcher = shared.flow.lock().watcher;
+        if !shared.takes_snapshots() && setup::watcher(&mut connection)? != watcher {
             shared.update_flow(|flow| flow.is_stale = true);
             return Err(Error::Interrupted);
         }
-        let sequences = read_sequences(&mut connection, true)?;
-        for &(id, state) in sequences
+        let (namespace, is_published) = publish_new(shared, &mut connection)?;
+        let is_journaled =
+            journal_changes(shared, &mut connection, &namespace, &mut self.straddlers)?;
+        if !shared.takes_snapshots() {
+            self.journal_sequences(shared, &mut connection)?;
+        }
+        self.report(shared, &namespace);
+        self.connection = Some(connection);
+        Ok(is_published && is_journaled)
+    }
+
+    /// As `run`, and every commit so far is then in the journal.
+    pub(super) fn settle(&mut self, shared: &Shared) -> Result<bool, Error> {
+        let is_done = self.run(shared)?;
+        let mut connection = self.connection.take().ok_or(Error::Interrupted)?;
+        cut::until_journaled(shared, &mut connection, None)?;
+        self.connection = Some(connection);
+        Ok(is_done)
+    }
+
+    fn journal_sequences(
+        &mut self,
+        shared: &Shared,
+        connection: &mut Connection,
+    ) -> Result<(), Error> {
+        let own = read_sequences(shared, connection, true)?
+            .into_iter()
+            .filter(|(.., is_own)| *is_own);
+        let sequences = HashMap::from_iter(own.map(|(id, state, _)| (id, state)));
+        for (&id, &state) in sequences
             .iter()
             .filter(|(id, state)| self.sequences.get(id) != Some(state))
         {
             stream::append(shared, id, None, &TableChange::Sequence(state));
         }
-        self.sequences = sequences.into_iter().collect();
-
-        let mut found: Vec<String> = connection.json(include_str!("../sql/unprotected.sql"))?;
-        if found.len() > MOST_NAMED {
-            let more = found.split_off(MOST_NAMED).len();
-            found.push(format!("and {more} more"));
-        }
-        match found.join("; ").replace(char::is_control, " ") {
-            all if all.is_empty() => self.unprotected.clear(),
-            all => self
-                .unprotected
-                .raise(format!("{all}. See \"Limits\" in docs/tables.md")),
-        }
-        self.connection = Some(connection);
+        self.sequences = sequences;
         Ok(())
     }
 
-    /// Commits a message that the stream will carry, after every commit so far. Returns its place.
-    pub(super) fn mark_now(&mut self, shared: &Shared) -> Result<Stamp, Error> {
-        self.run(shared)?;
-        let mut connection = self.connection.take().ok_or(Error::Interrupted)?;
-        let place = connection
-            .json("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text) - '0/0'")?;
-        self.connection = Some(connection);
-        Ok(place)
+    fn report(&self, shared: &Shared, namespace: &Namespace<'_>) {
+        let listed = namespace.listed(None);
+        shared.database.errors.show(shared.rules(), &listed);
+        let unprotected = listed
+            .into_iter()
+            .filter_map(|Listed { name, standing, .. }| {
+                let is_ours = standing.state == ObjectState::Unprotected
+                    && standing.group.as_deref() == Some(shared.name());
+                Some(name + standing.reason.filter(|_| is_ours)?.strip_prefix("it")?)
+            });
+        let general = namespace
+            .general_defects()
+            .filter(|_| shared.group == shared.rules().steward());
+        match first_few(unprotected.chain(general)).replace(char::is_control, " ") {
+            all if all.is_empty() => self.unprotected.clear(),
+            all => self.unprotected.raise(format!(
+                "{all}. See \"Limits\" in docs/tables.md, or `exclude` it"
+            )),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! What a copy needs outside the database: the roles, and the database itself.
 
-use super::Setup;
+use super::setup::Setup;
 use crate::Error;
 use crate::client::{Connection, Purpose, identifier};
 use crate::copy::Manifest;

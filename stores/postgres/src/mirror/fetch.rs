@@ -1,115 +1,102 @@
-//! The backup's half of a copy.
+//! The backup's half of a copy of the whole database.
 //!
 //! A first copy loads its rows in parallel, and is begun again if it is cut short. A later one is
-//! one transaction, so the old copy stays whole until the new one is. It replaces the schema only
-//! if that has changed.
+//! one transaction, so the old copy stays whole until the new one is. If the schema has changed, it
+//! replaces that and loads the rows anew. Otherwise it brings only the rows that differ.
 
-use std::collections::HashMap;
-use std::sync::mpsc::sync_channel;
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, StoreKind};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Alarm, Channel, Level, Record};
+use twinlog_replicator::{Alarm, Brake, Channel, Level, Record};
 
-use super::session::{refresh, set_sequences, store_record};
-use super::{Setup, database, guard};
+use super::difference::{Compared, align_identity};
+use super::load::{Load, cannot_copy, load_rows};
+use super::schema::{self, FENCE, Stash};
+use super::session::{set_sequences, store_record};
+use super::setup::{Role, Setup};
+use super::{database, guard};
 use crate::Error;
-use crate::catalog::{Installed, SENDS_GENERATED, Table, own_name};
+use crate::catalog::{Catalog, Installed, Table};
 use crate::client::{Connection, identifier, literal};
-use crate::copy::{Manifest, Piece};
+use crate::copy::{Manifest, Piece, Wanted};
+use crate::digest::Total;
 use crate::error::protocol;
 use crate::narrator::remember_names;
 
-type Fallible<T> = Result<T, twinlog_replicator::Error>;
+const TURN_POLL: Duration = Duration::from_millis(50);
 
-const PROGRESS_EVERY: Duration = Duration::from_millis(500);
-const FENCE: &str = include_str!("../sql/fence.sql");
-/// By their names here, since the primary's may have changed while it listed them.
-const NOTE_OBJECTS: &str = "UPDATE twinlog.node SET objects = \
-    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE pg_temp.twinlog_kept))";
-
-/// `trusts_schema` is false if the backup's may have been tampered with.
 pub(super) fn fetch(
     setup: &Setup,
-    trusts_schema: &mut bool,
     channel: &mut Channel,
     progress: &Alarm,
-) -> Fallible<()> {
+    brake: Brake,
+) -> Result<(), Error> {
+    // Taken before the snapshot is, so that no older schema replaces a newer one.
+    let _alone = loop {
+        match setup.copying.try_lock_for(TURN_POLL) {
+            Some(guard) => break guard,
+            None => channel.require_open()?,
+        }
+    };
     channel.send(&setup.settings.copy_streams)?;
     progress.update(
         "the primary is taking a snapshot of its tables, for which it waits out open transactions",
     );
     let manifest = receive_manifest(channel)?;
     let mut connection = database::prepare(setup, &manifest)?;
-    let installed = guard::require_own_database(setup, &mut connection)?;
-    connection.run(&(Installed::script("backup", &setup.settings.group, &setup.token) + FENCE))?;
-    super::end_earlier_sessions(&mut connection)?;
+    let earlier = guard::require_own_database(setup, &mut connection)?
+        .and_then(|installed| installed.schema_digest);
+    setup.end_sessions(&mut connection, &[Role::Apply, Role::Beside])?;
+    setup.enlist(&mut connection, Role::Apply)?;
 
-    let digest = blake3::Hasher::new()
-        .update(manifest.before_rows.as_bytes())
-        .update(manifest.after_rows.as_bytes())
-        .finalize();
-    let (digest, earlier) = (
-        digest.to_string(),
-        installed.and_then(|installed| installed.schema_digest),
-    );
-    let keeps_schema = *trusts_schema && earlier.as_ref() == Some(&digest);
-    let mut copy = Copy {
+    let (digest, roster) = (schema::digest(&manifest), &setup.settings.inlet.roster);
+    let keeps_schema =
+        setup.trusts_schema.load(Ordering::Relaxed) && earlier.as_ref() == Some(&digest);
+    let mut copied = Vec::new();
+    for (&id, after) in &manifest.members {
+        if after.iter().any(|handover| roster.awaits(handover)) {
+            roster.start(
+                id,
+                table(&manifest, id)?.object_name().to_string(),
+                after.clone(),
+            );
+        } else if !roster.stays_out(id) {
+            copied.push(id);
+        }
+    }
+    let brake = if manifest.is_accepted {
+        Brake::Off
+    } else {
+        brake
+    };
+    let mut fetch = Fetch {
+        setup,
+        connection,
         manifest: &manifest,
+        copied: &copied,
         channel,
         progress,
+        brake,
     };
-    let mut load = || {
-        let (database, owner) = (
-            identifier(&setup.settings.target.database()),
-            &manifest.owner,
-        );
-        connection.run(&format!(
-            "BEGIN; ALTER DATABASE {database} OWNER TO {owner}"
-        ))?;
-        if !keeps_schema {
-            progress.update("replacing the schema, for which it waits out the backup's readers");
-            replace_schema(&mut connection, &manifest)?;
-        }
-        // In a new schema too, since an extension may have filled its tables.
-        let tables = manifest.catalog.tables.values();
-        connection.run(&String::from_iter(
-            tables.map(|table| format!("DELETE FROM ONLY {};", table.sql_name)),
-        ))?;
-        if earlier.is_some() {
-            copy.receive_rows(|table, lines| load_rows(&mut connection, table, &lines))?;
-        } else {
-            connection.run("COMMIT")?;
-            copy.load_in_parallel(setup)?;
-            connection.run("BEGIN")?;
-        }
-        if !keeps_schema {
-            progress.update("building indexes and constraints");
-            connection.run(&manifest.after_rows)?;
-            if connection.version >= SENDS_GENERATED {
-                let name = own_name(&setup.settings.group);
-                connection.run(&format!(
-                    "ALTER PUBLICATION {name} SET (publish_generated_columns = stored)"
-                ))?;
-            }
-            connection.run(NOTE_OBJECTS)?;
-        }
-        Fallible::Ok(finish(&mut connection, &manifest, &digest)?)
+    let fetched = match keeps_schema {
+        true => fetch.by_difference(),
+        false => fetch.anew(earlier.is_none()),
     };
-    let loaded = load();
+    let fetched = fetched.and_then(|()| fetch.commit(&digest, keeps_schema));
     // If only the rows were refused, the schema here is not what it was.
-    *trusts_schema = !matches!(loaded, Err(twinlog_replicator::Error::Store(_)))
-        && (*trusts_schema || loaded.is_ok());
-    loaded?;
-    Ok(remember_names(
-        &setup.settings.state_directory,
-        &manifest.catalog,
-    )?)
+    let is_refused = matches!(&fetched, Err(error @ (Error::Failed(_) | Error::Server { .. })) if !error.is_transient());
+    if is_refused || fetched.is_ok() {
+        setup.trusts_schema.store(!is_refused, Ordering::Relaxed);
+    }
+    fetched?;
+    copied.into_iter().for_each(|id| roster.release(id));
+    remember_names(&setup.settings.state_directory, &manifest.catalog)
 }
 
-fn receive_manifest(channel: &mut Channel) -> Fallible<Manifest> {
+fn receive_manifest(channel: &mut Channel) -> Result<Manifest, twinlog_replicator::Error> {
     let mut bytes = Vec::new();
     loop {
         match channel.receive()? {
@@ -122,149 +109,192 @@ fn receive_manifest(channel: &mut Channel) -> Fallible<Manifest> {
     }
 }
 
-fn replace_schema(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
-    let names = Vec::from_iter(manifest.objects.iter().map(|name| literal(name)));
-    let objects = format!("ARRAY[{}]::text[]", names.join(", "));
-    guard::require_no_namesake(connection, &objects)?;
-    connection.run(&format!(
-        "SELECT twinlog.drop_objects((SELECT objects FROM twinlog.node) || {objects}); UPDATE twinlog.node SET objects = {objects}"
-    ))?;
-    connection
-        .run("CREATE TEMP TABLE twinlog_kept AS SELECT classid, objid FROM twinlog.objects()")?;
-    connection.run(include_str!("../sql/reset_rights.sql"))?;
-    connection.run(&manifest.before_rows)?;
-    connection.run(NOTE_OBJECTS)?;
-    connection.run(FENCE).map(drop)
+fn table(manifest: &Manifest, id: ObjectId) -> Result<&Table, Error> {
+    Ok(manifest
+        .catalog
+        .tables
+        .get(&id)
+        .ok_or_else(Channel::unexpected)?)
 }
 
-fn load_rows(connection: &mut Connection, table: &Table, lines: &[u8]) -> Result<(), Error> {
-    let loaded = connection.copy_in(&format!("COPY {} FROM STDIN", table.with_columns()), lines);
-    loaded.map(drop).map_err(|error| {
-        error.on_rejection(|reason| {
-            Error::Failed(format!(
-                "cannot copy table:{} ({reason})",
-                table.name.escape_debug()
-            ))
-        })
-    })
+/// About how many rows some tables have.
+pub(super) fn estimate_rows<'a>(
+    connection: &mut Connection,
+    tables: impl Iterator<Item = &'a Table>,
+) -> Result<u64, Error> {
+    let names = Vec::from_iter(tables.map(|table| literal(&table.sql_name))).join(", ");
+    connection.json(&format!(
+        "SELECT coalesce(sum(greatest(pg_stat_get_live_tuples(oid), CASE WHEN pg_stat_get_tuples_inserted(oid) = 0 THEN reltuples END, 0)), 0)::bigint \
+         FROM pg_class WHERE oid IN (SELECT to_regclass(name) FROM unnest(ARRAY[{names}]::text[]) AS name)"
+    ))
 }
 
-/// One view may need another, and one that cannot be computed must not hold up the tables.
-fn refresh_views(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
-    let (catalog, mut stale) = (&manifest.catalog, manifest.populated_views.clone());
-    for &view in &stale {
-        refresh(connection, catalog, view, false)?;
-    }
-    loop {
-        let mut failed = Vec::new();
-        for &view in &stale {
-            match connection.attempt(|connection| refresh(connection, catalog, view, true)) {
-                Err(error @ Error::Server { .. }) if !error.is_transient() => {
-                    failed.push((view, error))
-                }
-                other => other?,
-            }
-        }
-        if failed.len() == stale.len() {
-            for (view, error) in failed {
-                tracing::warn!(
-                    "the materialized view {} is left unpopulated: {error}",
-                    catalog.others[&view]
-                );
-            }
-            return Ok(());
-        }
-        stale = failed.into_iter().map(|(view, _)| view).collect();
-    }
-}
-
-fn finish(connection: &mut Connection, manifest: &Manifest, digest: &str) -> Result<(), Error> {
-    let catalog = &manifest.catalog;
-    // Apply's plans rely on statistics.
-    connection.run("ANALYZE")?;
-    refresh_views(connection, manifest)?;
-    let record = Record::whole(Level {
-        stamp: manifest.stamp,
-        needed_after: manifest.as_of,
-        position: manifest.as_of,
-    });
-    connection.run(&format!(
-        "{} UPDATE twinlog.node SET schema_digest = '{digest}', catalog = {}; DELETE FROM twinlog.applied; {} COMMIT",
-        set_sequences(catalog, manifest.sequences.iter().copied()),
-        literal(&serde_json::to_string(catalog).map_err(protocol)?),
-        store_record(&record)
-    ))?;
-    Ok(())
-}
-
-struct Copy<'a> {
+struct Fetch<'a> {
+    setup: &'a Setup,
+    connection: Connection,
     manifest: &'a Manifest,
+    copied: &'a [ObjectId],
     channel: &'a mut Channel,
     progress: &'a Alarm,
+    brake: Brake,
 }
 
-impl<'a> Copy<'a> {
-    /// Hands `load` whole lines.
-    fn receive_rows(
-        &mut self,
-        mut load: impl FnMut(&'a Table, Vec<u8>) -> Result<(), Error>,
-    ) -> Fallible<()> {
-        let (tables, mut begun) = (
-            &self.manifest.catalog.tables,
-            HashMap::<ObjectId, Vec<u8>>::new(),
-        );
-        let (mut bytes, mut shown_at) = (0, Instant::now());
-        self.channel.send(&())?;
-        self.progress.update("copying rows from the primary");
-        loop {
-            let (id, piece) = match self.channel.receive()? {
-                Piece::Rows(id, piece) => (id, piece),
-                Piece::End if begun.values().all(Vec::is_empty) => return Ok(()),
-                _ => return Err(Channel::unexpected()),
-            };
-            bytes += piece.len();
-            let lines = begun.entry(id).or_default();
-            lines.extend_from_slice(&piece);
-            if lines.ends_with(b"\n") {
-                load(
-                    tables.get(&id).ok_or_else(Channel::unexpected)?,
-                    std::mem::take(lines),
-                )?;
-            }
-            if shown_at.elapsed() >= PROGRESS_EVERY {
-                shown_at = Instant::now();
-                self.progress.update(&format!(
-                    "copying from the primary: at table {} of {}, {} KiB so far; `twinlog wait` returns when it is done",
-                    begun.len(),
-                    tables.len(),
-                    bytes >> 10
-                ));
-            }
-        }
+impl Fetch<'_> {
+    fn install(&self) -> String {
+        Installed::script("backup", &self.setup.settings.group, &self.setup.token) + FENCE
     }
 
-    fn load_in_parallel(&mut self, setup: &Setup) -> Fallible<()> {
-        let streams = setup.settings.copy_streams;
-        let (pieces, to_load) = sync_channel::<(&Table, Vec<u8>)>(streams);
-        // Taken away by the first loader that fails, which ends the others and the receiving.
-        let to_load = Mutex::new(Some(to_load));
-        let load_all = || {
-            let mut connection = setup.connect_for_writing()?;
-            // The copy's last commit makes all of these durable.
-            connection.run("SET synchronous_commit = off")?;
-            let mut arriving = std::iter::from_fn(|| to_load.lock().as_ref()?.recv().ok());
-            arriving.try_for_each(|(table, lines)| load_rows(&mut connection, table, &lines))
+    fn by_difference(&mut self) -> Result<(), Error> {
+        let is_new = self
+            .connection
+            .text(&format!(
+                "SELECT 1 FROM twinlog.groups WHERE name = {}",
+                self.setup.group_literal()
+            ))?
+            .is_none();
+        self.connection
+            .run(&if is_new { self.install() } else { FENCE.into() })?;
+        self.connection.run("BEGIN")?;
+        self.channel.send(&Wanted {
+            whole: Vec::new(),
+            by_difference: self.copied.to_vec(),
+        })?;
+        let Piece::End = self.channel.receive()? else {
+            return Err(Channel::unexpected().into());
         };
-        std::thread::scope(|scope| {
-            let loader = || load_all().inspect_err(|_| *to_load.lock() = None);
-            let loaders = Vec::from_iter((0..streams).map(|_| scope.spawn(loader)));
-            let received = self.receive_rows(move |table, lines| {
-                pieces.send((table, lines)).map_err(|_| Error::Interrupted)
-            });
-            loaders
-                .into_iter()
-                .try_for_each(|loader| loader.join().unwrap_or(Err(Error::Interrupted)))?;
-            received
-        })
+        let (mut before, mut after, mut bytes) = (0, 0, 0);
+        for (done, &id) in self.copied.iter().enumerate() {
+            let (table, all) = (table(self.manifest, id)?, self.copied.len());
+            let mut count = |more| {
+                bytes += more;
+                self.progress.update(&format!(
+                    "copying what differs: at table {} of {all}, {} KiB so far; `twinlog wait` returns when it is done",
+                    done + 1,
+                    bytes >> 10
+                ));
+            };
+            count(0);
+            let mut mend = || {
+                align_identity(&mut self.connection, table, table.has_full_identity)?;
+                let compared = Compared::read(&mut self.connection, table, self.channel)?;
+                (before, after) = (before + compared.ours.rows, after + compared.theirs.rows);
+                compared.mend(&mut self.connection, self.channel, &mut count)
+            };
+            mend().map_err(cannot_copy(table))?;
+        }
+        Ok(self.brake.check(StoreKind::Tables, before, after)?)
+    }
+
+    fn anew(&mut self, is_first: bool) -> Result<(), Error> {
+        let (manifest, install) = (self.manifest, self.install());
+        let connection = &mut self.connection;
+        connection.run(&install)?;
+        self.progress
+            .update("replacing the schema, for which it waits out the backup's readers");
+        connection.run("BEGIN")?;
+        // Every other group on this database then takes a copy too.
+        self.setup.end_all_sessions(connection)?;
+        connection.run(&format!(
+            "DELETE FROM twinlog.applied WHERE group_name <> {}",
+            self.setup.group_literal()
+        ))?;
+        let old = connection
+            .json::<Option<Catalog>>("SELECT catalog FROM twinlog.node")?
+            .unwrap_or_default();
+        let view = self.setup.view.lock().clone();
+        // The rows of a table that has left the group stay.
+        let goes =
+            |id: &&ObjectId| self.copied.contains(id) || !manifest.catalog.tables.contains_key(id);
+        let before = estimate_rows(
+            connection,
+            view.members
+                .iter()
+                .filter(goes)
+                .filter_map(|id| old.tables.get(id)),
+        )?;
+        let stash = Stash::take(connection, &old, &manifest.catalog, self.copied)?;
+        schema::begin(connection, manifest)?;
+        // An extension may have filled its tables.
+        let tables = self.copied.iter().map(|&id| {
+            Ok(format!(
+                "DELETE FROM ONLY {};",
+                table(manifest, id)?.sql_name
+            ))
+        });
+        connection.run(&tables.collect::<Result<String, Error>>()?)?;
+        // A foreign key is checked as it is made, and would miss the rows that this copy lacks.
+        let is_partial = self.copied.len() < manifest.catalog.tables.len();
+        if is_partial {
+            schema::finish(connection, manifest)?;
+        }
+        stash.restore(connection)?;
+
+        self.channel.send(&Wanted {
+            whole: self.copied.to_vec(),
+            by_difference: Vec::new(),
+        })?;
+        let mut load = Load {
+            manifest,
+            channel: self.channel,
+            progress: self.progress,
+        };
+        if is_first {
+            connection.run("COMMIT")?;
+            load.load_in_parallel(self.setup)?;
+            connection.run("BEGIN")?;
+        } else {
+            let mut after = 0;
+            load.receive_rows(|table, lines| {
+                load_rows(connection, table, &lines).map(|rows| after += rows)
+            })?;
+            self.brake.check(StoreKind::Tables, before, after)?;
+        }
+        if !is_partial {
+            self.progress.update("building indexes and constraints");
+            schema::finish(connection, manifest)?;
+        }
+        // Apply's plans rely on statistics.
+        connection.run("ANALYZE").map(drop)
+    }
+
+    fn commit(&mut self, digest: &str, keeps_schema: bool) -> Result<(), Error> {
+        let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
+        let (catalog, group, as_of) = (&manifest.catalog, setup.group_literal(), manifest.as_of);
+        schema::refresh_views(connection, manifest)?;
+        let mut totals = BTreeMap::new();
+        for &id in self
+            .copied
+            .iter()
+            .filter(|_| setup.settings.takes_snapshots)
+        {
+            totals.insert(id, Total::read(connection, table(manifest, id)?)?);
+        }
+        let sequences = manifest
+            .sequences
+            .iter()
+            .filter(|(.., is_own)| *is_own || !keeps_schema);
+        let json =
+            |text: serde_json::Result<String>| text.map(|text| literal(&text)).map_err(protocol);
+        let members = Vec::from_iter(manifest.members.keys().map(ObjectId::to_string)).join(",");
+        let record = Record::whole(Level {
+            stamp: manifest.stamp,
+            needed_after: as_of,
+            position: as_of,
+        });
+        setup.settings.inlet.roster.drop_queues()?;
+        connection.run(&format!(
+            "ALTER DATABASE {} OWNER TO {}; {} \
+             UPDATE twinlog.node SET schema_digest = '{digest}', catalog = {}; \
+             UPDATE twinlog.groups SET members = '{{{members}}}', members_as_of = {as_of}, totals = {} WHERE name = {group}; \
+             DELETE FROM twinlog.drained WHERE group_name = {group}; \
+             DELETE FROM twinlog.applied WHERE group_name = {group}; {} COMMIT",
+            identifier(&setup.settings.target.database()),
+            manifest.owner,
+            set_sequences(catalog, sequences.map(|&(id, state, _)| (id, state))),
+            json(serde_json::to_string(catalog))?,
+            json(serde_json::to_string(&totals))?,
+            store_record(&group, &record)
+        ))?;
+        Ok(())
     }
 }

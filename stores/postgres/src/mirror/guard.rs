@@ -4,7 +4,7 @@ use std::path::Path;
 
 use twinlog_replicator::state_file;
 
-use super::Setup;
+use super::setup::Setup;
 use crate::Error;
 use crate::catalog::Installed;
 use crate::client::Connection;

@@ -3,135 +3,111 @@
 //! Apply runs as a replica, so triggers and foreign keys do not fire again.
 
 mod database;
+mod difference;
+mod examiner;
 mod fetch;
 mod guard;
+mod load;
 mod net;
 mod procedures;
 mod rows;
+mod schema;
 mod session;
+mod setup;
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, Sequence, Stamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    Alarm, Channel, Code, CycleStore, Halt, Level, Problems, Record, Route, Session, SessionId,
+    Alarm, Brake, Channel, Code, CycleStore, Level, ObjectName, Record, Route, Session, SessionId,
+    Spilled, Taken,
 };
 
+pub use self::examiner::TableExaminer;
 use self::net::key_of;
 pub use self::procedures::Procedures;
 use self::session::Worker;
+pub use self::setup::MirrorSettings;
+use self::setup::{Role, Setup, View, WRITERS_LOCK};
+use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{Cell, TableChange};
-use crate::client::{Connection, Interrupt, Purpose};
-use crate::error::code;
-use crate::{Error, Target};
-
-/// The advisory lock that every session which writes holds a share of.
-const WRITERS_LOCK: u32 = 0x7477_696e;
-
-pub struct MirrorSettings {
-    pub target: Target,
-    pub group: String,
-    /// The group's own directory.
-    pub state_directory: PathBuf,
-    pub copy_streams: usize,
-    /// By `SCHEMA.NAME`.
-    pub procedures: BTreeMap<String, Procedures>,
-}
-
-struct Setup {
-    settings: MirrorSettings,
-    token: String,
-    halt: Halt,
-    interrupt: Interrupt,
-}
-
-impl Setup {
-    fn connect(&self) -> Result<Connection, Error> {
-        Connection::open(&self.settings.target, Purpose::Queries, &self.interrupt)
-    }
-
-    fn connect_if_exists(&self) -> Result<Option<Connection>, Error> {
-        match self.connect() {
-            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => Ok(None),
-            other => other.map(Some),
-        }
-    }
-
-    fn connect_for_writing(&self) -> Result<Connection, Error> {
-        let mut connection = self.connect()?;
-        connection.run(&format!("SELECT pg_advisory_lock_shared({WRITERS_LOCK})"))?;
-        Ok(connection)
-    }
-}
-
-/// A session of a killed daemon may still be about to commit. This one then counts as a writer.
-fn end_earlier_sessions(connection: &mut Connection) -> Result<(), Error> {
-    connection.run(&format!(
-        "SELECT pg_terminate_backend(pid) FROM pg_locks \
-         WHERE (locktype, classid, objid) = ('advisory', 0, {WRITERS_LOCK}) AND pid <> pg_backend_pid() \
-             AND database = (SELECT oid FROM pg_database WHERE datname = current_database()); \
-         SELECT pg_advisory_xact_lock({WRITERS_LOCK}); SELECT pg_advisory_lock_shared({WRITERS_LOCK})"
-    ))?;
-    Ok(())
-}
+use crate::client::Connection;
 
 pub struct Mirror {
     setup: Arc<Setup>,
-    catalog: Arc<Catalog>,
+    view: View,
+    members_as_of: Sequence,
     /// Open since the last recovery, so that it fails if the server has restarted.
     control: Option<Connection>,
-    trusts_schema: bool,
+    /// The session that applies spill queues.
+    drainer: Option<Worker>,
     blocked: Alarm,
 }
 
 impl Mirror {
-    /// Refuses a database that has tables of its own. Also returns its records, unless it is down.
-    pub fn open(
-        settings: MirrorSettings,
-        halt: &Halt,
-        problems: &Problems,
-    ) -> Result<(Self, Vec<Record>), Error> {
-        let watched = halt.clone();
-        let setup = Setup {
-            token: guard::token(&settings.state_directory)?,
-            interrupt: Arc::new(move || watched.check().is_err()),
-            halt: halt.clone(),
-            settings,
+    /// One for each group that shares the database, with its records unless the server is down.
+    /// Refuses a database that has tables of its own.
+    pub fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
+        let copying = Arc::new(Mutex::new(()));
+        let open = |settings: MirrorSettings| {
+            let mut mirror = Self {
+                blocked: settings.inlet.problems.alarm(Code::ApplyBlocked),
+                setup: Arc::new(Setup::new(settings, Arc::clone(&copying))?),
+                view: View::default(),
+                members_as_of: Sequence::NONE,
+                control: None,
+                drainer: None,
+            };
+            match mirror.read_state(&[Role::Apply, Role::Beside]) {
+                Err(error) if error.is_transient() => Ok((mirror, Vec::new())),
+                records => Ok((mirror, records?)),
+            }
         };
-        let mut mirror = Self {
-            setup: Arc::new(setup),
-            catalog: Arc::default(),
-            control: None,
-            trusts_schema: true,
-            blocked: problems.alarm(Code::ApplyBlocked),
-        };
-        match mirror.read_state() {
-            Err(error) if error.is_transient() => Ok((mirror, Vec::new())),
-            records => Ok((mirror, records?)),
-        }
+        groups.into_iter().map(open).collect()
     }
 
-    fn read_state(&mut self) -> Result<Vec<Record>, Error> {
-        self.control = None;
+    /// Once it is given its lane, that makes the examiner.
+    pub fn examiner(&self) -> impl FnOnce(twinlog_replicator::Lane) -> TableExaminer + use<> {
+        let setup = Arc::clone(&self.setup);
+        move |lane| TableExaminer::new(lane, setup)
+    }
+
+    fn set_view(&mut self, view: View) {
+        *self.setup.view.lock() = view.clone();
+        self.view = view;
+    }
+
+    fn read_state(&mut self, ended: &[Role]) -> Result<Vec<Record>, Error> {
+        (self.control, self.drainer) = (None, None);
         let Some(mut connection) = self.setup.connect_if_exists()? else {
             return Ok(Vec::new());
         };
         if guard::require_own_database(&self.setup, &mut connection)?.is_none() {
             return Ok(Vec::new());
         }
-        end_earlier_sessions(&mut connection)?;
+        self.setup.end_sessions(&mut connection, ended)?;
+        // Another group may be replacing the schema, after which this one has no records.
+        self.setup.enlist(&mut connection, Role::Apply)?;
+        let group = self.setup.group_literal();
         let catalog: Option<Catalog> = connection.json("SELECT catalog FROM twinlog.node")?;
-        self.catalog = Arc::new(catalog.unwrap_or_default());
-        let rows: Vec<(u32, u32, Stamp, Stamp, Sequence, Sequence)> = connection.json(
-            "SELECT coalesce(json_agg(json_build_array(worker, workers, share - '0/0', level - '0/0', needed_after, entry)), '[]') \
-             FROM twinlog.applied",
-        )?;
+        let members: Option<(BTreeSet<ObjectId>, Sequence)> = connection.json(&format!("SELECT json_build_array(members, members_as_of) FROM twinlog.groups WHERE name = {group}"))?;
+        let (members, members_as_of) = members.unwrap_or_default();
+        self.set_view(View {
+            catalog: Arc::new(catalog.unwrap_or_default()),
+            members: Arc::new(members),
+        });
+        self.members_as_of = members_as_of;
+        let rows: Vec<(u32, u32, Stamp, Stamp, Sequence, Sequence, Option<Taken>)> = connection.json(&format!(
+            "SELECT coalesce(json_agg(json_build_array(worker, workers, share - '0/0', level - '0/0', needed_after, entry, taken)), '[]') \
+             FROM twinlog.applied WHERE group_name = {group}"
+        ))?;
         self.control = Some(connection);
-        let record = |(worker, workers, share, stamp, needed_after, position)| Record {
+        let record = |(worker, workers, share, stamp, needed_after, position, taken)| Record {
+            taken,
             worker,
             workers,
             share,
@@ -147,7 +123,8 @@ impl Mirror {
     /// A typing error there would have the table's changes applied plainly, and nobody would know.
     fn require_procedure_tables(&self) -> Result<(), Error> {
         let is_known = |name: &&String| {
-            self.catalog
+            self.view
+                .catalog
                 .tables
                 .values()
                 .any(|table| table.name == **name)
@@ -187,7 +164,7 @@ fn route_row(id: ObjectId, table: &Table, old: &[Cell<'_>], new: &[Cell<'_>]) ->
 
 impl CycleStore for Mirror {
     fn recover(&mut self) -> Result<Vec<Record>, twinlog_replicator::Error> {
-        let records = self.read_state()?;
+        let records = self.read_state(&[Role::Apply])?;
         if !records.is_empty() {
             self.require_procedure_tables()?;
         }
@@ -195,16 +172,11 @@ impl CycleStore for Mirror {
     }
 
     fn session(&self) -> Result<Box<dyn Session>, twinlog_replicator::Error> {
-        let connection = self.setup.connect_for_writing()?;
-        Ok(Box::new(Worker::new(
-            connection,
-            Arc::clone(&self.setup),
-            Arc::clone(&self.catalog),
-        )))
+        Ok(Box::new(Worker::open(&self.setup, &self.view)?))
     }
 
     fn route(&self, id: ObjectId, payload: &[u8]) -> Route {
-        let tables = &self.catalog.tables;
+        let tables = &self.view.catalog.tables;
         match (decode(payload), tables.get(&id)) {
             (Some(TableChange::Sequence(_)), _) => Route::Hashed(id.0 as u32),
             (Some(TableChange::Refresh { .. }), _) => Route::Exclusive,
@@ -227,6 +199,69 @@ impl CycleStore for Mirror {
                 route_row(id, table, old.as_ref().unwrap_or(&new), &new)
             }
         }
+    }
+
+    fn ignores(&self, id: ObjectId) -> bool {
+        !self.view.members.contains(&id) && self.view.catalog.tables.contains_key(&id)
+    }
+
+    fn members(&self) -> Vec<(ObjectId, ObjectName)> {
+        self.view
+            .members
+            .iter()
+            .filter_map(|&id| Some((id, self.name(id)?)))
+            .collect()
+    }
+
+    fn name(&self, id: ObjectId) -> Option<ObjectName> {
+        self.view.catalog.tables.get(&id).map(Table::object_name)
+    }
+
+    fn members_as_of(&self) -> Sequence {
+        self.members_as_of
+    }
+
+    fn set_member(
+        &mut self,
+        id: ObjectId,
+        is_member: bool,
+        entry: Sequence,
+    ) -> Result<(), twinlog_replicator::Error> {
+        let (added, group) = (
+            if is_member {
+                id.to_string()
+            } else {
+                String::new()
+            },
+            self.setup.group_literal(),
+        );
+        self.control.as_mut().ok_or(Error::Interrupted)?.run(&format!(
+        "UPDATE twinlog.groups SET members = array_remove(members, {id}) || '{{{added}}}', members_as_of = {entry} WHERE name = {group}"
+    ))?;
+        let mut view = self.view.clone();
+        let members = Arc::make_mut(&mut view.members);
+        if is_member {
+            members.insert(id);
+        } else {
+            members.remove(&id);
+        }
+        self.set_view(view);
+        self.members_as_of = entry;
+        Ok(())
+    }
+
+    fn catch_up(
+        &mut self,
+        id: ObjectId,
+        changes: Vec<Spilled>,
+    ) -> Result<(), twinlog_replicator::Error> {
+        let mut drainer = self
+            .drainer
+            .take()
+            .map_or_else(|| Worker::open(&self.setup, &self.view), Ok)?;
+        drainer.catch_up(id, changes)?;
+        self.drainer = Some(drainer);
+        Ok(())
     }
 
     fn blockers(
@@ -253,8 +288,9 @@ impl CycleStore for Mirror {
         &mut self,
         channel: &mut Channel,
         progress: &Alarm,
+        brake: Brake,
     ) -> Result<(), twinlog_replicator::Error> {
-        self.control = None;
-        fetch::fetch(&self.setup, &mut self.trusts_schema, channel, progress)
+        (self.control, self.drainer) = (None, None);
+        Ok(fetch::fetch(&self.setup, channel, progress, brake)?)
     }
 }

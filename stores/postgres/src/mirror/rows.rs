@@ -85,23 +85,13 @@ pub(super) struct Writer<'a> {
 
 impl Writer<'_> {
     pub(super) fn write(&mut self, mut plan: Plan<'_>) -> Result<(), Error> {
-        let mut write = || {
-            self.delete(&plan.deleted)?;
-            self.remove(&plan.removed)?;
-            if !self.try_update(&plan.updated)? {
-                plan.moved.append(&mut plan.updated);
-            }
-            self.reinsert(&plan.moved)?;
-            self.insert(&plan.inserted)
-        };
-        write().map_err(|error| {
-            let name = self.table.name.escape_debug();
-            error.on_rejection(|reason| {
-                Error::Mismatch(format!(
-                    "the backup's table:{name} rejects a change ({reason})"
-                ))
-            })
-        })
+        self.delete(&plan.deleted)?;
+        self.remove(&plan.removed)?;
+        if !self.try_update(&plan.updated)? {
+            plan.moved.append(&mut plan.updated);
+        }
+        self.reinsert(&plan.moved)?;
+        self.insert(&plan.inserted)
     }
 
     /// A change that finds no row is never skipped.
@@ -109,8 +99,7 @@ impl Writer<'_> {
         match self.connection.execute(sql, &arrays.0)?.count {
             count if count == expected as u64 => Ok(()),
             count => Err(Error::Mismatch(format!(
-                "the backup's table:{} has {count} of the {expected} rows that were changed on the primary",
-                self.table.name.escape_debug()
+                "the backup has {count} of the {expected} rows that were changed on the primary"
             ))),
         }
     }

@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Stamp};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Item, Record, Session, SessionId};
+use twinlog_replicator::{Item, Record, Session, SessionId, SpillKey, Spilled};
 
-use super::Setup;
 use super::net::Net;
 use super::procedures::{Call, Operation, as_user_expects};
 use super::rows::Writer;
+use super::setup::{Role, Setup, View};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{SequenceState, TableChange};
 use crate::client::{Connection, literal, lsn};
-use crate::error::code;
 
 pub(super) struct Worker {
     connection: Connection,
@@ -26,30 +25,47 @@ pub(super) struct Worker {
     in_transaction: bool,
 }
 
-pub(super) fn misshapen(table: &Table) -> Error {
-    Error::Mismatch(format!(
-        "a change does not have the shape of the backup's table:{}",
-        table.name.escape_debug()
-    ))
+pub(super) fn misshapen() -> Error {
+    Error::Mismatch("a change does not have its shape on the backup".into())
 }
 
-/// The statement that stores a record.
+/// Makes a lasting failure that of one table, which is then held.
+fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
+    move |error| match error
+        .on_rejection(|reason| Error::Mismatch(format!("the backup rejects a change ({reason})")))
+    {
+        Error::Mismatch(reason) | Error::Failed(reason) => Error::Table {
+            id,
+            name: table.object_name().to_string(),
+            reason,
+        },
+        other => other,
+    }
+}
+
+/// The statement that stores a record. `group` is a literal.
 pub(super) fn store_record(
+    group: &str,
     Record {
         worker,
         workers,
         share,
         level,
+        taken,
     }: &Record,
 ) -> String {
+    let taken = taken
+        .as_ref()
+        .and_then(|taken| serde_json::to_string(taken).ok());
     format!(
-        "INSERT INTO twinlog.applied VALUES ({worker}, {workers}, '{}', '{}', {}, {}, clock_timestamp()) \
-         ON CONFLICT (worker) DO UPDATE SET (workers, share, level, needed_after, entry, updated_at) = \
-         (excluded.workers, excluded.share, excluded.level, excluded.needed_after, excluded.entry, excluded.updated_at);",
+        "INSERT INTO twinlog.applied VALUES ({group}, {worker}, {workers}, '{}', '{}', {}, {}, clock_timestamp(), {}) \
+         ON CONFLICT (group_name, worker) DO UPDATE SET (workers, share, level, needed_after, entry, updated_at, taken) = \
+         (excluded.workers, excluded.share, excluded.level, excluded.needed_after, excluded.entry, excluded.updated_at, excluded.taken);",
         lsn(*share),
         lsn(level.stamp),
         level.needed_after,
-        level.position
+        level.position,
+        taken.map_or("NULL".into(), |taken| literal(&taken))
     )
 }
 
@@ -89,80 +105,123 @@ pub(super) fn refresh(
     as_user_expects(connection, |connection| connection.run(&sql).map(drop))
 }
 
-/// A foreign key from a partitioned table, or from one of the backup's own, forbids TRUNCATE here.
-/// CASCADE would empty that table too.
-fn truncate(connection: &mut Connection, tables: &[String]) -> Result<(), Error> {
-    match connection
-        .attempt(|connection| connection.run(&format!("TRUNCATE {}", tables.join(", "))))
-    {
-        Err(error) if error.has_code(code::FEATURE_NOT_SUPPORTED) => connection.run(
-            &String::from_iter(tables.iter().map(|table| format!("DELETE FROM {table};"))),
-        ),
-        other => other,
+/// Tables that a foreign key joins can be truncated only together. A key from a table that is not
+/// among them forbids it, and CASCADE would empty that table too.
+fn truncate(connection: &mut Connection, tables: &[(ObjectId, &Table)]) -> Result<(), Error> {
+    if tables.is_empty() {
+        return Ok(());
     }
-    .map(drop)
+    let names = Vec::from_iter(
+        tables
+            .iter()
+            .map(|(_, table)| format!("ONLY {}", table.sql_name)),
+    );
+    match connection.attempt(|connection| connection.run(&format!("TRUNCATE {}", names.join(", "))))
+    {
+        Err(error @ Error::Server { .. }) if !error.is_transient() => {
+            let mut each = tables.iter().zip(names);
+            each.try_for_each(|(&(id, table), name)| {
+                connection
+                    .run(&format!("DELETE FROM {name}"))
+                    .map(drop)
+                    .map_err(blame(id, table))
+            })
+        }
+        other => other.map(drop),
+    }
 }
 
 impl Worker {
-    pub(super) fn new(connection: Connection, setup: Arc<Setup>, catalog: Arc<Catalog>) -> Self {
-        Self {
-            connection,
-            setup,
-            catalog,
+    pub(super) fn open(setup: &Arc<Setup>, view: &View) -> Result<Self, Error> {
+        Ok(Self {
+            connection: setup.connect_as(Role::Apply)?,
+            setup: Arc::clone(setup),
+            catalog: Arc::clone(&view.catalog),
             calls: HashMap::new(),
             in_transaction: false,
-        }
+        })
     }
 
-    fn apply_all(&mut self, items: &[Item]) -> Result<(), Error> {
-        if !std::mem::replace(&mut self.in_transaction, true) {
-            self.connection.run("BEGIN")?;
-        }
+    /// Applies changes from a spill queue, and records the last of them in the same transaction.
+    pub(super) fn catch_up(
+        &mut self,
+        id: ObjectId,
+        mut changes: Vec<Spilled>,
+    ) -> Result<(), Error> {
+        let group = self.setup.group_literal();
+        // The reader waits for this, and may have an open cycle that holds the lock.
+        let done: Option<(u64, u64)> = self.connection.json(&format!(
+            "BEGIN; SET LOCAL lock_timeout = '5s'; \
+             SELECT json_build_array(stamp - '0/0', place) FROM twinlog.drained WHERE (group_name, object) = ({group}, {id})"
+        ))?;
+        changes.retain(|change| {
+            Some(change.key) > done.map(|(commit, index)| SpillKey { commit, index })
+        });
+        self.apply_all(changes.iter().map(|change| (id, &*change.payload)))?;
+        let record = changes.last().map(|Spilled { key, .. }| {
+            format!(
+                "INSERT INTO twinlog.drained VALUES ({group}, {id}, '{}', {}) \
+                 ON CONFLICT (group_name, object) DO UPDATE SET stamp = excluded.stamp, place = excluded.place;",
+                lsn(Stamp(key.commit)),
+                key.index
+            )
+        });
+        self.connection
+            .run(&(record.unwrap_or_default() + "COMMIT"))
+            .map(drop)
+    }
+
+    fn apply_all<'a>(
+        &mut self,
+        items: impl Iterator<Item = (ObjectId, &'a [u8])>,
+    ) -> Result<(), Error> {
         let (catalog, setup) = (Arc::clone(&self.catalog), Arc::clone(&self.setup));
-        let (mut nets, mut sequences) = (BTreeMap::new(), BTreeMap::new());
+        let (mut nets, mut sequences, mut truncated) =
+            (BTreeMap::new(), BTreeMap::new(), Vec::new());
         let rejected = |error: Error| {
             error.on_rejection(|reason| {
                 Error::Mismatch(format!("the backup rejects a change ({reason})"))
             })
         };
-        for Item {
-            object, payload, ..
-        } in items
-        {
+        for (id, payload) in items {
             let unknown = || Error::Mismatch("a change does not fit the backup's schema".into());
-            let table = |id: &ObjectId| catalog.tables.get(id).ok_or_else(unknown);
-            match decode(payload).ok_or_else(unknown)? {
+            let (change, table) = (decode(payload).ok_or_else(unknown)?, || {
+                catalog.tables.get(&id).ok_or_else(unknown)
+            });
+            if !matches!(change, TableChange::Truncate(_)) {
+                truncate(&mut self.connection, &std::mem::take(&mut truncated))?;
+            }
+            match change {
                 TableChange::Schema => return Err(unknown()),
-                TableChange::Sequence(state) => drop(sequences.insert(*object, state)),
+                TableChange::Sequence(state) => drop(sequences.insert(id, state)),
                 TableChange::Refresh { with_data } => {
                     self.write(&catalog, &mut nets)?;
-                    refresh(&mut self.connection, &catalog, *object, with_data)
-                        .map_err(rejected)?;
+                    refresh(&mut self.connection, &catalog, id, with_data).map_err(rejected)?;
                 }
-                TableChange::Truncate(ids) => {
+                TableChange::Truncate(_) => {
                     self.write(&catalog, &mut nets)?;
-                    let names = ids
-                        .iter()
-                        .map(|id| Ok(format!("ONLY {}", table(id)?.sql_name)));
-                    let names = names.collect::<Result<Vec<_>, Error>>()?;
-                    truncate(&mut self.connection, &names).map_err(rejected)?;
+                    truncated.push((id, table()?));
                 }
                 change => {
-                    let table = table(object)?;
+                    let table = table()?;
                     let procedures = setup.settings.procedures.get(&table.name);
                     match procedures.and_then(|procedures| procedures.get(Operation::of(&change))) {
                         Some(name) => {
                             self.write(&catalog, &mut nets)?;
-                            self.call(*object, table, name, change)?;
+                            self.call(id, table, name, change)
+                                .map_err(blame(id, table))?;
                         }
                         None => {
-                            let net = nets.entry(*object).or_insert_with(|| Net::new(table));
-                            net.add(change).ok_or_else(|| misshapen(table))?;
+                            let net = nets.entry(id).or_insert_with(|| Net::new(table));
+                            net.add(change)
+                                .ok_or_else(misshapen)
+                                .map_err(blame(id, table))?;
                         }
                     }
                 }
             }
         }
+        truncate(&mut self.connection, &truncated)?;
         self.write(&catalog, &mut nets)?;
         if !sequences.is_empty() {
             self.connection
@@ -182,7 +241,8 @@ impl Worker {
                 connection: &mut self.connection,
                 table: &catalog.tables[&id],
             }
-            .write(net.plan())?;
+            .write(net.plan())
+            .map_err(blame(id, &catalog.tables[&id]))?;
         }
         Ok(())
     }
@@ -211,8 +271,11 @@ impl Session for Worker {
     }
 
     fn apply(&mut self, items: &[Item]) -> Result<(), twinlog_replicator::Error> {
-        self.setup.halt.check()?;
-        Ok(self.apply_all(items)?)
+        self.setup.settings.inlet.halt.check()?;
+        if !std::mem::replace(&mut self.in_transaction, true) {
+            self.connection.run("BEGIN")?;
+        }
+        Ok(self.apply_all(items.iter().map(|item| (item.object, &*item.payload)))?)
     }
 
     fn commit(&mut self, record: &Record, durable: bool) -> Result<(), twinlog_replicator::Error> {
@@ -224,7 +287,7 @@ impl Session for Worker {
         let wait = if durable { "local" } else { "off" };
         self.connection.run(&format!(
             "{begin} SET LOCAL synchronous_commit = {wait}; {} COMMIT",
-            store_record(record)
+            store_record(&self.setup.group_literal(), record)
         ))?;
         Ok(())
     }

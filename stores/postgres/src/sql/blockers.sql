@@ -8,6 +8,6 @@ SELECT json_build_array(
     (SELECT coalesce(json_agg(pid), '[]') FROM chain),
     (SELECT string_agg(format('pid %s (user %L, application %L)', pid, usename, application_name), ', ')
         FROM chain JOIN pg_stat_activity USING (pid)
-        WHERE pid NOT IN (SELECT pid FROM pg_locks WHERE (locktype, objid) = ('advisory', $2) AND pid IS NOT NULL)
+        WHERE pid NOT IN (SELECT pid FROM pg_locks WHERE (locktype, classid) = ('advisory', $2) AND pid IS NOT NULL)
             AND EXISTS (SELECT FROM pg_locks
                 WHERE pid = ANY ($1) AND waitstart < clock_timestamp() - interval '2s')));

@@ -32,6 +32,8 @@ SELECT json_build_object(
     'tables', (
         SELECT coalesce(json_object_agg(t.relid, json_build_object(
             'name', n.nspname || '.' || c.relname,
+            'partition_of', twinlog.partition_of(t.relid),
+            'has_full_identity', c.relreplident = 'f',
             'sql_name', format('%I.%I', n.nspname, c.relname),
             'columns', coalesce(columns.list, '[]'),
             'pages', c.relpages,

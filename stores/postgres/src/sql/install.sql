@@ -6,7 +6,6 @@ GRANT USAGE ON SCHEMA twinlog TO PUBLIC;
 CREATE TABLE IF NOT EXISTS twinlog.node (
     format int PRIMARY KEY,
     role text NOT NULL,
-    group_name text NOT NULL,
     -- Ties this database to one state directory.
     token text,
     -- Of the schema that was copied. NULL until a copy is complete.
@@ -16,15 +15,44 @@ CREATE TABLE IF NOT EXISTS twinlog.node (
     catalog json
 );
 
+-- The last three columns are a backup's.
+CREATE TABLE IF NOT EXISTS twinlog.groups (
+    name text PRIMARY KEY,
+    publication text NOT NULL,
+    -- The tables that it carries, by their oids on the primary, and the entry that last changed that.
+    members bigint[] NOT NULL DEFAULT '{}',
+    members_as_of bigint NOT NULL DEFAULT 0,
+    -- With snapshots, what each table added up to after the last one.
+    totals json
+);
+
+-- On the primary, the tables that are not new. One that a group has had, and no publication has, is ended.
+CREATE TABLE IF NOT EXISTS twinlog.known (
+    relid regclass PRIMARY KEY,
+    group_name text
+);
+
+-- The last change that was applied from each table's spill queue.
+CREATE TABLE IF NOT EXISTS twinlog.drained (
+    group_name text,
+    object bigint,
+    stamp pg_lsn NOT NULL,
+    place bigint NOT NULL,
+    PRIMARY KEY (group_name, object)
+);
+
 -- Each row is committed together with the changes that it describes.
 CREATE TABLE IF NOT EXISTS twinlog.applied (
-    worker int PRIMARY KEY,
+    group_name text,
+    worker int,
     workers int NOT NULL,
     share pg_lsn NOT NULL,
     level pg_lsn NOT NULL,
     needed_after bigint NOT NULL,
     entry bigint NOT NULL,
-    updated_at timestamptz NOT NULL
+    updated_at timestamptz NOT NULL,
+    taken json,
+    PRIMARY KEY (group_name, worker)
 );
 
 -- The primary raises it after commits. A database that is restored from earlier has a lower value.
@@ -39,14 +67,13 @@ CREATE TABLE IF NOT EXISTS twinlog.altered (
 );
 
 CREATE OR REPLACE VIEW twinlog.progress AS
-SELECT group_name, role,
-    coalesce(latest.level, slot.lsn) AS lsn, latest.entry, latest.updated_at
-FROM twinlog.node,
-    (SELECT level, entry, updated_at FROM twinlog.applied
-        UNION ALL SELECT NULL, NULL, NULL
-        ORDER BY level DESC NULLS LAST, entry DESC LIMIT 1) AS latest,
-    (SELECT min(confirmed_flush_lsn) AS lsn FROM pg_replication_slots
-        WHERE database = current_database() AND slot_name LIKE 'twinlog\_%' AND NOT temporary) AS slot;
+SELECT g.name AS group_name, role,
+       coalesce(latest.level, slot.lsn) AS lsn, latest.entry, latest.updated_at
+FROM twinlog.node, twinlog.groups AS g
+LEFT JOIN LATERAL (SELECT level, entry, updated_at FROM twinlog.applied WHERE group_name = g.name
+                   ORDER BY level DESC, entry DESC LIMIT 1) AS latest ON true
+LEFT JOIN LATERAL (SELECT confirmed_flush_lsn AS lsn FROM pg_replication_slots
+                   WHERE database = current_database() AND slot_name = g.publication || '_' || datoid) AS slot ON true;
 GRANT SELECT ON twinlog.progress TO PUBLIC;
 
 -- Any role can set a variable, so it counts only for a superuser.
@@ -78,6 +105,14 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT oid FROM pg_class
     WHERE relkind = ANY (kinds) AND relpersistence <> 't' AND oid >= 16384
         AND relnamespace::regnamespace::text NOT IN ('twinlog', 'information_schema')
+$$;
+
+CREATE OR REPLACE FUNCTION twinlog.partition_of(table_oid oid) RETURNS text[]
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT ARRAY(SELECT nspname || '.' || relname
+                 FROM pg_partition_ancestors(table_oid) AS a
+                 JOIN pg_class AS c ON c.oid = a.relid AND c.oid <> table_oid
+                 JOIN pg_namespace AS n ON n.oid = relnamespace)
 $$;
 
 -- Each ordinary table. `key` is the index by which a backup finds its rows, if there is one.
@@ -120,19 +155,24 @@ BEGIN
         FROM twinlog.tables() AS t
         JOIN pg_publication_rel AS member ON member.prrelid = t.relid
         JOIN pg_publication AS p ON p.oid = member.prpubid
-        WHERE p.pubname LIKE 'twinlog\_%' AND (t.lacks_identity OR NOT t.is_publishable);
+        WHERE p.pubname LIKE 'twinlog\_%' AND p.pubupdate AND (t.lacks_identity OR NOT t.is_publishable);
         EXIT WHEN NOT FOUND;
         IF unfit.is_publishable THEN
             PERFORM twinlog.give_identity(unfit.relid);
         ELSE
             EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', unfit.pubname, unfit.relid::regclass);
+            DELETE FROM twinlog.known WHERE relid = unfit.relid;
         END IF;
     END LOOP;
 END $$;
 
--- Puts word of a lasting change to the schema into its own transaction's stream.
+-- Puts word of a lasting change to the schema into its own transaction's stream. Adding a table
+-- to one of twinlog's publications, or dropping it, only starts or ends its journaling.
 CREATE OR REPLACE FUNCTION twinlog.note_ddl() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    is_membership boolean;
+    membership CONSTANT text := '^publication (relation|namespace) .* in publication twinlog_\w+$';
 BEGIN
     IF twinlog.is_set('twinlog.internal') OR tg_tag = 'REINDEX' THEN
         RETURN;
@@ -144,17 +184,19 @@ BEGIN
         END IF;
         RETURN;
     ELSIF tg_event = 'sql_drop' THEN
-        PERFORM FROM pg_event_trigger_dropped_objects() WHERE original AND NOT is_temporary;
+        SELECT bool_and(concat(object_type, ' ', object_identity) ~ membership) INTO is_membership
+        FROM pg_event_trigger_dropped_objects() WHERE original AND NOT is_temporary;
     ELSE
-        PERFORM FROM pg_event_trigger_ddl_commands()
+        SELECT bool_and(concat(object_type, ' ', object_identity) ~ membership) INTO is_membership
+        FROM pg_event_trigger_ddl_commands()
         WHERE coalesce(object_identity, '') !~ '(^| )pg_temp(_\d+)?\.';
     END IF;
-    IF FOUND THEN
-        PERFORM pg_logical_emit_message(true, 'twinlog', 'schema'::text);
+    IF is_membership IS NOT NULL THEN
+        PERFORM pg_logical_emit_message(true, 'twinlog', CASE WHEN is_membership THEN 'members' ELSE 'schema' END);
         BEGIN
             PERFORM twinlog.keep_updatable();
         EXCEPTION WHEN OTHERS THEN
-            -- The user's statement must succeed. The copy that follows does this again.
+            -- The user's statement must succeed. The daemon does this again.
             RAISE WARNING 'twinlog: %', SQLERRM;
         END;
     END IF;
@@ -164,11 +206,16 @@ CREATE OR REPLACE FUNCTION twinlog.sequences(skip_locked boolean) RETURNS SETOF 
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
 DECLARE
     id oid;
+    owner oid;
 BEGIN
-    FOR id IN SELECT twinlog.relations('{S}') LOOP
+    FOR id, owner IN
+        SELECT s, coalesce((SELECT min(refobjid) FROM pg_depend
+                            WHERE (classid, objid, refclassid) = ('pg_class'::regclass, s, 'pg_class'::regclass)), 0)
+        FROM twinlog.relations('{S}') AS s
+    LOOP
         BEGIN
             RETURN QUERY EXECUTE format(
-                'SELECT json_build_array(%s, last_value, is_called) FROM %s', id, id::regclass);
+                'SELECT json_build_array(%s, %s, last_value, is_called) FROM %s', id, owner, id::regclass);
         EXCEPTION WHEN lock_not_available THEN
             IF NOT skip_locked THEN
                 RAISE;

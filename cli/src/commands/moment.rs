@@ -6,6 +6,7 @@ use std::str::FromStr;
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, ZonedDateTime};
 use twinlog_journal::{Epoch, Position, Sequence};
+use twinlog_replicator::Skip;
 
 const FORMS: &str = "write a position such as 1:4200, a time such as \"2030-01-31 14:05\" \
                      or 14:05:00, or an age such as 10m";
@@ -51,6 +52,19 @@ impl FromStr for Moment {
 }
 
 impl Moment {
+    /// All that came before it.
+    pub(super) fn skip(self) -> Skip {
+        match self {
+            Self::Position(Position { sequence, .. }) | Self::Sequence(sequence) => {
+                Skip::Through(Sequence(sequence.0.saturating_sub(1)), Vec::new())
+            }
+            Self::Time(time) => {
+                let nanoseconds = time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into());
+                Skip::Before(twinlog_journal::Timestamp(nanoseconds as i64))
+            }
+        }
+    }
+
     /// Where an entry stands, compared with this.
     pub(super) fn place(self, position: Position, time: Timestamp) -> Ordering {
         match self {

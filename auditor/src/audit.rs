@@ -1,0 +1,388 @@
+//! One audit, from choosing its objects to repairing them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::{ObjectId, StoreKind, Timestamp};
+use twinlog_replicator::{
+    Action, Brake, Error, EventKind, ObjectName, ObjectState, Order, Pattern, first_few,
+};
+
+use crate::{Auditor, Difference, Kind, Subject, priority};
+
+/// Bounds what one batch reads, and so how long it keeps a snapshot or a lock.
+const BATCH_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    /// Whether they are due or not. A pattern implies that.
+    pub all: bool,
+    pub pattern: Option<Pattern>,
+    pub repair: bool,
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub object: String,
+    pub kind: Kind,
+    pub detail: String,
+    pub repaired: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub audited: u64,
+    /// Objects that are spilled, or on their way back.
+    pub skipped: u64,
+    pub findings: Vec<Finding>,
+    /// Why some objects could not be compared or repaired.
+    pub failures: Vec<String>,
+    /// Why the brake has stopped a repair.
+    pub refusal: Option<String>,
+}
+
+/// Is told how many objects are done, of how many. An error ends the audit.
+pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<(), Error>;
+
+struct Audit<'a> {
+    auditor: &'a Auditor,
+    request: &'a Request,
+    report: Report,
+    differences: Vec<Difference>,
+    /// The first few, for the history.
+    names: Vec<String>,
+}
+
+impl Request {
+    fn brake(&self) -> Brake {
+        if self.force { Brake::Off } else { Brake::On }
+    }
+}
+
+impl Auditor {
+    /// At the operator's word. It covers every change that was made before the call.
+    pub fn audit(&self, request: &Request, progress: Progress<'_>) -> Result<Report, Error> {
+        let lane = &self.lane;
+        if request.force && matches!(lane.require_flowing(), Err(Error::Braked(_))) {
+            lane.resync_all(Brake::Off);
+        }
+        if !lane.takes_snapshots() {
+            lane.catch_up()?;
+        }
+        lane.until_settled(&lane.roster().diverted(), |_| progress(0, 0))?;
+        let why = if request.all { "full audit" } else { "audit" };
+        let outcome = self.audit_due(why, request, progress);
+        match outcome {
+            // The audit itself has shown the primary that most of its files are gone.
+            Err(Error::Braked(_)) if request.force => self.audit(request, progress),
+            outcome => outcome,
+        }
+    }
+
+    /// At the operator's word. It only begins the copies, which [`Lane::until_settled`] awaits.
+    ///
+    /// [`Lane::until_settled`]: twinlog_replicator::Lane::until_settled
+    pub fn resync(&self, objects: &[(ObjectId, ObjectName)], brake: Brake) -> Result<(), Error> {
+        // Several objects are a subtree, which may have gained or lost names.
+        let kind = if objects.len() > 1 {
+            Kind::Existence
+        } else {
+            Kind::Content
+        };
+        let named = || objects.iter().map(|(id, name)| (*id, name.to_string()));
+        let differences = Vec::from_iter(named().map(|(id, name)| Difference {
+            id,
+            name,
+            kind,
+            detail: String::new(),
+        }));
+        self.lane
+            .persist(|| self.examiner.prepare_repair(&differences, brake))?;
+        self.lane
+            .persist(|| self.lane.resync(named(), "`twinlog resync` was run", brake))
+    }
+
+    pub(crate) fn audit_due(
+        &self,
+        why: &str,
+        request: &Request,
+        progress: Progress<'_>,
+    ) -> Result<Report, Error> {
+        let mut subjects = self
+            .lane
+            .persist(|| self.examiner.subjects(request.pattern.as_ref()))?;
+        if request.pattern.is_none() {
+            self.records.keep_only(&subjects)?;
+        }
+        let (roster, flags) = (self.lane.roster(), self.lane.roster().flags());
+        for subject in &mut subjects {
+            subject.is_suspect |= flags.contains_key(&subject.id) || roster.diverts(subject.id);
+        }
+        let now = (!request.all && request.pattern.is_none()).then(Timestamp::now);
+        let subjects = priority::order(subjects, |subject| self.records.get(subject.id), now);
+        let mut audit = Audit::new(self, request);
+        audit.compare_all(&subjects, progress)?;
+        audit.repair(progress)?;
+        audit.check_journaling(progress)?;
+        Ok(audit.conclude(why))
+    }
+
+    pub(crate) fn audit_flagged(&self, request: &Request) -> Result<Report, Error> {
+        let (roster, flags) = (self.lane.roster(), self.lane.roster().flags());
+        let ids = Vec::from_iter(flags.keys().copied());
+        let subjects = Vec::from_iter(
+            self.examiner
+                .describe(&ids)?
+                .into_iter()
+                .map(|(subject, _)| subject),
+        );
+        let mut audit = Audit::new(self, request);
+        audit.compare_all(&subjects, &mut |_, _| Ok(()))?;
+        audit.hand_over()?;
+        ids.iter().for_each(|&id| roster.unflag(id));
+        roster.sync()?;
+        audit.await_repairs(&mut |_, _| Ok(()))?;
+        let reasons = BTreeSet::from_iter(flags.into_values().map(|flag| flag.reason));
+        Ok(audit.conclude(&format!(
+            "audit of flagged objects ({})",
+            first_few(reasons)
+        )))
+    }
+}
+
+impl<'a> Audit<'a> {
+    fn new(auditor: &'a Auditor, request: &'a Request) -> Self {
+        Self {
+            auditor,
+            request,
+            report: Report::default(),
+            differences: Vec::new(),
+            names: Vec::new(),
+        }
+    }
+
+    fn compare_all(&mut self, subjects: &[Subject], progress: Progress<'_>) -> Result<(), Error> {
+        let (most, mut rest) = (self.auditor.examiner.batch().compared, subjects);
+        while !rest.is_empty() {
+            progress((subjects.len() - rest.len()) as u64, subjects.len() as u64)?;
+            let totals = rest.iter().take(most).scan(0, |total, subject| {
+                *total += subject.bytes;
+                Some(*total)
+            });
+            let count = totals
+                .take_while(|&total| total <= BATCH_BYTES)
+                .count()
+                .max(1);
+            let batch;
+            (batch, rest) = rest.split_at(count);
+            self.compare_or_split(&Vec::from_iter(batch.iter().map(|subject| subject.id)))?;
+        }
+        Ok(())
+    }
+
+    /// One object that cannot be read must not keep the others from being audited.
+    fn compare_or_split(&mut self, ids: &[ObjectId]) -> Result<(), Error> {
+        let lane = &self.auditor.lane;
+        match lane.persist(|| self.compare(ids)) {
+            Err(error) if lane.require_flowing().is_err() || error.is_unreachable() => Err(error),
+            Err(_) if ids.len() > 1 => ids
+                .chunks(ids.len().div_ceil(2))
+                .try_for_each(|half| self.compare_or_split(half)),
+            Err(error) => {
+                let name = self
+                    .auditor
+                    .examiner
+                    .describe(ids)?
+                    .pop()
+                    .map(|(_, name)| name);
+                self.report.failures.push(format!(
+                    "cannot audit {}: {error}",
+                    name.unwrap_or_default()
+                ));
+                Ok(())
+            }
+            Ok(()) => Ok(()),
+        }
+    }
+
+    fn compare(&mut self, ids: &[ObjectId]) -> Result<(), Error> {
+        let Auditor {
+            lane,
+            examiner,
+            records,
+        } = self.auditor;
+        let (mut audited, mut active, mut found, mut skipped) =
+            (Vec::new(), Vec::new(), Vec::new(), 0);
+        for (subject, name) in examiner.describe(ids)? {
+            match lane.roster().state(subject.id) {
+                None => active.push(subject.id),
+                Some((ObjectState::Held, reason)) => {
+                    let kind = if lane.kind() == StoreKind::Files {
+                        Kind::Content
+                    } else {
+                        Kind::Rows
+                    };
+                    found.push(Difference {
+                        id: subject.id,
+                        name: name.clone(),
+                        kind,
+                        detail: format!("it is held: {reason}"),
+                    });
+                }
+                Some(_) => {
+                    skipped += 1;
+                    continue;
+                }
+            }
+            audited.push((subject, name));
+        }
+        if !active.is_empty() {
+            found.extend(examiner.compare(&active)?);
+        }
+        let words = BTreeMap::from_iter(
+            found
+                .iter()
+                .map(|found| (found.id, format!("{} ({})", found.name, found.detail))),
+        );
+        records.note_audited(
+            audited
+                .iter()
+                .map(|(subject, _)| (*subject, words.get(&subject.id).cloned())),
+        )?;
+        self.report.audited += audited.len() as u64;
+        self.report.skipped += skipped;
+        let room = 20_usize.saturating_sub(self.names.len());
+        self.names
+            .extend(audited.into_iter().take(room).map(|(_, name)| name));
+        self.differences.append(&mut found);
+        Ok(())
+    }
+
+    fn repair(&mut self, progress: Progress<'_>) -> Result<(), Error> {
+        self.hand_over()?;
+        self.await_repairs(progress)
+    }
+
+    fn is_repairing(&self) -> bool {
+        self.request.repair && !self.differences.is_empty() && self.report.refusal.is_none()
+    }
+
+    fn hand_over(&mut self) -> Result<(), Error> {
+        if !self.is_repairing() {
+            return Ok(());
+        }
+        let (Auditor { lane, examiner, .. }, brake) = (self.auditor, self.request.brake());
+        match lane.persist(|| examiner.prepare_repair(&self.differences, brake)) {
+            Err(Error::Braked(reason)) => self.report.refusal = Some(reason),
+            prepared => {
+                prepared?;
+                let ids = Vec::from_iter(BTreeSet::from_iter(
+                    self.differences.iter().map(|found| found.id),
+                ));
+                let objects = lane.persist(|| examiner.describe(&ids))?;
+                let objects = || {
+                    objects
+                        .iter()
+                        .map(|(subject, name)| (subject.id, name.clone()))
+                };
+                lane.persist(|| lane.resync(objects(), "an audit found it different", brake))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn await_repairs(&mut self, progress: Progress<'_>) -> Result<(), Error> {
+        let (is_repairing, mut mended) = (self.is_repairing(), BTreeSet::new());
+        if is_repairing {
+            mended.extend(self.differences.iter().map(|found| found.id));
+            let ids = Vec::from_iter(mended.iter().copied());
+            for (id, error) in self
+                .auditor
+                .lane
+                .until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?
+            {
+                mended.remove(&id);
+                match error {
+                    Error::Braked(reason) => self.report.refusal = Some(reason),
+                    error => self.report.failures.push(format!("cannot repair {error}")),
+                }
+            }
+            self.auditor.records.note_repaired(mended.iter().copied())?;
+        }
+        let finding = |Difference {
+                           id,
+                           name,
+                           kind,
+                           detail,
+                       }| Finding {
+            object: name,
+            kind,
+            detail,
+            repaired: mended.contains(&id),
+        };
+        self.report
+            .findings
+            .extend(self.differences.drain(..).map(finding));
+        Ok(())
+    }
+
+    /// An object that only `start_journaling` names is no error, but a repair starts it too.
+    fn check_journaling(&mut self, progress: Progress<'_>) -> Result<(), Error> {
+        let (lane, repaired) = (&self.auditor.lane, self.request.repair);
+        let order = Order {
+            action: Action::Repair,
+            pattern: self.request.pattern.clone(),
+            dry_run: !repaired,
+        };
+        let mut found = lane.persist(|| lane.order(&order))?;
+        found.retain(|listed| repaired || listed.standing.state == ObjectState::JournalingError);
+        if repaired && !found.is_empty() {
+            lane.catch_up()?;
+            let ids = Vec::from_iter(found.iter().map(|listed| listed.id));
+            let failures =
+                lane.until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?;
+            self.report.failures.extend(
+                failures
+                    .into_iter()
+                    .map(|(_, error)| format!("cannot copy {error}")),
+            );
+        }
+        self.report
+            .findings
+            .extend(found.into_iter().map(|listed| Finding {
+                object: listed.name,
+                kind: Kind::Journaling,
+                detail: listed.standing.reason.unwrap_or_default(),
+                repaired,
+            }));
+        Ok(())
+    }
+
+    fn conclude(self, why: &str) -> Report {
+        let (lane, report) = (&self.auditor.lane, self.report);
+        let (found, objects) = (report.findings.len(), lane.kind().objects());
+        let mut summary = format!(
+            "{why}: {} {objects} audited, {found} found different",
+            report.audited
+        );
+        if found > 0 {
+            let repaired = report
+                .findings
+                .iter()
+                .filter(|finding| finding.repaired)
+                .count();
+            let each = report
+                .findings
+                .iter()
+                .map(|finding| format!("{} ({})", finding.object, finding.detail));
+            summary += &format!(", {repaired} repaired: {}", first_few(each));
+            tracing::warn!("group {}: {summary}", lane.group());
+        }
+        if report.audited > 0 || found > 0 {
+            lane.chronicle()
+                .record(EventKind::Audit, summary, self.names);
+        }
+        report
+    }
+}

@@ -1,0 +1,63 @@
+//! What a kind of store provides. All of these calls block, and run beside apply.
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{Brake, Claim, Error, Pattern};
+
+/// An object that can be audited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subject {
+    pub id: ObjectId,
+    /// Any other value means that it has changed.
+    pub version: u64,
+    /// About what comparing it reads.
+    pub bytes: u64,
+    /// There are signs that someone else has changed it.
+    pub is_suspect: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// It is missing, extra, or lacks one of its names.
+    Existence,
+    Attributes,
+    Content,
+    Rows,
+    Journaling,
+}
+
+#[derive(Clone, Debug)]
+pub struct Difference {
+    /// The object whose resync mends it. For an extra one, that is its directory.
+    pub id: ObjectId,
+    pub name: String,
+    pub kind: Kind,
+    pub detail: String,
+}
+
+/// How many objects are best taken at once.
+pub struct Batch {
+    pub compared: usize,
+    pub copied: usize,
+}
+
+pub trait Examiner: Send + Sync {
+    fn batch(&self) -> Batch;
+
+    /// Those that match, or else all.
+    fn subjects(&self, pattern: Option<&Pattern>) -> Result<Vec<Subject>, Error>;
+
+    /// Those of `ids` that are still there.
+    fn describe(&self, ids: &[ObjectId]) -> Result<Vec<(Subject, String)>, Error>;
+
+    /// Changes nothing. Whatever the application does meanwhile, it finds no difference in a
+    /// backup that is right.
+    fn compare(&self, ids: &[ObjectId]) -> Result<Vec<Difference>, Error>;
+
+    /// Mends whatever a resync of single objects would not.
+    fn prepare_repair(&self, differences: &[Difference], brake: Brake) -> Result<(), Error>;
+
+    /// Copies what differs, and tells the claim how each object fared.
+    fn resync(&self, claim: &Claim) -> Result<(), Error>;
+}

@@ -1,0 +1,83 @@
+//! Proves that one store of a backup is right, and mends it where it is not.
+//!
+//! An [`Auditor`] decides what to compare and when, and keeps each object's last result. The
+//! comparing and copying are a store's own, behind [`Examiner`]. A repair is a resync of one
+//! object, which brings only what differs.
+
+mod audit;
+mod examiner;
+mod mender;
+mod priority;
+mod records;
+mod schedule;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use twinlog_journal::{ObjectId, Timestamp};
+use twinlog_replicator::{Error, Lane, Problems};
+
+pub use self::audit::{Finding, Progress, Report, Request};
+pub use self::examiner::{Batch, Difference, Examiner, Kind, Subject};
+use self::records::Records;
+
+pub struct AuditSettings {
+    /// The group's own directory.
+    pub state_directory: PathBuf,
+    pub every: Duration,
+}
+
+pub struct Auditor {
+    lane: Lane,
+    examiner: Box<dyn Examiner>,
+    records: Records,
+}
+
+impl Auditor {
+    /// Starts its threads, which end with the lane. Must be called within a runtime.
+    pub fn start(
+        lane: Lane,
+        examiner: Box<dyn Examiner>,
+        settings: &AuditSettings,
+        problems: &Problems,
+    ) -> Result<Arc<Self>, Error> {
+        let file = settings
+            .state_directory
+            .join(format!("{}-audits.redb", lane.kind().objects()));
+        let auditor = Arc::new(Self {
+            records: Records::open(file, problems)?,
+            lane,
+            examiner,
+        });
+        let spawn = |work: Box<dyn FnOnce(&Self) + Send>| {
+            let (auditor, runtime) = (Arc::clone(&auditor), tokio::runtime::Handle::current());
+            std::thread::spawn(move || {
+                let _within = runtime.enter();
+                work(&auditor);
+            });
+        };
+        for _ in 0..mender::THREADS {
+            spawn(Box::new(Self::keep_mending));
+        }
+        let (every, scheduled, flagged) = (settings.every, problems.clone(), problems.clone());
+        spawn(Box::new(move |auditor| {
+            auditor.keep_schedule(every, &scheduled)
+        }));
+        spawn(Box::new(move |auditor| {
+            auditor.keep_auditing_flagged(&flagged)
+        }));
+        Ok(auditor)
+    }
+
+    pub fn lane(&self) -> &Lane {
+        &self.lane
+    }
+
+    /// When, and whether it found a difference.
+    pub fn last_audit(&self, id: ObjectId) -> Option<(Timestamp, bool)> {
+        self.records
+            .get(id)
+            .map(|record| (record.time, record.differed))
+    }
+}

@@ -1,0 +1,139 @@
+//! Each object's last audit. It is stored as an audit goes, so one that is cut short resumes.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::PathBuf;
+
+use parking_lot::Mutex;
+use twinlog_journal::{ObjectId, Timestamp};
+use twinlog_replicator::state_table::StateTable;
+use twinlog_replicator::{Alarm, Code, Error, Problems, first_few};
+
+use crate::Subject;
+use crate::priority::Record;
+
+/// Its record has the time of the last scheduled audit.
+const SCHEDULE: ObjectId = ObjectId(u64::MAX);
+
+#[derive(Default)]
+struct Known {
+    records: HashMap<ObjectId, Record>,
+    outstanding: BTreeMap<ObjectId, String>,
+}
+
+pub(crate) struct Records {
+    file: StateTable<Record>,
+    known: Mutex<Known>,
+    differences: Alarm,
+}
+
+impl Records {
+    pub(crate) fn open(path: PathBuf, problems: &Problems) -> Result<Self, Error> {
+        let records = Self {
+            file: StateTable::new(path),
+            known: Mutex::default(),
+            differences: problems.alarm(Code::AuditDifferences),
+        };
+        let rows = records
+            .file
+            .load()?
+            .into_iter()
+            .map(|(id, record)| (ObjectId(id), Some(record)));
+        records.take_in(&mut records.known.lock(), rows.collect());
+        Ok(records)
+    }
+
+    pub(crate) fn get(&self, id: ObjectId) -> Option<Record> {
+        self.known.lock().records.get(&id).cloned()
+    }
+
+    /// Each with what was found in it.
+    pub(crate) fn note_audited(
+        &self,
+        audited: impl IntoIterator<Item = (Subject, Option<String>)>,
+    ) -> Result<(), Error> {
+        let now = Timestamp::now();
+        self.change(|known| {
+            let row = |(Subject { id, version, .. }, found)| {
+                (
+                    id,
+                    Some(Record::after(known.records.get(&id), version, found, now)),
+                )
+            };
+            audited.into_iter().map(row).collect()
+        })
+    }
+
+    pub(crate) fn note_repaired(&self, ids: impl Iterator<Item = ObjectId>) -> Result<(), Error> {
+        self.change(|known| {
+            let mended = |id| {
+                let mut record = known.records.get(&id)?.clone();
+                record.outstanding = None;
+                Some((id, Some(record)))
+            };
+            ids.filter(|id| known.outstanding.contains_key(id))
+                .filter_map(mended)
+                .collect()
+        })
+    }
+
+    /// Forgets the objects that are gone.
+    pub(crate) fn keep_only(&self, subjects: &[Subject]) -> Result<(), Error> {
+        let kept =
+            HashSet::<_>::from_iter(subjects.iter().map(|subject| subject.id).chain([SCHEDULE]));
+        self.change(|known| {
+            known
+                .records
+                .keys()
+                .filter(|id| !kept.contains(id))
+                .map(|&id| (id, None))
+                .collect()
+        })
+    }
+
+    pub(crate) fn last_scheduled(&self) -> Option<Timestamp> {
+        self.get(SCHEDULE).map(|record| record.time)
+    }
+
+    pub(crate) fn note_scheduled(&self) -> Result<(), Error> {
+        self.change(|_| {
+            vec![(
+                SCHEDULE,
+                Some(Record::after(None, 0, None, Timestamp::now())),
+            )]
+        })
+    }
+
+    fn change(
+        &self,
+        rows: impl FnOnce(&Known) -> Vec<(ObjectId, Option<Record>)>,
+    ) -> Result<(), Error> {
+        let mut known = self.known.lock();
+        let rows = rows(&known);
+        self.file
+            .store(rows.iter().map(|(id, record)| (id.0, record.as_ref())))?;
+        self.take_in(&mut known, rows);
+        Ok(())
+    }
+
+    fn take_in(&self, known: &mut Known, rows: Vec<(ObjectId, Option<Record>)>) {
+        for (id, record) in rows {
+            match record
+                .as_ref()
+                .and_then(|record| record.outstanding.clone())
+            {
+                Some(found) => known.outstanding.insert(id, found),
+                None => known.outstanding.remove(&id),
+            };
+            match record {
+                Some(record) => known.records.insert(id, record),
+                None => known.records.remove(&id),
+            };
+        }
+        match first_few(known.outstanding.values().cloned()) {
+            all if all.is_empty() => self.differences.mark_mended(),
+            all => self.differences.raise(format!(
+                "an audit has found differences: {all}. Run `twinlog audit --repair`"
+            )),
+        }
+    }
+}

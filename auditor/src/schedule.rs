@@ -1,0 +1,86 @@
+//! The audits that nobody asks for: of flagged objects at once, and of all that is due at intervals.
+
+use std::time::Duration;
+
+use twinlog_journal::Timestamp;
+use twinlog_replicator::{Alarm, Code, Error, Problems, first_few};
+
+use crate::{Auditor, Report, Request};
+
+const IDLE_POLL: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+impl Auditor {
+    fn unasked(&self) -> Request {
+        Request {
+            repair: self.lane.roster().repairs_unasked(),
+            ..Request::default()
+        }
+    }
+
+    pub(crate) fn keep_auditing_flagged(&self, problems: &Problems) {
+        let has_flags = || self.lane.roster().has_flags();
+        self.repeat(problems, has_flags, || self.audit_flagged(&self.unasked()));
+    }
+
+    pub(crate) fn keep_schedule(&self, every: Duration, problems: &Problems) {
+        if self.records.last_scheduled().is_none()
+            && let Err(error) = self.records.note_scheduled()
+        {
+            tracing::warn!("{error}");
+        }
+        // An audit applies all that has arrived, so with `apply_every` it waits for a round.
+        let mut round = self.lane.rounds();
+        let is_due = || {
+            let (now, last) = (
+                Timestamp::now(),
+                self.records.last_scheduled().unwrap_or_default(),
+            );
+            let is_in_round =
+                round.is_none() || std::mem::replace(&mut round, self.lane.rounds()) != round;
+            is_in_round && (now < last || now.since(last) >= every)
+        };
+        self.repeat(problems, is_due, || {
+            let report = self.audit_due("scheduled audit", &self.unasked(), &mut |_, _| Ok(()))?;
+            self.records.note_scheduled().map(|()| report)
+        });
+    }
+
+    fn repeat(
+        &self,
+        problems: &Problems,
+        mut is_due: impl FnMut() -> bool,
+        audit: impl Fn() -> Result<Report, Error>,
+    ) {
+        let (failed, mut retry): (Alarm, _) = (problems.alarm(Code::AuditFailed), FIRST_RETRY);
+        while !self.lane.is_stopping() {
+            if !is_due() {
+                self.lane.roster().wait(IDLE_POLL);
+                continue;
+            }
+            if self.lane.require_flowing().is_err() {
+                std::thread::sleep(FIRST_RETRY);
+                continue;
+            }
+            match audit() {
+                Ok(Report {
+                    failures, refusal, ..
+                }) => {
+                    retry = FIRST_RETRY;
+                    match first_few(refusal.into_iter().chain(failures)) {
+                        all if all.is_empty() => failed.clear(),
+                        all => failed.raise(all),
+                    }
+                }
+                Err(error) => {
+                    if self.lane.require_flowing().is_ok() && !matches!(error, Error::Busy(_)) {
+                        failed.raise(format!("an audit has failed, and is tried again: {error}"));
+                    }
+                    std::thread::sleep(retry);
+                    retry = LONGEST_RETRY.min(retry * 2);
+                }
+            }
+        }
+    }
+}

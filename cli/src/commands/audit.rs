@@ -1,0 +1,193 @@
+//! `twinlog audit`
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+use twinlog_auditor::{Finding, Kind, Request};
+use twinlog_replicator::Pattern;
+
+use super::nodes::{Answers, Nodes, Scope, report};
+use crate::args::Global;
+use crate::config::LocalNode;
+use crate::failure::{Exit, Failure};
+use crate::jobs::Work;
+use crate::jobs::audit::Audited;
+use crate::output::{counted, table};
+
+#[derive(Default, clap::Args)]
+pub(crate) struct Args {
+    /// Only these, whether they are due or not, such as file:uploads or 'table:public.*'
+    pattern: Option<Pattern>,
+    /// Every object, and not only those that are due
+    #[arg(long)]
+    all: bool,
+    /// Copy what differs from the primary
+    #[arg(long)]
+    repair: bool,
+    /// Repair even if that deletes most of a backup
+    #[arg(long, requires = "repair")]
+    force: bool,
+    /// Only find, as without --repair
+    #[arg(long, requires = "repair")]
+    dry_run: bool,
+    /// Nothing is asked, so this is only for scripts that give it to every command.
+    #[arg(long, short, hide = true)]
+    yes: bool,
+    #[command(flatten)]
+    scope: Scope,
+}
+
+/// Its JSON fields are a promise to users' programs.
+#[derive(Default, Serialize)]
+pub(super) struct Outcome {
+    audited: u64,
+    /// Objects that are spilled, or on their way back.
+    skipped: u64,
+    pub(super) findings: Vec<Found>,
+    errors: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Found {
+    #[serde(flatten)]
+    pub(super) finding: Finding,
+    group: String,
+    node: String,
+}
+
+impl Args {
+    pub(super) fn repair_all() -> Self {
+        Self {
+            all: true,
+            repair: true,
+            ..Self::default()
+        }
+    }
+}
+
+pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+    let (exit, outcome) = audit(args, &global.local_node()?).await?;
+    global
+        .output()
+        .conclude(exit, &outcome, &outcome.text(args))
+}
+
+pub(super) async fn audit(args: &Args, local: &LocalNode) -> Result<(Exit, Outcome), Failure> {
+    let repair = args.repair && !args.dry_run;
+    let request = Request {
+        all: args.all,
+        pattern: args.pattern.clone(),
+        force: args.force && repair,
+        repair,
+    };
+    let nodes = Nodes::find(local, &args.scope).await?;
+    let Answers { items, failures } = nodes
+        .ask_backups(&Work::Audit(request))
+        .await
+        .require_any()?;
+    let (mut outcome, mut failures) = (
+        Outcome::default(),
+        Vec::from_iter(failures.into_iter().map(|(_, failure)| failure)),
+    );
+    let mut unjournaled = HashSet::new();
+    for (node, item) in items {
+        match item {
+            Audited::Counts { audited, skipped } => {
+                outcome.audited += audited;
+                outcome.skipped += skipped;
+            }
+            // That is found on the primary, and so by each backup.
+            Audited::Finding { finding, .. }
+                if finding.kind == Kind::Journaling
+                    && !unjournaled.insert(finding.object.clone()) => {}
+            Audited::Finding { group, finding } => outcome.findings.push(Found {
+                finding,
+                group,
+                node: node.to_owned(),
+            }),
+            Audited::Failure(message) => failures.push(Failure::failed(message).because(node)),
+            Audited::Refusal(message) => {
+                failures.insert(0, Failure::refused(message).because(node))
+            }
+        }
+    }
+    if let Some(pattern) = &args.pattern
+        && outcome.audited + outcome.skipped == 0
+        && outcome.findings.is_empty()
+        && failures.is_empty()
+        && nodes
+            .ask_primary::<serde::de::IgnoredAny>(Work::List(args.pattern.clone()))
+            .await?
+            .is_empty()
+    {
+        return Err(Failure::usage(format!(
+            "no object matches {pattern}; `twinlog objects` lists them"
+        )));
+    }
+    let failed;
+    (failed, outcome.errors) = report(failures);
+    let verdict = if outcome.unrepaired() > 0 {
+        Exit::Degraded
+    } else {
+        Exit::Fine
+    };
+    Ok((failed.unwrap_or(verdict), outcome))
+}
+
+impl Outcome {
+    fn unrepaired(&self) -> usize {
+        self.findings
+            .iter()
+            .filter(|found| !found.finding.repaired)
+            .count()
+    }
+
+    pub(super) fn text(&self, args: &Args) -> String {
+        let (audited, found) = (
+            counted(self.audited, "object", "objects"),
+            counted(self.findings.len() as u64, "difference", "differences"),
+        );
+        let mut text = match (self.findings.len(), self.unrepaired()) {
+            (0, _) if self.audited == 0 && !args.all && args.pattern.is_none() => {
+                "no object is due for an audit; --all audits every one".to_owned()
+            }
+            (0, _) => format!("{audited} audited, and no difference found"),
+            (_, 0) => format!("{audited} audited, and {found} found and repaired"),
+            (_, left) if args.repair && !args.dry_run => {
+                format!("{audited} audited, and {found} found; {left} not repaired")
+            }
+            _ => {
+                format!("{audited} audited, and {found} found; `twinlog audit --repair` mends them")
+            }
+        };
+        if self.skipped > 0 {
+            text += &format!(
+                "\n{} left out, not being active",
+                counted(self.skipped, "object was", "objects were")
+            );
+        }
+        let row = |Found { finding, node, .. }: &Found| {
+            let result = if finding.repaired {
+                "repaired"
+            } else {
+                "differs"
+            };
+            [
+                finding.object.clone(),
+                node.clone(),
+                result.into(),
+                finding.detail.clone(),
+            ]
+        };
+        if !self.findings.is_empty() {
+            text += &format!(
+                "\n\n{}",
+                table(
+                    ["OBJECT", "BACKUP", "RESULT", "DIFFERENCE"],
+                    self.findings.iter().map(row)
+                )
+            );
+        }
+        text
+    }
+}

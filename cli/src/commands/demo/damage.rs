@@ -1,0 +1,72 @@
+//! The demo's step in which an audit finds and repairs damage.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use super::pair::Pair;
+use super::servers::Servers;
+use crate::commands::audit::{Args, audit};
+use crate::failure::{Context, Exit, Failure};
+use crate::output::Output;
+
+/// A backup's directory, opened before its daemon made it read-only.
+pub(super) struct Beneath(File);
+
+impl Beneath {
+    pub(super) fn open(tree: &Path) -> Result<Self, Failure> {
+        File::open(tree).map(Self).context("open", tree)
+    }
+
+    /// Keeps the size and the modification time, as a failing disk would.
+    fn change_one_byte(&self, file: &str) -> Result<(), Failure> {
+        let change = || {
+            let file = File::options()
+                .write(true)
+                .open(format!("/proc/self/fd/{}/{file}", self.0.as_raw_fd()))?;
+            let modified = file.metadata()?.modified()?;
+            file.write_all_at(b"9", 0)?;
+            file.set_modified(modified)
+        };
+        change().context("damage", Path::new(file))
+    }
+}
+
+pub(super) async fn show(
+    pair: &Pair,
+    beneath: &Beneath,
+    file: &str,
+    servers: Option<&Servers>,
+    output: Output,
+) -> Result<(), Failure> {
+    let mut damaged = vec![format!("file:{file}")];
+    beneath.change_one_byte(file)?;
+    output.narrate(&format!(
+        "   One byte of {file} changes, and its size and time do not"
+    ))?;
+    if let Some(servers) = servers {
+        servers
+            .backup
+            .sql("SET twinlog.unfenced = on; UPDATE orders SET paid = false WHERE id = 7")
+            .await?;
+        output.narrate("   One row of orders changes")?;
+        damaged.push("table:public.orders".into());
+    }
+    let args = Args::repair_all();
+    let (exit, outcome) = audit(&args, &pair.primary.local).await?;
+    let mut found = Vec::from_iter(
+        outcome
+            .findings
+            .iter()
+            .map(|found| found.finding.object.clone()),
+    );
+    found.sort();
+    let text = outcome.text(&args);
+    match exit == Exit::Fine && found == damaged {
+        true => output.narrate(&format!("\n$ twinlog audit --all --repair\n{text}")),
+        false => Err(Failure::failed(format!(
+            "the audit did not repair exactly what was damaged: {text}"
+        ))),
+    }
+}

@@ -1,0 +1,174 @@
+//! `twinlog objects`
+
+use std::collections::HashMap;
+
+use serde::Serialize;
+use twinlog_journal::{ObjectId, StoreKind};
+use twinlog_replicator::{ObjectState, Pattern};
+
+use super::nodes::{Answers, Nodes, Scope};
+use crate::args::Global;
+use crate::failure::{Exit, Failure};
+use crate::jobs::Work;
+use crate::jobs::list::Known;
+use crate::output::{Output, instant, local_time, table, warn};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Only these, such as file:uploads, 'file:**/*.png' or 'table:public.*'
+    pattern: Option<Pattern>,
+    #[command(flatten)]
+    scope: Scope,
+}
+
+/// Its JSON fields are a promise to users' programs.
+#[derive(Serialize)]
+struct Object<'a> {
+    object: String,
+    group: Option<String>,
+    /// Where backups differ, that of the one which is worst off.
+    state: ObjectState,
+    reason: Option<String>,
+    last_audit: Option<String>,
+    last_audit_differed: Option<bool>,
+    backups: Vec<OnBackup<'a>>,
+    #[serde(skip)]
+    audited: Option<(jiff::Timestamp, bool)>,
+}
+
+#[derive(Serialize)]
+struct OnBackup<'a> {
+    node: &'a str,
+    /// Unknown if the backup has not answered.
+    state: Option<ObjectState>,
+}
+
+type Key<'a> = (&'a str, Option<&'a str>, StoreKind, ObjectId);
+
+pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+    let (local, work) = (global.local_node()?, Work::List(args.pattern.clone()));
+    let nodes = Nodes::find(&local, &args.scope).await?;
+    let on_primary = nodes.ask_primary::<Known>(work.clone()).await;
+    let answers = nodes.ask_backups::<Known>(&work).await;
+    let all = match on_primary {
+        Ok(all) => all,
+        Err(failure) if answers.items.is_empty() => return Err(failure),
+        Err(failure) => {
+            warn(&format!(
+                "{}. Only what the backups have is listed",
+                failure.message
+            ));
+            as_backups_know(&answers)
+        }
+    };
+    for (_, failure) in &answers.failures {
+        warn(&format!("{}. Its own states are left out", failure.message));
+    }
+    let index = HashMap::from_iter(answers.items.iter().map(|(node, known)| {
+        (
+            (*node, known.group.as_deref(), known.store, known.id),
+            known,
+        )
+    }));
+    let objects = Vec::from_iter(
+        all.into_iter()
+            .map(|known| merge(known, &nodes, &index, &answers)),
+    );
+    let text = if global.output() == Output::Text {
+        text(&objects)
+    } else {
+        String::new()
+    };
+    global.output().conclude(Exit::Fine, &objects, &text)
+}
+
+fn as_backups_know(answers: &Answers<'_, Known>) -> Vec<Known> {
+    let named = answers
+        .items
+        .iter()
+        .filter(|(_, known)| known.name.is_some());
+    let mut all = Vec::from_iter(named.map(|(_, known)| Known {
+        state: ObjectState::Active,
+        reason: None,
+        ..known.clone()
+    }));
+    all.sort_by(|a, b| (&a.name, &a.group).cmp(&(&b.name, &b.group)));
+    all.dedup_by(|a, b| (&a.name, &a.group) == (&b.name, &b.group));
+    all
+}
+
+fn merge<'a>(
+    known: Known,
+    nodes: &Nodes<'a>,
+    index: &HashMap<Key<'_>, &Known>,
+    answers: &Answers<'_, Known>,
+) -> Object<'a> {
+    let (mut state, mut reason, mut audits, mut backups) =
+        (known.state, known.reason, Vec::new(), Vec::new());
+    let carried_by = known
+        .group
+        .as_deref()
+        .filter(|_| known.state == ObjectState::Active);
+    for node in carried_by
+        .into_iter()
+        .flat_map(|group| nodes.backups_of(group))
+    {
+        let there = match index.get(&(node, carried_by, known.store, known.id)) {
+            Some(there) => {
+                audits.extend(there.last_audit);
+                Some((there.state, there.reason.clone()))
+            }
+            None if answers.failures.iter().any(|(failed, _)| *failed == node) => None,
+            None => Some((
+                ObjectState::Syncing,
+                Some(format!("it has yet to reach {node}")),
+            )),
+        };
+        backups.push(OnBackup {
+            node,
+            state: there.as_ref().map(|(state, _)| *state),
+        });
+        if let Some(worse) = there.filter(|(there, _)| *there > state) {
+            (state, reason) = worse;
+        }
+    }
+    let audited = audits
+        .into_iter()
+        .max_by_key(|&(time, differed)| (differed, time));
+    let audited = audited.map(|(time, differed)| (instant(time), differed));
+    Object {
+        object: known.name.unwrap_or_default(),
+        last_audit: audited.map(|(time, _)| time.to_string()),
+        last_audit_differed: audited.map(|(_, differed)| differed),
+        group: known.group,
+        state,
+        reason,
+        backups,
+        audited,
+    }
+}
+
+fn text(objects: &[Object<'_>]) -> String {
+    if objects.is_empty() {
+        return "no object matches".into();
+    }
+    let row = |object: &Object<'_>| {
+        let audit = match object.audited {
+            Some((time, true)) => format!("{} (differed)", local_time(time)),
+            Some((time, false)) => local_time(time),
+            None => "never".into(),
+        };
+        let group = object.group.clone().unwrap_or("-".into());
+        [
+            object.object.clone(),
+            group,
+            object.state.name().into(),
+            audit,
+            object.reason.clone().unwrap_or_default(),
+        ]
+    };
+    table(
+        ["OBJECT", "GROUP", "STATE", "LAST AUDIT", ""],
+        objects.iter().map(row),
+    )
+}

@@ -1,0 +1,70 @@
+//! Carries a job to another node's daemon, and its replies back. Both travel as JSON, so that
+//! releases can add fields.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use twinlog_replicator::{Channel, Error};
+
+use crate::daemon::Daemon;
+use crate::failure::{Exit, Failure};
+use crate::jobs::{Job, Reply};
+
+fn send(channel: &mut Channel, value: &impl Serialize) -> Result<(), Error> {
+    channel.send(&serde_json::to_string(value).map_err(|_| Channel::unexpected())?)
+}
+
+fn receive<T: DeserializeOwned>(channel: &mut Channel) -> Result<T, Error> {
+    serde_json::from_str(&channel.receive::<String>()?).map_err(|_| Channel::unexpected())
+}
+
+/// Blocks. `reply` returns false once nobody listens.
+pub(super) fn run(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut(Reply) -> bool) {
+    if on == daemon.node.name {
+        return job.run(daemon, reply);
+    }
+    let Some(node) = daemon.local.config.nodes.get(on) else {
+        reply(Reply::Done(Err(Failure::usage(format!(
+            "the daemon was started without the node {on}; restart it"
+        )))));
+        return;
+    };
+    let mut relay = || {
+        let mut channel = Channel::to_node(&node.address, &daemon.node.key)?;
+        send(&mut channel, &(on, job))?;
+        loop {
+            let next = receive(&mut channel)?;
+            let is_last = matches!(next, Reply::Done(_));
+            if !reply(next) || is_last {
+                return Ok::<_, Error>(());
+            }
+        }
+    };
+    if let Err(error) = relay() {
+        let message = format!(
+            "it cannot be reached at {}: {error}; check that its daemon is running",
+            node.address
+        );
+        reply(Reply::Done(Err(Failure::new(Exit::Unreachable, message))));
+    }
+}
+
+/// Blocks.
+pub(crate) fn answer_peer(daemon: &Daemon, mut channel: Channel) {
+    let (name, asked) = (&daemon.node.name, receive::<(String, Job)>(&mut channel));
+    let mut reply = |reply| send(&mut channel, &reply).is_ok();
+    match asked {
+        Ok((on, job)) if on == *name => job.run(daemon, &mut reply),
+        Ok(_) => {
+            _ = reply(Reply::Done(Err(Failure::usage(format!(
+                "{name} answers at its address; correct the configuration"
+            )))))
+        }
+        Err(_) => {
+            _ = reply(Reply::Done(Err(Failure::failed(
+                "it does not understand this command; upgrade twinlog there",
+            ))))
+        }
+    }
+    // Closing at once could cut off replies that are still on their way.
+    while channel.receive::<()>().is_ok() {}
+}

@@ -1,0 +1,219 @@
+//! What a daemon does for a command that may have been given on any node.
+//!
+//! A job blocks, and answers with a stream of [`Reply`]. The command puts the answers of several
+//! nodes together.
+
+pub(crate) mod audit;
+pub(crate) mod list;
+pub(crate) mod order;
+pub(crate) mod steer;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use twinlog_auditor::{Auditor, Request};
+use twinlog_journal::StoreKind;
+use twinlog_replicator::{Error, Group, Lane, Order, Pattern, Source};
+
+use self::steer::Steering;
+use crate::daemon::Daemon;
+use crate::failure::Failure;
+
+const ITEMS_PER_PART: usize = 200;
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Job {
+    /// Absent, it is for all groups.
+    pub(crate) group: Option<String>,
+    pub(crate) work: Work,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Work {
+    List(Option<Pattern>),
+    Order(Order),
+    Refresh,
+    Steer {
+        pattern: Pattern,
+        how: Steering,
+        dry_run: bool,
+    },
+    Audit(Request),
+    History,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Progress(Progress),
+    Part(Vec<serde_json::Value>),
+    Done(Result<(), Failure>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Progress {
+    pub(crate) task: String,
+    pub(crate) done: u64,
+    pub(crate) total: u64,
+    pub(crate) copied_bytes: u64,
+}
+
+/// Where a job's replies go. It fails once nobody listens, which ends the job.
+pub(crate) struct Sink<'a> {
+    send: &'a mut dyn FnMut(Reply) -> bool,
+    part: Vec<serde_json::Value>,
+    last_progress: Instant,
+}
+
+impl Sink<'_> {
+    fn send(&mut self, reply: Reply) -> Result<(), Error> {
+        (self.send)(reply).then_some(()).ok_or(Error::Halted)
+    }
+
+    fn item(&mut self, item: &impl Serialize) -> Result<(), Error> {
+        self.part
+            .push(serde_json::to_value(item).map_err(|cause| Error::Store(cause.into()))?);
+        if self.part.len() >= ITEMS_PER_PART {
+            self.flush()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn flush(&mut self) -> Result<(), Error> {
+        let part = std::mem::take(&mut self.part);
+        self.send(Reply::Part(part))
+    }
+
+    /// What a lane's work is to call with the number of objects that are done, and of all.
+    fn progress(&mut self, lane: &Lane) -> impl FnMut(u64, u64) -> Result<(), Error> {
+        let (task, before) = (
+            format!("{} of {}", lane.kind().objects(), lane.group()),
+            lane.roster().copied_bytes(),
+        );
+        move |done, total| {
+            if self.last_progress.elapsed() < PROGRESS_EVERY {
+                return Ok(());
+            }
+            self.last_progress = Instant::now();
+            let (task, copied_bytes) = (task.clone(), lane.roster().copied_bytes() - before);
+            self.send(Reply::Progress(Progress {
+                task,
+                done,
+                total,
+                copied_bytes,
+            }))
+        }
+    }
+}
+
+/// A job on one daemon.
+struct Task<'a> {
+    daemon: &'a Daemon,
+    group: Option<&'a str>,
+}
+
+impl Job {
+    /// `send` returns false once nobody listens.
+    pub(crate) fn run(&self, daemon: &Daemon, send: &mut dyn FnMut(Reply) -> bool) {
+        let sink = &mut Sink {
+            send,
+            part: Vec::new(),
+            last_progress: Instant::now(),
+        };
+        let task = Task {
+            daemon,
+            group: self.group.as_deref(),
+        };
+        let outcome = daemon.choose(task.group).and_then(|_| match &self.work {
+            Work::List(pattern) => task.list(pattern.as_ref(), sink),
+            Work::Order(order) => task.order(order, sink),
+            Work::Refresh => task.each_lane(None, |auditor| auditor.lane().catch_up()),
+            Work::Steer {
+                pattern,
+                how,
+                dry_run,
+            } => task.each_lane(Some(pattern), |auditor| {
+                steer::run(auditor, pattern, how, *dry_run, sink)
+            }),
+            Work::Audit(request) => task.each_lane(request.pattern.as_ref(), |auditor| {
+                audit::run(auditor, request, sink)
+            }),
+            Work::History => task.history(sink),
+        });
+        let _ = sink.flush().and_then(|()| sink.send(Reply::Done(outcome)));
+    }
+}
+
+/// A primary's directory or database.
+struct Captured<'a> {
+    kind: StoreKind,
+    /// Each group that names it, with its part in it.
+    groups: Vec<(&'a str, &'a dyn Source)>,
+}
+
+fn fits(pattern: Option<&Pattern>, kind: StoreKind) -> bool {
+    pattern.is_none_or(|pattern| pattern.store() == kind)
+}
+
+impl<'a> Task<'a> {
+    fn wants(&self, group: &str) -> bool {
+        self.group.is_none_or(|wanted| wanted == group)
+    }
+
+    /// One that fails does not keep the others from their work.
+    fn each_lane(
+        &self,
+        pattern: Option<&Pattern>,
+        mut work: impl FnMut(&Arc<Auditor>) -> Result<(), Error>,
+    ) -> Result<(), Failure> {
+        let (node, mut outcome) = (&self.daemon.node, Ok(()));
+        for auditor in &self.daemon.auditors {
+            let (group, kind) = (auditor.lane().group(), auditor.lane().kind());
+            if self.wants(group) && fits(pattern, kind) {
+                outcome = outcome.and(work(auditor).map_err(|error| match error {
+                    Error::Halted => Failure::failed(format!("apply is paused or stopping; run `twinlog resume` on {}, and then this again", node.name)),
+                    error if error.is_unreachable() => Failure::from(error).because(&format!("the primary, {}, cannot be reached", node.primary.name)),
+                    error => error.into(),
+                }.in_group(group)));
+            }
+        }
+        outcome
+    }
+
+    /// Those that the job's group and the pattern leave.
+    fn captured(&self, pattern: Option<&Pattern>) -> Vec<Captured<'a>> {
+        let source = |name: &'a str, kind| match self
+            .daemon
+            .groups
+            .iter()
+            .find(|group| group.name() == name)?
+        {
+            Group::Primary(primary) => Some((
+                name,
+                &**primary
+                    .sources()
+                    .iter()
+                    .find(|source| source.kind() == kind)?,
+            )),
+            Group::Backup(_) => None,
+        };
+        let kinds = [StoreKind::Files, StoreKind::Tables]
+            .into_iter()
+            .filter(|&kind| fits(pattern, kind));
+        let stores = kinds.flat_map(|kind| {
+            let captured = move |groups: Vec<(&'a str, _)>| Captured {
+                groups: groups
+                    .iter()
+                    .filter_map(|(name, _)| source(name, kind))
+                    .collect(),
+                kind,
+            };
+            self.daemon.local.stores(kind).into_iter().map(captured)
+        });
+        stores
+            .filter(|store| store.groups.iter().any(|(name, _)| self.wants(name)))
+            .collect()
+    }
+}

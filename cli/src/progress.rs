@@ -1,0 +1,41 @@
+//! A progress bar for long work. It shows only on a terminal.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::jobs::Progress;
+
+const TICK: Duration = Duration::from_millis(200);
+
+pub(crate) struct Bar(ProgressBar);
+
+impl Bar {
+    /// Nothing is drawn before the first news, and it is cleared when dropped.
+    pub(crate) fn new() -> Self {
+        let style = ProgressStyle::with_template("{prefix} [{bar:24}] {pos}/{len} {msg} {elapsed}");
+        let style = style
+            .unwrap_or_else(|_| ProgressStyle::default_bar())
+            .progress_chars("=> ");
+        Self(
+            ProgressBar::no_length()
+                .with_style(style)
+                .with_finish(ProgressFinish::AndClear),
+        )
+    }
+
+    pub(crate) fn show(&self, node: &str, news: &Progress) {
+        if self.0.length().is_none() {
+            self.0.enable_steady_tick(TICK);
+        }
+        self.0.set_length(news.total);
+        self.0.set_position(news.done);
+        self.0
+            .set_prefix(format!("{node}: {}", news.task.escape_debug()));
+        self.0.set_message(match news.copied_bytes {
+            0 => String::new(),
+            bytes => format!("{} copied,", ByteSize(bytes).display().iec()),
+        });
+    }
+}

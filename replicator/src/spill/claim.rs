@@ -1,0 +1,172 @@
+//! The right to copy some objects. It lapses for any whose queue is dropped meanwhile.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use twinlog_journal::ObjectId;
+
+use super::Roster;
+use super::roster::Live;
+use super::state::{Continuity, Skip, Step, back_off};
+use crate::{Brake, Error};
+
+pub struct Claim {
+    roster: Arc<Roster>,
+    token: u64,
+    began: Instant,
+    /// Each with its name, and why it is copied.
+    pub objects: Vec<(ObjectId, String, String)>,
+    pub brake: Brake,
+    copied: Mutex<Vec<ObjectId>>,
+}
+
+impl Claim {
+    /// Takes objects that are due for a copy. From here on, their changes are queued.
+    pub fn take(roster: &Arc<Roster>, most: usize) -> Result<Option<Self>, Error> {
+        static NEXT_TOKEN: AtomicU64 = AtomicU64::new(0);
+        let (token, began) = (NEXT_TOKEN.fetch_add(1, Ordering::Relaxed), Instant::now());
+        let inner = &mut *roster.inner.lock();
+        for (&id, Live { spill, .. }) in &mut inner.spills {
+            if !spill.after.is_empty()
+                && !spill.after.iter().any(|handover| roster.awaits(handover))
+            {
+                (spill.after, spill.reason) =
+                    (Vec::new(), "it has moved here from another journal".into());
+                inner.unsaved.insert(id);
+            }
+        }
+        // That also removes the files of an earlier queue.
+        roster.save(inner)?;
+        let is_due = |live: &Live| {
+            live.claim.is_none()
+                && live.spill.wants_copy(roster.settings.auto_repair)
+                && live.not_before.is_none_or(|time| time <= began)
+        };
+        let (mut objects, mut brake) = (Vec::new(), Brake::Off);
+        // One that has failed goes last and alone, so that it cannot take others with it.
+        let has_fresh = inner
+            .spills
+            .values()
+            .any(|live| is_due(live) && live.failures == 0);
+        let is_chosen = |live: &Live| is_due(live) && (live.failures == 0 || !has_fresh);
+        for (&id, live) in inner
+            .spills
+            .iter_mut()
+            .filter(|(_, live)| is_chosen(live))
+            .take(if has_fresh { most } else { 1 })
+        {
+            live.claim = Some(token);
+            if live.spill.continuity == Continuity::Off {
+                live.spill.continuity = Continuity::Partial;
+            }
+            if live.brake == Brake::On {
+                brake = Brake::On;
+            }
+            objects.push((id, live.spill.name.clone(), live.spill.reason.clone()));
+        }
+        if objects.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            roster: Arc::clone(roster),
+            token,
+            began,
+            objects,
+            brake,
+            copied: Mutex::default(),
+        }))
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = ObjectId> + Clone {
+        self.objects.iter().map(|(id, ..)| *id)
+    }
+
+    pub fn holds(&self, id: ObjectId) -> bool {
+        let inner = self.roster.inner.lock();
+        inner
+            .spills
+            .get(&id)
+            .is_some_and(|live| live.claim == Some(self.token))
+    }
+
+    pub fn count_bytes(&self, bytes: usize) {
+        self.roster
+            .copied_bytes
+            .fetch_add(bytes as u64, Ordering::Relaxed);
+    }
+
+    fn edit(&self, id: ObjectId, change: impl FnOnce(&mut Live)) {
+        let mut inner = self.roster.inner.lock();
+        inner
+            .edit(id)
+            .filter(|live| live.claim == Some(self.token))
+            .map(change);
+    }
+
+    /// To be called before an object is overwritten, if its changes must not be applied twice.
+    pub fn overwrite(&self, id: ObjectId) -> Result<(), Error> {
+        self.edit(id, |live| live.spill.continuity = Continuity::Partial);
+        self.roster.sync()
+    }
+
+    /// The copy is durably in place, and has the changes that `skip` covers.
+    pub fn copied(&self, id: ObjectId, skip: &Skip) {
+        self.edit(id, |live| {
+            let spill = &mut live.spill;
+            (spill.step, spill.continuity, spill.skip) =
+                (Step::CatchingUp, Continuity::Whole, skip.clone());
+            (live.claim, live.brake) = (None, Brake::On);
+            self.copied.lock().push(id);
+        });
+    }
+
+    pub fn has_copied(&self, id: ObjectId) -> bool {
+        self.copied.lock().contains(&id)
+    }
+
+    /// Has a held object's queue tried again, in place of a copy. False if that is not whole.
+    pub fn replay(&self, id: ObjectId) -> bool {
+        let mut is_whole = false;
+        self.edit(id, |live| {
+            is_whole = live.was_held && live.spill.continuity == Continuity::Whole;
+            if is_whole {
+                self.put_off(live);
+                (live.spill.step, live.claim) = (Step::CatchingUp, None);
+            }
+        });
+        is_whole
+    }
+
+    /// The object is held, and tried again later.
+    pub fn failed(&self, id: ObjectId, error: &Error) {
+        self.edit(id, |live| {
+            (live.spill.step, live.spill.reason) =
+                (Step::Retrying, format!("its copy has failed: {error}"));
+            live.is_braked = matches!(error, Error::Braked(_));
+            self.put_off(live);
+            live.claim = None;
+        });
+    }
+
+    fn put_off(&self, live: &mut Live) {
+        live.failures += 1;
+        live.not_before = Some(Instant::now() + back_off(live.failures, self.began.elapsed()));
+    }
+}
+
+impl Drop for Claim {
+    /// What is neither copied nor failed was cut short, as by a lost link.
+    fn drop(&mut self) {
+        for id in self.ids() {
+            self.edit(id, |live| {
+                self.put_off(live);
+                live.claim = None;
+            });
+        }
+        if let Err(error) = self.roster.sync() {
+            tracing::warn!("{error}");
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The objects of one store that are not active on this backup, each with its spill queue.
+//!
+//! ```text
+//! active ─► spilling ─┬───────────────────► catching-up ─► active
+//!    └────► held ─────┴► syncing (a copy) ──────┘
+//! ```
+//!
+//! Whoever records progress past a diverted change calls [`Roster::sync`] first. The journal is
+//! read again from that progress after a crash, so a queue never lacks a change.
+
+mod claim;
+mod queue;
+mod roster;
+mod state;
+
+pub use self::claim::Claim;
+pub use self::queue::{SpillKey, Spilled};
+pub use self::roster::{Flag, Roster};
+pub(crate) use self::roster::{RosterSettings, Slice};
+pub use self::state::Skip;

@@ -1,0 +1,89 @@
+//! The tree's objects as commands see them, and orders about their journaling.
+
+use std::collections::HashSet;
+use std::io;
+
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{GroupIndex, Journaling, Listed, ObjectName, Order};
+
+use super::regroup::OldCopy;
+use super::tree::Tree;
+
+/// How many objects are looked at before the application's changes are let through.
+const BATCH: usize = 1024;
+
+impl Tree {
+    /// Each name for which `wanted` holds, with the object's journaling.
+    pub(super) fn listed(&self, wanted: impl Fn(&ObjectName, Journaling) -> bool) -> Vec<Listed> {
+        let ids = Vec::from_iter(self.state.lock().catalog.iter().map(|(id, _)| id));
+        let (rules, mut listed) = (&self.journals.rules, Vec::new());
+        for batch in ids.chunks(BATCH) {
+            let catalog = &self.state.lock().catalog;
+            for &id in batch {
+                let (journaling, names) = (
+                    catalog.membership(id).journaling,
+                    Vec::from_iter(catalog.names(id)),
+                );
+                // One name that is admitted has a file carried under all of them.
+                let admitted = names
+                    .iter()
+                    .find(|name| rules.carrier(journaling, name).is_some());
+                listed.extend(
+                    names
+                        .iter()
+                        .filter(|name| wanted(name, journaling))
+                        .map(|name| Listed {
+                            id,
+                            name: name.to_string(),
+                            standing: rules.standing(journaling, admitted.unwrap_or(name)),
+                        }),
+                );
+            }
+        }
+        // A directory comes before all that it holds.
+        listed.sort_by_cached_key(|listed| (listed.name != "file:.", listed.name.clone()));
+        listed
+    }
+
+    pub(super) fn obey(&self, group: GroupIndex, order: &Order) -> io::Result<Vec<Listed>> {
+        let decide = |name: &ObjectName, now| {
+            self.journals
+                .rules
+                .decide(order.action, group, name, now)
+                .filter(|_| order.covers(name))
+        };
+        let chosen = self.listed(|name, now| decide(name, now).is_some());
+        let mut done = HashSet::<ObjectId>::new();
+        for &Listed { id, .. } in chosen.iter().filter(|_| !order.dry_run) {
+            if done.contains(&id) {
+                continue;
+            }
+            let _names = self.names.write();
+            let mut state = self.state.lock();
+            let now = state.catalog.membership(id).journaling;
+            let found = state
+                .catalog
+                .names(id)
+                .enumerate()
+                .find_map(|(index, name)| Some((index, decide(&name, now)?)));
+            let (Some((index, journaling)), Some(object)) = (found, state.catalog.get_mut(id))
+            else {
+                continue;
+            };
+            if self.journals.takes_snapshots {
+                // The next survey works out the rest.
+                (object.membership.journaling, object.membership.is_carried) = (journaling, false);
+                continue;
+            }
+            let link = object.links.get(index).cloned();
+            drop(state);
+            let mut plan = self.plan(id, link.as_ref(), link.as_ref(), |name, now, _| {
+                decide(name, now).unwrap_or(now)
+            })?;
+            done.extend(plan.ids());
+            self.expel(&mut plan, OldCopy::Stays);
+            self.or_gap(self.admit(plan))?;
+        }
+        Ok(chosen)
+    }
+}

@@ -1,0 +1,433 @@
+//! Compares some objects with the primary's, while both nodes go on changing them.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use twinlog_auditor::{Difference, Kind as Finding};
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Channel, CopySpan, Error, Lane, ObjectName};
+
+use super::Mirror;
+use super::tree::Tree;
+use super::watch::{Ranges, Touches};
+use crate::blocks::{Blocks, Holes};
+use crate::change::{Description, Kind, Link, ROOT};
+use crate::copy::{Goal, Piece, Round, Want, receive_each};
+use crate::disk::{Handle, SELINUX_LABEL, Stat};
+use crate::membership::Groups;
+
+const CAPABILITIES: &[u8] = b"security.capability";
+
+/// An object on this backup, as the comparison began.
+struct Ours {
+    version: Sequence,
+    handle: Arc<Handle>,
+    stat: Stat,
+    description: Description,
+}
+
+/// What the primary has said of it.
+struct Theirs {
+    description: Description,
+    children: Vec<ObjectId>,
+    size: u64,
+    is_steady: bool,
+    /// Whole blocks, or after a close look just the bytes.
+    differing: Ranges,
+    /// All before this has been accounted for.
+    offset: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Comparison {
+    pub(super) differences: Vec<Difference>,
+    /// The catalog itself is not the primary's, which only a copy of the whole tree mends.
+    pub(super) has_misfit: bool,
+}
+
+impl Comparison {
+    fn add(&mut self, tree: &Tree, id: ObjectId, kind: Finding, detail: String) {
+        self.differences.push(Difference {
+            id,
+            name: tree.catalog.name(id).to_string(),
+            kind,
+            detail,
+        });
+    }
+
+    pub(super) fn run(lane: &Lane, ids: &[ObjectId]) -> Result<Self, Error> {
+        let mut found = Self::default();
+        let (watch, mut ours) = lane.with(|turn| {
+            turn.change(|turn| turn.replica::<Mirror>().tree.workers.drain())?;
+            let mirror = turn.replica::<Mirror>();
+            let _turn = mirror.tree.site.turn.lock();
+            let ours = HashMap::<_, _>::from_iter(
+                ids.iter()
+                    .filter_map(|&id| Some((id, found.look(&mirror.tree, id)?))),
+            );
+            Ok((mirror.watches.begin(ids), ours))
+        })?;
+        let mut channel = lane.compare()?;
+        for goal in [Goal::Audit, Goal::CloseAudit] {
+            if ours.is_empty() {
+                break;
+            }
+            let (mut theirs, end) = ask(&mut channel, goal, &ours)?;
+            lane.after(
+                if lane.takes_snapshots() {
+                    Sequence::NONE
+                } else {
+                    end
+                },
+                |turn| {
+                    let (tree, watch) = (&mut turn.replica::<Mirror>().tree, watch.lock());
+                    if watch.is_empty() {
+                        return Err(Error::Busy("apply was interrupted".into()));
+                    }
+                    let mut needs_close_look = |id: ObjectId, ours: &Ours| {
+                        let Some(touches) = watch
+                            .get(&id)
+                            .filter(|_| tree.carries(id) && !tree.roster.diverts(id))
+                        else {
+                            return false;
+                        };
+                        match theirs.remove(&id) {
+                            Some(Err(reason)) => found.add(tree, id, Finding::Content, reason),
+                            // It has changed since the snapshot, and the next one copies it.
+                            None
+                            | Some(Ok(Theirs {
+                                is_steady: false, ..
+                            })) if lane.takes_snapshots() => {}
+                            Some(Ok(theirs))
+                                if goal == Goal::Audit
+                                    && touches.is_changed
+                                    && theirs.differing.first_outside(&touches.bytes).is_some() =>
+                            {
+                                return true;
+                            }
+                            Some(Ok(theirs)) => found.judge(tree, id, ours, &theirs, touches),
+                            None => found.misfit(tree, id, "the primary does not have it"),
+                        }
+                        false
+                    };
+                    ours.retain(|&id, ours| needs_close_look(id, ours));
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(found)
+    }
+
+    fn misfit(&mut self, tree: &Tree, id: ObjectId, detail: &str) {
+        self.has_misfit = true;
+        self.add(tree, id, Finding::Existence, detail.into());
+    }
+
+    /// Checks the disk against the catalog. `None` if the primary need not be asked.
+    fn look(&mut self, tree: &Tree, id: ObjectId) -> Option<Ours> {
+        let object = tree.catalog.get(id).filter(|_| !tree.roster.diverts(id))?;
+        let mut look = || {
+            let before = self.differences.len();
+            for link in &object.links {
+                let directory = tree.handles.open(&tree.catalog, link.parent);
+                let detail = match directory.and_then(|directory| directory.stat_child(&link.name))
+                {
+                    Ok(stat) if object.inode.is_some_and(|inode| inode.key == stat.key) => continue,
+                    Ok(_) if object.links.len() > 1 => {
+                        "it is no longer a hard link to the same file"
+                    }
+                    Ok(_) => "it has been replaced on the backup",
+                    Err(error) if crate::error::is_drift(&error) => "it is missing on the backup",
+                    Err(error) => return Err(error),
+                };
+                let name = ObjectName::File(tree.catalog.path_of(link)).to_string();
+                self.differences.push(Difference {
+                    id,
+                    name,
+                    kind: Finding::Existence,
+                    detail: detail.into(),
+                });
+            }
+            if self.differences.len() > before {
+                return Ok(None);
+            }
+            let handle = tree.handles.open(&tree.catalog, id)?;
+            let stat = handle.stat()?;
+            if object.is_directory() {
+                self.look_for_strangers(tree, id, &handle)?;
+            } else if stat.links as usize > object.links.len() {
+                self.add(
+                    tree,
+                    id,
+                    Finding::Existence,
+                    "it has an extra hard link on the backup".into(),
+                );
+            }
+            let is_compared = object.membership.is_carried && self.differences.len() == before;
+            let description = is_compared.then(|| handle.describe(&stat)).transpose()?;
+            Ok(description.map(|description| Ours {
+                version: object.version,
+                handle,
+                stat,
+                description,
+            }))
+        };
+        look().unwrap_or_else(|error: io::Error| {
+            self.add(
+                tree,
+                id,
+                Finding::Content,
+                format!("it cannot be read on the backup ({error})"),
+            );
+            None
+        })
+    }
+
+    fn look_for_strangers(
+        &mut self,
+        tree: &Tree,
+        id: ObjectId,
+        directory: &Handle,
+    ) -> io::Result<()> {
+        for link in directory
+            .names()?
+            .into_iter()
+            .map(|name| Link { parent: id, name })
+        {
+            let key = directory.stat_child(&link.name)?.key;
+            let is_known = tree.site.holders(key) != Groups::NONE
+                || tree.site.is_relic(key)
+                || (id == ROOT && tree.site.is_stage(&link.name));
+            if !is_known && tree.answers_for(&link) {
+                let name = ObjectName::File(tree.catalog.path_of(&link)).to_string();
+                self.differences.push(Difference {
+                    id,
+                    name,
+                    kind: Finding::Existence,
+                    detail: "it is on the backup only".into(),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn judge(
+        &mut self,
+        tree: &mut Tree,
+        id: ObjectId,
+        ours: &Ours,
+        theirs: &Theirs,
+        touches: &Touches,
+    ) {
+        let (before, size) = (self.differences.len(), ours.stat.size);
+        if ours.description.target != theirs.description.target {
+            self.add(tree, id, Finding::Content, "its target differs".into());
+        } else if ours.stat.kind == Kind::File && !touches.explains_sizes(size, theirs.size) {
+            self.add(
+                tree,
+                id,
+                Finding::Content,
+                format!(
+                    "it has {} bytes on the primary, and {size} on the backup",
+                    theirs.size
+                ),
+            );
+        } else if let Some(offset) = theirs.differing.first_outside(&touches.bytes) {
+            self.add(
+                tree,
+                id,
+                Finding::Content,
+                format!("its bytes differ, at or after offset {offset}"),
+            );
+        } else if let Some(which) =
+            differing_attribute(&ours.description, &theirs.description, touches)
+        {
+            self.add(
+                tree,
+                id,
+                Finding::Attributes,
+                format!("its {which} differs"),
+            );
+        } else if !touches.is_changed
+            && theirs
+                .children
+                .iter()
+                .any(|&child| tree.catalog.get(child).is_none())
+        {
+            self.misfit(
+                tree,
+                id,
+                "it holds objects that the backup has not heard of",
+            );
+        }
+        if self.differences.len() == before && tree.looks_changed(id, &ours.stat) {
+            // The next checkpoint notes its ctime, which has proved harmless.
+            tree.catalog.unsaved().insert(id);
+        }
+    }
+}
+
+fn differing_attribute(
+    ours: &Description,
+    theirs: &Description,
+    touches: &Touches,
+) -> Option<&'static str> {
+    let xattrs = |description: &Description| {
+        let mut xattrs = description.xattrs.clone();
+        // A write drops capabilities, and no entry says so.
+        xattrs.retain(|(name, _)| {
+            **name != SELINUX_LABEL && !(touches.is_changed && **name == CAPABILITIES)
+        });
+        xattrs.sort();
+        xattrs
+    };
+    let is_still = !touches.has_new_attributes;
+    let each = [
+        (
+            "type",
+            (ours.kind, ours.device) != (theirs.kind, theirs.device),
+        ),
+        ("owner", is_still && ours.owner != theirs.owner),
+        ("mode", is_still && ours.mode != theirs.mode),
+        (
+            "set of extended attributes",
+            is_still && xattrs(ours) != xattrs(theirs),
+        ),
+        (
+            "modification time",
+            !touches.is_changed && ours.mtime != theirs.mtime,
+        ),
+    ];
+    each.into_iter()
+        .find_map(|(which, differs)| differs.then_some(which))
+}
+
+type Answers = HashMap<ObjectId, Result<Theirs, String>>;
+
+/// Also returns the entry before which the primary read all of it.
+fn ask(
+    channel: &mut Channel,
+    goal: Goal,
+    ours: &HashMap<ObjectId, Ours>,
+) -> Result<(Answers, Sequence), Error> {
+    let (mut unasked, mut answers, mut end) = (ours.iter(), Answers::new(), Sequence::NONE);
+    loop {
+        let round = Round::gather(goal, || {
+            let Some((
+                &id,
+                Ours {
+                    version,
+                    handle,
+                    stat,
+                    ..
+                },
+            )) = unasked.next()
+            else {
+                return Ok(None);
+            };
+            let read = (stat.kind == Kind::File).then(|| {
+                Blocks::read(handle, stat.size, Holes::AsZeros, |bytes| {
+                    channel.pace(bytes)
+                })
+            });
+            let blocks = read.transpose()?.and_then(|read| {
+                read.map_err(|error| {
+                    answers.insert(
+                        id,
+                        Err(format!("it cannot be read on the backup ({error})")),
+                    )
+                })
+                .ok()
+            });
+            Ok(Some(Want {
+                id,
+                version: *version,
+                blocks,
+            }))
+        })?;
+        if round.wants.is_empty() {
+            return Ok((answers, end));
+        }
+        channel.send(&round)?;
+        let mut current: Option<(ObjectId, &Ours, Theirs)> = None;
+        receive_each(channel, |piece| {
+            match (piece, current.take()) {
+                (Piece::Begin(id, description), None) => {
+                    let theirs = Theirs {
+                        description,
+                        children: Vec::new(),
+                        size: 0,
+                        is_steady: false,
+                        differing: Ranges::default(),
+                        offset: 0,
+                    };
+                    current = Some((id, ours.get(&id).ok_or_else(Channel::unexpected)?, theirs));
+                }
+                (Piece::Failed(id, reason), _) => drop(answers.insert(id, Err(reason))),
+                (piece, Some((id, ours, mut theirs))) => {
+                    let is_last = matches!(piece, Piece::End { .. });
+                    theirs.take(piece, ours, goal);
+                    match is_last {
+                        true => drop(answers.entry(id).or_insert(Ok(theirs))),
+                        false => current = Some((id, ours, theirs)),
+                    }
+                }
+                _ => return Err(Channel::unexpected()),
+            }
+            Ok(())
+        })?;
+        end = channel.receive::<CopySpan>()?.end;
+    }
+}
+
+impl Theirs {
+    fn take(&mut self, piece: Piece, ours: &Ours, goal: Goal) {
+        match piece {
+            Piece::Same(range) => self.pass(range, ours, goal),
+            Piece::Data { offset, data } => {
+                self.pass(offset..offset + data.len() as u64, ours, goal);
+                let mut own = ours.handle.read(offset, data.len()).unwrap_or_default();
+                own.resize(data.len(), 0);
+                self.note_runs(offset, own.iter().zip(&data).map(|(own, sent)| own != sent));
+            }
+            Piece::Children(more) => self.children.extend(more),
+            Piece::End { size, steady } => {
+                (self.size, self.is_steady) = (size, steady);
+                if ours.stat.kind == Kind::File {
+                    self.pass(size..size, ours, goal);
+                }
+            }
+            Piece::Begin(..) | Piece::Failed(..) => {}
+        }
+    }
+
+    /// What lies before `next` differs, or with a close look is a hole on the primary.
+    fn pass(&mut self, next: Range<u64>, ours: &Ours, goal: Goal) {
+        let between = std::mem::replace(&mut self.offset, next.end)..next.start;
+        if goal == Goal::Audit {
+            return self.differing.add(between);
+        }
+        for piece in ours.handle.pieces(between.clone()) {
+            match piece {
+                Ok((offset, data)) => self.note_runs(offset, data.iter().map(|&byte| byte != 0)),
+                Err(_) => return self.differing.add(between),
+            }
+        }
+    }
+
+    fn note_runs(&mut self, from: u64, differs: impl Iterator<Item = bool>) {
+        let mut start = None;
+        for (offset, differs) in (from..).zip(differs.chain([false])) {
+            match start {
+                None if differs => start = Some(offset),
+                Some(first) if !differs => {
+                    self.differing.add(first..offset);
+                    start = None;
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! A tree, as the auditor uses it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use twinlog_auditor::{Batch, Difference, Examiner, Kind, Subject};
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{AfterCheckpoint, Brake, Claim, Error, Lane, Pattern};
+
+use super::compare::Comparison;
+use super::tree::Tree;
+use super::{Mirror, mend};
+
+/// How many objects are looked at between two frames of the journal.
+const LOOKED_AT_ONCE: usize = 512;
+
+pub struct FileExaminer {
+    lane: Lane,
+    has_misfit: AtomicBool,
+}
+
+impl FileExaminer {
+    pub fn new(lane: Lane) -> Self {
+        Self {
+            lane,
+            has_misfit: AtomicBool::new(false),
+        }
+    }
+
+    fn each<T>(
+        &self,
+        ids: &[ObjectId],
+        look: impl Fn(&Tree, ObjectId) -> Option<T>,
+    ) -> Result<Vec<T>, Error> {
+        let mut found = Vec::new();
+        for some in ids.chunks(LOOKED_AT_ONCE) {
+            self.lane.with(|turn| {
+                let tree = &turn.replica::<Mirror>().tree;
+                found.extend(some.iter().filter_map(|&id| look(tree, id)));
+                Ok(())
+            })?;
+        }
+        Ok(found)
+    }
+}
+
+fn subject(tree: &Tree, id: ObjectId) -> Option<Subject> {
+    let (version, stat) = (tree.catalog.get(id)?.version.0, tree.stat(id));
+    let is_suspect = stat.as_ref().map_or(true, |stat| {
+        !tree.catalog.is_unsaved(id) && tree.looks_changed(id, stat)
+    });
+    Some(Subject {
+        id,
+        version,
+        bytes: stat.map_or(0, |stat| stat.size),
+        is_suspect,
+    })
+}
+
+impl Examiner for FileExaminer {
+    fn batch(&self) -> Batch {
+        // Each is open meanwhile.
+        Batch {
+            compared: 128,
+            copied: 128,
+        }
+    }
+
+    fn subjects(&self, pattern: Option<&Pattern>) -> Result<Vec<Subject>, Error> {
+        let mut ids = self.lane.with(|turn| {
+            Ok(Vec::from_iter(
+                turn.replica::<Mirror>()
+                    .tree
+                    .catalog
+                    .iter()
+                    .map(|(id, _)| id),
+            ))
+        })?;
+        // Neighbours have neighbouring ids, and share open directories.
+        ids.sort_unstable();
+        self.each(&ids, |tree, id| {
+            let is_wanted = pattern
+                .is_none_or(|pattern| tree.catalog.names(id).any(|name| pattern.matches(&name)));
+            is_wanted.then(|| subject(tree, id)).flatten()
+        })
+    }
+
+    fn describe(&self, ids: &[ObjectId]) -> Result<Vec<(Subject, String)>, Error> {
+        self.each(ids, |tree, id| {
+            Some((subject(tree, id)?, tree.catalog.name(id).to_string()))
+        })
+    }
+
+    fn compare(&self, ids: &[ObjectId]) -> Result<Vec<Difference>, Error> {
+        let found = Comparison::run(&self.lane, ids)?;
+        self.has_misfit
+            .fetch_or(found.has_misfit, Ordering::Relaxed);
+        Ok(found.differences)
+    }
+
+    fn prepare_repair(&self, differences: &[Difference], brake: Brake) -> Result<(), Error> {
+        if self.has_misfit.swap(false, Ordering::Relaxed) {
+            self.lane.resync_all(brake);
+        }
+        let ids = Vec::from_iter(differences.iter().map(|found| found.id));
+        let is_suspect = self
+            .each(&ids, subject)?
+            .iter()
+            .any(|subject| subject.is_suspect);
+        if !is_suspect
+            && differences
+                .iter()
+                .all(|found| found.kind != Kind::Existence)
+        {
+            return Ok(());
+        }
+        self.lane.with(|turn| {
+            // That fails if something which apply has just changed is gone, and a recovery follows.
+            turn.change(|turn| turn.checkpoint(AfterCheckpoint::Rest))?;
+            turn.change(|turn| turn.replica::<Mirror>().tidy(brake))?
+        })
+    }
+
+    fn resync(&self, claim: &Claim) -> Result<(), Error> {
+        mend::resync(&self.lane, claim)
+    }
+}

@@ -1,0 +1,120 @@
+//! Applies the start and the end of an object's journaling. Each can be done twice.
+
+use std::io;
+use std::sync::Arc;
+
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::Error;
+
+use super::tree::Tree;
+use crate::catalog::{Inode, Object};
+use crate::change::{Description, ROOT};
+use crate::error::{Context, is_drift};
+use crate::membership::Joining;
+
+/// A recovery stops short of these entries, so it would never see that one does not fit.
+fn misfit(sequence: Sequence) -> Error {
+    Error::Mismatch(crate::Error::Misfit(sequence).to_string())
+}
+
+impl Tree {
+    /// A directory is put in place at once, for the sake of what it holds. All else awaits its copy.
+    pub(super) fn start(
+        &mut self,
+        sequence: Sequence,
+        id: ObjectId,
+        joining: Joining,
+    ) -> Result<(), Error> {
+        let Joining {
+            kind,
+            links,
+            is_carried,
+            description,
+            after,
+        } = joining;
+        let has_parents = links.iter().all(|link| {
+            self.catalog
+                .get(link.parent)
+                .is_some_and(Object::is_directory)
+        });
+        let known = self.catalog.get(id);
+        if !has_parents
+            || links.is_empty() != (id == ROOT)
+            || known.is_some_and(|known| known.kind != kind || known.links != links)
+        {
+            return Err(misfit(sequence));
+        }
+        let mtime = description
+            .as_ref()
+            .map(|description| description.mtime)
+            .unwrap_or_default();
+        let inode = known.and_then(|known| known.inode);
+        self.catalog.insert(
+            id,
+            Object {
+                links,
+                inode,
+                ..Object::awaited(kind, sequence, mtime, is_carried)
+            },
+        );
+        if let Some(description) = description.filter(|_| inode.is_none()) {
+            match self.place_directory(id, &description) {
+                Ok(inode) => self.set_inode(id, Some(inode)),
+                Err(error) if self.room.is_objects_fault(&error) && !is_drift(&error) => {
+                    self.hold(id, format!("it cannot be made here ({error})"))
+                }
+                Err(error)
+                    if !self
+                        .catalog
+                        .get(id)
+                        .is_some_and(|o| self.is_on_disk(o.links[0].parent)) =>
+                {
+                    self.hold(id, format!("its directory is missing ({error})"))
+                }
+                Err(error) => Err(error).with_path("make", || self.path(id))?,
+            }
+        }
+        if is_carried {
+            self.roster
+                .start(id, self.catalog.name(id).to_string(), after);
+            self.unswept.extend(
+                self.catalog
+                    .get(id)
+                    .filter(|object| object.is_directory())
+                    .map(|_| id),
+            );
+        } else if self.is_on_disk(id) {
+            self.forget(id);
+        }
+        Ok(())
+    }
+
+    /// One that is already there keeps its attributes until its copy: another group may still have it.
+    fn place_directory(&mut self, id: ObjectId, description: &Description) -> io::Result<Inode> {
+        let link = self
+            .catalog
+            .get(id)
+            .and_then(|object| object.links.first().cloned())
+            .ok_or(io::ErrorKind::NotFound)?;
+        let (site, parent) = (
+            Arc::clone(&self.site),
+            self.handles.open(&self.catalog, link.parent)?,
+        );
+        self.catalog.unsaved().insert(link.parent);
+        site.keeping_mtime(&parent, || self.create(id, &link, description, false, true))
+    }
+
+    /// The copy stays as it is.
+    pub(super) fn end(&mut self, sequence: Sequence, id: ObjectId) -> Result<(), Error> {
+        self.workers.settle(id)?;
+        let object = (id != ROOT)
+            .then(|| self.catalog.remove(id))
+            .flatten()
+            .ok_or_else(|| misfit(sequence))?;
+        if let Some(inode) = object.inode {
+            self.site.abandon(self.group, inode.key);
+        }
+        self.forget(id);
+        Ok(())
+    }
+}

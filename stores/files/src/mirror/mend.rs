@@ -1,0 +1,285 @@
+//! Copies single objects beside apply, and puts them in place between two of its frames.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::RenameFlags;
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{AfterCheckpoint, Claim, Error, Lane, Skip};
+
+use super::Mirror;
+use super::draft::{Draft, Drafter, Receiver};
+use super::room::Room;
+use crate::catalog::{Inode, Object};
+use crate::change::{Description, Kind, Link, Name};
+use crate::copy::{Goal, Round};
+use crate::disk::{Handle, NewNode};
+use crate::error::Context;
+use crate::membership::Groups;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Its drafts have no name, so nothing is left of them after a crash.
+struct Intake<'a> {
+    claim: &'a Claim,
+    root: Arc<Handle>,
+    room: Arc<Room>,
+    drafts: HashMap<ObjectId, Result<Draft, String>>,
+}
+
+impl Receiver for Intake<'_> {
+    fn create(
+        &mut self,
+        _: ObjectId,
+        description: &Description,
+    ) -> Result<io::Result<Option<Handle>>, Error> {
+        let create = || {
+            self.room
+                .wait_at_most(PATIENCE, || self.root.create_unnamed(0o600))
+        };
+        Ok((description.kind == Kind::File).then(create).transpose())
+    }
+
+    fn count(&mut self, bytes: usize) -> Result<(), Error> {
+        self.claim.count_bytes(bytes);
+        Ok(())
+    }
+
+    fn take(&mut self, id: ObjectId, draft: Result<Draft, String>) -> Result<(), Error> {
+        self.drafts.insert(id, draft);
+        Ok(())
+    }
+}
+
+pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
+    let (root, room, objects) = lane.with(|turn| {
+        // No worker may still be writing what is about to be hashed.
+        turn.change(|turn| turn.replica::<Mirror>().tree.workers.drain())?;
+        let tree = &turn.replica::<Mirror>().tree;
+        let found = |id| {
+            let Some(object) = tree.catalog.get(id) else {
+                tree.roster.release(id);
+                return None;
+            };
+            Some((
+                id,
+                object.version,
+                (object.kind == Kind::File)
+                    .then(|| tree.file_at(&tree.catalog.path(id)))
+                    .flatten(),
+            ))
+        };
+        Ok((
+            Arc::clone(tree.handles.root()),
+            Arc::clone(&tree.room),
+            Vec::from_iter(claim.ids().filter_map(found)),
+        ))
+    })?;
+    let (mut channel, mut objects) = (lane.compare()?, objects.into_iter());
+    let mut drafter = Drafter {
+        room: Arc::clone(&room),
+        patience: PATIENCE,
+        bases: HashMap::new(),
+    };
+    let mut intake = Intake {
+        claim,
+        root,
+        room,
+        drafts: HashMap::new(),
+    };
+    loop {
+        let round = Round::gather(Goal::Copy, || {
+            objects
+                .next()
+                .map(|(id, version, base)| drafter.want(id, version, base, &channel))
+                .transpose()
+        })?;
+        if round.wants.is_empty() {
+            return Ok(());
+        }
+        let span = drafter.run(&round, &mut channel, &mut intake)?;
+        // No name may lead to a copy that a power cut could take back.
+        intake
+            .root
+            .sync_file_system()
+            .map_err(|error| Error::Unavailable(format!("cannot sync a copy: {error}")))?;
+        // From here on, the queue can make the copy exact with no primary.
+        let end = if lane.takes_snapshots() {
+            Default::default()
+        } else {
+            span.end
+        };
+        lane.after(end, |turn| {
+            turn.change(|turn| {
+                turn.checkpoint(AfterCheckpoint::MoreChanges)?;
+                let ids = round
+                    .wants
+                    .iter()
+                    .map(|want| want.id)
+                    .filter(|&id| claim.holds(id));
+                let drafts = ids.map(|id| {
+                    (
+                        id,
+                        intake
+                            .drafts
+                            .remove(&id)
+                            .unwrap_or(Err("the primary does not have it".into())),
+                    )
+                });
+                let outcomes = turn.replica::<Mirror>().install(drafts.collect())?;
+                turn.checkpoint(AfterCheckpoint::MoreChanges)?;
+                for (id, outcome) in outcomes {
+                    match outcome {
+                        Ok(()) => claim.copied(id, &Skip::Through(span.as_of, Vec::new())),
+                        Err(reason) => claim.failed(id, &Error::Unavailable(reason)),
+                    }
+                }
+                turn.checkpoint(AfterCheckpoint::MoreChanges)
+            })
+        })?;
+        intake.drafts.clear();
+    }
+}
+
+type Outcomes<T> = Vec<(ObjectId, Result<T, String>)>;
+
+impl Mirror {
+    /// After a crash, a recovery takes a new inode under a spilled object's name for that object.
+    fn install(&mut self, mut drafts: Outcomes<Draft>) -> Result<Outcomes<()>, Error> {
+        let site = Arc::clone(&self.tree.site);
+        let _turn = site.turn.lock();
+        drafts.sort_by_cached_key(|(id, _)| self.tree.catalog.path(*id));
+        let awaited = self
+            .tree
+            .roster
+            .diverted()
+            .into_iter()
+            .filter_map(|id| self.tree.catalog.get(id));
+        let sweeps = drafts.iter().any(|(id, _)| self.tree.unswept.contains(id));
+        let awaited = HashSet::from_iter(
+            awaited
+                .filter(|_| sweeps)
+                .flat_map(|object| object.links.clone()),
+        );
+        let mut outcomes = Vec::new();
+        for (id, draft) in drafts {
+            let Some(object) = self.tree.catalog.get_mut(id).cloned() else {
+                continue;
+            };
+            let put = draft.map(|draft| match (object.kind, draft.description.kind) {
+                (Kind::Directory, Kind::Directory) => {
+                    self.put_directory(id, &object, &draft.description, &awaited)
+                }
+                (known, sent) if known == sent => self.put_other(id, &object, draft),
+                _ => Err(io::ErrorKind::InvalidData.into()),
+            });
+            outcomes.push(match put {
+                Ok(Err(error)) if self.tree.room.is_objects_fault(&error) => {
+                    (id, Err(format!("it cannot be put in place ({error})")))
+                }
+                Ok(put) => (
+                    id,
+                    Ok(put.with_path("put in place", || self.tree.path(id))?),
+                ),
+                Err(reason) => (id, Err(reason)),
+            });
+        }
+        self.tree.catalog.unsaved().insert(crate::change::ROOT);
+        self.stage.remove()?;
+        Ok(outcomes)
+    }
+
+    fn put_directory(
+        &mut self,
+        id: ObjectId,
+        object: &Object,
+        description: &Description,
+        awaited: &HashSet<Link>,
+    ) -> io::Result<()> {
+        let tree = &mut self.tree;
+        if let Some(link) = object.links.first().filter(|_| object.inode.is_none()) {
+            let (site, parent) = (
+                Arc::clone(&tree.site),
+                tree.handles.open(&tree.catalog, link.parent)?,
+            );
+            let inode =
+                site.keeping_mtime(&parent, || tree.create(id, link, description, false, true))?;
+            tree.set_inode(id, Some(inode));
+            tree.catalog.unsaved().insert(link.parent);
+        }
+        let directory = tree.handles.open(&tree.catalog, id)?;
+        if tree.unswept.contains(&id) {
+            for link in directory
+                .names()?
+                .into_iter()
+                .map(|name| Link { parent: id, name })
+            {
+                let is_unheld =
+                    tree.site.holders(directory.stat_child(&link.name)?.key) == Groups::NONE;
+                if is_unheld
+                    && !awaited.contains(&link)
+                    && !tree.site.is_stage(&link.name)
+                    && tree.answers_for(&link)
+                {
+                    tree.clear_way(&directory, &link)?;
+                }
+            }
+            tree.unswept.remove(&id);
+        }
+        let mtime = if object.membership.is_carried {
+            object.mtime
+        } else {
+            directory.stat()?.mtime
+        };
+        tree.room.wait_for(|| {
+            directory.conform(&Description {
+                mtime,
+                ..description.clone()
+            })
+        })
+    }
+
+    /// Each name goes from the old copy to the new one in one step.
+    fn put_other(&mut self, id: ObjectId, object: &Object, draft: Draft) -> io::Result<()> {
+        let (stage, tree) = (self.stage.open()?, &mut self.tree);
+        let new = match draft.file {
+            Some(file) => file,
+            None => {
+                let made = tree.room.wait_for(|| {
+                    stage.create(&Name::passing(), NewNode::private(&draft.description))
+                })?;
+                tree.room
+                    .wait_for(|| made.conform(&draft.description))
+                    .map(|()| made)?
+            }
+        };
+        let mut places = Vec::new();
+        for link in &object.links {
+            let directory = tree.handles.open(&tree.catalog, link.parent)?;
+            let is_old_copy =
+                |key| object.inode.is_some_and(|old| old.key == key) || tree.site.is_relic(key);
+            if directory
+                .stat_child(&link.name)
+                .is_ok_and(|found| found.kind == Kind::Directory || !is_old_copy(found.key))
+            {
+                tree.site
+                    .keeping_mtime(&directory, || tree.clear_way(&directory, link))?;
+            }
+            let passing = Name::passing();
+            tree.room.wait_for(|| stage.link(&passing, &new))?;
+            places.push((link, passing));
+        }
+        for (link, passing) in places {
+            let directory = tree.handles.open(&tree.catalog, link.parent)?;
+            let rename = || stage.rename(&passing, (&directory, &link.name), RenameFlags::empty());
+            tree.site
+                .keeping_mtime(&directory, || tree.room.wait_for(rename))?;
+            tree.catalog.unsaved().insert(link.parent);
+        }
+        tree.handles.forget(id);
+        tree.set_inode(id, Some(Inode::from(&new.stat()?)));
+        Ok(())
+    }
+}

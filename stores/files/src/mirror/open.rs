@@ -1,0 +1,118 @@
+//! Takes charge of a backup's directory, for all the groups that share it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use twinlog_journal::Sequence;
+use twinlog_replicator::state_table::StateTable;
+use twinlog_replicator::{Code, Error, Inlet, Rules};
+
+use super::fence::Fence;
+use super::site::Site;
+use super::stage::Stage;
+use super::tenure::Tenure;
+use super::tree::Tree;
+use super::{FIRST_PATIENCE, Header, Mirror, Phase, guard};
+use crate::catalog::{Catalog, Object};
+use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
+use crate::change::{Name, ROOT};
+use crate::disk::mounts::Claim;
+use crate::error::Context;
+
+/// One group's.
+pub struct MirrorSettings {
+    /// The group's own directory.
+    pub state_directory: PathBuf,
+    pub workers: usize,
+    pub work_log_bytes: usize,
+    pub takes_snapshots: bool,
+    pub inlet: Inlet,
+}
+
+fn blank_header() -> Header {
+    Header {
+        position: Sequence::NONE,
+        applied: Sequence::NONE,
+        reach: Sequence::NONE,
+        tenure: Tenure::begin(),
+        phase: Phase::Resting,
+        stage: Name::passing(),
+        pending: Default::default(),
+        needs_copy: true,
+        spared: Vec::new(),
+        unswept: Default::default(),
+    }
+}
+
+impl Mirror {
+    /// One for each group, in the order of `rules`. Returns once the directory is read-only.
+    /// Refuses one that holds files of its own.
+    pub fn open(path: &Path, rules: Rules, groups: &[MirrorSettings]) -> Result<Vec<Self>, Error> {
+        let mut stored = Vec::new();
+        for settings in groups {
+            let mut file = CatalogFile::new(settings.state_directory.join(MIRROR_CATALOG));
+            let (header, catalog) = file
+                .load()?
+                .unwrap_or_else(|| (blank_header(), Catalog::default()));
+            stored.push((file, header, catalog));
+        }
+        std::fs::create_dir_all(path).context("create the directory", path)?;
+        let (claim, root) = Claim::take(path, &groups[0].state_directory)?;
+        let stat = root.stat().context("read", path)?;
+        let describes_tree = |header: &Header, catalog: &Catalog| {
+            header.position > Sequence::NONE
+                && catalog
+                    .get(ROOT)
+                    .and_then(|known| known.inode)
+                    .is_some_and(|inode| inode.key == stat.key)
+        };
+        let stages = Vec::from_iter(stored.iter().map(|(_, header, _)| header.stage.clone()));
+        if !stored
+            .iter()
+            .any(|(_, header, catalog)| describes_tree(header, catalog))
+        {
+            guard::require_empty(&claim.path, &root, &stages)?;
+        }
+
+        let relic_files = groups
+            .iter()
+            .map(|settings| StateTable::new(settings.state_directory.join("relics.redb")))
+            .collect();
+        let site = Arc::new(Site::new(claim, root, rules, stages, relic_files)?);
+        let mut mirrors = Vec::new();
+        for (((group, _), settings), (mut file, mut header, mut catalog)) in
+            site.rules.all().zip(groups).zip(stored)
+        {
+            if !describes_tree(&header, &catalog) {
+                // Nothing that it has known is here.
+                for id in Vec::from_iter(catalog.iter().map(|(id, _)| id)) {
+                    catalog.remove(id);
+                }
+                catalog.insert(ROOT, Object::found(&stat, Sequence::NONE));
+                (header.needs_copy, header.phase) = (true, Phase::Resting);
+            }
+            file.store(&header, &catalog.take_unsaved())?;
+            site.publish(group, &catalog);
+            site.set_recovered(group, header.phase == Phase::Resting);
+            let mut tree = Tree::new(Arc::clone(&site), group, settings);
+            tree.catalog = catalog;
+            mirrors.push(Self {
+                stage: Stage::new(header.stage.clone(), &tree),
+                fetched: None,
+                patience: FIRST_PATIENCE,
+                recovered: false,
+                is_regrouping: false,
+                takes_snapshots: settings.takes_snapshots,
+                watches: Default::default(),
+                file,
+                header,
+                tree,
+            });
+        }
+        *site.fence.lock() = Fence::raise(
+            &site.claim.path,
+            &groups[0].inlet.problems.alarm(Code::BackupWritable),
+        )?;
+        Ok(mirrors)
+    }
+}

@@ -1,0 +1,165 @@
+//! Makes the disk match the catalog again: after a stop, an error, a copy or an audit.
+
+use std::sync::Arc;
+
+use twinlog_journal::Sequence;
+use twinlog_replicator::{Backlog, Brake, Error, Flag};
+
+use super::arrange::arrange;
+use super::fetch::Fetched;
+use super::inspect::{Expected, Inspection, inspect};
+use super::replay::Replay;
+use super::tenure::Tenure;
+use super::{EVERYTHING, Mirror, Phase};
+
+impl Mirror {
+    pub(super) fn recover_from(&mut self, backlog: &Backlog) -> Result<(), Error> {
+        self.tree.workers.reset();
+        let site = Arc::clone(&self.tree.site);
+        let _turn = site.turn.lock();
+        self.tree.handles.forget_all();
+        self.stage.forget();
+        self.watches.drop_all();
+        (self.fetched, self.is_regrouping) = (None, false);
+        if let Some((header, catalog)) = self.file.load()? {
+            (self.header, self.tree.catalog) = (header, catalog);
+            self.tree.unswept = self.header.unswept.clone();
+        }
+        site.publish(self.tree.group, &self.tree.catalog);
+        site.set_recovered(self.tree.group, self.header.phase == Phase::Resting);
+
+        let (phase, idle_since) = (self.header.phase, self.header.tenure.idle_since());
+        let expected = match phase {
+            Phase::Resting => Some(Expected::default()),
+            Phase::Applying => Some(Expected::from_backlog(
+                &backlog.up_to(self.header.reach),
+                self.header.position,
+                idle_since,
+            )?),
+            Phase::Arranging => idle_since.map(Expected::anything_before),
+        };
+        let (mut rebuilds, is_first) = (phase != Phase::Resting, !self.recovered);
+        let mut has_changes = false;
+        if let Some(expected) = &expected {
+            let mut found = inspect(&mut self.tree, &self.stage, expected, false)?;
+            has_changes = found.has_changes();
+            rebuilds |= has_changes
+                && self.tree.roster.repairs_unasked()
+                && found.check_brake(&self.tree, Brake::On).is_ok();
+            if rebuilds {
+                found = self.keep_what_is_theirs(found, expected)?;
+            }
+            found.flag(&self.tree);
+        }
+        (self.header.tenure, self.recovered) = (Tenure::begin(), true);
+        // Apply cannot go on from here, but later entries may delete what is in its way.
+        if !is_first || has_changes {
+            self.header.reach = EVERYTHING;
+        }
+        match rebuilds {
+            true => self.rebuild(Some(backlog), is_first && phase == Phase::Applying)?,
+            false => self.store(phase)?,
+        }
+        site.set_recovered(self.tree.group, true);
+        Ok(())
+    }
+
+    /// To be called before an arrangement, which deletes what it does not know.
+    fn keep_what_is_theirs(
+        &mut self,
+        mut found: Inspection,
+        expected: &Expected,
+    ) -> Result<Inspection, Error> {
+        if found.has_anything_to_keep() {
+            // Flagged first, because afterwards nothing shows that the strangers were there.
+            found.flag(&self.tree);
+            self.tree.roster.sync()?;
+            let again = inspect(&mut self.tree, &self.stage, expected, true)?;
+            found = found.followed_by(again);
+        }
+        self.header.spared.append(&mut found.spared);
+        Ok(found)
+    }
+
+    /// A stop or a pause waits for this, because meanwhile the tree is torn.
+    fn rebuild(&mut self, backlog: Option<&Backlog>, was_killed: bool) -> Result<(), Error> {
+        self.store(Phase::Arranging)?;
+        let backlog = backlog
+            .map(|backlog| backlog.up_to(self.header.reach))
+            .filter(|_| !self.header.needs_copy);
+        let replay = backlog
+            .as_ref()
+            .map(|backlog| Replay::plan(&mut self.tree, backlog, self.header.position))
+            .transpose()?;
+        replay
+            .iter()
+            .try_for_each(|replay| replay.run_on_files(&mut self.tree, &mut self.stage))?;
+        let describe = |id| {
+            replay
+                .as_ref()
+                .and_then(|replay| replay.birth(id))
+                .or(self.header.pending.get(&id))
+        };
+        arrange(
+            &mut self.tree,
+            &mut self.stage,
+            &self.header.spared,
+            describe,
+        )?;
+        let mut through = self.header.position;
+        if let Some(replay) = replay {
+            replay.run_on_others(&self.tree)?;
+            let flag = Flag {
+                reason: "they were being changed at an unclean stop".into(),
+                is_changed: false,
+            };
+            replay
+                .edited()
+                .filter(|_| was_killed)
+                .for_each(|id| self.tree.roster.flag(id, &flag));
+            (through, self.header.needs_copy) = (replay.through, replay.has_misfit);
+        }
+        self.tree.restore_directory_mtimes()?;
+        self.tree.site.publish(self.tree.group, &self.tree.catalog);
+        self.record(through, Phase::Resting)
+    }
+
+    /// Gives every object that is on the disk its names, and holds the rest. The tree must be at
+    /// rest. The inner error is the brake's, and leaves all as it was.
+    pub(super) fn tidy(&mut self, brake: Brake) -> Result<Result<(), Error>, Error> {
+        let site = Arc::clone(&self.tree.site);
+        let _turn = site.turn.lock();
+        let found = inspect(&mut self.tree, &self.stage, &Expected::default(), false)?;
+        if let Err(refusal) = found.check_brake(&self.tree, brake) {
+            return Ok(Err(refusal));
+        }
+        self.keep_what_is_theirs(found, &Expected::default())?
+            .flag(&self.tree);
+        self.watches.drop_all();
+        self.header.reach = self.header.position;
+        self.rebuild(None, false).map(Ok)
+    }
+
+    pub(super) fn adopt_copy(&mut self, fetched: Fetched, as_of: Sequence) -> Result<(), Error> {
+        let site = Arc::clone(&self.tree.site);
+        let _turn = site.turn.lock();
+        // The last chance to tell someone else's files from old copies of the primary's.
+        let found = inspect(&mut self.tree, &self.stage, &Expected::default(), false)?;
+        self.keep_what_is_theirs(found, &Expected::default())?
+            .flag(&self.tree);
+        self.tree.sync()?;
+        self.tree.roster.drop_queues()?;
+        let released;
+        (self.header.pending, released) = fetched.replace(&mut self.tree);
+        (
+            self.header.position,
+            self.header.reach,
+            self.header.needs_copy,
+        ) = (as_of, EVERYTHING, false);
+        self.store(Phase::Arranging)?;
+        released
+            .into_iter()
+            .for_each(|id| self.tree.roster.release(id));
+        self.tree.roster.sync()
+    }
+}

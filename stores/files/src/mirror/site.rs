@@ -1,0 +1,164 @@
+//! A backup's directory, as the groups that share it see one another.
+//!
+//! Each group has its own catalog and goes at its own pace. None moves or removes an inode that
+//! another holds, or a *relic*: the copy of an object whose journaling has ended.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, ReentrantMutex};
+use twinlog_replicator::state_table::StateTable;
+use twinlog_replicator::{Error, GroupIndex, Rules};
+
+use super::fence::Fence;
+use crate::catalog::Catalog;
+use crate::change::Name;
+use crate::disk::mounts::Claim;
+use crate::disk::{Handle, InodeKey};
+use crate::membership::Groups;
+
+#[derive(Default)]
+struct Inodes {
+    holders: HashMap<InodeKey, Groups>,
+    /// By inode number, which is how they are stored.
+    relics: HashMap<u64, InodeKey>,
+    unsaved_relics: Vec<u64>,
+    /// These may have made inodes that they do not know of yet.
+    unrecovered: Groups,
+}
+
+pub(super) struct Site {
+    pub(super) rules: Rules,
+    pub(super) root: Arc<Handle>,
+    /// Held for every change of names, and every walk.
+    pub(super) turn: ReentrantMutex<()>,
+    pub(super) fence: Mutex<Option<Fence>>,
+    stages: Vec<Name>,
+    inodes: Mutex<Inodes>,
+    /// One in each group's directory, so that any can be taken out of the configuration.
+    relic_files: Vec<StateTable<InodeKey>>,
+    pub(super) claim: Claim,
+}
+
+impl Site {
+    pub(super) fn new(
+        claim: Claim,
+        root: Handle,
+        rules: Rules,
+        stages: Vec<Name>,
+        relic_files: Vec<StateTable<InodeKey>>,
+    ) -> Result<Self, Error> {
+        let mut inodes = Inodes::default();
+        for file in &relic_files {
+            inodes.relics.extend(file.load()?);
+        }
+        let (root, turn) = (Arc::new(root), ReentrantMutex::new(()));
+        Ok(Self {
+            inodes: Mutex::new(inodes),
+            fence: Mutex::new(None),
+            rules,
+            root,
+            turn,
+            stages,
+            relic_files,
+            claim,
+        })
+    }
+
+    pub(super) fn is_stage(&self, name: &Name) -> bool {
+        self.stages.contains(name)
+    }
+
+    /// Makes what `group` holds just the inodes of its catalog.
+    pub(super) fn publish(&self, group: GroupIndex, catalog: &Catalog) {
+        let holders = &mut self.inodes.lock().holders;
+        holders.retain(|_, groups| {
+            *groups = groups.without(group);
+            *groups != Groups::NONE
+        });
+        for inode in catalog.iter().filter_map(|(_, object)| object.inode) {
+            let groups = holders.entry(inode.key).or_default();
+            *groups = *groups | group.into();
+        }
+    }
+
+    pub(super) fn hold(&self, group: GroupIndex, key: InodeKey) {
+        let mut inodes = self.inodes.lock();
+        let groups = inodes.holders.entry(key).or_default();
+        *groups = *groups | group.into();
+        if inodes.relics.remove(&key.number).is_some() {
+            inodes.unsaved_relics.push(key.number);
+        }
+    }
+
+    pub(super) fn release(&self, group: GroupIndex, key: InodeKey) {
+        let holders = &mut self.inodes.lock().holders;
+        let others = holders.remove(&key).unwrap_or_default().without(group);
+        if others != Groups::NONE {
+            holders.insert(key, others);
+        }
+    }
+
+    /// The inode stays where it is, and is nobody's concern.
+    pub(super) fn abandon(&self, group: GroupIndex, key: InodeKey) {
+        self.release(group, key);
+        let mut inodes = self.inodes.lock();
+        if !inodes.holders.contains_key(&key) {
+            inodes.relics.insert(key.number, key);
+            inodes.unsaved_relics.push(key.number);
+        }
+    }
+
+    pub(super) fn holders(&self, key: InodeKey) -> Groups {
+        self.inodes
+            .lock()
+            .holders
+            .get(&key)
+            .copied()
+            .unwrap_or_default()
+    }
+
+    pub(super) fn is_relic(&self, key: InodeKey) -> bool {
+        self.inodes.lock().relics.get(&key.number) == Some(&key)
+    }
+
+    pub(super) fn save_relics(&self) -> Result<(), Error> {
+        let mut inodes = self.inodes.lock();
+        for file in &self.relic_files {
+            file.store(
+                inodes
+                    .unsaved_relics
+                    .iter()
+                    .map(|number| (*number, inodes.relics.get(number))),
+            )?;
+        }
+        inodes.unsaved_relics.clear();
+        Ok(())
+    }
+
+    pub(super) fn set_recovered(&self, group: GroupIndex, is_recovered: bool) {
+        let unrecovered = &mut self.inodes.lock().unrecovered;
+        *unrecovered = if is_recovered {
+            unrecovered.without(group)
+        } else {
+            *unrecovered | group.into()
+        };
+    }
+
+    pub(super) fn has_unrecovered_besides(&self, group: GroupIndex) -> bool {
+        self.inodes.lock().unrecovered.without(group) != Groups::NONE
+    }
+
+    /// For a change of names that the directory's time on the primary does not show.
+    pub(super) fn keeping_mtime<T>(
+        &self,
+        directory: &Handle,
+        change: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<T> {
+        let _turn = self.turn.lock();
+        let mtime = directory.stat()?.mtime;
+        let changed = change();
+        directory.set_mtime(mtime).and(changed)
+    }
+}

@@ -1,0 +1,184 @@
+//! Finds which of the journal's commits a snapshot sees. It waits for no open transaction.
+
+use std::time::{Duration, Instant};
+
+use twinlog_journal::{Sequence, Stamp};
+use twinlog_replicator::Cut;
+
+use super::Shared;
+use crate::Error;
+use crate::client::Connection;
+use crate::error::protocol;
+
+/// A backup holds its apply meanwhile.
+const PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
+
+#[derive(Clone, Copy)]
+pub(super) struct Commit {
+    pub(super) xid: u32,
+    pub(super) stamp: Stamp,
+    pub(super) entry: Sequence,
+}
+
+/// The transactions that a snapshot sees, by the low half of their ids.
+struct Visible {
+    before: u32,
+    except: Vec<u32>,
+}
+
+impl Visible {
+    fn read(connection: &mut Connection, prelude: &str) -> Result<Self, Error> {
+        let text = connection.text(&format!("{prelude} SELECT pg_current_snapshot()"))?;
+        Self::parse(&text.unwrap_or_default()).ok_or_else(|| protocol("a malformed snapshot"))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut ids = text
+            .split([':', ','])
+            .filter(|id| !id.is_empty())
+            .skip(1)
+            .map(|id| Some(id.parse::<u64>().ok()? as u32));
+        Some(Self {
+            before: ids.next()??,
+            except: ids.collect::<Option<_>>()?,
+        })
+    }
+
+    fn has(&self, commit: &Commit) -> bool {
+        commit.xid.wrapping_sub(self.before).cast_signed() < 0 && !self.except.contains(&commit.xid)
+    }
+
+    /// `recent` has every commit up to `end` that may be invisible.
+    fn cut(&self, recent: &[Commit], end: Sequence) -> Cut {
+        let later = &recent[recent.iter().take_while(|commit| self.has(commit)).count()..];
+        Cut {
+            through: later.first().map_or(end, |first| first.entry.previous()),
+            stragglers: later
+                .iter()
+                .filter(|commit| self.has(commit))
+                .map(|commit| commit.stamp)
+                .collect(),
+            end,
+        }
+    }
+}
+
+/// Forgets the commits that every later snapshot sees.
+pub(super) fn prune(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
+    if !shared.flow.lock().recent.is_empty() {
+        let visible = Visible::read(connection, "")?;
+        if let Some(_nobody_cuts) = shared.cutting.try_write() {
+            shared
+                .flow
+                .lock()
+                .recent
+                .retain(|commit| !visible.has(commit));
+        }
+    }
+    Ok(())
+}
+
+/// An earlier run may have journaled a commit that still waits for a synchronous standby.
+pub(super) fn note_waiting_commits(
+    shared: &Shared,
+    connection: &mut Connection,
+) -> Result<(), Error> {
+    let waiting: Vec<u32> = connection.json(
+        "SELECT coalesce(json_agg(backend_xid::text::bigint), '[]') FROM pg_stat_activity \
+         WHERE wait_event = 'SyncRep' AND backend_xid IS NOT NULL AND datname = current_database()",
+    )?;
+    let commits = waiting.into_iter().map(|xid| Commit {
+        xid,
+        stamp: Stamp::default(),
+        entry: Sequence::NONE,
+    });
+    shared.flow.lock().recent.splice(..0, commits);
+    Ok(())
+}
+
+/// Returns once the journal has every commit that was made before the call.
+pub(super) fn until_journaled(
+    shared: &Shared,
+    connection: &mut Connection,
+    patience: Option<Duration>,
+) -> Result<(), Error> {
+    if shared.takes_snapshots() {
+        return Ok(());
+    }
+    let now: Stamp =
+        connection.json("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text) - '0/0'")?;
+    let mut flow = shared.flow.lock();
+    shared.flowed.wait_while_for(
+        &mut flow,
+        |flow| flow.is_streaming && flow.reached < now,
+        patience.unwrap_or(LONGEST_WAIT),
+    );
+    match flow.reached >= now {
+        true => Ok(()),
+        false => Err(Error::Failed(
+            "capture has not caught up with the server".into(),
+        )),
+    }
+}
+
+/// Leaves `reader` in a transaction whose snapshot sees every commit that is journaled by now, and
+/// that holds the locks of `tables`. With those taken first, no TRUNCATE can come between.
+pub(super) fn take(
+    shared: &Shared,
+    reader: &mut Connection,
+    side: &mut Connection,
+    tables: &str,
+) -> Result<Cut, Error> {
+    let (_keeps_recent, began) = (shared.cutting.read(), Instant::now());
+    let journaled = shared.appender.written();
+    loop {
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '100ms'; LOCK {tables} IN ACCESS SHARE MODE;"
+        );
+        let visible = Visible::read(reader, &begin)?;
+        until_journaled(shared, side, Some(PATIENCE))?;
+        let flow = shared.flow.lock();
+        let cut = visible.cut(&flow.recent, flow.written);
+        drop(flow);
+        if cut.through >= journaled {
+            return Ok(cut);
+        }
+        reader.run("ROLLBACK")?;
+        if began.elapsed() > PATIENCE {
+            return Err(Error::Failed("a commit is journaled and not yet visible; it may be waiting for a synchronous standby".into()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commits_that_pass_an_invisible_one_are_stragglers_also_where_ids_wrap() {
+        let commit = |xid, number| Commit {
+            xid,
+            stamp: Stamp(number),
+            entry: Sequence(number),
+        };
+        let recent = [
+            commit(u32::MAX - 2, 10),
+            commit(u32::MAX, 20),
+            commit(4, 30),
+            commit(9, 40),
+            commit(3, 50),
+        ];
+        let cut = |snapshot| Visible::parse(snapshot).unwrap().cut(&recent, Sequence(60));
+        let expected = |through, stragglers: &[u64]| Cut {
+            through: Sequence(through),
+            stragglers: stragglers.iter().copied().map(Stamp).collect(),
+            end: Sequence(60),
+        };
+        assert_eq!(
+            cut("4294967295:4294967305:4294967295"),
+            expected(19, &[30, 50])
+        );
+        assert_eq!(cut("4294967306:4294967306:"), expected(60, &[]));
+    }
+}

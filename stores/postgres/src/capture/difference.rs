@@ -1,0 +1,121 @@
+//! Tells a backup how one table differs from its copy.
+
+use twinlog_replicator::Channel;
+
+use crate::Error;
+use crate::catalog::Table;
+use crate::client::Connection;
+use crate::copy::{Mend, PIECE_BYTES};
+use crate::digest::{Buckets, Total};
+use crate::error::protocol;
+
+/// `reader` must be in a transaction with one snapshot.
+pub(super) fn serve(
+    reader: &mut Connection,
+    table: &Table,
+    channel: &mut Channel,
+) -> Result<(), Error> {
+    let ours = Buckets::read(reader, table)?;
+    channel.send(&ours.total())?;
+    let Some(theirs) = channel.receive::<Option<Vec<Total>>>()? else {
+        return Ok(());
+    };
+    let mut merge = Merge {
+        channel,
+        hashes: Vec::new(),
+        next: 0,
+        extra: Vec::new(),
+        lines: Vec::new(),
+    };
+    if theirs.is_empty() {
+        reader.copy_out(
+            &format!("COPY {} TO STDOUT", table.with_columns()),
+            |line| merge.send(line),
+        )?;
+        return merge.answer();
+    }
+    let differing = ours
+        .differing_from(&theirs)
+        .ok_or_else(Channel::unexpected)?;
+    merge.channel.send(&differing)?;
+    merge.receive()?;
+    reader.copy_out(
+        &format!(
+            "COPY ({}) TO STDOUT",
+            differing.rows(table, &table.stored_names())
+        ),
+        |line| {
+            let (hash, rest) = line.split_at(
+                line.iter()
+                    .position(|byte| matches!(byte, b'\t' | b'\n'))
+                    .unwrap_or(0),
+            );
+            let hash = str::from_utf8(hash).ok().and_then(|hash| hash.parse().ok());
+            match merge.pass_to(Some(hash.ok_or_else(|| protocol("a malformed hash"))?))? {
+                true => Ok(()),
+                false => merge.send(rest.strip_prefix(b"\t").unwrap_or(rest)),
+            }
+        },
+    )?;
+    merge.pass_to(None)?;
+    merge.answer()
+}
+
+/// Walks the backup's hashes beside our own, both in order.
+struct Merge<'a> {
+    channel: &'a mut Channel,
+    /// The present lot. The last one is empty.
+    hashes: Vec<i64>,
+    next: usize,
+    extra: Vec<u32>,
+    lines: Vec<u8>,
+}
+
+impl Merge<'_> {
+    fn receive(&mut self) -> Result<(), Error> {
+        let hashes: Vec<[u8; 8]> = self.channel.receive()?;
+        (self.hashes, self.next) = (hashes.into_iter().map(i64::from_le_bytes).collect(), 0);
+        Ok(())
+    }
+
+    /// The backup's hashes before `ours` are extra. True if it has that one.
+    fn pass_to(&mut self, ours: Option<i64>) -> Result<bool, Error> {
+        while !self.hashes.is_empty() {
+            match self.hashes.get(self.next).copied() {
+                None => self.answer().and_then(|()| self.receive())?,
+                Some(theirs) if ours.is_some_and(|ours| ours <= theirs) => {
+                    self.next += usize::from(ours == Some(theirs));
+                    return Ok(ours == Some(theirs));
+                }
+                Some(_) => {
+                    self.extra.push(self.next as u32);
+                    self.next += 1;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn send(&mut self, line: &[u8]) -> Result<(), Error> {
+        self.lines.extend_from_slice(line);
+        if self.lines.len() >= PIECE_BYTES {
+            self.flush()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn flush(&mut self) -> Result<(), Error> {
+        let lines = std::mem::take(&mut self.lines);
+        Ok(lines
+            .chunks(2 * PIECE_BYTES)
+            .try_for_each(|piece| self.channel.send(&Mend::Rows(piece.to_vec().into())))?)
+    }
+
+    fn answer(&mut self) -> Result<(), Error> {
+        self.flush()?;
+        Ok(self
+            .channel
+            .send(&Mend::Extra(std::mem::take(&mut self.extra)))?)
+    }
+}

@@ -1,0 +1,144 @@
+//! The database's tables, and the group that each is journaled to, as of one moment.
+
+use serde::Deserialize;
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{
+    GroupIndex, Journaling, Listed, ObjectName, ObjectState, Pattern, Rules, Standing,
+};
+
+use crate::Error;
+use crate::catalog::own_name;
+use crate::client::Connection;
+
+const LARGE_OBJECTS: ObjectId = ObjectId(2613);
+
+#[derive(Deserialize)]
+pub(super) struct Found {
+    pub(super) id: ObjectId,
+    name: String,
+    partition_of: Vec<String>,
+    pub(super) sql_name: String,
+    pub(super) is_publishable: bool,
+    pub(super) lacks_identity: bool,
+    /// The rules for new tables have been applied to it.
+    pub(super) is_known: bool,
+    pub(super) last_group: Option<String>,
+    /// Each by name, with a token.
+    publications: Vec<(String, u64)>,
+}
+
+impl Found {
+    pub(super) fn name(&self) -> ObjectName {
+        ObjectName::Table {
+            name: self.name.clone(),
+            partition_of: self.partition_of.clone(),
+        }
+    }
+}
+
+pub(super) struct Namespace<'a> {
+    rules: &'a Rules,
+    pub(super) tables: Vec<Found>,
+    /// Each with its table, if it is about one.
+    defects: Vec<(ObjectId, String)>,
+}
+
+impl<'a> Namespace<'a> {
+    pub(super) fn read(rules: &'a Rules, connection: &mut Connection) -> Result<Self, Error> {
+        let tables = connection.json(include_str!("../sql/namespace.sql"))?;
+        Ok(Self {
+            rules,
+            tables,
+            defects: connection.json(include_str!("../sql/unprotected.sql"))?,
+        })
+    }
+
+    /// The groups whose publications have it, each with a token. The first is the one that counts.
+    pub(super) fn published(&self, table: &'a Found) -> impl Iterator<Item = (GroupIndex, u64)> {
+        let group = |name: &String| {
+            self.rules
+                .all()
+                .find(|(_, selection)| own_name(&selection.group) == *name)
+        };
+        table
+            .publications
+            .iter()
+            .filter_map(move |(name, token)| Some((group(name)?.0, *token)))
+    }
+
+    /// For a new table, what it is about to be.
+    pub(super) fn journaling(&self, table: &Found) -> Journaling {
+        match (self.published(table).next(), &table.last_group) {
+            (Some((group, _)), _) => Journaling::To(group),
+            _ if !table.is_known => self
+                .rules
+                .for_new(&table.name(), self.rules.default_journal()),
+            (None, Some(_)) => Journaling::Ended,
+            (None, None) => Journaling::Never,
+        }
+    }
+
+    /// The tables that a group carries, each with its token.
+    pub(super) fn members(&self, group: GroupIndex) -> impl Iterator<Item = (ObjectId, u64)> {
+        self.tables.iter().filter_map(move |table| {
+            let (first, token) = self.published(table).next()?;
+            (first == group && table.is_publishable && self.rules.get(group).admits(&table.name()))
+                .then_some((table.id, token))
+        })
+    }
+
+    fn standing(&self, id: ObjectId, journaling: Journaling, name: &ObjectName) -> Standing {
+        let standing = self.rules.standing(journaling, name);
+        match self.defects.iter().find(|(about, _)| *about == id) {
+            Some((_, defect)) if standing.state != ObjectState::NotJournaled => Standing {
+                state: ObjectState::Unprotected,
+                reason: Some(format!("it {defect}")),
+                ..standing
+            },
+            _ => standing,
+        }
+    }
+
+    pub(super) fn listed_as(&self, table: &Found) -> Listed {
+        let name = table.name();
+        Listed {
+            id: table.id,
+            name: name.to_string(),
+            standing: self.standing(table.id, self.journaling(table), &name),
+        }
+    }
+
+    pub(super) fn listed(&self, pattern: Option<&Pattern>) -> Vec<Listed> {
+        let fits = |name: &ObjectName| pattern.is_none_or(|pattern| pattern.matches(name));
+        let mut listed = Vec::from_iter(
+            self.tables
+                .iter()
+                .filter(|table| fits(&table.name()))
+                .map(|table| self.listed_as(table)),
+        );
+        let name = ObjectName::table("pg_catalog.pg_largeobject".into());
+        if fits(&name)
+            && self
+                .defects
+                .iter()
+                .any(|(about, _)| *about == LARGE_OBJECTS)
+        {
+            let standing =
+                self.standing(LARGE_OBJECTS, Journaling::To(self.rules.steward()), &name);
+            listed.push(Listed {
+                id: LARGE_OBJECTS,
+                name: name.to_string(),
+                standing,
+            });
+        }
+        listed
+    }
+
+    /// What is wrong with the server itself.
+    pub(super) fn general_defects(&self) -> impl Iterator<Item = String> {
+        self.defects
+            .iter()
+            .filter(|(about, _)| about.0 == 0)
+            .map(|(_, defect)| defect.clone())
+    }
+}

@@ -1,0 +1,161 @@
+//! Makes one table equal to the primary's, by deleting and inserting just the rows that differ.
+
+use twinlog_replicator::Channel;
+
+use crate::Error;
+use crate::catalog::Table;
+use crate::client::{Connection, Parameter};
+use crate::copy::Mend;
+use crate::digest::{Buckets, Differing, Total};
+use crate::error::protocol;
+
+const HASHES_AT_ONCE: usize = 20_000;
+
+/// A table whose totals have been compared.
+pub(super) struct Compared<'a> {
+    table: &'a Table,
+    buckets: Buckets,
+    pub(super) ours: Total,
+    pub(super) theirs: Total,
+}
+
+/// twinlog sets it when a table with no key is first journaled, which no entry tells.
+pub(super) fn align_identity(
+    connection: &mut Connection,
+    table: &Table,
+    is_full: bool,
+) -> Result<(), Error> {
+    let name = crate::client::literal(&table.sql_name);
+    if connection.json::<bool>(&format!(
+        "SELECT to_json(relreplident = 'f') FROM pg_class WHERE oid = {name}::regclass"
+    ))? != is_full
+    {
+        let identity = if is_full { "FULL" } else { "DEFAULT" };
+        connection.run(&format!(
+            "ALTER TABLE ONLY {} REPLICA IDENTITY {identity}",
+            table.sql_name
+        ))?;
+    }
+    Ok(())
+}
+
+impl<'a> Compared<'a> {
+    /// Within a transaction, during which nobody else may change the table.
+    pub(super) fn read(
+        connection: &mut Connection,
+        table: &'a Table,
+        channel: &mut Channel,
+    ) -> Result<Self, Error> {
+        let buckets = Buckets::read(connection, table)?;
+        Ok(Self {
+            ours: buckets.total(),
+            theirs: channel.receive()?,
+            buckets,
+            table,
+        })
+    }
+
+    /// `count` is told of the bytes that arrive.
+    pub(super) fn mend(
+        self,
+        connection: &mut Connection,
+        channel: &mut Channel,
+        count: &mut dyn FnMut(usize),
+    ) -> Result<(), Error> {
+        let table = self.table;
+        if self.ours == self.theirs {
+            return Ok(channel.send(&None::<()>)?);
+        }
+        if self.ours.rows == 0 {
+            channel.send(&Some(Vec::<Total>::new()))?;
+            receive(connection, &table.with_columns(), channel, count)?;
+            return connection
+                .run(&format!("ANALYZE {}", table.sql_name))
+                .map(drop);
+        }
+        channel.send(&Some(self.buckets.digests()))?;
+        let differing: Differing = channel.receive()?;
+        let (name, columns) = (&table.sql_name, table.stored_names());
+        // New rows wait until all old ones are gone, since they may have their keys.
+        connection.run(&format!(
+            "CREATE TEMP TABLE twinlog_incoming AS SELECT {columns} FROM ONLY {name} WITH NO DATA; \
+             DECLARE twinlog_rows NO SCROLL CURSOR FOR {}",
+            differing.rows(table, "ctid AS twinlog_place")
+        ))?;
+        loop {
+            let rows = connection
+                .run(&format!("FETCH {HASHES_AT_ONCE} FROM twinlog_rows"))?
+                .rows;
+            let hash = |row: &crate::client::Row| {
+                Some(
+                    str::from_utf8(row.first()?.as_ref()?)
+                        .ok()?
+                        .parse::<i64>()
+                        .ok()?
+                        .to_le_bytes(),
+                )
+            };
+            channel.send(
+                &rows
+                    .iter()
+                    .map(hash)
+                    .collect::<Option<Vec<_>>>()
+                    .ok_or_else(|| protocol("a malformed hash"))?,
+            )?;
+            let extra = receive(connection, "pg_temp.twinlog_incoming", channel, count)?;
+            if rows.is_empty() {
+                break;
+            }
+            let places = extra
+                .iter()
+                .map(|&index| Some(rows.get(index as usize)?.get(1)?.as_deref()));
+            let places = places
+                .collect::<Option<Vec<_>>>()
+                .ok_or_else(Channel::unexpected)?;
+            if !places.is_empty() {
+                // The planner would otherwise scan the whole table for each lot.
+                connection.run("SET LOCAL enable_seqscan = off")?;
+                connection.execute(
+                    &format!("DELETE FROM ONLY {name} WHERE ctid = ANY ($1::tid[])"),
+                    &[Parameter::Array(places)],
+                )?;
+                connection.run("SET LOCAL enable_seqscan TO DEFAULT")?;
+            }
+        }
+        let inserted = format!(
+            "INSERT INTO {} OVERRIDING SYSTEM VALUE TABLE pg_temp.twinlog_incoming",
+            table.with_columns()
+        );
+        connection
+            .run(&format!(
+                "CLOSE twinlog_rows; {inserted}; DROP TABLE pg_temp.twinlog_incoming"
+            ))
+            .map(drop)
+    }
+}
+
+/// Loads the rows of one answer, and returns the places of the extra ones.
+fn receive(
+    connection: &mut Connection,
+    into: &str,
+    channel: &mut Channel,
+    count: &mut dyn FnMut(usize),
+) -> Result<Vec<u32>, Error> {
+    let mut lines = Vec::new();
+    loop {
+        match channel.receive()? {
+            Mend::Rows(piece) => {
+                count(piece.len());
+                lines.extend_from_slice(&piece);
+                if lines.ends_with(b"\n") {
+                    connection.copy_in(
+                        &format!("COPY {into} FROM STDIN"),
+                        &std::mem::take(&mut lines),
+                    )?;
+                }
+            }
+            Mend::Extra(places) if lines.is_empty() => return Ok(places),
+            Mend::Extra(_) => return Err(Channel::unexpected().into()),
+        }
+    }
+}

@@ -1,0 +1,348 @@
+//! A database, as the auditor uses it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use twinlog_auditor::{Batch, Difference, Examiner, Kind, Subject};
+use twinlog_journal::{ObjectId, Sequence, StoreKind};
+use twinlog_replicator::{
+    AfterCheckpoint, Brake, Channel, Claim, Cut, Error as ReplicationError, Lane, Pattern,
+};
+
+use super::difference::{Compared, align_identity};
+use super::fetch::estimate_rows;
+use super::setup::{Role, Setup};
+use crate::Error;
+use crate::catalog::Table;
+use crate::client::{Connection, literal};
+use crate::copy::Question;
+use crate::digest::Total;
+use crate::error::code;
+
+type Fallible<T> = Result<T, ReplicationError>;
+type Tables<'a> = [(ObjectId, &'a Table)];
+
+const SNAPSHOT_TRIES: u32 = 10;
+const BETWEEN_TRIES: Duration = Duration::from_millis(300);
+
+pub struct TableExaminer {
+    lane: Lane,
+    setup: Arc<Setup>,
+}
+
+fn difference((id, table): (ObjectId, &Table), kind: Kind, detail: String) -> Difference {
+    Difference {
+        id,
+        name: table.object_name().to_string(),
+        kind,
+        detail,
+    }
+}
+
+/// The primary's answer to one try for a snapshot.
+fn ask_for_cut(channel: &mut Channel) -> Fallible<Result<Cut, String>> {
+    channel.send(&())?;
+    channel.receive()
+}
+
+/// The inner error of `attempt` is the primary's reason for having no snapshot.
+fn with_patience<T>(mut attempt: impl FnMut() -> Fallible<Result<T, String>>) -> Fallible<T> {
+    for _ in 1..SNAPSHOT_TRIES {
+        match attempt()? {
+            Ok(done) => return Ok(done),
+            Err(_) => std::thread::sleep(BETWEEN_TRIES),
+        }
+    }
+    Ok(attempt()?.map_err(Error::Failed)?)
+}
+
+impl TableExaminer {
+    pub(super) fn new(lane: Lane, setup: Arc<Setup>) -> Self {
+        Self { lane, setup }
+    }
+
+    /// Returns once this backup is about where the primary is, so that its snapshot is not kept long.
+    fn ask(&self, question: &Question) -> Fallible<Channel> {
+        let mut channel = self.lane.compare()?;
+        channel.send(question)?;
+        self.lane
+            .after(channel.receive::<Sequence>()?, |_| Ok(()))?;
+        channel.send(&())?;
+        channel.receive::<()>().map(|()| channel)
+    }
+
+    /// Leaves `connection` in a transaction that sees just what the totals are of.
+    fn primarys_totals(
+        &self,
+        connection: &mut Connection,
+        tables: &Tables<'_>,
+    ) -> Fallible<Channel> {
+        let names = Vec::from_iter(
+            tables
+                .iter()
+                .map(|(_, table)| format!("ONLY {}", table.sql_name)),
+        )
+        .join(", ");
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '1s'; LOCK {names} IN ACCESS SHARE MODE; SELECT 1"
+        );
+        let mut channel = self.ask(&Question::Totals(
+            tables.iter().map(|(id, _)| *id).collect(),
+        ))?;
+        with_patience(|| {
+            let mut refusal = None;
+            let ask = || {
+                ask_for_cut(&mut channel)?
+                    .map_err(|reason| ReplicationError::Busy(refusal.insert(reason).clone()))
+            };
+            let look = || match tables.iter().any(|(id, _)| {
+                self.lane.roster().diverts(*id) || !self.setup.view.lock().members.contains(id)
+            }) {
+                true => Err(ReplicationError::Busy("a table is no longer active".into())),
+                false => Ok(connection.run(&begin).map(drop)?),
+            };
+            let met = Cut::meet(&self.lane, ask, look);
+            refusal.map_or(met.map(Ok), |reason| Ok(Err(reason)))
+        })?;
+        Ok(channel)
+    }
+
+    fn compare_rows(
+        &self,
+        connection: &mut Connection,
+        tables: &Tables<'_>,
+    ) -> Fallible<Vec<Difference>> {
+        let mut recorded = None;
+        let channel = match self.lane.takes_snapshots() {
+            // The primary has moved on, so the backup is compared with what the last snapshot left.
+            true => {
+                let query = format!(
+                    "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT totals FROM twinlog.groups WHERE name = {}",
+                    self.setup.group_literal()
+                );
+                recorded = connection.json::<Option<BTreeMap<ObjectId, Total>>>(&query)?;
+                None
+            }
+            false => Some(self.primarys_totals(connection, tables)?),
+        };
+        let mut ours = Vec::new();
+        for (_, table) in tables {
+            ours.push(
+                match connection.attempt(|connection| Total::read(connection, table)) {
+                    Err(error @ Error::Server { .. }) if !error.is_transient() => Err(error),
+                    total => Ok(total?),
+                },
+            );
+        }
+        let bytes = self
+            .look_up(connection, tables)?
+            .iter()
+            .flatten()
+            .map(|(_, bytes)| bytes)
+            .sum();
+        connection.run("COMMIT")?;
+        let theirs: Vec<Option<Total>> = match channel {
+            Some(mut channel) => {
+                let totals: Vec<Total> = channel.receive()?;
+                // With no lock or snapshot held, it can keep to the rate.
+                channel.pace(bytes).and_then(|()| channel.pace(0))?;
+                totals.into_iter().map(Some).collect()
+            }
+            None => tables
+                .iter()
+                .map(|(id, _)| recorded.as_ref()?.get(id).copied())
+                .collect(),
+        };
+        if theirs.len() != tables.len() {
+            return Err(Channel::unexpected());
+        }
+        let judge = |((&table, ours), theirs): ((_, Result<Total, Error>), Option<Total>)| {
+            let detail = match (ours, theirs?) {
+                (Ok(ours), theirs) if ours == theirs => return None,
+                (Ok(ours), theirs) if ours.rows == theirs.rows => "its rows differ".into(),
+                (Ok(ours), theirs) => format!(
+                    "it has {} rows on the primary, and {} on the backup",
+                    theirs.rows, ours.rows
+                ),
+                (Err(error), _) => format!("it cannot be read on the backup ({error})"),
+            };
+            Some(difference(table, Kind::Rows, detail))
+        };
+        Ok(tables
+            .iter()
+            .zip(ours)
+            .zip(theirs)
+            .filter_map(judge)
+            .collect())
+    }
+
+    /// For each table that is there, a count of the changes to it and its size.
+    fn look_up(
+        &self,
+        connection: &mut Connection,
+        tables: &Tables<'_>,
+    ) -> Result<Vec<Option<(u64, u64)>>, Error> {
+        let names =
+            Vec::from_iter(tables.iter().map(|(_, table)| literal(&table.sql_name))).join(", ");
+        connection.json(&format!(
+            "SELECT coalesce(json_agg(CASE WHEN c.oid IS NOT NULL THEN json_build_array( \
+                 relfilenode::bigint + pg_stat_get_tuples_inserted(c.oid) + pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid), \
+                 greatest(relpages, 1)::bigint * current_setting('block_size')::int) END ORDER BY place), '[]') \
+             FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS t (name, place) LEFT JOIN pg_class AS c ON c.oid = to_regclass(name)"
+        ))
+    }
+
+    fn describe_each(
+        &self,
+        wanted: impl Fn(ObjectId, &Table) -> bool,
+    ) -> Fallible<Vec<(Subject, String)>> {
+        let view = self.lane.with(|_| Ok(self.setup.view.lock().clone()))?;
+        let tables = view
+            .members
+            .iter()
+            .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?)));
+        let tables = Vec::from_iter(tables.filter(|&(id, table)| wanted(id, table)));
+        let found = self.look_up(&mut self.setup.connect_as(Role::Beside)?, &tables)?;
+        let describe = |((id, table), found): ((_, &Table), Option<(u64, u64)>)| {
+            let (version, bytes) = found.unwrap_or_default();
+            (
+                Subject {
+                    id,
+                    version,
+                    bytes,
+                    is_suspect: found.is_none(),
+                },
+                table.object_name().to_string(),
+            )
+        };
+        Ok(tables.into_iter().zip(found).map(describe).collect())
+    }
+
+    fn copy(&self, claim: &Claim, id: ObjectId) -> Result<(), Error> {
+        let view = self.lane.with(|_| Ok(self.setup.view.lock().clone()))?;
+        let table = view
+            .catalog
+            .tables
+            .get(&id)
+            .filter(|_| view.members.contains(&id));
+        // Its start entry is being applied.
+        let table =
+            table.ok_or_else(|| ReplicationError::Busy("the table is not known yet".into()))?;
+        // A copy would put plain rows in place of whatever the procedures have made.
+        if self.setup.settings.procedures.contains_key(&table.name)
+            && claim.brake == Brake::On
+            && claim.replay(id)
+        {
+            return Ok(());
+        }
+        let mut connection = self.setup.connect_as(Role::Beside)?;
+        let others = view
+            .members
+            .iter()
+            .filter(|&&other| other != id)
+            .filter_map(|other| view.catalog.tables.get(other));
+        let others = estimate_rows(&mut connection, others)?;
+        let mut channel = self.ask(&Question::Copy(id))?;
+        let cut = with_patience(|| ask_for_cut(&mut channel))?;
+        align_identity(&mut connection, table, channel.receive()?)?;
+        connection.run("BEGIN")?;
+        let compared = Compared::read(&mut connection, table, &mut channel)?;
+        claim.brake.check(
+            StoreKind::Tables,
+            others + compared.ours.rows,
+            others + compared.theirs.rows,
+        )?;
+        compared.mend(&mut connection, &mut channel, &mut |bytes| {
+            claim.count_bytes(bytes)
+        })?;
+        drop(channel);
+        // Every commit that the copy has is then behind the recorded progress, and so in the queue.
+        Ok(self.lane.after(cut.end, |turn| {
+            turn.change(|turn| turn.checkpoint(AfterCheckpoint::MoreChanges))?;
+            if claim.holds(id) {
+                claim.overwrite(id)?;
+                connection.run("COMMIT")?;
+                claim.copied(id, &cut.skip());
+            }
+            Ok(())
+        })?)
+    }
+}
+
+impl Examiner for TableExaminer {
+    fn batch(&self) -> Batch {
+        Batch {
+            compared: 64,
+            copied: 1,
+        }
+    }
+
+    fn subjects(&self, pattern: Option<&Pattern>) -> Fallible<Vec<Subject>> {
+        let found = self.describe_each(|_, table| {
+            pattern.is_none_or(|pattern| pattern.matches(&table.object_name()))
+        })?;
+        Ok(found.into_iter().map(|(subject, _)| subject).collect())
+    }
+
+    fn describe(&self, ids: &[ObjectId]) -> Fallible<Vec<(Subject, String)>> {
+        let mut found = self.describe_each(|id, _| ids.contains(&id))?;
+        found.sort_by_key(|(subject, _)| ids.iter().position(|&id| id == subject.id));
+        Ok(found)
+    }
+
+    fn compare(&self, ids: &[ObjectId]) -> Fallible<Vec<Difference>> {
+        let (view, mut connection) = (
+            self.setup.view.lock().clone(),
+            self.setup.connect_as(Role::Beside)?,
+        );
+        let tables = Vec::from_iter(
+            ids.iter()
+                .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?))),
+        );
+        let (mut found, mut present) = (Vec::new(), Vec::new());
+        for (&table, is_there) in tables.iter().zip(self.look_up(&mut connection, &tables)?) {
+            match is_there {
+                None => found.push(difference(
+                    table,
+                    Kind::Existence,
+                    "it is missing on the backup".into(),
+                )),
+                Some(_) if self.setup.settings.procedures.contains_key(&table.1.name) => {}
+                Some(_) => present.push(table),
+            }
+        }
+        if !present.is_empty() {
+            found.extend(self.compare_rows(&mut connection, &present)?);
+        }
+        Ok(found)
+    }
+
+    fn prepare_repair(&self, _: &[Difference], _: Brake) -> Fallible<()> {
+        Ok(())
+    }
+
+    fn resync(&self, claim: &Claim) -> Fallible<()> {
+        if self.lane.takes_snapshots() {
+            // All tables stay as of one instant.
+            self.lane.resync_all(claim.brake);
+            return Ok(());
+        }
+        match claim.ids().try_for_each(|id| self.copy(claim, id)) {
+            Err(error)
+                if error.has_code(code::UNDEFINED_TABLE)
+                    || error.has_code(code::UNDEFINED_COLUMN) =>
+            {
+                tracing::warn!(
+                    "group {}: the backup's schema has been changed, and is replaced: {error}",
+                    self.lane.group()
+                );
+                self.setup.trusts_schema.store(false, Ordering::Relaxed);
+                self.lane.resync_all(claim.brake);
+                Ok(())
+            }
+            copied => Ok(copied?),
+        }
+    }
+}

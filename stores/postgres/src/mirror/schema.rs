@@ -1,0 +1,153 @@
+//! Replaces the backup's schema with the primary's, within a copy's transaction.
+
+use twinlog_journal::ObjectId;
+
+use super::guard;
+use super::session::refresh;
+use crate::Error;
+use crate::catalog::{Catalog, Table};
+use crate::client::{Connection, literal};
+use crate::copy::Manifest;
+
+pub(super) const FENCE: &str = include_str!("../sql/fence.sql");
+/// By their names here, since the primary's may have changed while it listed them.
+const NOTE_OBJECTS: &str = "UPDATE twinlog.node SET objects = \
+    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE pg_temp.twinlog_kept))";
+
+/// It leaves out what twinlog itself changes when it starts to journal a table.
+pub(super) fn digest(manifest: &Manifest) -> String {
+    let lines = manifest
+        .before_rows
+        .lines()
+        .chain(manifest.after_rows.lines());
+    let mut hasher = blake3::Hasher::new();
+    let mut follows_identity = false;
+    for line in lines {
+        let is_identity =
+            line.starts_with("ALTER TABLE ONLY ") && line.ends_with(" REPLICA IDENTITY FULL;");
+        if !(is_identity || (follows_identity && line.is_empty())) {
+            hasher.update(line.as_bytes()).update(b"\n");
+        }
+        follows_identity = is_identity;
+    }
+    hasher.finalize().to_string()
+}
+
+/// Makes all but the indexes and constraints.
+pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
+    let names = Vec::from_iter(manifest.objects.iter().map(|name| literal(name)));
+    let objects = format!("ARRAY[{}]::text[]", names.join(", "));
+    guard::require_no_namesake(connection, &objects)?;
+    connection.run(&format!(
+        "SELECT twinlog.drop_objects((SELECT objects FROM twinlog.node) || {objects}); UPDATE twinlog.node SET objects = {objects}"
+    ))?;
+    connection
+        .run("CREATE TEMP TABLE twinlog_kept AS SELECT classid, objid FROM twinlog.objects()")?;
+    connection.run(include_str!("../sql/reset_rights.sql"))?;
+    connection.run(&manifest.before_rows)?;
+    connection.run(NOTE_OBJECTS)?;
+    connection.run(FENCE).map(drop)
+}
+
+pub(super) fn finish(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
+    connection.run(&manifest.after_rows)?;
+    connection.run(NOTE_OBJECTS).map(drop)
+}
+
+/// The rows of tables that this copy does not bring, kept as text while the schema is replaced.
+pub(super) struct Stash<'a>(Vec<(ObjectId, &'a Table, &'a Table)>);
+
+impl<'a> Stash<'a> {
+    pub(super) fn take(
+        connection: &mut Connection,
+        old: &'a Catalog,
+        new: &'a Catalog,
+        copied: &[ObjectId],
+    ) -> Result<Self, Error> {
+        let mut kept = Vec::new();
+        for (&id, new) in new.tables.iter().filter(|(id, _)| !copied.contains(id)) {
+            let Some(old) = old.tables.get(&id) else {
+                continue;
+            };
+            let columns = Vec::from_iter(
+                old.stored()
+                    .map(|(_, column)| format!("{0}::text AS {0}", column.name)),
+            )
+            .join(", ");
+            let stash = format!(
+                "CREATE TEMP TABLE twinlog_stash_{id} ON COMMIT DROP AS SELECT {columns} FROM ONLY {}",
+                old.sql_name
+            );
+            if tolerating(connection, new, &stash)? {
+                kept.push((id, old, new));
+            }
+        }
+        Ok(Self(kept))
+    }
+
+    /// Into the columns that have kept their names.
+    pub(super) fn restore(self, connection: &mut Connection) -> Result<(), Error> {
+        for (id, old, new) in self.0 {
+            let common = new
+                .stored()
+                .map(|(_, column)| column)
+                .filter(|column| old.stored().any(|(_, other)| other.name == column.name));
+            let (names, values): (Vec<_>, Vec<_>) = common
+                .map(|column| {
+                    (
+                        &*column.name,
+                        format!("{}::{}", column.name, column.type_name),
+                    )
+                })
+                .unzip();
+            let (table, names, values) = (&new.sql_name, names.join(", "), values.join(", "));
+            let restore = format!(
+                "DELETE FROM ONLY {table}; INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM pg_temp.twinlog_stash_{id}"
+            );
+            tolerating(connection, new, &restore)?;
+        }
+        Ok(())
+    }
+}
+
+fn tolerating(connection: &mut Connection, table: &Table, sql: &str) -> Result<bool, Error> {
+    match connection.attempt(|connection| connection.run(sql)) {
+        Err(error @ Error::Server { .. }) if !error.is_transient() => {
+            tracing::warn!(
+                "the old rows of {} do not fit the new schema, and are dropped: {error}",
+                table.object_name()
+            );
+            Ok(false)
+        }
+        other => other.map(|_| true),
+    }
+}
+
+/// One view may need another, and one that cannot be computed must not hold up the tables.
+pub(super) fn refresh_views(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
+    let (catalog, mut stale) = (&manifest.catalog, manifest.populated_views.clone());
+    for &view in &stale {
+        refresh(connection, catalog, view, false)?;
+    }
+    loop {
+        let mut failed = Vec::new();
+        for &view in &stale {
+            match connection.attempt(|connection| refresh(connection, catalog, view, true)) {
+                Err(error @ Error::Server { .. }) if !error.is_transient() => {
+                    failed.push((view, error))
+                }
+                other => other?,
+            }
+        }
+        if failed.len() == stale.len() {
+            for (view, error) in failed {
+                tracing::warn!(
+                    "the materialized view {} is left unpopulated: {error}",
+                    catalog.others[&view]
+                );
+            }
+            return Ok(());
+        }
+        stale = failed.into_iter().map(|(view, _)| view).collect();
+    }
+}

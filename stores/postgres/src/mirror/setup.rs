@@ -1,0 +1,149 @@
+//! What all of one group's sessions on the backup share, and how they are opened and ended.
+//!
+//! Each session holds a share of two advisory locks: one for the database, and one for its group
+//! and role. That is how a recovery finds those of a killed daemon, which may be about to commit.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use twinlog_journal::ObjectId;
+use twinlog_replicator::Inlet;
+
+use super::{Procedures, guard};
+use crate::catalog::Catalog;
+use crate::client::{Connection, Interrupt, Purpose, literal};
+use crate::error::code;
+use crate::{Error, Target};
+
+/// The first half of those locks' keys.
+pub(super) const WRITERS_LOCK: u32 = 0x7477_696e;
+const WHOLE_DATABASE: u32 = 0;
+
+pub struct MirrorSettings {
+    pub target: Target,
+    pub group: String,
+    /// The group's own directory.
+    pub state_directory: PathBuf,
+    /// The one that all groups share.
+    pub node_directory: PathBuf,
+    pub copy_streams: usize,
+    pub takes_snapshots: bool,
+    /// By `SCHEMA.NAME`.
+    pub procedures: BTreeMap<String, Procedures>,
+    pub inlet: Inlet,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    Apply = 1,
+    /// An audit, or one table's copy. It outlasts a recovery.
+    Beside = 2,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct View {
+    /// Every table that the schema has, whichever group carries it.
+    pub(super) catalog: Arc<Catalog>,
+    pub(super) members: Arc<BTreeSet<ObjectId>>,
+}
+
+pub(super) struct Setup {
+    pub(super) settings: MirrorSettings,
+    pub(super) token: String,
+    pub(super) interrupt: Interrupt,
+    pub(super) view: Mutex<View>,
+    /// False if the backup's schema may have been tampered with.
+    pub(super) trusts_schema: AtomicBool,
+    /// Held by the one group that is copying the whole database.
+    pub(super) copying: Arc<Mutex<()>>,
+}
+
+impl Setup {
+    pub(super) fn new(settings: MirrorSettings, copying: Arc<Mutex<()>>) -> Result<Self, Error> {
+        let halt = settings.inlet.halt.clone();
+        Ok(Self {
+            token: guard::token(&settings.node_directory)?,
+            interrupt: Arc::new(move || halt.check().is_err()),
+            view: Mutex::default(),
+            trusts_schema: AtomicBool::new(true),
+            copying,
+            settings,
+        })
+    }
+
+    pub(super) fn group_literal(&self) -> String {
+        literal(&self.settings.group)
+    }
+
+    pub(super) fn connect(&self) -> Result<Connection, Error> {
+        Connection::open(&self.settings.target, Purpose::Queries, &self.interrupt)
+    }
+
+    pub(super) fn connect_if_exists(&self) -> Result<Option<Connection>, Error> {
+        match self.connect() {
+            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    fn key(&self, role: Role) -> u32 {
+        (crc32c::crc32c(self.settings.group.as_bytes()) >> 3 << 2) + role as u32
+    }
+
+    pub(super) fn enlist(&self, connection: &mut Connection, role: Role) -> Result<(), Error> {
+        let key = self.key(role);
+        let locks = format!(
+            "SELECT pg_advisory_lock_shared({WRITERS_LOCK}, {WHOLE_DATABASE}), pg_advisory_lock_shared({WRITERS_LOCK}, {key})"
+        );
+        connection.run(&locks).map(drop)
+    }
+
+    /// For a session that relies on the group's last copy.
+    pub(super) fn connect_as(&self, role: Role) -> Result<Connection, Error> {
+        let mut connection = self.connect()?;
+        self.enlist(&mut connection, role)?;
+        match connection.text(&format!(
+            "SELECT 1 FROM twinlog.applied WHERE group_name = {} LIMIT 1",
+            self.group_literal()
+        ))? {
+            Some(_) => Ok(connection),
+            None => Err(twinlog_replicator::Error::Unavailable(
+                "another group has replaced the schema".into(),
+            )
+            .into()),
+        }
+    }
+
+    pub(super) fn end_sessions(
+        &self,
+        connection: &mut Connection,
+        roles: &[Role],
+    ) -> Result<(), Error> {
+        roles
+            .iter()
+            .try_for_each(|&role| self.take_alone(connection, self.key(role)))
+    }
+
+    /// Within a transaction, it keeps every group out until that ends.
+    pub(super) fn end_all_sessions(&self, connection: &mut Connection) -> Result<(), Error> {
+        self.take_alone(connection, WHOLE_DATABASE)
+    }
+
+    fn take_alone(&self, connection: &mut Connection, key: u32) -> Result<(), Error> {
+        let attempt = format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_locks \
+             WHERE (locktype, classid, objid, objsubid) = ('advisory', {WRITERS_LOCK}, {key}, 2) AND granted AND pid <> pg_backend_pid() \
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database()); \
+             SELECT to_json(pg_try_advisory_xact_lock({WRITERS_LOCK}, {key}))"
+        );
+        while !connection.json::<bool>(&attempt)? {
+            self.settings.inlet.halt.check()?;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+}
