@@ -57,7 +57,7 @@ fn status_gives_the_promised_fields_and_null_for_what_it_cannot_know() {
         (&json!("degraded"), &json!(false))
     );
     assert_eq!(alone["problems"][0]["code"], "peer-lost");
-    let unknown = json!({ "node": "beta", "connected": false,
+    let unknown = json!({ "node": "beta", "connected": false, "fed_by": null,
         "unshipped_entries": null, "unapplied_entries": null, "lag_seconds": null });
     assert_eq!(alone["groups"][0]["backups"], json!([unknown]));
 
@@ -262,7 +262,7 @@ fn groups_are_journaled_and_paused_apart() {
         sh(&pair.b.home, "ls logs tree | xargs"),
         "logs: tree: two\n"
     );
-    pair.a.run("journal show").exits(2).says("logs, shop");
+    pair.a.run("journal show").exits(2).says("shop, logs");
     pair.b.run("resume").exits(0);
     pair.a.wait();
     assert_eq!(

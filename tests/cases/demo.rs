@@ -54,6 +54,7 @@ fn the_demo_shows_equal_trees_and_cleans_up() {
     for identity in [ROOT, USER] {
         Outcome::of(&mut demo(&sandbox, identity))
             .exits(0)
+            .says("2 differences found and repaired")
             .says("Equal: 706 objects")
             .says("Equal: 9001 rows");
         assert_nothing_is_left(&sandbox);
@@ -103,11 +104,14 @@ fn ctrl_c_at_any_step_of_the_demo_cleans_up() {
 }
 
 #[test]
-fn without_access_to_fuse_the_demo_says_how_to_get_it() {
+fn without_access_to_fuse_the_demo_takes_snapshots_and_says_so() {
     let sandbox = sandbox_with_fuse("600");
     Outcome::of(&mut demo(&sandbox, USER))
-        .exits(1)
-        .says("needs access to FUSE");
+        .exits(0)
+        .says("needs access to FUSE")
+        .says("capture = \"snapshot\"")
+        .says("2 differences found and repaired")
+        .says("Equal: 9001 rows");
     assert_nothing_is_left(&sandbox);
 }
 

@@ -1,5 +1,6 @@
 //! End-to-end tests: real daemons, mounts and servers, judged from outside. Run `tests/run`.
 
+mod audit;
 mod commands;
 mod crashes;
 mod demo;
@@ -8,7 +9,10 @@ mod guards;
 mod journal;
 mod judge;
 mod link;
+mod namespace;
 mod posix;
 mod resync;
+mod spill;
 mod tables;
+mod topologies;
 mod workloads;

@@ -63,14 +63,24 @@ fn changes_to_a_stopped_backup_are_reported_and_undone_and_what_was_written_is_k
 }
 
 #[test]
-fn a_file_that_vanishes_behind_the_backups_back_is_copied_again() {
-    let pair = Pair::running();
+fn a_file_that_vanishes_behind_the_backups_back_is_copied_again_and_holds_up_no_other() {
+    let mut pair = Pair::configured("auto_repair = false");
+    pair.start();
     pair.a.sh("echo 1 >p");
     pair.a.wait();
     pair.b.beneath(|tree| sh(tree, "rm p"));
     pair.a.sh("mv p q; echo 2 >other");
+    pair.a.until_problem("object-held", "file:q");
+    until_true("the other file has arrived", || {
+        pair.b.sh("cat other || true") == "2\n"
+    });
+    pair.edit_config("auto_repair = false", "");
+    pair.b.stop();
+    pair.b.start();
+    pair.a.wait();
+    pair.restart();
     pair.assert_equal();
-    assert!(pair.b.log().contains("apply-failed"));
+    pair.a.run("history").exits(0).says("resynced file:q");
 }
 
 #[test]

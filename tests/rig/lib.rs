@@ -7,6 +7,7 @@ pub mod pair;
 pub mod postgres;
 pub mod process;
 pub mod sandbox;
+pub mod scribbler;
 pub mod tree;
 
 use std::time::{Duration, Instant};

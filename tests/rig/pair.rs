@@ -55,6 +55,45 @@ impl Pair {
         Self { a, b, sandbox }
     }
 
+    /// Adds lines to the configuration. `STORES` stands for the first group's directory or database.
+    pub fn add_to_config(&self, lines: &str) {
+        let text = fs::read_to_string(&self.a.config).unwrap();
+        let is_store = |line: &&str| line.starts_with("path = ") || line.starts_with("postgres = ");
+        let stores = text.lines().find(is_store).unwrap();
+        fs::write(
+            &self.a.config,
+            format!("{text}{}\n", lines.replace("STORES", stores)),
+        )
+        .unwrap();
+    }
+
+    #[track_caller]
+    pub fn edit_config(&self, old: &str, new: &str) {
+        let text = fs::read_to_string(&self.a.config).unwrap();
+        assert!(text.contains(old), "{text}");
+        fs::write(&self.a.config, text.replace(old, new)).unwrap();
+    }
+
+    /// Adds the backup `gamma`, with more keys for its node.
+    pub fn add_third(&self, keys: &str) -> Node {
+        self.edit_config("[groups.shop]", &format!("nodes.gamma = {{ address = '127.0.0.1:7452', state_dir = 'gamma/state'{keys} }}\n[groups.shop]"));
+        let text = fs::read_to_string(&self.a.config).unwrap();
+        fs::write(
+            &self.a.config,
+            text.replace("'beta/tree'", "'beta/tree', gamma = 'gamma/tree'"),
+        )
+        .unwrap();
+        Node::new(&self.sandbox, "gamma")
+    }
+
+    /// Returns once the backup has caught up.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        self.a.stop();
+        self.b.stop();
+        self.start();
+    }
+
     pub fn running() -> Self {
         let mut pair = Self::configured("");
         pair.start();
@@ -87,12 +126,7 @@ impl Pair {
     #[track_caller]
     pub fn assert_equal_by_journal(&self) -> Tree {
         let tree = self.assert_equal();
-        let log = self.b.log();
-        assert_eq!(
-            log.matches("syncing: beta needs a copy of files").count(),
-            1
-        );
-        assert!(!log.contains("apply-failed") && !log.contains("backup-changed"));
+        self.b.assert_never_mended("files");
         tree
     }
 }
@@ -245,6 +279,81 @@ impl Node {
         until_true(&format!("{} logs {text:?}", self.name), || {
             self.log().contains(text)
         });
+    }
+
+    /// It has made no copy but the first, and has met no error.
+    #[track_caller]
+    pub fn assert_never_mended(&self, store: &str) {
+        let log = self.log();
+        assert_eq!(
+            log.matches(&format!("syncing: {} needs a copy of {store}", self.name))
+                .count(),
+            1
+        );
+        for sign in [
+            "apply-failed",
+            "backup-changed",
+            "object-held",
+            "has drifted",
+            "found different",
+        ] {
+            assert!(!log.contains(sign), "{sign}");
+        }
+    }
+
+    /// The entry in `objects --json`, or null.
+    #[track_caller]
+    pub fn object(&self, name: &str) -> Value {
+        let all = self.run(&format!("objects {name} --json")).exits(0).json();
+        let found = all
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|listed| listed["object"] == name);
+        found.cloned().unwrap_or_default()
+    }
+
+    /// As `GROUP STATE`.
+    #[track_caller]
+    pub fn standing(&self, name: &str) -> String {
+        let object = self.object(name);
+        ["group", "state"]
+            .map(|key| object[key].as_str().unwrap_or("-"))
+            .join(" ")
+    }
+
+    #[track_caller]
+    pub fn until_state(&self, name: &str, state: &str) {
+        until_true(&format!("{name} is {state}"), || {
+            self.object(name)["state"] == state
+        });
+    }
+
+    /// The findings of an audit, each as `OBJECT KIND`, sorted.
+    #[track_caller]
+    pub fn audit(&self, arguments: &str, code: i32) -> Vec<String> {
+        let report = self
+            .run(&format!("audit {arguments} --json"))
+            .exits(code)
+            .json();
+        let line = |finding: &Value| {
+            assert_eq!(finding["repaired"], code == 0, "{finding}");
+            ["object", "kind"]
+                .map(|key| finding[key].as_str().unwrap())
+                .join(" ")
+        };
+        let mut lines = Vec::from_iter(report["findings"].as_array().unwrap().iter().map(line));
+        lines.sort();
+        lines
+    }
+
+    /// The segment files of all its spill queues.
+    pub fn spill_segments(&self) -> Vec<PathBuf> {
+        let found = sh(
+            &self.state,
+            "find groups -name '*.spill' -ignore_readdir_race 2>/dev/null | sort || true",
+        );
+        found.lines().map(|line| self.state.join(line)).collect()
     }
 
     /// The journal's files, oldest first.

@@ -161,6 +161,18 @@ impl Server {
         self.try_sql(sql).exits(0).stdout.trim_end().to_owned()
     }
 
+    /// On a backup, behind the daemon's back.
+    #[track_caller]
+    pub fn tamper(&self, sql: &str) {
+        self.sql(&format!("SET twinlog.unfenced = on; {sql}"));
+    }
+
+    /// A digest of a table's rows.
+    #[track_caller]
+    pub fn digest(&self, table: &str) -> String {
+        self.sql(&format!("SELECT count(*), sum(('x' || left(md5(t::text), 12))::bit(48)::bigint) FROM {table} AS t"))
+    }
+
     /// From the database `postgres`.
     #[track_caller]
     pub fn admin(&self, sql: &str) -> String {
@@ -203,6 +215,17 @@ impl Server {
 
     pub fn fill_pgbench(&self) {
         Outcome::of(self.program("pgbench").args(["-iq", "-s2"])).exits(0);
+    }
+
+    /// The same tables, with half the accounts, and no filler.
+    pub fn fill_small_pgbench(&self) {
+        Outcome::of(self.program("pgbench").args(["-iq", "-Idt"])).exits(0);
+        self.sql(
+            "INSERT INTO pgbench_branches VALUES (1, 0);
+            INSERT INTO pgbench_tellers SELECT n, 1, 0 FROM generate_series(1, 10) AS n;
+            INSERT INTO pgbench_accounts SELECT n, 1, 0 FROM generate_series(1, 100000) AS n",
+        );
+        Outcome::of(self.program("pgbench").args(["-iq", "-Ip"])).exits(0);
     }
 
     /// Eight clients, until it is dropped.
@@ -360,12 +383,7 @@ impl Databases {
     #[track_caller]
     pub fn assert_equal_by_journal(&self) {
         self.assert_equal();
-        let log = self.b.log();
-        assert_eq!(
-            log.matches("syncing: beta needs a copy of tables").count(),
-            1
-        );
-        assert!(!log.contains("apply-failed") && !log.contains("backup-changed"));
+        self.b.assert_never_mended("tables");
         self.a.run("status").exits(0);
     }
 

@@ -17,8 +17,9 @@ impl OnNode<'_, '_> {
                 ));
             }
             (_, Some(entries)) if !by_entries => {
-                return Err(entries
-                    .fault("has no effect without select = \"entries\"; add that, or remove this"));
+                return Err(entries.fault(
+                    "has no effect without select = \"entries\"; add that, or remove this",
+                ));
             }
             _ => {}
         }

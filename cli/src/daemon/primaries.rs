@@ -69,7 +69,10 @@ impl Daemon {
                 accept_database: accepted.database,
             };
             let sources = twinlog_postgres::Capture::start(settings, &opened.outlets(&store));
-            opened.add(&store, sources.map_err(|error| store.failure(error.into()))?);
+            opened.add(
+                &store,
+                sources.map_err(|error| store.failure(error.into()))?,
+            );
         }
         for store in self.stores(StoreKind::Files) {
             let Some(path) = store.groups[0].config.path.clone() else {

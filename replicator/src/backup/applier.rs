@@ -81,7 +81,9 @@ pub(super) fn spawn(lane: Lane) {
         "this backup has yet to check its {}",
         lane.kind().objects()
     ));
+    let runtime = Handle::current();
     std::thread::spawn(move || {
+        let _within = runtime.enter();
         applier.run();
         drop(lane.state().turn.lock().take());
         // Only now, when the replica has been dropped and its mounts are gone.

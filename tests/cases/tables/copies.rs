@@ -4,26 +4,6 @@ use super::{ITEMS, insert};
 use rig::postgres::{Databases, MODES};
 
 #[test]
-fn a_row_that_is_missing_on_the_backup_is_reported_and_mended_by_a_copy() {
-    for mode in MODES {
-        let pair = Databases::running(mode, &format!("{ITEMS}; INSERT INTO items VALUES (1), (2)"));
-        pair.backup
-            .sql("SET twinlog.unfenced = on; DELETE FROM items WHERE id = 1");
-        pair.primary.sql("UPDATE items SET note = 'new'");
-        pair.assert_equal();
-        pair.a
-            .run("status")
-            .exits(0)
-            .says("table:public.items has 1 of the 2 rows");
-
-        pair.backup
-            .sql("SET twinlog.unfenced = on; ALTER TABLE items DROP note");
-        pair.primary.sql("UPDATE items SET note = 'newer'");
-        pair.assert_equal();
-    }
-}
-
-#[test]
 fn a_change_to_the_schema_arrives_by_a_copy_and_never_breaks_the_application() {
     for mode in MODES {
         let mut pair = Databases::running(mode, include_str!("types.sql"));

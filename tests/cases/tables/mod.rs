@@ -1,11 +1,14 @@
 //! PostgreSQL tables. Unless a test says otherwise, it runs in both commit modes.
 
+mod audit;
 mod copies;
 mod crashes;
 mod cycles;
+mod namespace;
 mod rows;
 mod settings;
 mod setup;
+mod spill;
 
 const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY, note text)";
 

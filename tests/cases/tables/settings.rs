@@ -95,21 +95,18 @@ fn procedures_take_the_place_of_plain_changes_in_either_form() {
 }
 
 #[test]
-fn a_procedure_that_is_missing_or_fails_stops_apply_until_it_is_mended() {
+fn a_procedure_that_is_missing_or_fails_holds_its_table_until_it_is_mended() {
     let pair = Databases::running("procedures.'public.items' = { insert = 'keep' }", ITEMS);
     pair.primary.sql(&insert(1, 1));
     pair.a.until_problem(
-        "apply-failed",
+        "object-held",
         "the procedure keep for table:public.items is not on the backup",
     );
     let define = |body| {
-        let function = "CREATE OR REPLACE FUNCTION keep(new items) RETURNS void LANGUAGE plpgsql";
-        pair.backup.sql(&format!(
-            "SET twinlog.unfenced = on; {function} AS $$ BEGIN {body}; END $$"
-        ))
+        pair.backup.tamper(&format!("CREATE OR REPLACE FUNCTION keep(new items) RETURNS void LANGUAGE plpgsql AS $$ BEGIN {body}; END $$"))
     };
     define("RAISE 'not today'");
-    pair.a.until_problem("apply-failed", "not today");
+    pair.a.until_problem("object-held", "not today");
     define("INSERT INTO items VALUES (new.id, 'kept')");
     pair.a.wait();
     assert_eq!(pair.backup.sql("TABLE items"), "1|kept");

@@ -137,9 +137,8 @@ fn the_backup_can_be_queried_but_not_written() {
     );
 
     // As the manual says under "Taking over on a backup".
-    pair.backup.sql(
-        "SET twinlog.unfenced = on; DROP SCHEMA twinlog CASCADE; DROP PUBLICATION twinlog_shop",
-    );
+    pair.backup
+        .sql("SET twinlog.unfenced = on; DROP SCHEMA twinlog CASCADE");
     as_app("DELETE FROM items").exits(0);
     pair.backup.sql("CREATE TABLE more ()");
 }

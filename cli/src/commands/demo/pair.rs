@@ -67,7 +67,9 @@ impl Pair {
             group: "demo".into(),
         };
         let file = init::write(&args, &top.join("twinlog.toml"))?.file;
-        let member = |name| {
+        // Or else the daemon might repair the damage before the audit could show it.
+add_to_group(&file, "auto_repair = false")?;
+let member = |name| {
             let tree = top.join(name);
             fs::create_dir(&tree).context("create", &tree)?;
             Ok::<_, Failure>(Member {
@@ -98,14 +100,8 @@ impl Pair {
             started => started.map(|()| None)?,
         };
         if reason.is_some() {
-            let file = &self.primary.local.config.file;
-            let text = fs::read_to_string(file).context("read", file)?;
-            fs::write(
-                file,
-                text + "capture = \"snapshot\"\nrefresh_every = \"1h\"\n",
-            )
-            .context("write", file)?;
-            self.takes_snapshots = true;
+            add_to_group(&self.primary.local.config.file, "capture = \"snapshot\"\nrefresh_every = \"1h\"")?;
+self.takes_snapshots = true;
             self.primary.start().await?;
         }
         self.backup.start().await.map(|()| reason)
@@ -144,6 +140,11 @@ impl Pair {
         });
         stopped.and(removed.context("remove", &top))
     }
+}
+
+fn add_to_group(file: &Path, lines: &str) -> Result<(), Failure> {
+let text = fs::read_to_string(file).context("read", file)?;
+fs::write(file, format!("{text}{lines}\n")).context("write", file)
 }
 
 fn open_directories(directory: &Path) -> io::Result<()> {

@@ -15,7 +15,7 @@ pub(super) fn require_empty(path: &Path, root: &Handle, stages: &[Name]) -> Resu
     let child = root.child(&lost_and_found);
     let is_bare = child.and_then(|found| found.is_empty()).unwrap_or(false);
     let mut names = root.names().context("list", path)?;
-    names.retain(|name| !stages.contains(name) && !(is_bare && *name == lost_and_found));
+    names.retain(|name| !(stages.contains(name) || (is_bare && *name == lost_and_found)));
     if let Some(name) = names.first() {
         return Err(Error::Refused(format!(
             "{} is not empty: it holds {}, and is left as it is. A backup with no state starts \

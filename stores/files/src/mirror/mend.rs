@@ -176,6 +176,8 @@ impl Mirror {
                 _ => Err(io::ErrorKind::InvalidData.into()),
             });
             outcomes.push(match put {
+// The journal never said that the other one had gone.
+Ok(Err(error)) if error.kind() == io::ErrorKind::AlreadyExists => return Err(Error::Mismatch(format!("another object has the name of {}", self.tree.catalog.name(id)))),
                 Ok(Err(error)) if self.tree.room.is_objects_fault(&error) => {
                     (id, Err(format!("it cannot be put in place ({error})")))
                 }

@@ -101,7 +101,8 @@ impl Mirror {
             members: Arc::new(members),
         });
         self.members_as_of = members_as_of;
-        let rows: Vec<(u32, u32, Stamp, Stamp, Sequence, Sequence, Option<Taken>)> = connection.json(&format!(
+        type Row = (u32, u32, Stamp, Stamp, Sequence, Sequence, Option<Taken>);
+        let rows: Vec<Row> = connection.json(&format!(
             "SELECT coalesce(json_agg(json_build_array(worker, workers, share - '0/0', level - '0/0', needed_after, entry, taken)), '[]') \
              FROM twinlog.applied WHERE group_name = {group}"
         ))?;
