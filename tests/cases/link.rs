@@ -14,7 +14,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use rig::pair::{Node, Pair};
 use rig::process::sh;
 use rig::tree::Tree;
-use rig::{PATIENCE, noise, until_true};
+use rig::{noise, patience, until_true};
 
 #[test]
 fn one_4_kib_write_into_1_gib_puts_under_16_kib_on_the_wire() {
@@ -86,7 +86,7 @@ fn a_peer_with_another_key_is_refused() {
 
 fn connect() -> TcpStream {
     let socket = TcpStream::connect(Pair::PRIMARY_ADDRESS).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(patience())).unwrap();
     socket
 }
 

@@ -76,6 +76,9 @@ fn a_frozen_or_spilling_backup_holds_the_other_up_in_nothing() {
     }
     gamma.daemon().signal(nix::sys::signal::Signal::SIGCONT);
     pair.b.run("activate file:file").exits(0);
+    until_true("beta has heard that gamma is well", || {
+        pair.b.run("status").code == Some(0)
+    });
     pair.assert_equal_by_journal()
         .assert_same(&Tree::read(&gamma.tree));
 }

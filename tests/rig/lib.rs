@@ -13,7 +13,11 @@ pub mod tree;
 use std::time::{Duration, Instant};
 
 /// Far beyond what any step needs, so that only a hang reaches it.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub fn patience() -> Duration {
+    let seconds =
+        std::env::var("TWINLOG_TEST_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap());
+    Duration::from_secs(seconds)
+}
 
 #[track_caller]
 pub fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
@@ -22,7 +26,7 @@ pub fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = found() {
             return value;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(began.elapsed() < patience(), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::process::{Outcome, Running, binary, command, sh};
 use crate::sandbox::Sandbox;
 use crate::tree::Tree;
-use crate::{PATIENCE, until, until_true};
+use crate::{patience, until, until_true};
 
 pub struct Pair {
     pub a: Node,
@@ -240,7 +240,7 @@ impl Node {
 
     #[track_caller]
     pub fn wait(&self) {
-        self.run(&format!("wait --timeout {}", PATIENCE.as_secs()))
+        self.run(&format!("wait --timeout {}", patience().as_secs()))
             .exits(0);
     }
 

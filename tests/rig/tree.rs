@@ -78,6 +78,11 @@ impl Tree {
         self
     }
 
+    pub fn only_names_of(mut self, other: &Self) -> Self {
+        self.0.retain(|name, _| other.0.contains_key(name));
+        self
+    }
+
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let names = BTreeSet::from_iter(self.0.keys().chain(other.0.keys()));
         let differing = names.into_iter().filter_map(|name| {

@@ -379,6 +379,7 @@ impl Applier {
         self.update(|published| {
             (published.applied, published.needed_after) = (applied, replica.needed_after());
             (published.is_whole, published.open_cycles) = (is_whole, replica.open_cycles());
+            published.is_adopting &= !turn.is_following();
         });
         self.backup
             .node

@@ -70,6 +70,8 @@ struct Published {
     applied: Sequence,
     needed_after: Sequence,
     is_whole: bool,
+    /// A copy is adopted, and not yet in place.
+    is_adopting: bool,
     open_cycles: Vec<OpenCycle>,
     /// The wish that it has got round to.
     obeyed: Wish,
@@ -298,7 +300,8 @@ impl Backup {
             received: self.journal.extent().durable.max(applied),
             is_whole: lanes.iter().all(|lane| lane.is_whole),
             // Read after the position: an object is held before apply gets past it.
-            is_settled: self.lanes.iter().all(|lane| lane.roster.is_settled()),
+            is_settled: self.lanes.iter().all(|lane| lane.roster.is_settled())
+                && !lanes.iter().any(|lane| lane.is_adopting),
             applied,
             needed_after,
         }

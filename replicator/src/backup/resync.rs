@@ -21,6 +21,7 @@ impl Applier {
         );
         match self.fetch(is_routine) {
             Ok(Some(span)) => {
+                self.update(|published| published.is_adopting = true);
                 self.with_turn(|_, turn| {
                     turn.replica
                         .adopt(span.as_of)

@@ -59,16 +59,20 @@ impl Primary {
     }
 
     async fn send_reports(&self, name: &str, outgoing: &Outgoing) -> Result<Infallible, Error> {
-        let mut changes = self.problems.subscribe();
+        let (mut changes, mut followers) = (self.problems.subscribe(), self.followers.subscribe());
         loop {
             let (other_backups, problems) = self.view(Some(name));
+            let told = problems.clone();
             let report = Report {
                 written: self.appender.written(),
                 other_backups,
                 problems,
             };
             outgoing.send(&Message::Report(report)).await?;
-            let _ = tokio::time::timeout(REPORT_EVERY, changes.changed()).await;
+            let of_others = async {
+                while followers.changed().await.is_ok() && self.view(Some(name)).1 == told {}
+            };
+            tokio::select! { _ = changes.changed() => {} () = of_others, if self.settings.backups.len() > 1 => {} () = tokio::time::sleep(REPORT_EVERY) => {} }
         }
     }
 

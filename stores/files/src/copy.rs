@@ -181,21 +181,14 @@ pub(crate) fn receive_each<T: DeserializeOwned>(
     }
 }
 
-pub(crate) fn send_ids(
+/// For items that hold at most one name.
+pub(crate) fn send_all<T: Serialize>(
     channel: &mut Channel,
-    ids: impl IntoIterator<Item = ObjectId>,
+    items: impl IntoIterator<Item = T>,
 ) -> Result<(), Error> {
     let mut batches = Batches::new(channel);
-    ids.into_iter()
-        .try_for_each(|id| batches.push(id, size_of::<ObjectId>()))?;
+    items
+        .into_iter()
+        .try_for_each(|item| batches.push(item, 128))?;
     batches.finish()
-}
-
-pub(crate) fn receive_ids(channel: &mut Channel) -> Result<Vec<ObjectId>, Error> {
-    let mut ids = Vec::new();
-    receive_each(channel, |id| {
-        ids.push(id);
-        Ok(())
-    })?;
-    Ok(ids)
 }

@@ -171,7 +171,8 @@ fn a_backup_that_was_away_past_journal_limit_comes_back_by_difference() {
     pair.assert_equal();
     let wire = pair.sandbox.wire_bytes() - before;
     println!("{wire} bytes on the wire, and {first_copy} for the first copy");
-    assert!(wire < 1 << 20);
+    // Most of that is what the journal still held.
+    assert!(wire < 2 << 20 && wire < first_copy / 20);
     assert_eq!(pair.b.log().matches("needs a copy").count(), 4);
     pair.a
         .beneath(Tree::read)

@@ -68,8 +68,8 @@ impl Pair {
         };
         let file = init::write(&args, &top.join("twinlog.toml"))?.file;
         // Or else the daemon might repair the damage before the audit could show it.
-add_to_group(&file, "auto_repair = false")?;
-let member = |name| {
+        add_to_group(&file, "auto_repair = false")?;
+        let member = |name| {
             let tree = top.join(name);
             fs::create_dir(&tree).context("create", &tree)?;
             Ok::<_, Failure>(Member {
@@ -100,8 +100,11 @@ let member = |name| {
             started => started.map(|()| None)?,
         };
         if reason.is_some() {
-            add_to_group(&self.primary.local.config.file, "capture = \"snapshot\"\nrefresh_every = \"1h\"")?;
-self.takes_snapshots = true;
+            add_to_group(
+                &self.primary.local.config.file,
+                "capture = \"snapshot\"\nrefresh_every = \"1h\"",
+            )?;
+            self.takes_snapshots = true;
             self.primary.start().await?;
         }
         self.backup.start().await.map(|()| reason)
@@ -143,8 +146,8 @@ self.takes_snapshots = true;
 }
 
 fn add_to_group(file: &Path, lines: &str) -> Result<(), Failure> {
-let text = fs::read_to_string(file).context("read", file)?;
-fs::write(file, format!("{text}{lines}\n")).context("write", file)
+    let text = fs::read_to_string(file).context("read", file)?;
+    fs::write(file, format!("{text}{lines}\n")).context("write", file)
 }
 
 fn open_directories(directory: &Path) -> io::Result<()> {

@@ -9,7 +9,7 @@ use twinlog_replicator::{Channel, CopySpan, Error, GroupIndex};
 use super::tree::Tree;
 use crate::blocks::Blocks;
 use crate::change::{Kind, Link};
-use crate::copy::{Batches, Goal, Listed, Piece, Round, Want, receive_ids, send_ids};
+use crate::copy::{Batches, Goal, Listed, Piece, Round, Want, receive_each, send_all};
 use crate::disk::Handle;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -38,10 +38,19 @@ pub(super) fn serve_copy(
     }
     batches.finish()?;
 
-    let mut unlisted = receive_ids(channel)?;
-    unlisted.retain(|&id| tree.state.lock().catalog.get(id).is_some());
-    send_ids(channel, unlisted)?;
-
+    // An id alone proves nothing, since a crash can have it given out again.
+    let mut left = Vec::new();
+    receive_each(channel, |(id, link): (ObjectId, Link)| {
+        let catalog = &tree.state.lock().catalog;
+        left.extend(
+            catalog
+                .get(id)
+                .filter(|object| object.links.contains(&link))
+                .map(|_| id),
+        );
+        Ok(())
+    })?;
+    send_all(channel, left)?;
     serve_rounds(tree, group, channel)?;
     if tree.journals.takes_snapshots {
         return Ok(CopySpan { as_of, end: as_of });
@@ -140,8 +149,7 @@ impl Sender<'_> {
     fn send(&mut self, want: &Want) -> Sent {
         let (tree, id) = (self.tree, want.id);
         let read = || {
-            let handle = tree.open(id)?;
-            let stat = handle.stat()?;
+            let (handle, stat) = tree.open_named(id)?;
             let is_listed = stat.kind == Kind::Directory && self.goal == Goal::Audit;
             let children = if is_listed {
                 self.children(id, &handle)?

@@ -447,7 +447,14 @@ impl State {
     /// `after` is how a change has left each object that it touched.
     pub(super) fn note_inodes(&mut self, after: &[(ObjectId, Stat)]) {
         for (id, stat) in after {
-            self.catalog.set_inode(*id, Some(stat.into()));
+            let Some(object) = self.catalog.get_mut(*id) else {
+                continue;
+            };
+            object.inode = Some(stat.into());
+            if !object.membership.is_carried {
+                // No entry keeps it current.
+                object.mtime = stat.mtime;
+            }
         }
     }
 

@@ -115,6 +115,24 @@ impl Tree {
         self.open_locked(id)
     }
 
+    /// As `open`, but a handle that was kept open does not hide a deletion beneath the mount.
+    pub(super) fn open_named(&self, id: ObjectId) -> io::Result<(Arc<Handle>, Stat)> {
+        let _names = self.names.read();
+        let handle = self.open_locked(id)?;
+        let (stat, mut state) = (handle.stat()?, self.state.lock());
+        if state
+            .catalog
+            .get(id)
+            .is_none_or(|object| object.links.len() <= stat.links as usize)
+        {
+            return Ok((handle, stat));
+        }
+        if !state.is_surveying() {
+            state.begin_survey();
+        }
+        Err(io::Error::from_raw_os_error(libc::ESTALE))
+    }
+
     /// For a step between a change on disk and its entry: if it fails, the journal has a gap.
     pub(super) fn or_gap<T>(&self, step: io::Result<T>) -> io::Result<T> {
         step.inspect_err(|_| self.state.lock().begin_survey())

@@ -27,6 +27,8 @@ enum Within {
     Object(ObjectId),
     Stage,
     Unwanted,
+    /// Another group's, in which only our own objects are touched.
+    Foreign,
 }
 
 struct Arrangement<'a> {
@@ -35,6 +37,8 @@ struct Arrangement<'a> {
     by_inode: HashMap<InodeKey, ObjectId>,
     /// Names that are right, each by its place among its object's links.
     placed: HashSet<(ObjectId, usize)>,
+    /// Directories that have not got their old inode back, so that no name in them is right.
+    vacated: HashSet<ObjectId>,
     staged: HashMap<ObjectId, Name>,
     spared: HashSet<InodeKey>,
 }
@@ -55,6 +59,7 @@ pub(super) fn arrange<'d>(
     let mut arrangement = Arrangement {
         by_inode: tree.catalog.by_inode(),
         placed: HashSet::new(),
+        vacated: HashSet::new(),
         staged: HashMap::new(),
         spared: spared.iter().copied().collect(),
         tree,
@@ -100,12 +105,17 @@ impl Arrangement<'_> {
         if found.within == Within::Object(ROOT) && self.tree.site.is_stage(found.name) {
             return Ok(None);
         }
-        let (key, is_in_tree) = (found.stat.key, matches!(found.within, Within::Object(_)));
+        let (key, is_in_tree) = (
+            found.stat.key,
+            matches!(found.within, Within::Object(_) | Within::Foreign),
+        );
         let id = self.by_inode.get(&key).copied();
         match id {
             Some(id) => self.tree.note_scaffold_mtime(id, &found.stat),
-            None if is_in_tree && (self.spared.contains(&key) || self.tree.is_foreign(key)) => {
-                return Ok(None);
+            None if found.within == Within::Foreign
+                || (is_in_tree && (self.spared.contains(&key) || self.tree.is_foreign(key))) =>
+            {
+                return Ok(self.tree.site.is_shared().then_some(Within::Foreign));
             }
             None => {}
         }
@@ -129,7 +139,7 @@ impl Arrangement<'_> {
         if let Some(id) = id.filter(|_| is_shared && is_in_tree) {
             // Another group has it here. This one makes its own.
             self.tree.set_inode(id, None);
-            return Ok(Some(Within::Object(id)));
+            return Ok(Some(Within::Foreign));
         }
         if let Within::Object(parent) = found.within {
             catalog.unsaved().insert(parent);
@@ -141,6 +151,10 @@ impl Arrangement<'_> {
         }
         let name = match found.within {
             Within::Stage => found.name.clone(),
+            Within::Foreign => self
+                .tree
+                .site
+                .keeping_mtime(found.directory, || self.stage.take(found))?,
             _ => self.stage.take(found)?,
         };
         self.staged.extend(id.map(|id| (id, name)));
@@ -154,7 +168,7 @@ impl Arrangement<'_> {
         };
         let (kind, mut placed, mut missing) = (object.kind, None, Vec::new());
         for (index, link) in object.links.iter().enumerate() {
-            match self.placed.contains(&(id, index)) {
+            match self.placed.contains(&(id, index)) && !self.vacated.contains(&link.parent) {
                 true => placed = Some(link),
                 false => missing.push(link.clone()),
             }
@@ -198,6 +212,11 @@ impl Arrangement<'_> {
         link: &Link,
         description: Option<&Description>,
     ) -> io::Result<()> {
+        if kind == Kind::Directory
+            && let Some(theirs) = self.neighbours_directory(link)
+        {
+            return self.join(id, &theirs, description);
+        }
         if let Some(name) = self.staged.get(&id) {
             let stage = self.stage.open()?;
             return self.tree.with_free_name(link, |directory| {
@@ -218,6 +237,40 @@ impl Arrangement<'_> {
             None => return Err(io::ErrorKind::NotFound.into()),
         };
         self.tree.set_inode(id, Some(inode));
+        Ok(())
+    }
+
+    fn neighbours_directory(&self, link: &Link) -> Option<Handle> {
+        let found = self.directory(link).ok()?.child(&link.name).ok()?;
+        let Stat { kind, key, .. } = found.stat().ok()?;
+        let is_free =
+            self.tree.is_neighbours(key) && !self.tree.site.holders(key).has(self.tree.group);
+        (kind == Kind::Directory && is_free).then_some(found)
+    }
+
+    /// Takes the directory that another group has put under the name, in place of our own.
+    fn join(
+        &mut self,
+        id: ObjectId,
+        theirs: &Handle,
+        description: Option<&Description>,
+    ) -> io::Result<()> {
+        if let Some(name) = self.staged.remove(&id) {
+            let own = Arc::new(self.stage.open()?.child(&name)?);
+            walk(&own, Within::Foreign, |found| self.detach(found)).map_err(io::Error::other)?;
+        }
+        let stat = theirs.stat()?;
+        self.vacated.insert(id);
+        self.tree.handles.forget(id);
+        self.tree.set_inode(id, Some(Inode::from(&stat)));
+        self.tree.note_scaffold_mtime(id, &stat);
+        match description {
+            _ if !self.tree.carries(id) => {}
+            Some(description) => self.tree.room.wait_for(|| theirs.conform(description))?,
+            None => self
+                .tree
+                .hold(id, "its directory was made by another group".into()),
+        }
         Ok(())
     }
 
@@ -250,7 +303,11 @@ impl Arrangement<'_> {
         if let Some(object) = catalog.get_mut(id) {
             match right {
                 Some(index) => object.links.swap(0, index),
-                None => object.inode = None,
+                None => {
+                    object.inode = None;
+                    self.vacated.insert(id);
+                    self.tree.handles.forget(id);
+                }
             }
         }
     }

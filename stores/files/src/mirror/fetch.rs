@@ -15,7 +15,7 @@ use super::stage::{Stage, draft_name, sealed_name};
 use super::tree::Tree;
 use crate::catalog::{Catalog, Inode, Object};
 use crate::change::{Description, Kind, ROOT};
-use crate::copy::{Goal, Listed, Round, receive_each, receive_ids, send_ids};
+use crate::copy::{Goal, Listed, Round, receive_each, send_all};
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
@@ -114,14 +114,19 @@ impl Fetch<'_> {
         } = self;
         let is_accepted: bool = channel.receive()?;
         let mut catalog = receive_listing(channel)?;
-        send_ids(
+        let unlisted = tree
+            .catalog
+            .iter()
+            .filter(|&(id, _)| catalog.get(id).is_none());
+        send_all(
             channel,
-            tree.catalog
-                .iter()
-                .map(|(id, _)| id)
-                .filter(|&id| catalog.get(id).is_none()),
+            unlisted.filter_map(|(id, object)| Some((id, object.links.first()?.clone()))),
         )?;
-        let left = receive_ids(channel)?;
+        let mut left = Vec::new();
+        receive_each(channel, |id: ObjectId| {
+            left.push(id);
+            Ok(())
+        })?;
         if !is_accepted {
             self.brake.check(
                 StoreKind::Files,

@@ -222,7 +222,7 @@ impl Tree {
     /// Whether the ctime says that someone else has changed an object.
     pub(super) fn looks_changed(&self, id: ObjectId, stat: &Stat) -> bool {
         let is_shared =
-            stat.kind == Kind::Directory && (self.is_neighbours(stat.key) || !self.carries(id));
+            stat.kind == Kind::Directory && (self.site.is_shared() || !self.carries(id));
         !is_shared && self.catalog.get(id).and_then(|known| known.inode) != Some(Inode::from(stat))
     }
 }
@@ -289,6 +289,16 @@ impl Inspector<'_> {
             || tree.site.has_unrecovered_besides(tree.group)
         {
             self.found.spared.push(stat.key);
+            if tree.answers_for(&link) && !expected.started.contains(&link) {
+                let reason = "another group was being recovered beside them".into();
+                tree.roster.flag(
+                    parent,
+                    &Flag {
+                        reason,
+                        is_changed: false,
+                    },
+                );
+            }
             return Ok(None);
         }
         self.found.changed.insert(parent);

@@ -104,7 +104,7 @@ impl Tree {
         site.keeping_mtime(&parent, || self.create(id, &link, description, false, true))
     }
 
-    /// The copy stays as it is.
+    /// The copy stays, unless its new group has seen its name go.
     pub(super) fn end(&mut self, sequence: Sequence, id: ObjectId) -> Result<(), Error> {
         self.workers.settle(id)?;
         let object = (id != ROOT)
@@ -115,6 +115,24 @@ impl Tree {
             self.site.abandon(self.group, inode.key);
         }
         self.forget(id);
+        let _turn = self.site.turn.lock();
+        for link in object
+            .links
+            .iter()
+            .filter(|link| self.site.take_outdated(id, link))
+        {
+            let directory = self.open(link.parent)?;
+            if directory
+                .stat_child(&link.name)
+                .is_ok_and(|found| self.site.is_relic(found.key))
+            {
+                self.clear_way(&directory, link)
+                    .with_path("remove", || self.path_of(link))?;
+            }
+        }
+        self.catalog
+            .unsaved()
+            .extend(object.links.iter().map(|link| link.parent));
         Ok(())
     }
 }

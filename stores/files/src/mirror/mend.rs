@@ -176,8 +176,13 @@ impl Mirror {
                 _ => Err(io::ErrorKind::InvalidData.into()),
             });
             outcomes.push(match put {
-// The journal never said that the other one had gone.
-Ok(Err(error)) if error.kind() == io::ErrorKind::AlreadyExists => return Err(Error::Mismatch(format!("another object has the name of {}", self.tree.catalog.name(id)))),
+                // The journal never said that the other one had gone.
+                Ok(Err(error)) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    return Err(Error::Mismatch(format!(
+                        "another object has the name of {}",
+                        self.tree.catalog.name(id)
+                    )));
+                }
                 Ok(Err(error)) if self.tree.room.is_objects_fault(&error) => {
                     (id, Err(format!("it cannot be put in place ({error})")))
                 }
@@ -266,8 +271,7 @@ Ok(Err(error)) if error.kind() == io::ErrorKind::AlreadyExists => return Err(Err
                 .stat_child(&link.name)
                 .is_ok_and(|found| found.kind == Kind::Directory || !is_old_copy(found.key))
             {
-                tree.site
-                    .keeping_mtime(&directory, || tree.clear_way(&directory, link))?;
+                tree.clear_way(&directory, link)?;
             }
             let passing = Name::passing();
             tree.room.wait_for(|| stage.link(&passing, &new))?;

@@ -91,6 +91,21 @@ impl Tree {
     /// Returns the inode that it made, if any.
     fn change_disk(&mut self, id: ObjectId, change: &NameChange) -> io::Result<Option<Inode>> {
         let is_here = self.is_on_disk(id);
+        if matches!(
+            change,
+            NameChange::Rename { .. } | NameChange::Exchange { .. }
+        ) {
+            let mut inodes = [id]
+                .into_iter()
+                .chain(change.other())
+                .filter_map(|id| self.catalog.get(id)?.inode);
+            if inodes.any(|inode| self.is_neighbours(inode.key)) {
+                return Err(io::Error::new(
+                    io::ErrorKind::ResourceBusy,
+                    "another group still has it",
+                ));
+            }
+        }
         match change {
             NameChange::Create { place, description } => {
                 return self
@@ -138,11 +153,14 @@ impl Tree {
         let directory = self.handles.open(&self.catalog, link.parent)?;
         let Some(inode) = object.inode else {
             // Its old copy from an earlier time of journaling goes in its place.
-            let old = directory
-                .stat_child(&link.name)
-                .ok()
-                .filter(|old| self.site.is_relic(old.key));
-            return old.map_or(Ok(()), |_| self.clear_way(&directory, link));
+            return match directory.stat_child(&link.name) {
+                Ok(old) if self.site.is_relic(old.key) => self.clear_way(&directory, link),
+                Ok(old) if self.is_neighbours(old.key) => {
+                    self.site.note_outdated(id, link);
+                    Ok(())
+                }
+                _ => Ok(()),
+            };
         };
         if self.is_neighbours(inode.key) {
             // The last group to hear of it removes it.

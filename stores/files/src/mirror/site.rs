@@ -3,17 +3,18 @@
 //! Each group has its own catalog and goes at its own pace. None moves or removes an inode that
 //! another holds, or a *relic*: the copy of an object whose journaling has ended.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, ReentrantMutex};
+use twinlog_journal::ObjectId;
 use twinlog_replicator::state_table::StateTable;
 use twinlog_replicator::{Error, GroupIndex, Rules};
 
 use super::fence::Fence;
 use crate::catalog::Catalog;
-use crate::change::Name;
+use crate::change::{Link, Name};
 use crate::disk::mounts::Claim;
 use crate::disk::{Handle, InodeKey};
 use crate::membership::Groups;
@@ -24,6 +25,8 @@ struct Inodes {
     /// By inode number, which is how they are stored.
     relics: HashMap<u64, InodeKey>,
     unsaved_relics: Vec<u64>,
+    /// Names that an object has lost in its new group, while its old group has yet to let it go.
+    outdated: HashSet<(ObjectId, Link)>,
     /// These may have made inodes that they do not know of yet.
     unrecovered: Groups,
 }
@@ -64,6 +67,10 @@ impl Site {
             relic_files,
             claim,
         })
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.stages.len() > 1
     }
 
     pub(super) fn is_stage(&self, name: &Name) -> bool {
@@ -108,6 +115,14 @@ impl Site {
             inodes.relics.insert(key.number, key);
             inodes.unsaved_relics.push(key.number);
         }
+    }
+
+    pub(super) fn note_outdated(&self, id: ObjectId, link: &Link) {
+        self.inodes.lock().outdated.insert((id, link.clone()));
+    }
+
+    pub(super) fn take_outdated(&self, id: ObjectId, link: &Link) -> bool {
+        self.inodes.lock().outdated.remove(&(id, link.clone()))
     }
 
     pub(super) fn holders(&self, key: InodeKey) -> Groups {

@@ -46,7 +46,8 @@ impl Tree {
         } else if self.site.holders(stat.key).has(self.group) {
             Err(io::ErrorKind::AlreadyExists.into())
         } else if self.site.is_relic(stat.key) && stat.kind != Kind::Directory {
-            directory.unlink(&link.name, stat.kind)
+            self.site
+                .keeping_mtime(directory, || directory.unlink(&link.name, stat.kind))
         } else {
             self.set_aside(Keeping::Move, directory, link).map(drop)
         }
@@ -118,7 +119,12 @@ impl Tree {
             .aside
             .join((Timestamp::now().0 / 1_000_000_000).to_string());
         let to = folder.join(self.catalog.path_of(link));
-        keep(how, directory, &link.name, &to)?;
+        match how {
+            Keeping::Move => self
+                .site
+                .keeping_mtime(directory, || keep(how, directory, &link.name, &to))?,
+            Keeping::Copy => keep(how, directory, &link.name, &to)?,
+        }
         tracing::warn!(
             "{} did not come from the primary, and is kept in {}",
             twinlog_replicator::printable_path(&self.path_of(link)),

@@ -66,7 +66,12 @@ pub(super) fn pending(shared: &Shared, namespace: &Namespace<'_>) -> Vec<String>
             namespace.published(table).next(),
         );
         let Some(selection) = group.map(|group| shared.rules().get(group)) else {
-            return (!table.is_known)
+            // No rule reaches an excluded table, so it stays new.
+            let is_excluded = shared
+                .rules()
+                .all()
+                .any(|(_, selection)| selection.excludes(&table.name()));
+            return (!table.is_known && !is_excluded)
                 .then(|| assignment(shared, namespace, table, None, Some(None)));
         };
         if selection.excludes(&table.name()) || !table.is_publishable {
