@@ -63,7 +63,7 @@ fn status_gives_the_promised_fields_and_null_for_what_it_cannot_know() {
 
     pair.b.start();
     pair.b.wait();
-    let caught_up = json!({ "node": "beta", "connected": true,
+    let caught_up = json!({ "node": "beta", "connected": true, "fed_by": "alpha",
         "unshipped_entries": 0, "unapplied_entries": 0, "lag_seconds": 0.0 });
     for (node, name, role) in [(&pair.a, "alpha", "primary"), (&pair.b, "beta", "backup")] {
         let status = node.run("status --json").exits(0).json();

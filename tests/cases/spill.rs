@@ -44,6 +44,7 @@ pub(super) fn activate_and_watch_segments(node: &Node, object: &str) {
         let names = std::fs::read_dir(&queue).into_iter().flatten().flatten();
         let now = Vec::from_iter(names.map(|entry| entry.path()));
         has_overlapped |= !now.contains(&before[0]) && now.iter().max() > before.last();
+        std::thread::sleep(std::time::Duration::from_millis(1));
     }
     assert_eq!(activate.finish(), Some(0));
     assert!(has_overlapped);

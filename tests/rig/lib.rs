@@ -27,7 +27,10 @@ pub fn until<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
             return value;
         }
         assert!(began.elapsed() < patience(), "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        // Most looks start a process, which takes time from the other tests.
+        std::thread::sleep(
+            (began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(200)),
+        );
     }
 }
 

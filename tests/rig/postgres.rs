@@ -228,12 +228,12 @@ impl Server {
         Outcome::of(self.program("pgbench").args(["-iq", "-Ip"])).exits(0);
     }
 
-    /// Eight clients, until it is dropped.
+    /// Eight clients, until it is dropped. At full speed they would starve the other tests.
     pub fn pgbench(&self) -> Running {
         let mut pgbench = self.program("pgbench");
         Running::start(
             pgbench
-                .args(["-n", "-c8", "-T3600"])
+                .args(["-n", "-c8", "-R300", "-Mprepared", "-T3600"])
                 .stdout(Stdio::null())
                 .stderr(Stdio::null()),
         )

@@ -104,7 +104,7 @@ impl Backup {
         let directory = journal_directory(&settings.directory);
         let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
         let remembered: Remembered = state_file::load(&state_path(&settings))?.unwrap_or_default();
-        let (paused, problems) = (remembered.paused, Problems::new(&node.name, &settings.name));
+        let problems = Problems::new(&node.name, &settings.name);
         let followers = settings
             .followers
             .iter()
@@ -126,7 +126,6 @@ impl Backup {
             journal,
             problems,
         };
-        backup.show_paused(paused);
         if let Some(damage) = damage {
             backup.report_damage(&damage);
         }
@@ -189,6 +188,8 @@ impl Backup {
 
     /// Starts to receive and apply. Must be called within a runtime.
     pub fn start(self) -> Arc<Self> {
+        // Only now, since a pause would interrupt the opening of a store.
+        self.show_paused(self.remembered.lock().paused);
         let backup = Arc::new(self);
         receiver::spawn(Arc::clone(&backup));
         backup.lanes().for_each(applier::spawn);

@@ -27,6 +27,9 @@ pub(crate) fn remember_names(state_directory: &Path, catalog: &Catalog) -> Resul
         .iter()
         .map(|(id, table)| (*id, table.name.clone()));
     let names = Names::from_iter(tables.chain(catalog.others.clone()));
+    // A copy and a survey may both be at it.
+    static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+    let _alone = WRITING.lock();
     Ok(state_file::save(&names_file(state_directory), &names)?)
 }
 

@@ -63,6 +63,8 @@ fn crash_anything_under_pgbench(mode: &str) {
     }
     drop(load);
     pair.until_quiet();
+    // Only its next list of running transactions tells of those that a crash has ended.
+    pair.primary.sql("CHECKPOINT");
     pair.assert_equal();
     assert_eq!(pair.b.log().matches("needs a copy").count(), copies);
     pair.a.run("status").exits(0);

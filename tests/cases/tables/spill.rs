@@ -34,7 +34,7 @@ fn under_pgbench_a_table_is_spilled_activated_and_resynced_while_the_others_arri
         let load = pair.primary.pgbench();
         pair.a.run(&format!("spill {ACCOUNTS}")).exits(0);
         let frozen = pair.backup.digest("pgbench_accounts");
-        until_segments(&pair.b, 200);
+        until_segments(&pair.b, 60);
         assert_others_arrive(&pair);
         assert_eq!(pair.backup.digest("pgbench_accounts"), frozen);
         activate_and_watch_segments(&pair.b, ACCOUNTS);
@@ -86,7 +86,7 @@ fn kill_in_each_state(mode: &str) {
             ("resync", "syncing"),
         ] {
             pair.b.run(&format!("spill {both}")).exits(0);
-            until_segments(&pair.b, 30);
+            until_segments(&pair.b, 10);
             let mut running = Running::start(
                 pair.b
                     .command(&format!("{command} {both}"))
