@@ -50,6 +50,8 @@ struct Audit<'a> {
     request: &'a Request,
     report: Report,
     differences: Vec<Difference>,
+    /// Those that were not active, or could not be compared.
+    passed_over: BTreeSet<ObjectId>,
     /// The first few, for the history.
     names: Vec<String>,
 }
@@ -129,7 +131,10 @@ impl Auditor {
     }
 
     pub(crate) fn audit_flagged(&self, request: &Request) -> Result<Report, Error> {
-        let (roster, flags) = (self.lane.roster(), self.lane.roster().flags());
+        let (roster, flags) = (
+            self.lane.roster(),
+            self.lane.roster().begin_audit_of_flags(),
+        );
         let ids = Vec::from_iter(flags.keys().copied());
         let subjects = Vec::from_iter(
             self.examiner
@@ -140,7 +145,9 @@ impl Auditor {
         let mut audit = Audit::new(self, request);
         audit.compare_all(&subjects, &mut |_, _| Ok(()))?;
         audit.hand_over()?;
-        ids.iter().for_each(|&id| roster.unflag(id));
+        ids.iter()
+            .filter(|id| !audit.passed_over.contains(id))
+            .for_each(|&id| roster.unflag(id));
         roster.sync()?;
         audit.await_repairs(&mut |_, _| Ok(()))?;
         let reasons = BTreeSet::from_iter(flags.into_values().map(|flag| flag.reason));
@@ -158,6 +165,7 @@ impl<'a> Audit<'a> {
             request,
             report: Report::default(),
             differences: Vec::new(),
+            passed_over: BTreeSet::new(),
             names: Vec::new(),
         }
     }
@@ -190,6 +198,7 @@ impl<'a> Audit<'a> {
                 .chunks(ids.len().div_ceil(2))
                 .try_for_each(|half| self.compare_or_split(half)),
             Err(error) => {
+                self.passed_over.extend(ids);
                 let name = self
                     .auditor
                     .examiner
@@ -232,6 +241,7 @@ impl<'a> Audit<'a> {
                 }
                 Some(_) => {
                     skipped += 1;
+                    self.passed_over.insert(subject.id);
                     continue;
                 }
             }
@@ -286,7 +296,7 @@ impl<'a> Audit<'a> {
                         .iter()
                         .map(|(subject, name)| (subject.id, name.clone()))
                 };
-                lane.persist(|| lane.resync(objects(), "an audit found it different", brake))?;
+                lane.persist(|| lane.repair(objects(), "an audit found it different", brake))?;
             }
         }
         Ok(())

@@ -9,6 +9,8 @@ use crate::Auditor;
 
 /// So that one large copy does not keep a small repair waiting.
 pub(crate) const THREADS: usize = 3;
+/// A fault that seems to be the whole store's is the object's, if it meets more of them while apply goes on.
+const PASSING_FAULTS: u32 = 3;
 /// How soon it sees that a back-off is over, or that another group has let go of an object.
 const BUSY_POLL: Duration = Duration::from_millis(100);
 const IDLE_POLL: Duration = Duration::from_secs(2);
@@ -34,7 +36,9 @@ impl Auditor {
 
     fn mend(&self, claim: &Claim) {
         match (self.examiner.resync(claim), &claim.objects[..]) {
-            (Ok(()) | Err(Error::Busy(_) | Error::Halted | Error::Unavailable(_)), _) => {}
+            (Ok(()) | Err(Error::Busy(_) | Error::Halted), _) => {}
+            (Err(Error::Unavailable(_)), _)
+                if claim.failures < PASSING_FAULTS || self.lane.require_flowing().is_err() => {}
             (Err(error), [(id, ..)]) if !error.is_unreachable() => claim.failed(*id, &error),
             (Err(error), _) => {
                 tracing::info!("group {}: a copy is put off: {error}", self.lane.group())

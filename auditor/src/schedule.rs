@@ -66,21 +66,22 @@ impl Auditor {
             match audit() {
                 Ok(Report {
                     failures, refusal, ..
-                }) => {
-                    retry = FIRST_RETRY;
-                    match first_few(refusal.into_iter().chain(failures)) {
-                        all if all.is_empty() => failed.clear(),
-                        all => failed.raise(all),
+                }) => match first_few(refusal.into_iter().chain(failures)) {
+                    all if all.is_empty() => {
+                        failed.clear();
+                        retry = FIRST_RETRY;
+                        continue;
                     }
-                }
+                    all => failed.raise(all),
+                },
                 Err(error) => {
                     if self.lane.require_flowing().is_ok() && !matches!(error, Error::Busy(_)) {
                         failed.raise(format!("an audit has failed, and is tried again: {error}"));
                     }
-                    std::thread::sleep(retry);
-                    retry = LONGEST_RETRY.min(retry * 2);
                 }
             }
+            std::thread::sleep(retry);
+            retry = LONGEST_RETRY.min(retry * 2);
         }
     }
 }

@@ -270,3 +270,13 @@ fn groups_are_journaled_and_paused_apart() {
         "create file:one"
     );
 }
+
+#[test]
+fn key_file_says_where_the_key_is() {
+    let mut pair = Pair::configured("");
+    pair.edit_config("first_primary", "key_file = 'moved.key'\nfirst_primary");
+    pair.a.failed_start().says("moved.key");
+    rig::process::sh(pair.sandbox.top(), "mv twinlog.key moved.key");
+    pair.start();
+    pair.assert_equal();
+}

@@ -139,3 +139,18 @@ fn a_backup_that_is_stopped_while_stuck_keeps_good_files_and_notices_others_chan
     );
     assert_eq!(kept, "precious\nedited\n");
 }
+
+#[test]
+fn a_file_with_no_room_for_its_repair_is_held_and_keeps_nothing_else_waiting() {
+    let mut pair = Pair::configured("");
+    memory_disk(&pair.b.tree, 24);
+    pair.a.sh("head -c 16M /dev/urandom >large");
+    pair.start();
+    pair.a.run("resync file:large").exits(1).says("no room");
+    pair.a.sh("echo 1 >other");
+    pair.a.run("refresh").exits(0);
+    assert_eq!(pair.b.sh("cat other"), "1\n");
+    pair.a.sh("truncate -s 1M large");
+    pair.a.wait();
+    assert_eq!(pair.b.sh("cksum large"), pair.a.sh("cksum large"));
+}

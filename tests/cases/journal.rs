@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use seccompiler::{SeccompAction, SeccompFilter};
 
 use rig::pair::{Node, Pair};
+use rig::postgres::Databases;
 use rig::{noise, seeded, until, until_true};
 
 /// Where `needle` is in a node's journal. Bytes that do not compress are stored as they are.
@@ -178,4 +179,39 @@ fn where_io_uring_is_forbidden_the_reader_uses_pread_and_says_so() {
         ["io_uring", "pread"],
         "this test needs a kernel that allows io_uring"
     );
+}
+
+#[test]
+fn damage_among_rows_heals_on_either_node() {
+    let mut pair = Databases::running("", "CREATE TABLE items (id int)");
+    for on_primary in [true, false] {
+        if on_primary {
+            pair.b.stop();
+        } else {
+            pair.b.run("pause").exits(0);
+        }
+        pair.primary
+            .sql("INSERT INTO items SELECT generate_series(1, 1000)");
+        let node = if on_primary { &mut pair.a } else { &mut pair.b };
+        until_true("the rows are in its journal", || {
+            node.run("journal show")
+                .stdout
+                .trim_end()
+                .lines()
+                .last()
+                .is_some_and(|line| line.contains("commit"))
+        });
+        node.stop();
+        let file = node.segments().pop().unwrap();
+        flip_a_bit(&file, file.metadata().unwrap().len() - 20);
+        node.run("journal verify").exits(3);
+        node.start();
+        if on_primary {
+            pair.b.start();
+        } else {
+            pair.b.run("resume").exits(0);
+        }
+        pair.assert_equal();
+        pair.a.run("status").exits(0).says("is damaged at offset");
+    }
 }

@@ -83,6 +83,13 @@ pub(super) async fn spill(args: &SpillArgs, global: &Global) -> Result<Exit, Fai
 }
 
 pub(super) async fn activate(args: &ActivateArgs, global: &Global) -> Result<Exit, Failure> {
+    if let Some(Moment::Time(time)) = args.from
+        && time > jiff::Timestamp::now()
+    {
+        return Err(Failure::usage(format!(
+            "--from is {time}, which is in the future; give the time of what was restored"
+        )));
+    }
     steer(
         &args.target,
         Steering::Activate {

@@ -57,6 +57,9 @@ pub(super) fn run(
                 .filter(|&&id| from.is_some() && roster.diverts(id))
                 .for_each(|&id| roster.flag(id, &flag));
             lane.persist(|| lane.activate(&ids, from.as_ref()))?;
+            if from.is_some() && lane.require_flowing().is_ok() {
+                lane.catch_up()?;
+            }
             failures = match until_active(lane, &ids, sink) {
                 // It goes on when apply does.
                 Err(Error::Halted) => BTreeMap::new(),

@@ -201,8 +201,8 @@ impl Lane {
         }
     }
 
-    /// Applies every change that was made before the call, as far as the primary can tell.
-    pub fn catch_up(&self) -> Result<(), Error> {
+    /// An entry that follows every change made before the call, as far as the primary can tell.
+    fn settled(&self) -> Result<Sequence, Error> {
         let backup = &self.backup;
         let settling = async {
             match backup.call(Purpose::Settle).await?.0.receive().await? {
@@ -215,7 +215,13 @@ impl Lane {
                 .await
                 .unwrap_or(Ok(backup.journal.extent().durable))
         };
-        let end = Handle::current().block_on(backup.halt.guard(settled))?;
+        Handle::current().block_on(settled)
+    }
+
+    /// Applies every change that was made before the call.
+    pub fn catch_up(&self) -> Result<(), Error> {
+        self.backup.halt.check()?;
+        let end = self.settled()?;
         self.persist(|| {
             self.after(end, |turn| {
                 turn.change(|turn| turn.checkpoint(AfterCheckpoint::MoreChanges))
@@ -298,6 +304,23 @@ impl Lane {
         })
     }
 
+    /// As `resync`, but what the operator has spilled stays as it is.
+    pub fn repair(
+        &self,
+        objects: impl IntoIterator<Item = (ObjectId, String)>,
+        reason: &str,
+        brake: Brake,
+    ) -> Result<(), Error> {
+        // This is evaluated within the turn.
+        self.resync(
+            objects
+                .into_iter()
+                .filter(|(id, _)| !self.roster().stays_out(*id)),
+            reason,
+            brake,
+        )
+    }
+
     /// Returns once none of the objects is on its way any more, with the errors of those that are
     /// not active. `progress` is told how many are done.
     pub fn until_settled(
@@ -321,10 +344,21 @@ impl Lane {
         Ok(failures)
     }
 
-    /// `from` says which queued changes the objects already have.
+    /// `from` says which changes the objects already have.
     pub fn activate(&self, ids: &[ObjectId], from: Option<&Skip>) -> Result<(), Error> {
+        let end = |_| {
+            self.settled()
+                .unwrap_or(self.backup.journal.extent().durable)
+        };
+        let horizon = from.map_or(Sequence::NONE, end);
+        if matches!(from, Some(Skip::Through(last, _)) if *last > horizon) {
+            return Err(Error::Refused(format!(
+                "--from lies past the journal's end, entry {horizon}; take it from `twinlog journal show`"
+            )));
+        }
         self.at_any_time(|turn| {
-            ids.iter().for_each(|&id| turn.roster.activate(id, from));
+            ids.iter()
+                .for_each(|&id| turn.roster.activate(id, from, horizon));
             turn.roster.sync()
         })
     }

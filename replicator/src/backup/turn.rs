@@ -140,7 +140,7 @@ impl Turn {
                         if !changes.is_empty() {
                             self.replica.catch_up(id, changes)?;
                         }
-                        if self.roster.pass(id, passed) {
+                        if self.roster.pass(id, passed)? {
                             has_worked = true;
                             continue;
                         }

@@ -19,6 +19,8 @@ pub struct Claim {
     /// Each with its name, and why it is copied.
     pub objects: Vec<(ObjectId, String, String)>,
     pub brake: Brake,
+    /// How many earlier copies have come to nothing.
+    pub failures: u32,
     copied: Mutex<Vec<ObjectId>>,
 }
 
@@ -40,11 +42,11 @@ impl Claim {
         // That also removes the files of an earlier queue.
         roster.save(inner)?;
         let is_due = |live: &Live| {
-            live.claim.is_none()
+            live.copier.is_none()
                 && live.spill.wants_copy(roster.settings.auto_repair)
                 && live.not_before.is_none_or(|time| time <= began)
         };
-        let (mut objects, mut brake) = (Vec::new(), Brake::Off);
+        let (mut objects, mut brake, mut failures) = (Vec::new(), Brake::Off, 0);
         // One that has failed goes last and alone, so that it cannot take others with it.
         let has_fresh = inner
             .spills
@@ -57,7 +59,8 @@ impl Claim {
             .filter(|(_, live)| is_chosen(live))
             .take(if has_fresh { most } else { 1 })
         {
-            live.claim = Some(token);
+            (live.claim, live.copier) = (Some(token), Some(token));
+            failures = failures.max(live.failures);
             if live.spill.continuity == Continuity::Off {
                 live.spill.continuity = Continuity::Partial;
             }
@@ -75,6 +78,7 @@ impl Claim {
             began,
             objects,
             brake,
+            failures,
             copied: Mutex::default(),
         }))
     }
@@ -91,10 +95,15 @@ impl Claim {
             .is_some_and(|live| live.claim == Some(self.token))
     }
 
-    pub fn count_bytes(&self, bytes: usize) {
+    /// Fails once the copy is of no more use.
+    pub fn count_bytes(&self, bytes: usize) -> Result<(), Error> {
         self.roster
             .copied_bytes
             .fetch_add(bytes as u64, Ordering::Relaxed);
+        match self.ids().any(|id| self.holds(id)) {
+            true => Ok(()),
+            false => Err(Error::Busy("the copy has been overtaken".into())),
+        }
     }
 
     fn edit(&self, id: ObjectId, change: impl FnOnce(&mut Live)) {
@@ -126,17 +135,15 @@ impl Claim {
         self.copied.lock().contains(&id)
     }
 
-    /// Has a held object's queue tried again, in place of a copy. False if that is not whole.
-    pub fn replay(&self, id: ObjectId) -> bool {
-        let mut is_whole = false;
-        self.edit(id, |live| {
-            is_whole = live.was_held && live.spill.continuity == Continuity::Whole;
-            if is_whole {
-                self.put_off(live);
-                (live.spill.step, live.claim) = (Step::CatchingUp, None);
-            }
-        });
-        is_whole
+    /// Has a held object's queue tried again, in place of a copy. False if it is not held.
+    pub fn replay(&self, id: ObjectId) -> Result<bool, Error> {
+        let mut outcome = Ok(false);
+        self.edit(id, |live| match live.spill.continuity {
+  _ if !live.spill.was_held => {}
+  Continuity::Whole => { self.put_off(live); (live.spill.step, live.claim, outcome) = (Step::CatchingUp, None, Ok(true)); }
+  _ => outcome = Err(Error::Braked("its queue is lost, and a copy would replace its rows with the primary's. If that is right, run `twinlog resync` on it with --force".into())),
+ });
+        outcome
     }
 
     /// The object is held, and tried again later.
@@ -159,12 +166,24 @@ impl Claim {
 impl Drop for Claim {
     /// What is neither copied nor failed was cut short, as by a lost link.
     fn drop(&mut self) {
+        let mut inner = self.roster.inner.lock();
         for id in self.ids() {
-            self.edit(id, |live| {
+            let Some(live) = inner
+                .spills
+                .get_mut(&id)
+                .filter(|live| live.copier == Some(self.token))
+            else {
+                continue;
+            };
+            let is_overtaken = live.spill.step == Step::Retrying
+                && live.not_before.is_none_or(|time| time <= self.began);
+            if live.claim.take().is_some() || is_overtaken {
                 self.put_off(live);
-                live.claim = None;
-            });
+            }
+            live.copier = None;
         }
+        self.roster.changed.notify_all();
+        drop(inner);
         if let Err(error) = self.roster.sync() {
             tracing::warn!("{error}");
         }

@@ -40,7 +40,7 @@ pub struct Spilled {
 /// Where reading goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Bookmark {
-    segment: u64,
+    pub(super) segment: u64,
     offset: u64,
 }
 
@@ -114,6 +114,10 @@ impl Queue {
         }
         (self.is_synced, self.has_new_file) = (false, true);
         self.sync()
+    }
+
+    pub(super) fn segments(&self) -> Range<u64> {
+        self.segments.clone()
     }
 
     pub(super) fn bytes(&self) -> u64 {

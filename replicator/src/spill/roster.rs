@@ -42,13 +42,13 @@ pub struct Flag {
 pub(super) struct Live {
     pub(super) spill: Spill,
     queue: Option<Box<Queue>>,
-    /// The copy that is under way.
+    /// The copy that counts.
     pub(super) claim: Option<u64>,
     pub(super) brake: Brake,
     /// The brake has stopped its last copy.
     pub(super) is_braked: bool,
-    /// Its apply has failed since it was last active.
-    pub(super) was_held: bool,
+    /// The copy that is under way, even if its claim has lapsed. No other begins meanwhile.
+    pub(super) copier: Option<u64>,
     pub(super) failures: u32,
     pub(super) not_before: Option<Instant>,
 }
@@ -59,6 +59,8 @@ pub(super) struct Inner {
     flags: BTreeMap<ObjectId, Flag>,
     pub(super) unsaved: BTreeSet<ObjectId>,
     unsaved_flags: BTreeSet<ObjectId>,
+    /// Flags that have not been raised again since their audit began.
+    being_audited: BTreeSet<ObjectId>,
     unsynced: BTreeSet<ObjectId>,
     /// Their files go once it is recorded that they are worthless.
     stale_queues: Vec<ObjectId>,
@@ -111,7 +113,7 @@ impl Inner {
     fn enter(&mut self, id: ObjectId, new: Spill) -> &mut Live {
         self.unsaved.insert(id);
         self.spills.entry(id).or_insert_with(|| Live {
-            was_held: new.step == Step::Held,
+            copier: None,
             spill: new,
             queue: None,
             claim: None,
@@ -161,9 +163,16 @@ impl Inner {
     }
 
     fn give_up_queue(&mut self, id: ObjectId, cause: &str) {
+        let was_copying = self
+            .spills
+            .get(&id)
+            .is_some_and(|live| live.claim.is_some());
         self.drop_queue(id);
         if let Some(Live { spill, .. }) = self.edit(id) {
             spill.reason = format!("{cause}, so it needs a copy");
+            if was_copying {
+                spill.step = Step::Retrying;
+            }
             tracing::warn!("{}: {}", spill.name, spill.reason);
         }
     }
@@ -233,6 +242,20 @@ impl Roster {
                 None => inner.stale_queues.push(id),
             }
             inner.with_queue(id, Queue::recover);
+        }
+        let lacks_segments = |Live { spill, queue, .. }: &Live| {
+            let found = queue.as_ref().map_or(0..0, |queue| queue.segments());
+            !spill.segments.is_empty()
+                && (found.start > spill.segments.start || found.end < spill.segments.end)
+        };
+        for id in Vec::from_iter(
+            inner
+                .spills
+                .iter()
+                .filter(|(_, live)| lacks_segments(live))
+                .map(|(&id, _)| id),
+        ) {
+            inner.give_up_queue(id, "a segment of its spill queue is missing");
         }
         roster.save(&mut inner)?;
         roster.review(&inner);
@@ -360,13 +383,11 @@ impl Roster {
             id,
             Spill::new(name, reason, Step::Held, Continuity::Whole),
             |inner, new| {
-                if let Some(Live {
-                    spill, was_held, ..
-                }) = inner
+                if let Some(Live { spill, .. }) = inner
                     .edit(id)
                     .filter(|live| live.spill.step == Step::CatchingUp)
                 {
-                    (spill.step, spill.name, spill.reason, *was_held) =
+                    (spill.step, spill.name, spill.reason, spill.was_held) =
                         (Step::Held, new.name, new.reason, true);
                 }
                 if !keeps_queue {
@@ -447,10 +468,11 @@ impl Roster {
         );
     }
 
-    /// Has the queue applied, or else a copy made.
-    pub fn activate(&self, id: ObjectId, from: Option<&Skip>) {
+    /// Has the queue applied, or else a copy made. `from` covers nothing after `horizon`.
+    pub(crate) fn activate(&self, id: ObjectId, from: Option<&Skip>, horizon: Sequence) {
         if let Some(live) = self.inner.lock().edit(id) {
             live.spill.activate(from);
+            live.spill.horizon = live.spill.horizon.max(horizon);
             live.claim = live.claim.filter(|_| live.spill.step == Step::Wanted);
             live.not_before = None;
         }
@@ -485,45 +507,64 @@ impl Roster {
         self.is_catching_up.load(Ordering::Relaxed)
     }
 
-    /// The changes that were committed up to `through`. `None` if it is no longer catching up.
+    /// The changes that were committed up to `through`. `None` if it is no longer catching up, or must wait.
     pub(crate) fn next_slice(&self, id: ObjectId, through: Sequence) -> Option<Slice> {
         let mut inner = self.inner.lock();
         let live = inner
             .spills
             .get(&id)
             .filter(|live| live.spill.step == Step::CatchingUp)?;
+        let drained = (through >= live.spill.horizon).then_some(Slice::Drained);
         if live.queue.is_none() {
-            return Some(Slice::Drained);
+            return drained;
         }
         let skip = live.spill.skip.clone();
         let Some((mut changes, bookmark)) =
             inner.with_queue(id, |queue| queue.peek(through, SLICE_BYTES))?
         else {
-            return Some(Slice::Drained);
+            return drained;
         };
         changes.retain(|change| !skip.covers(change));
         Some(Slice::Changes(changes, Passed(bookmark)))
     }
 
     /// To be called once a slice is durably applied. False if that was no step forward.
-    pub(crate) fn pass(&self, id: ObjectId, Passed(bookmark): Passed) -> bool {
-        self.inner
-            .lock()
+    pub(crate) fn pass(&self, id: ObjectId, Passed(bookmark): Passed) -> Result<bool, Error> {
+        let mut inner = self.inner.lock();
+        // A segment is no longer expected before it is deleted.
+        if inner
+            .spills
+            .get(&id)
+            .is_some_and(|live| live.spill.segments.start < bookmark.segment)
+            && let Some(live) = inner.edit(id)
+        {
+            live.spill.segments.start = bookmark.segment;
+            self.save(&mut inner)?;
+        }
+        Ok(inner
             .with_queue(id, |queue| queue.pass(bookmark))
-            .unwrap_or(false)
+            .unwrap_or(false))
     }
 
     pub fn flag(&self, id: ObjectId, flag: &Flag) {
         let mut inner = self.inner.lock();
+        inner.being_audited.remove(&id);
         if flag.is_changed || !inner.flags.contains_key(&id) {
             inner.flags.insert(id, flag.clone());
             inner.unsaved_flags.insert(id);
         }
     }
 
+    /// Returns the flags, which `unflag` can then clear.
+    pub fn begin_audit_of_flags(&self) -> BTreeMap<ObjectId, Flag> {
+        let flags = self.flags();
+        self.inner.lock().being_audited = flags.keys().copied().collect();
+        flags
+    }
+
     pub fn unflag(&self, id: ObjectId) {
         let mut inner = self.inner.lock();
-        if inner.flags.remove(&id).is_some() {
+        if inner.being_audited.remove(&id) && inner.flags.remove(&id).is_some() {
             inner.unsaved_flags.insert(id);
         }
     }
@@ -544,7 +585,13 @@ impl Roster {
     pub fn sync(&self) -> Result<(), Error> {
         let mut inner = self.inner.lock();
         for id in std::mem::take(&mut inner.unsynced) {
-            inner.with_queue(id, Queue::sync);
+            let synced = inner.with_queue(id, |queue| queue.sync().map(|()| queue.segments()));
+            if let Some(segments) =
+                synced.filter(|segments| inner.spills[&id].spill.segments != *segments)
+                && let Some(live) = inner.edit(id)
+            {
+                live.spill.segments = segments;
+            }
         }
         self.save(&mut inner)
     }

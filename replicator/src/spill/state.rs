@@ -1,6 +1,7 @@
 //! One object's way back to `active`. It does no I/O. These types are stored: add enum variants at
 //! the end, and no fields.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -65,6 +66,12 @@ pub(super) struct Spill {
     pub(super) skip: Skip,
     /// No copy begins until these are applied.
     pub(super) after: Vec<Handover>,
+    /// It is not active before this entry is applied, since `skip` may cover any up to that.
+    pub(super) horizon: Sequence,
+    /// The queue's files that must be on the disk.
+    pub(super) segments: Range<u64>,
+    /// Its apply has failed since it was last active.
+    pub(super) was_held: bool,
 }
 
 impl Spill {
@@ -76,6 +83,9 @@ impl Spill {
             continuity,
             skip: Skip::Nothing,
             after: Vec::new(),
+            horizon: Sequence::NONE,
+            segments: 0..0,
+            was_held: step == Step::Held,
         }
     }
 
@@ -111,7 +121,7 @@ impl Spill {
     }
 
     pub(super) fn lose_queue(&mut self) {
-        (self.continuity, self.skip) = (Continuity::Off, Skip::Nothing);
+        (self.continuity, self.skip, self.segments) = (Continuity::Off, Skip::Nothing, 0..0);
         if self.step == Step::CatchingUp {
             self.step = Step::Wanted;
         }

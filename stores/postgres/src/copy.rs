@@ -70,6 +70,8 @@ pub(crate) struct Wanted {
 pub(crate) enum Question {
     Totals(Vec<ObjectId>),
     Copy(ObjectId),
+    /// Answered for one table after another, with no cut.
+    Counts(Vec<ObjectId>),
 }
 
 #[derive(Serialize, Deserialize)]

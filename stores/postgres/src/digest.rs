@@ -32,6 +32,17 @@ impl Total {
     }
 }
 
+/// `None` if the table is locked, or cannot be read.
+pub(crate) fn count_rows(connection: &mut Connection, table: &Table) -> Result<Option<u64>, Error> {
+    match connection.json(&format!(
+        "SET LOCAL lock_timeout = '1s'; SELECT count(*) FROM ONLY {}",
+        table.sql_name
+    )) {
+        Err(Error::Server { .. }) => Ok(None),
+        counted => counted.map(Some),
+    }
+}
+
 /// The rows as `t`, each with its `hash` and the given `columns`.
 pub(crate) fn hashed_rows(table: &Table, columns: &str) -> String {
     let (row, name) = (table.stored_names(), &table.sql_name);

@@ -46,6 +46,7 @@ pub(crate) mod code {
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
     pub(crate) const UNDEFINED_COLUMN: &str = "42703";
+    pub(crate) const UNDEFINED_FILE: &str = "58P01";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
     pub(crate) const UNDEFINED_TABLE: &str = "42P01";
     pub(crate) const UNIQUE_VIOLATION: &str = "23505";

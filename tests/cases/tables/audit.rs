@@ -142,11 +142,28 @@ fn tables_from_a_deadlock_that_was_released_with_savepoint_rollbacks_are_audited
 
 #[test]
 fn no_repair_deletes_most_rows_of_a_backup_without_force() {
-    let pair = Databases::running("", &format!("{ITEMS}; {}", insert(1, 10)));
-    for command in ["audit --all --repair", "resync table:public.items"] {
-        pair.backup.tamper(&insert(11, 1000));
+    let tables = ["a", "b", "c"];
+    let pair = Databases::running(
+        "",
+        &tables
+            .map(|name| format!("CREATE TABLE {name} AS SELECT 0 AS id"))
+            .join(";"),
+    );
+    // Of three tables, none alone has most of the rows.
+    for (command, count) in [
+        ("audit --all --repair", 1),
+        ("resync table:public.a", 1),
+        ("audit --all --repair", 3),
+        ("resync table:*", 3),
+    ] {
+        for name in &tables[..count] {
+            pair.backup.tamper(&format!(
+                "INSERT INTO {name} SELECT generate_series(1, 999)"
+            ));
+        }
+        let before = pair.backup.dump();
         pair.a.run(command).exits(5).says("--force");
-        assert_eq!(pair.backup.sql("SELECT count(*) FROM items"), "1000");
+        assert!(pair.backup.dump() == before);
         pair.a.run(&format!("{command} --force")).exits(0);
         pair.assert_equal();
     }

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use rig::postgres::{Databases, MODES};
 use rig::process::Running;
-use rig::until_true;
+use rig::{until, until_true};
 
 use super::{ITEMS, insert};
 use crate::spill::{activate_and_watch_segments, until_segments};
@@ -218,26 +218,127 @@ fn a_repair_that_keeps_failing_backs_off_and_goes_through_once_it_can() {
 
 #[test]
 fn a_table_that_was_restored_by_hand_goes_on_from_a_position_and_is_audited() {
-    let pair = Databases::running("", ITEMS);
+    let pair = Databases::running("", "CREATE TABLE items (id int, note text)");
     pair.a.run("spill table:public.items").exits(0);
-    pair.primary.sql(&insert(1, 5));
-    pair.primary.sql(&insert(6, 6));
-    pair.a.run("refresh").exits(0);
+    // What is skipped has not even reached the queue.
+    pair.b.run("pause").exits(0);
+    for id in 1..=6 {
+        pair.primary.sql(&insert(id, id));
+        pair.until_shipped();
+    }
     let entries = pair
-        .a
+        .b
         .run("journal show table:public.items --json")
         .exits(0)
         .stdout;
     let last: serde_json::Value = serde_json::from_str(entries.lines().last().unwrap()).unwrap();
     pair.backup.tamper(&insert(1, 5));
     pair.a
+        .run("activate table:public.items --from 1:99999")
+        .exits(5)
+        .says("past the journal's end");
+    pair.a
+        .run("activate table:public.items --from 2999-01-01")
+        .exits(2)
+        .says("future");
+    pair.a
         .run(&format!(
             "activate table:public.items --from {}",
             last["position"].as_str().unwrap()
         ))
         .exits(0);
+    pair.b.run("resume").exits(0);
     until_true("it is audited", || {
         pair.a.run("history").stdout.contains("activate --from")
     });
+    pair.assert_equal_by_journal();
+}
+
+#[test]
+fn a_queue_that_lacks_a_segment_or_is_damaged_gives_way_to_a_resync() {
+    let mut pair = Databases::running(
+        "spill_segment_size = '1KiB'",
+        "CREATE TABLE items (id int, note text)",
+    );
+    for damage in [
+        "rm *1.spill",
+        "rm *3.spill",
+        "rm -r $PWD",
+        "echo x 1<>$(ls *2.spill)",
+        "truncate -s -9 *3.spill",
+    ] {
+        pair.a.run("spill table:public.items").exits(0);
+        pair.primary.script(&(insert(1, 20) + ";").repeat(3));
+        pair.a.run("refresh").exits(0);
+        pair.b.stop();
+        rig::process::sh(pair.b.spill_segments()[0].parent().unwrap(), damage);
+        pair.b.start();
+        pair.a.run("activate table:public.items").exits(0);
+        assert_eq!(
+            pair.backup.digest("items"),
+            pair.primary.digest("items"),
+            "{damage}"
+        );
+    }
+}
+
+#[test]
+fn a_copy_that_is_overtaken_never_keeps_apply_waiting() {
+    let mut pair = Databases::running("", &format!("{ITEMS}; {}", insert(1, 30_000)));
+    pair.add_to_config("copy_rate = '16KiB'");
+    pair.restart();
+    pair.backup.tamper("UPDATE items SET note = ''");
+    let _resync = Running::start(
+        pair.b
+            .command("resync table:public.items")
+            .stdout(Stdio::null())
+            .stderr(Stdio::null()),
+    );
+    pair.backup.until_sql(
+        "SELECT count(*) > 0 FROM pg_locks WHERE relation = 'items'::regclass",
+        "t",
+    );
+    pair.b.run("spill table:public.items").exits(0);
+    pair.b.run("activate table:public.items").exits(0);
+    pair.primary.sql("TRUNCATE items");
+    pair.assert_equal();
+}
+
+#[test]
+fn a_commit_that_is_journaled_and_not_yet_visible_is_not_lost_to_a_resync() {
+    let pair = Databases::running("", "CREATE TABLE items (id int, note text)");
+    let standby = |name: &str| {
+        pair.primary.script(&format!(
+            "ALTER SYSTEM SET synchronous_standby_names = '{name}'; SELECT pg_reload_conf()"
+        ))
+    };
+    pair.primary
+        .sql("ALTER DATABASE shop SET synchronous_commit = local");
+    standby("absent");
+    let waiting = format!("SET synchronous_commit = on; {}", insert(1, 1));
+    let _client = until("a commit waits for the standby", || {
+        let client = Running::start(
+            pair.primary
+                .program("psql")
+                .args(["-qc", &waiting])
+                .stderr(Stdio::null()),
+        );
+        pair.backup.until_sql("SELECT count(*) > 0 FROM items", "t");
+        (pair
+            .primary
+            .sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+            != "0")
+            .then_some(client)
+    });
+    pair.primary.sql(&insert(2, 2));
+    let mut resync = Running::start(
+        pair.b
+            .command("resync table:public.items")
+            .stdout(Stdio::null())
+            .stderr(Stdio::null()),
+    );
+    pair.primary.until_sql("SELECT count(*) > 0 FROM pg_stat_activity WHERE query LIKE '%LOCK ONLY public.items%' AND pid <> pg_backend_pid()", "t");
+    assert_eq!(resync.exited(), None);
+    standby("");
     pair.assert_equal_by_journal();
 }

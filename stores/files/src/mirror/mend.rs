@@ -19,7 +19,8 @@ use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 use crate::membership::Groups;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+/// A draft that waited for room would keep apply waiting too.
+const PATIENCE: Duration = Duration::ZERO;
 
 /// Its drafts have no name, so nothing is left of them after a crash.
 struct Intake<'a> {
@@ -43,8 +44,7 @@ impl Receiver for Intake<'_> {
     }
 
     fn count(&mut self, bytes: usize) -> Result<(), Error> {
-        self.claim.count_bytes(bytes);
-        Ok(())
+        self.claim.count_bytes(bytes)
     }
 
     fn take(&mut self, id: ObjectId, draft: Result<Draft, String>) -> Result<(), Error> {
@@ -99,7 +99,14 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
         if round.wants.is_empty() {
             return Ok(());
         }
-        let span = drafter.run(&round, &mut channel, &mut intake)?;
+        let span = drafter
+            .run(&round, &mut channel, &mut intake)
+            .map_err(|error| match error {
+                Error::Halted if lane.require_flowing().is_ok() => Error::Unavailable(
+                    "the backup's disk has no room for a second copy of it; free space".into(),
+                ),
+                other => other,
+            })?;
         // No name may lead to a copy that a power cut could take back.
         intake
             .root

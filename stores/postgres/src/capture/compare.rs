@@ -10,7 +10,7 @@ use crate::Error;
 use crate::catalog::Catalog;
 use crate::client::Purpose;
 use crate::copy::Question;
-use crate::digest::Total;
+use crate::digest::{Total, count_rows};
 use crate::error::code;
 
 const POLL: Duration = Duration::from_millis(20);
@@ -28,7 +28,7 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     channel.send(&shared.appender.written())?;
 
     let ids = match &question {
-        Question::Totals(ids) => &ids[..],
+        Question::Totals(ids) | Question::Counts(ids) => &ids[..],
         Question::Copy(id) => std::slice::from_ref(id),
     };
     channel.receive::<()>()?;
@@ -47,6 +47,11 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     )
     .join(", ");
     channel.send(&())?;
+    if let Question::Counts(_) = question {
+        return tables
+            .iter()
+            .try_for_each(|table| Ok(channel.send(&count_rows(&mut reader, table)?)?));
+    }
     loop {
         channel.receive::<()>()?;
         let cut: Result<Cut, String> = match cut::take(shared, &mut reader, &mut side, &names) {
@@ -69,7 +74,7 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
             channel.send(&tables[0].has_full_identity)?;
             difference::serve(&mut reader, tables[0], channel)
         }
-        Question::Totals(_) => {
+        Question::Totals(_) | Question::Counts(_) => {
             let totals = tables
                 .iter()
                 .map(|table| Total::read(&mut reader, table))

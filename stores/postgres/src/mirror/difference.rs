@@ -12,6 +12,9 @@ use crate::error::protocol;
 const HASHES_AT_ONCE: usize = 20_000;
 
 /// A table whose totals have been compared.
+/// Is told of the bytes that arrive, and can end the copy.
+type Count<'a> = &'a mut dyn FnMut(usize) -> Result<(), twinlog_replicator::Error>;
+
 pub(super) struct Compared<'a> {
     table: &'a Table,
     buckets: Buckets,
@@ -55,12 +58,11 @@ impl<'a> Compared<'a> {
         })
     }
 
-    /// `count` is told of the bytes that arrive.
     pub(super) fn mend(
         self,
         connection: &mut Connection,
         channel: &mut Channel,
-        count: &mut dyn FnMut(usize),
+        count: Count<'_>,
     ) -> Result<(), Error> {
         let table = self.table;
         if self.ours == self.theirs {
@@ -139,13 +141,13 @@ fn receive(
     connection: &mut Connection,
     into: &str,
     channel: &mut Channel,
-    count: &mut dyn FnMut(usize),
+    count: Count<'_>,
 ) -> Result<Vec<u32>, Error> {
     let mut lines = Vec::new();
     loop {
         match channel.receive()? {
             Mend::Rows(piece) => {
-                count(piece.len());
+                count(piece.len())?;
                 lines.extend_from_slice(&piece);
                 if lines.ends_with(b"\n") {
                     connection.copy_in(

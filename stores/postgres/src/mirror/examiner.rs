@@ -18,7 +18,7 @@ use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, literal};
 use crate::copy::Question;
-use crate::digest::Total;
+use crate::digest::{Total, count_rows};
 use crate::error::code;
 
 type Fallible<T> = Result<T, ReplicationError>;
@@ -233,7 +233,7 @@ impl TableExaminer {
         // A copy would put plain rows in place of whatever the procedures have made.
         if self.setup.settings.procedures.contains_key(&table.name)
             && claim.brake == Brake::On
-            && claim.replay(id)
+            && claim.replay(id)?
         {
             return Ok(());
         }
@@ -319,8 +319,34 @@ impl Examiner for TableExaminer {
         Ok(found)
     }
 
-    fn prepare_repair(&self, _: &[Difference], _: Brake) -> Fallible<()> {
-        Ok(())
+    /// Each table's copy has a brake of its own, which knows nothing of what the others delete.
+    fn prepare_repair(&self, differences: &[Difference], brake: Brake) -> Fallible<()> {
+        if differences.len() < 2 || brake == Brake::Off || self.lane.takes_snapshots() {
+            return Ok(());
+        }
+        let (view, mut connection) = (
+            self.setup.view.lock().clone(),
+            self.setup.connect_as(Role::Beside)?,
+        );
+        let members = view
+            .members
+            .iter()
+            .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?)));
+        let (repaired, others): (Vec<_>, Vec<_>) =
+            members.partition(|(id, _)| differences.iter().any(|found| found.id == *id));
+        let others = estimate_rows(&mut connection, others.into_iter().map(|(_, table)| table))?;
+        let mut channel = self.ask(&Question::Counts(
+            repaired.iter().map(|(id, _)| *id).collect(),
+        ))?;
+        let (mut before, mut after) = (others, others);
+        for (_, table) in repaired {
+            if let Some((ours, theirs)) =
+                count_rows(&mut connection, table)?.zip(channel.receive::<Option<u64>>()?)
+            {
+                (before, after) = (before + ours, after + theirs);
+            }
+        }
+        brake.check(StoreKind::Tables, before, after)
     }
 
     fn resync(&self, claim: &Claim) -> Fallible<()> {

@@ -170,10 +170,10 @@ impl Fetch<'_> {
                 self.progress.update(&format!(
                     "copying what differs: at table {} of {all}, {} KiB so far; `twinlog wait` returns when it is done",
                     done + 1,
-                    bytes >> 10
-                ));
+                    bytes >> 10 ));
+                Ok(())
             };
-            count(0);
+            count(0)?;
             let mut mend = || {
                 align_identity(&mut self.connection, table, table.has_full_identity)?;
                 let compared = Compared::read(&mut self.connection, table, self.channel)?;

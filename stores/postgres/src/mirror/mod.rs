@@ -272,8 +272,9 @@ impl CycleStore for Mirror {
         let pids = Vec::from_iter(waiting.iter().map(|id| id.0.to_string())).join(",");
         let query = include_str!("../sql/blockers.sql")
             .replace("$1", &format!("'{{{pids}}}'"))
-            .replace("$2", &WRITERS_LOCK.to_string());
-        let (blockers, strangers): (Vec<i64>, Option<String>) = self
+            .replace("$2", &WRITERS_LOCK.to_string())
+            .replace("$3", &self.setup.key(Role::Beside).to_string());
+        let (blockers, strangers, _ended): (Vec<i64>, Option<String>, u32) = self
             .control
             .as_mut()
             .ok_or(Error::Interrupted)?

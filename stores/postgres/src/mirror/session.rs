@@ -15,6 +15,7 @@ use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{SequenceState, TableChange};
 use crate::client::{Connection, literal, lsn};
+use crate::error::code;
 
 pub(super) struct Worker {
     connection: Connection,
@@ -38,6 +39,11 @@ fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
             id,
             name: table.object_name().to_string(),
             reason,
+        },
+        error if error.has_code(code::UNDEFINED_FILE) => Error::Table {
+            id,
+            name: table.object_name().to_string(),
+            reason: error.to_string(),
         },
         other => other,
     }

@@ -90,7 +90,7 @@ impl Setup {
         }
     }
 
-    fn key(&self, role: Role) -> u32 {
+    pub(super) fn key(&self, role: Role) -> u32 {
         (crc32c::crc32c(self.settings.group.as_bytes()) >> 3 << 2) + role as u32
     }
 

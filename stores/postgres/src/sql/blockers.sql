@@ -1,13 +1,19 @@
 -- All who block the sessions $1, also through others; and, after a while, those that are not ours.
+-- A copy of one table, which holds the lock $3, may itself be waiting for apply. It is ended.
 WITH RECURSIVE chain (pid) AS (
     SELECT unnest($1::int[])
     UNION
     SELECT unnest(pg_blocking_pids(pid)) FROM chain
+), waited AS (
+    SELECT FROM pg_locks WHERE pid = ANY ($1) AND waitstart < clock_timestamp() - interval '2s'
 )
 SELECT json_build_array(
     (SELECT coalesce(json_agg(pid), '[]') FROM chain),
     (SELECT string_agg(format('pid %s (user %L, application %L)', pid, usename, application_name), ', ')
         FROM chain JOIN pg_stat_activity USING (pid)
         WHERE pid NOT IN (SELECT pid FROM pg_locks WHERE (locktype, classid) = ('advisory', $2) AND pid IS NOT NULL)
-            AND EXISTS (SELECT FROM pg_locks
-                WHERE pid = ANY ($1) AND waitstart < clock_timestamp() - interval '2s')));
+            AND EXISTS (TABLE waited)),
+    (SELECT count(pg_terminate_backend(pid))
+        FROM chain JOIN pg_stat_activity USING (pid) JOIN pg_locks USING (pid)
+        WHERE (locktype, classid, objid) = ('advisory', $2, $3) AND state = 'idle in transaction'
+            AND EXISTS (TABLE waited)));
