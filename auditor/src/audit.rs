@@ -66,7 +66,8 @@ impl Auditor {
     /// At the operator's word. It covers every change that was made before the call.
     pub fn audit(&self, request: &Request, progress: Progress<'_>) -> Result<Report, Error> {
         let lane = &self.lane;
-        if request.force && matches!(lane.require_flowing(), Err(Error::Braked(_))) {
+        let is_forced = request.force && matches!(lane.require_flowing(), Err(Error::Braked(_)));
+        if is_forced {
             lane.resync_all(Brake::Off);
         }
         if !lane.takes_snapshots() {
@@ -78,6 +79,22 @@ impl Auditor {
         match outcome {
             // The audit itself has shown the primary that most of its files are gone.
             Err(Error::Braked(_)) if request.force => self.audit(request, progress),
+            Ok(mut report) if is_forced => {
+                let object = if lane.kind() == StoreKind::Files {
+                    "file:."
+                } else {
+                    "table:*"
+                }
+                .into();
+                let detail = "most of what the backup had is gone on the primary".into();
+                report.findings.push(Finding {
+                    object,
+                    kind: Kind::Existence,
+                    detail,
+                    repaired: true,
+                });
+                Ok(report)
+            }
             outcome => outcome,
         }
     }
@@ -370,7 +387,12 @@ impl<'a> Audit<'a> {
     }
 
     fn conclude(self, why: &str) -> Report {
-        let (lane, report) = (&self.auditor.lane, self.report);
+        let (lane, mut report) = (&self.auditor.lane, self.report);
+        // An object that has been replaced is also a stranger in its directory.
+        let mut seen = BTreeSet::new();
+        report
+            .findings
+            .retain(|finding| seen.insert((finding.object.clone(), finding.kind)));
         let (found, objects) = (report.findings.len(), lane.kind().objects());
         let mut summary = format!(
             "{why}: {} {objects} audited, {found} found different",

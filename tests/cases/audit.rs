@@ -62,6 +62,14 @@ fn every_kind_of_drift_is_found_left_alone_and_then_repaired() {
         pair.assert_equal();
     }
     pair.b
+        .beneath(|tree| sh(tree, "touch d/extra; chmod 700 d"));
+    for pattern in ["file:d/*", "file:d/extra"] {
+        assert_eq!(
+            pair.a.audit(pattern, 3),
+            ["file:d attributes", "file:d/extra existence"]
+        );
+    }
+    pair.b
         .beneath(|tree| DRIFTS.map(|(script, _)| sh(tree, &script.replace("rm gone;", ""))));
     pair.a.audit("--all --repair", 0);
     pair.assert_equal();

@@ -148,7 +148,10 @@ fn a_file_with_no_room_for_its_repair_is_held_and_keeps_nothing_else_waiting() {
     pair.start();
     pair.a.run("resync file:large").exits(1).says("no room");
     pair.a.sh("echo 1 >other");
-    pair.a.run("refresh").exits(0);
+    pair.a
+        .run("refresh")
+        .exits(3)
+        .says("held on beta: file:large");
     assert_eq!(pair.b.sh("cat other"), "1\n");
     pair.a.sh("truncate -s 1M large");
     pair.a.wait();

@@ -252,3 +252,29 @@ fn two_groups_on_one_directory_converge_amid_changes_moves_and_kills() {
         });
     }
 }
+
+#[test]
+fn when_a_group_is_removed_the_other_keeps_its_files_and_no_copy_is_lost() {
+    for keeps_state in [true, false] {
+        let mut pair = Pair::configured("start_journaling = ['file:d']");
+        pair.add_to_config("[groups.second]\nSTORES\nstart_journaling = ['file:other']");
+        pair.a.sh("mkdir d; touch other d/{1..30}");
+        pair.start();
+        pair.a.run("journal move file:d/2 --group second").exits(0);
+        pair.a.sh("touch new");
+        pair.a.wait();
+        pair.a.stop();
+        pair.b.stop();
+        let text = std::fs::read_to_string(&pair.a.config).unwrap();
+        pair.edit_config(
+            &text[text.find("[groups.shop]").unwrap()..text.find("[groups.second]").unwrap()],
+            "",
+        );
+        if !keeps_state {
+            rig::process::sh(&pair.a.state, "rm -r groups/shop");
+        }
+        pair.start();
+        assert_eq!(pair.b.sh("ls d | grep -cvx 2"), "29\n");
+        assert_eq!(pair.a.standing("file:d/2") == "second active", keeps_state);
+    }
+}

@@ -156,6 +156,7 @@ fn text(objects: &[Object<'_>]) -> String {
         let audit = match object.audited {
             Some((time, true)) => format!("{} (differed)", local_time(time)),
             Some((time, false)) => local_time(time),
+            None if object.backups.iter().any(|backup| backup.state.is_none()) => "?".into(),
             None => "never".into(),
         };
         let group = object.group.clone().unwrap_or("-".into());

@@ -74,7 +74,7 @@ async fn give(
     };
     let mut text = match (changed.is_empty(), dry_run) {
         (true, _) if action == Action::Deploy => {
-            "all that start_journaling matches is journaled already".to_owned()
+            "all that start_journaling matches is journaled already\nWhat another group has stays there, until `twinlog journal move`".to_owned()
         }
         (true, _) => "nothing had to change".to_owned(),
         (false, true) => format!("journaling would be {verb} for {count}: {names}"),

@@ -71,6 +71,33 @@ struct Object<'a> {
     reason: Option<&'a str>,
 }
 
+impl<'a> Object<'a> {
+    fn new((node, steered): &'a (&str, Steered)) -> Self {
+        Self {
+            object: &steered.object,
+            group: &steered.group,
+            state: steered.state,
+            reason: steered.reason.as_deref(),
+            node,
+        }
+    }
+}
+
+/// A line for each state on each node.
+fn by_state(objects: &[Object<'_>]) -> String {
+    let mut names = BTreeMap::<_, Vec<_>>::new();
+    for object in objects {
+        names
+            .entry((object.node, object.state))
+            .or_default()
+            .push(object.object.to_owned());
+    }
+    let line = |((node, state), names): ((_, ObjectState), _)| {
+        format!("{} on {node}: {}", state.name(), first_few(names))
+    };
+    Vec::from_iter(names.into_iter().map(line)).join("\n")
+}
+
 pub(super) async fn spill(args: &SpillArgs, global: &Global) -> Result<Exit, Failure> {
     steer(
         &args.target,
@@ -106,16 +133,23 @@ pub(super) async fn resync(args: &ResyncArgs, global: &Global) -> Result<Exit, F
 
 pub(super) async fn refresh(scope: &Scope, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
-    Nodes::find(&local, scope)
-        .await?
-        .ask_backups::<()>(&Work::Refresh)
-        .await
-        .require_any()?;
-    global.output().conclude(
-        Exit::Fine,
-        &json!({ "refreshed": true }),
-        "the backups have taken up every change so far",
-    )
+    let nodes = Nodes::find(&local, scope).await?;
+    let Answers { items, failures } = nodes.ask_backups(&Work::Refresh).await.require_any()?;
+    let (failed, errors) = report(failures.into_iter().map(|(_, failure)| failure));
+    let behind = Vec::from_iter(items.iter().map(Object::new));
+    let is_held = behind
+        .iter()
+        .any(|object| object.state == ObjectState::Held);
+    let exit = failed.unwrap_or(if is_held { Exit::Degraded } else { Exit::Fine });
+    let text = match &behind[..] {
+        [] => "the backups have taken up every change so far".into(),
+        behind => format!(
+            "the backups have taken up every change so far, but for these:\n{}",
+            by_state(behind)
+        ),
+    };
+    let result = json!({ "refreshed": exit == Exit::Fine, "objects": behind, "errors": errors });
+    global.output().conclude(exit, &result, &text)
 }
 
 async fn ask<'a>(
@@ -172,35 +206,8 @@ async fn steer(target: &Target, how: Steering, global: &Global) -> Result<Exit, 
             .map(|(_, failure)| failure)
             .chain(of_objects.take(MOST_FAILURES)),
     );
-    let objects = Vec::from_iter(items.iter().map(
-        |(
-            node,
-            Steered {
-                object,
-                group,
-                state,
-                reason,
-                ..
-            },
-        )| Object {
-            object,
-            group,
-            node,
-            state: *state,
-            reason: reason.as_deref(),
-        },
-    ));
-    let mut by_state = BTreeMap::<_, Vec<_>>::new();
-    objects.iter().for_each(|object| {
-        by_state
-            .entry((object.node, object.state))
-            .or_default()
-            .push(object.object.to_owned())
-    });
-    let mut lines =
-        Vec::from_iter(by_state.into_iter().map(|((node, state), names)| {
-            format!("{} on {node}: {}", state.name(), first_few(names))
-        }));
+    let objects = Vec::from_iter(items.iter().map(Object::new));
+    let mut lines = vec![by_state(&objects)];
     let is_underway = objects
         .iter()
         .any(|object| object.state != ObjectState::Active);

@@ -212,6 +212,19 @@ impl LocalNode {
         }
     }
 
+    /// What groups that this node no longer carries have left behind.
+    pub(crate) fn former_group_directories(&self) -> Vec<PathBuf> {
+        let found = fs::read_dir(self.state_dir.join("groups"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let is_former = |path: &PathBuf| {
+            self.groups()
+                .all(|(name, _)| self.group_directory(name) != *path)
+        };
+        found.map(|entry| entry.path()).filter(is_former).collect()
+    }
+
     pub(crate) fn group_directory(&self, group: &str) -> PathBuf {
         self.state_dir.join("groups").join(group)
     }

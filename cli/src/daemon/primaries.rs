@@ -82,6 +82,7 @@ impl Daemon {
                 path,
                 rules: store.rules.clone(),
                 state_directories: store.directories(),
+                former_directories: self.local.former_group_directories(),
                 takes_snapshots: store.groups[0].takes_snapshots,
                 accept_directory: accepted.directory,
             };

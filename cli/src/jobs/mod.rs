@@ -129,7 +129,7 @@ impl Job {
         let outcome = daemon.choose(task.group).and_then(|_| match &self.work {
             Work::List(pattern) => task.list(pattern.as_ref(), sink),
             Work::Order(order) => task.order(order, sink),
-            Work::Refresh => task.each_lane(None, |auditor| auditor.lane().catch_up()),
+            Work::Refresh => task.each_lane(None, |auditor| steer::refresh(auditor.lane(), sink)),
             Work::Steer {
                 pattern,
                 how,

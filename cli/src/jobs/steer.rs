@@ -47,7 +47,7 @@ pub(super) fn run(
     let mut failures = BTreeMap::new();
     match how {
         _ if dry_run || ids.is_empty() => {}
-        Steering::Spill { discard } => lane.persist(|| lane.spill(&objects, *discard))?,
+        Steering::Spill { discard } => lane.persist(|| lane.spill(pattern, *discard))?,
         Steering::Activate { from } => {
             let flag = Flag {
                 reason: "`twinlog activate --from` was run".into(),
@@ -79,6 +79,21 @@ pub(super) fn run(
             state: state.unwrap_or(ObjectState::Active),
             failure: failures.remove(&id).map(Failure::from),
             reason,
+        })?;
+    }
+    Ok(())
+}
+
+/// Answers with the objects that are not active.
+pub(super) fn refresh(lane: &Lane, sink: &mut Sink<'_>) -> Result<(), Error> {
+    lane.catch_up()?;
+    for (object, state, reason) in lane.roster().inactive() {
+        sink.item(&Steered {
+            object,
+            group: lane.group().to_owned(),
+            state,
+            reason: Some(reason),
+            failure: None,
         })?;
     }
     Ok(())

@@ -263,10 +263,7 @@ impl Lane {
     }
 
     /// What has been handed to the workers is applied first, unless apply is not running anyway.
-    fn behind_barrier(
-        &self,
-        change: impl FnOnce(&Roster) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    fn behind_barrier(&self, change: impl FnOnce(&Turn) -> Result<(), Error>) -> Result<(), Error> {
         self.at_any_time(|turn| {
             if turn.is_following() && turn.halt.check().is_ok() {
                 turn.change(|turn| turn.checkpoint(AfterCheckpoint::Barrier))?;
@@ -274,19 +271,20 @@ impl Lane {
                 turn.restart();
             }
             turn.is_disturbed = true;
-            change(&turn.roster)?;
+            change(turn)?;
             turn.roster.sync()
         })
     }
 
     /// With `discard`, the changes that have been received and not applied are dropped.
-    pub fn spill(&self, objects: &[(ObjectId, ObjectName)], discard: bool) -> Result<(), Error> {
-        let received = self.backup.journal.extent().durable;
-        let discarded = discard.then_some(received);
-        self.behind_barrier(|roster| {
-            objects
-                .iter()
-                .try_for_each(|(id, name)| roster.spill(*id, name.to_string(), discarded))
+    pub fn spill(&self, pattern: &Pattern, discard: bool) -> Result<(), Error> {
+        let discarded = discard.then_some(self.backup.journal.extent().durable);
+        // Listed within the turn, since nothing could activate an object that had gone meanwhile.
+        self.behind_barrier(|turn| {
+            turn.replica
+                .objects(Some(pattern))
+                .into_iter()
+                .try_for_each(|(id, name)| turn.roster.spill(id, name.to_string(), discarded))
         })
     }
 
@@ -296,10 +294,10 @@ impl Lane {
         reason: &str,
         brake: Brake,
     ) -> Result<(), Error> {
-        self.behind_barrier(|roster| {
+        self.behind_barrier(|turn| {
             objects
                 .into_iter()
-                .for_each(|(id, name)| roster.resync(id, name, reason, brake));
+                .for_each(|(id, name)| turn.roster.resync(id, name, reason, brake));
             Ok(())
         })
     }

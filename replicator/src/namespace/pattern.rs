@@ -29,7 +29,8 @@ impl FromStr for Pattern {
             Some(("table", name)) if name.contains(['.', '*']) => {
                 (StoreKind::Tables, name.to_owned())
             }
-            Some(("file", path)) => {
+            // With no path, as from a shell variable that is not set, it must not mean everything.
+            Some(("file", path)) if !path.is_empty() => {
                 let parts = Path::new(path)
                     .components()
                     .filter(|part| *part != Component::CurDir);
@@ -142,7 +143,7 @@ mod tests {
         for pattern in ["file:b", "file:a/b/c", "file:*.png", "table:*"] {
             assert!(!matches(pattern, b"a/b/c.png"), "{pattern}");
         }
-        for bad in ["a/b", "table:orders", "file:/a", "file:../a"] {
+        for bad in ["a/b", "file:", "table:orders", "file:/a", "file:../a"] {
             assert!(bad.parse::<Pattern>().is_err(), "{bad}");
         }
     }

@@ -294,6 +294,16 @@ impl Roster {
         self.inner.lock().spills.keys().copied().collect()
     }
 
+    /// Each by name, with its state and the reason.
+    pub fn inactive(&self) -> Vec<(String, ObjectState, String)> {
+        let inner = self.inner.lock();
+        inner
+            .spills
+            .values()
+            .map(|Live { spill, .. }| (spill.name.clone(), spill.state(), spill.reason.clone()))
+            .collect()
+    }
+
     /// With the reason, unless it is active.
     pub fn state(&self, id: ObjectId) -> Option<(ObjectState, String)> {
         let inner = self.inner.lock();
@@ -475,6 +485,12 @@ impl Roster {
             live.spill.horizon = live.spill.horizon.max(horizon);
             live.claim = live.claim.filter(|_| live.spill.step == Step::Wanted);
             live.not_before = None;
+        }
+    }
+
+    pub fn rename(&self, id: ObjectId, name: String) {
+        if let Some(live) = self.inner.lock().edit(id) {
+            live.spill.name = name;
         }
     }
 
@@ -674,7 +690,9 @@ impl Roster {
         let change = inner.flags.values().find(|flag| flag.is_changed);
         match change {
             Some(flag) => self.tampered.raise(flag.reason.clone()),
-            None => self.tampered.mark_mended(),
+            None if self.settings.auto_repair => self.tampered.mark_mended(),
+            // Their audit reports what is left.
+            None => self.tampered.clear(),
         }
         let awaits_repair = self.settings.auto_repair && change.is_some();
         let is_catching_up = inner

@@ -58,7 +58,7 @@ impl Skip {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Spill {
-    /// As it was when the object was spilled, for messages.
+    /// For messages.
     pub(super) name: String,
     pub(super) reason: String,
     pub(super) step: Step,

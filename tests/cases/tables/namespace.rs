@@ -179,3 +179,22 @@ fn start_journaling_exclude_and_types_choose_tables() {
     assert_eq!(after_inserting(&pair), "4|4");
     assert_eq!(pair.a.standing("table:public.scratch"), "shop unprotected");
 }
+
+#[test]
+fn the_tables_of_a_removed_group_count_as_new_and_its_slot_is_dropped() {
+    let mut pair = with_second_group("start_journaling = ['table:public.two']");
+    assert_eq!(after_inserting(&pair), "1|1");
+    pair.configure("");
+    pair.restart();
+    assert_eq!(after_inserting(&pair), "2|2");
+    assert_eq!(pair.primary.sql("SELECT count(*) FROM pg_replication_slots UNION ALL SELECT count(*) FROM pg_publication"), "1\n1");
+    pair.a.run("status").exits(0);
+
+    pair.a.stop();
+    let alias = pair.primary.url().replace("&port", "/.&port");
+    pair.add_to_config(&format!(
+        "[groups.alias]\nnodes = ['alpha']\npostgres = '{}'",
+        alias.replace("host=/", "host=/tmp/../")
+    ));
+    pair.a.failed_start().exits(2).says("by another name");
+}

@@ -16,6 +16,8 @@ use crate::change::ROOT;
 use crate::disk::{Handle, Stat};
 use crate::error::Context;
 
+pub(super) const OCCUPIED: &str = "occupied";
+
 /// Whether the tree holds anything. Unlike the stored catalog, it is up to date after a kill.
 pub(super) struct Occupancy {
     file: File,
@@ -24,7 +26,7 @@ pub(super) struct Occupancy {
 
 impl Occupancy {
     pub(super) fn open(state_directory: &Path) -> Result<Self, Error> {
-        let path = state_directory.join("occupied");
+        let path = state_directory.join(OCCUPIED);
         let open = || {
             let mut options = File::options();
             let file = options

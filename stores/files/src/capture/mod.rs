@@ -20,7 +20,7 @@ mod serve;
 mod state;
 mod tree;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use twinlog_journal::StoreKind;
@@ -28,19 +28,22 @@ use twinlog_replicator::{
     Channel, CopySpan, Error, GroupIndex, Listed, Order, Outlet, Pattern, Rules, Source,
 };
 
-use self::guard::Occupancy;
+use self::guard::{OCCUPIED, Occupancy};
 use self::keeper::{Checkpoints, Keeper};
 use self::mount::Mounted;
-use self::state::{Journals, State};
+use self::state::{Header, Journals, State};
 use self::tree::Tree;
 use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile};
 use crate::disk::mounts::Claim;
+use crate::error::Context;
 
 pub struct CaptureSettings {
     pub path: PathBuf,
     pub rules: Rules,
     /// Each group's own directory, in the order of `rules`.
     pub state_directories: Vec<PathBuf>,
+    /// Those of groups that are no longer configured.
+    pub former_directories: Vec<PathBuf>,
     pub takes_snapshots: bool,
     /// The operator's word that an emptied or replaced directory is the one to replicate.
     pub accept_directory: bool,
@@ -54,16 +57,42 @@ pub struct Capture {
     accept_directory: bool,
 }
 
+/// The directory of the group that has the catalog. If that group has been taken out of the
+/// configuration, the first of the others takes the catalog over.
+fn keeper_of_catalog(settings: &CaptureSettings) -> Result<&Path, crate::Error> {
+    let (own, keeps) = (&settings.state_directories, |directory: &&PathBuf| {
+        directory.join(CAPTURE_CATALOG).exists()
+    });
+    if let Some(directory) = own.iter().find(keeps) {
+        return Ok(directory);
+    }
+    let is_of_this_tree = |directory: &&PathBuf| {
+        let stored = CatalogFile::new(directory.join(CAPTURE_CATALOG)).load::<Header>();
+        stored.is_ok_and(|stored| {
+            stored.is_some_and(|(header, _)| header.has_any_of(&settings.rules))
+        })
+    };
+    if let Some(former) = settings
+        .former_directories
+        .iter()
+        .filter(keeps)
+        .find(is_of_this_tree)
+    {
+        for name in [OCCUPIED, CAPTURE_CATALOG]
+            .into_iter()
+            .filter(|name| former.join(name).exists())
+        {
+            std::fs::rename(former.join(name), own[0].join(name))
+                .context("move", &former.join(name))?;
+        }
+    }
+    Ok(&own[0])
+}
+
 impl Capture {
     /// One for each group. Returns once the mount is in place.
     pub fn start(settings: &CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
-        // The catalog stays with the group that first had it, whichever others come and go.
-        let directories = &settings.state_directories;
-        let keeps_catalog = |directory: &&PathBuf| directory.join(CAPTURE_CATALOG).exists();
-        let directory = directories
-            .iter()
-            .find(keeps_catalog)
-            .unwrap_or(&directories[0]);
+        let directory = keeper_of_catalog(settings)?;
         let mut file = CatalogFile::new(directory.join(CAPTURE_CATALOG));
         let (header, catalog) = file.load()?.unwrap_or_default();
         let occupancy = Occupancy::open(directory)?;

@@ -46,6 +46,14 @@ pub(super) struct Header {
     joined: Vec<String>,
 }
 
+impl Header {
+    pub(super) fn has_any_of(&self, rules: &Rules) -> bool {
+        self.groups
+            .iter()
+            .any(|group| rules.index_of(group).is_some())
+    }
+}
+
 struct Survey {
     /// Its gap mark in each journal, which is the new version of whatever it finds changed.
     gaps: Vec<Sequence>,

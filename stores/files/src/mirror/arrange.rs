@@ -100,6 +100,25 @@ impl Tree {
 }
 
 impl Arrangement<'_> {
+    fn is_others(&self, key: InodeKey) -> bool {
+        self.spared.contains(&key) || self.tree.is_foreign(key)
+    }
+
+    /// An unwanted directory stays for the sake of anything in it that is not this group's.
+    fn holds_others(&self, found: &Found<'_, Within>) -> io::Result<bool> {
+        let mut holds = false;
+        if found.stat.kind == Kind::Directory {
+            let look = |inner: &Found<'_, ()>| {
+                holds |=
+                    self.is_others(inner.stat.key) && !self.by_inode.contains_key(&inner.stat.key);
+                Ok((!holds).then_some(()))
+            };
+            walk(&Arc::new(found.directory.child(found.name)?), (), look)
+                .map_err(io::Error::other)?;
+        }
+        Ok(holds)
+    }
+
     /// Leaves a name that is right. Otherwise it stages the object, or deletes an unwanted one.
     fn detach(&mut self, found: &Found<'_, Within>) -> io::Result<Option<Within>> {
         if found.within == Within::Object(ROOT) && self.tree.site.is_stage(found.name) {
@@ -112,11 +131,10 @@ impl Arrangement<'_> {
         let id = self.by_inode.get(&key).copied();
         match id {
             Some(id) => self.tree.note_scaffold_mtime(id, &found.stat),
-            None if found.within == Within::Foreign
-                || (is_in_tree && (self.spared.contains(&key) || self.tree.is_foreign(key))) =>
-            {
+            None if found.within == Within::Foreign || (is_in_tree && self.is_others(key)) => {
                 return Ok(self.tree.site.is_shared().then_some(Within::Foreign));
             }
+            None if is_in_tree && self.holds_others(found)? => return Ok(Some(Within::Foreign)),
             None => {}
         }
         let is_shared = found.stat.kind == Kind::Directory && self.tree.is_neighbours(key);

@@ -13,10 +13,9 @@ use super::Mirror;
 use super::tree::Tree;
 use super::watch::{Ranges, Touches};
 use crate::blocks::{Blocks, Holes};
-use crate::change::{Description, Kind, Link, ROOT};
+use crate::change::{Description, Kind, Link};
 use crate::copy::{Goal, Piece, Round, Want, receive_each};
 use crate::disk::{Handle, SELINUX_LABEL, Stat};
-use crate::membership::Groups;
 
 const CAPABILITIES: &[u8] = b"security.capability";
 
@@ -26,6 +25,8 @@ struct Ours {
     handle: Arc<Handle>,
     stat: Stat,
     description: Description,
+    /// That explains its modification time.
+    has_strangers: bool,
 }
 
 /// What the primary has said of it.
@@ -165,13 +166,16 @@ impl Comparison {
                     "it has an extra hard link on the backup".into(),
                 );
             }
-            let is_compared = object.membership.is_carried && self.differences.len() == before;
+            let has_strangers = self.differences.len() > before;
+            let is_compared =
+                object.membership.is_carried && (object.is_directory() || !has_strangers);
             let description = is_compared.then(|| handle.describe(&stat)).transpose()?;
             Ok(description.map(|description| Ours {
                 version: object.version,
                 handle,
                 stat,
                 description,
+                has_strangers,
             }))
         };
         look().unwrap_or_else(|error: io::Error| {
@@ -196,17 +200,13 @@ impl Comparison {
             .into_iter()
             .map(|name| Link { parent: id, name })
         {
-            let key = directory.stat_child(&link.name)?.key;
-            let is_known = tree.site.holders(key) != Groups::NONE
-                || tree.site.is_relic(key)
-                || (id == ROOT && tree.site.is_stage(&link.name));
-            if !is_known && tree.answers_for(&link) {
+            if tree.is_stranger(directory.stat_child(&link.name)?.key, &link) {
                 let name = ObjectName::File(tree.catalog.path_of(&link)).to_string();
                 self.differences.push(Difference {
                     id,
                     name,
                     kind: Finding::Existence,
-                    detail: "it is on the backup only".into(),
+                    detail: "it did not come from the primary".into(),
                 });
             }
         }
@@ -241,9 +241,7 @@ impl Comparison {
                 Finding::Content,
                 format!("its bytes differ, at or after offset {offset}"),
             );
-        } else if let Some(which) =
-            differing_attribute(&ours.description, &theirs.description, touches)
-        {
+        } else if let Some(which) = differing_attribute(ours, &theirs.description, touches) {
             self.add(
                 tree,
                 id,
@@ -262,7 +260,10 @@ impl Comparison {
                 "it holds objects that the backup has not heard of",
             );
         }
-        if self.differences.len() == before && tree.looks_changed(id, &ours.stat) {
+        if self.differences.len() == before
+            && !ours.has_strangers
+            && tree.looks_changed(id, &ours.stat)
+        {
             // The next checkpoint notes its ctime, which has proved harmless.
             tree.catalog.unsaved().insert(id);
         }
@@ -270,7 +271,11 @@ impl Comparison {
 }
 
 fn differing_attribute(
-    ours: &Description,
+    Ours {
+        description: ours,
+        has_strangers,
+        ..
+    }: &Ours,
     theirs: &Description,
     touches: &Touches,
 ) -> Option<&'static str> {
@@ -297,7 +302,7 @@ fn differing_attribute(
         ),
         (
             "modification time",
-            !touches.is_changed && ours.mtime != theirs.mtime,
+            !touches.is_changed && !has_strangers && ours.mtime != theirs.mtime,
         ),
     ];
     each.into_iter()

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use twinlog_auditor::{Batch, Difference, Examiner, Kind, Subject};
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{AfterCheckpoint, Brake, Claim, Error, Lane, Pattern};
+use twinlog_replicator::{AfterCheckpoint, Brake, Claim, Error, Lane, ObjectName, Pattern};
 
 use super::compare::Comparison;
 use super::tree::Tree;
 use super::{Mirror, mend};
+use crate::change::Link;
 
 /// How many objects are looked at between two frames of the journal.
 const LOOKED_AT_ONCE: usize = 512;
@@ -56,6 +57,36 @@ fn subject(tree: &Tree, id: ObjectId) -> Option<Subject> {
     })
 }
 
+/// Whether a directory holds something that matches, and that no group knows.
+fn has_stranger(tree: &Tree, id: ObjectId, pattern: &Pattern) -> bool {
+    let look = || {
+        tree.catalog
+            .get(id)
+            .filter(|object| object.is_directory())?;
+        let (directory, path) = (
+            tree.handles.open(&tree.catalog, id).ok()?,
+            tree.catalog.path(id),
+        );
+        let mut names = directory
+            .names()
+            .ok()?
+            .into_iter()
+            .filter(|name| pattern.matches(&ObjectName::File(path.join(name.as_os_str()))));
+        names.find(|name| {
+            directory.stat_child(name).is_ok_and(|stat| {
+                tree.is_stranger(
+                    stat.key,
+                    &Link {
+                        parent: id,
+                        name: name.clone(),
+                    },
+                )
+            })
+        })
+    };
+    look().is_some()
+}
+
 impl Examiner for FileExaminer {
     fn batch(&self) -> Batch {
         // Each is open meanwhile.
@@ -78,8 +109,10 @@ impl Examiner for FileExaminer {
         // Neighbours have neighbouring ids, and share open directories.
         ids.sort_unstable();
         self.each(&ids, |tree, id| {
-            let is_wanted = pattern
-                .is_none_or(|pattern| tree.catalog.names(id).any(|name| pattern.matches(&name)));
+            let is_wanted = pattern.is_none_or(|pattern| {
+                tree.catalog.names(id).any(|name| pattern.matches(&name))
+                    || has_stranger(tree, id, pattern)
+            });
             is_wanted.then(|| subject(tree, id)).flatten()
         })
     }

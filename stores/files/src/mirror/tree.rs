@@ -15,7 +15,7 @@ use super::room::Room;
 use super::site::Site;
 use crate::Error;
 use crate::catalog::{Catalog, Inode};
-use crate::change::{FileChange, Link};
+use crate::change::{FileChange, Link, ROOT};
 use crate::disk::{Handle, Handles, InodeKey, Stat};
 use crate::error::Context;
 use crate::membership::Groups;
@@ -91,6 +91,14 @@ impl Tree {
         selection.admits(&name) && (self.carries(link.parent) || selection.claims(&name))
     }
 
+    /// Whether an inode has no right to a name that this group answers for.
+    pub(super) fn is_stranger(&self, key: InodeKey, link: &Link) -> bool {
+        let is_known = self.site.holders(key) != Groups::NONE
+            || self.site.is_relic(key)
+            || (link.parent == ROOT && self.site.is_stage(&link.name));
+        !is_known && self.answers_for(link)
+    }
+
     /// For an object that only a copy can mend.
     pub(super) fn hold(&self, id: ObjectId, reason: String) {
         self.roster
@@ -128,7 +136,11 @@ impl Tree {
         id: ObjectId,
         change: &FileChange<'_>,
     ) -> Option<ObjectId> {
-        let (gone, object) = self.catalog.replay(sequence, id, change)?;
+        let gone = self.catalog.replay(sequence, id, change);
+        if matches!(change, FileChange::Name(_)) && self.roster.diverts(id) {
+            self.roster.rename(id, self.catalog.name(id).to_string());
+        }
+        let (gone, object) = gone?;
         if let Some(inode) = object.inode {
             self.site.release(self.group, inode.key);
         }

@@ -28,6 +28,19 @@ pub(super) struct Found {
 }
 
 impl Found {
+    /// It is journaled to a group that has been taken out of the configuration.
+    pub(super) fn is_orphan(&self, rules: &Rules) -> bool {
+        let gone = self
+            .last_group
+            .as_deref()
+            .filter(|group| rules.index_of(group).is_none());
+        gone.is_some_and(|group| {
+            self.publications
+                .iter()
+                .any(|(name, _)| *name == own_name(group))
+        })
+    }
+
     pub(super) fn name(&self) -> ObjectName {
         ObjectName::Table {
             name: self.name.clone(),
@@ -70,7 +83,7 @@ impl<'a> Namespace<'a> {
     pub(super) fn journaling(&self, table: &Found) -> Journaling {
         match (self.published(table).next(), &table.last_group) {
             (Some((group, _)), _) => Journaling::To(group),
-            _ if !table.is_known => self
+            _ if !table.is_known || table.is_orphan(self.rules) => self
                 .rules
                 .for_new(&table.name(), self.rules.default_journal()),
             (None, Some(_)) => Journaling::Ended,

@@ -71,7 +71,7 @@ pub(super) fn pending(shared: &Shared, namespace: &Namespace<'_>) -> Vec<String>
                 .rules()
                 .all()
                 .any(|(_, selection)| selection.excludes(&table.name()));
-            return (!table.is_known && !is_excluded)
+            return ((!table.is_known || table.is_orphan(shared.rules())) && !is_excluded)
                 .then(|| assignment(shared, namespace, table, None, Some(None)));
         };
         if selection.excludes(&table.name()) || !table.is_publishable {
@@ -183,7 +183,37 @@ pub(super) fn publish(
             return Err(Error::Interrupted);
         }
     }
+    retire_groups(shared, connection)?;
     remember_names(shared.state_directory(), &Catalog::read(connection)?)
+}
+
+/// The slot of a group that has been taken out of the configuration would keep WAL.
+fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
+    let _alone = shared.database.changing.lock();
+    let recorded: Vec<String> =
+        connection.json("SELECT coalesce(json_agg(name), '[]') FROM twinlog.groups")?;
+    for group in recorded
+        .iter()
+        .filter(|group| shared.rules().index_of(group).is_none())
+    {
+        let name = own_name(group);
+        if shared
+            .rules()
+            .all()
+            .all(|(_, selection)| own_name(&selection.group) != name)
+        {
+            connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots \
+     WHERE slot_name = '{name}_' || datoid AND database = current_database(); DROP PUBLICATION IF EXISTS {name}"))?;
+        }
+        connection.run(&format!(
+            "DELETE FROM twinlog.groups WHERE name = {}",
+            literal(group)
+        ))?;
+        tracing::info!(
+            "group {group} is no longer configured, so its slot and publication are dropped"
+        );
+    }
+    Ok(())
 }
 
 pub(super) fn obey(shared: &Shared, order: &Order) -> Result<Vec<Listed>, Error> {

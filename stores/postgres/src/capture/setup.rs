@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Body, Mark, Stamp, StoreKind};
 
@@ -30,6 +31,8 @@ pub(super) struct Identity {
 pub(super) struct Server {
     identity: Identity,
     wal_end: Stamp,
+    /// Tells a server from its clone.
+    started: String,
     wal_level: String,
     max_replication_slots: u32,
     max_wal_senders: u32,
@@ -42,6 +45,29 @@ fn refusal(shared: &Shared, finding: &str) -> Error {
          database as it is now, start once with `twinlog run --accept-database`",
         shared.settings().target
     ))
+}
+
+/// Groups that do not know that they share a database would take each other's tables.
+fn require_one_name(shared: &Shared, server: &Server) -> Result<(), Error> {
+    static FIRST_GROUPS: Mutex<Vec<(Identity, String, String)>> = Mutex::new(Vec::new());
+    let mut known = FIRST_GROUPS.lock();
+    match known
+        .iter()
+        .find(|(identity, started, _)| (identity, started) == (&server.identity, &server.started))
+    {
+        None => known.push((
+            server.identity.clone(),
+            server.started.clone(),
+            shared.name().to_owned(),
+        )),
+        Some((.., other)) if shared.rules().index_of(other).is_some() => {}
+        Some((.., other)) => {
+            return Err(Error::Unsuitable(format!(
+                "group {other} reaches the same database by another name; give both the same `postgres`"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Changes nothing on the server.
@@ -66,6 +92,7 @@ pub(super) fn connect_and_check(
             "{target:?} is on a standby; name the server that takes writes"
         )));
     }
+    require_one_name(shared, &server)?;
     // A slot and a sender for each group, and one more while a copy begins.
     let needed = shared.database.members.len() as u32 + 1;
     let ample = needed.max(5) * 2;
