@@ -2,48 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
 use twinlog_replicator::{
-    Action, Brake, Error, EventKind, ObjectName, ObjectState, Order, Pattern, first_few,
+    Action, Brake, Error, EventKind, ObjectName, ObjectState, Order, first_few,
 };
 
-use crate::{Auditor, Difference, Kind, Subject, priority};
+use crate::{Auditor, Difference, Finding, Kind, Progress, Report, Request, Subject, priority};
 
 /// Bounds what one batch reads, and so how long it keeps a snapshot or a lock.
 const BATCH_BYTES: u64 = 256 << 20;
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Request {
-    /// Whether they are due or not. A pattern implies that.
-    pub all: bool,
-    pub pattern: Option<Pattern>,
-    pub repair: bool,
-    pub force: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Finding {
-    pub object: String,
-    pub kind: Kind,
-    pub detail: String,
-    pub repaired: bool,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Report {
-    pub audited: u64,
-    /// Objects that are spilled, or on their way back.
-    pub skipped: u64,
-    pub findings: Vec<Finding>,
-    /// Why some objects could not be compared or repaired.
-    pub failures: Vec<String>,
-    /// Why the brake has stopped a repair.
-    pub refusal: Option<String>,
-}
-
-/// Is told how many objects are done, of how many. An error ends the audit.
-pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<(), Error>;
 
 struct Audit<'a> {
     auditor: &'a Auditor,
@@ -54,12 +21,6 @@ struct Audit<'a> {
     passed_over: BTreeSet<ObjectId>,
     /// The first few, for the history.
     names: Vec<String>,
-}
-
-impl Request {
-    fn brake(&self) -> Brake {
-        if self.force { Brake::Off } else { Brake::On }
-    }
 }
 
 impl Auditor {

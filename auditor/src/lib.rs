@@ -9,6 +9,7 @@ mod examiner;
 mod mender;
 mod priority;
 mod records;
+mod request;
 mod schedule;
 
 use std::path::PathBuf;
@@ -18,9 +19,9 @@ use std::time::Duration;
 use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::{Error, Lane, Problems};
 
-pub use self::audit::{Finding, Progress, Report, Request};
 pub use self::examiner::{Batch, Difference, Examiner, Kind, Subject};
 use self::records::Records;
+pub use self::request::{Finding, Progress, Report, Request};
 
 pub struct AuditSettings {
     /// The group's own directory.

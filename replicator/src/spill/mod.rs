@@ -8,13 +8,11 @@
 //! Whoever records progress past a diverted change calls [`Roster::sync`] first. The journal is
 //! read again from that progress after a crash, so a queue never lacks a change.
 
-mod claim;
 mod queue;
 mod roster;
 mod state;
 
-pub use self::claim::Claim;
 pub use self::queue::{SpillKey, Spilled};
-pub use self::roster::{Flag, Roster};
+pub use self::roster::{Claim, Flag, Roster};
 pub(crate) use self::roster::{RosterSettings, Slice};
 pub use self::state::Skip;

@@ -38,12 +38,16 @@ impl Fetched {
     /// Makes it the catalog. Returns the objects that an arrangement must still make or conform,
     /// and those that are active once that is recorded.
     pub(super) fn replace(self, tree: &mut Tree) -> (Descriptions, Vec<ObjectId>) {
-        for inode in self
-            .left
-            .iter()
-            .filter_map(|&id| tree.catalog.get(id)?.inode)
+        let mut left = self.left;
+        left.sort_by_cached_key(|&id| std::cmp::Reverse(tree.catalog.path(id)));
+        for id in left
+            .into_iter()
+            .filter(|&id| tree.carries(id) || tree.holds_others(id))
         {
-            tree.site.abandon(tree.group, inode.key);
+            tree.catalog
+                .get(id)
+                .and_then(|object| object.inode)
+                .inspect(|inode| tree.site.abandon(tree.group, inode.key));
         }
         let (ids, mut released) = (
             Vec::from_iter(tree.catalog.iter().map(|(id, _)| id)),

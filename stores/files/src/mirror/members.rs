@@ -104,9 +104,24 @@ impl Tree {
         site.keeping_mtime(&parent, || self.create(id, &link, description, false, true))
     }
 
-    /// The copy stays, unless its new group has seen its name go.
+    /// Whether a directory has anything in it that is not this group's.
+    pub(super) fn holds_others(&self, id: ObjectId) -> bool {
+        let look = || {
+            let directory = self.handles.open(&self.catalog, id)?;
+            let is_own = |name| {
+                directory
+                    .stat_child(name)
+                    .is_ok_and(|stat| self.site.holders(stat.key).has(self.group))
+            };
+            io::Result::Ok(!directory.names()?.iter().all(is_own))
+        };
+        look().unwrap_or(true)
+    }
+
+    /// The copy stays, unless it is mere scaffold or its new group has seen its name go.
     pub(super) fn end(&mut self, sequence: Sequence, id: ObjectId) -> Result<(), Error> {
         self.workers.settle(id)?;
+        let is_bare_scaffold = !self.carries(id) && !self.holds_others(id);
         let object = (id != ROOT)
             .then(|| self.catalog.remove(id))
             .flatten()
@@ -119,14 +134,21 @@ impl Tree {
         for link in object
             .links
             .iter()
-            .filter(|link| self.site.take_outdated(id, link))
+            .filter(|link| self.site.take_outdated(id, link) || is_bare_scaffold)
         {
             let directory = self.open(link.parent)?;
             if directory
                 .stat_child(&link.name)
                 .is_ok_and(|found| self.site.is_relic(found.key))
             {
-                self.clear_way(&directory, link)
+                self.site
+                    .keeping_mtime(&directory, || {
+                        if is_bare_scaffold {
+                            directory.unlink(&link.name, object.kind)
+                        } else {
+                            self.clear_way(&directory, link)
+                        }
+                    })
                     .with_path("remove", || self.path_of(link))?;
             }
         }

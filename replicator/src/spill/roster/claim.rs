@@ -7,9 +7,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 
-use super::Roster;
-use super::roster::Live;
-use super::state::{Continuity, Skip, Step, back_off};
+use super::{Live, Roster};
+use crate::spill::state::{Continuity, Skip, Step, back_off};
 use crate::{Brake, Error};
 
 pub struct Claim {

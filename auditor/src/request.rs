@@ -1,0 +1,44 @@
+//! What an audit is asked, and what it answers.
+
+use serde::{Deserialize, Serialize};
+use twinlog_replicator::{Brake, Error, Pattern};
+
+use crate::Kind;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    /// Whether they are due or not. A pattern implies that.
+    pub all: bool,
+    pub pattern: Option<Pattern>,
+    pub repair: bool,
+    pub force: bool,
+}
+
+impl Request {
+    pub(crate) fn brake(&self) -> Brake {
+        if self.force { Brake::Off } else { Brake::On }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub object: String,
+    pub kind: Kind,
+    pub detail: String,
+    pub repaired: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub audited: u64,
+    /// Objects that are spilled, or on their way back.
+    pub skipped: u64,
+    pub findings: Vec<Finding>,
+    /// Why some objects could not be compared or repaired.
+    pub failures: Vec<String>,
+    /// Why the brake has stopped a repair.
+    pub refusal: Option<String>,
+}
+
+/// Is told how many objects are done, of how many. An error ends the audit.
+pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<(), Error>;

@@ -1,0 +1,66 @@
+//! Calls for an audit.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::ObjectId;
+
+use super::{Inner, Roster};
+use crate::ObjectState;
+
+/// A call for an audit. It is stored: add no fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flag {
+    pub reason: String,
+    /// Someone else is known to have changed the object. Otherwise it is a precaution.
+    pub is_changed: bool,
+}
+
+impl Inner {
+    /// The flag of an object that is on its way back waits until it can be audited.
+    fn due_flags(&self) -> impl Iterator<Item = (&ObjectId, &Flag)> {
+        let is_due = |id| {
+            self.spills
+                .get(id)
+                .is_none_or(|live| live.spill.state() == ObjectState::Held)
+        };
+        self.flags.iter().filter(move |(id, _)| is_due(*id))
+    }
+}
+
+impl Roster {
+    pub fn flag(&self, id: ObjectId, flag: &Flag) {
+        let mut inner = self.inner.lock();
+        inner.being_audited.remove(&id);
+        if flag.is_changed || !inner.flags.contains_key(&id) {
+            inner.flags.insert(id, flag.clone());
+            inner.unsaved_flags.insert(id);
+        }
+    }
+
+    /// Returns the flags, which `unflag` can then clear.
+    pub fn begin_audit_of_flags(&self) -> BTreeMap<ObjectId, Flag> {
+        let flags = self.flags();
+        self.inner.lock().being_audited = flags.keys().copied().collect();
+        flags
+    }
+
+    pub fn unflag(&self, id: ObjectId) {
+        let mut inner = self.inner.lock();
+        if inner.being_audited.remove(&id) && inner.flags.remove(&id).is_some() {
+            inner.unsaved_flags.insert(id);
+        }
+    }
+
+    pub fn has_flags(&self) -> bool {
+        self.inner.lock().due_flags().next().is_some()
+    }
+
+    pub fn flags(&self) -> BTreeMap<ObjectId, Flag> {
+        self.inner
+            .lock()
+            .due_flags()
+            .map(|(&id, flag)| (id, flag.clone()))
+            .collect()
+    }
+}

@@ -1,0 +1,129 @@
+//! How the objects stand, for `status` and for those who wait.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use twinlog_journal::ObjectId;
+
+use super::{Inner, Live, Roster};
+use crate::spill::state::Step;
+use crate::{Error, ObjectState, first_few};
+
+impl Roster {
+    /// With the reason, unless it is active.
+    pub fn state(&self, id: ObjectId) -> Option<(ObjectState, String)> {
+        let inner = self.inner.lock();
+        inner
+            .spills
+            .get(&id)
+            .map(|live| (live.spill.state(), live.spill.reason.clone()))
+    }
+
+    /// Each by name, with its state and the reason.
+    pub fn inactive(&self) -> Vec<(String, ObjectState, String)> {
+        let inner = self.inner.lock();
+        inner
+            .spills
+            .values()
+            .map(|Live { spill, .. }| (spill.name.clone(), spill.state(), spill.reason.clone()))
+            .collect()
+    }
+
+    /// `None` while the object is on its way to being active. Otherwise, why it is not.
+    pub fn outcome(&self, id: ObjectId) -> Option<Result<(), Error>> {
+        let inner = self.inner.lock();
+        let Some(Live {
+            spill,
+            is_braked,
+            failures,
+            ..
+        }) = inner.spills.get(&id)
+        else {
+            return Some(Ok(()));
+        };
+        let (name, reason) = (spill.name.clone(), spill.reason.clone());
+        match spill.state() {
+            ObjectState::Syncing | ObjectState::CatchingUp => None,
+            _ if spill.step == Step::Held && self.settings.auto_repair && *failures == 0 => None,
+            ObjectState::Held if *is_braked => {
+                Some(Err(Error::Braked(format!("{name}: {reason}"))))
+            }
+            _ => Some(Err(Error::Object { id, name, reason })),
+        }
+    }
+
+    pub(super) fn review(&self, inner: &Inner) {
+        let named = |wanted: &[ObjectState]| {
+            let spills = inner
+                .spills
+                .values()
+                .map(|live| &live.spill)
+                .filter(|spill| wanted.contains(&spill.state()));
+            Some(first_few(
+                spills.map(|spill| format!("{} ({})", spill.name, spill.reason)),
+            ))
+            .filter(|all| !all.is_empty())
+        };
+        let next = match self.settings.auto_repair {
+            true => "It is repaired from the primary, and retried if that fails",
+            false => "Run `twinlog audit --repair`",
+        };
+        match named(&[ObjectState::Held]) {
+            Some(all) => self
+                .held
+                .raise(format!("held, while all else goes on: {all}. {next}")),
+            None => self.held.mark_mended(),
+        }
+        match named(&[ObjectState::HeldRetry]) {
+            Some(all) => self
+                .held_retry
+                .raise(format!("waiting after a move: {all}")),
+            None => self.held_retry.clear(),
+        }
+        match named(&[ObjectState::Spilling]) {
+            Some(all) => self
+                .spilled
+                .raise(format!("spilling: {all}. Run `twinlog activate` to go on")),
+            None => self.spilled.clear(),
+        }
+        match named(&[ObjectState::Syncing, ObjectState::CatchingUp]) {
+            Some(all) => self.syncing.update(&format!(
+                "being brought up to date: {all}; `twinlog wait` returns when that is done"
+            )),
+            None => self.syncing.clear(),
+        }
+        let change = inner.flags.values().find(|flag| flag.is_changed);
+        match change {
+            Some(flag) => self.tampered.raise(flag.reason.clone()),
+            None if self.settings.auto_repair => self.tampered.mark_mended(),
+            // Their audit reports what is left.
+            None => self.tampered.clear(),
+        }
+        let awaits_repair = self.settings.auto_repair && change.is_some();
+        let is_catching_up = inner
+            .spills
+            .values()
+            .any(|live| live.spill.state() == ObjectState::CatchingUp);
+        self.is_catching_up.store(is_catching_up, Ordering::Relaxed);
+        self.is_empty
+            .store(inner.spills.is_empty(), Ordering::Relaxed);
+        self.is_settled
+            .store(inner.spills.is_empty() && !awaits_repair, Ordering::SeqCst);
+        self.news.send_replace(());
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.is_settled.load(Ordering::SeqCst)
+    }
+
+    /// Returns at the next change, or after `patience`.
+    pub fn wait(&self, patience: Duration) {
+        self.changed.wait_for(&mut self.inner.lock(), patience);
+    }
+
+    /// All that copies of single objects have brought since the daemon started.
+    pub fn copied_bytes(&self) -> u64 {
+        self.copied_bytes.load(Ordering::Relaxed)
+    }
+}
