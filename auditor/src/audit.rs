@@ -1,16 +1,19 @@
 //! One audit, from choosing its objects to repairing them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
 use twinlog_replicator::{
-    Action, Brake, Error, EventKind, ObjectName, ObjectState, Order, first_few,
+    Action, Brake, Error, EventKind, Flag, FlagCause, ObjectName, ObjectState, Order, WHOLE_STORE,
+    first_few,
 };
 
 use crate::{Auditor, Difference, Finding, Kind, Progress, Report, Request, Subject, priority};
 
 /// Bounds what one batch reads, and so how long it keeps a snapshot or a lock.
 const BATCH_BYTES: u64 = 256 << 20;
+const POLL: Duration = Duration::from_millis(100);
 
 struct Audit<'a> {
     auditor: &'a Auditor,
@@ -33,6 +36,10 @@ impl Auditor {
         }
         if !lane.takes_snapshots() {
             lane.catch_up()?;
+        }
+        while lane.roster().has_rewrites() {
+            progress(0, 0).and_then(|()| lane.persist(|| lane.require_flowing()))?;
+            lane.roster().wait(POLL);
         }
         lane.until_settled(&lane.roster().diverted(), |_| progress(0, 0))?;
         let why = if request.all { "full audit" } else { "audit" };
@@ -108,11 +115,31 @@ impl Auditor {
         Ok(audit.conclude(why))
     }
 
+    /// A difference there is to be expected, and is no finding.
+    fn verify_rewrites(&self, flags: impl Iterator<Item = (ObjectId, Flag)>) -> Result<(), Error> {
+        let (lane, mut outcome) = (&self.lane, Ok(()));
+        for (id, flag) in flags {
+            let verify = || {
+                if let Some((_, name)) = self.examiner.describe(&[id])?.pop()
+                    && (lane.roster().diverts(id) || !self.examiner.compare(&[id])?.is_empty())
+                {
+                    lane.repair([(id, name)], &flag.reason, Brake::Off)?;
+                }
+                lane.roster().unflag(id);
+                lane.roster().sync()
+            };
+            // The migration may still be going on.
+            outcome = outcome.and(verify().map_err(|error| Error::Busy(error.to_string())));
+        }
+        outcome
+    }
+
     pub(crate) fn audit_flagged(&self, request: &Request) -> Result<Report, Error> {
-        let (roster, flags) = (
+        let (roster, mut flags) = (
             self.lane.roster(),
             self.lane.roster().begin_audit_of_flags(),
         );
+        self.verify_rewrites(flags.extract_if(.., |_, flag| flag.cause == FlagCause::Rewrite))?;
         let ids = Vec::from_iter(flags.keys().copied());
         let subjects = Vec::from_iter(
             self.examiner
@@ -205,10 +232,10 @@ impl<'a> Audit<'a> {
             match lane.roster().state(subject.id) {
                 None => active.push(subject.id),
                 Some((ObjectState::Held, reason)) => {
-                    let kind = if lane.kind() == StoreKind::Files {
-                        Kind::Content
-                    } else {
-                        Kind::Rows
+                    let kind = match lane.kind() {
+                        _ if subject.id == WHOLE_STORE => Kind::Schema,
+                        StoreKind::Files => Kind::Content,
+                        StoreKind::Tables => Kind::Rows,
                     };
                     found.push(Difference {
                         id: subject.id,
@@ -228,16 +255,18 @@ impl<'a> Audit<'a> {
         if !active.is_empty() {
             found.extend(examiner.compare(&active)?);
         }
-        let words = BTreeMap::from_iter(
-            found
-                .iter()
-                .map(|found| (found.id, format!("{} ({})", found.name, found.detail))),
-        );
+        let words = BTreeMap::from_iter(found.iter().map(|found| {
+            (
+                found.id,
+                format!("{} ({})", found.name, found.detail.replace('\n', " ")),
+            )
+        }));
         records.note_audited(
             audited
                 .iter()
                 .map(|(subject, _)| (*subject, words.get(&subject.id).cloned())),
         )?;
+        audited.retain(|(subject, _)| subject.id != WHOLE_STORE);
         self.report.audited += audited.len() as u64;
         self.report.skipped += skipped;
         let room = 20_usize.saturating_sub(self.names.len());
@@ -365,10 +394,9 @@ impl<'a> Audit<'a> {
                 .iter()
                 .filter(|finding| finding.repaired)
                 .count();
-            let each = report
-                .findings
-                .iter()
-                .map(|finding| format!("{} ({})", finding.object, finding.detail));
+            let each = report.findings.iter().map(|finding| {
+                format!("{} ({})", finding.object, finding.detail.replace('\n', " "))
+            });
             summary += &format!(", {repaired} repaired: {}", first_few(each));
             tracing::warn!("group {}: {summary}", lane.group());
         }

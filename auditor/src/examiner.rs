@@ -25,6 +25,7 @@ pub enum Kind {
     Content,
     Rows,
     Journaling,
+    Schema,
 }
 
 #[derive(Clone, Debug)]

@@ -74,8 +74,9 @@ impl Auditor {
                     }
                     all => failed.raise(all),
                 },
+                Err(Error::Busy(_)) => retry = retry.min(IDLE_POLL),
                 Err(error) => {
-                    if self.lane.require_flowing().is_ok() && !matches!(error, Error::Busy(_)) {
+                    if self.lane.require_flowing().is_ok() {
                         failed.raise(format!("an audit has failed, and is tried again: {error}"));
                     }
                 }

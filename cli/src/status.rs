@@ -31,6 +31,8 @@ pub(crate) struct Status {
     epoch: u32,
     health: Health,
     switch_ready: bool,
+    /// Each reason against that.
+    switch_blockers: Vec<String>,
     problems: Vec<Problem>,
     /// What is worth knowing, but does not affect the health.
     notices: Vec<Problem>,
@@ -76,13 +78,22 @@ impl Status {
             Role::Backup
         };
         let notices = found.split_off(found.partition_point(|p| p.severity > Severity::Notice));
+        let mut switch_blockers = Vec::from_iter(
+            found
+                .iter()
+                .map(|p| format!("{} ({} on {}): {}", p.code, p.group, p.node, p.message)),
+        );
+        if groups.iter().all(|group| group.backups.is_empty()) {
+            switch_blockers.push("there is no backup".into());
+        }
         Self {
             node: node.name.clone(),
             role,
             primary: node.primary.name.clone(),
             epoch: node.epoch.0,
             health,
-            switch_ready: health == Health::Ok && groups.iter().any(|g| !g.backups.is_empty()),
+            switch_ready: switch_blockers.is_empty(),
+            switch_blockers,
             problems: found.into_iter().map(Problem::from).collect(),
             notices: notices.into_iter().map(Problem::from).collect(),
             groups: groups.into_iter().map(Group::from).collect(),
@@ -119,7 +130,15 @@ impl Status {
             Role::Backup => format!("is a backup of {}", self.primary),
             Role::Diverged => format!("has diverged from {}", self.primary),
         };
-        let verdict = format!("{health}: {} {role}, epoch {}", self.node, self.epoch);
+        let readiness = match (self.switch_ready, &self.problems[..]) {
+            (true, _) => "ready to switch",
+            (false, []) => "not ready to switch: there is no backup",
+            (false, _) => "not ready to switch, because of the problems below",
+        };
+        let verdict = format!(
+            "{health}: {} {role}, epoch {}\n{readiness}",
+            self.node, self.epoch
+        );
         let mut parts = vec![verdict, self.table()];
         let cycles = String::from_iter(self.groups.iter().flat_map(Group::cycle_lines));
         parts.extend((!cycles.is_empty()).then(|| format!("Open transactions:{cycles}")));

@@ -43,7 +43,7 @@ pub use namespace::{
 pub use primary::Primary;
 pub use problems::{Alarm, Code, Problem, Problems, Severity};
 pub use server::{CommandHandler, serve};
-pub use spill::{Claim, Flag, Roster, Skip, SpillKey, Spilled};
+pub use spill::{Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{AfterCheckpoint, CopySpan, Inlet, Outlet, Replica, Source};
 pub use wire::{Channel, Key, KeyError};

@@ -2,6 +2,7 @@
 
 pub mod disk;
 pub mod mapping;
+pub mod migrator;
 pub mod mix;
 pub mod pair;
 pub mod postgres;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use twinlog_auditor::Auditor;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Brake, Error, Flag, Lane, ObjectState, Pattern, Skip};
+use twinlog_replicator::{Brake, Error, Flag, FlagCause, Lane, ObjectState, Pattern, Skip};
 
 use super::Sink;
 use crate::failure::Failure;
@@ -51,7 +51,7 @@ pub(super) fn run(
         Steering::Activate { from } => {
             let flag = Flag {
                 reason: "`twinlog activate --from` was run".into(),
-                is_changed: false,
+                cause: FlagCause::Precaution,
             };
             ids.iter()
                 .filter(|&&id| from.is_some() && roster.diverts(id))

@@ -14,7 +14,7 @@ pub struct Item {
     pub(super) route: Route,
 }
 
-/// Which worker may apply a change. It must depend on nothing but the change and the last copy,
+/// Which worker may apply a change. It must depend on nothing but the change and the schema,
 /// and be the same in every release, because recorded progress relies on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -24,6 +24,9 @@ pub enum Route {
     Ordered,
     /// The same, and it locks readers out, so it waits for its commit.
     Exclusive,
+    /// The same, and it changes how all later ones are routed and applied. It is given to a session
+    /// by itself.
+    Schema,
     /// It cannot be applied. A copy from after its commit takes its place.
     Copy,
 }
@@ -54,12 +57,15 @@ pub trait CycleStore: Send {
 
     fn route(&self, object: ObjectId, payload: &[u8]) -> Route;
 
+    /// Takes note of a change to the schema that a session has applied, and not yet committed.
+    fn revise(&mut self);
+
     /// Whether the object is one that this group does not carry.
     fn ignores(&self, object: ObjectId) -> bool;
 
     fn members(&self) -> Vec<(ObjectId, ObjectName)>;
 
-    /// `None` for an object that the last copy did not know.
+    /// `None` for an object that the schema lacks.
     fn name(&self, object: ObjectId) -> Option<ObjectName>;
 
     /// The last entry that changed the members.

@@ -84,6 +84,8 @@ pub(super) struct Open {
     pub(super) undone: HashSet<CycleId>,
     pub(super) holder: Option<Holder>,
     pub(super) entries: u64,
+    pub(super) changes_schema: bool,
+    pub(super) was_deadlocked: bool,
     applied_entries: u64,
     /// Spans the savepoints of what has been applied.
     applied_savepoints: Option<RangeInclusive<u64>>,
@@ -163,6 +165,8 @@ impl WorkLog {
             undone: HashSet::new(),
             holder: None,
             entries: 0,
+            changes_schema: false,
+            was_deadlocked: false,
             applied_entries: 0,
             applied_savepoints: None,
             may_be_eager: true,
@@ -180,9 +184,14 @@ impl WorkLog {
         let limits = self.limits;
         let open = self.open(id, first);
         open.entries += 1;
+        open.changes_schema |= item.route == Route::Schema;
         open.may_be_eager &= matches!(item.route, Route::Hashed(_) | Route::Ordered);
         if matches!(open.place, Place::Parked | Place::Deadlocked) {
             return false;
+        }
+        // Its later changes can be read only once that is applied.
+        if open.changes_schema {
+            return true;
         }
         let before = open.unapplied.bytes;
         open.unapplied.push(item);
@@ -214,6 +223,12 @@ impl WorkLog {
         open.undone.insert(savepoint);
         let applied = open.applied_savepoints.as_ref();
         applied.is_some_and(|span| span.contains(&savepoint.0))
+    }
+
+    pub(super) fn note_deadlock(&mut self, id: CycleId) {
+        self.cycles
+            .entry(id)
+            .and_modify(|open| open.was_deadlocked = true);
     }
 
     /// Drops all that is held or applied of a cycle.

@@ -13,6 +13,9 @@ mod roster;
 mod state;
 
 pub use self::queue::{SpillKey, Spilled};
-pub use self::roster::{Claim, Flag, Roster};
+pub use self::roster::{Claim, Flag, FlagCause, Roster};
 pub(crate) use self::roster::{RosterSettings, Slice};
 pub use self::state::Skip;
+
+/// Stands for what belongs to no one object, such as a database's schema.
+pub const WHOLE_STORE: twinlog_journal::ObjectId = twinlog_journal::ObjectId(u64::MAX);

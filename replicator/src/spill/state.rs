@@ -72,6 +72,8 @@ pub(super) struct Spill {
     pub(super) segments: Range<u64>,
     /// Its apply has failed since it was last active.
     pub(super) was_held: bool,
+    /// Its next copy is not braked.
+    pub(super) is_forced: bool,
 }
 
 impl Spill {
@@ -85,6 +87,7 @@ impl Spill {
             after: Vec::new(),
             horizon: Sequence::NONE,
             segments: 0..0,
+            is_forced: false,
             was_held: step == Step::Held,
         }
     }

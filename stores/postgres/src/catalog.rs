@@ -1,6 +1,6 @@
-//! The primary's tables as of one copy. Entries name them by their oids on the primary.
+//! The primary's tables. Entries name them by their oids on the primary.
 //!
-//! A backup stores this as JSON with the copy, and applies by it until the next one.
+//! A backup stores this as JSON with each copy, and revises it with each statement that it replays.
 
 use std::collections::BTreeMap;
 
@@ -30,14 +30,14 @@ pub fn own_name(group: &str) -> String {
         .collect()
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Catalog {
     pub(crate) tables: BTreeMap<ObjectId, Table>,
     /// Sequences and materialized views, by their names in SQL.
     pub(crate) others: BTreeMap<ObjectId, String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Table {
     /// `SCHEMA.NAME`, for people.
     pub(crate) name: String,
@@ -49,10 +49,12 @@ pub(crate) struct Table {
     /// It has a unique index or an exclusion constraint besides its key.
     pub(crate) has_other_unique: bool,
     pub(crate) has_full_identity: bool,
+    /// Writing a row may run code that its owner has chosen.
+    pub(crate) runs_user_code: bool,
 }
 
 /// Its names are as SQL writes them.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Column {
     pub(crate) name: String,
     pub(crate) type_name: String,
@@ -68,7 +70,24 @@ pub(crate) struct Column {
 
 impl Catalog {
     pub(crate) fn read(connection: &mut Connection) -> Result<Self, Error> {
-        connection.json(include_str!("sql/catalog.sql"))
+        Self::read_some(connection, None, connection.version)
+    }
+
+    /// By this server's own oids, with the columns that a primary of `version` sends.
+    pub(crate) fn read_some(
+        connection: &mut Connection,
+        relations: Option<&[u32]>,
+        version: u32,
+    ) -> Result<Self, Error> {
+        let list = |oids: &[u32]| {
+            format!(
+                "'{{{}}}'::oid[]",
+                Vec::from_iter(oids.iter().map(u32::to_string)).join(",")
+            )
+        };
+        let query = include_str!("sql/catalog.sql")
+            .replace("$1", &relations.map_or("NULL::oid[]".into(), list));
+        connection.json(&query.replace("$2", &version.to_string()))
     }
 }
 
@@ -78,6 +97,12 @@ impl Table {
             name: self.name.clone(),
             partition_of: self.partition_of.clone(),
         }
+    }
+
+    /// Whether rows that were read or queued for the one are right for the other.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        (&self.sql_name, &self.columns, self.runs_user_code)
+            == (&other.sql_name, &other.columns, other.runs_user_code)
     }
 
     pub(crate) fn stored_names(&self) -> String {
@@ -132,7 +157,7 @@ impl Installed {
             return Ok(None);
         }
         let found: Option<Self> =
-            connection.json("SELECT to_jsonb(n) - 'catalog' - 'objects' FROM twinlog.node AS n")?;
+            connection.json("SELECT jsonb_build_object('format', format, 'role', role, 'token', token, 'schema_digest', schema_digest) FROM twinlog.node AS n")?;
         match found {
             Some(Self { format, .. }) if format != FORMAT_VERSION => {
                 Err(Error::Unsuitable(format!(
@@ -150,7 +175,14 @@ impl Installed {
         format!(
             "{}INSERT INTO twinlog.node (format, role, token) VALUES ({FORMAT_VERSION}, {role}, {token}) ON CONFLICT DO NOTHING; \
              INSERT INTO twinlog.groups (name, publication) VALUES ({group}, {prefix}) ON CONFLICT DO NOTHING;",
-            include_str!("sql/install.sql")
+            concat!(
+                include_str!("sql/install.sql"),
+                include_str!("sql/sequences.sql"),
+                include_str!("sql/roles.sql"),
+                include_str!("sql/ddl.sql"),
+                include_str!("sql/run_as.sql"),
+                include_str!("sql/rights.sql")
+            )
         )
     }
 }

@@ -32,8 +32,17 @@ pub(crate) enum TableChange<'a> {
     Refresh {
         with_data: bool,
     },
-    /// Any other DDL. Its object is 0.
+    /// DDL that cannot be replayed. Its object is 0, as with all that follow.
     Schema,
+    /// A [`Ddl`](crate::ddl::Ddl), as JSON.
+    Ddl(&'a str),
+    /// All of the server's, as JSON. Unless they are current, some may be missing.
+    Roles {
+        all: &'a str,
+        is_current: bool,
+    },
+    /// The transaction's DDL has overlapped with another's, so its replay may have had another effect.
+    Overlap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

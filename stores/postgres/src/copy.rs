@@ -14,13 +14,16 @@
 
 use std::collections::BTreeMap;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use twinlog_journal::{ObjectId, Sequence, Stamp};
-use twinlog_replicator::Handover;
+use twinlog_replicator::state_file::{decode, encode};
+use twinlog_replicator::{Channel, Error, Handover};
 
 use crate::catalog::Catalog;
 use crate::change::SequenceState;
+use crate::definitions::Definitions;
 
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
 
@@ -37,6 +40,10 @@ pub(crate) struct Manifest {
     pub(crate) database_options: String,
     /// A statement each.
     pub(crate) roles: Vec<String>,
+    /// As [`TableChange::Roles`](crate::change::TableChange::Roles) has them.
+    pub(crate) role_states: String,
+    /// From about the same time.
+    pub(crate) definitions: Option<Definitions>,
     pub(crate) before_rows: String,
     pub(crate) after_rows: String,
     /// What those two scripts make.
@@ -53,8 +60,8 @@ pub(crate) struct Manifest {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Piece {
-    /// An empty one ends the manifest.
-    Manifest(ByteBuf),
+    /// Of a value that may be too large for one message. An empty one ends it.
+    Part(ByteBuf),
     /// In the text format of COPY. A long line goes on in the table's next piece.
     Rows(ObjectId, ByteBuf),
     End,
@@ -72,6 +79,8 @@ pub(crate) enum Question {
     Copy(ObjectId),
     /// Answered for one table after another, with no cut.
     Counts(Vec<ObjectId>),
+    /// Answered once the backup has read its own, unless the schema has changed meanwhile.
+    Definitions,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,4 +89,25 @@ pub(crate) enum Mend {
     Rows(ByteBuf),
     /// Ends the answer to a lot of hashes, with the places of those that the primary lacks.
     Extra(Vec<u32>),
+}
+
+pub(crate) fn parts(value: &impl Serialize) -> Vec<Piece> {
+    encode(value)
+        .chunks(PIECE_BYTES)
+        .chain([&[][..]])
+        .map(|part| Piece::Part(part.to_vec().into()))
+        .collect()
+}
+
+pub(crate) fn receive_parts<T: DeserializeOwned>(channel: &mut Channel) -> Result<T, Error> {
+    let mut bytes = Vec::new();
+    loop {
+        match channel.receive()? {
+            Piece::Part(part) if part.is_empty() => {
+                return decode(&bytes).ok_or_else(Channel::unexpected);
+            }
+            Piece::Part(part) => bytes.extend_from_slice(&part),
+            _ => return Err(Channel::unexpected()),
+        }
+    }
 }

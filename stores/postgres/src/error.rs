@@ -42,6 +42,7 @@ pub enum Error {
 pub(crate) mod code {
     pub(crate) const DUPLICATE_OBJECT: &str = "42710";
     pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
+    pub(crate) const INTERNAL_ERROR: &str = "XX000";
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";

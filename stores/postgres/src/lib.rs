@@ -11,6 +11,8 @@ mod catalog;
 mod change;
 mod client;
 mod copy;
+mod ddl;
+mod definitions;
 mod digest;
 mod error;
 mod mirror;

@@ -9,6 +9,7 @@ use twinlog_replicator::state_file::{self, decode};
 use crate::Error;
 use crate::catalog::Catalog;
 use crate::change::TableChange;
+use crate::ddl::Ddl;
 
 type Names = BTreeMap<ObjectId, String>;
 
@@ -107,6 +108,30 @@ impl Narrator {
                 "sequence"
             }
             Some(TableChange::Refresh { .. }) => "refresh",
+            Some(TableChange::Ddl(json)) => {
+                let ddl = serde_json::from_str::<Ddl>(json).ok();
+                let relations = ddl.iter().flat_map(|ddl| &ddl.relations);
+                objects = relations
+                    .map(|relation| {
+                        self.names
+                            .entry(relation.id)
+                            .or_insert(relation.sql_name.clone());
+                        relation.id
+                    })
+                    .collect();
+                detail = ddl
+                    .map(|ddl| format!("{} by {}", ddl.tag, ddl.role.escape_debug()))
+                    .unwrap_or_default();
+                "schema"
+            }
+            Some(TableChange::Overlap) => {
+                (objects, detail) = (Vec::new(), "so backups audit the schema".into());
+                "schema"
+            }
+            Some(TableChange::Roles { .. }) => {
+                objects = Vec::new();
+                "roles"
+            }
             Some(TableChange::Schema) => {
                 (objects, detail) = (Vec::new(), "so backups copy the database again".into());
                 "schema"

@@ -3,14 +3,17 @@
 use super::{ITEMS, insert};
 use rig::postgres::{Databases, MODES};
 
+/// DDL that a backup cannot replay.
+const UNREPLAYABLE: &str = "CREATE TEMP TABLE passing (); CREATE TABLE like_it (LIKE passing); DROP TABLE like_it, passing";
+
 #[test]
-fn a_change_to_the_schema_arrives_by_a_copy_and_never_breaks_the_application() {
+fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_application() {
     for mode in MODES {
         let mut pair = Databases::running(mode, include_str!("types.sql"));
         pair.backup
             .sql("SET twinlog.unfenced = on; CREATE TABLE mine AS SELECT 1 AS n");
         pair.primary.script(&format!(
-            "{ITEMS}; INSERT INTO items VALUES (1); ALTER TYPE mood ADD VALUE 'new'"
+            "{ITEMS}; INSERT INTO items VALUES (1); ALTER TYPE mood ADD VALUE 'new'; {UNREPLAYABLE}"
         ));
         pair.a.wait();
         pair.a.stop();
@@ -34,7 +37,7 @@ fn a_new_schema_never_takes_the_backups_own_data_with_it() {
     let pair = Databases::running("", &format!("{ITEMS}; CREATE TYPE mood AS ENUM ('ok')"));
     pair.backup
         .sql("SET twinlog.unfenced = on; CREATE TABLE mine AS SELECT 'ok'::mood AS m");
-    pair.primary.sql("ALTER TABLE items ADD more int");
+    pair.primary.sql(UNREPLAYABLE);
     pair.b.until_problem(
         "apply-failed",
         "table public.mine did not come from the primary",
@@ -63,8 +66,9 @@ fn a_new_schema_has_exactly_the_primarys_rights_and_any_kind_of_object() {
          CREATE TEXT SEARCH CONFIGURATION c (COPY = simple); CREATE VIEW v0 AS TABLE items"
     );
     let pair = Databases::running("", &schema);
-    pair.primary
-        .sql("REVOKE CREATE ON SCHEMA public FROM reporter; CREATE TABLE more ()");
+    pair.primary.sql(&format!(
+        "{UNREPLAYABLE}; REVOKE CREATE ON SCHEMA public FROM reporter; CREATE TABLE more ()"
+    ));
     for round in 0..15 {
         pair.primary.sql(&format!(
             "ALTER VIEW v{round} RENAME TO v{}; SELECT pg_sleep(0.1)",
@@ -115,7 +119,7 @@ fn a_migration_never_fails_because_of_the_copy_that_its_first_step_began() {
     let mut migration = pair.primary.session();
     for (round, delay) in [0.05, 0.15, 0.3].into_iter().enumerate() {
         migration.run(&format!(
-            "COMMENT ON TABLE a IS '{round}'; SELECT pg_sleep({delay});
+            "BEGIN; {UNREPLAYABLE}; COMMIT; SELECT pg_sleep({delay});
              BEGIN; ALTER TABLE b ADD c{round} int; SELECT pg_sleep(1.5); ALTER TABLE a ADD c{round} int; COMMIT"
         ));
         pair.assert_equal();
@@ -144,7 +148,7 @@ fn a_slow_copy_gives_way_to_the_application_and_a_truncate_during_one_is_noticed
     // A reader holds the backup between the snapshot and the rows.
     let mut reader = pair.backup.session();
     reader.run("BEGIN; TABLE stage");
-    pair.primary.sql("COMMENT ON TABLE stage IS 'new'");
+    pair.primary.sql(UNREPLAYABLE);
     pair.b.until_problem("syncing", "readers");
     pair.primary
         .script("UPDATE stage SET n = 2; TRUNCATE stage; INSERT INTO stage VALUES (3)");

@@ -221,13 +221,25 @@ fn tcp_works_with_scram_tls_and_each_way_to_give_a_password() {
 
 #[test]
 fn what_cannot_be_replicated_is_named() {
-    let pair = Databases::running("", ITEMS);
+    let mut pair = Databases::running("", ITEMS);
     pair.primary
         .script("CREATE UNLOGGED TABLE cache (n int); SELECT lo_create(77)");
     pair.a.wait();
     pair.b
         .until_problem("unprotected", "table:public.cache is unlogged");
-    pair.a.run("status").exits(3).says("large objects");
+    pair.a
+        .run("status")
+        .exits(3)
+        .says("large objects")
+        .says("not ready to switch");
+    assert_eq!(
+        pair.b.standing("table:pg_catalog.pg_largeobject"),
+        "shop unprotected"
+    );
+    assert_eq!(pair.a.status()["switch_ready"], false);
+    pair.configure("exclude = ['table:public.cache', 'table:pg_catalog.pg_largeobject']");
+    pair.restart();
+    assert_eq!(pair.a.status()["switch_ready"], true);
     pair.primary
         .script("DROP TABLE cache; SELECT lo_unlink(77)");
     pair.assert_equal();

@@ -9,7 +9,9 @@ use super::CycleReplica;
 use crate::cycles::deadlock::Outcome;
 use crate::cycles::work_log::{Assembler, Chunk, Open, Place};
 use crate::cycles::{Item, Route};
-use crate::{AfterCheckpoint, Error, Flag, Handover, Replica, SpillKey, Spilled};
+use crate::{
+    AfterCheckpoint, Error, Flag, FlagCause, Handover, Replica, SpillKey, Spilled, WHOLE_STORE,
+};
 
 /// A commit's entry.
 #[derive(Clone, Copy)]
@@ -162,6 +164,11 @@ impl CycleReplica {
         let Some(open) = self.log.get(id) else {
             return Ok(());
         };
+        if open.changes_schema && self.stragglers.is_some() {
+            // It cannot pass other commits, so the audit that asks for that begins again.
+            return Err(Error::Halted);
+        }
+        let changes_schema = open.changes_schema;
         let (is_alone, count) = (open.place != Place::Waiting, open.unapplied.items.len());
         let needs_copy = open
             .unapplied
@@ -174,6 +181,13 @@ impl CycleReplica {
         }
         if is_alone || needs_copy {
             self.finish_round()?;
+        }
+        if changes_schema {
+            // They may hold locks, and their routes would be those of the old schema.
+            self.log
+                .ids()
+                .into_iter()
+                .try_for_each(|id| self.park(id))?;
         }
         let Some(mut open) = self.close(id, Outcome::Commit) else {
             return Ok(());
@@ -194,15 +208,14 @@ impl CycleReplica {
         }
         if matches!(open.place, Place::Parked | Place::Deadlocked) {
             rest = self.read_again(id, &mut sorting)?;
-            // In delayed mode, only a deadlock parks a cycle.
-            if self.log.limits.eager_cycles == 0 {
+            if open.was_deadlocked && self.log.limits.eager_cycles == 0 {
                 let reason = format!(
                     "transaction {} was released from a deadlock, with savepoint rollbacks",
                     id.0
                 );
                 let flag = Flag {
                     reason,
-                    is_changed: false,
+                    cause: FlagCause::Precaution,
                 };
                 sorting
                     .undone
@@ -216,9 +229,30 @@ impl CycleReplica {
             self.apply_batch()?;
         }
         if is_alone {
-            self.start_whole(Some(id), rest.items, false)?;
+            self.start_whole(Some(id), rest.items, changes_schema)?;
+        }
+        if changes_schema {
+            self.finish_round()?;
+            self.release_strangers();
         }
         Ok(())
+    }
+
+    /// An object that is gone, or that the group no longer carries, is not waited for.
+    pub(super) fn release_strangers(&self) {
+        let is_stranger = |&id: &ObjectId| {
+            id != WHOLE_STORE && (self.store.ignores(id) || self.store.name(id).is_none())
+        };
+        self.roster
+            .diverted()
+            .into_iter()
+            .filter(is_stranger)
+            .for_each(|id| self.roster.release(id));
+    }
+
+    fn apply_chunk(&mut self, id: CycleId, chunk: &mut Chunk) -> Result<(), Error> {
+        self.finish_own_chunk()?;
+        self.add_to_transaction(id, std::mem::take(chunk))
     }
 
     /// Applies a parked cycle from the journal, all but the last chunk, which it returns.
@@ -234,11 +268,19 @@ impl CycleReplica {
                     && let Some((_, payload)) = assembler.push(sequence, change)
                     && let Some(item) = self.sort(sorting, self.item(change, payload))?
                 {
+                    let changes_schema = item.route == Route::Schema;
+                    if changes_schema && !chunk.items.is_empty() {
+                        self.apply_chunk(id, &mut chunk)?;
+                    }
                     chunk.push(item);
+                    if changes_schema {
+                        self.apply_chunk(id, &mut chunk)?;
+                        self.finish_own_chunk()?;
+                        self.store.revise();
+                    }
                 }
                 if chunk.is_full(&self.log.limits) {
-                    self.finish_own_chunk()?;
-                    self.add_to_transaction(id, std::mem::take(&mut chunk))?;
+                    self.apply_chunk(id, &mut chunk)?;
                 }
                 Ok(if sequence < commit {
                     ControlFlow::Continue(())

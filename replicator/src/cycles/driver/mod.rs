@@ -132,11 +132,7 @@ impl Replica for CycleReplica {
         let level = self.progress.level;
         self.read = (level.needed_after, level.stamp);
         if self.is_whole() {
-            for id in self.roster.diverted() {
-                if self.store.ignores(id) || self.store.name(id).is_none() {
-                    self.roster.release(id);
-                }
-            }
+            self.release_strangers();
             // What a killed daemon committed may not be on the store's disk yet.
             self.start_whole(None, Vec::new(), true)?;
             self.finish_round()?;

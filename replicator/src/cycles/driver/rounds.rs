@@ -180,6 +180,7 @@ impl CycleReplica {
         })?;
         self.log
             .park(id, outcome.map_or(Place::Deadlocked, |_| Place::Parked));
+        self.log.note_deadlock(id);
         self.deadlocks.begin(&self.log, id, cause, outcome);
         Ok(())
     }

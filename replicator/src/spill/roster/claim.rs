@@ -63,7 +63,7 @@ impl Claim {
             if live.spill.continuity == Continuity::Off {
                 live.spill.continuity = Continuity::Partial;
             }
-            if live.brake == Brake::On {
+            if !live.spill.is_forced {
                 brake = Brake::On;
             }
             objects.push((id, live.spill.name.clone(), live.spill.reason.clone()));
@@ -125,7 +125,7 @@ impl Claim {
             let spill = &mut live.spill;
             (spill.step, spill.continuity, spill.skip) =
                 (Step::CatchingUp, Continuity::Whole, skip.clone());
-            (live.claim, live.brake) = (None, Brake::On);
+            (live.claim, live.spill.is_forced) = (None, false);
             self.copied.lock().push(id);
         });
     }

@@ -12,8 +12,18 @@ use crate::ObjectState;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flag {
     pub reason: String,
-    /// Someone else is known to have changed the object. Otherwise it is a precaution.
-    pub is_changed: bool,
+    pub cause: FlagCause,
+}
+
+/// A later one takes the place of an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum FlagCause {
+    Precaution,
+    /// Someone else is known to have changed the object.
+    Tampering,
+    /// The backup has worked its content out for itself. It keeps taking changes, so that the next
+    /// step of a migration fits, and is resynced unasked if it turns out to differ.
+    Rewrite,
 }
 
 impl Inner {
@@ -32,7 +42,11 @@ impl Roster {
     pub fn flag(&self, id: ObjectId, flag: &Flag) {
         let mut inner = self.inner.lock();
         inner.being_audited.remove(&id);
-        if flag.is_changed || !inner.flags.contains_key(&id) {
+        if inner
+            .flags
+            .get(&id)
+            .is_none_or(|old| old.cause <= flag.cause && old != flag)
+        {
             inner.flags.insert(id, flag.clone());
             inner.unsaved_flags.insert(id);
         }
@@ -50,6 +64,13 @@ impl Roster {
         if inner.being_audited.remove(&id) && inner.flags.remove(&id).is_some() {
             inner.unsaved_flags.insert(id);
         }
+    }
+
+    pub fn has_rewrites(&self) -> bool {
+        self.inner
+            .lock()
+            .due_flags()
+            .any(|(_, flag)| flag.cause == FlagCause::Rewrite)
     }
 
     pub fn has_flags(&self) -> bool {

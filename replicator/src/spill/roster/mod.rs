@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use twinlog_journal::{ObjectId, Sequence, StoreKind};
 
 pub use self::claim::Claim;
-pub use self::flags::Flag;
+pub use self::flags::{Flag, FlagCause};
 pub(crate) use self::queues::Slice;
 use super::queue::Queue;
 use super::state::{Continuity, Skip, Spill, Step};
@@ -39,7 +39,6 @@ struct Live {
     queue: Option<Box<Queue>>,
     /// The copy that counts.
     claim: Option<u64>,
-    brake: Brake,
     /// The brake has stopped its last copy.
     is_braked: bool,
     /// The copy that is under way, even if its claim has lapsed. No other begins meanwhile.
@@ -94,7 +93,7 @@ impl Inner {
             spill: new,
             queue: None,
             claim: None,
-            brake: Brake::On,
+
             is_braked: false,
             failures: 0,
             not_before: None,
@@ -258,6 +257,20 @@ impl Roster {
         );
     }
 
+    /// For an object that the journal itself has made stale. One that the operator has spilled stays so.
+    pub fn outdate(&self, id: ObjectId, name: String, reason: String) {
+        self.enter(
+            id,
+            Spill::new(name, reason, Step::Wanted, Continuity::Off),
+            |inner, new| {
+                inner.drop_queue(id);
+                if let Some(Live { spill, .. }) = inner.edit(id) {
+                    (spill.name, spill.reason, spill.is_forced) = (new.name, new.reason, true);
+                }
+            },
+        );
+    }
+
     /// For an object whose journaling starts.
     pub fn start(&self, id: ObjectId, name: String, mut after: Vec<Handover>) {
         after.retain(|handover| self.awaits(handover));
@@ -322,7 +335,7 @@ impl Roster {
                     }
                     (live.spill.step, live.not_before) = (Step::Wanted, None);
                     if brake == Brake::Off {
-                        (live.brake, live.claim) = (brake, None);
+                        (live.spill.is_forced, live.claim) = (true, None);
                     }
                 }
             },

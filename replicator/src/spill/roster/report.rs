@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use twinlog_journal::ObjectId;
 
-use super::{Inner, Live, Roster};
+use super::{FlagCause, Inner, Live, Roster};
 use crate::spill::state::Step;
 use crate::{Error, ObjectState, first_few};
 
@@ -13,10 +13,15 @@ impl Roster {
     /// With the reason, unless it is active.
     pub fn state(&self, id: ObjectId) -> Option<(ObjectState, String)> {
         let inner = self.inner.lock();
-        inner
+        let rewrite = inner
+            .flags
+            .get(&id)
+            .filter(|flag| flag.cause == FlagCause::Rewrite);
+        let spill = inner
             .spills
             .get(&id)
-            .map(|live| (live.spill.state(), live.spill.reason.clone()))
+            .map(|live| (live.spill.state(), live.spill.reason.clone()));
+        spill.or_else(|| Some((ObjectState::Syncing, rewrite?.reason.clone())))
     }
 
     /// Each by name, with its state and the reason.
@@ -86,20 +91,29 @@ impl Roster {
                 .raise(format!("spilling: {all}. Run `twinlog activate` to go on")),
             None => self.spilled.clear(),
         }
-        match named(&[ObjectState::Syncing, ObjectState::CatchingUp]) {
+        let rewrites = inner
+            .flags
+            .values()
+            .filter(|flag| flag.cause == FlagCause::Rewrite);
+        let rewrites =
+            Some(first_few(rewrites.map(|flag| flag.reason.clone()))).filter(|all| !all.is_empty());
+        match named(&[ObjectState::Syncing, ObjectState::CatchingUp]).or(rewrites.clone()) {
             Some(all) => self.syncing.update(&format!(
                 "being brought up to date: {all}; `twinlog wait` returns when that is done"
             )),
             None => self.syncing.clear(),
         }
-        let change = inner.flags.values().find(|flag| flag.is_changed);
+        let change = inner
+            .flags
+            .values()
+            .find(|flag| flag.cause == FlagCause::Tampering);
         match change {
             Some(flag) => self.tampered.raise(flag.reason.clone()),
             None if self.settings.auto_repair => self.tampered.mark_mended(),
             // Their audit reports what is left.
             None => self.tampered.clear(),
         }
-        let awaits_repair = self.settings.auto_repair && change.is_some();
+        let awaits_repair = (self.settings.auto_repair && change.is_some()) || rewrites.is_some();
         let is_catching_up = inner
             .spills
             .values()

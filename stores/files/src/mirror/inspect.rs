@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use twinlog_journal::{Body, ObjectId, Sequence, StoreKind, Timestamp};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Backlog, Brake, Error, Flag};
+use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
 
 use super::stage::Stage;
 use super::tree::Tree;
@@ -141,7 +141,7 @@ impl Inspection {
         }
         let flag = Flag {
             reason,
-            is_changed: true,
+            cause: FlagCause::Tampering,
         };
         self.changed
             .iter()
@@ -295,7 +295,7 @@ impl Inspector<'_> {
                     parent,
                     &Flag {
                         reason,
-                        is_changed: false,
+                        cause: FlagCause::Precaution,
                     },
                 );
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use twinlog_journal::Sequence;
-use twinlog_replicator::{Backlog, Brake, Error, Flag};
+use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
 
 use super::arrange::arrange;
 use super::fetch::Fetched;
@@ -111,7 +111,7 @@ impl Mirror {
             replay.run_on_others(&self.tree)?;
             let flag = Flag {
                 reason: "they were being changed at an unclean stop".into(),
-                is_changed: false,
+                cause: FlagCause::Precaution,
             };
             replay
                 .edited()

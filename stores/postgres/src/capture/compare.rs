@@ -5,11 +5,13 @@ use std::time::Duration;
 use twinlog_replicator::{Channel, Cut};
 
 use super::read_rows::giving_way;
+use super::schema::send_roles;
 use super::{Shared, cut, difference};
 use crate::Error;
 use crate::catalog::Catalog;
-use crate::client::Purpose;
-use crate::copy::Question;
+use crate::client::{Connection, Purpose};
+use crate::copy::{Question, parts};
+use crate::definitions::Definitions;
 use crate::digest::{Total, count_rows};
 use crate::error::code;
 
@@ -24,12 +26,16 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
         shared.connect(Purpose::Queries)?,
         shared.connect(Purpose::Queries)?,
     );
+    if let Question::Definitions = question {
+        return serve_definitions(shared, &mut side, channel);
+    }
     cut::until_journaled(shared, &mut side, None)?;
     channel.send(&shared.appender.written())?;
 
     let ids = match &question {
         Question::Totals(ids) | Question::Counts(ids) => &ids[..],
         Question::Copy(id) => std::slice::from_ref(id),
+        Question::Definitions => &[],
     };
     channel.receive::<()>()?;
     let catalog = Catalog::read(&mut side)?;
@@ -69,12 +75,9 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     }
 
     let pid = reader.pid;
-    giving_way(&mut side, &[pid], || match question {
-        Question::Copy(_) => {
-            channel.send(&tables[0].has_full_identity)?;
-            difference::serve(&mut reader, tables[0], channel)
-        }
-        Question::Totals(_) | Question::Counts(_) => {
+    giving_way(shared, &mut side, &[pid], || match question {
+        Question::Copy(_) => difference::serve(&mut reader, tables[0], channel),
+        _ => {
             let totals = tables
                 .iter()
                 .map(|table| Total::read(&mut reader, table))
@@ -82,4 +85,25 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
             Ok(channel.send(&totals)?)
         }
     })
+}
+
+fn serve_definitions(
+    shared: &Shared,
+    connection: &mut Connection,
+    channel: &mut Channel,
+) -> Result<(), Error> {
+    let settle = |connection: &mut Connection| {
+        send_roles(shared, connection)?;
+        cut::until_journaled(shared, connection, None).map(|()| shared.flow.lock().last_migration)
+    };
+    let before = settle(connection)?;
+    channel.send(&shared.appender.written())?;
+    channel.receive::<()>()?;
+    channel.send(&())?;
+    channel.receive::<()>()?;
+    let definitions = Definitions::read(connection)?;
+    let is_still = settle(connection)? == before;
+    Ok(parts(&definitions.filter(|_| is_still))
+        .iter()
+        .try_for_each(|part| channel.send(part))?)
 }

@@ -100,6 +100,17 @@ pub(super) fn journal_changes(
     let (all, store) = (&shared.database.members, StoreKind::Tables);
     let wanted = BTreeMap::from_iter(namespace.members(shared.group));
     let mut members = all[shared.group.get()].lock().clone();
+    let known = members.tables.len();
+    for (id, token) in namespace
+        .born(shared.group)
+        .filter(|(id, _)| !members.left.contains_key(id))
+    {
+        members.tables.entry(id).or_insert((token, Vec::new()));
+    }
+    if members.tables.len() > known {
+        remember_names(shared.state_directory(), &Catalog::read(connection)?)?;
+        members.save(shared)?;
+    }
     let ends = Vec::from_iter(
         members
             .tables

@@ -16,9 +16,12 @@ mod namespace;
 mod pgoutput;
 mod publish;
 mod read_rows;
+mod schema;
+mod sequences;
 mod serve;
 mod setup;
 mod slot;
+mod statements;
 mod stream;
 mod survey;
 
@@ -38,6 +41,7 @@ use twinlog_replicator::{
 use self::cut::Commit;
 use self::members::Members;
 use self::namespace::Namespace;
+use self::sequences::Sequences;
 use self::setup::Identity;
 use self::slot::Slot;
 use self::survey::Survey;
@@ -83,6 +87,11 @@ struct Flow {
     /// Of the database, and of twinlog's event trigger in it.
     identity: Option<Identity>,
     watcher: Option<u32>,
+    /// The digest of the roles, if the journal is sure to end up with those.
+    roles: Option<blake3::Hash>,
+    /// The last commit that changed the schema or the roles.
+    last_migration: Sequence,
+    last_ddl: Option<std::time::Instant>,
     /// Commits have been journaled since the last survey.
     has_news: bool,
     /// The survey has found that the set-up must be done again.
@@ -98,6 +107,8 @@ struct Shared {
     flow: Mutex<Flow>,
     flowed: Condvar,
     survey: Mutex<Survey>,
+    /// Held from reading them until they are journaled.
+    sequences: Mutex<Sequences>,
     /// Shared by those who need every commit in `recent` to stay there.
     cutting: RwLock<()>,
     /// Copies in a row that were given up because a table was truncated.
@@ -144,6 +155,7 @@ impl Capture {
                 flow: Mutex::default(),
                 flowed: Condvar::new(),
                 survey: Mutex::new(Survey::new(problems)),
+                sequences: Mutex::default(),
                 cutting: RwLock::new(()),
                 overtaken_copies: AtomicU32::new(0),
                 group,
@@ -286,6 +298,10 @@ impl Shared {
                 if !matches!(self.survey.lock().run(self), Ok(true)) {
                     self.flow.lock().has_news = true;
                 }
+            } else if flow.is_streaming {
+                drop(flow);
+                // The stream reports a server that is down.
+                let _ = self.survey.lock().poll_roles(self);
             }
         }
     }

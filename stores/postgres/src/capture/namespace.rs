@@ -23,6 +23,8 @@ pub(super) struct Found {
     /// The rules for new tables have been applied to it.
     pub(super) is_known: bool,
     pub(super) last_group: Option<String>,
+    /// If it was journaled as it was made, the group and the token.
+    born: Option<(String, u64)>,
     /// Each by name, with a token.
     publications: Vec<(String, u64)>,
 }
@@ -97,6 +99,18 @@ impl<'a> Namespace<'a> {
             let (first, token) = self.published(table).next()?;
             (first == group && table.is_publishable && self.rules.get(group).admits(&table.name()))
                 .then_some((table.id, token))
+        })
+    }
+
+    /// The tables whose own statements have started their journaling in a group, each with its first token.
+    pub(super) fn born(&self, group: GroupIndex) -> impl Iterator<Item = (ObjectId, u64)> {
+        let name = &self.rules.get(group).group;
+        self.tables.iter().filter_map(move |table| {
+            table
+                .born
+                .as_ref()
+                .filter(|(born_in, _)| born_in == name)
+                .map(|(_, token)| (table.id, *token))
         })
     }
 

@@ -25,6 +25,8 @@ pub(super) enum Event<'a> {
     Commit {
         xid: Option<u32>,
         end: Stamp,
+        /// Since 2000.
+        microseconds: i64,
     },
     Abort {
         xid: u32,
@@ -71,7 +73,11 @@ pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
                 None
             };
             let end = Stamp(take(data, 9).and(data.try_get_u64().ok())?);
-            Event::Commit { xid, end }
+            Event::Commit {
+                xid,
+                end,
+                microseconds: data.try_get_i64().ok()?,
+            }
         }
         b'I' | b'U' | b'D' | b'T' | b'M' => {
             let xid = if in_chunk { Some(number(data)?) } else { None };

@@ -151,7 +151,10 @@ fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(),
             options += ", publish_generated_columns = stored";
         }
         let existing = connection.text(&format!(
-            "SELECT 1 FROM pg_publication WHERE pubname = '{name}'"
+            "SELECT CASE WHEN pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot \
+             AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's' THEN 'journals' \
+             WHEN NOT (pubinsert OR pubupdate OR pubdelete OR pubtruncate) THEN 'lists' ELSE 'other' END \
+             FROM pg_publication AS p WHERE pubname = '{name}'"
         ))?;
         let others = Vec::from_iter(
             names
@@ -160,14 +163,24 @@ fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(),
                 .map(String::as_str),
         );
         connection.run(&match existing {
-            Some(_) if group != shared.group => continue,
-            Some(_) => format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.keep_updatable()"),
+            Some(_) if group != shared.group => String::new(),
+            // Altering it would wait for any open transaction that has made a table.
+Some(does) if does == if takes_snapshots { "lists" } else { "journals" } => "SELECT twinlog.keep_updatable()".into(),
+Some(_) => format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.keep_updatable()"),
             // At a group's first start, all that no other group has had is new.
             None => format!(
                 "CREATE PUBLICATION {name} WITH ({options}); DELETE FROM twinlog.known WHERE coalesce(group_name, '') <> ALL (ARRAY[{}]::text[])",
-                others.join(", ")
-            ),
-        })?;
+                others.join(", ") ), })?;
+        let is_heir = !takes_snapshots
+            && !shared.rules().reads_names()
+            && shared.rules().default_journal() == Journaling::To(group);
+        connection.run(&format!("UPDATE twinlog.groups SET is_heir = {is_heir} WHERE name = {} AND is_heir <> {is_heir}", names[group.get()]))?;
+        let lacks_ddl = format!(
+            "SELECT 1 FROM pg_publication AS p WHERE pubname = '{name}' AND NOT EXISTS (SELECT FROM pg_publication_rel WHERE (prrelid, prpubid) = ('twinlog.ddl'::regclass, p.oid))"
+        );
+        if connection.text(&lacks_ddl)?.is_some() {
+            connection.run(&format!("ALTER PUBLICATION {name} ADD TABLE twinlog.ddl"))?;
+        }
     }
     Ok(())
 }

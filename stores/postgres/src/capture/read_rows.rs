@@ -14,7 +14,9 @@ use crate::catalog::Table;
 use crate::client::{Connection, Interrupt, Purpose, literal};
 use crate::copy::{PIECE_BYTES, Piece};
 
-const WATCH_EVERY: Duration = Duration::from_secs(1);
+const WATCH_EVERY: Duration = Duration::from_millis(100);
+/// For this long after DDL, a migration is taken to be under way. It may have a short lock_timeout.
+const MIGRATING: Duration = Duration::from_secs(10);
 /// How long a table's copy may keep a TRUNCATE or a migration waiting, and all that queues behind it.
 const LONGEST_BLOCK: &str = "5s";
 /// After this many copies in a row were overtaken by a TRUNCATE, one is taken as it is. Until the
@@ -65,7 +67,7 @@ impl Snapshot<'_> {
                 .try_for_each(|table| read_table(shared, &mut connection, snapshot, table, pieces));
             read.inspect_err(|_| unread.lock().clear())
         };
-        giving_way(&mut self.keeper, &pids, || {
+        giving_way(shared, &mut self.keeper, &pids, || {
             std::thread::scope(|scope| {
                 let readers = Vec::from_iter(
                     connections
@@ -85,7 +87,7 @@ impl Snapshot<'_> {
         channel: &mut Channel,
     ) -> Result<(), Error> {
         let (shared, mut connection) = (self.shared, self.connect()?);
-        giving_way(&mut self.keeper, &[connection.pid], || {
+        giving_way(shared, &mut self.keeper, &[connection.pid], || {
             tables.into_iter().try_for_each(|table| {
                 begin_table(shared, &mut connection, &self.name, table)?;
                 difference::serve(&mut connection, table.1, channel)?;
@@ -99,6 +101,7 @@ impl Snapshot<'_> {
 
 /// Runs `work`, and meanwhile ends any of the sessions `pids` that keeps the application waiting.
 pub(super) fn giving_way(
+    shared: &Shared,
     watcher: &mut Connection,
     pids: &[i32],
     work: impl FnOnce() -> Result<(), Error>,
@@ -108,7 +111,16 @@ pub(super) fn giving_way(
     std::thread::scope(|scope| {
         let watching = scope.spawn(move || {
             while ended.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
-                give_way(watcher, &pids)?;
+                let is_migrating = shared
+                    .flow
+                    .lock()
+                    .last_ddl
+                    .is_some_and(|time| time.elapsed() < MIGRATING);
+                give_way(
+                    watcher,
+                    &pids,
+                    if is_migrating { "0s" } else { LONGEST_BLOCK },
+                )?;
             }
             Ok(())
         });
@@ -119,10 +131,10 @@ pub(super) fn giving_way(
 }
 
 /// The application comes first.
-fn give_way(keeper: &mut Connection, pids: &str) -> Result<(), Error> {
+fn give_way(keeper: &mut Connection, pids: &str, patience: &str) -> Result<(), Error> {
     let ended = keeper.text(&format!(
         "SELECT pg_terminate_backend(reader) FROM unnest('{{{pids}}}'::int[]) AS reader WHERE EXISTS (SELECT FROM pg_locks \
-         WHERE NOT granted AND waitstart < clock_timestamp() - interval '{LONGEST_BLOCK}' \
+         WHERE NOT granted AND waitstart < clock_timestamp() - interval '{patience}' \
              AND '{{{pids}}}' && pg_blocking_pids(pid))"
     ))?;
     ended.map_or(Ok(()), |_| {

@@ -3,26 +3,27 @@
 //! The snapshot comes from a slot of its own, which makes it exactly a place in the order of
 //! commits. Making that slot waits out every open transaction, so none straddles the copy.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
 use twinlog_journal::{Body, Mark, ObjectId, Stamp};
-use twinlog_replicator::state_file::encode;
 use twinlog_replicator::{Channel, CopySpan};
 
 use super::dump::Dumper;
 use super::namespace::Namespace;
 use super::publish::{pending, publish};
 use super::read_rows::{Snapshot, begin_at};
+use super::sequences;
 use super::stream::require_durable;
-use super::survey::read_sequences;
 use super::{Shared, setup, slot};
 use crate::Error;
 use crate::catalog::Catalog;
 use crate::client::{Connection, Interrupt, Purpose};
-use crate::copy::{Manifest, PIECE_BYTES, Piece, Wanted};
+use crate::copy::{Manifest, Piece, Wanted, parts};
+use crate::definitions::Definitions;
 
 type Fallible<T> = Result<T, twinlog_replicator::Error>;
 
@@ -49,11 +50,10 @@ pub(super) fn serve_copy(shared: &Shared, channel: &mut Channel) -> Fallible<Cop
                 described => break described?,
             }
         };
-        for piece in encode(&manifest).chunks(PIECE_BYTES).chain([&[][..]]) {
-            pieces
-                .send(Piece::Manifest(piece.to_vec().into()))
-                .map_err(|_| Error::Interrupted)?;
-        }
+        parts(&manifest)
+            .into_iter()
+            .try_for_each(|part| pieces.send(part))
+            .map_err(|_| Error::Interrupted)?;
         Ok((manifest, snapshot))
     })?;
     // No table is locked until the backup can take its rows.
@@ -117,7 +117,7 @@ fn describe<'a>(
         // No start or end of journaling comes between the members and the entry.
         let mut survey = shared.survey.lock();
         survey.run(shared)?;
-        let members = shared.database.members[shared.group.get()]
+        let mut members = shared.database.members[shared.group.get()]
             .lock()
             .tables
             .clone();
@@ -129,9 +129,16 @@ fn describe<'a>(
             false => begin_at_a_commit(&mut keeper, connect(Purpose::Replication)?)?,
         };
         // A table that was made meanwhile would miss this copy, and need one of its own.
-        if pending(shared, &Namespace::read(shared.rules(), &mut keeper)?).is_empty()
-            || tries.next().is_none()
-        {
+        let namespace = Namespace::read(shared.rules(), &mut keeper)?;
+        if pending(shared, &namespace).is_empty() || tries.next().is_none() {
+            // The backup skips the statements that have made these.
+            let present = BTreeMap::from_iter(namespace.members(shared.group));
+            for (id, token) in namespace
+                .born(shared.group)
+                .filter(|(id, token)| present.get(id) == Some(token))
+            {
+                members.entry(id).or_insert((token, Vec::new()));
+            }
             break (as_of, members, stamp);
         }
         keeper.run("ROLLBACK")?;
@@ -141,7 +148,7 @@ fn describe<'a>(
         .unwrap_or_default();
     let dumper = Dumper::new(&shared.settings().target, &mut keeper)?;
     let (encoding, owner, database_options) = keeper.json(include_str!("../sql/database.sql"))?;
-    let catalog = Catalog::read(&mut keeper)?;
+    let (catalog, mut side) = (Catalog::read(&mut keeper)?, connect(Purpose::Queries)?);
     let members = members
         .into_iter()
         .filter(|(id, _)| catalog.tables.contains_key(id));
@@ -153,7 +160,7 @@ is_accepted: shared.settings().accept_database,
         after_rows: dumper.schema("post-data", &name)?,
         objects: keeper.json("SELECT coalesce(json_agg(name), '[]') FROM twinlog.objects()")?,
         catalog,
-        sequences: read_sequences(shared, &mut connect(Purpose::Queries)?, false)?,
+        sequences: sequences::read_all(shared, &mut side)?, definitions: Definitions::read(&mut side)?, role_states: super::schema::read_roles(&mut keeper)?,
         populated_views: keeper.json(
             "SELECT coalesce(json_agg(oid::bigint ORDER BY oid), '[]') FROM pg_class WHERE relkind = 'm' AND relispopulated",
         )?,

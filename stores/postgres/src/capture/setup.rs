@@ -30,7 +30,7 @@ pub(super) struct Identity {
 #[derive(Deserialize)]
 pub(super) struct Server {
     identity: Identity,
-    wal_end: Stamp,
+    pub(super) wal_end: Stamp,
     /// Tells a server from its clone.
     started: String,
     wal_level: String,
@@ -160,7 +160,8 @@ pub(super) fn require_same_database(
 pub(super) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
     connection.json(
         "SELECT min(oid)::bigint FROM pg_event_trigger \
-         WHERE evtname IN ('twinlog_ddl', 'twinlog_drop') AND evtenabled = 'A' HAVING count(*) = 2",
+         WHERE evtname IN ('twinlog_caller', 'twinlog_ddl', 'twinlog_drop', 'twinlog_extension', 'twinlog_rewrite') \
+         AND evtenabled = 'A' HAVING count(*) = 5",
     )
 }
 

@@ -33,6 +33,8 @@ pub(super) struct Slot {
     may_change_database: bool,
     /// Why the last slot was given up, until that has been reported.
     pub(super) loss: Option<&'static str>,
+    /// The server has failed to decode open transactions, so it is asked only for committed ones.
+    pub(super) is_careful: bool,
 }
 
 pub(super) struct Created {
@@ -71,6 +73,7 @@ impl Slot {
             prefix: own_name(shared.name()),
             may_change_database: shared.settings().accept_database,
             loss: None,
+            is_careful: false,
             file,
         })
     }

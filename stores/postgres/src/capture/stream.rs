@@ -1,6 +1,6 @@
 //! One connection's worth of the replication stream, from its set-up until it fails.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,7 @@ use twinlog_replicator::state_file::encode;
 
 use super::pgoutput::{self, Event};
 use super::publish::publish;
+use super::schema::{self, Migration, Overlaps};
 use super::slot::Slot;
 use super::{Alarms, Shared, cut, setup};
 use crate::Error;
@@ -39,6 +40,8 @@ pub(super) fn require_durable(shared: &Shared, entry: Sequence) -> Result<(), Er
 
 pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<Infallible, Error> {
     shared.update_flow(|flow| flow.is_stale = false);
+    // The server may be another one by now.
+    *shared.sequences.lock() = Default::default();
     let (mut side, server) = setup::connect_and_check(shared, slot)?;
     slot.check(&mut side)?;
     setup::install(shared, &mut side, &server, slot)?;
@@ -52,18 +55,27 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
     let mut replication = shared.connect(Purpose::Replication)?;
     let from = match slot.confirmed() {
         Some(confirmed) => confirmed.max(shared.flow.lock().reached),
-        None => slot.renew(&mut side, &mut replication)?,
+        None => {
+            // The copy that a new slot calls for brings the roles.
+            let digest = blake3::hash(schema::read_roles(&mut side)?.as_bytes());
+            shared.flow.lock().roles = Some(digest);
+            slot.renew(&mut side, &mut replication)?
+        }
     };
     // The least memory makes the server send a transaction while it is open.
     replication.run("SET logical_decoding_work_mem = '64kB'; SET wal_sender_timeout = '60s'")?;
     replication.send_query(&format!(
         "START_REPLICATION SLOT {} LOGICAL {} \
-         (proto_version '2', streaming 'on', messages 'true', publication_names '{}')",
+         (proto_version '2', streaming '{}', messages 'true', publication_names '{}')",
         slot.name(),
         lsn(from),
+        !slot.is_careful,
         own_name(shared.name())
     ))?;
     let mut stream = Stream {
+        ddl_table: side.json("SELECT 'twinlog.ddl'::regclass::oid::bigint")?,
+        migrations: HashMap::new(),
+        overlaps: Overlaps::new(&mut side)?,
         shared,
         side,
         replication,
@@ -76,10 +88,22 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         has_news: true,
         is_untallied: false,
     };
-    let Err(error) = stream.follow(slot, alarms);
+    let careful_until = slot.is_careful.then_some(server.wal_end);
+    let Err(mut error) = stream.follow(slot, alarms, careful_until);
     shared.flow.lock().recent.append(&mut stream.commits);
     match error {
         Error::Interrupted => drop(stream.confirm(slot)),
+        // The server can trip over DDL in an open transaction, and would do so at every retry.
+        _ if error.has_code(code::INTERNAL_ERROR) => {
+            tracing::warn!(
+                "group {}: logical decoding has failed: {error}",
+                shared.name()
+            );
+            if std::mem::replace(&mut slot.is_careful, true) {
+                slot.give_up("PostgreSQL cannot decode its own WAL")?;
+            }
+            error = Error::Interrupted;
+        }
         // The publication is looked up as of each change, so no retry can get past that.
         _ if error.has_code(code::UNDEFINED_OBJECT) => {
             slot.give_up("the publication or the slot was dropped")?
@@ -107,6 +131,9 @@ struct Stream<'a> {
     journaled: HashSet<u32>,
     /// Those that the flow has yet to be told of.
     commits: Vec<cut::Commit>,
+    ddl_table: ObjectId,
+    migrations: HashMap<u32, Migration>,
+    overlaps: Overlaps,
     /// Open transactions that have changed a publication.
     publishers: HashSet<u32>,
     reached: Stamp,
@@ -124,7 +151,12 @@ fn cycle(xid: u32, subtransaction: Option<u32>) -> Cycle {
 }
 
 impl Stream<'_> {
-    fn follow(&mut self, slot: &mut Slot, alarms: &Alarms) -> Result<Infallible, Error> {
+    fn follow(
+        &mut self,
+        slot: &mut Slot,
+        alarms: &Alarms,
+        careful_until: Option<Stamp>,
+    ) -> Result<Infallible, Error> {
         let (mut confirmed_at, mut has_begun) = (Instant::now(), false);
         self.report(slot.confirmed().unwrap_or_default(), true)?;
         loop {
@@ -146,6 +178,9 @@ impl Stream<'_> {
                 flow.recent.append(&mut self.commits);
                 flow.written = self.shared.appender.written();
             });
+            if careful_until.is_some_and(|end| self.reached >= end) {
+                (slot.is_careful, is_stale) = (false, true);
+            }
             if is_stale || self.shared.is_stopping() {
                 return Err(Error::Interrupted);
             }
@@ -175,20 +210,15 @@ impl Stream<'_> {
             Event::Begin { xid } => self.current = Some(xid),
             Event::StreamStart { xid } => (self.current, self.in_chunk) = (Some(xid), true),
             Event::StreamStop => (self.current, self.in_chunk) = (None, false),
-            Event::Commit { xid, end } => {
+            Event::Commit {
+                xid,
+                end,
+                microseconds,
+            } => {
                 let xid = xid.map_or_else(current, Ok)?;
                 self.has_news |= self.publishers.remove(&xid);
-                if self.journaled.remove(&xid) {
-                    let entry = appender.append(Body::Commit {
-                        cycle: cycle(xid, None).id,
-                        stamp: end,
-                    });
-                    self.commits.push(cut::Commit {
-                        xid,
-                        stamp: end,
-                        entry,
-                    });
-                    (self.has_news, self.is_untallied) = (true, true);
+                if self.journaled.contains(&xid) {
+                    self.commit(xid, end, microseconds)?;
                 }
                 (self.current, self.reached) = (None, self.reached.max(end));
             }
@@ -201,6 +231,7 @@ impl Stream<'_> {
                 }
                 self.journaled.remove(&subtransaction);
                 self.publishers.remove(&subtransaction);
+                self.migrations.remove(&subtransaction);
             }
             Event::Change {
                 xid,
@@ -212,6 +243,11 @@ impl Stream<'_> {
                     self.name_holder(cycle.id)?;
                 }
                 match change {
+                    TableChange::Insert(row) if object == self.ddl_table => {
+                        let migration = self.migrations.entry(current()?).or_default();
+                        migration.journal(self.shared, cycle, &row);
+                    }
+                    _ if object == self.ddl_table => {}
                     // Each table may be spilled, or not be carried, whatever the others are.
                     TableChange::Truncate(all) => all.into_iter().for_each(|id| {
                         append(
@@ -221,6 +257,10 @@ impl Stream<'_> {
                             &TableChange::Truncate(vec![id]),
                         )
                     }),
+                    TableChange::Schema => {
+                        self.migrations.entry(current()?).or_default().has_rewritten = true;
+                        append(self.shared, object, Some(cycle), &TableChange::Schema);
+                    }
                     change => append(self.shared, object, Some(cycle), &change),
                 }
             }
@@ -228,6 +268,40 @@ impl Stream<'_> {
             Event::Other => {}
         }
         Ok(false)
+    }
+
+    fn commit(&mut self, xid: u32, stamp: Stamp, microseconds: i64) -> Result<(), Error> {
+        let (shared, cycle, migration) =
+            (self.shared, cycle(xid, None), self.migrations.remove(&xid));
+        if migration
+            .as_ref()
+            .is_some_and(|migration| self.overlaps.note(migration, microseconds))
+        {
+            append(shared, ObjectId(0), Some(cycle), &TableChange::Overlap);
+        }
+        let mut sequences = shared.sequences.lock();
+        sequences.journal_before(shared, &mut self.side, stamp, migration.is_some())?;
+        migration
+            .iter()
+            .for_each(|migration| sequences.repeat_within(shared, cycle, migration));
+        let entry = shared.appender.append(Body::Commit {
+            cycle: cycle.id,
+            stamp,
+        });
+        drop(sequences);
+        if let Some(migration) = migration {
+            let mut flow = shared.flow.lock();
+            flow.roles
+                .take_if(|known| migration.roles.iter().any(|sent| sent != known));
+            flow.last_migration = entry;
+            if !migration.relations.is_empty() {
+                flow.last_ddl = Some(Instant::now());
+            }
+        }
+        self.journaled.remove(&xid);
+        self.commits.push(cut::Commit { xid, stamp, entry });
+        (self.has_news, self.is_untallied) = (true, true);
+        Ok(())
     }
 
     fn name_holder(&mut self, cycle: CycleId) -> Result<(), Error> {

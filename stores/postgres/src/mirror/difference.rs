@@ -2,6 +2,7 @@
 
 use twinlog_replicator::Channel;
 
+use super::owner;
 use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, Parameter};
@@ -22,12 +23,9 @@ pub(super) struct Compared<'a> {
     pub(super) theirs: Total,
 }
 
-/// twinlog sets it when a table with no key is first journaled, which no entry tells.
-pub(super) fn align_identity(
-    connection: &mut Connection,
-    table: &Table,
-    is_full: bool,
-) -> Result<(), Error> {
+/// The digest of a schema leaves it out.
+pub(super) fn align_identity(connection: &mut Connection, table: &Table) -> Result<(), Error> {
+    let is_full = table.has_full_identity;
     let name = crate::client::literal(&table.sql_name);
     if connection.json::<bool>(&format!(
         "SELECT to_json(relreplident = 'f') FROM pg_class WHERE oid = {name}::regclass"
@@ -70,20 +68,18 @@ impl<'a> Compared<'a> {
         }
         if self.ours.rows == 0 {
             channel.send(&Some(Vec::<Total>::new()))?;
-            receive(connection, &table.with_columns(), channel, count)?;
+            receive(channel, count, |lines| {
+                owner::load(connection, table, lines)
+            })?;
             return connection
                 .run(&format!("ANALYZE {}", table.sql_name))
                 .map(drop);
         }
         channel.send(&Some(self.buckets.digests()))?;
         let differing: Differing = channel.receive()?;
-        let (name, columns) = (&table.sql_name, table.stored_names());
         // New rows wait until all old ones are gone, since they may have their keys.
-        connection.run(&format!(
-            "CREATE TEMP TABLE twinlog_incoming AS SELECT {columns} FROM ONLY {name} WITH NO DATA; \
-             DECLARE twinlog_rows NO SCROLL CURSOR FOR {}",
-            differing.rows(table, "ctid AS twinlog_place")
-        ))?;
+        connection.run(&format!("{} CREATE TEMP TABLE twinlog_extra (place tid); GRANT SELECT ON pg_temp.twinlog_extra TO PUBLIC; \
+             DECLARE twinlog_rows NO SCROLL CURSOR FOR {}", owner::staging(table, "twinlog_incoming"), differing.rows(table, "ctid AS twinlog_place")))?;
         loop {
             let rows = connection
                 .run(&format!("FETCH {HASHES_AT_ONCE} FROM twinlog_rows"))?
@@ -104,7 +100,9 @@ impl<'a> Compared<'a> {
                     .collect::<Option<Vec<_>>>()
                     .ok_or_else(|| protocol("a malformed hash"))?,
             )?;
-            let extra = receive(connection, "pg_temp.twinlog_incoming", channel, count)?;
+            let extra = receive(channel, count, |lines| {
+                connection.copy_in("COPY pg_temp.twinlog_incoming FROM STDIN", lines)
+            })?;
             if rows.is_empty() {
                 break;
             }
@@ -115,33 +113,34 @@ impl<'a> Compared<'a> {
                 .collect::<Option<Vec<_>>>()
                 .ok_or_else(Channel::unexpected)?;
             if !places.is_empty() {
-                // The planner would otherwise scan the whole table for each lot.
-                connection.run("SET LOCAL enable_seqscan = off")?;
                 connection.execute(
-                    &format!("DELETE FROM ONLY {name} WHERE ctid = ANY ($1::tid[])"),
+                    "INSERT INTO pg_temp.twinlog_extra SELECT unnest($1::tid[])",
                     &[Parameter::Array(places)],
                 )?;
-                connection.run("SET LOCAL enable_seqscan TO DEFAULT")?;
             }
         }
-        let inserted = format!(
-            "INSERT INTO {} OVERRIDING SYSTEM VALUE TABLE pg_temp.twinlog_incoming",
-            table.with_columns()
+        connection.run("CLOSE twinlog_rows; ANALYZE pg_temp.twinlog_extra")?;
+        let deletion = format!(
+            "DELETE FROM ONLY {} WHERE ctid IN (TABLE pg_temp.twinlog_extra)",
+            table.sql_name
         );
+        for sql in [
+            deletion,
+            owner::insertion(table, "pg_temp.twinlog_incoming"),
+        ] {
+            owner::write(connection, table, &sql, Vec::new())?;
+        }
         connection
-            .run(&format!(
-                "CLOSE twinlog_rows; {inserted}; DROP TABLE pg_temp.twinlog_incoming"
-            ))
+            .run("DROP TABLE pg_temp.twinlog_incoming, pg_temp.twinlog_extra CASCADE")
             .map(drop)
     }
 }
 
 /// Loads the rows of one answer, and returns the places of the extra ones.
 fn receive(
-    connection: &mut Connection,
-    into: &str,
     channel: &mut Channel,
     count: Count<'_>,
+    mut load: impl FnMut(&[u8]) -> Result<u64, Error>,
 ) -> Result<Vec<u32>, Error> {
     let mut lines = Vec::new();
     loop {
@@ -150,10 +149,7 @@ fn receive(
                 count(piece.len())?;
                 lines.extend_from_slice(&piece);
                 if lines.ends_with(b"\n") {
-                    connection.copy_in(
-                        &format!("COPY {into} FROM STDIN"),
-                        &std::mem::take(&mut lines),
-                    )?;
+                    load(&std::mem::take(&mut lines))?;
                 }
             }
             Mend::Extra(places) if lines.is_empty() => return Ok(places),

@@ -5,15 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use super::schema_audit;
+use parking_lot::Mutex;
 use twinlog_auditor::{Batch, Difference, Examiner, Kind, Subject};
 use twinlog_journal::{ObjectId, Sequence, StoreKind};
 use twinlog_replicator::{
     AfterCheckpoint, Brake, Channel, Claim, Cut, Error as ReplicationError, Lane, Pattern,
 };
+use twinlog_replicator::{Skip, WHOLE_STORE, first_few};
 
-use super::difference::{Compared, align_identity};
+use super::difference::Compared;
 use super::fetch::estimate_rows;
-use super::setup::{Role, Setup};
+use super::setup::{Role, Setup, View};
 use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, literal};
@@ -30,6 +33,10 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(300);
 pub struct TableExaminer {
     lane: Lane,
     setup: Arc<Setup>,
+    /// One group does that for the whole database.
+    audits_schema: bool,
+    /// The differences for which the schema was last replaced.
+    replaced_for: Mutex<String>,
 }
 
 fn difference((id, table): (ObjectId, &Table), kind: Kind, detail: String) -> Difference {
@@ -59,8 +66,13 @@ fn with_patience<T>(mut attempt: impl FnMut() -> Fallible<Result<T, String>>) ->
 }
 
 impl TableExaminer {
-    pub(super) fn new(lane: Lane, setup: Arc<Setup>) -> Self {
-        Self { lane, setup }
+    pub(super) fn new(lane: Lane, setup: Arc<Setup>, is_first: bool) -> Self {
+        Self {
+            audits_schema: is_first && !lane.takes_snapshots(),
+            replaced_for: Mutex::default(),
+            lane,
+            setup,
+        }
     }
 
     /// Returns once this backup is about where the primary is, so that its snapshot is not kept long.
@@ -71,6 +83,84 @@ impl TableExaminer {
             .after(channel.receive::<Sequence>()?, |_| Ok(()))?;
         channel.send(&())?;
         channel.receive::<()>().map(|()| channel)
+    }
+
+    /// Whether the table is still a member, and as it was.
+    fn is_current(&self, id: ObjectId, table: &Table) -> bool {
+        let view = self.setup.view.lock();
+        view.members.contains(&id)
+            && view
+                .catalog
+                .tables
+                .get(&id)
+                .is_some_and(|now| now.is_like(table))
+    }
+
+    /// A failure is no finding if DDL explains it, though this backup may have yet to replay that.
+    fn unless_migrated<T>(&self, tables: &Tables<'_>, outcome: Fallible<T>) -> Fallible<T> {
+        match outcome {
+            Err(error)
+                if !self.lane.takes_snapshots()
+                    && self.lane.require_flowing().is_ok()
+                    && !matches!(
+                        error,
+                        ReplicationError::Busy(_) | ReplicationError::Braked(_)
+                    ) =>
+            {
+                self.lane.catch_up()?;
+                let is_migrated = tables
+                    .iter()
+                    .any(|&(id, table)| !self.is_current(id, table));
+                Err(if is_migrated {
+                    ReplicationError::Busy("a table has been altered".into())
+                } else {
+                    error
+                })
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn schema_subject(&self) -> Option<(Subject, String)> {
+        let subject = Subject {
+            id: WHOLE_STORE,
+            version: 0,
+            bytes: 0,
+            is_suspect: false,
+        };
+        self.audits_schema.then(|| (subject, "the schema".into()))
+    }
+
+    fn compare_schema(&self) -> Fallible<Vec<Difference>> {
+        Ok(schema_audit::compare(
+            &mut self.setup.connect_as(Role::Beside)?,
+            || self.ask(&Question::Definitions),
+        )?)
+    }
+
+    /// Only a copy of the whole database mends a definition. It is claimed again after that.
+    fn mend_schema(&self, claim: &Claim) -> Fallible<()> {
+        let left = first_few(
+            self.compare_schema()?
+                .into_iter()
+                .map(|found| format!("{}: {}", found.name, found.detail.replace('\n', " "))),
+        );
+        if std::mem::replace(&mut *self.replaced_for.lock(), left.clone()) == left
+            && !left.is_empty()
+        {
+            return Err(Error::Failed(format!("a copy has left it different: {left}")).into());
+        }
+        if left.is_empty() {
+            claim.copied(WHOLE_STORE, &Skip::Nothing);
+        } else {
+            self.replace_schema(claim);
+        }
+        Ok(())
+    }
+
+    fn replace_schema(&self, claim: &Claim) {
+        self.setup.trusts_schema.store(false, Ordering::Relaxed);
+        self.lane.resync_all(claim.brake);
     }
 
     /// Leaves `connection` in a transaction that sees just what the totals are of.
@@ -97,9 +187,10 @@ impl TableExaminer {
                 ask_for_cut(&mut channel)?
                     .map_err(|reason| ReplicationError::Busy(refusal.insert(reason).clone()))
             };
-            let look = || match tables.iter().any(|(id, _)| {
-                self.lane.roster().diverts(*id) || !self.setup.view.lock().members.contains(id)
-            }) {
+            let look = || match tables
+                .iter()
+                .any(|(id, table)| self.lane.roster().diverts(*id) || !self.is_current(*id, table))
+            {
                 true => Err(ReplicationError::Busy("a table is no longer active".into())),
                 false => Ok(connection.run(&begin).map(drop)?),
             };
@@ -220,16 +311,12 @@ impl TableExaminer {
         Ok(tables.into_iter().zip(found).map(describe).collect())
     }
 
-    fn copy(&self, claim: &Claim, id: ObjectId) -> Result<(), Error> {
-        let view = self.lane.with(|_| Ok(self.setup.view.lock().clone()))?;
-        let table = view
-            .catalog
-            .tables
-            .get(&id)
-            .filter(|_| view.members.contains(&id));
-        // Its start entry is being applied.
-        let table =
-            table.ok_or_else(|| ReplicationError::Busy("the table is not known yet".into()))?;
+    fn copy(
+        &self,
+        claim: &Claim,
+        view: &View,
+        (id, table): (ObjectId, &Table),
+    ) -> Result<(), Error> {
         // A copy would put plain rows in place of whatever the procedures have made.
         if self.setup.settings.procedures.contains_key(&table.name)
             && claim.brake == Brake::On
@@ -246,7 +333,7 @@ impl TableExaminer {
         let others = estimate_rows(&mut connection, others)?;
         let mut channel = self.ask(&Question::Copy(id))?;
         let cut = with_patience(|| ask_for_cut(&mut channel))?;
-        align_identity(&mut connection, table, channel.receive()?)?;
+
         connection.run("BEGIN")?;
         let compared = Compared::read(&mut connection, table, &mut channel)?;
         claim.brake.check(
@@ -261,7 +348,7 @@ impl TableExaminer {
         // Every commit that the copy has is then behind the recorded progress, and so in the queue.
         Ok(self.lane.after(cut.end, |turn| {
             turn.change(|turn| turn.checkpoint(AfterCheckpoint::MoreChanges))?;
-            if claim.holds(id) {
+            if claim.holds(id) && self.is_current(id, table) {
                 claim.overwrite(id)?;
                 connection.run("COMMIT")?;
                 claim.copied(id, &cut.skip());
@@ -283,11 +370,17 @@ impl Examiner for TableExaminer {
         let found = self.describe_each(|_, table| {
             pattern.is_none_or(|pattern| pattern.matches(&table.object_name()))
         })?;
-        Ok(found.into_iter().map(|(subject, _)| subject).collect())
+        let schema = self.schema_subject().filter(|_| pattern.is_none());
+        Ok(found
+            .into_iter()
+            .chain(schema)
+            .map(|(subject, _)| subject)
+            .collect())
     }
 
     fn describe(&self, ids: &[ObjectId]) -> Fallible<Vec<(Subject, String)>> {
         let mut found = self.describe_each(|id, _| ids.contains(&id))?;
+        found.extend(self.schema_subject().filter(|_| ids.contains(&WHOLE_STORE)));
         found.sort_by_key(|(subject, _)| ids.iter().position(|&id| id == subject.id));
         Ok(found)
     }
@@ -314,7 +407,18 @@ impl Examiner for TableExaminer {
             }
         }
         if !present.is_empty() {
-            found.extend(self.compare_rows(&mut connection, &present)?);
+            let compared = self.compare_rows(&mut connection, &present);
+            drop(connection);
+            found.extend(self.unless_migrated(&present, compared)?);
+        }
+        let is_altered = |&(id, table): &(_, &Table)| {
+            found.iter().any(|found| found.id == id) && !self.is_current(id, table)
+        };
+        if tables.iter().any(is_altered) {
+            return Err(ReplicationError::Busy("a table has been altered".into()));
+        }
+        if ids.contains(&WHOLE_STORE) {
+            found.extend(self.compare_schema()?);
         }
         Ok(found)
     }
@@ -355,20 +459,35 @@ impl Examiner for TableExaminer {
             self.lane.resync_all(claim.brake);
             return Ok(());
         }
-        match claim.ids().try_for_each(|id| self.copy(claim, id)) {
-            Err(error)
-                if error.has_code(code::UNDEFINED_TABLE)
-                    || error.has_code(code::UNDEFINED_COLUMN) =>
-            {
-                tracing::warn!(
-                    "group {}: the backup's schema has been changed, and is replaced: {error}",
-                    self.lane.group()
-                );
-                self.setup.trusts_schema.store(false, Ordering::Relaxed);
-                self.lane.resync_all(claim.brake);
-                Ok(())
+        claim.ids().try_for_each(|id| {
+            if id == WHOLE_STORE {
+                return self.mend_schema(claim);
             }
-            copied => Ok(copied?),
-        }
+            let view = self.lane.with(|_| Ok(self.setup.view.lock().clone()))?;
+            let Some(table) = view
+                .catalog
+                .tables
+                .get(&id)
+                .filter(|_| view.members.contains(&id))
+            else {
+                // Its start entry is being applied, or it has just been dropped.
+                return Err(ReplicationError::Busy("the table is not known yet".into()));
+            };
+            let copied = self.copy(claim, &view, (id, table));
+            let is_changed = copied.as_ref().is_err_and(|error| {
+                error.has_code(code::UNDEFINED_TABLE) || error.has_code(code::UNDEFINED_COLUMN)
+            });
+            match self.unless_migrated(&[(id, table)], copied.map_err(Into::into)) {
+                Err(error @ ReplicationError::Store(_)) if is_changed => {
+                    tracing::warn!(
+                        "group {}: the backup's schema has been changed, and is replaced: {error}",
+                        self.lane.group()
+                    );
+                    self.replace_schema(claim);
+                    Ok(())
+                }
+                copied => copied,
+            }
+        })
     }
 }

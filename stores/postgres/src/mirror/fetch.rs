@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{Alarm, Brake, Channel, Level, Record};
 
 use super::difference::{Compared, align_identity};
@@ -17,11 +16,11 @@ use super::load::{Load, cannot_copy, load_rows};
 use super::schema::{self, FENCE, Stash};
 use super::session::{set_sequences, store_record};
 use super::setup::{Role, Setup};
-use super::{database, guard};
+use super::{database, guard, migrate, schema_audit};
 use crate::Error;
 use crate::catalog::{Catalog, Installed, Table};
 use crate::client::{Connection, identifier, literal};
-use crate::copy::{Manifest, Piece, Wanted};
+use crate::copy::{Manifest, Piece, Wanted, receive_parts};
 use crate::digest::Total;
 use crate::error::protocol;
 use crate::narrator::remember_names;
@@ -45,16 +44,22 @@ pub(super) fn fetch(
     progress.update(
         "the primary is taking a snapshot of its tables, for which it waits out open transactions",
     );
-    let manifest = receive_manifest(channel)?;
+    let manifest: Manifest = receive_parts(channel)?;
     let mut connection = database::prepare(setup, &manifest)?;
     let earlier = guard::require_own_database(setup, &mut connection)?
         .and_then(|installed| installed.schema_digest);
     setup.end_sessions(&mut connection, &[Role::Apply, Role::Beside])?;
     setup.enlist(&mut connection, Role::Apply)?;
 
-    let (digest, roster) = (schema::digest(&manifest), &setup.settings.inlet.roster);
-    let keeps_schema =
-        setup.trusts_schema.load(Ordering::Relaxed) && earlier.as_ref() == Some(&digest);
+    let (mut digest, roster) = (schema::digest(&manifest), &setup.settings.inlet.roster);
+    let trusts_schema = setup.trusts_schema.load(Ordering::Relaxed);
+    if trusts_schema
+        && earlier.as_deref() == Some(schema::REPLAYED)
+        && schema_audit::is_alike(&mut connection, &manifest)?
+    {
+        digest = schema::REPLAYED.into();
+    }
+    let keeps_schema = trusts_schema && earlier.as_ref() == Some(&digest);
     let mut copied = Vec::new();
     for (&id, after) in &manifest.members {
         if after.iter().any(|handover| roster.awaits(handover)) {
@@ -92,21 +97,11 @@ pub(super) fn fetch(
         setup.trusts_schema.store(!is_refused, Ordering::Relaxed);
     }
     fetched?;
+    if !keeps_schema {
+        schema_audit::learn_synonyms(&mut fetch.connection, &manifest)?;
+    }
     copied.into_iter().for_each(|id| roster.release(id));
     remember_names(&setup.settings.state_directory, &manifest.catalog)
-}
-
-fn receive_manifest(channel: &mut Channel) -> Result<Manifest, twinlog_replicator::Error> {
-    let mut bytes = Vec::new();
-    loop {
-        match channel.receive()? {
-            Piece::Manifest(piece) if piece.is_empty() => {
-                return decode(&bytes).ok_or_else(Channel::unexpected);
-            }
-            Piece::Manifest(piece) => bytes.extend_from_slice(&piece),
-            _ => return Err(Channel::unexpected()),
-        }
-    }
 }
 
 fn table(manifest: &Manifest, id: ObjectId) -> Result<&Table, Error> {
@@ -175,7 +170,7 @@ impl Fetch<'_> {
             };
             count(0)?;
             let mut mend = || {
-                align_identity(&mut self.connection, table, table.has_full_identity)?;
+                align_identity(&mut self.connection, table)?;
                 let compared = Compared::read(&mut self.connection, table, self.channel)?;
                 (before, after) = (before + compared.ours.rows, after + compared.theirs.rows);
                 compared.mend(&mut self.connection, self.channel, &mut count)
@@ -261,6 +256,7 @@ impl Fetch<'_> {
         let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
         let (catalog, group, as_of) = (&manifest.catalog, setup.group_literal(), manifest.as_of);
         schema::refresh_views(connection, manifest)?;
+        migrate::follow_roles(setup, connection, &manifest.role_states, true)?;
         let mut totals = BTreeMap::new();
         for &id in self
             .copied

@@ -31,9 +31,7 @@ pub(super) fn load_rows(
     table: &Table,
     lines: &[u8],
 ) -> Result<u64, Error> {
-    connection
-        .copy_in(&format!("COPY {} FROM STDIN", table.with_columns()), lines)
-        .map_err(cannot_copy(table))
+    super::owner::load(connection, table, lines).map_err(cannot_copy(table))
 }
 
 pub(super) struct Load<'a> {

@@ -8,10 +8,13 @@ mod examiner;
 mod fetch;
 mod guard;
 mod load;
+mod migrate;
 mod net;
+mod owner;
 mod procedures;
 mod rows;
 mod schema;
+mod schema_audit;
 mod session;
 mod setup;
 
@@ -41,6 +44,9 @@ pub struct Mirror {
     setup: Arc<Setup>,
     view: View,
     members_as_of: Sequence,
+    /// Among the groups on this database. DDL has no order against the rows of another group.
+    is_alone: bool,
+    is_first: bool,
     /// Open since the last recovery, so that it fails if the server has restarted.
     control: Option<Connection>,
     /// The session that applies spill queues.
@@ -52,12 +58,14 @@ impl Mirror {
     /// One for each group that shares the database, with its records unless the server is down.
     /// Refuses a database that has tables of its own.
     pub fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
-        let copying = Arc::new(Mutex::new(()));
-        let open = |settings: MirrorSettings| {
+        let (copying, count) = (Arc::new(Mutex::new(())), groups.len());
+        let open = |(index, settings): (usize, MirrorSettings)| {
             let mut mirror = Self {
                 blocked: settings.inlet.problems.alarm(Code::ApplyBlocked),
                 setup: Arc::new(Setup::new(settings, Arc::clone(&copying))?),
                 view: View::default(),
+                is_alone: count == 1,
+                is_first: index == 0,
                 members_as_of: Sequence::NONE,
                 control: None,
                 drainer: None,
@@ -67,13 +75,13 @@ impl Mirror {
                 records => Ok((mirror, records?)),
             }
         };
-        groups.into_iter().map(open).collect()
+        groups.into_iter().enumerate().map(open).collect()
     }
 
     /// Once it is given its lane, that makes the examiner.
     pub fn examiner(&self) -> impl FnOnce(twinlog_replicator::Lane) -> TableExaminer + use<> {
-        let setup = Arc::clone(&self.setup);
-        move |lane| TableExaminer::new(lane, setup)
+        let (setup, is_first) = (Arc::clone(&self.setup), self.is_first);
+        move |lane| TableExaminer::new(lane, setup, is_first)
     }
 
     fn set_view(&mut self, view: View) {
@@ -173,22 +181,30 @@ impl CycleStore for Mirror {
     }
 
     fn session(&self) -> Result<Box<dyn Session>, twinlog_replicator::Error> {
-        Ok(Box::new(Worker::open(&self.setup, &self.view)?))
+        Ok(Box::new(Worker::open(&self.setup)?))
     }
 
     fn route(&self, id: ObjectId, payload: &[u8]) -> Route {
         let tables = &self.view.catalog.tables;
         match (decode(payload), tables.get(&id)) {
             (Some(TableChange::Sequence(_)), _) => Route::Hashed(id.0 as u32),
-            (Some(TableChange::Refresh { .. }), _) => Route::Exclusive,
+            (
+                Some(
+                    TableChange::Refresh { .. } | TableChange::Roles { .. } | TableChange::Overlap,
+                ),
+                _,
+            ) => Route::Exclusive,
+            (Some(TableChange::Ddl(_)), _) if self.is_alone => Route::Schema,
             (Some(TableChange::Truncate(all)), _)
                 if all.iter().all(|id| tables.contains_key(id)) =>
             {
                 Route::Exclusive
             }
-            (Some(TableChange::Truncate(_) | TableChange::Schema) | None, _) | (_, None) => {
-                Route::Copy
-            }
+            (
+                Some(TableChange::Truncate(_) | TableChange::Schema | TableChange::Ddl(_)) | None,
+                _,
+            )
+            | (_, None) => Route::Copy,
             // A procedure may touch anything.
             (_, Some(table)) if self.setup.settings.procedures.contains_key(&table.name) => {
                 Route::Ordered
@@ -200,6 +216,10 @@ impl CycleStore for Mirror {
                 route_row(id, table, old.as_ref().unwrap_or(&new), &new)
             }
         }
+    }
+
+    fn revise(&mut self) {
+        self.view = self.setup.view.lock().clone();
     }
 
     fn ignores(&self, id: ObjectId) -> bool {
@@ -259,7 +279,7 @@ impl CycleStore for Mirror {
         let mut drainer = self
             .drainer
             .take()
-            .map_or_else(|| Worker::open(&self.setup, &self.view), Ok)?;
+            .map_or_else(|| Worker::open(&self.setup), Ok)?;
         drainer.catch_up(id, changes)?;
         self.drainer = Some(drainer);
         Ok(())

@@ -169,6 +169,7 @@ mod tests {
             columns: vec![column(has_key), column(false)],
             pages: 0,
             has_other_unique: false,
+            runs_user_code: false,
             has_full_identity: !has_key,
             partition_of: Vec::new(),
         }

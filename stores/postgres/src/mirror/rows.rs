@@ -3,34 +3,29 @@
 //! Values are sent as arrays of text, one for each column, and never as part of the SQL.
 
 use super::net::{Key, Plan, Revision};
+use super::owner::{self, Columns};
 use crate::Error;
 use crate::catalog::Table;
 use crate::change::{Cell, Cells};
-use crate::client::{Connection, Parameter};
+use crate::client::Connection;
 use crate::error::code;
 
 /// The arrays of one statement, which it sees as the rows of `v`, with the columns `v1`, `v2`…
 #[derive(Default)]
-struct Arrays<'a>(Vec<Parameter<'a>>);
+struct Arrays<'a>(Columns<'a>);
 
 impl<'a> Arrays<'a> {
     /// Returns the column's name.
     fn add(&mut self, values: impl Iterator<Item = Option<&'a [u8]>>) -> String {
-        self.0.push(Parameter::Array(values.collect()));
+        self.0.push(values.collect());
         format!("v.v{}", self.0.len())
     }
 
-    fn source(&self) -> String {
-        let each = |word: &str| {
-            joined(
-                (1..=self.0.len()).map(|number| format!("{word}{number}")),
-                ", ",
-            )
-        };
+    fn source(&self, table: &Table) -> String {
+        let names = joined((1..=self.0.len()).map(|number| format!("v{number}")), ", ");
         format!(
-            "unnest({}) WITH ORDINALITY AS v ({}, n)",
-            each("$"),
-            each("v")
+            "unnest({}) WITH ORDINALITY AS v ({names}, n)",
+            joined(owner::parameters(table, &self.0), ", ")
         )
     }
 
@@ -96,7 +91,7 @@ impl Writer<'_> {
 
     /// A change that finds no row is never skipped.
     fn execute(&mut self, sql: &str, arrays: &Arrays<'_>, expected: usize) -> Result<(), Error> {
-        match self.connection.execute(sql, &arrays.0)?.count {
+        match owner::write(self.connection, self.table, sql, arrays.0.clone())? {
             count if count == expected as u64 => Ok(()),
             count => Err(Error::Mismatch(format!(
                 "the backup has {count} of the {expected} rows that were changed on the primary"
@@ -113,7 +108,7 @@ impl Writer<'_> {
         let sql = format!(
             "DELETE FROM ONLY {} AS t USING {} WHERE {matching}",
             self.table.sql_name,
-            arrays.source()
+            arrays.source(self.table)
         );
         self.execute(&sql, &arrays, keys.len())
     }
@@ -139,7 +134,7 @@ impl Writer<'_> {
         }
         let (table, source, ours, theirs) = (
             &self.table.sql_name,
-            arrays.source(),
+            arrays.source(self.table),
             ours.join(", "),
             theirs.join(", "),
         );
@@ -173,7 +168,7 @@ impl Writer<'_> {
         let sql = format!(
             "UPDATE ONLY {} AS t SET {settings} FROM {} WHERE {matching}",
             table.sql_name,
-            arrays.source()
+            arrays.source(self.table)
         );
         if !table.has_other_unique {
             return self.execute(&sql, &arrays, rows.len()).map(|()| true);
@@ -207,7 +202,7 @@ impl Writer<'_> {
             "WITH gone AS (DELETE FROM ONLY {} AS t USING {} WHERE {matching} RETURNING {values}) \
              INSERT INTO {} OVERRIDING SYSTEM VALUE SELECT * FROM gone WHERE (SELECT count(*) FROM gone) > 0",
             table.sql_name,
-            arrays.source(),
+            arrays.source(self.table),
             table.with_columns()
         );
         self.execute(&sql, &arrays, rows.len())
@@ -217,6 +212,17 @@ impl Writer<'_> {
         if rows.is_empty() {
             return Ok(());
         }
+        if self.table.runs_user_code && self.table.stored().next().is_some() {
+            let mut arrays = Arrays::default();
+            self.table.stored().for_each(|(index, _)| {
+                _ = arrays.add(rows.iter().map(|cells| cells[index].text()))
+            });
+            return self.execute(
+                &owner::insertion(self.table, &arrays.source(self.table)),
+                &arrays,
+                rows.len(),
+            );
+        }
         let mut lines = Vec::new();
         for cells in rows {
             for (place, (index, _)) in self.table.stored().enumerate() {
@@ -225,12 +231,7 @@ impl Writer<'_> {
             }
             lines.push(b'\n');
         }
-        self.connection
-            .copy_in(
-                &format!("COPY {} FROM STDIN", self.table.with_columns()),
-                &lines,
-            )
-            .map(drop)
+        owner::load(self.connection, self.table, &lines).map(drop)
     }
 }
 

@@ -12,7 +12,9 @@ use crate::copy::Manifest;
 pub(super) const FENCE: &str = include_str!("../sql/fence.sql");
 /// By their names here, since the primary's may have changed while it listed them.
 const NOTE_OBJECTS: &str = "UPDATE twinlog.node SET objects = \
-    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE pg_temp.twinlog_kept))";
+    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE twinlog.own))";
+/// In place of a digest, once the schema is no longer what a copy made.
+pub(super) const REPLAYED: &str = "replayed";
 
 /// It leaves out what twinlog itself changes when it starts to journal a table.
 pub(super) fn digest(manifest: &Manifest) -> String {
@@ -37,12 +39,16 @@ pub(super) fn digest(manifest: &Manifest) -> String {
 pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
     let names = Vec::from_iter(manifest.objects.iter().map(|name| literal(name)));
     let objects = format!("ARRAY[{}]::text[]", names.join(", "));
+    // Statements may have been replayed since.
+    connection.run(&format!(
+        "{NOTE_OBJECTS} WHERE schema_digest = '{REPLAYED}'"
+    ))?;
     guard::require_no_namesake(connection, &objects)?;
     connection.run(&format!(
         "SELECT twinlog.drop_objects((SELECT objects FROM twinlog.node) || {objects}); UPDATE twinlog.node SET objects = {objects}"
     ))?;
     connection
-        .run("CREATE TEMP TABLE twinlog_kept AS SELECT classid, objid FROM twinlog.objects()")?;
+        .run("DELETE FROM twinlog.own; INSERT INTO twinlog.own SELECT classid, objid FROM twinlog.objects()")?;
     connection.run(include_str!("../sql/reset_rights.sql"))?;
     connection.run(&manifest.before_rows)?;
     connection.run(NOTE_OBJECTS)?;
@@ -78,7 +84,13 @@ impl<'a> Stash<'a> {
                 "CREATE TEMP TABLE twinlog_stash_{id} ON COMMIT DROP AS SELECT {columns} FROM ONLY {}",
                 old.sql_name
             );
-            if tolerating(connection, new, &stash)? {
+            if tolerating(connection, new, |connection| {
+                connection
+                    .run(&format!(
+                        "{stash}; GRANT SELECT ON pg_temp.twinlog_stash_{id} TO PUBLIC"
+                    ))
+                    .map(drop)
+            })? {
                 kept.push((id, old, new));
             }
         }
@@ -101,17 +113,28 @@ impl<'a> Stash<'a> {
                 })
                 .unzip();
             let (table, names, values) = (&new.sql_name, names.join(", "), values.join(", "));
-            let restore = format!(
-                "DELETE FROM ONLY {table}; INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM pg_temp.twinlog_stash_{id}"
-            );
-            tolerating(connection, new, &restore)?;
+            let restore = [
+                format!("DELETE FROM ONLY {table}"),
+                format!(
+                    "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM pg_temp.twinlog_stash_{id}"
+                ),
+            ];
+            tolerating(connection, new, |connection| {
+                restore.iter().try_for_each(|sql| {
+                    super::owner::write(connection, new, sql, Vec::new()).map(drop)
+                })
+            })?;
         }
         Ok(())
     }
 }
 
-fn tolerating(connection: &mut Connection, table: &Table, sql: &str) -> Result<bool, Error> {
-    match connection.attempt(|connection| connection.run(sql)) {
+fn tolerating(
+    connection: &mut Connection,
+    table: &Table,
+    work: impl FnOnce(&mut Connection) -> Result<(), Error>,
+) -> Result<bool, Error> {
+    match connection.attempt(work) {
         Err(error @ Error::Server { .. }) if !error.is_transient() => {
             tracing::warn!(
                 "the old rows of {} do not fit the new schema, and are dropped: {error}",
@@ -119,7 +142,7 @@ fn tolerating(connection: &mut Connection, table: &Table, sql: &str) -> Result<b
             );
             Ok(false)
         }
-        other => other.map(|_| true),
+        other => other.map(|()| true),
     }
 }
 

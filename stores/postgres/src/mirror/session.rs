@@ -10,7 +10,8 @@ use twinlog_replicator::{Item, Record, Session, SessionId, SpillKey, Spilled};
 use super::net::Net;
 use super::procedures::{Call, Operation, as_user_expects};
 use super::rows::Writer;
-use super::setup::{Role, Setup, View};
+use super::setup::{Role, Setup};
+use super::{migrate, owner};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{SequenceState, TableChange};
@@ -24,6 +25,8 @@ pub(super) struct Worker {
     /// By the table and the kind of change.
     calls: HashMap<(ObjectId, Operation), Call>,
     in_transaction: bool,
+    /// What the catalog was before this transaction, if that has replayed DDL.
+    before_ddl: Option<Arc<Catalog>>,
 }
 
 pub(super) fn misshapen() -> Error {
@@ -75,7 +78,7 @@ pub(super) fn store_record(
     )
 }
 
-/// A sequence that the catalog lacks is newer than the copy, and comes with the next one.
+/// A sequence that the catalog lacks is still to be made, and its state is then sent again.
 pub(super) fn set_sequences(
     catalog: &Catalog,
     states: impl IntoIterator<Item = (ObjectId, SequenceState)>,
@@ -87,8 +90,10 @@ pub(super) fn set_sequences(
             is_called,
         },
     )| {
+        // It may have been read after a change to its bounds that is still to come.
         Some(format!(
-            "SELECT setval({}, '{last_value}', {is_called});",
+            "SELECT setval(seqrelid, '{last_value}', {is_called}) FROM pg_sequence \
+             WHERE seqrelid = to_regclass({}) AND '{last_value}' BETWEEN seqmin AND seqmax;",
             literal(catalog.others.get(&id)?)
         ))
     };
@@ -122,27 +127,47 @@ fn truncate(connection: &mut Connection, tables: &[(ObjectId, &Table)]) -> Resul
             .iter()
             .map(|(_, table)| format!("ONLY {}", table.sql_name)),
     );
-    match connection.attempt(|connection| connection.run(&format!("TRUNCATE {}", names.join(", "))))
-    {
-        Err(error @ Error::Server { .. }) if !error.is_transient() => {
-            let mut each = tables.iter().zip(names);
-            each.try_for_each(|(&(id, table), name)| {
-                connection
-                    .run(&format!("DELETE FROM {name}"))
-                    .map(drop)
-                    .map_err(blame(id, table))
-            })
+    // Only a trigger would run a user's code here, and not as that user.
+    let sql = format!(
+        "SELECT to_json(EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') \
+         AND tgfoid <> 'twinlog.fence_rows'::regproc AND tgrelid = ANY (ARRAY[{}]::regclass[])))",
+        Vec::from_iter(tables.iter().map(|(_, table)| literal(&table.sql_name))).join(", ")
+    );
+    let truncate = |connection: &mut Connection| match connection.json(&sql)? {
+        true => Ok(false),
+        false => connection
+            .run(&format!("TRUNCATE {}", names.join(", ")))
+            .map(|_| true),
+    };
+    match connection.attempt(truncate) {
+        Ok(true) => return Ok(()),
+        Err(error) if error.is_transient() || !matches!(error, Error::Server { .. }) => {
+            return Err(error);
         }
-        other => other.map(drop),
+        _ => {}
     }
+    tables
+        .iter()
+        .zip(&names)
+        .try_for_each(|(&(id, table), name)| {
+            owner::write(
+                connection,
+                table,
+                &format!("DELETE FROM {name}"),
+                Vec::new(),
+            )
+            .map(drop)
+            .map_err(blame(id, table))
+        })
 }
 
 impl Worker {
-    pub(super) fn open(setup: &Arc<Setup>, view: &View) -> Result<Self, Error> {
+    pub(super) fn open(setup: &Arc<Setup>) -> Result<Self, Error> {
         Ok(Self {
             connection: setup.connect_as(Role::Apply)?,
             setup: Arc::clone(setup),
-            catalog: Arc::clone(&view.catalog),
+            catalog: Arc::default(),
+            before_ddl: None,
             calls: HashMap::new(),
             in_transaction: false,
         })
@@ -181,7 +206,16 @@ impl Worker {
         &mut self,
         items: impl Iterator<Item = (ObjectId, &'a [u8])>,
     ) -> Result<(), Error> {
-        let (catalog, setup) = (Arc::clone(&self.catalog), Arc::clone(&self.setup));
+        let (catalog, setup) = (
+            Arc::clone(&self.setup.view.lock().catalog),
+            Arc::clone(&self.setup),
+        );
+        if !Arc::ptr_eq(
+            &std::mem::replace(&mut self.catalog, Arc::clone(&catalog)),
+            &catalog,
+        ) {
+            self.calls.clear();
+        }
         let (mut nets, mut sequences, mut truncated) =
             (BTreeMap::new(), BTreeMap::new(), Vec::new());
         let rejected = |error: Error| {
@@ -199,6 +233,15 @@ impl Worker {
             }
             match change {
                 TableChange::Schema => return Err(unknown()),
+                // It comes by itself, so nothing is left to write under the old catalog.
+                TableChange::Ddl(json) => {
+                    self.before_ddl.get_or_insert_with(|| Arc::clone(&catalog));
+                    migrate::replay(&setup, &mut self.connection, json)?;
+                }
+                TableChange::Overlap => migrate::doubt_schema(&setup),
+                TableChange::Roles { all, is_current } => {
+                    migrate::follow_roles(&setup, &mut self.connection, all, is_current)?
+                }
                 TableChange::Sequence(state) => drop(sequences.insert(id, state)),
                 TableChange::Refresh { with_data } => {
                     self.write(&catalog, &mut nets)?;
@@ -281,7 +324,14 @@ impl Session for Worker {
         if !std::mem::replace(&mut self.in_transaction, true) {
             self.connection.run("BEGIN")?;
         }
-        Ok(self.apply_all(items.iter().map(|item| (item.object, &*item.payload)))?)
+        let applied = self.apply_all(items.iter().map(|item| (item.object, &*item.payload)));
+        Ok(applied.map_err(|error| match (&error, &self.before_ddl) {
+            // It could not be held, since it goes with this transaction.
+            (Error::Table { id, .. }, Some(before)) if !before.tables.contains_key(id) => {
+                migrate::give_up(&self.setup, &error.to_string())
+            }
+            _ => error,
+        })?)
     }
 
     fn commit(&mut self, record: &Record, durable: bool) -> Result<(), twinlog_replicator::Error> {
@@ -290,9 +340,15 @@ impl Session for Worker {
         } else {
             "BEGIN;"
         };
+        let conclusion = self
+            .before_ddl
+            .take()
+            .map(|_| migrate::conclusion(&self.setup))
+            .transpose()?
+            .unwrap_or_default();
         let wait = if durable { "local" } else { "off" };
         self.connection.run(&format!(
-            "{begin} SET LOCAL synchronous_commit = {wait}; {} COMMIT",
+            "{begin} SET LOCAL synchronous_commit = {wait}; {conclusion} {} COMMIT",
             store_record(&self.setup.group_literal(), record)
         ))?;
         Ok(())

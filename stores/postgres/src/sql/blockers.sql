@@ -15,5 +15,4 @@ SELECT json_build_array(
             AND EXISTS (TABLE waited)),
     (SELECT count(pg_terminate_backend(pid))
         FROM chain JOIN pg_stat_activity USING (pid) JOIN pg_locks USING (pid)
-        WHERE (locktype, classid, objid) = ('advisory', $2, $3) AND state = 'idle in transaction'
-            AND EXISTS (TABLE waited)));
+        WHERE (locktype, classid, objid) = ('advisory', $2, $3) AND state = 'idle in transaction'));

@@ -1,7 +1,12 @@
-WITH RECURSIVE base (oid, base) AS (
-    SELECT oid, oid FROM pg_type WHERE typtype <> 'd'
+-- The relations $1, or all if that is NULL, as a primary of version $2 sends their rows.
+WITH RECURSIVE tables AS MATERIALIZED (
+    SELECT * FROM twinlog.tables($1)
+), domains (oid, base) AS (
+    SELECT oid, typbasetype FROM pg_type WHERE typtype = 'd'
     UNION ALL
-    SELECT t.oid, b.base FROM pg_type AS t JOIN base AS b ON t.typbasetype = b.oid
+    SELECT d.oid, t.typbasetype FROM domains AS d JOIN pg_type AS t ON t.oid = d.base AND t.typtype = 'd'
+), bases AS MATERIALIZED (
+    SELECT d.* FROM domains AS d JOIN pg_type AS t ON t.oid = d.base AND t.typtype <> 'd'
 ), columns AS (
     SELECT t.relid, json_agg(json_build_object(
         'name', quote_ident(a.attname),
@@ -21,30 +26,38 @@ WITH RECURSIVE base (oid, base) AS (
                 AND op.oid = member.amopopr
             LIMIT 1)
     ) ORDER BY a.attnum) AS list
-    FROM twinlog.tables() AS t
+    FROM tables AS t
     JOIN pg_attribute AS a ON a.attrelid = t.relid AND a.attnum > 0 AND NOT a.attisdropped
-    JOIN base ON base.oid = a.atttypid
+    LEFT JOIN bases ON bases.oid = a.atttypid
+    CROSS JOIN LATERAL (SELECT coalesce(bases.base, a.atttypid)) AS base (base)
     -- The columns of a row as logical decoding gives it.
-    WHERE a.attgenerated = '' OR (a.attgenerated = 's' AND current_setting('server_version_num')::int >= 180000)
+    WHERE a.attgenerated = '' OR (a.attgenerated = 's' AND $2 >= 180000)
     GROUP BY t.relid
 )
 SELECT json_build_object(
     'tables', (
         SELECT coalesce(json_object_agg(t.relid, json_build_object(
             'name', n.nspname || '.' || c.relname,
-            'partition_of', twinlog.partition_of(t.relid),
+            'partition_of', CASE WHEN c.relispartition THEN twinlog.partition_of(t.relid) ELSE '{}' END,
             'has_full_identity', c.relreplident = 'f',
             'sql_name', format('%I.%I', n.nspname, c.relname),
             'columns', coalesce(columns.list, '[]'),
+            -- The server's first role is a superuser for good.
+            'runs_user_code', c.relowner <> 10 AND (c.relchecks > 0 OR c.relispartition OR c.relhasrules
+                OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = t.relid AND (atttypid >= 16384 OR attgenerated <> ''))
+                OR EXISTS (SELECT FROM pg_index WHERE indrelid = t.relid AND (indexprs IS NOT NULL OR indpred IS NOT NULL))
+                OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.relid AND tgenabled IN ('A', 'R') 
+                    AND tgfoid <> 'twinlog.fence_rows'::regproc)),
             'pages', c.relpages,
             'has_other_unique', EXISTS (SELECT FROM pg_index WHERE indrelid = t.relid
                 AND (indisunique OR indisexclusion) AND indexrelid IS DISTINCT FROM t.key)
         )), '{}')
-        FROM twinlog.tables() AS t
+        FROM tables AS t
         JOIN pg_class AS c ON c.oid = t.relid
         JOIN pg_namespace AS n ON n.oid = c.relnamespace
         LEFT JOIN columns USING (relid)
         WHERE t.is_publishable),
     'others', (
-        SELECT coalesce(json_object_agg(r, r::regclass), '{}') FROM twinlog.relations('{S,m}') AS r)
+        SELECT coalesce(json_object_agg(r, r::regclass), '{}') FROM twinlog.relations('{S,m}') AS r
+        WHERE $1 IS NULL OR r = ANY ($1))
 );

@@ -4,7 +4,8 @@ DECLARE
     unfenced regclass;
 BEGIN
     FOR unfenced IN SELECT r FROM twinlog.relations('{r,p}') AS r WHERE NOT EXISTS (
-        SELECT FROM pg_trigger WHERE tgrelid = r AND tgname = 'twinlog_fence' AND tgenabled = 'A')
+        SELECT FROM pg_trigger WHERE tgrelid = r AND tgname = 'twinlog_fence' AND tgenabled = 'A'
+            AND tgfoid = 'twinlog.fence_rows'::regproc)
     LOOP
         EXECUTE format('CREATE OR REPLACE TRIGGER twinlog_fence BEFORE INSERT OR UPDATE OR DELETE '
             'OR TRUNCATE ON %s FOR EACH STATEMENT EXECUTE FUNCTION twinlog.fence_rows()', unfenced);

@@ -2,23 +2,29 @@
 CREATE SCHEMA IF NOT EXISTS twinlog;
 GRANT USAGE ON SCHEMA twinlog TO PUBLIC;
 
--- One row. The last four columns are a backup's.
+-- One row. All but the first two columns are a backup's.
 CREATE TABLE IF NOT EXISTS twinlog.node (
     format int PRIMARY KEY,
     role text NOT NULL,
     -- Ties this database to one state directory.
     token text,
-    -- Of the schema that was copied. NULL until a copy is complete.
+    -- Of the schema that was copied, or 'replayed' once that has changed. NULL until a copy is complete.
     schema_digest text,
-    -- What the copy made, as twinlog.objects() lists it.
+    -- What came from the primary, as twinlog.objects() listed it at the last copy.
     objects text[] NOT NULL DEFAULT '{}',
-    catalog json
+    catalog json,
+    -- The primary's, as they were last sent.
+    roles jsonb,
+    -- Lines of definitions that the copy has shown to mean the same, though their words differ.
+    synonyms json
 );
 
 -- The last three columns are a backup's.
 CREATE TABLE IF NOT EXISTS twinlog.groups (
     name text PRIMARY KEY,
     publication text NOT NULL,
+    -- Every new table is journaled to it, whatever its name.
+    is_heir boolean NOT NULL DEFAULT false,
     -- The tables that it carries, by their oids on the primary, and the entry that last changed that.
     members bigint[] NOT NULL DEFAULT '{}',
     members_as_of bigint NOT NULL DEFAULT 0,
@@ -29,7 +35,16 @@ CREATE TABLE IF NOT EXISTS twinlog.groups (
 -- On the primary, the tables that are not new. One that a group has had, and no publication has, is ended.
 CREATE TABLE IF NOT EXISTS twinlog.known (
     relid regclass PRIMARY KEY,
-    group_name text
+    group_name text,
+    -- For one that was journaled as it was made, the group and the oid of that membership.
+    born_in text,
+    born_token oid
+);
+
+-- On a backup, the objects that did not come from the primary.
+CREATE TABLE IF NOT EXISTS twinlog.own (
+    classid oid,
+    objid oid
 );
 
 -- The last change that was applied from each table's spill queue.
@@ -63,6 +78,7 @@ CREATE TABLE IF NOT EXISTS twinlog.altered (
     what text,
     name text,
     original text NOT NULL,
+    relation regclass,
     PRIMARY KEY (what, name)
 );
 
@@ -115,8 +131,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                  JOIN pg_namespace AS n ON n.oid = relnamespace)
 $$;
 
--- Each ordinary table. `key` is the index by which a backup finds its rows, if there is one.
-CREATE OR REPLACE FUNCTION twinlog.tables()
+-- Each ordinary table, or those `among`. `key` is the index by which a backup finds its rows, if there is one.
+CREATE OR REPLACE FUNCTION twinlog.tables(among oid[] DEFAULT NULL)
 RETURNS TABLE (relid oid, key oid, lacks_identity boolean, is_publishable boolean)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT c.oid, i.indexrelid, i.indexrelid IS NULL AND c.relreplident <> 'f',
@@ -132,15 +148,17 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false ELSE i.indisprimary END
         AND NOT EXISTS (SELECT FROM pg_attribute
             WHERE attrelid = c.oid AND attgenerated <> '' AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))
+    WHERE among IS NULL OR c.oid = ANY (among)
 $$;
 
 -- Without an identity, the application's own UPDATE and DELETE would fail on a published table.
+-- Backups replay this like any other statement.
 CREATE OR REPLACE FUNCTION twinlog.give_identity(relid oid) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET twinlog.internal = off AS $$
 BEGIN
     INSERT INTO twinlog.altered
-    SELECT 'replica identity', relid::regclass, relreplident FROM pg_class WHERE oid = relid
-    ON CONFLICT DO NOTHING;
+    SELECT 'replica identity', relid::regclass, relreplident, relid FROM pg_class WHERE oid = relid
+    ON CONFLICT (what, name) DO UPDATE SET (original, relation) = (excluded.original, excluded.relation);
     EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', relid::regclass);
 END $$;
 
@@ -163,64 +181,6 @@ BEGIN
             EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', unfit.pubname, unfit.relid::regclass);
             DELETE FROM twinlog.known WHERE relid = unfit.relid;
         END IF;
-    END LOOP;
-END $$;
-
--- Puts word of a lasting change to the schema into its own transaction's stream. Adding a table
--- to one of twinlog's publications, or dropping it, only starts or ends its journaling.
-CREATE OR REPLACE FUNCTION twinlog.note_ddl() RETURNS event_trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    is_membership boolean;
-    membership CONSTANT text := '^publication (relation|namespace) .* in publication twinlog_\w+$';
-BEGIN
-    IF twinlog.is_set('twinlog.internal') OR tg_tag = 'REINDEX' THEN
-        RETURN;
-    ELSIF tg_tag = 'REFRESH MATERIALIZED VIEW' THEN
-        IF tg_event = 'ddl_command_end' THEN
-            PERFORM pg_logical_emit_message(true, 'twinlog', format('refresh %s %s', c.oid, c.relispopulated))
-            FROM pg_event_trigger_ddl_commands() JOIN pg_class AS c ON c.oid = objid
-            WHERE c.relkind = 'm';
-        END IF;
-        RETURN;
-    ELSIF tg_event = 'sql_drop' THEN
-        SELECT bool_and(concat(object_type, ' ', object_identity) ~ membership) INTO is_membership
-        FROM pg_event_trigger_dropped_objects() WHERE original AND NOT is_temporary;
-    ELSE
-        SELECT bool_and(concat(object_type, ' ', object_identity) ~ membership) INTO is_membership
-        FROM pg_event_trigger_ddl_commands()
-        WHERE coalesce(object_identity, '') !~ '(^| )pg_temp(_\d+)?\.';
-    END IF;
-    IF is_membership IS NOT NULL THEN
-        PERFORM pg_logical_emit_message(true, 'twinlog', CASE WHEN is_membership THEN 'members' ELSE 'schema' END);
-        BEGIN
-            PERFORM twinlog.keep_updatable();
-        EXCEPTION WHEN OTHERS THEN
-            -- The user's statement must succeed. The daemon does this again.
-            RAISE WARNING 'twinlog: %', SQLERRM;
-        END;
-    END IF;
-END $$;
-
-CREATE OR REPLACE FUNCTION twinlog.sequences(skip_locked boolean) RETURNS SETOF json
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
-DECLARE
-    id oid;
-    owner oid;
-BEGIN
-    FOR id, owner IN
-        SELECT s, coalesce((SELECT min(refobjid) FROM pg_depend
-                            WHERE (classid, objid, refclassid) = ('pg_class'::regclass, s, 'pg_class'::regclass)), 0)
-        FROM twinlog.relations('{S}') AS s
-    LOOP
-        BEGIN
-            RETURN QUERY EXECUTE format(
-                'SELECT json_build_array(%s, %s, last_value, is_called) FROM %s', id, owner, id::regclass);
-        EXCEPTION WHEN lock_not_available THEN
-            IF NOT skip_locked THEN
-                RAISE;
-            END IF;
-        END;
     END LOOP;
 END $$;
 

@@ -1,6 +1,16 @@
-DROP EVENT TRIGGER IF EXISTS twinlog_ddl;
-DROP EVENT TRIGGER IF EXISTS twinlog_drop;
-CREATE EVENT TRIGGER twinlog_ddl ON ddl_command_end EXECUTE FUNCTION twinlog.note_ddl();
-CREATE EVENT TRIGGER twinlog_drop ON sql_drop EXECUTE FUNCTION twinlog.note_ddl();
-ALTER EVENT TRIGGER twinlog_ddl ENABLE ALWAYS;
-ALTER EVENT TRIGGER twinlog_drop ENABLE ALWAYS;
+-- Triggers of one event fire in the order of their names.
+DO $$
+DECLARE
+    wanted record;
+BEGIN
+    FOR wanted IN VALUES
+        ('twinlog_caller', 'ddl_command_end', 'note_caller'),
+        ('twinlog_ddl', 'ddl_command_end', 'note_ddl'),
+        ('twinlog_drop', 'sql_drop', 'note_ddl'),
+        ('twinlog_extension', 'ddl_command_start WHEN TAG IN (''CREATE EXTENSION'', ''ALTER EXTENSION'')', 'note_ddl'),
+        ('twinlog_rewrite', 'table_rewrite', 'note_ddl')
+    LOOP
+        EXECUTE format('DROP EVENT TRIGGER IF EXISTS %1$s; CREATE EVENT TRIGGER %1$s ON %2$s EXECUTE FUNCTION twinlog.%3$s(); '
+            'ALTER EVENT TRIGGER %1$s ENABLE ALWAYS', wanted.column1, wanted.column2, wanted.column3);
+    END LOOP;
+END $$;

@@ -1,0 +1,32 @@
+//! One DDL statement, with all that a backup needs to replay it and to check the result.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::ObjectId;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Ddl {
+    /// Such as `CREATE TABLE`.
+    pub(crate) tag: String,
+    #[serde(default)]
+    pub(crate) statement: String,
+    pub(crate) role: String,
+    pub(crate) settings: BTreeMap<String, String>,
+    pub(crate) relations: Vec<Relation>,
+    /// The group that the new tables were journaled to as they were made, and those tables.
+    pub(crate) born: Option<(String, Vec<ObjectId>)>,
+    /// The primary's.
+    pub(crate) version: u32,
+}
+
+/// As the statement has left it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Relation {
+    pub(crate) id: ObjectId,
+    pub(crate) sql_name: String,
+    pub(crate) shape: String,
+    pub(crate) is_rewritten: bool,
+    /// What the rows from before a column was added have in it, by column.
+    pub(crate) missing_values: BTreeMap<String, String>,
+}

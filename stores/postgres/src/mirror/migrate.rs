@@ -1,0 +1,335 @@
+//! Replays the primary's DDL within its own transaction, and checks what that has made.
+//!
+//! Whatever goes wrong here has the whole database copied, which is always right.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{Flag, FlagCause, WHOLE_STORE};
+
+use super::schema::{FENCE, REPLAYED};
+use super::setup::{Setup, View};
+use crate::Error;
+use crate::catalog::{Catalog, Table};
+use crate::client::{Connection, Parameter, literal};
+use crate::ddl::{Ddl, Relation};
+use crate::error::{code, protocol};
+
+/// These can change how a table or its columns are written, and lock no table for that.
+const FAR_REACHING: [&str; 6] = [
+    "ALTER SCHEMA",
+    "ALTER TYPE",
+    "ALTER DOMAIN",
+    "ALTER EXTENSION",
+    "ALTER OPERATOR",
+    "DROP OWNED",
+];
+
+fn text(text: &str) -> Parameter<'_> {
+    Parameter::Value(Some(text.as_bytes()))
+}
+
+/// Has the schema replaced.
+pub(super) fn give_up(setup: &Setup, reason: &str) -> Error {
+    setup.trusts_schema.store(false, Ordering::Relaxed);
+    twinlog_replicator::Error::Outdated(format!("{reason}, so the database is copied again")).into()
+}
+
+pub(super) fn doubt_schema(setup: &Setup) {
+    let roster = &setup.settings.inlet.roster;
+    let cause = if roster.repairs_unasked() {
+        FlagCause::Rewrite
+    } else {
+        FlagCause::Precaution
+    };
+    roster.flag(
+        WHOLE_STORE,
+        &Flag {
+            reason: "two migrations have run at once".into(),
+            cause,
+        },
+    );
+}
+
+pub(super) fn follow_roles(
+    setup: &Setup,
+    connection: &mut Connection,
+    all: &str,
+    is_current: bool,
+) -> Result<(), Error> {
+    let sql = format!("SELECT twinlog.follow_roles($1::jsonb, {is_current})");
+    for error in connection
+        .execute(&sql, &[text(all)])?
+        .rows
+        .iter()
+        .flatten()
+        .flatten()
+    {
+        let reason = format!(
+            "a role cannot follow the primary's ({})",
+            String::from_utf8_lossy(error).escape_debug()
+        );
+        tracing::warn!("group {}: {reason}", setup.settings.group);
+        // No trigger tells of a REASSIGN OWNED, which is the likely cause.
+        setup.settings.inlet.roster.flag(
+            WHOLE_STORE,
+            &Flag {
+                reason,
+                cause: FlagCause::Precaution,
+            },
+        );
+    }
+    Ok(())
+}
+
+/// Leaves the setup with the new view.
+pub(super) fn replay(setup: &Setup, connection: &mut Connection, json: &str) -> Result<(), Error> {
+    let mut ddl: Ddl = serde_json::from_str(json).map_err(protocol)?;
+    // The primary has already checked the bodies, or was told not to.
+    ddl.settings.extend(
+        [("check_function_bodies", "off"), ("row_security", "on")]
+            .map(|(name, value)| (name.into(), value.into())),
+    );
+    let view = setup.view.lock().clone();
+    let replayed = Replay {
+        setup,
+        connection,
+        ddl: &ddl,
+        old: &view,
+    }
+    .run();
+    *setup.view.lock() = replayed.map_err(|error| {
+        let fail =
+            |reason: &str| give_up(setup, &format!("{} cannot be replayed: {reason}", ddl.tag));
+        match error {
+            Error::Mismatch(reason) => fail(&reason),
+            error if error.has_code(code::UNDEFINED_FILE) => fail(&error.to_string()),
+            error => error.on_rejection(fail),
+        }
+    })?;
+    Ok(())
+}
+
+/// What a transaction that has replayed anything must end with.
+pub(super) fn conclusion(setup: &Setup) -> Result<String, Error> {
+    let View { catalog, members } = setup.view.lock().clone();
+    let catalog = literal(&serde_json::to_string(&*catalog).map_err(protocol)?);
+    let members = Vec::from_iter(members.iter().map(ObjectId::to_string)).join(",");
+    Ok(format!(
+        "{FENCE} UPDATE twinlog.node SET schema_digest = '{REPLAYED}', catalog = {catalog}; \
+         UPDATE twinlog.groups SET members = '{{{members}}}' WHERE name = {};",
+        setup.group_literal()
+    ))
+}
+
+/// A relation's oid on this server, and the value of an expression of that `oid`.
+type Found = (u32, Option<String>);
+
+struct Replay<'a> {
+    setup: &'a Setup,
+    connection: &'a mut Connection,
+    ddl: &'a Ddl,
+    old: &'a View,
+}
+
+impl Replay<'_> {
+    fn run(&mut self) -> Result<View, Error> {
+        let (ddl, old) = (self.ddl, &self.old.catalog);
+        // A rename changes no oid, so the two servers' oids are paired before it.
+        let known = old.tables.iter().map(|(id, table)| (*id, &*table.sql_name));
+        let known = Vec::from_iter(known.chain(old.others.iter().map(|(id, name)| (*id, &**name))));
+        let found = self.look_up("NULL", known.iter().map(|(_, name)| *name))?;
+        let mut ids = BTreeMap::from_iter(
+            known
+                .iter()
+                .zip(found)
+                .filter_map(|((id, _), found)| Some((found?.0, *id))),
+        );
+        let settings = serde_json::to_string(&ddl.settings).map_err(protocol)?;
+        self.connection.execute(
+            "SELECT twinlog.run_as($1, $2, $3::json, NULL)",
+            &[text(&ddl.role), text(&ddl.statement), text(&settings)],
+        )?;
+
+        let mut touched: Vec<u32> = self.connection.json(
+            "SELECT coalesce(json_agg(relation::bigint), '[]') FROM pg_locks WHERE pid = pg_backend_pid() \
+             AND locktype = 'relation' AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')",
+        )?;
+        let found = self.look_up(
+            "twinlog.shape(oid)",
+            ddl.relations.iter().map(|relation| &*relation.sql_name),
+        )?;
+        for (relation, found) in ddl.relations.iter().zip(found) {
+            let fitting = found.filter(|(_, shape)| shape.as_ref() == Some(&relation.shape));
+            let (oid, _) = fitting.ok_or_else(|| {
+                Error::Mismatch(format!(
+                    "it has left {} unlike the primary's",
+                    relation.sql_name.escape_debug()
+                ))
+            })?;
+            ids.insert(oid, relation.id);
+            touched.push(oid);
+        }
+        if FAR_REACHING.iter().any(|tag| ddl.tag.starts_with(tag)) {
+            touched.extend(ids.keys());
+        }
+        let view = self.revise(&ids, touched)?;
+        self.outdate_rows(&view)?;
+        Ok(view)
+    }
+
+    fn look_up<'n>(
+        &mut self,
+        expression: &str,
+        names: impl Iterator<Item = &'n str>,
+    ) -> Result<Vec<Option<Found>>, Error> {
+        let names = Vec::from_iter(names.map(literal)).join(", ");
+        self.connection.json(&format!(
+            "SELECT coalesce(json_agg(CASE WHEN oid IS NOT NULL THEN json_build_array(oid::oid::bigint, {expression}) END ORDER BY place), '[]') \
+             FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS t (name, place), to_regclass(name) AS oid"
+        ))
+    }
+
+    fn revise(
+        &mut self,
+        ids: &BTreeMap<u32, ObjectId>,
+        mut touched: Vec<u32>,
+    ) -> Result<View, Error> {
+        touched.retain(|oid| ids.contains_key(oid));
+        if touched.is_empty() {
+            return Ok(self.old.clone());
+        }
+        let mut here = Catalog::read_some(self.connection, Some(&touched), self.ddl.version)?;
+        let (mut catalog, mut members) = (
+            Catalog::clone(&self.old.catalog),
+            BTreeSet::clone(&self.old.members),
+        );
+        for oid in BTreeSet::from_iter(touched) {
+            let (id, own) = (ids[&oid], ObjectId(oid.into()));
+            catalog.tables.remove(&id);
+            catalog.others.remove(&id);
+            catalog
+                .tables
+                .extend(here.tables.remove(&own).map(|table| (id, table)));
+            catalog
+                .others
+                .extend(here.others.remove(&own).map(|name| (id, name)));
+        }
+        let born = self
+            .ddl
+            .born
+            .iter()
+            .filter(|(group, _)| *group == self.setup.settings.group);
+        members.extend(born.flat_map(|(_, tables)| tables));
+        members.retain(|id| catalog.tables.contains_key(id));
+        Ok(View {
+            catalog: Arc::new(catalog),
+            members: Arc::new(members),
+        })
+    }
+
+    /// Has each table resynced whose rows, or whose queued changes, may no longer be the primary's.
+    fn outdate_rows(&mut self, new: &View) -> Result<(), Error> {
+        let (settings, tag) = (&self.setup.settings, &self.ddl.tag);
+        let mut stale = BTreeMap::new();
+        for id in settings.inlet.roster.diverted() {
+            let tables = self
+                .old
+                .catalog
+                .tables
+                .get(&id)
+                .zip(new.catalog.tables.get(&id));
+            // That can rename the values of an enum.
+            if tag == "ALTER TYPE" || tables.is_some_and(|(old, new)| !old.is_like(new)) {
+                stale.insert(id, format!("{tag} has outdated its queue"));
+            }
+        }
+        for relation in &self.ddl.relations {
+            let is_doubtful = relation.is_rewritten || !self.fill_new_columns(relation, new)?;
+            let tables = self
+                .old
+                .catalog
+                .tables
+                .get(&relation.id)
+                .zip(new.catalog.tables.get(&relation.id));
+            let Some((old, table)) =
+                tables.filter(|_| is_doubtful && new.members.contains(&relation.id))
+            else {
+                continue;
+            };
+            let reason = format!("{tag} has rewritten {}", table.object_name());
+            let key =
+                |table: &Table| Vec::from_iter(table.key().map(|(_, column)| column.name.clone()));
+            // Later changes can still find their rows only by a key that was there before.
+            if key(table).is_empty()
+                || key(table) != key(old)
+                || settings.inlet.roster.diverts(relation.id)
+            {
+                stale.insert(relation.id, reason);
+            } else {
+                settings.inlet.roster.flag(
+                    relation.id,
+                    &Flag {
+                        reason,
+                        cause: FlagCause::Rewrite,
+                    },
+                );
+            }
+        }
+        for (id, reason) in stale.into_iter().filter(|(id, _)| new.members.contains(id)) {
+            let table = &new.catalog.tables[&id];
+            if !settings.procedures.contains_key(&table.name) {
+                settings
+                    .inlet
+                    .roster
+                    .outdate(id, table.object_name().to_string(), reason);
+            }
+        }
+        Ok(())
+    }
+
+    /// A default such as `now()` is stored once for all old rows, and has another value here.
+    /// False if only a copy can give them the primary's.
+    fn fill_new_columns(&mut self, relation: &Relation, new: &View) -> Result<bool, Error> {
+        let Some((old, new)) = self
+            .old
+            .catalog
+            .tables
+            .get(&relation.id)
+            .zip(new.catalog.tables.get(&relation.id))
+        else {
+            return Ok(true);
+        };
+        let is_new = |name: &String| old.columns.iter().all(|column| column.name != *name);
+        let is_renaming = old.columns.len() == new.columns.len()
+            && self.ddl.statement.to_ascii_uppercase().contains("RENAME");
+        let mut is_filled = true;
+        for (column, value) in relation
+            .missing_values
+            .iter()
+            .filter(|(column, _)| is_new(column) && !is_renaming)
+        {
+            let sql = "UPDATE pg_attribute SET attmissingval = array_in($3::text::cstring, atttypid, atttypmod) \
+                WHERE attrelid = $1::regclass AND quote_ident(attname) = $2 AND atthasmissing AND atttypid < 16384";
+            let updated = self
+                .connection
+                .execute(sql, &[text(&relation.sql_name), text(column), text(value)])?
+                .count
+                == 1;
+            // A user's own type is never read as the superuser, so there the two must already agree.
+            let agrees = "SELECT FROM pg_attribute WHERE attrelid = $1::regclass AND quote_ident(attname) = $2 AND attmissingval::text = $3";
+            is_filled &= updated
+                || self
+                    .connection
+                    .execute(
+                        agrees,
+                        &[text(&relation.sql_name), text(column), text(value)],
+                    )?
+                    .count
+                    == 1;
+        }
+        Ok(is_filled)
+    }
+}
