@@ -151,7 +151,7 @@ fn sqlite_survives_the_primary(journal_mode: &str) {
     Outcome::of(command("sqlite3").arg(&database).arg(setup)).exits(0);
 
     let mut commits = 0;
-    for _ in 0..20 {
+    for _ in 0..if rig::is_thorough() { 20 } else { 6 } {
         pair.a.wait();
         let mut sqlite = command("sqlite3");
         sqlite.arg("-bail").arg(&database).stdin(Stdio::piped());
@@ -192,11 +192,11 @@ fn sqlite_survives_the_primary(journal_mode: &str) {
 }
 
 #[test]
-fn sqlite_with_a_write_ahead_log_is_sound_on_the_backup_after_each_of_20_kills() {
+fn sqlite_with_a_write_ahead_log_is_sound_on_the_backup_after_each_kill() {
     sqlite_survives_the_primary("WAL");
 }
 
 #[test]
-fn sqlite_with_a_rollback_journal_is_sound_on_the_backup_after_each_of_20_kills() {
+fn sqlite_with_a_rollback_journal_is_sound_on_the_backup_after_each_kill() {
     sqlite_survives_the_primary("DELETE");
 }

@@ -164,20 +164,25 @@ fn the_backup_is_read_only_even_after_its_daemon_is_killed() {
 }
 
 #[test]
-fn a_daemon_with_1024_descriptors_serves_200000_files_with_5000_open() {
+fn a_daemon_with_1024_descriptors_serves_any_number_of_files_with_5000_open() {
     let mut pair = Pair::configured("");
     // Creating them on a disk would take most of the test's time.
     for node in [&pair.a, &pair.b] {
         memory_disk(&node.home, 1024);
         sh(&node.home, "mkdir tree");
     }
-    pair.a
-        .sh("for d in {1..100}; do mkdir $d; (cd $d; touch {1..2000}); done");
+    let each = if rig::is_thorough() { 2000 } else { 200 };
+    pair.a.sh(&format!(
+        "for d in {{1..100}}; do mkdir $d; (cd $d; touch {{1..{each}}}); done"
+    ));
     // The hard limit too, so that raising the soft one is no way out.
     let limited = &["prlimit", "--nofile=1024:1024"];
     (pair.a.wrapper, pair.b.wrapper) = (limited, limited);
     pair.start();
-    assert_eq!(pair.a.sh("find . -type f -size 0 | wc -l"), "200000\n");
+    assert_eq!(
+        pair.a.sh("find . -type f -size 0 | wc -l"),
+        format!("{}\n", each * 100)
+    );
 
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     assert!(
@@ -190,7 +195,7 @@ fn a_daemon_with_1024_descriptors_serves_200000_files_with_5000_open() {
     for file in &held {
         file.write_all_at(b"held", 0).unwrap();
     }
-    assert_eq!(pair.assert_equal_by_journal().objects(), 200_101);
+    assert_eq!(pair.assert_equal_by_journal().objects(), each * 100 + 101);
 }
 
 #[test]

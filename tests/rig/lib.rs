@@ -40,6 +40,11 @@ pub fn until_true(what: &str, mut holds: impl FnMut() -> bool) {
     until(what, || holds().then_some(()));
 }
 
+/// Whether to run the slow tests at their full size, and in both commit modes.
+pub fn is_thorough() -> bool {
+    std::env::var_os("TWINLOG_TEST_THOROUGH").is_some()
+}
+
 /// The same choices at every run, unless `TWINLOG_TEST_SEED` asks for others.
 pub fn seeded() -> fastrand::Rng {
     let seed = std::env::var("TWINLOG_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());

@@ -19,6 +19,16 @@ pub const MODES: [&str; 2] = [
     "commit_mode = 'immediate'\nworkers = 2",
     "commit_mode = 'delayed'",
 ];
+/// For a test that is not about the modes themselves: one of them by its name, or both if thorough.
+pub fn some_modes() -> Vec<&'static str> {
+    let name = std::thread::current().name().unwrap().len();
+    if crate::is_thorough() {
+        MODES.into()
+    } else {
+        vec![MODES[name % 2]]
+    }
+}
+
 const OWNER: &[&str] = &["--reuid=postgres", "--regid=postgres", "--init-groups"];
 /// So that a dump does not depend on the server's own settings.
 const DUMP_SETTINGS: &str =

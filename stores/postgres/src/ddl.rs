@@ -14,6 +14,8 @@ pub(crate) struct Ddl {
     pub(crate) role: String,
     pub(crate) settings: BTreeMap<String, String>,
     pub(crate) relations: Vec<Relation>,
+    /// The tables that it has dropped.
+    pub(crate) dropped: Vec<ObjectId>,
     /// The group that the new tables were journaled to as they were made, and those tables.
     pub(crate) born: Option<(String, Vec<ObjectId>)>,
     /// The primary's.

@@ -1,6 +1,6 @@
 //! Audits of tables: what they find, what a repair costs, and when it refuses.
 
-use rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, some_modes};
 use rig::process::sh;
 use rig::scribbler::Scribbler;
 use rig::tree::Tree;
@@ -81,7 +81,7 @@ fn one_wrong_row_in_a_million_is_repaired_with_under_1_percent_on_the_wire() {
 
 #[test]
 fn twenty_audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_row() {
-    for mode in MODES {
+    for mode in some_modes() {
         let path = "path = { alpha = 'alpha/tree', beta = 'beta/tree' }";
         let mut pair = Databases::configured(&format!("{mode}\n{path}"), ITEMS);
         pair.primary.fill_small_pgbench();
@@ -93,7 +93,7 @@ fn twenty_audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_r
         );
         let mut open = pair.primary.session();
         open.run(&format!("BEGIN; {}", insert(1, 3000)));
-        for _ in 0..10 {
+        for _ in 0..20 {
             assert_eq!(pair.a.audit("--all", 0), [""; 0]);
         }
         open.run("COMMIT");

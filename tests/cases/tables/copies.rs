@@ -1,14 +1,14 @@
 //! Copies after the first: what they bring, what they keep, and whom they must not hinder.
 
 use super::{ITEMS, insert};
-use rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, some_modes};
 
 /// DDL that a backup cannot replay.
 const UNREPLAYABLE: &str = "CREATE TEMP TABLE passing (); CREATE TABLE like_it (LIKE passing); DROP TABLE like_it, passing";
 
 #[test]
 fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_application() {
-    for mode in MODES {
+    for mode in some_modes() {
         let mut pair = Databases::running(mode, include_str!("types.sql"));
         pair.backup
             .sql("SET twinlog.unfenced = on; CREATE TABLE mine AS SELECT 1 AS n");

@@ -4,13 +4,13 @@ use nix::sys::signal::Signal;
 
 use super::{ITEMS, insert};
 use crate::crashes::{crash_and_restart, let_run};
-use rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, MODES, some_modes};
 use rig::process::{Running, sh};
 use rig::{seeded, until_true};
 
 #[test]
 fn pgbench_that_began_before_the_first_copy_arrives() {
-    for mode in MODES {
+    for mode in some_modes() {
         let mut pair = Databases::configured(mode, "");
         pair.primary.fill_pgbench();
         let mut load = pair.primary.pgbench();
@@ -109,7 +109,7 @@ fn a_batch_that_only_some_workers_committed_lands_once_whatever_the_settings_bec
 
 #[test]
 fn a_copy_of_300000_rows_lands_once_though_capture_is_killed_inside_it() {
-    for mode in MODES {
+    for mode in some_modes() {
         let mut pair = Databases::running(mode, "CREATE TABLE lines (n int)");
         let mut psql = pair.primary.program("psql");
         psql.args(["-Xqc", "COPY lines FROM PROGRAM 'seq 150000; until [ -e go ]; do sleep 0.05; done; seq 150000'"]);
@@ -211,7 +211,7 @@ fn a_slot_that_cannot_vouch_for_every_commit_is_a_gap_and_is_healed_by_a_copy() 
             "event triggers",
         ),
     ];
-    for mode in MODES {
+    for mode in some_modes() {
         let mut pair = Databases::running(mode, ITEMS);
         for (round, (loss, report)) in (0..).zip(&losses) {
             pair.a.stop();

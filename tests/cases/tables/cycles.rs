@@ -1,7 +1,7 @@
 //! Open transactions, the two commit modes, and deadlocks.
 
 use super::{ITEMS, insert};
-use rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, MODES, some_modes};
 use rig::until_true;
 
 const SMALL_LOG: &str = "work_log_size = '1MiB'";
@@ -199,7 +199,7 @@ fn a_large_transaction_passes_a_paused_backup_once_and_in_bounded_memory() {
 
 #[test]
 fn a_transaction_that_outgrows_the_journal_arrives_by_a_copy() {
-    for mode in MODES {
+    for mode in some_modes() {
         let pair = Databases::running(&format!("{mode}\njournal_limit = '1MiB'"), ITEMS);
         let mut session = pair.primary.session();
         session.run("BEGIN; INSERT INTO items SELECT n, md5(n::text) || md5(random()::text) FROM generate_series(1, 60000) AS n");

@@ -21,6 +21,7 @@ SET DateStyle = 'SQL, DMY';
 SET TimeZone = 'Asia/Tokyo';
 ALTER TABLE orders ADD made timestamptz DEFAULT now(), ADD due timestamptz DEFAULT '01/02/2030 09:00', ADD note text NOT NULL DEFAULT 'é;''';
 INSERT INTO orders (item) VALUES ('c');
+ALTER TABLE orders DROP made, ADD made timestamptz DEFAULT now();
 ALTER TABLE orders RENAME note TO remark;
 ALTER TABLE orders ALTER item TYPE text, ALTER remark DROP NOT NULL, ALTER remark SET DEFAULT 'none', DROP due;
 DELETE FROM orders WHERE id = 2;

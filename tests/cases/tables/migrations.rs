@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Stdio;
 
 use rig::migrator::{FRESH_START, script};
-use rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, MODES, some_modes};
 use rig::process::{Outcome, Running, command, tool};
 use rig::seeded;
 
@@ -45,7 +45,7 @@ fn one_query_or_one_block_may_make_fill_and_copy_tables() {
         INSERT INTO c VALUES (1), (2); ALTER TABLE c ADD r float DEFAULT random(), ADD m int; UPDATE c SET m = 1 WHERE n = 1;
         DELETE FROM c WHERE m IS NULL; INSERT INTO c VALUES (3, 0, 1); ALTER TABLE c ALTER m SET NOT NULL;
         ALTER TABLE c ADD s float DEFAULT random()";
-    for mode in MODES {
+    for mode in some_modes() {
         let pair = Databases::running(mode, "");
         for query in [
             format!("{statements}; SELECT * INTO d FROM b"),
@@ -68,7 +68,7 @@ fn one_query_or_one_block_may_make_fill_and_copy_tables() {
 
 #[test]
 fn pgbench_and_pg_restore_may_fill_a_pair_that_is_live() {
-    for mode in MODES {
+    for mode in some_modes() {
         let pair = Databases::running(mode, "");
         let run = |program: &str, arguments: &str| {
             Outcome::of(pair.primary.program(program).args(arguments.split(' '))).exits(0)
@@ -98,7 +98,7 @@ fn pgbench_and_pg_restore_may_fill_a_pair_that_is_live() {
 
 #[test]
 fn django_migrates_forward_back_and_forward_again() {
-    for mode in MODES {
+    for mode in some_modes() {
         let pair = Databases::running(
             mode,
             "CREATE ROLE root LOGIN; ALTER DATABASE shop OWNER TO root",
@@ -223,6 +223,18 @@ fn a_name_that_has_come_to_mean_another_table_by_the_time_of_its_replay_is_notic
     pair.primary.sql("CREATE TABLE first.t (id int)");
     session.run("COMMIT");
     pair.assert_equal();
+}
+
+#[test]
+fn another_event_trigger_that_runs_ddl_hides_no_drop_and_no_rewrite() {
+    let schema = "CREATE TABLE doomed (); CREATE TABLE kept AS SELECT 1 AS n;
+        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN COMMENT ON SCHEMA public IS 'changed'; END $$;
+        CREATE EVENT TRIGGER first ON ddl_command_end WHEN TAG IN ('DROP TABLE', 'ALTER TABLE') EXECUTE FUNCTION note()";
+    let pair = Databases::running("", schema);
+    pair.primary.sql("DROP TABLE doomed; ALTER TABLE kept ADD r float DEFAULT random(), ADD port text DEFAULT nullif(current_setting('port'), '5432')");
+    pair.primary
+        .sql("ALTER TABLE kept ADD again text DEFAULT nullif(current_setting('port'), '5432')");
+    pair.assert_equal_by_journal();
 }
 
 #[test]

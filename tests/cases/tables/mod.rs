@@ -1,4 +1,4 @@
-//! PostgreSQL tables. Unless a test says otherwise, it runs in both commit modes.
+//! PostgreSQL tables. Unless a test says otherwise, a thorough run has it in both commit modes.
 
 mod audit;
 mod copies;

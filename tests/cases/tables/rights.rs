@@ -20,6 +20,7 @@ fn roles_and_their_passwords_follow_the_primary_and_the_backups_own_are_left_alo
         "ALTER ROLE old PASSWORD 'two'; ALTER ROLE old SET search_path = '$user', 'a,b', public; COMMENT ON ROLE old IS 'x'",
         "ALTER ROLE old IN DATABASE shop SET work_mem = '9MB'; ALTER ROLE old RESET search_path; GRANT readers, pg_monitor TO old",
         "ALTER ROLE readers RENAME TO viewers; REVOKE viewers FROM old; ALTER ROLE postgres PASSWORD 'not for the backup'",
+        "DROP ROLE \"o'x\"; CREATE ROLE \"o'x\"",
         "CREATE ROLE brief; ALTER TABLE items OWNER TO brief; ALTER TABLE items OWNER TO old; DROP ROLE brief, \"o'x\"",
     ] {
         pair.primary.sql(change);
@@ -29,7 +30,7 @@ fn roles_and_their_passwords_follow_the_primary_and_the_backups_own_are_left_alo
     assert_eq!(pair.backup.sql("SELECT count(*) FROM pg_authid WHERE rolname IN ('local', 'postgres') AND rolpassword IS NULL"), "2");
 
     pair.primary
-        .sql("REASSIGN OWNED BY old TO viewers; DROP ROLE old");
+        .sql("GRANT CREATE ON SCHEMA public TO old; REASSIGN OWNED BY old TO viewers; DROP OWNED BY old; DROP ROLE old");
     pair.backup.until_sql(ROLES, &pair.primary.sql(ROLES));
     pair.assert_equal();
 }
@@ -69,7 +70,7 @@ fn a_users_code_runs_only_as_that_user_on_the_backup() {
         CREATE FUNCTION fire() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM public.look(1); RETURN NULL; END';
         CREATE DOMAIN seen AS int CHECK (look(VALUE) > 0);
         CREATE TABLE checked (id int PRIMARY KEY, n int CHECK (look(n) > 0));
-        CREATE TABLE typed (n seen); CREATE TABLE indexed (n int); CREATE INDEX ON indexed (look(n));
+        CREATE TABLE typed (n seen, note text DEFAULT E'a\\t\\\\N\\r\\n\\b', none text); CREATE TABLE indexed (n int); CREATE INDEX ON indexed (look(n));
         CREATE TABLE generated (n int, m int GENERATED ALWAYS AS (look(n)) STORED);
         CREATE TABLE fired (n int);
         CREATE CONSTRAINT TRIGGER late AFTER INSERT ON fired INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION fire();

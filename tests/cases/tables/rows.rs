@@ -2,15 +2,14 @@
 
 use nix::sys::signal::Signal;
 
-use rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, MODES, some_modes};
 use rig::seeded;
 
 /// Once as the changes come, and once as one batch, in which they are netted against each other.
 fn assert_arrives(schema: &str, changes: &str) {
-    for (mode, as_one_batch) in MODES
+    for (mode, as_one_batch) in some_modes()
         .into_iter()
-        .zip([true, false])
-        .chain(MODES.into_iter().zip([false, true]))
+        .flat_map(|mode| [(mode, true), (mode, false)])
     {
         let pair = Databases::running(mode, schema);
         if as_one_batch {
@@ -31,7 +30,7 @@ fn assert_arrives(schema: &str, changes: &str) {
 
 #[test]
 fn every_type_arrives_exact_between_servers_that_differ_in_settings_and_oids() {
-    for mode in MODES {
+    for mode in some_modes() {
         let mut pair = Databases::configured(mode, include_str!("types.sql"));
         let settings = [
             (

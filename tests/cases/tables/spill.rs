@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use rig::postgres::{Databases, MODES};
+use rig::postgres::{Databases, MODES, some_modes};
 use rig::process::Running;
 use rig::{until, until_true};
 
@@ -29,7 +29,7 @@ fn assert_others_arrive(pair: &Databases) {
 
 #[test]
 fn under_pgbench_a_table_is_spilled_activated_and_resynced_while_the_others_arrive() {
-    for mode in MODES {
+    for mode in some_modes() {
         let pair = with_pgbench_tables(&format!("{mode}\nspill_segment_size = '1KiB'"));
         let load = pair.primary.pgbench();
         pair.a.run(&format!("spill {ACCOUNTS}")).exits(0);
@@ -129,7 +129,7 @@ fn in_delayed_mode_either_daemon_may_be_killed_in_each_state_of_a_table() {
 
 #[test]
 fn a_transaction_that_is_open_across_a_spill_or_a_resync_lands_once_or_not_at_all() {
-    for mode in MODES {
+    for mode in some_modes() {
         let pair = Databases::running(
             mode,
             "CREATE TABLE items (id int, note text); CREATE TABLE others (id int)",

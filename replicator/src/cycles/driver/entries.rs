@@ -223,6 +223,11 @@ impl CycleReplica {
                     .for_each(|&object| self.roster.flag(object, &flag));
             }
         }
+        if changes_schema {
+            // What it flags is then stored before the commit.
+            self.apply_chunk(id, &mut rest)?;
+            self.finish_own_chunk()?;
+        }
         self.read = (sequence, stamp);
         if self.stragglers.is_some() {
             self.progress.taken.stamps.push(stamp);

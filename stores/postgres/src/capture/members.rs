@@ -142,9 +142,12 @@ pub(super) fn journal_changes(
     if starts.is_empty() && ends.is_empty() {
         return Ok(false);
     }
-    remember_names(shared.state_directory(), &Catalog::read(connection)?)?;
     // An end follows every row that was committed before it.
     cut::until_journaled(shared, connection, None)?;
+    let catalog = Catalog::read(connection)?;
+    remember_names(shared.state_directory(), &catalog)?;
+    // No start may follow its table's DROP.
+    starts.retain(|(id, _)| catalog.tables.contains_key(id));
 
     for &id in ends.iter().chain(starts.iter().map(|(id, _)| id)) {
         members.tables.entry(id).or_default().0 = IN_DOUBT;

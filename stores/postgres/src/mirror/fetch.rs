@@ -249,7 +249,23 @@ impl Fetch<'_> {
             schema::finish(connection, manifest)?;
         }
         // Apply's plans rely on statistics.
-        connection.run("ANALYZE").map(drop)
+        let names = Vec::from_iter(
+            manifest
+                .catalog
+                .tables
+                .values()
+                .map(|table| &*table.sql_name),
+        );
+        connection
+            .run(&format!(
+                "ANALYZE {}",
+                ["twinlog.node"]
+                    .into_iter()
+                    .chain(names)
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            ))
+            .map(drop)
     }
 
     fn commit(&mut self, digest: &str, keeps_schema: bool) -> Result<(), Error> {

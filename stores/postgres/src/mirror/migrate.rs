@@ -37,7 +37,7 @@ pub(super) fn give_up(setup: &Setup, reason: &str) -> Error {
     twinlog_replicator::Error::Outdated(format!("{reason}, so the database is copied again")).into()
 }
 
-pub(super) fn doubt_schema(setup: &Setup) {
+pub(super) fn doubt_schema(setup: &Setup, reason: &str) {
     let roster = &setup.settings.inlet.roster;
     let cause = if roster.repairs_unasked() {
         FlagCause::Rewrite
@@ -47,7 +47,7 @@ pub(super) fn doubt_schema(setup: &Setup) {
     roster.flag(
         WHOLE_STORE,
         &Flag {
-            reason: "two migrations have run at once".into(),
+            reason: reason.into(),
             cause,
         },
     );
@@ -124,8 +124,16 @@ pub(super) fn conclusion(setup: &Setup) -> Result<String, Error> {
     ))
 }
 
-/// A relation's oid on this server, and the value of an expression of that `oid`.
+/// A relation's oid on this server, and the value of an expression in which that is `found`.
 type Found = (u32, Option<String>);
+
+/// A new column.
+#[derive(serde::Deserialize)]
+struct Added {
+    name: String,
+    missing_value: Option<String>,
+    is_built_in: bool,
+}
 
 struct Replay<'a> {
     setup: &'a Setup,
@@ -140,7 +148,16 @@ impl Replay<'_> {
         // A rename changes no oid, so the two servers' oids are paired before it.
         let known = old.tables.iter().map(|(id, table)| (*id, &*table.sql_name));
         let known = Vec::from_iter(known.chain(old.others.iter().map(|(id, name)| (*id, &**name))));
-        let found = self.look_up("NULL", known.iter().map(|(_, name)| *name))?;
+        let found = self.look_up(
+            "(SELECT relnatts::text FROM pg_class WHERE pg_class.oid = found)",
+            known.iter().map(|(_, name)| *name),
+        )?;
+        let widths = BTreeMap::from_iter(
+            known
+                .iter()
+                .zip(&found)
+                .filter_map(|((id, _), found)| Some((*id, found.clone()?.1?))),
+        );
         let mut ids = BTreeMap::from_iter(
             known
                 .iter()
@@ -158,7 +175,7 @@ impl Replay<'_> {
              AND locktype = 'relation' AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')",
         )?;
         let found = self.look_up(
-            "twinlog.shape(oid)",
+            "twinlog.shape(found)",
             ddl.relations.iter().map(|relation| &*relation.sql_name),
         )?;
         for (relation, found) in ddl.relations.iter().zip(found) {
@@ -176,7 +193,23 @@ impl Replay<'_> {
             touched.extend(ids.keys());
         }
         let view = self.revise(&ids, touched)?;
-        self.outdate_rows(&view)?;
+        // As after a REASSIGN OWNED, of which no trigger tells.
+        let is_meant = |id: &ObjectId| {
+            view.catalog.tables.contains_key(id)
+                || ddl.dropped.contains(id)
+                || ddl.relations.iter().any(|named| named.id == *id)
+        };
+        if let Some((_, table)) = old.tables.iter().find(|(id, _)| !is_meant(id)) {
+            return Err(Error::Mismatch(format!(
+                "it would drop {}, which the primary still has",
+                table.object_name()
+            )));
+        }
+        if ddl.tag == "DROP OWNED" {
+            doubt_schema(self.setup, "DROP OWNED was run");
+        }
+        self.doubt_side_effects(&ids, &view)?;
+        self.outdate_rows(&view, &widths)?;
         Ok(view)
     }
 
@@ -187,8 +220,8 @@ impl Replay<'_> {
     ) -> Result<Vec<Option<Found>>, Error> {
         let names = Vec::from_iter(names.map(literal)).join(", ");
         self.connection.json(&format!(
-            "SELECT coalesce(json_agg(CASE WHEN oid IS NOT NULL THEN json_build_array(oid::oid::bigint, {expression}) END ORDER BY place), '[]') \
-             FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS t (name, place), to_regclass(name) AS oid"
+            "SELECT coalesce(json_agg(CASE WHEN found IS NOT NULL THEN json_build_array(found::oid::bigint, {expression}) END ORDER BY place), '[]') \
+             FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS t (name, place), to_regclass(name) AS found"
         ))
     }
 
@@ -230,8 +263,49 @@ impl Replay<'_> {
         })
     }
 
+    /// An extension's script, or a default, may write rows that the journal has too.
+    fn doubt_side_effects(
+        &mut self,
+        ids: &BTreeMap<u32, ObjectId>,
+        new: &View,
+    ) -> Result<(), Error> {
+        let (ddl, settings) = (self.ddl, &self.setup.settings);
+        if !ddl.tag.ends_with("EXTENSION")
+            && !ddl.relations.iter().any(|relation| relation.is_rewritten)
+        {
+            return Ok(());
+        }
+        let written: Vec<u32> = self.connection.json(
+            "SELECT coalesce(json_agg(relation::bigint), '[]') FROM pg_locks \
+             WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode = 'RowExclusiveLock'",
+        )?;
+        for id in written
+            .iter()
+            .filter_map(|oid| ids.get(oid))
+            .filter(|id| new.members.contains(id))
+        {
+            let reason = format!(
+                "{} may have written to {}",
+                ddl.tag,
+                new.catalog.tables[id].object_name()
+            );
+            settings.inlet.roster.flag(
+                *id,
+                &Flag {
+                    reason,
+                    cause: FlagCause::Rewrite,
+                },
+            );
+        }
+        Ok(())
+    }
+
     /// Has each table resynced whose rows, or whose queued changes, may no longer be the primary's.
-    fn outdate_rows(&mut self, new: &View) -> Result<(), Error> {
+    fn outdate_rows(
+        &mut self,
+        new: &View,
+        widths: &BTreeMap<ObjectId, String>,
+    ) -> Result<(), Error> {
         let (settings, tag) = (&self.setup.settings, &self.ddl.tag);
         let mut stale = BTreeMap::new();
         for id in settings.inlet.roster.diverted() {
@@ -247,7 +321,17 @@ impl Replay<'_> {
             }
         }
         for relation in &self.ddl.relations {
-            let is_doubtful = relation.is_rewritten || !self.fill_new_columns(relation, new)?;
+            let width = widths
+                .get(&relation.id)
+                .filter(|_| new.members.contains(&relation.id));
+            let added = width
+                .map(|width| self.added_columns(relation, width))
+                .transpose()?
+                .unwrap_or_default();
+            if !added.is_empty() && settings.inlet.roster.diverts(relation.id) {
+                stale.insert(relation.id, format!("{tag} has outdated its queue"));
+            }
+            let is_doubtful = relation.is_rewritten || !self.fill(relation, added)?;
             let tables = self
                 .old
                 .catalog
@@ -290,46 +374,31 @@ impl Replay<'_> {
         Ok(())
     }
 
+    /// Those past the `width` that it had.
+    fn added_columns(&mut self, relation: &Relation, width: &str) -> Result<Vec<Added>, Error> {
+        self.connection.json(&format!("SELECT coalesce(json_agg(json_build_object('name', quote_ident(attname), 'missing_value', attmissingval::text, \
+             'is_built_in', atttypid < 16384)), '[]') FROM pg_attribute \
+             WHERE attrelid = {}::regclass AND attnum > {width} AND NOT attisdropped", literal(&relation.sql_name)))
+    }
+
     /// A default such as `now()` is stored once for all old rows, and has another value here.
     /// False if only a copy can give them the primary's.
-    fn fill_new_columns(&mut self, relation: &Relation, new: &View) -> Result<bool, Error> {
-        let Some((old, new)) = self
-            .old
-            .catalog
-            .tables
-            .get(&relation.id)
-            .zip(new.catalog.tables.get(&relation.id))
-        else {
-            return Ok(true);
-        };
-        let is_new = |name: &String| old.columns.iter().all(|column| column.name != *name);
-        let is_renaming = old.columns.len() == new.columns.len()
-            && self.ddl.statement.to_ascii_uppercase().contains("RENAME");
-        let mut is_filled = true;
-        for (column, value) in relation
-            .missing_values
-            .iter()
-            .filter(|(column, _)| is_new(column) && !is_renaming)
-        {
-            let sql = "UPDATE pg_attribute SET attmissingval = array_in($3::text::cstring, atttypid, atttypmod) \
-                WHERE attrelid = $1::regclass AND quote_ident(attname) = $2 AND atthasmissing AND atttypid < 16384";
-            let updated = self
-                .connection
-                .execute(sql, &[text(&relation.sql_name), text(column), text(value)])?
-                .count
-                == 1;
-            // A user's own type is never read as the superuser, so there the two must already agree.
-            let agrees = "SELECT FROM pg_attribute WHERE attrelid = $1::regclass AND quote_ident(attname) = $2 AND attmissingval::text = $3";
-            is_filled &= updated
-                || self
-                    .connection
-                    .execute(
-                        agrees,
-                        &[text(&relation.sql_name), text(column), text(value)],
-                    )?
-                    .count
-                    == 1;
+    fn fill(&mut self, relation: &Relation, added: Vec<Added>) -> Result<bool, Error> {
+        for column in added {
+            match relation.missing_values.get(&column.name) {
+                theirs if theirs == column.missing_value.as_ref() => {}
+                // A user's own type is never read as the superuser.
+                Some(value) if column.missing_value.is_some() && column.is_built_in => {
+                    let sql = "UPDATE pg_attribute SET attmissingval = array_in($3::text::cstring, atttypid, atttypmod) \
+                        WHERE attrelid = $1::regclass AND quote_ident(attname) = $2";
+                    self.connection.execute(
+                        sql,
+                        &[text(&relation.sql_name), text(&column.name), text(value)],
+                    )?;
+                }
+                _ => return Ok(false),
+            }
         }
-        Ok(is_filled)
+        Ok(true)
     }
 }

@@ -8,13 +8,21 @@ use crate::error::protocol;
 /// A column of `text[]` values for each of a statement's `$1`, `$2`…, all of one length.
 pub(super) type Columns<'a> = Vec<Vec<Option<&'a [u8]>>>;
 
-/// What a statement calls each of its columns of values.
-pub(super) fn parameters(table: &Table, columns: &Columns<'_>) -> impl Iterator<Item = String> {
-    let (length, is_joined) = (columns.first().map_or(0, Vec::len), table.runs_user_code);
-    (0..columns.len()).map(move |index| match is_joined {
-        true => format!("$1[{}:{}]", index * length + 1, (index + 1) * length),
-        false => format!("${}", index + 1),
-    })
+/// The columns as the rows of `v`: `v1`, `v2`… and their number `n`.
+pub(super) fn source(table: &Table, columns: &Columns<'_>) -> String {
+    let length = columns.first().map_or(0, Vec::len);
+    let parameter = |number: usize| match table.runs_user_code {
+        true => format!("$1[{}:{}]", (number - 1) * length + 1, number * length),
+        false => format!("${number}"),
+    };
+    let (parameters, names): (Vec<_>, Vec<_>) = (1..=columns.len())
+        .map(|number| (parameter(number), format!("v{number}")))
+        .unzip();
+    format!(
+        "unnest({}) WITH ORDINALITY AS v ({}, n)",
+        parameters.join(", "),
+        names.join(", ")
+    )
 }
 
 /// Returns how many rows it has affected.
@@ -73,15 +81,38 @@ pub(super) fn load(connection: &mut Connection, table: &Table, lines: &[u8]) -> 
     if !table.runs_user_code {
         return connection.copy_in(&format!("COPY {} FROM STDIN", table.with_columns()), lines);
     }
-    connection.run(&staging(table, "twinlog_lines"))?;
-    connection.copy_in("COPY pg_temp.twinlog_lines FROM STDIN", lines)?;
-    let count = write(
+    let rows = Vec::from_iter(lines.split_inclusive(|&byte| byte == b'\n').map(|line| {
+        Vec::from_iter(
+            line[..line.len() - 1]
+                .split(|&byte| byte == b'\t')
+                .map(unescape),
+        )
+    }));
+    let column = |index: usize| Vec::from_iter(rows.iter().map(|row| row.get(index)?.as_deref()));
+    // A table with no columns still needs its rows counted.
+    let columns = Vec::from_iter((0..table.stored().count().max(1)).map(column));
+    write(
         connection,
         table,
-        &insertion(table, "pg_temp.twinlog_lines"),
-        Vec::new(),
-    )?;
-    connection
-        .run("DROP TABLE pg_temp.twinlog_lines CASCADE")
-        .map(|_| count)
+        &insertion(table, &source(table, &columns)),
+        columns,
+    )
+}
+
+/// One value as COPY writes it.
+fn unescape(field: &[u8]) -> Option<Vec<u8>> {
+    let mut bytes = field.iter().copied();
+    let next = || match bytes.next()? {
+        b'\\' => bytes.next().map(|letter| match letter {
+            b'b' => 8,
+            b't' => 9,
+            b'n' => 10,
+            b'v' => 11,
+            b'f' => 12,
+            b'r' => 13,
+            other => other,
+        }),
+        plain => Some(plain),
+    };
+    (field != b"\\N").then(|| std::iter::from_fn(next).collect())
 }

@@ -22,11 +22,7 @@ impl<'a> Arrays<'a> {
     }
 
     fn source(&self, table: &Table) -> String {
-        let names = joined((1..=self.0.len()).map(|number| format!("v{number}")), ", ");
-        format!(
-            "unnest({}) WITH ORDINALITY AS v ({names}, n)",
-            joined(owner::parameters(table, &self.0), ", ")
-        )
+        owner::source(table, &self.0)
     }
 
     /// The condition that finds each key's row in `t`.
@@ -211,17 +207,6 @@ impl Writer<'_> {
     fn insert(&mut self, rows: &[Cells<'_>]) -> Result<(), Error> {
         if rows.is_empty() {
             return Ok(());
-        }
-        if self.table.runs_user_code && self.table.stored().next().is_some() {
-            let mut arrays = Arrays::default();
-            self.table.stored().for_each(|(index, _)| {
-                _ = arrays.add(rows.iter().map(|cells| cells[index].text()))
-            });
-            return self.execute(
-                &owner::insertion(self.table, &arrays.source(self.table)),
-                &arrays,
-                rows.len(),
-            );
         }
         let mut lines = Vec::new();
         for cells in rows {

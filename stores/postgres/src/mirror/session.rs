@@ -238,7 +238,9 @@ impl Worker {
                     self.before_ddl.get_or_insert_with(|| Arc::clone(&catalog));
                     migrate::replay(&setup, &mut self.connection, json)?;
                 }
-                TableChange::Overlap => migrate::doubt_schema(&setup),
+                TableChange::Overlap => {
+                    migrate::doubt_schema(&setup, "two migrations have run at once")
+                }
                 TableChange::Roles { all, is_current } => {
                     migrate::follow_roles(&setup, &mut self.connection, all, is_current)?
                 }

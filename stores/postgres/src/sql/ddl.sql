@@ -104,7 +104,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     JOIN pg_class AS c USING (oid)
     CROSS JOIN LATERAL (SELECT json_object_agg(quote_ident(attname), attmissingval::text)
                         FROM pg_attribute WHERE attrelid = c.oid AND atthasmissing) AS columns (missing)
-    WHERE relpersistence <> 't' AND relkind NOT IN ('i', 'I', 't') AND (missing IS NOT NULL OR c.oid IN (TABLE named))
+    WHERE relpersistence <> 't' AND relkind NOT IN ('i', 'I', 't') AND (missing IS NOT NULL OR c.oid IN (TABLE named)
+        OR EXISTS (SELECT FROM pg_attrdef WHERE (adrelid, adnum) = (c.oid, relnatts)))
 $$;
 
 -- For a table that a query has made. Its rows are copied, since the query might give others.
@@ -154,7 +155,8 @@ EXCEPTION WHEN lock_not_available THEN
 END $$;
 
 -- Sends the current statement. `context` is empty unless it is nested.
-CREATE OR REPLACE FUNCTION twinlog.send_statement(tag text, ordinal int, context text, rewritten oid[]) RETURNS void
+CREATE OR REPLACE FUNCTION twinlog.send_statement(tag text, ordinal int, context text, rewritten oid[], dropped bigint[])
+RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     source text := coalesce(nullif(context, ''), current_query());
@@ -191,7 +193,7 @@ BEGIN
     PERFORM twinlog.tell(source, json_build_object(
         'pid', pg_backend_pid(), 'began', twinlog.microseconds(statement_timestamp()),
         'tag', tag, 'run', run, 'ordinal', ordinal, 'is_nested', context <> '', 'generated', generated,
-        'role', caller, 'settings', settings, 'relations', twinlog.affected(rewritten), 'born', born,
+        'role', caller, 'settings', settings, 'relations', twinlog.affected(rewritten), 'born', born, 'dropped', dropped,
         'sequel', CASE WHEN tag = 'ALTER TABLE' AND current_query() ~* 'concurrently|finalize' THEN twinlog.detached_check() END,
         'version', current_setting('server_version_num')::int), roles);
 END $$;
@@ -217,6 +219,7 @@ DECLARE
     concerns text[];
     rewritten oid[];
     depth int;
+    level int;
     ordinal int;
     is_extension CONSTANT boolean := tg_tag IN ('CREATE EXTENSION', 'ALTER EXTENSION');
 BEGIN
@@ -230,19 +233,25 @@ BEGIN
         RETURN;
     END IF;
 
+    GET DIAGNOSTICS context = PG_CONTEXT;
+    context := coalesce(substring(context FROM '\n(.*)'), '');
+    -- Another event trigger may run DDL before this statement's end.
+    level := regexp_count(context, 'SQL statement "');
+
     -- An extension's script is run again with the statement that it is part of.
     depth := coalesce(nullif(current_setting('twinlog.depth', true), '')::int, 0);
     IF is_extension AND tg_event LIKE 'ddl_command%' THEN
         depth := set_config('twinlog.depth', (depth + CASE tg_event WHEN 'ddl_command_end' THEN -1 ELSE 1 END)::text, true);
     END IF;
     IF tg_event = 'table_rewrite' THEN
-        PERFORM set_config('twinlog.rewritten',
-            concat(current_setting('twinlog.rewritten', true), ' ', pg_event_trigger_table_rewrite_oid()), true);
+        PERFORM set_config('twinlog.rewritten' || level,
+            concat(current_setting('twinlog.rewritten' || level, true), ' ', pg_event_trigger_table_rewrite_oid()), true);
         RETURN;
     ELSIF tg_event = 'sql_drop' THEN
-        PERFORM set_config('twinlog.dropped', concat(current_setting('twinlog.dropped', true), ' ',
-            string_agg(DISTINCT twinlog.concern(object_type, object_identity), ' ')), true)
-        FROM pg_event_trigger_dropped_objects() WHERE (original OR tg_tag = 'ALTER PUBLICATION') AND NOT is_temporary;
+        PERFORM set_config('twinlog.dropped' || level, concat(current_setting('twinlog.dropped' || level, true), ' ',
+            string_agg(DISTINCT twinlog.concern(object_type, object_identity), ' ') FILTER (WHERE original OR tg_tag = 'ALTER PUBLICATION'),
+            ' ', string_agg(objid::text, ' ') FILTER (WHERE object_type = 'table')), true)
+        FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
         RETURN;
     ELSIF tg_event = 'ddl_command_start' THEN
         RETURN;
@@ -253,23 +262,22 @@ BEGIN
         RETURN;
     END IF;
 
-    GET DIAGNOSTICS context = PG_CONTEXT;
-    context := coalesce(substring(context FROM '\n(.*)'), '');
     -- twinlog's own statements stand alone, and must not disturb the count.
     IF tg_tag <> 'SELECT INTO' AND context !~ '\nPL/pgSQL function twinlog\.' THEN
         ordinal := twinlog.count_statement(CASE context WHEN '' THEN 'twinlog.top_count' ELSE 'twinlog.nested_count' END::regclass, context);
     END IF;
-    concerns := string_to_array(coalesce(current_setting('twinlog.dropped', true), ''), ' ')
+    concerns := string_to_array(coalesce(current_setting('twinlog.dropped' || level, true), ''), ' ')
         || ARRAY(SELECT twinlog.concern(object_type, object_identity) FROM pg_event_trigger_ddl_commands());
-    rewritten := string_to_array(trim(coalesce(current_setting('twinlog.rewritten', true), '')), ' ');
-    PERFORM set_config('twinlog.dropped', '', true), set_config('twinlog.rewritten', '', true);
+    rewritten := string_to_array(trim(coalesce(current_setting('twinlog.rewritten' || level, true), '')), ' ');
+    PERFORM set_config('twinlog.dropped' || level, '', true), set_config('twinlog.rewritten' || level, '', true);
 
     IF tg_tag = 'REFRESH MATERIALIZED VIEW' THEN
         PERFORM pg_logical_emit_message(true, 'twinlog', format('refresh %s %s', c.oid, c.relispopulated))
         FROM pg_event_trigger_ddl_commands() JOIN pg_class AS c ON c.oid = objid
         WHERE c.relkind = 'm';
     ELSIF 'schema' = ANY (concerns) THEN
-        PERFORM twinlog.send_statement(tg_tag, ordinal, context, rewritten);
+        PERFORM twinlog.send_statement(tg_tag, ordinal, context, rewritten,
+            ARRAY(SELECT word::bigint FROM unnest(concerns) AS word WHERE word ~ '^\d+$'));
         IF tg_tag = 'ALTER TABLE' AND ordinal IS NOT NULL THEN
             PERFORM twinlog.restore_identity(coalesce(nullif(context, ''), current_query()) ~* 'replica\s+identity');
         END IF;

@@ -73,7 +73,7 @@ WITH objects AS MATERIALIZED (
         (SELECT concat_ws(' ', seqtypid::regtype, 'start', seqstart, 'step', seqincrement, 'from', seqmin, 'to', seqmax,
             'cache', seqcache, 'cycle', seqcycle) FROM pg_sequence WHERE seqrelid = r.oid)]) AS line
     UNION ALL
-    SELECT name, pg_get_functiondef(objid), false
+    SELECT name, pg_get_functiondef(objid), prosqlbody IS NULL AND pronargdefaults = 0
     FROM objects JOIN pg_proc AS p ON (classid, objid) = (p.tableoid, p.oid) WHERE prokind <> 'a'
     UNION ALL
     SELECT name, 'values ' || array_agg(enumlabel ORDER BY enumsortorder)::text, true

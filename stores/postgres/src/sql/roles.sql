@@ -56,10 +56,10 @@ $$;
 CREATE OR REPLACE FUNCTION twinlog.follow_roles(sent jsonb, is_current boolean) RETURNS SETOF text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' AS $$
 DECLARE
-    known CONSTANT jsonb := (SELECT roles FROM twinlog.node FOR UPDATE);
+    known jsonb := (SELECT roles FROM twinlog.node FOR UPDATE);
     each record;
     granted record;
-    remaining jsonb := CASE WHEN is_current THEN '{}' ELSE known END;
+    remaining jsonb;
 BEGIN
     -- A first copy has made the roles, and two databases of one server have the same.
     IF known IS NULL OR sent ->> 'server' = twinlog.roles() ->> 'server' THEN
@@ -67,8 +67,15 @@ BEGIN
         RETURN;
     END IF;
     sent := sent -> 'roles';
+    -- One that was dropped and made anew goes on from what it was here.
+    FOR each IN SELECT old.key AS before, new.key AS after, old.value FROM jsonb_each(known) AS old, jsonb_each(sent) AS new
+        WHERE NOT sent ? old.key AND NOT known ? new.key AND old.value -> 'name' = new.value -> 'name'
+    LOOP
+        known := known - each.before || jsonb_build_object(each.after, each.value);
+    END LOOP;
+    remaining := CASE WHEN is_current THEN '{}' ELSE known END;
     FOR each IN SELECT key, value, value ->> 'name' AS name FROM jsonb_each(known) WHERE NOT sent ? key LOOP
-        -- It may have been dropped and made anew.
+        -- Another may have taken its name.
         CONTINUE WHEN each.name = session_user OR NOT is_current
             OR EXISTS (SELECT FROM jsonb_each(sent) WHERE value ->> 'name' = each.name);
         RETURN QUERY SELECT twinlog.try(format('DROP ROLE IF EXISTS %I', each.name));
@@ -89,6 +96,9 @@ BEGIN
             CASE WHEN to_regrole(quote_ident(each.name)) IS NULL THEN 'CREATE' ELSE 'ALTER' END, each.name,
             substring(each.new ->> 'options' FROM '^[A-Z ]+-?\d+$'), each.new ->> 'password',
             'VALID UNTIL ' || quote_literal(each.new ->> 'valid_until'), each.new ->> 'comment'));
+        -- No statement takes an expiry away.
+        UPDATE pg_authid SET rolvaliduntil = NULL
+        WHERE rolname = each.name AND rolvaliduntil IS NOT NULL AND each.new ->> 'valid_until' IS NULL;
         RETURN QUERY SELECT twinlog.follow_settings(quote_ident(each.name), each.new -> 'settings');
         RETURN QUERY SELECT twinlog.follow_settings(format('%I IN DATABASE %I', each.name, current_database()), each.new -> 'settings_here');
     END LOOP;

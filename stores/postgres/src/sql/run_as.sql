@@ -1,6 +1,6 @@
 -- On a backup: runs a statement with no more than a role's rights, and returns its count of rows.
 -- The role's code could undo a SET ROLE, but cannot leave a SECURITY DEFINER function. It could
--- alter that function, so each is used once.
+-- alter that function, so it is defined anew for each use. A new one each time would take a lock each.
 CREATE OR REPLACE FUNCTION twinlog.run_as(role text, statement text, settings json, arguments text[]) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -9,7 +9,7 @@ DECLARE
     encoding CONSTANT text := current_setting('client_encoding');
     affected bigint;
 BEGIN
-    CREATE FUNCTION pg_temp.twinlog_as(statement text, settings json, arguments text[]) RETURNS bigint
+    CREATE OR REPLACE FUNCTION pg_temp.twinlog_as(statement text, settings json, arguments text[]) RETURNS bigint
     LANGUAGE plpgsql SECURITY DEFINER AS $as$
     DECLARE
         affected bigint;
@@ -36,7 +36,8 @@ BEGIN
     LOOP
         EXECUTE format('ALTER TABLE %s OWNER TO %s', deferring.tgrelid, deferring.relowner);
     END LOOP;
-    DROP FUNCTION pg_temp.twinlog_as(text, json, text[]) CASCADE;
+    ALTER FUNCTION pg_temp.twinlog_as(text, json, text[]) SECURITY INVOKER;
+    ALTER FUNCTION pg_temp.twinlog_as(text, json, text[]) OWNER TO CURRENT_USER;
     RETURN affected;
 END $$;
 
