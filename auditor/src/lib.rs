@@ -12,12 +12,12 @@ mod records;
 mod request;
 mod schedule;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use twinlog_journal::{ObjectId, Timestamp};
-use twinlog_replicator::{Error, Lane, Problems};
+use twinlog_journal::{ObjectId, StoreKind, Timestamp};
+use twinlog_replicator::{Error, Lane, Problems, remove_state};
 
 pub use self::examiner::{Batch, Difference, Examiner, Kind, Subject};
 use self::records::Records;
@@ -30,9 +30,19 @@ pub struct AuditSettings {
 }
 
 pub struct Auditor {
-    lane: Lane,
-    examiner: Box<dyn Examiner>,
     records: Records,
+    examiner: Box<dyn Examiner>,
+    /// Dropped last, which tells the node that its files are closed.
+    lane: Lane,
+}
+
+fn records_file(store: StoreKind) -> String {
+    format!("{}-audits.redb", store.objects())
+}
+
+/// For a store whose objects have new ids, or whose copy is a new one. `directory` is the group's own.
+pub fn forget_audits(directory: &Path, store: StoreKind) -> Result<(), Error> {
+    remove_state(directory, [records_file(store)])
 }
 
 impl Auditor {
@@ -43,9 +53,7 @@ impl Auditor {
         settings: &AuditSettings,
         problems: &Problems,
     ) -> Result<Arc<Self>, Error> {
-        let file = settings
-            .state_directory
-            .join(format!("{}-audits.redb", lane.kind().objects()));
+        let file = settings.state_directory.join(records_file(lane.kind()));
         let auditor = Arc::new(Self {
             records: Records::open(file, problems)?,
             lane,

@@ -60,7 +60,7 @@ impl Auditor {
                 continue;
             }
             if self.lane.require_flowing().is_err() {
-                std::thread::sleep(FIRST_RETRY);
+                self.lane.roster().rest(FIRST_RETRY);
                 continue;
             }
             match audit() {
@@ -81,7 +81,7 @@ impl Auditor {
                     }
                 }
             }
-            std::thread::sleep(retry);
+            self.lane.roster().rest(retry);
             retry = LONGEST_RETRY.min(retry * 2);
         }
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    audit, demo, init, journal, keygen, nodes, objects, order, pause, run, steer, wait,
+    audit, demo, init, journal, keygen, nodes, objects, order, pause, run, steer, switch, wait,
 };
 use crate::config::{Config, LocalNode};
 use crate::failure::Failure;
@@ -75,7 +75,15 @@ pub(crate) enum Command {
     Resync(steer::ResyncArgs),
     /// Compare the backups with the primary, and repair them if asked
     Audit(audit::Args),
-    /// List recent audits and copies
+    /// Make a backup the primary, and the primary its backup, with no loss
+    Switchover(switch::SwitchoverArgs),
+    /// Make this backup the primary, because the primary has failed
+    Failover(switch::FailoverArgs),
+    /// Save what only this node has, and make it a backup
+    Rejoin(switch::Options),
+    /// Fence this primary until `twinlog failover` is run on some node
+    Demote(switch::Options),
+    /// List recent switches, audits and copies
     History(nodes::Scope),
 }
 

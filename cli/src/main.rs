@@ -5,12 +5,15 @@ mod commands;
 mod config;
 mod control;
 mod daemon;
+mod duty;
 mod failure;
+mod http;
 mod jobs;
 mod key_file;
 mod output;
 mod progress;
 mod status;
+mod switch;
 
 use std::process::ExitCode;
 

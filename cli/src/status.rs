@@ -3,8 +3,11 @@
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 use serde::{Deserialize, Serialize};
-use twinlog_replicator::{BackupStatus, Code, CycleState, GroupStatus, Node, OpenCycle, Severity};
+use twinlog_journal::Epoch;
+use twinlog_replicator::{BackupStatus, Code, CycleState, GroupStatus, OpenCycle, Severity};
 
+use crate::daemon::Daemon;
+use crate::duty::Writes;
 use crate::failure::Exit;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,6 +15,7 @@ use crate::failure::Exit;
 enum Role {
     Primary,
     Backup,
+    Fenced,
     Diverged,
 }
 
@@ -30,9 +34,14 @@ pub(crate) struct Status {
     primary: String,
     epoch: u32,
     health: Health,
+    /// It is the primary, is not fenced, and its database is up.
+    takes_writes: bool,
     switch_ready: bool,
     /// Each reason against that.
     switch_blockers: Vec<String>,
+    /// These two are for a failover to this node, or on the primary to the backup that would lose the least.
+    failover_loss_seconds: Option<f64>,
+    drain_seconds: Option<f64>,
     problems: Vec<Problem>,
     /// What is worth knowing, but does not affect the health.
     notices: Vec<Problem>,
@@ -44,7 +53,8 @@ struct Problem {
     code: String,
     /// The node that reports it.
     node: String,
-    group: String,
+    /// Absent for a problem of the whole node.
+    group: Option<String>,
     message: String,
 }
 
@@ -58,42 +68,79 @@ struct Group {
 }
 
 impl Status {
-    pub(crate) fn new(node: &Node, mut groups: Vec<GroupStatus>) -> Self {
-        let mut found = Vec::from_iter(groups.iter_mut().flat_map(|g| g.problems.drain(..)));
+    pub(crate) fn of(daemon: &Daemon) -> Self {
+        let (duty, stored) = (daemon.duty(), daemon.role());
+        let mut groups = Vec::from_iter(
+            duty.iter()
+                .flat_map(|duty| &duty.groups)
+                .map(twinlog_replicator::Group::status),
+        );
+        let mut found = daemon.problems.list();
+        found.extend(groups.iter_mut().flat_map(|group| group.problems.drain(..)));
         found.sort_by_key(|problem| std::cmp::Reverse(problem.severity));
         let health = match found.first().map(|worst| worst.severity) {
             Some(Severity::Failed) => Health::Failed,
             Some(Severity::Degraded) => Health::Degraded,
             Some(Severity::Notice) | None => Health::Ok,
         };
-        let diverged = Code::Diverged.name();
-        let role = if node.is_primary() {
-            Role::Primary
-        } else if found
-            .iter()
-            .any(|p| p.code == diverged && p.node == node.name)
-        {
-            Role::Diverged
-        } else {
-            Role::Backup
+        let (node, primary) = (stored.node, stored.term.primary);
+        let role = match &duty {
+            Some(duty) if duty.writes() == Writes::Taken => Role::Primary,
+            _ if node != primary
+                && found.iter().any(|p| p.is(Code::Diverged) && p.node == node) =>
+            {
+                Role::Diverged
+            }
+            Some(duty) if !duty.is_primary() => Role::Backup,
+            _ => Role::Fenced,
         };
         let notices = found.split_off(found.partition_point(|p| p.severity > Severity::Notice));
-        let mut switch_blockers = Vec::from_iter(
-            found
-                .iter()
-                .map(|p| format!("{} ({} on {}): {}", p.code, p.group, p.node, p.message)),
-        );
-        if groups.iter().all(|group| group.backups.is_empty()) {
+        let blocking = found
+            .iter()
+            .chain(notices.iter().filter(|p| p.is(Code::NotPromotable)));
+        let mut switch_blockers = Vec::from_iter(blocking.map(|p| Problem::from(p.clone()).line()));
+        if role == Role::Fenced && switch_blockers.is_empty() {
+            switch_blockers.push("a switch is under way".into());
+        } else if duty.is_some() && groups.iter().all(|group| group.backups.is_empty()) {
             switch_blockers.push("there is no backup".into());
         }
+        // What is not being journaled is of an unknown age.
+        let is_blind = found.iter().any(|p| {
+            p.node == primary
+                && [Code::StoreDown, Code::CaptureFailed]
+                    .into_iter()
+                    .any(|code| p.is(code))
+        });
+        for backup in groups
+            .iter_mut()
+            .flat_map(|group| &mut group.backups)
+            .filter(|_| is_blind)
+        {
+            backup.failover_loss_seconds = None;
+        }
+        let candidates = if node == primary {
+            daemon.local.partners()
+        } else {
+            vec![&*node]
+        };
+        let outlooks = candidates
+            .into_iter()
+            .map(|candidate| outlook(&groups, candidate));
+        let loss = |(loss, _): &(Option<f64>, _)| loss.unwrap_or(f64::INFINITY);
+        let (failover_loss_seconds, drain_seconds) = outlooks
+            .min_by(|one, other| loss(one).total_cmp(&loss(other)))
+            .unwrap_or_default();
         Self {
-            node: node.name.clone(),
+            node,
             role,
-            primary: node.primary.name.clone(),
-            epoch: node.epoch.0,
+            primary,
+            epoch: stored.term.epoch.0,
             health,
+            takes_writes: duty.is_some_and(|duty| duty.takes_writes()),
             switch_ready: switch_blockers.is_empty(),
             switch_blockers,
+            failover_loss_seconds,
+            drain_seconds,
             problems: found.into_iter().map(Problem::from).collect(),
             notices: notices.into_iter().map(Problem::from).collect(),
             groups: groups.into_iter().map(Group::from).collect(),
@@ -102,6 +149,23 @@ impl Status {
 
     pub(crate) fn primary(&self) -> &str {
         &self.primary
+    }
+
+    pub(crate) fn epoch(&self) -> Epoch {
+        Epoch(self.epoch)
+    }
+
+    pub(crate) fn takes_writes(&self) -> bool {
+        self.takes_writes
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.health == Health::Failed
+    }
+
+    /// What a caller with no key may know.
+    pub(crate) fn summary(&self) -> serde_json::Value {
+        serde_json::json!({ "node": self.node, "role": self.role, "epoch": self.epoch, "health": self.health })
     }
 
     pub(crate) fn exit(&self) -> Exit {
@@ -128,18 +192,27 @@ impl Status {
         let role = match self.role {
             Role::Primary => "is the primary".to_owned(),
             Role::Backup => format!("is a backup of {}", self.primary),
+            Role::Fenced => "is fenced".to_owned(),
             Role::Diverged => format!("has diverged from {}", self.primary),
         };
-        let readiness = match (self.switch_ready, &self.problems[..]) {
-            (true, _) => "ready to switch",
-            (false, []) => "not ready to switch: there is no backup",
-            (false, _) => "not ready to switch, because of the problems below",
+        let readiness = match (&self.switch_blockers[..], &self.problems[..]) {
+            ([], _) => "ready to switch".to_owned(),
+            ([only], []) if self.notices.is_empty() => format!("not ready to switch: {only}"),
+            _ => "not ready to switch, because of what is listed below".to_owned(),
         };
-        let verdict = format!(
+        let mut verdict = format!(
             "{health}: {} {role}, epoch {}\n{readiness}",
             self.node, self.epoch
         );
-        let mut parts = vec![verdict, self.table()];
+        if let Some(loss) = self.failover_loss_seconds {
+            verdict += &format!("\na failover now would lose {loss:.1} s of changes");
+            verdict.extend(
+                self.drain_seconds
+                    .map(|drain| format!(", and need {drain:.1} s to drain")),
+            );
+        }
+        let mut parts = vec![verdict];
+        parts.extend((!self.groups.is_empty()).then(|| self.table()));
         let cycles = String::from_iter(self.groups.iter().flat_map(Group::cycle_lines));
         parts.extend((!cycles.is_empty()).then(|| format!("Open transactions:{cycles}")));
         for (heading, list) in [("Problems", &self.problems), ("Notices", &self.notices)] {
@@ -218,9 +291,40 @@ fn backup_cells(backup: &BackupStatus) -> [String; 5] {
     ]
 }
 
+/// What a failover to a node would lose and need, by its worst group.
+fn outlook(groups: &[GroupStatus], node: &str) -> (Option<f64>, Option<f64>) {
+    let worst = |figure: fn(&BackupStatus) -> Option<f64>| {
+        let own = groups
+            .iter()
+            .flat_map(|group| &group.backups)
+            .filter(|backup| backup.node == node);
+        own.map(figure)
+            .collect::<Option<Vec<_>>>()?
+            .into_iter()
+            .reduce(f64::max)
+    };
+    (
+        worst(|backup| backup.failover_loss_seconds),
+        worst(|backup| backup.drain_seconds),
+    )
+}
+
 fn lines(problems: &[Problem]) -> String {
-    let line = |p: &Problem| format!("\n  {} ({} on {}): {}", p.code, p.group, p.node, p.message);
-    problems.iter().map(line).collect()
+    problems
+        .iter()
+        .map(|problem| format!("\n  {}", problem.line()))
+        .collect()
+}
+
+impl Problem {
+    fn line(&self) -> String {
+        let group = self
+            .group
+            .as_ref()
+            .map(|group| format!("{group} "))
+            .unwrap_or_default();
+        format!("{} ({group}on {}): {}", self.code, self.node, self.message)
+    }
 }
 
 impl From<twinlog_replicator::Problem> for Problem {
@@ -228,7 +332,7 @@ impl From<twinlog_replicator::Problem> for Problem {
         Self {
             code: problem.code,
             node: problem.node,
-            group: problem.group,
+            group: Some(problem.group).filter(|group| !group.is_empty()),
             message: problem.message,
         }
     }

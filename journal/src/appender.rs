@@ -114,9 +114,9 @@ impl Appender {
         let (epoch, sequence, time) = (self.epoch, queue.written, Timestamp::now());
         let bytes = match body {
             Body::Change(change) => ENVELOPE_BYTES + change.payload.len(),
-            Body::Holder { holder: text, .. } | Body::Start { detail: text, .. } => {
-                ENVELOPE_BYTES + text.len()
-            }
+            Body::Holder { holder: text, .. }
+            | Body::Start { detail: text, .. }
+            | Body::Takeover { detail: text, .. } => ENVELOPE_BYTES + text.len(),
             _ => ENVELOPE_BYTES,
         };
         self.work.notify_one();

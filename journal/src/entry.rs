@@ -114,6 +114,12 @@ pub enum Body<'a> {
         #[serde(with = "serde_bytes")]
         holder: &'a [u8],
     },
+    /// A new primary goes on from the entry before, and knows the store's objects by other ids.
+    Takeover {
+        store: StoreKind,
+        #[serde(with = "serde_bytes")]
+        detail: &'a [u8],
+    },
 }
 
 impl Body<'_> {
@@ -123,7 +129,8 @@ impl Body<'_> {
             Self::Change(Change { store, .. })
             | Self::Mark(Mark::Gap(store))
             | Self::Start { store, .. }
-            | Self::End { store, .. } => Some(store),
+            | Self::End { store, .. }
+            | Self::Takeover { store, .. } => Some(store),
             Self::Commit { .. }
             | Self::Rollback(_)
             | Self::Holder { .. }

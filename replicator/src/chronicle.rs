@@ -1,4 +1,4 @@
-//! A group's recent audits, repairs and copies on this node.
+//! A group's recent audits, repairs and copies on this node, or the node's own changes of role.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -18,6 +18,7 @@ const MOST_OBJECTS: usize = 20;
 pub enum EventKind {
     Audit,
     Copy,
+    Switch,
 }
 
 /// It is stored: add no fields.
@@ -37,7 +38,7 @@ pub struct Chronicle {
 
 impl Chronicle {
     /// Nothing depends on it, so one that cannot be read is begun anew.
-    pub(crate) fn open(directory: &Path) -> Self {
+    pub fn open(directory: &Path) -> Self {
         let file = directory.join("events.state");
         let events = state_file::load(&file).inspect_err(|error| tracing::warn!("{error}"));
         Self {

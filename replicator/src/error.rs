@@ -38,6 +38,9 @@ pub enum Error {
     /// Nothing is wrong, but only a new copy can go on from here.
     #[error("{0}")]
     Outdated(String),
+    /// Nothing is wrong, but what has been read so far means nothing now. A recovery goes on from here.
+    #[error("another node has become the primary")]
+    Renumbered,
     /// Going on could destroy data. The message says why, and what to do.
     #[error("{0}")]
     Refused(String),

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use twinlog_journal::{Epoch, Sequence, StoreKind};
+use tokio::sync::watch;
+use twinlog_journal::{Sequence, StoreKind};
 
-use crate::{Backup, Error, GroupStatus, Key, Primary};
+use crate::{Backup, Delivery, Error, GroupStatus, Key, Primary, Term};
 
 #[derive(Clone)]
 pub struct Peer {
@@ -16,38 +17,53 @@ pub struct Peer {
     pub address: String,
 }
 
-/// What all groups on a node share.
+/// What all groups on a node share, for as long as it has one role under one primary.
+///
+/// Whatever keeps a group's files open also holds this, as its last field. So when no one else
+/// holds it, the groups can be opened again.
 pub struct Node {
     pub name: String,
     pub key: Key,
-    pub epoch: Epoch,
+    pub term: Term,
     pub primary: Peer,
     /// Equal on nodes whose configurations agree.
     pub config_digest: [u8; 32],
     /// How far each store of each group has applied, for objects that move between groups.
     applied: Mutex<HashMap<(String, StoreKind), Sequence>>,
+    has_ended: watch::Sender<bool>,
 }
 
 impl Node {
-    pub fn new(
-        name: String,
-        key: Key,
-        epoch: Epoch,
-        primary: Peer,
-        config_digest: [u8; 32],
-    ) -> Self {
+    pub fn new(name: String, key: Key, term: Term, primary: Peer, config_digest: [u8; 32]) -> Self {
         Self {
             name,
             key,
-            epoch,
+            term,
             primary,
             config_digest,
             applied: Mutex::default(),
+            has_ended: watch::Sender::default(),
         }
     }
 
-    pub fn is_primary(&self) -> bool {
-        self.name == self.primary.name
+    /// Drops every task and connection of the groups. To be called once they have stopped.
+    pub fn end(&self) {
+        self.has_ended.send_replace(true);
+    }
+
+    /// `None` if the role has ended first.
+    pub async fn during<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let mut has_ended = self.has_ended.subscribe();
+        tokio::select! {
+            biased;
+            _ = has_ended.wait_for(|&has_ended| has_ended) => None,
+            done = work => Some(done),
+        }
+    }
+
+    pub(crate) fn spawn(self: &Arc<Self>, task: impl Future<Output = ()> + Send + 'static) {
+        let node = Arc::clone(self);
+        tokio::spawn(async move { node.during(task).await });
     }
 
     /// `None` for a group that this node does not carry.
@@ -80,6 +96,7 @@ pub struct GroupSettings {
     /// Present if no change is journaled, and the backups take copies instead.
     pub refresh_every: Option<Duration>,
     pub auto_repair: bool,
+    pub delivery: Delivery,
 }
 
 /// Where the journal lies in a group's directory.
@@ -105,6 +122,14 @@ impl Group {
         match self {
             Self::Primary(primary) => primary.status(),
             Self::Backup(backup) => backup.status(),
+        }
+    }
+
+    /// Whether it has a link to its primary, or to each of its backups.
+    pub fn is_in_touch(&self) -> bool {
+        match self {
+            Self::Primary(primary) => primary.is_in_touch(),
+            Self::Backup(backup) => backup.is_in_touch(),
         }
     }
 

@@ -25,6 +25,10 @@ impl Halt {
         }
     }
 
+    pub fn stop(&self) {
+        self.set(Wish::Stop);
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.wish() == Wish::Stop
     }

@@ -10,7 +10,7 @@ use twinlog_journal::{Epoch, Sequence};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Span {
     pub(crate) epoch: Epoch,
-    pub(crate) id: u128,
+    pub(crate) id: u64,
     pub(crate) first: Sequence,
 }
 
@@ -22,13 +22,36 @@ pub(crate) struct Tip {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct History {
+pub struct History {
     spans: Vec<Span>,
 }
 
 impl History {
     pub(crate) fn last_start(&self) -> Option<Sequence> {
         self.spans.last().map(|span| span.first)
+    }
+
+    pub(crate) fn last_epoch(&self) -> Option<Epoch> {
+        self.spans.last().map(|span| span.epoch)
+    }
+
+    pub(crate) fn start_of(&self, epoch: Epoch) -> Option<Sequence> {
+        Some(self.spans.iter().find(|span| span.epoch == epoch)?.first)
+    }
+
+    /// The last entry that a node which holds this history up to `last` shares with `other`.
+    pub(crate) fn fork(&self, last: Sequence, other: &Self) -> Sequence {
+        let end = |history: &Self, span: &Span| {
+            let next = history
+                .spans
+                .get(history.spans.iter().position(|known| known == span)? + 1);
+            Some(next.map_or(last, |next| next.first.previous().min(last)))
+        };
+        self.spans
+            .iter()
+            .rev()
+            .find_map(|span| Some(end(self, span)?.min(end(other, span)?)))
+            .unwrap_or_default()
     }
 
     /// Earlier spans that never got an entry are forgotten.
@@ -53,7 +76,7 @@ impl History {
 mod tests {
     use super::*;
 
-    fn history(spans: &[(u128, u64)]) -> History {
+    fn history(spans: &[(u64, u64)]) -> History {
         let mut history = History::default();
         for &(id, first) in spans {
             let (epoch, first) = (Epoch::FIRST, Sequence(first));
@@ -63,9 +86,19 @@ mod tests {
     }
 
     #[test]
+    fn the_fork_is_the_last_entry_that_both_have() {
+        let own = history(&[(1, 1), (2, 50), (3, 200)]);
+        let fork = |last, other: &[(u64, u64)]| own.fork(Sequence(last), &history(other)).0;
+        assert_eq!(fork(300, &[(1, 1), (2, 50), (9, 120)]), 119);
+        assert_eq!(fork(300, &[(1, 1), (2, 50), (9, 250)]), 199);
+        assert_eq!(fork(100, &[(1, 1), (2, 50), (9, 120)]), 100);
+        assert_eq!(fork(300, &[(9, 1)]), 0);
+    }
+
+    #[test]
     fn a_backup_follows_across_restarts_but_not_past_a_fork() {
         let backup = history(&[(1, 1)]);
-        let follows = |last, primary: &[(u128, u64)]| {
+        let follows = |last, primary: &[(u64, u64)]| {
             history(primary).includes(backup.tip(Sequence(last)).unwrap(), Sequence(500))
         };
         assert!(follows(100, &[(1, 1)]));

@@ -14,9 +14,12 @@ mod error;
 mod group;
 mod halt;
 mod history;
+mod lineage;
 mod namespace;
 mod primary;
 mod problems;
+mod receipts;
+mod role;
 mod server;
 mod spill;
 pub mod state_file;
@@ -26,7 +29,7 @@ mod store;
 mod wire;
 mod workers;
 
-pub use backup::{Backlog, Backup, Lane, Turn};
+pub use backup::{Backlog, Backup, Lane, Shortfall, Turn};
 pub use brake::Brake;
 pub use chronicle::{Chronicle, Event, EventKind};
 pub use cycles::{
@@ -36,13 +39,17 @@ pub use cycles::{
 pub use error::Error;
 pub use group::{Group, GroupSettings, Node, Peer, journal_directory};
 pub use halt::Halt;
+pub use history::History;
+pub use lineage::{Lineage, remove_state};
 pub use namespace::{
     Action, GroupIndex, Handover, Journaling, JournalingErrors, Listed, ObjectName, ObjectState,
     Order, Pattern, Rules, Selection, Standing, first_few, printable, printable_path,
 };
 pub use primary::Primary;
 pub use problems::{Alarm, Code, Problem, Problems, Severity};
-pub use server::{CommandHandler, serve};
+pub use receipts::{Delivery, Receipts};
+pub use role::{Hold, Intent, Phase, Report, Role, Term};
+pub use server::{CommandHandler, Served, serve};
 pub use spill::{Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{AfterCheckpoint, CopySpan, Inlet, Outlet, Replica, Source};

@@ -31,16 +31,21 @@ pub enum Code {
     DeadlockResolved,
     DiskFull,
     Diverged,
+    Fenced,
     Gap,
     HeldRetry,
+    HookFailed,
     JournalDamaged,
     JournalLimit,
     JournalingError,
+    NotPromotable,
     ObjectHeld,
     ObjectSpilled,
     Paused,
     PeerLost,
     StoreDown,
+    SwitchStalled,
+    SyncDegraded,
     Syncing,
     Unprotected,
 }
@@ -66,16 +71,21 @@ impl Code {
             Self::DeadlockResolved => ("deadlock-resolved", Severity::Notice),
             Self::DiskFull => ("disk-full", Severity::Degraded),
             Self::Diverged => ("diverged", Severity::Failed),
+            Self::Fenced => ("fenced", Severity::Failed),
             Self::Gap => ("gap", Severity::Degraded),
             Self::HeldRetry => ("held-retry", Severity::Degraded),
+            Self::HookFailed => ("hook-failed", Severity::Degraded),
             Self::JournalDamaged => ("journal-damaged", Severity::Degraded),
             Self::JournalLimit => ("journal-limit", Severity::Degraded),
             Self::JournalingError => ("journaling-error", Severity::Degraded),
+            Self::NotPromotable => ("not-promotable", Severity::Notice),
             Self::ObjectHeld => ("object-held", Severity::Degraded),
             Self::ObjectSpilled => ("object-spilled", Severity::Degraded),
             Self::Paused => ("paused", Severity::Degraded),
             Self::PeerLost => ("peer-lost", Severity::Degraded),
             Self::StoreDown => ("store-down", Severity::Degraded),
+            Self::SwitchStalled => ("switch-stalled", Severity::Failed),
+            Self::SyncDegraded => ("sync-degraded", Severity::Degraded),
             Self::Syncing => ("syncing", Severity::Degraded),
             Self::Unprotected => ("unprotected", Severity::Degraded),
         }
@@ -88,11 +98,18 @@ pub struct Problem {
     pub code: String,
     pub severity: Severity,
     pub node: String,
+    /// Empty for a problem of the whole node.
     pub group: String,
     pub message: String,
 }
 
-/// The problems of one group on this node.
+impl Problem {
+    pub fn is(&self, code: Code) -> bool {
+        self.code == code.name()
+    }
+}
+
+/// The problems of one group on this node, or of the node itself.
 #[derive(Clone)]
 pub struct Problems {
     node: String,
@@ -109,6 +126,19 @@ impl Problems {
         }
     }
 
+    pub fn of_node(node: &str) -> Self {
+        Self::new(node, "")
+    }
+
+    /// What a line of the log begins with.
+    fn subject(&self) -> String {
+        if self.group.is_empty() {
+            format!("node {}", self.node)
+        } else {
+            format!("group {}", self.group)
+        }
+    }
+
     /// A switch for one problem, at first off.
     pub fn alarm(&self, code: Code) -> Alarm {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
@@ -119,7 +149,7 @@ impl Problems {
         }
     }
 
-    pub(crate) fn list(&self) -> Vec<Problem> {
+    pub fn list(&self) -> Vec<Problem> {
         self.raised.borrow().values().cloned().collect()
     }
 
@@ -144,11 +174,11 @@ impl Alarm {
     pub fn raise(&self, message: String) {
         let (code, severity) = self.code.describe();
         if self.set(severity, &message) {
-            let group = &self.problems.group;
+            let subject = self.problems.subject();
             match severity {
-                Severity::Notice => tracing::info!("group {group}: {code}: {message}"),
-                Severity::Degraded => tracing::warn!("group {group}: {code}: {message}"),
-                Severity::Failed => tracing::error!("group {group}: {code}: {message}"),
+                Severity::Notice => tracing::info!("{subject}: {code}: {message}"),
+                Severity::Degraded => tracing::warn!("{subject}: {code}: {message}"),
+                Severity::Failed => tracing::error!("{subject}: {code}: {message}"),
             }
         }
     }
@@ -161,8 +191,8 @@ impl Alarm {
     pub fn clear(&self) {
         let raised = &self.problems.raised;
         if raised.send_if_modified(|raised| raised.remove(&self.id).is_some()) {
-            let group = &self.problems.group;
-            tracing::info!("group {group}: {}: cleared", self.code.name());
+            let subject = self.problems.subject();
+            tracing::info!("{subject}: {}: cleared", self.code.name());
         }
     }
 
@@ -170,7 +200,7 @@ impl Alarm {
     pub fn mark_mended(&self) {
         let raised = self.problems.raised.borrow().get(&self.id).cloned();
         if let Some(problem) = raised.filter(|problem| problem.severity > Severity::Notice) {
-            tracing::info!("group {}: {}: mended", problem.group, problem.code);
+            tracing::info!("{}: {}: mended", self.problems.subject(), problem.code);
             self.set(Severity::Notice, &format!("mended: {}", problem.message));
         }
     }

@@ -30,6 +30,10 @@ pub struct BackupStatus {
     pub unapplied_entries: Option<u64>,
     /// The age of the oldest entry that is not applied.
     pub lag_seconds: Option<f64>,
+    /// How far back the changes reach that a failover to it would lose.
+    pub failover_loss_seconds: Option<f64>,
+    /// How long it would take to apply what it has received, at its recent pace.
+    pub drain_seconds: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,6 +90,8 @@ pub(crate) struct Watermarks {
     pub(crate) is_whole: bool,
     /// Every object is active.
     pub(crate) is_settled: bool,
+    /// Of its slowest store, while that was busy.
+    pub(crate) entries_per_second: Option<u64>,
 }
 
 impl BackupStatus {
@@ -97,11 +103,15 @@ impl BackupStatus {
         journal: &Journal,
     ) -> Self {
         let both = written.zip(marks);
-        let lag = |(written, marks): (Sequence, Watermarks)| {
-            // An entry that has no time yet is still on its way to this node's disk.
-            let oldest = journal.time_of(marks.applied.next());
-            let oldest = oldest.filter(|_| marks.applied < written);
+        // An entry that has no time yet is still on its way to this node's disk.
+        let age_after = |last: Sequence, written| {
+            let oldest = journal.time_of(last.next()).filter(|_| last < written);
             oldest.map_or(0.0, |time| Timestamp::now().since(time).as_secs_f64())
+        };
+        let drain = |marks: Watermarks| match marks.received.since(marks.applied) {
+            _ if !marks.is_whole => None,
+            0 => Some(0.0),
+            entries => Some(entries as f64 / marks.entries_per_second?.max(1) as f64),
         };
         Self {
             node: node.to_owned(),
@@ -109,7 +119,11 @@ impl BackupStatus {
             fed_by,
             unshipped_entries: both.map(|(written, marks)| written.since(marks.received)),
             unapplied_entries: marks.map(|marks| marks.received.since(marks.applied)),
-            lag_seconds: both.map(lag),
+            lag_seconds: both.map(|(written, marks)| age_after(marks.applied, written)),
+            failover_loss_seconds: both
+                .filter(|(_, marks)| marks.is_whole)
+                .map(|(written, marks)| age_after(marks.received, written)),
+            drain_seconds: marks.and_then(drain),
         }
     }
 }

@@ -11,7 +11,7 @@ use twinlog_journal::{Appender, Entry, ObjectId, Sequence, StoreKind};
 
 use crate::{
     Alarm, Backlog, Brake, Channel, Error, Halt, Listed, ObjectName, OpenCycle, Order, Pattern,
-    Problems, Roster, Spilled,
+    Problems, Receipts, Roster, Spilled,
 };
 
 /// What a source is given of its group.
@@ -19,6 +19,8 @@ use crate::{
 pub struct Outlet {
     pub appender: Arc<Appender>,
     pub problems: Problems,
+    /// Present with synchronous delivery.
+    pub receipts: Option<Arc<Receipts>>,
 }
 
 /// What a replica is given of its group.
@@ -60,7 +62,19 @@ pub trait Source: Send + Sync {
     /// Durable on return. It gives the objects that it changed, as they stood before.
     fn obey(&self, order: &Order) -> Result<Vec<Listed>, Error>;
 
-    /// Ends capture, and leaves the store as it would be without twinlog.
+    /// Whether the application could write to the store, were it not fenced.
+    fn is_working(&self) -> bool;
+
+    /// How long ago the changes were made that are only now being journaled.
+    fn lag(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Once this has fenced the store, no change is under way, and none succeeds, also through what was
+    /// opened before. After a failure it goes on trying.
+    fn set_fenced(&self, is_fenced: bool) -> Result<(), Error>;
+
+    /// Ends capture. A store that is not fenced is left as it would be without twinlog.
     fn stop(&self) -> Result<(), Error>;
 }
 

@@ -13,6 +13,7 @@ mod namespace;
 mod posix;
 mod resync;
 mod spill;
+mod switching;
 mod tables;
 mod topologies;
 mod workloads;

@@ -21,7 +21,7 @@ pub struct Pair {
 }
 
 pub struct Node {
-    name: &'static str,
+    pub name: &'static str,
     /// Holds its tree and its state, and can be given a disk of its own.
     pub home: PathBuf,
     pub tree: PathBuf,
@@ -247,6 +247,13 @@ impl Node {
     #[track_caller]
     pub fn status(&self) -> Value {
         self.run("status --json").json()
+    }
+
+    #[track_caller]
+    pub fn until_role(&self, role: &str) {
+        until_true(&format!("{} is {role}", self.name), || {
+            self.status()["role"] == role
+        });
     }
 
     /// Returns the problem's message.

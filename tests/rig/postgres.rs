@@ -42,11 +42,38 @@ pub fn programs() -> PathBuf {
 pub struct Server {
     pub home: PathBuf,
     pub port: u16,
+    programs: PathBuf,
     process: Option<Running>,
+}
+
+/// The way to a server, for another thread.
+#[derive(Clone)]
+pub struct Client {
+    home: PathBuf,
+    port: u16,
+    programs: PathBuf,
+}
+
+impl Client {
+    pub fn program(&self, name: &str) -> Command {
+        let mut program = command_as(OWNER, self.programs.join(name));
+        program
+            .current_dir(&self.home)
+            .env("PGHOST", &self.home)
+            .env("PGPORT", self.port.to_string());
+        program
+            .env("PGDATABASE", "shop")
+            .env("PGCLIENTENCODING", "UTF8");
+        program
+    }
 }
 
 impl Server {
     pub fn create(sandbox: &Sandbox, port: u16, settings: &str) -> Self {
+        Self::create_from(programs(), sandbox, port, settings)
+    }
+
+    fn create_from(programs: PathBuf, sandbox: &Sandbox, port: u16, settings: &str) -> Self {
         let home = sandbox.directory(&format!("postgres-{port}"));
         // No test cuts a server's power, and their disk traffic would slow every other test.
         if std::env::var_os("TWINLOG_TEST_SERVERS_IN_MEMORY").is_some() {
@@ -56,6 +83,7 @@ impl Server {
         let mut server = Self {
             home,
             port,
+            programs,
             process: None,
         };
         server.initialise();
@@ -111,15 +139,15 @@ impl Server {
     }
 
     pub fn program(&self, name: &str) -> Command {
-        let mut program = command_as(OWNER, programs().join(name));
-        program
-            .current_dir(&self.home)
-            .env("PGHOST", &self.home)
-            .env("PGPORT", self.port.to_string());
-        program
-            .env("PGDATABASE", "shop")
-            .env("PGCLIENTENCODING", "UTF8");
-        program
+        self.client().program(name)
+    }
+
+    pub fn client(&self) -> Client {
+        Client {
+            home: self.home.clone(),
+            port: self.port,
+            programs: self.programs.clone(),
+        }
     }
 
     pub fn start(&mut self) {
@@ -316,7 +344,7 @@ pub struct Databases {
     pub primary: Server,
     pub backup: Server,
     /// Dropped last, with the scratch folder.
-    pair: Pair,
+    pub pair: Pair,
 }
 
 impl Deref for Databases {
@@ -336,9 +364,14 @@ impl DerefMut for Databases {
 impl Databases {
     /// `settings` are lines for the group. The daemons are not started.
     pub fn configured(settings: &str, schema: &str) -> Self {
+        Self::across_versions(programs(), settings, schema)
+    }
+
+    pub fn across_versions(backups_programs: PathBuf, settings: &str, schema: &str) -> Self {
         let pair = Pair::configured("");
         let primary = Server::create(&pair.sandbox, 5432, "wal_level = logical");
-        let backup = Server::create(&pair.sandbox, 5433, "");
+        let backup =
+            Server::create_from(backups_programs, &pair.sandbox, 5433, "wal_level = logical");
         primary.admin("CREATE DATABASE shop");
         primary.script(schema);
         let databases = Self {

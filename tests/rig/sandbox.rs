@@ -58,6 +58,27 @@ impl Sandbox {
         let (_, counters) = devices.split_once("lo:").unwrap();
         counters.split_whitespace().next().unwrap().parse().unwrap()
     }
+
+    /// The nodes cannot reach each other meanwhile. Commands and PostgreSQL use unix sockets.
+    pub fn set_link(&self, is_up: bool) {
+        sh(
+            self.top(),
+            if is_up {
+                "ip link set lo up"
+            } else {
+                "ip link set lo down"
+            },
+        );
+    }
+
+    /// The daemons that start from now on find that the machine has been rebooted.
+    pub fn reboot(&self) {
+        let id = format!("boot-{}", fastrand::u64(..));
+        sh(
+            self.top(),
+            &format!("echo {id} >{id}; mount --bind {id} /proc/sys/kernel/random/boot_id"),
+        );
+    }
 }
 
 impl Drop for Sandbox {

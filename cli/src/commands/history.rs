@@ -15,7 +15,8 @@ use crate::output::{instant, local_time, table};
 struct Line<'a> {
     time: String,
     node: &'a str,
-    group: &'a str,
+    /// Absent for a switch.
+    group: Option<&'a str>,
     kind: EventKind,
     summary: &'a str,
     objects: &'a [String],
@@ -25,7 +26,7 @@ pub(super) async fn run(scope: &Scope, global: &Global) -> Result<Exit, Failure>
     let local = global.local_node()?;
     let mut answers = Nodes::find(&local, scope)
         .await?
-        .ask_backups::<Happened>(&Work::History)
+        .ask_all::<Happened>(&Work::History)
         .await
         .require_any()?;
     let (exit, _) = report(answers.failures.into_iter().map(|(_, failure)| failure));
@@ -42,7 +43,7 @@ pub(super) async fn run(scope: &Scope, global: &Global) -> Result<Exit, Failure>
                 summary: &event.summary,
                 objects: &event.objects,
                 node,
-                group,
+                group: group.as_deref(),
             }),
     );
     let rows = answers
@@ -52,16 +53,19 @@ pub(super) async fn run(scope: &Scope, global: &Global) -> Result<Exit, Failure>
             [
                 local_time(instant(event.time)),
                 node.to_string(),
-                group.clone(),
+                group.clone().unwrap_or("-".into()),
                 event.summary.clone(),
             ]
         });
     let text = if lines.is_empty() {
-        "nothing has been copied or audited yet".into()
+        "nothing has been switched, copied or audited yet".into()
     } else {
         table(["TIME", "NODE", "GROUP", "EVENT"], rows)
     };
-    global
-        .output()
-        .conclude(exit.unwrap_or(Exit::Fine), &lines, &text)
+    global.output().conclude(
+        exit.filter(|&exit| exit != Exit::Unreachable)
+            .unwrap_or(Exit::Fine),
+        &lines,
+        &text,
+    )
 }

@@ -14,6 +14,7 @@ pub(crate) mod pause;
 pub(crate) mod run;
 mod status;
 pub(crate) mod steer;
+pub(crate) mod switch;
 pub(crate) mod wait;
 
 use crate::args::{Args, Command};
@@ -37,6 +38,10 @@ pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Fai
         Command::Activate(args) => steer::activate(&args, &global).await,
         Command::Resync(args) => steer::resync(&args, &global).await,
         Command::Audit(args) => audit::run(&args, &global).await,
+        Command::Switchover(args) => switch::switchover(&args, &global).await,
+        Command::Failover(args) => switch::failover(&args, &global).await,
+        Command::Rejoin(options) => switch::rejoin(&options, &global).await,
+        Command::Demote(options) => switch::demote(&options, &global).await,
         Command::History(scope) => history::run(&scope, &global).await,
     }
 }

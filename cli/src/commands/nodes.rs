@@ -106,11 +106,38 @@ impl<'a> Nodes<'a> {
 
     /// One that fails does not keep the others from their work.
     pub(super) async fn ask_backups<T: DeserializeOwned>(&self, work: &Work) -> Answers<'a, T> {
+        self.ask_each(self.backups.clone(), work).await
+    }
+
+    /// The primary too, unless one backup is asked for.
+    pub(super) async fn ask_all<T: DeserializeOwned>(&self, work: &Work) -> Answers<'a, T> {
+        let primary = self
+            .local
+            .config
+            .nodes
+            .get_key_value(&self.primary)
+            .filter(|_| self.scope.backup.is_none());
+        self.ask_each(
+            primary
+                .map(|(name, _)| &**name)
+                .into_iter()
+                .chain(self.backups.clone())
+                .collect(),
+            work,
+        )
+        .await
+    }
+
+    async fn ask_each<T: DeserializeOwned>(
+        &self,
+        nodes: Vec<&'a str>,
+        work: &Work,
+    ) -> Answers<'a, T> {
         let mut answers = Answers {
             items: Vec::new(),
             failures: Vec::new(),
         };
-        for &node in &self.backups {
+        for node in nodes {
             let mut items = Vec::new();
             answers.failures.extend(
                 self.run(node, work.clone(), &mut items)

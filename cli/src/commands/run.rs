@@ -3,7 +3,8 @@
 use serde_json::json;
 
 use crate::args::Global;
-use crate::daemon::{self, Accepted};
+use crate::daemon;
+use crate::duty::Accepted;
 use crate::failure::{Exit, Failure};
 
 #[derive(clap::Args)]
@@ -14,6 +15,9 @@ pub(crate) struct Args {
     /// Start a primary whose database was made anew or restored. The backups are made to match it
     #[arg(long)]
     accept_database: bool,
+    /// Start a primary as `twinlog demote` leaves it, for a cluster manager to promote
+    #[arg(long)]
+    demoted: bool,
 }
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
@@ -23,7 +27,7 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         database: args.accept_database,
     };
     let name = local.name.clone();
-    daemon::run(local, accepted).await?;
+    daemon::run(local, accepted, args.demoted).await?;
     let result = json!({ "node": name, "stopped": true });
     // The terminal may be long gone, and the stop was clean all the same.
     let _ = global

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytesize::{GIB, KIB, MIB};
 use twinlog_postgres::Procedures;
+use twinlog_replicator::Delivery;
 
 use super::GroupConfig;
 use super::document::{Fault, Table, Value};
@@ -16,6 +17,7 @@ const MOST_WORKERS: usize = 256;
 pub(super) const BATCH_SIZE: usize = 10_000;
 const LARGEST_BATCH: usize = 1_000_000;
 const REFRESH_EVERY: Duration = Duration::from_secs(60);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 const AUDIT_EVERY: Duration = Duration::from_secs(3600);
 
 pub(super) struct GroupReader<'a> {
@@ -87,12 +89,21 @@ impl<'v> OnNode<'_, 'v> {
         Ok((capture == Some("snapshot")).then_some(interval))
     }
 
-    fn only(&self, key: &str, supported: &'static str, other: &'static str) -> Result<(), Fault> {
-        match self.get(key)? {
-            Some(value) if value.keyword(&[supported, other])? == other => Err(value.fault(
-                format!("cannot be {other:?} in this release; write {supported:?}"),
+    fn delivery(&mut self) -> Result<Delivery, Fault> {
+        let is_synchronous =
+            self.agreed("delivery", |value| value.keyword(&["async", "sync"]))? == Some("sync");
+        let timeout = match self.get("sync_timeout")? {
+            Some(value) if value.keyword(&["never"]).is_ok() => {
+                self.agreed("sync_timeout", |_| Ok("never")).map(|_| None)?
+            }
+            _ => Some(self.interval("sync_timeout")?.unwrap_or(SYNC_TIMEOUT)),
+        };
+        match self.get("capture")? {
+            _ if !is_synchronous => Ok(Delivery::Asynchronous),
+            Some(value) if value.keyword(&["snapshot"]).is_ok() => Err(value.fault(
+                "journals no change that `delivery = \"sync\"` could wait for; remove one of them",
             )),
-            _ => Ok(()),
+            _ => Ok(Delivery::Synchronous { timeout }),
         }
     }
 
@@ -160,6 +171,7 @@ impl GroupReader<'_> {
             carried.insert(node, settings);
         }
         self.check_sharing(group, &carried)?;
+        self.check_standby(group, &carried)?;
         self.groups.insert(name.to_owned(), carried);
         Ok(())
     }
@@ -202,7 +214,6 @@ impl GroupReader<'_> {
             // Not its text, since each node's file may hold only that node's password.
             values.given.push("postgres".into());
         }
-        values.only("delivery", "async", "sync")?;
 
         let delayed = values.agreed("commit_mode", |v| v.keyword(&["immediate", "delayed"]))?
             == Some("delayed");
@@ -215,6 +226,7 @@ impl GroupReader<'_> {
         let copy_rate = values.agreed("copy_rate", |v| Ok(v.rate(KIB)?.unwrap_or(0)))?;
         Ok(GroupConfig {
             procedures: values.procedures()?,
+            delivery: values.delivery()?,
             workers: workers.or(delayed.then_some(1)),
             batch_size: values
                 .agreed("batch_size", |v| v.count(1..=LARGEST_BATCH))?

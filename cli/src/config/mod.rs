@@ -2,6 +2,7 @@
 
 mod document;
 mod group;
+mod hooks;
 mod read;
 mod selection;
 mod sharing;
@@ -9,13 +10,15 @@ mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
 use twinlog_journal::StoreKind;
 use twinlog_postgres::{Procedures, Target};
-use twinlog_replicator::Selection;
+use twinlog_replicator::{Delivery, Selection};
 
+pub(crate) use self::hooks::{Hooks, Program};
 pub(crate) use self::values::{check_address, check_name, parse_duration};
 use crate::failure::Failure;
 
@@ -23,6 +26,7 @@ pub(crate) struct Config {
     pub(crate) file: PathBuf,
     pub(crate) first_primary: String,
     pub(crate) key_file: PathBuf,
+    pub(crate) hooks: Hooks,
     pub(crate) nodes: BTreeMap<String, NodeConfig>,
     /// Each group's settings on each node that carries it.
     pub(crate) groups: BTreeMap<String, BTreeMap<String, GroupConfig>>,
@@ -36,6 +40,7 @@ pub(crate) struct Config {
 pub(crate) struct NodeConfig {
     pub(crate) address: String,
     pub(crate) state_dir: PathBuf,
+    pub(crate) http: Option<String>,
     follows: Option<String>,
 }
 
@@ -59,14 +64,18 @@ pub(crate) struct GroupConfig {
     pub(crate) copy_bytes_per_second: Option<u64>,
     pub(crate) audit_every: Duration,
     pub(crate) auto_repair: bool,
+    pub(crate) delivery: Delivery,
 }
 
 /// The configuration as seen from the node that a command runs on.
+#[derive(Clone)]
 pub(crate) struct LocalNode {
     pub(crate) name: String,
     pub(crate) address: String,
     pub(crate) state_dir: PathBuf,
-    pub(crate) config: Config,
+    pub(crate) config: Arc<Config>,
+    /// Where it is given, the groups that this primary does not carry are left out.
+    pub(crate) under: Option<String>,
 }
 
 /// The key of a configuration that names none.
@@ -152,7 +161,8 @@ impl Config {
             name: name.clone(),
             address,
             state_dir,
-            config: self,
+            config: Arc::new(self),
+            under: None,
         })
     }
 }
@@ -177,8 +187,28 @@ impl GroupConfig {
 impl LocalNode {
     /// The groups that this node carries.
     pub(crate) fn groups(&self) -> impl Iterator<Item = (&str, &GroupConfig)> {
-        let names = self.config.group_order.iter();
+        let is_served = |name: &&String| {
+            self.under
+                .iter()
+                .all(|primary| self.config.groups[*name].contains_key(primary))
+        };
+        let names = self.config.group_order.iter().filter(is_served);
         names.filter_map(|name| Some((name.as_str(), self.config.groups[name].get(&self.name)?)))
+    }
+
+    /// The other nodes that carry any of those.
+    pub(crate) fn partners(&self) -> Vec<&str> {
+        let shares_a_group = |node: &&String| {
+            self.groups()
+                .any(|(group, _)| self.config.groups[group].contains_key(*node))
+        };
+        self.config
+            .nodes
+            .keys()
+            .filter(|node| **node != self.name)
+            .filter(shares_a_group)
+            .map(String::as_str)
+            .collect()
     }
 
     /// For each directory or database, the groups that name it.

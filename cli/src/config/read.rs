@@ -6,7 +6,7 @@ use std::path::Path;
 use super::document::{Fault, Table, Value};
 use super::group::GroupReader;
 use super::values::{check_name, suggestion};
-use super::{Config, GroupConfig, NodeConfig, default_key_file};
+use super::{Config, GroupConfig, Hooks, NodeConfig, default_key_file};
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/twinlog";
 
@@ -19,13 +19,13 @@ struct Section {
 
 const TOP: Section = Section {
     place: "at the top of the file, before any [table]",
-    keys: &["first_primary", "key_file", "nodes", "groups"],
-    unsupported: &["alerts", "hooks"],
+    keys: &["first_primary", "key_file", "nodes", "groups", "hooks"],
+    unsupported: &["alerts"],
 };
 const NODE: Section = Section {
     place: "under [nodes.NAME]",
-    keys: &["address", "state_dir", "follows"],
-    unsupported: &["http"],
+    keys: &["address", "state_dir", "follows", "http"],
+    unsupported: &[],
 };
 const GROUP: Section = Section {
     place: "under [groups.NAME]",
@@ -42,6 +42,7 @@ const GROUP: Section = Section {
         "apply_every",
         "procedures",
         "delivery",
+        "sync_timeout",
         "capture",
         "refresh_every",
         "select",
@@ -54,7 +55,13 @@ const GROUP: Section = Section {
         "audit_every",
         "auto_repair",
     ],
-    unsupported: &["sync_timeout"],
+    unsupported: &[],
+};
+
+const HOOKS: Section = Section {
+    place: "under [hooks]",
+    keys: &["stop", "start", "fence", "timeout"],
+    unsupported: &[],
 };
 
 impl Section {
@@ -64,7 +71,7 @@ impl Section {
             return Ok(());
         };
         let (key, title) = (stray.key, stray.title());
-        let sections = [TOP, NODE, GROUP];
+        let sections = [TOP, NODE, GROUP, HOOKS];
         let home = sections.iter().find(|other| other.keys.contains(&key));
         Err(stray.key_fault(match home {
             _ if self.unsupported.contains(&key) => {
@@ -106,10 +113,13 @@ pub(super) fn config(file: &Path, top: &Table<'_>) -> Result<Config, Fault> {
         .filter_map(|(name, node)| Some(format!("{name}/follows={}", node.follows.as_ref()?)));
     reader.agreed.extend(follows);
     reader.agreed.sort();
+    let hooks = top.get("hooks").map(|hooks| hooks.table()).transpose()?;
+    hooks.iter().try_for_each(|hooks| HOOKS.check(hooks))?;
     Ok(Config {
         file: file.to_owned(),
         key_file: key_file.transpose()?.unwrap_or(default_key_file(file)),
         digest: blake3::hash(reader.agreed.join("\0").as_bytes()).into(),
+        hooks: Hooks::read(hooks.as_ref(), base)?,
         groups: reader.groups,
         group_order: groups.iter().map(|group| group.key.to_owned()).collect(),
         first_primary,
@@ -155,6 +165,7 @@ fn read_nodes(top: &Table<'_>, base: &Path) -> Result<Nodes, Fault> {
             NodeConfig {
                 address,
                 state_dir,
+                http: table.get("http").map(|value| value.address()).transpose()?,
                 follows: None,
             },
         );

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use twinlog_journal::StoreKind;
-use twinlog_postgres::own_name;
-use twinlog_replicator::GroupIndex;
+use twinlog_postgres::{Target, own_name};
+use twinlog_replicator::{Delivery, GroupIndex};
 
 use super::GroupConfig;
 use super::document::{Fault, Value};
@@ -41,6 +41,33 @@ impl GroupReader<'_> {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// A PostgreSQL server has one setting for synchronous standbys.
+    pub(super) fn check_standby(
+        &self,
+        group: &Value<'_>,
+        carried: &BTreeMap<String, GroupConfig>,
+    ) -> Result<(), Fault> {
+        let server = |config: &GroupConfig| {
+            config
+                .postgres
+                .as_ref()
+                .filter(|_| config.delivery != Delivery::Asynchronous)
+                .map(Target::server)
+        };
+        for (other, theirs) in &self.groups {
+            let clashes = |(node, own): &(&String, &GroupConfig)| {
+                server(own).is_some() && server(own) == theirs.get(*node).and_then(server)
+            };
+            if let Some((node, _)) = carried.iter().find(clashes) {
+                return Err(group.key_fault(format!(
+                    "groups {other} and {} have `delivery = \"sync\"` on the same PostgreSQL server on {node}, and only one can; make the other \"async\"",
+                    group.key
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// `carried` is a new group's settings on each of its nodes.

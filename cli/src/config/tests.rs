@@ -47,6 +47,7 @@ fn values_can_differ_by_node_and_relative_paths_start_at_the_file() {
         spill_segment_bytes: 64 << 20,
         audit_every: Duration::from_secs(3600),
         auto_repair: true,
+        delivery: twinlog_replicator::Delivery::Asynchronous,
     };
     assert_eq!(config.groups["shop"]["alpha"], expected("/srv/a", 10 << 30));
     assert_eq!(
@@ -158,9 +159,29 @@ fn a_mistake_is_refused_with_its_place_and_its_fix() {
         ),
         (with("key_file = 'k'"), "8, column 1", "put it at the top"),
         (
-            with("sync_timeout = 1"),
-            "8, column 1",
-            "not supported by this release",
+            with("sync_timeout = 'nver'"),
+            "8, column 16",
+            "write a duration",
+        ),
+        (
+            with("delivery = 'sync'\ncapture = 'snapshot'"),
+            "9, column 11",
+            "remove one of them",
+        ),
+        (
+            with("[hooks]\nstop = 'systemctl stop shop'"),
+            "9, column 8",
+            "a program and its arguments",
+        ),
+        (
+            with("[hooks]\nfence = []"),
+            "9, column 9",
+            "a program and its arguments",
+        ),
+        (
+            with("[hooks]\nstrat = ['true']"),
+            "9, column 1",
+            "did you mean `start`?",
         ),
         (
             with("journal_limit = '1 parsec'"),

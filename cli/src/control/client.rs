@@ -25,6 +25,13 @@ impl Client<'_> {
         answer.map_err(|cause| self.unreachable(&cause))?
     }
 
+    pub(crate) async fn is_running(&self) -> bool {
+        !self
+            .open(Verb::Status)
+            .await
+            .is_err_and(|cause| is_absent(&cause))
+    }
+
     /// Has no time limit. It outlasts a daemon that has yet to start, or that restarts.
     pub(crate) async fn wait(&self, group: Option<&str>) -> Result<(), Failure> {
         loop {

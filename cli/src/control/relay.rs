@@ -1,13 +1,20 @@
 //! Carries a job to another node's daemon, and its replies back. Both travel as JSON, so that
 //! releases can add fields.
 
+use std::time::Duration;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use twinlog_replicator::{Channel, Error};
 
 use crate::daemon::Daemon;
 use crate::failure::{Exit, Failure};
-use crate::jobs::{Job, Reply};
+use crate::jobs::{Job, Reply, Work};
+use crate::switch::Request;
+
+const PATIENCE: Duration = Duration::from_secs(8);
+/// A daemon does not start until each node has reported, or has had this long.
+const REPORT_PATIENCE: Duration = Duration::from_secs(2);
 
 fn send(channel: &mut Channel, value: &impl Serialize) -> Result<(), Error> {
     channel.send(&serde_json::to_string(value).map_err(|_| Channel::unexpected())?)
@@ -18,8 +25,8 @@ fn receive<T: DeserializeOwned>(channel: &mut Channel) -> Result<T, Error> {
 }
 
 /// Blocks. `reply` returns false once nobody listens.
-pub(super) fn run(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut(Reply) -> bool) {
-    if on == daemon.node.name {
+pub(crate) fn run_on(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut(Reply) -> bool) {
+    if on == daemon.local.name {
         return job.run(daemon, reply);
     }
     let Some(node) = daemon.local.config.nodes.get(on) else {
@@ -28,8 +35,13 @@ pub(super) fn run(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut(Re
         )))));
         return;
     };
+    let patience = if matches!(job.work, Work::Switch(Request::Report(_))) {
+        REPORT_PATIENCE
+    } else {
+        PATIENCE
+    };
     let mut relay = || {
-        let mut channel = Channel::to_node(&node.address, &daemon.node.key)?;
+        let mut channel = Channel::to_node(&node.address, &daemon.key, patience, &daemon.halt)?;
         send(&mut channel, &(on, job))?;
         loop {
             let next = receive(&mut channel)?;
@@ -50,7 +62,7 @@ pub(super) fn run(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut(Re
 
 /// Blocks.
 pub(crate) fn answer_peer(daemon: &Daemon, mut channel: Channel) {
-    let (name, asked) = (&daemon.node.name, receive::<(String, Job)>(&mut channel));
+    let (name, asked) = (&daemon.local.name, receive::<(String, Job)>(&mut channel));
     let mut reply = |reply| send(&mut channel, &reply).is_ok();
     match asked {
         Ok((on, job)) if on == *name => job.run(daemon, &mut reply),

@@ -70,11 +70,7 @@ impl Daemon {
             Err(failure) => return send(&mut stream, &Err::<(), _>(failure)).await,
         };
         let done = match verb {
-            Verb::Status => {
-                let groups = self.groups.iter().map(Group::status).collect();
-                let status = Status::new(&self.node, groups);
-                return send(&mut stream, &Ok::<_, Failure>(status)).await;
-            }
+            Verb::Status => return send(&mut stream, &Ok::<_, Failure>(Status::of(&self))).await,
             Verb::Job { on, job } => {
                 send(&mut stream, &Ok::<_, Failure>(())).await?;
                 return self.run_job(on, job, stream).await;
@@ -89,7 +85,7 @@ impl Daemon {
     }
 
     fn check(&self, request: io::Result<Request>) -> Result<Verb, Failure> {
-        let name = &self.node.name;
+        let name = &self.local.name;
         match request {
             Ok(request) if request.node == *name => Ok(request.verb),
             Ok(Request { node, .. }) => Err(Failure::usage(format!(
@@ -106,7 +102,7 @@ impl Daemon {
     async fn run_job(self: Arc<Self>, on: String, job: Job, mut stream: Stream) -> io::Result<()> {
         let (replies, mut to_send) = mpsc::channel::<Reply>(4);
         tokio::task::spawn_blocking(move || {
-            relay::run(&self, &on, &job, &mut |reply| {
+            relay::run_on(&self, &on, &job, &mut |reply| {
                 replies.blocking_send(reply).is_ok()
             })
         });
@@ -116,21 +112,33 @@ impl Daemon {
         Ok(())
     }
 
+    /// It begins again whenever the node's duty changes.
     async fn wait(&self, group: Option<&str>) -> Result<(), Failure> {
-        for group in self.choose(group)? {
-            group.wait().await;
+        loop {
+            let duty = self.until_duty().await;
+            let waiting = async {
+                for group in duty.choose(group)? {
+                    group.wait().await;
+                }
+                Ok(())
+            };
+            if let Some(waited) = duty.node.during(waiting).await {
+                return waited;
+            }
+            drop(duty);
+            tokio::time::sleep(ACCEPT_RETRY).await;
         }
-        Ok(())
     }
 
     async fn set_paused(&self, group: Option<&str>, paused: bool) -> Result<(), Failure> {
-        for group in self.choose(group)? {
+        let duty = self.require_duty()?;
+        for group in duty.choose(group)? {
             match group {
                 Group::Backup(backup) => backup.set_paused(paused).await?,
                 Group::Primary(_) => {
                     return Err(Failure::usage(format!(
                         "{} is the primary, and applies nothing; run this on a backup",
-                        self.node.name
+                        self.local.name
                     )));
                 }
             }

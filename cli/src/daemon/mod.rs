@@ -1,99 +1,273 @@
 //! One node's daemon, from its start to its clean stop.
 
-mod backups;
-mod groups;
-mod primaries;
+mod conform;
 mod process;
 mod state_dir;
+mod watch;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
-use twinlog_auditor::Auditor;
-use twinlog_replicator::{Group, Node, Peer, serve};
+use tokio::sync::{Notify, watch::Sender};
+use tokio::task::block_in_place;
+use twinlog_replicator::{
+    Chronicle, EventKind, Halt, Hold, Intent, Key, Lineage, Phase, Problems, Report, Role, Served,
+    serve,
+};
 
+pub(crate) use self::conform::Turn;
 use self::process::Signals;
 use self::state_dir::StateDir;
+pub(crate) use self::state_dir::create_private;
 use crate::config::LocalNode;
 use crate::control::{Server, answer_peer};
+use crate::duty::{Accepted, Duty};
 use crate::failure::Failure;
-use crate::key_file;
+use crate::{http, key_file, switch};
 
-/// What the operator has said may have been replaced on a primary.
-#[derive(Clone, Copy)]
-pub(crate) struct Accepted {
-    pub(crate) directory: bool,
-    pub(crate) database: bool,
-}
-
-/// All that a command can ask for.
 pub(crate) struct Daemon {
     pub(crate) local: LocalNode,
-    pub(crate) node: Arc<Node>,
-    pub(crate) groups: Vec<Group>,
-    /// One for each store of each group, on a backup.
-    pub(crate) auditors: Vec<Arc<Auditor>>,
+    pub(crate) key: Key,
+    state_dir: StateDir,
+    role: Mutex<Role>,
+    /// False until a first start has succeeded. One that is refused settles no role, so that
+    /// `first_primary` can still be corrected.
+    is_settled: AtomicBool,
+    pub(crate) intent: Mutex<Intent>,
+    /// Empty between two duties, and on a node that is neither the primary nor a backup.
+    duty: Sender<Option<Arc<Duty>>>,
+    served: Sender<Option<Served>>,
+    /// Held for every change of role.
+    turn: Mutex<Turn>,
+    /// Another node may know of a new term.
+    pub(crate) news: Notify,
+    pub(crate) halt: Halt,
+    pub(crate) problems: Problems,
+    pub(crate) chronicle: Chronicle,
 }
 
-/// Returns after SIGTERM or SIGINT, when the node's mounts are gone.
-pub(crate) async fn run(local: LocalNode, accepted: Accepted) -> Result<(), Failure> {
+/// Returns after SIGTERM or SIGINT, when the node's mounts are gone. With `is_demoted`, a primary starts fenced.
+pub(crate) async fn run(
+    local: LocalNode,
+    accepted: Accepted,
+    is_demoted: bool,
+) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
-    let key = key_file::load(&local.config.key_file)?;
     process::prepare()?;
-    let state_dir = StateDir::lock(&local).await?;
-    let primary = peer(&local, state_dir.primary());
-    let node = Arc::new(Node::new(
-        local.name.clone(),
-        key,
-        state_dir.epoch(),
-        primary,
-        local.config.digest,
-    ));
-    // All that can fail without touching the application's directory comes first.
-    let listener = TcpListener::bind(&local.address).await.map_err(|cause| {
-        Failure::failed(format!(
-            "cannot listen on {}: {cause}; check that this machine is {} (--node), \
-             that it has that address, and that the port is free",
-            local.address, local.name
-        ))
-    })?;
-    let control = Server::bind(&local.state_dir)?;
+    let daemon = Arc::new(Daemon::open(local).await?);
 
-    let mut daemon = Daemon {
-        local,
-        node,
-        groups: Vec::new(),
-        auditors: Vec::new(),
+    // All that can fail without touching the application's directory comes first.
+    let local = &daemon.local;
+    let listener = listen(local, &local.address).await?;
+    let http = match &local.config.nodes[&local.name].http {
+        Some(address) => Some(listen(local, address).await?),
+        None => None,
     };
-    // A start that was refused settles no role, so that first_primary can still be corrected.
-    let started = daemon
-        .start_groups(accepted)
-        .and_then(|()| state_dir.settle_role());
-    let daemon = Arc::new(daemon);
+    let control = Server::bind(&local.state_dir)?;
+    let answering = Arc::clone(&daemon);
+    let commands = Arc::new(move |channel| answer_peer(&answering, channel));
+    tokio::spawn(serve(
+        listener,
+        daemon.key.clone(),
+        daemon.served.subscribe(),
+        commands,
+    ));
+
+    let started = block_in_place(|| daemon.begin(accepted, is_demoted));
     if started.is_ok() {
-        let (node, answering) = (Arc::clone(&daemon.node), Arc::clone(&daemon));
-        let role = match node.is_primary() {
-            true => "the primary".to_owned(),
-            false => format!("a backup of {}", node.primary.name),
-        };
-        tracing::info!(
-            "{} is {role}, and listens on {}",
-            node.name,
-            daemon.local.address
-        );
-        let commands = Arc::new(move |channel| answer_peer(&answering, channel));
-        tokio::spawn(serve(listener, node, daemon.groups.clone(), commands));
+        tracing::info!("{} listens on {}", local.name, local.address);
+        tokio::spawn(watch::keep(Arc::clone(&daemon)));
+        if let Some(listener) = http {
+            tokio::spawn(http::serve(listener, Arc::clone(&daemon)));
+        }
         tokio::select! {
             () = control.serve(Arc::clone(&daemon)) => {}
             () = signals.until_stop() => tracing::info!("stopping"),
         }
     }
-    started.and(daemon.stop_groups().await)
+    started.and(block_in_place(|| daemon.stop()))
 }
 
-fn peer(local: &LocalNode, name: &str) -> Peer {
-    Peer {
-        name: name.to_owned(),
-        address: local.config.nodes[name].address.clone(),
+async fn listen(local: &LocalNode, address: &str) -> Result<TcpListener, Failure> {
+    TcpListener::bind(address).await.map_err(|cause| {
+        Failure::failed(format!(
+            "cannot listen on {address}: {cause}; check that this machine is {} (--node), \
+             that it has that address, and that the port is free",
+            local.name
+        ))
+    })
+}
+
+impl Daemon {
+    /// It has no duty yet.
+    pub(crate) async fn open(local: LocalNode) -> Result<Self, Failure> {
+        let key = key_file::load(&local.config.key_file)?;
+        let (state_dir, stored) = StateDir::lock(&local).await?;
+        let problems = Problems::of_node(&local.name);
+        let first = || {
+            Role::first(
+                &local.name,
+                &local.config.first_primary,
+                &process::boot_id(),
+                &[],
+            )
+        };
+        Ok(Self {
+            is_settled: AtomicBool::new(stored.is_some()),
+            role: Mutex::new(stored.map_or_else(first, |role| role.restarted(&process::boot_id()))),
+            intent: Mutex::default(),
+            duty: Sender::default(),
+            served: Sender::default(),
+            turn: Mutex::new(Turn::new(&problems)),
+            news: Notify::new(),
+            halt: Halt::default(),
+            chronicle: Chronicle::open(&local.state_dir),
+            local,
+            key,
+            state_dir,
+            problems,
+        })
+    }
+
+    /// Finds its role, as far as the other nodes can tell it, and records nothing.
+    pub(crate) fn orient(&self) {
+        let reports = switch::poll(self);
+        let role = match self.is_settled.load(Ordering::Relaxed) {
+            true => self.hearing(&reports),
+            false => Role::first(
+                &self.local.name,
+                &self.local.config.first_primary,
+                &process::boot_id(),
+                &reports,
+            ),
+        };
+        *self.role.lock() = role;
+    }
+
+    /// A primary or a backup that cannot start is refused. A node in between keeps trying.
+    fn begin(&self, accepted: Accepted, is_demoted: bool) -> Result<(), Failure> {
+        let mut turn = self.turn.lock();
+        (turn.accepted, turn.promotes_to) = (accepted, is_demoted.then_some(Hold::Demoted));
+        self.orient();
+        let mut role = self.role();
+        if is_demoted && matches!(role.phase, Phase::Primary(_)) {
+            role.phase = Phase::Primary(Some(Hold::Demoted));
+        }
+        let is_steady = matches!(role.phase, Phase::Primary(_) | Phase::Backup);
+        match self.is_settled.load(Ordering::Relaxed) {
+            true => self.record(role)?,
+            false => *self.role.lock() = role,
+        }
+        let conformed = self.conform(&mut turn);
+        (turn.accepted, turn.promotes_to) = (Accepted::default(), None);
+        match conformed {
+            Err(failure) if is_steady && self.duty().is_none() => Err(failure),
+            _ => self.record(self.role()),
+        }
+    }
+
+    /// Leaves every directory plain. A fenced database stays fenced.
+    pub(crate) fn stop(&self) -> Result<(), Failure> {
+        self.halt.stop();
+        let _turn = self.turn.lock();
+        let mut outcome = self.duty().map_or(Ok(()), |duty| duty.stop());
+        for path in self
+            .local
+            .groups()
+            .filter_map(|(_, group)| group.path.as_ref())
+        {
+            outcome = outcome.and(twinlog_files::uncover(path).map_err(Failure::from));
+        }
+        outcome
+    }
+
+    pub(crate) fn require_running(&self) -> Result<(), Failure> {
+        match self.halt.is_stopping() {
+            true => Err(Failure::failed(format!(
+                "the daemon of {} is stopping",
+                self.local.name
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        self.role.lock().clone()
+    }
+
+    /// Durable on return. The caller has the turn.
+    pub(crate) fn record(&self, role: Role) -> Result<(), Failure> {
+        if !self.local.config.nodes.contains_key(&role.term.primary) {
+            let file = self.local.config.file.display();
+            return Err(Failure::usage(format!(
+                "the primary is {}, but {file} has no such node; put it back",
+                role.term.primary
+            )));
+        }
+        self.state_dir.store(&role)?;
+        *self.role.lock() = role;
+        self.is_settled.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// For `twinlog history`, and the log.
+    pub(crate) fn note(&self, event: String) {
+        tracing::info!("{event}");
+        self.chronicle.record(EventKind::Switch, event, []);
+    }
+
+    pub(crate) fn duty(&self) -> Option<Arc<Duty>> {
+        self.duty.borrow().clone()
+    }
+
+    pub(crate) async fn until_duty(&self) -> Arc<Duty> {
+        let mut duty = self.duty.subscribe();
+        loop {
+            if let Some(duty) = duty.borrow_and_update().clone() {
+                return duty;
+            }
+            let _ = duty.changed().await;
+        }
+    }
+
+    pub(crate) fn require_duty(&self) -> Result<Arc<Duty>, Failure> {
+        self.duty().ok_or_else(|| {
+            Failure::failed(format!(
+                "{} is neither the primary nor a backup just now; run `twinlog status` there",
+                self.local.name
+            ))
+        })
+    }
+
+    fn is_blank(&self, role: &Role) -> bool {
+        let has_heard_nothing = || {
+            self.local
+                .groups()
+                .all(|(name, _)| Lineage(self.local.group_directory(name)).is_blank())
+        };
+        !self.is_settled.load(Ordering::Relaxed)
+            || role.phase == Phase::Stateless
+            || (role.phase == Phase::Backup && has_heard_nothing())
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        // Read first: a takeover is recorded before its intent ends.
+        let intent = *self.intent.lock();
+        let role = self.role();
+        Report {
+            is_blank: self.is_blank(&role),
+            node: role.node,
+            term: role.term,
+            intent,
+        }
+    }
+
+    /// What its role would be.
+    pub(crate) fn hearing(&self, reports: &[Report]) -> Role {
+        let role = self.role();
+        let is_blank = self.is_blank(&role);
+        role.hearing(reports, is_blank, &self.local.partners())
     }
 }

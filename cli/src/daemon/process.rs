@@ -29,6 +29,12 @@ pub(super) fn prepare() -> Result<(), Failure> {
     std::env::set_current_dir("/").context("enter", Path::new("/"))
 }
 
+/// Where it cannot be read, each start counts as a boot.
+pub(super) fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_else(|_| fastrand::u64(..).to_string())
+}
+
 pub(super) struct Signals {
     terminate: Signal,
     interrupt: Signal,

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use twinlog_auditor::Auditor;
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
-use twinlog_replicator::{Error, Event, Group, Listed, ObjectState, Pattern};
+use twinlog_replicator::{Chronicle, Error, Event, Listed, ObjectState, Pattern};
 
 use super::{Sink, Task};
+use crate::daemon::Daemon;
 use crate::failure::Failure;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -25,7 +26,8 @@ pub(crate) struct Known {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Happened {
-    pub(crate) group: String,
+    /// Absent for a change of role.
+    pub(crate) group: Option<String>,
     pub(crate) event: Event,
 }
 
@@ -61,20 +63,33 @@ impl Task<'_> {
         }
         self.each_lane(pattern, |auditor| list_lane(auditor, pattern, sink))
     }
+}
 
-    pub(super) fn history(&self, sink: &mut Sink<'_>) -> Result<(), Failure> {
-        for group in self.daemon.choose(self.group)? {
-            if let Group::Backup(backup) = group {
-                for event in backup.chronicle().events() {
-                    sink.item(&Happened {
-                        group: group.name().to_owned(),
-                        event,
-                    })?;
-                }
-            }
-        }
-        Ok(())
+pub(super) fn history(
+    daemon: &Daemon,
+    wanted: Option<&str>,
+    sink: &mut Sink<'_>,
+) -> Result<(), Failure> {
+    let mut send = |group: Option<&str>, events: Vec<Event>| {
+        events.into_iter().try_for_each(|event| {
+            sink.item(&Happened {
+                group: group.map(String::from),
+                event,
+            })
+        })
+    };
+    send(None, daemon.chronicle.events())?;
+    for (group, _) in daemon
+        .local
+        .groups()
+        .filter(|(group, _)| wanted.is_none_or(|wanted| wanted == *group))
+    {
+        send(
+            Some(group),
+            Chronicle::open(&daemon.local.group_directory(group)).events(),
+        )?;
     }
+    Ok(())
 }
 
 fn list_lane(

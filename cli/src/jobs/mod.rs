@@ -18,7 +18,9 @@ use twinlog_replicator::{Error, Group, Lane, Order, Pattern, Source};
 
 use self::steer::Steering;
 use crate::daemon::Daemon;
+use crate::duty::Duty;
 use crate::failure::Failure;
+use crate::switch;
 
 const ITEMS_PER_PART: usize = 200;
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
@@ -42,6 +44,7 @@ pub(crate) enum Work {
     },
     Audit(Request),
     History,
+    Switch(switch::Request),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,6 +89,16 @@ impl Sink<'_> {
         self.send(Reply::Part(part))
     }
 
+    /// A switch goes on if nobody listens.
+    fn step(&mut self, step: &str) {
+        let _ = self.send(Reply::Progress(Progress {
+            task: step.to_owned(),
+            done: 0,
+            total: 0,
+            copied_bytes: 0,
+        }));
+    }
+
     /// What a lane's work is to call with the number of objects that are done, and of all.
     fn progress(&mut self, lane: &Lane) -> impl FnMut(u64, u64) -> Result<(), Error> {
         let (task, before) = (
@@ -110,7 +123,7 @@ impl Sink<'_> {
 
 /// A job on one daemon.
 struct Task<'a> {
-    daemon: &'a Daemon,
+    duty: &'a Duty,
     group: Option<&'a str>,
 }
 
@@ -122,26 +135,17 @@ impl Job {
             part: Vec::new(),
             last_progress: Instant::now(),
         };
-        let task = Task {
-            daemon,
-            group: self.group.as_deref(),
+        let group = self.group.as_deref();
+        let outcome = match &self.work {
+            Work::Switch(request) => {
+                let answer = switch::answer(daemon, request, &mut |step| sink.step(step));
+                answer.and_then(|answer| Ok(sink.item(&answer)?))
+            }
+            Work::History => list::history(daemon, group, sink),
+            work => daemon
+                .require_duty()
+                .and_then(|duty| Task { duty: &duty, group }.run(work, sink)),
         };
-        let outcome = daemon.choose(task.group).and_then(|_| match &self.work {
-            Work::List(pattern) => task.list(pattern.as_ref(), sink),
-            Work::Order(order) => task.order(order, sink),
-            Work::Refresh => task.each_lane(None, |auditor| steer::refresh(auditor.lane(), sink)),
-            Work::Steer {
-                pattern,
-                how,
-                dry_run,
-            } => task.each_lane(Some(pattern), |auditor| {
-                steer::run(auditor, pattern, how, *dry_run, sink)
-            }),
-            Work::Audit(request) => task.each_lane(request.pattern.as_ref(), |auditor| {
-                audit::run(auditor, request, sink)
-            }),
-            Work::History => task.history(sink),
-        });
         let _ = sink.flush().and_then(|()| sink.send(Reply::Done(outcome)));
     }
 }
@@ -158,6 +162,27 @@ fn fits(pattern: Option<&Pattern>, kind: StoreKind) -> bool {
 }
 
 impl<'a> Task<'a> {
+    fn run(&self, work: &Work, sink: &mut Sink<'_>) -> Result<(), Failure> {
+        self.duty.choose(self.group)?;
+        match work {
+            Work::List(pattern) => self.list(pattern.as_ref(), sink),
+            Work::Order(order) => self.order(order, sink),
+            Work::Refresh => self.each_lane(None, |auditor| steer::refresh(auditor.lane(), sink)),
+            Work::Steer {
+                pattern,
+                how,
+                dry_run,
+            } => self.each_lane(Some(pattern), |auditor| {
+                steer::run(auditor, pattern, how, *dry_run, sink)
+            }),
+            Work::Audit(request) => self.each_lane(request.pattern.as_ref(), |auditor| {
+                audit::run(auditor, request, sink)
+            }),
+            // These are the daemon's own.
+            Work::History | Work::Switch(_) => Ok(()),
+        }
+    }
+
     fn wants(&self, group: &str) -> bool {
         self.group.is_none_or(|wanted| wanted == group)
     }
@@ -168,8 +193,8 @@ impl<'a> Task<'a> {
         pattern: Option<&Pattern>,
         mut work: impl FnMut(&Arc<Auditor>) -> Result<(), Error>,
     ) -> Result<(), Failure> {
-        let (node, mut outcome) = (&self.daemon.node, Ok(()));
-        for auditor in &self.daemon.auditors {
+        let (node, mut outcome) = (&self.duty.node, Ok(()));
+        for auditor in &self.duty.auditors {
             let (group, kind) = (auditor.lane().group(), auditor.lane().kind());
             if self.wants(group) && fits(pattern, kind) {
                 outcome = outcome.and(work(auditor).map_err(|error| match error {
@@ -185,7 +210,7 @@ impl<'a> Task<'a> {
     /// Those that the job's group and the pattern leave.
     fn captured(&self, pattern: Option<&Pattern>) -> Vec<Captured<'a>> {
         let source = |name: &'a str, kind| match self
-            .daemon
+            .duty
             .groups
             .iter()
             .find(|group| group.name() == name)?
@@ -210,7 +235,7 @@ impl<'a> Task<'a> {
                     .collect(),
                 kind,
             };
-            self.daemon.local.stores(kind).into_iter().map(captured)
+            self.duty.local.stores(kind).into_iter().map(captured)
         });
         stores
             .filter(|store| store.groups.iter().any(|(name, _)| self.wants(name)))

@@ -17,7 +17,7 @@ use twinlog_journal::{Error as JournalError, Sequence};
 
 use super::cursor::Step;
 use super::lane::{Hindrance, Lane};
-use super::schedule::{Rounds, Schedule};
+use super::schedule::{Pace, Rounds, Schedule};
 use super::turn::{Phase, Turn};
 use super::{Backlog, Backup, Published};
 use crate::halt::Wish;
@@ -35,6 +35,7 @@ pub(super) struct Applier {
     runtime: Handle,
     schedule: Schedule,
     rounds: Rounds,
+    pace: Pace,
     /// When spill queues have their next turn, even if the journal has more.
     queues_due_at: Instant,
     retry: Duration,
@@ -69,6 +70,7 @@ pub(super) fn spawn(lane: Lane) {
         runtime: Handle::current(),
         schedule: Schedule::default(),
         rounds: Rounds::new(backup.settings.apply_every, Instant::now()),
+        pace: Pace::default(),
         queues_due_at: Instant::now(),
         retry: FIRST_RETRY,
         has_failed: false,
@@ -162,7 +164,15 @@ impl Applier {
                 .map(|()| Wait::Nothing),
             _ if wish != Wish::Run => Ok(Wait::Nothing),
             Phase::Recover => self.recover(turn),
-            Phase::Follow(_) => self.follow(turn),
+            Phase::Follow(_) => {
+                let (began, before) = (Instant::now(), turn.position());
+                let next = self.follow(turn);
+                if turn.position() > before {
+                    self.pace
+                        .note(turn.position().since(before), began.elapsed());
+                }
+                next
+            }
             Phase::Resync => Ok(Wait::Copy),
         }
     }
@@ -190,6 +200,10 @@ impl Applier {
                 if self.drifted_at.replace(turn.position()) != Some(turn.position()) =>
             {
                 tracing::warn!("group {group}: the store has drifted, and is checked: {reason}");
+                return Wait::Nothing;
+            }
+            Error::Renumbered => {
+                turn.is_disturbed = true;
                 return Wait::Nothing;
             }
             Error::Outdated(reason) => {
@@ -292,9 +306,10 @@ impl Applier {
         if self.rounds.is_due(now) {
             self.lane.state().rounds.fetch_add(1, Ordering::Relaxed);
         }
+        let awaited = *self.backup.urgent.lock();
         let step = match self.lane.state().wants_copy.swap(false, Ordering::Relaxed) {
             true => Step::Broken,
-            false => turn.step(self.rounds.allowed(now, extent.durable))?,
+            false => turn.step(self.rounds.allowed(now, extent.durable).max(awaited))?,
         };
         let (mut urgent, mut patience) = (step == Step::Held || turn.is_disturbed, IDLE_EVERY);
         match step {
@@ -312,6 +327,7 @@ impl Applier {
                 self.clear_failures();
             }
         }
+        urgent |= turn.replica.applied() < awaited && awaited <= turn.position();
         let open_cycles = turn.replica.open_cycles();
         self.update(|published| published.open_cycles = open_cycles);
         let is_busy = matches!(step, Step::Passed { .. });
@@ -379,6 +395,7 @@ impl Applier {
         self.update(|published| {
             (published.applied, published.needed_after) = (applied, replica.needed_after());
             (published.is_whole, published.open_cycles) = (is_whole, replica.open_cycles());
+            published.entries_per_second = self.pace.entries_per_second();
             published.is_adopting &= !turn.is_following();
         });
         self.backup

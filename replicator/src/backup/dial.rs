@@ -20,6 +20,7 @@ impl Backup {
         Ok(Hello {
             node: self.node.name.clone(),
             group: self.settings.name.clone(),
+            term: self.node.term.clone(),
             purpose,
             config_digest: self.node.config_digest,
             tip: self.tip()?,

@@ -44,6 +44,8 @@ pub(super) struct LaneState {
     pub(super) wants_copy: AtomicBool,
     /// The operator's word, for the next copy of the whole store.
     pub(super) is_forced: AtomicBool,
+    /// The applier waits for a copy, and has no link.
+    pub(super) needs_primary: AtomicBool,
     /// Counts the rounds of `apply_every`.
     pub(super) rounds: AtomicU64,
 }
@@ -106,8 +108,24 @@ impl Lane {
                 "all {} are being copied",
                 self.kind().objects()
             ))),
+            None if self.is_in_earlier_epoch() => Err(Error::Busy(
+                "the last primary's entries are still being applied".into(),
+            )),
             None => Ok(()),
         }
+    }
+
+    /// Its objects may then have other ids than the primary's.
+    fn is_in_earlier_epoch(&self) -> bool {
+        let start = self
+            .backup
+            .remembered
+            .lock()
+            .history
+            .start_of(self.backup.node.term.epoch);
+        start.is_some_and(|start| {
+            start > Sequence(1) && self.backup.published.borrow()[self.index].applied < start
+        })
     }
 
     /// Runs `work` between two frames of the journal. It never waits for a copy of the whole store.

@@ -8,12 +8,13 @@ mod receiver;
 mod relay;
 mod resync;
 mod schedule;
+mod takeover;
 mod turn;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,7 @@ use twinlog_journal::{Damage, Journal, Sequence, StoreKind};
 pub use self::cursor::Backlog;
 pub use self::lane::Lane;
 use self::lane::LaneState;
+pub use self::takeover::Shortfall;
 use self::turn::Phase;
 pub use self::turn::Turn;
 use crate::halt::Wish;
@@ -40,10 +42,10 @@ const WAIT_RETRY: Duration = Duration::from_millis(100);
 
 /// What a backup remembers across restarts.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Remembered {
+pub(crate) struct Remembered {
     /// The primary's, as last heard.
-    history: History,
-    paused: bool,
+    pub(crate) history: History,
+    pub(crate) paused: bool,
 }
 
 /// The stream from the primary.
@@ -72,6 +74,7 @@ struct Published {
     is_whole: bool,
     /// A copy is adopted, and not yet in place.
     is_adopting: bool,
+    entries_per_second: Option<u64>,
     open_cycles: Vec<OpenCycle>,
     /// The wish that it has got round to.
     obeyed: Wish,
@@ -79,7 +82,6 @@ struct Published {
 
 pub struct Backup {
     pub(crate) settings: GroupSettings,
-    node: Arc<Node>,
     journal: Arc<Journal>,
     remembered: Mutex<Remembered>,
     link: watch::Sender<Link>,
@@ -96,6 +98,15 @@ pub struct Backup {
     damaged: Alarm,
     /// The damage is mended once this entry is applied.
     first_lost: Mutex<Option<Sequence>>,
+    /// When the link was last lost, and what a failover would have lost by then.
+    parted: Mutex<Option<(Instant, f64)>>,
+    /// Other backups may lack the entries after this, and need them from here after a switch.
+    shipped: Mutex<Sequence>,
+    /// Entries up to here are applied at once, whatever `apply_every` says.
+    urgent: Mutex<Sequence>,
+    /// For a takeover, nothing more is taken from the primary.
+    is_cut_off: watch::Sender<bool>,
+    node: Arc<Node>,
 }
 
 impl Backup {
@@ -120,6 +131,10 @@ impl Backup {
             paused: problems.alarm(Code::Paused),
             damaged: problems.alarm(Code::JournalDamaged),
             first_lost: None.into(),
+            parted: None.into(),
+            shipped: Mutex::default(),
+            urgent: Mutex::default(),
+            is_cut_off: watch::Sender::default(),
             halt: Halt::default(),
             settings,
             node,
@@ -180,6 +195,7 @@ impl Backup {
             wake: Default::default(),
             wants_copy: Default::default(),
             is_forced: Default::default(),
+            needs_primary: Default::default(),
             rounds: Default::default(),
             kind,
             roster,
@@ -226,8 +242,16 @@ impl Backup {
         let Link { report, fed_by, .. } = self.link.borrow().clone();
         let marks = self.watermarks();
         let written = report.as_ref().map(|r| r.written.max(marks.received));
-        let own =
+        let mut own =
             BackupStatus::measure(&self.node.name, fed_by, written, Some(marks), &self.journal);
+        own.failover_loss_seconds = match &report {
+            _ if !marks.is_whole => None,
+            Some(report) => report.loss_seconds,
+            None => self
+                .parted
+                .lock()
+                .map(|(at, seconds)| seconds + at.elapsed().as_secs_f64()),
+        };
         let (mut backups, mut problems) = (vec![own], self.problems.list());
         if let Some(report) = report {
             backups.extend(report.other_backups);
@@ -241,6 +265,10 @@ impl Backup {
             backups,
             problems,
         }
+    }
+
+    pub(crate) fn is_in_touch(&self) -> bool {
+        self.link.borrow().report.is_some()
     }
 
     /// Only the primary knows what has been written, so it does the waiting.
@@ -257,6 +285,7 @@ impl Backup {
 
     pub(crate) async fn stop(&self) -> Result<(), Error> {
         self.halt.set(Wish::Stop);
+        self.lanes.iter().for_each(|lane| lane.roster.close());
         self.until_obeyed(Wish::Stop).await;
         Ok(block_in_place(|| self.journal.sync_marks())?)
     }
@@ -286,7 +315,8 @@ impl Backup {
 
     /// Lets the journal drop what no store needs.
     fn release(&self) -> Result<(), Error> {
-        if let Some(&slowest) = self.followers.lock().values().min() {
+        let others = (self.settings.backups.len() > 1).then(|| *self.shipped.lock());
+        if let Some(slowest) = self.followers.lock().values().copied().chain(others).min() {
             self.journal.keep_after(slowest);
         }
         Ok(self.journal.release(self.watermarks().needed_after)?)
@@ -300,6 +330,10 @@ impl Backup {
         Watermarks {
             received: self.journal.extent().durable.max(applied),
             is_whole: lanes.iter().all(|lane| lane.is_whole),
+            entries_per_second: lanes
+                .iter()
+                .filter_map(|lane| lane.entries_per_second)
+                .min(),
             // Read after the position: an object is held before apply gets past it.
             is_settled: self.lanes.iter().all(|lane| lane.roster.is_settled())
                 && !lanes.iter().any(|lane| lane.is_adopting),
@@ -338,5 +372,5 @@ impl Backup {
 }
 
 fn state_path(settings: &GroupSettings) -> PathBuf {
-    settings.directory.join("backup.state")
+    settings.directory.join(crate::lineage::BACKUP_FILE)
 }

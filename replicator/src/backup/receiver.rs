@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
 use twinlog_journal::{Error as JournalError, Frame, Sequence};
@@ -40,15 +40,30 @@ pub(super) fn spawn(backup: Arc<Backup>) {
     let primary = &receiver.backup.node.primary.name;
     let connecting = format!("the primary {primary} has not answered yet");
     receiver.lost.update(&connecting);
-    tokio::spawn(receiver.run());
+    Arc::clone(&receiver.backup.node).spawn(receiver.run());
 }
 
 impl Receiver {
     async fn run(self) {
-        let mut retry = FIRST_RETRY;
+        let (mut retry, mut is_cut_off) = (FIRST_RETRY, self.backup.is_cut_off.subscribe());
         loop {
-            let Err(reason) = self.stream().await;
+            let _ = is_cut_off.wait_for(|&is_cut_off| !is_cut_off).await;
+            let Err(reason) = tokio::select! {
+            biased;
+            _ = is_cut_off.wait_for(|&is_cut_off| is_cut_off) => Err(Error::Busy("this node is taking over".into())),
+            ended = self.stream() => ended,
+            };
             let link = self.backup.link.send_replace(Link::default());
+            if let Some(report) = &link.report {
+                let silence = match reason {
+                    Error::Link(LinkError::Silent(seconds)) => seconds as f64,
+                    _ => 0.0,
+                };
+                *self.backup.parted.lock() = Some((
+                    Instant::now(),
+                    report.loss_seconds.unwrap_or_default() + silence,
+                ));
+            }
             self.full.clear();
             // With a feeder there is another way to try, before anything is wrong.
             let has_other_way = self.backup.settings.feeder.is_some() && link.report.is_some();
@@ -70,12 +85,11 @@ impl Receiver {
             Error::Link(LinkError::Refused(Refusal::Diverged)) => {
                 self.lost.clear();
                 self.diverged.raise(format!(
-                    "this node holds changes that the primary {primary} does not know: one of \
-                     them lost its state or was rolled back. Nothing here is overwritten; \
-                     see \"Starting a node afresh\" in docs/operating.md"
-                ));
+                    "this node holds changes that the primary {primary} does not know. Nothing here is overwritten; \
+                     `twinlog rejoin` saves them, and makes it a backup again"
+));
             }
-            Error::Link(LinkError::Refused(refusal)) => {
+            Error::Link(LinkError::Refused(refusal @ Refusal::Config(_))) => {
                 self.lost.clear();
                 self.mismatch
                     .raise(format!("refused by {primary}: {refusal}"));
@@ -109,8 +123,7 @@ impl Receiver {
             .send_modify(|link| link.fed_by = Some(feeder.name.clone()));
         self.set_report(Report {
             written: welcome.written,
-            other_backups: Vec::new(),
-            problems: Vec::new(),
+            ..Report::default()
         });
         tokio::select! {
             biased;
@@ -121,6 +134,7 @@ impl Receiver {
     }
 
     fn set_report(&self, report: Report) {
+        *self.backup.shipped.lock() = report.shipped;
         let link = &self.backup.link;
         link.send_modify(|link| link.report = Some(report));
     }
@@ -196,7 +210,7 @@ impl Receiver {
                 }
             }
             // What arrived before the link failed may be the primary's last word.
-            durable = self.store(durable, &frames).await?;
+            durable = self.backup.store(durable, &frames, &self.full).await?;
             ended?;
             tokio::task::yield_now().await;
         }
@@ -215,13 +229,19 @@ impl Receiver {
             _ => Err(LinkError::Unexpected),
         }
     }
+}
 
+impl Backup {
     /// Waits for room rather than drop anything: the primary keeps the backlog meanwhile.
-    async fn store(&self, mut durable: Sequence, mut frames: &[Frame]) -> Result<Sequence, Error> {
-        let backup = &*self.backup;
+    pub(super) async fn store(
+        &self,
+        mut durable: Sequence,
+        mut frames: &[Frame],
+        full: &Alarm,
+    ) -> Result<Sequence, Error> {
         let show = |retries| {
             let now = (retries > 0, retries >= RETRIES_BEFORE_ALARM);
-            backup.link.send_if_modified(|link| {
+            self.link.send_if_modified(|link| {
                 let before = (link.journal_full, link.journal_stuck);
                 (link.journal_full, link.journal_stuck) = now;
                 before != now
@@ -229,21 +249,21 @@ impl Receiver {
         };
         let mut retries = 0;
         while !frames.is_empty() {
-            match block_in_place(|| backup.journal.receive(durable, frames)) {
+            match block_in_place(|| self.journal.receive(durable, frames)) {
                 Ok(count) => {
                     durable = frames[count - 1].last();
                     (frames, retries) = (&frames[count..], 0);
                     show(retries);
-                    self.full.clear();
+                    full.clear();
                 }
                 Err(JournalError::Full) => {
                     retries += 1;
                     show(retries);
                     if retries == RETRIES_BEFORE_ALARM {
-                        self.full.raise(format!(
+                        full.raise(format!(
                             "receiving waits, because this backup's journal is full; \
                              let apply catch up, raise journal_limit, or free space in {}",
-                            backup.settings.directory.display()
+                            self.settings.directory.display()
                         ));
                     }
                     tokio::time::sleep(ROOM_RETRY).await;

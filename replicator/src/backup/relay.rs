@@ -10,7 +10,7 @@ use twinlog_journal::Sequence;
 
 use super::Backup;
 use crate::Error;
-use crate::wire::{Connection, Hello, Incoming, LinkError, Message, Outgoing, Purpose};
+use crate::wire::{Connection, Hello, Incoming, LinkError, Message, Outgoing, Purpose, Welcome};
 
 fn unable(reason: &str) -> Error {
     Error::Unavailable(reason.into())
@@ -97,6 +97,40 @@ impl Backup {
                 },
             }
         }
+    }
+
+    /// Sends what a backup that is taking over lacks, as far as this journal has it in an unbroken line.
+    pub(crate) async fn serve_remainder(
+        &self,
+        hello: &Hello,
+        connection: Connection,
+    ) -> Result<(), Error> {
+        let (history, written) = (
+            self.remembered.lock().history.clone(),
+            self.journal.extent().durable,
+        );
+        let mut sent = hello.tip.map_or(Sequence::NONE, |tip| tip.last);
+        let is_ahead = hello.tip.is_none_or(|tip| history.includes(tip, written));
+        let written = if is_ahead { written } else { Sequence::NONE };
+        connection
+            .send(&Message::Welcome(Welcome {
+                config_digest: self.node.config_digest,
+                history,
+                written,
+            }))
+            .await?;
+        let mut reader = self.journal.reader(sent.next());
+        while sent < written
+            && let Some(frame) =
+                block_in_place(|| reader.next_frame())?.filter(|frame| frame.first() == sent.next())
+        {
+            sent = frame.last();
+            connection
+                .send(&Message::Frame(frame.bytes().clone()))
+                .await?;
+        }
+        connection.finish(&Message::Waited).await;
+        Ok(())
     }
 
     /// The journal keeps what followers lack, but only while it has room to spare.

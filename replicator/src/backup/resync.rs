@@ -58,7 +58,12 @@ impl Applier {
     fn fetch(&mut self, is_routine: bool) -> Result<Option<CopySpan>, Error> {
         let backup = Arc::clone(&self.backup);
         let (mut link, mut extent) = (backup.link.subscribe(), backup.journal.subscribe());
-        self.wait_for(async { drop(link.wait_for(|link| link.report.is_some()).await) })?;
+        let needs_primary = &self.lane.state().needs_primary;
+        needs_primary.store(true, Ordering::Relaxed);
+        let linked =
+            self.wait_for(async { drop(link.wait_for(|link| link.report.is_some()).await) });
+        needs_primary.store(false, Ordering::Relaxed);
+        linked?;
         // The copy will include all that has been received.
         let received = extent.borrow().durable;
         self.update(|published| published.needed_after = received);
@@ -83,11 +88,13 @@ impl Applier {
         self.update(|published| published.needed_after = span.as_of);
         backup.release()?;
 
+        let mut is_cut_off = backup.is_cut_off.subscribe();
         self.wait_for(async {
             tokio::select! {
                 biased;
                 _ = extent.wait_for(|extent| extent.durable >= span.end) => {}
                 _ = link.wait_for(|link| link.journal_full) => {}
+                _ = is_cut_off.wait_for(|&is_cut_off| is_cut_off) => {}
             }
         })?;
         let backlog = self.backlog().up_to(span.end);

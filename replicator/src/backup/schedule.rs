@@ -40,6 +40,28 @@ impl Schedule {
     }
 }
 
+/// How fast entries are applied, while there are any. What is recent counts the most.
+#[derive(Default)]
+pub(super) struct Pace {
+    entries: u64,
+    busy: Duration,
+}
+
+impl Pace {
+    const MEMORY: Duration = Duration::from_secs(10);
+
+    pub(super) fn note(&mut self, entries: u64, took: Duration) {
+        (self.entries, self.busy) = (self.entries + entries, self.busy + took);
+        if self.busy > Self::MEMORY {
+            (self.entries, self.busy) = (self.entries / 2, self.busy / 2);
+        }
+    }
+
+    pub(super) fn entries_per_second(&self) -> Option<u64> {
+        (self.entries > 0).then(|| (self.entries as f64 / self.busy.as_secs_f64()) as u64)
+    }
+}
+
 /// With `apply_every`, each round applies what had been received when it began.
 pub(super) struct Rounds {
     every: Option<Duration>,

@@ -39,6 +39,15 @@ pub struct Record {
 }
 
 impl Record {
+    /// For a store that has every entry up to `last`, where the next primary's commits begin.
+    pub fn after(last: Sequence) -> Self {
+        Self::whole(Level {
+            stamp: Stamp::default(),
+            needed_after: last,
+            position: last,
+        })
+    }
+
     pub fn whole(level: Level) -> Self {
         Self {
             worker: 0,

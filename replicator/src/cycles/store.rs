@@ -79,6 +79,12 @@ pub trait CycleStore: Send {
         entry: Sequence,
     ) -> Result<(), Error>;
 
+    /// Each object's id now, and its id from a takeover entry on.
+    fn new_ids(&self, detail: &[u8]) -> Result<Vec<(ObjectId, ObjectId)>, Error>;
+
+    /// Durably takes on the new primary's ids, and `record` in place of all others.
+    fn renumber(&mut self, detail: &[u8], record: &Record) -> Result<(), Error>;
+
     /// Durably applies those of the changes that it has not applied before.
     fn catch_up(&mut self, object: ObjectId, changes: Vec<Spilled>) -> Result<(), Error>;
 

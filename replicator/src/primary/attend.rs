@@ -49,7 +49,7 @@ impl Primary {
         connection.send(&Message::Welcome(welcome)).await?;
         match hello.purpose {
             Purpose::Stream | Purpose::Watch => self.feed(&hello, from, connection).await,
-            Purpose::Probe => drop(connection.receive().await),
+            Purpose::Probe | Purpose::Remainder => drop(connection.receive().await),
             Purpose::Wait => tokio::select! {
                 () = self.wait() => connection.finish(&Message::Waited).await,
                 _gone = connection.receive() => {}

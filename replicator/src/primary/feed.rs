@@ -1,7 +1,7 @@
 //! Streams the journal to one backup, and takes in its progress.
 
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
 use twinlog_journal::{Body, Error as JournalError, Frame, Mark, Reader, Sequence};
@@ -50,6 +50,13 @@ impl Primary {
             let Message::Progress(progress) = incoming.receive().await? else {
                 return Err(LinkError::Unexpected.into());
             };
+            if let Some(receipts) = &self.receipts {
+                receipts.advance(
+                    progress.marks.received,
+                    self.appender.written(),
+                    Instant::now(),
+                );
+            }
             let earlier = std::mem::replace(&mut needed_after, progress.marks.needed_after);
             self.with_follower(name, |known| known.advance(session, progress));
             if needed_after != earlier {
@@ -63,8 +70,16 @@ impl Primary {
         loop {
             let (other_backups, problems) = self.view(Some(name));
             let told = problems.clone();
+            let own = self
+                .followers
+                .borrow()
+                .iter()
+                .find(|known| known.name == name)
+                .map(|known| self.status_of(known));
             let report = Report {
                 written: self.appender.written(),
+                loss_seconds: own.and_then(|own| own.failover_loss_seconds),
+                shipped: self.slowest(|marks| marks.received),
                 other_backups,
                 problems,
             };

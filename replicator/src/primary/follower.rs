@@ -85,7 +85,7 @@ impl Follower {
         }
         self.diverged.raise(format!(
             "the backup {} holds changes that this primary does not know, so it is left as it is; \
-             run `twinlog status` there",
+             run `twinlog rejoin` there",
             self.name
         ));
     }
@@ -105,6 +105,10 @@ impl Follower {
         } else {
             self.dropped.clear();
         }
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.connected
     }
 
     pub(super) fn marks(&self) -> Watermarks {

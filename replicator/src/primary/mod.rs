@@ -3,6 +3,7 @@
 mod attend;
 mod feed;
 mod follower;
+mod handover;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,12 +14,12 @@ use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence,
 
 use self::follower::Follower;
 
-use crate::halt::Wish;
 use crate::history::{History, Span};
+use crate::lineage::PRIMARY_FILE;
 use crate::status::Watermarks;
 
 use crate::{Alarm, BackupStatus, Code, CycleState, Error, GroupSettings, GroupStatus, Halt, Node};
-use crate::{Outlet, Problem, Problems, Source, journal_directory, state_file};
+use crate::{Delivery, Outlet, Problem, Problems, Receipts, Source, journal_directory, state_file};
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const SETTLE_RETRY: Duration = Duration::from_millis(100);
@@ -27,7 +28,6 @@ const FAREWELL: Duration = Duration::from_secs(3);
 
 pub struct Primary {
     pub(crate) settings: GroupSettings,
-    node: Arc<Node>,
     journal: Arc<Journal>,
     appender: Arc<Appender>,
     /// Until a backup reports, it is taken to need all that the journal held then.
@@ -41,6 +41,8 @@ pub struct Primary {
     /// The damage is mended once every backup has applied this entry.
     damaged_through: parking_lot::Mutex<Option<Sequence>>,
     halt: Halt,
+    receipts: Option<Arc<Receipts>>,
+    node: Arc<Node>,
 }
 
 impl Primary {
@@ -51,10 +53,10 @@ impl Primary {
         let problems = Problems::new(&node.name, &settings.name);
 
         // The span is on disk before any of its entries can be.
-        let history_file = settings.directory.join("history.state");
+        let history_file = settings.directory.join(PRIMARY_FILE);
         let mut history: History = state_file::load(&history_file)?.unwrap_or_default();
-        let (epoch, first) = (node.epoch, journal.first_unused(history.last_start()));
-        let id = fastrand::u128(..);
+        let (epoch, first) = (node.term.epoch, journal.first_unused(history.last_start()));
+        let id = fastrand::u64(..);
         history.begin(Span { epoch, id, first });
         state_file::save(&history_file, &history)?;
 
@@ -69,7 +71,14 @@ impl Primary {
 
         let followers = settings.backups.iter();
         let followers = followers.map(|name| Follower::new(name, &problems));
+        let receipts = match settings.delivery {
+            Delivery::Synchronous { timeout } if !settings.backups.is_empty() => {
+                Some(Arc::new(Receipts::new(timeout, &problems)))
+            }
+            _ => None,
+        };
         let primary = Self {
+            receipts,
             followers: watch::Sender::new(followers.collect()),
             unwritable: problems.alarm(Code::JournalLimit),
             damaged: problems.alarm(Code::JournalDamaged),
@@ -94,6 +103,7 @@ impl Primary {
         Outlet {
             appender: Arc::clone(&self.appender),
             problems: self.problems.clone(),
+            receipts: self.receipts.clone(),
         }
     }
 
@@ -108,7 +118,7 @@ impl Primary {
     pub fn start(self) -> Arc<Self> {
         let primary = Arc::new(self);
         let reviewed = Arc::clone(&primary);
-        tokio::spawn(async move {
+        primary.node.spawn(async move {
             loop {
                 block_in_place(|| reviewed.review());
                 tokio::time::sleep(REVIEW_EVERY).await;
@@ -116,12 +126,17 @@ impl Primary {
         });
         if let Some(interval) = primary.settings.refresh_every {
             let refreshed = Arc::clone(&primary);
-            tokio::spawn(async move {
+            primary.node.spawn(async move {
                 loop {
                     tokio::time::sleep(interval).await;
                     refreshed.call_for_snapshot();
                 }
             });
+        }
+        if let Some(receipts) = primary.receipts.clone() {
+            primary
+                .node
+                .spawn(async move { receipts.keep_time().await });
         }
         primary
     }
@@ -138,7 +153,7 @@ impl Primary {
     }
 
     /// Returns an entry that follows every change made before the call.
-    async fn settle(self: &Arc<Self>) -> Sequence {
+    pub async fn settle(self: &Arc<Self>) -> Sequence {
         loop {
             let primary = Arc::clone(self);
             let mark = move || {
@@ -196,17 +211,31 @@ impl Primary {
     }
 
     pub(crate) async fn stop(&self) -> Result<(), Error> {
-        self.halt.set(Wish::Stop);
-        let stopped = block_in_place(|| {
-            let stops = self.sources.iter().map(|source| source.stop());
-            let stopped: Result<(), Error> = Vec::from_iter(stops).into_iter().collect();
-            self.appender.close();
-            stopped.and(self.journal.sync_marks().map_err(Error::from))
-        });
+        let stopped = block_in_place(|| self.seal());
         let durable = self.journal.extent().durable;
         let shipped = self.until_followers(|follower| !follower.awaits(durable));
         let _ = tokio::time::timeout(FAREWELL, shipped).await;
-        stopped
+        self.receipts.iter().for_each(|receipts| receipts.close());
+        stopped.map(drop)
+    }
+
+    pub(crate) fn is_in_touch(&self) -> bool {
+        self.followers.borrow().iter().all(Follower::is_connected)
+    }
+
+    fn status_of(&self, follower: &Follower) -> BackupStatus {
+        let mut status = follower.status(self.appender.written(), &self.journal);
+        let lag = self
+            .sources
+            .iter()
+            .map(|source| source.lag())
+            .max()
+            .unwrap_or_default();
+        let lag = lag + self.settings.refresh_every.unwrap_or_default();
+        status.failover_loss_seconds = status
+            .failover_loss_seconds
+            .map(|seconds| seconds + lag.as_secs_f64());
+        status
     }
 
     async fn until_followers(&self, done: impl Fn(&Follower) -> bool) {
@@ -216,11 +245,10 @@ impl Primary {
 
     /// The backups and problems of the whole group, less those of the backup that asks.
     fn view(&self, asking: Option<&str>) -> (Vec<BackupStatus>, Vec<Problem>) {
-        let written = self.appender.written();
         let (mut backups, mut problems) = (Vec::new(), self.problems.list());
         for follower in self.followers.borrow().iter() {
             if Some(&*follower.name) != asking {
-                backups.push(follower.status(written, &self.journal));
+                backups.push(self.status_of(follower));
                 problems.extend(follower.problems().iter().cloned());
             }
         }

@@ -14,7 +14,7 @@ mod state;
 
 pub use self::queue::{SpillKey, Spilled};
 pub use self::roster::{Claim, Flag, FlagCause, Roster};
-pub(crate) use self::roster::{RosterSettings, Slice};
+pub(crate) use self::roster::{RosterSettings, Slice, state_files};
 pub use self::state::Skip;
 
 /// Stands for what belongs to no one object, such as a database's schema.

@@ -37,16 +37,24 @@ impl Channel {
         self.connection
     }
 
-    /// Opens a line from a command to another node's daemon.
-    pub fn to_node(address: &str, key: &Key) -> Result<Self, Error> {
-        let connection = Handle::current().block_on(async {
+    /// Opens a line from a command to another node's daemon, which must answer within `patience`.
+    pub fn to_node(
+        address: &str,
+        key: &Key,
+        patience: Duration,
+        halt: &Halt,
+    ) -> Result<Self, Error> {
+        let dial = async {
             let connection = Connection::dial(address, key).await?;
             connection
                 .send(&Message::Command)
                 .await
                 .map(|()| connection)
-        })?;
-        Ok(Self::new(connection, Halt::default(), None))
+        };
+        let dialled =
+            Handle::current().block_on(async { tokio::time::timeout(patience, dial).await });
+        let connection = dialled.unwrap_or(Err(LinkError::Silent(patience.as_secs())))?;
+        Ok(Self::new(connection, halt.clone(), None))
     }
 
     pub fn send<T: Serialize>(&mut self, value: &T) -> Result<(), Error> {

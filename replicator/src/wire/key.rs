@@ -18,6 +18,7 @@ fn key_error(cause: impl std::fmt::Display) -> KeyError {
     KeyError(cause.to_string())
 }
 
+#[derive(Clone)]
 pub struct Key {
     pub(super) client: Arc<ClientConfig>,
     pub(super) server: Arc<ServerConfig>,

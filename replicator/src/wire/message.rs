@@ -9,7 +9,7 @@ use twinlog_journal::{Sequence, StoreKind};
 
 use crate::history::{History, Tip};
 use crate::status::Watermarks;
-use crate::{BackupStatus, CopySpan, OpenCycle, Problem};
+use crate::{BackupStatus, CopySpan, OpenCycle, Problem, Term};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -48,12 +48,15 @@ pub(crate) enum Purpose {
     Watch,
     /// Nothing. The welcome shows that a stream would be served.
     Probe,
+    /// To another backup, before a takeover: the `Frame`s that it has and the caller lacks, then `Waited`.
+    Remainder,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub(crate) node: String,
     pub(crate) group: String,
+    pub(crate) term: Term,
     pub(crate) purpose: Purpose,
     pub(crate) config_digest: [u8; 32],
     /// `None` from a backup that has nothing yet.
@@ -74,12 +77,18 @@ pub enum Refusal {
     Config(String),
     #[error("the backup holds changes that the primary does not know")]
     Diverged,
+    #[error("it is in another epoch")]
+    OtherTerm,
 }
 
 /// The primary's view, for the backup's `status`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Report {
     pub(crate) written: Sequence,
+    /// What a failover to this backup would lose.
+    pub(crate) loss_seconds: Option<f64>,
+    /// Every backup has received the entries up to here.
+    pub(crate) shipped: Sequence,
     pub(crate) other_backups: Vec<BackupStatus>,
     pub(crate) problems: Vec<Problem>,
 }

@@ -95,6 +95,10 @@ impl Catalog {
         self.objects.len()
     }
 
+    pub(crate) fn last_id(&self) -> ObjectId {
+        self.objects.keys().copied().max().unwrap_or(ROOT)
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (ObjectId, &Object)> {
         self.objects.iter().map(|(&id, object)| (id, object))
     }

@@ -73,6 +73,11 @@ impl CatalogFile {
         })
     }
 
+    /// Lets another open the file.
+    pub(crate) fn close(&mut self) {
+        self.database = None;
+    }
+
     /// Changes the stored header alone.
     pub(crate) fn update<H: Serialize + DeserializeOwned>(
         &mut self,

@@ -17,6 +17,7 @@ mod capture;
 mod catalog;
 mod catalog_file;
 mod change;
+mod conversion;
 mod copy;
 mod disk;
 mod error;
@@ -25,6 +26,7 @@ mod mirror;
 mod narrator;
 
 pub use capture::{Capture, CaptureSettings};
+pub use conversion::{Directory, uncover};
 pub use error::Error;
 pub use mirror::{FileExaminer, Mirror, MirrorSettings};
 pub use narrator::{Narrator, Told};

@@ -2,7 +2,7 @@
 //!
 //! A backup stores this as JSON with each copy, and revises it with each statement that it replays.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
@@ -35,6 +35,20 @@ pub(crate) struct Catalog {
     pub(crate) tables: BTreeMap<ObjectId, Table>,
     /// Sequences and materialized views, by their names in SQL.
     pub(crate) others: BTreeMap<ObjectId, String>,
+    /// The database whose oids those are.
+    pub(crate) origin: String,
+}
+
+/// The detail of a takeover entry. It is stored: add no fields.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Takeover {
+    pub(crate) origin: String,
+    /// Of the new primary's server.
+    pub(crate) version: u32,
+    /// Its relations, by their names in SQL.
+    pub(crate) names: BTreeMap<ObjectId, String>,
+    pub(crate) members: BTreeSet<ObjectId>,
+    pub(crate) roles: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -69,6 +83,41 @@ pub(crate) struct Column {
 }
 
 impl Catalog {
+    /// Every relation, by its name in SQL.
+    pub(crate) fn names(&self) -> impl Iterator<Item = (ObjectId, &str)> {
+        let tables = self
+            .tables
+            .iter()
+            .map(|(id, table)| (*id, &*table.sql_name));
+        tables.chain(self.others.iter().map(|(id, name)| (*id, &**name)))
+    }
+
+    /// What a backup has stored for a group, with the group's members.
+    pub(crate) fn stored(
+        connection: &mut Connection,
+        group: &str,
+    ) -> Result<(Self, BTreeSet<ObjectId>), Error> {
+        let sql = format!(
+            "SELECT json_build_array(catalog, members) FROM twinlog.groups WHERE name = {} AND catalog IS NOT NULL",
+            literal(group)
+        );
+        Ok(connection.json::<Option<_>>(&sql)?.unwrap_or_default())
+    }
+
+    /// The statement that stores those.
+    pub(crate) fn store<'a>(
+        &self,
+        group: &str,
+        members: impl IntoIterator<Item = &'a ObjectId>,
+    ) -> Result<String, Error> {
+        let members = Vec::from_iter(members.into_iter().map(ObjectId::to_string)).join(",");
+        let catalog = literal(&serde_json::to_string(self).map_err(crate::error::protocol)?);
+        Ok(format!(
+            "UPDATE twinlog.groups SET catalog = {catalog}, members = '{{{members}}}' WHERE name = {};",
+            literal(group)
+        ))
+    }
+
     pub(crate) fn read(connection: &mut Connection) -> Result<Self, Error> {
         Self::read_some(connection, None, connection.version)
     }

@@ -46,6 +46,8 @@ pub(crate) mod code {
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
+    pub(crate) const QUERY_CANCELED: &str = "57014";
+    pub(crate) const TOO_MANY_CONNECTIONS: &str = "53300";
     pub(crate) const UNDEFINED_COLUMN: &str = "42703";
     pub(crate) const UNDEFINED_FILE: &str = "58P01";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";

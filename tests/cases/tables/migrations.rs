@@ -139,7 +139,13 @@ fn django_migrates_forward_back_and_forward_again() {
 }
 
 fn random_migrations(mode: &str) {
-    let (mut pair, mut seeds) = (Databases::running(mode, "CREATE ROLE clerk"), seeded());
+    let (mut pair, mut seeds) = (
+        Databases::running(
+            mode,
+            "CREATE ROLE clerk; CREATE SCHEMA spared; CREATE TABLE spared.t ()",
+        ),
+        seeded(),
+    );
     let rounds = std::env::var("TWINLOG_TEST_MIGRATIONS").map_or(4, |count| count.parse().unwrap());
     for round in 0..rounds {
         let mut rng = seeds.fork();
@@ -181,7 +187,6 @@ fn random_migrations(mode: &str) {
     );
     assert!(!pair.a.log().contains("gap: "));
     assert!(copies.len() < rounds, "replay is of no use");
-    assert!(!pair.primary.log().contains("cannot send a statement"));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod damage;
 mod pair;
 mod servers;
 mod story;
+mod switch;
 mod tables;
 
 use std::path::PathBuf;

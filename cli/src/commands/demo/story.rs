@@ -189,6 +189,8 @@ pub(super) async fn tell(
         let rows = compared.rows.insert(tables::compare(servers).await?);
         output.narrate(&format!("   Equal: {rows} rows"))?;
     }
+    output.narrate("\n6. Production moves to beta")?;
+    super::switch::show(pair, &format!("{folder}/orders/1002"), servers.ok(), output).await?;
     Ok(compared)
 }
 

@@ -1,6 +1,6 @@
 //! `twinlog journal …`. `show` and `verify` read the files themselves, so they need no daemon.
 
-pub(super) mod show;
+pub(crate) mod show;
 mod verify;
 
 use std::path::PathBuf;

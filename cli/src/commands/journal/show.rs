@@ -1,5 +1,7 @@
 //! `twinlog journal show`
 
+use std::fs::File;
+use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,14 +9,16 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 use twinlog_files::Narrator;
-use twinlog_journal::{Body, Cycle, CycleId, Entry, Error, Inspector, Mark, Position, StoreKind};
+use twinlog_journal::{
+    Body, Cycle, CycleId, Entry, Error, Inspector, Mark, Position, Sequence, StoreKind,
+};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{Holder, ObjectName, Pattern};
 
 use super::existing_journal;
 use crate::commands::moment::Moment;
 use crate::config::LocalNode;
-use crate::failure::{Exit, Failure};
+use crate::failure::{Context, Exit, Failure};
 use crate::output::{Output, instant, warn};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(100);
@@ -77,7 +81,7 @@ struct Printer<'a> {
     files: Narrator,
     tables: twinlog_postgres::Narrator,
     zone: TimeZone,
-    output: Output,
+    print: &'a mut dyn FnMut(&Line<'_>, &str) -> Result<(), Failure>,
 }
 
 pub(in crate::commands) fn run(
@@ -92,6 +96,40 @@ pub(in crate::commands) fn run(
             return Err(Failure::usage(message));
         }
     };
+    show(args, local, group, &mut |line, text| {
+        output.print(line, text)
+    })
+}
+
+/// Writes the entries that follow `after` into a file, durably.
+pub(crate) fn save(
+    local: &LocalNode,
+    group: &str,
+    after: Sequence,
+    path: &Path,
+) -> Result<(), Failure> {
+    let mut file = BufWriter::new(File::create(path).context("create", path)?);
+    show(
+        &Args::default(),
+        local,
+        group,
+        &mut |line, text| match line.sequence > after.0 {
+            true => writeln!(file, "{text}").context("write", path),
+            false => Ok(()),
+        },
+    )?;
+    file.into_inner()
+        .context("write", path)?
+        .sync_all()
+        .context("write", path)
+}
+
+fn show(
+    args: &Args,
+    local: &LocalNode,
+    group: &str,
+    print: &mut dyn FnMut(&Line<'_>, &str) -> Result<(), Failure>,
+) -> Result<Exit, Failure> {
     let directory = existing_journal(local, group)?;
     let mut printer = Printer {
         tables: twinlog_postgres::Narrator::new(&local.group_directory(group)),
@@ -99,7 +137,7 @@ pub(in crate::commands) fn run(
         zone: TimeZone::system(),
         args,
         group,
-        output,
+        print,
     };
     let (mut inspector, mut exit) = (Inspector::new(&directory), Exit::Fine);
     loop {
@@ -181,6 +219,7 @@ impl Printer<'_> {
                 "abandon",
                 "open transactions are journaled anew from here".into(),
             ),
+            Body::Takeover { .. } => ("takeover", "a new primary names its tables".into()),
             Body::Commit { .. } => ("commit", String::new()),
             Body::Rollback(Cycle {
                 savepoint: None, ..
@@ -233,7 +272,7 @@ impl Printer<'_> {
             line.position,
             about.join("  ")
         );
-        self.output.print(&line, &text)
+        (self.print)(&line, &text)
     }
 }
 

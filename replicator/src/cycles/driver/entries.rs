@@ -8,7 +8,7 @@ use twinlog_journal::{Body, Change, Cycle, CycleId, ObjectId, Sequence, Stamp, T
 use super::CycleReplica;
 use crate::cycles::deadlock::Outcome;
 use crate::cycles::work_log::{Assembler, Chunk, Open, Place};
-use crate::cycles::{Item, Route};
+use crate::cycles::{Item, Record, Route};
 use crate::{
     AfterCheckpoint, Error, Flag, FlagCause, Handover, Replica, SpillKey, Spilled, WHOLE_STORE,
 };
@@ -81,6 +81,24 @@ impl CycleReplica {
         }
         self.close(id, Outcome::Rollback);
         Ok(())
+    }
+
+    pub(super) fn abandon(&mut self) -> Result<(), Error> {
+        self.log.assembler = Assembler::default();
+        self.log
+            .ids()
+            .into_iter()
+            .try_for_each(|id| self.discard(id))
+    }
+
+    /// The new primary has other ids, and stamps that begin anew.
+    pub(super) fn renumber(&mut self, sequence: Sequence, detail: &[u8]) -> Result<(), Error> {
+        self.abandon()?;
+        self.checkpoint(sequence.previous(), AfterCheckpoint::Barrier)?;
+        self.roster.renumber(&self.store.new_ids(detail)?);
+        self.roster.sync()?;
+        self.store.renumber(detail, &Record::after(sequence))?;
+        Err(Error::Renumbered)
     }
 
     /// `after` is present for a start of journaling, and absent for an end.

@@ -15,7 +15,7 @@ use self::entries::Committed;
 use super::crew::Crew;
 use super::deadlock::Deadlocks;
 use super::progress::Progress;
-use super::work_log::{Assembler, Limits, Reader, WorkLog};
+use super::work_log::{Limits, Reader, WorkLog};
 use super::{CycleStore, Level, Record};
 use crate::{
     AfterCheckpoint, Alarm, Backlog, Brake, Channel, Error, Inlet, ObjectName, OpenCycle, Pattern,
@@ -171,13 +171,8 @@ impl Replica for CycleReplica {
                     self.park(cycle.id)?;
                 }
             }
-            Body::Mark(Mark::Abandon) => {
-                self.log.assembler = Assembler::default();
-                self.log
-                    .ids()
-                    .into_iter()
-                    .try_for_each(|id| self.discard(id))?;
-            }
+            Body::Mark(Mark::Abandon) => self.abandon()?,
+            Body::Takeover { detail, .. } => return self.renumber(sequence, detail),
             Body::Holder { cycle, holder } => {
                 let holder =
                     crate::state_file::decode(holder).ok_or(Error::UnknownEntry(sequence))?;

@@ -34,6 +34,16 @@ pub(crate) struct RosterSettings {
     pub(crate) auto_repair: bool,
 }
 
+/// A store's spills, flags and queues, within its group's directory.
+pub(crate) fn state_files(store: StoreKind) -> [String; 3] {
+    let store = store.objects();
+    [
+        format!("{store}-states.redb"),
+        format!("{store}-flags.redb"),
+        format!("spill/{store}"),
+    ]
+}
+
 struct Live {
     spill: Spill,
     queue: Option<Box<Queue>>,
@@ -60,11 +70,12 @@ struct Inner {
     stale_queues: Vec<ObjectId>,
     queued_bytes: u64,
     unwritten_bytes: u64,
+    /// The lane is stopping, so nobody waits.
+    is_closed: bool,
 }
 
 pub struct Roster {
     settings: RosterSettings,
-    node: Arc<Node>,
     inner: Mutex<Inner>,
     /// Spares the reader the lock.
     is_empty: AtomicBool,
@@ -82,6 +93,7 @@ pub struct Roster {
     held_retry: Alarm,
     spilled: Alarm,
     syncing: Alarm,
+    node: Arc<Node>,
 }
 
 impl Inner {
@@ -119,14 +131,11 @@ impl Roster {
         problems: &Problems,
         news: watch::Sender<()>,
     ) -> Result<Self, Error> {
-        let file = |name| {
-            settings
-                .directory
-                .join(format!("{}-{name}.redb", settings.store.objects()))
-        };
+        let [spills_file, flags_file, _] =
+            state_files(settings.store).map(|name| settings.directory.join(name));
         let roster = Self {
-            spills_file: StateTable::new(file("states")),
-            flags_file: StateTable::new(file("flags")),
+            spills_file: StateTable::new(spills_file),
+            flags_file: StateTable::new(flags_file),
             inner: Mutex::default(),
             is_empty: AtomicBool::new(false),
             is_catching_up: AtomicBool::new(false),
@@ -355,6 +364,29 @@ impl Roster {
     pub fn rename(&self, id: ObjectId, name: String) {
         if let Some(live) = self.inner.lock().edit(id) {
             live.spill.name = name;
+        }
+    }
+
+    /// Carries what is known of an object over to the id that a new primary has for it. Its queue is
+    /// given up. The old id stays until it is released.
+    pub(crate) fn renumber(&self, pairs: &[(ObjectId, ObjectId)]) {
+        let inner = self.inner.lock();
+        let name = |id| Some(inner.spills.get(id)?.spill.name.clone());
+        let known = Vec::from_iter(
+            pairs
+                .iter()
+                .map(|(old, new)| (*old, *new, name(old), inner.flags.get(old).cloned())),
+        );
+        drop(inner);
+        for (old, new, name, flag) in known {
+            for (id, name) in name.iter().flat_map(|name| [(old, name), (new, name)]) {
+                self.outdate(
+                    id,
+                    name.clone(),
+                    "another node has become the primary".into(),
+                );
+            }
+            flag.iter().for_each(|flag| self.flag(new, flag));
         }
     }
 

@@ -70,10 +70,8 @@ impl Inner {
 
 impl Roster {
     pub(super) fn queues_directory(&self) -> PathBuf {
-        self.settings
-            .directory
-            .join("spill")
-            .join(self.settings.store.objects())
+        let [.., queues] = super::state_files(self.settings.store);
+        self.settings.directory.join(queues)
     }
 
     pub(super) fn new_queue(&self, id: ObjectId) -> Box<Queue> {

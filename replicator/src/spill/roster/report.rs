@@ -133,7 +133,21 @@ impl Roster {
 
     /// Returns at the next change, or after `patience`.
     pub fn wait(&self, patience: Duration) {
-        self.changed.wait_for(&mut self.inner.lock(), patience);
+        let mut inner = self.inner.lock();
+        if !inner.is_closed {
+            self.changed.wait_for(&mut inner, patience);
+        }
+    }
+
+    /// Returns after `time`, or as soon as the lane stops.
+    pub fn rest(&self, time: Duration) {
+        self.changed
+            .wait_while_for(&mut self.inner.lock(), |inner| !inner.is_closed, time);
+    }
+
+    pub(crate) fn close(&self) {
+        self.inner.lock().is_closed = true;
+        self.changed.notify_all();
     }
 
     /// All that copies of single objects have brought since the daemon started.

@@ -5,9 +5,11 @@
 
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, XattrFlags};
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{GroupIndex, Receipts};
 
 use super::caller::Caller;
 use super::tree::Tree;
@@ -39,7 +41,7 @@ impl Tree {
         id: ObjectId,
         change: impl FnOnce(&Edit<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
-        let _names = self.names.read();
+        let _names = self.for_change(self.names.read())?;
         let handle = &self.open_locked(id)?;
         let _object = self.lock_object(id);
         change(&Edit {
@@ -62,6 +64,39 @@ impl Tree {
         }
         Ok(())
     }
+
+    /// Calls `release` once a backup has every change so far, in each group that knows the object and has
+    /// synchronous delivery.
+    pub(super) fn deliver(
+        &self,
+        id: ObjectId,
+        release: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) {
+        let awaited = |group: GroupIndex| {
+            Some((
+                self.journals.receipts[group.get()].clone()?,
+                self.journals.of(group).written(),
+            ))
+        };
+        let groups = self.state.lock().catalog.membership(id).known_to();
+        after_each(
+            groups.iter().filter_map(awaited).collect(),
+            Box::new(release),
+        );
+    }
+}
+
+fn after_each(
+    mut awaited: Vec<(Arc<Receipts>, Sequence)>,
+    release: Box<dyn FnOnce(io::Result<()>) + Send>,
+) {
+    let Some((receipts, entry)) = awaited.pop() else {
+        return release(Ok(()));
+    };
+    receipts.after(entry, move |is_held| match is_held {
+        true => after_each(awaited, release),
+        false => release(Err(io::Error::from_raw_os_error(libc::EIO))),
+    });
 }
 
 impl Edit<'_> {

@@ -16,7 +16,7 @@ use crate::change::ROOT;
 use crate::disk::{Handle, Stat};
 use crate::error::Context;
 
-pub(super) const OCCUPIED: &str = "occupied";
+pub(crate) const OCCUPIED: &str = "occupied";
 
 /// Whether the tree holds anything. Unlike the stored catalog, it is up to date after a kill.
 pub(super) struct Occupancy {

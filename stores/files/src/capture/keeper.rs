@@ -20,6 +20,7 @@ use super::tree::Tree;
 use crate::Error;
 use crate::catalog_file::CatalogFile;
 use crate::change::{Link, ROOT};
+use crate::disk::fence;
 use crate::error::Context;
 
 const ROUND: Duration = Duration::from_millis(500);
@@ -137,6 +138,9 @@ impl Keeper {
             return Ok(());
         }
         let mut checkpoints = self.checkpoints.lock();
+        if self.is_stopping() {
+            return Ok(());
+        }
         self.tree.state.lock().begin_survey_at(Mark::Barrier);
         self.survey()?;
         self.review();
@@ -176,7 +180,7 @@ impl Keeper {
             .tree
             .obey(group, order)
             .context("change the journaling in", &self.tree.claim.path)?;
-        if !order.dry_run && !changed.is_empty() {
+        if !order.dry_run && !changed.is_empty() && !self.is_stopping() {
             self.checkpoints.lock().take(&self.tree)?;
             self.review();
         }
@@ -197,24 +201,65 @@ impl Keeper {
         }
     }
 
+    pub(super) fn is_working(&self) -> bool {
+        self.mounted.as_ref().is_none_or(Mounted::is_in_place)
+            && self.tree.handles.root().sync_file_system().is_ok()
+    }
+
+    pub(super) fn set_fenced(&self, is_fenced: bool) -> Result<(), twinlog_replicator::Error> {
+        let (tree, path) = (&self.tree, &self.tree.claim.path);
+        if is_fenced && !tree.is_fenced() {
+            self.flush_mappings();
+        }
+        tree.set_fenced(is_fenced);
+        if self.mounted.as_ref().is_some_and(Mounted::is_in_place) {
+            return Ok(());
+        } else if !is_fenced {
+            return Ok(fence::lift(path)?);
+        }
+        fence::raise(path)?;
+        match first_few(processes::bypasses(&tree.claim, tree.handles.root().device()).holders) {
+            all if all.is_empty() => Ok(()),
+            all => Err(twinlog_replicator::Error::Refused(format!(
+                "{} cannot be fenced, because {all}; end that first",
+                path.display()
+            ))),
+        }
+    }
+
     pub(super) fn stop(&self) -> Result<(), Error> {
         // Each group that shares the tree asks for this.
         let was_stopping = self.stopping.swap(true, Ordering::Relaxed);
         let mut checkpoints = self.checkpoints.lock();
-        let Some(mounted) = self.mounted.as_ref().filter(|_| !was_stopping) else {
+        if was_stopping {
             return Ok(());
-        };
-        let in_place = self.check_mount();
-        if in_place {
-            self.flush_mappings();
+        }
+        let (tree, mut recorded) = (&self.tree, Ok(()));
+        if self.mounted.is_some() && self.check_mount() {
+            if !tree.is_fenced() {
+                self.flush_mappings();
+            }
             // Lets the clock move on, so that the last changes do not look recent at the next start.
             std::thread::sleep(Duration::from_nanos(CLOCK_TICK_NANOS as u64));
-            if let Err(error) = checkpoints.take(&self.tree) {
-                tracing::warn!("{error}; the next start copies recent changes again");
-            }
+            recorded = checkpoints.take(tree);
         }
+        checkpoints.file.close();
         // Whatever changes from here on is newer than the checkpoint, so the next survey finds it.
-        mounted.detach()
+        let stopped = match &self.mounted {
+            None => Ok(()),
+            // A handover relies on the checkpoint.
+            Some(mounted) if tree.is_fenced() => {
+                mounted.give_way(tree.handles.root()).and(recorded)
+            }
+            Some(mounted) => {
+                if let Err(error) = recorded {
+                    tracing::warn!("{error}; the next start copies recent changes again");
+                }
+                mounted.detach()
+            }
+        };
+        tree.claim.release();
+        stopped
     }
 
     fn is_stopping(&self) -> bool {

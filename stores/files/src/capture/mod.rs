@@ -28,12 +28,15 @@ use twinlog_replicator::{
     Channel, CopySpan, Error, GroupIndex, Listed, Order, Outlet, Pattern, Rules, Source,
 };
 
-use self::guard::{OCCUPIED, Occupancy};
+pub(crate) use self::guard::OCCUPIED;
+use self::guard::Occupancy;
 use self::keeper::{Checkpoints, Keeper};
 use self::mount::Mounted;
-use self::state::{Header, Journals, State};
+pub(crate) use self::state::Header;
+use self::state::{Journals, State};
 use self::tree::Tree;
 use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile};
+use crate::disk::fence;
 use crate::disk::mounts::Claim;
 use crate::error::Context;
 
@@ -47,6 +50,9 @@ pub struct CaptureSettings {
     pub takes_snapshots: bool,
     /// The operator's word that an emptied or replaced directory is the one to replicate.
     pub accept_directory: bool,
+    pub is_fenced: bool,
+    /// This node has only just been promoted, and its catalog is known to be what is on the disk.
+    pub is_intact: bool,
 }
 
 /// One group's part in a tree.
@@ -106,17 +112,35 @@ impl Capture {
             .collect();
         let journals = Arc::new(Journals {
             appenders,
+            receipts: outlets
+                .iter()
+                .map(|outlet| outlet.receipts.clone())
+                .collect(),
             rules: settings.rules.clone(),
             takes_snapshots: settings.takes_snapshots,
         });
-        let state = State::new(
+        let mut state = State::new(
             catalog,
             header,
             &root_stat,
             Arc::clone(&journals),
             occupancy,
         );
+        match settings.is_intact
+            && processes::bypasses(&claim, root.device())
+                .holders
+                .is_empty()
+        {
+            true => state.regroup_all(),
+            false => state.begin_survey(),
+        }
         let tree = Arc::new(Tree::new(claim, root, state, journals));
+        tree.set_fenced(settings.is_fenced);
+        if settings.takes_snapshots && settings.is_fenced {
+            fence::raise(&tree.claim.path)?;
+        } else if settings.takes_snapshots {
+            fence::lift(&tree.claim.path)?;
+        }
         let mounted = (!settings.takes_snapshots)
             .then(|| Mounted::over(&tree))
             .transpose()?;
@@ -161,6 +185,14 @@ impl Source for Capture {
 
     fn obey(&self, order: &Order) -> Result<Vec<Listed>, Error> {
         self.keeper.obey(self.group, order)
+    }
+
+    fn is_working(&self) -> bool {
+        self.keeper.is_working()
+    }
+
+    fn set_fenced(&self, is_fenced: bool) -> Result<(), Error> {
+        self.keeper.set_fenced(is_fenced)
     }
 
     fn stop(&self) -> Result<(), Error> {

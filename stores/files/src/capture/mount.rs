@@ -14,8 +14,8 @@ use super::caller;
 use super::fuse::Passthrough;
 use super::tree::Tree;
 use crate::Error;
-use crate::disk::is_root_user;
 use crate::disk::mounts::{self, FUSE_SOURCE, MountTable};
+use crate::disk::{Handle, fence, is_root_user};
 use crate::error::Context;
 
 /// Enough that a few slow `fsync` calls do not hold up other requests.
@@ -87,6 +87,23 @@ impl Mounted {
     pub(super) fn invalidate(&self, id: ObjectId) {
         // It fails only if the kernel has nothing to drop.
         let _ = self.notifier.inval_inode(INodeNo(id.0), 0, 0);
+    }
+
+    /// Leaves a fence in its place.
+    pub(super) fn give_way(&self, root: &Handle) -> Result<(), Error> {
+        if self.is_on_top() {
+            if let Some(error) = fence::raise_beneath(&self.path, root)
+                .err()
+                .filter(|_| is_root_user())
+            {
+                tracing::info!(
+                    "{} is plain for a moment, since this kernel cannot mount beneath a mount: {error}",
+                    self.path.display()
+                );
+            }
+            mounts::sever(&self.path)?;
+        }
+        fence::raise(&self.path).map(drop)
     }
 
     /// Descriptors that are still open keep working until the daemon exits.

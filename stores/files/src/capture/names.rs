@@ -53,7 +53,7 @@ impl Tree {
     }
 
     pub(super) fn create(&self, link: &Link, node: NewNode<'_>) -> io::Result<Node> {
-        let _names = self.names.read();
+        let _names = self.for_change(self.names.read())?;
         let spot = self.spot(link)?;
         let handle = spot
             .directory
@@ -83,7 +83,7 @@ impl Tree {
 
     /// Nothing is journaled until the file gets a name, if it ever does.
     pub(super) fn create_unnamed(&self, parent: ObjectId, mode: u32) -> io::Result<Node> {
-        let _names = self.names.read();
+        let _names = self.for_change(self.names.read())?;
         let handle = self.open_locked(parent)?.create_unnamed(mode)?;
         let (stat, id) = (handle.stat()?, self.state.lock().new_id());
         self.remember(id);
@@ -92,7 +92,7 @@ impl Tree {
     }
 
     pub(super) fn link(&self, id: ObjectId, link: &Link) -> io::Result<Node> {
-        let _names = self.names.write();
+        let _names = self.for_change(self.names.write())?;
         let (spot, handle) = (self.spot(link)?, self.open_locked(id)?);
         self.require_same_group(id, link)?;
         let is_known = self.state.lock().catalog.get(id).is_some();
@@ -129,7 +129,7 @@ impl Tree {
     pub(super) fn unlink(&self, link: &Link, kind: Kind) -> io::Result<()> {
         // Declared first, so that a large file is freed after the lock is released.
         let victim;
-        let _names = self.names.write();
+        let _names = self.for_change(self.names.write())?;
         let spot = self.spot(link)?;
         victim = self.named(&spot)?;
         self.state.lock().before_unlink();
@@ -153,7 +153,7 @@ impl Tree {
         }
         // As in `unlink`.
         let other;
-        let _names = self.names.write();
+        let _names = self.for_change(self.names.write())?;
         let (source, target) = (self.spot(from)?, self.spot(to)?);
         let moved = self.named(&source)?;
         other = match self.named(&target) {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev};
+use rustix::fs::{AtFlags, CWD, FileType, StatVfsMountFlags, StatxFlags, makedev};
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{printable, printable_path};
 
@@ -127,7 +127,12 @@ fn hold_beneath(process: &Path, claim: &Claim, device: u64) -> Option<String> {
         )
         .ok()?;
         let here = makedev(stat.stx_dev_major, stat.stx_dev_minor) == device && stat.stx_nlink > 0;
-        here.then(|| {
+        // What leads through a fence stays read-only.
+        let is_writable = || {
+            rustix::fs::statvfs(link)
+                .is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::RDONLY))
+        };
+        (here && is_writable()).then(|| {
             (
                 printable_path(&path),
                 FileType::from_raw_mode(stat.stx_mode.into()),

@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
@@ -51,6 +52,8 @@ pub(super) struct Tree {
     /// Set once the mount is in place.
     pub(super) mount_device: OnceLock<u64>,
     mapped: RecentlyMapped,
+    /// Changed only while `names` is held alone.
+    is_fenced: AtomicBool,
 }
 
 impl Tree {
@@ -65,6 +68,25 @@ impl Tree {
             kernel: Mutex::default(),
             mount_device: OnceLock::new(),
             mapped: RecentlyMapped::default(),
+            is_fenced: AtomicBool::new(false),
+        }
+    }
+
+    /// Returns when no change is under way.
+    pub(super) fn set_fenced(&self, is_fenced: bool) {
+        let _no_change_half_done = self.names.write();
+        self.is_fenced.store(is_fenced, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_fenced(&self) -> bool {
+        self.is_fenced.load(Ordering::Relaxed)
+    }
+
+    /// Every change passes its hold on `names` through this.
+    pub(super) fn for_change<G>(&self, names: G) -> io::Result<G> {
+        match self.is_fenced() {
+            true => Err(io::Error::from_raw_os_error(libc::EROFS)),
+            false => Ok(names),
         }
     }
 

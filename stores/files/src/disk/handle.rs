@@ -98,7 +98,7 @@ impl Handle {
     }
 
     /// A path to this very inode, for calls that refuse an `O_PATH` descriptor.
-    pub(super) fn proc_path(&self) -> String {
+    pub(crate) fn proc_path(&self) -> String {
         format!("/proc/self/fd/{}", self.file.as_raw_fd())
     }
 

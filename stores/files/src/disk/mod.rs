@@ -4,10 +4,12 @@
 //! is ever followed. So nothing outside the tree can be touched, and paths may be of any length.
 
 mod attributes;
+pub(crate) mod fence;
 mod handle;
 mod handles;
 pub(crate) mod mounts;
 mod stat;
+pub(crate) mod walk;
 
 pub(crate) use attributes::SELINUX_LABEL;
 pub(crate) use handle::{Handle, NewNode};

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::Handle;
+use super::{Handle, fence};
 use crate::Error;
 use crate::error::Context;
 
@@ -112,7 +112,7 @@ impl MountTable {
     }
 
     /// Whether `mount` shows its own mount point again, read-only, as a backup's fence does.
-    fn is_fence(&self, mount: &Mount) -> bool {
+    pub(super) fn is_fence(&self, mount: &Mount) -> bool {
         let beneath = self.0.iter().find(|beneath| beneath.id == mount.parent);
         mount.has_option("ro")
             && beneath.is_some_and(|beneath| {
@@ -128,11 +128,11 @@ pub(crate) struct Claim {
     pub(crate) path: PathBuf,
     /// The mount that the directory lies on.
     pub(crate) mount: Mount,
-    _lock: File,
+    lock: File,
 }
 
 impl Claim {
-    /// Clears stale mounts of ours, and opens what lies beneath them.
+    /// Clears a stale mount of ours, and opens what lies beneath it. A fence stays.
     pub(crate) fn take(
         path: &Path,
         state: &Path,
@@ -169,11 +169,34 @@ impl Claim {
             ))
             .into());
         }
-        let mount = table.holding(&path).cloned().ok_or(io::ErrorKind::NotFound);
-        let mount = mount.context("find the mount of", &path)?;
-        let root = Handle::open_root(&path).context("open the directory", &path)?;
-        let _lock = lock;
-        Ok((Self { path, mount, _lock }, root))
+        let top = table.holding(&path);
+        let fence = top.filter(|top| top.point == path && table.is_fence(top));
+        let mount = fence.map_or(top, |fence| {
+            table.0.iter().find(|beneath| beneath.id == fence.parent)
+        });
+        let mount = mount
+            .cloned()
+            .ok_or(io::ErrorKind::NotFound)
+            .context("find the mount of", &path)?;
+        let root = match fence {
+            Some(_) if !mount.has_option("ro") => fence::open_through(&path),
+            _ => Handle::open_root(&path),
+        };
+        let root = root.context("open the directory", &path)?;
+        Ok((Self { path, mount, lock }, root))
+    }
+
+    /// Lets the next role have the directory, even if the kernel still holds on to this one.
+    pub(crate) fn release(&self) {
+        let _ = self.lock.unlock();
+    }
+}
+
+/// Leaves the plain directory, unless a live daemon has it.
+pub(crate) fn uncover(path: &Path) -> Result<(), Error> {
+    match try_take(path)? {
+        Some(_lock) => fence::lift(path),
+        None => Ok(()),
     }
 }
 
@@ -196,9 +219,7 @@ fn try_take(path: &Path) -> Result<Option<(File, MountTable)>, Error> {
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 other => other.context("lock", path)?,
             }
-            if !top.is_some_and(|top| top.point == path && table.is_fence(top)) {
-                return Ok(Some((directory, table)));
-            }
+            return Ok(Some((directory, table)));
         }
         detach(path)?;
         tracing::info!("cleared a stale mount from {}", path.display());
@@ -213,6 +234,12 @@ pub(crate) fn detach(path: &Path) -> Result<(), Error> {
         other => other.map_err(io::Error::from),
     };
     detached.context("unmount", path)
+}
+
+/// As `detach`, and for root it also breaks every descriptor that is open on a FUSE mount.
+pub(crate) fn sever(path: &Path) -> Result<(), Error> {
+    let flags = UnmountFlags::FORCE | UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
+    rustix::mount::unmount(path, flags).or_else(|_| detach(path))
 }
 
 fn detach_as_user(path: &Path) -> io::Result<()> {

@@ -13,9 +13,9 @@ use twinlog_replicator::Error;
 
 use super::stage::Stage;
 use super::tree::Tree;
-use super::walk::{Found, walk};
 use crate::catalog::Inode;
 use crate::change::{Description, Kind, Link, Name, ROOT};
+use crate::disk::walk::{Found, walk};
 use crate::disk::{Handle, InodeKey, NewNode, Stat};
 use crate::error::{Context, is_drift};
 

@@ -25,10 +25,10 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
 /// The primary's catalog, with the inodes that its objects have here.
 pub(super) struct Fetched {
-    catalog: Catalog,
-    descriptions: Descriptions,
+    pub(super) catalog: Catalog,
+    pub(super) descriptions: Descriptions,
     /// These still exist, but are no longer the group's.
-    left: Vec<ObjectId>,
+    pub(super) left: Vec<ObjectId>,
     failed: HashMap<ObjectId, String>,
     /// Those that were spilled, and for which the copy now stands in.
     renewed: Vec<ObjectId>,
@@ -273,10 +273,27 @@ fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<Obje
             None => wanted.push(id),
         }
     }
+    take_over_directories(&tree.catalog, new);
     for name in unused {
         stage.unlink(&name, Kind::File)?;
     }
     Ok(wanted)
+}
+
+/// A directory that has only another id keeps its inode, and so whatever else is in it.
+fn take_over_directories(old: &Catalog, new: &mut Catalog) {
+    let spare = old
+        .iter()
+        .filter(|&(id, object)| object.is_directory() && new.get(id).is_none());
+    let mut spare =
+        HashMap::<_, _>::from_iter(spare.map(|(id, object)| (old.path(id), object.inode)));
+    let lacking = new
+        .iter()
+        .filter(|(_, object)| object.is_directory() && object.inode.is_none() && !spare.is_empty());
+    for id in Vec::from_iter(lacking.map(|(id, _)| id)) {
+        let inode = spare.remove(&new.path(id)).flatten();
+        new.set_inode(id, inode);
+    }
 }
 
 struct Intake<'a> {

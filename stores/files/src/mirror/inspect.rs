@@ -15,10 +15,10 @@ use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
 
 use super::stage::Stage;
 use super::tree::Tree;
-use super::walk::{Found, walk};
 use super::way::Keeping;
 use crate::catalog::Inode;
 use crate::change::{FileChange, Kind, Link, Name, ROOT};
+use crate::disk::walk::{Found, walk};
 use crate::disk::{InodeKey, Stat};
 use crate::error::Context;
 use crate::membership::Joining;

@@ -30,15 +30,17 @@ mod open;
 mod recovery;
 mod replay;
 mod room;
+mod salvage;
 mod site;
 mod stage;
+mod stored;
 mod tenure;
 mod tree;
-mod walk;
 mod watch;
 mod way;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -53,6 +55,7 @@ use self::fence::Fence;
 use self::fetch::{Fetch, Fetched};
 pub use self::open::MirrorSettings;
 use self::stage::Stage;
+pub(crate) use self::stored::{RELICS, Stored};
 use self::tenure::Tenure;
 use self::tree::Tree;
 use self::watch::Watches;
@@ -96,6 +99,8 @@ struct Header {
     /// What an arrangement that is under way must leave alone.
     spared: Vec<InodeKey>,
     unswept: BTreeSet<ObjectId>,
+    /// The catalog is of this node's own data, so the first copy saves what it replaces.
+    is_rejoining: bool,
 }
 
 pub struct Mirror {
@@ -111,6 +116,7 @@ pub struct Mirror {
     is_regrouping: bool,
     takes_snapshots: bool,
     watches: Watches,
+    saves_to: Option<PathBuf>,
 }
 
 impl Mirror {
@@ -298,6 +304,11 @@ impl Replica for Mirror {
         brake: Brake,
     ) -> Result<(), Error> {
         self.fetched = None;
+        let brake = if self.header.is_rejoining {
+            Brake::Off
+        } else {
+            brake
+        };
         let (patience, takes_snapshots) = (self.patience, self.takes_snapshots);
         let fetched = Fetch {
             tree: &self.tree,
@@ -318,6 +329,9 @@ impl Replica for Mirror {
 
     fn adopt(&mut self, as_of: Sequence) -> Result<(), Error> {
         let fetched = self.fetched.take().ok_or_else(Channel::unexpected)?;
+        if let Some(folder) = self.saves_to.as_ref().filter(|_| self.header.is_rejoining) {
+            salvage::save(&self.tree, &mut self.stage, &fetched, folder)?;
+        }
         self.adopt_copy(fetched, as_of)
     }
 }

@@ -12,7 +12,7 @@ use super::site::Site;
 use super::stage::Stage;
 use super::tenure::Tenure;
 use super::tree::Tree;
-use super::{FIRST_PATIENCE, Header, Mirror, Phase, guard};
+use super::{FIRST_PATIENCE, Header, Mirror, Phase, RELICS, guard};
 use crate::catalog::{Catalog, Object};
 use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
 use crate::change::{Name, ROOT};
@@ -26,10 +26,12 @@ pub struct MirrorSettings {
     pub workers: usize,
     pub work_log_bytes: usize,
     pub takes_snapshots: bool,
+    /// While the node rejoins, where its own changes go.
+    pub saves_to: Option<PathBuf>,
     pub inlet: Inlet,
 }
 
-fn blank_header() -> Header {
+pub(super) fn blank_header() -> Header {
     Header {
         position: Sequence::NONE,
         applied: Sequence::NONE,
@@ -41,6 +43,7 @@ fn blank_header() -> Header {
         needs_copy: true,
         spared: Vec::new(),
         unswept: Default::default(),
+        is_rejoining: false,
     }
 }
 
@@ -60,7 +63,7 @@ impl Mirror {
         let (claim, root) = Claim::take(path, &groups[0].state_directory)?;
         let stat = root.stat().context("read", path)?;
         let describes_tree = |header: &Header, catalog: &Catalog| {
-            header.position > Sequence::NONE
+            (header.position > Sequence::NONE || header.is_rejoining)
                 && catalog
                     .get(ROOT)
                     .and_then(|known| known.inode)
@@ -76,7 +79,7 @@ impl Mirror {
 
         let relic_files = groups
             .iter()
-            .map(|settings| StateTable::new(settings.state_directory.join("relics.redb")))
+            .map(|settings| StateTable::new(settings.state_directory.join(RELICS)))
             .collect();
         let site = Arc::new(Site::new(claim, root, rules, stages, relic_files)?);
         let mut mirrors = Vec::new();
@@ -104,6 +107,10 @@ impl Mirror {
                 is_regrouping: false,
                 takes_snapshots: settings.takes_snapshots,
                 watches: Default::default(),
+                saves_to: settings
+                    .saves_to
+                    .as_ref()
+                    .map(|folder| folder.join("files")),
                 file,
                 header,
                 tree,

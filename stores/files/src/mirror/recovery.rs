@@ -156,6 +156,7 @@ impl Mirror {
             self.header.reach,
             self.header.needs_copy,
         ) = (as_of, EVERYTHING, false);
+        self.header.is_rejoining = false;
         self.store(Phase::Arranging)?;
         released
             .into_iter()

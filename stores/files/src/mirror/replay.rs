@@ -13,9 +13,9 @@ use twinlog_replicator::{Backlog, Error};
 
 use super::stage::{Stage, replay_name};
 use super::tree::Tree;
-use super::walk::walk;
 use crate::catalog::Inode;
 use crate::change::{ContentChange, Description, FileChange, Kind, NameChange};
+use crate::disk::walk::walk;
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 

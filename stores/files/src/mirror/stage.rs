@@ -13,8 +13,8 @@ use twinlog_replicator::Error;
 use super::room::Room;
 use super::site::Site;
 use super::tree::Tree;
-use super::walk::{Found, walk};
 use crate::change::{Kind, Name};
+use crate::disk::walk::{Found, walk};
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 

@@ -69,16 +69,13 @@ impl<'a> Dumper<'a> {
             "--lock-wait-timeout=500",
         ];
         let script = self.run("pg_dump", own.iter().map(String::as_str).chain(fixed))?;
-        // They say what is journaled, which is no part of the schema.
-        let is_publication = |entry: &&str| {
-            entry.starts_with("twinlog_")
-                && entry
-                    .lines()
-                    .next()
-                    .is_some_and(|title| title.contains("; Type: PUBLICATION"))
+        // What is journaled, and whether this node is fenced, are no part of the schema.
+        let is_own = |entry: &&str| {
+            let title = entry.lines().next().unwrap_or_default();
+            (title.starts_with("twinlog_") && title.contains("; Type: PUBLICATION"))
+                || title.contains("twinlog_fence; Type: ")
         };
-        let script =
-            Vec::from_iter(script.split(ENTRY).filter(|entry| !is_publication(entry))).join(ENTRY);
+        let script = Vec::from_iter(script.split(ENTRY).filter(|entry| !is_own(entry))).join(ENTRY);
         // The backup may keep objects of its own in a schema, which is then not dropped.
         Ok(script.replace(
             "\n--\n\nCREATE SCHEMA ",
@@ -126,6 +123,11 @@ impl<'a> Dumper<'a> {
         })?;
         Ok(for_any_server(&script))
     }
+}
+
+/// For people to read.
+pub(crate) fn dump_schema(target: &Target, connection: &mut Connection) -> Result<String, Error> {
+    Dumper::new(target, connection)?.run("pg_dump", ["--schema-only", "--exclude-schema=twinlog"])
 }
 
 /// Removes the lines that are for psql, or that differ between two dumps of the same schema.

@@ -17,7 +17,7 @@ use crate::catalog::Catalog;
 use crate::client::Connection;
 use crate::narrator::remember_names;
 
-const FILE: &str = "members.state";
+pub(super) const FILE: &str = "members.state";
 /// How long a start waits for short transactions, before it is left to the next survey.
 const BRIEF: Duration = Duration::from_millis(500);
 /// The token of a table whose entry may or may not have been written.
@@ -25,16 +25,30 @@ const IN_DOUBT: u64 = 0;
 
 /// It is stored: add no fields.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Members {
+pub(crate) struct Members {
     /// Each with its token, and the groups that had it before.
-    pub(super) tables: BTreeMap<ObjectId, (u64, Vec<Handover>)>,
+    pub(crate) tables: BTreeMap<ObjectId, (u64, Vec<Handover>)>,
     /// Each with the entry that ended its journaling.
     left: BTreeMap<ObjectId, Sequence>,
 }
 
 impl Members {
-    pub(super) fn load(directory: &Path) -> Result<Self, Error> {
+    pub(crate) fn load(directory: &Path) -> Result<Self, Error> {
         Ok(state_file::load(&directory.join(FILE))?.unwrap_or_default())
+    }
+
+    /// For a database that has just become the primary's. Each table has its token.
+    pub(super) fn begin(
+        shared: &Shared,
+        tables: impl Iterator<Item = (ObjectId, u64)>,
+    ) -> Result<Self, Error> {
+        let members = Self {
+            tables: tables
+                .map(|(id, token)| (id, (token, Vec::new())))
+                .collect(),
+            left: BTreeMap::new(),
+        };
+        members.save(shared).map(|()| members)
     }
 
     fn save(&self, shared: &Shared) -> Result<(), Error> {

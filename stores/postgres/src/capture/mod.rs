@@ -14,6 +14,7 @@ mod dump;
 mod members;
 mod namespace;
 mod pgoutput;
+mod promote;
 mod publish;
 mod read_rows;
 mod schema;
@@ -21,6 +22,7 @@ mod sequences;
 mod serve;
 mod setup;
 mod slot;
+pub(crate) mod standby;
 mod statements;
 mod stream;
 mod survey;
@@ -35,18 +37,27 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use twinlog_journal::{Appender, Sequence, Stamp, StoreKind};
 use twinlog_replicator::{
     Alarm, Channel, Code, CopySpan, GroupIndex, JournalingErrors, Listed, Order, Outlet, Pattern,
-    Rules, Source,
+    Receipts, Rules, Source,
 };
 
 use self::cut::Commit;
-use self::members::Members;
+pub(crate) use self::dump::dump_schema;
+pub(crate) use self::members::Members;
 use self::namespace::Namespace;
+pub use self::promote::Reservation;
+pub(crate) use self::promote::promote;
 use self::sequences::Sequences;
 use self::setup::Identity;
+pub(crate) use self::setup::require_fit;
 use self::slot::Slot;
 use self::survey::Survey;
+use crate::catalog::Installed;
 use crate::client::{Connection, Interrupt, Purpose};
-use crate::{Error, Target};
+use crate::error::code;
+use crate::{Error, Target, fence};
+
+/// What a group has only on the primary.
+pub(crate) const STATE_FILES: [&str; 2] = [slot::FILE, members::FILE];
 
 const RETRY: Duration = Duration::from_millis(250);
 const FAILED_RETRY: Duration = Duration::from_secs(2);
@@ -62,16 +73,24 @@ pub struct CaptureSettings {
     pub takes_snapshots: Vec<bool>,
     /// The operator's word that a database which was replaced is the one to replicate.
     pub accept_database: bool,
+    pub is_fenced: bool,
+    /// A node that has just taken over serves the application even if its server is unfit for capture.
+    pub was_promoted: bool,
 }
 
 /// What the groups of one database share.
-struct Database {
+struct Common {
     settings: CaptureSettings,
     /// Held while twinlog's own objects or the publications are being changed.
     changing: Mutex<()>,
     /// What each group's journal has said.
     members: Vec<Mutex<Members>>,
     errors: JournalingErrors,
+    /// One of the groups has synchronous delivery.
+    has_standby: bool,
+    is_fenced: AtomicBool,
+    /// Held while the fence is being raised or lifted.
+    fencing: Mutex<()>,
 }
 
 /// How far the stream has got.
@@ -96,13 +115,19 @@ struct Flow {
     has_news: bool,
     /// The survey has found that the set-up must be done again.
     is_stale: bool,
+    has_slot: bool,
+    /// Commits wait for this group.
+    is_standby: bool,
+    /// How old the last commit was when it was journaled, unless the stream has caught up since.
+    lag: Duration,
 }
 
 /// What one group's threads share.
 struct Shared {
-    database: Arc<Database>,
+    database: Arc<Common>,
     group: GroupIndex,
     appender: Arc<Appender>,
+    receipts: Option<Arc<Receipts>>,
     stopping: Arc<AtomicBool>,
     flow: Mutex<Flow>,
     flowed: Condvar,
@@ -134,39 +159,15 @@ impl Capture {
     /// One for each group. Fails if the server answers and is unfit. One that is down is waited
     /// for in the background.
     pub fn start(settings: CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
-        let members = settings
-            .state_directories
-            .iter()
-            .map(|directory| Members::load(directory).map(Mutex::new));
-        let database = Arc::new(Database {
-            members: members.collect::<Result<_, _>>()?,
-            changing: Mutex::new(()),
-            errors: JournalingErrors::new(outlets),
-            settings,
-        });
-        let (mut all, mut slots) = (Vec::new(), Vec::new());
-        for ((group, _), Outlet { appender, problems }) in
-            database.settings.rules.all().zip(outlets)
-        {
-            let shared = Arc::new(Shared {
-                database: Arc::clone(&database),
-                appender: Arc::clone(appender),
-                stopping: Arc::default(),
-                flow: Mutex::default(),
-                flowed: Condvar::new(),
-                survey: Mutex::new(Survey::new(problems)),
-                sequences: Mutex::default(),
-                cutting: RwLock::new(()),
-                overtaken_copies: AtomicU32::new(0),
-                group,
-            });
-            let mut slot = Slot::load(&shared)?;
-            match setup::connect_and_check(&shared, &mut slot) {
-                Err(error) if !error.is_transient() => return Err(error),
-                _ => {}
+        let (all, mut slots) = (Shared::open(settings, outlets)?, Vec::new());
+        for shared in &all {
+            let mut slot = Slot::load(shared)?;
+            match setup::connect(shared, &mut slot) {
+                Err(error) if !error.is_transient() && !shared.settings().was_promoted => {
+                    return Err(error);
+                }
+                _ => slots.push(slot),
             }
-            all.push(shared);
-            slots.push(slot);
         }
         let start = |((shared, slot), Outlet { problems, .. }): ((&Arc<Shared>, Slot), &Outlet)| {
             let alarms = Alarms {
@@ -179,10 +180,16 @@ impl Capture {
                 .starting
                 .update("table capture is starting; it waits for transactions that are open");
             let (streamer, surveyor) = (Arc::clone(shared), Arc::clone(shared));
-            let threads = vec![
+            let mut threads = vec![
                 std::thread::spawn(move || streamer.keep_streaming(slot, &alarms)),
                 std::thread::spawn(move || surveyor.keep_surveying()),
             ];
+            if let Some(receipts) = shared.receipts.clone() {
+                let (shared, alarm) = (Arc::clone(shared), problems.alarm(Code::SyncDegraded));
+                threads.push(std::thread::spawn(move || {
+                    standby::keep(&shared, &receipts, &alarm)
+                }));
+            }
             Self {
                 shared: Arc::clone(shared),
                 all: all.clone(),
@@ -203,6 +210,63 @@ impl Alarms {
 }
 
 impl Shared {
+    /// One for each group.
+    fn open(settings: CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Arc<Self>>, Error> {
+        let members = settings
+            .state_directories
+            .iter()
+            .map(|directory| Members::load(directory).map(Mutex::new));
+        let database = Arc::new(Common {
+            members: members.collect::<Result<_, _>>()?,
+            changing: Mutex::new(()),
+            errors: JournalingErrors::new(outlets),
+            is_fenced: AtomicBool::new(settings.is_fenced),
+            fencing: Mutex::new(()),
+            has_standby: outlets.iter().any(|outlet| outlet.receipts.is_some()),
+            settings,
+        });
+        let open = |((group, _), outlet): ((GroupIndex, _), &Outlet)| {
+            Arc::new(Self {
+                database: Arc::clone(&database),
+                appender: Arc::clone(&outlet.appender),
+                receipts: outlet.receipts.clone(),
+                stopping: Arc::default(),
+                flow: Mutex::default(),
+                flowed: Condvar::new(),
+                survey: Mutex::new(Survey::new(&outlet.problems)),
+                sequences: Mutex::default(),
+                cutting: RwLock::new(()),
+                overtaken_copies: AtomicU32::new(0),
+                group,
+            })
+        };
+        Ok(database
+            .settings
+            .rules
+            .all()
+            .zip(outlets)
+            .map(open)
+            .collect())
+    }
+
+    fn is_fenced(&self) -> bool {
+        self.database.is_fenced.load(Ordering::Relaxed)
+    }
+
+    /// Raises or lifts the fence, as it is wanted now.
+    fn follow_fence(&self, connection: &mut Connection) -> Result<(), Error> {
+        let (_alone, connect) = (self.database.fencing.lock(), || {
+            self.connect(Purpose::Queries)
+        });
+        if !self.is_fenced() {
+            return fence::lift(connection, &connect);
+        }
+        if Installed::read(connection)?.is_none() {
+            connection.run(&Installed::script("primary", self.name(), ""))?;
+        }
+        fence::raise(connection, &connect)
+    }
+
     fn settings(&self) -> &CaptureSettings {
         &self.database.settings
     }
@@ -318,7 +382,13 @@ impl Source for Capture {
             return false;
         }
         let settled = shared.survey.lock().settle(shared);
-        matches!(settled, Ok(true)) && !shared.flow.lock().is_stale
+        let flow = shared.flow.lock();
+        let is_armed = flow.is_standby
+            || shared
+                .receipts
+                .as_ref()
+                .is_none_or(|receipts| receipts.is_degraded());
+        matches!(settled, Ok(true)) && !flow.is_stale && is_armed
     }
 
     fn serve_copy(&self, channel: &mut Channel) -> Result<CopySpan, twinlog_replicator::Error> {
@@ -355,6 +425,32 @@ impl Source for Capture {
             }
         }
         Ok(changed)
+    }
+
+    fn is_working(&self) -> bool {
+        let connection = self.shared.connect(Purpose::Queries);
+        let checked = connection
+            .and_then(|mut connection| setup::require_same_database(&self.shared, &mut connection));
+        checked
+            .err()
+            .is_none_or(|error| error.has_code(code::TOO_MANY_CONNECTIONS))
+    }
+
+    fn lag(&self) -> Duration {
+        self.shared.flow.lock().lag
+    }
+
+    fn set_fenced(&self, is_fenced: bool) -> Result<(), twinlog_replicator::Error> {
+        let shared = &*self.shared;
+        shared
+            .database
+            .is_fenced
+            .store(is_fenced, Ordering::Relaxed);
+        let followed = shared
+            .connect(Purpose::Queries)
+            .and_then(|mut connection| shared.follow_fence(&mut connection));
+        // Each new connection tries again.
+        Ok(followed.inspect_err(|_| shared.update_flow(|flow| flow.is_stale = true))?)
     }
 
     /// The slot stays, so that the next start goes on from here.

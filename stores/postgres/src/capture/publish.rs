@@ -128,7 +128,7 @@ pub(super) fn publish_new<'a>(
 }
 
 /// Makes every group's publication, since a new table may belong to any of them.
-fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
+pub(super) fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
     let _alone = shared.database.changing.lock();
     let names = Vec::from_iter(
         shared

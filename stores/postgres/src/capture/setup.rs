@@ -9,11 +9,11 @@ use twinlog_journal::{Body, Mark, Stamp, StoreKind};
 
 use super::publish::publish;
 use super::slot::Slot;
-use super::{Alarms, Shared};
-use crate::Error;
+use super::{Alarms, Shared, standby};
 use crate::catalog::Installed;
 use crate::client::{Connection, Purpose};
 use crate::error::code;
+use crate::{Error, Target};
 
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 const WAL_BOUND: &str = "10GB";
@@ -29,7 +29,7 @@ pub(super) struct Identity {
 
 #[derive(Deserialize)]
 pub(super) struct Server {
-    identity: Identity,
+    pub(super) identity: Identity,
     pub(super) wal_end: Stamp,
     /// Tells a server from its clone.
     started: String,
@@ -70,31 +70,19 @@ fn require_one_name(shared: &Shared, server: &Server) -> Result<(), Error> {
     Ok(())
 }
 
-/// Changes nothing on the server.
-pub(super) fn connect_and_check(
-    shared: &Shared,
-    slot: &mut Slot,
-) -> Result<(Connection, Server), Error> {
-    let target = &shared.settings().target;
-    let mut connection =
-        shared
-            .connect(Purpose::Queries)
-            .map_err(|error| match slot.identity() {
-                _ if !error.has_code(code::NO_SUCH_DATABASE) => error,
-                Some(_) => refusal(shared, "is gone"),
-                None => Error::Unsuitable(format!(
-                    "the database {target:?} does not exist; create it, or correct `postgres`"
-                )),
-            })?;
-    let server: Server = connection.json(include_str!("../sql/server.sql"))?;
-    if server.identity.timeline.is_none() {
-        return Err(Error::Unsuitable(format!(
-            "{target:?} is on a standby; name the server that takes writes"
-        )));
-    }
-    require_one_name(shared, &server)?;
+pub(super) fn read_server(connection: &mut Connection) -> Result<Server, Error> {
+    connection.json(include_str!("../sql/server.sql"))
+}
+
+/// Whether the server can decode for that many groups.
+pub(crate) fn require_fit(
+    connection: &mut Connection,
+    target: &Target,
+    groups: usize,
+) -> Result<(), Error> {
+    let server = read_server(connection)?;
     // A slot and a sender for each group, and one more while a copy begins.
-    let needed = shared.database.members.len() as u32 + 1;
+    let needed = groups as u32 + 1;
     let ample = needed.max(5) * 2;
     let fixes = [
         (server.wal_level != "logical", "wal_level = logical".into()),
@@ -107,21 +95,64 @@ pub(super) fn connect_and_check(
             format!("max_wal_senders = {ample}"),
         ),
     ];
-    let fixes = fixes
-        .into_iter()
-        .filter(|(is_needed, _)| *is_needed && !shared.takes_snapshots());
-    let fixes =
-        String::from_iter(fixes.map(|(_, setting)| format!(" ALTER SYSTEM SET {setting};")));
-    if !fixes.is_empty() {
-        return Err(Error::Unsuitable(format!(
+    let fixes = fixes.into_iter().filter(|(is_needed, _)| *is_needed);
+    match String::from_iter(fixes.map(|(_, setting)| format!(" ALTER SYSTEM SET {setting};"))) {
+        fixes if fixes.is_empty() => Ok(()),
+        fixes => Err(Error::Unsuitable(format!(
             "the server at {} is not set up for logical decoding. Run there:{fixes} and then restart PostgreSQL",
             target.server()
+        ))),
+    }
+}
+
+/// Leaves the database fenced or not, and commits waiting for a backup or not, as they are to be.
+pub(super) fn connect(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Server), Error> {
+    let (mut connection, server) = connect_and_check(shared, slot)?;
+    if !shared.takes_snapshots() {
+        slot.check(&mut connection)?;
+    }
+    let has_slot = slot.confirmed().is_some();
+    let had_slot = std::mem::replace(&mut shared.flow.lock().has_slot, has_slot);
+    match &shared.receipts {
+        Some(receipts) if !had_slot || !has_slot => {
+            standby::set(shared, &mut connection, has_slot && !receipts.is_degraded())?
+        }
+        None if !shared.database.has_standby => standby::stand_down(&mut connection)?,
+        _ => {}
+    }
+    shared.follow_fence(&mut connection)?;
+    Ok((connection, server))
+}
+
+/// Changes nothing on the server.
+fn connect_and_check(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Server), Error> {
+    let target = &shared.settings().target;
+    let mut connection =
+        shared
+            .connect(Purpose::Queries)
+            .map_err(|error| match slot.identity() {
+                _ if !error.has_code(code::NO_SUCH_DATABASE) => error,
+                Some(_) => refusal(shared, "is gone"),
+                None => Error::Unsuitable(format!(
+                    "the database {target:?} does not exist; create it, or correct `postgres`"
+                )),
+            })?;
+    let server = read_server(&mut connection)?;
+    if server.identity.timeline.is_none() {
+        return Err(Error::Unsuitable(format!(
+            "{target:?} is on a standby; name the server that takes writes"
         )));
+    }
+    require_one_name(shared, &server)?;
+    if !shared.takes_snapshots() {
+        require_fit(&mut connection, target, shared.database.members.len())?;
+    }
+    if shared.receipts.is_some() {
+        standby::require_free(&mut connection)?;
     }
     if Installed::read(&mut connection)?.is_some_and(|installed| installed.role != "primary") {
         return Err(Error::Refused(format!(
-            "the database {target:?} is a twinlog backup; correct `postgres`, or see \
-             \"Taking over on a backup\" in docs/operating.md"
+            "the database {target:?} is a twinlog backup; correct `postgres`, or take over on its node with `twinlog failover`"
         )));
     }
     let finding = match slot.identity() {
@@ -146,7 +177,7 @@ pub(super) fn require_same_database(
     shared: &Shared,
     connection: &mut Connection,
 ) -> Result<(), Error> {
-    let server: Server = connection.json(include_str!("../sql/server.sql"))?;
+    let server = read_server(connection)?;
     match shared.flow.lock().identity == Some(server.identity) {
         true => Ok(()),
         false => Err(refusal(
@@ -165,13 +196,20 @@ pub(super) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error>
     )
 }
 
+pub(super) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
+    if watcher(connection)?.is_none() {
+        connection.run(include_str!("../sql/watch_ddl.sql"))?;
+    }
+    watcher(connection)
+}
+
 /// What a group with snapshots does in place of streaming.
 pub(super) fn stand_by(
     shared: &Shared,
     slot: &mut Slot,
     alarms: &Alarms,
 ) -> Result<Infallible, Error> {
-    let (mut connection, _) = connect_and_check(shared, slot)?;
+    let (mut connection, _) = connect(shared, slot)?;
     let alone = shared.database.changing.lock();
     connection.run(&Installed::script("primary", shared.name(), ""))?;
     drop(alone);
@@ -184,7 +222,7 @@ pub(super) fn stand_by(
     alarms.clear();
     shared.update_flow(|flow| flow.is_streaming = true);
     while shared.rest(PROBE_EVERY) {
-        connection.run("SELECT")?;
+        shared.follow_fence(&mut connection)?;
     }
     Err(Error::Interrupted)
 }
@@ -197,10 +235,7 @@ pub(super) fn install(
 ) -> Result<(), Error> {
     let _alone = shared.database.changing.lock();
     connection.run(&Installed::script("primary", shared.name(), ""))?;
-    if watcher(connection)?.is_none() {
-        connection.run(include_str!("../sql/watch_ddl.sql"))?;
-    }
-    let watcher = watcher(connection)?;
+    let watcher = require_watcher(connection)?;
     slot.require_watcher(watcher)?;
     shared.flow.lock().watcher = watcher;
     // A daemon that stays down must not fill the server's disk.
@@ -217,6 +252,7 @@ pub(super) fn install(
         }
     }
     if slot.confirmed().is_none() {
+        shared.flow.lock().has_slot = false;
         // Before the new slot exists, so that no crash can leave it without its gap.
         let gap = shared
             .appender

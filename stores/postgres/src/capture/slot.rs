@@ -13,7 +13,9 @@ use crate::catalog::own_name;
 use crate::client::Connection;
 use crate::error::protocol;
 
-/// Stored in `slot.state`.
+pub(crate) const FILE: &str = "slot.state";
+
+/// Stored in that file.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Recorded {
     identity: Option<Identity>,
@@ -67,7 +69,7 @@ pub(super) fn create(
 
 impl Slot {
     pub(super) fn load(shared: &Shared) -> Result<Self, Error> {
-        let file = shared.state_directory().join("slot.state");
+        let file = shared.state_directory().join(FILE);
         Ok(Self {
             recorded: state_file::load(&file)?.unwrap_or_default(),
             prefix: own_name(shared.name()),
@@ -76,6 +78,21 @@ impl Slot {
             is_careful: false,
             file,
         })
+    }
+
+    /// For a database that has just become the primary's, and has no slot yet.
+    pub(super) fn begin(
+        shared: &Shared,
+        identity: &Identity,
+        watcher: Option<u32>,
+    ) -> Result<Self, Error> {
+        let recorded = Recorded {
+            identity: Some(identity.clone()),
+            watcher,
+            ..Recorded::default()
+        };
+        state_file::save(&shared.state_directory().join(FILE), &recorded)?;
+        Self::load(shared)
     }
 
     /// Slots are named across the whole server, so it has the database's oid.

@@ -1,12 +1,12 @@
 //! One connection's worth of the replication stream, from its set-up until it fails.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use bytes::BufMut;
 use twinlog_journal::{
-    Body, Change, Cycle, CycleId, Mark, ObjectId, Scope, Sequence, Stamp, StoreKind,
+    Body, Change, Cycle, CycleId, Mark, ObjectId, Scope, Sequence, Stamp, StoreKind, Timestamp,
 };
 use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
@@ -26,6 +26,9 @@ const CONFIRM_EVERY: Duration = Duration::from_secs(1);
 const JOURNAL_WAIT: Duration = Duration::from_secs(10);
 /// The server sends each message by itself. Waking for each one would halve its speed.
 const GATHER: Duration = Duration::from_millis(1);
+const DELIVERY_WAIT: Duration = Duration::from_millis(100);
+/// From 1970 to 2000, where the server counts from.
+const SERVER_EPOCH_MICROS: i64 = 946_684_800_000_000;
 const WORTH_A_READ_BYTES: usize = 32 << 10;
 const PART_BYTES: usize = 256 << 10;
 
@@ -42,8 +45,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
     shared.update_flow(|flow| flow.is_stale = false);
     // The server may be another one by now.
     *shared.sequences.lock() = Default::default();
-    let (mut side, server) = setup::connect_and_check(shared, slot)?;
-    slot.check(&mut side)?;
+    let (mut side, server) = setup::connect(shared, slot)?;
     setup::install(shared, &mut side, &server, slot)?;
     if let Some(loss) = slot.loss.take() {
         alarms.gap.raise(format!(
@@ -62,6 +64,10 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
             slot.renew(&mut side, &mut replication)?
         }
     };
+    shared.flow.lock().has_slot = true;
+    if shared.receipts.is_some() {
+        replication.run(&format!("SET application_name = '{}'", slot.name()))?;
+    }
     // The least memory makes the server send a transaction while it is open.
     replication.run("SET logical_decoding_work_mem = '64kB'; SET wal_sender_timeout = '60s'")?;
     replication.send_query(&format!(
@@ -85,6 +91,12 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         commits: Vec::new(),
         publishers: HashSet::new(),
         reached: from,
+        undelivered: VecDeque::from_iter(
+            slot.confirmed()
+                .filter(|&confirmed| confirmed < from)
+                .map(|confirmed| (confirmed, shared.appender.written())),
+        ),
+        lag: Duration::ZERO,
         has_news: true,
         is_untallied: false,
     };
@@ -92,7 +104,10 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
     let Err(mut error) = stream.follow(slot, alarms, careful_until);
     shared.flow.lock().recent.append(&mut stream.commits);
     match error {
-        Error::Interrupted => drop(stream.confirm(slot)),
+        Error::Interrupted => {
+            stream.tally(slot);
+            drop(stream.confirm(slot));
+        }
         // The server can trip over DDL in an open transaction, and would do so at every retry.
         _ if error.has_code(code::INTERNAL_ERROR) => {
             tracing::warn!(
@@ -137,6 +152,9 @@ struct Stream<'a> {
     /// Open transactions that have changed a publication.
     publishers: HashSet<u32>,
     reached: Stamp,
+    /// Commits that may not be confirmed yet, each as the position before it and its entry.
+    undelivered: VecDeque<(Stamp, Sequence)>,
+    lag: Duration,
     has_news: bool,
     /// Commits have been journaled since the tally was raised.
     is_untallied: bool,
@@ -177,6 +195,7 @@ impl Stream<'_> {
                 flow.has_news |= std::mem::take(&mut self.has_news);
                 flow.recent.append(&mut self.commits);
                 flow.written = self.shared.appender.written();
+                flow.lag = if bytes == 0 { Duration::ZERO } else { self.lag };
             });
             if careful_until.is_some_and(|end| self.reached >= end) {
                 (slot.is_careful, is_stale) = (false, true);
@@ -184,10 +203,18 @@ impl Stream<'_> {
             if is_stale || self.shared.is_stopping() {
                 return Err(Error::Interrupted);
             }
+            let is_awaited = self.await_delivery(if bytes < WORTH_A_READ_BYTES {
+                DELIVERY_WAIT
+            } else {
+                Duration::ZERO
+            });
             // A server that is shutting down waits for this.
             if wants_reply || confirmed_at.elapsed() >= CONFIRM_EVERY {
+                self.tally(slot);
                 self.confirm(slot)?;
                 confirmed_at = Instant::now();
+            } else if is_awaited && slot.confirmed() < Some(self.confirmable()) {
+                self.confirm(slot)?;
             } else if (1..WORTH_A_READ_BYTES).contains(&bytes) {
                 std::thread::sleep(GATHER);
             }
@@ -204,7 +231,7 @@ impl Stream<'_> {
                 wal_end,
                 wants_reply,
             } => {
-                self.reached = self.reached.max(wal_end);
+                (self.reached, self.lag) = (self.reached.max(wal_end), Duration::ZERO);
                 return Ok(wants_reply);
             }
             Event::Begin { xid } => self.current = Some(xid),
@@ -300,6 +327,13 @@ impl Stream<'_> {
         }
         self.journaled.remove(&xid);
         self.commits.push(cut::Commit { xid, stamp, entry });
+        self.undelivered
+            .extend(shared.receipts.iter().map(|_| (self.reached, entry)));
+        self.lag = Timestamp::now().since(Timestamp(
+            microseconds
+                .saturating_add(SERVER_EPOCH_MICROS)
+                .saturating_mul(1000),
+        ));
         (self.has_news, self.is_untallied) = (true, true);
         Ok(())
     }
@@ -313,18 +347,41 @@ impl Stream<'_> {
         Ok(())
     }
 
-    fn confirm(&mut self, slot: &mut Slot) -> Result<(), Error> {
+    /// Forgets the commits that a backup has. True if the application waits for their confirmation.
+    fn await_delivery(&mut self, patience: Duration) -> bool {
+        let Some(receipts) = &self.shared.receipts else {
+            self.undelivered.clear();
+            return false;
+        };
+        if let Some(&(_, last)) = self.undelivered.back() {
+            let held = receipts.wait(last, patience);
+            self.undelivered.retain(|&(_, entry)| entry > held);
+        }
+        self.shared.flow.lock().is_standby
+    }
+
+    fn confirmable(&self) -> Stamp {
+        self.undelivered
+            .front()
+            .map_or(self.reached, |&(before, _)| before)
+    }
+
+    fn tally(&mut self, slot: &mut Slot) {
         // A server that is shutting down takes no more statements, but waits for the report.
         let is_tallied =
             !std::mem::take(&mut self.is_untallied) || slot.raise_tally(&mut self.side).is_ok();
         if !is_tallied || cut::prune(self.shared, &mut self.side).is_err() {
             self.shared.update_flow(|flow| flow.is_stale = true);
         }
-        if slot.confirmed() != Some(self.reached) {
+    }
+
+    fn confirm(&mut self, slot: &mut Slot) -> Result<(), Error> {
+        let position = self.confirmable();
+        if slot.confirmed() != Some(position) {
             require_durable(self.shared, self.shared.appender.written())?;
-            slot.confirm(self.reached)?;
+            slot.confirm(position)?;
         }
-        self.report(self.reached, false)
+        self.report(position, false)
     }
 
     fn report(&mut self, position: Stamp, wants_reply: bool) -> Result<(), Error> {

@@ -200,7 +200,7 @@ impl Target {
     }
 
     /// For messages.
-    pub(crate) fn server(&self) -> String {
+    pub fn server(&self) -> String {
         let over_tcp = || format!("{}:{}", self.host(), self.port());
         self.socket()
             .map_or_else(over_tcp, |socket| socket.display().to_string())

@@ -3,6 +3,7 @@
 use twinlog_replicator::Channel;
 
 use super::owner;
+use super::salvage::Salvage;
 use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, Parameter};
@@ -12,15 +13,17 @@ use crate::error::protocol;
 
 const HASHES_AT_ONCE: usize = 20_000;
 
-/// A table whose totals have been compared.
 /// Is told of the bytes that arrive, and can end the copy.
 type Count<'a> = &'a mut dyn FnMut(usize) -> Result<(), twinlog_replicator::Error>;
 
+/// A table whose totals have been compared.
 pub(super) struct Compared<'a> {
     table: &'a Table,
     buckets: Buckets,
     pub(super) ours: Total,
     pub(super) theirs: Total,
+    /// Takes the rows that are deleted.
+    pub(super) salvage: Option<&'a Salvage>,
 }
 
 /// The digest of a schema leaves it out.
@@ -51,6 +54,7 @@ impl<'a> Compared<'a> {
         Ok(Self {
             ours: buckets.total(),
             theirs: channel.receive()?,
+            salvage: None,
             buckets,
             table,
         })
@@ -120,10 +124,11 @@ impl<'a> Compared<'a> {
             }
         }
         connection.run("CLOSE twinlog_rows; ANALYZE pg_temp.twinlog_extra")?;
-        let deletion = format!(
-            "DELETE FROM ONLY {} WHERE ctid IN (TABLE pg_temp.twinlog_extra)",
-            table.sql_name
-        );
+        let is_extra = "ctid IN (TABLE pg_temp.twinlog_extra)";
+        self.salvage
+            .iter()
+            .try_for_each(|salvage| salvage.rows(connection, &table.sql_name, is_extra))?;
+        let deletion = format!("DELETE FROM ONLY {} WHERE {is_extra}", table.sql_name);
         for sql in [
             deletion,
             owner::insertion(table, "pg_temp.twinlog_incoming"),

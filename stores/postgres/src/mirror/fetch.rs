@@ -4,7 +4,7 @@
 //! one transaction, so the old copy stays whole until the new one is. If the schema has changed, it
 //! replaces that and loads the rows anew. Otherwise it brings only the rows that differ.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -13,8 +13,9 @@ use twinlog_replicator::{Alarm, Brake, Channel, Level, Record};
 
 use super::difference::{Compared, align_identity};
 use super::load::{Load, cannot_copy, load_rows};
-use super::schema::{self, FENCE, Stash};
-use super::session::{set_sequences, store_record};
+use super::salvage::Salvage;
+use super::schema::{self, Stash};
+use super::session::{restart_progress, set_sequences};
 use super::setup::{Role, Setup};
 use super::{database, guard, migrate, schema_audit};
 use crate::Error;
@@ -23,6 +24,7 @@ use crate::client::{Connection, identifier, literal};
 use crate::copy::{Manifest, Piece, Wanted, receive_parts};
 use crate::digest::Total;
 use crate::error::protocol;
+use crate::fence::FENCE;
 use crate::narrator::remember_names;
 
 const TURN_POLL: Duration = Duration::from_millis(50);
@@ -52,6 +54,32 @@ pub(super) fn fetch(
     setup.enlist(&mut connection, Role::Apply)?;
 
     let (mut digest, roster) = (schema::digest(&manifest), &setup.settings.inlet.roster);
+    let (mut old, mut salvage) = (Catalog::default(), None);
+    if earlier.is_some() {
+        old = Catalog::stored(&mut connection, &setup.settings.group)?.0;
+        let has_copy = connection
+            .text(&format!(
+                "SELECT 1 FROM twinlog.applied WHERE group_name = {}",
+                setup.group_literal()
+            ))?
+            .is_some();
+        salvage = setup
+            .settings
+            .saves_to
+            .as_ref()
+            .filter(|_| !has_copy)
+            .map(|folder| Salvage(folder.join("tables")));
+    }
+    if old.origin != manifest.catalog.origin {
+        // Their ids now stand for other tables.
+        roster
+            .diverted()
+            .into_iter()
+            .for_each(|id| roster.release(id));
+    }
+    if let Some(salvage) = &salvage {
+        drop_own_objects(setup, &mut connection, &manifest, salvage)?;
+    }
     let trusts_schema = setup.trusts_schema.load(Ordering::Relaxed);
     if trusts_schema
         && earlier.as_deref() == Some(schema::REPLAYED)
@@ -72,7 +100,7 @@ pub(super) fn fetch(
             copied.push(id);
         }
     }
-    let brake = if manifest.is_accepted {
+    let brake = if manifest.is_accepted || salvage.is_some() {
         Brake::Off
     } else {
         brake
@@ -82,6 +110,8 @@ pub(super) fn fetch(
         connection,
         manifest: &manifest,
         copied: &copied,
+        old: &old,
+        salvage: salvage.as_ref(),
         channel,
         progress,
         brake,
@@ -102,6 +132,42 @@ pub(super) fn fetch(
     }
     copied.into_iter().for_each(|id| roster.release(id));
     remember_names(&setup.settings.state_directory, &manifest.catalog)
+}
+
+/// What only a node that rejoins has is saved and dropped, so that the rest of its schema can stay.
+fn drop_own_objects(
+    setup: &Setup,
+    connection: &mut Connection,
+    manifest: &Manifest,
+    salvage: &Salvage,
+) -> Result<(), Error> {
+    let listed: Vec<String> = connection.json("SELECT to_json(objects) FROM twinlog.node")?;
+    let (theirs, mut kept, mut own) = (
+        HashSet::<&String>::from_iter(&manifest.objects),
+        Vec::new(),
+        Vec::new(),
+    );
+    for name in &listed {
+        if theirs.contains(name) || name.starts_with("event trigger twinlog_") {
+            &mut kept
+        } else {
+            &mut own
+        }
+        .push(literal(name));
+    }
+    if own.is_empty() {
+        return Ok(());
+    }
+    let [kept, own] = [kept, own].map(|names| format!("ARRAY[{}]::text[]", names.join(", ")));
+    salvage.schema(&setup.settings.target, connection)?;
+    salvage.tables(connection, &own)?;
+    match connection.run(&format!(
+        "SELECT twinlog.drop_objects({own}); UPDATE twinlog.node SET objects = {kept}"
+    )) {
+        // The schema then differs, and is replaced.
+        Err(error @ Error::Server { .. }) if !error.is_transient() => Ok(()),
+        dropped => dropped.map(drop),
+    }
 }
 
 fn table(manifest: &Manifest, id: ObjectId) -> Result<&Table, Error> {
@@ -129,6 +195,9 @@ struct Fetch<'a> {
     connection: Connection,
     manifest: &'a Manifest,
     copied: &'a [ObjectId],
+    /// What this backup has had so far.
+    old: &'a Catalog,
+    salvage: Option<&'a Salvage>,
     channel: &'a mut Channel,
     progress: &'a Alarm,
     brake: Brake,
@@ -171,7 +240,8 @@ impl Fetch<'_> {
             count(0)?;
             let mut mend = || {
                 align_identity(&mut self.connection, table)?;
-                let compared = Compared::read(&mut self.connection, table, self.channel)?;
+                let mut compared = Compared::read(&mut self.connection, table, self.channel)?;
+                compared.salvage = self.salvage;
                 (before, after) = (before + compared.ours.rows, after + compared.theirs.rows);
                 compared.mend(&mut self.connection, self.channel, &mut count)
             };
@@ -184,6 +254,12 @@ impl Fetch<'_> {
         let (manifest, install) = (self.manifest, self.install());
         let connection = &mut self.connection;
         connection.run(&install)?;
+        if let Some(salvage) = self.salvage {
+            self.progress
+                .update("saving this node's own tables, since its schema is not the primary's");
+            salvage.schema(&self.setup.settings.target, connection)?;
+            salvage.tables(connection, "(SELECT objects FROM twinlog.node)")?;
+        }
         self.progress
             .update("replacing the schema, for which it waits out the backup's readers");
         connection.run("BEGIN")?;
@@ -193,9 +269,12 @@ impl Fetch<'_> {
             "DELETE FROM twinlog.applied WHERE group_name <> {}",
             self.setup.group_literal()
         ))?;
-        let old = connection
-            .json::<Option<Catalog>>("SELECT catalog FROM twinlog.node")?
-            .unwrap_or_default();
+        // A group that is new here goes by what another has.
+        let any = "SELECT catalog FROM twinlog.groups WHERE catalog IS NOT NULL LIMIT 1";
+        let old = match self.old.origin.is_empty() {
+            true => &connection.json::<Option<Catalog>>(any)?.unwrap_or_default(),
+            false => self.old,
+        };
         let view = self.setup.view.lock().clone();
         // The rows of a table that has left the group stay.
         let goes =
@@ -207,7 +286,7 @@ impl Fetch<'_> {
                 .filter(goes)
                 .filter_map(|id| old.tables.get(id)),
         )?;
-        let stash = Stash::take(connection, &old, &manifest.catalog, self.copied)?;
+        let stash = Stash::take(connection, old, &manifest.catalog, self.copied)?;
         schema::begin(connection, manifest)?;
         // An extension may have filled its tables.
         let tables = self.copied.iter().map(|&id| {
@@ -272,6 +351,12 @@ impl Fetch<'_> {
         let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
         let (catalog, group, as_of) = (&manifest.catalog, setup.group_literal(), manifest.as_of);
         schema::refresh_views(connection, manifest)?;
+        if !self.old.origin.is_empty() && self.old.origin != catalog.origin {
+            connection.run(&format!(
+                "SELECT twinlog.rebase_roles({}, true)",
+                literal(&manifest.role_states)
+            ))?;
+        }
         migrate::follow_roles(setup, connection, &manifest.role_states, true)?;
         let mut totals = BTreeMap::new();
         for &id in self
@@ -285,9 +370,7 @@ impl Fetch<'_> {
             .sequences
             .iter()
             .filter(|(.., is_own)| *is_own || !keeps_schema);
-        let json =
-            |text: serde_json::Result<String>| text.map(|text| literal(&text)).map_err(protocol);
-        let members = Vec::from_iter(manifest.members.keys().map(ObjectId::to_string)).join(",");
+        let totals = literal(&serde_json::to_string(&totals).map_err(protocol)?);
         let record = Record::whole(Level {
             stamp: manifest.stamp,
             needed_after: as_of,
@@ -295,17 +378,14 @@ impl Fetch<'_> {
         });
         setup.settings.inlet.roster.drop_queues()?;
         connection.run(&format!(
-            "ALTER DATABASE {} OWNER TO {}; {} \
-             UPDATE twinlog.node SET schema_digest = '{digest}', catalog = {}; \
-             UPDATE twinlog.groups SET members = '{{{members}}}', members_as_of = {as_of}, totals = {} WHERE name = {group}; \
-             DELETE FROM twinlog.drained WHERE group_name = {group}; \
-             DELETE FROM twinlog.applied WHERE group_name = {group}; {} COMMIT",
+            "ALTER DATABASE {} OWNER TO {}; {} UPDATE twinlog.node SET schema_digest = '{digest}'; \
+             UPDATE twinlog.groups SET totals = {totals} WHERE name = {group}; {} {} {} COMMIT",
             identifier(&setup.settings.target.database()),
             manifest.owner,
             set_sequences(catalog, sequences.map(|&(id, state, _)| (id, state))),
-            json(serde_json::to_string(catalog))?,
-            json(serde_json::to_string(&totals))?,
-            store_record(&group, &record)
+            catalog.store(&setup.settings.group, manifest.members.keys())?,
+            schema::note_known(&group, catalog.tables.values()),
+            restart_progress(&group, Some(&record))
         ))?;
         Ok(())
     }

@@ -28,7 +28,7 @@ pub(super) fn require_own_database(
     let refusal = |finding: String| {
         Error::Refused(format!(
             "the database {:?} {finding}, and is left as it is. A backup with no state starts from \
-             an empty or missing database, so correct `postgres`, or rename the database if it is not in use",
+             an empty or missing database, so correct `postgres`, rename the database, or run `twinlog rejoin` to save what differs and adopt the rest",
             setup.settings.target
         ))
     };

@@ -9,13 +9,14 @@ use std::sync::atomic::Ordering;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{Flag, FlagCause, WHOLE_STORE};
 
-use super::schema::{FENCE, REPLAYED};
+use super::schema::REPLAYED;
 use super::setup::{Setup, View};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Parameter, literal};
 use crate::ddl::{Ddl, Relation};
 use crate::error::{code, protocol};
+use crate::fence::FENCE;
 
 /// These can change how a table or its columns are written, and lock no table for that.
 const FAR_REACHING: [&str; 6] = [
@@ -115,12 +116,9 @@ pub(super) fn replay(setup: &Setup, connection: &mut Connection, json: &str) -> 
 /// What a transaction that has replayed anything must end with.
 pub(super) fn conclusion(setup: &Setup) -> Result<String, Error> {
     let View { catalog, members } = setup.view.lock().clone();
-    let catalog = literal(&serde_json::to_string(&*catalog).map_err(protocol)?);
-    let members = Vec::from_iter(members.iter().map(ObjectId::to_string)).join(",");
     Ok(format!(
-        "{FENCE} UPDATE twinlog.node SET schema_digest = '{REPLAYED}', catalog = {catalog}; \
-         UPDATE twinlog.groups SET members = '{{{members}}}' WHERE name = {};",
-        setup.group_literal()
+        "{FENCE} UPDATE twinlog.node SET schema_digest = '{REPLAYED}'; {}",
+        catalog.store(&setup.settings.group, &*members)?
     ))
 }
 
@@ -146,8 +144,7 @@ impl Replay<'_> {
     fn run(&mut self) -> Result<View, Error> {
         let (ddl, old) = (self.ddl, &self.old.catalog);
         // A rename changes no oid, so the two servers' oids are paired before it.
-        let known = old.tables.iter().map(|(id, table)| (*id, &*table.sql_name));
-        let known = Vec::from_iter(known.chain(old.others.iter().map(|(id, name)| (*id, &**name))));
+        let known = Vec::from_iter(old.names());
         let found = self.look_up(
             "(SELECT relnatts::text FROM pg_class WHERE pg_class.oid = found)",
             known.iter().map(|(_, name)| *name),

@@ -2,6 +2,7 @@
 //!
 //! Apply runs as a replica, so triggers and foreign keys do not fire again.
 
+mod convert;
 mod database;
 mod difference;
 mod examiner;
@@ -12,13 +13,14 @@ mod migrate;
 mod net;
 mod owner;
 mod procedures;
+mod renumber;
 mod rows;
+mod salvage;
 mod schema;
 mod schema_audit;
 mod session;
 mod setup;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -29,6 +31,7 @@ use twinlog_replicator::{
     Spilled, Taken,
 };
 
+pub(crate) use self::convert::{become_backup, require_unused};
 pub use self::examiner::TableExaminer;
 use self::net::key_of;
 pub use self::procedures::Procedures;
@@ -101,14 +104,16 @@ impl Mirror {
         // Another group may be replacing the schema, after which this one has no records.
         self.setup.enlist(&mut connection, Role::Apply)?;
         let group = self.setup.group_literal();
-        let catalog: Option<Catalog> = connection.json("SELECT catalog FROM twinlog.node")?;
-        let members: Option<(BTreeSet<ObjectId>, Sequence)> = connection.json(&format!("SELECT json_build_array(members, members_as_of) FROM twinlog.groups WHERE name = {group}"))?;
-        let (members, members_as_of) = members.unwrap_or_default();
+        let (catalog, members) = Catalog::stored(&mut connection, &self.setup.settings.group)?;
         self.set_view(View {
-            catalog: Arc::new(catalog.unwrap_or_default()),
+            catalog: Arc::new(catalog),
             members: Arc::new(members),
         });
-        self.members_as_of = members_as_of;
+        self.members_as_of = connection
+            .json::<Option<_>>(&format!(
+                "SELECT members_as_of FROM twinlog.groups WHERE name = {group}"
+            ))?
+            .unwrap_or_default();
         type Row = (u32, u32, Stamp, Stamp, Sequence, Sequence, Option<Taken>);
         let rows: Vec<Row> = connection.json(&format!(
             "SELECT coalesce(json_agg(json_build_array(worker, workers, share - '0/0', level - '0/0', needed_after, entry, taken)), '[]') \
@@ -256,8 +261,9 @@ impl CycleStore for Mirror {
             },
             self.setup.group_literal(),
         );
+        let known = schema::note_known(&group, self.view.catalog.tables.get(&id));
         self.control.as_mut().ok_or(Error::Interrupted)?.run(&format!(
-        "UPDATE twinlog.groups SET members = array_remove(members, {id}) || '{{{added}}}', members_as_of = {entry} WHERE name = {group}"
+            "{known} UPDATE twinlog.groups SET members = array_remove(members, {id}) || '{{{added}}}', members_as_of = {entry} WHERE name = {group}"
     ))?;
         let mut view = self.view.clone();
         let members = Arc::make_mut(&mut view.members);
@@ -269,6 +275,26 @@ impl CycleStore for Mirror {
         self.set_view(view);
         self.members_as_of = entry;
         Ok(())
+    }
+
+    fn new_ids(
+        &self,
+        detail: &[u8],
+    ) -> Result<Vec<(ObjectId, ObjectId)>, twinlog_replicator::Error> {
+        Ok(renumber::pairs(&self.view.catalog, detail)?)
+    }
+
+    fn renumber(
+        &mut self,
+        detail: &[u8],
+        record: &Record,
+    ) -> Result<(), twinlog_replicator::Error> {
+        Ok(renumber::renumber(
+            &self.setup,
+            self.control.as_mut().ok_or(Error::Interrupted)?,
+            detail,
+            record,
+        )?)
     }
 
     fn catch_up(

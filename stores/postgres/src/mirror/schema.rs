@@ -8,10 +8,10 @@ use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, literal};
 use crate::copy::Manifest;
+use crate::fence::FENCE;
 
-pub(super) const FENCE: &str = include_str!("../sql/fence.sql");
 /// By their names here, since the primary's may have changed while it listed them.
-const NOTE_OBJECTS: &str = "UPDATE twinlog.node SET objects = \
+pub(super) const NOTE_OBJECTS: &str = "UPDATE twinlog.node SET objects = \
     ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE twinlog.own))";
 /// In place of a digest, once the schema is no longer what a copy made.
 pub(super) const REPLAYED: &str = "replayed";
@@ -33,6 +33,16 @@ pub(super) fn digest(manifest: &Manifest) -> String {
         follows_identity = is_identity;
     }
     hasher.finalize().to_string()
+}
+
+/// The statement that keeps tables from counting as new, should this node become the primary. One
+/// that no group carries then stays so. `group` is a literal.
+pub(super) fn note_known<'a>(group: &str, tables: impl IntoIterator<Item = &'a Table>) -> String {
+    let names = Vec::from_iter(tables.into_iter().map(|table| literal(&table.sql_name))).join(", ");
+    format!(
+        "INSERT INTO twinlog.known SELECT relation, {group} FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation \
+         WHERE relation IS NOT NULL ON CONFLICT DO NOTHING;"
+    )
 }
 
 /// Makes all but the indexes and constraints.
@@ -70,9 +80,14 @@ impl<'a> Stash<'a> {
         new: &'a Catalog,
         copied: &[ObjectId],
     ) -> Result<Self, Error> {
-        let mut kept = Vec::new();
+        let (mut kept, is_renumbered) = (Vec::new(), old.origin != new.origin);
         for (&id, new) in new.tables.iter().filter(|(id, _)| !copied.contains(id)) {
-            let Some(old) = old.tables.get(&id) else {
+            let namesake = || old.tables.values().find(|old| old.sql_name == new.sql_name);
+            let Some(old) = (if is_renumbered {
+                namesake()
+            } else {
+                old.tables.get(&id)
+            }) else {
                 continue;
             };
             let columns = Vec::from_iter(

@@ -78,6 +78,20 @@ pub(super) fn store_record(
     )
 }
 
+/// The statements that put `record` in place of all that a group has recorded. `group` is a literal.
+pub(super) fn restart_progress(group: &str, record: Option<&Record>) -> String {
+    format!(
+        "DELETE FROM twinlog.drained WHERE group_name = {group}; DELETE FROM twinlog.applied WHERE group_name = {group}; \
+         UPDATE twinlog.groups SET members_as_of = {} WHERE name = {group}; {}",
+        record
+            .map(|record| record.level.position)
+            .unwrap_or_default(),
+        record
+            .map(|record| store_record(group, record))
+            .unwrap_or_default()
+    )
+}
+
 /// A sequence that the catalog lacks is still to be made, and its state is then sent again.
 pub(super) fn set_sequences(
     catalog: &Catalog,

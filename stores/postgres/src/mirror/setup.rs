@@ -34,6 +34,8 @@ pub struct MirrorSettings {
     pub takes_snapshots: bool,
     /// By `SCHEMA.NAME`.
     pub procedures: BTreeMap<String, Procedures>,
+    /// While the node rejoins, where its own rows go.
+    pub saves_to: Option<PathBuf>,
     pub inlet: Inlet,
 }
 

@@ -57,6 +57,7 @@ SELECT json_build_object(
         JOIN pg_namespace AS n ON n.oid = c.relnamespace
         LEFT JOIN columns USING (relid)
         WHERE t.is_publishable),
+    'origin', (SELECT system_identifier FROM pg_control_system()) || '/' || (SELECT oid FROM pg_database WHERE datname = current_database()),
     'others', (
         SELECT coalesce(json_object_agg(r, r::regclass), '{}') FROM twinlog.relations('{S,m}') AS r
         WHERE $1 IS NULL OR r = ANY ($1))

@@ -12,14 +12,13 @@ CREATE TABLE IF NOT EXISTS twinlog.node (
     schema_digest text,
     -- What came from the primary, as twinlog.objects() listed it at the last copy.
     objects text[] NOT NULL DEFAULT '{}',
-    catalog json,
     -- The primary's, as they were last sent.
     roles jsonb,
     -- Lines of definitions that the copy has shown to mean the same, though their words differ.
     synonyms json
 );
 
--- The last three columns are a backup's.
+-- The last four columns are a backup's.
 CREATE TABLE IF NOT EXISTS twinlog.groups (
     name text PRIMARY KEY,
     publication text NOT NULL,
@@ -29,10 +28,12 @@ CREATE TABLE IF NOT EXISTS twinlog.groups (
     members bigint[] NOT NULL DEFAULT '{}',
     members_as_of bigint NOT NULL DEFAULT 0,
     -- With snapshots, what each table added up to after the last one.
-    totals json
+    totals json,
+    -- Each group has its own, since they take on a new primary's oids one by one.
+    catalog json
 );
 
--- On the primary, the tables that are not new. One that a group has had, and no publication has, is ended.
+-- The tables that are not new. One that a group has had, and no publication has, is ended.
 CREATE TABLE IF NOT EXISTS twinlog.known (
     relid regclass PRIMARY KEY,
     group_name text,

@@ -129,3 +129,18 @@ BEGIN
     END LOOP;
     UPDATE twinlog.node SET roles = remaining || sent;
 END $$;
+
+-- Another server has other oids for the same roles. This pairs them by name with those that are
+-- here, as they are here or else as they were sent, so that follow_roles can go on from there.
+CREATE OR REPLACE FUNCTION twinlog.rebase_roles(sent jsonb, as_here boolean) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH theirs AS (SELECT key, value, value ->> 'name' AS name FROM jsonb_each(sent -> 'roles'))
+    UPDATE twinlog.node SET roles = (
+        SELECT coalesce(jsonb_object_agg(theirs.key, CASE WHEN NOT as_here THEN theirs.value ELSE
+            own.value || jsonb_build_object('member_of', (
+                SELECT jsonb_object_agg(coalesce(granted.key, m.key), m.value)
+                FROM jsonb_each(nullif(own.value -> 'member_of', 'null')) AS m
+                LEFT JOIN theirs AS granted ON granted.name = m.value ->> 3
+                WHERE granted.key IS NOT NULL OR m.key::bigint < 16384)) END), '{}')
+        FROM jsonb_each(twinlog.roles()::jsonb -> 'roles') AS own JOIN theirs ON name = own.value ->> 'name')
+$$;

@@ -6,7 +6,7 @@ SELECT coalesce(json_agg(json_build_array(relid::bigint, reason) ORDER BY reason
     UNION ALL
     SELECT relid, format('has the %s, which fires on a backup too', name)
     FROM (
-        SELECT tgrelid, 'trigger ' || quote_ident(tgname) FROM pg_trigger WHERE tgenabled IN ('A', 'R')
+        SELECT tgrelid, 'trigger ' || quote_ident(tgname) FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgname <> 'twinlog_fence'
         UNION ALL
         SELECT ev_class, 'rule ' || quote_ident(rulename) FROM pg_rewrite WHERE ev_enabled IN ('A', 'R')
     ) AS firing (relid, name)
@@ -17,7 +17,7 @@ SELECT coalesce(json_agg(json_build_array(relid::bigint, reason) ORDER BY reason
     UNION ALL
     SELECT 0, 'synchronous_standby_names matches twinlog, which slows commits and is no standby'
     FROM pg_stat_replication JOIN pg_replication_slots ON active_pid = pid
-    WHERE slot_name LIKE 'twinlog\_%' AND database = current_database() AND sync_priority > 0
+    WHERE slot_name LIKE 'twinlog\_%' AND database = current_database() AND sync_priority > 0 AND application_name <> slot_name
     UNION ALL
     SELECT 'pg_largeobject'::regclass, 'is in use, and large objects are not replicated'
     WHERE EXISTS (SELECT FROM pg_largeobject_metadata)

@@ -69,6 +69,16 @@ impl Passthrough {
         }
     }
 
+    /// No thread waits for the backup, so other calls go on meanwhile.
+    fn sync(&self, node: INodeNo, data_only: bool, reply: ReplyEmpty) {
+        match self.0.sync(id(node), data_only) {
+            Ok(()) => self
+                .0
+                .deliver(id(node), |delivered| send_empty(reply, delivered)),
+            failed => send_empty(reply, failed),
+        }
+    }
+
     fn make(
         &self,
         parent: INodeNo,
@@ -390,11 +400,11 @@ impl Filesystem for Passthrough {
     }
 
     fn fsync(&self, _: &Request, node: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        send_empty(reply, self.0.sync(id(node), data_only));
+        self.sync(node, data_only, reply);
     }
 
     fn fsyncdir(&self, _: &Request, node: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        send_empty(reply, self.0.sync(id(node), false));
+        self.sync(node, false, reply);
     }
 
     fn readdir(

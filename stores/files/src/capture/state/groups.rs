@@ -12,7 +12,7 @@ use crate::membership::{Groups, Membership};
 
 impl State {
     /// Works out what each group knows. Names, and the configuration, may have changed unseen.
-    pub(super) fn regroup_all(&mut self) {
+    pub(in crate::capture) fn regroup_all(&mut self) {
         let journals = Arc::clone(&self.journals);
         let (rules, order) = (&journals.rules, self.catalog.parents_first());
         let newcomers = Vec::from_iter(
@@ -74,6 +74,7 @@ impl State {
             .for_each(|(group, _)| self.add_scaffold(ROOT, group.into()));
         (self.header.joined, self.needs_review) = (self.header.groups.clone(), true);
         self.catalog.unsaved().insert(ROOT);
+        self.note_occupancy();
     }
 
     pub(in crate::capture) fn add_scaffold(&mut self, id: ObjectId, groups: Groups) {

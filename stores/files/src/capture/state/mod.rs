@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Appender, Body, Change, Mark, ObjectId, Sequence, StoreKind, Timestamp};
 use twinlog_replicator::state_file::encode;
-use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Rules};
+use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Receipts, Rules};
 
 use self::groups::renumber;
 use super::guard::Occupancy;
@@ -27,6 +27,7 @@ pub(super) const CLOCK_TICK_NANOS: i64 = 20_000_000;
 /// The groups that share the tree.
 pub(super) struct Journals {
     pub(super) appenders: Vec<Arc<Appender>>,
+    pub(super) receipts: Vec<Option<Arc<Receipts>>>,
     pub(super) rules: Rules,
     pub(super) takes_snapshots: bool,
 }
@@ -39,7 +40,7 @@ impl Journals {
 
 /// Stored with the catalog.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Header {
+pub(crate) struct Header {
     last_id: u64,
     /// Every change before this time is reflected in the versions.
     trusted_until: Timestamp,
@@ -50,6 +51,35 @@ pub(super) struct Header {
 }
 
 impl Header {
+    /// For a catalog that is just what is on the disk now.
+    pub(crate) fn new(catalog: &Catalog, rules: &Rules) -> Self {
+        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
+        Self {
+            last_id: catalog.last_id().0,
+            trusted_until: Timestamp::now(),
+            joined: groups.clone(),
+            groups,
+        }
+    }
+
+    /// Makes the catalog's group numbers those of `rules`.
+    pub(crate) fn conform(&mut self, catalog: &mut Catalog, rules: &Rules) {
+        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
+        if self.groups != groups {
+            renumber(catalog, &std::mem::replace(&mut self.groups, groups), rules);
+        }
+    }
+
+    /// Whether an object may have changed with no new ctime.
+    pub(crate) fn doubts(&self, ctime: Timestamp) -> bool {
+        let tick = if ctime.0 % NANOS_PER_SECOND == 0 {
+            NANOS_PER_SECOND
+        } else {
+            CLOCK_TICK_NANOS
+        };
+        ctime.0.saturating_add(tick) >= self.trusted_until.0
+    }
+
     pub(super) fn has_any_of(&self, rules: &Rules) -> bool {
         self.groups
             .iter()
@@ -90,14 +120,7 @@ impl State {
         occupancy: Occupancy,
     ) -> Self {
         let rules = &journals.rules;
-        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
-        if header.groups != groups {
-            renumber(
-                &mut catalog,
-                &std::mem::replace(&mut header.groups, groups),
-                rules,
-            );
-        }
+        header.conform(&mut catalog, rules);
         let known = catalog.get(ROOT);
         if known
             .and_then(|known| known.inode)
@@ -118,7 +141,7 @@ impl State {
             );
         }
         header.last_id = header.last_id.max(ROOT.0);
-        let mut state = Self {
+        Self {
             by_inode: catalog.by_inode(),
             survey: None,
             bypassed: false,
@@ -128,9 +151,7 @@ impl State {
             catalog,
             journals,
             occupancy,
-        };
-        state.begin_survey();
-        state
+        }
     }
 
     pub(super) fn is_surveying(&self) -> bool {
@@ -153,15 +174,8 @@ impl State {
             .is_some_and(|object| object.version == version && is_unchanged(object))
     }
 
-    /// Whether it may have changed with no new ctime.
     fn is_doubted(&self, stat: &Stat) -> bool {
-        let tick = if stat.ctime.0 % NANOS_PER_SECOND == 0 {
-            NANOS_PER_SECOND
-        } else {
-            CLOCK_TICK_NANOS
-        };
-        stat.ctime.0.saturating_add(tick) >= self.header.trusted_until.0
-            || self.doubted.contains(&stat.key.number)
+        self.header.doubts(stat.ctime) || self.doubted.contains(&stat.key.number)
     }
 
     pub(super) fn doubt(&mut self, inodes: Vec<u64>) {
@@ -226,7 +240,6 @@ impl State {
         }
         (self.header.trusted_until, self.bypassed) = (survey.began, bypassed);
         self.doubted.retain(|_| bypassed);
-        self.note_occupancy();
         self.regroup_all();
         Some(survey.changed)
     }

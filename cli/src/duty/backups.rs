@@ -8,8 +8,8 @@ use twinlog_files::FileExaminer;
 use twinlog_journal::StoreKind;
 use twinlog_replicator::{Backup, CycleReplica, CycleSettings, Error, Group, Inlet, Lane, Replica};
 
-use super::Daemon;
 use super::groups::{Member, Store};
+use super::{Duty, Start};
 use crate::failure::Failure;
 
 /// More apply workers than this gain nothing on one disk.
@@ -59,9 +59,9 @@ impl Member<'_> {
     }
 }
 
-impl Daemon {
+impl Duty {
     /// Databases come first, so that a refusal leaves no mount behind.
-    pub(super) fn start_backups(&mut self) -> Result<(), Failure> {
+    pub(super) fn start_backups(&mut self, start: &Start) -> Result<(), Failure> {
         let mut opened = Opened::default();
         for (name, config) in self.local.groups() {
             let backup = Backup::open(Arc::clone(&self.node), self.settings(name, config));
@@ -69,11 +69,11 @@ impl Daemon {
             opened.0.insert(name.to_owned(), (backup, Vec::new()));
         }
         for store in self.stores(StoreKind::Tables) {
-            self.open_database(&store, &mut opened)
+            self.open_database(&store, &mut opened, start)
                 .map_err(|error| store.failure(error))?;
         }
         for store in self.stores(StoreKind::Files) {
-            open_directory(&store, &mut opened).map_err(|error| store.failure(error))?;
+            open_directory(&store, &mut opened, start).map_err(|error| store.failure(error))?;
         }
         for (name, (backup, examiners)) in opened.0 {
             let backup = backup.start();
@@ -92,7 +92,12 @@ impl Daemon {
         Ok(())
     }
 
-    fn open_database(&self, store: &Store<'_>, opened: &mut Opened) -> Result<(), Error> {
+    fn open_database(
+        &self,
+        store: &Store<'_>,
+        opened: &mut Opened,
+        start: &Start,
+    ) -> Result<(), Error> {
         let inlets = opened.inlets(store, StoreKind::Tables)?;
         let settings = store
             .groups
@@ -107,6 +112,10 @@ impl Daemon {
                     copy_streams: cores().max(2),
                     takes_snapshots: member.takes_snapshots,
                     procedures: member.config.procedures.clone(),
+                    saves_to: start
+                        .saves_to
+                        .as_ref()
+                        .map(|folder| folder.join(member.name)),
                     inlet: inlet.clone(),
                 })
             });
@@ -126,7 +135,7 @@ impl Daemon {
     }
 }
 
-fn open_directory(store: &Store<'_>, opened: &mut Opened) -> Result<(), Error> {
+fn open_directory(store: &Store<'_>, opened: &mut Opened, start: &Start) -> Result<(), Error> {
     let Some(path) = &store.groups[0].config.path else {
         return Ok(());
     };
@@ -141,6 +150,10 @@ fn open_directory(store: &Store<'_>, opened: &mut Opened) -> Result<(), Error> {
                 workers: member.workers(),
                 work_log_bytes: member.work_log_bytes(),
                 takes_snapshots: member.takes_snapshots,
+                saves_to: start
+                    .saves_to
+                    .as_ref()
+                    .map(|folder| folder.join(member.name)),
                 inlet: inlet.clone(),
             });
     let mirrors =

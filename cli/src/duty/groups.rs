@@ -1,13 +1,15 @@
-//! Starts and stops a node's groups, in either role.
+//! Starts a node's groups, in either role.
 
 use std::path::{Path, PathBuf};
 
-use twinlog_journal::StoreKind;
-use twinlog_replicator::{Error, Group, GroupSettings, Rules};
+use twinlog_files::Directory;
+use twinlog_journal::{Epoch, StoreKind};
+use twinlog_postgres::Database;
+use twinlog_replicator::{Delivery, Error, Group, GroupSettings, Rules};
 
-use super::state_dir::create_private;
-use super::{Accepted, Daemon, peer};
+use super::{Duty, Start, peer};
 use crate::config::{GroupConfig, LocalNode};
+use crate::daemon::create_private;
 use crate::failure::Failure;
 
 /// A directory or a database, with the groups that name it.
@@ -31,51 +33,94 @@ impl Store<'_> {
             .collect()
     }
 
+    pub(super) fn database(&self, local: &LocalNode) -> Option<Database> {
+        Some(Database {
+            target: self.groups[0].config.postgres.clone()?,
+            rules: self.rules.clone(),
+            state_directories: self.directories(),
+            takes_snapshots: self
+                .groups
+                .iter()
+                .map(|member| member.takes_snapshots)
+                .collect(),
+            node_directory: local.state_dir.clone(),
+            is_synchronous: self
+                .groups
+                .iter()
+                .any(|member| member.config.delivery != Delivery::Asynchronous),
+        })
+    }
+
+    pub(super) fn directory(&self, local: &LocalNode) -> Option<Directory> {
+        let (path, all) = (
+            self.groups[0].config.path.as_ref()?,
+            LocalNode {
+                under: None,
+                ..local.clone()
+            },
+        );
+        let is_idle = |(name, config): &(&str, &GroupConfig)| {
+            config.path.as_ref() == Some(path) && self.rules.index_of(name).is_none()
+        };
+        Some(Directory {
+            path: path.clone(),
+            rules: self.rules.clone(),
+            state_directories: self.directories(),
+            idle_directories: all
+                .groups()
+                .filter(is_idle)
+                .map(|(name, _)| local.group_directory(name))
+                .collect(),
+        })
+    }
+
     pub(super) fn failure(&self, error: Error) -> Failure {
         Failure::from(error).in_group(self.groups[0].name)
     }
 }
 
-impl Daemon {
+impl Duty {
     /// Whatever has come up is in `groups` even after a failure, so that it can be stopped.
-    pub(super) fn start_groups(&mut self, accepted: Accepted) -> Result<(), Failure> {
+    pub(crate) fn start_groups(&mut self, start: &Start) -> Result<(), Failure> {
         let (local, primary) = (&self.local, &self.node.primary.name);
-        if local.groups().next().is_none() {
+        let all = LocalNode {
+            under: None,
+            ..local.clone()
+        };
+        if all.groups().next().is_none() {
             let advice = "add it to the `nodes` of one";
             return Err(Failure::usage(format!(
                 "{} carries no group; {advice}",
                 local.name
             )));
         }
-        for (name, config) in local.groups() {
-            if !local.config.groups[name].contains_key(primary) {
-                let message = format!(
-                    "the primary, {primary}, does not carry it; add that node to its `nodes`"
-                );
-                return Err(Failure::usage(message).in_group(name));
-            }
-            config
-                .path
-                .iter()
-                .try_for_each(|path| require_outside(local, path))
-                .map_err(|failure| failure.in_group(name))?;
-            create_private(&local.group_directory(name))?;
+        // After a switch, a group that only the last primary carries is idle.
+        let is_orphan = |(name, _): &(&str, _)| {
+            self.node.term.epoch == Epoch::FIRST
+                && !local.config.groups[*name].contains_key(primary)
+        };
+        if let Some((name, _)) = all.groups().find(is_orphan) {
+            let message =
+                format!("the primary, {primary}, does not carry it; add that node to its `nodes`");
+            return Err(Failure::usage(message).in_group(name));
         }
-        match self.node.is_primary() {
-            true => self.start_primaries(accepted),
-            false => self.start_backups(),
+        self.make_directories()?;
+        match self.is_primary() {
+            true => self.start_primaries(start),
+            false => self.start_backups(start),
         }
     }
 
-    /// Stops them all, whatever fails.
-    pub(super) async fn stop_groups(&self) -> Result<(), Failure> {
-        let mut outcome = Ok(());
-        for group in &self.groups {
-            let stopped = group.stop().await;
-            outcome =
-                outcome.and(stopped.map_err(|error| Failure::from(error).in_group(group.name())));
+    pub(super) fn make_directories(&self) -> Result<(), Failure> {
+        for (name, config) in self.local.groups() {
+            config
+                .path
+                .iter()
+                .try_for_each(|path| require_outside(&self.local, path))
+                .map_err(|failure| failure.in_group(name))?;
+            create_private(&self.local.group_directory(name))?;
         }
-        outcome
+        Ok(())
     }
 
     /// All groups, or just the one that is wanted.
@@ -122,6 +167,7 @@ impl Daemon {
             apply_every: config.apply_every,
             refresh_every: self.on_primary(name).refresh_every,
             auto_repair: config.auto_repair,
+            delivery: config.delivery,
         }
     }
 

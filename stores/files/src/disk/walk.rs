@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use twinlog_replicator::Error;
 
+use super::{Handle, Stat};
 use crate::change::{Kind, Name};
-use crate::disk::{Handle, Stat};
 use crate::error::Context;
 
 /// One name in a directory.
-pub(super) struct Found<'a, T> {
-    pub(super) directory: &'a Handle,
+pub(crate) struct Found<'a, T> {
+    pub(crate) directory: &'a Handle,
     /// What the visit of that directory returned.
-    pub(super) within: T,
-    pub(super) name: &'a Name,
-    pub(super) stat: Stat,
+    pub(crate) within: T,
+    pub(crate) name: &'a Name,
+    pub(crate) stat: Stat,
 }
 
 fn path_in(directory: &Handle, name: &Name) -> PathBuf {
@@ -25,7 +25,7 @@ fn path_in(directory: &Handle, name: &Name) -> PathBuf {
 
 /// Visits all below `top`, parents first. A directory is entered if `visit` returns a value for it,
 /// even if `visit` has moved it.
-pub(super) fn walk<T: Copy>(
+pub(crate) fn walk<T: Copy>(
     top: &Arc<Handle>,
     within: T,
     mut visit: impl FnMut(&Found<'_, T>) -> io::Result<Option<T>>,

@@ -7,14 +7,14 @@ use twinlog_journal::StoreKind;
 use twinlog_replicator::{Group, Outlet, Primary, Source};
 
 use super::groups::Store;
-use super::{Accepted, Daemon};
+use super::{Duty, Start, Writes};
 use crate::failure::Failure;
 
 #[derive(Default)]
-struct Opened(BTreeMap<String, Primary>);
+pub(super) struct Opened(pub(super) BTreeMap<String, Primary>);
 
 impl Opened {
-    fn outlets(&self, store: &Store<'_>) -> Vec<Outlet> {
+    pub(super) fn outlets(&self, store: &Store<'_>) -> Vec<Outlet> {
         store
             .groups
             .iter()
@@ -31,10 +31,15 @@ impl Opened {
     }
 }
 
-impl Daemon {
-    pub(super) fn start_primaries(&mut self, accepted: Accepted) -> Result<(), Failure> {
+impl Duty {
+    pub(super) fn start_primaries(&mut self, start: &Start) -> Result<(), Failure> {
         let mut opened = Opened::default();
-        let outcome = self.capture(&mut opened, accepted);
+        let outcome = self.capture(&mut opened, start);
+        *self.writes.get_mut() = if start.is_fenced {
+            Writes::InDoubt
+        } else {
+            Writes::Taken
+        };
         self.groups.extend(
             opened
                 .0
@@ -44,8 +49,7 @@ impl Daemon {
         outcome
     }
 
-    /// Databases come first, so that a refusal leaves no mount behind.
-    fn capture(&self, opened: &mut Opened, accepted: Accepted) -> Result<(), Failure> {
+    pub(super) fn open_primaries(&self, opened: &mut Opened) -> Result<(), Failure> {
         for (name, config) in self.local.groups() {
             let primary = Primary::open(Arc::clone(&self.node), self.settings(name, config));
             opened.0.insert(
@@ -53,20 +57,27 @@ impl Daemon {
                 primary.map_err(|error| Failure::from(error).in_group(name))?,
             );
         }
+        Ok(())
+    }
+
+    /// Databases come first, so that a refusal leaves no mount behind.
+    fn capture(&self, opened: &mut Opened, start: &Start) -> Result<(), Failure> {
+        let Start {
+            accepted,
+            is_fenced,
+            promotion,
+            ..
+        } = start;
+        self.open_primaries(opened)?;
         for store in self.stores(StoreKind::Tables) {
-            let Some(target) = store.groups[0].config.postgres.clone() else {
+            let Some(database) = store.database(&self.local) else {
                 continue;
             };
             let settings = twinlog_postgres::CaptureSettings {
-                target,
-                rules: store.rules.clone(),
-                state_directories: store.directories(),
-                takes_snapshots: store
-                    .groups
-                    .iter()
-                    .map(|member| member.takes_snapshots)
-                    .collect(),
                 accept_database: accepted.database,
+                is_fenced: *is_fenced,
+                was_promoted: promotion.is_some(),
+                ..database.capture_settings()
             };
             let sources = twinlog_postgres::Capture::start(settings, &opened.outlets(&store));
             opened.add(
@@ -79,6 +90,10 @@ impl Daemon {
                 continue;
             };
             let settings = twinlog_files::CaptureSettings {
+                is_fenced: *is_fenced,
+                is_intact: promotion
+                    .as_ref()
+                    .is_some_and(|promotion| promotion.intact.contains(&path)),
                 path,
                 rules: store.rules.clone(),
                 state_directories: store.directories(),

@@ -1,0 +1,201 @@
+//! `twinlog switchover`, `failover`, `rejoin` and `demote`
+
+use tokio::task::block_in_place;
+
+use crate::args::Global;
+use crate::config::LocalNode;
+use crate::control::Client;
+use crate::daemon::Daemon;
+use crate::failure::{Exit, Failure};
+use crate::jobs::{Job, Work};
+use crate::output::{Output, confirm};
+use crate::switch::{self, Outcome, Request};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Check, and list the steps, but take none
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SwitchoverArgs {
+    /// The node that is to be the primary [default: the only backup]
+    #[arg(long, value_name = "NODE")]
+    to: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct FailoverArgs {
+    /// Go ahead with no fence hook: you have made sure that no other node takes writes
+    #[arg(long)]
+    force: bool,
+    /// Take over even with objects that are not whole, and list them
+    #[arg(long)]
+    accept_incomplete: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub(super) async fn switchover(args: &SwitchoverArgs, global: &Global) -> Result<Exit, Failure> {
+    let local = global.local_node()?;
+    if let Some(to) = args
+        .to
+        .as_ref()
+        .filter(|to| !local.config.nodes.contains_key(*to))
+    {
+        let nodes = Vec::from_iter(local.config.nodes.keys().cloned()).join(", ");
+        return Err(Failure::usage(format!(
+            "there is no node named {to:?}; give --to with one of: {nodes}"
+        )));
+    }
+    let status = Client(&local).status().await?;
+    let request = |dry_run| Request::Switchover {
+        to: args.to.clone(),
+        epoch: status.epoch(),
+        dry_run,
+    };
+    args.options
+        .run(global.output(), async |dry_run| {
+            send(&local, status.primary(), request(dry_run), global.output()).await
+        })
+        .await
+}
+
+pub(super) async fn failover(args: &FailoverArgs, global: &Global) -> Result<Exit, Failure> {
+    let (
+        local,
+        &FailoverArgs {
+            force,
+            accept_incomplete,
+            ..
+        },
+    ) = (global.local_node()?, args);
+    let request = |dry_run| Request::Failover {
+        force,
+        accept_incomplete,
+        dry_run,
+    };
+    args.options
+        .run(global.output(), async |dry_run| {
+            send(&local, &local.name, request(dry_run), global.output()).await
+        })
+        .await
+}
+
+pub(super) async fn demote(options: &Options, global: &Global) -> Result<Exit, Failure> {
+    let local = global.local_node()?;
+    options
+        .run(global.output(), async |dry_run| {
+            send(
+                &local,
+                &local.name,
+                Request::Demote { dry_run },
+                global.output(),
+            )
+            .await
+        })
+        .await
+}
+
+pub(super) async fn rejoin(options: &Options, global: &Global) -> Result<Exit, Failure> {
+    let (local, output) = (global.local_node()?, global.output());
+    if Client(&local).is_running().await {
+        return options
+            .run(output, async |dry_run| {
+                send(&local, &local.name, Request::Rejoin { dry_run }, output).await
+            })
+            .await;
+    }
+    // A daemon refuses to start as a backup on data of its own, so this stands in for it.
+    let daemon = Daemon::open(local).await?;
+    block_in_place(|| daemon.orient());
+    let rejoin = async |dry_run| {
+        let answer = block_in_place(|| {
+            switch::answer(&daemon, &Request::Rejoin { dry_run }, &mut |step| {
+                _ = output.narrate(step)
+            })
+        })?;
+        let mut outcome: Outcome =
+            serde_json::from_value(answer).map_err(|cause| Failure::failed(cause.to_string()))?;
+        outcome
+            .summary
+            .extend((!dry_run).then_some(". Start its daemon now"));
+        Ok(outcome)
+    };
+    let exit = options.run(output, rejoin).await;
+    block_in_place(|| daemon.stop()).and(exit)
+}
+
+pub(super) async fn send(
+    local: &LocalNode,
+    node: &str,
+    request: Request,
+    output: Output,
+) -> Result<Outcome, Failure> {
+    let (job, mut answers) = (
+        Job {
+            group: None,
+            work: Work::Switch(request),
+        },
+        Vec::new(),
+    );
+    Client(local)
+        .run(node, job, &mut answers, |step| {
+            _ = output.narrate(&step.task)
+        })
+        .await?;
+    answers
+        .pop()
+        .ok_or_else(|| Failure::failed(format!("{node} has given no answer")))
+}
+
+impl Options {
+    /// `ask` is told whether it is a dry run. Nothing is confirmed where the goal holds already.
+    async fn run(
+        &self,
+        output: Output,
+        ask: impl AsyncFn(bool) -> Result<Outcome, Failure>,
+    ) -> Result<Exit, Failure> {
+        if self.dry_run || !self.yes {
+            let plan = ask(true).await?;
+            if self.dry_run {
+                let steps = String::from_iter(
+                    plan.steps
+                        .iter()
+                        .zip(1..)
+                        .map(|(step, number)| format!("\n{number}. {step}")),
+                );
+                let note = if plan.changed {
+                    ". Nothing was done; the steps would be:"
+                } else {
+                    ""
+                };
+                return output.conclude(
+                    Exit::Fine,
+                    &plan,
+                    &format!("{}{note}{steps}", plan.summary),
+                );
+            } else if plan.changed {
+                confirm(&plan.summary)?;
+            }
+        }
+        let outcome = ask(false).await?;
+        let incomplete = outcome.incomplete.iter().map(|one| {
+            format!(
+                "\n  not whole: {} in group {}: {}",
+                one.object, one.group, one.reason
+            )
+        });
+        output.conclude(
+            Exit::Fine,
+            &outcome,
+            &format!("{}{}", outcome.summary, String::from_iter(incomplete)),
+        )
+    }
+}

@@ -1,0 +1,377 @@
+//! A takeover without the primary, and the primary's consent to one.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use twinlog_replicator::{Group, Hold, Intent, Peer, Phase, Report, Role, Shortfall};
+
+use super::{Outcome, Request, Switch, ask, heir, hooks, poll, start_application};
+use crate::daemon::{Daemon, Turn};
+use crate::duty::{Duty, Ends};
+use crate::failure::{Exit, Failure};
+
+/// How long the last entries of a primary that has consented are waited for.
+const LAST_ENTRIES: Duration = Duration::from_secs(5);
+/// How long a backup that has only just started may take to look at its stores.
+const STARTING: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(5);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Consent {
+    /// Each group's last entry.
+    ends: Ends,
+    /// It is demoted and sound, so a switchover can do better.
+    can_hand_over: bool,
+}
+
+/// On the primary. Once it has consented, it stays fenced for as long as the backup is at it.
+pub(super) fn consent(daemon: &Daemon, dry_run: bool) -> Result<Consent, Failure> {
+    let (mut turn, role, duty) = (daemon.try_take_turn()?, daemon.role(), daemon.duty());
+    let is_working = duty.as_ref().is_some_and(|duty| duty.has_working_stores());
+    let phase = match role.phase.clone() {
+        Phase::Primary(None) if is_working => {
+            return Err(Failure::refused(
+                "it is a working primary; `twinlog switchover` moves its role with no loss",
+            ));
+        }
+        Phase::Primary(None) => Phase::Primary(Some(Hold::Unconfirmed)),
+        Phase::Promoting { .. } => Phase::Deposed,
+        phase => phase,
+    };
+    let can_hand_over = is_working && phase == Phase::Primary(Some(Hold::Demoted));
+    if !dry_run && phase != role.phase {
+        daemon.record(role.in_phase(phase))?;
+        daemon.note("fenced for a failover, because a store has failed".into());
+        // The store that has failed is fenced when it comes back.
+        let _ = daemon.conform(&mut turn);
+    }
+    let ends = duty
+        .iter()
+        .flat_map(|duty| duty.primaries())
+        .map(|primary| (primary.name().to_owned(), primary.written()));
+    Ok(Consent {
+        ends: ends.collect(),
+        can_hand_over,
+    })
+}
+
+/// Shows this node's intent to the others, until it is dropped.
+struct Declared<'a>(&'a Daemon);
+
+impl Declared<'_> {
+    fn set(&self, intent: Intent) {
+        *self.0.intent.lock() = intent;
+    }
+}
+
+impl Drop for Declared<'_> {
+    fn drop(&mut self) {
+        self.set(Intent::None);
+    }
+}
+
+impl Switch<'_> {
+    pub(super) fn failover(
+        mut self,
+        force: bool,
+        accept_incomplete: bool,
+    ) -> Result<Outcome, Failure> {
+        let daemon = self.daemon;
+        if let Some(outcome) = self.ask_for_handover()? {
+            return Ok(outcome);
+        }
+        let (mut turn, declared) = (daemon.take_turn()?, Declared(daemon));
+        declared.set(Intent::Considering);
+        let reports = self.refresh(&mut turn)?;
+        let role = daemon.role();
+        let (name, old) = (&role.node, &role.term.primary);
+        if let Some(rival) = reports
+            .iter()
+            .find(|report| report.intent == Intent::TakingOver)
+        {
+            return Err(Failure::refused(format!("{} is taking over", rival.node)));
+        }
+        if matches!(role.phase, Phase::Primary(_) | Phase::Promoting { .. }) {
+            return self.resume(&mut turn, &role, force);
+        }
+        heir::require_all_groups(daemon, name)?;
+        let duty = daemon.duty();
+        let has_answered = reports.iter().any(|report| report.node == *old)
+            || duty
+                .iter()
+                .flat_map(|duty| &duty.groups)
+                .any(Group::is_in_touch);
+        let consents = match (old != name && has_answered)
+            .then(|| ask::<Consent>(daemon, old, Request::Consent { dry_run: true }))
+        {
+            Some(Err(failure)) if failure.exit != Exit::Unreachable => return Err(failure),
+            answer => matches!(answer, Some(Ok(_))),
+        };
+        let hook = daemon
+            .local
+            .config
+            .hooks
+            .fence
+            .as_ref()
+            .filter(|_| old != name);
+        if !consents && hook.is_none() && !force {
+            return Err(Failure::refused(format!(
+                "{old} does not answer, which it would not do behind a cut link either, and no `fence` hook can stop it. \
+                 Make sure that it takes no more writes, and then add --force"
+            )));
+        }
+        let mut incomplete = self.expected_shortfalls(&role, duty.as_deref())?;
+        require_accepted(name, &incomplete, accept_incomplete)?;
+
+        let mut ends = Ends::new();
+        if consents && self.step(format!("having {old} fence itself")) {
+            ends = ask::<Consent>(daemon, old, Request::Consent { dry_run: false })?.ends;
+        }
+        if !self.dry_run {
+            declared.set(Intent::TakingOver);
+            duty.iter().for_each(|duty| await_entries(duty, &ends));
+        }
+        if let Some(program) = hook
+            && self.step(format!("running the fence hook against {old}"))
+        {
+            hooks::run(daemon, "fence", program, old, name)
+                .map_err(|failure| failure.because(&format!("{name} has not taken over")))?;
+        }
+        if let Some(duty) = duty
+            && self.step("applying all that any backup has received".into())
+        {
+            let drained = self.drain(&duty, &reports, accept_incomplete);
+            let drained = drained.and_then(|found| {
+                require_accepted(name, &found, accept_incomplete).map(|()| found)
+            });
+            incomplete = drained.inspect_err(|_| set_cut_off(&duty, false))?;
+        }
+        let next = role.term.next(name, fastrand::u32(..));
+        let lacking = Some(format!(", without: {}", heir::list(&incomplete)))
+            .filter(|_| !incomplete.is_empty())
+            .unwrap_or_default();
+        let mut summary = format!(
+            "{name} takes over from {old}, and whatever has not reached a backup stays behind there{lacking}"
+        );
+        if self.step(format!(
+            "undoing open transactions, and making {name} the primary, in epoch {}",
+            next.epoch.0
+        )) {
+            let recorded = daemon.record(
+                role.clone()
+                    .taking_over(next.clone(), incomplete.is_empty()),
+            );
+            recorded.inspect_err(|_| {
+                daemon
+                    .duty()
+                    .iter()
+                    .for_each(|duty| set_cut_off(duty, false))
+            })?;
+            drop(declared);
+            self.take_writes(&mut turn)?;
+            summary = format!(
+                "{name} is the primary, in epoch {}, after a failover from {old}{lacking}",
+                next.epoch.0
+            );
+        }
+        Ok(Outcome {
+            incomplete,
+            ..self.outcome(old, &next, summary)
+        })
+    }
+
+    /// `None` unless a demoted primary has handed over.
+    fn ask_for_handover(&mut self) -> Result<Option<Outcome>, Failure> {
+        let (daemon, dry_run, role) = (self.daemon, self.dry_run, self.daemon.role());
+        let is_linked = daemon
+            .duty()
+            .is_some_and(|duty| !duty.is_primary() && duty.groups.iter().all(Group::is_in_touch));
+        let is_reached = || {
+            poll(daemon)
+                .iter()
+                .any(|report| report.node == role.term.primary)
+        };
+        let consent = || {
+            ask::<Consent>(
+                daemon,
+                &role.term.primary,
+                Request::Consent { dry_run: true },
+            )
+        };
+        if !(is_linked && is_reached() && consent().is_ok_and(|consent| consent.can_hand_over)) {
+            return Ok(None);
+        }
+        match ask(
+            daemon,
+            &role.term.primary,
+            Request::Switchover {
+                to: Some(role.node),
+                epoch: role.term.epoch,
+                dry_run,
+            },
+        ) {
+            Err(failure) if daemon.role().term != role.term => Err(failure),
+            // A failover asks for less.
+            answer => Ok(answer
+                .inspect_err(|failure| tracing::warn!("{}", failure.message))
+                .ok()),
+        }
+    }
+
+    /// On a node that is the primary already.
+    fn resume(&mut self, turn: &mut Turn, role: &Role, force: bool) -> Result<Outcome, Failure> {
+        let (daemon, name) = (self.daemon, &role.node);
+        let mut summary = format!("{name} is the primary, in epoch {}", role.term.epoch.0);
+        if matches!(role.phase, Phase::Primary(Some(_))) {
+            let unconfirmed = role
+                .clone()
+                .in_phase(Phase::Primary(Some(Hold::Unconfirmed)));
+            if !force
+                && !unconfirmed
+                    .hearing(&poll(daemon), false, &daemon.local.partners())
+                    .takes_writes()
+            {
+                return Err(Failure::refused(format!(
+                    "a backup does not answer, and may have taken over from {name}. Make sure that it has not, and then add --force"
+                )));
+            }
+            match self.step(format!("lifting the fence on {name}")) {
+                true => daemon.record(role.clone().taking_over(role.term.clone(), true))?,
+                false => summary = format!("{name} takes writes again"),
+            }
+        }
+        if !self.dry_run {
+            self.take_writes(turn)?;
+        }
+        Ok(self.outcome(name, &role.term, summary))
+    }
+
+    fn take_writes(&self, turn: &mut Turn) -> Result<(), Failure> {
+        self.daemon.conform(turn)?;
+        let started = start_application(self.daemon, turn);
+        // The other backups would find out by themselves, only later.
+        self.daemon.news.notify_one();
+        started
+    }
+
+    fn expected_shortfalls(
+        &self,
+        role: &Role,
+        duty: Option<&Duty>,
+    ) -> Result<Vec<Shortfall>, Failure> {
+        let Some(duty) = duty else {
+            if !matches!(role.phase, Phase::Deposed | Phase::Stateless) {
+                return Err(Failure::refused(format!(
+                    "{} is not a backup just now; run `twinlog status`",
+                    role.node
+                )));
+            }
+            let shortfall = |(group, _): (&str, _)| Shortfall {
+                group: group.into(),
+                object: "*".into(),
+                reason: "this node was not a backup, so it lacks whatever only the others have"
+                    .into(),
+            };
+            return Ok(self.daemon.local.groups().map(shortfall).collect());
+        };
+        let exists = duty.each_database(|database| database.exists())?;
+        if exists.contains(&false) {
+            return Err(Failure::refused(format!(
+                "{} has no copy of the database at all",
+                role.node
+            )));
+        }
+        let began = Instant::now();
+        while duty.backups().any(|backup| backup.is_starting()) && began.elapsed() < STARTING {
+            std::thread::sleep(POLL);
+        }
+        heir::shortfalls(duty)
+    }
+
+    /// Leaves the groups cut off from the old primary.
+    fn drain(
+        &self,
+        duty: &Duty,
+        reports: &[Report],
+        accept_incomplete: bool,
+    ) -> Result<Vec<Shortfall>, Failure> {
+        let (runtime, nodes, mut found) = (
+            Handle::current(),
+            &self.daemon.local.config.nodes,
+            Vec::new(),
+        );
+        set_cut_off(duty, true);
+        for backup in duty.backups() {
+            runtime.block_on(backup.set_paused(false))?;
+            if accept_incomplete {
+                backup.lanes().try_for_each(|lane| lane.activate_all())?;
+            }
+            let others = reports
+                .iter()
+                .filter(|report| report.node != duty.node.primary.name && !report.is_blank);
+            let peers = others.filter_map(|report| {
+                Some(Peer {
+                    name: report.node.clone(),
+                    address: nodes.get(&report.node)?.address.clone(),
+                })
+            });
+            let reached = Vec::from_iter(peers.filter_map(|peer| {
+                Some((
+                    runtime.block_on(backup.fetch_remainder(&peer)).ok()?,
+                    peer.name,
+                ))
+            }));
+            if let Some((last, node)) = reached
+                .into_iter()
+                .max()
+                .filter(|(last, _)| *last > backup.received())
+            {
+                let reason = format!(
+                    "{node} has {} more entries, and cannot pass them on; a failover there would keep them",
+                    last.since(backup.received())
+                );
+                found.push(Shortfall {
+                    group: backup.name().into(),
+                    object: "*".into(),
+                    reason,
+                });
+            }
+            backup
+                .drain(backup.received(), || self.daemon.halt.check())
+                .map_err(|error| Failure::from(error).in_group(backup.name()))?;
+        }
+        found.extend(heir::shortfalls(duty)?);
+        Ok(found)
+    }
+}
+
+fn set_cut_off(duty: &Duty, is_cut_off: bool) {
+    duty.backups()
+        .for_each(|backup| Handle::current().block_on(backup.set_cut_off(is_cut_off)));
+}
+
+fn await_entries(duty: &Duty, ends: &Ends) {
+    let began = Instant::now();
+    while duty
+        .backups()
+        .any(|backup| Some(&backup.received()) < ends.get(backup.name()))
+        && began.elapsed() < LAST_ENTRIES
+    {
+        std::thread::sleep(POLL);
+    }
+}
+
+fn require_accepted(
+    name: &str,
+    shortfalls: &[Shortfall],
+    accept_incomplete: bool,
+) -> Result<(), Failure> {
+    match shortfalls.is_empty() || accept_incomplete {
+        true => Ok(()),
+        false => Err(Failure::refused(format!(
+            "{name} has not taken over, because its copy is not whole: {}. To take over all the same, add --accept-incomplete",
+            heir::list(shortfalls)
+        ))),
+    }
+}

@@ -1,0 +1,131 @@
+//! A group's journal and history as its node changes role. The group must not be open.
+//!
+//! Each step leaves what it has read in place, so it can be cut short and done again.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use twinlog_journal::{Epoch, Journal, Sequence, StoreKind};
+
+use crate::backup::Remembered;
+use crate::history::{History, Span};
+use crate::state_file::{self, io_error};
+use crate::{Error, journal_directory};
+
+pub(crate) const PRIMARY_FILE: &str = "history.state";
+pub(crate) const BACKUP_FILE: &str = "backup.state";
+
+/// A group's own directory.
+pub struct Lineage(pub PathBuf);
+
+/// Removes those of a directory's files and folders that exist.
+pub fn remove_state(
+    directory: &Path,
+    names: impl IntoIterator<Item = impl AsRef<Path>>,
+) -> Result<(), Error> {
+    for path in names.into_iter().map(|name| directory.join(name)) {
+        let removed = if path.is_dir() {
+            fs::remove_dir_all(&path)
+        } else {
+            fs::remove_file(&path)
+        };
+        if let Some(error) = removed
+            .err()
+            .filter(|error| error.kind() != io::ErrorKind::NotFound)
+        {
+            return Err(io_error("remove", &path, error).into());
+        }
+    }
+    Ok(fs::File::open(directory)
+        .and_then(|opened| opened.sync_all())
+        .map_err(|error| io_error("sync", directory, error))?)
+}
+
+impl Lineage {
+    fn as_primary(&self) -> Result<History, Error> {
+        Ok(state_file::load(&self.0.join(PRIMARY_FILE))?.unwrap_or_default())
+    }
+
+    fn as_backup(&self) -> Result<History, Error> {
+        Ok(state_file::load::<Remembered>(&self.0.join(BACKUP_FILE))?
+            .unwrap_or_default()
+            .history)
+    }
+
+    /// That of its later role. It may be read while the group is open.
+    pub fn history(&self) -> Result<History, Error> {
+        Ok(std::cmp::max_by_key(
+            self.as_primary()?,
+            self.as_backup()?,
+            History::last_epoch,
+        ))
+    }
+
+    /// For a backup, whether it has never heard from a primary.
+    pub fn is_blank(&self) -> bool {
+        self.as_backup()
+            .is_ok_and(|history| history.last_epoch().is_none())
+    }
+
+    pub fn last_entry(&self) -> Result<Sequence, Error> {
+        Ok(Journal::open(&journal_directory(&self.0), u64::MAX)?
+            .0
+            .extent()
+            .durable)
+    }
+
+    /// The last entry that this node, which has got to `last`, shares with the primary.
+    pub fn fork(&self, last: Sequence, primarys: &History) -> Result<Sequence, Error> {
+        Ok(self.history()?.fork(last, primarys))
+    }
+
+    /// A copy that is not complete begins a history of its own. Every other node has then
+    /// diverged, and so keeps what it has until its operator has it rejoin.
+    pub fn promote(&self, epoch: Epoch, is_complete: bool) -> Result<(), Error> {
+        if self.as_primary()?.last_epoch() == Some(epoch) {
+            return Ok(());
+        }
+        let mut history = if is_complete {
+            self.as_backup()?
+        } else {
+            History::default()
+        };
+        history.begin(Span {
+            epoch,
+            id: fastrand::u64(..),
+            first: self.last_entry()?.next(),
+        });
+        Ok(state_file::save(&self.0.join(PRIMARY_FILE), &history)?)
+    }
+
+    /// Returns the last entry, which the stores must take as applied.
+    pub fn demote(&self) -> Result<Sequence, Error> {
+        self.forget_backup()?;
+        state_file::save(
+            &self.0.join(BACKUP_FILE),
+            &Remembered {
+                history: self.as_primary()?,
+                paused: false,
+            },
+        )?;
+        self.last_entry()
+    }
+
+    pub fn forget_primary(&self) -> Result<(), Error> {
+        remove_state(&self.0, [PRIMARY_FILE])
+    }
+
+    pub fn forget_backup(&self) -> Result<(), Error> {
+        let of_stores = [StoreKind::Files, StoreKind::Tables]
+            .into_iter()
+            .flat_map(crate::spill::state_files);
+        remove_state(&self.0, of_stores.chain([BACKUP_FILE.into()]))
+    }
+
+    /// Leaves a backup that has received nothing.
+    pub fn forget_all(&self) -> Result<(), Error> {
+        self.forget_primary()?;
+        self.forget_backup()?;
+        remove_state(&self.0, [journal_directory(&self.0)])
+    }
+}

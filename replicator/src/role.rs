@@ -1,0 +1,364 @@
+//! Which node is the primary. It does no I/O.
+//!
+//! A node records its role before it acts on it, and learns of other nodes only from their
+//! [`Report`]s. It takes writes only while [`Role::takes_writes`], so these rules alone keep two nodes
+//! that can reach each other from both doing so.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::{Epoch, Sequence};
+
+/// An epoch, and whose it is. It is stored: add no fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Term {
+    pub epoch: Epoch,
+    /// Decides between two nodes that have each begun the same epoch.
+    id: u32,
+    pub primary: String,
+}
+
+impl Term {
+    pub fn first(primary: &str) -> Self {
+        Self {
+            epoch: Epoch::FIRST,
+            id: 0,
+            primary: primary.to_owned(),
+        }
+    }
+
+    /// `id` is to be random.
+    #[must_use]
+    pub fn next(&self, primary: &str, id: u32) -> Self {
+        Self {
+            epoch: Epoch(self.epoch.0.saturating_add(1)),
+            id,
+            primary: primary.to_owned(),
+        }
+    }
+
+    pub fn supersedes(&self, other: &Self) -> bool {
+        self.rank() > other.rank()
+    }
+
+    fn rank(&self) -> (Epoch, u32) {
+        (self.epoch, self.id)
+    }
+}
+
+/// Why a primary takes no writes. It goes on feeding its backups. It is stored: add variants at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hold {
+    /// A backup may have taken over. It ends when each has said that it has not.
+    Unconfirmed,
+    /// At the operator's word.
+    Demoted,
+}
+
+/// It is stored: add variants at the end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    Backup,
+    /// Its state is being turned into a primary's. `is_complete` if its copy is just what its journal says.
+    Promoting {
+        is_complete: bool,
+    },
+    Primary(Option<Hold>),
+    /// It has handed over, and its state is being turned into a backup's.
+    Demoting,
+    /// It was the primary when another node took over, so it may have changes that exist nowhere else.
+    Deposed,
+    /// The others take it for the primary, but it has lost what it had as that.
+    Stateless,
+    /// Its own data is being made the start of a backup. Each group has the last entry that it
+    /// shares with the primary, and `folder` is where its own changes go.
+    Rejoining {
+        folder: String,
+        forks: BTreeMap<String, Sequence>,
+    },
+    /// A backup whose first copy saves what it replaces.
+    Resyncing {
+        folder: String,
+    },
+}
+
+/// Stored in `node.state`: add no fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Role {
+    pub node: String,
+    pub term: Term,
+    pub phase: Phase,
+    /// The kernel's id of the boot during which its daemon last ran.
+    boot: String,
+    /// On a backup, the term that the primary has offered it, having handed it every entry.
+    pub offered: Option<Term>,
+    /// While the application is still to be started here, the node that it last ran on.
+    pub starts_after: Option<String>,
+}
+
+/// How far a backup has got with a failover.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Intent {
+    #[default]
+    None,
+    /// It is asking whether it may.
+    Considering,
+    TakingOver,
+}
+
+/// What a node tells the others of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub node: String,
+    pub term: Term,
+    /// It has nothing of the pair's, so its term may be just what `first_primary` says.
+    pub is_blank: bool,
+    pub intent: Intent,
+}
+
+impl Role {
+    /// For a node with no state. It joins the pair if any other node belongs to one.
+    pub fn first(node: &str, first_primary: &str, boot: &str, reports: &[Report]) -> Self {
+        let is_founder = node == first_primary && reports.iter().all(|report| report.is_blank);
+        let role = Self {
+            node: node.to_owned(),
+            term: Term::first(first_primary),
+            phase: if is_founder {
+                Phase::Primary(None)
+            } else {
+                Phase::Backup
+            },
+            boot: boot.to_owned(),
+            offered: None,
+            starts_after: None,
+        };
+        role.hearing(reports, true, &[])
+    }
+
+    /// A primary that has only lost its daemon carries on. One that was down itself may have been replaced.
+    #[must_use]
+    pub fn restarted(mut self, boot: &str) -> Self {
+        if self.phase == Phase::Primary(None) && self.boot != boot {
+            self.phase = Phase::Primary(Some(Hold::Unconfirmed));
+        }
+        boot.clone_into(&mut self.boot);
+        self
+    }
+
+    pub fn takes_writes(&self) -> bool {
+        self.phase == Phase::Primary(None)
+    }
+
+    pub fn is_backup(&self) -> bool {
+        matches!(self.phase, Phase::Backup | Phase::Resyncing { .. })
+    }
+
+    /// What becomes of it once it knows of `reports`. `backups` are the nodes that could take over from it.
+    #[must_use]
+    pub fn hearing(mut self, reports: &[Report], is_blank: bool, backups: &[&str]) -> Self {
+        let is_undecided = is_blank && self.phase == Phase::Backup;
+        let newest = reports
+            .iter()
+            .filter(|report| !report.is_blank)
+            .map(|report| &report.term)
+            .max_by_key(|term| term.rank());
+        if let Some(term) = newest.filter(|term| {
+            term.supersedes(&self.term) || (is_undecided && !self.term.supersedes(term))
+        }) {
+            return self.entering(term);
+        }
+        let intent = |backup: &&str| {
+            reports
+                .iter()
+                .find(|report| report.node == *backup)
+                .map(|report| report.intent)
+        };
+        self.phase = match self.phase {
+            Phase::Primary(None)
+                if backups
+                    .iter()
+                    .any(|backup| intent(backup) == Some(Intent::TakingOver)) =>
+            {
+                Phase::Primary(Some(Hold::Unconfirmed))
+            }
+            Phase::Primary(Some(Hold::Unconfirmed))
+                if backups
+                    .iter()
+                    .all(|backup| intent(backup) == Some(Intent::None)) =>
+            {
+                Phase::Primary(None)
+            }
+            phase => phase,
+        };
+        self
+    }
+
+    fn entering(self, term: &Term) -> Self {
+        let is_named = term.primary == self.node;
+        let phase = match self.phase {
+            Phase::Backup if self.offered.as_ref() == Some(term) => {
+                return self.taking_over(term.clone(), true);
+            }
+            Phase::Primary(_) | Phase::Promoting { .. } | Phase::Deposed => Phase::Deposed,
+            _ if is_named => Phase::Stateless,
+            Phase::Stateless => Phase::Backup,
+            phase => phase,
+        };
+        Self {
+            term: term.clone(),
+            offered: None,
+            starts_after: None,
+            phase,
+            ..self
+        }
+    }
+
+    /// `term` names this node. Only a backup has state to convert.
+    #[must_use]
+    pub fn taking_over(self, term: Term, is_complete: bool) -> Self {
+        Self {
+            phase: if self.is_backup() {
+                Phase::Promoting { is_complete }
+            } else {
+                Phase::Primary(None)
+            },
+            starts_after: Some(self.term.primary),
+            offered: None,
+            term,
+            ..self
+        }
+    }
+
+    /// The point of no return in a switchover. The heir must have been offered `term`.
+    #[must_use]
+    pub fn handing_over(self, term: Term) -> Self {
+        Self {
+            term,
+            phase: Phase::Demoting,
+            starts_after: None,
+            ..self
+        }
+    }
+
+    #[must_use]
+    pub fn in_phase(self, phase: Phase) -> Self {
+        Self { phase, ..self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UNCONFIRMED: Phase = Phase::Primary(Some(Hold::Unconfirmed));
+
+    fn report(role: &Role, intent: Intent) -> Report {
+        Report {
+            node: role.node.clone(),
+            term: role.term.clone(),
+            is_blank: false,
+            intent,
+        }
+    }
+
+    fn trio() -> [Role; 3] {
+        ["alpha", "beta", "gamma"].map(|node| Role::first(node, "alpha", "boot", &[]))
+    }
+
+    fn hears(role: &Role, others: &[(&Role, Intent)]) -> Role {
+        let reports = Vec::from_iter(others.iter().map(|&(other, intent)| report(other, intent)));
+        role.clone().hearing(&reports, false, &["beta", "gamma"])
+    }
+
+    #[test]
+    fn a_rebooted_primary_waits_until_every_backup_has_said_that_it_is_not_taking_over() {
+        let [alpha, beta, gamma] = trio();
+        assert!(alpha.clone().restarted("boot").takes_writes());
+        let alpha = alpha.restarted("another").restarted("another");
+        assert_eq!(hears(&alpha, &[(&beta, Intent::None)]).phase, UNCONFIRMED);
+        assert_eq!(
+            hears(
+                &alpha,
+                &[(&beta, Intent::None), (&gamma, Intent::Considering)]
+            )
+            .phase,
+            UNCONFIRMED
+        );
+        assert!(hears(&alpha, &[(&beta, Intent::None), (&gamma, Intent::None)]).takes_writes());
+    }
+
+    #[test]
+    fn a_primary_gives_way_to_a_takeover_but_not_to_a_question() {
+        let [alpha, beta, gamma] = trio();
+        assert!(hears(&alpha, &[(&beta, Intent::Considering)]).takes_writes());
+        assert_eq!(
+            hears(&alpha, &[(&beta, Intent::TakingOver)]).phase,
+            UNCONFIRMED
+        );
+        let beta = beta.taking_over(alpha.term.next("beta", 7), true);
+        let gamma = hears(&gamma, &[(&beta, Intent::None)]);
+        assert_eq!((&gamma.phase, &gamma.term), (&Phase::Backup, &beta.term));
+        assert_eq!(
+            hears(&alpha, &[(&gamma, Intent::None)]).phase,
+            Phase::Deposed
+        );
+    }
+
+    #[test]
+    fn of_two_takeovers_at_once_exactly_one_stands() {
+        let [alpha, beta, gamma] = trio();
+        let beta = beta
+            .taking_over(alpha.term.next("beta", 7), true)
+            .in_phase(Phase::Primary(None));
+        let gamma = gamma
+            .taking_over(alpha.term.next("gamma", 3), true)
+            .in_phase(Phase::Primary(None));
+        assert!(hears(&beta, &[(&gamma, Intent::None)]).takes_writes());
+        assert_eq!(
+            hears(&gamma, &[(&beta, Intent::None)]).phase,
+            Phase::Deposed
+        );
+    }
+
+    #[test]
+    fn only_the_backup_that_took_the_offer_takes_up_a_handover() {
+        let [alpha, beta, _] = trio();
+        let term = alpha.term.next("beta", 7);
+        let heir = Role {
+            offered: Some(term.clone()),
+            ..beta.clone()
+        };
+        assert_eq!(hears(&heir, &[(&alpha, Intent::None)]).phase, Phase::Backup);
+        let alpha = alpha.handing_over(term);
+        assert_eq!(
+            hears(&heir, &[(&alpha, Intent::None)]).phase,
+            Phase::Promoting { is_complete: true }
+        );
+        assert_eq!(
+            hears(&beta, &[(&alpha, Intent::None)]).phase,
+            Phase::Stateless
+        );
+    }
+
+    #[test]
+    fn a_node_with_no_state_founds_a_pair_only_if_there_is_none() {
+        let [alpha, beta, _] = trio();
+        let first = |report| Role::first("alpha", "alpha", "boot", &[report]);
+        assert!(
+            first(Report {
+                is_blank: true,
+                ..report(&beta, Intent::None)
+            })
+            .takes_writes()
+        );
+        let replacement = first(report(&beta, Intent::None));
+        assert_eq!(replacement.phase, Phase::Stateless);
+        let beta = beta.taking_over(alpha.term.next("beta", 7), true);
+        for joined in [
+            first(report(&beta, Intent::None)),
+            hears(&replacement, &[(&beta, Intent::None)]),
+        ] {
+            assert_eq!((joined.phase, &joined.term), (Phase::Backup, &beta.term));
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! A directory as its node changes role. None of its groups may be open.
+//!
+//! Both roles know the same ids and versions, so one's catalogs are made from the other's, and
+//! nothing is copied. Each step leaves what it has read in place, so it can be done again.
+
+mod rescan;
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Error, GroupIndex, Journaling, Rules, remove_state};
+
+use self::rescan::Rescan;
+use crate::capture::{Header, OCCUPIED};
+use crate::catalog::{Catalog, Object};
+use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile, MIRROR_CATALOG};
+use crate::change::ROOT;
+use crate::disk::mounts::{self, Claim};
+use crate::disk::{Handle, InodeKey, fence};
+use crate::error::Context;
+use crate::membership::{Groups, Membership};
+use crate::mirror::{RELICS, Stored};
+
+/// The version of what a node that rejoins may have changed by itself. No primary has it.
+pub(crate) const OWN_VERSION: Sequence = Sequence(u64::MAX);
+/// Above any id of a primary's.
+const FIRST_OWN_ID: ObjectId = ObjectId(1 << 62);
+
+/// For a daemon that stops: leaves the plain directory.
+pub fn uncover(path: &Path) -> Result<(), Error> {
+    Ok(path
+        .canonicalize()
+        .map_or(Ok(()), |path| mounts::uncover(&path))?)
+}
+
+pub struct Directory {
+    pub path: PathBuf,
+    pub rules: Rules,
+    /// Each group's own directory, in the order of `rules`.
+    pub state_directories: Vec<PathBuf>,
+    /// Those of groups on the same directory that the primary does not carry.
+    pub idle_directories: Vec<PathBuf>,
+}
+
+/// What the mirrors of all groups know, as one catalog.
+#[derive(Default)]
+struct Gathered {
+    catalog: Catalog,
+    relics: HashSet<InodeKey>,
+    /// One group carries all that there is, and the disk holds just that.
+    is_plain: bool,
+}
+
+impl Directory {
+    fn take(&self) -> Result<(Claim, Arc<Handle>), Error> {
+        Claim::take(&self.path, &self.state_directories[0])
+            .map(|(claim, root)| (claim, Arc::new(root)))
+    }
+
+    /// For a node that is neither the primary nor a backup.
+    pub fn fence(&self) -> Result<(), Error> {
+        if !matches!(self.path.try_exists(), Ok(false)) {
+            fence::raise(&self.take()?.0.path)?;
+        }
+        Ok(())
+    }
+
+    /// `next` is each group's first entry of the new epoch. True if the catalog is sure to be what is on
+    /// the disk, and what every backup knows.
+    pub fn promote(&self, next: &[Sequence], is_complete: bool) -> Result<bool, Error> {
+        let (claim, root) = self.take()?;
+        let Gathered {
+            mut catalog,
+            relics,
+            is_plain,
+        } = self.gather(&root)?;
+        let is_intact = is_plain && is_complete && fence::is_on_top(&claim.path)?;
+        if !is_intact {
+            let rescan = Rescan {
+                rules: &self.rules,
+                next_id: ObjectId(catalog.last_id().0 + 1),
+                is_trusted: &|_, _| true,
+                new_version: &|group| next[group.get()],
+                relics: &relics,
+            };
+            catalog = rescan.run(&root, &catalog)?;
+        }
+        self.forget_primary()?;
+        let mut file = CatalogFile::new(self.state_directories[0].join(CAPTURE_CATALOG));
+        file.store(&Header::new(&catalog, &self.rules), &catalog.take_unsaved())?;
+        Ok(is_intact)
+    }
+
+    /// Capture must have been stopped while fenced. `last` is each group's last entry.
+    pub fn demote(&self, last: &[Sequence]) -> Result<(), Error> {
+        let (_, catalog) = self.captured()?.unwrap_or_default();
+        self.scatter(&catalog, |group| Some(last[group.get()]))
+    }
+
+    /// Takes the directory as it is for the start of a backup. `forks` is the last entry that each group
+    /// shares with the primary: what has not changed since then need not be compared.
+    pub fn rejoin(&self, forks: &[Sequence]) -> Result<(), Error> {
+        std::fs::create_dir_all(&self.path).context("create the directory", &self.path)?;
+        let (claim, root) = self.take()?;
+        fence::raise(&claim.path)?;
+        let gathered = self.gather(&root)?;
+        let (header, old) = self
+            .captured()?
+            .map_or((None, gathered.catalog), |(header, catalog)| {
+                (Some(header), catalog)
+            });
+        let is_trusted = |group: GroupIndex, object: &Object| {
+            let is_doubted = header
+                .as_ref()
+                .zip(object.inode)
+                .is_some_and(|(header, inode)| header.doubts(inode.ctime));
+            object.version <= forks[group.get()] && !is_doubted
+        };
+        let rescan = Rescan {
+            rules: &self.rules,
+            next_id: FIRST_OWN_ID.max(ObjectId(old.last_id().0 + 1)),
+            is_trusted: &is_trusted,
+            new_version: &|_| OWN_VERSION,
+            relics: &gathered.relics,
+        };
+        self.scatter(&rescan.run(&root, &old)?, |_| None)
+    }
+
+    pub fn forget_primary(&self) -> Result<(), Error> {
+        self.catalog_keepers()
+            .try_for_each(|directory| remove_state(directory, [CAPTURE_CATALOG, OCCUPIED]))
+    }
+
+    pub fn forget_backup(&self) -> Result<(), Error> {
+        self.state_directories
+            .iter()
+            .try_for_each(|directory| remove_state(directory, [MIRROR_CATALOG, RELICS]))
+    }
+
+    fn catalog_keepers(&self) -> impl Iterator<Item = &PathBuf> {
+        self.state_directories
+            .iter()
+            .chain(&self.idle_directories)
+            .filter(|directory| directory.exists())
+    }
+
+    fn captured(&self) -> Result<Option<(Header, Catalog)>, Error> {
+        let Some(file) = self
+            .catalog_keepers()
+            .map(|directory| directory.join(CAPTURE_CATALOG))
+            .find(|file| file.exists())
+        else {
+            return Ok(None);
+        };
+        let mut stored = CatalogFile::new(file).load::<Header>()?;
+        stored
+            .iter_mut()
+            .for_each(|(header, catalog)| header.conform(catalog, &self.rules));
+        Ok(stored)
+    }
+
+    /// It removes what a copy has staged. Scaffold counts as not journaled.
+    fn gather(&self, root: &Handle) -> Result<Gathered, Error> {
+        let mut all = Gathered {
+            is_plain: self.state_directories.len() == 1,
+            ..Gathered::default()
+        };
+        for ((group, _), directory) in self.rules.all().zip(&self.state_directories) {
+            let Some(stored) = Stored::load(directory)? else {
+                all.is_plain = false;
+                continue;
+            };
+            let stage = Path::new(&root.proc_path()).join(stored.stage.as_os_str());
+            let is_staging = stage.exists();
+            if is_staging {
+                let remove = || {
+                    let mtime = root.stat()?.mtime;
+                    std::fs::remove_dir_all(&stage).and_then(|()| root.set_mtime(mtime))
+                };
+                remove().context("remove a staged copy from", &self.path)?;
+            }
+            all.is_plain &= stored.is_at_rest && stored.relics.is_empty() && !is_staging;
+            all.relics.extend(stored.relics);
+            for (id, object) in stored.catalog.iter() {
+                let is_carried = object.membership.is_carried;
+                all.is_plain &= is_carried;
+                let journaling = if is_carried {
+                    Journaling::To(group)
+                } else {
+                    Journaling::Ended
+                };
+                if !all.catalog.membership(id).is_carried {
+                    all.catalog.insert(
+                        id,
+                        Object {
+                            membership: Membership {
+                                journaling,
+                                ..object.membership
+                            },
+                            ..object.clone()
+                        },
+                    );
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// Gives each group what it carries, and the directories on the way there. All else is a relic.
+    fn scatter(
+        &self,
+        catalog: &Catalog,
+        applied: impl Fn(GroupIndex) -> Option<Sequence>,
+    ) -> Result<(), Error> {
+        let everyone = self
+            .rules
+            .all()
+            .fold(Groups::NONE, |all, (group, _)| all | group.into());
+        let mut known_to = HashMap::from([(ROOT, everyone)]);
+        let (mut catalogs, mut relics) = (
+            Vec::from_iter(everyone.iter().map(|_| Catalog::default())),
+            Vec::new(),
+        );
+        for (id, object) in catalog
+            .parents_first()
+            .into_iter()
+            .rev()
+            .filter_map(|id| Some((id, catalog.get(id)?)))
+        {
+            let carrier = object.membership.carrier();
+            let groups = known_to.remove(&id).unwrap_or_default() | carrier.into();
+            for link in &object.links {
+                known_to
+                    .entry(link.parent)
+                    .and_modify(|known| *known = *known | groups)
+                    .or_insert(groups);
+            }
+            relics.extend(
+                object
+                    .inode
+                    .filter(|_| groups == Groups::NONE)
+                    .map(|inode| inode.key),
+            );
+            for group in groups.iter() {
+                catalogs[group.get()].insert(
+                    id,
+                    Object {
+                        membership: Membership::on_backup(carrier == Some(group)),
+                        ..object.clone()
+                    },
+                );
+            }
+        }
+        let mut groups = everyone.iter().zip(catalogs).zip(&self.state_directories);
+        groups.try_for_each(|((group, catalog), directory)| {
+            Stored::create(directory, catalog, &relics, applied(group))
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! Makes a backup's database the primary's, with nothing copied.
+//!
+//! The database is fenced throughout, so this can be cut short and done again. Its slots begin where it
+//! ends, and a takeover entry tells the backups of its oids.
+
+use std::time::Duration;
+
+use twinlog_journal::{Body, Stamp, StoreKind};
+use twinlog_replicator::Outlet;
+use twinlog_replicator::state_file::encode;
+
+use super::members::Members;
+use super::namespace::Namespace;
+use super::publish::make_publications;
+use super::slot::Slot;
+use super::stream::require_durable;
+use super::{CaptureSettings, Shared, schema, setup};
+use crate::catalog::{Catalog, Installed, Takeover, own_name};
+use crate::client::{Connection, Purpose, literal};
+use crate::error::code;
+use crate::narrator::remember_names;
+use crate::{Error, fence};
+
+/// After this long, a takeover goes on without a slot, and the backups compare the tables.
+const SLOT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// A temporary slot. Making one waits for every transaction on the server, so that is done ahead of time.
+pub struct Reservation {
+    name: String,
+    _session: Connection,
+}
+
+impl Reservation {
+    /// `None` if a transaction stays open for too long.
+    pub(crate) fn make(mut connection: Connection) -> Result<Option<Self>, Error> {
+        let name = format!("twinlog_reserved_{}", connection.pid);
+        connection.run(&format!(
+            "SET statement_timeout = {}",
+            SLOT_PATIENCE.as_millis()
+        ))?;
+        match connection.run(&format!(
+            "SELECT pg_create_logical_replication_slot('{name}', 'pgoutput', true)"
+        )) {
+            Err(error) if error.has_code(code::QUERY_CANCELED) => Ok(None),
+            made => made.map(|_| {
+                Some(Self {
+                    name,
+                    _session: connection,
+                })
+            }),
+        }
+    }
+}
+
+/// Unless `is_complete`, the journal gets a gap.
+pub(crate) fn promote(
+    settings: CaptureSettings,
+    outlets: &[Outlet],
+    reservation: Option<Reservation>,
+    is_complete: bool,
+) -> Result<(), Error> {
+    let all = Shared::open(settings, outlets)?;
+    let connect = || all[0].connect(Purpose::Queries);
+    let mut connection = connect()?;
+    let mut sql = String::new();
+    for shared in &all {
+        connection.run(&Installed::script("primary", shared.name(), ""))?;
+        sql += &publication(shared, &mut connection)?;
+    }
+    fence::insist(
+        &mut connection,
+        &connect,
+        &format!("{sql} UPDATE twinlog.node SET role = 'primary'"),
+    )?;
+    let namespace = Namespace::read(all[0].rules(), &mut connection)?;
+    let excluded = namespace.tables.iter().filter(|table| {
+        all[0]
+            .rules()
+            .all()
+            .any(|(_, group)| group.excludes(&table.name()))
+    });
+    connection.run(&String::from_iter(excluded.map(|table| {
+        format!("DELETE FROM twinlog.known WHERE relid = {}::oid;", table.id)
+    })))?;
+    all.iter()
+        .try_for_each(|shared| make_publications(shared, &mut connection))?;
+    let watcher = setup::require_watcher(&mut connection)?;
+
+    let streams = is_complete && all.iter().any(|shared| !shared.takes_snapshots());
+    let reserve = || {
+        connect()
+            .and_then(Reservation::make)
+            .inspect_err(|error| tracing::warn!("cannot make a slot: {error}"))
+            .ok()?
+    };
+    let reservation = if streams {
+        reservation.or_else(reserve)
+    } else {
+        None
+    };
+    let (catalog, roles) = (
+        Catalog::read(&mut connection)?,
+        schema::read_roles(&mut connection)?,
+    );
+    let server = setup::read_server(&mut connection)?;
+    let from: Stamp = connection.json("SELECT pg_current_wal_flush_lsn() - '0/0'")?;
+    for shared in &all {
+        let members = Members::begin(shared, namespace.members(shared.group))?;
+        remember_names(shared.state_directory(), &catalog)?;
+        let mut slot = Slot::begin(shared, &server.identity, watcher)?;
+        slot.remove(&mut connection)?;
+        let Some(reserved) = reservation.as_ref().filter(|_| !shared.takes_snapshots()) else {
+            continue;
+        };
+        if let Err(error) = connection.run(&format!(
+            "SELECT pg_copy_logical_replication_slot('{}', '{}', false)",
+            reserved.name,
+            slot.name()
+        )) {
+            tracing::warn!("cannot make a slot: {error}");
+            continue;
+        }
+        let takeover = Takeover {
+            origin: catalog.origin.clone(),
+            version: connection.version,
+            names: catalog
+                .names()
+                .map(|(id, name)| (id, name.to_owned()))
+                .collect(),
+            members: members.tables.into_keys().collect(),
+            roles: roles.clone(),
+        };
+        require_durable(
+            shared,
+            shared.appender.append(Body::Takeover {
+                store: StoreKind::Tables,
+                detail: &encode(&takeover),
+            }),
+        )?;
+        slot.confirm(from)?;
+    }
+    Ok(())
+}
+
+/// The statements that journal to a group just the tables that it has been applying.
+fn publication(shared: &Shared, connection: &mut Connection) -> Result<String, Error> {
+    let (catalog, members) = Catalog::stored(connection, shared.name())?;
+    let names = Vec::from_iter(
+        members
+            .iter()
+            .filter_map(|id| Some(literal(&catalog.tables.get(id)?.sql_name))),
+    )
+    .join(", ");
+    let present = format!(
+        "FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation WHERE relation IS NOT NULL"
+    );
+    let tables = connection
+        .text(&format!(
+            "SELECT string_agg(', ONLY ' || relation::text, '') {present}"
+        ))?
+        .unwrap_or_default();
+    let (name, group) = (own_name(shared.name()), literal(shared.name()));
+    Ok(format!(
+        "DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} FOR TABLE twinlog.ddl {tables}; \
+         INSERT INTO twinlog.known SELECT relation, {group} {present} \
+         ON CONFLICT (relid) DO UPDATE SET (group_name, born_in, born_token) = ({group}, NULL, NULL);"
+    ))
+}

@@ -1,0 +1,195 @@
+//! Synchronous delivery: capture acts as the server's synchronous standby.
+//!
+//! The server then holds each commit until capture confirms it, which capture does once a backup has
+//! it. The setting is cleared whenever commits are not to wait.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use twinlog_replicator::{Alarm, Receipts};
+
+use super::Shared;
+use crate::catalog::own_name;
+use crate::client::{Connection, Purpose};
+use crate::{Error, fence};
+
+const POLL: Duration = Duration::from_millis(200);
+/// For a new setting to reach the server's processes.
+const RELOAD_WAIT: Duration = Duration::from_secs(2);
+
+/// What capture's replication connection is called, which is its slot's name.
+fn name(group: &str, connection: &mut Connection) -> Result<String, Error> {
+    let oid = connection.text("SELECT oid FROM pg_database WHERE datname = current_database()")?;
+    Ok(format!("{}_{}", own_name(group), oid.unwrap_or_default()))
+}
+
+fn setting(connection: &mut Connection) -> Result<String, Error> {
+    Ok(connection
+        .text("SHOW synchronous_standby_names")?
+        .unwrap_or_default())
+}
+
+/// Whether a setting names a slot of this database's, whatever its group.
+fn is_of_this_database(setting: &str, connection: &mut Connection) -> Result<bool, Error> {
+    let own = name("", connection)?;
+    let (prefix, oid) = own.split_at(own_name("").len());
+    Ok(setting.starts_with(prefix) && setting.ends_with(oid) && !setting.contains(','))
+}
+
+fn change(connection: &mut Connection, name: Option<&str>) -> Result<(), Error> {
+    let (before, began) = (setting(connection)?, Instant::now());
+    connection.run(&match name {
+        Some(name) => format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'"),
+        None => "ALTER SYSTEM RESET synchronous_standby_names".into(),
+    })?;
+    connection.run("SELECT pg_reload_conf()")?;
+    while setting(connection)? == before {
+        if began.elapsed() > RELOAD_WAIT {
+            return Err(Error::Failed("a change of synchronous_standby_names has no effect; it may be on the server's command line".into()));
+        }
+        std::thread::sleep(RELOAD_WAIT / 1000);
+    }
+    Ok(())
+}
+
+/// Lets commits go on without any group of this database.
+pub(crate) fn stand_down(connection: &mut Connection) -> Result<(), Error> {
+    match is_of_this_database(&setting(connection)?, connection)? {
+        true => change(connection, None),
+        false => Ok(()),
+    }
+}
+
+/// The setting is the whole server's, so it can have only one owner.
+pub(crate) fn require_free(connection: &mut Connection) -> Result<(), Error> {
+    match setting(connection)? {
+        taken if taken.is_empty() || is_of_this_database(&taken, connection)? => Ok(()),
+        taken => Err(Error::Unsuitable(format!(
+            "`delivery = \"sync\"` needs the server's synchronous_standby_names, which is already {taken:?}; only one group on a \
+             server can use it, and none beside a standby of your own. Clear that setting, or write `delivery = \"async\"`"
+        ))),
+    }
+}
+
+/// Has commits wait for this group, or not.
+pub(super) fn set(
+    shared: &Shared,
+    connection: &mut Connection,
+    is_wanted: bool,
+) -> Result<(), Error> {
+    let name = name(shared.name(), connection)?;
+    if is_wanted != (setting(connection)? == name) {
+        require_free(connection)?;
+        change(connection, is_wanted.then_some(&name))?;
+    }
+    shared.update_flow(|flow| flow.is_standby = is_wanted);
+    Ok(())
+}
+
+struct Watch<'a> {
+    shared: &'a Shared,
+    receipts: &'a Receipts,
+    alarm: &'a Alarm,
+    connection: Connection,
+    /// Each commit that waits, and since when.
+    waiting: HashMap<String, Instant>,
+}
+
+/// Runs until capture stops.
+pub(super) fn keep(shared: &Shared, receipts: &Receipts, alarm: &Alarm) {
+    let mut watch = None;
+    loop {
+        let open = || {
+            Ok::<_, Error>(Watch {
+                connection: shared.connect(Purpose::Queries)?,
+                waiting: HashMap::new(),
+                shared,
+                receipts,
+                alarm,
+            })
+        };
+        let was_open = watch.is_some();
+        match watch
+            .take()
+            .map_or_else(open, Ok)
+            .and_then(|mut watch| watch.look().map(|()| watch))
+        {
+            Ok(kept) => watch = Some(kept),
+            // A server that is shutting down would wait for commits that no backup has.
+            Err(error) if error.is_transient() => {
+                shared.update_flow(|flow| flow.is_stale |= was_open)
+            }
+            Err(Error::Interrupted) => {}
+            Err(error) => alarm.raise(format!("commits do not wait for a backup: {error}")),
+        }
+        if !shared.rest(POLL) {
+            break;
+        }
+    }
+    let connect = || {
+        Connection::open(
+            &shared.settings().target,
+            Purpose::Queries,
+            &(Arc::new(|| false) as _),
+        )
+    };
+    let leave = |mut connection| {
+        // A commit that a fence has yet to cut off must not be let through.
+        if shared.is_fenced() {
+            fence::raise(&mut connection, &connect)?;
+        }
+        stand_down(&mut connection)
+    };
+    if let Err(error) = connect().and_then(leave) {
+        tracing::warn!(
+            "cannot clear synchronous_standby_names, so commits wait until the next start: {error}"
+        );
+    }
+}
+
+impl Watch<'_> {
+    fn look(&mut self) -> Result<(), Error> {
+        let (waiting, is_caught_up): (Vec<String>, bool) = self.connection.json(&format!(
+            "SELECT json_build_array(ARRAY(SELECT pid || ' ' || coalesce(backend_xid::text, '') FROM pg_stat_activity WHERE wait_event = 'SyncRep'), \
+             EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming' AND starts_with(application_name, '{}_')))",
+            own_name(self.shared.name())
+        ))?;
+        let since = |commit: String| {
+            (
+                self.waiting
+                    .get(&commit)
+                    .copied()
+                    .unwrap_or_else(Instant::now),
+                commit,
+            )
+        };
+        self.waiting = waiting
+            .into_iter()
+            .map(since)
+            .map(|(since, commit)| (commit, since))
+            .collect();
+        let (was_standby, has_slot) = {
+            let flow = self.shared.flow.lock();
+            (flow.is_standby, flow.has_slot)
+        };
+        let is_overdue = |timeout| {
+            self.waiting
+                .values()
+                .any(|since| since.elapsed() >= timeout)
+        };
+        if was_standby && self.receipts.timeout().is_some_and(is_overdue) {
+            self.receipts.degrade();
+        }
+        // Making a slot waits for the commits that would be waiting for it.
+        let is_wanted = has_slot && !self.receipts.is_degraded() && (was_standby || is_caught_up);
+        set(self.shared, &mut self.connection, is_wanted)?;
+        match is_wanted || self.receipts.is_degraded() {
+            true => self.alarm.clear(),
+            false => self
+                .alarm
+                .update("commits do not wait for a backup until table capture has caught up"),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! Keeps everyone but twinlog from writing to a database, and lets them again.
+//!
+//! Both need every table's lock, and neither may wait for an application. So whoever is in the way is
+//! disconnected.
+
+use std::time::{Duration, Instant};
+
+use crate::Error;
+use crate::client::Connection;
+
+pub(crate) const FENCE: &str = include_str!("sql/fence.sql");
+
+const POLL: Duration = Duration::from_millis(2);
+/// Only a prepared transaction cannot be moved out of the way.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+const OTHERS: &str = "FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend' \
+    AND (usename, application_name) IS DISTINCT FROM (session_user, current_setting('application_name'))";
+
+/// Opens another connection to the same database.
+pub(crate) type Connect<'a> = &'a dyn Fn() -> Result<Connection, Error>;
+
+struct State {
+    is_begun: bool,
+    is_complete: bool,
+}
+
+fn state(connection: &mut Connection) -> Result<State, Error> {
+    let (is_begun, is_complete) = connection.json(include_str!("sql/fence_state.sql"))?;
+    Ok(State {
+        is_begun,
+        is_complete,
+    })
+}
+
+/// It ends the application's connections, unless the fence is there already. twinlog's schema must be.
+pub(crate) fn raise(connection: &mut Connection, connect: Connect<'_>) -> Result<(), Error> {
+    // A transaction that was open may have made another table meanwhile.
+    while !state(connection)?.is_complete {
+        insist(connection, connect, FENCE)?;
+        end_other_sessions(connection)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn lift(connection: &mut Connection, connect: Connect<'_>) -> Result<(), Error> {
+    match state(connection)?.is_begun {
+        true => insist(connection, connect, include_str!("sql/unfence.sql")),
+        false => Ok(()),
+    }
+}
+
+/// Returns when they have gone, with whatever they were committing.
+fn end_other_sessions(connection: &mut Connection) -> Result<(), Error> {
+    let ended = connection.text(&format!(
+        "SELECT coalesce(array_agg(pid), '{{}}'), count(pg_terminate_backend(pid)) {OTHERS}"
+    ))?;
+    let (remains, began) = (
+        format!(
+            "SELECT 1 {OTHERS} AND pid = ANY ('{}')",
+            ended.unwrap_or_default()
+        ),
+        Instant::now(),
+    );
+    while connection.text(&remains)?.is_some() {
+        if began.elapsed() > PATIENCE {
+            return Err(Error::Failed(
+                "a session does not end when it is told to; see pg_stat_activity".into(),
+            ));
+        }
+        std::thread::sleep(POLL);
+    }
+    Ok(())
+}
+
+/// Runs `sql` as one transaction, and ends each session that it would wait for.
+pub(crate) fn insist(
+    connection: &mut Connection,
+    connect: Connect<'_>,
+    sql: &str,
+) -> Result<(), Error> {
+    let clear_way = format!(
+        "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids({})) AS pid WHERE pid > 0",
+        connection.pid
+    );
+    let sql = format!("SET LOCAL lock_timeout = {}; {sql}", PATIENCE.as_millis());
+    let mut side = connect()?;
+    std::thread::scope(|scope| {
+        let running = scope.spawn(|| connection.run(&sql).map(drop));
+        // If this fails, the statement waits until its timeout.
+        while !running.is_finished() && side.run(&clear_way).is_ok() {
+            std::thread::sleep(POLL);
+        }
+        running.join().unwrap_or(Err(Error::Interrupted))
+    })
+}

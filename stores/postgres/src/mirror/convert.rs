@@ -1,0 +1,70 @@
+//! Makes a database that has data already a backup's. It can be done twice.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::Record;
+
+use super::guard;
+use super::schema::{NOTE_OBJECTS, REPLAYED};
+use super::session::restart_progress;
+use crate::Error;
+use crate::capture::standby;
+use crate::catalog::{Catalog, Installed};
+use crate::client::{Connection, literal};
+use crate::fence::{self, Connect};
+
+const OWN_SLOTS: &str = "FROM pg_replication_slots WHERE database = current_database() AND slot_name LIKE 'twinlog\\_%' AND NOT temporary";
+
+/// A wrong `postgres` must not have this node fence the primary's database.
+pub(crate) fn require_unused(connection: &mut Connection) -> Result<(), Error> {
+    match connection.text(&format!("SELECT slot_name {OWN_SLOTS} AND active"))? {
+        Some(slot) => Err(twinlog_replicator::Error::Unavailable(format!(
+            "a twinlog primary is capturing this database, through the slot {slot}; check `postgres`"
+        )).into()),
+        None => Ok(()),
+    }
+}
+
+/// A group's members, and the last entry that the database has.
+type Reached = (BTreeSet<ObjectId>, Sequence);
+
+/// A group that has reached nothing begins with a copy.
+pub(crate) fn become_backup(
+    connect: Connect<'_>,
+    node_directory: &Path,
+    groups: &[(&str, Option<Reached>)],
+) -> Result<(), Error> {
+    let (mut connection, token) = (connect()?, guard::token(node_directory)?);
+    Installed::read(&mut connection)?;
+    require_unused(&mut connection)?;
+    for (group, _) in groups {
+        connection.run(&Installed::script("backup", group, &token))?;
+    }
+    fence::raise(&mut connection, connect)?;
+    standby::stand_down(&mut connection)?;
+    connection.run(&format!(
+        "SELECT pg_drop_replication_slot(slot_name) {OWN_SLOTS}"
+    ))?;
+    let publications = "SELECT string_agg(format('DROP PUBLICATION %I;', pubname), '') FROM pg_publication WHERE pubname IN (SELECT publication FROM twinlog.groups)";
+    let (mut sql, catalog) = (
+        connection.text(publications)?.unwrap_or_default(),
+        Catalog::read(&mut connection)?,
+    );
+    for (group, state) in groups {
+        sql += &catalog.store(group, state.iter().flat_map(|(members, _)| members))?;
+        sql += &restart_progress(
+            &literal(group),
+            state
+                .as_ref()
+                .map(|(_, last)| Record::after(*last))
+                .as_ref(),
+        );
+    }
+    connection.run(&format!(
+        "{sql} DELETE FROM twinlog.own; UPDATE twinlog.groups SET is_heir = false, totals = NULL; {NOTE_OBJECTS}; \
+         UPDATE twinlog.node SET role = 'backup', token = {}, schema_digest = '{REPLAYED}', roles = twinlog.roles() -> 'roles'",
+        literal(&token)
+    )).map(drop)
+}

@@ -1,0 +1,78 @@
+//! Takes on the oids of a new primary. The relations are the same, so they are paired by name.
+
+use std::collections::{BTreeMap, HashMap};
+
+use twinlog_journal::ObjectId;
+use twinlog_replicator::Record;
+use twinlog_replicator::state_file::decode;
+
+use super::schema::REPLAYED;
+use super::session::restart_progress;
+use super::setup::Setup;
+use crate::Error;
+use crate::catalog::{Catalog, Takeover};
+use crate::client::{Connection, literal};
+use crate::error::protocol;
+use crate::narrator::remember_names;
+
+fn read(detail: &[u8]) -> Result<Takeover, Error> {
+    decode(detail).ok_or_else(|| protocol("a malformed takeover"))
+}
+
+/// Each relation's old id, and its new one.
+pub(super) fn pairs(old: &Catalog, detail: &[u8]) -> Result<Vec<(ObjectId, ObjectId)>, Error> {
+    let new =
+        HashMap::<_, _>::from_iter(read(detail)?.names.into_iter().map(|(id, name)| (name, id)));
+    Ok(old
+        .names()
+        .filter_map(|(id, name)| Some((id, *new.get(name)?)))
+        .collect())
+}
+
+pub(super) fn renumber(
+    setup: &Setup,
+    connection: &mut Connection,
+    detail: &[u8],
+    record: &Record,
+) -> Result<(), Error> {
+    let Takeover {
+        origin,
+        version,
+        names,
+        members,
+        roles,
+    } = read(detail)?;
+    let own = Catalog::read_some(connection, None, version)?;
+    let ids = HashMap::<_, _>::from_iter(names.iter().map(|(id, name)| (&**name, *id)));
+    let tables = own
+        .tables
+        .into_values()
+        .filter_map(|table| Some((*ids.get(&*table.sql_name)?, table)));
+    let others = own
+        .others
+        .into_values()
+        .filter_map(|name| Some((*ids.get(&*name)?, name)));
+    let catalog = Catalog {
+        tables: BTreeMap::from_iter(tables),
+        others: others.collect(),
+        origin,
+    };
+    if let Some(lacking) = members.iter().find(|id| !catalog.tables.contains_key(id)) {
+        let name = names
+            .get(lacking)
+            .map(|name| name.escape_debug().to_string())
+            .unwrap_or_default();
+        return Err(super::migrate::give_up(
+            setup,
+            &format!("the new primary has the table {name}, and this backup has not"),
+        ));
+    }
+    // The digest of a dump would be of the last primary's.
+    connection.run(&format!(
+        "{} {} UPDATE twinlog.node SET schema_digest = '{REPLAYED}'; SELECT twinlog.rebase_roles({}, false)",
+        catalog.store(&setup.settings.group, &members)?,
+        restart_progress(&setup.group_literal(), Some(record)),
+        literal(&roles)
+    ))?;
+    remember_names(&setup.settings.state_directory, &catalog)
+}

@@ -1,0 +1,7 @@
+-- Whether any of the fence is there, and whether all of it is.
+SELECT json_build_array(has_event OR count(fence.oid) > 0, has_event AND count(fence.oid) = count(c.oid))
+FROM (SELECT EXISTS (SELECT FROM pg_event_trigger WHERE (evtname, evtenabled) = ('twinlog_fence', 'A'))) AS e (has_event)
+LEFT JOIN pg_class AS c ON relkind IN ('r', 'p') AND relpersistence <> 't' AND c.oid >= 16384
+    AND relnamespace::regnamespace::text NOT IN ('twinlog', 'information_schema')
+LEFT JOIN pg_trigger AS fence ON (tgrelid, tgname, tgenabled) = (c.oid, 'twinlog_fence', 'A')
+GROUP BY has_event;
