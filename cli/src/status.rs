@@ -63,6 +63,7 @@ struct Group {
     name: String,
     reader: String,
     journal_bytes: u64,
+    last_entry: u64,
     backups: Vec<BackupStatus>,
     open_cycles: Vec<OpenCycle>,
 }
@@ -344,6 +345,7 @@ impl From<GroupStatus> for Group {
             name: group.name,
             reader: group.reader.name().to_owned(),
             journal_bytes: group.journal_bytes,
+            last_entry: group.last_entry.0,
             backups: group.backups,
             open_cycles: group.open_cycles,
         }

@@ -11,6 +11,8 @@ pub struct GroupStatus {
     pub name: String,
     pub reader: ReadMethod,
     pub journal_bytes: u64,
+    /// The newest that this node knows of.
+    pub last_entry: Sequence,
     pub backups: Vec<BackupStatus>,
     /// As this backup has read them, or on the primary as the connected backups have.
     pub open_cycles: Vec<OpenCycle>,

@@ -104,6 +104,12 @@ fn a_primary_that_lost_its_state_or_was_rolled_back_overwrites_nothing() {
         pair.a.stop();
         sh(&pair.a.home, loss);
         pair.a.start();
+        if pair.a.status()["role"] == "fenced" {
+            pair.a.run("failover --force --yes").exits(5);
+            pair.a
+                .run("failover --force --accept-incomplete --yes")
+                .exits(0);
+        }
         pair.a.sh("for n in {1..50}; do touch $n; done");
         pair.b
             .until_problem("diverged", "Nothing here is overwritten");
@@ -114,10 +120,11 @@ fn a_primary_that_lost_its_state_or_was_rolled_back_overwrites_nothing() {
         );
         before.assert_same(&Tree::read(&pair.b.tree));
 
-        // As the manual says under "Starting a node afresh".
-        pair.b.stop();
-        sh(&pair.b.home, "mv tree tree.old; rm -r state");
-        pair.b.start();
+        pair.b.run("rejoin --yes").exits(0);
+        assert_eq!(
+            sh(&pair.b.state, "cat saved/*/shop/files/new"),
+            "precious\n"
+        );
         pair.assert_equal();
     }
 }

@@ -246,6 +246,7 @@ impl Backup {
             BackupStatus::measure(&self.node.name, fed_by, written, Some(marks), &self.journal);
         own.failover_loss_seconds = match &report {
             _ if !marks.is_whole => None,
+            Some(report) if report.written <= marks.received => Some(report.uncaptured_seconds),
             Some(report) => report.loss_seconds,
             None => self
                 .parted
@@ -261,6 +262,7 @@ impl Backup {
             name: self.settings.name.clone(),
             reader: self.journal.read_method(),
             journal_bytes: self.journal.extent().bytes,
+            last_entry: written.unwrap_or(marks.received),
             open_cycles: self.open_cycles(),
             backups,
             problems,

@@ -79,6 +79,7 @@ impl Primary {
             let report = Report {
                 written: self.appender.written(),
                 loss_seconds: own.and_then(|own| own.failover_loss_seconds),
+                uncaptured_seconds: self.uncaptured_seconds(),
                 shipped: self.slowest(|marks| marks.received),
                 other_backups,
                 problems,

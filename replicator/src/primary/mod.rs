@@ -195,6 +195,7 @@ impl Primary {
             name: self.settings.name.clone(),
             reader: self.journal.read_method(),
             journal_bytes: self.journal.extent().bytes,
+            last_entry: self.appender.written(),
             backups,
             problems,
         }
@@ -225,17 +226,20 @@ impl Primary {
 
     fn status_of(&self, follower: &Follower) -> BackupStatus {
         let mut status = follower.status(self.appender.written(), &self.journal);
+        status.failover_loss_seconds = status
+            .failover_loss_seconds
+            .map(|seconds| seconds + self.uncaptured_seconds());
+        status
+    }
+
+    fn uncaptured_seconds(&self) -> f64 {
         let lag = self
             .sources
             .iter()
             .map(|source| source.lag())
             .max()
             .unwrap_or_default();
-        let lag = lag + self.settings.refresh_every.unwrap_or_default();
-        status.failover_loss_seconds = status
-            .failover_loss_seconds
-            .map(|seconds| seconds + lag.as_secs_f64());
-        status
+        (lag + self.settings.refresh_every.unwrap_or_default()).as_secs_f64()
     }
 
     async fn until_followers(&self, done: impl Fn(&Follower) -> bool) {

@@ -87,6 +87,8 @@ pub(crate) struct Report {
     pub(crate) written: Sequence,
     /// What a failover to this backup would lose.
     pub(crate) loss_seconds: Option<f64>,
+    /// The part of that which is not yet in the journal.
+    pub(crate) uncaptured_seconds: f64,
     /// Every backup has received the entries up to here.
     pub(crate) shipped: Sequence,
     pub(crate) other_backups: Vec<BackupStatus>,

@@ -136,7 +136,7 @@ fn the_backup_can_be_queried_but_not_written() {
         "1|backup\n"
     );
 
-    // As the manual says under "Taking over on a backup".
+    // As the manual says for a dump of the backup.
     pair.backup
         .sql("SET twinlog.unfenced = on; DROP SCHEMA twinlog CASCADE");
     as_app("DELETE FROM items").exits(0);

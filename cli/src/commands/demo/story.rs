@@ -177,6 +177,8 @@ pub(super) async fn tell(
     )
     .await?;
 
+    drop(beneath);
+
     output.narrate("\n5. Both sides are read and compared")?;
     let compared = tokio::task::spawn_blocking(move || compare(&primary, &backup)).await;
     let mut compared = compared.context("compare the trees in", pair.scratch())??;
