@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    audit, demo, init, journal, keygen, nodes, objects, order, pause, run, steer, switch, wait,
+    alerts, audit, demo, init, journal, keygen, nodes, objects, order, pause, release, run, steer,
+    switch, wait,
 };
 use crate::config::{Config, LocalNode};
 use crate::failure::Failure;
@@ -85,6 +86,10 @@ pub(crate) enum Command {
     Demote(switch::Options),
     /// List recent switches, audits and copies
     History(nodes::Scope),
+    /// List active and recent alerts, or send one as a test
+    Alerts(alerts::Args),
+    /// Give the application its plain directory, if the daemon is not coming back
+    Release(release::Args),
 }
 
 impl Global {

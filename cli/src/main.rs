@@ -1,5 +1,6 @@
 //! The `twinlog` command: its configuration, its verbs, and the daemon's wiring.
 
+mod alerts;
 mod args;
 mod commands;
 mod config;
@@ -10,8 +11,10 @@ mod failure;
 mod http;
 mod jobs;
 mod key_file;
+mod metrics;
 mod output;
 mod progress;
+mod service;
 mod status;
 mod switch;
 

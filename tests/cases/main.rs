@@ -1,5 +1,6 @@
 //! End-to-end tests: real daemons, mounts and servers, judged from outside. Run `tests/run`.
 
+mod alerts;
 mod audit;
 mod commands;
 mod crashes;
@@ -12,6 +13,7 @@ mod link;
 mod namespace;
 mod posix;
 mod resync;
+mod service;
 mod spill;
 mod switching;
 mod tables;

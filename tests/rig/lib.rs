@@ -8,8 +8,10 @@ pub mod mix;
 pub mod pair;
 pub mod postgres;
 pub mod process;
+pub mod receivers;
 pub mod sandbox;
 pub mod scribbler;
+pub mod systemd;
 pub mod tree;
 
 use std::time::{Duration, Instant};

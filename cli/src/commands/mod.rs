@@ -1,5 +1,6 @@
 //! A module for each verb.
 
+pub(crate) mod alerts;
 pub(crate) mod audit;
 pub(crate) mod demo;
 mod history;
@@ -11,6 +12,7 @@ pub(crate) mod nodes;
 pub(crate) mod objects;
 pub(crate) mod order;
 pub(crate) mod pause;
+pub(crate) mod release;
 pub(crate) mod run;
 mod status;
 pub(crate) mod steer;
@@ -42,6 +44,8 @@ pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Fai
         Command::Failover(args) => switch::failover(&args, &global).await,
         Command::Rejoin(options) => switch::rejoin(&options, &global).await,
         Command::Demote(options) => switch::demote(&options, &global).await,
+        Command::Alerts(args) => alerts::run(&args, &global).await,
+        Command::Release(args) => release::run(&args, &global).await,
         Command::History(scope) => history::run(&scope, &global).await,
     }
 }

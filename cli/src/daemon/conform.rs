@@ -23,7 +23,8 @@ pub(crate) struct Turn {
     pub(super) number: u64,
     /// The last attempt to conform has succeeded.
     pub(super) is_conformed: bool,
-    /// These two are for the daemon's first duty.
+    /// These three are for the daemon's first duty.
+    pub(super) is_starting: bool,
     pub(super) accepted: Accepted,
     pub(super) promotes_to: Option<Hold>,
     /// Slots for a promotion that is expected, and since when.
@@ -41,6 +42,7 @@ impl Turn {
         Self {
             number: 0,
             is_conformed: false,
+            is_starting: false,
             accepted: Accepted::default(),
             promotes_to: None,
             reserved: None,
@@ -111,6 +113,8 @@ impl Daemon {
         turn.is_conformed = conformed.is_ok();
         match &conformed {
             Ok(()) => turn.stalled.clear(),
+            // A daemon that cannot start says why as it exits.
+            Err(_) if turn.is_starting && self.duty().is_none() => {}
             Err(failure) => turn.stalled.raise(format!(
                 "this node cannot take up its role: {}. It keeps trying",
                 failure.message

@@ -155,12 +155,13 @@ impl Daemon {
         if is_demoted && matches!(role.phase, Phase::Primary(_)) {
             role.phase = Phase::Primary(Some(Hold::Demoted));
         }
-        let is_steady = matches!(role.phase, Phase::Primary(_) | Phase::Backup);
         match self.is_settled.load(Ordering::Relaxed) {
             true => self.record(role)?,
             false => *self.role.lock() = role,
         }
+        turn.is_starting = matches!(self.role().phase, Phase::Primary(_) | Phase::Backup);
         let conformed = self.conform(&mut turn);
+        let is_steady = std::mem::take(&mut turn.is_starting);
         (turn.accepted, turn.promotes_to) = (Accepted::default(), None);
         match conformed {
             Err(failure) if is_steady && self.duty().is_none() => Err(failure),

@@ -22,7 +22,8 @@ fn a_missing_setting_is_named_with_its_fix() {
         .says("restart PostgreSQL")
         .stderr;
     let (_, fixes) = message.split_once("Run there:").unwrap();
-    pair.primary.script(fixes.rsplit_once(';').unwrap().0);
+    pair.primary
+        .script(fixes.split_once("and then restart").unwrap().0);
     pair.primary.stop(Signal::SIGINT);
     pair.primary.start();
     pair.start();

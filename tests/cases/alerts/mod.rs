@@ -1,0 +1,1 @@
+//! Alerts and metrics, as their receivers get them.

@@ -1,0 +1,1 @@
+//! The units and the package, under a real systemd.

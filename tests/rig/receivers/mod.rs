@@ -1,0 +1,1 @@
+//! Real programs that take alerts.

@@ -1,0 +1,1 @@
+//! A real systemd, as the first process of namespaces of its own.
