@@ -183,8 +183,19 @@ impl Status {
         self.health == Health::Failed || self.problems.iter().any(is_full)
     }
 
-    /// The verdict first, then the groups, then what to do.
-    pub(crate) fn text(&self) -> String {
+    /// The verdict, and the code of each problem, on one line.
+    pub(crate) fn headline(&self) -> String {
+        let mut codes = Vec::new();
+        for problem in &self.problems {
+            if !codes.contains(&&*problem.code) {
+                codes.push(&problem.code);
+            }
+        }
+        let codes = (!codes.is_empty()).then(|| format!(" ({})", codes.join(", ").escape_debug()));
+        self.verdict() + &codes.unwrap_or_default()
+    }
+
+    fn verdict(&self) -> String {
         let health = match self.health {
             Health::Ok => "ok",
             Health::Degraded => "degraded",
@@ -196,15 +207,17 @@ impl Status {
             Role::Fenced => "is fenced".to_owned(),
             Role::Diverged => format!("has diverged from {}", self.primary),
         };
+        format!("{health}: {} {role}, epoch {}", self.node, self.epoch)
+    }
+
+    /// The verdict first, then the groups, then what to do.
+    pub(crate) fn text(&self) -> String {
         let readiness = match (&self.switch_blockers[..], &self.problems[..]) {
             ([], _) => "ready to switch".to_owned(),
             ([only], []) if self.notices.is_empty() => format!("not ready to switch: {only}"),
             _ => "not ready to switch, because of what is listed below".to_owned(),
         };
-        let mut verdict = format!(
-            "{health}: {} {role}, epoch {}\n{readiness}",
-            self.node, self.epoch
-        );
+        let mut verdict = format!("{}\n{readiness}", self.verdict());
         if let Some(loss) = self.failover_loss_seconds {
             verdict += &format!("\na failover now would lose {loss:.1} s of changes");
             verdict.extend(
