@@ -1,6 +1,6 @@
 //! One audit, from choosing its objects to repairing them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
@@ -225,6 +225,7 @@ impl<'a> Audit<'a> {
             lane,
             examiner,
             records,
+            ..
         } = self.auditor;
         let (mut audited, mut active, mut found, mut skipped) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
@@ -255,17 +256,7 @@ impl<'a> Audit<'a> {
         if !active.is_empty() {
             found.extend(examiner.compare(&active)?);
         }
-        let words = BTreeMap::from_iter(found.iter().map(|found| {
-            (
-                found.id,
-                format!("{} ({})", found.name, found.detail.replace('\n', " ")),
-            )
-        }));
-        records.note_audited(
-            audited
-                .iter()
-                .map(|(subject, _)| (*subject, words.get(&subject.id).cloned())),
-        )?;
+        records.note_audited(audited.iter().map(|(subject, _)| *subject), &found)?;
         audited.retain(|(subject, _)| subject.id != WHOLE_STORE);
         self.report.audited += audited.len() as u64;
         self.report.skipped += skipped;
@@ -383,6 +374,7 @@ impl<'a> Audit<'a> {
         report
             .findings
             .retain(|finding| seen.insert((finding.object.clone(), finding.kind)));
+        self.auditor.totals.lock().add(&report);
         let (found, objects) = (report.findings.len(), lane.kind().objects());
         let mut summary = format!(
             "{why}: {} {objects} audited, {found} found different",

@@ -16,12 +16,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
 use twinlog_replicator::{Error, Lane, Problems, remove_state};
 
 pub use self::examiner::{Batch, Difference, Examiner, Kind, Subject};
 use self::records::Records;
-pub use self::request::{Finding, Progress, Report, Request};
+pub use self::request::{Finding, Progress, Report, Request, Totals};
 
 pub struct AuditSettings {
     /// The group's own directory.
@@ -31,6 +32,7 @@ pub struct AuditSettings {
 
 pub struct Auditor {
     records: Records,
+    totals: Mutex<Totals>,
     examiner: Box<dyn Examiner>,
     /// Dropped last, which tells the node that its files are closed.
     lane: Lane,
@@ -56,6 +58,7 @@ impl Auditor {
         let file = settings.state_directory.join(records_file(lane.kind()));
         let auditor = Arc::new(Self {
             records: Records::open(file, problems)?,
+            totals: Mutex::default(),
             lane,
             examiner,
         });
@@ -81,6 +84,20 @@ impl Auditor {
 
     pub fn lane(&self) -> &Lane {
         &self.lane
+    }
+
+    pub fn totals(&self) -> Totals {
+        *self.totals.lock()
+    }
+
+    /// How many were found to differ, and await a repair.
+    pub fn differing_objects(&self) -> usize {
+        self.records.outstanding()
+    }
+
+    /// When the interval to the next scheduled audit began.
+    pub fn last_scheduled(&self) -> Option<Timestamp> {
+        self.records.last_scheduled()
     }
 
     /// When, and whether it found a difference.

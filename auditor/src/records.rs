@@ -8,8 +8,8 @@ use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::state_table::StateTable;
 use twinlog_replicator::{Alarm, Code, Error, Problems, first_few};
 
-use crate::Subject;
 use crate::priority::Record;
+use crate::{Difference, Subject};
 
 /// Its record has the time of the last scheduled audit.
 const SCHEDULE: ObjectId = ObjectId(u64::MAX);
@@ -18,6 +18,8 @@ const SCHEDULE: ObjectId = ObjectId(u64::MAX);
 struct Known {
     records: HashMap<ObjectId, Record>,
     outstanding: BTreeMap<ObjectId, String>,
+    /// The object that was last found to differ, with its name.
+    latest: Option<(ObjectId, String)>,
 }
 
 pub(crate) struct Records {
@@ -46,21 +48,31 @@ impl Records {
         self.known.lock().records.get(&id).cloned()
     }
 
-    /// Each with what was found in it.
     pub(crate) fn note_audited(
         &self,
-        audited: impl IntoIterator<Item = (Subject, Option<String>)>,
+        audited: impl IntoIterator<Item = Subject>,
+        differences: &[Difference],
     ) -> Result<(), Error> {
+        let words = BTreeMap::from_iter(differences.iter().map(|found| {
+            let detail = found.detail.replace('\n', " ");
+            (found.id, format!("{} ({detail})", found.name))
+        }));
+        if let Some(first) = differences.first() {
+            self.known.lock().latest = Some((first.id, first.name.clone()));
+        }
         let now = Timestamp::now();
         self.change(|known| {
-            let row = |(Subject { id, version, .. }, found)| {
-                (
-                    id,
-                    Some(Record::after(known.records.get(&id), version, found, now)),
-                )
+            let row = |Subject { id, version, .. }| {
+                let (before, found) = (known.records.get(&id), words.get(&id).cloned());
+                (id, Some(Record::after(before, version, found, now)))
             };
             audited.into_iter().map(row).collect()
         })
+    }
+
+    /// How many objects differ, and await a repair.
+    pub(crate) fn outstanding(&self) -> usize {
+        self.known.lock().outstanding.len()
     }
 
     pub(crate) fn note_repaired(&self, ids: impl Iterator<Item = ObjectId>) -> Result<(), Error> {
@@ -129,11 +141,15 @@ impl Records {
                 None => known.records.remove(&id),
             };
         }
+        known
+            .latest
+            .take_if(|(id, _)| !known.outstanding.contains_key(id));
         match first_few(known.outstanding.values().cloned()) {
             all if all.is_empty() => self.differences.mark_mended(),
-            all => self.differences.raise(format!(
-                "an audit has found differences: {all}. Run `twinlog audit --repair`"
-            )),
+            all => self.differences.raise_about(
+                known.latest.as_ref().map(|(_, name)| &**name),
+                format!("an audit has found differences: {all}. Run `twinlog audit --repair`"),
+            ),
         }
     }
 }

@@ -40,5 +40,24 @@ pub struct Report {
     pub refusal: Option<String>,
 }
 
+/// All that a store's audits have done since the node became a backup, or its daemon started.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub audits: u64,
+    pub audited: u64,
+    pub findings: u64,
+    pub repaired: u64,
+}
+
+impl Totals {
+    pub(crate) fn add(&mut self, report: &Report) {
+        let repaired = report.findings.iter().filter(|finding| finding.repaired);
+        self.audits += 1;
+        self.audited += report.audited;
+        self.findings += report.findings.len() as u64;
+        self.repaired += repaired.count() as u64;
+    }
+}
+
 /// Is told how many objects are done, of how many. An error ends the audit.
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> Result<(), Error>;

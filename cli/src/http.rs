@@ -1,4 +1,4 @@
-//! `/primary` and `/health`, for load balancers. Each connection gets one answer.
+//! `/primary` and `/health` for load balancers, and `/metrics` for Prometheus. Each connection gets one answer.
 
 use std::io;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use crate::daemon::Daemon;
+use crate::metrics;
 use crate::status::Status;
 
 /// These bound what a caller, who needs no key, can tie up.
@@ -31,7 +32,7 @@ pub(crate) async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
         let daemon = Arc::clone(&daemon);
         tokio::spawn(async move {
             // A caller that has gone needs no answer.
-            let _ = tokio::time::timeout(PATIENCE, answer(socket, &daemon)).await;
+            let _ = tokio::time::timeout(PATIENCE, answer(socket, daemon)).await;
             drop(permit);
         });
     }
@@ -57,47 +58,87 @@ async fn read_request(socket: &mut TcpStream) -> io::Result<Option<(String, Stri
     Ok(None)
 }
 
-async fn answer(mut socket: TcpStream, daemon: &Daemon) -> io::Result<()> {
-    let request = read_request(&mut socket).await?;
-    let request = request
-        .as_ref()
-        .map(|(method, target)| (&**method, target.split('?').next().unwrap_or_default()));
-    let verdict = |holds: fn(&Status) -> bool| {
-        let status = Status::of(daemon);
-        (
-            if holds(&status) {
-                "200 OK"
-            } else {
-                "503 Service Unavailable"
-            },
-            status.summary(),
-        )
-    };
-    let (code, body) = match request {
-        None => (
-            "400 Bad Request",
-            json!({ "error": "this is not an HTTP request" }),
-        ),
-        Some(("GET" | "HEAD" | "OPTIONS", "/primary")) => verdict(Status::takes_writes),
-        Some(("GET" | "HEAD" | "OPTIONS", "/health")) => verdict(|status| !status.has_failed()),
-        Some((_, "/primary" | "/health")) => {
-            ("405 Method Not Allowed", json!({ "error": "use GET" }))
+struct Answer {
+    code: &'static str,
+    content_type: &'static str,
+    body: String,
+}
+
+impl Answer {
+    fn json(code: &'static str, body: &serde_json::Value) -> Self {
+        Self {
+            code,
+            content_type: "application/json",
+            body: format!("{body}\n"),
         }
-        Some(_) => (
+    }
+
+    fn error(code: &'static str, message: &str) -> Self {
+        Self::json(code, &json!({ "error": message }))
+    }
+
+    fn verdict(daemon: &Daemon, holds: fn(&Status) -> bool) -> Self {
+        let status = Status::of(daemon);
+        let code = if holds(&status) {
+            "200 OK"
+        } else {
+            "503 Service Unavailable"
+        };
+        Self::json(code, &status.summary())
+    }
+
+    /// Some figures are behind locks that a slow disk keeps. Callers take turns, so that only one
+    /// thread waits for those.
+    async fn metrics(daemon: Arc<Daemon>) -> Self {
+        static TURN: Semaphore = Semaphore::const_new(1);
+        let turn = TURN.acquire().await;
+        let scrape = move || {
+            let _turn = turn;
+            metrics::scrape(&daemon)
+        };
+        match tokio::task::spawn_blocking(scrape).await {
+            Ok(Ok(body)) => Self {
+                code: "200 OK",
+                content_type: metrics::CONTENT_TYPE,
+                body,
+            },
+            _ => Self::error("500 Internal Server Error", "cannot encode the metrics"),
+        }
+    }
+}
+
+async fn route(method: &str, target: &str, daemon: Arc<Daemon>) -> Answer {
+    let reads = matches!(method, "GET" | "HEAD" | "OPTIONS");
+    match target.split('?').next().unwrap_or_default() {
+        "/primary" | "/health" | "/metrics" if !reads => {
+            Answer::error("405 Method Not Allowed", "use GET")
+        }
+        "/primary" => Answer::verdict(&daemon, Status::takes_writes),
+        "/health" => Answer::verdict(&daemon, |status| !status.has_failed()),
+        "/metrics" => Answer::metrics(daemon).await,
+        _ => Answer::error(
             "404 Not Found",
-            json!({ "error": "the routes are /primary and /health" }),
+            "the routes are /primary, /health and /metrics",
         ),
+    }
+}
+
+async fn answer(mut socket: TcpStream, daemon: Arc<Daemon>) -> io::Result<()> {
+    let request = read_request(&mut socket).await?;
+    let Answer {
+        code,
+        content_type,
+        body,
+    } = match &request {
+        Some((method, target)) => route(method, target, daemon).await,
+        None => Answer::error("400 Bad Request", "this is not an HTTP request"),
     };
-    let body = format!("{body}\n");
-    let sent = if matches!(request, Some(("HEAD", _))) {
-        ""
-    } else {
-        &body
-    };
+    let is_head = request.is_some_and(|(method, _)| method == "HEAD");
     let answer = format!(
-        "HTTP/1.1 {code}\r\nContent-Type: application/json\r\nContent-Length: {}\r\nAllow: GET, HEAD, OPTIONS\r\n\
-         Cache-Control: no-store\r\nConnection: close\r\n\r\n{sent}",
-        body.len()
+        "HTTP/1.1 {code}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\nAllow: GET, HEAD, OPTIONS\r\n\
+         Cache-Control: no-store\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if is_head { "" } else { &body }
     );
     socket.write_all(answer.as_bytes()).await?;
     socket.shutdown().await

@@ -13,6 +13,7 @@ mod jobs;
 mod key_file;
 mod metrics;
 mod output;
+mod program;
 mod progress;
 mod service;
 mod status;

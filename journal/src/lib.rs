@@ -26,7 +26,7 @@ pub use entry::{Body, Change, Cycle, CycleId, Entry, Mark, ObjectId, Scope, Stam
 pub use error::{Damage, Error, Fault};
 pub use frame::{Entries, Frame, MAX_FRAME_BYTES};
 pub use inspect::{Inspector, Summary};
-pub use log::{Extent, Journal};
+pub use log::{Extent, Intake, Journal};
 pub use position::{Epoch, Position, Sequence, Timestamp};
 pub use read_ahead::ReadMethod;
 pub use reader::Reader;

@@ -43,6 +43,14 @@ pub struct Extent {
     pub budget_bytes: u64,
 }
 
+/// All that a journal has stored since it was opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Intake {
+    pub entries: u64,
+    /// As stored and shipped, so after compression.
+    pub bytes: u64,
+}
+
 struct Writer {
     /// The last segment, while it takes more frames.
     active: Option<File>,
@@ -64,6 +72,7 @@ pub struct Journal {
     writer: Mutex<Writer>,
     segments: Mutex<Vec<Segment>>,
     extent: watch::Sender<Extent>,
+    intake: Mutex<Intake>,
 }
 
 impl Journal {
@@ -91,6 +100,7 @@ impl Journal {
             }),
             segments: Mutex::new(recovered.segments),
             extent: watch::Sender::default(),
+            intake: Mutex::default(),
         };
         journal.publish(&journal.writer.lock());
         Ok((Arc::new(journal), recovered.damage))
@@ -98,6 +108,10 @@ impl Journal {
 
     pub fn extent(&self) -> Extent {
         *self.extent.borrow()
+    }
+
+    pub fn intake(&self) -> Intake {
+        *self.intake.lock()
     }
 
     /// Wakes on each change of the extent.
@@ -265,7 +279,13 @@ impl Journal {
                     }
                     self.remove_oldest(writer, 1)?;
                 }
-                other => return other.map(|()| run.len()),
+                Err(error) => return Err(error),
+                Ok(()) => {
+                    let mut intake = self.intake.lock();
+                    intake.entries += writer.marks.durable.since(offered.previous());
+                    intake.bytes += run_bytes;
+                    return Ok(run.len());
+                }
             }
         }
     }

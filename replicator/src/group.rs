@@ -95,6 +95,8 @@ pub struct GroupSettings {
     pub apply_every: Option<Duration>,
     /// Present if no change is journaled, and the backups take copies instead.
     pub refresh_every: Option<Duration>,
+    /// A backup that is further behind is a problem.
+    pub lag_limit: Duration,
     pub auto_repair: bool,
     pub delivery: Delivery,
 }

@@ -46,11 +46,11 @@ pub use namespace::{
     Order, Pattern, Rules, Selection, Standing, first_few, printable, printable_path,
 };
 pub use primary::Primary;
-pub use problems::{Alarm, Code, Problem, Problems, Severity};
+pub use problems::{ALERTED, Alarm, Code, Condition, Look, Problem, Problems, Severity};
 pub use receipts::{Delivery, Receipts};
 pub use role::{Hold, Intent, Phase, Report, Role, Term};
 pub use server::{CommandHandler, Served, serve};
-pub use spill::{Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
+pub use spill::{Census, Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{AfterCheckpoint, CopySpan, Inlet, Outlet, Replica, Source};
 pub use wire::{Channel, Key, KeyError};

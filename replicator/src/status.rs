@@ -3,9 +3,27 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Journal, ReadMethod, Sequence, Timestamp};
+use twinlog_journal::{Intake, Journal, ReadMethod, Sequence, Timestamp};
 
-use crate::Problem;
+use crate::{Group, Problem, Problems};
+
+impl Group {
+    /// Those of this node alone.
+    pub fn problems(&self) -> &Problems {
+        match self {
+            Self::Primary(primary) => &primary.problems,
+            Self::Backup(backup) => backup.problems(),
+        }
+    }
+
+    /// What this node has captured or received.
+    pub fn intake(&self) -> Intake {
+        match self {
+            Self::Primary(primary) => primary.journal.intake(),
+            Self::Backup(backup) => backup.journal.intake(),
+        }
+    }
+}
 
 pub struct GroupStatus {
     pub name: String,

@@ -27,6 +27,7 @@ impl Sandbox {
         let scratch = TempDir::with_prefix("twinlog-test-").unwrap();
         fs::set_permissions(&scratch, PermissionsExt::from_mode(0o755)).unwrap();
         sh(scratch.path(), "ip link set lo up");
+        crate::receivers::hide_journald();
         Self(scratch)
     }
 

@@ -1,11 +1,163 @@
 //! `twinlog alerts`
 
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::task::block_in_place;
+
+use crate::alerts::{Alert, Outcome, Overview, Trial, try_channels};
 use crate::args::Global;
+use crate::config::LocalNode;
+use crate::control::Client;
 use crate::failure::{Exit, Failure};
+use crate::jobs::{Job, Work};
+use crate::output::{Output, counted, instant, local_time, table, warn};
+
+/// It is run when nodes are in trouble, so it waits only briefly for each.
+const PEER_PATIENCE: Duration = Duration::from_secs(2);
+/// The JSON has all that the nodes keep.
+const RECENT_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {}
+pub(crate) struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+}
 
-pub(super) async fn run(_: &Args, _: &Global) -> Result<Exit, Failure> {
-    Err(Failure::usage("this release has no `twinlog alerts`"))
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Send a test alert through each of this node's channels, and say which worked
+    Test,
+}
+
+pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+    let local = global.local_node()?;
+    match args.command {
+        None => list(&local, global.output()).await,
+        Some(Command::Test) => test(&local, global.output()).await,
+    }
+}
+
+async fn ask<T: serde::de::DeserializeOwned>(
+    local: &LocalNode,
+    node: &str,
+    work: Work,
+) -> Result<T, Failure> {
+    let (job, mut items) = (Job { group: None, work }, Vec::new());
+    Client(local).run(node, job, &mut items, drop).await?;
+    items
+        .pop()
+        .ok_or_else(|| Failure::failed(format!("{node} has given no answer")))
+}
+
+async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
+    // So that a daemon which is absent or stuck is reported as by every other command.
+    Client(local).status().await?;
+    let mut overviews: Vec<(&str, Overview)> =
+        vec![(&local.name, ask(local, &local.name, Work::Alerts).await?)];
+    let mut unreachable = Vec::new();
+    for node in local.partners() {
+        let silence = Failure::new(Exit::Unreachable, "it does not answer").because(node);
+        let answer = tokio::time::timeout(PEER_PATIENCE, ask(local, node, Work::Alerts)).await;
+        match answer.unwrap_or(Err(silence)) {
+            Ok(overview) => overviews.push((node, overview)),
+            Err(failure) => {
+                warn(&format!("these alerts lack those of {}", failure.message));
+                unreachable.push(node);
+            }
+        }
+    }
+    let gather = |part: fn(&Overview) -> &Vec<Alert>| {
+        let mut alerts = Vec::from_iter(overviews.iter().flat_map(|(_, overview)| part(overview)));
+        alerts.sort_by_key(|alert| alert.time);
+        alerts
+    };
+    let (active, recent) = (gather(|all| &all.active), gather(|all| &all.recent));
+    let outboxes = overviews
+        .iter()
+        .flat_map(|(node, all)| all.outboxes.iter().map(move |outbox| (node, outbox)));
+
+    let mut text = match active.len() {
+        0 => "no alert is active".to_owned(),
+        count => counted(count as u64, "alert is active:", "alerts are active:"),
+    };
+    text.extend(
+        active
+            .iter()
+            .map(|alert| format!("\n  {}\n    {}", headline(alert), alert.message)),
+    );
+    let mut channels = Vec::new();
+    for (node, outbox) in outboxes {
+        let (channel, unsent, failure) = (outbox.channel.name(), outbox.unsent, &outbox.failure);
+        channels
+            .push(json!({ "node": node, "channel": channel, "unsent": unsent, "error": failure }));
+        text.extend(
+            failure.as_ref().map(|fault| {
+                format!("\n\n{channel} fails on {node}, with {unsent} unsent: {fault}")
+            }),
+        );
+    }
+    if !recent.is_empty() {
+        let shown = &recent[recent.len().saturating_sub(RECENT_SHOWN)..];
+        text += "\n\nRecent:";
+        text.extend(shown.iter().map(|alert| format!("\n  {}", headline(alert))));
+    }
+    let [active, recent] =
+        [active, recent].map(|alerts| Vec::from_iter(alerts.into_iter().map(Alert::json)));
+    let all = json!({ "active": active, "recent": recent, "channels": channels, "unreachable": unreachable });
+    output.conclude(Exit::Fine, &all, &text)
+}
+
+fn headline(alert: &Alert) -> String {
+    let mut line = format!("{}  {alert}", local_time(instant(alert.time)));
+    let subject = alert.object.as_ref().or(alert.topic.peer.as_ref());
+    line.extend(subject.map(|subject| format!(": {subject}")));
+    line
+}
+
+/// A daemon that runs does the sending, since it is its user, its environment and its settings that count.
+async fn test(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
+    let (sender, trial): (_, Trial) = match Client(local).is_running().await {
+        true => {
+            Client(local).status().await?;
+            ("daemon", ask(local, &local.name, Work::TestAlerts).await?)
+        }
+        false => ("command", block_in_place(|| try_channels(local))),
+    };
+    let (mut channels, mut rows) = (Vec::new(), Vec::new());
+    for (channel, outcome) in &trial {
+        let (result, fault) = match outcome {
+            Outcome::Sent => ("sent", None),
+            Outcome::Absent => ("absent", None),
+            Outcome::Partly(_) | Outcome::Failed(_) => ("failed", outcome.fault()),
+        };
+        channels.push(json!({ "channel": channel, "result": result, "error": fault }));
+        let reason = fault.map(|fault| format!(": {fault}")).unwrap_or_default();
+        rows.push([channel.name().to_owned(), format!("{result}{reason}")]);
+    }
+    let outcomes = || trial.iter().map(|(_, outcome)| outcome);
+    let (exit, verdict) = if outcomes().any(|outcome| outcome.fault().is_some()) {
+        (Exit::Failed, "not every channel works")
+    } else if outcomes().all(|outcome| matches!(outcome, Outcome::Absent)) {
+        (
+            Exit::Failed,
+            "alerts reach nobody; add `command` under [alerts], or `to` under [alerts.email]",
+        )
+    } else {
+        (Exit::Fine, "the test alert was sent")
+    };
+    let how = match sender {
+        "daemon" => "The daemon sent it, with the configuration that it was started with.",
+        _ => "This command sent it, since no daemon is running.",
+    };
+    let text = format!(
+        "{}: {verdict}\n\n{}\n\n{how}",
+        local.name,
+        table(["CHANNEL", "RESULT"], rows)
+    );
+    output.conclude(
+        exit,
+        &json!({ "node": local.name, "sender": sender, "channels": channels }),
+        &text,
+    )
 }

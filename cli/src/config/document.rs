@@ -175,6 +175,14 @@ impl<'a> Value<'a> {
         })
     }
 
+    /// A list, or one text that stands for a list of it.
+    pub(super) fn one_or_more(&self) -> Result<Vec<Self>, Fault> {
+        match self.as_text() {
+            Some(_) => Ok(vec![self.clone()]),
+            None => self.list(),
+        }
+    }
+
     pub(super) fn list(&self) -> Result<Vec<Self>, Fault> {
         let items = self.value.get_ref().as_array();
         let items = items.ok_or_else(|| self.mismatch("a list in square brackets"))?;

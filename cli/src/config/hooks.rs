@@ -39,7 +39,7 @@ impl Hooks {
 }
 
 impl Program {
-    fn read(value: &Value<'_>, base: &Path) -> Result<Self, Fault> {
+    pub(super) fn read(value: &Value<'_>, base: &Path) -> Result<Self, Fault> {
         let form =
             "must be a program and its arguments, such as [\"systemctl\", \"stop\", \"shop\"]";
         let items = value.list().map_err(|_| value.fault(form))?;

@@ -1,5 +1,6 @@
 //! The configuration file: one for all nodes, checked whole before anything is started.
 
+mod alerts;
 mod document;
 mod group;
 mod hooks;
@@ -18,6 +19,7 @@ use twinlog_journal::StoreKind;
 use twinlog_postgres::{Procedures, Target};
 use twinlog_replicator::{Delivery, Selection};
 
+pub(crate) use self::alerts::{AlertConfig, Email, Login, Smtp, Tls};
 pub(crate) use self::hooks::{Hooks, Program};
 pub(crate) use self::values::{check_address, check_name, parse_duration};
 use crate::failure::Failure;
@@ -27,6 +29,7 @@ pub(crate) struct Config {
     pub(crate) first_primary: String,
     pub(crate) key_file: PathBuf,
     pub(crate) hooks: Hooks,
+    pub(crate) alerts: AlertConfig,
     pub(crate) nodes: BTreeMap<String, NodeConfig>,
     /// Each group's settings on each node that carries it.
     pub(crate) groups: BTreeMap<String, BTreeMap<String, GroupConfig>>,
@@ -118,6 +121,14 @@ impl Config {
                 listed(&self.group_order)
             ))),
         }
+    }
+
+    /// A group that applies or copies at intervals is behind by that much on purpose.
+    pub(crate) fn lag_limit(&self, group: &str) -> Duration {
+        let intervals = self.groups[group].values().map(|config| {
+            config.apply_every.unwrap_or_default() + config.refresh_every.unwrap_or_default()
+        });
+        self.alerts.lag + intervals.max().unwrap_or_default()
     }
 
     /// The backup that feeds `node` in a group. `None` if the primary does.

@@ -6,26 +6,29 @@ use std::path::Path;
 use super::document::{Fault, Table, Value};
 use super::group::GroupReader;
 use super::values::{check_name, suggestion};
-use super::{Config, GroupConfig, Hooks, NodeConfig, default_key_file};
+use super::{AlertConfig, Config, GroupConfig, Hooks, NodeConfig, default_key_file};
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/twinlog";
 
 struct Section {
     place: &'static str,
     keys: &'static [&'static str],
-    /// Keys of features that this release lacks. Ignoring one would promise what is not done.
-    unsupported: &'static [&'static str],
 }
 
 const TOP: Section = Section {
     place: "at the top of the file, before any [table]",
-    keys: &["first_primary", "key_file", "nodes", "groups", "hooks"],
-    unsupported: &["alerts"],
+    keys: &[
+        "first_primary",
+        "key_file",
+        "nodes",
+        "groups",
+        "hooks",
+        "alerts",
+    ],
 };
 const NODE: Section = Section {
     place: "under [nodes.NAME]",
     keys: &["address", "state_dir", "follows", "http"],
-    unsupported: &[],
 };
 const GROUP: Section = Section {
     place: "under [groups.NAME]",
@@ -55,28 +58,50 @@ const GROUP: Section = Section {
         "audit_every",
         "auto_repair",
     ],
-    unsupported: &[],
 };
 
 const HOOKS: Section = Section {
     place: "under [hooks]",
     keys: &["stop", "start", "fence", "timeout"],
-    unsupported: &[],
+};
+
+const ALERTS: Section = Section {
+    place: "under [alerts]",
+    keys: &["command", "timeout", "lag", "journald", "email"],
+};
+const EMAIL: Section = Section {
+    place: "under [alerts.email]",
+    keys: &[
+        "to",
+        "from",
+        "events",
+        "smtp",
+        "starttls",
+        "ca_file",
+        "user",
+        "password_file",
+    ],
 };
 
 impl Section {
+    /// The checked table under `key`, if there is one.
+    fn find<'a>(&self, parent: Option<&Table<'a>>, key: &str) -> Result<Option<Table<'a>>, Fault> {
+        let Some(value) = parent.and_then(|parent| parent.get(key)) else {
+            return Ok(None);
+        };
+        let table = value.table()?;
+        self.check(&table).map(|()| Some(table))
+    }
+
     fn check(&self, table: &Table<'_>) -> Result<(), Fault> {
         let is_stray = |value: &Value<'_>| !self.keys.contains(&value.key);
         let Some(stray) = table.values().into_iter().find(is_stray) else {
             return Ok(());
         };
         let (key, title) = (stray.key, stray.title());
-        let sections = [TOP, NODE, GROUP, HOOKS];
+        let sections = [TOP, NODE, GROUP, HOOKS, ALERTS, EMAIL];
         let home = sections.iter().find(|other| other.keys.contains(&key));
         Err(stray.key_fault(match home {
-            _ if self.unsupported.contains(&key) => {
-                format!("`{title}` is not supported by this release; remove it")
-            }
             Some(home) => format!("`{key}` does not belong here; put it {}", home.place),
             None => {
                 let advice = suggestion(key, self.keys.iter().copied());
@@ -113,13 +138,17 @@ pub(super) fn config(file: &Path, top: &Table<'_>) -> Result<Config, Fault> {
         .filter_map(|(name, node)| Some(format!("{name}/follows={}", node.follows.as_ref()?)));
     reader.agreed.extend(follows);
     reader.agreed.sort();
-    let hooks = top.get("hooks").map(|hooks| hooks.table()).transpose()?;
-    hooks.iter().try_for_each(|hooks| HOOKS.check(hooks))?;
+    let (hooks, alerts) = (
+        HOOKS.find(Some(top), "hooks")?,
+        ALERTS.find(Some(top), "alerts")?,
+    );
+    let email = EMAIL.find(alerts.as_ref(), "email")?;
     Ok(Config {
         file: file.to_owned(),
         key_file: key_file.transpose()?.unwrap_or(default_key_file(file)),
         digest: blake3::hash(reader.agreed.join("\0").as_bytes()).into(),
         hooks: Hooks::read(hooks.as_ref(), base)?,
+        alerts: AlertConfig::read(alerts.as_ref(), email.as_ref(), base)?,
         groups: reader.groups,
         group_order: groups.iter().map(|group| group.key.to_owned()).collect(),
         first_primary,

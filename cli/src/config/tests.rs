@@ -206,7 +206,6 @@ fn a_mistake_is_refused_with_its_place_and_its_fix() {
             "8, column 15",
             "did you mean `delayed`?",
         ),
-        (with("delivery = 'sync'"), "8, column 12", "write \"async\""),
         (
             with("nodes = ['alpha', 'bta']"),
             "8, column 19",
@@ -265,10 +264,118 @@ fn a_mistake_is_refused_with_its_place_and_its_fix() {
         ),
     ];
     for (text, place, fix) in mistakes {
-        let message = parse(&text).err().expect(&text).message;
-        let found = message.contains(&format!("line {place}:")) && message.contains(fix);
-        assert!(found, "expected line {place} and {fix:?} in: {message}");
+        assert_refused(&text, place, fix);
     }
+}
+
+/// Returns the message.
+#[track_caller]
+fn assert_refused(text: &str, place: &str, fix: &str) -> String {
+    let message = parse(text).err().expect(text).message;
+    let found = message.contains(&format!("line {place}:")) && message.contains(fix);
+    assert!(found, "expected line {place} and {fix:?} in: {message}");
+    message
+}
+
+fn email(lines: &str) -> Email {
+    let config = parse(&with(&format!("[alerts.email]\n{lines}")));
+    config.unwrap().alerts.email.unwrap()
+}
+
+#[test]
+fn mail_settings_are_read_in_their_usual_spellings() {
+    let both = email("to = ['root@localhost', 'Ops <ops@example.org>']");
+    assert_eq!((both.to.len(), &both.smtp), (2, &None));
+    assert_eq!(email("to = ['root', ' Ops <ops@example.org>']"), both);
+    assert_eq!(email("to = 'root@localhost, Ops <ops@example.org>'"), both);
+    assert_eq!(email("to = 'root'\nevents = 'Warning'").events, both.events);
+
+    for (url, expected) in [
+        ("smtp://192.0.2.1", ("192.0.2.1", 25, Tls::WhereOffered)),
+        (
+            "SMTPS://Mail.example.org/",
+            ("mail.example.org", 465, Tls::FromTheStart),
+        ),
+        (
+            "smtp://[2001:db8::1]:587",
+            ("2001:db8::1", 587, Tls::WhereOffered),
+        ),
+    ] {
+        let server = email(&format!("to = 'root'\nsmtp = '{url}'")).smtp.unwrap();
+        assert_eq!((&*server.host, server.port, server.tls), expected);
+    }
+}
+
+#[test]
+fn a_mistake_in_mail_settings_is_refused_and_no_password_is_quoted() {
+    for (lines, place, fix) in [
+        (
+            "from = 'ops at example.org'",
+            "10, column 8",
+            "write an address",
+        ),
+        (
+            "from = \"a@example.org\\r\\nBcc: b@example.org\"",
+            "10, column 8",
+            "write an address",
+        ),
+        (
+            "from = ['a@example.org', 'b@example.org']",
+            "10, column 8",
+            "give one",
+        ),
+        (
+            "events = ['lag', 'deadlok']",
+            "10, column 18",
+            "`deadlock`?",
+        ),
+        ("events = 'warnings'", "10, column 10", "`warning`?"),
+        ("events = []", "10, column 10", "nothing would be mailed"),
+        ("lag = '1m'", "10, column 1", "put it under [alerts]"),
+        (
+            "smtp = 'mail.example.org:25'",
+            "10, column 8",
+            "smtp://mail",
+        ),
+        (
+            "smtp = 'smtp://me:secret@example.org'",
+            "10, column 8",
+            "`password_file`",
+        ),
+        ("smtp = 'smtp://me:secret'", "10, column 8", "smtp://mail"),
+        ("password = 'secret'", "10, column 1", "`password_file`?"),
+        ("user = 'me'", "10, column 8", "needs a server"),
+        (
+            "smtp = 'smtp://a'\nuser = 'me'",
+            "8, column 9",
+            "lacks `password_file`",
+        ),
+        (
+            "smtp = 'smtps://a'\nstarttls = 'never'",
+            "11, column 12",
+            "remove it",
+        ),
+    ] {
+        let text = with(&format!("[alerts.email]\nto = 'root'\n{lines}"));
+        assert!(!assert_refused(&text, place, fix).contains("secret"));
+    }
+    assert_refused(&with("[alerts.email]"), "8, column 9", "lacks `to`");
+    assert_refused(
+        &with("[alerts]\nto = 'root'"),
+        "9, column 1",
+        "under [alerts.email]",
+    );
+}
+
+#[test]
+fn the_lag_that_alerts_allows_for_intervals() {
+    let limit = |lines| parse(&with(lines)).unwrap().lag_limit("shop").as_secs();
+    assert_eq!(limit(""), 60);
+    assert_eq!(
+        limit("apply_every = { beta = '1h' }\n[alerts]\nlag = 5"),
+        3605
+    );
+    assert_eq!(limit("capture = 'snapshot'\nrefresh_every = '2m'"), 180);
 }
 
 #[test]

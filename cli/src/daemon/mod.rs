@@ -21,6 +21,7 @@ pub(crate) use self::conform::Turn;
 use self::process::Signals;
 use self::state_dir::StateDir;
 pub(crate) use self::state_dir::create_private;
+use crate::alerts::Alerts;
 use crate::config::LocalNode;
 use crate::control::{Server, answer_peer};
 use crate::duty::{Accepted, Duty};
@@ -46,6 +47,7 @@ pub(crate) struct Daemon {
     pub(crate) halt: Halt,
     pub(crate) problems: Problems,
     pub(crate) chronicle: Chronicle,
+    pub(crate) alerts: Arc<Alerts>,
 }
 
 /// Returns after SIGTERM or SIGINT, when the node's mounts are gone. With `is_demoted`, a primary starts fenced.
@@ -55,7 +57,7 @@ pub(crate) async fn run(
     is_demoted: bool,
 ) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
-    process::prepare()?;
+    process::prepare(&local)?;
     let daemon = Arc::new(Daemon::open(local).await?);
 
     // All that can fail without touching the application's directory comes first.
@@ -78,6 +80,7 @@ pub(crate) async fn run(
     let started = block_in_place(|| daemon.begin(accepted, is_demoted));
     if started.is_ok() {
         tracing::info!("{} listens on {}", local.name, local.address);
+        Alerts::start(&daemon);
         tokio::spawn(watch::keep(Arc::clone(&daemon)));
         if let Some(listener) = http {
             tokio::spawn(http::serve(listener, Arc::clone(&daemon)));
@@ -87,7 +90,9 @@ pub(crate) async fn run(
             () = signals.until_stop() => tracing::info!("stopping"),
         }
     }
-    started.and(block_in_place(|| daemon.stop()))
+    let stopped = block_in_place(|| daemon.stop());
+    block_in_place(|| daemon.alerts.finish());
+    started.and(stopped)
 }
 
 async fn listen(local: &LocalNode, address: &str) -> Result<TcpListener, Failure> {
@@ -124,6 +129,7 @@ impl Daemon {
             news: Notify::new(),
             halt: Halt::default(),
             chronicle: Chronicle::open(&local.state_dir),
+            alerts: Alerts::open(&local),
             local,
             key,
             state_dir,

@@ -5,14 +5,22 @@ use std::path::Path;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::alerts::journald;
+use crate::config::LocalNode;
 use crate::failure::{Context, Failure};
 
-pub(super) fn prepare() -> Result<(), Failure> {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
+pub(super) fn prepare(local: &LocalNode) -> Result<(), Failure> {
+    let log = tracing_subscriber::fmt()
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    match journald::Log::in_place_of_stderr(local) {
+        Some(journal) => log
+            .with_writer(journal)
+            .without_time()
+            .with_level(false)
+            .init(),
+        None => log.with_writer(std::io::stderr).init(),
+    }
     // A daemon that has lost a thread could look healthy. A crash is recovered from.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

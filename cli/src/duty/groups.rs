@@ -166,6 +166,7 @@ impl Duty {
             copy_bytes_per_second: rates.into_iter().flatten().min(),
             apply_every: config.apply_every,
             refresh_every: self.on_primary(name).refresh_every,
+            lag_limit: local.config.lag_limit(name),
             auto_repair: config.auto_repair,
             delivery: config.delivery,
         }

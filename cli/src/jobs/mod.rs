@@ -44,6 +44,8 @@ pub(crate) enum Work {
     },
     Audit(Request),
     History,
+    Alerts,
+    TestAlerts,
     Switch(switch::Request),
 }
 
@@ -141,6 +143,8 @@ impl Job {
                 let answer = switch::answer(daemon, request, &mut |step| sink.step(step));
                 answer.and_then(|answer| Ok(sink.item(&answer)?))
             }
+            Work::Alerts => sink.item(&daemon.alerts.overview()).map_err(Failure::from),
+            Work::TestAlerts => sink.item(&daemon.alerts.test()).map_err(Failure::from),
             Work::History => list::history(daemon, group, sink),
             work => daemon
                 .require_duty()
@@ -179,7 +183,7 @@ impl<'a> Task<'a> {
                 audit::run(auditor, request, sink)
             }),
             // These are the daemon's own.
-            Work::History | Work::Switch(_) => Ok(()),
+            Work::History | Work::Alerts | Work::TestAlerts | Work::Switch(_) => Ok(()),
         }
     }
 

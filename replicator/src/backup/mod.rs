@@ -82,7 +82,7 @@ struct Published {
 
 pub struct Backup {
     pub(crate) settings: GroupSettings,
-    journal: Arc<Journal>,
+    pub(crate) journal: Arc<Journal>,
     remembered: Mutex<Remembered>,
     link: watch::Sender<Link>,
     lanes: Vec<LaneState>,
@@ -221,6 +221,11 @@ impl Backup {
 
     pub fn problems(&self) -> &Problems {
         &self.problems
+    }
+
+    /// By the slowest of its stores.
+    pub fn applied(&self) -> Sequence {
+        self.watermarks().applied
     }
 
     pub fn chronicle(&self) -> &Chronicle {

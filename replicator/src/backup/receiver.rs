@@ -30,10 +30,11 @@ struct Receiver {
 }
 
 pub(super) fn spawn(backup: Arc<Backup>) {
+    let about_primary = |code| backup.problems.peer_alarm(code, &backup.node.primary.name);
     let receiver = Receiver {
-        lost: backup.problems.alarm(Code::PeerLost),
-        mismatch: backup.problems.alarm(Code::ConfigMismatch),
-        diverged: backup.problems.alarm(Code::Diverged),
+        lost: about_primary(Code::PeerLost),
+        mismatch: about_primary(Code::ConfigMismatch),
+        diverged: about_primary(Code::Diverged),
         full: backup.problems.alarm(Code::JournalLimit),
         backup,
     };

@@ -109,9 +109,16 @@ impl JournalingErrors {
                 standing.state == ObjectState::JournalingError
                     && standing.group.as_ref() == Some(&selection.group)
             };
-            match first_few(objects.iter().filter(is_error).map(|listed| listed.name.clone())) {
+            let names = || objects.iter().filter(is_error).map(|listed| &*listed.name);
+            match first_few(names().map(String::from)) {
                 all if all.is_empty() => alarm.clear(),
-                all => alarm.raise(format!("`entries` matches what is not journaled, and so not replicated: {all}. Run `twinlog audit --repair`")),
+                all => alarm.raise_about(
+                    names().next(),
+                    format!(
+                        "`entries` matches what is not journaled, and so not replicated: {all}. \
+                         Run `twinlog audit --repair`"
+                    ),
+                ),
             }
         }
     }

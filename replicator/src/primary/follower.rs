@@ -1,5 +1,7 @@
 //! What the primary knows of one backup.
 
+use std::time::Duration;
+
 use twinlog_journal::{Journal, Sequence};
 
 use crate::group::config_mismatch;
@@ -24,11 +26,12 @@ pub(super) struct Follower {
     mismatch: Alarm,
     diverged: Alarm,
     dropped: Alarm,
+    lagging: Alarm,
 }
 
 impl Follower {
     pub(super) fn new(name: &str, problems: &Problems) -> Self {
-        let lost = problems.alarm(Code::PeerLost);
+        let lost = problems.peer_alarm(Code::PeerLost, name);
         lost.update(&format!(
             "the backup {name} is not being fed yet; run `twinlog status` there"
         ));
@@ -41,9 +44,10 @@ impl Follower {
             problems: Vec::new(),
             open_cycles: Vec::new(),
             lost,
-            mismatch: problems.alarm(Code::ConfigMismatch),
-            diverged: problems.alarm(Code::Diverged),
-            dropped: problems.alarm(Code::JournalLimit),
+            mismatch: problems.peer_alarm(Code::ConfigMismatch, name),
+            diverged: problems.peer_alarm(Code::Diverged, name),
+            dropped: problems.peer_alarm(Code::JournalLimit, name),
+            lagging: problems.peer_alarm(Code::Lag, name),
         }
     }
 
@@ -104,6 +108,27 @@ impl Follower {
             ));
         } else {
             self.dropped.clear();
+        }
+    }
+
+    /// A backup that takes a copy is `syncing` instead. The problem ends only at half the limit,
+    /// so that a lag which hovers there is one problem.
+    pub(super) fn review_lag(&self, written: Sequence, journal: &Journal, limit: Duration) {
+        let lag_seconds = self.status(written, journal).lag_seconds;
+        let bound = if self.lagging.is_raised() {
+            limit / 2
+        } else {
+            limit
+        };
+        if self.marks().is_whole && lag_seconds > Some(bound.as_secs_f64()) {
+            self.lagging.raise(format!(
+                "the backup {} has fallen more than {} s behind; run `twinlog status` to see \
+                 whether it is the link or apply that is slow",
+                self.name,
+                limit.as_secs_f64()
+            ));
+        } else {
+            self.lagging.clear();
         }
     }
 

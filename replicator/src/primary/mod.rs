@@ -28,14 +28,14 @@ const FAREWELL: Duration = Duration::from_secs(3);
 
 pub struct Primary {
     pub(crate) settings: GroupSettings,
-    journal: Arc<Journal>,
+    pub(crate) journal: Arc<Journal>,
     appender: Arc<Appender>,
     /// Until a backup reports, it is taken to need all that the journal held then.
     first_at_start: Sequence,
     history: History,
     sources: Vec<Box<dyn Source>>,
     followers: watch::Sender<Vec<Follower>>,
-    problems: Problems,
+    pub(crate) problems: Problems,
     unwritable: Alarm,
     damaged: Alarm,
     /// The damage is mended once every backup has applied this entry.
@@ -295,9 +295,10 @@ impl Primary {
             self.damaged.mark_mended();
         }
         drop(damaged_through);
-        let first_kept = self.journal.extent().first;
+        let (first_kept, written) = (self.journal.extent().first, self.appender.written());
         for follower in self.followers.borrow().iter() {
             follower.review_backlog(self.first_at_start, first_kept);
+            follower.review_lag(written, &self.journal, self.settings.lag_limit);
         }
     }
 

@@ -13,7 +13,7 @@ mod roster;
 mod state;
 
 pub use self::queue::{SpillKey, Spilled};
-pub use self::roster::{Claim, Flag, FlagCause, Roster};
+pub use self::roster::{Census, Claim, Flag, FlagCause, Roster};
 pub(crate) use self::roster::{RosterSettings, Slice, state_files};
 pub use self::state::Skip;
 

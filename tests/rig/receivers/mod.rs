@@ -1,1 +1,10 @@
 //! Real programs that take alerts.
+
+mod hook;
+mod journald;
+mod mail;
+
+pub use self::hook::Hook;
+pub use self::journald::Journald;
+pub(crate) use self::journald::hide_journald;
+pub use self::mail::{MailServer, make_certificate};

@@ -69,6 +69,9 @@ impl Pair {
         let file = init::write(&args, &top.join("twinlog.toml"))?.file;
         // Or else the daemon might repair the damage before the audit could show it.
         add_to_group(&file, "auto_repair = false")?;
+        // The damage that the demo does must not page anyone.
+        let text = fs::read_to_string(&file).context("read", &file)?;
+        fs::write(&file, format!("alerts.journald = false\n{text}")).context("write", &file)?;
         let member = |name| {
             let tree = top.join(name);
             fs::create_dir(&tree).context("create", &tree)?;

@@ -19,6 +19,7 @@ use twinlog_journal::{ObjectId, Sequence, StoreKind};
 pub use self::claim::Claim;
 pub use self::flags::{Flag, FlagCause};
 pub(crate) use self::queues::Slice;
+pub use self::report::Census;
 use super::queue::Queue;
 use super::state::{Continuity, Skip, Spill, Step};
 use crate::state_file::io_error;

@@ -1,5 +1,6 @@
 //! How the objects stand, for `status` and for those who wait.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -9,7 +10,25 @@ use super::{FlagCause, Inner, Live, Roster};
 use crate::spill::state::Step;
 use crate::{Error, ObjectState, first_few};
 
+/// What a store has set aside.
+pub struct Census {
+    /// How many objects are in each state other than `active`.
+    pub objects: BTreeMap<ObjectState, u64>,
+    pub queued_bytes: u64,
+}
+
 impl Roster {
+    pub fn census(&self) -> Census {
+        let (inner, mut objects) = (self.inner.lock(), BTreeMap::new());
+        for live in inner.spills.values() {
+            *objects.entry(live.spill.state()).or_default() += 1;
+        }
+        Census {
+            objects,
+            queued_bytes: inner.queued_bytes,
+        }
+    }
+
     /// With the reason, unless it is active.
     pub fn state(&self, id: ObjectId) -> Option<(ObjectState, String)> {
         let inner = self.inner.lock();
@@ -64,31 +83,32 @@ impl Roster {
                 .values()
                 .map(|live| &live.spill)
                 .filter(|spill| wanted.contains(&spill.state()));
-            Some(first_few(
-                spills.map(|spill| format!("{} ({})", spill.name, spill.reason)),
-            ))
-            .filter(|all| !all.is_empty())
+            let first = spills.clone().next()?;
+            let each = spills.map(|spill| format!("{} ({})", spill.name, spill.reason));
+            Some((&*first.name, first_few(each)))
         };
         let next = match self.settings.auto_repair {
             true => "It is repaired from the primary, and retried if that fails",
             false => "Run `twinlog audit --repair`",
         };
         match named(&[ObjectState::Held]) {
-            Some(all) => self
-                .held
-                .raise(format!("held, while all else goes on: {all}. {next}")),
+            Some((first, all)) => self.held.raise_about(
+                Some(first),
+                format!("held, while all else goes on: {all}. {next}"),
+            ),
             None => self.held.mark_mended(),
         }
         match named(&[ObjectState::HeldRetry]) {
-            Some(all) => self
+            Some((first, all)) => self
                 .held_retry
-                .raise(format!("waiting after a move: {all}")),
+                .raise_about(Some(first), format!("waiting after a move: {all}")),
             None => self.held_retry.clear(),
         }
         match named(&[ObjectState::Spilling]) {
-            Some(all) => self
-                .spilled
-                .raise(format!("spilling: {all}. Run `twinlog activate` to go on")),
+            Some((first, all)) => self.spilled.raise_about(
+                Some(first),
+                format!("spilling: {all}. Run `twinlog activate` to go on"),
+            ),
             None => self.spilled.clear(),
         }
         let rewrites = inner
@@ -97,7 +117,8 @@ impl Roster {
             .filter(|flag| flag.cause == FlagCause::Rewrite);
         let rewrites =
             Some(first_few(rewrites.map(|flag| flag.reason.clone()))).filter(|all| !all.is_empty());
-        match named(&[ObjectState::Syncing, ObjectState::CatchingUp]).or(rewrites.clone()) {
+        let syncing = named(&[ObjectState::Syncing, ObjectState::CatchingUp]);
+        match syncing.map(|(_, all)| all).or(rewrites.clone()) {
             Some(all) => self.syncing.update(&format!(
                 "being brought up to date: {all}; `twinlog wait` returns when that is done"
             )),

@@ -1,0 +1,73 @@
+//! A systemd-journald that belongs to one test.
+
+use std::fs;
+use std::path::Path;
+use std::process::Stdio;
+
+use serde_json::Value;
+
+use crate::disk::memory_disk;
+use crate::process::{Outcome, Running, command, sh};
+use crate::sandbox::Sandbox;
+use crate::{until, until_true};
+
+const PROGRAM: &str = "/lib/systemd/systemd-journald";
+const SOCKETS: &str = "/run/systemd/journal";
+
+/// Keeps the test's daemons out of the machine's own journal. The caller has its own mounts.
+pub(crate) fn hide_journald() {
+    if Path::new(SOCKETS).is_dir() {
+        memory_disk(Path::new(SOCKETS), 1);
+    }
+}
+
+pub struct Journald(pub Running);
+
+impl Journald {
+    pub fn start(sandbox: &Sandbox) -> Self {
+        assert!(
+            Path::new(PROGRAM).exists(),
+            "this test needs {PROGRAM}, from Debian's systemd"
+        );
+        for directory in ["/run", "/var/log"] {
+            memory_disk(Path::new(directory), 128);
+        }
+        // A container may have none.
+        sh(
+            sandbox.top(),
+            "echo 0123456789abcdef0123456789abcdef >id; mount --bind id /etc/machine-id",
+        );
+        fs::create_dir_all("/run/systemd/journald.conf.d").unwrap();
+        let settings = "[Journal]\nStorage=volatile\nReadKMsg=no\nAudit=\nForwardToWall=no\n";
+        fs::write("/run/systemd/journald.conf.d/test.conf", settings).unwrap();
+        let mut journald = command(PROGRAM);
+        let process = Running::start(
+            journald
+                .env("SYSTEMD_LOG_TARGET", "null")
+                .stderr(Stdio::null()),
+        );
+        until_true("journald listens", || {
+            ["socket", "stdout"]
+                .iter()
+                .all(|name| Path::new(SOCKETS).join(name).exists())
+        });
+        Self(process)
+    }
+
+    /// Those that match arguments of `journalctl`, oldest first.
+    pub fn entries(&self, matches: &[&str]) -> Vec<Value> {
+        let found = Outcome::of(command("journalctl").args(["-qo", "json"]).args(matches));
+        found
+            .stdout
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn until(&self, matches: &[&str]) -> Value {
+        until(&format!("the journal has {matches:?}"), || {
+            self.entries(matches).into_iter().next()
+        })
+    }
+}
