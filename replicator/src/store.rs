@@ -74,6 +74,10 @@ pub trait Source: Send + Sync {
     /// opened before. After a failure it goes on trying.
     fn set_fenced(&self, is_fenced: bool) -> Result<(), Error>;
 
+    /// Says that another daemon follows this one at once. `stop` then leaves in place what makes the
+    /// application wait for that.
+    fn expect_restart(&self);
+
     /// Ends capture. A store that is not fenced is left as it would be without twinlog.
     fn stop(&self) -> Result<(), Error>;
 }

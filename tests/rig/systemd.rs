@@ -1,1 +1,182 @@
-//! A real systemd, as the first process of namespaces of its own.
+//! A real systemd, as the first process of namespaces of its own, with twinlog's package installed.
+//!
+//! It knows none of the host's units, and what it writes to `/etc`, `/usr` and `/var` stays in memory.
+//! It shares the test's network, and the mounts in the scratch folder.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::pair::Node;
+use crate::process::{Outcome, Running, binary, command, sh, shell};
+use crate::sandbox::Sandbox;
+use crate::{until, until_true};
+
+const BOOT: &str = r#"
+mount -t tmpfs -o mode=755 tmpfs /run
+for top in etc usr var; do
+    mkdir -p /run/overlay/$top/{upper,work}
+    mount -t overlay overlay -o lowerdir=/$top,upperdir=/run/overlay/$top/upper,workdir=/run/overlay/$top/work /$top
+done
+for hidden in /etc/systemd /{usr/,}lib/systemd/system{,-generators,-environment-generators} /usr/local/lib/systemd; do
+    [ ! -d $hidden ] || mount -t tmpfs tmpfs $hidden
+done
+rm -rf /etc/twinlog /etc/default/twinlog* /etc/dpkg/dpkg.cfg.d /var/lib/dpkg/*
+mkdir -p /etc/systemd/system /var/lib/dpkg/{info,updates}
+for target in sysinit basic multi-user default; do
+    printf '[Unit]\nDefaultDependencies=no\n' >/etc/systemd/system/$target.target
+done
+mount -o bind,ro /proc/sys /proc/sys
+mount -t sysfs -o ro sysfs /sys
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+[ ! -e /dev/console ] || mount --bind /dev/null /dev/console
+container=twinlog-test exec /lib/systemd/systemd --system --log-target=null --show-status=no
+"#;
+
+pub struct Systemd {
+    process: Option<Running>,
+    /// Of systemd itself.
+    pid: String,
+    top: PathBuf,
+    cgroup: PathBuf,
+}
+
+/// A file or folder of the repository.
+pub fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+impl Systemd {
+    pub fn boot(sandbox: &Sandbox) -> Self {
+        assert!(
+            Path::new("/lib/systemd/systemd").exists(),
+            "the tests need systemd"
+        );
+        let (top, cgroups) = (sandbox.top().to_owned(), sandbox.directory("cgroups"));
+        sh(
+            &top,
+            r#"mount --rbind "$PWD" "$PWD"; mount --make-shared "$PWD"; mount -t cgroup2 cgroup2 "$PWD/cgroups""#,
+        );
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
+        let own = own
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .expect("the tests need cgroup2");
+        let cgroup = cgroups.join(own).join(top.file_name().unwrap());
+        fs::create_dir(&cgroup).expect("the tests need to make a cgroup");
+        let enter = r#"echo $$ >"$CGROUP/cgroup.procs"
+            exec unshare --mount --propagation unchanged --pid --fork --kill-child --mount-proc --uts --cgroup bash -euc "$BOOT""#;
+        let mut process = Running::start(
+            shell(Path::new("/"), enter)
+                .env("CGROUP", &cgroup)
+                .env("BOOT", BOOT),
+        );
+        let children = format!("/proc/{0}/task/{0}/children", process.0.id());
+        let pid = until("systemd runs", || {
+            assert_eq!(process.exited(), None, "systemd cannot start");
+            let pid = fs::read_to_string(&children).ok()?.trim().to_owned();
+            fs::exists(format!("/proc/{pid}/root/run/systemd/private"))
+                .ok()?
+                .then_some(pid)
+        });
+        let systemd = Self {
+            process: Some(process),
+            pid,
+            top,
+            cgroup,
+        };
+        until_true("systemd answers", || {
+            systemd.try_sh("systemctl is-active default.target").code == Some(0)
+        });
+        Outcome::of(
+            command(source("systemd/build-deb"))
+                .arg(binary())
+                .arg(&systemd.top),
+        )
+        .exits(0);
+        systemd.install();
+        systemd
+    }
+
+    /// Its list of packages is empty, which is quicker to read than the host's.
+    #[track_caller]
+    pub fn install(&self) {
+        self.sh("dpkg --force-depends --force-unsafe-io -i twinlog_*.deb");
+    }
+
+    /// Runs a script among systemd's processes, in the scratch folder.
+    pub fn try_sh(&self, script: &str) -> Outcome {
+        let mut inside = command("nsenter");
+        inside
+            .args([
+                "--target", &self.pid, "--mount", "--pid", "--uts", "--cgroup", "env", "--chdir",
+            ])
+            .arg(&self.top);
+        Outcome::of(inside.args(["bash", "-euo", "pipefail", "-c", script]))
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(script).exits(0).stdout.trim_end().to_owned()
+    }
+
+    /// Has `unit` run `node`'s daemon. Returns once that is ready.
+    #[track_caller]
+    pub fn start(&self, unit: &str, node: &Node) {
+        let (name, config, top) = (node.name, node.config.display(), self.top.display());
+        self.sh(&format!(
+            "printf 'TWINLOG_NODE={name}\\nTWINLOG_CONFIG={config}\\n' >/etc/default/{unit}
+            mkdir -p /etc/systemd/system/service.d
+            printf '[Service]\\nStandardOutput=append:{top}/{name}.log\\n' >/etc/systemd/system/service.d/log.conf
+            systemctl daemon-reload
+            systemctl enable --now {unit}"
+        ));
+    }
+
+    #[track_caller]
+    pub fn property(&self, unit: &str, name: &str) -> String {
+        self.sh(&format!("systemctl show --value -p {name} {unit}"))
+    }
+
+    /// Adds lines to the unit's `[Service]`.
+    #[track_caller]
+    pub fn amend(&self, unit: &str, lines: &str) {
+        let folder = format!("/etc/systemd/system/{unit}.service.d");
+        self.sh(&format!("mkdir -p {folder}; printf '[Service]\\n%s\\n' '{lines}' >{folder}/test.conf; systemctl daemon-reload"));
+    }
+
+    /// Returns the id of the process that got it.
+    #[track_caller]
+    pub fn signal(&self, unit: &str, signal: &str) -> String {
+        self.sh(&format!("pid=$(systemctl show --value -p MainPID {unit}); [ $pid != 0 ]; kill -{signal} $pid; echo $pid"))
+    }
+
+    #[track_caller]
+    pub fn until_replaced(&self, unit: &str, pid: &str) {
+        until_true("another daemon runs", || {
+            ![pid, "0"].contains(&&*self.property(unit, "MainPID"))
+        });
+    }
+
+    #[track_caller]
+    pub fn until_state(&self, unit: &str, state: &str) {
+        until_true(&format!("{unit} is {state}"), || {
+            self.property(unit, "ActiveState") == state
+        });
+    }
+}
+
+impl Drop for Systemd {
+    fn drop(&mut self) {
+        self.process = None;
+        // It can go once the kernel has killed all that was in it.
+        until_true("systemd's processes have ended", || {
+            Outcome::of(
+                command("find")
+                    .arg(&self.cgroup)
+                    .args(["-type", "d", "-delete"]),
+            )
+            .code
+                == Some(0)
+        });
+    }
+}

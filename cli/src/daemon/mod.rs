@@ -1,7 +1,9 @@
 //! One node's daemon, from its start to its clean stop.
 
 mod conform;
+mod parting;
 mod process;
+mod release;
 mod state_dir;
 mod watch;
 
@@ -18,7 +20,9 @@ use twinlog_replicator::{
 };
 
 pub(crate) use self::conform::Turn;
+use self::parting::Parting;
 use self::process::Signals;
+pub(crate) use self::release::release;
 use self::state_dir::StateDir;
 pub(crate) use self::state_dir::create_private;
 use crate::alerts::Alerts;
@@ -26,6 +30,7 @@ use crate::config::LocalNode;
 use crate::control::{Server, answer_peer};
 use crate::duty::{Accepted, Duty};
 use crate::failure::Failure;
+use crate::service::Service;
 use crate::{http, key_file, switch};
 
 pub(crate) struct Daemon {
@@ -58,6 +63,7 @@ pub(crate) async fn run(
 ) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
     process::prepare(&local)?;
+    let mut service = Service::join(&local)?;
     let daemon = Arc::new(Daemon::open(local).await?);
 
     // All that can fail without touching the application's directory comes first.
@@ -78,19 +84,23 @@ pub(crate) async fn run(
     ));
 
     let started = block_in_place(|| daemon.begin(accepted, is_demoted));
+    let mut parting = Parting::Refused;
     if started.is_ok() {
+        service.ready(&daemon);
         tracing::info!("{} listens on {}", local.name, local.address);
         Alerts::start(&daemon);
         tokio::spawn(watch::keep(Arc::clone(&daemon)));
         if let Some(listener) = http {
             tokio::spawn(http::serve(listener, Arc::clone(&daemon)));
         }
-        tokio::select! {
-            () = control.serve(Arc::clone(&daemon)) => {}
-            () = signals.until_stop() => tracing::info!("stopping"),
-        }
+        parting = tokio::select! {
+            () = control.serve(Arc::clone(&daemon)) => Parting::ForGood,
+            () = signals.until_stop() => Parting::ForGood,
+            () = service.until_restart() => Parting::ForRestart,
+        };
+        tracing::info!("stopping");
     }
-    let stopped = block_in_place(|| daemon.stop());
+    let stopped = block_in_place(|| daemon.part(parting));
     block_in_place(|| daemon.alerts.finish());
     started.and(stopped)
 }
@@ -173,21 +183,6 @@ impl Daemon {
             Err(failure) if is_steady && self.duty().is_none() => Err(failure),
             _ => self.record(self.role()),
         }
-    }
-
-    /// Leaves every directory plain. A fenced database stays fenced.
-    pub(crate) fn stop(&self) -> Result<(), Failure> {
-        self.halt.stop();
-        let _turn = self.turn.lock();
-        let mut outcome = self.duty().map_or(Ok(()), |duty| duty.stop());
-        for path in self
-            .local
-            .groups()
-            .filter_map(|(_, group)| group.path.as_ref())
-        {
-            outcome = outcome.and(twinlog_files::uncover(path).map_err(Failure::from));
-        }
-        outcome
     }
 
     pub(crate) fn require_running(&self) -> Result<(), Failure> {

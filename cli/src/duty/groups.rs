@@ -173,27 +173,36 @@ impl Duty {
     }
 
     pub(super) fn stores(&self, kind: StoreKind) -> impl Iterator<Item = Store<'_>> {
-        self.local.stores(kind).into_iter().map(move |groups| {
-            let selections = groups
-                .iter()
-                .map(|(name, _)| self.on_primary(name).selection.clone());
-            let members = groups.iter().map(|&(name, config)| Member {
-                directory: self.local.group_directory(name),
-                takes_snapshots: self.on_primary(name).refresh_every.is_some(),
-                name,
-                config,
-            });
-            Store {
-                rules: Rules::new(kind, selections.collect()),
-                groups: members.collect(),
-            }
-        })
+        stores(&self.local, kind, |group| self.on_primary(group))
     }
+}
+
+/// `on_primary` gives the settings of a group that say what is captured.
+pub(super) fn stores<'a>(
+    local: &'a LocalNode,
+    kind: StoreKind,
+    on_primary: impl Fn(&str) -> &'a GroupConfig,
+) -> impl Iterator<Item = Store<'a>> {
+    local.stores(kind).into_iter().map(move |groups| {
+        let selections = groups
+            .iter()
+            .map(|(name, _)| on_primary(name).selection.clone());
+        let members = groups.iter().map(|&(name, config)| Member {
+            directory: local.group_directory(name),
+            takes_snapshots: on_primary(name).refresh_every.is_some(),
+            name,
+            config,
+        });
+        Store {
+            rules: Rules::new(kind, selections.collect()),
+            groups: members.collect(),
+        }
+    })
 }
 
 /// The daemon needs these while its mount is dead, or writes them beneath it.
 fn require_outside(local: &LocalNode, tree: &Path) -> Result<(), Failure> {
-    let Ok(tree) = tree.canonicalize() else {
+    let Ok(tree) = twinlog_files::real_path(tree) else {
         return Ok(());
     };
     let own_files = [
@@ -202,10 +211,8 @@ fn require_outside(local: &LocalNode, tree: &Path) -> Result<(), Failure> {
         ("the daemon's output", Path::new("/proc/self/fd/1")),
         ("the daemon's log", Path::new("/proc/self/fd/2")),
     ];
-    let is_inside = |file: &Path| {
-        file.canonicalize()
-            .is_ok_and(|file| file.starts_with(&tree))
-    };
+    let is_inside =
+        |file: &Path| twinlog_files::real_path(file).is_ok_and(|file| file.starts_with(&tree));
     match own_files.into_iter().find(|(_, file)| is_inside(file)) {
         Some((what, _)) => Err(Failure::usage(format!(
             "{what} lies within the replicated directory {}; put it elsewhere",

@@ -5,6 +5,7 @@ mod backups;
 mod conversion;
 mod groups;
 mod primaries;
+mod release;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use twinlog_auditor::Auditor;
 use twinlog_replicator::{Backup, Code, Error, Group, Key, Node, Peer, Primary, Term};
 
 pub(crate) use self::conversion::{Promotion, Reservations};
+pub(crate) use self::release::release;
 use crate::config::LocalNode;
 use crate::failure::Failure;
 

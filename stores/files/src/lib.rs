@@ -27,6 +27,8 @@ mod narrator;
 
 pub use capture::{Capture, CaptureSettings};
 pub use conversion::{Directory, uncover};
+pub use disk::claim::{end_unclaimed_mounts, real_path};
+pub use disk::depot::{Depot, keep_mounts_in};
 pub use error::Error;
 pub use mirror::{FileExaminer, Mirror, MirrorSettings};
 pub use narrator::{Narrator, Told};

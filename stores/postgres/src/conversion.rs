@@ -114,6 +114,16 @@ impl Database {
         Ok(())
     }
 
+    /// For a primary whose daemon is gone: lets commits go on without a backup.
+    pub fn release(&self) -> Result<(), Error> {
+        if let Some(mut connection) = self.connect_if_exists()?
+            && Installed::read(&mut connection)?.is_some()
+        {
+            standby::stand_down(&mut connection)?;
+        }
+        Ok(())
+    }
+
     pub fn promote(
         &self,
         outlets: &[Outlet],

@@ -1,1 +1,201 @@
 //! The units and the package, under a real systemd.
+
+mod writer;
+
+use std::fs::{self, File};
+use std::io::Write;
+
+use rig::pair::Pair;
+use rig::postgres::Databases;
+use rig::process::{Running, sh};
+use rig::systemd::Systemd;
+use rig::{is_thorough, seeded, until_true};
+
+use self::writer::Writer;
+
+const UNIT: &str = "twinlog";
+
+/// The primary runs under systemd.
+fn supervise(pair: &mut Pair) -> Systemd {
+    let systemd = Systemd::boot(&pair.sandbox);
+    systemd.start(UNIT, &pair.a);
+    pair.b.start();
+    pair.a.wait();
+    systemd
+}
+
+fn is_mounted(pair: &Pair) -> bool {
+    pair.sandbox.mounts().contains(&pair.a.tree)
+}
+
+#[test]
+fn the_package_has_units_that_verify_a_manual_and_a_demo_and_leaves_no_trace() {
+    let mut pair = Pair::configured("");
+    let systemd = supervise(&mut pair);
+    let verify = "systemd-analyze verify --man=no --recursive-errors=no twinlog.service twinlog@shop.service twinlog-release@twinlog.service 2>&1";
+    assert_eq!(systemd.sh(verify), "");
+    assert!(
+        systemd
+            .sh("zcat /usr/share/man/man1/twinlog-switchover.1.gz")
+            .contains("backup")
+    );
+    assert!(
+        systemd
+            .sh("source /usr/share/bash-completion/completions/twinlog; complete -p twinlog")
+            .contains("_twinlog")
+    );
+    until_true("systemd shows the status", || {
+        systemd
+            .property(UNIT, "StatusText")
+            .starts_with("ok: alpha")
+    });
+    systemd
+        .try_sh("cd /; twinlog demo")
+        .exits(0)
+        .says("switchover");
+
+    systemd.sh("dpkg --remove twinlog; test ! -e /usr/bin/twinlog; test -z \"$(find /etc/systemd -name 'twinlog*')\"");
+    assert!(!is_mounted(&pair));
+}
+
+#[test]
+fn kills_restarts_and_an_upgrade_only_pause_the_application() {
+    let (mut pair, mut random) = (Pair::configured(""), seeded());
+    let systemd = supervise(&mut pair);
+    systemd.amend(UNIT, "StartLimitBurst=1000");
+    let writer = Writer::start(&pair.a.tree, &pair.sandbox.directory("plain"));
+    for _ in 0..if is_thorough() { 300 } else { 30 } {
+        systemd.until_replaced(UNIT, &systemd.signal(UNIT, "KILL"));
+        // The others die as they start.
+        if random.u8(..4) > 0 {
+            writer.until_progress();
+        }
+    }
+    for restart in [&|| drop(systemd.sh("systemctl restart twinlog")), &|| {
+        systemd.install()
+    }] as [&dyn Fn(); 2]
+    {
+        writer.until_progress();
+        let before = systemd.property(UNIT, "MainPID");
+        restart();
+        assert_ne!(systemd.property(UNIT, "MainPID"), before);
+    }
+    writer.finish();
+    pair.assert_equal();
+
+    let held = "find /proc/$(systemctl show --value -p MainPID twinlog)/fd -lname '*/tree/*' -exec stat -Lc %h {} +";
+    until_true("the deleted files are freed", || {
+        systemd
+            .try_sh(held)
+            .stdout
+            .lines()
+            .min()
+            .is_some_and(|links| links != "0")
+    });
+    systemd.sh("systemctl stop twinlog");
+    assert!(!is_mounted(&pair));
+}
+
+#[test]
+fn the_watchdog_replaces_a_daemon_that_hangs() {
+    let mut pair = Pair::configured("");
+    let systemd = supervise(&mut pair);
+    systemd.amend(UNIT, "WatchdogSec=3s\nLimitCORE=0");
+    systemd.sh("systemctl restart twinlog");
+    let mut file = File::create(pair.a.tree.join("order")).unwrap();
+    let hung = systemd.signal(UNIT, "STOP");
+    systemd.until_replaced(UNIT, &hung);
+    file.write_all(b"paid").unwrap();
+    pair.assert_equal();
+    assert_eq!(pair.b.sh("cat order"), "paid");
+}
+
+#[test]
+fn a_daemon_that_cannot_come_back_leaves_the_application_its_directory_and_its_commits() {
+    let mut pair = Databases::configured(
+        "path = { alpha = 'alpha/tree', beta = 'beta/tree' }\ndelivery = 'sync'",
+        "CREATE TABLE items (id int)",
+    );
+    let systemd = supervise(&mut pair);
+    let config = fs::read_to_string(&pair.a.config).unwrap();
+    let dying = "ExecStart=\nExecStart=/bin/sh -c \"kill -KILL $$$$\"\nStartLimitBurst=3";
+    for (lines, more_config) in [
+        ("", "misspelt = 1"),
+        ("ExecStart=\nExecStart=/bin/false", ""),
+        ("Restart=no", ""),
+        (dying, ""),
+    ] {
+        assert_ne!(pair.primary.sql("SHOW synchronous_standby_names"), "");
+        systemd.amend(UNIT, lines);
+        pair.add_to_config(more_config);
+        systemd.signal(UNIT, "KILL");
+        let commit = Running::start(
+            pair.primary
+                .program("psql")
+                .args(["-qc", "INSERT INTO items VALUES (1)"]),
+        );
+        until_true("the directory is plain", || !is_mounted(&pair));
+        pair.a.sh("echo more >>orders");
+        assert_eq!(commit.finish(), Some(0));
+
+        systemd.sh("systemctl stop twinlog");
+        fs::write(&pair.a.config, &config).unwrap();
+        systemd.amend(UNIT, "");
+        systemd.sh("systemctl reset-failed; systemctl start twinlog");
+        pair.a.wait();
+    }
+    pair.assert_equal();
+    assert_eq!(
+        (
+            pair.b.sh("wc -l <orders"),
+            pair.backup.sql("SELECT count(*) FROM items")
+        ),
+        ("4\n".into(), "4".into())
+    );
+}
+
+#[test]
+fn a_node_that_takes_no_writes_stays_read_only_whatever_becomes_of_its_daemon() {
+    const BACKUP: &str = "twinlog@beta";
+    let pair = Pair::configured("");
+    let systemd = Systemd::boot(&pair.sandbox);
+    systemd.start(UNIT, &pair.a);
+    systemd.start(BACKUP, &pair.b);
+    pair.a.sh("echo 1 >order");
+    pair.a.wait();
+    let assert_read_only =
+        |tree| assert!(sh(tree, "cat order; ! touch new 2>&1").contains("Read-only"));
+
+    // What is open on the kept mount breaks if another node has taken over meanwhile.
+    systemd.amend(UNIT, "RestartSec=1h");
+    let mut file = File::create(pair.a.tree.join("late")).unwrap();
+    systemd.signal(UNIT, "KILL");
+    pair.b.run("failover --force --yes").exits(0);
+    systemd.sh("systemctl restart twinlog");
+    assert!(file.write_all(b"lost").is_err());
+    assert_read_only(&pair.a.tree);
+    pair.a.run("rejoin --yes").exits(0);
+    pair.b.run("demote --yes").exits(0);
+
+    systemd.amend(UNIT, "");
+    pair.add_to_config("misspelt = 1");
+    for (unit, node) in [(UNIT, &pair.a), (BACKUP, &pair.b)] {
+        systemd.signal(unit, "KILL");
+        systemd.until_state(unit, "failed");
+        assert_read_only(&node.tree);
+    }
+}
+
+#[test]
+fn release_is_refused_while_the_daemon_runs_and_clears_its_mount_once_it_is_dead() {
+    let mut pair = Pair::running();
+    pair.a.run("release").exits(5).says("already running");
+    pair.a.kill();
+    pair.a
+        .run("release")
+        .exits(0)
+        .says("The application goes on");
+    pair.a.sh("echo 1 >order");
+    pair.a.start();
+    pair.assert_equal();
+}

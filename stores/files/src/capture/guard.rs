@@ -13,7 +13,7 @@ use super::CaptureSettings;
 use crate::Error;
 use crate::catalog::Catalog;
 use crate::change::ROOT;
-use crate::disk::{Handle, Stat};
+use crate::disk::{Handle, Stat, claim};
 use crate::error::Context;
 
 pub(crate) const OCCUPIED: &str = "occupied";
@@ -65,7 +65,7 @@ pub(super) fn require_directory(
     settings: &CaptureSettings,
     catalog: &Catalog,
 ) -> Result<(), ReplicationError> {
-    if !matches!(settings.path.try_exists(), Ok(false)) {
+    if !claim::is_missing(&settings.path) {
         return Ok(());
     }
     if catalog.get(ROOT).is_some() && !settings.accept_directory {

@@ -1,13 +1,12 @@
 //! The thread that surveys the tree, watches for ways around the mount, and takes checkpoints.
 
-use std::io;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use twinlog_journal::{Mark, ObjectId};
+use twinlog_journal::Mark;
 use twinlog_replicator::{
     Action, Alarm, Code, GroupIndex, JournalingErrors, Listed, ObjectState, Order, Outlet,
     first_few,
@@ -19,7 +18,6 @@ use super::state::CLOCK_TICK_NANOS;
 use super::tree::Tree;
 use crate::Error;
 use crate::catalog_file::CatalogFile;
-use crate::change::{Link, ROOT};
 use crate::disk::fence;
 use crate::error::Context;
 
@@ -27,8 +25,6 @@ const ROUND: Duration = Duration::from_millis(500);
 /// After a crash, all that changed in about this long is copied again.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 const JOURNAL_WAIT: Duration = Duration::from_secs(2);
-/// How many names a survey looks at before it lets the application's changes through.
-const SURVEY_BATCH: usize = 32;
 const POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Checkpoints {
@@ -46,11 +42,16 @@ impl Checkpoints {
     /// bears a number that the journal could give out again.
     fn take(&mut self, tree: &Tree) -> Result<(), Error> {
         self.last = Instant::now();
-        let (header, rows) = {
+        let notes = tree.survival.as_ref().map(|survival| &survival.notes);
+        let (header, rows, noted) = {
             let _no_change_half_done = tree.names.write();
             let mut state = tree.state.lock();
             tree.kernel.lock().synced.clear();
-            (state.header(), state.catalog.take_unsaved())
+            (
+                state.header(),
+                state.catalog.take_unsaved(),
+                notes.map(|notes| (notes, notes.end())),
+            )
         };
         let appenders = &tree.journals.appenders;
         let written = Vec::from_iter(appenders.iter().map(|appender| appender.written()));
@@ -66,7 +67,9 @@ impl Checkpoints {
             {
                 return Err(Error::JournalStuck);
             }
-            self.file.store(&header, &rows)
+            self.file.store(&header, &rows)?;
+            noted.inspect(|(notes, end)| notes.discard_before(*end, header.last_id()));
+            Ok(())
         };
         store().inspect_err(|_| {
             let ids = rows.iter().map(|(id, _)| *id);
@@ -247,6 +250,8 @@ impl Keeper {
         // Whatever changes from here on is newer than the checkpoint, so the next survey finds it.
         let stopped = match &self.mounted {
             None => Ok(()),
+            // It is served until the process ends.
+            Some(_) if tree.awaits_restart() => return Ok(()),
             // A handover relies on the checkpoint.
             Some(mounted) if tree.is_fenced() => {
                 mounted.give_way(tree.handles.root()).and(recorded)
@@ -288,6 +293,10 @@ impl Keeper {
                     .raise(format!("{error}; the backup waits until that can be read")),
             }
         }
+        self.tree
+            .survival
+            .iter()
+            .for_each(|survival| survival.bag.sweep());
         let may_review = *self.review_at.lock() <= Instant::now();
         if may_review && std::mem::take(&mut self.tree.state.lock().needs_review) {
             self.review();
@@ -345,17 +354,10 @@ impl Keeper {
     fn survey(&self) -> Result<(), Error> {
         let tree = &*self.tree;
         let mut bypassed = self.find_bypasses();
-        let unlisted = || tree.state.lock().unlisted();
         let changed = loop {
-            while let Some((directory, gap)) = unlisted() {
-                match self.list(directory) {
-                    _ if self.is_stopping() => return Ok(()),
-                    Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {
-                        bypassed |= tree.state.lock().catalog.get(directory).is_some();
-                    }
-                    other => other.with_path("list", || tree.path(directory))?,
-                }
-                tree.state.lock().listed(gap);
+            bypassed |= tree.list_unlisted(|| self.is_stopping())?;
+            if self.is_stopping() {
+                return Ok(());
             }
             bypassed |= self.find_bypasses();
             if !bypassed {
@@ -370,28 +372,6 @@ impl Keeper {
         let cached = changed.into_iter().filter(|&id| tree.is_remembered(id));
         if let Some(mounted) = &self.mounted {
             cached.for_each(|id| mounted.invalidate(id));
-        }
-        Ok(())
-    }
-
-    fn list(&self, parent: ObjectId) -> io::Result<()> {
-        let tree = &*self.tree;
-        let directory = tree.open(parent)?;
-        if parent == ROOT {
-            let _no_change_half_done = tree.names.write();
-            let stat = directory.stat()?;
-            tree.state.lock().sight(ROOT, &stat);
-        }
-        for batch in directory.names()?.chunks(SURVEY_BATCH) {
-            // An object that is being created must not be taken for an unknown one.
-            let _no_change_half_done = tree.names.write();
-            for name in batch.iter().cloned() {
-                match tree.find(&directory, &Link { parent, name }) {
-                    Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                    _ if self.is_stopping() => return Ok(()),
-                    _ => {}
-                }
-            }
         }
         Ok(())
     }

@@ -18,6 +18,8 @@ mod regroup;
 mod route;
 mod serve;
 mod state;
+mod survey;
+mod survival;
 mod tree;
 
 use std::path::{Path, PathBuf};
@@ -34,10 +36,10 @@ use self::keeper::{Checkpoints, Keeper};
 use self::mount::Mounted;
 pub(crate) use self::state::Header;
 use self::state::{Journals, State};
+use self::survival::Taken;
 use self::tree::Tree;
 use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile};
 use crate::disk::fence;
-use crate::disk::mounts::Claim;
 use crate::error::Context;
 
 pub struct CaptureSettings {
@@ -100,10 +102,20 @@ impl Capture {
     pub fn start(settings: &CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
         let directory = keeper_of_catalog(settings)?;
         let mut file = CatalogFile::new(directory.join(CAPTURE_CATALOG));
-        let (header, catalog) = file.load()?.unwrap_or_default();
+        let (header, catalog) = file.load::<Header>()?.unwrap_or_default();
         let occupancy = Occupancy::open(directory)?;
         guard::require_directory(settings, &catalog)?;
-        let (claim, root) = Claim::take(&settings.path, directory)?;
+        let Taken {
+            claim,
+            root,
+            survival,
+            inheritance,
+        } = Taken::new(
+            &settings.path,
+            directory,
+            header.last_id(),
+            !settings.takes_snapshots,
+        )?;
         let root_stat = guard::require_same_tree(settings, &root, &catalog, &occupancy)?;
 
         let appenders = outlets
@@ -125,6 +137,9 @@ impl Capture {
             &root_stat,
             Arc::clone(&journals),
             occupancy,
+            survival
+                .as_ref()
+                .map(|survival| Arc::clone(&survival.notes)),
         );
         match settings.is_intact
             && processes::bypasses(&claim, root.device())
@@ -134,16 +149,19 @@ impl Capture {
             true => state.regroup_all(),
             false => state.begin_survey(),
         }
-        let tree = Arc::new(Tree::new(claim, root, state, journals));
+        let tree = Arc::new(Tree::new(claim, root, state, journals, survival));
         tree.set_fenced(settings.is_fenced);
         if settings.takes_snapshots && settings.is_fenced {
             fence::raise(&tree.claim.path)?;
         } else if settings.takes_snapshots {
             fence::lift(&tree.claim.path)?;
         }
-        let mounted = (!settings.takes_snapshots)
-            .then(|| Mounted::over(&tree))
-            .transpose()?;
+        let mounted = match inheritance {
+            Some(inheritance) => Some(Mounted::resume(&tree, inheritance)?),
+            None => (!settings.takes_snapshots)
+                .then(|| Mounted::over(&tree))
+                .transpose()?,
+        };
         let keeper = Keeper::start(&tree, mounted, Checkpoints::new(file), outlets);
         let capture = |(group, _)| Self {
             tree: Arc::clone(&tree),
@@ -193,6 +211,10 @@ impl Source for Capture {
 
     fn set_fenced(&self, is_fenced: bool) -> Result<(), Error> {
         self.keeper.set_fenced(is_fenced)
+    }
+
+    fn expect_restart(&self) {
+        self.tree.expect_restart();
     }
 
     fn stop(&self) -> Result<(), Error> {

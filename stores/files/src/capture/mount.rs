@@ -3,6 +3,7 @@
 //! The daemon never opens anything through its own mount. If it were killed while waiting for its
 //! own answer, it could not die.
 
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -12,10 +13,12 @@ use twinlog_journal::ObjectId;
 
 use super::caller;
 use super::fuse::Passthrough;
+use super::survival::Inheritance;
 use super::tree::Tree;
 use crate::Error;
-use crate::disk::mounts::{self, FUSE_SOURCE, MountTable};
-use crate::disk::{Handle, fence, is_root_user};
+use crate::disk::claim::Claim;
+use crate::disk::mounts::{self, MountTable};
+use crate::disk::{Handle, depot, fence, is_root_user};
 use crate::error::Context;
 
 /// Enough that a few slow `fsync` calls do not hold up other requests.
@@ -29,34 +32,71 @@ pub(super) struct Mounted {
     session: JoinHandle<std::io::Result<()>>,
 }
 
+fn config(claim: &Claim) -> Result<Config, Error> {
+    let beneath = &claim.mount;
+    caller::check().context("take on other users' identities to serve", &claim.path)?;
+    let mut config = Config::default();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    config.n_threads = Some(cores.clamp(FEWEST_THREADS, MOST_THREADS));
+    config.mount_options = vec![
+        MountOption::FSName(claim.source.clone()),
+        MountOption::DefaultPermissions,
+    ];
+    // The directory allows neither more nor less than it did.
+    let mut options = vec![(MountOption::NoExec, beneath.has_option("noexec"))];
+    if is_root_user() {
+        config.acl = SessionACL::All;
+        options.push((MountOption::Suid, !beneath.has_option("nosuid")));
+        options.push((MountOption::Dev, !beneath.has_option("nodev")));
+    }
+    let options = options.into_iter().filter(|(_, wanted)| *wanted);
+    config
+        .mount_options
+        .extend(options.map(|(option, _)| option));
+
+    Ok(config)
+}
+
 impl Mounted {
     pub(super) fn over(tree: &Arc<Tree>) -> Result<Self, Error> {
-        let (path, beneath) = (tree.claim.path.clone(), &tree.claim.mount);
-        caller::check().context("take on other users' identities to serve", &path)?;
-        let mut config = Config::default();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        config.n_threads = Some(cores.clamp(FEWEST_THREADS, MOST_THREADS));
-        config.mount_options = vec![
-            MountOption::FSName(FUSE_SOURCE.into()),
-            MountOption::DefaultPermissions,
-        ];
-        // The directory allows neither more nor less than it did.
-        let mut options = vec![(MountOption::NoExec, beneath.has_option("noexec"))];
-        if is_root_user() {
-            config.acl = SessionACL::All;
-            options.push((MountOption::Suid, !beneath.has_option("nosuid")));
-            options.push((MountOption::Dev, !beneath.has_option("nodev")));
-        }
-        let options = options.into_iter().filter(|(_, wanted)| *wanted);
-        config
-            .mount_options
-            .extend(options.map(|(option, _)| option));
-
-        let session = Session::new(Passthrough(Arc::clone(tree)), &path, &config);
+        let path = &tree.claim.path;
+        let session = Session::new(Passthrough(Arc::clone(tree)), path, &config(&tree.claim)?);
         let session = session.map_err(|cause| Error::Mount {
             path: path.clone(),
             cause,
         })?;
+        if let Some((survival, &handshake)) = tree.survival.as_ref().zip(tree.handshake.get()) {
+            survival.deposit(handshake, tree.handles.root(), session.as_fd());
+        }
+        Self::serve(tree, session)
+    }
+
+    /// Serves the mount that the last daemon has left.
+    pub(super) fn resume(
+        tree: &Arc<Tree>,
+        Inheritance {
+            device,
+            handshake,
+            notes,
+            nameless,
+        }: Inheritance,
+    ) -> Result<Self, Error> {
+        let path = &tree.claim.path;
+        tree.inherit(notes, nameless)?;
+        let session = device
+            .resume(
+                Passthrough(Arc::clone(tree)),
+                handshake,
+                config(&tree.claim)?,
+            )
+            .context("take over the mount on", path)?;
+        depot::accept(path);
+        tracing::info!("serving the mount that was kept on {}", path.display());
+        Self::serve(tree, session)
+    }
+
+    fn serve(tree: &Tree, session: Session<Passthrough>) -> Result<Self, Error> {
+        let path = tree.claim.path.clone();
         let device = MountTable::own()?
             .holding(&path)
             .map_or(0, |mount| mount.device);
@@ -91,23 +131,16 @@ impl Mounted {
 
     /// Leaves a fence in its place.
     pub(super) fn give_way(&self, root: &Handle) -> Result<(), Error> {
-        if self.is_on_top() {
-            if let Some(error) = fence::raise_beneath(&self.path, root)
-                .err()
-                .filter(|_| is_root_user())
-            {
-                tracing::info!(
-                    "{} is plain for a moment, since this kernel cannot mount beneath a mount: {error}",
-                    self.path.display()
-                );
-            }
-            mounts::sever(&self.path)?;
+        depot::withdraw(&self.path);
+        match self.is_on_top() {
+            true => fence::replace_mount(&self.path, Some(root)),
+            false => fence::raise(&self.path).map(drop),
         }
-        fence::raise(&self.path).map(drop)
     }
 
     /// Descriptors that are still open keep working until the daemon exits.
     pub(super) fn detach(&self) -> Result<(), Error> {
+        depot::withdraw(&self.path);
         if self.is_on_top() {
             mounts::detach(&self.path)?;
         }

@@ -7,6 +7,7 @@ use rustix::fs::RenameFlags;
 use twinlog_journal::ObjectId;
 
 use super::regroup::{OldCopy, Plan};
+use super::survival::{Note, Request};
 use super::tree::{Node, Tree};
 use crate::change::{Kind, Link, NameChange, Place};
 use crate::disk::{Handle, NewNode, Stat};
@@ -38,6 +39,7 @@ impl Spot<'_> {
 struct Named {
     id: ObjectId,
     handle: Arc<Handle>,
+    before: Stat,
 }
 
 impl Tree {
@@ -47,9 +49,24 @@ impl Tree {
     }
 
     fn named(&self, spot: &Spot<'_>) -> io::Result<Named> {
-        let id = self.find(&spot.directory, spot.link)?.id;
+        let Node { id, stat: before } = self.find(&spot.directory, spot.link)?;
         let handle = self.open_locked(id)?;
-        Ok(Named { id, handle })
+        Ok(Named { id, handle, before })
+    }
+
+    /// Carries out a call that takes a name from `victim`, which must outlast a kill right after that.
+    fn take_name(
+        &self,
+        victim: Option<&Named>,
+        call: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let is_last =
+            |victim: &&Named| victim.before.links <= 1 || victim.before.kind == Kind::Directory;
+        let Some((survival, victim)) = self.survival.as_ref().zip(victim.filter(is_last)) else {
+            return call();
+        };
+        survival.hold(victim.id, &victim.handle);
+        call().inspect_err(|_| survival.bag.let_go(victim.id))
     }
 
     pub(super) fn create(&self, link: &Link, node: NewNode<'_>) -> io::Result<Node> {
@@ -84,10 +101,14 @@ impl Tree {
     /// Nothing is journaled until the file gets a name, if it ever does.
     pub(super) fn create_unnamed(&self, parent: ObjectId, mode: u32) -> io::Result<Node> {
         let _names = self.for_change(self.names.read())?;
-        let handle = self.open_locked(parent)?.create_unnamed(mode)?;
+        let handle = Arc::new(self.open_locked(parent)?.create_unnamed(mode)?);
         let (stat, id) = (handle.stat()?, self.state.lock().new_id());
         self.remember(id);
-        self.hold_nameless(id, &Arc::new(handle));
+        self.hold_nameless(id, &handle);
+        self.state.lock().note(Note::Given(id, None));
+        self.survival
+            .iter()
+            .for_each(|survival| survival.hold(id, &handle));
         Ok(Node { id, stat })
     }
 
@@ -101,6 +122,10 @@ impl Tree {
         } else {
             Plan::default()
         };
+        if !is_known {
+            let key = handle.stat()?.key;
+            self.state.lock().note(Note::Given(id, Some(key)));
+        }
         spot.directory.link(&link.name, &handle)?;
         let stat = self.or_gap(handle.stat())?;
         let (place, parent) = self.or_gap(spot.after())?;
@@ -133,7 +158,7 @@ impl Tree {
         let spot = self.spot(link)?;
         victim = self.named(&spot)?;
         self.state.lock().before_unlink();
-        let unlinked = spot.directory.unlink(&link.name, kind);
+        let unlinked = self.take_name(Some(&victim), || spot.directory.unlink(&link.name, kind));
         unlinked.inspect_err(|_| self.state.lock().note_occupancy())?;
         let stat = self.or_gap(victim.handle.stat())?;
         let (place, parent) = self.or_gap(spot.after())?;
@@ -147,7 +172,13 @@ impl Tree {
         Ok(())
     }
 
-    pub(super) fn rename(&self, from: &Link, to: &Link, flags: RenameFlags) -> io::Result<()> {
+    pub(super) fn rename(
+        &self,
+        from: &Link,
+        to: &Link,
+        flags: RenameFlags,
+        request: Request,
+    ) -> io::Result<()> {
         if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
@@ -163,6 +194,16 @@ impl Tree {
         let exchanged = other
             .as_ref()
             .filter(|_| flags.contains(RenameFlags::EXCHANGE));
+        if exchanged.is_some() {
+            // Doing it twice would undo it, with no error.
+            let is_done = |note: &Note| matches!(*note, Note::Exchange(noted, key) if noted == request && key != moved.before.key);
+            if self.kernel.lock().exchanges.iter().any(is_done) {
+                return Ok(());
+            }
+            self.state
+                .lock()
+                .note(Note::Exchange(request, moved.before.key));
+        }
         let mut plan = self.plan_move(moved.id, from, to)?;
         let is_plain_exchange = match exchanged {
             Some(other) => {
@@ -175,9 +216,14 @@ impl Tree {
             }
             None => false,
         };
-        source
-            .directory
-            .rename(&from.name, (&target.directory, &to.name), flags)?;
+        let victim = other
+            .as_ref()
+            .filter(|other| exchanged.is_none() && other.id != moved.id);
+        self.take_name(victim, || {
+            source
+                .directory
+                .rename(&from.name, (&target.directory, &to.name), flags)
+        })?;
         if other.as_ref().is_some_and(|other| other.id == moved.id) {
             // Two names of one file: nothing has changed.
             return Ok(());

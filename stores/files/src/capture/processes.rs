@@ -15,7 +15,8 @@ use rustix::fs::{AtFlags, CWD, FileType, StatVfsMountFlags, StatxFlags, makedev}
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{printable, printable_path};
 
-use crate::disk::mounts::{Claim, Mount, MountTable};
+use crate::disk::claim::Claim;
+use crate::disk::mounts::{Mount, MountTable};
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten();

@@ -16,8 +16,9 @@ use twinlog_journal::ObjectId;
 
 use super::processes::RecentlyMapped;
 use super::state::{Journals, State};
+use super::survival::{Handshake, Note, Survival};
 use crate::change::{Link, Name, ROOT};
-use crate::disk::mounts::Claim;
+use crate::disk::claim::Claim;
 use crate::disk::{Handle, Handles, Stat};
 
 const STRIPES: usize = 64;
@@ -31,6 +32,8 @@ pub(super) struct Kernel {
     nameless: HashMap<ObjectId, Arc<Handle>>,
     /// Files whose ctime has been made durable since the last checkpoint.
     pub(super) synced: HashSet<ObjectId>,
+    /// Those that the last daemon had begun.
+    pub(super) exchanges: Vec<Note>,
 }
 
 /// An object as the kernel is told of it.
@@ -51,14 +54,26 @@ pub(super) struct Tree {
     pub(super) kernel: Mutex<Kernel>,
     /// Set once the mount is in place.
     pub(super) mount_device: OnceLock<u64>,
+    pub(super) handshake: OnceLock<Handshake>,
+    pub(super) survival: Option<Survival>,
+    awaits_restart: AtomicBool,
     mapped: RecentlyMapped,
     /// Changed only while `names` is held alone.
     is_fenced: AtomicBool,
 }
 
 impl Tree {
-    pub(super) fn new(claim: Claim, root: Handle, state: State, journals: Arc<Journals>) -> Self {
+    pub(super) fn new(
+        claim: Claim,
+        root: Handle,
+        state: State,
+        journals: Arc<Journals>,
+        survival: Option<Survival>,
+    ) -> Self {
         Self {
+            survival,
+            handshake: OnceLock::new(),
+            awaits_restart: AtomicBool::new(false),
             claim,
             journals,
             handles: Handles::new(Arc::new(root)),
@@ -70,6 +85,43 @@ impl Tree {
             mapped: RecentlyMapped::default(),
             is_fenced: AtomicBool::new(false),
         }
+    }
+
+    pub(super) fn expect_restart(&self) {
+        let is_kept = self
+            .survival
+            .as_ref()
+            .is_some_and(|survival| survival.notes.are_kept());
+        self.awaits_restart.store(is_kept, Ordering::SeqCst);
+    }
+
+    /// Whether the next daemon is going to serve the mount.
+    pub(super) fn awaits_restart(&self) -> bool {
+        self.awaits_restart.load(Ordering::SeqCst)
+    }
+
+    /// Takes over what the kernel knows from the last daemon. The mount is not being served yet.
+    pub(super) fn inherit(
+        &self,
+        mut notes: Vec<Note>,
+        nameless: Vec<(ObjectId, Arc<Handle>)>,
+    ) -> Result<(), crate::Error> {
+        self.state.lock().inherit(&notes);
+        self.list_unlisted(|| false)?;
+        // Looking for writers beneath the mount can wait for the mount, so that is left to another survey.
+        let mut state = self.state.lock();
+        state.finish_survey(true);
+        state.begin_survey();
+        notes.retain(|note| matches!(note, Note::Exchange(..)));
+        let mut kernel = self.kernel.lock();
+        (kernel.exchanges, kernel.nameless) = (notes, nameless.into_iter().collect());
+        Ok(())
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.survival
+            .as_ref()
+            .is_some_and(|survival| survival.is_inherited)
     }
 
     /// Returns when no change is under way.
@@ -219,7 +271,7 @@ impl Tree {
     }
 
     pub(super) fn is_remembered(&self, id: ObjectId) -> bool {
-        id == ROOT || self.kernel.lock().lookups.contains_key(&id)
+        id == ROOT || self.is_inherited() || self.kernel.lock().lookups.contains_key(&id)
     }
 
     pub(super) fn forget(&self, id: ObjectId, count: u64) {
@@ -236,6 +288,9 @@ impl Tree {
         let last_reference = kernel.nameless.remove(&id);
         // Closing it frees the file, which can take long.
         drop(kernel);
+        self.survival
+            .iter()
+            .for_each(|survival| survival.bag.let_go(id));
         drop(last_reference);
     }
 
@@ -243,12 +298,18 @@ impl Tree {
     pub(super) fn hold_nameless(&self, id: ObjectId, handle: &Arc<Handle>) {
         self.handles.forget(id);
         let mut kernel = self.kernel.lock();
-        if kernel.lookups.contains_key(&id) {
+        if self.is_inherited() || kernel.lookups.contains_key(&id) {
             kernel.nameless.insert(id, Arc::clone(handle));
+        } else {
+            drop(kernel);
+            self.release_nameless(id);
         }
     }
 
     pub(super) fn release_nameless(&self, id: ObjectId) {
         self.kernel.lock().nameless.remove(&id);
+        self.survival
+            .iter()
+            .for_each(|survival| survival.bag.let_go(id));
     }
 }

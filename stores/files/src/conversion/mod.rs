@@ -17,7 +17,8 @@ use crate::capture::{Header, OCCUPIED};
 use crate::catalog::{Catalog, Object};
 use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile, MIRROR_CATALOG};
 use crate::change::ROOT;
-use crate::disk::mounts::{self, Claim};
+use crate::disk::claim::{self, Claim, real_path};
+use crate::disk::mounts::{self, MountTable};
 use crate::disk::{Handle, InodeKey, fence};
 use crate::error::Context;
 use crate::membership::{Groups, Membership};
@@ -30,9 +31,7 @@ const FIRST_OWN_ID: ObjectId = ObjectId(1 << 62);
 
 /// For a daemon that stops: leaves the plain directory.
 pub fn uncover(path: &Path) -> Result<(), Error> {
-    Ok(path
-        .canonicalize()
-        .map_or(Ok(()), |path| mounts::uncover(&path))?)
+    Ok(real_path(path).map_or(Ok(()), |path| claim::uncover(&path))?)
 }
 
 pub struct Directory {
@@ -61,9 +60,30 @@ impl Directory {
 
     /// For a node that is neither the primary nor a backup.
     pub fn fence(&self) -> Result<(), Error> {
-        if !matches!(self.path.try_exists(), Ok(false)) {
+        if !claim::is_missing(&self.path) {
             fence::raise(&self.take()?.0.path)?;
         }
+        Ok(())
+    }
+
+    /// Removes the mount of this node's dead daemon, and fails the calls that wait for it. Unless the
+    /// directory `is_writable` from now on, a fence takes its place.
+    pub fn release(&self, is_writable: bool) -> Result<(), Error> {
+        let Ok(path) = real_path(&self.path) else {
+            return Ok(());
+        };
+        let source = mounts::capture_source(&self.state_directories[0]);
+        match (
+            MountTable::own()?
+                .capture_on(&path)
+                .map(|top| top.is_capture_from(&source)),
+            is_writable,
+        ) {
+            (Some(false), _) | (None, false) => Ok(()),
+            (Some(true), false) => fence::replace_mount(&path, None),
+            (Some(true), true) => mounts::sever(&path).and_then(|()| claim::uncover(&path)),
+            (None, true) => claim::uncover(&path),
+        }?;
         Ok(())
     }
 

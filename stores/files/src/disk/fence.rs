@@ -49,8 +49,23 @@ pub(crate) fn raise(path: &Path) -> Result<bool, Error> {
     }
 }
 
-/// Slides a fence beneath the top mount, which covers `root`. That needs Linux 6.5.
-pub(crate) fn raise_beneath(path: &Path, root: &Handle) -> io::Result<()> {
+/// Puts a fence in the place of the primary's mount, and breaks what is open on that. Given the
+/// directory that it covers, and Linux 6.5, there is no moment in between.
+pub(crate) fn replace_mount(path: &Path, root: Option<&Handle>) -> Result<(), Error> {
+    if let Some(Err(error)) = root
+        .filter(|_| super::is_root_user())
+        .map(|root| raise_beneath(path, root))
+    {
+        tracing::info!(
+            "{} is plain for a moment, since this kernel cannot mount beneath a mount: {error}",
+            path.display()
+        );
+    }
+    mounts::sever(path)?;
+    raise(path).map(drop)
+}
+
+fn raise_beneath(path: &Path, root: &Handle) -> io::Result<()> {
     if MountTable::own().is_ok_and(|table| table.fence_on(path).is_some()) {
         return Ok(());
     }

@@ -79,8 +79,18 @@ impl Handle {
     /// Opens a tree's root. Mounts that cover it later do not affect the handle.
     pub(crate) fn open_root(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let file = File::from(fs::open(path, flags, Mode::empty())?);
+        Self::adopt_root(fs::open(path, flags, Mode::empty())?)
+    }
+
+    /// The descriptor of another process's handle.
+    pub(crate) fn adopt_root(descriptor: OwnedFd) -> io::Result<Self> {
+        let file = File::from(descriptor);
         Ok(Self::new(file.metadata()?.dev(), file.into(), false))
+    }
+
+    /// The same, for an object in this one's tree.
+    pub(crate) fn adopt(&self, descriptor: OwnedFd) -> Self {
+        Self::new(self.home, descriptor, false)
     }
 
     fn new(home: u64, fd: OwnedFd, is_open: bool) -> Self {

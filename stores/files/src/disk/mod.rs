@@ -4,10 +4,13 @@
 //! is ever followed. So nothing outside the tree can be touched, and paths may be of any length.
 
 mod attributes;
+pub(crate) mod claim;
+pub(crate) mod depot;
 pub(crate) mod fence;
 mod handle;
 mod handles;
 pub(crate) mod mounts;
+pub(crate) mod parcel;
 mod stat;
 pub(crate) mod walk;
 

@@ -1,24 +1,30 @@
-//! The mount table, and taking charge of a directory whatever a killed daemon left on it.
+//! The mount table, and unmounting.
 
 use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::io;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::{Handle, fence};
 use crate::Error;
 use crate::error::Context;
 
-/// What the mount table shows as the source of the primary's mount.
-pub(crate) const FUSE_SOURCE: &str = "twinlog";
-/// How long a daemon that was just killed may take to let go of its directory.
-const RELEASE: Duration = Duration::from_secs(2);
+const SOURCE_PREFIX: &str = "twinlog-";
+
+/// What the mount table shows as the source of the primary's mount. It says which node's that is, by the
+/// folder that holds a group's own.
+pub(crate) fn capture_source(group_directory: &Path) -> String {
+    let groups = group_directory.parent().unwrap_or(group_directory);
+    let groups = groups.canonicalize().unwrap_or_else(|_| groups.to_owned());
+    format!(
+        "{SOURCE_PREFIX}{}",
+        &blake3::hash(groups.as_os_str().as_bytes()).to_hex()[..8]
+    )
+}
 
 /// One line of `mountinfo`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,7 +63,16 @@ impl Mount {
     }
 
     pub(crate) fn is_capture(&self) -> bool {
-        self.file_system == "fuse" && self.source == Path::new(FUSE_SOURCE)
+        self.file_system == "fuse"
+            && self
+                .source
+                .as_os_str()
+                .as_bytes()
+                .starts_with(SOURCE_PREFIX.as_bytes())
+    }
+
+    pub(crate) fn is_capture_from(&self, source: &str) -> bool {
+        self.is_capture() && self.source == Path::new(source)
     }
 
     /// Where `path`, which lies on this mount, is within the file system.
@@ -105,6 +120,23 @@ impl MountTable {
         std::iter::successors(on_the_way().find(is_top), next).last()
     }
 
+    /// The primary's mount on `path`, unless something covers it.
+    pub(crate) fn capture_on(&self, path: &Path) -> Option<&Mount> {
+        self.holding(path)
+            .filter(|top| top.point == path && top.is_capture())
+    }
+
+    /// The mount that `path` would lead to without ours.
+    pub(super) fn beneath_ours(&self, path: &Path) -> Option<&Mount> {
+        let parent = |mount: &&Mount| {
+            self.0
+                .iter()
+                .find(|beneath| beneath.id == mount.parent && beneath.id != mount.id)
+        };
+        std::iter::successors(self.holding(path), parent)
+            .find(|mount| mount.point != path || !(mount.is_capture() || self.is_fence(mount)))
+    }
+
     pub(crate) fn fence_on(&self, path: &Path) -> Option<&Mount> {
         self.0
             .iter()
@@ -119,110 +151,6 @@ impl MountTable {
                 let same_place = beneath.locate(&mount.point).as_ref() == Some(&mount.root);
                 beneath.id != mount.id && beneath.device == mount.device && same_place
             })
-    }
-}
-
-/// A directory that this daemon alone is in charge of.
-pub(crate) struct Claim {
-    /// With no symbolic links.
-    pub(crate) path: PathBuf,
-    /// The mount that the directory lies on.
-    pub(crate) mount: Mount,
-    lock: File,
-}
-
-impl Claim {
-    /// Clears a stale mount of ours, and opens what lies beneath it. A fence stays.
-    pub(crate) fn take(
-        path: &Path,
-        state: &Path,
-    ) -> Result<(Self, Handle), twinlog_replicator::Error> {
-        let path = fs::canonicalize(path).context("find the directory", path)?;
-        let state = fs::canonicalize(state).context("find", state)?;
-        let shown = path.display();
-        if state.starts_with(&path) {
-            let advice = "would have to replicate itself; move state_dir out of it";
-            return Err(
-                Error::Unsuitable(format!("state_dir lies within {shown}, and {advice}")).into(),
-            );
-        }
-        let deadline = Instant::now() + RELEASE;
-        let (lock, table) = loop {
-            if let Some(taken) = try_take(&path)? {
-                break taken;
-            }
-            if Instant::now() > deadline {
-                return Err(twinlog_replicator::Error::Refused(format!(
-                    "{shown} is in use by another twinlog daemon or group; stop that one, or \
-                     give this one a directory of its own"
-                )));
-            }
-            std::thread::sleep(RELEASE / 100);
-        };
-        let within = |mount: &&Mount| mount.point != path && mount.point.starts_with(&path);
-        let visible = |mount: &&Mount| table.holding(&mount.point) == Some(mount);
-        if let Some(inner) = table.0.iter().filter(within).find(visible) {
-            return Err(Error::Unsuitable(format!(
-                "{} is a mount point within {shown}; a group's directory must be on one file \
-                 system, so unmount it or replicate it as a group of its own",
-                inner.point.display()
-            ))
-            .into());
-        }
-        let top = table.holding(&path);
-        let fence = top.filter(|top| top.point == path && table.is_fence(top));
-        let mount = fence.map_or(top, |fence| {
-            table.0.iter().find(|beneath| beneath.id == fence.parent)
-        });
-        let mount = mount
-            .cloned()
-            .ok_or(io::ErrorKind::NotFound)
-            .context("find the mount of", &path)?;
-        let root = match fence {
-            Some(_) if !mount.has_option("ro") => fence::open_through(&path),
-            _ => Handle::open_root(&path),
-        };
-        let root = root.context("open the directory", &path)?;
-        Ok((Self { path, mount, lock }, root))
-    }
-
-    /// Lets the next role have the directory, even if the kernel still holds on to this one.
-    pub(crate) fn release(&self) {
-        let _ = self.lock.unlock();
-    }
-}
-
-/// Leaves the plain directory, unless a live daemon has it.
-pub(crate) fn uncover(path: &Path) -> Result<(), Error> {
-    match try_take(path)? {
-        Some(_lock) => fence::lift(path),
-        None => Ok(()),
-    }
-}
-
-/// `None` while a live daemon has the directory.
-fn try_take(path: &Path) -> Result<Option<(File, MountTable)>, Error> {
-    loop {
-        let table = MountTable::own()?;
-        let top = table.holding(path);
-        if top.is_some_and(Mount::is_capture) {
-            let dead = matches!(
-                rustix::fs::statfs(path),
-                Err(Errno::NOTCONN | Errno::CONNABORTED)
-            );
-            if !dead || top.is_some_and(|top| top.point != path) {
-                return Ok(None);
-            }
-        } else {
-            let directory = File::open(path).context("open the directory", path)?;
-            match directory.try_lock() {
-                Err(TryLockError::WouldBlock) => return Ok(None),
-                other => other.context("lock", path)?,
-            }
-            return Ok(Some((directory, table)));
-        }
-        detach(path)?;
-        tracing::info!("cleared a stale mount from {}", path.display());
     }
 }
 
@@ -269,7 +197,7 @@ mod tests {
             "22 20 0:30 / /srv/hidden rw - tmpfs none rw",
             r"23 20 8:1 /srv/a\040b /srv/a\040b ro,nosuid - ext4 /dev/sda1 rw",
             "24 20 8:1 /home /mnt ro - ext4 /dev/sda1 rw",
-            "25 22 0:31 / /srv/hidden rw - fuse twinlog rw",
+            "25 22 0:31 / /srv/hidden rw - fuse twinlog-0a1b2c3d rw",
         ];
         MountTable(
             lines

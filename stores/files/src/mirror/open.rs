@@ -16,7 +16,7 @@ use super::{FIRST_PATIENCE, Header, Mirror, Phase, RELICS, guard};
 use crate::catalog::{Catalog, Object};
 use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
 use crate::change::{Name, ROOT};
-use crate::disk::mounts::Claim;
+use crate::disk::claim::Claim;
 use crate::error::Context;
 
 /// One group's.

@@ -15,7 +15,7 @@ use twinlog_replicator::{Error, GroupIndex, Rules};
 use super::fence::Fence;
 use crate::catalog::Catalog;
 use crate::change::{Link, Name};
-use crate::disk::mounts::Claim;
+use crate::disk::claim::Claim;
 use crate::disk::{Handle, InodeKey};
 use crate::membership::Groups;
 

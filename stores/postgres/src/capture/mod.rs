@@ -118,6 +118,8 @@ struct Flow {
     has_slot: bool,
     /// Commits wait for this group.
     is_standby: bool,
+    /// They are to go on waiting after a stop.
+    awaits_restart: bool,
     /// How old the last commit was when it was journaled, unless the stream has caught up since.
     lag: Duration,
 }
@@ -451,6 +453,10 @@ impl Source for Capture {
             .and_then(|mut connection| shared.follow_fence(&mut connection));
         // Each new connection tries again.
         Ok(followed.inspect_err(|_| shared.update_flow(|flow| flow.is_stale = true))?)
+    }
+
+    fn expect_restart(&self) {
+        self.shared.flow.lock().awaits_restart = true;
     }
 
     /// The slot stays, so that the next start goes on from here.

@@ -127,6 +127,9 @@ pub(super) fn keep(shared: &Shared, receipts: &Receipts, alarm: &Alarm) {
             break;
         }
     }
+    if shared.flow.lock().awaits_restart {
+        return;
+    }
     let connect = || {
         Connection::open(
             &shared.settings().target,

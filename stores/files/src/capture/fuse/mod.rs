@@ -22,16 +22,28 @@ use rustix::fs::{SeekFrom, XattrFlags};
 use self::convert::{
     absent, attributes, caller, errno, id, link, new_time, send_empty, send_xattr,
 };
+use self::resent::{unless_done, unless_gone};
 use super::content::NewAttributes;
+use super::survival::{self, Handshake};
 use super::tree::{Node, Tree};
 use crate::change::{Kind, Owner};
 use crate::disk::NewNode;
 
 mod convert;
+mod resent;
 
+pub(super) const WANTED: InitFlags = InitFlags::FUSE_POSIX_ACL
+    .union(InitFlags::FUSE_DONT_MASK)
+    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
+    .union(InitFlags::FUSE_NO_OPEN_SUPPORT)
+    .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
+    .union(InitFlags::FUSE_DO_READDIRPLUS)
+    .union(InitFlags::FUSE_READDIRPLUS_AUTO)
+    .union(InitFlags::FUSE_PARALLEL_DIROPS)
+    .union(InitFlags::FUSE_CACHE_SYMLINKS);
 /// Ids are never reused while the mount lasts.
 const GENERATION: Generation = Generation(0);
-const MAX_WRITE_BYTES: u32 = 1 << 20;
+pub(super) const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// How long the kernel may trust an answer. Every change passes through it, so that can be long.
 const PROTECTED_TTL: Duration = Duration::from_secs(60);
 /// The same, while someone may be writing beneath the mount.
@@ -72,22 +84,30 @@ impl Passthrough {
     /// No thread waits for the backup, so other calls go on meanwhile.
     fn sync(&self, node: INodeNo, data_only: bool, reply: ReplyEmpty) {
         match self.0.sync(id(node), data_only) {
-            Ok(()) => self
-                .0
-                .deliver(id(node), |delivered| send_empty(reply, delivered)),
+            Ok(()) => {
+                let tree = Arc::clone(&self.0);
+                self.0
+                    .deliver(id(node), move |delivered| match tree.awaits_restart() {
+                        // The journal is closing. The next daemon is asked again.
+                        true => std::mem::forget(reply),
+                        false => send_empty(reply, delivered),
+                    });
+            }
             failed => send_empty(reply, failed),
         }
     }
 
     fn make(
         &self,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         node: NewNode<'_>,
         by: (fuser::Owner, u32),
     ) -> io::Result<Node> {
         create_as(by.0, by.1)?;
-        self.0.create(&link(parent, name)?, node)
+        let link = link(parent, name)?;
+        unless_done(request, self.0.create(&link, node), || self.0.lookup(&link))
     }
 }
 
@@ -97,16 +117,8 @@ fn create_as(fuser::Owner { uid, gid }: fuser::Owner, umask: u32) -> io::Result<
 
 impl Filesystem for Passthrough {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let wanted = InitFlags::FUSE_POSIX_ACL
-            | InitFlags::FUSE_DONT_MASK
-            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
-            | InitFlags::FUSE_NO_OPEN_SUPPORT
-            | InitFlags::FUSE_NO_OPENDIR_SUPPORT
-            | InitFlags::FUSE_DO_READDIRPLUS
-            | InitFlags::FUSE_READDIRPLUS_AUTO
-            | InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_CACHE_SYMLINKS;
-        config.add_capabilities(wanted).map_err(|lacking| {
+        self.0.handshake.get_or_init(|| Handshake::of(config));
+        config.add_capabilities(WANTED).map_err(|lacking| {
             io::Error::other(format!(
                 "this kernel lacks {lacking:?}; Linux 5.12 or later has them"
             ))
@@ -185,7 +197,7 @@ impl Filesystem for Passthrough {
 
     fn mknod(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -201,12 +213,15 @@ impl Filesystem for Passthrough {
             device: device.into(),
             ..NewNode::plain(kind, mode)
         };
-        self.send_entry(reply, self.make(parent, name, node, (owner, umask)));
+        self.send_entry(
+            reply,
+            self.make(request, parent, name, node, (owner, umask)),
+        );
     }
 
     fn mkdir(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -215,12 +230,15 @@ impl Filesystem for Passthrough {
         reply: ReplyEntry,
     ) {
         let node = NewNode::plain(Kind::Directory, mode);
-        self.send_entry(reply, self.make(parent, name, node, (owner, umask)));
+        self.send_entry(
+            reply,
+            self.make(request, parent, name, node, (owner, umask)),
+        );
     }
 
     fn symlink(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         target: &Path,
@@ -231,12 +249,12 @@ impl Filesystem for Passthrough {
             target: target.as_os_str().as_bytes(),
             ..NewNode::plain(Kind::Symlink, 0)
         };
-        self.send_entry(reply, self.make(parent, name, node, (owner, 0)));
+        self.send_entry(reply, self.make(request, parent, name, node, (owner, 0)));
     }
 
     fn create(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
@@ -247,7 +265,10 @@ impl Filesystem for Passthrough {
         reply: ReplyCreate,
     ) {
         let node = NewNode::plain(Kind::File, mode);
-        self.send_created(reply, self.make(parent, name, node, (owner, umask)));
+        self.send_created(
+            reply,
+            self.make(request, parent, name, node, (owner, umask)),
+        );
     }
 
     fn tmpfile(
@@ -265,30 +286,43 @@ impl Filesystem for Passthrough {
         self.send_created(reply, made);
     }
 
-    fn link(&self, _: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn link(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        parent: INodeNo,
+        name: &OsStr,
+        reply: ReplyEntry,
+    ) {
         self.send_entry(
             reply,
-            link(parent, name).and_then(|link| self.0.link(id(node), &link)),
+            link(parent, name).and_then(|link| {
+                unless_done(request, self.0.link(id(node), &link), || {
+                    self.0.lookup(&link)
+                })
+            }),
         );
     }
 
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         send_empty(
             reply,
-            link(parent, name).and_then(|link| self.0.unlink(&link, Kind::File)),
+            link(parent, name)
+                .and_then(|link| unless_gone(request, self.0.unlink(&link, Kind::File))),
         );
     }
 
-    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         send_empty(
             reply,
-            link(parent, name).and_then(|link| self.0.unlink(&link, Kind::Directory)),
+            link(parent, name)
+                .and_then(|link| unless_gone(request, self.0.unlink(&link, Kind::Directory))),
         );
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         new_parent: INodeNo,
@@ -298,9 +332,15 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
-        let renamed = link(parent, name)
-            .and_then(|from| self.0.rename(&from, &link(new_parent, new_name)?, flags));
-        send_empty(reply, renamed);
+        let renamed = link(parent, name).and_then(|from| {
+            self.0.rename(
+                &from,
+                &link(new_parent, new_name)?,
+                flags,
+                survival::Request::of(request),
+            )
+        });
+        send_empty(reply, unless_gone(request, renamed));
     }
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -511,19 +551,24 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let (flags, caller) = (XattrFlags::from_bits_retain(flags as u32), caller(request));
-        send_empty(
-            reply,
-            self.0.edit(id(node), |edit| {
-                edit.set_xattr(name.as_bytes(), value, flags, caller)
-            }),
-        );
+        let set = self.0.edit(id(node), |edit| {
+            edit.set_xattr(name.as_bytes(), value, flags, caller)
+        });
+        let find = || match self.0.open(id(node))?.xattr(name.as_bytes())? == value {
+            true => Ok(()),
+            false => Err(io::Error::from_raw_os_error(libc::EEXIST)),
+        };
+        send_empty(reply, unless_done(request, set, find));
     }
 
-    fn removexattr(&self, _: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+    fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         send_empty(
             reply,
-            self.0
-                .edit(id(node), |edit| edit.remove_xattr(name.as_bytes())),
+            unless_gone(
+                request,
+                self.0
+                    .edit(id(node), |edit| edit.remove_xattr(name.as_bytes())),
+            ),
         );
     }
 }

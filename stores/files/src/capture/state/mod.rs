@@ -15,6 +15,7 @@ use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Receipts, Rules};
 
 use self::groups::renumber;
 use super::guard::Occupancy;
+use super::survival::{Note, Notes};
 use crate::catalog::{Catalog, Object};
 use crate::change::{FileChange, Link, ROOT};
 use crate::disk::{InodeKey, Stat};
@@ -80,6 +81,10 @@ impl Header {
         ctime.0.saturating_add(tick) >= self.trusted_until.0
     }
 
+    pub(super) fn last_id(&self) -> ObjectId {
+        ObjectId(self.last_id)
+    }
+
     pub(super) fn has_any_of(&self, rules: &Rules) -> bool {
         self.groups
             .iter()
@@ -107,6 +112,9 @@ pub(super) struct State {
     doubted: HashSet<u64>,
     journals: Arc<Journals>,
     occupancy: Occupancy,
+    notes: Option<Arc<Notes>>,
+    /// Ids that the last daemon gave out, and did not get to store.
+    inherited: HashMap<InodeKey, ObjectId>,
     /// There may be new journaling errors.
     pub(super) needs_review: bool,
 }
@@ -118,6 +126,7 @@ impl State {
         root: &Stat,
         journals: Arc<Journals>,
         occupancy: Occupancy,
+        notes: Option<Arc<Notes>>,
     ) -> Self {
         let rules = &journals.rules;
         header.conform(&mut catalog, rules);
@@ -147,10 +156,32 @@ impl State {
             bypassed: false,
             doubted: HashSet::new(),
             needs_review: true,
+            inherited: HashMap::new(),
+            notes,
             header,
             catalog,
             journals,
             occupancy,
+        }
+    }
+
+    /// Has the survey give each object the id that the kernel knows it by.
+    pub(super) fn inherit(&mut self, notes: &[Note]) {
+        for note in notes {
+            if let Note::Given(id, key) = *note {
+                self.header.last_id = self.header.last_id.max(id.0);
+                self.inherited.extend(key.map(|key| (key, id)));
+            }
+        }
+        // A file system that reuses inode numbers can do so within one tick of its clock.
+        let is_outdated = |(key, id): (&InodeKey, &ObjectId)| {
+            self.by_inode
+                .get(key)
+                .copied()
+                .filter(|stored| stored != id)
+        };
+        for stored in Vec::from_iter(self.inherited.iter().filter_map(is_outdated)) {
+            self.remove(stored);
         }
     }
 
@@ -240,6 +271,7 @@ impl State {
         }
         (self.header.trusted_until, self.bypassed) = (survey.began, bypassed);
         self.doubted.retain(|_| bypassed);
+        self.inherited = HashMap::new();
         self.regroup_all();
         Some(survey.changed)
     }
@@ -269,6 +301,7 @@ impl State {
             },
         );
         self.by_inode.insert(stat.key, id);
+        self.note(Note::Given(id, Some(stat.key)));
         self.occupancy.set(true);
         carrier
     }
@@ -299,6 +332,10 @@ impl State {
         found.map(|(id, _)| id).collect()
     }
 
+    pub(super) fn note(&self, note: Note) {
+        self.notes.iter().for_each(|notes| notes.add(note));
+    }
+
     pub(super) fn new_id(&mut self) -> ObjectId {
         self.header.last_id += 1;
         ObjectId(self.header.last_id)
@@ -319,7 +356,10 @@ impl State {
             }
         }
         let id = known.unwrap_or_else(|| {
-            let id = self.new_id();
+            let id = self
+                .inherited
+                .remove(&stat.key)
+                .unwrap_or_else(|| self.new_id());
             self.enter(id, link, stat);
             // So that it counts as changed.
             self.catalog.set_inode(id, None);

@@ -1,0 +1,136 @@
+//! Keeps deleted files in being while no daemon runs, as unread messages in a pair of sockets.
+//!
+//! Only the first message can be taken out. So one that is still needed is sent again before it is
+//! received, and a kill at any moment loses none.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use twinlog_journal::ObjectId;
+
+use crate::disk::{Handle, parcel};
+
+/// Room for more messages than the daemon may have descriptors. Only what is used takes memory.
+const ROOM_BYTES: usize = 1 << 29;
+/// With up to this many others in the bag, a file's space is freed as soon as it is closed.
+const FEW: usize = 32;
+
+type Held = Vec<(ObjectId, Arc<Handle>)>;
+
+#[derive(Default)]
+struct Contents {
+    /// One for each message.
+    order: VecDeque<ObjectId>,
+    needed: HashMap<ObjectId, Arc<Handle>>,
+    /// Still in the bag, and no longer needed.
+    spare: Vec<Arc<Handle>>,
+}
+
+pub(in crate::capture) struct Bag {
+    sender: OwnedFd,
+    receiver: OwnedFd,
+    contents: Mutex<Contents>,
+}
+
+impl Bag {
+    pub(super) fn new() -> io::Result<Self> {
+        let (sender, receiver) = rustix::net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        sockopt::set_socket_send_buffer_size_force(&sender, ROOM_BYTES)
+            .or_else(|_| sockopt::set_socket_send_buffer_size(&sender, ROOM_BYTES))?;
+        Ok(Self {
+            sender,
+            receiver,
+            contents: Mutex::default(),
+        })
+    }
+
+    /// Another daemon's. Returns what stays in it.
+    pub(super) fn open(
+        [sender, receiver]: [OwnedFd; 2],
+        root: &Handle,
+        is_wanted: impl Fn(ObjectId, &Handle) -> bool,
+    ) -> io::Result<(Self, Held)> {
+        let (bag, mut held) = (
+            Self {
+                sender,
+                receiver,
+                contents: Mutex::default(),
+            },
+            Held::new(),
+        );
+        for _ in 0..parcel::count(bag.receiver.as_fd())? {
+            let (id, descriptor) = parcel::peek(bag.receiver.as_fd())?;
+            let handle = Arc::new(root.adopt(descriptor));
+            if is_wanted(id, &handle) {
+                bag.put(id, &handle)?;
+                held.push((id, handle));
+            }
+            parcel::discard(bag.receiver.as_fd())?;
+        }
+        Ok((bag, held))
+    }
+
+    pub(super) fn ends(&self) -> [BorrowedFd<'_>; 2] {
+        [self.sender.as_fd(), self.receiver.as_fd()]
+    }
+
+    pub(super) fn put(&self, id: ObjectId, handle: &Arc<Handle>) -> io::Result<()> {
+        let mut contents = self.contents.lock();
+        if !contents.needed.contains_key(&id) {
+            parcel::send(self.sender.as_fd(), id, handle)?;
+            contents.order.push_back(id);
+            contents.needed.insert(id, Arc::clone(handle));
+        }
+        Ok(())
+    }
+
+    pub(in crate::capture) fn let_go(&self, id: ObjectId) {
+        let mut contents = self.contents.lock();
+        let Some(handle) = contents.needed.remove(&id) else {
+            return;
+        };
+        contents.spare.push(handle);
+        let is_worth_it = contents.needed.len() <= FEW.max(contents.spare.len());
+        drop(contents);
+        if is_worth_it {
+            self.sweep();
+        }
+    }
+
+    /// Takes out all that is no longer needed. After a failure, the next sweep goes on.
+    pub(in crate::capture) fn sweep(&self) {
+        let mut contents = self.contents.lock();
+        for _ in 0..contents.order.len() {
+            let Some(&id) = contents
+                .order
+                .front()
+                .filter(|_| contents.order.len() > contents.needed.len())
+            else {
+                break;
+            };
+            if let Some(handle) = contents.needed.get(&id) {
+                if parcel::send(self.sender.as_fd(), id, handle).is_err() {
+                    break;
+                }
+                contents.order.push_back(id);
+            }
+            if parcel::discard(self.receiver.as_fd()).is_err() {
+                break;
+            }
+            contents.order.pop_front();
+        }
+        // Closing them frees the files, which can take long.
+        let spare = std::mem::take(&mut contents.spare);
+        drop(contents);
+        drop(spare);
+    }
+}

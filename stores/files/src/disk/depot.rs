@@ -1,0 +1,114 @@
+//! Leaves a mount's descriptors with another process, so that the mount outlives this one.
+//!
+//! A mount that is *kept* like that makes every call wait until a daemon serves it again. That goes
+//! for the daemon's own calls too, `stat` included.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+use super::{Handle, parcel};
+use crate::change::ROOT;
+
+/// A process that holds descriptors by name, and hands them to the next daemon.
+pub trait Depot: Send + Sync {
+    fn put(&self, name: &str, descriptor: BorrowedFd<'_>) -> io::Result<()>;
+    fn remove(&self, name: &str);
+}
+
+static DEPOT: OnceLock<Box<dyn Depot>> = OnceLock::new();
+/// What the last daemon left, until its mount is served or removed.
+static INHERITED: Mutex<BTreeMap<String, OwnedFd>> = Mutex::new(BTreeMap::new());
+
+/// In the order in which they are put, so that there is never a device without all the rest.
+const PARTS: [&str; 4] = ["notes", "bag-in", "bag-out", "device"];
+
+/// All that serving a mount again takes.
+pub(crate) struct Deposit<Descriptor> {
+    pub(crate) notes: Descriptor,
+    pub(crate) bag: [Descriptor; 2],
+    pub(crate) device: Descriptor,
+}
+
+impl Deposit<OwnedFd> {
+    /// The directory beneath the mount.
+    pub(crate) fn root(&self) -> Option<Handle> {
+        parcel::peek(self.bag[0].as_fd())
+            .and_then(|(_, root)| Handle::adopt_root(root))
+            .ok()
+    }
+}
+
+/// To be called before any store is opened. `inherited` is what `depot` has handed to this process.
+pub fn keep_mounts_in(depot: Box<dyn Depot>, inherited: Vec<(String, OwnedFd)>) {
+    DEPOT.get_or_init(|| depot);
+    INHERITED.lock().extend(inherited);
+}
+
+fn names(path: &Path) -> [String; 4] {
+    let digest = blake3::hash(path.as_os_str().as_bytes()).to_hex();
+    PARTS.map(|part| format!("{}-{part}", &digest[..16]))
+}
+
+pub(crate) fn exists() -> bool {
+    DEPOT.get().is_some()
+}
+
+/// `root` travels the other way through the bag. Held open by the depot, it would be a way around the mount.
+pub(crate) fn put(path: &Path, root: &Handle, deposit: Deposit<BorrowedFd<'_>>) -> io::Result<()> {
+    let depot = DEPOT.get().ok_or(io::ErrorKind::Unsupported)?;
+    let Deposit {
+        notes,
+        bag: [bag_in, bag_out],
+        device,
+    } = deposit;
+    parcel::send(bag_out, ROOT, root)?;
+    withdraw(path);
+    names(path)
+        .iter()
+        .zip([notes, bag_in, bag_out, device])
+        .try_for_each(|(name, descriptor)| depot.put(name, descriptor))
+}
+
+/// The mount then ends with this process.
+pub(crate) fn withdraw(path: &Path) {
+    accept(path);
+    for name in names(path).iter().rev() {
+        DEPOT.get().inspect(|depot| depot.remove(name));
+    }
+}
+
+/// Whether the last daemon has left a mount there that this one does not serve yet.
+pub(crate) fn is_inherited(path: &Path) -> bool {
+    names(path)
+        .iter()
+        .any(|name| INHERITED.lock().contains_key(name))
+}
+
+pub(crate) fn inherited(path: &Path) -> Option<Deposit<OwnedFd>> {
+    let [notes, bag_in, bag_out, device] =
+        names(path).map(|name| INHERITED.lock().get(&name)?.try_clone().ok());
+    Some(Deposit {
+        notes: notes?,
+        bag: [bag_in?, bag_out?],
+
+        device: device?,
+    })
+}
+
+/// The mount is being served again. Its descriptors stay in the depot.
+pub(crate) fn accept(path: &Path) {
+    let names = names(path);
+    INHERITED.lock().retain(|name, _| !names.contains(name));
+}
+
+pub(crate) fn withdraw_inherited() {
+    for name in std::mem::take(&mut *INHERITED.lock()).into_keys() {
+        DEPOT.get().inspect(|depot| depot.remove(&name));
+    }
+}

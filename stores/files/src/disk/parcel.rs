@@ -1,0 +1,64 @@
+//! An open object and its id, as a message on a socket. It stays open for as long as that is unread.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use twinlog_journal::ObjectId;
+
+use super::Handle;
+
+const MESSAGE_BYTES: usize = size_of::<u64>();
+
+pub(crate) fn count(socket: BorrowedFd<'_>) -> io::Result<u64> {
+    Ok(rustix::io::ioctl_fionread(socket)? / MESSAGE_BYTES as u64)
+}
+
+pub(crate) fn send(socket: BorrowedFd<'_>, id: ObjectId, handle: &Handle) -> io::Result<()> {
+    let (descriptors, mut room) = (
+        [handle.as_fd()],
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+    );
+    let mut attached = SendAncillaryBuffer::new(&mut room);
+    attached.push(SendAncillaryMessage::ScmRights(&descriptors));
+    rustix::net::sendmsg(
+        socket,
+        &[IoSlice::new(&id.0.to_le_bytes())],
+        &mut attached,
+        SendFlags::DONTWAIT,
+    )?;
+    Ok(())
+}
+
+pub(crate) fn peek(socket: BorrowedFd<'_>) -> io::Result<(ObjectId, OwnedFd)> {
+    let (mut id, mut room) = (
+        [0; MESSAGE_BYTES],
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+    );
+    let mut attached = RecvAncillaryBuffer::new(&mut room);
+    let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    rustix::net::recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut id)],
+        &mut attached,
+        flags,
+    )?;
+    let descriptor = attached.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    Ok((
+        ObjectId(u64::from_le_bytes(id)),
+        descriptor.ok_or(io::ErrorKind::InvalidData)?,
+    ))
+}
+
+/// The kernel closes a descriptor that the receiver has no room for.
+pub(crate) fn discard(socket: BorrowedFd<'_>) -> io::Result<()> {
+    rustix::net::recv(socket, &mut [0; MESSAGE_BYTES], RecvFlags::DONTWAIT)?;
+    Ok(())
+}
