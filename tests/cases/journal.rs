@@ -32,7 +32,7 @@ fn flip_a_bit(file: &Path, offset: u64) {
 }
 
 /// Flips a bit in the entry that holds `data`. Returns the report that is due.
-fn damage(node: &Node, data: &[u8]) -> String {
+pub(crate) fn damage(node: &Node, data: &[u8]) -> String {
     node.run("journal verify").exits(0);
     let (file, offset) = find(node, data);
     flip_a_bit(&file, offset);

@@ -1,9 +1,11 @@
 //! A systemd-journald that belongs to one test.
 
 use std::fs;
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::Stdio;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::disk::memory_disk;
@@ -21,7 +23,7 @@ pub(crate) fn hide_journald() {
     }
 }
 
-pub struct Journald(pub Running);
+pub struct Journald(Running);
 
 impl Journald {
     pub fn start(sandbox: &Sandbox) -> Self {
@@ -52,6 +54,28 @@ impl Journald {
                 .all(|name| Path::new(SOCKETS).join(name).exists())
         });
         Self(process)
+    }
+
+    /// It stands still, with its queue full.
+    pub fn freeze(&self) {
+        self.0.signal(Signal::SIGSTOP);
+        let stat = format!("/proc/{}/stat", self.0.0.id());
+        until_true("journald has stopped", || {
+            fs::read_to_string(&stat).unwrap().contains(") T ")
+        });
+        // Each sender has a bound of its own too.
+        let takes_one = || {
+            let socket = UnixDatagram::unbound().unwrap();
+            socket.set_nonblocking(true).unwrap();
+            socket
+                .send_to(b"MESSAGE=filler\n", Path::new(SOCKETS).join("socket"))
+                .is_ok()
+        };
+        while takes_one() {}
+    }
+
+    pub fn thaw(&self) {
+        self.0.signal(Signal::SIGCONT);
     }
 
     /// Those that match arguments of `journalctl`, oldest first.
