@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::task::block_in_place;
+use twinlog_replicator::Code;
 
 use crate::alerts::{Alert, Outcome, Overview, Trial, try_channels};
 use crate::args::Global;
@@ -53,9 +54,7 @@ async fn ask<T: serde::de::DeserializeOwned>(
 async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
     // So that a daemon which is absent or stuck is reported as by every other command.
     Client(local).status().await?;
-    let mut overviews: Vec<(&str, Overview)> =
-        vec![(&local.name, ask(local, &local.name, Work::Alerts).await?)];
-    let mut unreachable = Vec::new();
+    let (mut overviews, mut unreachable) = (Vec::<(&str, Overview)>::new(), Vec::new());
     for node in local.partners() {
         let silence = Failure::new(Exit::Unreachable, "it does not answer").because(node);
         let answer = tokio::time::timeout(PEER_PATIENCE, ask(local, node, Work::Alerts)).await;
@@ -67,6 +66,11 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
             }
         }
     }
+    // Last, so that it is not stale by the wait for a peer.
+    overviews.insert(
+        0,
+        (&local.name, ask(local, &local.name, Work::Alerts).await?),
+    );
     let gather = |part: fn(&Overview) -> &Vec<Alert>| {
         let mut alerts = Vec::from_iter(overviews.iter().flat_map(|(_, overview)| part(overview)));
         alerts.sort_by_key(|alert| alert.time);
@@ -110,7 +114,13 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
 
 fn headline(alert: &Alert) -> String {
     let mut line = format!("{}  {alert}", local_time(instant(alert.time)));
-    let subject = alert.object.as_ref().or(alert.topic.peer.as_ref());
+    // An event is never active, so its message would be shown nowhere else.
+    let is_event = Code::named(&alert.topic.code).is_some_and(Code::is_event);
+    let subject = alert
+        .object
+        .as_ref()
+        .or(alert.topic.peer.as_ref())
+        .or(is_event.then_some(&alert.message));
     line.extend(subject.map(|subject| format!(": {subject}")));
     line
 }

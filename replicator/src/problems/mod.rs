@@ -240,13 +240,24 @@ impl Alarm {
         change
     }
 
+    fn is_alerted_at_once(&self) -> bool {
+        let shares_its_alert = |(&id, other): (&u64, &Raised)| {
+            let Condition { code, peer, .. } = &other.condition;
+            id != self.id && !other.is_mended && (*code, peer) == (self.code, &self.peer)
+        };
+        // Damage is found as a group opens, and the start may yet fail before anyone looks.
+        self.code != Code::JournalDamaged
+            && self.code.hold_down().is_zero()
+            && !self.problems.raised.borrow().iter().any(shares_its_alert)
+    }
+
     fn log(&self, severity: Severity, text: &str, begins_or_ends: bool) {
         let subject = match &self.problems.group {
             Some(group) => format!("group {group}"),
             None => format!("node {}", self.problems.node),
         };
         let line = format!("{subject}: {}: {text}", self.code.name());
-        match (severity, begins_or_ends && self.code.hold_down().is_zero()) {
+        match (severity, begins_or_ends && self.is_alerted_at_once()) {
             (Severity::Notice, false) => tracing::info!("{line}"),
             (Severity::Degraded, false) => tracing::warn!("{line}"),
             (Severity::Failed, false) => tracing::error!("{line}"),

@@ -86,10 +86,10 @@ fn a_deadlock_is_mailed_with_its_holder_and_a_table_that_heals_itself_still_aler
     );
     pair.primary.sql("DROP TABLE scratch");
     hook.until(&pair.a, "unprotected cleared");
-    assert_eq!(
-        hook.story(&pair.a).len(),
-        2,
-        "a peer's problems are the peer's to alert"
+    let story = hook.story(&pair.a).join(", ");
+    assert!(
+        !story.contains("deadlock"),
+        "that was the backup's to alert: {story}"
     );
 }
 

@@ -13,8 +13,9 @@ use super::{assert_says, hooked, listed, pause_and_resume};
 
 #[test]
 fn an_alert_is_raised_once_and_cleared_once_however_often_its_daemon_restarts() {
-    let (mut pair, hook) = hooked("journal_limit = '2GiB'", "");
-    pair.b.stop();
+    let mut pair = Pair::configured("journal_limit = '2GiB'");
+    let hook = Hook::add(&pair);
+    pair.a.start();
     pair.edit_config("2GiB", "3GiB");
     pair.b.start();
     hook.until(&pair.a, "config-mismatch raised");
@@ -38,7 +39,7 @@ fn an_alert_is_raised_once_and_cleared_once_however_often_its_daemon_restarts() 
 #[test]
 fn a_hanging_command_holds_up_nothing_and_gets_its_alerts_in_order_after_a_restart() {
     let (mut pair, hook) = hooked("", "timeout = '1h'");
-    hook.set_first("echo $$ >../hanging; exec sleep 3600");
+    hook.set_first("echo $$ >../hanging; exec setpriv --pdeathsig KILL sleep 3600");
     pause_and_resume(&pair.b);
     let pid = rig::until("the command hangs", || {
         fs::read_to_string(pair.sandbox.top().join("hanging"))

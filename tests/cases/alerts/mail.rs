@@ -135,7 +135,8 @@ fn a_dead_server_holds_up_nothing_and_gets_the_storm_as_one_mail_when_it_is_back
     let (mut pair, hook) = hooked("", email);
     let mute = TcpListener::bind("127.0.0.1:2525").unwrap();
     pause_and_resume(&pair.b);
-    let _waiting = mute.accept().unwrap();
+    mute.set_nonblocking(true).unwrap();
+    let _waiting = rig::until("the daemon calls", || mute.accept().ok());
     (1..10).for_each(|_| pause_and_resume(&pair.b));
     until_true("the command has them all", || {
         hook.story(&pair.b).len() == 20

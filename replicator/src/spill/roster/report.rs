@@ -87,6 +87,8 @@ impl Roster {
             let each = spills.map(|spill| format!("{} ({})", spill.name, spill.reason));
             Some((&*first.name, first_few(each)))
         };
+        let is_being_repaired =
+            |Live { spill, .. }: &Live| spill.was_held && spill.step != Step::Spilling;
         let next = match self.settings.auto_repair {
             true => "It is repaired from the primary, and retried if that fails",
             false => "Run `twinlog audit --repair`",
@@ -96,6 +98,8 @@ impl Roster {
                 Some(first),
                 format!("held, while all else goes on: {all}. {next}"),
             ),
+            // It may yet fail again, and that is the same problem.
+            None if inner.spills.values().any(is_being_repaired) => {}
             None => self.held.mark_mended(),
         }
         match named(&[ObjectState::HeldRetry]) {
