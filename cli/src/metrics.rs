@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use serde_json::json;
@@ -15,7 +15,8 @@ use crate::alerts::Overview;
 use crate::daemon::Daemon;
 use crate::status::Status;
 
-pub(crate) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// The classic format, which more programs read than OpenMetrics.
+pub(crate) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Blocks.
 pub(crate) fn scrape(daemon: &Daemon) -> Result<String, fmt::Error> {
@@ -196,18 +197,18 @@ impl Scrape {
                 status.journal_bytes,
             )
             .counter(
-                "journaled_entries",
+                "journaled_entries_total",
                 "Entries that were captured or received.",
                 intake.entries,
             )
             .counter(
-                "journaled_bytes",
+                "journaled_bytes_total",
                 "The same in bytes, as stored and shipped.",
                 intake.bytes,
             );
         if let Group::Backup(backup) = group {
             Row(self, &[label]).counter(
-                "applied_entries",
+                "applied_entries_total",
                 "The number of the last entry that is applied.",
                 backup.applied().0,
             );
@@ -286,23 +287,23 @@ impl Scrape {
                 census.queued_bytes,
             )
             .counter(
-                "resynced_bytes",
+                "resynced_bytes_total",
                 "What copies of single objects have brought.",
                 lane.roster().copied_bytes(),
             )
-            .counter("audits", "Audits that have ended.", totals.audits)
+            .counter("audits_total", "Audits that have ended.", totals.audits)
             .counter(
-                "audited_objects",
+                "audited_objects_total",
                 "Objects that were compared.",
                 totals.audited,
             )
             .counter(
-                "audit_findings",
+                "audit_findings_total",
                 "Differences that were found.",
                 totals.findings,
             )
             .counter(
-                "audit_repairs",
+                "audit_repairs_total",
                 "Differences that were repaired.",
                 totals.repaired,
             )
@@ -332,13 +333,8 @@ impl Collector for Scrape {
         {
             let mut family = encoder.encode_descriptor(name, help, None, *kind)?;
             for (labels, value) in samples {
-                let mut sample = family.encode_family(labels)?;
-                match kind {
-                    MetricType::Counter => {
-                        sample.encode_counter::<NoLabelSet, _, u64>(value, None)?
-                    }
-                    _ => sample.encode_gauge(value)?,
-                }
+                // A counter too: in that format its name has `_total` already, and gets no second one.
+                family.encode_family(labels)?.encode_gauge(value)?;
             }
         }
         Ok(())

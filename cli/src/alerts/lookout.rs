@@ -38,10 +38,13 @@ pub(super) fn keep(daemon: &Daemon) {
     loop {
         lookout.show_channel_failures();
         let look = lookout.look();
-        lookout.record(look);
         if daemon.halt.is_stopping() {
+            // A problem may have ended only because the work has. A new tracker clears none yet.
+            lookout.tracker = Tracker::new(&daemon.local.name, Instant::now());
+            lookout.record(look);
             break;
         }
+        lookout.record(look);
         std::thread::sleep(LOOK_EVERY);
     }
     let mut shared = daemon.alerts.shared.lock();

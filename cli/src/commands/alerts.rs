@@ -61,7 +61,7 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
         match answer.unwrap_or(Err(silence)) {
             Ok(overview) => overviews.push((node, overview)),
             Err(failure) => {
-                warn(&format!("these alerts lack those of {}", failure.message));
+                warn(&format!("no alerts are listed from {}", failure.message));
                 unreachable.push(node);
             }
         }

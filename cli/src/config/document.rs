@@ -39,23 +39,14 @@ pub(super) fn read<T>(
         })?;
         let entries = DeTable::parse(text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
-            let line = text[..text.floor_char_boundary(offset)]
-                .rfind('\n')
-                .unwrap_or(0);
-            // Text that is pasted from a page brings these, and they look right.
-            let is_lookalike =
-                |c: &char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(*c);
-            let lookalike = text[line..]
-                .trim_start_matches('\n')
+            let before = &text[..text.floor_char_boundary(offset)];
+            let line = text[before.rfind('\n').map_or(0, |end| end + 1)..]
                 .lines()
-                .next()
-                .and_then(|line| line.chars().find(is_lookalike));
-            let advice =
-                lookalike.map(|c| format!("; retype the {} on this line", c.escape_unicode()));
+                .next();
             let message = format!(
                 "this is not valid TOML: {}{}",
                 error.message().trim_end(),
-                advice.unwrap_or_default()
+                line.and_then(advice).unwrap_or_default()
             );
             Fault { offset, message }
         })?;
@@ -73,6 +64,19 @@ pub(super) fn read<T>(
             message,
         }
     })
+}
+
+/// For what pasting from a page, or an editor, leaves in a line that looks right.
+fn advice(line: &str) -> Option<String> {
+    let is_lookalike = |c: &char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(*c);
+    if line.trim_start().starts_with("```") {
+        Some("; remove this line, which is Markdown".into())
+    } else if line.contains('\r') {
+        Some("; save the file with LF or CRLF line ends".into())
+    } else {
+        let lookalike = line.chars().find(is_lookalike)?.escape_unicode();
+        Some(format!("; retype the {lookalike} on this line"))
+    }
 }
 
 pub(super) struct Table<'a> {

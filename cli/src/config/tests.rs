@@ -79,6 +79,8 @@ fn nodes_agree_whatever_the_spelling_and_disagree_on_any_other_value() {
 fn a_mistake_is_refused_with_its_place_and_its_fix() {
     let changed = |old, new| PAIR.replace(old, new);
     let mistakes = [
+        (format!("```toml\n{PAIR}```"), "1, column 8", "Markdown"),
+        (PAIR.replace('\n', "\r"), "1, column 25", "LF or CRLF"),
         (
             with("workers =\u{a0}2"),
             "8, column 10",
