@@ -78,6 +78,14 @@ impl Channel {
             && filter.is_none_or(|email| email.events.passes(alert))
     }
 
+    pub(super) fn runs_program(self, config: &AlertConfig) -> bool {
+        match self {
+            Self::Journald => false,
+            Self::Email => config.email.iter().any(|email| email.smtp.is_none()),
+            Self::Command => true,
+        }
+    }
+
     /// How many alerts it takes at once.
     pub(super) fn capacity(self) -> usize {
         match self {

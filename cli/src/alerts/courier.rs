@@ -28,7 +28,7 @@ impl Alerts {
             .map(|(number, alert)| (number, alert.clone()))
             .unzip();
         shared.pace(channel).note_attempt();
-        shared.busy += 1;
+        shared.sending.insert(channel, Instant::now());
         let version = shared.version;
         self.changed
             .wait_while_for(shared, |shared| shared.written < version, DISK_PATIENCE);
@@ -36,7 +36,7 @@ impl Alerts {
         let outcome = MutexGuard::unlocked(shared, || {
             channel.send(&self.local, &alerts, &is_called_off)
         });
-        shared.busy -= 1;
+        shared.sending.remove(&channel);
         let is_given_up = shared.take_in(
             channel,
             numbers.last().copied().unwrap_or_default(),

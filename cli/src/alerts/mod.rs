@@ -52,8 +52,8 @@ struct Shared {
     written: u64,
     paces: BTreeMap<Channel, Pace>,
     stage: Stage,
-    /// How many couriers are sending.
-    busy: usize,
+    /// The channels that are sending, and since when.
+    sending: BTreeMap<Channel, Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -115,7 +115,7 @@ impl Alerts {
             written: 0,
             paces,
             stage: Stage::Unstarted,
-            busy: 0,
+            sending: BTreeMap::new(),
         };
         Arc::new(Self {
             local: local.clone(),
@@ -141,17 +141,23 @@ impl Alerts {
     pub(crate) fn finish(&self) {
         let mut shared = self.shared.lock();
         let has_work = |shared: &mut Shared| {
-            let is_due = |&channel: &Channel| shared.wait(channel) == Some(Duration::ZERO);
-            shared.stage == Stage::Running || shared.paces.keys().any(is_due)
+            let is_under_way = |&channel: &Channel| match shared.sending.get(&channel) {
+                // Under systemd the application waits out a restart, so one that hangs gets no time.
+                Some(since) => since.elapsed() < FAREWELL,
+                None => shared.wait(channel) == Some(Duration::ZERO),
+            };
+            shared.stage == Stage::Running || shared.paces.keys().any(is_under_way)
         };
         if shared.stage != Stage::Unstarted {
             self.changed.wait_while_for(&mut shared, has_work, FAREWELL);
         }
         shared.stage = Stage::Stopped;
-        let is_unrecorded =
-            |shared: &mut Shared| shared.busy > 0 || shared.written < shared.version;
+        let has_loose_ends = |shared: &mut Shared| {
+            let awaits_kill = |channel: &Channel| channel.runs_program(&self.local.config.alerts);
+            shared.sending.keys().any(awaits_kill) || shared.written < shared.version
+        };
         self.changed
-            .wait_while_for(&mut shared, is_unrecorded, FAREWELL);
+            .wait_while_for(&mut shared, has_loose_ends, FAREWELL);
     }
 
     pub(crate) fn overview(&self) -> Overview {

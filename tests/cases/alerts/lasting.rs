@@ -39,7 +39,7 @@ fn an_alert_is_raised_once_and_cleared_once_however_often_its_daemon_restarts() 
 #[test]
 fn a_hanging_command_holds_up_nothing_and_gets_its_alerts_in_order_after_a_restart() {
     let (mut pair, hook) = hooked("", "timeout = '1h'");
-    hook.set_first("echo $$ >../hanging; exec setpriv --pdeathsig KILL sleep 3600");
+    hook.set_first("echo $$ >../hanging; while [ -e first ]; do sleep 1; done");
     pause_and_resume(&pair.b);
     let pid = rig::until("the command hangs", || {
         fs::read_to_string(pair.sandbox.top().join("hanging"))
