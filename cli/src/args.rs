@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    alerts, audit, demo, init, journal, keygen, nodes, objects, order, pause, release, run, steer,
-    switch, wait,
+    alerts, audit, demo, init, journal, keygen, manuals, nodes, objects, order, pause, release,
+    run, status, steer, switch, uninstall, wait,
 };
 use crate::config::{Config, LocalNode};
 use crate::failure::Failure;
@@ -49,10 +49,12 @@ pub(crate) enum Command {
     Init(init::Args),
     /// Write only the key
     Keygen(keygen::Args),
+    /// Test this node's set-up and its peers, and give the fix for each fault
+    Check,
     /// Run this node's daemon in the foreground
     Run(run::Args),
     /// Say whether the backups are up to date, and what to do if not
-    Status,
+    Status(status::Args),
     /// Return when every change made so far is applied on every backup
     Wait(wait::Args),
     /// Stop applying changes on this backup; receiving goes on
@@ -90,6 +92,12 @@ pub(crate) enum Command {
     Alerts(alerts::Args),
     /// Give the application its plain directory, if the daemon is not coming back
     Release(release::Args),
+    /// Remove twinlog from this node's directories and databases; the data stays
+    Uninstall(uninstall::Args),
+    /// Print a script that completes these commands in a shell
+    Completions(manuals::CompletionsArgs),
+    /// Write a manual page for each command
+    Man(manuals::ManArgs),
 }
 
 impl Global {

@@ -10,7 +10,14 @@ use twinlog_replicator::Key;
 use crate::failure::{Context, Failure};
 use crate::output::warn;
 
+/// As `read`, and warns of a key that others can read.
 pub(crate) fn load(path: &Path) -> Result<Key, Failure> {
+    let key = read(path)?;
+    exposure(path).iter().for_each(|exposure| warn(exposure));
+    Ok(key)
+}
+
+pub(crate) fn read(path: &Path) -> Result<Key, Failure> {
     let shown = path.display();
     let pem = fs::read(path).map_err(|cause| {
         let advice = match cause.kind() {
@@ -21,18 +28,25 @@ pub(crate) fn load(path: &Path) -> Result<Key, Failure> {
         };
         Failure::usage(format!("cannot read the key {shown}: {cause}; {advice}"))
     })?;
-    let key = Key::parse(&pem).map_err(|cause| {
+    Key::parse(&pem).map_err(|cause| {
         Failure::usage(format!(
             "{shown} is not a twinlog key ({cause}); copy it from the other node again, \
              or remove it and run `twinlog keygen`"
         ))
-    })?;
-    if fs::metadata(path).is_ok_and(|file| file.permissions().mode() & 0o006 != 0) {
-        warn(&format!(
-            "every user can read {shown}, and with it all replicated data; give it mode 600"
-        ));
-    }
-    Ok(key)
+    })
+}
+
+pub(crate) fn is_open_to_all(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.permissions().mode() & 0o006 != 0)
+}
+
+pub(crate) fn exposure(path: &Path) -> Option<String> {
+    let shown = path.display();
+    is_open_to_all(path).then(|| {
+        format!(
+            "every user can read {shown}, and with it all replicated data; run `chmod 600 {shown}`"
+        )
+    })
 }
 
 /// Writes a key unless one is there, because the other nodes depend on that. True if it wrote one.

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::failure::{Exit, Failure};
+use crate::page::Page;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Output {
@@ -16,16 +17,16 @@ pub(crate) enum Output {
 impl Output {
     /// A command's result. As JSON it is one line.
     pub(crate) fn print(self, value: &impl Serialize, text: &str) -> Result<(), Failure> {
+        self.emit(value, || harmless(text))
+    }
+
+    /// `text` may have styles, which are dropped unless a terminal wants them.
+    fn emit(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<(), Failure> {
         let line = match self {
-            Self::Text => harmless(text),
-            Self::Json => serde_json::to_string(value)
-                .map_err(|cause| Failure::failed(format!("cannot print JSON: {cause}")))?,
+            Self::Text => text(),
+            Self::Json => harmless_json(value)?,
         };
-        writeln!(io::stdout(), "{line}").map_err(|cause| match cause.kind() {
-            // The reader has all that it wants, as with `| head`.
-            io::ErrorKind::BrokenPipe => Failure::new(Exit::Fine, ""),
-            _ => Failure::failed(format!("cannot print: {cause}")),
-        })
+        written(writeln!(anstream::stdout(), "{line}"))
     }
 
     /// As `print`, for a result whose exit code must hold even if nobody reads it.
@@ -35,10 +36,17 @@ impl Output {
         value: &impl Serialize,
         text: &str,
     ) -> Result<Exit, Failure> {
-        match self.print(value, text) {
-            Err(failure) if failure.exit != Exit::Fine => Err(failure),
-            _ => Ok(exit),
-        }
+        holding(exit, self.print(value, text))
+    }
+
+    /// As `conclude`, for text that is laid out.
+    pub(crate) fn present(
+        self,
+        exit: Exit,
+        value: &impl Serialize,
+        page: &Page,
+    ) -> Result<Exit, Failure> {
+        holding(exit, self.emit(value, || page.styled()))
     }
 
     /// Text along the way, which JSON leaves out.
@@ -49,31 +57,71 @@ impl Output {
         }
     }
 
-    pub(crate) fn fail(self, Failure { exit, message }: &Failure) -> Exit {
-        if *exit != Exit::Fine {
-            warn(message);
+    pub(crate) fn fail(self, failure: &Failure) -> Exit {
+        if failure.exit != Exit::Fine {
+            warn(&failure.message);
             if self == Self::Json {
-                let _ = self.print(&json!({ "error": message, "exit_code": *exit as u8 }), "");
+                let _ = self.print(&failure_json(failure), "");
             }
         }
-        *exit
+        failure.exit
     }
+}
+
+pub(crate) fn failure_json(Failure { exit, message }: &Failure) -> serde_json::Value {
+    json!({ "error": message, "exit_code": *exit as u8 })
 }
 
 pub(crate) fn warn(message: &str) {
     let _ = writeln!(io::stderr(), "twinlog: {}", harmless(message));
 }
 
-/// Text may hold paths, configuration and a peer's words. None of it may drive the terminal.
-fn harmless(text: &str) -> String {
+/// The outcome of a write to standard output.
+pub(crate) fn written(outcome: io::Result<()>) -> Result<(), Failure> {
+    outcome.map_err(|cause| match cause.kind() {
+        // The reader has all that it wants, as with `| head`.
+        io::ErrorKind::BrokenPipe => Failure::new(Exit::Fine, ""),
+        _ => Failure::failed(format!("cannot print: {cause}")),
+    })
+}
+
+fn holding(exit: Exit, printed: Result<(), Failure>) -> Result<Exit, Failure> {
+    match printed {
+        Err(failure) if failure.exit != Exit::Fine => Err(failure),
+        _ => Ok(exit),
+    }
+}
+
+/// Text may hold paths, configuration and a peer's words. None of it may drive the terminal, or
+/// turn the rest of its line around.
+fn escaped(text: &str, escape: fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        match character.is_control() && character != '\n' {
-            true => shown.extend(character.escape_debug()),
+        match character.is_control()
+            || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        {
+            true => shown += &escape(character),
             false => shown.push(character),
         }
     }
     shown
+}
+
+pub(crate) fn harmless_line(text: &str) -> String {
+    escaped(text, |character| character.escape_default().to_string())
+}
+
+fn harmless(text: &str) -> String {
+    Vec::from_iter(text.split('\n').map(harmless_line)).join("\n")
+}
+
+/// JSON itself escapes only the first 32 characters.
+fn harmless_json(value: &impl Serialize) -> Result<String, Failure> {
+    let line = serde_json::to_string(value)
+        .map_err(|cause| Failure::failed(format!("cannot print JSON: {cause}")))?;
+    Ok(escaped(&line, |character| {
+        format!("\\u{:04x}", u32::from(character))
+    }))
 }
 
 /// Columns that line up, with no borders.
@@ -85,7 +133,10 @@ pub(crate) fn table<const N: usize>(
     table
         .load_style(comfy_table::presets::NOTHING)
         .set_header(header)
-        .add_rows(rows);
+        .add_rows(
+            rows.into_iter()
+                .map(|row| row.map(|cell| harmless_line(&cell))),
+        );
     table
         .column_iter_mut()
         .for_each(|column| _ = column.set_padding((0, 2)));
@@ -104,6 +155,13 @@ pub(crate) fn local_time(time: jiff::Timestamp) -> String {
         .to_string()
 }
 
+/// One line from the user, or `None` at the end of the input.
+pub(crate) fn ask(question: &str) -> Option<String> {
+    let _ = write!(io::stderr(), "{} ", harmless(question));
+    let answer = io::stdin().lines().next()?.ok()?;
+    Some(answer.trim().to_owned())
+}
+
 /// Asks on the terminal. Without one, only `--yes` answers.
 pub(crate) fn confirm(consequence: &str) -> Result<(), Failure> {
     if !io::stdin().is_terminal() {
@@ -111,14 +169,8 @@ pub(crate) fn confirm(consequence: &str) -> Result<(), Failure> {
             "nothing was done: {consequence}. Add --yes to go ahead"
         )));
     }
-    let mut answer = String::new();
-    let _ = write!(
-        io::stderr(),
-        "twinlog: {}. Go ahead? [y/N] ",
-        harmless(consequence)
-    );
-    let _ = io::stdin().read_line(&mut answer);
-    match &*answer.trim().to_lowercase() {
+    let answer = ask(&format!("twinlog: {consequence}. Go ahead? [y/N]"));
+    match &*answer.unwrap_or_default().to_lowercase() {
         "y" | "yes" => Ok(()),
         _ => Err(Failure::refused("nothing was done")),
     }
@@ -136,5 +188,13 @@ mod tests {
     #[test]
     fn only_line_ends_reach_the_terminal_as_control_characters() {
         assert_eq!(harmless("é\x1b[2J\r\n\u{9b}"), "é\\u{1b}[2J\\r\n\\u{9b}");
+    }
+
+    #[test]
+    fn json_escapes_them_all_and_means_the_same() {
+        let name = "a\n\u{7f}\u{9b}\u{202e}é";
+        let line = harmless_json(&name).unwrap();
+        assert_eq!(line, r#""a\n\u007f\u009b\u202eé""#);
+        assert_eq!(serde_json::from_str::<String>(&line).unwrap(), name);
     }
 }

@@ -23,7 +23,7 @@ pub enum ReadMethod {
 
 impl ReadMethod {
     /// The best method that this process is allowed.
-    pub(crate) fn detect() -> Self {
+    pub fn detect() -> Self {
         match ring() {
             Some(_) => Self::IoUring,
             None => Self::Pread,

@@ -18,4 +18,5 @@ mod spill;
 mod switching;
 mod tables;
 mod topologies;
+mod usage;
 mod workloads;

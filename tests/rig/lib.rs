@@ -12,6 +12,7 @@ pub mod receivers;
 pub mod sandbox;
 pub mod scribbler;
 pub mod systemd;
+pub mod terminal;
 pub mod tree;
 
 use std::time::{Duration, Instant};

@@ -82,9 +82,13 @@ impl Outcome {
         self
     }
 
+    /// However its lines are wrapped, or its columns padded.
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
-        let said = self.stdout.contains(text) || self.stderr.contains(text);
+        let flat = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
+        let said = [&self.stdout, &self.stderr]
+            .into_iter()
+            .any(|all| flat(all).contains(&flat(text)));
         assert!(
             said,
             "expected {text:?} in:\n{}\n{}",

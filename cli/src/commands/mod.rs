@@ -2,11 +2,13 @@
 
 pub(crate) mod alerts;
 pub(crate) mod audit;
+mod check;
 pub(crate) mod demo;
 mod history;
 pub(crate) mod init;
 pub(crate) mod journal;
 pub(crate) mod keygen;
+pub(crate) mod manuals;
 mod moment;
 pub(crate) mod nodes;
 pub(crate) mod objects;
@@ -14,9 +16,10 @@ pub(crate) mod order;
 pub(crate) mod pause;
 pub(crate) mod release;
 pub(crate) mod run;
-mod status;
+pub(crate) mod status;
 pub(crate) mod steer;
 pub(crate) mod switch;
+pub(crate) mod uninstall;
 pub(crate) mod wait;
 
 use crate::args::{Args, Command};
@@ -25,10 +28,11 @@ use crate::failure::{Exit, Failure};
 pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Failure> {
     match command {
         Command::Demo(args) => demo::run(&args, global.output()).await,
-        Command::Init(args) => init::run(&args, &global),
+        Command::Init(args) => init::run(args, &global),
         Command::Keygen(args) => keygen::run(args, &global),
         Command::Run(args) => run::run(&args, &global).await,
-        Command::Status => status::run(&global).await,
+        Command::Check => check::run(&global).await,
+        Command::Status(args) => status::run(&args, &global).await,
         Command::Wait(args) => wait::run(&args, &global).await,
         Command::Pause(args) => pause::run(&args, &global, true).await,
         Command::Resume(args) => pause::run(&args, &global, false).await,
@@ -47,5 +51,8 @@ pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Fai
         Command::Alerts(args) => alerts::run(&args, &global).await,
         Command::Release(args) => release::run(&args, &global).await,
         Command::History(scope) => history::run(&scope, &global).await,
+        Command::Uninstall(args) => uninstall::run(&args, &global).await,
+        Command::Completions(args) => manuals::completions(&args, global.output()),
+        Command::Man(args) => manuals::man(&args, global.output()),
     }
 }

@@ -1,11 +1,13 @@
 //! Finds the nodes that a command is about, and has them do its job.
 
 use serde::de::DeserializeOwned;
+use twinlog_replicator::{Halt, Key};
 
 use crate::config::LocalNode;
-use crate::control::Client;
+use crate::control::{Client, call};
 use crate::failure::{Exit, Failure};
-use crate::jobs::{Job, Work};
+use crate::jobs::describe::{Description, Owners};
+use crate::jobs::{Job, Reply, Work};
 use crate::output::warn;
 use crate::progress::Bar;
 
@@ -151,6 +153,59 @@ impl<'a> Nodes<'a> {
         }
         answers
     }
+}
+
+fn description_job(owners: &Owners) -> Job {
+    Job {
+        group: None,
+        work: Work::Describe(owners.clone()),
+    }
+}
+
+fn no_description(node: &str) -> Failure {
+    Failure::failed(format!(
+        "{node} gives no answer that this release understands; upgrade the older one"
+    ))
+}
+
+pub(super) async fn describe_own(local: &LocalNode) -> Result<Description, Failure> {
+    // A job has no time limit, and this has.
+    Client(local).status().await?;
+    let (job, mut answers) = (description_job(&Owners::default()), Vec::new());
+    Client(local)
+        .run(&local.name, job, &mut answers, drop)
+        .await?;
+    answers.pop().ok_or_else(|| no_description(&local.name))
+}
+
+/// Blocks. It dials the peer itself, since this node may have no daemon.
+pub(super) fn describe_peer(
+    local: &LocalNode,
+    key: &Key,
+    peer: &str,
+    owners: &Owners,
+) -> Result<Description, Failure> {
+    let mut answer = Err(no_description(peer));
+    call(
+        local,
+        key,
+        &Halt::default(),
+        peer,
+        &description_job(owners),
+        &mut |reply| {
+            match reply {
+                Reply::Part(mut part) => {
+                    if let Some(Ok(description)) = part.pop().map(serde_json::from_value) {
+                        answer = Ok(description);
+                    }
+                }
+                Reply::Done(Err(failure)) => answer = Err(failure),
+                Reply::Done(Ok(())) | Reply::Progress(_) => {}
+            }
+            true
+        },
+    );
+    answer
 }
 
 /// Tells the user of each failure. The first one decides the exit code.

@@ -15,10 +15,10 @@ use crate::switch::{self, Outcome, Request};
 pub(crate) struct Options {
     /// Check, and list the steps, but take none
     #[arg(long)]
-    dry_run: bool,
+    pub(super) dry_run: bool,
     /// Do not ask first
     #[arg(long, short)]
-    yes: bool,
+    pub(super) yes: bool,
 }
 
 #[derive(clap::Args)]

@@ -16,7 +16,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 pub(crate) use self::client::Client;
-pub(crate) use self::relay::{answer_peer, run_on};
+pub(crate) use self::relay::{answer_peer, call, run_on};
 pub(crate) use self::server::Server;
 use crate::jobs::Job;
 

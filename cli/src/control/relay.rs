@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use twinlog_replicator::{Channel, Error};
+use twinlog_replicator::{Channel, Error, Halt, Key};
 
+use crate::config::LocalNode;
 use crate::daemon::Daemon;
 use crate::failure::{Exit, Failure};
 use crate::jobs::{Job, Reply, Work};
@@ -29,7 +30,19 @@ pub(crate) fn run_on(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut
     if on == daemon.local.name {
         return job.run(daemon, reply);
     }
-    let Some(node) = daemon.local.config.nodes.get(on) else {
+    call(&daemon.local, &daemon.key, &daemon.halt, on, job, reply);
+}
+
+/// As `run_on`, for another node. A command needs no daemon of its own for this.
+pub(crate) fn call(
+    local: &LocalNode,
+    key: &Key,
+    halt: &Halt,
+    on: &str,
+    job: &Job,
+    reply: &mut dyn FnMut(Reply) -> bool,
+) {
+    let Some(node) = local.config.nodes.get(on) else {
         reply(Reply::Done(Err(Failure::usage(format!(
             "the daemon was started without the node {on}; restart it"
         )))));
@@ -41,7 +54,7 @@ pub(crate) fn run_on(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut
         PATIENCE
     };
     let mut relay = || {
-        let mut channel = Channel::to_node(&node.address, &daemon.key, patience, &daemon.halt)?;
+        let mut channel = Channel::to_node(&node.address, key, patience, halt)?;
         send(&mut channel, &(on, job))?;
         loop {
             let next = receive(&mut channel)?;
@@ -65,6 +78,16 @@ pub(crate) fn answer_peer(daemon: &Daemon, mut channel: Channel) {
     let (name, asked) = (&daemon.local.name, receive::<(String, Job)>(&mut channel));
     let mut reply = |reply| send(&mut channel, &reply).is_ok();
     match asked {
+        Ok((
+            _,
+            Job {
+                work: Work::Stop, ..
+            },
+        )) => {
+            _ = reply(Reply::Done(Err(Failure::refused(
+                "only its own node may stop it",
+            ))))
+        }
         Ok((on, job)) if on == *name => job.run(daemon, &mut reply),
         Ok(_) => {
             _ = reply(Reply::Done(Err(Failure::usage(format!(

@@ -24,7 +24,7 @@ use self::parting::Parting;
 use self::process::Signals;
 pub(crate) use self::release::release;
 use self::state_dir::StateDir;
-pub(crate) use self::state_dir::create_private;
+pub(crate) use self::state_dir::{create_private, read_role, take_lock};
 use crate::alerts::Alerts;
 use crate::config::LocalNode;
 use crate::control::{Server, answer_peer};

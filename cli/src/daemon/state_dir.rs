@@ -14,6 +14,8 @@ use crate::failure::{Context, Failure};
 /// How long a daemon that was just killed may take to let go of its lock.
 const RELEASE: Duration = Duration::from_secs(2);
 
+const ROLE_FILE: &str = "node.state";
+
 pub(super) struct StateDir {
     role_file: PathBuf,
     _lock: File,
@@ -44,16 +46,8 @@ impl StateDir {
         if !directory.is_dir() {
             create_private(directory)?;
         }
-        let (_lock, role_file) = (take_lock(directory).await?, directory.join("node.state"));
-        let stored: Option<Role> = state_file::load(&role_file).map_err(Error::from)?;
-        if let Some(Role { node, .. }) = stored.as_ref().filter(|role| role.node != local.name) {
-            return Err(Failure::refused(format!(
-                "{} holds the state of {node}, not of {}; correct --node, \
-                 or give each node on this machine its own state_dir",
-                directory.display(),
-                local.name
-            )));
-        }
+        let (_lock, role_file) = (take_lock(directory).await?, directory.join(ROLE_FILE));
+        let stored = read_role(local)?;
         let first = stored
             .as_ref()
             .map(|role| &role.term)
@@ -73,7 +67,22 @@ impl StateDir {
     }
 }
 
-async fn take_lock(directory: &Path) -> Result<File, Failure> {
+/// It needs no lock. Refuses the state of another node.
+pub(crate) fn read_role(local: &LocalNode) -> Result<Option<Role>, Failure> {
+    let directory = &local.state_dir;
+    let stored: Option<Role> = state_file::load(&directory.join(ROLE_FILE)).map_err(Error::from)?;
+    if let Some(Role { node, .. }) = stored.as_ref().filter(|role| role.node != local.name) {
+        return Err(Failure::refused(format!(
+            "{} holds the state of {node}, not of {}; correct --node, \
+                 or give each node on this machine its own state_dir",
+            directory.display(),
+            local.name
+        )));
+    }
+    Ok(stored)
+}
+
+pub(crate) async fn take_lock(directory: &Path) -> Result<File, Failure> {
     let lock = File::open(directory).context("open", directory)?;
     let deadline = Instant::now() + RELEASE;
     loop {

@@ -201,7 +201,7 @@ pub(super) fn stores<'a>(
 }
 
 /// The daemon needs these while its mount is dead, or writes them beneath it.
-fn require_outside(local: &LocalNode, tree: &Path) -> Result<(), Failure> {
+pub(crate) fn require_outside(local: &LocalNode, tree: &Path) -> Result<(), Failure> {
     let Ok(tree) = twinlog_files::real_path(tree) else {
         return Ok(());
     };

@@ -17,6 +17,7 @@ use twinlog_auditor::Auditor;
 use twinlog_replicator::{Backup, Code, Error, Group, Key, Node, Peer, Primary, Term};
 
 pub(crate) use self::conversion::{Promotion, Reservations};
+pub(crate) use self::groups::require_outside;
 pub(crate) use self::release::release;
 use crate::config::LocalNode;
 use crate::failure::Failure;

@@ -4,6 +4,7 @@
 //! nodes together.
 
 pub(crate) mod audit;
+pub(crate) mod describe;
 pub(crate) mod list;
 pub(crate) mod order;
 pub(crate) mod steer;
@@ -11,6 +12,8 @@ pub(crate) mod steer;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use twinlog_auditor::{Auditor, Request};
 use twinlog_journal::StoreKind;
@@ -47,6 +50,9 @@ pub(crate) enum Work {
     Alerts,
     TestAlerts,
     Switch(switch::Request),
+    Describe(describe::Owners),
+    /// As SIGTERM does. Only the node's own commands may ask for it.
+    Stop,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -146,6 +152,12 @@ impl Job {
             Work::Alerts => sink.item(&daemon.alerts.overview()).map_err(Failure::from),
             Work::TestAlerts => sink.item(&daemon.alerts.test()).map_err(Failure::from),
             Work::History => list::history(daemon, group, sink),
+            Work::Describe(owners) => sink
+                .item(&describe::Description::of(daemon, owners))
+                .map_err(Failure::from),
+            Work::Stop => {
+                kill(Pid::this(), Signal::SIGTERM).map_err(|cause| Failure::failed(cause.desc()))
+            }
             work => daemon
                 .require_duty()
                 .and_then(|duty| Task { duty: &duty, group }.run(work, sink)),
@@ -183,7 +195,12 @@ impl<'a> Task<'a> {
                 audit::run(auditor, request, sink)
             }),
             // These are the daemon's own.
-            Work::History | Work::Alerts | Work::TestAlerts | Work::Switch(_) => Ok(()),
+            Work::History
+            | Work::Alerts
+            | Work::TestAlerts
+            | Work::Switch(_)
+            | Work::Describe(_)
+            | Work::Stop => Ok(()),
         }
     }
 

@@ -218,6 +218,12 @@ impl Installed {
         }
     }
 
+    /// Whether a table in the schema `twinlog` is twinlog's own.
+    pub(crate) fn makes_table(name: &str) -> bool {
+        include_str!("sql/install.sql").contains(&format!("TABLE IF NOT EXISTS twinlog.{name} ("))
+            || name == "ddl"
+    }
+
     /// The statements that make twinlog's own objects, as one transaction.
     pub(crate) fn script(role: &str, group: &str, token: &str) -> String {
         let [role, prefix, group, token] = [role, &own_name(group), group, token].map(literal);

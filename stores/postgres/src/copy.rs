@@ -56,6 +56,8 @@ pub(crate) struct Manifest {
     /// The operator has said that this database is the one to replicate.
     pub(crate) is_accepted: bool,
     pub(crate) populated_views: Vec<ObjectId>,
+    /// The replica identities that twinlog has replaced, by each table's name in SQL.
+    pub(crate) original_identities: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -29,6 +29,8 @@ pub(crate) struct Relation {
     pub(crate) sql_name: String,
     pub(crate) shape: String,
     pub(crate) is_rewritten: bool,
+    /// The replica identity that twinlog has replaced, as `twinlog.altered` has it.
+    pub(crate) original_identity: Option<String>,
     /// What the rows from before a column was added have in it, by column.
     pub(crate) missing_values: BTreeMap<String, String>,
 }

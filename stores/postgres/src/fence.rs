@@ -43,8 +43,12 @@ pub(crate) fn raise(connection: &mut Connection, connect: Connect<'_>) -> Result
     Ok(())
 }
 
+pub(crate) fn is_begun(connection: &mut Connection) -> Result<bool, Error> {
+    Ok(state(connection)?.is_begun)
+}
+
 pub(crate) fn lift(connection: &mut Connection, connect: Connect<'_>) -> Result<(), Error> {
-    match state(connection)?.is_begun {
+    match is_begun(connection)? {
         true => insist(connection, connect, include_str!("sql/unfence.sql")),
         false => Ok(()),
     }

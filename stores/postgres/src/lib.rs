@@ -17,6 +17,7 @@ mod definitions;
 mod digest;
 mod error;
 mod fence;
+mod installation;
 mod mirror;
 mod narrator;
 
@@ -25,5 +26,6 @@ pub use catalog::own_name;
 pub use client::Target;
 pub use conversion::Database;
 pub use error::Error;
+pub use installation::{Installation, Removal, Requirement, Usage};
 pub use mirror::{Mirror, MirrorSettings, Procedures, TableExaminer};
 pub use narrator::{Narrator, Told};

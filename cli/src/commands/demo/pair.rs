@@ -54,9 +54,9 @@ impl Pair {
             Ok::<_, Failure>(NodeAddress { name, address })
         };
         let each = |suffix| names.map(|name| format!("{name}={}/{name}{suffix}", top.display()));
-        let args = init::Args {
+        let layout = init::Layout {
             primary: node(0)?,
-            backup: vec![node(1)?],
+            backups: vec![node(1)?],
             path: each("").into(),
             state_dir: each("-state").into(),
             postgres: servers
@@ -66,7 +66,7 @@ impl Pair {
                 .collect(),
             group: "demo".into(),
         };
-        let file = init::write(&args, &top.join("twinlog.toml"))?.file;
+        let file = init::write(&layout, &top.join("twinlog.toml"))?.file;
         // Or else the daemon might repair the damage before the audit could show it.
         add_to_group(&file, "auto_repair = false")?;
         // The damage that the demo does must not page anyone.

@@ -71,16 +71,7 @@ impl Claim {
             }
             std::thread::sleep(RELEASE / 100);
         };
-        let within = |mount: &&Mount| mount.point != path && mount.point.starts_with(&path);
-        let visible = |mount: &&Mount| table.holding(&mount.point) == Some(mount);
-        if let Some(inner) = table.0.iter().filter(within).find(visible) {
-            return Err(Error::Unsuitable(format!(
-                "{} is a mount point within {shown}; a group's directory must be on one file \
-                 system, so unmount it or replicate it as a group of its own",
-                inner.point.display()
-            ))
-            .into());
-        }
+        require_one_file_system(&table, &path)?;
         let mount = table
             .beneath_ours(&path)
             .cloned()
@@ -122,6 +113,20 @@ impl Claim {
     pub(crate) fn release(&self) {
         let _ = self.lock.unlock();
     }
+}
+
+pub(crate) fn require_one_file_system(table: &MountTable, path: &Path) -> Result<(), Error> {
+    let shown = path.display();
+    let within = |mount: &&Mount| mount.point != path && mount.point.starts_with(path);
+    let visible = |mount: &&Mount| table.holding(&mount.point) == Some(mount);
+    if let Some(inner) = table.0.iter().filter(within).find(visible) {
+        return Err(Error::Unsuitable(format!(
+            "{} is a mount point within {shown}; a group's directory must be on one file \
+                 system, so unmount it or replicate it as a group of its own",
+            inner.point.display()
+        )));
+    }
+    Ok(())
 }
 
 /// Leaves the plain directory, unless a live daemon has it.

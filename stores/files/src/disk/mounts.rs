@@ -36,7 +36,7 @@ pub(crate) struct Mount {
     pub(crate) root: PathBuf,
     pub(crate) point: PathBuf,
     options: String,
-    file_system: String,
+    pub(crate) file_system: String,
     source: PathBuf,
 }
 
@@ -127,7 +127,7 @@ impl MountTable {
     }
 
     /// The mount that `path` would lead to without ours.
-    pub(super) fn beneath_ours(&self, path: &Path) -> Option<&Mount> {
+    pub(crate) fn beneath_ours(&self, path: &Path) -> Option<&Mount> {
         let parent = |mount: &&Mount| {
             self.0
                 .iter()

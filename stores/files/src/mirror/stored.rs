@@ -20,6 +20,7 @@ pub(crate) struct Stored {
     pub(crate) catalog: Catalog,
     pub(crate) relics: Vec<InodeKey>,
     pub(crate) stage: Name,
+    pub(crate) applied: Sequence,
     /// The disk holds just the catalog.
     pub(crate) is_at_rest: bool,
 }
@@ -46,6 +47,7 @@ impl Stored {
                 && !header.needs_copy
                 && header.unswept.is_empty(),
             stage: header.stage,
+            applied: header.applied,
         }))
     }
 

@@ -108,7 +108,7 @@ impl<'a> Dumper<'a> {
         }
         let output = command.output().map_err(|cause| {
             Error::Unsuitable(format!(
-                "cannot run {program}: {cause}; install PostgreSQL's client programs on the primary"
+                "cannot run {program}: {cause}; install PostgreSQL's client programs, as with `apt install postgresql-client`"
             ))
         })?;
         if !output.status.success() {
@@ -123,6 +123,13 @@ impl<'a> Dumper<'a> {
         })?;
         Ok(for_any_server(&script))
     }
+}
+
+/// Whether both programs are there, are new enough and are let in.
+pub(crate) fn require_dumper(target: &Target, connection: &mut Connection) -> Result<(), Error> {
+    let dumper = Dumper::new(target, connection)?;
+    dumper.run("pg_dump", ["--schema-only", "--exclude-schema=*"])?;
+    dumper.roles().map(drop)
 }
 
 /// For people to read.

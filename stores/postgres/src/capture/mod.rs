@@ -41,7 +41,7 @@ use twinlog_replicator::{
 };
 
 use self::cut::Commit;
-pub(crate) use self::dump::dump_schema;
+pub(crate) use self::dump::{dump_schema, require_dumper};
 pub(crate) use self::members::Members;
 use self::namespace::Namespace;
 pub use self::promote::Reservation;
@@ -49,6 +49,9 @@ pub(crate) use self::promote::promote;
 use self::sequences::Sequences;
 use self::setup::Identity;
 pub(crate) use self::setup::require_fit;
+pub(crate) use self::setup::{
+    NOTE_WAL_BOUND, WAL_BOUND, no_such_database, require_no_backup, require_writable,
+};
 use self::slot::Slot;
 use self::survey::Survey;
 use crate::catalog::Installed;

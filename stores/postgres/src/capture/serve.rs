@@ -152,17 +152,25 @@ fn describe<'a>(
     let members = members
         .into_iter()
         .filter(|(id, _)| catalog.tables.contains_key(id));
+    let identity_sequences = keeper.text(include_str!("../sql/identity_sequences.sql"))?;
     let manifest = Manifest {
-members: members.map(|(id, (_, after))| (id, after)).collect(),
-is_accepted: shared.settings().accept_database,
+        members: members.map(|(id, (_, after))| (id, after)).collect(),
+        is_accepted: shared.settings().accept_database,
         roles: dumper.roles()?,
         before_rows: dumper.schema("pre-data", &name)?,
-        after_rows: dumper.schema("post-data", &name)? + &keeper.text(include_str!("../sql/identity_sequences.sql"))?.unwrap_or_default(),
+        after_rows: dumper.schema("post-data", &name)? + &identity_sequences.unwrap_or_default(),
         objects: keeper.json("SELECT coalesce(json_agg(name), '[]') FROM twinlog.objects()")?,
         catalog,
-        sequences: sequences::read_all(shared, &mut side)?, definitions: Definitions::read(&mut side)?, role_states: super::schema::read_roles(&mut keeper)?,
+        sequences: sequences::read_all(shared, &mut side)?,
+        definitions: Definitions::read(&mut side)?,
+        role_states: super::schema::read_roles(&mut keeper)?,
         populated_views: keeper.json(
-            "SELECT coalesce(json_agg(oid::bigint ORDER BY oid), '[]') FROM pg_class WHERE relkind = 'm' AND relispopulated",
+            "SELECT coalesce(json_agg(oid::bigint ORDER BY oid), '[]') FROM pg_class \
+             WHERE relkind = 'm' AND relispopulated",
+        )?,
+        original_identities: keeper.json(
+            "SELECT coalesce(json_object_agg(relation, original), '{}') \
+             FROM twinlog.altered JOIN pg_class ON oid = relation",
         )?,
         as_of,
         stamp,

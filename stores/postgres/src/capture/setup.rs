@@ -16,7 +16,9 @@ use crate::error::code;
 use crate::{Error, Target};
 
 const PROBE_EVERY: Duration = Duration::from_secs(2);
-const WAL_BOUND: &str = "10GB";
+pub(crate) const WAL_BOUND: &str = "10GB";
+pub(crate) const NOTE_WAL_BOUND: &str = "INSERT INTO twinlog.altered \
+    VALUES ('setting', 'max_slot_wal_keep_size', '-1') ON CONFLICT DO NOTHING";
 
 /// Tells a database from one that was made anew, restored or upgraded. It is stored.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +74,36 @@ fn require_one_name(shared: &Shared, server: &Server) -> Result<(), Error> {
 
 pub(super) fn read_server(connection: &mut Connection) -> Result<Server, Error> {
     connection.json(include_str!("../sql/server.sql"))
+}
+
+impl Server {
+    fn require_writable(&self, target: &Target) -> Result<(), Error> {
+        match self.identity.timeline {
+            Some(_) => Ok(()),
+            None => Err(Error::Unsuitable(format!(
+                "{target:?} is on a standby; name the server that takes writes"
+            ))),
+        }
+    }
+}
+
+pub(crate) fn require_writable(connection: &mut Connection, target: &Target) -> Result<(), Error> {
+    read_server(connection)?.require_writable(target)
+}
+
+pub(crate) fn require_no_backup(connection: &mut Connection, target: &Target) -> Result<(), Error> {
+    match Installed::read(connection)? {
+        Some(installed) if installed.role != "primary" => Err(Error::Refused(format!(
+            "the database {target:?} is a twinlog backup; correct `postgres`, or take over on its node with `twinlog failover`"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn no_such_database(target: &Target) -> Error {
+    Error::Unsuitable(format!(
+        "the database {target:?} does not exist; create it, or correct `postgres`"
+    ))
 }
 
 /// Whether the server can decode for that many groups.
@@ -133,16 +165,10 @@ fn connect_and_check(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Se
             .map_err(|error| match slot.identity() {
                 _ if !error.has_code(code::NO_SUCH_DATABASE) => error,
                 Some(_) => refusal(shared, "is gone"),
-                None => Error::Unsuitable(format!(
-                    "the database {target:?} does not exist; create it, or correct `postgres`"
-                )),
+                None => no_such_database(target),
             })?;
     let server = read_server(&mut connection)?;
-    if server.identity.timeline.is_none() {
-        return Err(Error::Unsuitable(format!(
-            "{target:?} is on a standby; name the server that takes writes"
-        )));
-    }
+    server.require_writable(target)?;
     require_one_name(shared, &server)?;
     if !shared.takes_snapshots() {
         require_fit(&mut connection, target, shared.database.members.len())?;
@@ -150,11 +176,7 @@ fn connect_and_check(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Se
     if shared.receipts.is_some() {
         standby::require_free(&mut connection)?;
     }
-    if Installed::read(&mut connection)?.is_some_and(|installed| installed.role != "primary") {
-        return Err(Error::Refused(format!(
-            "the database {target:?} is a twinlog backup; correct `postgres`, or take over on its node with `twinlog failover`"
-        )));
-    }
+    require_no_backup(&mut connection, target)?;
     let finding = match slot.identity() {
         Some(known) if *known != server.identity => {
             Some("is not the one that twinlog last replicated")
@@ -240,7 +262,7 @@ pub(super) fn install(
     shared.flow.lock().watcher = watcher;
     // A daemon that stays down must not fill the server's disk.
     if server.keeps_unlimited_wal {
-        connection.run("INSERT INTO twinlog.altered VALUES ('setting', 'max_slot_wal_keep_size', '-1') ON CONFLICT DO NOTHING")?;
+        connection.run(NOTE_WAL_BOUND)?;
         let bounded = connection.run(&format!(
             "ALTER SYSTEM SET max_slot_wal_keep_size = '{WAL_BOUND}'"
         ));

@@ -53,9 +53,14 @@ fn change(connection: &mut Connection, name: Option<&str>) -> Result<(), Error> 
     Ok(())
 }
 
+/// Whether commits wait for a group of this database.
+pub(crate) fn is_set(connection: &mut Connection) -> Result<bool, Error> {
+    is_of_this_database(&setting(connection)?, connection)
+}
+
 /// Lets commits go on without any group of this database.
 pub(crate) fn stand_down(connection: &mut Connection) -> Result<(), Error> {
-    match is_of_this_database(&setting(connection)?, connection)? {
+    match is_set(connection)? {
         true => change(connection, None),
         false => Ok(()),
     }

@@ -58,6 +58,18 @@ impl Connection {
         Ok(connection)
     }
 
+    /// For a database that does not exist: connects to another one on its server.
+    pub(crate) fn open_beside(
+        target: &Target,
+        interrupt: &Interrupt,
+    ) -> Result<(Target, Self), Error> {
+        let open = |name| {
+            let neighbour = target.with_database(name);
+            Self::open(&neighbour, Purpose::Queries, interrupt).map(|opened| (neighbour, opened))
+        };
+        open("postgres").or_else(|_| open("template1"))
+    }
+
     fn log_in(
         target: &Target,
         purpose: Purpose,

@@ -52,6 +52,9 @@ impl FromStr for Target {
         let text = text.trim();
         let schemes = ["postgresql://", "postgres://"];
         let pairs = match schemes.iter().find_map(|scheme| text.strip_prefix(scheme)) {
+            Some(rest) if has_stray_at(rest) => {
+                return Err("has an @ after its host; in a name or a password, write / as %2F, ? as %3F and @ as %40".into());
+            }
             Some(rest) => url_pairs(rest),
             None => keyword_pairs(text),
         };
@@ -59,9 +62,12 @@ impl FromStr for Target {
         for (key, value) in pairs.ok_or(format!("is not a connection string; {FORM}"))? {
             let Some((key, _)) = PARAMETERS.iter().find(|(known, _)| *known == key) else {
                 let known = PARAMETERS.map(|(known, _)| known).join(", ");
-                return Err(format!(
-                    "has the unknown parameter {key:?}; the choices are: {known}"
-                ));
+                // A password that lacks its quotes or escapes can pass for a parameter.
+                let named = match text.contains("password") || text.contains('@') {
+                    true => "an unknown parameter".to_owned(),
+                    false => format!("the unknown parameter {key:?}"),
+                };
+                return Err(format!("has {named}; the choices are: {known}"));
             };
             let fault = match (*key, &*value) {
                 (_, "") => continue,
@@ -88,6 +94,14 @@ impl FromStr for Target {
             false => Err(format!("names no database; {FORM}")),
         }
     }
+}
+
+/// A bare `/` in a password would make the rest of it the database's name, which messages show.
+fn has_stray_at(url: &str) -> bool {
+    let before_query = url.split('?').next().unwrap_or(url);
+    before_query
+        .split_once('/')
+        .is_some_and(|(_, path)| path.contains('@'))
 }
 
 fn url_pairs(url: &str) -> Option<Vec<(String, String)>> {
@@ -154,6 +168,11 @@ impl Target {
         (self.server(), self.database()) == (other.server(), other.database())
     }
 
+    /// Whether the string itself holds one.
+    pub fn has_password(&self) -> bool {
+        self.0.contains_key("password")
+    }
+
     pub(crate) fn get(&self, key: &str) -> Option<String> {
         let (_, variable) = PARAMETERS.iter().find(|(known, _)| *known == key)?;
         let from_environment = || env::var(variable).ok().filter(|value| !value.is_empty());
@@ -169,7 +188,7 @@ impl Target {
         other
     }
 
-    pub(crate) fn database(&self) -> String {
+    pub fn database(&self) -> String {
         self.get("dbname").unwrap_or_default()
     }
 
@@ -305,10 +324,14 @@ mod tests {
             ("postgresql://me:secret@host", "names no database"),
             ("postgresql://me:secret@host:x/db", "port"),
             ("postgresql://me:secret@a,b/db", "several hosts"),
+            ("dbname=db ssl=1", "unknown parameter \"ssl\""),
+            ("dbname=db password=my secret=1", "an unknown parameter"),
+            ("postgresql://me:1?secret=x@host/db", "an unknown parameter"),
             (
-                "dbname=db password=secret ssl=1",
-                "unknown parameter \"ssl\"",
+                "postgresql:///db?password=my&secret=1",
+                "an unknown parameter",
             ),
+            ("postgresql://me:1/secret@host/db", "%2F"),
             ("dbname=db password='secret", "not a connection string"),
         ];
         for (text, reason) in bad {

@@ -2,7 +2,7 @@
 
 use super::setup::Setup;
 use crate::Error;
-use crate::client::{Connection, Purpose, identifier};
+use crate::client::{Connection, identifier};
 use crate::copy::Manifest;
 use crate::error::code;
 
@@ -15,14 +15,7 @@ pub(super) fn prepare(setup: &Setup, manifest: &Manifest) -> Result<Connection, 
             connection
         }
         None => {
-            let open = |name| {
-                Connection::open(
-                    &target.with_database(name),
-                    Purpose::Queries,
-                    &setup.interrupt,
-                )
-            };
-            let mut neighbour = open("postgres").or_else(|_| open("template1"))?;
+            let (_, mut neighbour) = Connection::open_beside(target, &setup.interrupt)?;
             create_roles(&mut neighbour, &manifest.roles)?;
             let created = neighbour.run(&format!(
                 "CREATE DATABASE {} {}",

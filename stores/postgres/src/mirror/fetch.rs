@@ -48,8 +48,9 @@ pub(super) fn fetch(
     );
     let manifest: Manifest = receive_parts(channel)?;
     let mut connection = database::prepare(setup, &manifest)?;
-    let earlier = guard::require_own_database(setup, &mut connection)?
-        .and_then(|installed| installed.schema_digest);
+    let earlier =
+        guard::require_own_database(&setup.settings.target, Some(&setup.token), &mut connection)?
+            .and_then(|installed| installed.schema_digest);
     setup.end_sessions(&mut connection, &[Role::Apply, Role::Beside])?;
     setup.enlist(&mut connection, Role::Apply)?;
 
@@ -351,6 +352,7 @@ impl Fetch<'_> {
         let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
         let (catalog, group, as_of) = (&manifest.catalog, setup.group_literal(), manifest.as_of);
         schema::refresh_views(connection, manifest)?;
+        schema::note_identities(connection, manifest)?;
         if !self.old.origin.is_empty() && self.old.origin != catalog.origin {
             connection.run(&format!(
                 "SELECT twinlog.rebase_roles({}, true)",

@@ -4,36 +4,40 @@ use std::path::Path;
 
 use twinlog_replicator::state_file;
 
-use super::setup::Setup;
-use crate::Error;
 use crate::catalog::Installed;
 use crate::client::Connection;
+use crate::{Error, Target};
+
+const TOKEN_FILE: &str = "database.state";
+
+pub(crate) fn stored_token(state_directory: &Path) -> Result<Option<String>, Error> {
+    Ok(state_file::load(&state_directory.join(TOKEN_FILE))?)
+}
 
 /// Ties a database to this state directory. Its progress means nothing beside another's journal.
 pub(super) fn token(state_directory: &Path) -> Result<String, Error> {
-    let file = state_directory.join("database.state");
-    if let Some(token) = state_file::load(&file)? {
+    if let Some(token) = stored_token(state_directory)? {
         return Ok(token);
     }
     let token = format!("{:032x}", fastrand::u128(..));
-    state_file::save(&file, &token)?;
+    state_file::save(&state_directory.join(TOKEN_FILE), &token)?;
     Ok(token)
 }
 
 /// `None` for a database that has no tables yet.
-pub(super) fn require_own_database(
-    setup: &Setup,
+pub(crate) fn require_own_database(
+    target: &Target,
+    token: Option<&str>,
     connection: &mut Connection,
 ) -> Result<Option<Installed>, Error> {
     let refusal = |finding: String| {
         Error::Refused(format!(
-            "the database {:?} {finding}, and is left as it is. A backup with no state starts from \
-             an empty or missing database, so correct `postgres`, rename the database, or run `twinlog rejoin` to save what differs and adopt the rest",
-            setup.settings.target
+            "the database {target:?} {finding}, and is left as it is. A backup with no state starts from \
+             an empty or missing database, so correct `postgres`, rename the database, or run `twinlog rejoin` to save what differs and adopt the rest"
         ))
     };
     match Installed::read(connection)? {
-        Some(installed) if installed.token.as_ref() == Some(&setup.token) => {
+        Some(installed) if token.is_some() && installed.token.as_deref() == token => {
             return Ok(Some(installed));
         }
         Some(installed) => {

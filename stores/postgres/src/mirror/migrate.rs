@@ -183,6 +183,14 @@ impl Replay<'_> {
                     relation.sql_name.escape_debug()
                 ))
             })?;
+            if ddl.tag == "ALTER TABLE" {
+                let original = relation
+                    .original_identity
+                    .as_deref()
+                    .map_or("NULL".into(), literal);
+                self.connection
+                    .run(&format!("SELECT twinlog.note_identity({oid}, {original})"))?;
+            }
             ids.insert(oid, relation.id);
             touched.push(oid);
         }

@@ -33,11 +33,13 @@ use twinlog_replicator::{
 
 pub(crate) use self::convert::{become_backup, require_unused};
 pub use self::examiner::TableExaminer;
+pub(crate) use self::guard::{require_own_database, stored_token};
 use self::net::key_of;
 pub use self::procedures::Procedures;
 use self::session::Worker;
 pub use self::setup::MirrorSettings;
-use self::setup::{Role, Setup, View, WRITERS_LOCK};
+pub(crate) use self::setup::WRITERS_LOCK;
+use self::setup::{Role, Setup, View};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{Cell, TableChange};
@@ -97,7 +99,13 @@ impl Mirror {
         let Some(mut connection) = self.setup.connect_if_exists()? else {
             return Ok(Vec::new());
         };
-        if guard::require_own_database(&self.setup, &mut connection)?.is_none() {
+        if guard::require_own_database(
+            &self.setup.settings.target,
+            Some(&self.setup.token),
+            &mut connection,
+        )?
+        .is_none()
+        {
             return Ok(Vec::new());
         }
         self.setup.end_sessions(&mut connection, ended)?;

@@ -45,6 +45,21 @@ pub(super) fn note_known<'a>(group: &str, tables: impl IntoIterator<Item = &'a T
     )
 }
 
+/// So that `twinlog uninstall` can set them back on this node too.
+pub(super) fn note_identities(
+    connection: &mut Connection,
+    manifest: &Manifest,
+) -> Result<(), Error> {
+    let notes = manifest.original_identities.iter().map(|(table, original)| {
+        let (table, original) = (literal(table), literal(original));
+        format!("SELECT twinlog.note_identity(id, {original}) FROM to_regclass({table}) AS id WHERE id IS NOT NULL;")
+    });
+    let forget = "DELETE FROM twinlog.altered WHERE what = 'replica identity';";
+    connection
+        .run(&(forget.to_owned() + &String::from_iter(notes)))
+        .map(drop)
+}
+
 /// Makes all but the indexes and constraints.
 pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
     let names = Vec::from_iter(manifest.objects.iter().map(|name| literal(name)));

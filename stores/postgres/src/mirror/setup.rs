@@ -20,7 +20,7 @@ use crate::error::code;
 use crate::{Error, Target};
 
 /// The first half of those locks' keys.
-pub(super) const WRITERS_LOCK: u32 = 0x7477_696e;
+pub(crate) const WRITERS_LOCK: u32 = 0x7477_696e;
 const WHOLE_DATABASE: u32 = 0;
 
 pub struct MirrorSettings {

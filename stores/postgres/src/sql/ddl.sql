@@ -99,6 +99,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         'sql_name', c.oid::regclass,
         'shape', twinlog.shape(c.oid),
         'is_rewritten', c.oid = ANY (rewritten),
+        'original_identity', twinlog.original_identity(c.oid),
         'missing_values', coalesce(missing, '{}'))), '[]')
     FROM family
     JOIN pg_class AS c USING (oid)
@@ -276,10 +277,16 @@ BEGIN
         FROM pg_event_trigger_ddl_commands() JOIN pg_class AS c ON c.oid = objid
         WHERE c.relkind = 'm';
     ELSIF 'schema' = ANY (concerns) THEN
+        -- An identity that the user has chosen is no longer twinlog's to set back.
+        IF tg_tag = 'ALTER TABLE' AND ordinal IS NOT NULL
+            AND coalesce(nullif(context, ''), current_query()) ~* 'replica\s+identity'
+        THEN
+            PERFORM twinlog.note_identity(objid, NULL) FROM pg_event_trigger_ddl_commands();
+        END IF;
         PERFORM twinlog.send_statement(tg_tag, ordinal, context, rewritten,
             ARRAY(SELECT word::bigint FROM unnest(concerns) AS word WHERE word ~ '^\d+$'));
         IF tg_tag = 'ALTER TABLE' AND ordinal IS NOT NULL THEN
-            PERFORM twinlog.restore_identity(coalesce(nullif(context, ''), current_query()) ~* 'replica\s+identity');
+            PERFORM twinlog.restore_identity();
         END IF;
         PERFORM twinlog.keep_updatable();
     ELSIF 'members' = ANY (concerns) THEN
@@ -300,20 +307,17 @@ EXCEPTION WHEN OTHERS THEN
     END;
 END $$;
 
--- A table that has got a key needs twinlog's replica identity no longer, unless the user has
--- meanwhile chosen one.
-CREATE OR REPLACE FUNCTION twinlog.restore_identity(is_chosen boolean) RETURNS void
+-- A table that has got a key needs twinlog's replica identity no longer.
+CREATE OR REPLACE FUNCTION twinlog.restore_identity() RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     keyed regclass;
 BEGIN
     FOR keyed IN SELECT t.relid
         FROM twinlog.tables(ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands())) AS t
-        JOIN twinlog.altered ON (what, relation, original) = ('replica identity', t.relid, 'd')
-        WHERE key IS NOT NULL OR is_chosen
+        WHERE key IS NOT NULL AND twinlog.original_identity(t.relid) = 'd'
     LOOP
-        DELETE FROM twinlog.altered WHERE relation = keyed;
-        CONTINUE WHEN is_chosen;
+        PERFORM twinlog.note_identity(keyed, NULL);
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY DEFAULT', keyed);
     END LOOP;
 END $$;

@@ -74,7 +74,8 @@ CREATE TABLE IF NOT EXISTS twinlog.applied (
 -- The primary raises it after commits. A database that is restored from earlier has a lower value.
 CREATE SEQUENCE IF NOT EXISTS twinlog.tally MINVALUE 0 START 0;
 
--- What twinlog has changed outside this schema, and how it was before.
+-- What twinlog has changed outside this schema, and how it was before. A setting is this server's.
+-- The replica identities are the same on every node, since the schema is.
 CREATE TABLE IF NOT EXISTS twinlog.altered (
     what text,
     name text,
@@ -152,14 +153,27 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WHERE among IS NULL OR c.oid = ANY (among)
 $$;
 
+-- The identity that twinlog has replaced on a table: relreplident, and then any index's name.
+CREATE OR REPLACE FUNCTION twinlog.original_identity(relid oid) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT original FROM twinlog.altered WHERE (what, relation) = ('replica identity', relid)
+$$;
+
+-- Records that, or with NULL forgets it. The key is the oid, since another table may take the name.
+CREATE OR REPLACE FUNCTION twinlog.note_identity(relid oid, earlier text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM twinlog.altered WHERE what = 'replica identity' AND (relation = relid OR name = relid::text);
+    INSERT INTO twinlog.altered SELECT 'replica identity', relid, earlier, relid WHERE earlier IS NOT NULL;
+$$;
+
 -- Without an identity, the application's own UPDATE and DELETE would fail on a published table.
 -- Backups replay this like any other statement.
 CREATE OR REPLACE FUNCTION twinlog.give_identity(relid oid) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET twinlog.internal = off AS $$
 BEGIN
-    INSERT INTO twinlog.altered
-    SELECT 'replica identity', relid::regclass, relreplident, relid FROM pg_class WHERE oid = relid
-    ON CONFLICT (what, name) DO UPDATE SET (original, relation) = (excluded.original, excluded.relation);
+    PERFORM twinlog.note_identity(relid, concat(relreplident, (
+        SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = relid AND indisreplident)))
+    FROM pg_class WHERE oid = relid;
     EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', relid::regclass);
 END $$;
 

@@ -1,5 +1,7 @@
 //! `twinlog init`
 
+mod prompts;
+
 use std::fs;
 use std::path::Path;
 use std::str::FromStr;
@@ -13,6 +15,8 @@ use crate::key_file;
 
 const DEFAULT_PORT: u16 = 7450;
 const EXAMPLE: &str = "\
+On a terminal, it asks for what is left out.
+
 Example:
   twinlog init --primary alpha=192.0.2.1 --backup beta=192.0.2.2 --path /srv/shop";
 
@@ -21,21 +25,31 @@ Example:
 pub(crate) struct Args {
     /// The node that has the data now. The port is 7450 unless given
     #[arg(long, value_name = "NAME=ADDRESS")]
-    pub(super) primary: NodeAddress,
+    primary: Option<NodeAddress>,
     /// A node that is to keep a copy; repeat it for more
-    #[arg(long, value_name = "NAME=ADDRESS", required = true)]
-    pub(super) backup: Vec<NodeAddress>,
+    #[arg(long, value_name = "NAME=ADDRESS")]
+    backup: Vec<NodeAddress>,
     /// The directory to replicate; repeat it as NAME=DIR where nodes differ
-    #[arg(long, value_name = "[NAME=]DIR", required_unless_present = "postgres")]
-    pub(super) path: Vec<String>,
+    #[arg(long, value_name = "[NAME=]DIR")]
+    path: Vec<String>,
     /// The database to replicate, such as 'postgresql:///shop?user=postgres', likewise
     #[arg(long, value_name = "[NAME=]CONNECTION")]
-    pub(super) postgres: Vec<String>,
+    postgres: Vec<String>,
     /// Where journals and state are kept, likewise [default: /var/lib/twinlog]
     #[arg(long, value_name = "[NAME=]DIR")]
-    pub(super) state_dir: Vec<String>,
+    state_dir: Vec<String>,
     /// The group's name
     #[arg(long, value_name = "NAME", default_value = "main", value_parser = name)]
+    group: String,
+}
+
+/// The flags, once none is missing.
+pub(super) struct Layout {
+    pub(super) primary: NodeAddress,
+    pub(super) backups: Vec<NodeAddress>,
+    pub(super) path: Vec<String>,
+    pub(super) postgres: Vec<String>,
+    pub(super) state_dir: Vec<String>,
     pub(super) group: String,
 }
 
@@ -65,20 +79,20 @@ impl FromStr for NodeAddress {
     }
 }
 
-pub(super) fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
-    let config = write(args, &global.config)?;
+pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
+    let config = write(&prompts::complete(args, &global.config)?, &global.config)?;
     let (file, key_file) = (config.file.display(), config.key_file.display());
     let text = format!(
         "wrote {file} and {key_file}\n\
-         Copy both to every other node. Then start `twinlog run --node NAME` on each."
+         Copy both to every other node, and run `twinlog check` on each."
     );
     let result = json!({ "config": file.to_string(), "key_file": key_file.to_string() });
     global.output().conclude(Exit::Fine, &result, &text)
 }
 
 /// Writes the configuration and its key. Neither ever replaces another.
-pub(super) fn write(args: &Args, file: &Path) -> Result<Config, Failure> {
-    let text = args.render()?;
+pub(super) fn write(layout: &Layout, file: &Path) -> Result<Config, Failure> {
+    let text = layout.render()?;
     let config = Config::parse(file, text.as_bytes()).map_err(|failure| {
         Failure::usage(format!(
             "nothing was written, since it would be wrong: {}",
@@ -87,15 +101,12 @@ pub(super) fn write(args: &Args, file: &Path) -> Result<Config, Failure> {
     })?;
     let exists = file.try_exists().context("read", file)?;
     if exists && fs::read(file).context("read", file)? != text.as_bytes() {
-        return Err(Failure::refused(format!(
-            "{} already exists, and is left as it is; edit it, or remove it first",
-            file.display()
-        )));
+        return Err(already_exists(file));
     }
     key_file::ensure(&config.key_file)?;
     if !exists {
         // A connection string may hold a password.
-        let mode = if args.postgres.is_empty() {
+        let mode = if layout.postgres.is_empty() {
             0o644
         } else {
             0o600
@@ -103,6 +114,13 @@ pub(super) fn write(args: &Args, file: &Path) -> Result<Config, Failure> {
         key_file::create_whole(file, &text, mode)?;
     }
     Ok(config)
+}
+
+fn already_exists(file: &Path) -> Failure {
+    Failure::refused(format!(
+        "{} already exists, and is left as it is; edit it, or remove it first",
+        file.display()
+    ))
 }
 
 fn quoted(text: &str) -> String {
@@ -116,9 +134,9 @@ fn key(name: &str) -> String {
     }
 }
 
-impl Args {
+impl Layout {
     fn nodes(&self) -> impl Iterator<Item = &NodeAddress> {
-        std::iter::once(&self.primary).chain(&self.backup)
+        std::iter::once(&self.primary).chain(&self.backups)
     }
 
     /// What `--flag` gives to a node, as a TOML value.

@@ -1,0 +1,112 @@
+//! What the kernel offers, and what this user may do with it.
+
+use std::fs::{self, File};
+
+use twinlog_journal::ReadMethod;
+
+use super::Subject;
+use super::programs::can_run;
+use super::report::{Grade, Report};
+use crate::offline;
+
+/// It brought the call that makes a backup's mount read-only.
+const OLDEST: (u32, u32) = (5, 12);
+/// It can send a new daemon the requests that the last one left unanswered.
+const RESENDS: (u32, u32) = (6, 9);
+const CAP_SYS_ADMIN: u64 = 1 << 21;
+
+pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
+    let directories = offline::directories(subject.local);
+    let is_journaled = directories
+        .iter()
+        .any(|(_, groups)| groups[0].1.refresh_every.is_none());
+    if is_journaled {
+        let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        let (grade, message) = judge_release(release.trim());
+        report.add("kernel", grade, message);
+        // A backup needs it only once it takes over.
+        let lack = if subject.is_primary == Some(false) {
+            Grade::Degraded
+        } else {
+            Grade::Fault
+        };
+        let (grade, message) = mounts(lack);
+        report.add("fuse", grade, message);
+    }
+    match ReadMethod::detect() {
+        ReadMethod::IoUring => report.add("io_uring", Grade::Ok, "it reads the journals"),
+        ReadMethod::Pread => report.add(
+            "io_uring",
+            Grade::Warning,
+            "it is forbidden here, so pread reads the journals; to allow it, see \
+             `sysctl kernel.io_uring_disabled` and any seccomp filter",
+        ),
+    }
+}
+
+fn judge_release(release: &str) -> (Grade, String) {
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|number| number.parse().unwrap_or(0));
+    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    let (grade, verdict) = if version < OLDEST {
+        (
+            Grade::Fault,
+            "is too old for a directory; install 5.12 or later",
+        )
+    } else if version < RESENDS {
+        (
+            Grade::Warning,
+            "fails the application's file calls when the daemon restarts; install 6.9 or later to have them wait",
+        )
+    } else {
+        (Grade::Ok, "lets the mount outlive the daemon")
+    };
+    (grade, format!("Linux {release} {verdict}"))
+}
+
+fn mounts(lack: Grade) -> (Grade, String) {
+    if let Err(cause) = File::options().read(true).write(true).open("/dev/fuse") {
+        let fix = "run twinlog as root after `modprobe fuse`, give a container that device, or write `capture = \"snapshot\"`";
+        return (lack, format!("cannot open /dev/fuse: {cause}; {fix}"));
+    }
+    let has_helper = can_run("fusermount3".as_ref()) || can_run("fusermount".as_ref());
+    let (grade, message) = match (may_mount(), has_helper) {
+        (true, _) => (Grade::Ok, "/dev/fuse opens, and this user may mount"),
+        (false, true) => (
+            Grade::Warning,
+            "this user mounts through fusermount, so only its own files are served, and a backup stays writable; run twinlog as root",
+        ),
+        (false, false) => (
+            lack,
+            "this user may not mount; run twinlog as root with CAP_SYS_ADMIN, or `apt install fuse3`",
+        ),
+    };
+    (grade, message.into())
+}
+
+fn may_mount() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    effective
+        .and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok())
+        .is_some_and(|set| set & CAP_SYS_ADMIN != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_is_compared_by_its_numbers() {
+        for (release, grade) in [
+            ("5.4.0-216-generic", Grade::Fault),
+            ("5.12", Grade::Warning),
+            ("6.8.12-amd64", Grade::Warning),
+            ("6.9-rc1", Grade::Ok),
+            ("6.12.43+deb13", Grade::Ok),
+        ] {
+            assert!(judge_release(release).0 == grade, "{release}");
+        }
+    }
+}

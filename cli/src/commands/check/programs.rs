@@ -1,0 +1,65 @@
+//! The operator's own programs, which otherwise are first missed during a switch or an outage.
+
+use std::path::Path;
+
+use nix::unistd::{AccessFlags, eaccess};
+
+use super::report::{Grade, Report};
+use crate::config::Config;
+use crate::key_file::is_open_to_all;
+
+pub(super) fn check(config: &Config, report: &mut Report) {
+    let (hooks, alerts) = (&config.hooks, &config.alerts);
+    for (check, role, program) in [
+        ("hooks", "the stop hook", &hooks.stop),
+        ("hooks", "the start hook", &hooks.start),
+        ("hooks", "the fence hook", &hooks.fence),
+        ("alerts", "the alert command", &alerts.command),
+    ] {
+        let Some(program) = program else { continue };
+        let named = format!("{role}, {},", program.path.display());
+        match can_run(&program.path) {
+            true => report.add(check, Grade::Ok, format!("{named} can be run")),
+            false => report.add(
+                check,
+                Grade::Degraded,
+                format!(
+                    "{named} cannot be run; install it, make it executable, or correct its path"
+                ),
+            ),
+        }
+    }
+    let login = alerts
+        .email
+        .as_ref()
+        .and_then(|email| email.smtp.as_ref()?.login.as_ref());
+    if let Some(file) = login.map(|login| &login.password_file) {
+        let shown = file.display();
+        let (grade, message) = match eaccess(file, AccessFlags::R_OK) {
+            Err(cause) => (
+                Grade::Degraded,
+                format!(
+                    "cannot read {shown}: {}; correct password_file",
+                    cause.desc()
+                ),
+            ),
+            Ok(()) if is_open_to_all(file) => (
+                Grade::Fault,
+                format!("every user can read the mail password; run `chmod 600 {shown}`"),
+            ),
+            Ok(()) => (
+                Grade::Ok,
+                "the mail password can be read; `twinlog alerts test` tries it".into(),
+            ),
+        };
+        report.add("alerts", grade, message);
+    }
+}
+
+/// A bare name is looked for in `PATH`.
+pub(super) fn can_run(program: &Path) -> bool {
+    let is_executable = |file: &Path| file.is_file() && eaccess(file, AccessFlags::X_OK).is_ok();
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    (program.is_absolute() && is_executable(program))
+        || std::env::split_paths(&folders).any(|folder| is_executable(&folder.join(program)))
+}

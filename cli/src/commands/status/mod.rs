@@ -1,0 +1,37 @@
+//! `twinlog status`
+
+mod screen;
+mod watch;
+
+use std::time::Duration;
+
+use crate::args::Global;
+use crate::config::parse_duration;
+use crate::control::Client;
+use crate::failure::{Exit, Failure};
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Keep showing it, with rates and the lag so far, until Ctrl-C
+    #[arg(long, short)]
+    watch: bool,
+    /// How often to look
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = interval, requires = "watch")]
+    every: Duration,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let interval = Some(parse_duration(text)?).filter(|interval| *interval >= SHORTEST_INTERVAL);
+    interval.ok_or(format!("give at least {SHORTEST_INTERVAL:?}"))
+}
+
+pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+    let (local, output) = (global.local_node()?, global.output());
+    if args.watch {
+        return watch::run(&Client(&local), args.every, output).await;
+    }
+    let status = Client(&local).status().await?;
+    output.present(status.exit(), &status, &status.page())
+}

@@ -1,0 +1,195 @@
+//! Finds the changes that have not yet reached a backup's directory or database.
+//!
+//! On a primary they are in its stores too, which stay. On a backup they are only in the journal and
+//! the spill queues, which go, so that is safe only while the primary has them.
+
+use std::time::{Duration, Instant};
+
+use tokio::task::block_in_place;
+use twinlog_files::Remains;
+use twinlog_journal::{Body, Error, Inspector, Sequence, StoreKind};
+use twinlog_replicator::{Role, journal_directory};
+use walkdir::WalkDir;
+
+use super::in_database;
+use crate::commands::nodes::describe_peer;
+use crate::config::LocalNode;
+use crate::control::Client;
+use crate::failure::Failure;
+use crate::jobs::describe::Owners;
+use crate::output::counted;
+use crate::{key_file, offline};
+
+/// Progress is recorded about once a second, so an idle pair shows no backlog after this long.
+const SETTLING: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    pub(super) warnings: Vec<String>,
+    /// The primary, if this backup may have the only copy of what the warnings name.
+    missing_primary: Option<String>,
+}
+
+impl Backlog {
+    pub(super) async fn find(
+        local: &LocalNode,
+        role: Option<&Role>,
+        is_running: bool,
+    ) -> Result<Self, Failure> {
+        let Some(role) = role else {
+            return Ok(Self::default());
+        };
+        let mut warnings = match is_running {
+            true => reported(local, role.is_backup()).await?,
+            false if role.is_backup() => block_in_place(|| stored(local))?,
+            false if role.term.primary == local.name && !local.partners().is_empty() => {
+                vec!["the daemon is not running, so the backups may lack the latest changes".into()]
+            }
+            false => Vec::new(),
+        };
+        warnings.extend(spilled(local));
+        let primary = &role.term.primary;
+        let answers = || {
+            let key = key_file::read(&local.config.key_file);
+            key.and_then(|key| describe_peer(local, &key, primary, &Owners::default()))
+                .is_ok_and(|theirs| theirs.is_sound_primary)
+        };
+        let is_alone = role.is_backup() && !warnings.is_empty() && !block_in_place(answers);
+        Ok(Self {
+            warnings,
+            missing_primary: is_alone.then(|| primary.clone()),
+        })
+    }
+
+    pub(super) fn require_dispensable(&self, force: bool) -> Result<(), Failure> {
+        match self.missing_primary.as_ref().filter(|_| !force) {
+            Some(primary) => Err(Failure::refused(format!(
+                "{}. The primary, {primary}, does not answer or has failed, so this may be the only copy. \
+                 Let this node's daemon apply it, as `twinlog resume`, `activate` or `failover` does, or add --force to lose it",
+                self.warnings.join("; ")
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn entries(count: u64) -> String {
+    counted(count, "entry", "entries")
+}
+
+fn unapplied(group: &str, count: u64) -> String {
+    format!(
+        "group {group} has {} received and not applied",
+        entries(count)
+    )
+}
+
+/// As the daemon has it.
+async fn reported(local: &LocalNode, is_backup: bool) -> Result<Vec<String>, Failure> {
+    let began = Instant::now();
+    loop {
+        let status = Client(local).status().await?;
+        let (mut warnings, mut may_settle) = (Vec::new(), false);
+        for (group, backup) in status
+            .backups()
+            .filter(|(_, backup)| !is_backup || backup.node == local.name)
+        {
+            let (node, count) = (
+                &backup.node,
+                if is_backup {
+                    backup.unapplied_entries
+                } else {
+                    backup.unshipped_entries
+                },
+            );
+            may_settle |= count > Some(0) && (is_backup || backup.connected);
+            warnings.extend(match count {
+                Some(0) => None,
+                Some(count) if is_backup => Some(unapplied(group, count)),
+                Some(count) => Some(format!(
+                    "group {group} has {} not shipped to {node}",
+                    entries(count)
+                )),
+                None => (!is_backup).then(|| {
+                    format!(
+                        "{node} has not reported on group {group}, and may lack any of its changes"
+                    )
+                }),
+            });
+        }
+        if !may_settle || began.elapsed() > SETTLING {
+            return Ok(warnings);
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// As a backup's journals and stores have it.
+fn stored(local: &LocalNode) -> Result<Vec<String>, Failure> {
+    let mut warnings = Vec::new();
+    for (group, config) in local.groups() {
+        let (mut files, mut tables) = (None, None);
+        if let Some(path) = &config.path
+            && let Some(remains) = Remains::of(path, &local.group_directory(group))?
+        {
+            files = Some(remains.applied);
+            warnings.extend(
+                remains
+                    .stage
+                    .map(|_| format!("a copy of the files of group {group} is unfinished")),
+            );
+        }
+        for (installation, _) in offline::databases(local)
+            .iter()
+            .filter(|(found, _)| found.groups.iter().any(|name| name == group))
+        {
+            if let Some(mut removal) = installation.removal().map_err(in_database)? {
+                tables = removal.applied(group).map_err(in_database)?;
+            }
+        }
+        let count = count_after(local, group, files, tables)?;
+        warnings.extend((count > 0).then(|| unapplied(group, count)));
+    }
+    Ok(warnings)
+}
+
+/// Changes to files, and commits. A store that has no position has no copy that they could be applied to.
+fn count_after(
+    local: &LocalNode,
+    group: &str,
+    files: Option<Sequence>,
+    tables: Option<Sequence>,
+) -> Result<u64, Failure> {
+    let directory = journal_directory(&local.group_directory(group));
+    let (mut inspector, mut count) = (Inspector::new(&directory), 0);
+    while directory.exists() {
+        let read = inspector.next_entries(|position, entry| {
+            let applied = match entry.body {
+                Body::Change(change) if change.store == StoreKind::Files => files,
+                Body::Commit { .. } => tables,
+                _ => None,
+            };
+            count += u64::from(applied.is_some_and(|applied| position.sequence > applied));
+        });
+        match read {
+            Ok(false) => break,
+            Ok(true) | Err(Error::Damaged(_)) => {}
+            Err(error) => return Err(Failure::failed(error.to_string())),
+        }
+    }
+    Ok(count)
+}
+
+fn spilled(local: &LocalNode) -> impl Iterator<Item = String> {
+    let has_queues = |(group, _): &(&str, _)| {
+        let mut found = WalkDir::new(local.group_directory(group).join("spill"))
+            .into_iter()
+            .flatten();
+        found.any(|entry| entry.file_type().is_file())
+    };
+    local
+        .groups()
+        .filter(has_queues)
+        .map(|(group, _)| format!("group {group} has changes in spill queues"))
+}

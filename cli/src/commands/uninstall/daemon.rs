@@ -1,0 +1,100 @@
+//! Stops the node's daemon for good.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use tokio::process::Command;
+
+use super::state::State;
+use crate::commands::nodes::describe_own;
+use crate::config::LocalNode;
+use crate::control::Client;
+use crate::failure::{Exit, Failure};
+use crate::jobs::{Job, Work};
+use crate::offline;
+
+const STOP_PATIENCE: Duration = Duration::from_secs(90);
+
+pub(super) struct Running {
+    unit: Option<String>,
+    takes_writes: bool,
+}
+
+impl Running {
+    pub(super) async fn find(local: &LocalNode) -> Result<Option<Self>, Failure> {
+        if !Client(local).is_running().await {
+            return Ok(None);
+        }
+        let own = describe_own(local).await?;
+        let is_same_file =
+            own.config_file.canonicalize().ok() == local.config.file.canonicalize().ok();
+        if !is_same_file && own.config_digest != local.config.digest {
+            return Err(Failure::refused(format!(
+                "the daemon on {} runs with {}, which is another configuration; correct --config or state_dir",
+                local.state_dir.display(),
+                own.config_file.display()
+            )));
+        }
+        Ok(Some(Self {
+            unit: own.unit,
+            takes_writes: Client(local).status().await?.takes_writes(),
+        }))
+    }
+
+    pub(super) fn step(&self) -> String {
+        let what = self.unit.as_ref().map_or("stop the daemon".into(), |unit| {
+            format!("stop and disable {unit}")
+        });
+        format!("{what}, and with it any mount")
+    }
+
+    pub(super) fn warning(&self, local: &LocalNode) -> Option<String> {
+        let warning = "files that the application has open will fail; stop it first, or restart it afterwards";
+        (self.takes_writes && !offline::directories(local).is_empty()).then(|| warning.into())
+    }
+
+    /// Returns the lock that the daemon had.
+    pub(super) async fn stop(&self, local: &LocalNode) -> Result<Option<File>, Failure> {
+        match &self.unit {
+            Some(unit) => disable(unit).await?,
+            None => {
+                let job = Job {
+                    group: None,
+                    work: Work::Stop,
+                };
+                // It may be gone before it has answered. The lock tells.
+                let _ = Client(local)
+                    .run::<()>(&local.name, job, &mut Vec::new(), drop)
+                    .await;
+            }
+        }
+        let began = Instant::now();
+        loop {
+            match State::lock(local).await {
+                Err(busy) if busy.exit == Exit::Refused && began.elapsed() < STOP_PATIENCE => {}
+                Err(busy) if busy.exit == Exit::Refused => {
+                    return Err(Failure::failed(
+                        "the daemon has not stopped, or something has started it again; stop it, and run this again",
+                    ));
+                }
+                locked => return locked,
+            }
+        }
+    }
+}
+
+/// Or else systemd would start it again, at the next boot if not before.
+async fn disable(unit: &str) -> Result<(), Failure> {
+    let reason = match Command::new("systemctl")
+        .args(["disable", "--now", unit])
+        .output()
+        .await
+    {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        Err(cause) => cause.to_string(),
+    };
+    Err(Failure::failed(format!(
+        "cannot stop {unit}: {reason}; run `systemctl disable --now {unit}`, and then this again"
+    )))
+}

@@ -1,0 +1,110 @@
+//! Empties the state directory of what twinlog keeps there. It may hold other things too.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::Path;
+
+use twinlog_replicator::{Role, remove_state};
+
+use crate::config::LocalNode;
+use crate::daemon::{create_private, read_role, take_lock};
+use crate::failure::{Context, Exit, Failure};
+
+/// In the order in which they go. Until the journals are gone, the node must not pass for a new one.
+const OWN: [&str; 10] = [
+    "groups",
+    "control.sock",
+    "alerts.new",
+    "alerts.state",
+    "events.new",
+    "events.state",
+    "database.new",
+    "database.state",
+    "node.new",
+    "node.state",
+];
+const SET_ASIDE: &str = "set-aside";
+
+pub(super) struct State<'a> {
+    local: &'a LocalNode,
+    own: Vec<&'static str>,
+}
+
+fn list(directory: &Path) -> Result<Vec<String>, Failure> {
+    match fs::read_dir(directory) {
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(Vec::new())
+        }
+        listing => Ok(listing
+            .context("read", directory)?
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect()),
+    }
+}
+
+impl<'a> State<'a> {
+    /// Keeps a daemon from starting. `None` if there is no directory.
+    pub(super) async fn lock(local: &LocalNode) -> Result<Option<File>, Failure> {
+        match local.state_dir.is_dir() {
+            true => take_lock(&local.state_dir).await.map(Some),
+            false => Ok(None),
+        }
+    }
+
+    /// A damaged record is no reason to stay installed.
+    pub(super) fn role(local: &LocalNode) -> Result<Option<Role>, Failure> {
+        read_role(local).or_else(|failure| match failure.exit {
+            Exit::Refused => Err(failure),
+            _ => Ok(None),
+        })
+    }
+
+    pub(super) fn of(local: &'a LocalNode) -> Result<Self, Failure> {
+        let groups = list(&local.state_dir.join("groups"))?;
+        if !groups.is_empty()
+            && groups
+                .iter()
+                .all(|group| !local.config.groups.contains_key(group))
+        {
+            return Err(Failure::refused(format!(
+                "{} holds the state of other groups ({}); correct --config or state_dir",
+                local.state_dir.display(),
+                groups.join(", ")
+            )));
+        }
+        let is_there = |name: &&str| local.state_dir.join(name).symlink_metadata().is_ok();
+        let own = OWN.into_iter().filter(is_there).collect();
+        Ok(Self { local, own })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.own.is_empty()
+    }
+
+    /// Files that someone put on a backup exist nowhere else, so they join what a rejoin has saved.
+    pub(super) fn remove(&self) -> Result<(), Failure> {
+        let (top, now) = (&self.local.state_dir, jiff::Timestamp::now().as_second());
+        for group in list(&top.join("groups"))? {
+            let aside = self.local.group_directory(&group).join(SET_ASIDE);
+            if !list(&aside)?.is_empty() {
+                create_private(&top.join("saved"))?;
+                let to = top.join(format!("saved/{SET_ASIDE}-{group}-{now}"));
+                fs::rename(&aside, to).context("keep", &aside)?;
+            }
+        }
+        remove_state(top, &self.own)?;
+        // It stays if it holds anything, or is a mount point.
+        let _ = fs::remove_dir(top);
+        Ok(())
+    }
+
+    pub(super) fn kept(local: &LocalNode) -> Vec<String> {
+        let saved = local.state_dir.join("saved");
+        list(&saved)
+            .unwrap_or_default()
+            .iter()
+            .map(|name| saved.join(name).display().to_string())
+            .collect()
+    }
+}

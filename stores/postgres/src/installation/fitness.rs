@@ -1,0 +1,105 @@
+//! Tests what a daemon would need of a database, and changes nothing.
+
+use super::{Installation, never};
+use crate::capture::{self, standby};
+use crate::client::Connection;
+use crate::{Error, Target, mirror};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Requirement {
+    /// The server answers, is new enough, takes writes, and lets a superuser in.
+    Server,
+    /// The database is one that the node may use in its role.
+    Database,
+    /// Only a primary needs this and the next.
+    Decoding,
+    Programs,
+}
+
+#[derive(Clone, Copy)]
+pub struct Usage {
+    /// `None` for a node that is changing its role, whose database may be either's.
+    pub is_primary: Option<bool>,
+    /// Not all of its groups take snapshots.
+    pub streams: bool,
+    pub is_synchronous: bool,
+}
+
+impl Installation {
+    /// For each requirement that can be tested, what was found or how to meet it.
+    pub fn test(&self, usage: Usage) -> Vec<(Requirement, Result<String, Error>)> {
+        let (target, mut connection, exists) = match self.reach() {
+            Ok(reached) => reached,
+            Err(error) => return vec![(Requirement::Server, Err(error))],
+        };
+        let (major, server, user) = (connection.version / 10_000, target.server(), target.user());
+        let found = format!("PostgreSQL {major} at {server}, as the superuser {user}");
+        let mut results = vec![
+            (Requirement::Server, Ok(found)),
+            (
+                Requirement::Database,
+                self.test_database(exists.then_some(&mut connection), usage),
+            ),
+        ];
+        if usage.streams {
+            let tested = self.test_decoding(&mut connection, usage);
+            results.push((Requirement::Decoding, tested));
+        }
+        let tested = capture::require_dumper(&target, &mut connection);
+        let found = "pg_dump and pg_dumpall work";
+        results.push((Requirement::Programs, tested.map(|()| found.into())));
+        results
+    }
+
+    /// Connects to the database, or to a neighbour if it does not exist, and says whether it does.
+    fn reach(&self) -> Result<(Target, Connection, bool), Error> {
+        let own = self.connect_if_exists()?;
+        let exists = own.is_some();
+        let (target, mut connection) = match own {
+            Some(connection) => (self.target.clone(), connection),
+            None => Connection::open_beside(&self.target, &never())?,
+        };
+        capture::require_writable(&mut connection, &self.target)?;
+        Ok((target, connection, exists))
+    }
+
+    fn test_database(
+        &self,
+        connection: Option<&mut Connection>,
+        usage: Usage,
+    ) -> Result<String, Error> {
+        let (target, name) = (&self.target, self.target.database());
+        match (connection, usage.is_primary) {
+            (None, Some(true)) => return Err(capture::no_such_database(target)),
+            (None, _) => return Ok(format!("{name} is made by the first copy")),
+            (Some(connection), Some(true)) => capture::require_no_backup(connection, target)?,
+            (Some(connection), Some(false)) => {
+                let token = mirror::stored_token(&self.node_directory)?;
+                mirror::require_own_database(target, token.as_deref(), connection)?;
+            }
+            (Some(_), None) => {}
+        }
+        Ok(format!("{name} can be used"))
+    }
+
+    fn test_decoding(&self, connection: &mut Connection, usage: Usage) -> Result<String, Error> {
+        capture::require_fit(connection, &self.target, self.groups.len())?;
+        if usage.is_synchronous {
+            standby::require_free(connection)?;
+        }
+        // One more than the groups, for while a copy begins.
+        let needed = self.groups.len() as u32 + 1;
+        let room: Vec<(String, u32, u32)> = connection.json(include_str!("../sql/room.sql"))?;
+        match room
+            .iter()
+            .find(|(_, limit, taken)| taken + needed > *limit)
+        {
+            Some((setting, limit, taken)) => Err(Error::Unsuitable(format!(
+                "{setting} is {limit}, others use {taken}, and twinlog needs {needed}. \
+                 Run: ALTER SYSTEM SET {setting} = {}; and then restart PostgreSQL",
+                (taken + needed) * 2
+            ))),
+            None => Ok("wal_level is logical, and slots and senders are free".into()),
+        }
+    }
+}

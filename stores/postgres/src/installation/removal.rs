@@ -1,0 +1,305 @@
+//! Takes twinlog out of a database, and leaves its data and every other database's twinlog alone.
+//!
+//! Each step stands by itself, and the schema that records the others goes last. So a removal that is
+//! cut short is finished by the next. No step keeps the application waiting for more than a moment.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use twinlog_journal::Sequence;
+
+use super::{Installation, connect};
+use crate::capture::{WAL_BOUND, standby};
+use crate::catalog::{Installed, own_name};
+use crate::client::{Connection, identifier, literal};
+use crate::error::code;
+use crate::{Error, fence, mirror};
+
+/// While a step waits for a lock, the application's own statements queue behind it.
+const LOCK_WAIT: Duration = Duration::from_millis(200);
+const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+/// For the server to notice that a daemon's sessions have ended.
+const SESSION_PATIENCE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(20);
+const WAL_SETTING: &str = "max_slot_wal_keep_size";
+
+pub struct Removal<'a> {
+    installation: &'a Installation,
+    connection: Connection,
+    installed: Option<Installed>,
+}
+
+enum Action {
+    StandDown,
+    LiftFence,
+    Run(String),
+    UnboundWal,
+    /// The databases that still rely on the bound.
+    HandOverBound(Vec<String>),
+}
+
+impl Installation {
+    /// `None` if the database does not exist.
+    pub fn removal(&self) -> Result<Option<Removal<'_>>, Error> {
+        let Some(mut connection) = self.connect_if_exists()? else {
+            return Ok(None);
+        };
+        let installed = Installed::read(&mut connection)?;
+        Ok(Some(Removal {
+            installation: self,
+            connection,
+            installed,
+        }))
+    }
+}
+
+impl Removal<'_> {
+    fn refusal(&self, finding: &str) -> Error {
+        Error::Refused(format!(
+            "the database {:?} {finding}",
+            self.installation.target
+        ))
+    }
+
+    /// A wrong `postgres` must not take another node's twinlog away. `is_primary` is this node's role.
+    pub fn require_own(&self, is_primary: bool) -> Result<(), Error> {
+        let Some(Installed { role, token, .. }) = &self.installed else {
+            return Ok(());
+        };
+        let is_own = match is_primary {
+            true => role == "primary",
+            false => {
+                role == "backup"
+                    && *token == mirror::stored_token(&self.installation.node_directory)?
+            }
+        };
+        let finding = format!("is another node's twinlog {role}; correct `postgres`");
+        is_own.then_some(()).ok_or_else(|| self.refusal(&finding))
+    }
+
+    /// For when this node's daemon does not run.
+    pub fn require_unused(&mut self) -> Result<(), Error> {
+        let in_use = format!(
+            "SELECT 1 FROM pg_replication_slots WHERE active AND slot_name = ANY ({}) \
+             UNION SELECT 1 FROM pg_locks JOIN pg_database AS d ON d.oid = database \
+             WHERE (locktype, classid, objsubid, datname) = ('advisory', {}, 2, current_database())",
+            self.slots()?,
+            mirror::WRITERS_LOCK
+        );
+        let began = Instant::now();
+        while self.connection.text(&in_use)?.is_some() {
+            if began.elapsed() > SESSION_PATIENCE {
+                let finding =
+                    "is in use by another twinlog daemon; stop that one, or correct `postgres`";
+                return Err(self.refusal(finding));
+            }
+            std::thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    /// On a backup, the entry up to which a group has no more use for its journal.
+    pub fn applied(&mut self, group: &str) -> Result<Option<Sequence>, Error> {
+        if self.installed.is_none() {
+            return Ok(None);
+        }
+        let group = literal(group);
+        self.connection.json(&format!(
+            "SELECT max(needed_after) FROM twinlog.applied WHERE group_name = {group}"
+        ))
+    }
+
+    /// What `run` would do.
+    pub fn plan(&mut self) -> Result<Vec<String>, Error> {
+        Ok(self.steps()?.into_iter().map(|(words, _)| words).collect())
+    }
+
+    /// `tell` is given each step as it begins.
+    pub fn run(mut self, tell: &mut dyn FnMut(String)) -> Result<(), Error> {
+        for (words, action) in self.steps()? {
+            tell(words);
+            match action {
+                Action::StandDown => standby::stand_down(&mut self.connection)?,
+                Action::LiftFence => {
+                    fence::lift(&mut self.connection, &|| connect(&self.installation.target))?
+                }
+                Action::Run(sql) => self.run_politely(&sql)?,
+                Action::UnboundWal => {
+                    self.connection
+                        .run(&format!("ALTER SYSTEM RESET {WAL_SETTING}"))?;
+                    self.connection.run("SELECT pg_reload_conf()")?;
+                }
+                Action::HandOverBound(heirs) => heirs.iter().for_each(|heir| self.hand_over(heir)),
+            }
+        }
+        Ok(())
+    }
+
+    fn steps(&mut self) -> Result<Vec<(String, Action)>, Error> {
+        let mut steps = Vec::new();
+        if standby::is_set(&mut self.connection)? {
+            steps.push(("clear synchronous_standby_names".into(), Action::StandDown));
+        }
+        // A slot outlasts a schema that was dropped by hand.
+        let slots = self.slots()?;
+        for slot in self.list(&format!(
+            "SELECT slot_name FROM pg_replication_slots WHERE slot_name = ANY ({slots})"
+        ))? {
+            let sql = format!("SELECT pg_drop_replication_slot({})", literal(&slot));
+            steps.push((
+                format!("drop the replication slot {slot}"),
+                Action::Run(sql),
+            ));
+        }
+        // Before the identities go, or the application's updates would fail.
+        let publications = array(self.publications()?);
+        for name in self.list(&format!(
+            "SELECT pubname FROM pg_publication WHERE pubname = ANY ({publications})"
+        ))? {
+            let sql = format!("DROP PUBLICATION {}", identifier(&name));
+            steps.push((format!("drop the publication {name}"), Action::Run(sql)));
+        }
+        if self.installed.is_some() {
+            self.require_no_dependents()?;
+            steps.extend(self.wal_step()?);
+            steps.extend(self.schema_steps()?);
+        }
+        Ok(steps)
+    }
+
+    fn schema_steps(&mut self) -> Result<Vec<(String, Action)>, Error> {
+        let mut steps = Vec::new();
+        let triggers = self.list(
+            "SELECT evtname FROM pg_event_trigger JOIN pg_proc AS p ON p.oid = evtfoid \
+             WHERE pronamespace = 'twinlog'::regnamespace AND evtname <> 'twinlog_fence'",
+        )?;
+        if !triggers.is_empty() {
+            let drops = triggers
+                .iter()
+                .map(|name| format!("DROP EVENT TRIGGER {};", identifier(name)));
+            steps.push((
+                "drop twinlog's event triggers".into(),
+                Action::Run(drops.collect()),
+            ));
+        }
+        let identities: Vec<(String, String)> = self
+            .connection
+            .json(include_str!("../sql/original_identities.sql"))?;
+        steps.extend(identities.into_iter().map(|(table, identity)| {
+            (
+                format!("set the replica identity of {table} back to {identity}"),
+                Action::Run(format!(
+                    "ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}"
+                )),
+            )
+        }));
+        if fence::is_begun(&mut self.connection)? {
+            steps.push((
+                "lift the fence, so that it takes writes".into(),
+                Action::LiftFence,
+            ));
+        }
+        let drop = Action::Run("DROP SCHEMA twinlog CASCADE".into());
+        steps.push(("drop the schema twinlog".into(), drop));
+        Ok(steps)
+    }
+
+    /// None if twinlog did not set the bound, or an administrator has since set another.
+    fn wal_step(&mut self) -> Result<Option<(String, Action)>, Error> {
+        let is_ours = format!(
+            "SELECT 1 FROM twinlog.altered JOIN pg_file_settings USING (name) WHERE (what, name, setting) = \
+             ('setting', '{WAL_SETTING}', '{WAL_BOUND}') AND sourcefile LIKE '%/postgresql.auto.conf'"
+        );
+        if self.connection.text(&is_ours)?.is_none() {
+            return Ok(None);
+        }
+        let heirs = self.list(
+            "SELECT DISTINCT database FROM pg_replication_slots \
+             WHERE slot_name LIKE 'twinlog\\_%' AND database <> current_database()",
+        )?;
+        Ok(Some(match heirs.is_empty() {
+            true => (format!("reset {WAL_SETTING}"), Action::UnboundWal),
+            false => (
+                format!("leave {WAL_SETTING} to the twinlog of {}", heirs.join(", ")),
+                Action::HandOverBound(heirs),
+            ),
+        }))
+    }
+
+    /// So that the last twinlog on the server resets it. Failing that, the bound stays, which is safe.
+    fn hand_over(&self, database: &str) {
+        let _ = connect(&self.installation.target.with_database(database)).and_then(|mut heir| {
+            // The table could be anyone's, with triggers that would run as the superuser.
+            match Installed::read(&mut heir)? {
+                Some(_) => heir.run(crate::capture::NOTE_WAL_BOUND).map(drop),
+                None => Ok(()),
+            }
+        });
+    }
+
+    fn require_no_dependents(&mut self) -> Result<(), Error> {
+        let (mut foreign, tables): (Vec<String>, Vec<String>) = self
+            .connection
+            .json(include_str!("../sql/dependents.sql"))?;
+        let added = tables.iter().filter(|table| !Installed::makes_table(table));
+        foreign.extend(added.map(|table| format!("table twinlog.{table}")));
+        match foreign.is_empty() {
+            true => Ok(()),
+            false => Err(self.refusal(&format!(
+                "would lose this with the schema twinlog: {}. Move or drop it first",
+                foreign.join(", ")
+            ))),
+        }
+    }
+
+    /// Of the groups that are configured, and of those that were.
+    fn publications(&mut self) -> Result<BTreeSet<String>, Error> {
+        let mut names =
+            BTreeSet::from_iter(self.installation.groups.iter().map(|group| own_name(group)));
+        if self.installed.is_some() {
+            names.extend(self.list("SELECT publication FROM twinlog.groups")?);
+        }
+        Ok(names)
+    }
+
+    /// The names that they would have, as an array in SQL.
+    fn slots(&mut self) -> Result<String, Error> {
+        let oid: u32 = self
+            .connection
+            .json("SELECT oid FROM pg_database WHERE datname = current_database()")?;
+        Ok(array(
+            self.publications()?
+                .iter()
+                .map(|name| format!("{name}_{oid}")),
+        ))
+    }
+
+    fn list(&mut self, query: &str) -> Result<Vec<String>, Error> {
+        self.connection
+            .json(&format!("SELECT to_json(ARRAY({query} ORDER BY 1))"))
+    }
+
+    fn run_politely(&mut self, sql: &str) -> Result<(), Error> {
+        let sql = format!("SET LOCAL lock_timeout = {}; {sql}", LOCK_WAIT.as_millis());
+        let began = Instant::now();
+        loop {
+            match self.connection.run(&sql) {
+                Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => {
+                    std::thread::sleep(LOCK_WAIT)
+                }
+                done => return done.map(drop),
+            }
+            if began.elapsed() > LOCK_PATIENCE {
+                return Err(Error::Failed(
+                    "an open transaction is in the way; end it, as pg_stat_activity shows it"
+                        .into(),
+                ));
+            }
+        }
+    }
+}
+
+fn array(names: impl IntoIterator<Item = String>) -> String {
+    let literals = Vec::from_iter(names.into_iter().map(|name| literal(&name)));
+    format!("ARRAY[{}]::text[]", literals.join(", "))
+}
