@@ -44,6 +44,27 @@ impl Record {
         })
     }
 
+    /// The unit that has run this node's daemon since the last release, and so may start another.
+    pub(crate) fn unit_of(local: &LocalNode) -> Option<String> {
+        let names = fs::read_dir(FOLDER)
+            .ok()?
+            .flatten()
+            .map(|entry| entry.file_name());
+        let mut units = names.filter_map(|name| {
+            Some(format!(
+                "{}.service",
+                name.to_str()?.strip_suffix(".start")?
+            ))
+        });
+        units.find(|unit| {
+            let recorded = Self::of(unit).and_then(|record| record.local_node());
+            recorded
+                .ok()
+                .flatten()
+                .is_some_and(|node| node.state_dir == local.state_dir)
+        })
+    }
+
     /// The record of a daemon that has worked is the better one.
     pub(super) fn note_start(&self, local: &LocalNode) {
         if !self.start_file.exists() {

@@ -9,6 +9,7 @@ use super::{add_directories, assert_fits, names_in, schema};
 use rig::pair::{Node, Pair};
 use rig::postgres::{Databases, Server};
 use rig::process::sh;
+use rig::systemd::Systemd;
 use rig::terminal::Terminal;
 use rig::tree::Tree;
 use rig::{until, until_true};
@@ -164,7 +165,7 @@ fn a_backup_keeps_what_only_it_may_have() {
 
 #[test]
 fn it_spares_another_node_another_instance_and_the_users_own_objects() {
-    let mut pair = Databases::running("", "CREATE TABLE items (id int PRIMARY KEY)");
+    let mut pair = Databases::running("", "CREATE TABLE items (id int)");
     // A second application, on the same server.
     let mut blog = Node::new(&pair.sandbox, "solo");
     blog.config = blog.home.join("blog.toml");
@@ -211,10 +212,16 @@ fn it_spares_another_node_another_instance_and_the_users_own_objects() {
         .says("without its database");
     assert_eq!(pair.b.daemon().exited(), None);
 
-    pair.a
-        .run("uninstall --yes")
-        .exits(0)
-        .says("leave max_slot_wal_keep_size to the twinlog of blog");
+    // It waits for an open transaction, and neither ends that nor holds the others up.
+    let mut reader = pair.primary.session();
+    reader.run("BEGIN; TABLE items");
+    let mut uninstall = Terminal::start(&pair.a.command("uninstall --yes"));
+    uninstall
+        .expect("leave max_slot_wal_keep_size to the twinlog of blog")
+        .expect("set the replica identity");
+    pair.primary.sql("UPDATE items SET id = 2");
+    reader.run("COMMIT");
+    uninstall.exits(0);
     assert_eq!(
         [SLOTS, WAL_BOUND].map(|query| pair.primary.sql(query)),
         ["blog", "10GB"]
@@ -223,4 +230,58 @@ fn it_spares_another_node_another_instance_and_the_users_own_objects() {
     blog.run("status").exits(0);
     blog.run("uninstall --yes").exits(0);
     pair.primary.until_sql(WAL_BOUND, "-1");
+}
+
+#[test]
+fn under_systemd_it_disables_the_unit_even_between_two_daemons() {
+    let pair = Pair::configured("");
+    let (systemd, units) = (Systemd::boot(&pair.sandbox), ["twinlog", "twinlog@beta"]);
+    pair.a.sh("echo 1 >order");
+    systemd.start(units[0], &pair.a);
+    systemd.start(units[1], &pair.b);
+    pair.a.wait();
+    systemd.amend(units[0], "RestartSec=1h");
+    systemd.signal(units[0], "KILL");
+    until_true("the unit waits", || {
+        systemd.property(units[0], "SubState") == "auto-restart"
+    });
+
+    // The mount is being kept, so any call on it would wait.
+    let twinlog = |command: &str, node: &Node| {
+        let patience = rig::patience().as_secs();
+        systemd.try_sh(&format!(
+            "timeout -s KILL {patience} twinlog {command} --config twinlog.toml --node {}",
+            node.name
+        ))
+    };
+    twinlog("check", &pair.a).exits(1).says("twinlog release");
+    for (unit, node) in units.into_iter().zip([&pair.a, &pair.b]) {
+        twinlog("uninstall --yes", node)
+            .exits(0)
+            .says(&format!("stop and disable {unit}.service"));
+        assert_eq!(systemd.property(unit, "UnitFileState"), "disabled");
+        assert_eq!(node.sh("cat order; touch new"), "1\n");
+    }
+    until_true("systemd is idle", || {
+        systemd.sh("systemctl list-jobs --no-legend").is_empty()
+    });
+    assert_eq!(
+        [&pair.a, &pair.b].map(|node| names_in(&node.state).len()),
+        [0; 2]
+    );
+}
+
+#[test]
+fn a_copy_that_was_cut_short_leaves_nothing_in_the_directory() {
+    let mut pair = Pair::configured("copy_rate = '64KiB'");
+    fs::write(pair.a.tree.join("large"), rig::noise(16 << 20)).unwrap();
+    pair.a.start();
+    pair.b.start();
+    until_true("the copy has begun", || !names_in(&pair.b.tree).is_empty());
+    pair.b.kill();
+    pair.b
+        .run("uninstall --yes")
+        .exits(0)
+        .says("delete the unfinished copy");
+    assert_eq!(pair.b.sh("touch new; ls -A"), "new\n");
 }

@@ -12,18 +12,25 @@ use crate::control::Client;
 use crate::failure::{Exit, Failure};
 use crate::jobs::{Job, Work};
 use crate::offline;
+use crate::service::Record;
 
 const STOP_PATIENCE: Duration = Duration::from_secs(90);
 
-pub(super) struct Running {
+/// A daemon that runs, or that systemd may be about to start again.
+pub(super) struct Presence {
+    pub(super) is_running: bool,
     unit: Option<String>,
     takes_writes: bool,
 }
 
-impl Running {
+impl Presence {
     pub(super) async fn find(local: &LocalNode) -> Result<Option<Self>, Failure> {
         if !Client(local).is_running().await {
-            return Ok(None);
+            return Ok(Record::unit_of(local).map(|unit| Self {
+                is_running: false,
+                unit: Some(unit),
+                takes_writes: false,
+            }));
         }
         let own = describe_own(local).await?;
         let is_same_file =
@@ -36,6 +43,7 @@ impl Running {
             )));
         }
         Ok(Some(Self {
+            is_running: true,
             unit: own.unit,
             takes_writes: Client(local).status().await?.takes_writes(),
         }))

@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 use twinlog_files::{Remains, is_covered, remove_mounts, remove_stage};
 
 use self::backlog::Backlog;
-use self::daemon::Running;
+use self::daemon::Presence;
 use self::state::State;
 use super::switch::Options;
 use crate::args::Global;
@@ -54,12 +54,12 @@ struct Pass<'a> {
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     let (local, output) = (global.local_node()?, global.output());
-    let running = Running::find(&local).await?;
-    let mut _lock = match running {
-        Some(_) => None,
-        None => State::lock(&local).await?,
+    let daemon = Presence::find(&local).await?;
+    let mut lock = match is_running(daemon.as_ref()) {
+        true => None,
+        false => State::lock(&local).await?,
     };
-    let mut outcome = plan(&local, running.as_ref(), args)
+    let mut outcome = plan(&local, daemon.as_ref(), args)
         .await
         .map_err(|failure| failure.because("nothing was done"))?;
     if outcome.dry_run || !outcome.changed {
@@ -79,12 +79,14 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         voice: Some(output),
         steps: Vec::new(),
     };
-    if let Some(running) = &running {
-        pass.step(running.step());
-        _lock = running.stop(&local).await?;
+    if let Some(daemon) = &daemon {
+        pass.step(daemon.step());
+        // The unit needs it as it stops.
+        drop(lock);
+        lock = daemon.stop(&local).await?;
     }
     // The question may have been open for long, and only now is the node at rest.
-    let verdict = if running.is_some() {
+    let verdict = if daemon.is_some() {
         "the daemon is stopped, but nothing is removed"
     } else {
         "nothing was done"
@@ -98,24 +100,29 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
             failure.message
         ))
     })?;
+    drop(lock);
     outcome.steps = pass.steps;
     outcome.kept = State::kept(&local);
     output.present(Exit::Fine, &outcome, &outcome.farewell(&local))
 }
 
+fn is_running(daemon: Option<&Presence>) -> bool {
+    daemon.is_some_and(|daemon| daemon.is_running)
+}
+
 async fn plan(
     local: &LocalNode,
-    running: Option<&Running>,
+    daemon: Option<&Presence>,
     args: &Args,
 ) -> Result<Outcome, Failure> {
-    let mut warnings = require_safe(local, running.is_some(), args.force).await?;
-    warnings.extend(running.and_then(|running| running.warning(local)));
+    let mut warnings = require_safe(local, is_running(daemon), args.force).await?;
+    warnings.extend(daemon.and_then(|daemon| daemon.warning(local)));
     let mut pass = Pass {
         local,
         voice: None,
-        steps: Vec::from_iter(running.map(Running::step)),
+        steps: Vec::from_iter(daemon.map(Presence::step)),
     };
-    block_in_place(|| pass.remove(running.is_some()))?;
+    block_in_place(|| pass.remove(is_running(daemon)))?;
     Ok(Outcome {
         node: local.name.clone(),
         changed: !pass.steps.is_empty(),
