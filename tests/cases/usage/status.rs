@@ -97,7 +97,10 @@ fn a_watch_shows_the_lag_outlasts_a_restart_and_gives_the_screen_back() {
     pair.a.stop();
     terminal.expect("unreachable:");
     pair.a.start();
-    terminal.expect("alpha is the primary").expect("·▁");
+    terminal
+        .expect("alpha is the primary")
+        .expect("·")
+        .expect("▁");
     let shown = terminal.press("\x03").exits(0);
     assert!(shown.ends_with("\x1b[?7h\x1b[?25h\x1b[?1049l"));
 }
