@@ -6,7 +6,7 @@ use rig::process::sh;
 use rig::tree::Tree;
 use rig::{seeded, until_true};
 
-use super::workloads::write_small_files;
+use rig::tree::write_small_files;
 
 const TREE: &str =
     "mkdir -p d/inner; echo content | tee d/inner/file byte gone mode owner xattr hard longer >time

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::workloads::write_small_files;
 use rig::disk::Disk;
 use rig::mix::{CONTENT, Mix, RENAMES};
 use rig::pair::{Node, Pair};
 use rig::process::{Outcome, Running, command, sh, shell};
+use rig::tree::write_small_files;
 use rig::{seeded, until_true};
 
 /// Not a wait for anything: it picks the moment.

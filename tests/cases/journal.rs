@@ -1,11 +1,8 @@
 //! Torn and damaged journals, and the two ways of reading one.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-
-use seccompiler::{SeccompAction, SeccompFilter};
 
 use rig::pair::{Node, Pair};
 use rig::postgres::Databases;
@@ -155,20 +152,7 @@ fn segments_go_once_the_backup_has_applied_them() {
 fn where_io_uring_is_forbidden_the_reader_uses_pread_and_says_so() {
     let mut pair = Pair::configured("");
     pair.a.start();
-    let rules = BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]);
-    let (allow, deny) = (
-        SeccompAction::Allow,
-        SeccompAction::Errno(libc::EPERM as u32),
-    );
-    let filter = SeccompFilter::new(
-        rules,
-        allow,
-        deny,
-        std::env::consts::ARCH.try_into().unwrap(),
-    );
-    let program: seccompiler::BpfProgram = filter.unwrap().try_into().unwrap();
-    // It holds for this thread and what it starts.
-    seccompiler::apply_filter(&program).unwrap();
+    rig::sandbox::forbid_io_uring();
     pair.b.start();
     pair.a.wait();
     pair.a.sh("head -c 9M /dev/urandom >file");

@@ -3,12 +3,12 @@
 use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 
-use super::workloads::write_small_files;
 use rig::disk::memory_disk;
 use rig::mapping::Mapping;
 use rig::pair::Pair;
 use rig::process::{Running, sh, shell};
 use rig::tree::Tree;
+use rig::tree::write_small_files;
 use rig::until_true;
 
 #[test]

@@ -1,27 +1,12 @@
 //! Real programs on the primary, and an equal tree on the backup.
 
 use std::fs;
-use std::path::Path;
 
 use rig::mix::{CONTENT, Mix, RENAMES, RESERVING};
 use rig::pair::Pair;
 use rig::process::{Outcome, command, sh, tool};
-use rig::{noise, seeded};
-
-/// A hundred files to each directory.
-pub(super) fn write_small_files(top: &Path, count: usize) {
-    for number in 0..count {
-        let directory = top.join(format!("d{}", number / 100));
-        if number % 100 == 0 {
-            fs::create_dir(&directory).unwrap();
-        }
-        fs::write(
-            directory.join(format!("f{number}")),
-            noise(number * 7 % 6000),
-        )
-        .unwrap();
-    }
-}
+use rig::seeded;
+use rig::tree::write_small_files;
 
 #[test]
 fn an_untar_of_20000_files_arrives() {

@@ -3,8 +3,11 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde_json::Value;
 
@@ -211,14 +214,28 @@ impl Node {
 
     /// The most memory that the daemon has held.
     pub fn peak_bytes(&mut self) -> u64 {
+        self.memory("VmHWM:")
+    }
+
+    pub fn resident_bytes(&mut self) -> u64 {
+        self.memory("VmRSS:")
+    }
+
+    fn memory(&mut self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.daemon().0.id())).unwrap();
-        let (_, rest) = status.split_once("VmHWM:").unwrap();
+        let (_, rest) = status.split_once(field).unwrap();
         rest.split_whitespace()
             .next()
             .unwrap()
             .parse::<u64>()
             .unwrap()
             << 10
+    }
+
+    /// Of all the daemon's threads so far.
+    pub fn processor_time(&mut self) -> Duration {
+        let clock = clock_getcpuclockid(Pid::from_raw(self.daemon().0.id().cast_signed()));
+        clock.unwrap().now().unwrap().into()
     }
 
     #[track_caller]

@@ -70,10 +70,21 @@ impl Client {
 
 impl Server {
     pub fn create(sandbox: &Sandbox, port: u16, settings: &str) -> Self {
-        Self::create_from(programs(), sandbox, port, settings)
+        Self::create_from(programs(), sandbox, port, settings, Self::initialise)
     }
 
-    fn create_from(programs: PathBuf, sandbox: &Sandbox, port: u16, settings: &str) -> Self {
+    /// `fill` makes the folder `data` in its home.
+    pub fn create_by(sandbox: &Sandbox, port: u16, fill: impl FnOnce(&Self)) -> Self {
+        Self::create_from(programs(), sandbox, port, "", fill)
+    }
+
+    fn create_from(
+        programs: PathBuf,
+        sandbox: &Sandbox,
+        port: u16,
+        settings: &str,
+        fill: impl FnOnce(&Self),
+    ) -> Self {
         let home = sandbox.directory(&format!("postgres-{port}"));
         // No test cuts a server's power, and their disk traffic would slow every other test.
         if std::env::var_os("TWINLOG_TEST_SERVERS_IN_MEMORY").is_some() {
@@ -86,7 +97,7 @@ impl Server {
             programs,
             process: None,
         };
-        server.initialise();
+        fill(&server);
         let home = server.home.display();
         server.configure(&format!(
             "port = {port}\nunix_socket_directories = '{home}'\ndynamic_shared_memory_type = mmap\n{settings}"
@@ -176,6 +187,11 @@ impl Server {
             process.signal(signal);
             process.finish();
         }
+    }
+
+    /// For a caller that stops it in its own way.
+    pub fn take_process(&mut self) -> Running {
+        self.process.take().unwrap()
     }
 
     pub fn log(&self) -> String {
@@ -370,8 +386,13 @@ impl Databases {
     pub fn across_versions(backups_programs: PathBuf, settings: &str, schema: &str) -> Self {
         let pair = Pair::configured("");
         let primary = Server::create(&pair.sandbox, 5432, "wal_level = logical");
-        let backup =
-            Server::create_from(backups_programs, &pair.sandbox, 5433, "wal_level = logical");
+        let backup = Server::create_from(
+            backups_programs,
+            &pair.sandbox,
+            5433,
+            "wal_level = logical",
+            Server::initialise,
+        );
         primary.admin("CREATE DATABASE shop");
         primary.script(schema);
         let databases = Self {
@@ -442,17 +463,22 @@ impl Databases {
     /// Returns once all that the primary has written is in the backup's journal.
     #[track_caller]
     pub fn until_shipped(&self) {
+        self.until_captured();
+        until_true("all is shipped", || self.a.figure("unshipped_entries") == 0);
+    }
+
+    /// The same, for the primary's own journal.
+    #[track_caller]
+    pub fn until_captured(&self) {
         // The commit flushes the WAL of open transactions too.
         let end = self
             .primary
             .admin("SELECT pg_logical_emit_message(true, 'test', '')");
         self.primary.until_sql(
             &format!(
-                "SELECT sent_lsn >= '{end}' AND flush_lsn >= '{end}' FROM pg_stat_replication"
+                "SELECT sent_lsn >= '{end}' AND flush_lsn >= '{end}' FROM pg_stat_replication WHERE client_addr IS NULL"
             ),
-            "t",
-        );
-        until_true("all is shipped", || self.a.figure("unshipped_entries") == 0);
+            "t");
     }
 
     /// A client that was killed may have a commit under way.

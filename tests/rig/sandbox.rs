@@ -2,12 +2,14 @@
 //!
 //! The namespaces are those of the test's thread, so the kernel clears them however it ends.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use seccompiler::{SeccompAction, SeccompFilter};
 use tempfile::TempDir;
 
 use crate::process::sh;
@@ -88,4 +90,21 @@ impl Drop for Sandbox {
             let _ = unmount(point, UnmountFlags::DETACH);
         }
     }
+}
+
+/// It holds for this thread and what it starts.
+pub fn forbid_io_uring() {
+    let rules = BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]);
+    let (allow, deny) = (
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+    );
+    let filter = SeccompFilter::new(
+        rules,
+        allow,
+        deny,
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    let program: seccompiler::BpfProgram = filter.unwrap().try_into().unwrap();
+    seccompiler::apply_filter(&program).unwrap();
 }

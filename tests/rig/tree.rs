@@ -121,3 +121,18 @@ fn extents(file: &File) -> Vec<Range<u64>> {
     fadvise(file, 0, None, Advice::DontNeed).unwrap();
     list()
 }
+
+/// A hundred files to each directory.
+pub fn write_small_files(top: &Path, count: usize) {
+    for number in 0..count {
+        let directory = top.join(format!("d{}", number / 100));
+        if number % 100 == 0 {
+            fs::create_dir(&directory).unwrap();
+        }
+        fs::write(
+            directory.join(format!("f{number}")),
+            crate::noise(number * 7 % 6000),
+        )
+        .unwrap();
+    }
+}

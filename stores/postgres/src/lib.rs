@@ -27,5 +27,7 @@ pub use client::Target;
 pub use conversion::Database;
 pub use error::Error;
 pub use installation::{Installation, Removal, Requirement, Usage};
+#[cfg(feature = "bench")]
+pub use mirror::Rehearsal;
 pub use mirror::{Mirror, MirrorSettings, Procedures, TableExaminer};
 pub use narrator::{Narrator, Told};

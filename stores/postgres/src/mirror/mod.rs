@@ -13,6 +13,8 @@ mod migrate;
 mod net;
 mod owner;
 mod procedures;
+#[cfg(any(test, feature = "bench"))]
+mod rehearsal;
 mod renumber;
 mod rows;
 mod salvage;
@@ -36,6 +38,8 @@ pub use self::examiner::TableExaminer;
 pub(crate) use self::guard::{require_own_database, stored_token};
 use self::net::key_of;
 pub use self::procedures::Procedures;
+#[cfg(feature = "bench")]
+pub use self::rehearsal::Rehearsal;
 use self::session::Worker;
 pub use self::setup::MirrorSettings;
 pub(crate) use self::setup::WRITERS_LOCK;

@@ -151,29 +151,7 @@ impl<'a> Net<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::catalog::Column;
-
-    fn table(has_key: bool) -> Table {
-        let column = |is_key: bool| Column {
-            name: String::new(),
-            type_name: String::new(),
-            base_type: String::new(),
-            is_generated: false,
-            is_always_identity: false,
-            is_plain: true,
-            key_operator: is_key.then(String::new),
-        };
-        Table {
-            name: String::new(),
-            sql_name: String::new(),
-            columns: vec![column(has_key), column(false)],
-            pages: 0,
-            has_other_unique: false,
-            runs_user_code: false,
-            has_full_identity: !has_key,
-            partition_of: Vec::new(),
-        }
-    }
+    use crate::mirror::rehearsal::table;
 
     /// A character for each cell.
     fn row(text: &str) -> Cells<'_> {

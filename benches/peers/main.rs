@@ -1,0 +1,57 @@
+//! Measures release daemons beside their peers, and prints a table. Run `benches/run`.
+//!
+//! The two sides of a row take turns within each round, so that a drift in the machine's speed touches both.
+
+mod backlog;
+mod files;
+mod journal;
+#[path = "../journals.rs"]
+mod journals;
+mod latency;
+mod mount;
+mod replicas;
+mod rsync;
+mod size;
+mod switch;
+mod table;
+
+const COMPARISONS: &[(&str, fn())] = &[
+    ("backlog", backlog::against_peers),
+    ("workers", backlog::by_settings),
+    ("large-commit", latency::large_commit),
+    ("steady-commits", latency::steady_commits),
+    ("close", files::close),
+    ("untar", files::untar),
+    ("small-write", files::small_write),
+    ("copies", files::copies_and_audits),
+    ("mount", mount::against_the_bare_directory),
+    ("journal", journal::reading),
+    ("switchover", switch::gap),
+    ("many-files", size::files),
+    ("many-transactions", size::transactions),
+    ("many-tables", size::tables),
+    ("million", size::million_files),
+    ("idle", size::idle),
+];
+
+fn main() {
+    let wanted = Vec::from_iter(
+        std::env::args()
+            .skip(1)
+            .filter(|word| !word.starts_with('-')),
+    );
+    let names = Vec::from_iter(COMPARISONS.iter().map(|(name, _)| *name));
+    if let Some(unknown) = wanted.iter().find(|word| !names.contains(&word.as_str())) {
+        eprintln!(
+            "there is no comparison named {unknown}; there are: {}",
+            names.join(", ")
+        );
+        std::process::exit(2);
+    }
+    table::print_heading();
+    for (name, compare) in COMPARISONS {
+        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
+            table::apart(compare);
+        }
+    }
+}
