@@ -9,6 +9,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Epoch, Sequence};
 
+/// The bit of a term's id that makes it outrank a takeover in the same epoch.
+const OVERRULING: u32 = 1 << 31;
+
 /// An epoch, and whose it is. It is stored: add no fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Term {
@@ -32,8 +35,18 @@ impl Term {
     pub fn next(&self, primary: &str, id: u32) -> Self {
         Self {
             epoch: Epoch(self.epoch.0.saturating_add(1)),
-            id,
+            id: id & !OVERRULING,
             primary: primary.to_owned(),
+        }
+    }
+
+    /// For a primary that goes on without a backup's word. If that backup took over and then died, its data
+    /// is the older by the time it returns, and it must not depose this one.
+    #[must_use]
+    pub fn overruling(&self, id: u32) -> Self {
+        Self {
+            id: id | OVERRULING,
+            ..self.next(&self.primary, id)
         }
     }
 

@@ -41,6 +41,16 @@ pub struct CopySpan {
     pub end: Sequence,
 }
 
+/// Whether the application could write to a store, were it not fenced. The worst is last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StoreCondition {
+    Working,
+    /// It is fenced at once, or as soon as it comes back.
+    Failed,
+    /// It can be neither captured nor fenced, but the application may still be writing to it.
+    OutOfReach,
+}
+
 /// Captures a store's changes into the journal, through the appender that it was started with.
 ///
 /// Whenever it may have missed a change, it appends a gap mark.
@@ -62,8 +72,7 @@ pub trait Source: Send + Sync {
     /// Durable on return. It gives the objects that it changed, as they stood before.
     fn obey(&self, order: &Order) -> Result<Vec<Listed>, Error>;
 
-    /// Whether the application could write to the store, were it not fenced.
-    fn is_working(&self) -> bool;
+    fn condition(&self) -> StoreCondition;
 
     /// How long ago the changes were made that are only now being journaled.
     fn lag(&self) -> Duration {

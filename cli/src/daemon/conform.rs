@@ -102,7 +102,11 @@ impl Daemon {
                 new.term.epoch.0, new.term.primary
             ),
         };
-        self.record(new).map(|()| self.note(event))
+        let heir = Some(new.term.primary.clone())
+            .filter(|_| old.takes_writes() && new.phase == Phase::Deposed);
+        self.record(new).map(|()| self.note(event))?;
+        heir.inspect(|heir| crate::switch::stop_application(self, heir));
+        Ok(())
     }
 
     /// After a failure the node takes no writes that it should not, and this is tried again.

@@ -14,7 +14,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use twinlog_auditor::Auditor;
-use twinlog_replicator::{Backup, Code, Error, Group, Key, Node, Peer, Primary, Term};
+use twinlog_replicator::{
+    Backup, Code, Error, Group, Key, Node, Peer, Primary, StoreCondition, Term,
+};
 
 pub(crate) use self::conversion::{Promotion, Reservations};
 pub(crate) use self::groups::require_outside;
@@ -119,9 +121,15 @@ impl Duty {
     }
 
     pub(crate) fn has_working_stores(&self) -> bool {
-        self.primaries()
-            .flat_map(|primary| primary.sources())
-            .all(|source| source.is_working())
+        self.worst_store() == StoreCondition::Working
+    }
+
+    pub(crate) fn worst_store(&self) -> StoreCondition {
+        let sources = self.primaries().flat_map(|primary| primary.sources());
+        sources
+            .map(|source| source.condition())
+            .max()
+            .unwrap_or(StoreCondition::Working)
     }
 
     /// All stores at once, so that one which is stuck holds no other up.

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use twinlog_replicator::{Group, Hold, Intent, Peer, Phase, Report, Role, Shortfall};
+use twinlog_replicator::{
+    Group, Hold, Intent, Peer, Phase, Report, Role, Shortfall, StoreCondition,
+};
 
 use super::{Outcome, Request, Switch, ask, heir, hooks, poll, start_application};
 use crate::daemon::{Daemon, Turn};
@@ -23,12 +25,17 @@ pub(super) struct Consent {
     ends: Ends,
     /// It is demoted and sound, so a switchover can do better.
     can_hand_over: bool,
+    /// Otherwise the application may go on writing there, whatever its daemon does.
+    can_fence: bool,
 }
 
 /// On the primary. Once it has consented, it stays fenced for as long as the backup is at it.
-pub(super) fn consent(daemon: &Daemon, dry_run: bool) -> Result<Consent, Failure> {
+pub(super) fn consent(daemon: &Daemon, heir: &str, dry_run: bool) -> Result<Consent, Failure> {
     let (mut turn, role, duty) = (daemon.try_take_turn()?, daemon.role(), daemon.duty());
-    let is_working = duty.as_ref().is_some_and(|duty| duty.has_working_stores());
+    let worst = duty
+        .as_ref()
+        .map_or(StoreCondition::Failed, |duty| duty.worst_store());
+    let is_working = worst == StoreCondition::Working;
     let phase = match role.phase.clone() {
         Phase::Primary(None) if is_working => {
             return Err(Failure::refused(
@@ -41,10 +48,18 @@ pub(super) fn consent(daemon: &Daemon, dry_run: bool) -> Result<Consent, Failure
     };
     let can_hand_over = is_working && phase == Phase::Primary(Some(Hold::Demoted));
     if !dry_run && phase != role.phase {
-        daemon.record(role.in_phase(phase))?;
+        let (was_serving, mut fenced) = (role.takes_writes(), role.in_phase(phase));
+        // If the failover comes to nothing, the application is started here again.
+        fenced.starts_after = fenced
+            .starts_after
+            .or(was_serving.then(|| fenced.node.clone()));
+        daemon.record(fenced)?;
         daemon.note("fenced for a failover, because a store has failed".into());
         // The store that has failed is fenced when it comes back.
         let _ = daemon.conform(&mut turn);
+        if was_serving {
+            hooks::stop_application(daemon, heir);
+        }
     }
     let ends = duty
         .iter()
@@ -53,6 +68,7 @@ pub(super) fn consent(daemon: &Daemon, dry_run: bool) -> Result<Consent, Failure
     Ok(Consent {
         ends: ends.collect(),
         can_hand_over,
+        can_fence: worst != StoreCondition::OutOfReach,
     })
 }
 
@@ -102,11 +118,19 @@ impl Switch<'_> {
                 .iter()
                 .flat_map(|duty| &duty.groups)
                 .any(Group::is_in_touch);
-        let consents = match (old != name && has_answered)
-            .then(|| ask::<Consent>(daemon, old, Request::Consent { dry_run: true }))
-        {
+        let ask_consent = |dry_run| {
+            ask::<Consent>(
+                daemon,
+                old,
+                Request::Consent {
+                    heir: name.clone(),
+                    dry_run,
+                },
+            )
+        };
+        let consent = match (old != name && has_answered).then(|| ask_consent(true)) {
             Some(Err(failure)) if failure.exit != Exit::Unreachable => return Err(failure),
-            answer => matches!(answer, Some(Ok(_))),
+            answer => answer.and_then(Result::ok),
         };
         let hook = daemon
             .local
@@ -115,18 +139,28 @@ impl Switch<'_> {
             .fence
             .as_ref()
             .filter(|_| old != name);
-        if !consents && hook.is_none() && !force {
-            return Err(Failure::refused(format!(
-                "{old} does not answer, which it would not do behind a cut link either, and no `fence` hook can stop it. \
-                 Make sure that it takes no more writes, and then add --force"
-            )));
-        }
+        let require_fence = |consent: Option<&Consent>| {
+            let reason = match consent {
+                _ if hook.is_some() || force => return Ok(()),
+                Some(consent) if consent.can_fence => return Ok(()),
+                Some(_) => {
+                    "cannot fence one of its stores, which the application may still be writing to"
+                }
+                None => "does not answer, which it would not do behind a cut link either",
+            };
+            Err(Failure::refused(format!(
+                "{old} {reason}, and no `fence` hook can stop it. Make sure that it takes no more writes, and then add --force"
+            )))
+        };
+        require_fence(consent.as_ref())?;
         let mut incomplete = self.expected_shortfalls(&role, duty.as_deref())?;
         require_accepted(name, &incomplete, accept_incomplete)?;
 
         let mut ends = Ends::new();
-        if consents && self.step(format!("having {old} fence itself")) {
-            ends = ask::<Consent>(daemon, old, Request::Consent { dry_run: false })?.ends;
+        if consent.is_some() && self.step(format!("having {old} fence itself")) {
+            let consent = ask_consent(false)?;
+            require_fence(Some(&consent))?;
+            ends = consent.ends;
         }
         if !self.dry_run {
             declared.set(Intent::TakingOver);
@@ -148,9 +182,18 @@ impl Switch<'_> {
             incomplete = drained.inspect_err(|_| set_cut_off(&duty, false))?;
         }
         let next = role.term.next(name, fastrand::u32(..));
-        let lacking = Some(format!(", without: {}", heir::list(&incomplete)))
+        let mut lacking = Some(format!(", without: {}", heir::list(&incomplete)))
             .filter(|_| !incomplete.is_empty())
             .unwrap_or_default();
+        if let Some(Err(unfit)) = daemon
+            .duty()
+            .map(|duty| duty.each_database(|database| database.require_fit()))
+        {
+            lacking += &format!(
+                ". Its tables are not replicated until this is mended: {}",
+                unfit.message
+            );
+        }
         let mut summary = format!(
             "{name} takes over from {old}, and whatever has not reached a backup stays behind there{lacking}"
         );
@@ -196,7 +239,10 @@ impl Switch<'_> {
             ask::<Consent>(
                 daemon,
                 &role.term.primary,
-                Request::Consent { dry_run: true },
+                Request::Consent {
+                    heir: role.node.clone(),
+                    dry_run: true,
+                },
             )
         };
         if !(is_linked && is_reached() && consent().is_ok_and(|consent| consent.can_hand_over)) {
@@ -222,29 +268,34 @@ impl Switch<'_> {
     /// On a node that is the primary already.
     fn resume(&mut self, turn: &mut Turn, role: &Role, force: bool) -> Result<Outcome, Failure> {
         let (daemon, name) = (self.daemon, &role.node);
-        let mut summary = format!("{name} is the primary, in epoch {}", role.term.epoch.0);
-        if matches!(role.phase, Phase::Primary(Some(_))) {
+        let (mut term, mut summary) = (role.term.clone(), None);
+        if let Phase::Primary(Some(hold)) = role.phase {
             let unconfirmed = role
                 .clone()
                 .in_phase(Phase::Primary(Some(Hold::Unconfirmed)));
-            if !force
-                && !unconfirmed
-                    .hearing(&poll(daemon), false, &daemon.local.partners())
-                    .takes_writes()
+            if !unconfirmed
+                .hearing(&poll(daemon), false, &daemon.local.partners())
+                .takes_writes()
             {
-                return Err(Failure::refused(format!(
-                    "a backup does not answer, and may have taken over from {name}. Make sure that it has not, and then add --force"
-                )));
+                if !force {
+                    return Err(Failure::refused(format!(
+                        "a backup does not answer, and may have taken over from {name}. Make sure that it has not, and then add --force"
+                    )));
+                } else if hold == Hold::Unconfirmed {
+                    term = term.overruling(fastrand::u32(..));
+                }
             }
             match self.step(format!("lifting the fence on {name}")) {
-                true => daemon.record(role.clone().taking_over(role.term.clone(), true))?,
-                false => summary = format!("{name} takes writes again"),
+                true => daemon.record(role.clone().taking_over(term.clone(), true))?,
+                false => summary = Some(format!("{name} takes writes again")),
             }
         }
         if !self.dry_run {
             self.take_writes(turn)?;
         }
-        Ok(self.outcome(name, &role.term, summary))
+        let summary =
+            summary.unwrap_or(format!("{name} is the primary, in epoch {}", term.epoch.0));
+        Ok(self.outcome(name, &term, summary))
     }
 
     fn take_writes(&self, turn: &mut Turn) -> Result<(), Failure> {

@@ -12,7 +12,7 @@ use crate::failure::Failure;
 
 /// How long a copy that is under way is waited for.
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
-/// The primary has stopped capture by then, and serves no more copies.
+/// How long production may be fenced for the sake of one drain.
 const LAST_ENTRIES: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(50);
 const RESERVATION_TRIES: u32 = 3;
@@ -128,14 +128,19 @@ pub(super) fn prepare(daemon: &Daemon, term: &Term, dry_run: bool) -> Result<(),
     Ok(())
 }
 
-pub(super) fn drain(daemon: &Daemon, ends: &Ends, offer: Option<Term>) -> Result<(), Failure> {
+pub(super) fn drain(
+    daemon: &Daemon,
+    ends: &Ends,
+    is_fenced: bool,
+    offer: Option<Term>,
+) -> Result<(), Failure> {
     let (duty, began) = (duty(daemon)?, Instant::now());
     // The primary may be fenced meanwhile, so nothing is waited for that may not come.
     let check = || {
         let mut problems = duty.backups().flat_map(|backup| backup.problems().list());
         match problems.find(|problem| problem.is(Code::DiskFull) || problem.is(Code::ApplyBlocked))
         {
-            _ if offer.is_some() && began.elapsed() > LAST_ENTRIES => Err(Error::Unavailable(
+            _ if is_fenced && began.elapsed() > LAST_ENTRIES => Err(Error::Unavailable(
                 "it cannot apply the last entries".into(),
             )),
             _ if !duty.groups.iter().all(Group::is_in_touch) => {

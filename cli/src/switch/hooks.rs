@@ -47,3 +47,14 @@ pub(crate) fn start_application(daemon: &Daemon, turn: &mut Turn) -> Result<(), 
     started.starts_after = None;
     daemon.record(started)
 }
+
+/// For a primary that is fenced already, so that its address and its application make way. A failure stops nothing.
+pub(crate) fn stop_application(daemon: &Daemon, heir: &str) {
+    let name = &daemon.local.name;
+    if let Some(program) = &daemon.local.config.hooks.stop {
+        daemon.note(format!("running the stop hook on {name}"));
+        if let Err(failure) = run(daemon, "stop", program, name, heir) {
+            daemon.note(failure.message);
+        }
+    }
+}

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use twinlog_journal::Epoch;
 use twinlog_replicator::{Report, Shortfall, Term};
 
-pub(crate) use self::hooks::start_application;
+pub(crate) use self::hooks::{start_application, stop_application};
 pub(crate) use self::rejoin::{Fork, conclude_rejoin};
 use crate::control::run_on;
 use crate::daemon::{Daemon, Turn};
@@ -49,6 +49,7 @@ pub(crate) enum Request {
     Histories,
     /// To the primary, from a backup that would fail over.
     Consent {
+        heir: String,
         dry_run: bool,
     },
     /// The rest go to the heir of a switchover, in this order. It is to check that it can take over.
@@ -59,6 +60,7 @@ pub(crate) enum Request {
     /// It is to apply every entry up to `ends`, and then to accept the offer if there is one.
     Drain {
         ends: Ends,
+        is_fenced: bool,
         offer: Option<Term>,
     },
     /// It is to become what the sender's report makes it, and to start the application.
@@ -126,9 +128,13 @@ pub(crate) fn answer(
             json(Ok(own))
         }
         Request::Histories => json(rejoin::histories(daemon)),
-        Request::Consent { dry_run } => json(failover::consent(daemon, dry_run)),
+        Request::Consent { heir, dry_run } => json(failover::consent(daemon, &heir, dry_run)),
         Request::Prepare { term, dry_run } => json(heir::prepare(daemon, &term, dry_run)),
-        Request::Drain { ends, offer } => json(heir::drain(daemon, &ends, offer)),
+        Request::Drain {
+            ends,
+            is_fenced,
+            offer,
+        } => json(heir::drain(daemon, &ends, is_fenced, offer)),
         Request::Finish(report) => json(heir::finish(daemon, report)),
     }
 }

@@ -11,7 +11,7 @@ use twinlog_replicator::{Code, Hold, Phase, Role, Severity, Term};
 
 use super::{Outcome, Request, Switch, ask, heir, hooks, poll, start_application};
 use crate::daemon::Turn;
-use crate::duty::{Duty, Ends};
+use crate::duty::{Duty, Ends, Writes};
 use crate::failure::{Exit, Failure};
 
 /// How long capture may take to journal what has been written.
@@ -47,6 +47,11 @@ impl Switch<'_> {
             return Err(Failure::refused(format!(
                 "it is not the primary, which is {}; run `twinlog status`, and then this again",
                 role.term.primary
+            )));
+        }
+        if role.phase == Phase::Primary(Some(Hold::Unconfirmed)) {
+            return Err(Failure::refused(format!(
+                "{name} is fenced, because a backup that does not answer may have taken over; run `twinlog status` there"
             )));
         }
         let heir = self.choose(to)?;
@@ -86,7 +91,7 @@ impl Switch<'_> {
             Exit::Unreachable => failure.because(&format!(
                 "{name} has handed over, and {heir} takes writes as soon as its daemon is back; if it stays away, run `twinlog failover` here"
             )),
-            _ => failure,
+            _ => failure.because(&format!("{name} has handed over to {heir}")),
         })?;
         demoted.map_err(|failure| {
             failure.because(&format!(
@@ -180,6 +185,7 @@ impl Switch<'_> {
             heir,
             Request::Drain {
                 ends: duty.seal()?,
+                is_fenced: true,
                 offer: Some(next.clone()),
             },
         )
@@ -226,6 +232,7 @@ impl Switch<'_> {
             heir,
             Request::Drain {
                 ends: self.settle(duty)?,
+                is_fenced: duty.writes() != Writes::Taken,
                 offer: None,
             },
         )

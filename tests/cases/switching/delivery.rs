@@ -81,6 +81,11 @@ fn with_no_timeout_nothing_is_acknowledged_until_a_backup_has_it() {
     assert_ne!(psql.finish(), Some(0));
     pair.primary.start();
 
+    let psql = commit(&pair, "at a stop");
+    pair.a.stop();
+    assert_ne!(psql.finish(), Some(0));
+    pair.a.start();
+
     // A primary that is deposed lets none of those through that it has held.
     let (psql, sync) = (
         commit(&pair, "three"),

@@ -1,6 +1,7 @@
 //! Changes of role, judged by a ledger of what the application was told.
 
 mod delivery;
+mod doubts;
 mod failover;
 mod rejoin;
 mod switchover;

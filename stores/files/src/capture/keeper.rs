@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use twinlog_journal::Mark;
 use twinlog_replicator::{
     Action, Alarm, Code, GroupIndex, JournalingErrors, Listed, ObjectState, Order, Outlet,
-    first_few,
+    StoreCondition, first_few,
 };
 
 use super::mount::Mounted;
@@ -204,9 +204,22 @@ impl Keeper {
         }
     }
 
-    pub(super) fn is_working(&self) -> bool {
-        self.mounted.as_ref().is_none_or(Mounted::is_in_place)
-            && self.tree.handles.root().sync_file_system().is_ok()
+    pub(super) fn condition(&self) -> StoreCondition {
+        let (is_mounted, root) = (
+            self.mounted.as_ref().is_none_or(Mounted::is_in_place),
+            self.tree.handles.root(),
+        );
+        match (root.sync_file_system(), is_mounted) {
+            (Ok(()), true) => StoreCondition::Working,
+            (Ok(()), false)
+                if !processes::bypasses(&self.tree.claim, root.device())
+                    .holders
+                    .is_empty() =>
+            {
+                StoreCondition::OutOfReach
+            }
+            _ => StoreCondition::Failed,
+        }
     }
 
     pub(super) fn set_fenced(&self, is_fenced: bool) -> Result<(), twinlog_replicator::Error> {

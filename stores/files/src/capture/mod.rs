@@ -28,6 +28,7 @@ use std::sync::Arc;
 use twinlog_journal::StoreKind;
 use twinlog_replicator::{
     Channel, CopySpan, Error, GroupIndex, Listed, Order, Outlet, Pattern, Rules, Source,
+    StoreCondition,
 };
 
 pub(crate) use self::guard::OCCUPIED;
@@ -205,8 +206,8 @@ impl Source for Capture {
         self.keeper.obey(self.group, order)
     }
 
-    fn is_working(&self) -> bool {
-        self.keeper.is_working()
+    fn condition(&self) -> StoreCondition {
+        self.keeper.condition()
     }
 
     fn set_fenced(&self, is_fenced: bool) -> Result<(), Error> {

@@ -37,7 +37,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use twinlog_journal::{Appender, Sequence, Stamp, StoreKind};
 use twinlog_replicator::{
     Alarm, Channel, Code, CopySpan, GroupIndex, JournalingErrors, Listed, Order, Outlet, Pattern,
-    Receipts, Rules, Source,
+    Receipts, Rules, Source, StoreCondition,
 };
 
 use self::cut::Commit;
@@ -432,13 +432,24 @@ impl Source for Capture {
         Ok(changed)
     }
 
-    fn is_working(&self) -> bool {
-        let connection = self.shared.connect(Purpose::Queries);
-        let checked = connection
-            .and_then(|mut connection| setup::require_same_database(&self.shared, &mut connection));
-        checked
-            .err()
-            .is_none_or(|error| error.has_code(code::TOO_MANY_CONNECTIONS))
+    fn condition(&self) -> StoreCondition {
+        use std::io::ErrorKind::{ConnectionRefused, NotFound};
+        match self.shared.connect(Purpose::Queries) {
+            Ok(mut connection) => match setup::require_same_database(&self.shared, &mut connection)
+            {
+                Ok(_) => StoreCondition::Working,
+                Err(_) => StoreCondition::Failed,
+            },
+            Err(error) if error.has_code(code::TOO_MANY_CONNECTIONS) => StoreCondition::Working,
+            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => StoreCondition::Failed,
+            Err(Error::Unreachable { cause, .. })
+                if matches!(cause.kind(), NotFound | ConnectionRefused) =>
+            {
+                StoreCondition::Failed
+            }
+            // A server that turns us away, or is frozen, still has the sessions that it had.
+            Err(_) => StoreCondition::OutOfReach,
+        }
     }
 
     fn lag(&self) -> Duration {
@@ -451,6 +462,10 @@ impl Source for Capture {
             .database
             .is_fenced
             .store(is_fenced, Ordering::Relaxed);
+        if is_fenced {
+            // A backup's fence does not stop `setval`, so a switchover states every sequence anew.
+            shared.sequences.lock().restate();
+        }
         let followed = shared
             .connect(Purpose::Queries)
             .and_then(|mut connection| shared.follow_fence(&mut connection));

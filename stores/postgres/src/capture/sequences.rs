@@ -24,6 +24,8 @@ pub(super) struct Sequences {
     /// They were read after every commit up to here.
     read_after: Stamp,
     is_empty: bool,
+    /// The next survey journals even those that have not changed.
+    restates: bool,
 }
 
 /// A sequence goes with its table, or else with the steward.
@@ -81,6 +83,10 @@ impl Sequences {
         }
     }
 
+    pub(super) fn restate(&mut self) {
+        self.restates = true;
+    }
+
     /// Also those that have been set, and not used since.
     pub(super) fn journal_all(
         &mut self,
@@ -89,7 +95,9 @@ impl Sequences {
     ) -> Result<(), Error> {
         let rows = read(connection, true)?;
         let present = std::collections::HashSet::<_>::from_iter(rows.iter().map(|(id, ..)| *id));
-        self.journaled.retain(|id, _| present.contains(id));
+        let restates = std::mem::take(&mut self.restates);
+        self.journaled
+            .retain(|id, _| present.contains(id) && !restates);
         self.is_empty &= rows.is_empty();
         self.journal(shared, rows);
         Ok(())

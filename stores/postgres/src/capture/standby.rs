@@ -146,6 +146,8 @@ pub(super) fn keep(shared: &Shared, receipts: &Receipts, alarm: &Alarm) {
         // A commit that a fence has yet to cut off must not be let through.
         if shared.is_fenced() {
             fence::raise(&mut connection, &connect)?;
+        } else if receipts.timeout().is_none() {
+            connection.run("SELECT pg_terminate_backend(pid, 2000) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND datname = current_database()")?;
         }
         stand_down(&mut connection)
     };
