@@ -1,6 +1,6 @@
 //! Each object's last audit. It is stored as an audit goes, so one that is cut short resumes.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
@@ -14,9 +14,9 @@ use crate::{Difference, Subject};
 /// Its record has the time of the last scheduled audit.
 const SCHEDULE: ObjectId = ObjectId(u64::MAX);
 
+/// Only what differs is kept in memory.
 #[derive(Default)]
 struct Known {
-    records: HashMap<ObjectId, Record>,
     outstanding: BTreeMap<ObjectId, String>,
     /// The object that was last found to differ, with its name.
     latest: Option<(ObjectId, String)>,
@@ -37,15 +37,16 @@ impl Records {
         };
         let rows = records
             .file
-            .load()?
+            .select(|_, record| record.outstanding.is_some())?
             .into_iter()
             .map(|(id, record)| (ObjectId(id), Some(record)));
         records.take_in(&mut records.known.lock(), rows.collect());
         Ok(records)
     }
 
+    /// An object whose record cannot be read counts as never audited. The next write names the fault.
     pub(crate) fn get(&self, id: ObjectId) -> Option<Record> {
-        self.known.lock().records.get(&id).cloned()
+        self.file.get(id.0).ok().flatten()
     }
 
     pub(crate) fn note_audited(
@@ -61,10 +62,13 @@ impl Records {
             self.known.lock().latest = Some((first.id, first.name.clone()));
         }
         let now = Timestamp::now();
-        self.change(|known| {
+        self.change(|_| {
             let row = |Subject { id, version, .. }| {
-                let (before, found) = (known.records.get(&id), words.get(&id).cloned());
-                (id, Some(Record::after(before, version, found, now)))
+                let (before, found) = (self.get(id), words.get(&id).cloned());
+                (
+                    id,
+                    Some(Record::after(before.as_ref(), version, found, now)),
+                )
             };
             audited.into_iter().map(row).collect()
         })
@@ -78,7 +82,7 @@ impl Records {
     pub(crate) fn note_repaired(&self, ids: impl Iterator<Item = ObjectId>) -> Result<(), Error> {
         self.change(|known| {
             let mended = |id| {
-                let mut record = known.records.get(&id)?.clone();
+                let mut record = self.get(id)?;
                 record.outstanding = None;
                 Some((id, Some(record)))
             };
@@ -92,12 +96,10 @@ impl Records {
     pub(crate) fn keep_only(&self, subjects: &[Subject]) -> Result<(), Error> {
         let kept =
             HashSet::<_>::from_iter(subjects.iter().map(|subject| subject.id).chain([SCHEDULE]));
-        self.change(|known| {
-            known
-                .records
-                .keys()
-                .filter(|id| !kept.contains(id))
-                .map(|&id| (id, None))
+        let gone = self.file.select(|id, _| !kept.contains(&ObjectId(id)))?;
+        self.change(|_| {
+            gone.into_iter()
+                .map(|(id, _)| (ObjectId(id), None))
                 .collect()
         })
     }
@@ -129,16 +131,9 @@ impl Records {
 
     fn take_in(&self, known: &mut Known, rows: Vec<(ObjectId, Option<Record>)>) {
         for (id, record) in rows {
-            match record
-                .as_ref()
-                .and_then(|record| record.outstanding.clone())
-            {
+            match record.and_then(|record| record.outstanding) {
                 Some(found) => known.outstanding.insert(id, found),
                 None => known.outstanding.remove(&id),
-            };
-            match record {
-                Some(record) => known.records.insert(id, record),
-                None => known.records.remove(&id),
             };
         }
         known

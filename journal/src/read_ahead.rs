@@ -4,9 +4,10 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 
+use bytes::{BufMut, BytesMut};
 use io_uring::{IoUring, Probe, opcode, types};
 
 const REQUEST_BYTES: usize = 256 << 10;
@@ -56,20 +57,36 @@ impl ReadAhead {
         }
     }
 
-    /// Fills a prefix of `buffer` and returns its length, which is zero only at the end of the file.
+    /// Adds up to `length` bytes to `buffer`, and returns how many. That is zero only at the end of the file.
     pub(crate) fn read(
         &mut self,
         file: &File,
         offset: u64,
-        buffer: &mut [u8],
+        length: usize,
+        buffer: &mut BytesMut,
     ) -> io::Result<usize> {
+        buffer.reserve(length);
+        let filled = self.fill(file, offset, &mut buffer.spare_capacity_mut()[..length])?;
+        // SAFETY: the kernel has just written that many bytes at the start of the spare room.
+        unsafe { buffer.advance_mut(filled) };
+        Ok(filled)
+    }
+
+    fn fill(
+        &mut self,
+        file: &File,
+        offset: u64,
+        buffer: &mut [MaybeUninit<u8>],
+    ) -> io::Result<usize> {
+        let pread =
+            |buffer: &mut [MaybeUninit<u8>]| Ok(rustix::io::pread(file, buffer, offset)?.0.len());
         let Some(ring) = &mut self.ring else {
-            return file.read_at(buffer, offset);
+            return pread(buffer);
         };
         let mut requests = 0;
         for chunk in buffer.chunks_mut(REQUEST_BYTES).take(REQUESTS_IN_FLIGHT) {
             let fd = types::Fd(file.as_raw_fd());
-            let request = opcode::Read::new(fd, chunk.as_mut_ptr(), chunk.len() as u32)
+            let request = opcode::Read::new(fd, chunk.as_mut_ptr().cast(), chunk.len() as u32)
                 .offset(offset + (requests * REQUEST_BYTES) as u64)
                 .build()
                 .user_data(requests as u64);
@@ -89,7 +106,7 @@ impl ReadAhead {
                 // The kernel took none of the requests, so they go with the ring.
                 tracing::warn!("io_uring failed ({error}); reading the journal with pread");
                 self.ring = None;
-                return file.read_at(buffer, offset);
+                return pread(buffer);
             }
             for completion in ring.completion() {
                 results[completion.user_data() as usize] = completion.result();
@@ -127,14 +144,12 @@ mod tests {
 
         for method in [ReadMethod::IoUring, ReadMethod::Pread] {
             let mut reader = ReadAhead::new(method);
-            let (mut found, mut buffer) = (Vec::new(), vec![0; WINDOW_BYTES + 5]);
-            loop {
-                let offset = 3 + found.len() as u64;
-                match reader.read(&file, offset, &mut buffer).unwrap() {
-                    0 => break,
-                    bytes => found.extend_from_slice(&buffer[..bytes]),
-                }
-            }
+            let mut found = BytesMut::new();
+            while reader
+                .read(&file, 3 + found.len() as u64, WINDOW_BYTES + 5, &mut found)
+                .unwrap()
+                > 0
+            {}
             assert!(found == content[3..], "{method:?} read other bytes");
         }
     }

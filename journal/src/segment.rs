@@ -154,10 +154,9 @@ impl Scanner {
             let held = self.buffer.len();
             let from = self.offset + held as u64;
             let window = end.saturating_sub(from).min(WINDOW_BYTES as u64) as usize;
-            self.buffer.resize(held + window, 0);
-            let read = io.read(&self.file, from, &mut self.buffer[held..]);
+            let read = io.read(&self.file, from, window, &mut self.buffer);
             let read = read.context("read", &self.path)?;
-            self.buffer.truncate(held + read);
+
             if read == 0 {
                 return Err(self.damage(Fault::Truncated).into());
             }

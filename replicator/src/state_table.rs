@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use redb::{
     Builder, ConcurrencyMode, Database, ReadableDatabase, ReadableTable, TableDefinition,
-    TableHandle,
+    TableError, TableHandle,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,8 +15,8 @@ use crate::state_file::{Error, decode, encode};
 
 /// Its name is the format version.
 const ROWS: TableDefinition<u64, &[u8]> = TableDefinition::new("1");
-/// What is stored is read once and then lives in memory, so redb needs little of its own.
-const CACHE_BYTES: usize = 8 << 20;
+/// Most of what is stored is read once, or in order, so redb needs little of its own.
+const CACHE_BYTES: usize = 4 << 20;
 
 pub type Failure = Box<dyn std::error::Error>;
 
@@ -38,6 +38,10 @@ impl<T: Serialize + DeserializeOwned> StateTable<T> {
 
     /// In the order of their numbers.
     pub fn load(&self) -> Result<Vec<(u64, T)>, Error> {
+        self.select(|_, _| true)
+    }
+
+    pub fn select(&self, is_wanted: impl Fn(u64, &T) -> bool) -> Result<Vec<(u64, T)>, Error> {
         if matches!(self.path.try_exists(), Ok(false)) {
             return Ok(Vec::new());
         }
@@ -55,7 +59,27 @@ impl<T: Serialize + DeserializeOwned> StateTable<T> {
                 let (number, value) = row?;
                 Ok((number.value(), decode(value.value()).ok_or(DAMAGED)?))
             });
-            rows.collect()
+            rows.filter(|row| {
+                !row.as_ref()
+                    .is_ok_and(|(number, value)| !is_wanted(*number, value))
+            })
+            .collect()
+        })
+    }
+
+    pub fn get(&self, number: u64) -> Result<Option<T>, Error> {
+        if self.database.lock().is_none() && matches!(self.path.try_exists(), Ok(false)) {
+            return Ok(None);
+        }
+        self.with(|database| {
+            let table = match database.begin_read()?.open_table(ROWS) {
+                Err(TableError::TableDoesNotExist(_)) => return Ok(None),
+                table => table?,
+            };
+            let row = table.get(number)?;
+            Ok(row
+                .map(|row| decode(row.value()).ok_or(DAMAGED))
+                .transpose()?)
         })
     }
 

@@ -144,6 +144,16 @@ fn a_bind_mount_from_before_the_mount_is_named() {
 }
 
 #[test]
+fn another_directory_under_the_same_path_in_a_container_is_no_way_around_the_mount() {
+    let mut pair = Pair::configured("");
+    let script = "mkdir other; exec unshare --mount sh -c 'mount --bind other tree; cd tree; exec sleep 600 >open'";
+    let _container = rig::process::Running::start(&mut rig::process::shell(&pair.a.home, script));
+    rig::until_true("it has begun", || pair.a.home.join("other/open").exists());
+    pair.start();
+    pair.assert_equal();
+}
+
+#[test]
 fn a_mount_that_someone_removes_is_reported() {
     let mut pair = Pair::running();
     sh(&pair.a.home, "umount -l tree; echo unseen >tree/file");

@@ -36,6 +36,8 @@ pub(crate) struct Topic {
     pub(crate) code: String,
     pub(crate) group: Option<String>,
     pub(crate) peer: Option<String>,
+    /// A table can stay unprotected for good, and must not hide that the whole directory has become so.
+    pub(crate) is_of_directory: bool,
 }
 
 /// Each text is one line with no control character. It is stored: add no fields.
@@ -109,6 +111,8 @@ impl Topic {
             code: condition.code.name().to_owned(),
             group: condition.group.clone(),
             peer: condition.peer.clone(),
+            is_of_directory: condition.code == Code::Unprotected
+                && condition.object.as_deref() == Some("file:."),
         }
     }
 }
@@ -140,6 +144,7 @@ impl Alert {
                 code: "test".into(),
                 group: None,
                 peer: None,
+                is_of_directory: false,
             },
             severity: Severity::Info,
             state: State::Raised,

@@ -13,7 +13,7 @@ use super::{Channel, Stage};
 use crate::daemon::Daemon;
 use crate::duty::Duty;
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 struct Lookout<'a> {
     daemon: &'a Daemon,

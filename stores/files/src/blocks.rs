@@ -51,19 +51,34 @@ impl Chunk {
     }
 
     fn take_hash(&mut self, holes: Holes) -> u128 {
-        let sectors = std::mem::take(&mut self.sectors);
-        let layout = if holes == Holes::Distinct { sectors } else { 0 };
-        if layout == 0 && self.bytes.iter().all(|&byte| byte == 0) {
-            return 0;
-        }
-        let mut key = [0; 32];
-        key[..8].copy_from_slice(&self.offset.to_le_bytes());
-        key[8..12].copy_from_slice(&layout.to_le_bytes());
-        let mut hash = [0; 16];
-        hash.copy_from_slice(&blake3::keyed_hash(&key, &self.bytes).as_bytes()[..16]);
+        let hash = hash(
+            self.offset,
+            &self.bytes,
+            std::mem::take(&mut self.sectors),
+            holes,
+        );
         self.bytes.fill(0);
-        u128::from_le_bytes(hash)
+        hash
     }
+}
+
+fn hash(offset: u64, chunk: &[u8], sectors: u32, holes: Holes) -> u128 {
+    let layout = if holes == Holes::Distinct { sectors } else { 0 };
+    // Leaving out the zeros at its end makes a small file cheap, and is the same wherever the holes are.
+    let Some(last) = chunk
+        .chunks(SECTOR_BYTES as usize)
+        .rposition(|sector| sector.iter().fold(0, |all, byte| all | byte) != 0)
+        .or((layout != 0).then_some(0))
+    else {
+        return 0;
+    };
+    let (mut key, mut hash) = ([0; 32], [0; 16]);
+    key[..8].copy_from_slice(&offset.to_le_bytes());
+    key[8..12].copy_from_slice(&layout.to_le_bytes());
+    hash.copy_from_slice(
+        &blake3::keyed_hash(&key, &chunk[..(last + 1) * SECTOR_BYTES as usize]).as_bytes()[..16],
+    );
+    u128::from_le_bytes(hash)
 }
 
 impl Blocks {
@@ -81,11 +96,9 @@ impl Blocks {
             bytes: vec![0; CHUNK_BYTES as usize].into(),
             sectors: 0,
         };
-        let mut finish = |chunk: &mut Chunk| {
-            if chunk.sectors != 0 {
-                let digest = &mut digests[(chunk.offset / block_bytes) as usize];
-                *digest = digest.wrapping_add(chunk.take_hash(holes));
-            }
+        let mut add = |offset: u64, hash: u128| {
+            let digest = &mut digests[(offset / block_bytes) as usize];
+            *digest = digest.wrapping_add(hash);
         };
         for piece in file.pieces(0..size) {
             let (mut offset, data) = match piece {
@@ -96,18 +109,31 @@ impl Blocks {
             let mut rest = &data[..];
             while !rest.is_empty() {
                 let at = offset % CHUNK_BYTES;
-                if chunk.offset != offset - at {
-                    finish(&mut chunk);
-                    chunk.offset = offset - at;
-                }
                 let part;
                 (part, rest) = rest.split_at(rest.len().min((CHUNK_BYTES - at) as usize));
-                chunk.put(at, part);
+                if chunk.offset != offset - at && chunk.sectors != 0 {
+                    add(chunk.offset, chunk.take_hash(holes));
+                }
+                chunk.offset = offset - at;
+                match part.len() as u64 {
+                    CHUNK_BYTES => add(offset, hash(offset, part, u32::MAX, holes)),
+                    _ => chunk.put(at, part),
+                }
                 offset += part.len() as u64;
             }
         }
-        finish(&mut chunk);
+        if chunk.sectors != 0 {
+            add(chunk.offset, chunk.take_hash(holes));
+        }
         Ok(Ok(Self { size, digests }))
+    }
+
+    /// Says only how many bytes the other node is to read.
+    pub(crate) fn unread(size: u64) -> Self {
+        Self {
+            size,
+            digests: Vec::new(),
+        }
     }
 
     pub(crate) fn size(&self) -> u64 {
@@ -115,7 +141,7 @@ impl Blocks {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.digests.len()
+        self.size.div_ceil(block_bytes(self.size)) as usize
     }
 
     /// The runs of blocks that are the same in both, which must be of one size.

@@ -1,16 +1,26 @@
 //! Every object of a tree, by id. Both roles keep it with the same rules, which is what makes
 //! their versions comparable.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::PathBuf;
 
+use foldhash::{HashSet, HashSetExt};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use twinlog_journal::{ObjectId, Sequence, Timestamp};
 use twinlog_replicator::ObjectName;
+use twinlog_replicator::state_file::encode;
 
 use crate::change::{FileChange, Kind, Link, NameChange, ROOT, Time};
 use crate::disk::{InodeKey, Stat};
 use crate::membership::Membership;
+
+/// For a map with an entry for every object. A hash table can be half empty, and this one holds only
+/// small indices there.
+pub(crate) type DenseMap<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;
+
+/// Nearly every object has just one.
+pub(crate) type Links = SmallVec<[Link; 1]>;
 
 /// Where an object is on this node's disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +44,7 @@ pub(crate) struct Object {
     pub(crate) version: Sequence,
     /// Kept for directories, whose mtime a rearrangement disturbs.
     pub(crate) mtime: Time,
-    pub(crate) links: Vec<Link>,
+    pub(crate) links: Links,
     /// Absent on a backup that has yet to get a copy.
     pub(crate) inode: Option<Inode>,
     pub(crate) membership: Membership,
@@ -46,7 +56,7 @@ impl Object {
             kind: stat.kind,
             version,
             mtime: stat.mtime,
-            links: Vec::new(),
+            links: Links::new(),
             inode: Some(stat.into()),
             membership: Membership::default(),
         }
@@ -58,7 +68,7 @@ impl Object {
             kind,
             version,
             mtime,
-            links: Vec::new(),
+            links: Links::new(),
             inode: None,
             membership: Membership::on_backup(is_carried),
         }
@@ -69,13 +79,28 @@ impl Object {
     }
 
     pub(crate) fn remove_link(&mut self, link: &Link) {
-        self.links.retain(|known| known != link);
+        self.links.retain(|known| *known != *link);
+    }
+}
+
+/// Objects as they are to be stored, in the order of their ids. One that is gone has no bytes.
+#[derive(Default)]
+pub(crate) struct Rows {
+    bytes: Vec<u8>,
+    ends: Vec<(ObjectId, usize)>,
+}
+
+impl Rows {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (ObjectId, &[u8])> {
+        self.ends.iter().scan(0, |start, &(id, end)| {
+            Some((id, &self.bytes[std::mem::replace(start, end)..end]))
+        })
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Catalog {
-    objects: HashMap<ObjectId, Object>,
+    objects: DenseMap<ObjectId, Object>,
     /// Changed or removed since the catalog was last stored.
     unsaved: HashSet<ObjectId>,
 }
@@ -83,9 +108,15 @@ pub(crate) struct Catalog {
 impl FromIterator<(ObjectId, Object)> for Catalog {
     /// A catalog as it is stored.
     fn from_iter<T: IntoIterator<Item = (ObjectId, Object)>>(rows: T) -> Self {
+        DenseMap::from_iter(rows).into()
+    }
+}
+
+impl From<DenseMap<ObjectId, Object>> for Catalog {
+    fn from(objects: DenseMap<ObjectId, Object>) -> Self {
         Self {
-            objects: rows.into_iter().collect(),
-            unsaved: HashSet::new(),
+            objects,
+            unsaved: HashSet::default(),
         }
     }
 }
@@ -125,7 +156,7 @@ impl Catalog {
 
     pub(crate) fn remove(&mut self, id: ObjectId) -> Option<Object> {
         self.unsaved.insert(id);
-        self.objects.remove(&id)
+        self.objects.swap_remove(&id)
     }
 
     pub(crate) fn set_inode(&mut self, id: ObjectId, inode: Option<Inode>) {
@@ -140,7 +171,7 @@ impl Catalog {
             .unwrap_or_default()
     }
 
-    pub(crate) fn by_inode(&self) -> HashMap<InodeKey, ObjectId> {
+    pub(crate) fn by_inode(&self) -> DenseMap<InodeKey, ObjectId> {
         let entry = |(id, object): (ObjectId, &Object)| Some((object.inode?.key, id));
         self.iter().filter_map(entry).collect()
     }
@@ -188,11 +219,30 @@ impl Catalog {
     }
 
     /// The rows to store. They count as saved from now on.
-    pub(crate) fn take_unsaved(&mut self) -> Vec<(ObjectId, Option<Object>)> {
-        let mut ids = Vec::from_iter(std::mem::take(&mut self.unsaved));
+    pub(crate) fn take_unsaved(&mut self) -> Rows {
+        let (mut rows, mut ids) = (
+            Rows::default(),
+            Vec::from_iter(std::mem::take(&mut self.unsaved)),
+        );
         ids.sort_unstable();
-        let row = |id| (id, self.get(id).cloned());
-        ids.into_iter().map(row).collect()
+        for id in ids {
+            rows.bytes
+                .extend(self.get(id).map(encode).unwrap_or_default());
+            rows.ends.push((id, rows.bytes.len()));
+        }
+        rows
+    }
+
+    /// Takes on another's objects. Those that differ count as unsaved.
+    pub(crate) fn replace(&mut self, new: Self) {
+        let differing = self
+            .iter()
+            .chain(new.iter())
+            .map(|(id, _)| id)
+            .filter(|&id| self.get(id) != new.get(id));
+        let differing = Vec::from_iter(differing);
+        self.unsaved.extend(differing);
+        self.objects = new.objects;
     }
 
     /// One of the object's paths, from the root. As much of it as is known.

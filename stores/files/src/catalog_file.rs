@@ -14,7 +14,7 @@ use twinlog_replicator::state_file::{decode, encode};
 use twinlog_replicator::state_table::{DAMAGED, Failure, builder, with_database};
 
 use crate::Error;
-use crate::catalog::{Catalog, Object};
+use crate::catalog::{Catalog, Rows};
 
 pub(crate) const CAPTURE_CATALOG: &str = "capture.redb";
 pub(crate) const MIRROR_CATALOG: &str = "mirror.redb";
@@ -50,22 +50,18 @@ impl CatalogFile {
         })
     }
 
-    /// Durable on return. A row with no object is deleted.
-    pub(crate) fn store<H: Serialize>(
-        &mut self,
-        header: &H,
-        rows: &[(ObjectId, Option<Object>)],
-    ) -> Result<(), Error> {
+    /// Durable on return.
+    pub(crate) fn store<H: Serialize>(&mut self, header: &H, rows: &Rows) -> Result<(), Error> {
         self.with(|database| {
             let transaction = database.begin_write()?;
             transaction
                 .open_table(HEADER)?
                 .insert(FORMAT_VERSION, &*encode(header))?;
             let mut objects = transaction.open_table(OBJECTS)?;
-            for (id, object) in rows {
+            for (id, object) in rows.iter() {
                 match object {
-                    Some(object) => objects.insert(id.0, &*encode(object))?,
-                    None => objects.remove(id.0)?,
+                    [] => objects.remove(id.0)?,
+                    _ => objects.insert(id.0, object)?,
                 };
             }
             drop(objects);
@@ -88,7 +84,7 @@ impl CatalogFile {
             Ok(decode(&stored).ok_or(DAMAGED)?)
         })?;
         change(&mut header);
-        self.store(&header, &[])
+        self.store(&header, &Rows::default())
     }
 
     fn with<T>(&mut self, work: impl FnOnce(&Database) -> Result<T, Failure>) -> Result<T, Error> {

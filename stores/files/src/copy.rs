@@ -36,9 +36,9 @@ pub(crate) struct Listed {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Goal {
     Copy,
-    /// No data is sent.
+    /// The primary sends its digests and no data. So both nodes read at the same time.
     Audit,
-    /// The same, with the data of the blocks that differ.
+    /// The backup sends its digests, and gets the data of the blocks that differ.
     CloseAudit,
 }
 
@@ -69,7 +69,7 @@ pub(crate) struct Round {
 
 impl Round {
     const MOST_WANTS: usize = 4096;
-    /// The backup keeps each of these open.
+    /// For a copy, the backup keeps each of these open.
     const MOST_WITH_BLOCKS: usize = 128;
     const MOST_BLOCKS: usize = 1 << 17;
 
@@ -87,7 +87,7 @@ impl Round {
     ) -> Result<Self, Error> {
         let (mut round, mut files, mut blocks) = (Self::new(goal), 0, 0);
         while round.wants.len() < Self::MOST_WANTS
-            && files < Self::MOST_WITH_BLOCKS
+            && (files < Self::MOST_WITH_BLOCKS || goal == Goal::Audit)
             && blocks < Self::MOST_BLOCKS
         {
             let Some(want) = next()? else { break };
@@ -104,6 +104,7 @@ impl Round {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Piece {
     Begin(ObjectId, Description),
+    Digests(Blocks),
     /// The backup has this range already.
     Same(Range<u64>),
     /// What is neither the same nor data is a hole.

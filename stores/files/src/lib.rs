@@ -23,6 +23,7 @@ mod disk;
 mod error;
 mod installation;
 mod membership;
+mod memory;
 mod mirror;
 mod narrator;
 

@@ -157,7 +157,9 @@ impl Narrator {
         });
         for catalog in files.filter_map(|file| peek(&file)) {
             for (id, object) in catalog.iter() {
-                self.names.entry(id).or_insert_with(|| object.links.clone());
+                self.names
+                    .entry(id)
+                    .or_insert_with(|| object.links.to_vec());
             }
         }
     }

@@ -25,6 +25,7 @@ const ROUND: Duration = Duration::from_millis(500);
 /// After a crash, all that changed in about this long is copied again.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 const JOURNAL_WAIT: Duration = Duration::from_secs(2);
+const WHOLE_TREE: Option<&str> = Some("file:.");
 const POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Checkpoints {
@@ -72,7 +73,7 @@ impl Checkpoints {
             Ok(())
         };
         store().inspect_err(|_| {
-            let ids = rows.iter().map(|(id, _)| *id);
+            let ids = rows.iter().map(|(id, _)| id);
             tree.state.lock().catalog.unsaved().extend(ids);
         })
     }
@@ -212,7 +213,7 @@ impl Keeper {
         match (root.sync_file_system(), is_mounted) {
             (Ok(()), true) => StoreCondition::Working,
             (Ok(()), false)
-                if !processes::bypasses(&self.tree.claim, root.device())
+                if !processes::bypasses(&self.tree.claim, root)
                     .holders
                     .is_empty() =>
             {
@@ -234,7 +235,7 @@ impl Keeper {
             return Ok(fence::lift(path)?);
         }
         fence::raise(path)?;
-        match first_few(processes::bypasses(&tree.claim, tree.handles.root().device()).holders) {
+        match first_few(processes::bypasses(&tree.claim, tree.handles.root()).holders) {
             all if all.is_empty() => Ok(()),
             all => Err(twinlog_replicator::Error::Refused(format!(
                 "{} cannot be fenced, because {all}; end that first",
@@ -301,9 +302,10 @@ impl Keeper {
             }
             match self.survey() {
                 Ok(()) => self.unreadable.clear(),
-                Err(error) => self
-                    .unreadable
-                    .raise(format!("{error}; the backup waits until that can be read")),
+                Err(error) => self.unreadable.raise_about(
+                    WHOLE_TREE,
+                    format!("{error}; the backup waits until that can be read"),
+                ),
             }
         }
         self.tree
@@ -336,7 +338,7 @@ impl Keeper {
             if !state.is_surveying() {
                 state.begin_survey();
             }
-            self.unmounted.raise(format!(
+            self.unmounted.raise_about(WHOLE_TREE, format!(
                 "twinlog's mount on {} was removed or covered, so changes are not captured; restart the daemon",
                 self.tree.claim.path.display()
             ));
@@ -345,14 +347,14 @@ impl Keeper {
     }
 
     fn find_bypasses(&self) -> bool {
-        let bypasses = processes::bypasses(&self.tree.claim, self.tree.handles.root().device());
+        let bypasses = processes::bypasses(&self.tree.claim, self.tree.handles.root());
         let (found, has_mappings) = (bypasses.holders, !bypasses.mapped.is_empty());
         self.tree.state.lock().doubt(bypasses.mapped);
         if self.mounted.is_none() {
             return has_mappings;
         }
         if !found.is_empty() {
-            self.bypassed.raise(format!(
+            self.bypassed.raise_about(WHOLE_TREE, format!(
                 "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
                  Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed is then copied",
                 self.tree.claim.path.display(),
@@ -386,6 +388,7 @@ impl Keeper {
         if let Some(mounted) = &self.mounted {
             cached.for_each(|id| mounted.invalidate(id));
         }
+        crate::memory::give_back();
         Ok(())
     }
 

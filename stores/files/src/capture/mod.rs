@@ -142,11 +142,7 @@ impl Capture {
                 .as_ref()
                 .map(|survival| Arc::clone(&survival.notes)),
         );
-        match settings.is_intact
-            && processes::bypasses(&claim, root.device())
-                .holders
-                .is_empty()
-        {
+        match settings.is_intact && processes::bypasses(&claim, &root).holders.is_empty() {
             true => state.regroup_all(),
             false => state.begin_survey(),
         }

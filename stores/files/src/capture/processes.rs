@@ -15,6 +15,7 @@ use rustix::fs::{AtFlags, CWD, FileType, StatVfsMountFlags, StatxFlags, makedev}
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{printable, printable_path};
 
+use crate::disk::Handle;
 use crate::disk::claim::Claim;
 use crate::disk::mounts::{Mount, MountTable};
 
@@ -71,7 +72,27 @@ pub(super) struct Bypasses {
     pub(super) mapped: Vec<u64>,
 }
 
-pub(super) fn bypasses(claim: &Claim, device: u64) -> Bypasses {
+/// The tree, as one process sees it.
+struct Sight<'a> {
+    claim: &'a Claim,
+    root: &'a Handle,
+    has_own_mounts: bool,
+}
+
+impl Sight<'_> {
+    /// In a container, the same path may be another directory on the same disk.
+    fn is_within(&self, path: &Path, inode: u64) -> bool {
+        let is_same = |relative| {
+            let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+            rustix::fs::statat(self.root, relative, flags).is_ok_and(|found| found.st_ino == inode)
+        };
+        path.strip_prefix(&self.claim.path)
+            .is_ok_and(|relative| !self.has_own_mounts || is_same(relative))
+    }
+}
+
+pub(super) fn bypasses(claim: &Claim, root: &Handle) -> Bypasses {
+    let own_namespace = fs::read_link("/proc/self/ns/mnt").ok();
     let (mut found, mut mapped, mut namespaces) = (Vec::new(), Vec::new(), HashSet::new());
     let own = (std::process::id(), PathBuf::from("/proc/self"));
     for (pid, process) in [own].into_iter().chain(other_processes()) {
@@ -79,19 +100,25 @@ pub(super) fn bypasses(claim: &Claim, device: u64) -> Bypasses {
             let name = fs::read(process.join("comm")).unwrap_or_default();
             format!("process {pid} ({})", printable(name.trim_ascii_end()))
         };
+        let namespace = fs::read_link(process.join("ns/mnt")).ok();
         if pid != std::process::id() {
+            let sight = Sight {
+                claim,
+                root,
+                has_own_mounts: namespace != own_namespace,
+            };
             let mut mappings = shared_mappings(&process);
             mappings.retain(|m| {
-                m.is_writable && m.device == claim.mount.device && m.path.starts_with(&claim.path)
+                m.is_writable && m.device == claim.mount.device && sight.is_within(&m.path, m.inode)
             });
             mapped.extend(mappings.iter().map(|mapping| mapping.inode));
             let mapping = mappings
                 .first()
                 .map(|m| format!("{} mapped", printable_path(&m.path)));
-            let hold = hold_beneath(&process, claim, device).or(mapping);
+            let hold = hold_beneath(&process, &sight).or(mapping);
             found.extend(hold.map(|what| format!("{} has {what}", holder())));
         }
-        if fs::read_link(process.join("ns/mnt")).is_ok_and(|name| namespaces.insert(name))
+        if namespace.is_some_and(|name| namespaces.insert(name))
             && let Ok(table) = MountTable::of(&process)
         {
             let seen_by = if pid == std::process::id() {
@@ -114,7 +141,8 @@ pub(super) fn bypasses(claim: &Claim, device: u64) -> Bypasses {
     Bypasses { holders, mapped }
 }
 
-fn hold_beneath(process: &Path, claim: &Claim, device: u64) -> Option<String> {
+fn hold_beneath(process: &Path, sight: &Sight<'_>) -> Option<String> {
+    let (claim, device) = (sight.claim, sight.root.device());
     let beneath = |link: &Path| {
         let path = fs::read_link(link)
             .ok()
@@ -124,10 +152,12 @@ fn hold_beneath(process: &Path, claim: &Claim, device: u64) -> Option<String> {
             CWD,
             link,
             AtFlags::STATX_DONT_SYNC,
-            StatxFlags::TYPE | StatxFlags::NLINK,
+            StatxFlags::TYPE | StatxFlags::NLINK | StatxFlags::INO,
         )
         .ok()?;
-        let here = makedev(stat.stx_dev_major, stat.stx_dev_minor) == device && stat.stx_nlink > 0;
+        let here = makedev(stat.stx_dev_major, stat.stx_dev_minor) == device
+            && stat.stx_nlink > 0
+            && sight.is_within(&path, stat.stx_ino);
         // What leads through a fence stays read-only.
         let is_writable = || {
             rustix::fs::statvfs(link)

@@ -158,7 +158,7 @@ impl Tree {
             let (id, Some(object)) = (step.id, state.catalog.get(step.id)) else {
                 continue;
             };
-            let (old, kind, links) = (object.membership, object.kind, object.links.clone());
+            let (old, kind, links) = (object.membership, object.kind, object.links.to_vec());
             let (mut new, stays_carried) = (old, old.carrier() == step.carrier);
             for group in old.known_to().iter() {
                 let was_carrier = old.carrier() == Some(group);
@@ -245,7 +245,7 @@ impl Tree {
                 .map_or(object.mtime, |description| description.mtime);
             let joining = Joining {
                 kind: object.kind,
-                links: object.links,
+                links: object.links.into_vec(),
                 is_carried: true,
                 description,
                 after: Vec::from_iter(handover),

@@ -129,7 +129,7 @@ impl Tree {
                 .get(id)
                 .filter(|object| !object.membership.known_to().has(group))
             {
-                let links = object.links.clone();
+                let links = object.links.to_vec();
                 self.append_start(
                     group,
                     id,

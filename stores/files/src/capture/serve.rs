@@ -51,6 +51,7 @@ pub(super) fn serve_copy(
         Ok(())
     })?;
     send_all(channel, left)?;
+    crate::memory::give_back();
     serve_rounds(tree, group, channel)?;
     if tree.journals.takes_snapshots {
         return Ok(CopySpan { as_of, end: as_of });
@@ -217,18 +218,19 @@ impl Sender<'_> {
                     .pace(if self.goal == Goal::Copy { 0 } else { bytes })
             };
             match Blocks::read(file, theirs.size(), self.goal.holes(), pace)? {
+                Ok(ours) if self.goal == Goal::Audit => {
+                    let bytes = ITEM_BYTES + ours.len() * size_of::<u128>();
+                    return self.batches.push(Piece::Digests(ours), bytes).map(Ok);
+                }
                 Ok(ours) => shared = ours.shared_with(theirs),
                 Err(error) => return Ok(Err(error)),
             }
+        } else if self.goal == Goal::Audit {
+            return Ok(Ok(()));
         }
         let mut offset = 0;
         for same in shared.into_iter().chain(std::iter::once(size..size)) {
-            let differing = if self.goal == Goal::Audit {
-                0..0
-            } else {
-                offset..same.start.min(size)
-            };
-            for piece in file.pieces(differing) {
+            for piece in file.pieces(offset..same.start.min(size)) {
                 let (offset, data) = match piece {
                     Ok(piece) => piece,
                     Err(error) => return Ok(Err(error)),

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ops::{ControlFlow, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -277,14 +277,14 @@ impl Handle {
 
     /// Reads `length` bytes, or up to the end of the file.
     pub(crate) fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        let (file, mut data, mut filled) = (self.reader()?, vec![0; length], 0);
-        while filled < length {
-            match file.read_at(&mut data[filled..], offset + filled as u64)? {
-                0 => break,
-                bytes => filled += bytes,
+        let (file, mut data) = (self.reader()?, Vec::with_capacity(length));
+        while data.len() < length {
+            let at = offset + data.len() as u64;
+            if rustix::io::pread(file, rustix::buffer::spare_capacity(&mut data), at)? == 0 {
+                break;
             }
         }
-        data.truncate(filled);
+        data.truncate(length);
         Ok(data)
     }
 
@@ -345,6 +345,21 @@ impl Handle {
                 }
             }
         }
+        Ok(())
+    }
+
+    /// Has the disk begin with what is written so far, so that a later sync has less to wait for.
+    #[expect(unsafe_code, reason = "no crate of ours wraps sync_file_range")]
+    pub(crate) fn begin_writeback(&self) -> io::Result<()> {
+        // SAFETY: it is given only numbers. Its errors come again at the sync.
+        unsafe {
+            libc::sync_file_range(
+                self.writer()?.as_raw_fd(),
+                0,
+                0,
+                libc::SYNC_FILE_RANGE_WRITE,
+            )
+        };
         Ok(())
     }
 

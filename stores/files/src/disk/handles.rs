@@ -28,15 +28,21 @@ pub(crate) struct Route {
     steps: Vec<(ObjectId, Name, InodeKey)>,
 }
 
+/// How many handles one job may keep open.
+pub(crate) fn spare_descriptors() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit
+        .map_or(MOST_CACHED, |limit| limit / SHARE_OF_DESCRIPTORS)
+        .min(MOST_CACHED) as usize
+}
+
 fn stale() -> io::Error {
     io::Error::from_raw_os_error(libc::ESTALE)
 }
 
 impl Handles {
     pub(crate) fn new(root: Arc<Handle>) -> Self {
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-        let share = limit.map_or(MOST_CACHED, |limit| limit / SHARE_OF_DESCRIPTORS);
-        let capacity = NonZeroUsize::new(share.min(MOST_CACHED) as usize);
+        let capacity = NonZeroUsize::new(spare_descriptors());
         let cache = LruCache::new(capacity.unwrap_or(NonZeroUsize::MIN)).into();
         Self { root, cache }
     }

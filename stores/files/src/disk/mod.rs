@@ -16,7 +16,7 @@ pub(crate) mod walk;
 
 pub(crate) use attributes::SELINUX_LABEL;
 pub(crate) use handle::{Handle, NewNode};
-pub(crate) use handles::Handles;
+pub(crate) use handles::{Handles, spare_descriptors};
 pub(crate) use stat::{InodeKey, Stat};
 
 pub(crate) fn is_root_user() -> bool {

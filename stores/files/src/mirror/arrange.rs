@@ -13,7 +13,7 @@ use twinlog_replicator::Error;
 
 use super::stage::Stage;
 use super::tree::Tree;
-use crate::catalog::Inode;
+use crate::catalog::{DenseMap, Inode};
 use crate::change::{Description, Kind, Link, Name, ROOT};
 use crate::disk::walk::{Found, walk};
 use crate::disk::{Handle, InodeKey, NewNode, Stat};
@@ -34,7 +34,7 @@ enum Within {
 struct Arrangement<'a> {
     tree: &'a mut Tree,
     stage: &'a mut Stage,
-    by_inode: HashMap<InodeKey, ObjectId>,
+    by_inode: DenseMap<InodeKey, ObjectId>,
     /// Names that are right, each by its place among its object's links.
     placed: HashSet<(ObjectId, usize)>,
     /// Directories that have not got their old inode back, so that no name in them is right.

@@ -317,45 +317,45 @@ fn ask(
     goal: Goal,
     ours: &HashMap<ObjectId, Ours>,
 ) -> Result<(Answers, Sequence), Error> {
-    let (mut unasked, mut answers, mut end) = (ours.iter(), Answers::new(), Sequence::NONE);
+    // Neighbours have neighbouring ids, and share open directories.
+    let mut unasked = Vec::from_iter(ours);
+    unasked.sort_unstable_by_key(|&(id, _)| std::cmp::Reverse(id));
+    let (mut answers, mut end) = (Answers::new(), Sequence::NONE);
     loop {
-        let round = Round::gather(goal, || {
-            let Some((
-                &id,
-                Ours {
-                    version,
-                    handle,
-                    stat,
-                    ..
-                },
-            )) = unasked.next()
-            else {
-                return Ok(None);
-            };
-            let read = (stat.kind == Kind::File).then(|| {
-                Blocks::read(handle, stat.size, Holes::AsZeros, |bytes| {
-                    channel.pace(bytes)
-                })
-            });
-            let blocks = read.transpose()?.and_then(|read| {
-                read.map_err(|error| {
-                    answers.insert(
-                        id,
-                        Err(format!("it cannot be read on the backup ({error})")),
-                    )
-                })
-                .ok()
-            });
-            Ok(Some(Want {
+        let mut round = Round::gather(goal, || {
+            Ok(unasked.pop().map(|(&id, Ours { version, stat, .. })| Want {
                 id,
                 version: *version,
-                blocks,
+                blocks: (stat.kind == Kind::File).then(|| Blocks::unread(stat.size)),
             }))
         })?;
         if round.wants.is_empty() {
             return Ok((answers, end));
         }
-        channel.send(&round)?;
+        if goal == Goal::Audit {
+            channel.send(&round)?;
+        }
+        for Want { id, blocks, .. } in &mut round.wants {
+            let Some(blocks) = blocks else { continue };
+            match Blocks::read(&ours[id].handle, blocks.size(), Holes::AsZeros, |bytes| {
+                channel.pace(bytes)
+            })? {
+                Ok(read) => *blocks = read,
+                Err(error) => drop(answers.insert(
+                    *id,
+                    Err(format!("it cannot be read on the backup ({error})")),
+                )),
+            }
+        }
+        if goal != Goal::Audit {
+            channel.send(&round)?;
+        }
+        let own_blocks = HashMap::<_, _>::from_iter(
+            round
+                .wants
+                .into_iter()
+                .filter_map(|want| Some((want.id, want.blocks?))),
+        );
         let mut current: Option<(ObjectId, &Ours, Theirs)> = None;
         receive_each(channel, |piece| {
             match (piece, current.take()) {
@@ -371,6 +371,13 @@ fn ask(
                     current = Some((id, ours.get(&id).ok_or_else(Channel::unexpected)?, theirs));
                 }
                 (Piece::Failed(id, reason), _) => drop(answers.insert(id, Err(reason))),
+                (Piece::Digests(digests), Some((id, ours, mut theirs))) => {
+                    let own = own_blocks.get(&id).ok_or_else(Channel::unexpected)?;
+                    own.shared_with(&digests)
+                        .into_iter()
+                        .for_each(|same| theirs.pass(same, ours, goal));
+                    current = Some((id, ours, theirs));
+                }
                 (piece, Some((id, ours, mut theirs))) => {
                     let is_last = matches!(piece, Piece::End { .. });
                     theirs.take(piece, ours, goal);
@@ -404,7 +411,7 @@ impl Theirs {
                     self.pass(size..size, ours, goal);
                 }
             }
-            Piece::Begin(..) | Piece::Failed(..) => {}
+            Piece::Begin(..) | Piece::Digests(_) | Piece::Failed(..) => {}
         }
     }
 

@@ -17,6 +17,9 @@ use crate::change::{Description, Kind, Name};
 use crate::copy::{Piece, Round, Want, receive_each};
 use crate::disk::Handle;
 
+/// A large file goes to the disk in pieces of this size, while the rest is still arriving.
+const WRITEBACK_BYTES: u64 = 16 << 20;
+
 /// An object that has arrived whole.
 pub(super) struct Draft {
     pub(super) description: Description,
@@ -162,7 +165,12 @@ impl Drafter {
         self.room.wait_at_most(self.patience, || {
             match (piece, &draft.file, self.bases.get(&id)) {
                 (Piece::Data { offset, data }, Some(file), _) => {
-                    file.writer()?.write_all_at(data, *offset)
+                    file.writer()?.write_all_at(data, *offset)?;
+                    match offset / WRITEBACK_BYTES == (offset + data.len() as u64) / WRITEBACK_BYTES
+                    {
+                        true => Ok(()),
+                        false => file.begin_writeback(),
+                    }
                 }
                 (Piece::Same(range), Some(file), Some(base)) => file.copy_from(base, range.clone()),
                 _ => Err(io::ErrorKind::InvalidData.into()),

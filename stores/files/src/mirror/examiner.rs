@@ -10,6 +10,7 @@ use super::compare::Comparison;
 use super::tree::Tree;
 use super::{Mirror, mend};
 use crate::change::Link;
+use crate::disk::spare_descriptors;
 
 /// How many objects are looked at between two frames of the journal.
 const LOOKED_AT_ONCE: usize = 512;
@@ -91,7 +92,7 @@ impl Examiner for FileExaminer {
     fn batch(&self) -> Batch {
         // Each is open meanwhile.
         Batch {
-            compared: 128,
+            compared: spare_descriptors().max(128),
             copied: 128,
         }
     }

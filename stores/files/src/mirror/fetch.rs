@@ -13,7 +13,7 @@ use super::Descriptions;
 use super::draft::{Draft, Drafter, Receiver};
 use super::stage::{Stage, draft_name, sealed_name};
 use super::tree::Tree;
-use crate::catalog::{Catalog, Inode, Object};
+use crate::catalog::{Catalog, DenseMap, Inode, Object};
 use crate::change::{Description, Kind, ROOT};
 use crate::copy::{Goal, Listed, Round, receive_each, send_all};
 use crate::disk::{Handle, NewNode};
@@ -54,7 +54,6 @@ impl Fetched {
             self.renewed,
         );
         for id in ids.into_iter().filter(|&id| self.catalog.get(id).is_none()) {
-            tree.catalog.remove(id);
             tree.unswept.remove(&id);
         }
         released.extend(
@@ -63,11 +62,7 @@ impl Fetched {
                 .into_iter()
                 .filter(|&id| !self.catalog.membership(id).is_carried),
         );
-        for (id, object) in self.catalog.iter() {
-            if tree.catalog.get(id) != Some(object) {
-                tree.catalog.insert(id, object.clone());
-            }
-        }
+        tree.catalog.replace(self.catalog);
         self.failed
             .into_iter()
             .for_each(|(id, reason)| tree.hold(id, reason));
@@ -88,7 +83,8 @@ impl Fetched {
             let mut links = self
                 .catalog
                 .get(id)
-                .map_or(Vec::new(), |object| object.links.clone());
+                .map(|object| object.links.clone())
+                .unwrap_or_default();
             links.retain(|link| self.catalog.get(link.parent).is_some());
             match self.catalog.get_mut(id) {
                 Some(object) if id == ROOT || !links.is_empty() => object.links = links,
@@ -212,7 +208,7 @@ fn base(tree: &Tree, new: &Catalog, id: ObjectId) -> Option<Arc<Handle>> {
 }
 
 fn receive_listing(channel: &mut Channel) -> Result<Catalog, Error> {
-    let mut objects = HashMap::new();
+    let mut objects = DenseMap::default();
     receive_each(
         channel,
         |Listed {
@@ -233,7 +229,7 @@ fn receive_listing(channel: &mut Channel) -> Result<Catalog, Error> {
     )?;
     objects.retain(|&id, object| (id == ROOT) == object.links.is_empty());
     match objects.get(&ROOT).is_some_and(Object::is_directory) {
-        true => Ok(objects.into_iter().collect()),
+        true => Ok(objects.into()),
         false => Err(Channel::unexpected()),
     }
 }

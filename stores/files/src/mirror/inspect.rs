@@ -16,7 +16,7 @@ use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
 use super::stage::Stage;
 use super::tree::Tree;
 use super::way::Keeping;
-use crate::catalog::Inode;
+use crate::catalog::{DenseMap, Inode};
 use crate::change::{FileChange, Kind, Link, Name, ROOT};
 use crate::disk::walk::{Found, walk};
 use crate::disk::{InodeKey, Stat};
@@ -153,7 +153,7 @@ struct Inspector<'a> {
     tree: &'a Tree,
     expected: &'a Expected,
     keeps: bool,
-    by_inode: HashMap<InodeKey, ObjectId>,
+    by_inode: DenseMap<InodeKey, ObjectId>,
     /// A copy, or the operator, may have put a new inode under these.
     spilled: HashMap<Link, ObjectId>,
     /// Those objects, and their directories.

@@ -40,7 +40,7 @@ impl Tree {
         let known = self.catalog.get(id);
         if !has_parents
             || links.is_empty() != (id == ROOT)
-            || known.is_some_and(|known| known.kind != kind || known.links != links)
+            || known.is_some_and(|known| known.kind != kind || *known.links != *links)
         {
             return Err(misfit(sequence));
         }
@@ -52,7 +52,7 @@ impl Tree {
         self.catalog.insert(
             id,
             Object {
-                links,
+                links: links.into(),
                 inode,
                 ..Object::awaited(kind, sequence, mtime, is_carried)
             },

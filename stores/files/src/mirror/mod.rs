@@ -59,6 +59,7 @@ pub(crate) use self::stored::{RELICS, Stored};
 use self::tenure::Tenure;
 use self::tree::Tree;
 use self::watch::Watches;
+use crate::catalog::Rows;
 use crate::catalog_file::CatalogFile;
 use crate::change::{Description, FileChange, Name};
 use crate::disk::InodeKey;
@@ -152,7 +153,7 @@ impl Mirror {
         if self.header.phase != Phase::Applying || sequence > self.header.reach {
             (self.header.phase, self.header.reach) =
                 (Phase::Applying, Sequence(sequence.0 + STRIDE));
-            self.file.store(&self.header, &[])?;
+            self.file.store(&self.header, &Rows::default())?;
         }
         Ok(())
     }
@@ -198,9 +199,9 @@ impl Mirror {
         self.reach(sequence)?;
         self.is_regrouping = true;
         self.watches.drop_object(id);
-        let known = self.tree.catalog.get(id).map(|object| &object.links);
+        let known = self.tree.catalog.get(id).map(|object| &*object.links);
         for link in known
-            .or(joining.as_ref().map(|joining| &joining.links))
+            .or(joining.as_ref().map(|joining| &*joining.links))
             .into_iter()
             .flatten()
         {

@@ -11,6 +11,7 @@ use super::inspect::{Expected, Inspection, inspect};
 use super::replay::Replay;
 use super::tenure::Tenure;
 use super::{EVERYTHING, Mirror, Phase};
+use crate::catalog::Catalog;
 
 impl Mirror {
     pub(super) fn recover_from(&mut self, backlog: &Backlog) -> Result<(), Error> {
@@ -21,6 +22,8 @@ impl Mirror {
         self.stage.forget();
         self.watches.drop_all();
         (self.fetched, self.is_regrouping) = (None, false);
+        // First, so that there are never two in memory. Nothing is applied until a recovery has succeeded.
+        self.tree.catalog = Catalog::default();
         if let Some((header, catalog)) = self.file.load()? {
             (self.header, self.tree.catalog) = (header, catalog);
             self.tree.unswept = self.header.unswept.clone();
@@ -61,6 +64,7 @@ impl Mirror {
             false => self.store(phase)?,
         }
         site.set_recovered(self.tree.group, true);
+        crate::memory::give_back();
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use twinlog_replicator::state_table::StateTable;
 use twinlog_replicator::{Error, GroupIndex, Rules};
 
 use super::fence::Fence;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, DenseMap};
 use crate::change::{Link, Name};
 use crate::disk::claim::Claim;
 use crate::disk::{Handle, InodeKey};
@@ -21,7 +21,7 @@ use crate::membership::Groups;
 
 #[derive(Default)]
 struct Inodes {
-    holders: HashMap<InodeKey, Groups>,
+    holders: DenseMap<InodeKey, Groups>,
     /// By inode number, which is how they are stored.
     relics: HashMap<u64, InodeKey>,
     unsaved_relics: Vec<u64>,
@@ -101,7 +101,7 @@ impl Site {
 
     pub(super) fn release(&self, group: GroupIndex, key: InodeKey) {
         let holders = &mut self.inodes.lock().holders;
-        let others = holders.remove(&key).unwrap_or_default().without(group);
+        let others = holders.swap_remove(&key).unwrap_or_default().without(group);
         if others != Groups::NONE {
             holders.insert(key, others);
         }

@@ -16,7 +16,7 @@ use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Receipts, Rules};
 use self::groups::renumber;
 use super::guard::Occupancy;
 use super::survival::{Note, Notes};
-use crate::catalog::{Catalog, Object};
+use crate::catalog::{Catalog, DenseMap, Object};
 use crate::change::{FileChange, Link, ROOT};
 use crate::disk::{InodeKey, Stat};
 use crate::membership::{Groups, Membership};
@@ -103,7 +103,7 @@ struct Survey {
 
 pub(super) struct State {
     pub(super) catalog: Catalog,
-    by_inode: HashMap<InodeKey, ObjectId>,
+    by_inode: DenseMap<InodeKey, ObjectId>,
     header: Header,
     survey: Option<Survey>,
     /// The last survey ran while someone could write beneath the mount.
@@ -258,7 +258,11 @@ impl State {
             survey.changed.append(&mut gone);
             let dangles = |link: &Link| self.catalog.get(link.parent).is_none();
             for id in self.ids(|_, object| object.links.iter().any(dangles)) {
-                let mut links = self.catalog.get(id).map_or(Vec::new(), |o| o.links.clone());
+                let mut links = self
+                    .catalog
+                    .get(id)
+                    .map(|o| o.links.clone())
+                    .unwrap_or_default();
                 links.retain(|link| self.catalog.get(link.parent).is_some());
                 if let Some(object) = self.catalog.get_mut_quietly(id) {
                     object.links = links;
@@ -296,7 +300,7 @@ impl State {
             id,
             Object {
                 membership,
-                links: vec![link.clone()],
+                links: [link.clone()].into(),
                 ..Object::found(stat, Sequence::NONE)
             },
         );
@@ -468,7 +472,7 @@ impl State {
     fn remove(&mut self, id: ObjectId) {
         let inode = self.catalog.remove(id).and_then(|object| object.inode);
         if let Some(inode) = inode.filter(|inode| self.by_inode.get(&inode.key) == Some(&id)) {
-            self.by_inode.remove(&inode.key);
+            self.by_inode.swap_remove(&inode.key);
         }
     }
 
