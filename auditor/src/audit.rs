@@ -107,7 +107,10 @@ impl Auditor {
             subject.is_suspect |= flags.contains_key(&subject.id) || roster.diverts(subject.id);
         }
         let now = (!request.all && request.pattern.is_none()).then(Timestamp::now);
-        let subjects = priority::order(subjects, |subject| self.records.get(subject.id), now);
+        let records = self
+            .records
+            .get(subjects.iter().map(|subject| subject.id))?;
+        let subjects = priority::order(subjects.into_iter().zip(records), now);
         let mut audit = Audit::new(self, request);
         audit.compare_all(&subjects, progress)?;
         audit.repair(progress)?;
@@ -256,7 +259,10 @@ impl<'a> Audit<'a> {
         if !active.is_empty() {
             found.extend(examiner.compare(&active)?);
         }
-        records.note_audited(audited.iter().map(|(subject, _)| *subject), &found)?;
+        records.note_audited(
+            &Vec::from_iter(audited.iter().map(|(subject, _)| *subject)),
+            &found,
+        )?;
         audited.retain(|(subject, _)| subject.id != WHOLE_STORE);
         self.report.audited += audited.len() as u64;
         self.report.skipped += skipped;

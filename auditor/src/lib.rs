@@ -100,10 +100,14 @@ impl Auditor {
         self.records.last_scheduled()
     }
 
-    /// When, and whether it found a difference.
-    pub fn last_audit(&self, id: ObjectId) -> Option<(Timestamp, bool)> {
-        self.records
-            .get(id)
-            .map(|record| (record.time, record.differed))
+    /// For each object, when, and whether that found a difference.
+    pub fn last_audits(
+        &self,
+        ids: impl Iterator<Item = ObjectId>,
+    ) -> Result<Vec<Option<(Timestamp, bool)>>, Error> {
+        let records = self.records.get(ids)?.into_iter();
+        Ok(records
+            .map(|record| record.map(|record| (record.time, record.differed)))
+            .collect())
     }
 }

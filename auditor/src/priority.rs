@@ -81,12 +81,10 @@ impl Class {
 /// The most urgent first, and within a class the one that has waited longest. With `now`, those
 /// that are not due are left out.
 pub(crate) fn order(
-    subjects: Vec<Subject>,
-    last: impl Fn(&Subject) -> Option<Record>,
+    subjects: impl Iterator<Item = (Subject, Option<Record>)>,
     now: Option<Timestamp>,
 ) -> Vec<Subject> {
-    let ranked = subjects.into_iter().filter_map(|subject| {
-        let last = last(&subject);
+    let ranked = subjects.filter_map(|(subject, last)| {
         let (class, time) = (
             Class::of(&subject, last.as_ref()),
             last.map(|last| last.time),
@@ -140,8 +138,9 @@ mod tests {
             self.hour += hours;
             let now = Timestamp(self.hour * 3_600_000_000_000);
             let taken = order(
-                self.subjects.clone(),
-                |subject| self.records.get(&subject.id).cloned(),
+                self.subjects
+                    .iter()
+                    .map(|subject| (*subject, self.records.get(&subject.id).cloned())),
                 Some(now),
             );
             for &Subject { id, version, .. } in &taken {

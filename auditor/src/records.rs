@@ -18,6 +18,7 @@ const SCHEDULE: ObjectId = ObjectId(u64::MAX);
 #[derive(Default)]
 struct Known {
     outstanding: BTreeMap<ObjectId, String>,
+    last_scheduled: Option<Timestamp>,
     /// The object that was last found to differ, with its name.
     latest: Option<(ObjectId, String)>,
 }
@@ -37,21 +38,23 @@ impl Records {
         };
         let rows = records
             .file
-            .select(|_, record| record.outstanding.is_some())?
+            .select(|id, record| id == SCHEDULE.0 || record.outstanding.is_some())?
             .into_iter()
             .map(|(id, record)| (ObjectId(id), Some(record)));
         records.take_in(&mut records.known.lock(), rows.collect());
         Ok(records)
     }
 
-    /// An object whose record cannot be read counts as never audited. The next write names the fault.
-    pub(crate) fn get(&self, id: ObjectId) -> Option<Record> {
-        self.file.get(id.0).ok().flatten()
+    pub(crate) fn get(
+        &self,
+        ids: impl Iterator<Item = ObjectId>,
+    ) -> Result<Vec<Option<Record>>, Error> {
+        Ok(self.file.get(ids.map(|id| id.0))?)
     }
 
     pub(crate) fn note_audited(
         &self,
-        audited: impl IntoIterator<Item = Subject>,
+        audited: &[Subject],
         differences: &[Difference],
     ) -> Result<(), Error> {
         let words = BTreeMap::from_iter(differences.iter().map(|found| {
@@ -63,14 +66,22 @@ impl Records {
         }
         let now = Timestamp::now();
         self.change(|_| {
-            let row = |Subject { id, version, .. }| {
-                let (before, found) = (self.get(id), words.get(&id).cloned());
+            let row = |(&Subject { id, version, .. }, before): (_, Option<Record>)| {
                 (
                     id,
-                    Some(Record::after(before.as_ref(), version, found, now)),
+                    Some(Record::after(
+                        before.as_ref(),
+                        version,
+                        words.get(&id).cloned(),
+                        now,
+                    )),
                 )
             };
-            audited.into_iter().map(row).collect()
+            Ok(audited
+                .iter()
+                .zip(self.get(audited.iter().map(|subject| subject.id))?)
+                .map(row)
+                .collect())
         })
     }
 
@@ -81,14 +92,17 @@ impl Records {
 
     pub(crate) fn note_repaired(&self, ids: impl Iterator<Item = ObjectId>) -> Result<(), Error> {
         self.change(|known| {
-            let mended = |id| {
-                let mut record = self.get(id)?;
+            let ids = Vec::from_iter(ids.filter(|id| known.outstanding.contains_key(id)));
+            let mended = |(id, record): (&ObjectId, Option<Record>)| {
+                let mut record = record?;
                 record.outstanding = None;
-                Some((id, Some(record)))
+                Some((*id, Some(record)))
             };
-            ids.filter(|id| known.outstanding.contains_key(id))
+            Ok(ids
+                .iter()
+                .zip(self.get(ids.iter().copied())?)
                 .filter_map(mended)
-                .collect()
+                .collect())
         })
     }
 
@@ -98,31 +112,32 @@ impl Records {
             HashSet::<_>::from_iter(subjects.iter().map(|subject| subject.id).chain([SCHEDULE]));
         let gone = self.file.select(|id, _| !kept.contains(&ObjectId(id)))?;
         self.change(|_| {
-            gone.into_iter()
+            Ok(gone
+                .into_iter()
                 .map(|(id, _)| (ObjectId(id), None))
-                .collect()
+                .collect())
         })
     }
 
     pub(crate) fn last_scheduled(&self) -> Option<Timestamp> {
-        self.get(SCHEDULE).map(|record| record.time)
+        self.known.lock().last_scheduled
     }
 
     pub(crate) fn note_scheduled(&self) -> Result<(), Error> {
         self.change(|_| {
-            vec![(
+            Ok(vec![(
                 SCHEDULE,
                 Some(Record::after(None, 0, None, Timestamp::now())),
-            )]
+            )])
         })
     }
 
     fn change(
         &self,
-        rows: impl FnOnce(&Known) -> Vec<(ObjectId, Option<Record>)>,
+        rows: impl FnOnce(&Known) -> Result<Vec<(ObjectId, Option<Record>)>, Error>,
     ) -> Result<(), Error> {
         let mut known = self.known.lock();
-        let rows = rows(&known);
+        let rows = rows(&known)?;
         self.file
             .store(rows.iter().map(|(id, record)| (id.0, record.as_ref())))?;
         self.take_in(&mut known, rows);
@@ -131,6 +146,9 @@ impl Records {
 
     fn take_in(&self, known: &mut Known, rows: Vec<(ObjectId, Option<Record>)>) {
         for (id, record) in rows {
+            if id == SCHEDULE {
+                known.last_scheduled = record.as_ref().map(|record| record.time);
+            }
             match record.and_then(|record| record.outstanding) {
                 Some(found) => known.outstanding.insert(id, found),
                 None => known.outstanding.remove(&id),

@@ -170,16 +170,23 @@ pub(crate) fn copies_and_audits() {
     }
 }
 
+/// A virtual machine may have given its free pages to its host, and whoever touches them first would pay for that.
+fn warm_free_memory() {
+    std::hint::black_box(vec![1_u8; 3 << 30]);
+}
+
 fn copy_and_audit(fill: fn(&Path)) -> [Duration; 4] {
     let mut pair = Pair::configured("");
     let (receiver, source) = (Receiver::start(&pair.sandbox), pair.a.tree.clone());
     fill(&source);
+    warm_free_memory();
     let rsync = time(|| {
         receiver.take(&source, "-a");
         rustix::fs::sync();
     });
     let checksums = time(|| receiver.take(&source, "-ac"));
     assert_copied(&source, &receiver.tree);
+    warm_free_memory();
     let copy = time(|| pair.start());
     let audit = time(|| assert!(pair.b.audit("--all", 0).is_empty()));
     pair.a

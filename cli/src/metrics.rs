@@ -164,7 +164,10 @@ impl Scrape {
             "How many alerts this node has raised and not cleared.",
             overview.active.len() as u64,
         );
-        for alert in &overview.active {
+        let mut shown = std::collections::BTreeSet::new();
+        for alert in overview.active.iter().filter(|alert| {
+            shown.insert((&alert.topic.code, &alert.topic.group, &alert.topic.peer))
+        }) {
             let mut labels = vec![
                 ("code", &*alert.topic.code),
                 ("severity", alert.severity.name()),

@@ -24,6 +24,8 @@ const ENVELOPE_BYTES: usize = 64;
 const STALL: Duration = Duration::from_secs(5);
 /// Keeps the journal's syncs from crowding out the application's own on a shared disk.
 const SYNC_SPACING: Duration = Duration::from_millis(2);
+/// The same, while no one is waiting. Larger frames cost less at every later step.
+const UNHURRIED_SPACING: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(500);
 /// Given back when the disk fills, so that the marks of a resync can still be written.
 const BALLAST_BYTES: usize = 256 << 10;
@@ -35,6 +37,7 @@ struct Queue {
     /// Why the latest entries were lost, until the journal is written again.
     failure: Option<String>,
     stalled: bool,
+    is_unhurried: bool,
     closing: bool,
     closed: bool,
 }
@@ -45,6 +48,7 @@ pub struct Appender {
     queue: Mutex<Queue>,
     work: Condvar,
     progress: Condvar,
+    hurry: Condvar,
 }
 
 impl Appender {
@@ -59,11 +63,13 @@ impl Appender {
                 written: first.sequence.previous(),
                 failure: None,
                 stalled: false,
+                is_unhurried: false,
                 closing: false,
                 closed: false,
             }),
             work: Condvar::new(),
             progress: Condvar::new(),
+            hurry: Condvar::new(),
         });
         let writer = Arc::clone(&appender);
         thread::spawn(move || writer.run());
@@ -74,12 +80,23 @@ impl Appender {
     pub fn append(&self, body: Body<'_>) -> Sequence {
         let mut queue = self.queue.lock();
         while queue.bytes >= BUFFER_BYTES && !queue.stalled {
+            self.hurry(&mut queue);
             if self.progress.wait_for(&mut queue, STALL).timed_out() {
                 queue.stalled = true;
             }
         }
         self.push(&mut queue, body);
         queue.written
+    }
+
+    /// Says that what was just added is old already, so that a little more delay does no harm.
+    pub fn take_time(&self) {
+        self.queue.lock().is_unhurried = true;
+    }
+
+    fn hurry(&self, queue: &mut Queue) {
+        queue.is_unhurried = false;
+        self.hurry.notify_one();
     }
 
     /// The last entry that was added, durable or not.
@@ -96,6 +113,7 @@ impl Appender {
     pub fn wait_durable(&self, sequence: Sequence, timeout: Duration) -> bool {
         let waiting = |_: &mut Queue| self.journal.extent().durable < sequence;
         let mut queue = self.queue.lock();
+        self.hurry(&mut queue);
         self.progress.wait_while_for(&mut queue, waiting, timeout);
         !waiting(&mut queue)
     }
@@ -177,6 +195,12 @@ impl Appender {
                     }
                     let rest = SYNC_SPACING.saturating_sub(began.elapsed());
                     MutexGuard::unlocked(&mut queue, || thread::sleep(rest));
+                    self.hurry.wait_while_until(
+                        &mut queue,
+                        |queue| queue.is_unhurried,
+                        began + UNHURRIED_SPACING,
+                    );
+                    queue.is_unhurried = false;
                 }
                 Err(error) => {
                     queue.failure = Some(error.to_string());

@@ -67,19 +67,26 @@ impl<T: Serialize + DeserializeOwned> StateTable<T> {
         })
     }
 
-    pub fn get(&self, number: u64) -> Result<Option<T>, Error> {
-        if self.database.lock().is_none() && matches!(self.path.try_exists(), Ok(false)) {
-            return Ok(None);
+    /// One for each number.
+    pub fn get(&self, numbers: impl Iterator<Item = u64>) -> Result<Vec<Option<T>>, Error> {
+        if matches!(self.path.try_exists(), Ok(false)) {
+            return Ok(numbers.map(|_| None).collect());
         }
         self.with(|database| {
             let table = match database.begin_read()?.open_table(ROWS) {
-                Err(TableError::TableDoesNotExist(_)) => return Ok(None),
+                Err(TableError::TableDoesNotExist(_)) => {
+                    return Ok(numbers.map(|_| None).collect());
+                }
                 table => table?,
             };
-            let row = table.get(number)?;
-            Ok(row
-                .map(|row| decode(row.value()).ok_or(DAMAGED))
-                .transpose()?)
+            numbers
+                .map(|number| {
+                    Ok(table
+                        .get(number)?
+                        .map(|row| decode(row.value()).ok_or(DAMAGED))
+                        .transpose()?)
+                })
+                .collect()
         })
     }
 

@@ -36,7 +36,7 @@ fn crash_either(pair: &mut Pair, rng: &mut Rng) {
 #[test]
 fn either_daemon_may_be_killed_amid_every_kind_of_change() {
     let (mut pair, mut rng) = (Pair::running(), seeded());
-    for _ in 0..5 {
+    for _ in 0..rig::sized(3, 5) {
         let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], &mut rng);
         for _ in 0..5 {
             mix.advance(rng.usize(..1000));
@@ -51,7 +51,7 @@ fn either_daemon_may_be_killed_amid_every_kind_of_change() {
 #[test]
 fn a_backup_killed_amid_renames_recovers_from_its_own_journal() {
     let (mut pair, mut rng) = (Pair::running(), seeded());
-    for _ in 0..4 {
+    for _ in 0..rig::sized(2, 4) {
         let mix = Mix::start(&pair.a.tree, &[RENAMES], &mut rng);
         for _ in 0..5 {
             mix.advance(rng.usize(..1500));

@@ -87,7 +87,10 @@ fn the_demo_uses_a_copy_of_the_users_tree() {
 #[test]
 fn ctrl_c_at_any_step_of_the_demo_cleans_up() {
     let sandbox = sandbox_with_fuse("666");
-    for step in ["A pair", "1. ", "2. ", "3. ", "4. "] {
+    for step in rig::sized(
+        &["A pair", "2. "][..],
+        &["A pair", "1. ", "2. ", "3. ", "4. "],
+    ) {
         let mut command = demo(&sandbox, ROOT);
         command
             .stdout(Stdio::piped())

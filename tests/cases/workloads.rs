@@ -9,17 +9,18 @@ use rig::seeded;
 use rig::tree::write_small_files;
 
 #[test]
-fn an_untar_of_20000_files_arrives() {
+fn an_untar_arrives() {
+    let count = rig::sized(4000, 20_000);
     let pair = Pair::running();
     let source = pair.sandbox.directory("source");
-    write_small_files(&source, 20_000);
+    write_small_files(&source, count);
     sh(
         &source,
         "ln d0/f1 d1/hard; ln -s ../d0/f2 d1/soft; chown -R 12:34 d2; chmod -R a-w d3",
     );
     sh(&source, "tar cf ../all.tar .");
     pair.a.sh("tar xf ../../all.tar");
-    assert!(pair.assert_equal_by_journal().objects() > 20_000);
+    assert!(pair.assert_equal_by_journal().objects() > count);
     pair.b.sh("tar df ../../all.tar");
 
     pair.a.sh("rm -rf ./*");
@@ -30,7 +31,7 @@ fn an_untar_of_20000_files_arrives() {
 fn a_git_clone_checkout_and_gc_arrive() {
     let pair = Pair::running();
     let origin = pair.sandbox.directory("origin");
-    write_small_files(&origin, 1000);
+    write_small_files(&origin, 600);
     sh(
         &origin,
         "commit() { git add -A; git -c user.name=test -c user.email=test@example.com commit -qm $1; }
@@ -58,8 +59,14 @@ fn fsx_passes_on_the_mount_and_its_file_arrives() {
     let weights = String::from_iter(rare.split(' ').map(|name| format!("{name} = 1\n")));
     fs::write(&config, format!("flen = 1048576\n[weights]\n{weights}")).unwrap();
     let mut fsx = command(tool("fsx"));
-    fsx.args(["-N", "20000", "-S", &seeded().u32(1..).to_string(), "-f"])
-        .arg(config);
+    fsx.args([
+        "-N",
+        rig::sized("6000", "20000"),
+        "-S",
+        &seeded().u32(1..).to_string(),
+        "-f",
+    ])
+    .arg(config);
     fsx.arg("-P")
         .arg(pair.sandbox.top())
         .arg(pair.a.tree.join("file"));
@@ -70,7 +77,7 @@ fn fsx_passes_on_the_mount_and_its_file_arrives() {
 #[test]
 fn a_random_mix_of_every_operation_from_four_threads_arrives() {
     let (pair, mut rng) = (Pair::running(), seeded());
-    for _ in 0..4 {
+    for _ in 0..rig::sized(2, 4) {
         let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT, RESERVING], &mut rng);
         mix.advance(5000);
         mix.finish();

@@ -49,6 +49,10 @@ pub fn is_thorough() -> bool {
     std::env::var_os("TWINLOG_TEST_THOROUGH").is_some()
 }
 
+pub fn sized<T>(quick: T, thorough: T) -> T {
+    if is_thorough() { thorough } else { quick }
+}
+
 /// The same choices at every run, unless `TWINLOG_TEST_SEED` asks for others.
 pub fn seeded() -> fastrand::Rng {
     let seed = std::env::var("TWINLOG_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());

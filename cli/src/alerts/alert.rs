@@ -55,8 +55,9 @@ pub(crate) struct Alert {
 /// Its fields are a promise to users' programs.
 #[derive(Serialize)]
 pub(crate) struct Json<'a> {
-    #[serde(flatten)]
-    topic: &'a Topic,
+    code: &'a str,
+    group: Option<&'a str>,
+    peer: Option<&'a str>,
     severity: Severity,
     state: State,
     node: &'a str,
@@ -157,7 +158,9 @@ impl Alert {
 
     pub(crate) fn json(&self) -> Json<'_> {
         Json {
-            topic: &self.topic,
+            code: &self.topic.code,
+            group: self.topic.group.as_deref(),
+            peer: self.topic.peer.as_deref(),
             severity: self.severity,
             state: self.state,
             node: &self.node,

@@ -114,13 +114,15 @@ fn list_lane(
             format!("all {} await a copy", lane.kind().objects()),
         )
     });
-    for (id, name) in named.chain(nameless.into_iter().map(|id| (id, None))) {
+    let objects = Vec::from_iter(named.chain(nameless.into_iter().map(|id| (id, None))));
+    let last_audits = auditor.last_audits(objects.iter().map(|(id, _)| *id))?;
+    for ((id, name), last_audit) in objects.into_iter().zip(last_audits) {
         let (state, reason) = lane.roster().state(id).or(copying.clone()).unzip();
         sink.item(&Known {
             store: lane.kind(),
             group: Some(lane.group().to_owned()),
             state: state.unwrap_or(ObjectState::Active),
-            last_audit: auditor.last_audit(id),
+            last_audit,
             id,
             name,
             reason,

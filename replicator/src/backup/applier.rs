@@ -168,8 +168,14 @@ impl Applier {
                 let (began, before) = (Instant::now(), turn.position());
                 let next = self.follow(turn);
                 if turn.position() > before {
+                    let is_first = self.pace.entries_per_second().is_none();
                     self.pace
                         .note(turn.position().since(before), began.elapsed());
+                    if is_first {
+                        self.update(|published| {
+                            published.entries_per_second = self.pace.entries_per_second()
+                        });
+                    }
                 }
                 next
             }

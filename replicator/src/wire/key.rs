@@ -27,8 +27,12 @@ pub struct Key {
 impl Key {
     /// The content of a new key file.
     pub fn generate() -> Result<String, KeyError> {
-        let made = rcgen::generate_simple_self_signed([NAME.to_owned()]).map_err(key_error)?;
-        Ok(made.cert.pem() + &made.signing_key.serialize_pem())
+        // Every command to another node begins with a handshake, which takes several times as long with P-384.
+        let key =
+            rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(key_error)?;
+        let certificate = rcgen::CertificateParams::new([NAME.to_owned()])
+            .and_then(|subject| subject.self_signed(&key));
+        Ok(certificate.map_err(key_error)?.pem() + &key.serialize_pem())
     }
 
     pub fn parse(pem: &[u8]) -> Result<Self, KeyError> {

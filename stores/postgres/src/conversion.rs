@@ -97,7 +97,7 @@ impl Database {
                 self.target.server()
             ))
         };
-        Reservation::make(self.connect()?)?
+        Reservation::make(self.connect()?, self.names())?
             .ok_or_else(busy)
             .map(Some)
     }

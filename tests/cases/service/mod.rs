@@ -9,7 +9,7 @@ use rig::pair::Pair;
 use rig::postgres::Databases;
 use rig::process::{Running, sh};
 use rig::systemd::Systemd;
-use rig::{is_thorough, seeded, until_true};
+use rig::{seeded, until_true};
 
 use self::writer::Writer;
 
@@ -64,7 +64,7 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
     let systemd = supervise(&mut pair);
     systemd.amend(UNIT, "StartLimitBurst=1000");
     let writer = Writer::start(&pair.a.tree, &pair.sandbox.directory("plain"));
-    for _ in 0..if is_thorough() { 300 } else { 30 } {
+    for _ in 0..rig::sized(30, 300) {
         systemd.until_replaced(UNIT, &systemd.signal(UNIT, "KILL"));
         // The others die as they start.
         if random.u8(..4) > 0 {

@@ -24,7 +24,7 @@ fn a_server_that_only_turns_twinlog_away_is_no_consent_to_a_failover() {
     pair.b.run("failover --yes").exits(5).says("cannot fence");
     application.run("INSERT INTO orders (name) VALUES ('one')");
 
-    drop(application);
+    server.signal(Signal::SIGINT);
     server.finish();
     pair.b.run("failover --yes").exits(0);
     assert_eq!(

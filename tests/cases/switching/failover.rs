@@ -15,7 +15,7 @@ use super::{
 /// Each round kills the primary's daemon and server under load, and has them rejoin.
 fn kill_and_fail_over(settings: &str, is_lossless: bool) {
     let (mut pair, mut rng) = (ledger::pair(settings), seeded());
-    for round in 0..if is_thorough() { 6 } else { 2 } {
+    for round in 0..rig::sized(2, 6) {
         let Databases {
             primary,
             backup,

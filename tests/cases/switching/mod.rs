@@ -45,7 +45,12 @@ fn hooks_run(pair: &Pair) -> Vec<String> {
 
 #[track_caller]
 fn assert_files_fenced(node: &Node) {
-    let error = fs::write(node.tree.join("intruder"), "").unwrap_err();
+    // A call may be cut off, as the mount of a node that was deposed gives way to a fence.
+    let error = rig::until("the mount has given way", || {
+        let error = fs::write(node.tree.join("intruder"), "").unwrap_err();
+        (![Some(libc::ECONNABORTED), Some(libc::ENOTCONN)].contains(&error.raw_os_error()))
+            .then_some(error)
+    });
     assert_eq!(
         error.kind(),
         std::io::ErrorKind::ReadOnlyFilesystem,

@@ -16,7 +16,8 @@ use super::{
 };
 
 #[test]
-fn twenty_switchovers_under_load_lose_nothing_and_copy_nothing() {
+fn switchovers_back_and_forth_under_load_lose_nothing_and_copy_nothing() {
+    let rounds = rig::sized(8, 20);
     for mode in some_modes() {
         let mut pair = ledger::pair(mode);
         let threads = |pair: &mut Databases| {
@@ -25,7 +26,7 @@ fn twenty_switchovers_under_load_lose_nothing_and_copy_nothing() {
                 .count()
         };
         let (shop, copied, mut early_threads) = (Shop::open(&pair), copies(&pair.b), 0);
-        for round in 1..=20 {
+        for round in 1..=rounds {
             shop.until_more(10);
             let outcome = [&pair.a, &pair.b, &pair.b, &pair.a][round % 4]
                 .run("switchover --yes --json")
@@ -33,7 +34,7 @@ fn twenty_switchovers_under_load_lose_nothing_and_copy_nothing() {
                 .json();
             assert_eq!(outcome["primary"], ["alpha", "beta"][round % 2]);
             assert_eq!(outcome["epoch"], round + 1);
-            if round == 4 {
+            if round == 2 {
                 early_threads = threads(&mut pair);
             }
         }
@@ -41,7 +42,7 @@ fn twenty_switchovers_under_load_lose_nothing_and_copy_nothing() {
         let ledger = shop.close();
         assert_same(&pair);
         ledger.assert_kept(&pair.a.tree, &pair.primary);
-        assert_eq!(ledger.changes_of_node(), 20);
+        assert_eq!(ledger.changes_of_node(), rounds);
         assert_eq!((copies(&pair.a), copies(&pair.b)), (0, copied));
         assert!(
             threads(&mut pair) < early_threads + 16,
@@ -269,7 +270,7 @@ fn a_kill_at_any_step_and_the_same_command_again_leave_one_primary() {
     let ledger = shop.close();
     assert_same(&pair);
     ledger.assert_kept(&pair.a.tree, &pair.primary);
-    assert_eq!(ledger.changes_of_node(), if is_thorough() { 18 } else { 9 });
+    assert_eq!(ledger.changes_of_node(), rig::sized(9, 18));
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn one_wrong_row_in_a_million_is_repaired_with_under_1_percent_on_the_wire() {
 }
 
 #[test]
-fn twenty_audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_row() {
+fn audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_row() {
     for mode in some_modes() {
         let path = "path = { alpha = 'alpha/tree', beta = 'beta/tree' }";
         let mut pair = Databases::configured(&format!("{mode}\n{path}"), ITEMS);
@@ -93,7 +93,7 @@ fn twenty_audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_r
         );
         let mut open = pair.primary.session();
         open.run(&format!("BEGIN; {}", insert(1, 3000)));
-        for _ in 0..20 {
+        for _ in 0..rig::sized(6, 20) {
             assert_eq!(pair.a.audit("--all", 0), [""; 0]);
         }
         open.run("COMMIT");

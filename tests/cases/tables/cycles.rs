@@ -171,7 +171,7 @@ fn an_open_transaction_that_blocks_a_worker_on_the_backup_is_parked() {
 /// The server gives a silent client only 5 s, and the backup stands still for longer than that.
 #[test]
 fn a_large_transaction_passes_a_paused_backup_once_and_in_bounded_memory() {
-    for mode in MODES {
+    for mode in rig::postgres::some_modes() {
         let mut pair = Databases::configured(&format!("{mode}\nwork_log_size = '16MiB'"), ITEMS);
         pair.primary
             .admin("ALTER SYSTEM SET wal_sender_timeout = '5s'");

@@ -82,9 +82,9 @@ impl Handle {
     }
 
     pub(crate) fn xattr_names(&self) -> io::Result<Vec<Vec<u8>>> {
-        let list = read_sized(|list| match self.is_open {
-            true => fs::flistxattr(self, list),
-            false => fs::listxattr(self.proc_path(), list),
+        let list = read_sized(|list| match self.already_open() {
+            Some(file) => fs::flistxattr(file, list),
+            None => fs::listxattr(self.proc_path(), list),
         });
         let list = match list {
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
@@ -115,6 +115,10 @@ impl Handle {
     }
 
     pub(crate) fn describe(&self, stat: &Stat) -> io::Result<Description> {
+        if stat.kind == Kind::File {
+            // Its content is wanted next, and this spares a walk through /proc. A failure comes again then.
+            let _ = self.reader();
+        }
         let mut xattrs = Vec::new();
         for name in self.xattr_names()? {
             match self.xattr(&name) {

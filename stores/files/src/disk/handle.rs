@@ -251,6 +251,13 @@ impl Handle {
         }
     }
 
+    pub(super) fn already_open(&self) -> Option<&File> {
+        self.is_open
+            .then_some(&self.file)
+            .or(self.writer.get())
+            .or(self.reader.get())
+    }
+
     /// For a regular file only.
     pub(crate) fn writer(&self) -> io::Result<&File> {
         self.opened(&self.writer, OFlags::RDWR)

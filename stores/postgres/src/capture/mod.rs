@@ -481,6 +481,9 @@ impl Source for Capture {
     fn stop(&self) -> Result<(), twinlog_replicator::Error> {
         self.shared
             .update_flow(|_| self.shared.stopping.store(true, Ordering::Relaxed));
+        if let Some(mut survey) = self.shared.survey.try_lock() {
+            survey.wake_stream();
+        }
         for thread in self.threads.lock().drain(..) {
             let _ = thread.join();
         }

@@ -31,16 +31,24 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// `None` if a transaction stays open for too long.
-    pub(crate) fn make(mut connection: Connection) -> Result<Option<Self>, Error> {
+    /// `None` if a transaction stays open for too long. It also brings twinlog's own objects up to date for `groups`.
+    pub(crate) fn make<'a>(
+        mut connection: Connection,
+        groups: impl Iterator<Item = &'a str>,
+    ) -> Result<Option<Self>, Error> {
         let name = format!("twinlog_reserved_{}", connection.pid);
         connection.run(&format!(
             "SET statement_timeout = {}",
             SLOT_PATIENCE.as_millis()
         ))?;
-        match connection.run(&format!(
-            "SELECT pg_create_logical_replication_slot('{name}', 'pgoutput', true)"
-        )) {
+        let installed = connection.run(&String::from_iter(
+            groups.map(|group| Installed::script("primary", group, "")),
+        ));
+        match installed.and_then(|_| {
+            connection.run(&format!(
+                "SELECT pg_create_logical_replication_slot('{name}', 'pgoutput', true)"
+            ))
+        }) {
             Err(error) if error.has_code(code::QUERY_CANCELED) => Ok(None),
             made => made.map(|_| {
                 Some(Self {
@@ -64,7 +72,9 @@ pub(crate) fn promote(
     let mut connection = connect()?;
     let mut sql = String::new();
     for shared in &all {
-        connection.run(&Installed::script("primary", shared.name(), ""))?;
+        if reservation.is_none() {
+            connection.run(&Installed::script("primary", shared.name(), ""))?;
+        }
         sql += &publication(shared, &mut connection)?;
     }
     fence::insist(
@@ -89,7 +99,7 @@ pub(crate) fn promote(
     let streams = is_complete && all.iter().any(|shared| !shared.takes_snapshots());
     let reserve = || {
         connect()
-            .and_then(Reservation::make)
+            .and_then(|connection| Reservation::make(connection, std::iter::empty()))
             .inspect_err(|error| tracing::warn!("cannot make a slot: {error}"))
             .ok()?
     };

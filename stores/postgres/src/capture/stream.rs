@@ -26,6 +26,8 @@ const CONFIRM_EVERY: Duration = Duration::from_secs(1);
 const JOURNAL_WAIT: Duration = Duration::from_secs(10);
 /// The server sends each message by itself. Waking for each one would halve its speed.
 const GATHER: Duration = Duration::from_millis(1);
+/// Commits that are this old are a backlog.
+const FAR_BEHIND: Duration = Duration::from_secs(1);
 const DELIVERY_WAIT: Duration = Duration::from_millis(100);
 /// From 1970 to 2000, where the server counts from.
 const SERVER_EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -187,6 +189,9 @@ impl Stream<'_> {
                 }
                 let event = pgoutput::parse(&data, self.in_chunk);
                 wants_reply |= self.take(event.ok_or_else(|| protocol("a malformed change"))?)?;
+            }
+            if bytes > 0 && self.lag > FAR_BEHIND && self.shared.receipts.is_none() {
+                self.shared.appender.take_time();
             }
             let mut is_stale = false;
             self.shared.update_flow(|flow| {

@@ -61,6 +61,13 @@ impl Survey {
         Ok(is_done)
     }
 
+    /// An idle stream would notice a stop only at its next tick, and in a switchover production waits for that.
+    pub(super) fn wake_stream(&mut self) {
+        if let Some(mut connection) = self.connection.take() {
+            let _ = connection.run("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text)");
+        }
+    }
+
     pub(super) fn poll_roles(&mut self, shared: &Shared) -> Result<(), Error> {
         if !shared.takes_snapshots() {
             let mut connection = self

@@ -1,11 +1,12 @@
 //! The net effect of a run of changes to one table.
 
-use std::collections::HashMap;
+use foldhash::{HashMap, HashMapExt};
+use smallvec::SmallVec;
 
 use crate::catalog::Table;
 use crate::change::{Cell, Cells, TableChange, fill_in};
 
-pub(super) type Key<'a> = Vec<Cell<'a>>;
+pub(super) type Key<'a> = SmallVec<[Cell<'a>; 1]>;
 
 /// A row that is on the backup, and what it is to become.
 #[derive(Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub(super) struct Revision<'a> {
 pub(super) struct Plan<'a> {
     pub(super) deleted: Vec<Key<'a>>,
     /// Of a table with no key: whole rows, each with how many of it go.
-    pub(super) removed: Vec<(Cells<'a>, u64)>,
+    pub(super) removed: Vec<(Key<'a>, u64)>,
     /// Their keys stay.
     pub(super) updated: Vec<Revision<'a>>,
     pub(super) moved: Vec<Revision<'a>>,
@@ -38,7 +39,7 @@ pub(super) struct Net<'a> {
     table: &'a Table,
     rows: Vec<Lineage<'a>>,
     /// By its key now, or with no key by all its cells.
-    live: HashMap<Key<'a>, Vec<usize>>,
+    live: HashMap<Key<'a>, SmallVec<[usize; 2]>>,
     is_keyless: bool,
 }
 
@@ -61,7 +62,7 @@ impl<'a> Net<'a> {
 
     fn identity(&self, cells: &[Cell<'a>]) -> Key<'a> {
         if self.is_keyless {
-            cells.to_vec()
+            cells.into()
         } else {
             key_of(self.table, cells)
         }
@@ -72,7 +73,7 @@ impl<'a> Net<'a> {
         let identity = self.identity(old);
         self.live
             .get_mut(&identity)
-            .and_then(Vec::pop)
+            .and_then(SmallVec::pop)
             .unwrap_or_else(|| {
                 self.rows.push(Lineage {
                     origin: Some(identity),
@@ -188,28 +189,30 @@ mod tests {
 
     #[test]
     fn each_row_is_followed_through_key_changes_and_untouched_values() {
+        let table = table(true);
         let revision = |key, cells| Revision {
-            key: row(key),
+            key: row(key).into(),
             cells: row(cells),
         };
         let expected = Plan {
-            deleted: vec![row("4")],
+            deleted: vec![row("4").into()],
             updated: vec![revision("3", "3y")],
             moved: vec![revision("1", "2?"), revision("2", "1?")],
             inserted: vec![row("4n")],
             ..Plan::default()
         };
         let changes = "1?>9? 2?>1? 9?>2? =3x =3y =3? =4x -4? +4n +5a -5?";
-        assert_eq!(plan(&table(true), changes), expected);
+        assert_eq!(plan(&table, changes), expected);
     }
 
     #[test]
     fn with_no_key_equal_rows_are_counted() {
+        let table = table(false);
         let expected = Plan {
-            removed: vec![(row("ab"), 2)],
+            removed: vec![(row("ab").into(), 2)],
             inserted: vec![row("cb"), row("zz")],
             ..Plan::default()
         };
-        assert_eq!(plan(&table(false), "ab>c? -ab +zz +zz -zz"), expected);
+        assert_eq!(plan(&table, "ab>c? -ab +zz +zz -zz"), expected);
     }
 }

@@ -110,7 +110,7 @@ impl Writer<'_> {
     }
 
     /// Rows with no key are found by their text, which every type has and which is exact.
-    fn remove(&mut self, rows: &[(Cells<'_>, u64)]) -> Result<(), Error> {
+    fn remove(&mut self, rows: &[(Key<'_>, u64)]) -> Result<(), Error> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -224,6 +224,9 @@ fn put_copy_text(line: &mut Vec<u8>, value: Option<&[u8]>) {
     let Some(text) = value else {
         return line.extend(b"\\N");
     };
+    if !text.iter().any(|byte| b"\\\n\r\t".contains(byte)) {
+        return line.extend_from_slice(text);
+    }
     for &byte in text {
         match byte {
             b'\\' => line.extend(b"\\\\"),
