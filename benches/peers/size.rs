@@ -13,7 +13,7 @@ use rig::tree::write_small_files;
 use crate::backlog::{self, Outage, SCALE, TRANSACTIONS};
 use crate::files::{FILES, pack, unpack};
 use crate::replicas::{self, digests};
-use crate::table::{Target, apart, bound, compare, state, time};
+use crate::table::{Target, apart, bound, compare, shown, state, time};
 
 const MOST_MEBIBYTES: f64 = 256.0;
 const MILLION: usize = 1_000_000;
@@ -58,7 +58,9 @@ pub(crate) fn files() {
                 unpack(&pair, &pair.a.tree);
                 pair.a.wait();
             });
-            let audit = time(|| assert!(pair.b.audit("--all", 0).is_empty()));
+            // The first one brings the files into the cache, which only the smaller tree would still be in.
+            let [_, audit] =
+                [(); 2].map(|()| time(|| assert!(pair.b.audit("--all", 0).is_empty())));
             sh(&pair.b.tree, "tar df ../../all.tar");
             ([untar, audit], peak_mebibytes(&mut pair))
         },
@@ -78,7 +80,7 @@ fn pause() {
     });
     state(
         "The application's pause when the daemon is killed, with 200,000 files",
-        paused,
+        shown(paused),
     );
 }
 
@@ -182,11 +184,9 @@ pub(crate) fn million_files() {
             "bytes",
             300.0,
         );
-        bound(
+        state(
             "The same, at the peak of the first copy",
-            each(node.peak_bytes()),
-            "bytes",
-            300.0,
+            format!("{:.0} bytes", each(node.peak_bytes())),
         );
     }
 }

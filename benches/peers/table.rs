@@ -50,7 +50,7 @@ pub(crate) fn medians<const N: usize>(mut round: impl FnMut() -> [Duration; N]) 
     std::array::from_fn(|index| percentile(rounds.map(|round| round[index]).into(), 50))
 }
 
-fn shown(time: Duration) -> String {
+pub(crate) fn shown(time: Duration) -> String {
     match time.as_secs_f64() {
         seconds if seconds >= 1.0 => format!("{seconds:.2} s"),
         seconds => format!("{:.1} ms", seconds * 1000.0),
@@ -79,8 +79,8 @@ pub(crate) fn compare(work: &str, ours: Duration, against: &str, theirs: Duratio
     );
 }
 
-pub(crate) fn state(work: &str, time: Duration) {
-    println!("| {work} | {} | | | | |", shown(time));
+pub(crate) fn state(work: &str, figure: String) {
+    println!("| {work} | {figure} | | | | |");
 }
 
 pub(crate) fn bound(work: &str, value: f64, unit: &str, most: f64) {

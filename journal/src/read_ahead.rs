@@ -10,8 +10,9 @@ use std::os::fd::AsRawFd;
 use bytes::{BufMut, BytesMut};
 use io_uring::{IoUring, Probe, opcode, types};
 
-const REQUEST_BYTES: usize = 256 << 10;
-const REQUESTS_IN_FLIGHT: usize = 8;
+/// All of them together fit in the processor's cache, where their checksums are then worked out.
+const REQUEST_BYTES: usize = 128 << 10;
+const REQUESTS_IN_FLIGHT: usize = 4;
 /// What one call reads at full depth.
 pub(crate) const WINDOW_BYTES: usize = REQUEST_BYTES * REQUESTS_IN_FLIGHT;
 

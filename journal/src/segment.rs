@@ -85,6 +85,8 @@ impl Scanner {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(damage(Fault::Missing))?,
             other => other.context("open", &path)?,
         };
+        // With several requests in flight, the kernel would not see that for itself.
+        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Sequential);
         let mut bytes = Vec::new();
         io::Read::read_to_end(&mut io::Read::take(&file, HEADER_BYTES as u64), &mut bytes)
             .context("read", &path)?;

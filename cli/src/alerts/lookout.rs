@@ -13,7 +13,7 @@ use super::{Channel, Stage};
 use crate::daemon::Daemon;
 use crate::duty::Duty;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 struct Lookout<'a> {
     daemon: &'a Daemon,
@@ -45,7 +45,11 @@ pub(super) fn keep(daemon: &Daemon) {
             break;
         }
         lookout.record(look);
-        std::thread::sleep(LOOK_EVERY);
+        daemon.alerts.changed.wait_while_for(
+            &mut daemon.alerts.shared.lock(),
+            |_| !daemon.halt.is_stopping(),
+            LOOK_EVERY,
+        );
     }
     let mut shared = daemon.alerts.shared.lock();
     shared.stage = shared.stage.max(Stage::Stopping);

@@ -140,6 +140,7 @@ impl Alerts {
     /// To be called once the daemon has stopped. What is still unsent goes out after the next start.
     pub(crate) fn finish(&self) {
         let mut shared = self.shared.lock();
+        self.changed.notify_all();
         let has_work = |shared: &mut Shared| {
             let is_under_way = |&channel: &Channel| match shared.sending.get(&channel) {
                 // Under systemd the application waits out a restart, so one that hangs gets no time.

@@ -15,7 +15,7 @@ use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
 use super::{Target, tls};
 
-const TICK: Duration = Duration::from_millis(100);
+const TICK: Duration = Duration::from_millis(200);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
 pub(super) trait Socket: Read + Write + Send {}
