@@ -138,8 +138,9 @@ mod tests {
         ledger.add(gap.cleared(Timestamp(2)), Channel::ALL.into());
         ledger.failures.insert(Channel::Email, "down".into());
         ledger.standing = Standing::of(&Role::first("beta", "alpha", "boot", &[]));
-        let stored = b"\x01\x03gap\x01\x04shop\0\x03gap\x01\x04shop\0\x02\0\x04beta\0\x03gap\x02\
-            \x01\0\x03gap\x01\x04shop\0\x02\x01\x04beta\0\x03gap\x04\x03\0\x01\x02\
+        let stored =
+            b"\x01\x03gap\x01\x04shop\0\0\x03gap\x01\x04shop\0\0\x02\0\x04beta\0\x03gap\x02\
+            \x01\0\x03gap\x01\x04shop\0\0\x02\x01\x04beta\0\x03gap\x04\x03\0\x01\x02\
             \x01\x01\x01\x04down\x01\x01\0\x05alpha\x01";
         assert_eq!(state_file::decode(stored), Some(ledger));
     }

@@ -97,6 +97,25 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
 }
 
 #[test]
+fn the_mount_of_a_node_that_has_taken_over_is_kept_too() {
+    const HEIR: &str = "twinlog@beta";
+    let pair = Pair::configured("");
+    let systemd = Systemd::boot(&pair.sandbox);
+    systemd.start(UNIT, &pair.a);
+    systemd.start(HEIR, &pair.b);
+    pair.a.run("switchover --yes").exits(0);
+    let writer = Writer::start(&pair.b.tree, &pair.sandbox.directory("plain"));
+    for unit in [HEIR, UNIT, HEIR] {
+        systemd.until_replaced(unit, &systemd.signal(unit, "KILL"));
+        writer.until_progress();
+    }
+    writer.finish();
+    pair.b.wait();
+    pair.b.run("switchover --yes").exits(0);
+    pair.assert_equal();
+}
+
+#[test]
 fn the_watchdog_replaces_a_daemon_that_hangs() {
     let mut pair = Pair::configured("");
     let systemd = supervise(&mut pair);

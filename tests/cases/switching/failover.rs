@@ -93,6 +93,8 @@ fn a_failover_needs_a_fence_and_its_start_hook_waits_for_the_backlog() {
 
     add_hooks(&pair, &["fence", "start"], "1m");
     pair.restart();
+    // A copy may have stood in for every entry so far, and the time to drain is unknown until one is applied.
+    pair.a.wait();
     pair.b.run("pause").exits(0);
     pair.a.sh("for n in $(seq 300); do echo $n >$n; done");
     until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
