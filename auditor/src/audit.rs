@@ -5,14 +5,12 @@ use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
 use twinlog_replicator::{
-    Action, Brake, Error, EventKind, Flag, FlagCause, ObjectName, ObjectState, Order, WHOLE_STORE,
-    first_few,
+    Action, Brake, Error, EventKind, Flag, FlagCause, ObjectName, ObjectState, Order, first_few,
 };
 
-use crate::{Auditor, Difference, Finding, Kind, Progress, Report, Request, Subject, priority};
+use crate::tally::Tally;
+use crate::{Auditor, Difference, Finding, Kind, Progress, Report, Request, priority};
 
-/// Bounds what one batch reads, and so how long it keeps a snapshot or a lock.
-const BATCH_BYTES: u64 = 256 << 20;
 const POLL: Duration = Duration::from_millis(100);
 
 struct Audit<'a> {
@@ -111,8 +109,7 @@ impl Auditor {
             .records
             .get(subjects.iter().map(|subject| subject.id))?;
         let subjects = priority::order(subjects.into_iter().zip(records), now);
-        let mut audit = Audit::new(self, request);
-        audit.compare_all(&subjects, progress)?;
+        let mut audit = Audit::new(self, request, Tally::of(self, &subjects, progress)?);
         audit.repair(progress)?;
         audit.check_journaling(progress)?;
         Ok(audit.conclude(why))
@@ -150,8 +147,11 @@ impl Auditor {
                 .into_iter()
                 .map(|(subject, _)| subject),
         );
-        let mut audit = Audit::new(self, request);
-        audit.compare_all(&subjects, &mut |_, _| Ok(()))?;
+        let mut audit = Audit::new(
+            self,
+            request,
+            Tally::of(self, &subjects, &mut |_, _| Ok(()))?,
+        );
         audit.hand_over()?;
         ids.iter()
             .filter(|id| !audit.passed_over.contains(id))
@@ -167,110 +167,20 @@ impl Auditor {
 }
 
 impl<'a> Audit<'a> {
-    fn new(auditor: &'a Auditor, request: &'a Request) -> Self {
+    fn new(auditor: &'a Auditor, request: &'a Request, tally: Tally) -> Self {
         Self {
             auditor,
             request,
-            report: Report::default(),
-            differences: Vec::new(),
-            passed_over: BTreeSet::new(),
-            names: Vec::new(),
+            report: Report {
+                audited: tally.audited,
+                skipped: tally.skipped,
+                failures: tally.failures,
+                ..Report::default()
+            },
+            differences: tally.differences,
+            passed_over: tally.passed_over,
+            names: tally.names,
         }
-    }
-
-    fn compare_all(&mut self, subjects: &[Subject], progress: Progress<'_>) -> Result<(), Error> {
-        let (most, mut rest) = (self.auditor.examiner.batch().compared, subjects);
-        while !rest.is_empty() {
-            progress((subjects.len() - rest.len()) as u64, subjects.len() as u64)?;
-            let totals = rest.iter().take(most).scan(0, |total, subject| {
-                *total += subject.bytes;
-                Some(*total)
-            });
-            let count = totals
-                .take_while(|&total| total <= BATCH_BYTES)
-                .count()
-                .max(1);
-            let batch;
-            (batch, rest) = rest.split_at(count);
-            self.compare_or_split(&Vec::from_iter(batch.iter().map(|subject| subject.id)))?;
-        }
-        Ok(())
-    }
-
-    /// One object that cannot be read must not keep the others from being audited.
-    fn compare_or_split(&mut self, ids: &[ObjectId]) -> Result<(), Error> {
-        let lane = &self.auditor.lane;
-        match lane.persist(|| self.compare(ids)) {
-            Err(error) if lane.require_flowing().is_err() || error.is_unreachable() => Err(error),
-            Err(_) if ids.len() > 1 => ids
-                .chunks(ids.len().div_ceil(2))
-                .try_for_each(|half| self.compare_or_split(half)),
-            Err(error) => {
-                self.passed_over.extend(ids);
-                let name = self
-                    .auditor
-                    .examiner
-                    .describe(ids)?
-                    .pop()
-                    .map(|(_, name)| name);
-                self.report.failures.push(format!(
-                    "cannot audit {}: {error}",
-                    name.unwrap_or_default()
-                ));
-                Ok(())
-            }
-            Ok(()) => Ok(()),
-        }
-    }
-
-    fn compare(&mut self, ids: &[ObjectId]) -> Result<(), Error> {
-        let Auditor {
-            lane,
-            examiner,
-            records,
-            ..
-        } = self.auditor;
-        let (mut audited, mut active, mut found, mut skipped) =
-            (Vec::new(), Vec::new(), Vec::new(), 0);
-        for (subject, name) in examiner.describe(ids)? {
-            match lane.roster().state(subject.id) {
-                None => active.push(subject.id),
-                Some((ObjectState::Held, reason)) => {
-                    let kind = match lane.kind() {
-                        _ if subject.id == WHOLE_STORE => Kind::Schema,
-                        StoreKind::Files => Kind::Content,
-                        StoreKind::Tables => Kind::Rows,
-                    };
-                    found.push(Difference {
-                        id: subject.id,
-                        name: name.clone(),
-                        kind,
-                        detail: format!("it is held: {reason}"),
-                    });
-                }
-                Some(_) => {
-                    skipped += 1;
-                    self.passed_over.insert(subject.id);
-                    continue;
-                }
-            }
-            audited.push((subject, name));
-        }
-        if !active.is_empty() {
-            found.extend(examiner.compare(&active)?);
-        }
-        records.note_audited(
-            &Vec::from_iter(audited.iter().map(|(subject, _)| *subject)),
-            &found,
-        )?;
-        audited.retain(|(subject, _)| subject.id != WHOLE_STORE);
-        self.report.audited += audited.len() as u64;
-        self.report.skipped += skipped;
-        let room = 20_usize.saturating_sub(self.names.len());
-        self.names
-            .extend(audited.into_iter().take(room).map(|(_, name)| name));
-        self.differences.append(&mut found);
-        Ok(())
     }
 
     fn repair(&mut self, progress: Progress<'_>) -> Result<(), Error> {

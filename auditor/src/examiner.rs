@@ -16,6 +16,13 @@ pub struct Subject {
     pub is_suspect: bool,
 }
 
+pub struct Named {
+    pub id: ObjectId,
+    /// As a subject's.
+    pub version: u64,
+    pub name: String,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -41,6 +48,8 @@ pub struct Difference {
 pub struct Batch {
     pub compared: usize,
     pub copied: usize,
+    /// Two may be compared at once, so that neither node waits for the other.
+    pub overlaps: bool,
 }
 
 pub trait Examiner: Send + Sync {
@@ -51,6 +60,12 @@ pub trait Examiner: Send + Sync {
 
     /// Those of `ids` that are still there.
     fn describe(&self, ids: &[ObjectId]) -> Result<Vec<(Subject, String)>, Error>;
+
+    /// As `describe`, for a caller that needs to know nothing of them on the disk.
+    fn name(&self, ids: &[ObjectId]) -> Result<Vec<Named>, Error> {
+        let named = |(Subject { id, version, .. }, name)| Named { id, version, name };
+        Ok(self.describe(ids)?.into_iter().map(named).collect())
+    }
 
     /// Changes nothing. Whatever the application does meanwhile, it finds no difference in a
     /// backup that is right.

@@ -11,6 +11,7 @@ mod priority;
 mod records;
 mod request;
 mod schedule;
+mod tally;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
 use twinlog_replicator::{Error, Lane, Problems, remove_state};
 
-pub use self::examiner::{Batch, Difference, Examiner, Kind, Subject};
+pub use self::examiner::{Batch, Difference, Examiner, Kind, Named, Subject};
 use self::records::Records;
 pub use self::request::{Finding, Progress, Report, Request, Totals};
 

@@ -9,7 +9,7 @@ use twinlog_replicator::state_table::StateTable;
 use twinlog_replicator::{Alarm, Code, Error, Problems, first_few};
 
 use crate::priority::Record;
-use crate::{Difference, Subject};
+use crate::{Difference, Named, Subject};
 
 /// Its record has the time of the last scheduled audit.
 const SCHEDULE: ObjectId = ObjectId(u64::MAX);
@@ -54,7 +54,7 @@ impl Records {
 
     pub(crate) fn note_audited(
         &self,
-        audited: &[Subject],
+        audited: &[Named],
         differences: &[Difference],
     ) -> Result<(), Error> {
         let words = BTreeMap::from_iter(differences.iter().map(|found| {
@@ -66,7 +66,7 @@ impl Records {
         }
         let now = Timestamp::now();
         self.change(|_| {
-            let row = |(&Subject { id, version, .. }, before): (_, Option<Record>)| {
+            let row = |(&Named { id, version, .. }, before): (_, Option<Record>)| {
                 (
                     id,
                     Some(Record::after(

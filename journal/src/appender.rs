@@ -24,8 +24,6 @@ const ENVELOPE_BYTES: usize = 64;
 const STALL: Duration = Duration::from_secs(5);
 /// Keeps the journal's syncs from crowding out the application's own on a shared disk.
 const SYNC_SPACING: Duration = Duration::from_millis(2);
-/// The same, while no one is waiting. Larger frames cost less at every later step.
-const UNHURRIED_SPACING: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(500);
 /// Given back when the disk fills, so that the marks of a resync can still be written.
 const BALLAST_BYTES: usize = 256 << 10;
@@ -37,7 +35,8 @@ struct Queue {
     /// Why the latest entries were lost, until the journal is written again.
     failure: Option<String>,
     stalled: bool,
-    is_unhurried: bool,
+    /// How long after the last sync the next may be, while no one is waiting.
+    leeway: Duration,
     closing: bool,
     closed: bool,
 }
@@ -63,7 +62,7 @@ impl Appender {
                 written: first.sequence.previous(),
                 failure: None,
                 stalled: false,
-                is_unhurried: false,
+                leeway: Duration::ZERO,
                 closing: false,
                 closed: false,
             }),
@@ -89,13 +88,13 @@ impl Appender {
         queue.written
     }
 
-    /// Says that what was just added is old already, so that a little more delay does no harm.
-    pub fn take_time(&self) {
-        self.queue.lock().is_unhurried = true;
+    /// Lets the next sync wait until `spacing` after the last. Larger frames cost less at every later step.
+    pub fn take_time(&self, spacing: Duration) {
+        self.queue.lock().leeway = spacing;
     }
 
     fn hurry(&self, queue: &mut Queue) {
-        queue.is_unhurried = false;
+        queue.leeway = Duration::ZERO;
         self.hurry.notify_one();
     }
 
@@ -195,12 +194,10 @@ impl Appender {
                     }
                     let rest = SYNC_SPACING.saturating_sub(began.elapsed());
                     MutexGuard::unlocked(&mut queue, || thread::sleep(rest));
-                    self.hurry.wait_while_until(
-                        &mut queue,
-                        |queue| queue.is_unhurried,
-                        began + UNHURRIED_SPACING,
-                    );
-                    queue.is_unhurried = false;
+                    let due = began + queue.leeway;
+                    self.hurry
+                        .wait_while_until(&mut queue, |queue| !queue.leeway.is_zero(), due);
+                    queue.leeway = Duration::ZERO;
                 }
                 Err(error) => {
                     queue.failure = Some(error.to_string());

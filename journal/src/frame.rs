@@ -3,6 +3,8 @@
 //! A [`Frame`] value has passed both of its checksums.
 
 use bytes::{Buf, BufMut, Bytes};
+// Of the crates for this checksum, it is the fastest on long input.
+use crc_fast::crc32_iscsi as crc32c;
 
 use crate::{Entry, Epoch, FORMAT_VERSION, Fault, Position, Sequence, Timestamp};
 
@@ -16,13 +18,13 @@ pub const MAX_FRAME_BYTES: usize = HEADER_BYTES + MAX_PAYLOAD_BYTES;
 
 /// Ends a fixed-size record with the checksum of all that it holds so far.
 pub(crate) fn put_checksum(record: &mut Vec<u8>) {
-    record.put_u32_le(crc32c::crc32c(record));
+    record.put_u32_le(crc32c(record));
 }
 
 /// The fields of a fixed-size record: what lies between its magic and version, and its checksum.
 pub(crate) fn checked_fields<'a>(record: &'a [u8], magic: &[u8; 4]) -> Result<&'a [u8], Fault> {
     let (covered, checksum) = record.split_last_chunk().ok_or(Fault::Truncated)?;
-    if crc32c::crc32c(covered) != u32::from_le_bytes(*checksum) {
+    if crc32c(covered) != u32::from_le_bytes(*checksum) {
         return Err(Fault::HeaderChecksum);
     }
     let mut fields = covered.strip_prefix(magic).ok_or(Fault::Malformed)?;
@@ -105,7 +107,7 @@ impl Frame {
         if bytes.len() != header.frame_bytes() {
             return Err(Fault::Malformed);
         }
-        if crc32c::crc32c(&bytes[HEADER_BYTES..]) != header.payload_checksum {
+        if crc32c(&bytes[HEADER_BYTES..]) != header.payload_checksum {
             return Err(Fault::PayloadChecksum);
         }
         Ok(Self { header, bytes })
@@ -222,7 +224,7 @@ impl Draft {
             epoch: self.first.epoch,
             first: self.first.sequence,
             time: self.time,
-            payload_checksum: crc32c::crc32c(&bytes[HEADER_BYTES..]),
+            payload_checksum: crc32c(&bytes[HEADER_BYTES..]),
         };
         bytes[..HEADER_BYTES].copy_from_slice(&header.encode());
         Frame {
@@ -301,7 +303,7 @@ pub(crate) mod tests {
                 flags,
                 count,
                 stored_bytes: payload.len() as u32,
-                payload_checksum: crc32c::crc32c(&payload),
+                payload_checksum: crc32c(&payload),
                 ..frame(1, &[b"x"]).header
             };
             let frame = Frame::parse([header.encode(), payload].concat().into()).unwrap();

@@ -81,6 +81,10 @@ impl Lane {
         self.backup.settings.refresh_every.is_some()
     }
 
+    pub fn is_throttled(&self) -> bool {
+        self.backup.settings.copy_bytes_per_second.is_some()
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.backup.halt.is_stopping()
     }

@@ -3,6 +3,7 @@
 //! Both need every table's lock, and neither may wait for an application. So whoever is in the way is
 //! disconnected.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use crate::Error;
@@ -11,6 +12,8 @@ use crate::client::Connection;
 pub(crate) const FENCE: &str = include_str!("sql/fence.sql");
 
 const POLL: Duration = Duration::from_millis(2);
+/// A statement that ends within this time needs no second connection to clear its way.
+const USUAL_TIME: Duration = Duration::from_millis(20);
 /// Only a prepared transaction cannot be moved out of the way.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -88,12 +91,18 @@ pub(crate) fn insist(
         connection.pid
     );
     let sql = format!("SET LOCAL lock_timeout = {}; {sql}", PATIENCE.as_millis());
-    let mut side = connect()?;
+    let (done, ended) = mpsc::channel::<()>();
+    let goes_on = |time| ended.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
     std::thread::scope(|scope| {
-        let running = scope.spawn(|| connection.run(&sql).map(drop));
-        // If this fails, the statement waits until its timeout.
-        while !running.is_finished() && side.run(&clear_way).is_ok() {
-            std::thread::sleep(POLL);
+        let running = scope.spawn(move || {
+            let _until_it_ends = done;
+            connection.run(&sql).map(drop)
+        });
+        // If any of this fails, the statement waits until its timeout.
+        if goes_on(USUAL_TIME)
+            && let Ok(mut side) = connect()
+        {
+            while side.run(&clear_way).is_ok() && goes_on(POLL) {}
         }
         running.join().unwrap_or(Err(Error::Interrupted))
     })

@@ -6,6 +6,7 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::fs::{FallocateFlags, XattrFlags};
 use twinlog_journal::{ObjectId, Sequence};
@@ -16,6 +17,7 @@ use super::tree::Tree;
 use crate::change::{ContentChange, Time};
 use crate::disk::{Handle, Stat};
 
+const BUSY_SPACING: Duration = Duration::from_millis(10);
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 
 /// What `chmod`, `chown`, `truncate` or `utimes` asks for.
@@ -63,6 +65,15 @@ impl Tree {
             self.kernel.lock().synced.insert(id);
         }
         Ok(())
+    }
+
+    /// Has the journals gather for longer, so that their syncs leave the disk and the cores to the writer.
+    pub(super) fn expect_more_writes(&self) {
+        for (group, _) in self.journals.rules.all() {
+            if self.journals.receipts[group.get()].is_none() {
+                self.journals.of(group).take_time(BUSY_SPACING);
+            }
+        }
     }
 
     /// Calls `release` once a backup has every change so far, in each group that knows the object and has

@@ -12,7 +12,7 @@ use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
 use twinlog_journal::ObjectId;
 
 use super::caller;
-use super::fuse::Passthrough;
+use super::fuse::{Passthrough, Watch};
 use super::survival::Inheritance;
 use super::tree::Tree;
 use crate::Error;
@@ -32,12 +32,27 @@ pub(super) struct Mounted {
     session: JoinHandle<std::io::Result<()>>,
 }
 
+fn threads() -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    cores.clamp(FEWEST_THREADS, MOST_THREADS)
+}
+
+fn passthrough(tree: &Arc<Tree>) -> (Passthrough, Arc<Watch>) {
+    let (tree, watch) = (Arc::clone(tree), Arc::new(Watch::new(threads())));
+    (
+        Passthrough {
+            tree,
+            watch: Arc::clone(&watch),
+        },
+        watch,
+    )
+}
+
 fn config(claim: &Claim) -> Result<Config, Error> {
     let beneath = &claim.mount;
     caller::check().context("take on other users' identities to serve", &claim.path)?;
     let mut config = Config::default();
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    config.n_threads = Some(cores.clamp(FEWEST_THREADS, MOST_THREADS));
+    config.n_threads = Some(threads());
     config.mount_options = vec![
         MountOption::FSName(claim.source.clone()),
         MountOption::DefaultPermissions,
@@ -60,7 +75,8 @@ fn config(claim: &Claim) -> Result<Config, Error> {
 impl Mounted {
     pub(super) fn over(tree: &Arc<Tree>) -> Result<Self, Error> {
         let path = &tree.claim.path;
-        let session = Session::new(Passthrough(Arc::clone(tree)), path, &config(&tree.claim)?);
+        let (passthrough, watch) = passthrough(tree);
+        let session = Session::new(passthrough, path, &config(&tree.claim)?);
         let session = session.map_err(|cause| Error::Mount {
             path: path.clone(),
             cause,
@@ -68,7 +84,7 @@ impl Mounted {
         if let Some((survival, &handshake)) = tree.survival.as_ref().zip(tree.handshake.get()) {
             survival.deposit(handshake, tree.handles.root(), session.as_fd());
         }
-        Self::serve(tree, session)
+        Self::serve(tree, session, &watch)
     }
 
     /// Serves the mount that the last daemon has left.
@@ -83,19 +99,17 @@ impl Mounted {
     ) -> Result<Self, Error> {
         let path = &tree.claim.path;
         tree.inherit(notes, nameless)?;
+        let (passthrough, watch) = passthrough(tree);
         let session = device
-            .resume(
-                Passthrough(Arc::clone(tree)),
-                handshake,
-                config(&tree.claim)?,
-            )
+            .resume(passthrough, handshake, config(&tree.claim)?)
             .context("take over the mount on", path)?;
         depot::accept(path);
         tracing::info!("serving the mount that was kept on {}", path.display());
-        Self::serve(tree, session)
+        Self::serve(tree, session, &watch)
     }
 
-    fn serve(tree: &Tree, session: Session<Passthrough>) -> Result<Self, Error> {
+    fn serve(tree: &Tree, session: Session<Passthrough>, watch: &Watch) -> Result<Self, Error> {
+        watch.begin(session.as_fd());
         let path = tree.claim.path.clone();
         let device = MountTable::own()?
             .holding(&path)

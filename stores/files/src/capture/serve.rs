@@ -182,9 +182,13 @@ impl Sender<'_> {
         }
         let steady = {
             let _no_write_half_done = tree.lock_object(id);
-            handle
-                .stat()
-                .is_ok_and(|now| tree.state.lock().is_steady(id, &now, want.version))
+            // Only snapshots go by the disk, and not by the journal.
+            let now = if tree.journals.takes_snapshots {
+                handle.stat()
+            } else {
+                Ok(stat)
+            };
+            now.is_ok_and(|now| tree.state.lock().is_steady(id, &now, want.version))
         };
         self.batches.push(Piece::End { size, steady }, 0).map(Ok)
     }

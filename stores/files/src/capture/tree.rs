@@ -176,12 +176,16 @@ impl Tree {
             return Ok(Arc::clone(handle));
         }
         let route = self.handles.route(&self.state.lock().catalog, id)?;
-        self.handles.follow(route).inspect_err(|error| {
-            let mut state = self.state.lock();
-            if error.kind() == io::ErrorKind::StaleNetworkFileHandle && !state.is_surveying() {
-                state.begin_survey();
-            }
-        })
+        self.handles
+            .follow(route)
+            .inspect_err(|error| self.survey_if_moved(error))
+    }
+
+    fn survey_if_moved(&self, error: &io::Error) {
+        let mut state = self.state.lock();
+        if error.kind() == io::ErrorKind::StaleNetworkFileHandle && !state.is_surveying() {
+            state.begin_survey();
+        }
     }
 
     pub(super) fn open(&self, id: ObjectId) -> io::Result<Arc<Handle>> {
@@ -189,11 +193,18 @@ impl Tree {
         self.open_locked(id)
     }
 
-    /// As `open`, but a handle that was kept open does not hide a deletion beneath the mount.
+    /// For one reading of an object. A handle that was kept open does not hide a deletion beneath the mount.
     pub(super) fn open_named(&self, id: ObjectId) -> io::Result<(Arc<Handle>, Stat)> {
         let _names = self.names.read();
-        let handle = self.open_locked(id)?;
-        let (stat, mut state) = (handle.stat()?, self.state.lock());
+        if let Some(handle) = self.kernel.lock().nameless.get(&id) {
+            return Ok((Arc::clone(handle), handle.stat()?));
+        }
+        let route = self.handles.route(&self.state.lock().catalog, id)?;
+        let (handle, stat) = self
+            .handles
+            .follow_once(route)
+            .inspect_err(|error| self.survey_if_moved(error))?;
+        let mut state = self.state.lock();
         if state
             .catalog
             .get(id)

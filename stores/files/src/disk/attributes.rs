@@ -40,9 +40,9 @@ impl Time {
 impl Handle {
     pub(crate) fn set_mode(&self, mode: u32) -> io::Result<()> {
         let mode = Mode::from_raw_mode(mode);
-        Ok(match self.is_open {
-            true => fs::fchmod(self, mode),
-            false => fs::chmodat(CWD, self.proc_path(), mode, AtFlags::empty()),
+        Ok(match self.already_open() {
+            Some(file) => fs::fchmod(file, mode),
+            None => fs::chmodat(CWD, self.proc_path(), mode, AtFlags::empty()),
         }?)
     }
 
@@ -74,9 +74,9 @@ impl Handle {
     pub(crate) fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>> {
         let name = OsStr::from_bytes(name);
         as_owner(&[self], || {
-            read_sized(|value| match self.is_open {
-                true => fs::fgetxattr(self, name, value),
-                false => fs::getxattr(self.proc_path(), name, value),
+            read_sized(|value| match self.already_open() {
+                Some(file) => fs::fgetxattr(file, name, value),
+                None => fs::getxattr(self.proc_path(), name, value),
             })
         })
     }
@@ -146,8 +146,13 @@ impl Handle {
     ///
     /// The order matters: a new owner clears set-id bits and capabilities, and an ACL sets the mode.
     pub(crate) fn conform(&self, description: &Description) -> io::Result<()> {
-        self.set_owner(Some(description.owner.uid), Some(description.owner.gid))?;
-        for name in self.xattr_names()? {
+        let (Stat { owner, mode, .. }, names) = (self.stat()?, self.xattr_names()?);
+        let keeps_mode =
+            owner == description.owner && names.is_empty() && description.xattrs.is_empty();
+        if owner != description.owner {
+            self.set_owner(Some(description.owner.uid), Some(description.owner.gid))?;
+        }
+        for name in names {
             let wanted = description
                 .xattrs
                 .iter()
@@ -159,7 +164,7 @@ impl Handle {
         for (name, value) in &description.xattrs {
             self.set_xattr(name, value, XattrFlags::empty())?;
         }
-        if description.kind != Kind::Symlink {
+        if description.kind != Kind::Symlink && !(keeps_mode && mode == description.mode) {
             self.set_mode(description.mode)?;
         }
         self.set_mtime(description.mtime)

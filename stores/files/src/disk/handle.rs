@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::ReentrantMutex;
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, RawDir, RenameFlags, SeekFrom};
@@ -58,11 +58,18 @@ pub(crate) struct DirectoryEntry<'a> {
     pub(crate) next: u64,
 }
 
+/// What a descriptor was opened for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Access {
+    Path,
+    Read,
+    Write,
+}
+
 /// It stays good through renames and after the last unlink.
 pub(crate) struct Handle {
-    /// An `O_PATH` descriptor, unless `is_open`.
     file: File,
-    pub(super) is_open: bool,
+    access: Access,
     reader: OnceLock<File>,
     writer: OnceLock<File>,
     /// The root's device.
@@ -85,18 +92,18 @@ impl Handle {
     /// The descriptor of another process's handle.
     pub(crate) fn adopt_root(descriptor: OwnedFd) -> io::Result<Self> {
         let file = File::from(descriptor);
-        Ok(Self::new(file.metadata()?.dev(), file.into(), false))
+        Ok(Self::new(file.metadata()?.dev(), file.into(), Access::Path))
     }
 
     /// The same, for an object in this one's tree.
     pub(crate) fn adopt(&self, descriptor: OwnedFd) -> Self {
-        Self::new(self.home, descriptor, false)
+        Self::new(self.home, descriptor, Access::Path)
     }
 
-    fn new(home: u64, fd: OwnedFd, is_open: bool) -> Self {
+    fn new(home: u64, fd: OwnedFd, access: Access) -> Self {
         Self {
             file: fd.into(),
-            is_open,
+            access,
             reader: OnceLock::new(),
             writer: OnceLock::new(),
             home,
@@ -129,7 +136,20 @@ impl Handle {
 
     pub(crate) fn child(&self, name: &Name) -> io::Result<Self> {
         let fd = self.open_at(name.as_os_str(), OFlags::PATH | OFlags::NOFOLLOW, 0)?;
-        Ok(Self::new(self.home, fd, false))
+        Ok(Self::new(self.home, fd, Access::Path))
+    }
+
+    /// Opens what `stat_child` has just shown, if that is a regular file. Reading it leaves its access time as it is.
+    pub(crate) fn open_seen(&self, name: &Name, seen: &Stat) -> Option<(Arc<Self>, Stat)> {
+        let flags =
+            OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::NOATIME;
+        let opened = (seen.kind == Kind::File).then(|| self.open_at(name.as_os_str(), flags, 0));
+        let file = Self::new(self.home, opened?.ok()?, Access::Read);
+        let stat = file
+            .stat()
+            .ok()
+            .filter(|stat| (stat.key, stat.kind) == (seen.key, seen.kind))?;
+        Some((Arc::new(file), stat))
     }
 
     fn open_at(&self, name: &OsStr, flags: OFlags, mode: u32) -> io::Result<OwnedFd> {
@@ -146,7 +166,7 @@ impl Handle {
                 OFlags::CREATE | OFlags::EXCL | OFlags::RDWR,
                 node.mode,
             )?;
-            return Ok(Self::new(self.home, fd, true));
+            return Ok(Self::new(self.home, fd, Access::Write));
         }
         as_owner(&[self], || {
             Ok(match node.kind {
@@ -161,7 +181,7 @@ impl Handle {
     /// A file that has no name yet.
     pub(crate) fn create_unnamed(&self, mode: u32) -> io::Result<Self> {
         let fd = self.open_at(OsStr::new("."), OFlags::TMPFILE | OFlags::RDWR, mode)?;
-        Ok(Self::new(self.home, fd, true))
+        Ok(Self::new(self.home, fd, Access::Write))
     }
 
     pub(crate) fn link(&self, name: &Name, object: &Self) -> io::Result<()> {
@@ -247,12 +267,12 @@ impl Handle {
     pub(crate) fn reader(&self) -> io::Result<&File> {
         match self.writer.get() {
             Some(writer) => Ok(writer),
-            None => self.opened(&self.reader, OFlags::RDONLY),
+            None => self.opened(&self.reader, Access::Read, OFlags::RDONLY),
         }
     }
 
     pub(super) fn already_open(&self) -> Option<&File> {
-        self.is_open
+        (self.access > Access::Path)
             .then_some(&self.file)
             .or(self.writer.get())
             .or(self.reader.get())
@@ -260,11 +280,16 @@ impl Handle {
 
     /// For a regular file only.
     pub(crate) fn writer(&self) -> io::Result<&File> {
-        self.opened(&self.writer, OFlags::RDWR)
+        self.opened(&self.writer, Access::Write, OFlags::RDWR)
     }
 
-    fn opened<'a>(&'a self, slot: &'a OnceLock<File>, flags: OFlags) -> io::Result<&'a File> {
-        if self.is_open {
+    fn opened<'a>(
+        &'a self,
+        slot: &'a OnceLock<File>,
+        needed: Access,
+        flags: OFlags,
+    ) -> io::Result<&'a File> {
+        if self.access >= needed {
             return Ok(&self.file);
         }
         if let Some(file) = slot.get() {
@@ -306,11 +331,17 @@ impl Handle {
                     return Ok(Some(piece));
                 }
                 let seek = |to| match fs::seek(self.reader()?, to) {
-                    Err(Errno::NXIO) => Ok(end),
-                    other => io::Result::Ok(other?.min(end)),
+                    Err(Errno::NXIO) => Ok(None),
+                    other => io::Result::Ok(Some(other?.min(end))),
                 };
-                offset = seek(SeekFrom::Data(offset))?;
-                extent_end = seek(SeekFrom::Hole(offset))?;
+                // Most files have no holes, and for those one call is enough.
+                match seek(SeekFrom::Hole(offset))? {
+                    Some(hole) if hole > offset => extent_end = hole,
+                    _ => {
+                        offset = seek(SeekFrom::Data(offset))?.unwrap_or(end);
+                        extent_end = seek(SeekFrom::Hole(offset))?.unwrap_or(end);
+                    }
+                }
             }
             Ok(None)
         };

@@ -8,7 +8,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 
-use super::{Handle, InodeKey};
+use super::{Handle, InodeKey, Stat};
 use crate::catalog::Catalog;
 use crate::change::{Name, ROOT};
 
@@ -88,6 +88,24 @@ impl Handles {
             handle = self.keep(id, child);
         }
         Ok(handle)
+    }
+
+    /// For a copy or an audit, which read each file once. A file is not kept open, so it displaces none
+    /// that is in use.
+    pub(crate) fn follow_once(&self, mut route: Route) -> io::Result<(Arc<Handle>, Stat)> {
+        let Some((id, name, key)) = (!route.steps.is_empty()).then(|| route.steps.remove(0)) else {
+            return route.start.stat().map(|stat| (route.start, stat));
+        };
+        let start = self.follow(route)?;
+        let seen = start.stat_child(&name).ok().filter(|seen| seen.key == key);
+        if let Some(opened) = seen.and_then(|seen| start.open_seen(&name, &seen)) {
+            return Ok(opened);
+        }
+        let handle = self.follow(Route {
+            start,
+            steps: vec![(id, name, key)],
+        })?;
+        handle.stat().map(|stat| (handle, stat))
     }
 
     pub(crate) fn keep(&self, id: ObjectId, handle: impl Into<Arc<Handle>>) -> Arc<Handle> {

@@ -130,12 +130,18 @@ impl Comparison {
     fn look(&mut self, tree: &Tree, id: ObjectId) -> Option<Ours> {
         let object = tree.catalog.get(id).filter(|_| !tree.roster.diverts(id))?;
         let mut look = || {
-            let before = self.differences.len();
+            let (before, mut opened) = (self.differences.len(), None);
             for link in &object.links {
                 let directory = tree.handles.open(&tree.catalog, link.parent);
-                let detail = match directory.and_then(|directory| directory.stat_child(&link.name))
+                let detail = match directory
+                    .and_then(|directory| Ok((directory.stat_child(&link.name)?, directory)))
                 {
-                    Ok(stat) if object.inode.is_some_and(|inode| inode.key == stat.key) => continue,
+                    Ok((stat, directory))
+                        if object.inode.is_some_and(|inode| inode.key == stat.key) =>
+                    {
+                        opened = opened.or_else(|| directory.open_seen(&link.name, &stat));
+                        continue;
+                    }
                     Ok(_) if object.links.len() > 1 => {
                         "it is no longer a hard link to the same file"
                     }
@@ -154,8 +160,12 @@ impl Comparison {
             if self.differences.len() > before {
                 return Ok(None);
             }
-            let handle = tree.handles.open(&tree.catalog, id)?;
-            let stat = handle.stat()?;
+            let (handle, stat) = match opened {
+                Some(opened) => opened,
+                None => tree
+                    .handles
+                    .follow_once(tree.handles.route(&tree.catalog, id)?)?,
+            };
             if object.is_directory() {
                 self.look_for_strangers(tree, id, &handle)?;
             } else if stat.links as usize > object.links.len() {

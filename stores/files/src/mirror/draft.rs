@@ -181,7 +181,9 @@ impl Drafter {
     fn end(&self, draft: &Draft, size: u64) -> io::Result<()> {
         draft.file.iter().try_for_each(|file| {
             self.room.wait_for(|| {
-                file.writer()?.set_len(size)?;
+                if file.stat()?.size != size {
+                    file.writer()?.set_len(size)?;
+                }
                 file.conform(&draft.description)
             })
         })

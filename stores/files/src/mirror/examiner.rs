@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use twinlog_auditor::{Batch, Difference, Examiner, Kind, Subject};
+use twinlog_auditor::{Batch, Difference, Examiner, Kind, Named, Subject};
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{AfterCheckpoint, Brake, Claim, Error, Lane, ObjectName, Pattern};
 
@@ -94,6 +94,7 @@ impl Examiner for FileExaminer {
         Batch {
             compared: spare_descriptors().max(128),
             copied: 128,
+            overlaps: true,
         }
     }
 
@@ -121,6 +122,17 @@ impl Examiner for FileExaminer {
     fn describe(&self, ids: &[ObjectId]) -> Result<Vec<(Subject, String)>, Error> {
         self.each(ids, |tree, id| {
             Some((subject(tree, id)?, tree.catalog.name(id).to_string()))
+        })
+    }
+
+    fn name(&self, ids: &[ObjectId]) -> Result<Vec<Named>, Error> {
+        self.each(ids, |tree, id| {
+            let version = tree.catalog.get(id)?.version.0;
+            Some(Named {
+                id,
+                version,
+                name: tree.catalog.name(id).to_string(),
+            })
         })
     }
 

@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use twinlog_journal::{ObjectId, StoreKind};
@@ -21,6 +22,7 @@ use crate::error::Context;
 
 /// An interrupted copy loses about this much work, and the file that it was at.
 const SEAL_EVERY: Duration = Duration::from_secs(5);
+const SYNC_EVERY: Duration = Duration::from_millis(200);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
 /// The primary's catalog, with the inodes that its objects have here.
@@ -166,7 +168,8 @@ impl Fetch<'_> {
             },
             wanted.into_iter(),
         );
-        loop {
+        let stage = Arc::clone(&intake.directory);
+        let mut take_rounds = || loop {
             let new = &intake.fetched.catalog;
             let round = Round::gather(Goal::Copy, || {
                 let next = wanted.next().and_then(|id| Some((id, new.get(id)?)));
@@ -176,11 +179,13 @@ impl Fetch<'_> {
                 .transpose()
             })?;
             if round.wants.is_empty() {
-                channel.send(&round)?;
-                break;
+                return channel.send(&round);
             }
             drafter.run(&round, channel, &mut intake)?;
-        }
+        };
+        let (taken, synced) = syncing_beside(&stage, &mut take_rounds);
+        taken?;
+        synced.context("stage a copy in", &tree.root_path)?;
         if self.takes_snapshots {
             intake
                 .fetched
@@ -188,6 +193,25 @@ impl Fetch<'_> {
         }
         Ok(intake.fetched)
     }
+}
+
+/// Has the disk take what `work` writes while it runs, so that the sync which follows has little to wait for.
+fn syncing_beside<T>(directory: &Handle, work: impl FnOnce() -> T) -> (T, io::Result<()>) {
+    let (running, ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let syncer = scope.spawn(move || {
+            while ended.recv_timeout(SYNC_EVERY) == Err(RecvTimeoutError::Timeout) {
+                directory.sync_file_system()?;
+            }
+            Ok(())
+        });
+        let done = work();
+        drop(running);
+        (
+            done,
+            syncer.join().unwrap_or(Err(io::ErrorKind::Other.into())),
+        )
+    })
 }
 
 /// The old copy that is most likely to be like a file: the one with its path, or else with its id.
@@ -321,8 +345,9 @@ impl Receiver for Intake<'_> {
             return Err(Channel::unexpected());
         }
         let create = || {
-            self.directory
-                .create(&draft_name(id), NewNode::private(description))
+            // The stage is closed to others, so most drafts can have their mode from the start.
+            let node = NewNode::plain(Kind::File, description.mode & 0o777);
+            self.directory.create(&draft_name(id), node)
         };
         Ok((description.kind == Kind::File)
             .then(|| self.tree.room.wait_for(create))

@@ -28,6 +28,8 @@ const JOURNAL_WAIT: Duration = Duration::from_secs(10);
 const GATHER: Duration = Duration::from_millis(1);
 /// Commits that are this old are a backlog.
 const FAR_BEHIND: Duration = Duration::from_secs(1);
+/// Between the journal's syncs meanwhile, since a little more delay does no harm.
+const BACKLOG_SPACING: Duration = Duration::from_millis(50);
 const DELIVERY_WAIT: Duration = Duration::from_millis(100);
 /// From 1970 to 2000, where the server counts from.
 const SERVER_EPOCH_MICROS: i64 = 946_684_800_000_000;
@@ -191,7 +193,7 @@ impl Stream<'_> {
                 wants_reply |= self.take(event.ok_or_else(|| protocol("a malformed change"))?)?;
             }
             if bytes > 0 && self.lag > FAR_BEHIND && self.shared.receipts.is_none() {
-                self.shared.appender.take_time();
+                self.shared.appender.take_time(BACKLOG_SPACING);
             }
             let mut is_stale = false;
             self.shared.update_flow(|flow| {

@@ -363,6 +363,7 @@ impl Examiner for TableExaminer {
         Batch {
             compared: 64,
             copied: 1,
+            overlaps: false,
         }
     }
 

@@ -23,6 +23,7 @@ use self::convert::{
     absent, attributes, caller, errno, id, link, new_time, send_empty, send_xattr,
 };
 use self::resent::{unless_done, unless_gone};
+pub(super) use self::watch::Watch;
 use super::content::NewAttributes;
 use super::survival::{self, Handshake};
 use super::tree::{Node, Tree};
@@ -31,6 +32,7 @@ use crate::disk::NewNode;
 
 mod convert;
 mod resent;
+mod watch;
 
 pub(super) const WANTED: InitFlags = InitFlags::FUSE_POSIX_ACL
     .union(InitFlags::FUSE_DONT_MASK)
@@ -49,11 +51,14 @@ const PROTECTED_TTL: Duration = Duration::from_secs(60);
 /// The same, while someone may be writing beneath the mount.
 const UNPROTECTED_TTL: Duration = Duration::from_millis(100);
 
-pub(super) struct Passthrough(pub(super) Arc<Tree>);
+pub(super) struct Passthrough {
+    pub(super) tree: Arc<Tree>,
+    pub(super) watch: Arc<Watch>,
+}
 
 impl Passthrough {
     fn ttl(&self) -> &'static Duration {
-        match self.0.state.lock().is_protected() {
+        match self.tree.state.lock().is_protected() {
             true => &PROTECTED_TTL,
             false => &UNPROTECTED_TTL,
         }
@@ -83,10 +88,10 @@ impl Passthrough {
 
     /// No thread waits for the backup, so other calls go on meanwhile.
     fn sync(&self, node: INodeNo, data_only: bool, reply: ReplyEmpty) {
-        match self.0.sync(id(node), data_only) {
+        match self.tree.sync(id(node), data_only) {
             Ok(()) => {
-                let tree = Arc::clone(&self.0);
-                self.0
+                let tree = Arc::clone(&self.tree);
+                self.tree
                     .deliver(id(node), move |delivered| match tree.awaits_restart() {
                         // The journal is closing. The next daemon is asked again.
                         true => std::mem::forget(reply),
@@ -107,7 +112,9 @@ impl Passthrough {
     ) -> io::Result<Node> {
         create_as(by.0, by.1)?;
         let link = link(parent, name)?;
-        unless_done(request, self.0.create(&link, node), || self.0.lookup(&link))
+        unless_done(request, self.tree.create(&link, node), || {
+            self.tree.lookup(&link)
+        })
     }
 }
 
@@ -117,7 +124,7 @@ fn create_as(fuser::Owner { uid, gid }: fuser::Owner, umask: u32) -> io::Result<
 
 impl Filesystem for Passthrough {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        self.0.handshake.get_or_init(|| Handshake::of(config));
+        self.tree.handshake.get_or_init(|| Handshake::of(config));
         config.add_capabilities(WANTED).map_err(|lacking| {
             io::Error::other(format!(
                 "this kernel lacks {lacking:?}; Linux 5.12 or later has them"
@@ -128,8 +135,9 @@ impl Filesystem for Passthrough {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        match link(parent, name).and_then(|link| self.0.lookup(&link)) {
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _serving = self.watch.serve(request);
+        match link(parent, name).and_then(|link| self.tree.lookup(&link)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 reply.entry(self.ttl(), &absent(), GENERATION)
             }
@@ -138,12 +146,13 @@ impl Filesystem for Passthrough {
     }
 
     fn forget(&self, _: &Request, node: INodeNo, count: u64) {
-        self.0.forget(id(node), count);
+        self.tree.forget(id(node), count);
     }
 
-    fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let _serving = self.watch.serve(request);
         let id = id(node);
-        let stat = self.0.open(id).and_then(|handle| handle.stat());
+        let stat = self.tree.open(id).and_then(|handle| handle.stat());
         self.send_attributes(reply, stat.map(|stat| Node { id, stat }));
     }
 
@@ -166,6 +175,7 @@ impl Filesystem for Passthrough {
         drop_set_id_bits: bool,
         reply: ReplyAttr,
     ) {
+        let _serving = self.watch.serve(request);
         let times = atime.or(mtime).map(|_| (new_time(atime), new_time(mtime)));
         // An empty request is `chown(-1, -1)`, or the kernel asking for what that does.
         let empty = mode.is_none() && size.is_none() && times.is_none();
@@ -179,7 +189,7 @@ impl Filesystem for Passthrough {
                 times,
             },
         );
-        let stat = self.0.edit(id, |edit| {
+        let stat = self.tree.edit(id, |edit| {
             if drop_set_id_bits && size.is_some() {
                 edit.drop_set_id_bits(caller(request))?;
             }
@@ -188,8 +198,9 @@ impl Filesystem for Passthrough {
         self.send_attributes(reply, stat.map(|stat| Node { id, stat }));
     }
 
-    fn readlink(&self, _: &Request, node: INodeNo, reply: ReplyData) {
-        match self.0.open(id(node)).and_then(|handle| handle.target()) {
+    fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
+        let _serving = self.watch.serve(request);
+        match self.tree.open(id(node)).and_then(|handle| handle.target()) {
             Ok(target) => reply.data(&target),
             Err(error) => reply.error(errno(error)),
         }
@@ -206,6 +217,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
+        let _serving = self.watch.serve(request);
         let Some(kind) = Kind::of_mode(mode) else {
             return reply.error(Errno::EINVAL);
         };
@@ -229,6 +241,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
+        let _serving = self.watch.serve(request);
         let node = NewNode::plain(Kind::Directory, mode);
         self.send_entry(
             reply,
@@ -245,6 +258,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
+        let _serving = self.watch.serve(request);
         let node = NewNode {
             target: target.as_os_str().as_bytes(),
             ..NewNode::plain(Kind::Symlink, 0)
@@ -264,6 +278,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
+        let _serving = self.watch.serve(request);
         let node = NewNode::plain(Kind::File, mode);
         self.send_created(
             reply,
@@ -273,7 +288,7 @@ impl Filesystem for Passthrough {
 
     fn tmpfile(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         mode: u32,
         umask: u32,
@@ -282,7 +297,9 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let made = create_as(owner, umask).and_then(|()| self.0.create_unnamed(id(parent), mode));
+        let _serving = self.watch.serve(request);
+        let made =
+            create_as(owner, umask).and_then(|()| self.tree.create_unnamed(id(parent), mode));
         self.send_created(reply, made);
     }
 
@@ -294,29 +311,32 @@ impl Filesystem for Passthrough {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
+        let _serving = self.watch.serve(request);
         self.send_entry(
             reply,
             link(parent, name).and_then(|link| {
-                unless_done(request, self.0.link(id(node), &link), || {
-                    self.0.lookup(&link)
+                unless_done(request, self.tree.link(id(node), &link), || {
+                    self.tree.lookup(&link)
                 })
             }),
         );
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _serving = self.watch.serve(request);
         send_empty(
             reply,
             link(parent, name)
-                .and_then(|link| unless_gone(request, self.0.unlink(&link, Kind::File))),
+                .and_then(|link| unless_gone(request, self.tree.unlink(&link, Kind::File))),
         );
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _serving = self.watch.serve(request);
         send_empty(
             reply,
             link(parent, name)
-                .and_then(|link| unless_gone(request, self.0.unlink(&link, Kind::Directory))),
+                .and_then(|link| unless_gone(request, self.tree.unlink(&link, Kind::Directory))),
         );
     }
 
@@ -331,9 +351,10 @@ impl Filesystem for Passthrough {
         _: Option<fuser::Owner>,
         reply: ReplyEmpty,
     ) {
+        let _serving = self.watch.serve(request);
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
         let renamed = link(parent, name).and_then(|from| {
-            self.0.rename(
+            self.tree.rename(
                 &from,
                 &link(new_parent, new_name)?,
                 flags,
@@ -362,8 +383,9 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        self.watch.need_all_threads();
         match self
-            .0
+            .tree
             .open(id(node))
             .and_then(|handle| handle.read(offset, size as usize))
         {
@@ -384,7 +406,11 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let written = self.0.edit(id(node), |edit| {
+        let _serving = self.watch.serve(request);
+        if self.watch.is_in_run() {
+            self.tree.expect_more_writes();
+        }
+        let written = self.tree.edit(id(node), |edit| {
             if flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
                 edit.drop_set_id_bits(caller(request))?;
             }
@@ -404,7 +430,7 @@ impl Filesystem for Passthrough {
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         node: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -412,50 +438,69 @@ impl Filesystem for Passthrough {
         flags: i32,
         reply: ReplyEmpty,
     ) {
+        let _serving = self.watch.serve(request);
         send_empty(
             reply,
-            self.0
+            self.tree
                 .edit(id(node), |edit| edit.allocate(flags as u32, offset, length)),
         );
     }
 
     fn lseek(
         &self,
-        _: &Request,
+        request: &Request,
         node: INodeNo,
         _: FileHandle,
         offset: i64,
         whence: i32,
         reply: ReplyLseek,
     ) {
+        let _serving = self.watch.serve(request);
         let to = match whence {
             libc::SEEK_DATA => SeekFrom::Data(offset as u64),
             libc::SEEK_HOLE => SeekFrom::Hole(offset as u64),
             _ => return reply.error(Errno::EINVAL),
         };
-        match self.0.seek(id(node), to) {
+        match self.tree.seek(id(node), to) {
             Ok(found) => reply.offset(found as i64),
             Err(error) => reply.error(errno(error)),
         }
     }
 
-    fn fsync(&self, _: &Request, node: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+    fn fsync(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        _: FileHandle,
+        data_only: bool,
+        reply: ReplyEmpty,
+    ) {
+        let _serving = self.watch.serve(request);
         self.sync(node, data_only, reply);
     }
 
-    fn fsyncdir(&self, _: &Request, node: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsyncdir(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        _: FileHandle,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        let _serving = self.watch.serve(request);
         self.sync(node, false, reply);
     }
 
     fn readdir(
         &self,
-        _: &Request,
+        request: &Request,
         node: INodeNo,
         _: FileHandle,
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let listed = self.0.list(id(node), offset, |name, next, found| {
+        let _serving = self.watch.serve(request);
+        let listed = self.tree.list(id(node), offset, |name, next, found| {
             let found = attributes(found);
             match reply.add(found.ino, next, found.kind, OsStr::from_bytes(name)) {
                 true => ControlFlow::Break(()),
@@ -470,14 +515,15 @@ impl Filesystem for Passthrough {
 
     fn readdirplus(
         &self,
-        _: &Request,
+        request: &Request,
         node: INodeNo,
         _: FileHandle,
         offset: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
+        let _serving = self.watch.serve(request);
         let (ttl, mut added) = (self.ttl(), false);
-        let listed = self.0.list(id(node), offset, |name, next, found| {
+        let listed = self.tree.list(id(node), offset, |name, next, found| {
             let attributes = attributes(found);
             if reply.add(
                 attributes.ino,
@@ -490,7 +536,7 @@ impl Filesystem for Passthrough {
                 return ControlFlow::Break(());
             }
             if !matches!(name, b"." | b"..") {
-                self.0.remember(found.id);
+                self.tree.remember(found.id);
             }
             added = true;
             ControlFlow::Continue(())
@@ -502,8 +548,9 @@ impl Filesystem for Passthrough {
         }
     }
 
-    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        match rustix::fs::fstatvfs(&**self.0.handles.root()) {
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let _serving = self.watch.serve(request);
+        match rustix::fs::fstatvfs(&**self.tree.handles.root()) {
             Ok(disk) => reply.statfs(
                 disk.f_blocks,
                 disk.f_bfree,
@@ -518,18 +565,27 @@ impl Filesystem for Passthrough {
         }
     }
 
-    fn getxattr(&self, _: &Request, node: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+    fn getxattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        name: &OsStr,
+        size: u32,
+        reply: ReplyXattr,
+    ) {
+        let _serving = self.watch.serve(request);
         send_xattr(
             reply,
             size,
-            self.0
+            self.tree
                 .open(id(node))
                 .and_then(|handle| handle.xattr(name.as_bytes())),
         );
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
-        let list = self.0.open(id(node)).and_then(|handle| {
+        let _serving = self.watch.serve(request);
+        let list = self.tree.open(id(node)).and_then(|handle| {
             let mut names = handle.xattr_names()?;
             names.retain(|name| caller(request).is_root() || !name.starts_with(b"trusted."));
             Ok(names
@@ -550,11 +606,12 @@ impl Filesystem for Passthrough {
         _: u32,
         reply: ReplyEmpty,
     ) {
+        let _serving = self.watch.serve(request);
         let (flags, caller) = (XattrFlags::from_bits_retain(flags as u32), caller(request));
-        let set = self.0.edit(id(node), |edit| {
+        let set = self.tree.edit(id(node), |edit| {
             edit.set_xattr(name.as_bytes(), value, flags, caller)
         });
-        let find = || match self.0.open(id(node))?.xattr(name.as_bytes())? == value {
+        let find = || match self.tree.open(id(node))?.xattr(name.as_bytes())? == value {
             true => Ok(()),
             false => Err(io::Error::from_raw_os_error(libc::EEXIST)),
         };
@@ -562,11 +619,12 @@ impl Filesystem for Passthrough {
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _serving = self.watch.serve(request);
         send_empty(
             reply,
             unless_gone(
                 request,
-                self.0
+                self.tree
                     .edit(id(node), |edit| edit.remove_xattr(name.as_bytes())),
             ),
         );

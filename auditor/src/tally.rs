@@ -1,0 +1,171 @@
+//! Compares objects batch by batch, and adds up what that finds.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use twinlog_journal::{ObjectId, StoreKind};
+use twinlog_replicator::{Error, ObjectState, WHOLE_STORE};
+
+use crate::{Auditor, Difference, Kind, Progress, Subject};
+
+/// Bounds what one batch reads, and so how long it keeps a snapshot or a lock.
+const BATCH_BYTES: u64 = 256 << 20;
+const MOST_NAMES: usize = 20;
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub(crate) audited: u64,
+    pub(crate) skipped: u64,
+    pub(crate) differences: Vec<Difference>,
+    pub(crate) failures: Vec<String>,
+    /// Those that were not active, or could not be compared.
+    pub(crate) passed_over: BTreeSet<ObjectId>,
+    /// The first few, for the history.
+    pub(crate) names: Vec<String>,
+}
+
+fn batches(mut rest: &[Subject], most: usize) -> impl Iterator<Item = &[Subject]> {
+    std::iter::from_fn(move || {
+        let totals = rest.iter().take(most).scan(0, |total, subject| {
+            *total += subject.bytes;
+            Some(*total)
+        });
+        let count = totals.take_while(|&total| total <= BATCH_BYTES).count();
+        rest.split_off(..count.max(1))
+    })
+}
+
+impl Tally {
+    /// Batches are begun, and added up, in the order of `subjects`.
+    pub(crate) fn of(
+        auditor: &Auditor,
+        subjects: &[Subject],
+        progress: Progress<'_>,
+    ) -> Result<Self, Error> {
+        let size = auditor.examiner.batch();
+        let waiting = Mutex::new(VecDeque::from_iter(
+            batches(subjects, size.compared).enumerate(),
+        ));
+        // The rate is kept for each line to the primary.
+        let has_helper = size.overlaps && waiting.lock().len() > 1 && !auditor.lane.is_throttled();
+        let (tallies, done) = (Mutex::new(Vec::new()), Mutex::new(0));
+        let work = |progress: Progress<'_>| -> Result<(), Error> {
+            let mut step = || {
+                let Some((index, batch)) = waiting.lock().pop_front() else {
+                    return Ok(false);
+                };
+                let so_far = *done.lock();
+                progress(so_far, subjects.len() as u64)?;
+                let mut tally = Self::default();
+                tally.compare_or_split(
+                    auditor,
+                    &Vec::from_iter(batch.iter().map(|subject| subject.id)),
+                )?;
+                tallies.lock().push((index, tally));
+                *done.lock() += batch.len() as u64;
+                Ok::<_, Error>(true)
+            };
+            while step().inspect_err(|_| waiting.lock().clear())? {}
+            Ok(())
+        };
+        let runtime = Handle::current();
+        std::thread::scope(|scope| {
+            let helper = has_helper.then(|| {
+                scope.spawn(|| {
+                    let _within = runtime.enter();
+                    work(&mut |_, _| Ok(()))
+                })
+            });
+            work(progress).and(helper.map_or(Ok(()), |helper| {
+                helper
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            }))
+        })?;
+        let mut tallies = tallies.into_inner();
+        tallies.sort_by_key(|&(index, _)| index);
+        Ok(tallies
+            .into_iter()
+            .fold(Self::default(), |sum, (_, tally)| sum.plus(tally)))
+    }
+
+    fn plus(mut self, other: Self) -> Self {
+        self.audited += other.audited;
+        self.skipped += other.skipped;
+        self.differences.extend(other.differences);
+        self.failures.extend(other.failures);
+        self.passed_over.extend(other.passed_over);
+        self.names.extend(other.names);
+        self.names.truncate(MOST_NAMES);
+        self
+    }
+
+    /// One object that cannot be read must not keep the others from being audited.
+    fn compare_or_split(&mut self, auditor: &Auditor, ids: &[ObjectId]) -> Result<(), Error> {
+        let lane = &auditor.lane;
+        match lane.persist(|| self.compare(auditor, ids)) {
+            Err(error) if lane.require_flowing().is_err() || error.is_unreachable() => Err(error),
+            Err(_) if ids.len() > 1 => ids
+                .chunks(ids.len().div_ceil(2))
+                .try_for_each(|half| self.compare_or_split(auditor, half)),
+            Err(error) => {
+                self.passed_over.extend(ids);
+                let name = auditor.examiner.describe(ids)?.pop().map(|(_, name)| name);
+                self.failures.push(format!(
+                    "cannot audit {}: {error}",
+                    name.unwrap_or_default()
+                ));
+                Ok(())
+            }
+            Ok(()) => Ok(()),
+        }
+    }
+
+    fn compare(&mut self, auditor: &Auditor, ids: &[ObjectId]) -> Result<(), Error> {
+        let Auditor {
+            lane,
+            examiner,
+            records,
+            ..
+        } = auditor;
+        let (mut audited, mut active, mut found, mut skipped) =
+            (Vec::new(), Vec::new(), Vec::new(), 0);
+        for subject in examiner.name(ids)? {
+            match lane.roster().state(subject.id) {
+                None => active.push(subject.id),
+                Some((ObjectState::Held, reason)) => {
+                    let kind = match lane.kind() {
+                        _ if subject.id == WHOLE_STORE => Kind::Schema,
+                        StoreKind::Files => Kind::Content,
+                        StoreKind::Tables => Kind::Rows,
+                    };
+                    found.push(Difference {
+                        id: subject.id,
+                        name: subject.name.clone(),
+                        kind,
+                        detail: format!("it is held: {reason}"),
+                    });
+                }
+                Some(_) => {
+                    skipped += 1;
+                    self.passed_over.insert(subject.id);
+                    continue;
+                }
+            }
+            audited.push(subject);
+        }
+        if !active.is_empty() {
+            found.extend(examiner.compare(&active)?);
+        }
+        records.note_audited(&audited, &found)?;
+        audited.retain(|subject| subject.id != WHOLE_STORE);
+        self.audited += audited.len() as u64;
+        self.skipped += skipped;
+        let room = MOST_NAMES.saturating_sub(self.names.len());
+        self.names
+            .extend(audited.into_iter().take(room).map(|subject| subject.name));
+        self.differences.append(&mut found);
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! Keeps one thread awake for a caller that makes one call after another.
+//!
+//! Waking a thread for each request costs more than most requests do. But the kernel wakes one for as long
+//! as any is waiting in `read`, and fuser's threads return there after each request. So during a *run*, all
+//! but one stay behind in the request that they last served, and that one looks for the next without sleeping.
+//!
+//! This decides only who waits where. A run ends when another caller is seen, when no request comes, and
+//! when one takes long, so that no other call waits behind it.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+/// How many calls in a row begin a run.
+const RUN_FROM: u32 = 16;
+/// How long a thread looks for the next request, and so the most time that is wasted for each run.
+const LOOKING: Duration = Duration::from_micros(200);
+/// A run ends once a whole period of this length has passed within one request.
+const STALL: Duration = Duration::from_millis(1);
+
+pub(in crate::capture) struct Watch {
+    threads: usize,
+    /// Absent until the mount is served, and with one core, which the caller needs.
+    device: OnceLock<OwnedFd>,
+    state: Mutex<State>,
+    ended: Condvar,
+}
+
+struct State {
+    caller: u32,
+    calls_in_a_row: u32,
+    answered_at: Instant,
+    /// Threads that are within a request, and those that stay behind.
+    serving: usize,
+    resting: usize,
+    /// Tells those that their run is over.
+    run: u64,
+}
+
+/// One request. To be dropped after its answer is sent.
+pub(super) struct Serving<'a>(&'a Watch);
+
+impl Watch {
+    pub(in crate::capture) fn new(threads: usize) -> Self {
+        Self {
+            threads,
+            device: OnceLock::new(),
+            state: Mutex::new(State {
+                caller: 0,
+                calls_in_a_row: 0,
+                answered_at: Instant::now(),
+                serving: 0,
+                resting: 0,
+                run: 0,
+            }),
+            ended: Condvar::new(),
+        }
+    }
+
+    pub(in crate::capture) fn begin(&self, device: BorrowedFd<'_>) {
+        if std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1)
+            && let Ok(device) = device.try_clone_to_owned()
+        {
+            self.device.get_or_init(|| device);
+        }
+    }
+
+    pub(super) fn serve(&self, request: &fuser::Request) -> Serving<'_> {
+        let mut state = self.state.lock();
+        let has_paused = state.serving == 0 && state.answered_at.elapsed() > 2 * LOOKING;
+        if std::mem::replace(&mut state.caller, request.pid()) != request.pid() || has_paused {
+            self.end_run(&mut state);
+        }
+        state.calls_in_a_row = state.calls_in_a_row.saturating_add(1);
+        state.serving += 1;
+        Serving(self)
+    }
+
+    pub(super) fn is_in_run(&self) -> bool {
+        self.state.lock().calls_in_a_row >= RUN_FROM
+    }
+
+    /// For a request of a kind that one caller has several of at once.
+    pub(super) fn need_all_threads(&self) {
+        self.end_run(&mut self.state.lock());
+    }
+
+    fn end_run(&self, state: &mut State) {
+        state.calls_in_a_row = 0;
+        if std::mem::take(&mut state.resting) > 0 {
+            state.run += 1;
+            self.ended.notify_all();
+        }
+    }
+
+    /// The first to stay behind also sees to it that the run is getting on.
+    fn rest(&self, mut state: MutexGuard<'_, State>) {
+        let (run, is_first) = (state.run, state.resting == 0);
+        state.resting += 1;
+        while state.run == run {
+            if !is_first {
+                self.ended.wait(&mut state);
+            } else if self.ended.wait_for(&mut state, STALL).timed_out()
+                && state.run == run
+                && state.answered_at.elapsed() > STALL
+            {
+                self.end_run(&mut state);
+            }
+        }
+    }
+}
+
+impl Drop for Serving<'_> {
+    fn drop(&mut self) {
+        let (watch, mut state) = (self.0, self.0.state.lock());
+        let now = Instant::now();
+        (state.serving, state.answered_at) = (state.serving - 1, now);
+        let Some(device) = watch
+            .device
+            .get()
+            .filter(|_| state.calls_in_a_row >= RUN_FROM)
+        else {
+            return;
+        };
+        if state.resting + 1 < watch.threads {
+            return watch.rest(state);
+        }
+        drop(state);
+        let mut polled = [PollFd::new(device, PollFlags::IN)];
+        while rustix::event::poll(&mut polled, Some(&Timespec::default())) == Ok(0) {
+            if now.elapsed() > LOOKING {
+                return;
+            }
+        }
+    }
+}
