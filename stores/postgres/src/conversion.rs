@@ -97,9 +97,8 @@ impl Database {
                 self.target.server()
             ))
         };
-        Reservation::make(self.connect()?, self.names())?
-            .ok_or_else(busy)
-            .map(Some)
+        let made = Reservation::make(self.connect()?, self.names())?;
+        Ok(Some(made.ok_or_else(busy)?.rehearse(&self.rules)?))
     }
 
     /// For a node that is neither the primary nor a backup. A database that was never twinlog's is left alone.

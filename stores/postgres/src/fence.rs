@@ -40,7 +40,9 @@ fn state(connection: &mut Connection) -> Result<State, Error> {
 pub(crate) fn raise(connection: &mut Connection, connect: Connect<'_>) -> Result<(), Error> {
     // A transaction that was open may have made another table meanwhile.
     while !state(connection)?.is_complete {
-        insist(connection, connect, FENCE)?;
+        // The application is at work, and each of its statements would queue behind this one.
+        let side = connect()?;
+        clearing_way(connection, FENCE, |_| Some(side))?;
         end_other_sessions(connection)?;
     }
     Ok(())
@@ -80,11 +82,22 @@ fn end_other_sessions(connection: &mut Connection) -> Result<(), Error> {
     Ok(())
 }
 
-/// Runs `sql` as one transaction, and ends each session that it would wait for.
+/// Runs `sql` as one transaction, and ends each session that it waits for.
 pub(crate) fn insist(
     connection: &mut Connection,
     connect: Connect<'_>,
     sql: &str,
+) -> Result<(), Error> {
+    clearing_way(connection, sql, |goes_on| {
+        goes_on(USUAL_TIME).then(connect)?.ok()
+    })
+}
+
+/// `side` gives the connection that ends those sessions. It can ask whether `sql` goes on for some time.
+fn clearing_way(
+    connection: &mut Connection,
+    sql: &str,
+    side: impl FnOnce(&dyn Fn(Duration) -> bool) -> Option<Connection>,
 ) -> Result<(), Error> {
     let clear_way = format!(
         "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids({})) AS pid WHERE pid > 0",
@@ -99,9 +112,7 @@ pub(crate) fn insist(
             connection.run(&sql).map(drop)
         });
         // If any of this fails, the statement waits until its timeout.
-        if goes_on(USUAL_TIME)
-            && let Ok(mut side) = connect()
-        {
+        if let Some(mut side) = side(&goes_on) {
             while side.run(&clear_way).is_ok() && goes_on(POLL) {}
         }
         running.join().unwrap_or(Err(Error::Interrupted))

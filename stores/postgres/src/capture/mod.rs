@@ -141,6 +141,8 @@ struct Shared {
     sequences: Mutex<Sequences>,
     /// Shared by those who need every commit in `recent` to stay there.
     cutting: RwLock<()>,
+    /// After a promotion, a session that is ready to lift the fence.
+    lifter: Mutex<Option<Connection>>,
     /// Copies in a row that were given up because a table was truncated.
     overtaken_copies: AtomicU32,
 }
@@ -171,8 +173,12 @@ impl Capture {
                 Err(error) if !error.is_transient() && !shared.settings().was_promoted => {
                     return Err(error);
                 }
-                _ => slots.push(slot),
+                Ok((connection, _)) if shared.settings().was_promoted => {
+                    *shared.lifter.lock() = Some(connection)
+                }
+                _ => {}
             }
+            slots.push(slot);
         }
         let start = |((shared, slot), Outlet { problems, .. }): ((&Arc<Shared>, Slot), &Outlet)| {
             let alarms = Alarms {
@@ -241,6 +247,7 @@ impl Shared {
                 survey: Mutex::new(Survey::new(&outlet.problems)),
                 sequences: Mutex::default(),
                 cutting: RwLock::new(()),
+                lifter: Mutex::default(),
                 overtaken_copies: AtomicU32::new(0),
                 group,
             })
@@ -466,8 +473,9 @@ impl Source for Capture {
             // A backup's fence does not stop `setval`, so a switchover states every sequence anew.
             shared.sequences.lock().restate();
         }
-        let followed = shared
-            .connect(Purpose::Queries)
+        let lifter = shared.lifter.lock().take();
+        let followed = lifter
+            .map_or_else(|| shared.connect(Purpose::Queries), Ok)
             .and_then(|mut connection| shared.follow_fence(&mut connection));
         // Each new connection tries again.
         Ok(followed.inspect_err(|_| shared.update_flow(|flow| flow.is_stale = true))?)

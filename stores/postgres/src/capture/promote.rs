@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use twinlog_journal::{Body, Stamp, StoreKind};
-use twinlog_replicator::Outlet;
 use twinlog_replicator::state_file::encode;
+use twinlog_replicator::{Outlet, Rules};
 
 use super::members::Members;
 use super::namespace::Namespace;
@@ -27,7 +27,7 @@ const SLOT_PATIENCE: Duration = Duration::from_secs(3);
 /// A temporary slot. Making one waits for every transaction on the server, so that is done ahead of time.
 pub struct Reservation {
     name: String,
-    _session: Connection,
+    session: Connection,
 }
 
 impl Reservation {
@@ -53,10 +53,20 @@ impl Reservation {
             made => made.map(|_| {
                 Some(Self {
                     name,
-                    _session: connection,
+                    session: connection,
                 })
             }),
         }
+    }
+
+    /// Reads what a promotion will, while production still runs. That is several times as fast the second time.
+    pub(crate) fn rehearse(mut self, rules: &Rules) -> Result<Self, Error> {
+        let session = &mut self.session;
+        session.run("SET statement_timeout = 0")?;
+        Namespace::read(rules, session)?;
+        Catalog::read(session)?;
+        schema::read_roles(session)?;
+        Ok(self)
     }
 }
 
@@ -69,10 +79,15 @@ pub(crate) fn promote(
 ) -> Result<(), Error> {
     let all = Shared::open(settings, outlets)?;
     let connect = || all[0].connect(Purpose::Queries);
-    let mut connection = connect()?;
+    // The slot lasts as long as its session.
+    let reservation = reservation.and_then(|mut made| made.session.run("").ok().map(|_| made));
+    let (reserved, mut connection) = match reservation {
+        Some(Reservation { name, session }) => (Some(name), session),
+        None => (None, connect()?),
+    };
     let mut sql = String::new();
     for shared in &all {
-        if reservation.is_none() {
+        if reserved.is_none() {
             connection.run(&Installed::script("primary", shared.name(), ""))?;
         }
         sql += &publication(shared, &mut connection)?;
@@ -103,11 +118,11 @@ pub(crate) fn promote(
             .inspect_err(|error| tracing::warn!("cannot make a slot: {error}"))
             .ok()?
     };
-    let reservation = if streams {
-        reservation.or_else(reserve)
-    } else {
-        None
-    };
+    let late = (streams && reserved.is_none()).then(reserve).flatten();
+    let reserved = reserved
+        .as_ref()
+        .or(late.as_ref().map(|late| &late.name))
+        .filter(|_| streams);
     let (catalog, roles) = (
         Catalog::read(&mut connection)?,
         schema::read_roles(&mut connection)?,
@@ -119,12 +134,11 @@ pub(crate) fn promote(
         remember_names(shared.state_directory(), &catalog)?;
         let mut slot = Slot::begin(shared, &server.identity, watcher)?;
         slot.remove(&mut connection)?;
-        let Some(reserved) = reservation.as_ref().filter(|_| !shared.takes_snapshots()) else {
+        let Some(reserved) = reserved.filter(|_| !shared.takes_snapshots()) else {
             continue;
         };
         if let Err(error) = connection.run(&format!(
-            "SELECT pg_copy_logical_replication_slot('{}', '{}', false)",
-            reserved.name,
+            "SELECT pg_copy_logical_replication_slot('{reserved}', '{}', false)",
             slot.name()
         )) {
             tracing::warn!("cannot make a slot: {error}");
