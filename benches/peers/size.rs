@@ -1,6 +1,7 @@
 //! Time and memory as the work grows tenfold, and what an idle pair costs.
 
-use std::fs;
+use std::fs::{self, File};
+use std::path::Path;
 use std::time::Duration;
 
 use rig::ledger;
@@ -9,6 +10,7 @@ use rig::postgres::{Databases, MODES};
 use rig::process::sh;
 use rig::systemd::Systemd;
 use rig::tree::write_small_files;
+use rustix::fs::{Advice, fadvise};
 
 use crate::backlog::{self, Outage, SCALE, TRANSACTIONS};
 use crate::files::{FILES, pack, unpack};
@@ -45,11 +47,27 @@ fn tenfold<const N: usize>(names: [&str; N], work: impl Fn(usize) -> ([Duration;
     );
 }
 
+fn evict(directory: &Path) {
+    rustix::fs::sync();
+    let mut unlisted = vec![directory.to_owned()];
+    while let Some(directory) = unlisted.pop() {
+        for path in fs::read_dir(directory)
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+        {
+            match path.is_dir() {
+                true => unlisted.push(path),
+                false => fadvise(File::open(path).unwrap(), 0, None, Advice::DontNeed).unwrap(),
+            }
+        }
+    }
+}
+
 pub(crate) fn files() {
     tenfold(
         [
             "Untar of 200,000 files until the backup is equal",
-            "A full audit of those",
+            "A full audit of those, from the disk",
         ],
         |factor| {
             let mut pair = Pair::running();
@@ -58,9 +76,10 @@ pub(crate) fn files() {
                 unpack(&pair, &pair.a.tree);
                 pair.a.wait();
             });
-            // The first one brings the files into the cache, which only the smaller tree would still be in.
-            let [_, audit] =
-                [(); 2].map(|()| time(|| assert!(pair.b.audit("--all", 0).is_empty())));
+            // Only the smaller tree might still be in the cache, so neither is.
+            pair.a.beneath(evict);
+            evict(&pair.b.tree);
+            let audit = time(|| assert!(pair.b.audit("--all", 0).is_empty()));
             sh(&pair.b.tree, "tar df ../../all.tar");
             ([untar, audit], peak_mebibytes(&mut pair))
         },

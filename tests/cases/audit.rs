@@ -169,6 +169,26 @@ fn no_repair_deletes_most_of_a_backup_without_force() {
 }
 
 #[test]
+fn batches_that_overlap_lose_no_finding_and_leave_access_times_alone() {
+    let mut pair = Pair::configured("");
+    write_small_files(&pair.a.tree, 2500);
+    pair.a
+        .sh("find . -type f -exec touch -ad 2001-01-01 {} +; touch -d 2002-01-01 ../old");
+    pair.start();
+    pair.b
+        .beneath(|tree| sh(tree, "chmod 600 d0/f1 d12/f1250 d24/f2499"));
+    let expected =
+        ["d0/f1", "d12/f1250", "d24/f2499"].map(|name| format!("file:{name} attributes"));
+    assert_eq!(pair.b.audit("--all", 3), expected);
+    assert_eq!(
+        pair.a
+            .beneath(|tree| sh(tree, "find . -type f -anewer ../old | wc -l"))
+            .trim(),
+        "0"
+    );
+}
+
+#[test]
 fn an_application_may_delete_everything_without_force() {
     let mut pair = Pair::configured("");
     write_small_files(&pair.a.tree, 60);

@@ -136,7 +136,7 @@ impl Filesystem for Passthrough {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         match link(parent, name).and_then(|link| self.tree.lookup(&link)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 reply.entry(self.ttl(), &absent(), GENERATION)
@@ -150,7 +150,7 @@ impl Filesystem for Passthrough {
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let id = id(node);
         let stat = self.tree.open(id).and_then(|handle| handle.stat());
         self.send_attributes(reply, stat.map(|stat| Node { id, stat }));
@@ -175,7 +175,7 @@ impl Filesystem for Passthrough {
         drop_set_id_bits: bool,
         reply: ReplyAttr,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let times = atime.or(mtime).map(|_| (new_time(atime), new_time(mtime)));
         // An empty request is `chown(-1, -1)`, or the kernel asking for what that does.
         let empty = mode.is_none() && size.is_none() && times.is_none();
@@ -199,7 +199,7 @@ impl Filesystem for Passthrough {
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         match self.tree.open(id(node)).and_then(|handle| handle.target()) {
             Ok(target) => reply.data(&target),
             Err(error) => reply.error(errno(error)),
@@ -217,7 +217,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let Some(kind) = Kind::of_mode(mode) else {
             return reply.error(Errno::EINVAL);
         };
@@ -241,7 +241,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let node = NewNode::plain(Kind::Directory, mode);
         self.send_entry(
             reply,
@@ -258,7 +258,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let node = NewNode {
             target: target.as_os_str().as_bytes(),
             ..NewNode::plain(Kind::Symlink, 0)
@@ -278,7 +278,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let node = NewNode::plain(Kind::File, mode);
         self.send_created(
             reply,
@@ -297,7 +297,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let made =
             create_as(owner, umask).and_then(|()| self.tree.create_unnamed(id(parent), mode));
         self.send_created(reply, made);
@@ -311,7 +311,7 @@ impl Filesystem for Passthrough {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         self.send_entry(
             reply,
             link(parent, name).and_then(|link| {
@@ -323,7 +323,7 @@ impl Filesystem for Passthrough {
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         send_empty(
             reply,
             link(parent, name)
@@ -332,7 +332,7 @@ impl Filesystem for Passthrough {
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         send_empty(
             reply,
             link(parent, name)
@@ -351,7 +351,7 @@ impl Filesystem for Passthrough {
         _: Option<fuser::Owner>,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
         let renamed = link(parent, name).and_then(|from| {
             self.tree.rename(
@@ -406,7 +406,7 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         if self.watch.is_in_run() {
             self.tree.expect_more_writes();
         }
@@ -438,7 +438,7 @@ impl Filesystem for Passthrough {
         flags: i32,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         send_empty(
             reply,
             self.tree
@@ -455,7 +455,7 @@ impl Filesystem for Passthrough {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let to = match whence {
             libc::SEEK_DATA => SeekFrom::Data(offset as u64),
             libc::SEEK_HOLE => SeekFrom::Hole(offset as u64),
@@ -475,7 +475,7 @@ impl Filesystem for Passthrough {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         self.sync(node, data_only, reply);
     }
 
@@ -487,7 +487,7 @@ impl Filesystem for Passthrough {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         self.sync(node, false, reply);
     }
 
@@ -499,7 +499,7 @@ impl Filesystem for Passthrough {
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let listed = self.tree.list(id(node), offset, |name, next, found| {
             let found = attributes(found);
             match reply.add(found.ino, next, found.kind, OsStr::from_bytes(name)) {
@@ -521,7 +521,7 @@ impl Filesystem for Passthrough {
         offset: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let (ttl, mut added) = (self.ttl(), false);
         let listed = self.tree.list(id(node), offset, |name, next, found| {
             let attributes = attributes(found);
@@ -549,7 +549,7 @@ impl Filesystem for Passthrough {
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         match rustix::fs::fstatvfs(&**self.tree.handles.root()) {
             Ok(disk) => reply.statfs(
                 disk.f_blocks,
@@ -573,7 +573,7 @@ impl Filesystem for Passthrough {
         size: u32,
         reply: ReplyXattr,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         send_xattr(
             reply,
             size,
@@ -584,7 +584,7 @@ impl Filesystem for Passthrough {
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let list = self.tree.open(id(node)).and_then(|handle| {
             let mut names = handle.xattr_names()?;
             names.retain(|name| caller(request).is_root() || !name.starts_with(b"trusted."));
@@ -606,7 +606,7 @@ impl Filesystem for Passthrough {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         let (flags, caller) = (XattrFlags::from_bits_retain(flags as u32), caller(request));
         let set = self.tree.edit(id(node), |edit| {
             edit.set_xattr(name.as_bytes(), value, flags, caller)
@@ -619,7 +619,7 @@ impl Filesystem for Passthrough {
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _serving = self.watch.serve(request);
+        let _serving = self.watch.serve(request.pid());
         send_empty(
             reply,
             unless_gone(

@@ -18,7 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 const RUN_FROM: u32 = 16;
 /// How long a thread looks for the next request, and so the most time that is wasted for each run.
 const LOOKING: Duration = Duration::from_micros(200);
-/// A run ends once a whole period of this length has passed within one request.
+/// A run ends when nothing has been answered for this long, which is checked as often.
 const STALL: Duration = Duration::from_millis(1);
 
 pub(in crate::capture) struct Watch {
@@ -68,10 +68,11 @@ impl Watch {
         }
     }
 
-    pub(super) fn serve(&self, request: &fuser::Request) -> Serving<'_> {
+    /// `caller` is the id of its thread.
+    pub(super) fn serve(&self, caller: u32) -> Serving<'_> {
         let mut state = self.state.lock();
         let has_paused = state.serving == 0 && state.answered_at.elapsed() > 2 * LOOKING;
-        if std::mem::replace(&mut state.caller, request.pid()) != request.pid() || has_paused {
+        if std::mem::replace(&mut state.caller, caller) != caller || has_paused {
             self.end_run(&mut state);
         }
         state.calls_in_a_row = state.calls_in_a_row.saturating_add(1);
@@ -135,5 +136,47 @@ impl Drop for Serving<'_> {
                 return;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    /// Of two threads, in the middle of a run of caller 1. No request ever waits at its device.
+    fn in_a_run() -> Watch {
+        let watch = Watch::new(2);
+        watch
+            .device
+            .get_or_init(|| UnixDatagram::unbound().unwrap().into());
+        let mut state = watch.state.lock();
+        (state.caller, state.calls_in_a_row) = (1, RUN_FROM);
+        // As if a request were being served, so that no pause can end the run.
+        state.serving = 1;
+        drop(state);
+        watch
+    }
+
+    #[test]
+    fn a_thread_that_stays_behind_comes_back_while_a_request_hangs() {
+        let watch = in_a_run();
+        drop(watch.serve(1));
+        let state = watch.state.lock();
+        assert_eq!((state.run, state.resting, state.calls_in_a_row), (1, 0, 0));
+    }
+
+    #[test]
+    fn the_last_thread_never_stays_behind_and_another_caller_brings_all_back() {
+        let watch = in_a_run();
+        watch.state.lock().resting = 1;
+        drop(watch.serve(1));
+        assert!(watch.is_in_run());
+        assert_eq!(watch.state.lock().resting, 1);
+
+        drop(watch.serve(2));
+        assert!(!watch.is_in_run());
+        assert_eq!(watch.state.lock().resting, 0);
     }
 }
