@@ -89,7 +89,8 @@ pub(crate) fn insist(
     sql: &str,
 ) -> Result<(), Error> {
     clearing_way(connection, sql, |goes_on| {
-        goes_on(USUAL_TIME).then(connect)?.ok()
+        let tries = std::iter::from_fn(|| goes_on(USUAL_TIME).then(connect));
+        tries.flatten().next()
     })
 }
 

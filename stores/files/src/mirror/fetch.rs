@@ -2,11 +2,13 @@
 //! it is.
 
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use rustix::fs::OFlags;
 use twinlog_journal::{ObjectId, StoreKind};
 use twinlog_replicator::{Alarm, Brake, Channel, Error};
 
@@ -168,7 +170,12 @@ impl Fetch<'_> {
             },
             wanted.into_iter(),
         );
-        let stage = Arc::clone(&intake.directory);
+        // Each open file is told of a write error once. So the stage's own is open first, and is not the one used here.
+        let own = intake
+            .directory
+            .reader()
+            .and_then(|_| intake.directory.reopen(OFlags::RDONLY));
+        let stage = own.context("stage a copy in", &tree.root_path)?;
         let mut take_rounds = || loop {
             let new = &intake.fetched.catalog;
             let round = Round::gather(Goal::Copy, || {
@@ -184,8 +191,8 @@ impl Fetch<'_> {
             drafter.run(&round, channel, &mut intake)?;
         };
         let (taken, synced) = syncing_beside(&stage, &mut take_rounds);
-        taken?;
         synced.context("stage a copy in", &tree.root_path)?;
+        taken?;
         if self.takes_snapshots {
             intake
                 .fetched
@@ -196,12 +203,12 @@ impl Fetch<'_> {
 }
 
 /// Has the disk take what `work` writes while it runs, so that the sync which follows has little to wait for.
-fn syncing_beside<T>(directory: &Handle, work: impl FnOnce() -> T) -> (T, io::Result<()>) {
+fn syncing_beside<T>(directory: &File, work: impl FnOnce() -> T) -> (T, io::Result<()>) {
     let (running, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         let syncer = scope.spawn(move || {
             while ended.recv_timeout(SYNC_EVERY) == Err(RecvTimeoutError::Timeout) {
-                directory.sync_file_system()?;
+                rustix::fs::syncfs(directory)?;
             }
             Ok(())
         });
