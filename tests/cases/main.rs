@@ -18,5 +18,6 @@ mod spill;
 mod switching;
 mod tables;
 mod topologies;
+mod torture;
 mod usage;
 mod workloads;

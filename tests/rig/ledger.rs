@@ -193,6 +193,13 @@ impl Clerk {
 }
 
 impl Ledger {
+    /// Afterwards it no longer tells which node took a write.
+    pub fn add(&mut self, other: Self) {
+        self.tried.extend(other.tried);
+        self.files.extend(other.files);
+        self.rows.extend(other.rows);
+    }
+
     /// How often the node that takes writes must have changed. Two that do so at once add to that.
     pub fn changes_of_node(&self) -> usize {
         let mut writes = self.writes.clone();

@@ -255,6 +255,11 @@ impl Node {
         self.daemon = None;
     }
 
+    /// Kills the daemon, if there is one.
+    pub fn abandon(&mut self) {
+        self.daemon = None;
+    }
+
     #[track_caller]
     pub fn wait(&self) {
         self.run(&format!("wait --timeout {}", patience().as_secs()))

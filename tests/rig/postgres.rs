@@ -168,7 +168,10 @@ impl Server {
             .open(self.home.join("log"));
         let mut postgres = self.program("postgres");
         self.process = Some(Running::start(
-            postgres.args(["-D", "data"]).stderr(log.unwrap()),
+            postgres
+                .args(["-D", "data"])
+                .stdout(Stdio::null())
+                .stderr(log.unwrap()),
         ));
         until_true("PostgreSQL is up", || {
             assert_eq!(
@@ -329,6 +332,25 @@ impl Drop for Server {
     }
 }
 
+#[track_caller]
+pub fn assert_same_dumps(primary: &Server, backup: &Server) {
+    let (ours, theirs) = (primary.dump(), backup.dump());
+    assert!(ours.iter().any(|entry| entry.starts_with("Data for")));
+    let lines = |dump: &BTreeSet<String>, other| {
+        let differing = dump
+            .difference(other)
+            .flat_map(|entry: &String| entry.lines());
+        BTreeSet::from_iter(differing.map(|line| String::from_iter(line.chars().take(300))))
+    };
+    let (left, right) = (lines(&ours, &theirs), lines(&theirs, &ours));
+    let shown = [(&left, &right), (&right, &left)]
+        .map(|(one, other)| Vec::from_iter(one.difference(other).take(8)));
+    assert!(
+        ours == theirs,
+        "on the primary only, then on the backup only: {shown:#?}"
+    );
+}
+
 /// A connection that stays open.
 pub struct Session {
     process: Running,
@@ -426,21 +448,7 @@ impl Databases {
     #[track_caller]
     pub fn assert_equal(&self) {
         self.a.wait();
-        let (ours, theirs) = (self.primary.dump(), self.backup.dump());
-        assert!(ours.iter().any(|entry| entry.starts_with("Data for")));
-        let lines = |dump: &BTreeSet<String>, other| {
-            let differing = dump
-                .difference(other)
-                .flat_map(|entry: &String| entry.lines());
-            BTreeSet::from_iter(differing.map(|line| String::from_iter(line.chars().take(300))))
-        };
-        let (left, right) = (lines(&ours, &theirs), lines(&theirs, &ours));
-        let shown = [(&left, &right), (&right, &left)]
-            .map(|(one, other)| Vec::from_iter(one.difference(other).take(8)));
-        assert!(
-            ours == theirs,
-            "on the primary only, then on the backup only: {shown:#?}"
-        );
+        assert_same_dumps(&self.primary, &self.backup);
     }
 
     /// As `assert_equal`, with no copy but the first: one could hide a fault in capture or apply.

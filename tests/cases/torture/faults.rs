@@ -1,0 +1,115 @@
+//! What is done to the pair. Each fault ends by itself, and does not wait for the pair to recover.
+
+use std::process::Stdio;
+
+use nix::sys::signal::Signal;
+use rig::migrator;
+use rig::process::{Running, sh};
+use rig::until_true;
+
+use super::Torture;
+use crate::crashes::{crash_and_restart, let_run};
+
+/// Its name, and what it does to one of the two machines.
+pub(super) type Fault = (&'static str, fn(&mut Torture<'_>, usize));
+
+pub(super) const FAULTS: &[Fault] = &[
+    ("kill the daemon", |x, at| {
+        crash_and_restart(x.machines[at].node, &mut x.rng)
+    }),
+    ("stop the daemon", stop_daemon),
+    ("freeze the daemon", |x, at| {
+        x.machines[at].node.daemon().signal(Signal::SIGSTOP);
+        x.let_last();
+        x.machines[at].node.daemon().signal(Signal::SIGCONT);
+    }),
+    ("stop or kill the server", |x, at| {
+        let signal = if x.rng.bool() {
+            Signal::SIGINT
+        } else {
+            Signal::SIGQUIT
+        };
+        x.machines[at].server.stop(signal);
+        let_run(&mut x.rng, 500);
+        x.machines[at].server.start();
+    }),
+    ("cut the power", |x, at| {
+        x.cut_power(at);
+        x.machines[at].boot();
+    }),
+    ("fill the disk", |x, at| {
+        let home = &x.machines[at].node.home.clone();
+        sh(
+            home,
+            "fallocate -l 1G filler || cat /dev/zero >>filler || true",
+        );
+        x.let_last();
+        sh(home, "rm filler");
+    }),
+    ("cut the link", |x, _| {
+        x.sandbox.set_link(false);
+        x.let_last();
+        x.sandbox.set_link(true);
+    }),
+    ("migrate", migrate),
+    ("resync", |x, at| {
+        let pattern = ["file:orders", "file:mix", "table:public.orders"][x.rng.usize(..3)];
+        x.launch(at, &format!("resync {pattern} --force"));
+    }),
+    ("audit", |x, at| x.launch(at, "audit --all")),
+    ("switch over", |x, _| switch_over(x)),
+    ("kill a daemon within a switchover", |x, at| {
+        x.until_caught_up();
+        let heir = x.machines[1 - x.primary].node.name;
+        x.launch(x.primary, &format!("switchover --yes --to {heir}"));
+        let_run(&mut x.rng, 800);
+        crash_and_restart(x.machines[at].node, &mut x.rng);
+        switch_over(x);
+    }),
+];
+
+/// Only with synchronous delivery may that lose nothing.
+pub(super) const FAILOVER: Fault = ("lose the primary, and fail over", |x, _| {
+    x.until_caught_up();
+    let (old, new) = (x.primary, 1 - x.primary);
+    x.cut_power(old);
+    x.machines[new].node.run("failover --force --yes").exits(0);
+    x.primary = new;
+    x.machines[old].boot();
+    x.machines[old].node.run("rejoin --yes").exits(0);
+});
+
+fn stop_daemon(x: &mut Torture<'_>, at: usize) {
+    x.mix = None;
+    // An application that waits for its backup would not end.
+    x.until_orders_are_taken();
+    x.machines[at].close_shop();
+    x.machines[at].node.stop();
+    let_run(&mut x.rng, 500);
+    x.machines[at].node.start();
+}
+
+/// It goes on during the next faults.
+fn migrate(x: &mut Torture<'_>, _: usize) {
+    let file = x.sandbox.top().join(format!("{}.sql", x.rng.u64(..)));
+    std::fs::write(&file, migrator::script(&mut x.rng, 60)).unwrap();
+    let mut psql = x.machines[x.primary].server.program("psql");
+    psql.arg("-Xqf")
+        .arg(file)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    x.commands.push(Running::start(&mut psql));
+}
+
+/// It is refused for as long as the backup is not whole.
+fn switch_over(x: &mut Torture<'_>) {
+    x.primary = 1 - x.primary;
+    let heir = &x.machines[x.primary].node;
+    until_true("the switchover is done", || {
+        let outcome = heir.run(&format!("switchover --yes --to {}", heir.name));
+        print!("{}", outcome.stderr);
+        // At full speed it would keep the backup from catching up.
+        x.mix = None;
+        outcome.code == Some(0)
+    });
+}
