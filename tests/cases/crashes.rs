@@ -125,8 +125,8 @@ fn either_node_may_lose_power() {
             0 => (&mut pair.a, &disks[0]),
             _ => (&mut pair.b, &disks[1]),
         };
-        disk.cut_power();
         node.kill();
+        disk.cut_power();
         drop(mix);
         disk.unmount();
         disk.mount();

@@ -60,6 +60,7 @@ impl Disk {
     }
 
     /// Nothing more reaches the disk, and what was not synced is gone at the next mount.
+    /// Whoever writes must be killed first: an `fsync` that is under way can succeed, and be lost all the same.
     #[expect(unsafe_code, reason = "no crate wraps this ioctl")]
     pub fn cut_power(&self) {
         const SHUTDOWN: rustix::ioctl::Opcode = 0x8004_587d;

@@ -70,9 +70,9 @@ impl<'a> Machine<'a> {
     }
 
     pub(super) fn cut_power(&mut self) {
-        self.disks.iter().for_each(Disk::cut_power);
         self.node.kill();
         self.server.stop(Signal::SIGQUIT);
+        self.disks.iter().for_each(Disk::cut_power);
         self.close_shop();
     }
 
