@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 pub(crate) use self::client::Client;
@@ -62,11 +62,41 @@ async fn send(stream: &mut Stream, value: &impl Serialize) -> io::Result<()> {
     stream.write_all(&line).await
 }
 
-async fn receive<T: DeserializeOwned>(stream: &mut Stream) -> io::Result<T> {
+async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
     let mut line = Vec::new();
     let mut reader = stream.take(MAX_LINE_BYTES);
-    if reader.read_until(b'\n', &mut line).await? == 0 {
-        return Err(io::ErrorKind::UnexpectedEof.into());
+    reader.read_until(b'\n', &mut line).await?;
+    if line.last() != Some(&b'\n') {
+        return Err(match reader.limit() {
+            0 => io::Error::other(format!(
+                "a message is longer than {} MiB",
+                MAX_LINE_BYTES >> 20
+            )),
+            _ => io::ErrorKind::UnexpectedEof.into(),
+        });
     }
     Ok(serde_json::from_slice(&line)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_line_that_is_cut_is_a_lost_peer_and_an_endless_one_is_refused() {
+        let line = b"{\"node\":\"alpha\",\"verb\":\"Status\"}\n";
+        assert!(receive::<Request>(&mut &line[..]).await.is_ok());
+        for length in 0..line.len() {
+            let cut = receive::<Request>(&mut &line[..length]).await;
+            assert_eq!(
+                cut.err().map(|error| error.kind()),
+                Some(io::ErrorKind::UnexpectedEof)
+            );
+        }
+        let endless = receive::<Request>(&mut BufReader::new(tokio::io::repeat(b' '))).await;
+        assert_eq!(
+            endless.err().map(|error| error.to_string()).as_deref(),
+            Some("a message is longer than 4 MiB")
+        );
+    }
 }

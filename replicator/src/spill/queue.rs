@@ -298,6 +298,8 @@ impl Records {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     const EVERYTHING: Sequence = Sequence(u64::MAX);
@@ -341,6 +343,38 @@ mod tests {
             assert!(queue.pass(bookmark).unwrap());
         }
         assert_eq!(queue.peek(EVERYTHING, 1000).unwrap(), None);
+    }
+
+    fn read_segment(bytes: &[u8]) -> io::Result<Vec<Spilled>> {
+        let file = tempfile::NamedTempFile::new()?;
+        fs::write(&file, bytes)?;
+        let mut records = Records::open(file.path(), 0)?;
+        std::iter::from_fn(|| records.next().transpose()).collect()
+    }
+
+    proptest! {
+        #[test]
+        fn a_segment_that_is_cut_gives_whole_changes_or_an_error(
+            payloads: Vec<Vec<u8>>,
+            cut: prop::sample::Index,
+        ) {
+            let (mut queue, mut changes) = (Queue::empty(PathBuf::new(), u64::MAX), Vec::new());
+            for (commit, payload) in (1..).zip(payloads) {
+                changes.push(Spilled { payload: payload.into(), ..change(commit, 0) });
+                queue.push(&changes[changes.len() - 1]).unwrap();
+            }
+            let bytes = queue.unwritten;
+            prop_assert_eq!(&read_segment(&bytes).unwrap(), &changes);
+            let part = read_segment(&bytes[..cut.index(bytes.len() + 1)]);
+            prop_assert!(changes.starts_with(&part.unwrap_or_default()));
+        }
+
+        #[test]
+        fn a_record_that_claims_more_than_its_segment_is_refused(length in 1000u64.., rest: Vec<u8>) {
+            let bytes = [&HEADER[..], &length.to_le_bytes(), &[0; 4], &rest].concat();
+            let error = read_segment(&bytes).unwrap_err();
+            prop_assert_eq!(error.to_string(), "a record is longer than its segment");
+        }
     }
 
     #[test]

@@ -192,3 +192,45 @@ async fn write_messages(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read(length: u32, body: &[u8]) -> Result<Message, LinkError> {
+        let bytes = [&length.to_le_bytes(), body].concat();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build();
+        runtime.unwrap().block_on(read_message(&mut &bytes[..]))
+    }
+
+    proptest! {
+        #[test]
+        fn a_message_is_read_whole_or_not_at_all(content: Vec<u8>, cut: prop::sample::Index) {
+            let body = encode(&Message::Store(content.clone().into()));
+            let length = body.len() as u32;
+            let whole = read(length, &body);
+            prop_assert!(matches!(whole, Ok(Message::Store(found)) if found == content));
+            let part = read(length, &body[..cut.index(body.len())]);
+            prop_assert!(matches!(part, Err(LinkError::Closed)));
+        }
+
+        #[test]
+        fn any_body_is_refused_or_holds_no_more_than_was_sent(kind in 0..16u8, rest: Vec<u8>) {
+            let body = [&[kind], &rest[..]].concat();
+            match read(body.len() as u32, &body) {
+                Ok(message) => prop_assert!(encode(&message).len() <= body.len()),
+                Err(error) => prop_assert!(matches!(error, LinkError::Unexpected)),
+            }
+        }
+
+        #[test]
+        fn a_length_past_the_limit_is_refused_before_its_body(length in MAX_MESSAGE_BYTES as u32 + 1..) {
+            let is_refused = matches!(read(length, &[]), Err(LinkError::Oversized { .. }));
+            prop_assert!(is_refused);
+        }
+    }
+}

@@ -170,7 +170,61 @@ fn message(data: &mut &[u8]) -> Option<Option<(ObjectId, TableChange<'static>)>>
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    fn streamed(kind: u8, body: &[u8]) -> Vec<u8> {
+        [&b"w"[..], &[0; 24], &[kind], body].concat()
+    }
+
+    proptest! {
+        #[test]
+        fn any_row_comes_back_and_no_part_of_it_parses(
+            values: Vec<Option<Vec<u8>>>,
+            cut: prop::sample::Index,
+        ) {
+            let mut body = [&b"\0\0\0\x09N"[..], &(values.len() as u16).to_be_bytes()].concat();
+            for value in &values {
+                body.extend(value.as_ref().map_or(b"n".into(), |text| {
+                    [&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat()
+                }));
+            }
+            let cells = values.iter().map(|value| value.as_deref().map_or(Cell::Null, Cell::Text));
+            let change = TableChange::Insert(cells.collect());
+            let (data, expected) = (streamed(b'I', &body), Event::Change { xid: None, object: ObjectId(9), change });
+            prop_assert_eq!(parse(&data, false), Some(expected));
+            prop_assert_eq!(parse(&data[..cut.index(data.len())], false), None);
+        }
+
+        #[test]
+        fn any_bytes_are_refused_or_hold_no_more_than_was_sent(
+            kind in prop::sample::select(&b"BSEACcIUDTMRYO"[..]),
+            body in prop::collection::vec(prop::sample::select(&b"\0\0\0\0\x01\x02\xffntu"[..]), 0..60),
+            in_chunk: bool,
+        ) {
+            let data = streamed(kind, &body);
+            if let Some(Event::Change { change, .. }) = parse(&data, in_chunk) {
+                prop_assert!(twinlog_replicator::state_file::encode(&change).len() <= data.len());
+            }
+        }
+    }
+
+    #[test]
+    fn counts_and_lengths_that_the_message_cannot_hold_are_refused() {
+        assert_eq!(
+            parse(&streamed(b'T', b"\xff\xff\xff\xff\0\0\0\0\x09"), false),
+            None
+        );
+        assert_eq!(parse(&streamed(b'I', b"\0\0\0\x09N\xff\xffn"), false), None);
+        assert_eq!(
+            parse(
+                &streamed(b'I', b"\0\0\0\x09N\0\x01t\xff\xff\xff\xffa"),
+                false
+            ),
+            None
+        );
+    }
 
     #[test]
     fn an_update_in_a_chunk_parses_and_no_part_of_it_does_as_the_same() {
