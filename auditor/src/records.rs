@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, Timestamp};
@@ -21,7 +22,11 @@ struct Known {
     last_scheduled: Option<Timestamp>,
     /// The object that was last found to differ, with its name.
     latest: Option<(ObjectId, String)>,
+    comparisons: Vec<Weak<Mutex<HashSet<ObjectId>>>>,
 }
+
+/// The objects that have been repaired since a comparison began.
+pub(crate) struct Comparison(Arc<Mutex<HashSet<ObjectId>>>);
 
 pub(crate) struct Records {
     file: StateTable<Record>,
@@ -52,8 +57,17 @@ impl Records {
         Ok(self.file.get(ids.map(|id| id.0))?)
     }
 
+    pub(crate) fn begin_comparison(&self) -> Comparison {
+        let (repaired, comparisons) = (Arc::default(), &mut self.known.lock().comparisons);
+        comparisons.retain(|other| other.strong_count() > 0);
+        comparisons.push(Arc::downgrade(&repaired));
+        Comparison(repaired)
+    }
+
+    /// `Busy` if a difference may be one that has been repaired meanwhile, since nothing would clear it.
     pub(crate) fn note_audited(
         &self,
+        Comparison(repaired): Comparison,
         audited: &[Named],
         differences: &[Difference],
     ) -> Result<(), Error> {
@@ -66,6 +80,12 @@ impl Records {
         }
         let now = Timestamp::now();
         self.change(|_| {
+            if differences
+                .iter()
+                .any(|found| repaired.lock().contains(&found.id))
+            {
+                return Err(Error::Busy("a repair has overtaken the comparison".into()));
+            }
             let row = |(&Named { id, version, .. }, before): (_, Option<Record>)| {
                 (
                     id,
@@ -92,7 +112,11 @@ impl Records {
 
     pub(crate) fn note_repaired(&self, ids: impl Iterator<Item = ObjectId>) -> Result<(), Error> {
         self.change(|known| {
-            let ids = Vec::from_iter(ids.filter(|id| known.outstanding.contains_key(id)));
+            let mut ids = Vec::from_iter(ids);
+            for repaired in known.comparisons.iter().filter_map(Weak::upgrade) {
+                repaired.lock().extend(&ids);
+            }
+            ids.retain(|id| known.outstanding.contains_key(id));
             let mended = |(id, record): (&ObjectId, Option<Record>)| {
                 let mut record = record?;
                 record.outstanding = None;
@@ -164,5 +188,45 @@ impl Records {
                 format!("an audit has found differences: {all}. Run `twinlog audit --repair`"),
             ),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Kind;
+
+    #[test]
+    fn a_difference_is_not_recorded_if_its_repair_ended_during_the_comparison() {
+        let directory = tempfile::tempdir().unwrap();
+        let records =
+            Records::open(directory.path().join("audits"), &Problems::of_node("beta")).unwrap();
+        let (id, name) = (ObjectId(7), String::new);
+        let note = |comparison| {
+            let found = Difference {
+                id,
+                name: name(),
+                kind: Kind::Content,
+                detail: name(),
+            };
+            records.note_audited(
+                comparison,
+                &[Named {
+                    id,
+                    version: 1,
+                    name: name(),
+                }],
+                &[found],
+            )
+        };
+        let overtaken = records.begin_comparison();
+        records.note_repaired([id].into_iter()).unwrap();
+        assert!(matches!(note(overtaken), Err(Error::Busy(_))));
+        assert_eq!(records.outstanding(), 0);
+
+        let later = records.begin_comparison();
+        records.note_repaired([ObjectId(8)].into_iter()).unwrap();
+        note(later).unwrap();
+        assert_eq!(records.outstanding(), 1);
     }
 }

@@ -131,6 +131,7 @@ impl Tally {
         } = auditor;
         let (mut audited, mut active, mut found, mut skipped) =
             (Vec::new(), Vec::new(), Vec::new(), 0);
+        let comparison = records.begin_comparison();
         for subject in examiner.name(ids)? {
             match lane.roster().state(subject.id) {
                 None => active.push(subject.id),
@@ -158,7 +159,7 @@ impl Tally {
         if !active.is_empty() {
             found.extend(examiner.compare(&active)?);
         }
-        records.note_audited(&audited, &found)?;
+        records.note_audited(comparison, &audited, &found)?;
         audited.retain(|subject| subject.id != WHOLE_STORE);
         self.audited += audited.len() as u64;
         self.skipped += skipped;
