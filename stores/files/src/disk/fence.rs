@@ -17,6 +17,9 @@ use crate::error::Context;
 
 const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC);
 
+/// Groups that share a directory may all raise or lift its fence at once.
+static CHANGING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+
 pub(crate) fn is_on_top(path: &Path) -> Result<bool, Error> {
     let table = MountTable::own()?;
     Ok(table
@@ -27,9 +30,7 @@ pub(crate) fn is_on_top(path: &Path) -> Result<bool, Error> {
 /// False if this daemon may not mount. The mount is read-only before it appears, so a crash cannot
 /// leave a writable one.
 pub(crate) fn raise(path: &Path) -> Result<bool, Error> {
-    // Groups that share the directory may all be at it.
-    static RAISING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-    let _alone = RAISING.lock();
+    let _alone = CHANGING.lock();
     let mount = || {
         let copy = open_tree(CWD, path, CLONE)?;
         set_read_only(&copy, true)?;
@@ -76,6 +77,7 @@ fn raise_beneath(path: &Path, root: &Handle) -> io::Result<()> {
 }
 
 pub(crate) fn lift(path: &Path) -> Result<(), Error> {
+    let _alone = CHANGING.lock();
     while is_on_top(path)? {
         mounts::detach(path)?;
     }
