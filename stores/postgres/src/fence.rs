@@ -89,8 +89,11 @@ pub(crate) fn insist(
     sql: &str,
 ) -> Result<(), Error> {
     clearing_way(connection, sql, |goes_on| {
-        let tries = std::iter::from_fn(|| goes_on(USUAL_TIME).then(connect));
-        tries.flatten().next()
+        let mut tries = std::iter::from_fn(|| goes_on(USUAL_TIME).then(connect));
+        let first = tries.next()?.inspect_err(|error| {
+            tracing::warn!("cannot end the sessions that are in the way, and keeps trying: {error}")
+        });
+        first.ok().or_else(|| tries.flatten().next())
     })
 }
 
