@@ -42,6 +42,10 @@ impl Auditor {
         lane.until_settled(&lane.roster().diverted(), |_| progress(0, 0))?;
         let why = if request.all { "full audit" } else { "audit" };
         let outcome = self.audit_due(why, request, progress);
+        if request.repair && outcome.is_ok() {
+            // A repair flags what it meets on its way. If this fails, the flags stay for their own thread.
+            let _ = lane.persist(|| progress(0, 0).and_then(|()| self.audit_flagged()));
+        }
         match outcome {
             // The audit itself has shown the primary that most of its files are gone.
             Err(Error::Braked(_)) if request.force => self.audit(request, progress),
@@ -134,7 +138,11 @@ impl Auditor {
         outcome
     }
 
-    pub(crate) fn audit_flagged(&self, request: &Request) -> Result<Report, Error> {
+    pub(crate) fn audit_flagged(&self) -> Result<Report, Error> {
+        let (_alone, request) = (self.auditing_flags.lock(), &self.unasked());
+        if !self.lane.roster().has_flags() {
+            return Ok(Report::default());
+        }
         let (roster, mut flags) = (
             self.lane.roster(),
             self.lane.roster().begin_audit_of_flags(),

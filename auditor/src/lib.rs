@@ -34,6 +34,8 @@ pub struct AuditSettings {
 pub struct Auditor {
     records: Records,
     totals: Mutex<Totals>,
+    /// The roster knows of only one audit of its flags at a time.
+    auditing_flags: Mutex<()>,
     examiner: Box<dyn Examiner>,
     /// Dropped last, which tells the node that its files are closed.
     lane: Lane,
@@ -60,6 +62,7 @@ impl Auditor {
         let auditor = Arc::new(Self {
             records: Records::open(file, problems)?,
             totals: Mutex::default(),
+            auditing_flags: Mutex::default(),
             lane,
             examiner,
         });

@@ -12,7 +12,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
 impl Auditor {
-    fn unasked(&self) -> Request {
+    pub(crate) fn unasked(&self) -> Request {
         Request {
             repair: self.lane.roster().repairs_unasked(),
             ..Request::default()
@@ -21,7 +21,7 @@ impl Auditor {
 
     pub(crate) fn keep_auditing_flagged(&self, problems: &Problems) {
         let has_flags = || self.lane.roster().has_flags();
-        self.repeat(problems, has_flags, || self.audit_flagged(&self.unasked()));
+        self.repeat(problems, has_flags, || self.audit_flagged());
     }
 
     pub(crate) fn keep_schedule(&self, every: Duration, problems: &Problems) {

@@ -59,6 +59,8 @@ fn every_kind_of_drift_is_found_left_alone_and_then_repaired() {
         drifted.assert_same(&Tree::read(&pair.b.tree));
         pair.a.until_problem("audit-differences", "");
         assert_ne!(pair.a.audit("--repair", 0), [""; 0], "{script}");
+        let status = pair.b.run("status").stdout;
+        assert!(!status.contains("backup-changed"), "{script}: {status}");
         pair.assert_equal();
     }
     pair.b

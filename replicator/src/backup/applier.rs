@@ -115,19 +115,19 @@ impl Applier {
     fn run(mut self) {
         loop {
             let wish = self.backup.halt.wish();
-            let mut next = self.with_turn(|applier, turn| applier.take_turn(turn, wish));
-            if let Ok(Wait::Copy) = next {
-                next = self.resync().map(|is_adopted| {
-                    if is_adopted {
-                        Wait::Nothing
-                    } else {
-                        Wait::BackOff
-                    }
-                });
+            // Within the same turn, since no one else may use a replica that has just failed.
+            let mut next = self.with_turn(|applier, turn| {
+                let next = applier.take_turn(turn, wish);
+                next.unwrap_or_else(|error| applier.handle(turn, error))
+            });
+            if let Wait::Copy = next {
+                next = match self.resync() {
+                    Ok(true) => Wait::Nothing,
+                    Ok(false) => Wait::BackOff,
+                    Err(error) => self.with_turn(|applier, turn| applier.handle(turn, error)),
+                };
             }
-            match next
-                .unwrap_or_else(|error| self.with_turn(|applier, turn| applier.handle(turn, error)))
-            {
+            match next {
                 _ if wish == Wish::Stop => return,
                 _ if wish == Wish::Pause => {
                     self.update(|published| published.obeyed = Wish::Pause);

@@ -82,7 +82,7 @@ pub struct Roster {
     is_empty: AtomicBool,
     is_catching_up: AtomicBool,
     changed: Condvar,
-    /// Whether all is active, and no known change awaits its repair.
+    /// Whether all is active, and no known change awaits its audit.
     is_settled: AtomicBool,
     /// Has the primary told.
     news: watch::Sender<()>,

@@ -138,7 +138,7 @@ impl Roster {
             // Their audit reports what is left.
             None => self.tampered.clear(),
         }
-        let awaits_repair = (self.settings.auto_repair && change.is_some()) || rewrites.is_some();
+        let awaits_audit = change.is_some() || rewrites.is_some();
         let is_catching_up = inner
             .spills
             .values()
@@ -147,7 +147,7 @@ impl Roster {
         self.is_empty
             .store(inner.spills.is_empty(), Ordering::Relaxed);
         self.is_settled
-            .store(inner.spills.is_empty() && !awaits_repair, Ordering::SeqCst);
+            .store(inner.spills.is_empty() && !awaits_audit, Ordering::SeqCst);
         self.news.send_replace(());
         self.changed.notify_all();
     }
