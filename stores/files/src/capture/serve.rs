@@ -116,6 +116,10 @@ pub(super) fn serve_rounds(
             goal,
             batches: Batches::new(channel),
         };
+        let compared = wants.iter().filter(|want| want.blocks.is_some());
+        for (handle, _) in compared.filter_map(|want| tree.open_named(want.id).ok()) {
+            handle.expect_reading();
+        }
         for want in &wants {
             match sender.send(want)? {
                 // Deleted, which the journal says; or moved unseen, which has just caused a gap mark.

@@ -362,6 +362,19 @@ impl Handle {
             .filter(|piece| !matches!(piece, Ok((_, data)) if data.is_empty()))
     }
 
+    /// Has the disk begin to read its start, so that it works on a whole batch of files at once.
+    pub(crate) fn expect_reading(&self) {
+        const START_BYTES: u64 = 128 << 10;
+        if let Ok(file) = self.reader() {
+            let _ = fs::fadvise(
+                file,
+                0,
+                std::num::NonZero::new(START_BYTES),
+                fs::Advice::WillNeed,
+            );
+        }
+    }
+
     /// Takes a range from a file on the same file system, which may then share its blocks.
     pub(crate) fn copy_from(&self, other: &Self, range: Range<u64>) -> io::Result<()> {
         for extent in other.extents(range) {

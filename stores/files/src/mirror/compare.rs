@@ -345,6 +345,8 @@ fn ask(
         if goal == Goal::Audit {
             channel.send(&round)?;
         }
+        let compared = round.wants.iter().filter(|want| want.blocks.is_some());
+        compared.for_each(|want| ours[&want.id].handle.expect_reading());
         for Want { id, blocks, .. } in &mut round.wants {
             let Some(blocks) = blocks else { continue };
             match Blocks::read(&ours[id].handle, blocks.size(), Holes::AsZeros, |bytes| {
