@@ -32,9 +32,17 @@ impl Backup {
         &self,
         hello: Hello,
     ) -> Result<(Connection, Welcome, &Peer), Error> {
+        let is_bypassed = self.link.borrow().fed_by.as_ref() == Some(&self.node.primary.name);
+        self.reach(hello, is_bypassed).await
+    }
+
+    pub(super) async fn reach(
+        &self,
+        hello: Hello,
+        skips_feeder: bool,
+    ) -> Result<(Connection, Welcome, &Peer), Error> {
         let primary = &self.node.primary;
-        let is_bypassed = self.link.borrow().fed_by.as_ref() == Some(&primary.name);
-        if let Some(feeder) = self.settings.feeder.as_ref().filter(|_| !is_bypassed)
+        if let Some(feeder) = self.settings.feeder.as_ref().filter(|_| !skips_feeder)
             && let Ok((connection, welcome)) = self.dial(feeder, hello.clone()).await
         {
             return Ok((connection, welcome, feeder));

@@ -47,13 +47,16 @@ pub(super) fn spawn(backup: Arc<Backup>) {
 impl Receiver {
     async fn run(self) {
         let (mut retry, mut is_cut_off) = (FIRST_RETRY, self.backup.is_cut_off.subscribe());
+        // A feeder that has met a hole would meet it again.
+        let mut was_turned_away = false;
         loop {
             let _ = is_cut_off.wait_for(|&is_cut_off| !is_cut_off).await;
             let Err(reason) = tokio::select! {
-            biased;
-            _ = is_cut_off.wait_for(|&is_cut_off| is_cut_off) => Err(Error::Busy("this node is taking over".into())),
-            ended = self.stream() => ended,
+                biased;
+                _ = is_cut_off.wait_for(|&is_cut_off| is_cut_off) => Err(Error::Busy("this node is taking over".into())),
+                ended = self.stream(was_turned_away) => ended,
             };
+            was_turned_away = matches!(reason, Error::Link(LinkError::Failed(_)));
             let link = self.backup.link.send_replace(Link::default());
             if let Some(report) = &link.report {
                 let silence = match reason {
@@ -105,10 +108,12 @@ impl Receiver {
         }
     }
 
-    async fn stream(&self) -> Result<Infallible, Error> {
+    async fn stream(&self, skips_feeder: bool) -> Result<Infallible, Error> {
         let backup = &*self.backup;
         let durable = backup.journal.extent().durable;
-        let (mut connection, welcome, feeder) = backup.call(Purpose::Stream).await?;
+        let (mut connection, welcome, feeder) = backup
+            .reach(backup.hello(Purpose::Stream)?, skips_feeder)
+            .await?;
         // On disk before any entry that it explains.
         block_in_place(|| backup.remember(|remembered| remembered.history = welcome.history))?;
         self.lost.clear();
@@ -127,7 +132,7 @@ impl Receiver {
             ..Report::default()
         });
         tokio::select! {
-            biased;
+                biased;
             ended = self.send_progress(feeder, &connection.outgoing) => ended,
             () = self.until_feeder_is_back(feeder) => Err(Error::Halted),
             ended = self.take_frames(durable, &mut connection.incoming) => ended,
