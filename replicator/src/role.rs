@@ -22,7 +22,7 @@ pub struct Term {
 }
 
 impl Term {
-    pub fn first(primary: &str) -> Self {
+    fn first(primary: &str) -> Self {
         Self {
             epoch: Epoch::FIRST,
             id: 0,
@@ -105,6 +105,8 @@ pub struct Role {
     boot: String,
     /// On a backup, the term that the primary has offered it, having handed it every entry.
     pub offered: Option<Term>,
+    /// It has been down since it was offered a term, or began to take over. Another node may have done so meanwhile.
+    was_interrupted: bool,
     /// While the application is still to be started here, the node that it last ran on.
     pub starts_after: Option<String>,
 }
@@ -143,6 +145,7 @@ impl Role {
             },
             boot: boot.to_owned(),
             offered: None,
+            was_interrupted: false,
             starts_after: None,
         };
         role.hearing(reports, true, &[])
@@ -154,6 +157,8 @@ impl Role {
         if self.phase == Phase::Primary(None) && self.boot != boot {
             self.phase = Phase::Primary(Some(Hold::Unconfirmed));
         }
+        self.was_interrupted |= self.boot != boot
+            && (self.offered.is_some() || matches!(self.phase, Phase::Promoting { .. }));
         boot.clone_into(&mut self.boot);
         self
     }
@@ -186,6 +191,8 @@ impl Role {
                 .find(|report| report.node == *backup)
                 .map(|report| report.intent)
         };
+        // The primary of an earlier term takes writes until it has heard of this one.
+        let is_rival = |report: &Report| !report.is_blank && report.term.primary == report.node;
         self.phase = match self.phase {
             Phase::Primary(None)
                 if backups
@@ -197,7 +204,8 @@ impl Role {
             Phase::Primary(Some(Hold::Unconfirmed))
                 if backups
                     .iter()
-                    .all(|backup| intent(backup) == Some(Intent::None)) =>
+                    .all(|backup| intent(backup) == Some(Intent::None))
+                    && !reports.iter().any(is_rival) =>
             {
                 Phase::Primary(None)
             }
@@ -210,7 +218,10 @@ impl Role {
         let is_named = term.primary == self.node;
         let phase = match self.phase {
             Phase::Backup if self.offered.as_ref() == Some(term) => {
-                return self.taking_over(term.clone(), true);
+                return Self {
+                    was_interrupted: self.was_interrupted,
+                    ..self.taking_over(term.clone(), true)
+                };
             }
             Phase::Primary(_) | Phase::Promoting { .. } | Phase::Deposed => Phase::Deposed,
             _ if is_named => Phase::Stateless,
@@ -226,6 +237,21 @@ impl Role {
         }
     }
 
+    /// For a backup that has been handed every entry.
+    #[must_use]
+    pub fn accepting(self, offer: Term) -> Self {
+        Self {
+            offered: Some(offer),
+            was_interrupted: false,
+            ..self
+        }
+    }
+
+    /// Why it takes no writes yet, once its promotion is done.
+    pub fn hold_after_promotion(&self) -> Option<Hold> {
+        self.was_interrupted.then_some(Hold::Unconfirmed)
+    }
+
     /// `term` names this node. Only a backup has state to convert.
     #[must_use]
     pub fn taking_over(self, term: Term, is_complete: bool) -> Self {
@@ -237,6 +263,7 @@ impl Role {
             },
             starts_after: Some(self.term.primary),
             offered: None,
+            was_interrupted: false,
             term,
             ..self
         }
@@ -281,6 +308,53 @@ mod tests {
     fn hears(role: &Role, others: &[(&Role, Intent)]) -> Role {
         let reports = Vec::from_iter(others.iter().map(|&(other, intent)| report(other, intent)));
         role.clone().hearing(&reports, false, &["beta", "gamma"])
+    }
+
+    #[test]
+    fn a_node_that_reboots_on_its_way_to_being_the_primary_waits_as_a_primary_would() {
+        let [alpha, beta, _] = trio();
+        let next = alpha.term.next("beta", 1);
+        let (alpha, heir) = (
+            alpha.handing_over(next.clone()),
+            beta.clone().accepting(next.clone()),
+        );
+        for (boot, hold) in [("boot", None), ("another", Some(Hold::Unconfirmed))] {
+            assert_eq!(
+                beta.clone()
+                    .taking_over(next.clone(), true)
+                    .restarted(boot)
+                    .hold_after_promotion(),
+                hold
+            );
+            assert_eq!(
+                hears(&heir.clone().restarted(boot), &[(&alpha, Intent::None)])
+                    .hold_after_promotion(),
+                hold
+            );
+        }
+        assert_eq!(
+            heir.restarted("another")
+                .taking_over(next, true)
+                .hold_after_promotion(),
+            None
+        );
+    }
+
+    #[test]
+    fn a_rebooted_primary_waits_until_the_primary_of_an_earlier_term_has_heard_of_it() {
+        let [alpha, beta, gamma] = trio();
+        let rival = beta.taking_over(alpha.term.next("beta", 1), true);
+        let alpha = Role {
+            term: alpha.term.next("alpha", 2),
+            ..alpha
+        }
+        .restarted("another");
+        assert_eq!(
+            hears(&alpha, &[(&rival, Intent::None), (&gamma, Intent::None)]).phase,
+            UNCONFIRMED
+        );
+        let deposed = hears(&rival, &[(&alpha, Intent::None)]);
+        assert!(hears(&alpha, &[(&deposed, Intent::None), (&gamma, Intent::None)]).takes_writes());
     }
 
     #[test]

@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -83,11 +84,10 @@ impl Daemon {
         if old == new {
             return Ok(());
         }
-        if old.takes_writes()
-            && let Some(duty) = self.duty()
-        {
-            // A failure comes again, and is reported then.
-            let _ = duty.set_fenced(true);
+        if old.takes_writes() {
+            self.fence();
+            // It must not forget this, even if it cannot record it.
+            *self.role.lock() = new.clone();
         }
         turn.is_conformed = false;
         let event = match &new.phase {
@@ -112,7 +112,8 @@ impl Daemon {
     /// After a failure the node takes no writes that it should not, and this is tried again.
     pub(crate) fn conform(&self, turn: &mut Turn) -> Result<(), Failure> {
         let conformed = self
-            .convert(turn)
+            .end_doubt()
+            .and_then(|()| self.convert(turn))
             .and_then(|promotion| self.take_up(turn, promotion));
         turn.is_conformed = conformed.is_ok();
         match &conformed {
@@ -139,6 +140,18 @@ impl Daemon {
         conformed
     }
 
+    fn end_doubt(&self) -> Result<(), Failure> {
+        match self.is_in_doubt.load(Ordering::Relaxed) {
+            true => self.record(self.role()).inspect_err(|_| self.fence()),
+            false => Ok(()),
+        }
+    }
+
+    /// A failure comes again, and is reported then.
+    fn fence(&self) {
+        let _ = self.duty().map(|duty| duty.set_fenced(true));
+    }
+
     pub(crate) fn saved_folder(&self, name: &str) -> PathBuf {
         self.local.state_dir.join("saved").join(name)
     }
@@ -162,7 +175,7 @@ impl Daemon {
             Phase::Promoting { is_complete } => {
                 let reserved = turn.reserved.take().map(|(_, reserved)| reserved);
                 (
-                    Phase::Primary(turn.promotes_to),
+                    Phase::Primary(turn.promotes_to.or(role.hold_after_promotion())),
                     Some(next.promote(reserved.unwrap_or_default(), is_complete)?),
                 )
             }

@@ -16,7 +16,6 @@ use tokio::sync::{Notify, watch::Sender};
 use tokio::task::block_in_place;
 use twinlog_replicator::{
     Chronicle, EventKind, Halt, Hold, Intent, Key, Lineage, Phase, Problems, Report, Role, Served,
-    serve,
 };
 
 pub(crate) use self::conform::Turn;
@@ -41,6 +40,8 @@ pub(crate) struct Daemon {
     /// False until a first start has succeeded. One that is refused settles no role, so that
     /// `first_primary` can still be corrected.
     is_settled: AtomicBool,
+    /// After a crash, it might find another role on the disk than this one. Until that is mended it takes none up.
+    is_in_doubt: AtomicBool,
     pub(crate) intent: Mutex<Intent>,
     /// Empty between two duties, and on a node that is neither the primary nor a backup.
     duty: Sender<Option<Arc<Duty>>>,
@@ -55,7 +56,8 @@ pub(crate) struct Daemon {
     pub(crate) alerts: Arc<Alerts>,
 }
 
-/// Returns after SIGTERM or SIGINT, when the node's mounts are gone. With `is_demoted`, a primary starts fenced.
+/// Returns after SIGTERM or SIGINT, when the node's mounts are gone, or after SIGUSR2, which keeps them.
+/// With `is_demoted`, a primary starts fenced.
 pub(crate) async fn run(
     local: LocalNode,
     accepted: Accepted,
@@ -63,6 +65,16 @@ pub(crate) async fn run(
 ) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
     process::prepare(&local)?;
+    serve(local, accepted, is_demoted, signals.until_stop()).await
+}
+
+/// As `run`, in a process that is set up already.
+pub(crate) async fn serve(
+    local: LocalNode,
+    accepted: Accepted,
+    is_demoted: bool,
+    stop: impl Future<Output = ()>,
+) -> Result<(), Failure> {
     let mut service = Service::join(&local)?;
     let daemon = Arc::new(Daemon::open(local).await?);
 
@@ -76,7 +88,7 @@ pub(crate) async fn run(
     let control = Server::bind(&local.state_dir)?;
     let answering = Arc::clone(&daemon);
     let commands = Arc::new(move |channel| answer_peer(&answering, channel));
-    tokio::spawn(serve(
+    tokio::spawn(twinlog_replicator::serve(
         listener,
         daemon.key.clone(),
         daemon.served.subscribe(),
@@ -95,7 +107,7 @@ pub(crate) async fn run(
         }
         parting = tokio::select! {
             () = control.serve(Arc::clone(&daemon)) => Parting::ForGood,
-            () = signals.until_stop() => Parting::ForGood,
+            () = stop => Parting::ForGood,
             () = service.until_restart() => Parting::ForRestart,
         };
         tracing::info!("stopping");
@@ -132,6 +144,7 @@ impl Daemon {
         Ok(Self {
             is_settled: AtomicBool::new(stored.is_some()),
             role: Mutex::new(stored.map_or_else(first, |role| role.restarted(&process::boot_id()))),
+            is_in_doubt: AtomicBool::new(false),
             intent: Mutex::default(),
             duty: Sender::default(),
             served: Sender::default(),
@@ -208,7 +221,14 @@ impl Daemon {
                 role.term.primary
             )));
         }
-        self.state_dir.store(&role)?;
+        if let Err(failure) = self.state_dir.store(&role) {
+            // It may be only the last sync that has failed.
+            let is_as_before = read_role(&self.local)
+                .is_ok_and(|stored| stored.is_none_or(|stored| stored == self.role()));
+            self.is_in_doubt.fetch_or(!is_as_before, Ordering::Relaxed);
+            return Err(failure);
+        }
+        self.is_in_doubt.store(false, Ordering::Relaxed);
         *self.role.lock() = role;
         self.is_settled.store(true, Ordering::Relaxed);
         Ok(())

@@ -2,6 +2,7 @@
 //! and finishes whatever a crash or a failure has cut short.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
@@ -80,7 +81,7 @@ impl Watch {
         turn.reserved
             .take_if(|(since, _)| since.elapsed() > RESERVATION);
         // Each reports its own failure.
-        if !turn.is_conformed {
+        if !turn.is_conformed || daemon.is_in_doubt.load(Ordering::Relaxed) {
             let _ = daemon.conform(&mut turn);
         }
         if turn.is_conformed && !turn.start_has_failed {

@@ -268,6 +268,11 @@ impl Switch<'_> {
     /// On a node that is the primary already.
     fn resume(&mut self, turn: &mut Turn, role: &Role, force: bool) -> Result<Outcome, Failure> {
         let (daemon, name) = (self.daemon, &role.node);
+        if matches!(role.phase, Phase::Promoting { .. }) && !self.dry_run {
+            // That may leave it fenced.
+            daemon.conform(turn)?;
+            return self.resume(turn, &daemon.role(), force);
+        }
         let (mut term, mut summary) = (role.term.clone(), None);
         if let Phase::Primary(Some(hold)) = role.phase {
             let unconfirmed = role

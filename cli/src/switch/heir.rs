@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use twinlog_replicator::{Code, Error, Group, Phase, Report, Severity, Shortfall, Term, first_few};
+use twinlog_replicator::{
+    Code, Error, Group, Hold, Phase, Report, Severity, Shortfall, Term, first_few,
+};
 
 use super::start_application;
 use crate::daemon::Daemon;
@@ -158,9 +160,7 @@ pub(super) fn drain(
             .drain(*end, check)
             .map_err(|error| Failure::from(error).in_group(backup.name()))?;
     }
-    if offer.is_none() {
-        return Ok(());
-    }
+    let Some(offer) = offer else { return Ok(()) };
     let missing = shortfalls(&duty)?;
     if !missing.is_empty() {
         return Err(Failure::refused(format!(
@@ -168,9 +168,8 @@ pub(super) fn drain(
             list(&missing)
         )));
     }
-    let (_turn, mut role) = (daemon.try_take_turn()?, daemon.role());
-    role.offered = offer;
-    daemon.record(role)
+    let _turn = daemon.try_take_turn()?;
+    daemon.record(daemon.role().accepting(offer))
 }
 
 pub(super) fn finish(daemon: &Daemon, report: Report) -> Result<(), Failure> {
@@ -179,6 +178,10 @@ pub(super) fn finish(daemon: &Daemon, report: Report) -> Result<(), Failure> {
         daemon.hear(&mut turn, &[report])?;
     }
     daemon.conform(&mut turn)?;
+    if daemon.role().phase == Phase::Primary(Some(Hold::Unconfirmed)) {
+        daemon.hear(&mut turn, &super::poll(daemon))?;
+        daemon.conform(&mut turn)?;
+    }
     if !daemon.role().takes_writes() {
         return Err(Failure::failed("it is fenced; run `twinlog status` there"));
     }
