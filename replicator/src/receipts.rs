@@ -70,6 +70,15 @@ impl Receipts {
         self.inner.lock().degraded.is_some()
     }
 
+    /// Whether a call to `after` has been waiting for longer than a backup that is well would take.
+    pub fn is_stalled(&self) -> bool {
+        self.inner
+            .lock()
+            .waiters
+            .first()
+            .is_some_and(|oldest| oldest.since.elapsed() > CLOSE_BEHIND)
+    }
+
     /// Calls `release` once `entry` may be acknowledged, or with false if it never may.
     pub fn after(&self, entry: Sequence, release: impl FnOnce(bool) + Send + 'static) {
         self.change(|inner| {

@@ -157,3 +157,28 @@ fn a_file_with_no_room_for_its_repair_is_held_and_keeps_nothing_else_waiting() {
     pair.a.wait();
     assert_eq!(pair.b.sh("cksum large"), pair.a.sh("cksum large"));
 }
+
+#[test]
+fn a_write_that_the_disk_has_failed_is_reported_to_each_caller_of_fsync() {
+    let mut pair = Pair::configured("");
+    let store = pair.sandbox.directory("store");
+    memory_disk(&store, 64);
+    let disk = pair.sandbox.directory("store/disk");
+    let _disk = Disk::new(&disk, 256);
+    sh(
+        &disk,
+        &format!("mkdir tree; mount --bind tree {}", pair.a.tree.display()),
+    );
+    pair.a.start();
+    let [mut first, second] =
+        [(); 2].map(|()| fs::File::create(pair.a.tree.join("shared")).unwrap());
+    // The loop device then has no room for what it has not written before.
+    sh(&store, "sync -f disk; cat /dev/zero >filler || true");
+    std::io::Write::write_all(&mut first, &[7; 4 << 20]).unwrap();
+    assert!(first.sync_all().is_err());
+    fs::remove_file(store.join("filler")).unwrap();
+    let [once, again] = std::thread::spawn(move || [(); 2].map(|()| second.sync_all().is_ok()))
+        .join()
+        .unwrap();
+    assert_eq!((once, again), (false, true));
+}

@@ -5,6 +5,7 @@ mod writer;
 use std::fs::{self, File};
 use std::io::Write;
 
+use rig::mapping::Mapping;
 use rig::pair::Pair;
 use rig::postgres::Databases;
 use rig::process::{Running, sh};
@@ -71,15 +72,22 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
             writer.until_progress();
         }
     }
+    pair.a.sh("echo 1 >mapped");
+    let mapping = Mapping::of(&pair.a.tree.join("mapped"));
     for restart in [&|| drop(systemd.sh("systemctl restart twinlog")), &|| {
         systemd.install()
     }] as [&dyn Fn(); 2]
     {
         writer.until_progress();
         let before = systemd.property(UNIT, "MainPID");
+        mapping.store(0, before.as_bytes());
+        let stops = || pair.a.log().matches("has stopped").count();
+        let earlier = stops();
         restart();
         assert_ne!(systemd.property(UNIT, "MainPID"), before);
+        assert_eq!(stops(), earlier + 1, "it has had to be killed");
     }
+    drop(mapping);
     writer.finish();
     pair.assert_equal();
 

@@ -3,6 +3,7 @@
 //! A call that fails may still have had some effect, so what is journaled is what the disk then
 //! shows, never what was asked for.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -53,14 +54,33 @@ impl Tree {
         })
     }
 
+    /// Linux reports a failed write once to each descriptor, and all callers share the daemon's. So each
+    /// is told once here, for as long as the kernel knows the file.
+    pub(super) fn sync(&self, id: ObjectId, data_only: bool, caller: u32) -> io::Result<()> {
+        let handle = self.open(id)?;
+        let (synced, mut kernel) = (
+            self.sync_beneath(id, handle.reader()?, data_only),
+            self.kernel.lock(),
+        );
+        if synced.is_err() {
+            kernel.unsynced.insert(id, [caller].into());
+        } else if kernel
+            .unsynced
+            .get_mut(&id)
+            .is_some_and(|told| told.insert(caller))
+        {
+            return Err(io::Error::from_raw_os_error(libc::EIO));
+        }
+        synced
+    }
+
     /// A survey finds changes by ctime, so data must not become durable without it. The first
     /// sync of a file after each checkpoint is therefore a full one.
-    pub(super) fn sync(&self, id: ObjectId, data_only: bool) -> io::Result<()> {
-        let handle = self.open(id)?;
+    fn sync_beneath(&self, id: ObjectId, file: &File, data_only: bool) -> io::Result<()> {
         if data_only && self.kernel.lock().synced.contains(&id) {
-            return handle.reader()?.sync_data();
+            return file.sync_data();
         }
-        handle.reader()?.sync_all()?;
+        file.sync_all()?;
         if data_only {
             self.kernel.lock().synced.insert(id);
         }

@@ -1,6 +1,5 @@
 //! The thread that surveys the tree, watches for ways around the mount, and takes checkpoints.
 
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -12,72 +11,22 @@ use twinlog_replicator::{
     StoreCondition, first_few,
 };
 
+use super::checkpoints::Checkpoints;
 use super::mount::Mounted;
 use super::processes;
 use super::state::CLOCK_TICK_NANOS;
 use super::tree::Tree;
 use crate::Error;
-use crate::catalog_file::CatalogFile;
+
 use crate::disk::fence;
 use crate::error::Context;
 
 const ROUND: Duration = Duration::from_millis(500);
 /// After a crash, all that changed in about this long is copied again.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
-const JOURNAL_WAIT: Duration = Duration::from_secs(2);
+
 const WHOLE_TREE: Option<&str> = Some("file:.");
 const POLL: Duration = Duration::from_millis(10);
-
-pub(super) struct Checkpoints {
-    file: CatalogFile,
-    last: Instant,
-}
-
-impl Checkpoints {
-    pub(super) fn new(file: CatalogFile) -> Self {
-        let last = Instant::now();
-        Self { file, last }
-    }
-
-    /// The rows are taken first, so that no stored version is newer than what is on disk, or
-    /// bears a number that the journal could give out again.
-    fn take(&mut self, tree: &Tree) -> Result<(), Error> {
-        self.last = Instant::now();
-        let notes = tree.survival.as_ref().map(|survival| &survival.notes);
-        let (header, rows, noted) = {
-            let _no_change_half_done = tree.names.write();
-            let mut state = tree.state.lock();
-            tree.kernel.lock().synced.clear();
-            (
-                state.header(),
-                state.catalog.take_unsaved(),
-                notes.map(|notes| (notes, notes.end())),
-            )
-        };
-        let appenders = &tree.journals.appenders;
-        let written = Vec::from_iter(appenders.iter().map(|appender| appender.written()));
-        let mut store = || {
-            tree.handles
-                .root()
-                .sync_file_system()
-                .context("sync", &tree.claim.path)?;
-            if !appenders
-                .iter()
-                .zip(&written)
-                .all(|(appender, &written)| appender.wait_durable(written, JOURNAL_WAIT))
-            {
-                return Err(Error::JournalStuck);
-            }
-            self.file.store(&header, &rows)?;
-            noted.inspect(|(notes, end)| notes.discard_before(*end, header.last_id()));
-            Ok(())
-        };
-        store().inspect_err(|_| {
-            let ids = rows.iter().map(|(id, _)| id);
-            tree.state.lock().catalog.unsaved().extend(ids);
-        })
-    }
-}
 
 pub(super) struct Keeper {
     tree: Arc<Tree>,
@@ -132,7 +81,7 @@ impl Keeper {
     pub(super) fn settle(&self) -> bool {
         self.mounted.is_none()
             || (self.check_mount()
-                && self.flush_mappings()
+                && self.tree.flush_mappings()
                 && self.tree.state.lock().is_protected())
     }
 
@@ -225,8 +174,8 @@ impl Keeper {
 
     pub(super) fn set_fenced(&self, is_fenced: bool) -> Result<(), twinlog_replicator::Error> {
         let (tree, path) = (&self.tree, &self.tree.claim.path);
-        if is_fenced && !tree.is_fenced() {
-            self.flush_mappings();
+        if is_fenced {
+            tree.flush_mappings();
         }
         tree.set_fenced(is_fenced);
         if self.mounted.as_ref().is_some_and(Mounted::is_in_place) {
@@ -253,9 +202,7 @@ impl Keeper {
         }
         let (tree, mut recorded) = (&self.tree, Ok(()));
         if self.mounted.is_some() && self.check_mount() {
-            if !tree.is_fenced() {
-                self.flush_mappings();
-            }
+            tree.flush_mappings();
             // Lets the clock move on, so that the last changes do not look recent at the next start.
             std::thread::sleep(Duration::from_nanos(CLOCK_TICK_NANOS as u64));
             recorded = checkpoints.take(tree);
@@ -356,7 +303,8 @@ impl Keeper {
         if !found.is_empty() {
             self.bypassed.raise_about(WHOLE_TREE, format!(
                 "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
-                 Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed is then copied",
+                 Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed is then copied. \
+                 Until then its locks and appends do not meet those of other processes",
                 self.tree.claim.path.display(),
                 first_few(found.iter().cloned())
             ));
@@ -390,26 +338,5 @@ impl Keeper {
         }
         crate::memory::give_back();
         Ok(())
-    }
-
-    /// Has the kernel pass on stores to shared mappings. A child process asks it, because the
-    /// daemon must not use its own mount.
-    pub(super) fn flush_mappings(&self) -> bool {
-        if self.mounted.is_none() {
-            return true;
-        }
-        let mut mapped = processes::mapped_objects(self.tree.mount_device());
-        mapped.retain(|&id| self.tree.state.lock().catalog.get(id).is_some());
-        mapped.into_iter().all(|id| {
-            let mut sync = Command::new("sync");
-            sync.arg("--")
-                .arg(self.tree.path(id))
-                .stdin(Stdio::null())
-                .stderr(Stdio::null());
-            let status = sync
-                .status()
-                .inspect_err(|error| tracing::warn!("cannot run `sync`: {error}"));
-            status.is_ok_and(|status| status.success())
-        })
     }
 }

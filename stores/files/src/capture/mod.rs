@@ -6,11 +6,13 @@
 //! With snapshots there is no mount and no entry for any change. Each copy begins with a survey.
 
 mod caller;
+mod checkpoints;
 mod content;
 mod fuse;
 mod guard;
 mod keeper;
 mod listing;
+mod mappings;
 mod mount;
 mod names;
 mod processes;
@@ -31,9 +33,10 @@ use twinlog_replicator::{
     StoreCondition,
 };
 
+use self::checkpoints::Checkpoints;
 pub(crate) use self::guard::OCCUPIED;
 use self::guard::Occupancy;
-use self::keeper::{Checkpoints, Keeper};
+use self::keeper::Keeper;
 use self::mount::Mounted;
 pub(crate) use self::state::Header;
 use self::state::{Journals, State};
@@ -186,7 +189,7 @@ impl Source for Capture {
     }
 
     fn serve_comparison(&self, channel: &mut Channel) -> Result<(), Error> {
-        self.keeper.flush_mappings();
+        self.tree.flush_mappings();
         serve::serve_rounds(&self.tree, self.group, channel)
     }
 

@@ -32,6 +32,8 @@ pub(super) struct Kernel {
     nameless: HashMap<ObjectId, Arc<Handle>>,
     /// Files whose ctime has been made durable since the last checkpoint.
     pub(super) synced: HashSet<ObjectId>,
+    /// Files whose sync has failed, with the callers that have been told.
+    pub(super) unsynced: HashMap<ObjectId, HashSet<u32>>,
     /// Those that the last daemon had begun.
     pub(super) exchanges: Vec<Note>,
 }
@@ -296,6 +298,7 @@ impl Tree {
             kernel.lookups.insert(id, left);
             return;
         }
+        kernel.unsynced.remove(&id);
         let last_reference = kernel.nameless.remove(&id);
         // Closing it frees the file, which can take long.
         drop(kernel);

@@ -87,8 +87,8 @@ impl Passthrough {
     }
 
     /// No thread waits for the backup, so other calls go on meanwhile.
-    fn sync(&self, node: INodeNo, data_only: bool, reply: ReplyEmpty) {
-        match self.tree.sync(id(node), data_only) {
+    fn sync(&self, request: &Request, node: INodeNo, data_only: bool, reply: ReplyEmpty) {
+        match self.tree.sync(id(node), data_only, request.pid()) {
             Ok(()) => {
                 let tree = Arc::clone(&self.tree);
                 self.tree
@@ -476,7 +476,7 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let _serving = self.watch.serve(request.pid());
-        self.sync(node, data_only, reply);
+        self.sync(request, node, data_only, reply);
     }
 
     fn fsyncdir(
@@ -488,7 +488,7 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let _serving = self.watch.serve(request.pid());
-        self.sync(node, false, reply);
+        self.sync(request, node, false, reply);
     }
 
     fn readdir(

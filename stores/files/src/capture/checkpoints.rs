@@ -1,0 +1,61 @@
+//! Stores the catalog, so that the next start copies only what has changed since.
+
+use std::time::{Duration, Instant};
+
+use super::tree::Tree;
+use crate::Error;
+use crate::catalog_file::CatalogFile;
+use crate::error::Context;
+
+const JOURNAL_WAIT: Duration = Duration::from_secs(2);
+
+pub(super) struct Checkpoints {
+    pub(super) file: CatalogFile,
+    pub(super) last: Instant,
+}
+
+impl Checkpoints {
+    pub(super) fn new(file: CatalogFile) -> Self {
+        let last = Instant::now();
+        Self { file, last }
+    }
+
+    /// The rows are taken first, so that no stored version is newer than what is on disk, or
+    /// bears a number that the journal could give out again.
+    pub(super) fn take(&mut self, tree: &Tree) -> Result<(), Error> {
+        self.last = Instant::now();
+        let notes = tree.survival.as_ref().map(|survival| &survival.notes);
+        let (header, rows, noted) = {
+            let _no_change_half_done = tree.names.write();
+            let mut state = tree.state.lock();
+            tree.kernel.lock().synced.clear();
+            (
+                state.header(),
+                state.catalog.take_unsaved(),
+                notes.map(|notes| (notes, notes.end())),
+            )
+        };
+        let appenders = &tree.journals.appenders;
+        let written = Vec::from_iter(appenders.iter().map(|appender| appender.written()));
+        let mut store = || {
+            tree.handles
+                .root()
+                .sync_file_system()
+                .context("sync", &tree.claim.path)?;
+            if !appenders
+                .iter()
+                .zip(&written)
+                .all(|(appender, &written)| appender.wait_durable(written, JOURNAL_WAIT))
+            {
+                return Err(Error::JournalStuck);
+            }
+            self.file.store(&header, &rows)?;
+            noted.inspect(|(notes, end)| notes.discard_before(*end, header.last_id()));
+            Ok(())
+        };
+        store().inspect_err(|_| {
+            let ids = rows.iter().map(|(id, _)| id);
+            tree.state.lock().catalog.unsaved().extend(ids);
+        })
+    }
+}
