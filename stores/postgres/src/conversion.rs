@@ -1,4 +1,4 @@
-//! A database as its node changes role. But for `require_fit` and `reserve`, none of its groups may be open.
+//! A database as its node changes role. Only the checks and `reserve` may run while one of its groups is open.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -73,17 +73,21 @@ impl Database {
         Ok(())
     }
 
-    /// A prepared transaction would keep the fence waiting, and could still commit behind it.
+    /// A prepared transaction would keep the fence waiting, and could still commit behind it. A subscription
+    /// fires no statement triggers, and so passes it.
     pub fn require_fenceable(&self) -> Result<(), Error> {
-        match self
-            .connect()?
+        let mut connection = self.connect()?;
+        if let Some(name) = connection
             .text("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()")?
         {
-            Some(name) => Err(Error::Refused(format!(
+            return Err(Error::Refused(format!(
                 "the prepared transaction {name:?} is open; commit it, or roll it back"
-            ))),
-            None => Ok(()),
+            )));
         }
+        match connection.text("SELECT subname FROM pg_subscription JOIN pg_database AS d ON d.oid = subdbid WHERE subenabled AND datname = current_database()")? {
+ Some(name) => Err(Error::Refused(format!("the subscription {name:?} would go on writing behind the fence; disable it first"))),
+ None => Ok(()),
+ }
     }
 
     /// `Busy` if a transaction on the server stays open. `None` if no group needs a slot.

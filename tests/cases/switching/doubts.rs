@@ -2,6 +2,7 @@
 
 use nix::sys::signal::Signal;
 use rig::ledger::{self, PATHS, SCHEMA};
+use rig::mapping::Mapping;
 use rig::pair::Pair;
 use rig::postgres::Databases;
 use rig::until_true;
@@ -101,4 +102,39 @@ fn a_sequence_that_was_set_back_on_the_backup_is_right_after_a_switchover() {
             .sql("INSERT INTO orders (name) VALUES ('three') RETURNING id"),
         "3"
     );
+}
+
+#[test]
+fn a_subscription_stops_a_switchover_and_a_publication_of_all_tables_does_not() {
+    let pair = ledger::pair("");
+    pair.primary.script(
+        "CREATE PUBLICATION everything FOR ALL TABLES;
+         CREATE SUBSCRIPTION feed CONNECTION 'host=/nowhere' PUBLICATION theirs WITH (connect = false);
+         ALTER SUBSCRIPTION feed ENABLE",
+    );
+    pair.a.wait();
+    pair.a.run("switchover --yes").exits(5).says("\"feed\"");
+    pair.primary.sql("ALTER SUBSCRIPTION feed DISABLE; ALTER SUBSCRIPTION feed SET (slot_name = NONE); DROP SUBSCRIPTION feed");
+    pair.a.run("switchover --yes").exits(0);
+    assert_same(&pair);
+}
+
+#[test]
+fn a_deposed_primary_that_has_a_file_mapped_and_cannot_record_its_role_stays_fenced() {
+    let mut pair = Pair::configured("delivery = 'sync'\nsync_timeout = 'never'");
+    pair.start();
+    pair.a.sh("echo 1 >mapped");
+    let _mapping = Mapping::of(&pair.a.tree.join("mapped"));
+    pair.a.wait();
+    pair.sandbox.set_link(false);
+    pair.a.sh("echo 2 >unshipped");
+    let draft = pair.a.state.join("node.new");
+    std::fs::create_dir(&draft).unwrap();
+    pair.b.run("failover --force --yes").exits(0);
+    pair.sandbox.set_link(true);
+    pair.a.until_problem("switch-stalled", "node.state");
+    assert_files_fenced(&pair.a);
+    std::fs::remove_dir(draft).unwrap();
+    pair.a.run("rejoin --yes").exits(0);
+    assert_same_files(&pair.b, &pair.a);
 }

@@ -156,3 +156,27 @@ fn a_slow_copy_gives_way_to_the_application_and_a_truncate_during_one_is_noticed
     pair.assert_equal();
     assert!(!pair.b.log().contains("backup-changed"));
 }
+
+#[test]
+fn a_table_or_a_column_that_is_renamed_during_a_copy_keeps_its_values() {
+    let pair = Databases::running(
+        "",
+        "CREATE TABLE events AS SELECT 1 AS n; CREATE TABLE notes AS SELECT 'kept' AS note",
+    );
+    for renaming in [
+        "ALTER TABLE events RENAME TO old_events; CREATE TABLE events (n int)",
+        "ALTER TABLE notes RENAME note TO old_note; ALTER TABLE notes ADD note text",
+    ] {
+        // A reader holds the backup between the snapshot and the rows.
+        let mut reader = pair.backup.session();
+        reader.run("BEGIN; TABLE notes");
+        pair.primary.sql(&format!(
+            "{UNREPLAYABLE}; CREATE TABLE more_{} ()",
+            renaming.len()
+        ));
+        pair.b.until_problem("syncing", "readers");
+        pair.primary.sql(renaming);
+        reader.run("COMMIT");
+        pair.assert_equal();
+    }
+}

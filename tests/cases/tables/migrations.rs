@@ -231,6 +231,21 @@ fn a_name_that_has_come_to_mean_another_table_by_the_time_of_its_replay_is_notic
 }
 
 #[test]
+fn a_partition_whose_bounds_come_out_otherwise_on_the_backup_is_noticed() {
+    let pair = Databases::running(
+        "",
+        "CREATE TABLE log (at timestamptz) PARTITION BY RANGE (at); CREATE TABLE old (LIKE log)",
+    );
+    for sql in [
+        "CREATE TABLE new PARTITION OF log FOR VALUES FROM (now()) TO (MAXVALUE)",
+        "ALTER TABLE log ATTACH PARTITION old FOR VALUES FROM (MINVALUE) TO (now() - interval '1 day')",
+    ] {
+        pair.primary.sql(sql);
+        pair.assert_equal();
+    }
+}
+
+#[test]
 fn another_event_trigger_that_runs_ddl_hides_no_drop_and_no_rewrite() {
     let schema = "CREATE TABLE doomed (); CREATE TABLE kept AS SELECT 1 AS n;
         CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN COMMENT ON SCHEMA public IS 'changed'; END $$;

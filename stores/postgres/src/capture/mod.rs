@@ -106,9 +106,10 @@ struct Flow {
     written: Sequence,
     /// Journaled up to there, and not yet known to be visible.
     recent: Vec<Commit>,
-    /// Of the database, and of twinlog's event trigger in it.
+    /// Of the database, and of twinlog's event trigger and the group's publication in it.
     identity: Option<Identity>,
     watcher: Option<u32>,
+    publication: Option<u32>,
     /// The digest of the roles, if the journal is sure to end up with those.
     roles: Option<blake3::Hash>,
     /// The last commit that changed the schema or the roles.

@@ -132,7 +132,12 @@ pub(crate) fn promote(
     for shared in &all {
         let members = Members::begin(shared, namespace.members(shared.group))?;
         remember_names(shared.state_directory(), &catalog)?;
-        let mut slot = Slot::begin(shared, &server.identity, watcher)?;
+        let mut slot = Slot::begin(
+            shared,
+            &server.identity,
+            watcher,
+            setup::publication(shared, &mut connection)?,
+        )?;
         slot.remove(&mut connection)?;
         let Some(reserved) = reserved.filter(|_| !shared.takes_snapshots()) else {
             continue;

@@ -151,14 +151,22 @@ fn begin_table(
     snapshot: &str,
     (id, table): (ObjectId, &Table),
 ) -> Result<(), Error> {
-    // No snapshot can see what a later TRUNCATE has removed.
-    let is_overtaken: bool = connection.json(&format!(
-        "{}; LOCK ONLY {1} IN ACCESS SHARE MODE; \
-         SELECT to_json(CASE WHEN relfilenode <> pg_relation_filenode(oid) THEN NOT EXISTS (SELECT FROM ONLY {1}) ELSE false END) \
+    // No snapshot can see what a later TRUNCATE has removed. And a name means what it does now, as these
+    // functions show, while the catalogs' rows are those of the snapshot.
+    let (is_overtaken, is_renamed): (bool, bool) = connection.json(&format!(
+        "{}; LOCK ONLY {1} IN ACCESS SHARE MODE; SELECT json_build_array( \
+             CASE WHEN relfilenode <> pg_relation_filenode(oid) THEN NOT EXISTS (SELECT FROM ONLY {1}) ELSE false END, \
+             to_regclass({2}) <> oid OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped \
+                 AND attname::text IS DISTINCT FROM (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3])) \
          FROM pg_class WHERE oid = {id}",
-        begin_at(snapshot),
-        table.sql_name
-    ))?;
+ begin_at(snapshot), table.sql_name, literal(&table.sql_name)
+))?;
+    if is_renamed {
+        return Err(Error::Failed(format!(
+            "table:{} or one of its columns was renamed during the copy",
+            table.name.escape_debug()
+        )));
+    }
     if is_overtaken && shared.overtaken_copies.fetch_add(1, Ordering::Relaxed) < MOST_OVERTAKEN {
         return Err(Error::Failed(format!(
             "table:{} was truncated during the copy",

@@ -10,7 +10,7 @@ use twinlog_journal::{Body, Mark, Stamp, StoreKind};
 use super::publish::publish;
 use super::slot::Slot;
 use super::{Alarms, Shared, standby};
-use crate::catalog::Installed;
+use crate::catalog::{Installed, own_name};
 use crate::client::{Connection, Purpose};
 use crate::error::code;
 use crate::{Error, Target};
@@ -218,6 +218,16 @@ pub(super) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error>
     )
 }
 
+pub(super) fn publication(
+    shared: &Shared,
+    connection: &mut Connection,
+) -> Result<Option<u32>, Error> {
+    connection.json(&format!(
+        "SELECT oid::bigint FROM pg_publication WHERE pubname = '{}'",
+        own_name(shared.name())
+    ))
+}
+
 pub(super) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
     if watcher(connection)?.is_none() {
         connection.run(include_str!("../sql/watch_ddl.sql"))?;
@@ -260,6 +270,7 @@ pub(super) fn install(
     let watcher = require_watcher(connection)?;
     slot.require_watcher(watcher)?;
     shared.flow.lock().watcher = watcher;
+    slot.require_publication(publication(shared, connection)?)?;
     // A daemon that stays down must not fill the server's disk.
     if server.keeps_unlimited_wal {
         connection.run(NOTE_WAL_BOUND)?;

@@ -26,6 +26,8 @@ struct Recorded {
     tally: i64,
     /// The oid of the event trigger that has been there for as long as the slot has.
     watcher: Option<u32>,
+    /// The same, of the publication. From version 18 on, the server passes over one that is missing.
+    publication: Option<u32>,
 }
 
 pub(super) struct Slot {
@@ -85,10 +87,12 @@ impl Slot {
         shared: &Shared,
         identity: &Identity,
         watcher: Option<u32>,
+        publication: Option<u32>,
     ) -> Result<Self, Error> {
         let recorded = Recorded {
             identity: Some(identity.clone()),
             watcher,
+            publication,
             ..Recorded::default()
         };
         state_file::save(&shared.state_directory().join(FILE), &recorded)?;
@@ -122,7 +126,7 @@ impl Slot {
             identity: Some(identity.clone()),
             confirmed: self.confirmed().filter(|_| !is_another),
             tally: if is_another { 0 } else { self.recorded.tally },
-            watcher: self.recorded.watcher,
+            ..self.recorded.clone()
         })?;
         self.may_change_database = false;
         Ok(())
@@ -162,6 +166,17 @@ impl Slot {
         }
         self.record(Recorded {
             watcher,
+            ..self.recorded.clone()
+        })
+    }
+
+    /// Gives the slot up unless that publication has been there all along.
+    pub(super) fn require_publication(&mut self, publication: Option<u32>) -> Result<(), Error> {
+        if publication.is_none() || publication != self.recorded.publication {
+            self.give_up("the publication was dropped")?;
+        }
+        self.record(Recorded {
+            publication,
             ..self.recorded.clone()
         })
     }

@@ -57,6 +57,14 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         ));
     }
     publish(shared, &mut side, &shared.interrupt())?;
+    let publication = setup::publication(shared, &mut side)?;
+    let had_slot = slot.confirmed().is_some();
+    slot.require_publication(publication)?;
+    if had_slot && slot.confirmed().is_none() {
+        // The journal needs its gap first.
+        return Err(Error::Interrupted);
+    }
+    shared.flow.lock().publication = publication;
     cut::note_waiting_commits(shared, &mut side)?;
     let mut replication = shared.connect(Purpose::Replication)?;
     let from = match slot.confirmed() {

@@ -32,8 +32,16 @@ impl Survey {
     pub(super) fn run(&mut self, shared: &Shared) -> Result<bool, Error> {
         let connection = self.connection.take();
         let mut connection = connection.map_or_else(|| shared.connect(Purpose::Queries), Ok)?;
-        let watcher = shared.flow.lock().watcher;
-        if !shared.takes_snapshots() && setup::watcher(&mut connection)? != watcher {
+        let known = {
+            let flow = shared.flow.lock();
+            (flow.watcher, flow.publication)
+        };
+        if !shared.takes_snapshots()
+            && (
+                setup::watcher(&mut connection)?,
+                setup::publication(shared, &mut connection)?,
+            ) != known
+        {
             shared.update_flow(|flow| flow.is_stale = true);
             return Err(Error::Interrupted);
         }

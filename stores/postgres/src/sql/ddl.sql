@@ -66,8 +66,15 @@ END $$;
 
 -- What a backup's relation must be like after a statement. All versions agree on it.
 CREATE OR REPLACE FUNCTION twinlog.shape(relation oid) RETURNS text
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
+SET DateStyle = 'ISO, MDY' SET IntervalStyle = postgres SET TimeZone = 'UTC' SET extra_float_digits = 3
+SET bytea_output = hex SET lc_monetary = 'C' SET standard_conforming_strings = on AS $$
     SELECT encode(sha256(convert_to(concat_ws(' ', relkind, relpersistence, relowner::regrole, relispartition,
+        -- A bound may be an expression such as now(), which each server works out for itself.
+        pg_get_expr(relpartbound, 0),
+        ARRAY(SELECT pg_get_expr(part.relpartbound, 0) COLLATE "C"
+              FROM pg_inherits JOIN pg_class AS part ON part.oid = inhrelid
+              WHERE inhparent = relation AND part.relispartition ORDER BY 1),
         ARRAY(SELECT ROW(attname, format_type(atttypid, atttypmod), attnotnull, atthasdef, attidentity, attgenerated)
               FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
         -- Versions differ in the constraints that they make for NOT NULL and for partitions.

@@ -47,6 +47,13 @@ CREATE TABLE IF NOT EXISTS twinlog.own (
     classid oid,
     objid oid
 );
+-- A publication FOR ALL TABLES would otherwise forbid deleting from it.
+DO $$
+BEGIN
+    IF (SELECT relreplident FROM pg_class WHERE oid = 'twinlog.own'::regclass) <> 'f' THEN
+        ALTER TABLE twinlog.own REPLICA IDENTITY FULL;
+    END IF;
+END $$;
 
 -- The last change that was applied from each table's spill queue.
 CREATE TABLE IF NOT EXISTS twinlog.drained (
