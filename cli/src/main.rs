@@ -18,6 +18,8 @@ mod page;
 mod program;
 mod progress;
 mod service;
+#[cfg(test)]
+mod simulation;
 mod status;
 mod switch;
 

@@ -9,7 +9,7 @@ use twinlog_journal::StoreKind;
 use twinlog_replicator::{Backup, CycleReplica, CycleSettings, Error, Group, Inlet, Lane, Replica};
 
 use super::groups::{Member, Store};
-use super::{Duty, Start};
+use super::{Duty, Start, tables};
 use crate::failure::Failure;
 
 /// More apply workers than this gain nothing on one disk.
@@ -104,7 +104,7 @@ impl Duty {
             .iter()
             .zip(&inlets)
             .filter_map(|(member, inlet)| {
-                Some(twinlog_postgres::MirrorSettings {
+                Some(tables::MirrorSettings {
                     target: member.config.postgres.clone()?,
                     group: member.name.to_owned(),
                     state_directory: member.directory.clone(),
@@ -119,7 +119,7 @@ impl Duty {
                     inlet: inlet.clone(),
                 })
             });
-        let mirrors = twinlog_postgres::Mirror::open(settings.collect())?;
+        let mirrors = tables::Mirror::open(settings.collect())?;
         for ((member, inlet), (mirror, records)) in store.groups.iter().zip(inlets).zip(mirrors) {
             let settings = CycleSettings {
                 delayed: member.config.delayed,

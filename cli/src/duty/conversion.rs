@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use twinlog_auditor::forget_audits;
 use twinlog_files::Directory;
 use twinlog_journal::{Sequence, StoreKind};
-use twinlog_postgres::{Database, Reservation};
+
 use twinlog_replicator::{Error, Lineage};
 
 use super::groups::Store;
 use super::primaries::Opened;
+use super::tables::{Database, Reservation};
 use super::{Duty, Ends};
 use crate::failure::Failure;
 

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use twinlog_files::Directory;
 use twinlog_journal::{Epoch, StoreKind};
-use twinlog_postgres::Database;
+
 use twinlog_replicator::{Delivery, Error, Group, GroupSettings, Rules};
 
+use super::tables::Database;
 use super::{Duty, Start, peer};
 use crate::config::{GroupConfig, LocalNode};
 use crate::daemon::create_private;

@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use twinlog_auditor::Auditor;
+#[cfg(not(test))]
+use twinlog_postgres as tables;
 use twinlog_replicator::{
     Backup, Code, Error, Group, Key, Node, Peer, Primary, StoreCondition, Term,
 };
@@ -23,6 +25,8 @@ pub(crate) use self::groups::require_outside;
 pub(crate) use self::release::release;
 use crate::config::LocalNode;
 use crate::failure::Failure;
+#[cfg(test)]
+use crate::simulation::tables;
 
 /// How long the threads of a duty that has ended may take to close their files.
 const WINDING_UP: Duration = Duration::from_secs(60);

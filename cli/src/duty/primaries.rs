@@ -7,7 +7,7 @@ use twinlog_journal::StoreKind;
 use twinlog_replicator::{Group, Outlet, Primary, Source};
 
 use super::groups::Store;
-use super::{Duty, Start, Writes};
+use super::{Duty, Start, Writes, tables};
 use crate::failure::Failure;
 
 #[derive(Default)]
@@ -73,13 +73,13 @@ impl Duty {
             let Some(database) = store.database(&self.local) else {
                 continue;
             };
-            let settings = twinlog_postgres::CaptureSettings {
+            let settings = tables::CaptureSettings {
                 accept_database: accepted.database,
                 is_fenced: *is_fenced,
                 was_promoted: promotion.is_some(),
                 ..database.capture_settings()
             };
-            let sources = twinlog_postgres::Capture::start(settings, &opened.outlets(&store));
+            let sources = tables::Capture::start(settings, &opened.outlets(&store));
             opened.add(
                 &store,
                 sources.map_err(|error| store.failure(error.into()))?,

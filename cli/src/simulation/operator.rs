@@ -1,0 +1,184 @@
+//! Gives real commands, at any moment. It keeps to the manual, and forces a failover only behind a power switch.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use twinlog_replicator::Phase;
+
+use super::cluster::{Cluster, Part};
+use super::ledger::Promise;
+use super::tables::TABLES;
+use super::{GROUPS, NODES, kernel, world};
+use crate::failure::Exit;
+
+const PATIENCE: Duration = Duration::from_secs(4);
+/// For the last steps, when nothing else goes wrong.
+const LONG_PATIENCE: Duration = Duration::from_secs(30);
+const CONVERGENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Order {
+    Switchover,
+    Failover,
+    Rejoin,
+    Spill,
+    Activate,
+    Resync,
+    Audit,
+    Move,
+    Pause,
+}
+
+impl Order {
+    pub(super) const ALL: [Self; 11] = {
+        use Order::*;
+        [
+            Switchover, Switchover, Failover, Rejoin, Spill, Activate, Activate, Resync, Audit,
+            Move, Pause,
+        ]
+    };
+
+    pub(super) fn give(self, cluster: &'static Cluster, random: &mut Rng) {
+        let (machines, primary) = (
+            cluster.setup.machines,
+            world::look(|world| world.ledger.primary()),
+        );
+        let (any, backup) = (
+            random.usize(..machines),
+            (primary + random.usize(1..machines)) % machines,
+        );
+        let table = format!("table:public.t{}", random.usize(..TABLES));
+        let run = |machine, command: &str| _ = cluster.run(machine, command, PATIENCE);
+        let is_deposed = cluster
+            .role(backup)
+            .is_some_and(|role| role.phase == Phase::Deposed);
+        match self {
+            _ if is_deposed && random.u8(..4) > 0 => run(backup, "rejoin --yes"),
+            Self::Switchover => run(any, &format!("switchover --yes --to {}", NODES[backup])),
+            Self::Failover => fail_over(cluster, backup, random),
+            Self::Rejoin => run(backup, "rejoin --yes"),
+            Self::Spill if random.u8(..4) == 0 => {
+                run(any, &format!("spill --yes --discard {table}"))
+            }
+            Self::Spill => run(any, &format!("spill --yes {table}")),
+            Self::Activate => run(any, "activate --yes table:*"),
+            Self::Resync => run(any, &format!("resync --yes {table}")),
+            Self::Audit => run(any, "audit --all --repair"),
+            Self::Move => run(
+                any,
+                &format!(
+                    "journal move {table} --group {}",
+                    GROUPS[random.usize(..cluster.setup.groups)]
+                ),
+            ),
+            Self::Pause => {
+                run(backup, "pause");
+                std::thread::sleep(super::milliseconds(random, 3000));
+                run(backup, "resume");
+            }
+        }
+    }
+}
+
+fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
+    let Some(before) = cluster
+        .role(heir)
+        .filter(|role| role.phase == Phase::Backup)
+    else {
+        return;
+    };
+    let (is_forced, accepts_incomplete) = (random.u8(..4) > 0, random.u8(..4) == 0);
+    let others = (0..cluster.setup.machines).filter(|&other| other != heir);
+    let mut outages = Vec::new();
+    for other in others {
+        let could_write = cluster
+            .role(other)
+            .is_none_or(|role| !role.is_backup() || role.offered.is_some());
+        if could_write {
+            // With only its server gone, a primary can consent.
+            outages
+                .push(cluster.take_down(other, if is_forced { Part::Power } else { Part::Server }));
+        }
+    }
+    let waived = if accepts_incomplete {
+        Promise::Synchronous
+    } else {
+        Promise::Asynchronous
+    };
+    let earlier = world::look(|world| {
+        let earlier = world.ledger.waived;
+        (world.ledger.waived, world.ledger.is_failing_over) = (earlier.max(waived), true);
+        earlier
+    });
+    let flags = [
+        (is_forced, " --force"),
+        (accepts_incomplete, " --accept-incomplete"),
+    ];
+    let flags = String::from_iter(
+        flags
+            .into_iter()
+            .filter_map(|(is_given, flag)| is_given.then_some(flag)),
+    );
+    if cluster.run(heir, &format!("failover --yes{flags}"), PATIENCE * 2) != Some(Exit::Fine) {
+        // Or it might go on once the others are back.
+        drop(cluster.take_down(heir, Part::Daemon));
+    }
+    let is_undone = cluster
+        .role(heir)
+        .is_some_and(|role| role.term == before.term);
+    world::look(|world| {
+        world.ledger.is_failing_over = false;
+        if is_undone {
+            world.ledger.waived = earlier;
+        } else if world.servers[heir].takes_writes {
+            world.ledger.waived = Promise::Unacknowledged;
+        }
+    });
+}
+
+/// Ends what the operator has begun, and nothing else. Then all must be well.
+pub(super) fn restore_order(cluster: &Cluster) {
+    let (machines, deadline) = (0..cluster.setup.machines, kernel::now() + CONVERGENCE);
+    let run = |machine, command| cluster.run(machine, command, LONG_PATIENCE) == Some(Exit::Fine);
+    loop {
+        assert!(
+            kernel::now() < deadline,
+            "the nodes have not converged, {CONVERGENCE:?} after the last fault"
+        );
+        std::thread::sleep(Duration::from_secs(1));
+        let Some(primary) = world::look(|world| {
+            machines
+                .clone()
+                .find(|&machine| world.servers[machine].takes_writes)
+        }) else {
+            continue;
+        };
+        let is_tampered = |machine: usize| {
+            world::look(|world| !world.servers[machine].contents.tampered.is_empty())
+        };
+        let mut is_well = machines
+            .clone()
+            .filter(|&machine| machine != primary)
+            .all(|backup| run(backup, "resume") | run(backup, "rejoin --yes"));
+        is_well &= run(primary, "activate --yes table:*");
+        is_well &= !machines.clone().any(is_tampered) || run(primary, "audit --all --repair");
+        if is_well && run(primary, "wait --timeout 10s") && run(primary, "status") {
+            let rows = world::look(|world| {
+                Vec::from_iter(
+                    machines
+                        .clone()
+                        .map(|machine| world.servers[machine].contents.rows),
+                )
+            });
+            assert!(
+                rows.iter().all(|own| *own == rows[primary]),
+                "`wait` has returned, and the rows differ: {rows:?}"
+            );
+            assert!(
+                !machines.clone().any(is_tampered),
+                "a repair has left a row as it was"
+            );
+            return;
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Runs seeds, each in a process of its own. `tests/simulate` chooses which.
+
+use std::ops::Range;
+use std::process::Command;
+use std::sync::Mutex;
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+
+use super::plots::{self, Plot};
+use super::tally::EVENTS;
+
+const QUICK_SEEDS: Range<u64> = 0..64;
+/// Tells the test program that it is one seed's process.
+const OWN_SEED: &str = "TWINLOG_SIMULATED_SEED";
+const PROCESSOR_SECONDS: u64 = 20;
+
+struct Run {
+    is_passed: bool,
+    log: String,
+}
+
+fn cores() -> Vec<usize> {
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+    (0..CpuSet::count())
+        .filter(|&core| allowed.is_set(core).unwrap())
+        .collect()
+}
+
+/// On one core, a switch between threads costs the least.
+fn run(plot: &Plot, seed: u64, core: usize) -> Run {
+    let mut only = CpuSet::new();
+    only.set(core).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &only).unwrap();
+
+    let directory = tempfile::tempdir_in("/dev/shm").expect("the simulation needs /dev/shm");
+    // Locks and hash tables go by addresses, so those must not be random.
+    let output = Command::new("setarch")
+        .arg("--addr-no-randomize")
+        .arg(std::env::current_exe().unwrap())
+        .args([
+            "--exact",
+            "simulation::tests::one_seed_gives_one_run",
+            "--nocapture",
+            "--quiet",
+        ])
+        .env_clear()
+        .envs([
+            (OWN_SEED, &*format!("{} {seed:020}", plot.name)),
+            ("MALLOC_ARENA_MAX", "1"),
+            ("TZ", "UTC"),
+        ])
+        .current_dir(&directory)
+        .output()
+        .expect("the simulation needs setarch, from util-linux");
+    let mut log = String::from_utf8_lossy(&output.stdout).into_owned();
+    if !output.status.success() && !log.contains("FAILED: ") {
+        log += &format!(
+            "FAILED: {}: {}\n",
+            output.status,
+            String::from_utf8_lossy(&output.stderr)
+        );
+    }
+    Run {
+        is_passed: output.status.success(),
+        log,
+    }
+}
+
+#[test]
+fn one_seed_gives_one_run() {
+    if let Ok(seed) = std::env::var(OWN_SEED) {
+        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+        setrlimit(Resource::RLIMIT_CPU, PROCESSOR_SECONDS, PROCESSOR_SECONDS).unwrap();
+        let (name, seed) = seed.split_once(' ').unwrap();
+        super::story::tell(
+            plots::ALL
+                .into_iter()
+                .find(|plot| plot.name == name)
+                .unwrap(),
+            seed.parse().unwrap(),
+        );
+    }
+    let cores = cores();
+    let logs = [1, 2, 3].map(|seed| {
+        [cores[0], cores[cores.len() - 1]].map(|core| run(&plots::STORM, seed, core).log)
+    });
+    for [first, second] in &logs {
+        assert_eq!(
+            first
+                .lines()
+                .zip(second.lines())
+                .find(|(one, other)| one != other),
+            None
+        );
+        assert_eq!(first.len(), second.len());
+    }
+    assert_ne!(logs[0][0], logs[1][0]);
+}
+
+#[test]
+fn nothing_is_lost_and_the_nodes_converge() {
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().expect("a number"))
+    };
+    let chosen = number("TWINLOG_TEST_FIRST_SEED").zip(number("TWINLOG_TEST_SEEDS"));
+    let seeds = chosen.map_or(QUICK_SEEDS, |(first, count)| first..first + count);
+    let count = seeds.end - seeds.start;
+    let (seeds, failed, totals) = (
+        Mutex::new(seeds),
+        Mutex::new(Vec::new()),
+        Mutex::new([0; EVENTS.len()]),
+    );
+    let work = |core| {
+        for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
+            let Run { is_passed, log } = run(&plots::STORM, seed, core);
+            if count == 1 {
+                print!("{log}");
+            }
+            if is_passed {
+                let counts: Vec<u64> = serde_json::from_str(log.lines().last().unwrap()).unwrap();
+                totals
+                    .lock()
+                    .unwrap()
+                    .iter_mut()
+                    .zip(counts)
+                    .for_each(|(total, count)| *total += count);
+            } else {
+                let (_, reason) = log.rsplit_once("FAILED: ").unwrap();
+                println!("seed {seed}: {}", reason.trim().replace('\n', " "));
+                failed.lock().unwrap().push(seed);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        cores()
+            .into_iter()
+            .for_each(|core| _ = scope.spawn(move || work(core)))
+    });
+    let (failed, totals) = (
+        failed.into_inner().unwrap(),
+        EVENTS.into_iter().zip(totals.into_inner().unwrap()),
+    );
+    println!("{count} seeds: {:?}", Vec::from_iter(totals.clone()));
+    assert!(
+        failed.is_empty(),
+        "{} seeds have failed; replay one with `tests/simulate 1 {}`",
+        failed.len(),
+        failed[0]
+    );
+    for (event, total) in totals.filter(|_| count >= QUICK_SEEDS.end) {
+        assert!(total > 0, "no seed has got as far as a {event:?}");
+    }
+}
+
+fn assert_survived(plot: &Plot) {
+    for (seed, core) in (0..4).zip(cores().into_iter().cycle()) {
+        let Run { is_passed, log } = run(plot, seed, core);
+        assert!(is_passed, "{log}");
+    }
+}
+
+#[test]
+fn a_follower_goes_around_its_feeder_at_a_hole_in_the_primarys_journal() {
+    assert_survived(&plots::HOLE_IN_A_CASCADE);
+}
+
+#[test]
+fn a_handover_that_may_or_may_not_be_on_the_disk_loses_nothing() {
+    assert_survived(&plots::UNSURE_HANDOVER);
+}
