@@ -1,4 +1,4 @@
-//! All that a command prints goes through here, as text for people or as JSON for programs.
+//! A command's results and failures, as text for people or as JSON for programs.
 
 use std::io::{self, IsTerminal, Write};
 

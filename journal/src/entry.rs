@@ -48,7 +48,7 @@ pub struct Cycle {
     pub savepoint: Option<CycleId>,
 }
 
-/// How far a change reaches, so that it can be routed without reading its payload.
+/// How far a change reaches, or that it is not yet whole. It lets one be routed without reading its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scope {
     /// Only its own object. It may be reordered against other objects' changes, or set aside.

@@ -17,6 +17,7 @@ mod marks;
 mod position;
 mod read_ahead;
 mod reader;
+mod record;
 mod recovery;
 mod retention;
 mod segment;

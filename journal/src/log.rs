@@ -147,7 +147,7 @@ impl Journal {
         stamps.get(after.saturating_sub(1)).map(|&(_, time)| time)
     }
 
-    /// Stores shipped frames, and returns how many of them there was room for.
+    /// Stores shipped frames, and returns how many of them it has taken.
     ///
     /// `after` is the durable entry that the caller believes in. It no longer holds if damage
     /// was cut away meanwhile, and then the caller must fetch from the new end instead.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use bytes::{Buf, BufMut};
 
 use crate::error::Context;
-use crate::{Damage, Error, Fault, Sequence, frame};
+use crate::{Damage, Error, Fault, Sequence, record};
 
 const MAGIC: &[u8; 4] = b"TWLM";
 const NAME: &str = "marks";
@@ -40,7 +40,7 @@ impl Marks {
         }
         let record = bytes.get(..RECORD_BYTES).ok_or(Fault::Truncated);
         let mut fields = record
-            .and_then(|record| frame::checked_fields(record, MAGIC))
+            .and_then(|record| record::checked_fields(record, MAGIC))
             .map_err(|fault| Damage {
                 file,
                 offset: 0,
@@ -70,11 +70,11 @@ impl MarksFile {
     }
 
     pub(crate) fn write(&self, marks: Marks) -> Result<(), Error> {
-        let mut record = frame::begin_record(MAGIC);
+        let mut record = record::begin_record(MAGIC);
         record.put_u64_le(marks.durable.0);
         record.put_u64_le(marks.high_water.0);
         record.put_u64_le(marks.removed.0);
-        frame::put_checksum(&mut record);
+        record::put_checksum(&mut record);
         let written = self.file.write_all_at(&record, 0);
         written.context("write", &self.path)
     }

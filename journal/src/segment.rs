@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, BytesMut};
 use crate::error::Context;
 use crate::frame::{self, Header};
 use crate::read_ahead::{ReadAhead, WINDOW_BYTES};
-use crate::{Damage, Error, Fault, Frame, Sequence, Timestamp};
+use crate::{Damage, Error, Fault, Frame, Sequence, Timestamp, record};
 
 const MAGIC: &[u8; 4] = b"TWLS";
 const SUFFIX: &str = ".journal";
@@ -25,17 +25,17 @@ pub(crate) struct SegmentHeader {
 
 impl SegmentHeader {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut record = frame::begin_record(MAGIC);
+        let mut record = record::begin_record(MAGIC);
         record.put_u64_le(self.first.0);
         record.put_u64_le(self.previous.0);
         record.put_i64_le(self.time.0);
-        frame::put_checksum(&mut record);
+        record::put_checksum(&mut record);
         record
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, Fault> {
         let record = bytes.get(..HEADER_BYTES).ok_or(Fault::Truncated)?;
-        let mut fields = frame::checked_fields(record, MAGIC)?;
+        let mut fields = record::checked_fields(record, MAGIC)?;
         Ok(Self {
             first: Sequence(fields.get_u64_le()),
             previous: Sequence(fields.get_u64_le()),

@@ -23,11 +23,11 @@ pub struct Peer {
 /// holds it, the groups can be opened again.
 pub struct Node {
     pub name: String,
-    pub key: Key,
+    pub(crate) key: Key,
     pub term: Term,
     pub primary: Peer,
     /// Equal on nodes whose configurations agree.
-    pub config_digest: [u8; 32],
+    pub(crate) config_digest: [u8; 32],
     /// How far each store of each group has applied, for objects that move between groups.
     applied: Mutex<HashMap<(String, StoreKind), Sequence>>,
     has_ended: watch::Sender<bool>,

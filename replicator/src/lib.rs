@@ -3,7 +3,7 @@
 //! A backup applies entries only in an unbroken line from a state that it shares with the primary.
 //! Wherever that line is broken it resyncs, and where it belongs to another history it stops.
 //!
-//! This crate knows no kind of store. One plugs in as a [`Source`] and a [`Replica`]. A store
+//! This crate reads no store's payloads. A store plugs in as a [`Source`] and a [`Replica`]. A store
 //! with transactions gets the latter by being a [`CycleStore`].
 
 mod backup;
@@ -11,6 +11,8 @@ mod brake;
 mod chronicle;
 mod cycles;
 mod error;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod group;
 mod halt;
 mod history;
@@ -49,7 +51,7 @@ pub use primary::Primary;
 pub use problems::{ALERTED, Alarm, Code, Condition, Look, Problem, Problems, Severity};
 pub use receipts::{Delivery, Receipts};
 pub use role::{Hold, Intent, Phase, Report, Role, Term};
-pub use server::{CommandHandler, Served, serve};
+pub use server::{Served, serve};
 pub use spill::{Census, Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{AfterCheckpoint, CopySpan, Inlet, Outlet, Replica, Source, StoreCondition};

@@ -16,7 +16,7 @@ const ROLE_CHANGE: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Answers a command that was given on another node. It may block.
-pub type CommandHandler = Arc<dyn Fn(Channel) + Send + Sync>;
+type CommandHandler = Arc<dyn Fn(Channel) + Send + Sync>;
 
 /// The groups that a node runs in its present role.
 #[derive(Clone)]

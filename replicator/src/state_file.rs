@@ -69,7 +69,7 @@ pub fn save<T: Serialize>(path: &Path, value: &T) -> Result<(), Error> {
     replace().map_err(|cause| io_error("write", path, cause))
 }
 
-/// The encoding of every value that twinlog stores or sends.
+/// The encoding of state, of the stores' payloads, and of the messages between nodes.
 pub fn encode<T: Serialize>(value: &T) -> Vec<u8> {
     postcard::to_stdvec(value).expect("our own types always encode into memory")
 }

@@ -75,12 +75,12 @@ pub enum CycleState {
 /// Who has a cycle open on the primary. It is stored in the journal: add no fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holder {
-    pub pid: u32,
-    pub user: String,
-    pub application: String,
-    pub client: String,
+    pid: u32,
+    user: String,
+    application: String,
+    client: String,
     /// When the transaction began, in RFC 3339.
-    pub since: String,
+    since: String,
 }
 
 impl fmt::Display for Holder {

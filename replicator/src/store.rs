@@ -142,10 +142,10 @@ pub trait Replica: Any + Send {
     /// Makes all changes so far durable, and records `through` as the position.
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error>;
 
-    /// Stages a copy of whatever differs from the source. The store itself stays as it is.
+    /// Stages a copy of whatever differs from the source. Readers of the store see nothing of it yet.
     fn fetch(&mut self, channel: &mut Channel, progress: &Alarm, brake: Brake)
     -> Result<(), Error>;
 
-    /// Commits to the staged copy. The next recovery puts it in place.
+    /// Commits to the staged copy. It is in place once the next recovery has run, at the latest.
     fn adopt(&mut self, as_of: Sequence) -> Result<(), Error>;
 }

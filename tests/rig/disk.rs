@@ -34,7 +34,7 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(at: &Path, mebibytes: u64) -> Self {
-        let (image, at) = (at.with_extension("image"), at.to_owned());
+        let image = at.with_extension("image");
         File::create(&image)
             .unwrap()
             .set_len(mebibytes << 20)
@@ -45,7 +45,15 @@ impl Disk {
                 .arg(&image),
         )
         .exits(0);
-        let disk = Self { image, at };
+        Self::existing(at)
+    }
+
+    /// Its image is `at`, with the extension `image`.
+    pub fn existing(at: &Path) -> Self {
+        let disk = Self {
+            image: at.with_extension("image"),
+            at: at.to_owned(),
+        };
         disk.mount();
         disk
     }

@@ -1,4 +1,4 @@
-//! A module for each verb.
+//! The verbs, and what several of them share.
 
 pub(crate) mod alerts;
 pub(crate) mod audit;

@@ -2,6 +2,7 @@
 //! the daemon's user and root can reach. The daemon passes a job on to the node that it is for.
 
 mod client;
+mod line;
 mod relay;
 mod server;
 
@@ -10,19 +11,17 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::BufReader;
 use tokio::net::UnixStream;
 
 pub(crate) use self::client::Client;
+use self::line::{receive, send};
 pub(crate) use self::relay::{answer_peer, call, run_on};
 pub(crate) use self::server::Server;
 use crate::jobs::Job;
 
 const SOCKET: &str = "control.sock";
-/// Bounds what either side can make the other allocate.
-const MAX_LINE_BYTES: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Request {
@@ -56,47 +55,51 @@ impl SocketPath {
 
 type Stream = BufReader<UnixStream>;
 
-async fn send(stream: &mut Stream, value: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(value)?;
-    line.push(b'\n');
-    stream.write_all(&line).await
-}
-
-async fn receive<T: DeserializeOwned>(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
-    let mut line = Vec::new();
-    let mut reader = stream.take(MAX_LINE_BYTES);
-    reader.read_until(b'\n', &mut line).await?;
-    if line.last() != Some(&b'\n') {
-        return Err(match reader.limit() {
-            0 => io::Error::other(format!(
-                "a message is longer than {} MiB",
-                MAX_LINE_BYTES >> 20
-            )),
-            _ => io::ErrorKind::UnexpectedEof.into(),
-        });
-    }
-    Ok(serde_json::from_slice(&line)?)
-}
-
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
-    #[tokio::test]
-    async fn a_line_that_is_cut_is_a_lost_peer_and_an_endless_one_is_refused() {
-        let line = b"{\"node\":\"alpha\",\"verb\":\"Status\"}\n";
-        assert!(receive::<Request>(&mut &line[..]).await.is_ok());
-        for length in 0..line.len() {
-            let cut = receive::<Request>(&mut &line[..length]).await;
-            assert_eq!(
-                cut.err().map(|error| error.kind()),
-                Some(io::ErrorKind::UnexpectedEof)
-            );
+    fn at_once<T>(work: impl Future<Output = T>) -> T {
+        tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap()
+            .block_on(work)
+    }
+
+    proptest! {
+        #[test]
+        fn any_names_come_back_and_a_line_that_is_cut_is_a_lost_peer(
+            nodes in prop::collection::vec("(?s).*", 1..4),
+            cut: prop::sample::Index,
+        ) {
+            let mut sent = Vec::new();
+            for node in nodes.clone() {
+                at_once(send(&mut sent, &Request { node, verb: Verb::Status })).unwrap();
+            }
+            let (mut part, mut found) = (&sent[..cut.index(sent.len() + 1)], Vec::new());
+            let lines = part.iter().filter(|&&byte| byte == b'\n').count();
+            let error = loop {
+                match at_once(receive::<Request>(&mut part)) {
+                    Ok(request) => found.push(request.node),
+                    Err(error) => break error,
+                }
+            };
+            prop_assert_eq!((&found[..], error.kind()), (&nodes[..lines], io::ErrorKind::UnexpectedEof));
         }
-        let endless = receive::<Request>(&mut BufReader::new(tokio::io::repeat(b' '))).await;
+    }
+
+    #[test]
+    fn a_line_that_is_endless_or_nested_without_end_is_refused() {
+        let endless = at_once(receive::<Request>(&mut BufReader::new(tokio::io::repeat(
+            b' ',
+        ))));
         assert_eq!(
             endless.err().map(|error| error.to_string()).as_deref(),
             Some("a message is longer than 4 MiB")
         );
+        let nested = "[".repeat(1 << 20) + "\n";
+        assert!(at_once(receive::<serde_json::Value>(&mut nested.as_bytes())).is_err());
     }
 }

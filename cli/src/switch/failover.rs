@@ -1,13 +1,11 @@
-//! A takeover without the primary, and the primary's consent to one.
+//! A takeover without the primary.
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use twinlog_replicator::{
-    Group, Hold, Intent, Peer, Phase, Report, Role, Shortfall, StoreCondition,
-};
+use twinlog_replicator::{Group, Hold, Intent, Peer, Phase, Report, Role, Shortfall};
 
+use super::consent::Consent;
 use super::{Outcome, Request, Switch, ask, heir, hooks, poll, start_application};
 use crate::daemon::{Daemon, Turn};
 use crate::duty::{Duty, Ends};
@@ -18,59 +16,6 @@ const LAST_ENTRIES: Duration = Duration::from_secs(5);
 /// How long a backup that has only just started may take to look at its stores.
 const STARTING: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Consent {
-    /// Each group's last entry.
-    ends: Ends,
-    /// It is demoted and sound, so a switchover can do better.
-    can_hand_over: bool,
-    /// Otherwise the application may go on writing there, whatever its daemon does.
-    can_fence: bool,
-}
-
-/// On the primary. Once it has consented, it stays fenced for as long as the backup is at it.
-pub(super) fn consent(daemon: &Daemon, heir: &str, dry_run: bool) -> Result<Consent, Failure> {
-    let (mut turn, role, duty) = (daemon.try_take_turn()?, daemon.role(), daemon.duty());
-    let worst = duty
-        .as_ref()
-        .map_or(StoreCondition::Failed, |duty| duty.worst_store());
-    let is_working = worst == StoreCondition::Working;
-    let phase = match role.phase.clone() {
-        Phase::Primary(None) if is_working => {
-            return Err(Failure::refused(
-                "it is a working primary; `twinlog switchover` moves its role with no loss",
-            ));
-        }
-        Phase::Primary(None) => Phase::Primary(Some(Hold::Unconfirmed)),
-        Phase::Promoting { .. } => Phase::Deposed,
-        phase => phase,
-    };
-    let can_hand_over = is_working && phase == Phase::Primary(Some(Hold::Demoted));
-    if !dry_run && phase != role.phase {
-        let (was_serving, mut fenced) = (role.takes_writes(), role.in_phase(phase));
-        // If the failover comes to nothing, the application is started here again.
-        fenced.starts_after = fenced
-            .starts_after
-            .or(was_serving.then(|| fenced.node.clone()));
-        daemon.record(fenced)?;
-        daemon.note("fenced for a failover, because a store has failed".into());
-        // The store that has failed is fenced when it comes back.
-        let _ = daemon.conform(&mut turn);
-        if was_serving {
-            hooks::stop_application(daemon, heir);
-        }
-    }
-    let ends = duty
-        .iter()
-        .flat_map(|duty| duty.primaries())
-        .map(|primary| (primary.name().to_owned(), primary.written()));
-    Ok(Consent {
-        ends: ends.collect(),
-        can_hand_over,
-        can_fence: worst != StoreCondition::OutOfReach,
-    })
-}
 
 /// Shows this node's intent to the others, until it is dropped.
 struct Declared<'a>(&'a Daemon);

@@ -2,6 +2,7 @@
 //!
 //! All of it blocks. Once begun, a change goes on whether or not its command is still there.
 
+mod consent;
 mod failover;
 mod heir;
 mod hooks;
@@ -128,7 +129,7 @@ pub(crate) fn answer(
             json(Ok(own))
         }
         Request::Histories => json(rejoin::histories(daemon)),
-        Request::Consent { heir, dry_run } => json(failover::consent(daemon, &heir, dry_run)),
+        Request::Consent { heir, dry_run } => json(consent::give(daemon, &heir, dry_run)),
         Request::Prepare { term, dry_run } => json(heir::prepare(daemon, &term, dry_run)),
         Request::Drain {
             ends,

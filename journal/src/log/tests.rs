@@ -192,7 +192,7 @@ fn a_newer_format_is_refused_and_left_as_it_is() {
     let (path, bytes) = &sample.files[1];
     let mut newer = bytes[..segment::HEADER_BYTES - 4].to_vec();
     newer[4] = 2;
-    crate::frame::put_checksum(&mut newer);
+    crate::record::put_checksum(&mut newer);
     fs::write(path, &newer).unwrap();
     let error = Journal::open(sample.directory.path(), ROOMY).err().unwrap();
     assert!(error.to_string().contains("upgrade twinlog"), "{error}");

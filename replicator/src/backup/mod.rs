@@ -228,10 +228,6 @@ impl Backup {
         self.watermarks().applied
     }
 
-    pub fn chronicle(&self) -> &Chronicle {
-        &self.chronicle
-    }
-
     /// Stops or continues apply, also across restarts. A pause returns once apply is at rest.
     pub async fn set_paused(&self, paused: bool) -> Result<(), Error> {
         block_in_place(|| self.remember(|remembered| remembered.paused = paused))?;

@@ -39,7 +39,7 @@ fn interrupted() -> Error {
 
 impl Turn {
     /// The last entry that was read.
-    pub fn position(&self) -> Sequence {
+    pub(super) fn position(&self) -> Sequence {
         match &self.phase {
             Phase::Follow(cursor) => cursor.position(),
             Phase::Recover | Phase::Resync => self.replica.applied(),
@@ -66,7 +66,7 @@ impl Turn {
     }
 
     /// Has the applier recover, and read the journal again from what is recorded.
-    pub fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         (self.phase, self.is_disturbed) = (Phase::Recover, true);
     }
 
@@ -97,7 +97,7 @@ impl Turn {
     }
 
     /// Applies every entry up to `end`, and no later change, whatever `apply_every` says.
-    pub fn advance_to(&mut self, end: Sequence) -> Result<(), Error> {
+    pub(crate) fn advance_to(&mut self, end: Sequence) -> Result<(), Error> {
         let mut extent = self.journal.subscribe();
         while self.position() < end {
             self.halt.check()?;

@@ -11,6 +11,11 @@ use twinlog_journal::StoreKind;
 
 use super::{ObjectName, printable};
 
+/// The longest path, with every byte escaped. The glob of a much longer one could not be compiled.
+const MAX_BYTES: usize = 16 << 10;
+/// Nor could one whose braces are nested deeper.
+const MAX_NESTING: usize = 32;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern {
@@ -20,10 +25,29 @@ pub struct Pattern {
     glob: Option<GlobMatcher>,
 }
 
+/// Of the groups in a glob's regular expression. Other parentheses are escaped there, or are within a class.
+fn nesting(regex: &str) -> usize {
+    let (mut depth, mut deepest, mut in_class, mut bytes) = (0_usize, 0, false, regex.bytes());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'[' | b']' => in_class = byte == b'[',
+            b'(' if !in_class => depth += 1,
+            b')' if !in_class => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
+}
+
 impl FromStr for Pattern {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.len() > MAX_BYTES {
+            return Err("write one of at most 16 KiB");
+        }
         let form = "write file:PATH, with a path from the top of the group's directory, or table:SCHEMA.NAME";
         let (store, literal) = match text.split_once(':') {
             Some(("table", name)) if name.contains(['.', '*']) => {
@@ -53,7 +77,7 @@ impl FromStr for Pattern {
             .build();
         let glob = glob
             .ok()
-            .filter(|_| is_glob)
+            .filter(|glob| is_glob && nesting(glob.regex()) <= MAX_NESTING)
             .map(|glob| glob.compile_matcher());
         Ok(Self {
             store,
@@ -145,6 +169,20 @@ mod tests {
         }
         for bad in ["a/b", "file:", "table:orders", "file:/a", "file:../a"] {
             assert!(bad.parse::<Pattern>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn no_pattern_is_too_long_or_too_deep_to_be_used_or_refused() {
+        for piece in ["?", "*a", "**/", "[!a-z]", "{a,b}", "\\\\", "é?"] {
+            let longest = format!("file:{}", piece.repeat((MAX_BYTES - 5) / piece.len()));
+            assert!(!matches(&longest, b""), "{piece}");
+            assert!(longest.repeat(2).parse::<Pattern>().is_err());
+        }
+        for (depth, is_glob) in [(20, true), (300, false)] {
+            let name = format!("{}z{}", "{a,".repeat(depth), "}".repeat(depth));
+            assert!(matches(&format!("file:{name}"), name.as_bytes()));
+            assert_eq!(matches(&format!("file:{name}"), b"z"), is_glob);
         }
     }
 

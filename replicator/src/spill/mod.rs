@@ -10,11 +10,12 @@
 
 mod queue;
 mod roster;
+pub(crate) mod segment;
 mod state;
 
-pub use self::queue::{SpillKey, Spilled};
 pub use self::roster::{Census, Claim, Flag, FlagCause, Roster};
 pub(crate) use self::roster::{RosterSettings, Slice, state_files};
+pub use self::segment::{SpillKey, Spilled};
 pub use self::state::Skip;
 
 /// Stands for what belongs to no one object, such as a database's schema.

@@ -1,41 +1,18 @@
 //! One object's changes, in order, in numbered segment files.
 //!
-//! A segment is a header and then records, each with its length and checksum. Any fault is an
-//! error, even a torn tail: the queue is then given up for a resync.
+//! Any fault is an error, even a torn tail: the queue is then given up for a resync.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{self, Write};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-use twinlog_journal::{Sequence, Timestamp};
+use twinlog_journal::Sequence;
 
-use crate::state_file::{decode, encode};
+use super::segment::{self, Records, SpillKey, Spilled, damaged};
+use crate::state_file;
 
-/// The magic, then the format version.
-const HEADER: &[u8; 6] = b"TWLQ\x01\x00";
 const SUFFIX: &str = ".spill";
-
-/// Rises through a queue, and is the same each time that the journal is read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct SpillKey {
-    /// The commit's stamp, or the entry's number where a change stands alone.
-    pub commit: u64,
-    /// The change's place in its cycle.
-    pub index: u64,
-}
-
-/// One committed change. It is stored: add no fields.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spilled {
-    pub key: SpillKey,
-    /// Of its commit.
-    pub sequence: Sequence,
-    pub time: Timestamp,
-    #[serde(with = "serde_bytes")]
-    pub payload: Box<[u8]>,
-}
 
 /// Where reading goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,8 +36,21 @@ pub(super) struct Queue {
     applied_offset: u64,
 }
 
-fn damaged(what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, what)
+/// A later release's queue is not damage, and must not be given up as such.
+pub(super) fn require_known_format(directory: &Path) -> Result<(), state_file::Error> {
+    for path in fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+    {
+        if let Ok(version) = File::open(&path).and_then(|mut file| segment::read_version(&mut file))
+            && version != segment::VERSION
+        {
+            return Err(state_file::Error::UnknownFormat { path, version });
+        }
+    }
+    Ok(())
 }
 
 impl Queue {
@@ -101,12 +91,12 @@ impl Queue {
         self.segments = first..last + 1;
         // A kill can leave the last one with no record.
         for segment in self.segments.clone().rev() {
-            let mut records = Records::open(&self.path(segment), 0)?;
+            let mut records = self.records(segment, 0)?;
             while let Some(record) = records.next()? {
                 self.last = Some(record.key);
             }
             if segment == last {
-                self.tail_bytes = records.offset;
+                self.tail_bytes = records.offset();
             }
             if self.last.is_some() {
                 break;
@@ -128,6 +118,10 @@ impl Queue {
         self.directory.join(format!("{segment:010}{SUFFIX}"))
     }
 
+    fn records(&self, segment: u64, offset: u64) -> io::Result<Records<File>> {
+        Records::new(File::open(self.path(segment))?, offset)
+    }
+
     /// A change that it already has is passed over. A segment ends only where a commit does.
     pub(super) fn push(&mut self, change: &Spilled) -> io::Result<()> {
         if self.last >= Some(change.key) {
@@ -136,20 +130,16 @@ impl Queue {
         let follows_commit = self
             .last
             .is_none_or(|last| last.commit != change.key.commit);
-        let before = self.unwritten.len();
         if self.segments.is_empty() || (follows_commit && self.tail_bytes >= self.segment_bytes) {
             self.sync()?;
             (self.segments.end, self.tail_bytes) = (self.segments.end + 1, 0);
             self.has_new_file = true;
         }
-        let before = before.min(self.unwritten.len());
+        let before = self.unwritten.len();
         if self.tail_bytes == 0 {
-            self.unwritten.extend(HEADER);
+            self.unwritten.extend(segment::header());
         }
-        let body = encode(change);
-        self.unwritten.extend((body.len() as u64).to_le_bytes());
-        self.unwritten.extend(crc32c::crc32c(&body).to_le_bytes());
-        self.unwritten.extend(body);
+        segment::put_record(change, &mut self.unwritten)?;
         let added = (self.unwritten.len() - before) as u64;
         (self.tail_bytes, self.bytes) = (self.tail_bytes + added, self.bytes + added);
         (self.last, self.is_synced) = (Some(change.key), false);
@@ -203,7 +193,7 @@ impl Queue {
         }
         self.flush()?;
         let (segment, mut offset) = (self.segments.start, self.applied_offset);
-        let (mut records, mut changes) = (Records::open(&self.path(segment), offset)?, Vec::new());
+        let (mut records, mut changes) = (self.records(segment, offset)?, Vec::new());
         while offset - self.applied_offset < most_bytes {
             match records.next()? {
                 Some(change) if change.sequence <= through => changes.push(change),
@@ -217,13 +207,13 @@ impl Queue {
                         },
                     )));
                 }
-                None if records.offset != self.tail_bytes => {
+                None if records.offset() != self.tail_bytes => {
                     return Err(damaged("a segment has been cut short"));
                 }
                 None if changes.is_empty() => return Ok(None),
                 None => break,
             }
-            offset = records.offset;
+            offset = records.offset();
         }
         Ok(Some((changes, Bookmark { segment, offset })))
     }
@@ -244,61 +234,9 @@ impl Queue {
     }
 }
 
-struct Records {
-    file: BufReader<File>,
-    offset: u64,
-    end: u64,
-}
-
-impl Records {
-    fn open(path: &std::path::Path, offset: u64) -> io::Result<Self> {
-        let mut file = File::open(path)?;
-        let end = file.metadata()?.len();
-        if end == 0 {
-            return Ok(Self {
-                file: BufReader::new(file),
-                offset: 0,
-                end,
-            });
-        }
-        let mut header = [0; HEADER.len()];
-        file.read_exact(&mut header)?;
-        if header != *HEADER {
-            return Err(damaged("a segment has an unknown header"));
-        }
-        let offset = file.seek(SeekFrom::Start(offset.max(HEADER.len() as u64)))?;
-        Ok(Self {
-            file: BufReader::new(file),
-            offset,
-            end,
-        })
-    }
-
-    fn next(&mut self) -> io::Result<Option<Spilled>> {
-        if self.offset >= self.end {
-            return Ok(None);
-        }
-        let (mut length, mut checksum) = ([0; 8], [0; 4]);
-        self.file.read_exact(&mut length)?;
-        self.file.read_exact(&mut checksum)?;
-        let length = u64::from_le_bytes(length);
-        if length > self.end - self.offset {
-            return Err(damaged("a record is longer than its segment"));
-        }
-        let mut body = vec![0; length as usize];
-        self.file.read_exact(&mut body)?;
-        self.offset += 12 + length;
-        let is_sound = crc32c::crc32c(&body).to_le_bytes() == checksum;
-        let change = is_sound.then(|| decode(&body)).flatten();
-        change
-            .map(Some)
-            .ok_or_else(|| damaged("a record fails its checksum"))
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
+    use twinlog_journal::Timestamp;
 
     use super::*;
 
@@ -345,38 +283,6 @@ mod tests {
         assert_eq!(queue.peek(EVERYTHING, 1000).unwrap(), None);
     }
 
-    fn read_segment(bytes: &[u8]) -> io::Result<Vec<Spilled>> {
-        let file = tempfile::NamedTempFile::new()?;
-        fs::write(&file, bytes)?;
-        let mut records = Records::open(file.path(), 0)?;
-        std::iter::from_fn(|| records.next().transpose()).collect()
-    }
-
-    proptest! {
-        #[test]
-        fn a_segment_that_is_cut_gives_whole_changes_or_an_error(
-            payloads: Vec<Vec<u8>>,
-            cut: prop::sample::Index,
-        ) {
-            let (mut queue, mut changes) = (Queue::empty(PathBuf::new(), u64::MAX), Vec::new());
-            for (commit, payload) in (1..).zip(payloads) {
-                changes.push(Spilled { payload: payload.into(), ..change(commit, 0) });
-                queue.push(&changes[changes.len() - 1]).unwrap();
-            }
-            let bytes = queue.unwritten;
-            prop_assert_eq!(&read_segment(&bytes).unwrap(), &changes);
-            let part = read_segment(&bytes[..cut.index(bytes.len() + 1)]);
-            prop_assert!(changes.starts_with(&part.unwrap_or_default()));
-        }
-
-        #[test]
-        fn a_record_that_claims_more_than_its_segment_is_refused(length in 1000u64.., rest: Vec<u8>) {
-            let bytes = [&HEADER[..], &length.to_le_bytes(), &[0; 4], &rest].concat();
-            let error = read_segment(&bytes).unwrap_err();
-            prop_assert_eq!(error.to_string(), "a record is longer than its segment");
-        }
-    }
-
     #[test]
     fn any_changed_byte_is_an_error() {
         let directory = tempfile::tempdir().unwrap();
@@ -388,6 +294,7 @@ mod tests {
             bytes[offset] ^= 0x80;
             fs::write(&path, bytes).unwrap();
             assert!(queue.peek(EVERYTHING, 1000).is_err(), "{offset}");
+            require_known_format(directory.path()).unwrap();
         }
         fs::remove_file(queue.path(2)).unwrap();
         assert!(reopened(&directory).is_err());

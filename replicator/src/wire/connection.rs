@@ -158,7 +158,9 @@ async fn read_messages(
 }
 
 /// The time limit is on each read, so that a large message may cross a slow link.
-async fn read_message(reader: &mut (impl AsyncRead + Unpin)) -> Result<Message, LinkError> {
+pub(crate) async fn read_message(
+    reader: &mut (impl AsyncRead + Unpin),
+) -> Result<Message, LinkError> {
     let bytes = promptly(async { Ok(reader.read_u32_le().await?) }).await? as usize;
     if bytes > MAX_MESSAGE_BYTES {
         let limit = MAX_MESSAGE_BYTES;

@@ -1,7 +1,7 @@
 //! How nodes talk: mutual TLS, a version handshake, then messages with heartbeats.
 
 mod channel;
-mod connection;
+pub(crate) mod connection;
 mod key;
 mod message;
 

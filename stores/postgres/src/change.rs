@@ -26,7 +26,7 @@ pub(crate) enum TableChange<'a> {
     Delete(Cells<'a>),
     /// The journal has one entry for each table, which names just that one.
     Truncate(Vec<ObjectId>),
-    /// Belongs to no cycle, as a sequence's state belongs to no transaction.
+    /// It belongs to a cycle only if that has DDL, since no rollback undoes a sequence's state.
     Sequence(SequenceState),
     /// Of a materialized view.
     Refresh {

@@ -1,15 +1,14 @@
 //! A database as its node changes role. Only the checks and `reserve` may run while one of its groups is open.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use twinlog_journal::Sequence;
 use twinlog_replicator::{Error, Outlet, Rules, remove_state};
 
 use crate::capture::{self, Members, standby};
-use crate::catalog::Installed;
-use crate::client::{Connection, Interrupt, Purpose};
-use crate::error::code;
+use crate::client::{Connection, Purpose, never};
+use crate::installed::Installed;
+
 use crate::{CaptureSettings, Reservation, Target, fence, mirror};
 
 pub struct Database {
@@ -27,18 +26,11 @@ pub struct Database {
 
 impl Database {
     fn connect(&self) -> Result<Connection, crate::Error> {
-        Connection::open(
-            &self.target,
-            Purpose::Queries,
-            &(Arc::new(|| false) as Interrupt),
-        )
+        Connection::open(&self.target, Purpose::Queries, &never())
     }
 
     fn connect_if_exists(&self) -> Result<Option<Connection>, crate::Error> {
-        match self.connect() {
-            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => Ok(None),
-            other => other.map(Some),
-        }
+        Connection::open_if_exists(&self.target, &never())
     }
 
     fn streams(&self) -> bool {
@@ -84,10 +76,14 @@ impl Database {
                 "the prepared transaction {name:?} is open; commit it, or roll it back"
             )));
         }
-        match connection.text("SELECT subname FROM pg_subscription JOIN pg_database AS d ON d.oid = subdbid WHERE subenabled AND datname = current_database()")? {
- Some(name) => Err(Error::Refused(format!("the subscription {name:?} would go on writing behind the fence; disable it first"))),
- None => Ok(()),
- }
+        let subscriptions = "SELECT subname FROM pg_subscription JOIN pg_database AS d ON d.oid = subdbid \
+                             WHERE subenabled AND datname = current_database()";
+        match connection.text(subscriptions)? {
+            Some(name) => Err(Error::Refused(format!(
+                "the subscription {name:?} would go on writing behind the fence; disable it first"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// `Busy` if a transaction on the server stays open. `None` if no group needs a slot.

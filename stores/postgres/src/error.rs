@@ -80,6 +80,11 @@ impl Error {
         }
     }
 
+    /// Whether the server has turned a statement down, and would do so again.
+    pub(crate) fn is_rejection(&self) -> bool {
+        matches!(self, Self::Server { .. }) && !self.is_transient()
+    }
+
     /// Rewords a statement's lasting failure, and leaves all other errors as they are.
     pub(crate) fn on_rejection(self, reword: impl FnOnce(&str) -> Self) -> Self {
         match &self {

@@ -18,9 +18,12 @@ mod digest;
 mod error;
 mod fence;
 mod installation;
+mod installed;
 mod mirror;
 mod narrator;
 
+#[cfg(feature = "fuzz")]
+pub use capture::fuzz_pgoutput;
 pub use capture::{Capture, CaptureSettings, Reservation};
 pub use catalog::own_name;
 pub use client::Target;

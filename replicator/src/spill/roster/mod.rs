@@ -20,7 +20,7 @@ pub use self::claim::Claim;
 pub use self::flags::{Flag, FlagCause};
 pub(crate) use self::queues::Slice;
 pub use self::report::Census;
-use super::queue::Queue;
+use super::queue::{Queue, require_known_format};
 use super::state::{Continuity, Skip, Spill, Step};
 use crate::state_file::io_error;
 use crate::state_table::StateTable;
@@ -177,6 +177,7 @@ impl Roster {
             else {
                 continue;
             };
+            require_known_format(&entry.path())?;
             match inner
                 .spills
                 .get_mut(&id)

@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering;
 use twinlog_journal::{ObjectId, Sequence};
 
 use super::{Inner, Live, Roster};
-use crate::spill::queue::{Bookmark, Queue, Spilled};
+use crate::spill::Spilled;
+use crate::spill::queue::{Bookmark, Queue};
 use crate::spill::state::{Continuity, Step};
 use crate::{Error, ObjectState};
 

@@ -15,6 +15,7 @@
 //! No start or end of journaling is replayed either. A checkpoint follows each run of them.
 
 mod arrange;
+mod ask;
 mod compare;
 mod content;
 mod draft;

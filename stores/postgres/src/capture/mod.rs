@@ -21,6 +21,7 @@ mod schema;
 mod sequences;
 mod serve;
 mod setup;
+mod shared;
 mod slot;
 pub(crate) mod standby;
 mod statements;
@@ -29,42 +30,38 @@ mod survey;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, RwLock};
-use twinlog_journal::{Appender, Sequence, Stamp, StoreKind};
+use parking_lot::Mutex;
+use twinlog_journal::StoreKind;
 use twinlog_replicator::{
-    Alarm, Channel, Code, CopySpan, GroupIndex, JournalingErrors, Listed, Order, Outlet, Pattern,
-    Receipts, Rules, Source, StoreCondition,
+    Alarm, Channel, Code, CopySpan, Listed, Order, Outlet, Pattern, Rules, Source, StoreCondition,
 };
 
-use self::cut::Commit;
 pub(crate) use self::dump::{dump_schema, require_dumper};
 pub(crate) use self::members::Members;
 use self::namespace::Namespace;
+#[cfg(feature = "fuzz")]
+pub use self::pgoutput::fuzz as fuzz_pgoutput;
 pub use self::promote::Reservation;
 pub(crate) use self::promote::promote;
-use self::sequences::Sequences;
-use self::setup::Identity;
-pub(crate) use self::setup::require_fit;
 pub(crate) use self::setup::{
-    NOTE_WAL_BOUND, WAL_BOUND, no_such_database, require_no_backup, require_writable,
+    NOTE_WAL_BOUND, WAL_BOUND, no_such_database, require_fit, require_no_backup, require_writable,
 };
+use self::shared::Shared;
 use self::slot::Slot;
-use self::survey::Survey;
-use crate::catalog::Installed;
-use crate::client::{Connection, Interrupt, Purpose};
+use crate::client::Purpose;
 use crate::error::code;
-use crate::{Error, Target, fence};
+use crate::{Error, Target};
 
 /// What a group has only on the primary.
 pub(crate) const STATE_FILES: [&str; 2] = [slot::FILE, members::FILE];
 
 const RETRY: Duration = Duration::from_millis(250);
 const FAILED_RETRY: Duration = Duration::from_secs(2);
-const COMMAND_WAIT: Duration = Duration::from_secs(5);
+
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
 
 pub struct CaptureSettings {
@@ -79,73 +76,6 @@ pub struct CaptureSettings {
     pub is_fenced: bool,
     /// A node that has just taken over serves the application even if its server is unfit for capture.
     pub was_promoted: bool,
-}
-
-/// What the groups of one database share.
-struct Common {
-    settings: CaptureSettings,
-    /// Held while twinlog's own objects or the publications are being changed.
-    changing: Mutex<()>,
-    /// What each group's journal has said.
-    members: Vec<Mutex<Members>>,
-    errors: JournalingErrors,
-    /// One of the groups has synchronous delivery.
-    has_standby: bool,
-    is_fenced: AtomicBool,
-    /// Held while the fence is being raised or lifted.
-    fencing: Mutex<()>,
-}
-
-/// How far the stream has got.
-#[derive(Default)]
-struct Flow {
-    is_streaming: bool,
-    /// Every commit up to here is in the journal.
-    reached: Stamp,
-    /// The journal's last entry by then.
-    written: Sequence,
-    /// Journaled up to there, and not yet known to be visible.
-    recent: Vec<Commit>,
-    /// Of the database, and of twinlog's event trigger and the group's publication in it.
-    identity: Option<Identity>,
-    watcher: Option<u32>,
-    publication: Option<u32>,
-    /// The digest of the roles, if the journal is sure to end up with those.
-    roles: Option<blake3::Hash>,
-    /// The last commit that changed the schema or the roles.
-    last_migration: Sequence,
-    last_ddl: Option<std::time::Instant>,
-    /// Commits have been journaled since the last survey.
-    has_news: bool,
-    /// The survey has found that the set-up must be done again.
-    is_stale: bool,
-    has_slot: bool,
-    /// Commits wait for this group.
-    is_standby: bool,
-    /// They are to go on waiting after a stop.
-    awaits_restart: bool,
-    /// How old the last commit was when it was journaled, unless the stream has caught up since.
-    lag: Duration,
-}
-
-/// What one group's threads share.
-struct Shared {
-    database: Arc<Common>,
-    group: GroupIndex,
-    appender: Arc<Appender>,
-    receipts: Option<Arc<Receipts>>,
-    stopping: Arc<AtomicBool>,
-    flow: Mutex<Flow>,
-    flowed: Condvar,
-    survey: Mutex<Survey>,
-    /// Held from reading them until they are journaled.
-    sequences: Mutex<Sequences>,
-    /// Shared by those who need every commit in `recent` to stay there.
-    cutting: RwLock<()>,
-    /// After a promotion, a session that is ready to lift the fence.
-    lifter: Mutex<Option<Connection>>,
-    /// Copies in a row that were given up because a table was truncated.
-    overtaken_copies: AtomicU32,
 }
 
 /// One group's part in a database.
@@ -222,122 +152,6 @@ impl Alarms {
 }
 
 impl Shared {
-    /// One for each group.
-    fn open(settings: CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Arc<Self>>, Error> {
-        let members = settings
-            .state_directories
-            .iter()
-            .map(|directory| Members::load(directory).map(Mutex::new));
-        let database = Arc::new(Common {
-            members: members.collect::<Result<_, _>>()?,
-            changing: Mutex::new(()),
-            errors: JournalingErrors::new(outlets),
-            is_fenced: AtomicBool::new(settings.is_fenced),
-            fencing: Mutex::new(()),
-            has_standby: outlets.iter().any(|outlet| outlet.receipts.is_some()),
-            settings,
-        });
-        let open = |((group, _), outlet): ((GroupIndex, _), &Outlet)| {
-            Arc::new(Self {
-                database: Arc::clone(&database),
-                appender: Arc::clone(&outlet.appender),
-                receipts: outlet.receipts.clone(),
-                stopping: Arc::default(),
-                flow: Mutex::default(),
-                flowed: Condvar::new(),
-                survey: Mutex::new(Survey::new(&outlet.problems)),
-                sequences: Mutex::default(),
-                cutting: RwLock::new(()),
-                lifter: Mutex::default(),
-                overtaken_copies: AtomicU32::new(0),
-                group,
-            })
-        };
-        Ok(database
-            .settings
-            .rules
-            .all()
-            .zip(outlets)
-            .map(open)
-            .collect())
-    }
-
-    fn is_fenced(&self) -> bool {
-        self.database.is_fenced.load(Ordering::Relaxed)
-    }
-
-    /// Raises or lifts the fence, as it is wanted now.
-    fn follow_fence(&self, connection: &mut Connection) -> Result<(), Error> {
-        let (_alone, connect) = (self.database.fencing.lock(), || {
-            self.connect(Purpose::Queries)
-        });
-        if !self.is_fenced() {
-            return fence::lift(connection, &connect);
-        }
-        if Installed::read(connection)?.is_none() {
-            connection.run(&Installed::script("primary", self.name(), ""))?;
-        }
-        fence::raise(connection, &connect)
-    }
-
-    fn settings(&self) -> &CaptureSettings {
-        &self.database.settings
-    }
-
-    fn rules(&self) -> &Rules {
-        &self.settings().rules
-    }
-
-    fn name(&self) -> &str {
-        &self.rules().get(self.group).group
-    }
-
-    fn state_directory(&self) -> &std::path::Path {
-        &self.settings().state_directories[self.group.get()]
-    }
-
-    fn takes_snapshots(&self) -> bool {
-        self.settings().takes_snapshots[self.group.get()]
-    }
-
-    /// For a command, which must not wait for a server that is down.
-    fn require_streaming(&self) -> Result<(), twinlog_replicator::Error> {
-        let mut flow = self.flow.lock();
-        self.flowed
-            .wait_while_for(&mut flow, |flow| !flow.is_streaming, COMMAND_WAIT);
-        match flow.is_streaming {
-            true => Ok(()),
-            false => Err(twinlog_replicator::Error::Unavailable(
-                "the primary's tables are not being captured; run `twinlog status`".into(),
-            )),
-        }
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.stopping.load(Ordering::Relaxed)
-    }
-
-    fn interrupt(&self) -> Interrupt {
-        let stopping = Arc::clone(&self.stopping);
-        Arc::new(move || stopping.load(Ordering::Relaxed))
-    }
-
-    fn connect(&self, purpose: Purpose) -> Result<Connection, Error> {
-        Connection::open(&self.settings().target, purpose, &self.interrupt())
-    }
-
-    /// False if capture has stopped.
-    fn rest(&self, time: Duration) -> bool {
-        self.flowed
-            .wait_while_for(&mut self.flow.lock(), |_| !self.is_stopping(), time);
-        !self.is_stopping()
-    }
-
-    fn update_flow(&self, change: impl FnOnce(&mut Flow)) {
-        change(&mut self.flow.lock());
-        self.flowed.notify_all();
-    }
-
     fn keep_streaming(&self, mut slot: Slot, alarms: &Alarms) {
         loop {
             let Err(error) = match self.takes_snapshots() {

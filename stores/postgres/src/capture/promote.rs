@@ -15,9 +15,10 @@ use super::publish::make_publications;
 use super::slot::Slot;
 use super::stream::require_durable;
 use super::{CaptureSettings, Shared, schema, setup};
-use crate::catalog::{Catalog, Installed, Takeover, own_name};
+use crate::catalog::{Catalog, Takeover, own_name};
 use crate::client::{Connection, Purpose, literal};
 use crate::error::code;
+use crate::installed::Installed;
 use crate::narrator::remember_names;
 use crate::{Error, fence};
 

@@ -10,9 +10,10 @@ use twinlog_journal::{Body, Mark, Stamp, StoreKind};
 use super::publish::publish;
 use super::slot::Slot;
 use super::{Alarms, Shared, standby};
-use crate::catalog::{Installed, own_name};
+use crate::catalog::own_name;
 use crate::client::{Connection, Purpose};
 use crate::error::code;
+use crate::installed::Installed;
 use crate::{Error, Target};
 
 const PROBE_EVERY: Duration = Duration::from_secs(2);

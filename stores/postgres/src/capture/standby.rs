@@ -4,7 +4,6 @@
 //! it. The setting is cleared whenever commits are not to wait.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use twinlog_replicator::{Alarm, Receipts};
@@ -139,7 +138,7 @@ pub(super) fn keep(shared: &Shared, receipts: &Receipts, alarm: &Alarm) {
         Connection::open(
             &shared.settings().target,
             Purpose::Queries,
-            &(Arc::new(|| false) as _),
+            &crate::client::never(),
         )
     };
     let leave = |mut connection| {

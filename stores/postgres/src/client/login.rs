@@ -58,6 +58,17 @@ impl Connection {
         Ok(connection)
     }
 
+    /// For queries. `None` if the server has no such database.
+    pub(crate) fn open_if_exists(
+        target: &Target,
+        interrupt: &Interrupt,
+    ) -> Result<Option<Self>, Error> {
+        match Self::open(target, Purpose::Queries, interrupt) {
+            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
     /// For a database that does not exist: connects to another one on its server.
     pub(crate) fn open_beside(
         target: &Target,

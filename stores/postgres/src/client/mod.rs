@@ -34,12 +34,19 @@ use crate::error::protocol;
 const READ_BYTES: usize = 256 << 10;
 /// A buffer that one huge row has grown past this is not kept.
 const KEPT_BYTES: usize = 16 << 20;
+/// PostgreSQL builds no message of over 1 GiB. Bounds what a bad length can make a node buffer.
+const MAX_MESSAGE_BYTES: usize = (1 << 30) + 64;
 const TEXT_OID: u32 = 25;
 const TEXT_ARRAY_OID: u32 = 1009;
 const COPY_BOTH_RESPONSE: u8 = b'W';
 
 /// Asked while a connection waits. True gives up the wait, after which the connection is useless.
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// For a wait that ends only with its process.
+pub(crate) fn never() -> Interrupt {
+    Arc::new(|| false)
+}
 
 /// Each value's text, or `None` for NULL.
 pub(crate) type Row = Vec<Option<Bytes>>;
@@ -89,7 +96,7 @@ impl Connection {
         let done = work(self);
         match &done {
             Ok(_) => self.run("RELEASE attempt").and(done),
-            Err(error @ Error::Server { .. }) if !error.is_transient() => {
+            Err(error) if error.is_rejection() => {
                 self.run("ROLLBACK TO attempt; RELEASE attempt").and(done)
             }
             Err(_) => done,
@@ -161,7 +168,7 @@ impl Connection {
         self.answer(take).map(drop)
     }
 
-    /// Sends a command after which data flows both ways.
+    /// Does not wait for the answer.
     pub(crate) fn send_query(&mut self, sql: &str) -> Result<(), Error> {
         frontend::query(sql, &mut self.output).map_err(protocol)?;
         self.flush()
@@ -234,12 +241,8 @@ impl Connection {
     }
 
     fn buffered(&mut self) -> Result<Option<Message>, Error> {
-        while let Some(header) = Header::parse(&self.input).map_err(protocol)? {
-            let length = header.len() as usize + 1;
-            if self.input.len() < length {
-                break;
-            }
-            if header.tag() == COPY_BOTH_RESPONSE {
+        while let Some((tag, length)) = whole_message(&self.input)? {
+            if tag == COPY_BOTH_RESPONSE {
                 self.input.advance(length);
                 continue;
             }
@@ -299,6 +302,18 @@ impl Drop for Connection {
     }
 }
 
+/// The tag and length of the message that `input` begins with, once all of it is there.
+fn whole_message(input: &[u8]) -> Result<Option<(u8, usize)>, Error> {
+    let Some(header) = Header::parse(input).map_err(protocol)? else {
+        return Ok(None);
+    };
+    let length = header.len() as usize + 1;
+    if length > MAX_MESSAGE_BYTES {
+        return Err(protocol("a message of over 1 GiB"));
+    }
+    Ok((length <= input.len()).then_some((header.tag(), length)))
+}
+
 /// A stamp is the position of its commit in the primary's WAL.
 pub(crate) fn lsn(Stamp(position): Stamp) -> String {
     format!("{:X}/{:X}", position >> 32, position as u32)
@@ -350,5 +365,23 @@ fn server_error(body: &ErrorResponseBody) -> Error {
     Error::Server {
         code: field(b'C').unwrap_or_default(),
         message: field(b'M').unwrap_or_default() + &hint.unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_length_is_waited_for_up_to_the_limit_and_refused_past_it(
+            within in 5..MAX_MESSAGE_BYTES as u32,
+            past in MAX_MESSAGE_BYTES as u32..,
+        ) {
+            let look = |length: u32| whole_message(&[&b"d"[..], &length.to_be_bytes()].concat()).ok();
+            prop_assert_eq!((look(4), look(within), look(past)), (Some(Some((b'd', 5))), Some(None), None));
+        }
     }
 }

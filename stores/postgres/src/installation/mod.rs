@@ -4,12 +4,11 @@ mod fitness;
 mod removal;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 pub use self::fitness::{Requirement, Usage};
 pub use self::removal::Removal;
-use crate::client::{Connection, Interrupt, Purpose};
-use crate::error::code;
+use crate::client::{Connection, Purpose, never};
+
 use crate::{Error, Target};
 
 pub struct Installation {
@@ -20,20 +19,12 @@ pub struct Installation {
     pub node_directory: PathBuf,
 }
 
-/// A command's wait ends only with its process.
-fn never() -> Interrupt {
-    Arc::new(|| false)
-}
-
 fn connect(target: &Target) -> Result<Connection, Error> {
     Connection::open(target, Purpose::Queries, &never())
 }
 
 impl Installation {
     fn connect_if_exists(&self) -> Result<Option<Connection>, Error> {
-        match connect(&self.target) {
-            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => Ok(None),
-            other => other.map(Some),
-        }
+        Connection::open_if_exists(&self.target, &never())
     }
 }

@@ -10,9 +10,10 @@ use twinlog_journal::Sequence;
 
 use super::{Installation, connect};
 use crate::capture::{WAL_BOUND, standby};
-use crate::catalog::{Installed, own_name};
+use crate::catalog::own_name;
 use crate::client::{Connection, identifier, literal};
 use crate::error::code;
+use crate::installed::Installed;
 use crate::{Error, fence, mirror};
 
 /// While a step waits for a lock, the application's own statements queue behind it.

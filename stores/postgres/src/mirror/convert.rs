@@ -7,13 +7,14 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::Record;
 
 use super::guard;
+use super::progress::restart_progress;
 use super::schema::{NOTE_OBJECTS, REPLAYED};
-use super::session::restart_progress;
 use crate::Error;
 use crate::capture::standby;
-use crate::catalog::{Catalog, Installed};
+use crate::catalog::Catalog;
 use crate::client::{Connection, literal};
 use crate::fence::{self, Connect};
+use crate::installed::Installed;
 
 const OWN_SLOTS: &str = "FROM pg_replication_slots WHERE database = current_database() AND slot_name LIKE 'twinlog\\_%' AND NOT temporary";
 

@@ -222,7 +222,7 @@ impl TableExaminer {
         for (_, table) in tables {
             ours.push(
                 match connection.attempt(|connection| Total::read(connection, table)) {
-                    Err(error @ Error::Server { .. }) if !error.is_transient() => Err(error),
+                    Err(error) if error.is_rejection() => Err(error),
                     total => Ok(total?),
                 },
             );

@@ -13,18 +13,20 @@ use twinlog_replicator::{Alarm, Brake, Channel, Level, Record};
 
 use super::difference::{Compared, align_identity};
 use super::load::{Load, cannot_copy, load_rows};
+use super::progress::restart_progress;
+use super::relations::set_sequences;
 use super::salvage::Salvage;
 use super::schema::{self, Stash};
-use super::session::{restart_progress, set_sequences};
 use super::setup::{Role, Setup};
 use super::{database, guard, migrate, schema_audit};
 use crate::Error;
-use crate::catalog::{Catalog, Installed, Table};
+use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, identifier, literal};
 use crate::copy::{Manifest, Piece, Wanted, receive_parts};
 use crate::digest::Total;
 use crate::error::protocol;
 use crate::fence::FENCE;
+use crate::installed::Installed;
 use crate::narrator::remember_names;
 
 const TURN_POLL: Duration = Duration::from_millis(50);
@@ -166,7 +168,7 @@ fn drop_own_objects(
         "SELECT twinlog.drop_objects({own}); UPDATE twinlog.node SET objects = {kept}"
     )) {
         // The schema then differs, and is replaced.
-        Err(error @ Error::Server { .. }) if !error.is_transient() => Ok(()),
+        Err(error) if error.is_rejection() => Ok(()),
         dropped => dropped.map(drop),
     }
 }

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use twinlog_replicator::state_file;
 
-use crate::catalog::Installed;
 use crate::client::Connection;
+use crate::installed::Installed;
 use crate::{Error, Target};
 
 const TOKEN_FILE: &str = "database.state";

@@ -2,6 +2,7 @@
 //!
 //! Apply runs as a replica, so triggers and foreign keys do not fire again.
 
+mod blame;
 mod convert;
 mod database;
 mod difference;
@@ -13,8 +14,10 @@ mod migrate;
 mod net;
 mod owner;
 mod procedures;
+mod progress;
 #[cfg(any(test, feature = "bench"))]
 mod rehearsal;
+mod relations;
 mod renumber;
 mod rows;
 mod salvage;

@@ -173,7 +173,7 @@ impl Call {
             .iter()
             .any(|cells| cells.len() != table.columns.len())
         {
-            return Err(super::session::misshapen());
+            return Err(super::blame::misshapen());
         }
         fill_in(&mut new, &old);
         let stored = stored_values(connection, table, &old, &new)?;

@@ -6,8 +6,8 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::Record;
 use twinlog_replicator::state_file::decode;
 
+use super::progress::restart_progress;
 use super::schema::REPLAYED;
-use super::session::restart_progress;
 use super::setup::Setup;
 use crate::Error;
 use crate::catalog::{Catalog, Takeover};

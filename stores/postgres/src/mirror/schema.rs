@@ -3,7 +3,7 @@
 use twinlog_journal::ObjectId;
 
 use super::guard;
-use super::session::refresh;
+use super::relations::refresh;
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, literal};
@@ -165,7 +165,7 @@ fn tolerating(
     work: impl FnOnce(&mut Connection) -> Result<(), Error>,
 ) -> Result<bool, Error> {
     match connection.attempt(work) {
-        Err(error @ Error::Server { .. }) if !error.is_transient() => {
+        Err(error) if error.is_rejection() => {
             tracing::warn!(
                 "the old rows of {} do not fit the new schema, and are dropped: {error}",
                 table.object_name()
@@ -186,9 +186,7 @@ pub(super) fn refresh_views(connection: &mut Connection, manifest: &Manifest) ->
         let mut failed = Vec::new();
         for &view in &stale {
             match connection.attempt(|connection| refresh(connection, catalog, view, true)) {
-                Err(error @ Error::Server { .. }) if !error.is_transient() => {
-                    failed.push((view, error))
-                }
+                Err(error) if error.is_rejection() => failed.push((view, error)),
                 other => other?,
             }
         }

@@ -7,16 +7,18 @@ use twinlog_journal::{ObjectId, Stamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{Item, Record, Session, SessionId, SpillKey, Spilled};
 
+use super::blame::{blame, misshapen, rejected};
+use super::migrate;
 use super::net::Net;
-use super::procedures::{Call, Operation, as_user_expects};
+use super::procedures::{Call, Operation};
+use super::progress::store_record;
+use super::relations::{refresh, set_sequences, truncate};
 use super::rows::Writer;
 use super::setup::{Role, Setup};
-use super::{migrate, owner};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
-use crate::change::{SequenceState, TableChange};
-use crate::client::{Connection, literal, lsn};
-use crate::error::code;
+use crate::change::TableChange;
+use crate::client::{Connection, lsn};
 
 pub(super) struct Worker {
     connection: Connection,
@@ -27,152 +29,6 @@ pub(super) struct Worker {
     in_transaction: bool,
     /// What the catalog was before this transaction, if that has replayed DDL.
     before_ddl: Option<Arc<Catalog>>,
-}
-
-pub(super) fn misshapen() -> Error {
-    Error::Mismatch("a change does not have its shape on the backup".into())
-}
-
-/// Makes a lasting failure that of one table, which is then held.
-fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
-    move |error| match error
-        .on_rejection(|reason| Error::Mismatch(format!("the backup rejects a change ({reason})")))
-    {
-        Error::Mismatch(reason) | Error::Failed(reason) => Error::Table {
-            id,
-            name: table.object_name().to_string(),
-            reason,
-        },
-        error if error.has_code(code::UNDEFINED_FILE) => Error::Table {
-            id,
-            name: table.object_name().to_string(),
-            reason: error.to_string(),
-        },
-        other => other,
-    }
-}
-
-/// The statement that stores a record. `group` is a literal.
-pub(super) fn store_record(
-    group: &str,
-    Record {
-        worker,
-        workers,
-        share,
-        level,
-        taken,
-    }: &Record,
-) -> String {
-    let taken = taken
-        .as_ref()
-        .and_then(|taken| serde_json::to_string(taken).ok());
-    format!(
-        "INSERT INTO twinlog.applied VALUES ({group}, {worker}, {workers}, '{}', '{}', {}, {}, clock_timestamp(), {}) \
-         ON CONFLICT (group_name, worker) DO UPDATE SET (workers, share, level, needed_after, entry, updated_at, taken) = \
-         (excluded.workers, excluded.share, excluded.level, excluded.needed_after, excluded.entry, excluded.updated_at, excluded.taken);",
-        lsn(*share),
-        lsn(level.stamp),
-        level.needed_after,
-        level.position,
-        taken.map_or("NULL".into(), |taken| literal(&taken))
-    )
-}
-
-/// The statements that put `record` in place of all that a group has recorded. `group` is a literal.
-pub(super) fn restart_progress(group: &str, record: Option<&Record>) -> String {
-    format!(
-        "DELETE FROM twinlog.drained WHERE group_name = {group}; DELETE FROM twinlog.applied WHERE group_name = {group}; \
-         UPDATE twinlog.groups SET members_as_of = {} WHERE name = {group}; {}",
-        record
-            .map(|record| record.level.position)
-            .unwrap_or_default(),
-        record
-            .map(|record| store_record(group, record))
-            .unwrap_or_default()
-    )
-}
-
-/// A sequence that the catalog lacks is still to be made, and its state is then sent again.
-pub(super) fn set_sequences(
-    catalog: &Catalog,
-    states: impl IntoIterator<Item = (ObjectId, SequenceState)>,
-) -> String {
-    let statement = |(
-        id,
-        SequenceState {
-            last_value,
-            is_called,
-        },
-    )| {
-        // It may have been read after a change to its bounds that is still to come.
-        Some(format!(
-            "SELECT setval(seqrelid, '{last_value}', {is_called}) FROM pg_sequence \
-             WHERE seqrelid = to_regclass({}) AND '{last_value}' BETWEEN seqmin AND seqmax;",
-            literal(catalog.others.get(&id)?)
-        ))
-    };
-    states.into_iter().filter_map(statement).collect()
-}
-
-pub(super) fn refresh(
-    connection: &mut Connection,
-    catalog: &Catalog,
-    view: ObjectId,
-    with_data: bool,
-) -> Result<(), Error> {
-    let Some(name) = catalog.others.get(&view) else {
-        return Ok(());
-    };
-    let sql = format!(
-        "REFRESH MATERIALIZED VIEW {name} WITH {} DATA",
-        if with_data { "" } else { "NO" }
-    );
-    as_user_expects(connection, |connection| connection.run(&sql).map(drop))
-}
-
-/// Tables that a foreign key joins can be truncated only together. A key from a table that is not
-/// among them forbids it, and CASCADE would empty that table too.
-fn truncate(connection: &mut Connection, tables: &[(ObjectId, &Table)]) -> Result<(), Error> {
-    if tables.is_empty() {
-        return Ok(());
-    }
-    let names = Vec::from_iter(
-        tables
-            .iter()
-            .map(|(_, table)| format!("ONLY {}", table.sql_name)),
-    );
-    // Only a trigger would run a user's code here, and not as that user.
-    let sql = format!(
-        "SELECT to_json(EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') \
-         AND tgfoid <> 'twinlog.fence_rows'::regproc AND tgrelid = ANY (ARRAY[{}]::regclass[])))",
-        Vec::from_iter(tables.iter().map(|(_, table)| literal(&table.sql_name))).join(", ")
-    );
-    let truncate = |connection: &mut Connection| match connection.json(&sql)? {
-        true => Ok(false),
-        false => connection
-            .run(&format!("TRUNCATE {}", names.join(", ")))
-            .map(|_| true),
-    };
-    match connection.attempt(truncate) {
-        Ok(true) => return Ok(()),
-        Err(error) if error.is_transient() || !matches!(error, Error::Server { .. }) => {
-            return Err(error);
-        }
-        _ => {}
-    }
-    tables
-        .iter()
-        .zip(&names)
-        .try_for_each(|(&(id, table), name)| {
-            owner::write(
-                connection,
-                table,
-                &format!("DELETE FROM {name}"),
-                Vec::new(),
-            )
-            .map(drop)
-            .map_err(blame(id, table))
-        })
 }
 
 impl Worker {
@@ -232,11 +88,6 @@ impl Worker {
         }
         let (mut nets, mut sequences, mut truncated) =
             (BTreeMap::new(), BTreeMap::new(), Vec::new());
-        let rejected = |error: Error| {
-            error.on_rejection(|reason| {
-                Error::Mismatch(format!("the backup rejects a change ({reason})"))
-            })
-        };
         for (id, payload) in items {
             let unknown = || Error::Mismatch("a change does not fit the backup's schema".into());
             let (change, table) = (decode(payload).ok_or_else(unknown)?, || {

@@ -16,7 +16,7 @@ use twinlog_replicator::Inlet;
 use super::{Procedures, guard};
 use crate::catalog::Catalog;
 use crate::client::{Connection, Interrupt, Purpose, literal};
-use crate::error::code;
+
 use crate::{Error, Target};
 
 /// The first half of those locks' keys.
@@ -86,10 +86,7 @@ impl Setup {
     }
 
     pub(super) fn connect_if_exists(&self) -> Result<Option<Connection>, Error> {
-        match self.connect() {
-            Err(error) if error.has_code(code::NO_SUCH_DATABASE) => Ok(None),
-            other => other.map(Some),
-        }
+        Connection::open_if_exists(&self.settings.target, &self.interrupt)
     }
 
     pub(super) fn key(&self, role: Role) -> u32 {

@@ -4,26 +4,23 @@
 //! object that moves meanwhile, because every move observes its object too.
 
 mod groups;
+mod header;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use twinlog_journal::{Appender, Body, Change, Mark, ObjectId, Sequence, StoreKind, Timestamp};
 use twinlog_replicator::state_file::encode;
 use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Receipts, Rules};
 
-use self::groups::renumber;
+pub(super) use self::header::CLOCK_TICK_NANOS;
+pub(crate) use self::header::Header;
 use super::guard::Occupancy;
 use super::survival::{Note, Notes};
 use crate::catalog::{Catalog, DenseMap, Object};
 use crate::change::{FileChange, Link, ROOT};
 use crate::disk::{InodeKey, Stat};
 use crate::membership::{Groups, Membership};
-
-const NANOS_PER_SECOND: i64 = 1_000_000_000;
-/// File times come from a coarse clock, so a change can be stamped this much too early.
-pub(super) const CLOCK_TICK_NANOS: i64 = 20_000_000;
 
 /// The groups that share the tree.
 pub(super) struct Journals {
@@ -36,59 +33,6 @@ pub(super) struct Journals {
 impl Journals {
     pub(super) fn of(&self, group: GroupIndex) -> &Appender {
         &self.appenders[group.get()]
-    }
-}
-
-/// Stored with the catalog.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Header {
-    last_id: u64,
-    /// Every change before this time is reflected in the versions.
-    trusted_until: Timestamp,
-    /// What the catalog's group numbers stand for.
-    groups: Vec<String>,
-    /// The groups that have had their first start.
-    joined: Vec<String>,
-}
-
-impl Header {
-    /// For a catalog that is just what is on the disk now.
-    pub(crate) fn new(catalog: &Catalog, rules: &Rules) -> Self {
-        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
-        Self {
-            last_id: catalog.last_id().0,
-            trusted_until: Timestamp::now(),
-            joined: groups.clone(),
-            groups,
-        }
-    }
-
-    /// Makes the catalog's group numbers those of `rules`.
-    pub(crate) fn conform(&mut self, catalog: &mut Catalog, rules: &Rules) {
-        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
-        if self.groups != groups {
-            renumber(catalog, &std::mem::replace(&mut self.groups, groups), rules);
-        }
-    }
-
-    /// Whether an object may have changed with no new ctime.
-    pub(crate) fn doubts(&self, ctime: Timestamp) -> bool {
-        let tick = if ctime.0 % NANOS_PER_SECOND == 0 {
-            NANOS_PER_SECOND
-        } else {
-            CLOCK_TICK_NANOS
-        };
-        ctime.0.saturating_add(tick) >= self.trusted_until.0
-    }
-
-    pub(super) fn last_id(&self) -> ObjectId {
-        ObjectId(self.last_id)
-    }
-
-    pub(super) fn has_any_of(&self, rules: &Rules) -> bool {
-        self.groups
-            .iter()
-            .any(|group| rules.index_of(group).is_some())
     }
 }
 

@@ -1,0 +1,208 @@
+//! What capture's threads share: within one group, and among the groups of one database.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, RwLock};
+use twinlog_journal::{Appender, Sequence, Stamp};
+use twinlog_replicator::{GroupIndex, JournalingErrors, Outlet, Receipts, Rules};
+
+use super::cut::Commit;
+use super::sequences::Sequences;
+use super::setup::Identity;
+use super::survey::Survey;
+use super::{CaptureSettings, Members};
+use crate::client::{Connection, Interrupt, Purpose};
+use crate::installed::Installed;
+use crate::{Error, fence};
+
+const COMMAND_WAIT: Duration = Duration::from_secs(5);
+
+/// What the groups of one database share.
+pub(super) struct Common {
+    pub(super) settings: CaptureSettings,
+    /// Held while twinlog's own objects or the publications are being changed.
+    pub(super) changing: Mutex<()>,
+    /// What each group's journal has said.
+    pub(super) members: Vec<Mutex<Members>>,
+    pub(super) errors: JournalingErrors,
+    /// One of the groups has synchronous delivery.
+    pub(super) has_standby: bool,
+    pub(super) is_fenced: AtomicBool,
+    /// Held while the fence is being raised or lifted.
+    pub(super) fencing: Mutex<()>,
+}
+
+/// How far the stream has got.
+#[derive(Default)]
+pub(super) struct Flow {
+    pub(super) is_streaming: bool,
+    /// Every commit up to here is in the journal.
+    pub(super) reached: Stamp,
+    /// The journal's last entry by then.
+    pub(super) written: Sequence,
+    /// Journaled up to there, and not yet known to be visible.
+    pub(super) recent: Vec<Commit>,
+    /// Of the database, and of twinlog's event trigger and the group's publication in it.
+    pub(super) identity: Option<Identity>,
+    pub(super) watcher: Option<u32>,
+    pub(super) publication: Option<u32>,
+    /// The digest of the roles, if the journal is sure to end up with those.
+    pub(super) roles: Option<blake3::Hash>,
+    /// The last commit that changed the schema or the roles.
+    pub(super) last_migration: Sequence,
+    pub(super) last_ddl: Option<std::time::Instant>,
+    /// Commits have been journaled since the last survey.
+    pub(super) has_news: bool,
+    /// The survey has found that the set-up must be done again.
+    pub(super) is_stale: bool,
+    pub(super) has_slot: bool,
+    /// Commits wait for this group.
+    pub(super) is_standby: bool,
+    /// They are to go on waiting after a stop.
+    pub(super) awaits_restart: bool,
+    /// How old the last commit was when it was journaled, unless the stream has caught up since.
+    pub(super) lag: Duration,
+}
+
+/// What one group's threads share.
+pub(super) struct Shared {
+    pub(super) database: Arc<Common>,
+    pub(super) group: GroupIndex,
+    pub(super) appender: Arc<Appender>,
+    pub(super) receipts: Option<Arc<Receipts>>,
+    pub(super) stopping: Arc<AtomicBool>,
+    pub(super) flow: Mutex<Flow>,
+    pub(super) flowed: Condvar,
+    pub(super) survey: Mutex<Survey>,
+    /// Held from reading them until they are journaled.
+    pub(super) sequences: Mutex<Sequences>,
+    /// Shared by those who need every commit in `recent` to stay there.
+    pub(super) cutting: RwLock<()>,
+    /// After a promotion, a session that is ready to lift the fence.
+    pub(super) lifter: Mutex<Option<Connection>>,
+    /// Copies in a row that were given up because a table was truncated.
+    pub(super) overtaken_copies: AtomicU32,
+}
+
+impl Shared {
+    /// One for each group.
+    pub(super) fn open(
+        settings: CaptureSettings,
+        outlets: &[Outlet],
+    ) -> Result<Vec<Arc<Self>>, Error> {
+        let members = settings
+            .state_directories
+            .iter()
+            .map(|directory| Members::load(directory).map(Mutex::new));
+        let database = Arc::new(Common {
+            members: members.collect::<Result<_, _>>()?,
+            changing: Mutex::new(()),
+            errors: JournalingErrors::new(outlets),
+            is_fenced: AtomicBool::new(settings.is_fenced),
+            fencing: Mutex::new(()),
+            has_standby: outlets.iter().any(|outlet| outlet.receipts.is_some()),
+            settings,
+        });
+        let open = |((group, _), outlet): ((GroupIndex, _), &Outlet)| {
+            Arc::new(Self {
+                database: Arc::clone(&database),
+                appender: Arc::clone(&outlet.appender),
+                receipts: outlet.receipts.clone(),
+                stopping: Arc::default(),
+                flow: Mutex::default(),
+                flowed: Condvar::new(),
+                survey: Mutex::new(Survey::new(&outlet.problems)),
+                sequences: Mutex::default(),
+                cutting: RwLock::new(()),
+                lifter: Mutex::default(),
+                overtaken_copies: AtomicU32::new(0),
+                group,
+            })
+        };
+        Ok(database
+            .settings
+            .rules
+            .all()
+            .zip(outlets)
+            .map(open)
+            .collect())
+    }
+
+    pub(super) fn is_fenced(&self) -> bool {
+        self.database.is_fenced.load(Ordering::Relaxed)
+    }
+
+    /// Raises or lifts the fence, as it is wanted now.
+    pub(super) fn follow_fence(&self, connection: &mut Connection) -> Result<(), Error> {
+        let (_alone, connect) = (self.database.fencing.lock(), || {
+            self.connect(Purpose::Queries)
+        });
+        if !self.is_fenced() {
+            return fence::lift(connection, &connect);
+        }
+        if Installed::read(connection)?.is_none() {
+            connection.run(&Installed::script("primary", self.name(), ""))?;
+        }
+        fence::raise(connection, &connect)
+    }
+
+    pub(super) fn settings(&self) -> &CaptureSettings {
+        &self.database.settings
+    }
+
+    pub(super) fn rules(&self) -> &Rules {
+        &self.settings().rules
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.rules().get(self.group).group
+    }
+
+    pub(super) fn state_directory(&self) -> &std::path::Path {
+        &self.settings().state_directories[self.group.get()]
+    }
+
+    pub(super) fn takes_snapshots(&self) -> bool {
+        self.settings().takes_snapshots[self.group.get()]
+    }
+
+    /// For a command, which must not wait for a server that is down.
+    pub(super) fn require_streaming(&self) -> Result<(), twinlog_replicator::Error> {
+        let mut flow = self.flow.lock();
+        self.flowed
+            .wait_while_for(&mut flow, |flow| !flow.is_streaming, COMMAND_WAIT);
+        match flow.is_streaming {
+            true => Ok(()),
+            false => Err(twinlog_replicator::Error::Unavailable(
+                "the primary's tables are not being captured; run `twinlog status`".into(),
+            )),
+        }
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn interrupt(&self) -> Interrupt {
+        let stopping = Arc::clone(&self.stopping);
+        Arc::new(move || stopping.load(Ordering::Relaxed))
+    }
+
+    pub(super) fn connect(&self, purpose: Purpose) -> Result<Connection, Error> {
+        Connection::open(&self.settings().target, purpose, &self.interrupt())
+    }
+
+    /// False if capture has stopped.
+    pub(super) fn rest(&self, time: Duration) -> bool {
+        self.flowed
+            .wait_while_for(&mut self.flow.lock(), |_| !self.is_stopping(), time);
+        !self.is_stopping()
+    }
+
+    pub(super) fn update_flow(&self, change: impl FnOnce(&mut Flow)) {
+        change(&mut self.flow.lock());
+        self.flowed.notify_all();
+    }
+}

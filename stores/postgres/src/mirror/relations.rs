@@ -1,0 +1,97 @@
+//! Changes to a relation as a whole: a sequence's state, a refresh and a truncation.
+
+use twinlog_journal::ObjectId;
+
+use super::blame::blame;
+use super::owner;
+use super::procedures::as_user_expects;
+use crate::Error;
+use crate::catalog::{Catalog, Table};
+use crate::change::SequenceState;
+use crate::client::{Connection, literal};
+
+/// A sequence that the catalog lacks is still to be made, and its state is then sent again.
+pub(super) fn set_sequences(
+    catalog: &Catalog,
+    states: impl IntoIterator<Item = (ObjectId, SequenceState)>,
+) -> String {
+    let statement = |(
+        id,
+        SequenceState {
+            last_value,
+            is_called,
+        },
+    )| {
+        // It may have been read after a change to its bounds that is still to come.
+        Some(format!(
+            "SELECT setval(seqrelid, '{last_value}', {is_called}) FROM pg_sequence \
+             WHERE seqrelid = to_regclass({}) AND '{last_value}' BETWEEN seqmin AND seqmax;",
+            literal(catalog.others.get(&id)?)
+        ))
+    };
+    states.into_iter().filter_map(statement).collect()
+}
+
+pub(super) fn refresh(
+    connection: &mut Connection,
+    catalog: &Catalog,
+    view: ObjectId,
+    with_data: bool,
+) -> Result<(), Error> {
+    let Some(name) = catalog.others.get(&view) else {
+        return Ok(());
+    };
+    let sql = format!(
+        "REFRESH MATERIALIZED VIEW {name} WITH {} DATA",
+        if with_data { "" } else { "NO" }
+    );
+    as_user_expects(connection, |connection| connection.run(&sql).map(drop))
+}
+
+/// Tables that a foreign key joins can be truncated only together. A key from a table that is not
+/// among them forbids it, and CASCADE would empty that table too.
+pub(super) fn truncate(
+    connection: &mut Connection,
+    tables: &[(ObjectId, &Table)],
+) -> Result<(), Error> {
+    if tables.is_empty() {
+        return Ok(());
+    }
+    let names = Vec::from_iter(
+        tables
+            .iter()
+            .map(|(_, table)| format!("ONLY {}", table.sql_name)),
+    );
+    // Only a trigger would run a user's code here, and not as that user.
+    let sql = format!(
+        "SELECT to_json(EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') \
+         AND tgfoid <> 'twinlog.fence_rows'::regproc AND tgrelid = ANY (ARRAY[{}]::regclass[])))",
+        Vec::from_iter(tables.iter().map(|(_, table)| literal(&table.sql_name))).join(", ")
+    );
+    let truncate = |connection: &mut Connection| match connection.json(&sql)? {
+        true => Ok(false),
+        false => connection
+            .run(&format!("TRUNCATE {}", names.join(", ")))
+            .map(|_| true),
+    };
+    match connection.attempt(truncate) {
+        Ok(true) => return Ok(()),
+        Err(error) if !error.is_rejection() => {
+            return Err(error);
+        }
+        _ => {}
+    }
+    tables
+        .iter()
+        .zip(&names)
+        .try_for_each(|(&(id, table), name)| {
+            owner::write(
+                connection,
+                table,
+                &format!("DELETE FROM {name}"),
+                Vec::new(),
+            )
+            .map(drop)
+            .map_err(blame(id, table))
+        })
+}
