@@ -89,6 +89,7 @@ fn unfold(plot: &Plot) {
         });
     }
     (plot.act)(cluster, random);
+    std::thread::sleep(STORM.saturating_sub(kernel::now()));
 
     tracing::info!("the storm is over");
     operator::restore_order(cluster);
