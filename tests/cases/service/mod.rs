@@ -64,7 +64,8 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
     let (mut pair, mut random) = (Pair::configured(""), seeded());
     let systemd = supervise(&mut pair);
     systemd.amend(UNIT, "StartLimitBurst=1000");
-    let writer = Writer::start(&pair.a.tree, &pair.sandbox.directory("plain"));
+    let plain = pair.sandbox.directory("plain");
+    let writer = Writer::start(&pair.a.tree, &plain);
     for _ in 0..rig::sized(30, 300) {
         systemd.until_replaced(UNIT, &systemd.signal(UNIT, "KILL"));
         // The others die as they start.
@@ -72,15 +73,16 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
             writer.until_progress();
         }
     }
-    pair.a.sh("echo 1 >mapped");
+    pair.a.sh("echo -- >mapped");
+    sh(&plain, "echo ++ >mapped");
     let mapping = Mapping::of(&pair.a.tree.join("mapped"));
-    for restart in [&|| drop(systemd.sh("systemctl restart twinlog")), &|| {
+    let restarts: [&dyn Fn(); 2] = [&|| drop(systemd.sh("systemctl restart twinlog")), &|| {
         systemd.install()
-    }] as [&dyn Fn(); 2]
-    {
+    }];
+    for (offset, restart) in restarts.into_iter().enumerate() {
         writer.until_progress();
         let before = systemd.property(UNIT, "MainPID");
-        mapping.store(0, before.as_bytes());
+        mapping.store(offset, b"+");
         let stops = || pair.a.log().matches("has stopped").count();
         let earlier = stops();
         restart();
@@ -121,6 +123,41 @@ fn the_mount_of_a_node_that_has_taken_over_is_kept_too() {
     pair.b.wait();
     pair.b.run("switchover --yes").exits(0);
     pair.assert_equal();
+}
+
+#[test]
+fn a_process_that_waits_for_the_second_mount_does_not_hold_up_the_first() {
+    let mut pair = Pair::configured("");
+    let second = ["alpha", "beta"].map(|node| pair.sandbox.directory(&format!("{node}/second")));
+    pair.add_to_config("[groups.uploads]\npath = { alpha = 'alpha/second', beta = 'beta/second' }");
+    let systemd = supervise(&mut pair);
+    // It holds the lock on its own mappings for as long as it waits in `munmap`.
+    let script = "import ctypes, mmap, os, time\n\
+        file = open('alpha/second/mapped', 'r+b'); mapping = mmap.mmap(file.fileno(), 0); mapping[0] = ord('+')\n\
+        os.mkdir('stored')\n\
+        while not os.path.exists('go'): time.sleep(0.01)\n\
+        ctypes.CDLL(None).munmap(ctypes.byref(ctypes.c_char.from_buffer(mapping)), 1); os.mkdir('done'); os._exit(0)";
+    let top = pair.sandbox.top();
+    fs::write(top.join("application.py"), script).unwrap();
+    let pid =
+        systemd.sh("echo - >alpha/second/mapped; python3 application.py >/dev/null 2>&1 & echo $!");
+    until_true("the store is made", || top.join("stored").exists());
+    systemd.signal(UNIT, "STOP");
+    sh(top, "touch go");
+    until_true("it waits for the daemon", || {
+        systemd.sh(&format!("cut -d ' ' -f 1 /proc/{pid}/syscall")) == libc::SYS_munmap.to_string()
+    });
+    systemd.until_replaced(UNIT, &systemd.signal(UNIT, "KILL"));
+    until_true("it goes on", || top.join("done").exists());
+    assert_eq!(
+        pair.a
+            .log()
+            .matches("serving the mount that was kept")
+            .count(),
+        2
+    );
+    pair.a.wait();
+    assert_eq!(sh(&second[1], "cat mapped"), "+\n");
 }
 
 #[test]

@@ -48,6 +48,7 @@ impl Keeper {
     pub(super) fn start(
         tree: &Arc<Tree>,
         mounted: Option<Mounted>,
+        is_inherited: bool,
         checkpoints: Checkpoints,
         outlets: &[Outlet],
     ) -> Arc<Self> {
@@ -67,8 +68,11 @@ impl Keeper {
         if keeper.mounted.is_none() {
             return keeper;
         }
-        // So that the first `status` already names them.
-        keeper.find_bypasses();
+        // So that the first `status` already names them. After a restart that could wait for a process which
+        // waits for another kept mount, and that one is served only once this returns.
+        if !is_inherited {
+            keeper.find_bypasses();
+        }
         let worker = Arc::clone(&keeper);
         std::thread::spawn(move || {
             while worker.round() {

@@ -156,13 +156,20 @@ impl Capture {
         } else if settings.takes_snapshots {
             fence::lift(&tree.claim.path)?;
         }
+        let is_inherited = inheritance.is_some();
         let mounted = match inheritance {
             Some(inheritance) => Some(Mounted::resume(&tree, inheritance)?),
             None => (!settings.takes_snapshots)
                 .then(|| Mounted::over(&tree))
                 .transpose()?,
         };
-        let keeper = Keeper::start(&tree, mounted, Checkpoints::new(file), outlets);
+        let keeper = Keeper::start(
+            &tree,
+            mounted,
+            is_inherited,
+            Checkpoints::new(file),
+            outlets,
+        );
         let capture = |(group, _)| Self {
             tree: Arc::clone(&tree),
             keeper: Arc::clone(&keeper),
