@@ -7,17 +7,17 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Epoch, Sequence};
+use twinlog_journal::{Epoch, Sequence, Timestamp};
 
 /// The bit of a term's id that makes it outrank a takeover in the same epoch.
-const OVERRULING: u32 = 1 << 31;
+const OVERRULING: u64 = 1 << 63;
 
 /// An epoch, and whose it is. It is stored: add no fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Term {
     pub epoch: Epoch,
-    /// Decides between two nodes that have each begun the same epoch.
-    id: u32,
+    /// When it began. Of two nodes that have each begun the same epoch, the later has the operator's last word.
+    id: u64,
     pub primary: String,
 }
 
@@ -30,12 +30,11 @@ impl Term {
         }
     }
 
-    /// `id` is to be random.
     #[must_use]
-    pub fn next(&self, primary: &str, id: u32) -> Self {
+    pub fn next(&self, primary: &str, now: Timestamp) -> Self {
         Self {
             epoch: Epoch(self.epoch.0.saturating_add(1)),
-            id: id & !OVERRULING,
+            id: now.0.try_into().unwrap_or(0),
             primary: primary.to_owned(),
         }
     }
@@ -43,10 +42,11 @@ impl Term {
     /// For a primary that goes on without a backup's word. If that backup took over and then died, its data
     /// is the older by the time it returns, and it must not depose this one.
     #[must_use]
-    pub fn overruling(&self, id: u32) -> Self {
+    pub fn overruling(&self, now: Timestamp) -> Self {
+        let next = self.next(&self.primary, now);
         Self {
-            id: id | OVERRULING,
-            ..self.next(&self.primary, id)
+            id: next.id | OVERRULING,
+            ..next
         }
     }
 
@@ -54,7 +54,7 @@ impl Term {
         self.rank() > other.rank()
     }
 
-    fn rank(&self) -> (Epoch, u32) {
+    fn rank(&self) -> (Epoch, u64) {
         (self.epoch, self.id)
     }
 }
@@ -313,7 +313,7 @@ mod tests {
     #[test]
     fn a_node_that_reboots_on_its_way_to_being_the_primary_waits_as_a_primary_would() {
         let [alpha, beta, _] = trio();
-        let next = alpha.term.next("beta", 1);
+        let next = alpha.term.next("beta", Timestamp(1));
         let (alpha, heir) = (
             alpha.handing_over(next.clone()),
             beta.clone().accepting(next.clone()),
@@ -343,9 +343,9 @@ mod tests {
     #[test]
     fn a_rebooted_primary_waits_until_the_primary_of_an_earlier_term_has_heard_of_it() {
         let [alpha, beta, gamma] = trio();
-        let rival = beta.taking_over(alpha.term.next("beta", 1), true);
+        let rival = beta.taking_over(alpha.term.next("beta", Timestamp(1)), true);
         let alpha = Role {
-            term: alpha.term.next("alpha", 2),
+            term: alpha.term.next("alpha", Timestamp(2)),
             ..alpha
         }
         .restarted("another");
@@ -382,7 +382,7 @@ mod tests {
             hears(&alpha, &[(&beta, Intent::TakingOver)]).phase,
             UNCONFIRMED
         );
-        let beta = beta.taking_over(alpha.term.next("beta", 7), true);
+        let beta = beta.taking_over(alpha.term.next("beta", Timestamp(7)), true);
         let gamma = hears(&gamma, &[(&beta, Intent::None)]);
         assert_eq!((&gamma.phase, &gamma.term), (&Phase::Backup, &beta.term));
         assert_eq!(
@@ -392,13 +392,13 @@ mod tests {
     }
 
     #[test]
-    fn of_two_takeovers_at_once_exactly_one_stands() {
+    fn of_two_takeovers_in_one_epoch_the_later_stands() {
         let [alpha, beta, gamma] = trio();
         let beta = beta
-            .taking_over(alpha.term.next("beta", 7), true)
+            .taking_over(alpha.term.next("beta", Timestamp(7)), true)
             .in_phase(Phase::Primary(None));
         let gamma = gamma
-            .taking_over(alpha.term.next("gamma", 3), true)
+            .taking_over(alpha.term.next("gamma", Timestamp(3)), true)
             .in_phase(Phase::Primary(None));
         assert!(hears(&beta, &[(&gamma, Intent::None)]).takes_writes());
         assert_eq!(
@@ -410,7 +410,7 @@ mod tests {
     #[test]
     fn only_the_backup_that_took_the_offer_takes_up_a_handover() {
         let [alpha, beta, _] = trio();
-        let term = alpha.term.next("beta", 7);
+        let term = alpha.term.next("beta", Timestamp(7));
         let heir = Role {
             offered: Some(term.clone()),
             ..beta.clone()
@@ -440,7 +440,7 @@ mod tests {
         );
         let replacement = first(report(&beta, Intent::None));
         assert_eq!(replacement.phase, Phase::Stateless);
-        let beta = beta.taking_over(alpha.term.next("beta", 7), true);
+        let beta = beta.taking_over(alpha.term.next("beta", Timestamp(7)), true);
         for joined in [
             first(report(&beta, Intent::None)),
             hears(&replacement, &[(&beta, Intent::None)]),

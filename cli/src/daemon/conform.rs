@@ -246,7 +246,13 @@ impl Daemon {
 
     fn begin_duty(&self, start: &Start) -> Result<Arc<Duty>, Failure> {
         let mut duty = self.next_duty();
-        let started = duty.start_groups(start);
+        // A first primary must have recorded its role before a backup can remember it as that.
+        let started =
+            duty.start_groups(start)
+                .and_then(|()| match self.is_settled.load(Ordering::Relaxed) {
+                    true => Ok(()),
+                    false => self.record(self.role()),
+                });
         let duty = Arc::new(duty);
         if let Err(failure) = started {
             let _ = duty.stop();

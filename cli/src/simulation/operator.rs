@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use twinlog_replicator::Phase;
+use twinlog_replicator::{Phase, Role};
 
 use super::cluster::{Cluster, Part};
 use super::ledger::Promise;
@@ -87,6 +87,13 @@ fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
     else {
         return;
     };
+    let is_far_ahead = |role: Role| role.term.epoch.0 > before.term.epoch.0 + 1;
+    if (0..cluster.setup.machines)
+        .filter_map(|other| cluster.role(other))
+        .any(is_far_ahead)
+    {
+        return;
+    }
     let (is_forced, accepts_incomplete) = (random.u8(..4) > 0, random.u8(..4) == 0);
     let others = (0..cluster.setup.machines).filter(|&other| other != heir);
     let mut outages = Vec::new();

@@ -1,5 +1,6 @@
 //! What happens to the nodes while the application writes: a storm, or one thing that is known to be hard.
 
+use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -7,10 +8,12 @@ use fastrand::Rng;
 
 use super::cluster::{Cluster, Part};
 use super::faults::Fault;
-use super::kernel;
+use super::kernel::{self, Disk};
+use super::ledger::Promise;
 use super::operator::Order;
 use super::setup::Setup;
 use super::story::keep_at;
+use super::world;
 use crate::failure::Exit;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -21,7 +24,13 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 3] = [&STORM, &HOLE_IN_A_CASCADE, &UNSURE_HANDOVER];
+pub(super) const ALL: [&Plot; 5] = [
+    &STORM,
+    &HOLE_IN_A_CASCADE,
+    &UNSURE_HANDOVER,
+    &FIRST_START,
+    &TWO_FAILOVERS,
+];
 
 pub(super) const STORM: Plot = Plot {
     name: "storm",
@@ -71,6 +80,40 @@ pub(super) const UNSURE_HANDOVER: Plot = Plot {
         sleep(2 * SECOND);
         kernel::disk(0, |disk, _| disk.role_failure_rate = 0.0);
         cluster.take_down(0, Part::Daemon);
+    },
+};
+
+pub(super) const FIRST_START: Plot = Plot {
+    name: "first",
+    suits: |_| true,
+    act: |cluster, _| {
+        kernel::disk(0, |disk, _| disk.sync_time = 2 * SECOND);
+        while !Path::new("beta/state/groups/shop/backup.state").exists() {
+            sleep(SECOND / 100);
+        }
+        cluster.take_down(0, Part::Power);
+        kernel::disk(0, |disk, _| disk.sync_time = Disk::USUAL_SYNC_TIME);
+    },
+};
+
+pub(super) const TWO_FAILOVERS: Plot = Plot {
+    name: "failovers",
+    suits: |setup| setup.machines == 3 && !setup.has_cascade,
+    act: |cluster, _| {
+        cluster.run(0, "wait", 60 * SECOND);
+        let _dead = cluster.take_down(0, Part::Power);
+        for (heir, other) in [(1, 2), (2, 1)] {
+            let _off = cluster.take_down(other, Part::Power);
+            sleep(SECOND);
+            world::look(|world| world.ledger.waived = Promise::Synchronous);
+            let exit = cluster.run(
+                heir,
+                "failover --yes --force --accept-incomplete",
+                60 * SECOND,
+            );
+            assert_eq!(exit, Some(Exit::Fine));
+            sleep(SECOND);
+        }
     },
 };
 

@@ -174,3 +174,13 @@ fn a_follower_goes_around_its_feeder_at_a_hole_in_the_primarys_journal() {
 fn a_handover_that_may_or_may_not_be_on_the_disk_loses_nothing() {
     assert_survived(&plots::UNSURE_HANDOVER);
 }
+
+#[test]
+fn a_first_start_that_loses_power_is_made_again() {
+    assert_survived(&plots::FIRST_START);
+}
+
+#[test]
+fn of_two_failovers_that_do_not_know_of_each_other_the_later_stands() {
+    assert_survived(&plots::TWO_FAILOVERS);
+}

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
+use twinlog_journal::Timestamp;
 use twinlog_replicator::{Group, Hold, Intent, Peer, Phase, Report, Role, Shortfall};
 
 use super::consent::Consent;
@@ -126,7 +127,7 @@ impl Switch<'_> {
             });
             incomplete = drained.inspect_err(|_| set_cut_off(&duty, false))?;
         }
-        let next = role.term.next(name, fastrand::u32(..));
+        let next = role.term.next(name, Timestamp::now());
         let mut lacking = Some(format!(", without: {}", heir::list(&incomplete)))
             .filter(|_| !incomplete.is_empty())
             .unwrap_or_default();
@@ -232,7 +233,7 @@ impl Switch<'_> {
                         "a backup does not answer, and may have taken over from {name}. Make sure that it has not, and then add --force"
                     )));
                 } else if hold == Hold::Unconfirmed {
-                    term = term.overruling(fastrand::u32(..));
+                    term = term.overruling(Timestamp::now());
                 }
             }
             match self.step(format!("lifting the fence on {name}")) {

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
-use twinlog_journal::Epoch;
+use twinlog_journal::{Epoch, Timestamp};
 use twinlog_replicator::{Code, Hold, Phase, Role, Severity, Term};
 
 use super::{Outcome, Request, Switch, ask, heir, hooks, poll, start_application};
@@ -55,7 +55,7 @@ impl Switch<'_> {
             )));
         }
         let heir = self.choose(to)?;
-        let (next, began) = (role.term.next(&heir, fastrand::u32(..)), Instant::now());
+        let (next, began) = (role.term.next(&heir, Timestamp::now()), Instant::now());
         let ready = self.prepare(&role, &heir);
         ready.map_err(|failure| failure.because(&format!("{name} stays the primary")))?;
 

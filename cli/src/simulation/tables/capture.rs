@@ -215,6 +215,7 @@ impl Shared {
         let connection = self.connect()?;
         self.follow_fence(&connection)?;
         let mut confirmed = self.require_slot(&connection)?;
+        connection.run(|server| server.delivered = server.delivered.max(confirmed))?;
         let from = confirmed.max(self.flow.lock().reached);
         // Whatever has not committed by then is sent from its start, unless it has been rolled back since.
         let is_over = |(logged, stamp): (&Logged, u64)| match *logged {
