@@ -5,8 +5,8 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
 use super::plots::{self, Plot};
@@ -40,12 +40,6 @@ fn run(plot: &Plot, seed: u64, core: usize) -> Run {
     let output = Command::new("setarch")
         .arg("--addr-no-randomize")
         .arg(std::env::current_exe().unwrap())
-        .args([
-            "--exact",
-            "simulation::tests::one_seed_gives_one_run",
-            "--nocapture",
-            "--quiet",
-        ])
         .env_clear()
         .envs([
             (OWN_SEED, &*format!("{} {seed:020}", plot.name)),
@@ -69,21 +63,28 @@ fn run(plot: &Plot, seed: u64, core: usize) -> Run {
     }
 }
 
+/// A seed's process never gets to `main`. The test harness's own thread would move its allocations about.
+#[used]
+#[expect(unsafe_code, reason = "nothing else runs before the harness")]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = tell_own_seed;
+
+extern "C" fn tell_own_seed() {
+    let Ok(seed) = std::env::var(OWN_SEED) else {
+        return;
+    };
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
+    setrlimit(Resource::RLIMIT_CPU, PROCESSOR_SECONDS, PROCESSOR_SECONDS).unwrap();
+    // The start of a Rust program would have seen to that.
+    SigSet::from(Signal::SIGPIPE).thread_block().unwrap();
+    let (name, seed) = seed.split_once(' ').unwrap();
+    let plot = plots::ALL.into_iter().find(|plot| plot.name == name);
+    super::story::tell(plot.unwrap(), seed.parse().unwrap());
+}
+
 #[test]
 fn one_seed_gives_one_run() {
-    if let Ok(seed) = std::env::var(OWN_SEED) {
-        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap();
-        setrlimit(Resource::RLIMIT_CPU, PROCESSOR_SECONDS, PROCESSOR_SECONDS).unwrap();
-        let (name, seed) = seed.split_once(' ').unwrap();
-        super::story::tell(
-            plots::ALL
-                .into_iter()
-                .find(|plot| plot.name == name)
-                .unwrap(),
-            seed.parse().unwrap(),
-        );
-    }
     let cores = cores();
     let logs = [1, 2, 3].map(|seed| {
         [cores[0], cores[cores.len() - 1]].map(|core| run(&plots::STORM, seed, core).log)
