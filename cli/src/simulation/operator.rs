@@ -55,7 +55,18 @@ impl Order {
         match self {
             _ if is_deposed && random.u8(..4) > 0 => run(backup, "rejoin --yes"),
             Self::Switchover => run(any, &format!("switchover --yes --to {}", NODES[backup])),
-            Self::Failover => fail_over(cluster, backup, random),
+            Self::Failover => {
+                // What a primary acknowledges while it is cut off is the most likely to be lost.
+                let longest = [0, 1000][random.usize(..2)];
+                cluster
+                    .network
+                    .change(primary, backup, |link| link.cuts += 1);
+                std::thread::sleep(super::milliseconds(random, longest));
+                cluster
+                    .network
+                    .change(primary, backup, |link| link.cuts -= 1);
+                fail_over(cluster, backup, random);
+            }
             Self::Rejoin => run(backup, "rejoin --yes"),
             Self::Spill if random.u8(..4) == 0 => {
                 run(any, &format!("spill --yes --discard {table}"))

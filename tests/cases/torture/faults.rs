@@ -56,6 +56,7 @@ pub(super) const FAULTS: &[Fault] = &[
         let pattern = ["file:orders", "file:mix", "table:public.orders"][x.rng.usize(..3)];
         x.launch(at, &format!("resync {pattern} --force"));
     }),
+    ("spill, kill the daemon, and activate", spill),
     ("audit", |x, at| x.launch(at, "audit --all")),
     ("switch over", |x, _| switch_over(x)),
     ("kill a daemon within a switchover", |x, at| {
@@ -75,7 +76,16 @@ pub(super) const FAILOVER: Fault = ("lose the primary, and fail over", |x, _| {
     x.cut_power(old);
     x.machines[new].node.run("failover --force --yes").exits(0);
     x.primary = new;
+    let claims = |x: &Torture<'_>| {
+        x.machines[old]
+            .node
+            .log()
+            .matches("is the primary, in epoch")
+            .count()
+    };
+    let before = claims(x);
     x.machines[old].boot();
+    assert_eq!(claims(x), before, "the old primary has come back as that");
     x.machines[old].node.run("rejoin --yes").exits(0);
 });
 
@@ -87,6 +97,26 @@ fn stop_daemon(x: &mut Torture<'_>, at: usize) {
     x.machines[at].node.stop();
     let_run(&mut x.rng, 500);
     x.machines[at].node.start();
+}
+
+fn spill(x: &mut Torture<'_>, at: usize) {
+    let order = |x: &Torture<'_>, verb: &str| {
+        for object in ["table:public.orders", "file:orders"] {
+            until_true(&format!("`{verb} {object}` succeeds"), || {
+                x.machines[1 - x.primary]
+                    .node
+                    .run(&format!("{verb} {object}"))
+                    .code
+                    == Some(0)
+            });
+        }
+    };
+    order(x, "spill");
+    x.until_orders_are_taken();
+    crash_and_restart(x.machines[at].node, &mut x.rng);
+    // At full speed it would keep the backup from catching up.
+    x.mix = None;
+    order(x, "activate");
 }
 
 /// It goes on during the next faults.
