@@ -86,6 +86,23 @@ fn a_file_under_random_writes_is_spilled_activated_and_resynced_while_others_arr
 }
 
 #[test]
+fn a_spill_does_not_pass_to_the_files_that_get_its_ids_after_a_crash() {
+    let mut pair = Pair::configured("");
+    pair.start();
+    pair.a.sh("mkdir frozen others");
+    pair.a
+        .sh("for n in $(seq 20); do echo f$n >frozen/$n; echo o$n >others/$n; done");
+    pair.a.wait();
+    pair.b.run("spill file:frozen").exits(0);
+    pair.a.kill();
+    pair.a.start();
+    pair.b.run("refresh").exits(0);
+    assert_eq!(pair.b.sh("cat others/*"), pair.a.sh("cat others/*"));
+    pair.b.run("activate file:frozen").exits(0);
+    pair.assert_equal();
+}
+
+#[test]
 fn either_daemon_may_be_killed_in_each_state_of_a_file() {
     let mut pair = with_large_file("spill_segment_size = '16KiB'\ncopy_rate = '64MiB'");
     let writes = Scribbler::start(&pair.a.tree.join("large"));

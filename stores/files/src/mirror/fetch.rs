@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{Alarm, Brake, Channel, Error};
+use twinlog_replicator::{Alarm, Brake, Channel, Error, ObjectState};
 
 use super::Descriptions;
 use super::draft::{Draft, Drafter, Receiver};
@@ -284,7 +284,7 @@ fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<Obje
         };
         let is_current = old.is_some_and(|old| {
             let is_served = old.inode.is_some() && (!object.membership.is_carried || is_same(old));
-            is_served || tree.roster.stays_out(id)
+            is_served || stays_out(tree, id, old, object)
         });
         if is_current || object.is_directory() {
             object.inode = old.and_then(|old| old.inode);
@@ -305,6 +305,15 @@ fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<Obje
         stage.unlink(&name, Kind::File)?;
     }
     Ok(wanted)
+}
+
+/// A crash of the primary can have an id given out again, and the operator has not spilled its new bearer.
+fn stays_out(tree: &Tree, id: ObjectId, old: &Object, new: &Object) -> bool {
+    let has_a_name_left = || id == ROOT || old.links.iter().any(|link| new.links.contains(link));
+    match tree.roster.state(id) {
+        Some((ObjectState::Spilling, _)) => has_a_name_left(),
+        _ => tree.roster.stays_out(id),
+    }
 }
 
 /// A directory that has only another id keeps its inode, and so whatever else is in it.
