@@ -88,11 +88,11 @@ fn a_pair_of_format_version_1_goes_on_where_it_stopped() {
     expected.assert_same(&Tree::read(&pair.b.tree));
     assert_same_dumps(&pair.primary, &pair.backup);
 
-    // A dump cannot bring the slot back, and the primary's record shows that.
+    // A dump is restored into another cluster, and the primary's record shows that.
     pair.a
         .failed_start()
         .exits(5)
-        .says("has gone back to an earlier state");
+        .says("is not the one that twinlog last replicated");
     pair.a.launch("run --accept-database");
     pair.a.until_up();
     pair.a.until_role("primary");
