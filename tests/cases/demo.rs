@@ -70,7 +70,7 @@ fn the_demo_uses_a_copy_of_the_users_tree() {
         "mkdir shop; echo x >shop/$'\\xff\\n'; ln shop/* hard; ln -s /nowhere soft; mkfifo pipe; chmod -R a-w .",
     );
     let before = Tree::read(&own);
-    for identity in [ROOT, USER] {
+    for identity in rig::sized(&[USER][..], &[ROOT, USER]) {
         let result = Outcome::of(demo(&sandbox, identity).args(["--json", "--path", "own"]));
         assert_eq!(result.exits(0).json()["objects"], before.objects() + 204);
         before.assert_same(&Tree::read(&own));

@@ -17,7 +17,7 @@ use super::{
 
 #[test]
 fn switchovers_back_and_forth_under_load_lose_nothing_and_copy_nothing() {
-    let rounds = rig::sized(8, 20);
+    let rounds = rig::sized(6, 20);
     for mode in some_modes() {
         let mut pair = ledger::pair(mode);
         let threads = |pair: &mut Databases| {

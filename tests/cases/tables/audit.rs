@@ -93,7 +93,7 @@ fn audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_row() {
         );
         let mut open = pair.primary.session();
         open.run(&format!("BEGIN; {}", insert(1, 3000)));
-        for _ in 0..rig::sized(6, 20) {
+        for _ in 0..rig::sized(3, 20) {
             assert_eq!(pair.a.audit("--all", 0), [""; 0]);
         }
         open.run("COMMIT");

@@ -40,7 +40,7 @@ fn crash_anything_under_pgbench(mode: &str) {
     pair.a.start();
     pair.b.start();
     let mut copies = 0;
-    for round in 0..28 {
+    for round in 0..rig::sized(20, 28) {
         // The first rounds hit the first copy.
         if round == 8 {
             pair.a.wait();

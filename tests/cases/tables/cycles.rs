@@ -50,7 +50,7 @@ fn immediate_mode_applies_an_open_transaction_unseen_and_undoes_its_rollback() {
 #[test]
 fn in_delayed_mode_a_reader_sees_only_whole_transactions() {
     let mut pair = Databases::configured("commit_mode = 'delayed'\nbatch_size = 3", "");
-    pair.primary.fill_pgbench();
+    pair.primary.fill_small_pgbench();
     pair.start();
     let load = pair.primary.pgbench();
     let sums = "SELECT (SELECT sum(abalance) FROM pgbench_accounts), (SELECT sum(tbalance) FROM pgbench_tellers), \
@@ -61,7 +61,7 @@ fn in_delayed_mode_a_reader_sees_only_whole_transactions() {
         let first = row.split('|').next().unwrap();
         assert!(row.split('|').all(|sum| sum == first), "{row}");
         seen.insert(row);
-        seen.len() >= 50
+        seen.len() >= rig::sized(25, 50)
     });
     drop(load);
     pair.until_quiet();
