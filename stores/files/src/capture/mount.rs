@@ -129,12 +129,7 @@ impl Mounted {
     }
 
     fn is_on_top(&self) -> bool {
-        let ours = |table: MountTable| {
-            table
-                .holding(&self.path)
-                .is_some_and(|top| top.device == self.device)
-        };
-        MountTable::own().is_ok_and(ours)
+        mounts::device_at(&self.path) == Some(self.device)
     }
 
     /// Makes the kernel drop the attributes and pages that it has of an object.

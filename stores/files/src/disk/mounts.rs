@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
@@ -151,6 +152,18 @@ impl MountTable {
                 let same_place = beneath.locate(&mount.point).as_ref() == Some(&mount.root);
                 beneath.id != mount.id && beneath.device == mount.device && same_place
             })
+    }
+}
+
+/// Of the mount that `path` leads to. It asks that mount's daemon nothing, and costs far less than the table.
+pub(crate) fn device_at(path: &Path) -> Option<u64> {
+    let flags = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT | AtFlags::SYMLINK_NOFOLLOW;
+    match rustix::fs::statx(CWD, path, flags, StatxFlags::empty()) {
+        Ok(found) => Some(rustix::fs::makedev(
+            found.stx_dev_major,
+            found.stx_dev_minor,
+        )),
+        Err(_) => Some(MountTable::own().ok()?.holding(path)?.device),
     }
 }
 

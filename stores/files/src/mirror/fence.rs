@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rustix::fs::StatVfsMountFlags;
 use twinlog_replicator::Alarm;
 
 use crate::Error;
@@ -38,7 +39,10 @@ impl Fence {
             return Ok(());
         }
         self.checked = Instant::now();
-        if MountTable::own()?.fence_on(&self.path).is_some() {
+        // On a host with many mounts, their table is slow to read.
+        let is_read_only = rustix::fs::statvfs(&self.path)
+            .is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
+        if is_read_only || MountTable::own()?.fence_on(&self.path).is_some() {
             return Ok(());
         }
         fence::raise(&self.path)?;

@@ -302,8 +302,7 @@ impl Source for Capture {
 
     /// The slot stays, so that the next start goes on from here.
     fn stop(&self) -> Result<(), twinlog_replicator::Error> {
-        self.shared
-            .update_flow(|_| self.shared.stopping.store(true, Ordering::Relaxed));
+        self.shared.begin_stop();
         if let Some(mut survey) = self.shared.survey.try_lock() {
             survey.wake_stream();
         }

@@ -72,7 +72,9 @@ pub(super) struct Shared {
     pub(super) group: GroupIndex,
     pub(super) appender: Arc<Appender>,
     pub(super) receipts: Option<Arc<Receipts>>,
-    pub(super) stopping: Arc<AtomicBool>,
+    stopping: Arc<AtomicBool>,
+    /// Apart from `flowed`, which would wake a resting thread at every read of the stream.
+    stopped: Condvar,
     pub(super) flow: Mutex<Flow>,
     pub(super) flowed: Condvar,
     pub(super) survey: Mutex<Survey>,
@@ -111,6 +113,7 @@ impl Shared {
                 appender: Arc::clone(&outlet.appender),
                 receipts: outlet.receipts.clone(),
                 stopping: Arc::default(),
+                stopped: Condvar::new(),
                 flow: Mutex::default(),
                 flowed: Condvar::new(),
                 survey: Mutex::new(Survey::new(&outlet.problems)),
@@ -194,9 +197,14 @@ impl Shared {
         Connection::open(&self.settings().target, purpose, &self.interrupt())
     }
 
+    pub(super) fn begin_stop(&self) {
+        self.update_flow(|_| self.stopping.store(true, Ordering::Relaxed));
+        self.stopped.notify_all();
+    }
+
     /// False if capture has stopped.
     pub(super) fn rest(&self, time: Duration) -> bool {
-        self.flowed
+        self.stopped
             .wait_while_for(&mut self.flow.lock(), |_| !self.is_stopping(), time);
         !self.is_stopping()
     }
