@@ -12,7 +12,8 @@ use super::kernel::{self, Disk};
 use super::ledger::Promise;
 use super::operator::Order;
 use super::setup::Setup;
-use super::story::keep_at;
+use super::story::{BUSY_TIME, keep_at};
+use super::tally::{self, Event};
 use super::world;
 use crate::failure::Exit;
 
@@ -24,12 +25,13 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 5] = [
+pub(super) const ALL: [&Plot; 6] = [
     &STORM,
     &HOLE_IN_A_CASCADE,
     &UNSURE_HANDOVER,
     &FIRST_START,
     &TWO_FAILOVERS,
+    &QUEUES_WITHOUT_POWER,
 ];
 
 pub(super) const STORM: Plot = Plot {
@@ -114,6 +116,27 @@ pub(super) const TWO_FAILOVERS: Plot = Plot {
             assert_eq!(exit, Some(Exit::Fine));
             sleep(SECOND);
         }
+    },
+};
+
+/// A resync would heal a queue that was never synced, and so hide the fault.
+pub(super) const QUEUES_WITHOUT_POWER: Plot = Plot {
+    name: "queues",
+    suits: |setup| setup.machines == 2 && setup.has_room_to_spill && !setup.has_huge_transaction,
+    act: |cluster, _| {
+        let run = |command| assert_eq!(cluster.run(0, command, 60 * SECOND), Some(Exit::Fine));
+        let copies = || [Event::TableCopy, Event::WholeCopy].map(tally::total);
+        run("wait");
+        run("spill --yes table:*");
+        // By then the longest transaction has ended.
+        sleep(BUSY_TIME + 10 * SECOND);
+        let copies_before = copies();
+        cluster.take_down(1, Part::Power);
+        sleep(10 * SECOND);
+        run("activate --yes table:*");
+        run("wait");
+        assert_eq!(copies(), copies_before, "a queue has been given up");
+        assert!(tally::total(Event::QueueSlice) > 0, "nothing was queued");
     },
 };
 

@@ -7,12 +7,15 @@ use fastrand::Rng;
 use super::network::port;
 use super::{GROUPS, NODES};
 
+const TIGHT_SPILL_LIMIT: &str = "spill_limit = '64KiB'";
+
 pub(super) struct Setup {
     pub(super) machines: usize,
     pub(super) groups: usize,
     pub(super) has_cascade: bool,
     pub(super) padding_bytes: usize,
     pub(super) has_huge_transaction: bool,
+    pub(super) has_room_to_spill: bool,
     pub(super) config: String,
 }
 
@@ -63,7 +66,7 @@ impl Setup {
                 pick(&["batch_size = 7", "batch_size = 100", "batch_size = 10000"]),
                 pick(&["journal_limit = '1MiB'", "journal_limit = '1GiB'"]),
                 pick(&[
-                    "spill_limit = '64KiB'",
+                    TIGHT_SPILL_LIMIT,
                     "spill_limit = '1GiB'",
                     "spill_limit = '1GiB'",
                 ]),
@@ -78,6 +81,7 @@ impl Setup {
             machines,
             groups,
             has_cascade,
+            has_room_to_spill: !config.contains(TIGHT_SPILL_LIMIT),
             config,
         }
     }

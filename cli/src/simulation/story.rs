@@ -14,7 +14,8 @@ use super::plots::Plot;
 use super::setup::Setup;
 use super::{NODES, milliseconds, tally, world};
 
-const STORM: Duration = Duration::from_secs(15);
+/// How long the clients write, and faults may strike.
+pub(super) const BUSY_TIME: Duration = Duration::from_secs(15);
 const CLIENTS: usize = 3;
 
 fn stamp(line: &mut Writer<'_>) -> std::fmt::Result {
@@ -35,7 +36,7 @@ pub(super) fn keep_at(
         let mut random = kernel::random();
         loop {
             std::thread::sleep(milliseconds(&mut random, longest_pause));
-            if kernel::now() > STORM {
+            if kernel::now() > BUSY_TIME {
                 return;
             }
             work(&mut random);
@@ -89,7 +90,7 @@ fn unfold(plot: &Plot) {
         });
     }
     (plot.act)(cluster, random);
-    std::thread::sleep(STORM.saturating_sub(kernel::now()));
+    std::thread::sleep(BUSY_TIME.saturating_sub(kernel::now()));
 
     tracing::info!("the storm is over");
     operator::restore_order(cluster);

@@ -45,7 +45,11 @@ pub(super) fn count(event: Event) {
     COUNTS[event as usize].fetch_add(1, Relaxed);
 }
 
+pub(super) fn total(event: Event) -> u64 {
+    COUNTS[event as usize].load(Relaxed)
+}
+
 /// In the order of `EVENTS`.
 pub(super) fn counts() -> [u64; EVENTS.len()] {
-    EVENTS.map(|event| COUNTS[event as usize].load(Relaxed))
+    EVENTS.map(total)
 }

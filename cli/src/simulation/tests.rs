@@ -185,3 +185,8 @@ fn a_first_start_that_loses_power_is_made_again() {
 fn of_two_failovers_that_do_not_know_of_each_other_the_later_stands() {
     assert_survived(&plots::TWO_FAILOVERS);
 }
+
+#[test]
+fn spill_queues_outlive_a_power_cut() {
+    assert_survived(&plots::QUEUES_WITHOUT_POWER);
+}
