@@ -9,6 +9,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use rig::disk::memory_disk;
 use rig::mapping::Mapping;
+use rig::mix::{Mix, RACING_STORES};
 use rig::pair::Pair;
 use rig::process::{Outcome, command, sh, shell, tool};
 use rig::tree::Tree;
@@ -130,6 +131,20 @@ fn a_store_through_a_mapping_arrives_without_msync() {
     mapping.store(0, b"stored");
     pair.a.wait();
     assert_eq!(pair.b.sh("cat mapped"), "stored\n");
+}
+
+#[test]
+fn stores_that_race_with_writes_and_punches_leave_both_disks_equal() {
+    let (pair, mut rng) = (Pair::running(), rig::seeded());
+    for _ in 0..5 {
+        let mix = Mix::start(&pair.a.tree, &[RACING_STORES], &mut rng);
+        mix.advance(1000);
+        mix.finish();
+        // What the kernel has cached of the mount may differ, until it is dropped.
+        pair.a
+            .sh("for file in *; do dd if=\"$file\" iflag=nocache count=0 status=none; done");
+        pair.assert_equal_by_journal();
+    }
 }
 
 #[test]

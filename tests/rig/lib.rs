@@ -1,6 +1,7 @@
 //! What the tests and benchmarks are built from. None of it shares code with the product.
 
 pub mod disk;
+mod epilogue;
 pub mod ledger;
 pub mod mapping;
 pub mod migrator;

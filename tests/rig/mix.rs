@@ -4,8 +4,8 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, RwLock};
 use std::thread::JoinHandle;
 
 use fastrand::Rng;
@@ -37,11 +37,9 @@ pub const RENAMES: &[Operation] = &[
 pub const CONTENT: &[Operation] = &[
     ("write", 8, |x| x.open().and_then(|file| x.write(&file))),
     ("append", 2, |x| x.append()),
-    ("truncate", 2, |x| x.open()?.set_len(x.offset())),
-    ("punch", 2, |x| {
-        x.allocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE)
-    }),
-    ("map", 1, |x| x.store_through_a_mapping()),
+    ("truncate", 2, |x| x.truncate()),
+    ("punch", 2, |x| x.punch()),
+    ("map", 1, |x| x.store_alone()),
     ("fsync", 1, |x| x.open()?.sync_all()),
     ("write unlinked", 1, |x| x.write_after_unlink()),
     ("tmpfile", 1, |x| x.link_an_unnamed_file()),
@@ -71,6 +69,15 @@ pub const RESERVING: &[Operation] = &[
     ("zero", 1, |x| x.allocate(FallocateFlags::ZERO_RANGE)),
 ];
 
+/// These may leave the kernel's cache of the mount unlike the disk beneath it.
+pub const RACING_STORES: &[Operation] = &[
+    ("create", 1, |x| x.create().and_then(|file| x.write(&file))),
+    ("write", 4, |x| x.open().and_then(|file| x.write(&file))),
+    ("truncate", 1, |x| x.truncate()),
+    ("punch", 8, |x| x.punch()),
+    ("map", 8, |x| x.store_through_a_mapping()),
+];
+
 struct Shared {
     operations: Vec<(Operation, AtomicUsize)>,
     stopping: AtomicBool,
@@ -89,9 +96,15 @@ impl Mix {
             operations: operations.map(|each| (each, AtomicUsize::new(0))).collect(),
             stopping: AtomicBool::new(false),
         });
+        let bytes_lock = Arc::default();
         let spawn = |_| {
-            let (shared, top, rng) = (Arc::clone(&shared), top.to_owned(), rng.fork());
-            std::thread::spawn(move || Actor { top, rng }.act(&shared))
+            let actor = Actor {
+                top: top.to_owned(),
+                rng: rng.fork(),
+                bytes_lock: Arc::clone(&bytes_lock),
+            };
+            let shared = Arc::clone(&shared);
+            std::thread::spawn(move || actor.act(&shared))
         };
         let threads = (0..THREADS).map(spawn).collect();
         Self { shared, threads }
@@ -133,6 +146,8 @@ impl Drop for Mix {
 pub struct Actor {
     top: PathBuf,
     rng: Rng,
+    /// Calls that change a file's bytes share it. FUSE does not order them against stores to a mapping.
+    bytes_lock: Arc<RwLock<()>>,
 }
 
 impl Actor {
@@ -194,8 +209,14 @@ impl Actor {
         options
     }
 
+    fn change_bytes<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
+        let lock = Arc::clone(&self.bytes_lock);
+        let _shared = lock.read().unwrap();
+        change(self)
+    }
+
     fn create(&mut self) -> io::Result<File> {
-        Self::options(libc::O_CREAT | libc::O_TRUNC).open(self.new_name())
+        self.change_bytes(|x| Self::options(libc::O_CREAT | libc::O_TRUNC).open(x.new_name()))
     }
 
     fn open(&mut self) -> io::Result<File> {
@@ -203,21 +224,30 @@ impl Actor {
     }
 
     fn write(&mut self, file: &File) -> io::Result<()> {
-        file.write_all_at(&self.bytes(20_000), self.offset())
+        self.change_bytes(|x| file.write_all_at(&x.bytes(20_000), x.offset()))
     }
 
     fn append(&mut self) -> io::Result<()> {
         let mut file = Self::options(libc::O_APPEND).open(self.existing())?;
-        file.write_all(&self.bytes(3000))
+        self.change_bytes(|x| file.write_all(&x.bytes(3000)))
+    }
+
+    fn truncate(&mut self) -> io::Result<()> {
+        self.change_bytes(|x| x.open()?.set_len(x.offset()))
+    }
+
+    fn punch(&mut self) -> io::Result<()> {
+        self.allocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE)
     }
 
     fn allocate(&mut self, flags: FallocateFlags) -> io::Result<()> {
-        Ok(fallocate(
-            self.open()?,
-            flags,
-            self.offset(),
-            self.offset() / 4 + 1,
-        )?)
+        self.change_bytes(|x| Ok(fallocate(x.open()?, flags, x.offset(), x.offset() / 4 + 1)?))
+    }
+
+    fn store_alone(&mut self) -> io::Result<()> {
+        let lock = Arc::clone(&self.bytes_lock);
+        let _alone = lock.write().unwrap();
+        self.store_through_a_mapping()
     }
 
     fn store_through_a_mapping(&mut self) -> io::Result<()> {

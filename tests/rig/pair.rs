@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use serde_json::Value;
 
+use crate::epilogue::shortened;
 use crate::process::{Outcome, Running, binary, command, sh};
 use crate::sandbox::Sandbox;
 use crate::tree::Tree;
@@ -326,7 +327,7 @@ impl Node {
             "has drifted",
             "found different",
         ] {
-            assert!(!log.contains(sign), "{sign}");
+            assert_eq!(log.lines().find(|line| line.contains(sign)), None);
         }
     }
 
@@ -409,7 +410,7 @@ impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            let last = Vec::from_iter(log.lines().rev().take(40));
+            let last = Vec::from_iter(log.lines().rev().take(40).map(|line| shortened(line, 500)));
             let last = Vec::from_iter(last.into_iter().rev()).join("\n");
             println!("---- the end of {}'s log\n{last}", self.name);
         }

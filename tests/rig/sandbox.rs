@@ -12,9 +12,13 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use seccompiler::{SeccompAction, SeccompFilter};
 use tempfile::TempDir;
 
+use crate::epilogue::Epilogue;
 use crate::process::sh;
 
-pub struct Sandbox(TempDir);
+pub struct Sandbox {
+    scratch: TempDir,
+    _epilogue: Epilogue,
+}
 
 impl Sandbox {
     pub fn enter() -> Self {
@@ -30,11 +34,14 @@ impl Sandbox {
         fs::set_permissions(&scratch, PermissionsExt::from_mode(0o755)).unwrap();
         sh(scratch.path(), "ip link set lo up");
         crate::receivers::hide_journald();
-        Self(scratch)
+        Self {
+            scratch,
+            _epilogue: Epilogue::new(),
+        }
     }
 
     pub fn top(&self) -> &Path {
-        self.0.path()
+        self.scratch.path()
     }
 
     /// Makes it, if need be.
