@@ -59,13 +59,24 @@ impl Crew {
         }
     }
 
+    /// A restart of the store may have taken back commits. Old sessions then fail, but a new one
+    /// would commit on top of the loss, and record progress past it.
+    fn open_session(store: &mut dyn CycleStore) -> Result<Box<dyn Session>, Error> {
+        let session = store.session()?;
+        store.blockers(&[]).map(|_| session)
+    }
+
     /// The last round must be finished.
-    pub(super) fn start(&mut self, store: &dyn CycleStore, jobs: Vec<Job>) -> Result<(), Error> {
+    pub(super) fn start(
+        &mut self,
+        store: &mut dyn CycleStore,
+        jobs: Vec<Job>,
+    ) -> Result<(), Error> {
         for (lane, job) in (0..).zip(jobs) {
             let own = job.cycle.and_then(|id| self.open.remove(&id));
             let mut session = own
                 .or_else(|| self.idle.pop())
-                .map_or_else(|| store.session(), Ok)?;
+                .map_or_else(|| Self::open_session(store), Ok)?;
             self.running.push(session.id());
             let (results, slice) = (self.results.0.clone(), self.slice);
             self.workers.submit(ObjectId(lane), 0, move || {
@@ -133,3 +144,6 @@ impl Crew {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

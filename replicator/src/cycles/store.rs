@@ -88,8 +88,10 @@ pub trait CycleStore: Send {
     /// Durably applies those of the changes that it has not applied before.
     fn catch_up(&mut self, object: ObjectId, changes: Vec<Spilled>) -> Result<(), Error>;
 
-    /// The sessions that hold a lock which one of `waiting` needs. It fails if the store is down.
-    /// Until the next call, the store itself reports any that are someone else's.
+    /// The sessions that hold a lock which one of `waiting` needs. Until the next call, the store
+    /// itself reports any that are someone else's.
+    ///
+    /// It fails if the store is down, or has restarted since the last recovery.
     fn blockers(&mut self, waiting: &[SessionId]) -> Result<Vec<SessionId>, Error>;
 
     /// Replaces the store's content with the source's, and its records with one for the copy.

@@ -59,7 +59,7 @@ impl CycleReplica {
         if jobs.iter().any(|job| job.commit.is_some()) {
             self.roster.sync()?;
         }
-        self.crew.start(&*self.store, jobs)
+        self.crew.start(&mut *self.store, jobs)
     }
 
     /// A round that commits, and leaves all workers level.
