@@ -180,6 +180,8 @@ pub(super) fn restore_order(cluster: &Cluster) {
             .all(|backup| run(backup, "resume") | run(backup, "rejoin --yes"));
         is_well &= run(primary, "activate --yes table:*");
         is_well &= !machines.clone().any(is_tampered) || run(primary, "audit --all --repair");
+        // A long transaction may outlast the storm, and commit after `wait` has returned.
+        is_well &= world::look(|world| world.servers[primary].is_idle());
         if is_well && run(primary, "wait --timeout 10s") && run(primary, "status") {
             let rows = world::look(|world| {
                 Vec::from_iter(

@@ -179,6 +179,11 @@ impl Server {
         self.writers.insert(id.0, Writer::default());
     }
 
+    /// The application has no transaction.
+    pub(in crate::simulation) fn is_idle(&self) -> bool {
+        self.writers.is_empty()
+    }
+
     /// False once the fence or a crash has ended it.
     pub(in crate::simulation) fn has_session(&self, id: CycleId) -> bool {
         self.writers.contains_key(&id.0)
