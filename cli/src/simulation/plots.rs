@@ -5,11 +5,13 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
+use twinlog_replicator::Phase;
 
 use super::cluster::{Cluster, Part};
 use super::faults::Fault;
 use super::kernel::{self, Disk};
 use super::ledger::Promise;
+use super::network::Link;
 use super::operator::Order;
 use super::setup::Setup;
 use super::story::{BUSY_TIME, keep_at};
@@ -25,12 +27,13 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 6] = [
+pub(super) const ALL: [&Plot; 7] = [
     &STORM,
     &HOLE_IN_A_CASCADE,
     &UNSURE_HANDOVER,
     &FIRST_START,
     &TWO_FAILOVERS,
+    &FAILOVER_AMID_A_REJOIN,
     &QUEUES_WITHOUT_POWER,
 ];
 
@@ -107,15 +110,42 @@ pub(super) const TWO_FAILOVERS: Plot = Plot {
         for (heir, other) in [(1, 2), (2, 1)] {
             let _off = cluster.take_down(other, Part::Power);
             sleep(SECOND);
-            world::look(|world| world.ledger.waived = Promise::Synchronous);
-            let exit = cluster.run(
-                heir,
-                "failover --yes --force --accept-incomplete",
-                60 * SECOND,
-            );
-            assert_eq!(exit, Some(Exit::Fine));
+            force_failover(cluster, heir);
             sleep(SECOND);
         }
+    },
+};
+
+/// The node that rejoins has received entries, but no copy, from a primary whose heir lacks them.
+pub(super) const FAILOVER_AMID_A_REJOIN: Plot = Plot {
+    name: "rejoin",
+    suits: |setup| setup.machines == 3 && !setup.has_cascade && !setup.has_huge_transaction,
+    act: |cluster, _| {
+        let until = |wanted: fn(Phase) -> bool| {
+            while !cluster.role(0).is_some_and(|role| wanted(role.phase)) {
+                sleep(SECOND / 1000);
+            }
+        };
+        let on_gammas_links = |change: fn(&mut Link)| {
+            for (from, to) in [(0, 2), (2, 0), (1, 2), (2, 1)] {
+                cluster.network.change(from, to, change);
+            }
+        };
+        cluster.run(0, "wait", 60 * SECOND);
+        let dead = cluster.take_down(0, Part::Power);
+        force_failover(cluster, 1);
+        drop(dead);
+        until(|phase| phase == Phase::Deposed);
+        sleep(2 * SECOND);
+
+        on_gammas_links(|link| link.cuts += 1);
+        std::thread::spawn(|| cluster.run(0, "rejoin --yes", SECOND));
+        until(|phase| matches!(phase, Phase::Resyncing { .. }));
+        let _copy_fails = cluster.take_down(0, Part::Server);
+        sleep(3 * SECOND);
+        let _dead = cluster.take_down(1, Part::Power);
+        force_failover(cluster, 2);
+        on_gammas_links(|link| link.cuts -= 1);
     },
 };
 
@@ -139,6 +169,12 @@ pub(super) const QUEUES_WITHOUT_POWER: Plot = Plot {
         assert!(tally::total(Event::QueueSlice) > 0, "nothing was queued");
     },
 };
+
+fn force_failover(cluster: &Cluster, heir: usize) {
+    world::look(|world| world.ledger.waived = Promise::Synchronous);
+    let command = "failover --yes --force --accept-incomplete";
+    assert_eq!(cluster.run(heir, command, 60 * SECOND), Some(Exit::Fine));
+}
 
 /// Each seed leaves some kinds out, so that the others get further.
 fn some_of<T>(all: impl IntoIterator<Item = T>, random: &mut Rng) -> Vec<T> {

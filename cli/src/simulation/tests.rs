@@ -187,6 +187,11 @@ fn of_two_failovers_that_do_not_know_of_each_other_the_later_stands() {
 }
 
 #[test]
+fn a_rejoin_that_a_failover_has_overtaken_begins_again() {
+    assert_survived(&plots::FAILOVER_AMID_A_REJOIN);
+}
+
+#[test]
 fn spill_queues_outlive_a_power_cut() {
     assert_survived(&plots::QUEUES_WITHOUT_POWER);
 }

@@ -97,7 +97,13 @@ impl Switch<'_> {
                     "{name} is the primary, as far as any node that answers knows; run this on a node that is to be a backup"
                 )));
             }
-            Phase::Rejoining { folder, .. } | Phase::Resyncing { folder } => folder.clone(),
+            Phase::Rejoining { folder, .. } => folder.clone(),
+            // After another failover, it may have received entries that the new primary lacks.
+            Phase::Resyncing { folder }
+                if !Fork::find(daemon).is_ok_and(|fork| fork.own_entries > 0) =>
+            {
+                folder.clone()
+            }
             phase => {
                 let fork = Fork::find(daemon)?;
                 if *phase == Phase::Demoting
