@@ -27,7 +27,7 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 7] = [
+pub(super) const ALL: [&Plot; 8] = [
     &STORM,
     &HOLE_IN_A_CASCADE,
     &UNSURE_HANDOVER,
@@ -35,6 +35,7 @@ pub(super) const ALL: [&Plot; 7] = [
     &TWO_FAILOVERS,
     &FAILOVER_AMID_A_REJOIN,
     &QUEUES_WITHOUT_POWER,
+    &NUMBERS_GIVEN_TWICE,
 ];
 
 pub(super) const STORM: Plot = Plot {
@@ -167,6 +168,25 @@ pub(super) const QUEUES_WITHOUT_POWER: Plot = Plot {
         run("wait");
         assert_eq!(copies(), copies_before, "a queue has been given up");
         assert!(tally::total(Event::QueueSlice) > 0, "nothing was queued");
+    },
+};
+
+/// The primary dies while an audit waits for entries that have numbers, but are not on its disk.
+pub(super) const NUMBERS_GIVEN_TWICE: Plot = Plot {
+    name: "numbers",
+    suits: |setup| setup.machines == 2 && setup.groups == 1 && !setup.has_huge_transaction,
+    act: |cluster, _| {
+        while kernel::now() < BUSY_TIME {
+            cluster.run(0, "wait", 60 * SECOND);
+            let audit = std::thread::spawn(|| cluster.run(1, "audit --all", 20 * SECOND));
+            sleep(SECOND / 20);
+            kernel::disk(0, |disk, _| disk.failure_rate = 1.0);
+            sleep(SECOND / 2);
+            let dead = cluster.take_down(0, Part::Daemon);
+            kernel::disk(0, |disk, _| disk.failure_rate = 0.0);
+            drop(dead);
+            audit.join().unwrap();
+        }
     },
 };
 

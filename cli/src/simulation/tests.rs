@@ -192,6 +192,11 @@ fn a_rejoin_that_a_failover_has_overtaken_begins_again() {
 }
 
 #[test]
+fn an_audit_goes_by_no_entry_that_a_crash_of_the_primary_can_take_back() {
+    assert_survived(&plots::NUMBERS_GIVEN_TWICE);
+}
+
+#[test]
 fn spill_queues_outlive_a_power_cut() {
     assert_survived(&plots::QUEUES_WITHOUT_POWER);
 }

@@ -22,6 +22,7 @@ use crate::{Alarm, BackupStatus, Code, CycleState, Error, GroupSettings, GroupSt
 use crate::{Delivery, Outlet, Problem, Problems, Receipts, Source, journal_directory, state_file};
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
+const BARRIER_WAIT: Duration = Duration::from_secs(1);
 const SETTLE_RETRY: Duration = Duration::from_millis(100);
 /// How long a clean stop waits for connected backups to receive the last entries.
 const FAREWELL: Duration = Duration::from_secs(3);
@@ -167,6 +168,8 @@ impl Primary {
                         }
                         primary.appender.append(Body::Mark(Mark::Barrier))
                     })
+                    // Until then, a crash could give its number to another entry.
+                    .filter(|&barrier| primary.appender.wait_durable(barrier, BARRIER_WAIT))
             };
             match spawn_blocking(mark).await {
                 Ok(Some(barrier)) => return barrier,

@@ -84,6 +84,7 @@ impl Shared {
             && unseen.iter().all(|stamp| *stamp > flow.began_at)
             && tables.iter().all(|&table| publication[table] == self.group);
         drop(flow);
+        require_durable(&self.appender, cut.end)?;
         channel.send::<Snapshot>(&is_usable.then_some((cut, rows)))
     }
 }

@@ -18,7 +18,8 @@ pub struct Cut {
     pub through: Sequence,
     /// and these,
     pub stragglers: Vec<Stamp>,
-    /// of which none is after this entry.
+    /// of which none is after this entry. It must be durable on the primary, or a crash there
+    /// could give these numbers to other entries.
     pub end: Sequence,
 }
 

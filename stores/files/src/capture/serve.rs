@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use twinlog_journal::{Body, Mark, ObjectId, Sequence};
+use twinlog_journal::{Appender, Body, Mark, ObjectId, Sequence};
 use twinlog_replicator::{Channel, CopySpan, Error, GroupIndex};
 
 use super::tree::Tree;
@@ -28,10 +28,8 @@ pub(super) fn serve_copy(
             None => channel.idle(POLL)?,
         }
     };
-    // No version leaves this node while its number could still be given out again.
-    while !tree.journals.of(group).wait_durable(as_of, POLL) {
-        channel.idle(POLL)?;
-    }
+    let appender = tree.journals.of(group);
+    until_durable(appender, as_of, channel)?;
     let mut batches = Batches::new(channel);
     for listed in listing {
         batches.push(listed, ITEM_BYTES)?;
@@ -57,9 +55,20 @@ pub(super) fn serve_copy(
         return Ok(CopySpan { as_of, end: as_of });
     }
     // Every change that the copy may have seen is journaled before this.
-    let _no_change_half_done = tree.names.write();
-    let end = tree.journals.of(group).append(Body::Mark(Mark::Barrier));
+    let end = {
+        let _no_change_half_done = tree.names.write();
+        appender.append(Body::Mark(Mark::Barrier))
+    };
+    until_durable(appender, end, channel)?;
     Ok(CopySpan { as_of, end })
+}
+
+/// No number leaves this node while a crash could still have it given out again.
+fn until_durable(appender: &Appender, entry: Sequence, channel: &Channel) -> Result<(), Error> {
+    while !appender.wait_durable(entry, POLL) {
+        channel.require_open()?;
+    }
+    Ok(())
 }
 
 /// Names come from the catalog as of one entry, since a walk would miss what moves under it.
@@ -136,6 +145,7 @@ pub(super) fn serve_rounds(
             let _no_change_half_done = tree.names.write();
             appender.written()
         };
+        until_durable(appender, end, channel)?;
         channel.send(&CopySpan { as_of, end })?;
     }
 }

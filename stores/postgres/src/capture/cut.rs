@@ -6,6 +6,7 @@ use twinlog_journal::{Sequence, Stamp};
 use twinlog_replicator::Cut;
 
 use super::Shared;
+use super::stream::require_durable;
 use crate::Error;
 use crate::client::Connection;
 use crate::error::protocol;
@@ -142,7 +143,7 @@ pub(super) fn take(
         let cut = visible.cut(&flow.recent, flow.written);
         drop(flow);
         if cut.through >= journaled {
-            return Ok(cut);
+            return require_durable(shared, cut.end).map(|()| cut);
         }
         reader.run("ROLLBACK")?;
         if began.elapsed() > PATIENCE {
