@@ -103,6 +103,32 @@ fn a_spill_does_not_pass_to_the_files_that_get_its_ids_after_a_crash() {
 }
 
 #[test]
+fn a_deleted_queue_that_a_power_cut_brings_back_is_not_taken_for_the_next_one() {
+    let mut pair = Pair::running();
+    pair.a.sh("echo first >file");
+    pair.b.run("spill file:file").exits(0);
+    pair.a.sh("echo stale 1<>file");
+    pair.b.run("refresh");
+    let queue = until_segments(&pair.b, 1)[0]
+        .parent()
+        .unwrap()
+        .display()
+        .to_string();
+    sh(&pair.b.home, &format!("cp -a {queue} deleted"));
+    pair.b.run("activate file:file").exits(0);
+    pair.a.sh("echo fresh 1<>file");
+    pair.a.wait();
+
+    pair.b.run("spill file:file").exits(0);
+    pair.b.kill();
+    sh(&pair.b.home, &format!("mv -T deleted {queue}"));
+    pair.b.start();
+    pair.b.run("activate file:file").exits(0);
+    assert_eq!(pair.b.sh("cat file"), pair.a.sh("cat file"));
+    pair.assert_equal();
+}
+
+#[test]
 fn either_daemon_may_be_killed_in_each_state_of_a_file() {
     let mut pair = with_large_file("spill_segment_size = '16KiB'\ncopy_rate = '64MiB'");
     let writes = Scribbler::start(&pair.a.tree.join("large"));

@@ -102,6 +102,12 @@ impl Spill {
         }
     }
 
+    /// If not, any files are an earlier queue's that a power cut has brought back, or else hold
+    /// only changes that are read from the journal again.
+    pub(super) fn has_stored_queue(&self) -> bool {
+        self.continuity != Continuity::Off && self.segments != (0..0)
+    }
+
     pub(super) fn wants_copy(&self, auto_repair: bool) -> bool {
         self.after.is_empty()
             && match self.step {

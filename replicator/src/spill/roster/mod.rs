@@ -181,7 +181,7 @@ impl Roster {
             match inner
                 .spills
                 .get_mut(&id)
-                .filter(|live| live.spill.continuity != Continuity::Off)
+                .filter(|live| live.spill.has_stored_queue())
             {
                 Some(live) => live.queue = Some(roster.new_queue(id)),
                 None => inner.stale_queues.push(id),
