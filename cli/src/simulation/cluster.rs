@@ -23,8 +23,9 @@ use crate::{commands, daemon, key_file};
 /// By this name, it is the same in every run.
 const CONFIG: &str = "/proc/self/cwd/twinlog.toml";
 const RESTART: Duration = Duration::from_millis(200);
-/// The journal's buffer, the one that is being written, and all else.
-const MOST_BYTES: usize = HUGE_BYTES / 4 * 3;
+/// A journal's buffer, and the one that is being written.
+const BYTES_PER_GROUP: usize = HUGE_BYTES / 2;
+const OTHER_BYTES: usize = HUGE_BYTES / 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Part {
@@ -121,7 +122,7 @@ impl Cluster {
         }
         if let Some((daemon, _)) = machine.daemon {
             assert!(
-                daemon.peak_bytes() < MOST_BYTES,
+                daemon.peak_bytes() < OTHER_BYTES + self.setup.groups * BYTES_PER_GROUP,
                 "{} has taken {} MiB",
                 daemon.name,
                 daemon.peak_bytes() >> 20
