@@ -110,6 +110,14 @@ impl Transaction {
 }
 
 impl Client {
+    /// Changes one row, and commits that after `meanwhile`.
+    pub(super) fn transact_around(&mut self, meanwhile: impl FnOnce()) -> Option<()> {
+        let transaction = Transaction::begin()?;
+        transaction.write(None, self.padding_bytes, &mut self.random)?;
+        meanwhile();
+        transaction.commit(Duration::ZERO)
+    }
+
     /// `None` unless it is acknowledged.
     pub(super) fn transact(&mut self) -> Option<()> {
         let (transaction, random) = (Transaction::begin()?, &mut self.random);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use twinlog_replicator::Phase;
 
+use super::application::Client;
 use super::cluster::{Cluster, Part};
 use super::faults::Fault;
 use super::kernel::{self, Disk};
@@ -27,7 +28,7 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 8] = [
+pub(super) const ALL: [&Plot; 9] = [
     &STORM,
     &HOLE_IN_A_CASCADE,
     &UNSURE_HANDOVER,
@@ -36,6 +37,7 @@ pub(super) const ALL: [&Plot; 8] = [
     &FAILOVER_AMID_A_REJOIN,
     &QUEUES_WITHOUT_POWER,
     &NUMBERS_GIVEN_TWICE,
+    &SPILL_AMID_A_TRANSACTION,
 ];
 
 pub(super) const STORM: Plot = Plot {
@@ -187,6 +189,32 @@ pub(super) const NUMBERS_GIVEN_TWICE: Plot = Plot {
             drop(dead);
             audit.join().unwrap();
         }
+    },
+};
+
+/// The backup has read a change, but not yet applied it, when its table is spilled.
+pub(super) const SPILL_AMID_A_TRANSACTION: Plot = Plot {
+    name: "amid",
+    suits: |setup| setup.machines == 2 && !setup.has_huge_transaction,
+    act: |cluster, random| {
+        let run = |command| assert_eq!(cluster.run(0, command, 60 * SECOND), Some(Exit::Fine));
+        let backups_rows = || world::look(|world| world.servers[1].contents.rows);
+        sleep(BUSY_TIME + 10 * SECOND);
+        run("wait");
+        let (before, mut client) = (
+            backups_rows(),
+            Client {
+                random: random.fork(),
+                padding_bytes: 0,
+            },
+        );
+        let committed = client.transact_around(|| {
+            run("spill --yes table:*");
+            sleep(SECOND);
+        });
+        assert_eq!(committed, Some(()));
+        sleep(SECOND);
+        assert_eq!(backups_rows(), before, "a change has passed its queue");
     },
 };
 

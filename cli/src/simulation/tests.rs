@@ -197,6 +197,11 @@ fn an_audit_goes_by_no_entry_that_a_crash_of_the_primary_can_take_back() {
 }
 
 #[test]
+fn an_open_transaction_does_not_reach_a_table_that_has_been_spilled_since() {
+    assert_survived(&plots::SPILL_AMID_A_TRANSACTION);
+}
+
+#[test]
 fn spill_queues_outlive_a_power_cut() {
     assert_survived(&plots::QUEUES_WITHOUT_POWER);
 }

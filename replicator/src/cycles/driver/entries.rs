@@ -40,6 +40,11 @@ impl CycleReplica {
         }
     }
 
+    /// Whether the object's changes are kept from the store.
+    pub(super) fn is_aside(&self, object: ObjectId) -> bool {
+        self.store.ignores(object) || self.roster.diverts(object)
+    }
+
     pub(super) fn take_change(
         &mut self,
         sequence: Sequence,
@@ -54,7 +59,7 @@ impl CycleReplica {
             None if self.stragglers.is_none() => self.log.batch.push(item),
             None => {}
             Some(Cycle { id, .. }) => {
-                let is_aside = self.store.ignores(item.object) || self.roster.diverts(item.object);
+                let is_aside = self.is_aside(item.object);
                 if (is_aside && self.log.defer(id, first)) | self.log.add(id, first, item) {
                     self.park(id)?;
                 }

@@ -135,6 +135,7 @@ impl CycleReplica {
             self.finish_round()?;
             match self.log.next(reader, self.is_level()) {
                 Some(Next::ApplyBatch) => self.apply_batch()?,
+                Some(Next::ApplyChunk(id)) if self.has_change_set_aside(id) => self.park(id)?,
                 Some(Next::ApplyChunk(id)) => {
                     let chunk = self.log.take_chunk(id);
                     self.add_to_transaction(id, chunk)?;
@@ -144,6 +145,16 @@ impl CycleReplica {
             }
         }
         Ok(())
+    }
+
+    /// An object may have been spilled, or have left the group, since its change was read.
+    fn has_change_set_aside(&self, id: CycleId) -> bool {
+        self.log.get(id).is_some_and(|open| {
+            open.unapplied
+                .items
+                .iter()
+                .any(|item| self.is_aside(item.object))
+        })
     }
 
     pub(super) fn park(&mut self, id: CycleId) -> Result<(), Error> {
