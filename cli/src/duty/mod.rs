@@ -180,7 +180,9 @@ impl Duty {
                     .map_err(|error| Failure::from(error).in_group(primary.name()))?,
             ))
         };
-        self.primaries().map(seal).collect()
+        // Whatever fails, since a stop passes over a duty that is sealed.
+        let sealed = Vec::from_iter(self.primaries().map(seal));
+        sealed.into_iter().collect()
     }
 
     /// Stops every group, whatever fails. A store that is fenced stays so.

@@ -182,7 +182,10 @@ pub(super) fn restore_order(cluster: &Cluster) {
         is_well &= !machines.clone().any(is_tampered) || run(primary, "audit --all --repair");
         // A long transaction may outlast the storm, and commit after `wait` has returned.
         is_well &= world::look(|world| world.servers[primary].is_idle());
-        if is_well && run(primary, "wait --timeout 10s") && run(primary, "status") {
+        // A disk may have failed just as a repair was to be recorded, and `status` then asks for an audit.
+        let is_healthy =
+            || run(primary, "status") || (run(primary, "audit --repair") && run(primary, "status"));
+        if is_well && run(primary, "wait --timeout 10s") && is_healthy() {
             let rows = world::look(|world| {
                 Vec::from_iter(
                     machines

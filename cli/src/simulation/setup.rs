@@ -13,6 +13,7 @@ pub(super) struct Setup {
     pub(super) machines: usize,
     pub(super) groups: usize,
     pub(super) has_cascade: bool,
+    pub(super) is_synchronous: bool,
     pub(super) padding_bytes: usize,
     pub(super) has_huge_transaction: bool,
     pub(super) has_room_to_spill: bool,
@@ -81,6 +82,7 @@ impl Setup {
             machines,
             groups,
             has_cascade,
+            is_synchronous,
             has_room_to_spill: !config.contains(TIGHT_SPILL_LIMIT),
             config,
         }

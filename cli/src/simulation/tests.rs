@@ -202,6 +202,21 @@ fn an_open_transaction_does_not_reach_a_table_that_has_been_spilled_since() {
 }
 
 #[test]
+fn a_copy_holds_no_commit_that_a_failover_can_lose_unnoticed() {
+    assert_survived(&plots::COPY_AHEAD_OF_THE_JOURNAL);
+}
+
+#[test]
+fn synchronous_commits_go_on_after_a_new_backup_has_lost_its_first_entry() {
+    assert_survived(&plots::FIRST_ENTRY_LOST);
+}
+
+#[test]
+fn no_capture_outlives_a_switchover_that_fails_to_end_it() {
+    assert_survived(&plots::FAILED_SEAL);
+}
+
+#[test]
 fn spill_queues_outlive_a_power_cut() {
     assert_survived(&plots::QUEUES_WITHOUT_POWER);
 }

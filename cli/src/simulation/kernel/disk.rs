@@ -24,6 +24,8 @@ pub(in crate::simulation) struct Disk {
     pub(in crate::simulation) failure_rate: f64,
     /// The same, for a directory in which a node has just recorded its role.
     pub(in crate::simulation) role_failure_rate: f64,
+    /// The next sync of a journal's marks fails.
+    pub(in crate::simulation) fails_marks_once: bool,
     pub(super) boot_id_file: PathBuf,
     /// Keeps what has been deleted, so that it can come back.
     attic: PathBuf,
@@ -101,6 +103,7 @@ impl Disk {
             free_bytes: None,
             failure_rate: 0.0,
             role_failure_rate: 0.0,
+            fails_marks_once: false,
             files: BTreeMap::new(),
             names: Vec::new(),
             boot_id_file,
@@ -186,6 +189,11 @@ impl Disk {
         };
         let rate = if self.names.last().is_some_and(is_role) {
             self.role_failure_rate.max(self.failure_rate)
+        } else if self.fails_marks_once
+            && path_of(descriptor).read_link().unwrap().ends_with("marks")
+        {
+            self.fails_marks_once = false;
+            1.0
         } else {
             self.failure_rate
         };

@@ -116,6 +116,15 @@ impl Capture {
     }
 }
 
+impl Drop for Capture {
+    fn drop(&mut self) {
+        assert!(
+            self.shared.flow.lock().is_stopping,
+            "a capture outlives its role, and would share the slot with the next one"
+        );
+    }
+}
+
 impl Shared {
     pub(super) fn directory(&self) -> &Path {
         &self.common.settings.state_directories[self.group]
