@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
-use twinlog_journal::StoreKind;
+use twinlog_journal::{Body, Mark, StoreKind};
 
 use super::Primary;
 use crate::group::config_mismatch;
@@ -41,6 +41,10 @@ impl Primary {
         // Fixed before the welcome, so that a copy which the backup then begins is covered.
         let from = hello.tip.map(|tip| tip.last);
         let from = from.unwrap_or(self.journal.extent().durable).next();
+        if hello.tip.is_none() && matches!(hello.purpose, Purpose::Stream | Purpose::Watch) {
+            // It has no position until an entry reaches it, and synchronous commits may be waiting for that.
+            block_in_place(|| self.appender.append(Body::Mark(Mark::Barrier)));
+        }
         let welcome = Welcome {
             config_digest: self.node.config_digest,
             history: self.history.clone(),
