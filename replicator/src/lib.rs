@@ -54,6 +54,8 @@ pub use role::{Hold, Intent, Phase, Report, Role, Term};
 pub use server::{Served, serve};
 pub use spill::{Census, Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
-pub use store::{AfterCheckpoint, CopySpan, Inlet, Outlet, Replica, Source, StoreCondition};
+pub use store::{
+    AfterCheckpoint, AwaitSpan, CopySpan, Inlet, Outlet, Replica, Source, StoreCondition,
+};
 pub use wire::{Channel, Key, KeyError};
 pub use workers::Workers;

@@ -41,6 +41,11 @@ pub struct CopySpan {
     pub end: Sequence,
 }
 
+/// Blocks until this node has received the journal up to the end of a span.
+///
+/// A copy that is committed sooner may hold changes that no later primary has, and the journals would not show it.
+pub type AwaitSpan<'a> = &'a dyn Fn(CopySpan) -> Result<(), Error>;
+
 /// Whether the application could write to a store, were it not fenced. The worst is last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum StoreCondition {
@@ -143,8 +148,15 @@ pub trait Replica: Any + Send {
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error>;
 
     /// Stages a copy of whatever differs from the source. Readers of the store see nothing of it yet.
-    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm, brake: Brake)
-    -> Result<(), Error>;
+    ///
+    /// A store that cannot stage commits it here, after a call of `await_span`.
+    fn fetch(
+        &mut self,
+        channel: &mut Channel,
+        progress: &Alarm,
+        brake: Brake,
+        await_span: AwaitSpan<'_>,
+    ) -> Result<(), Error>;
 
     /// Commits to the staged copy. It is in place once the next recovery has run, at the latest.
     fn adopt(&mut self, as_of: Sequence) -> Result<(), Error>;

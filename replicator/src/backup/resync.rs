@@ -3,12 +3,17 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use twinlog_journal::Error as JournalError;
 
 use super::applier::Applier;
 use super::turn::Phase;
 use crate::wire::{Channel, LinkError, Message, Purpose};
 use crate::{Alarm, Brake, Code, CopySpan, Error, EventKind};
+
+/// How long the receiver may take to find that the journal has room again.
+const ROOM_NOTICED: Duration = Duration::from_millis(500);
 
 impl Applier {
     /// A copy is adopted only once this node's own journal can make it exact. From then on the
@@ -36,7 +41,7 @@ impl Applier {
                 }
                 return Ok(true);
             }
-            Ok(None) => self.syncing.raise(
+            Ok(None) | Err(Error::Journal(JournalError::Full)) => self.syncing.raise(
                 "the journal was broken or full during a copy, so what changed is copied again; \
                  if this repeats, raise journal_limit"
                     .into(),
@@ -57,7 +62,7 @@ impl Applier {
 
     fn fetch(&mut self, is_routine: bool) -> Result<Option<CopySpan>, Error> {
         let backup = Arc::clone(&self.backup);
-        let (mut link, mut extent) = (backup.link.subscribe(), backup.journal.subscribe());
+        let mut link = backup.link.subscribe();
         let needs_primary = &self.lane.state().needs_primary;
         needs_primary.store(true, Ordering::Relaxed);
         let linked =
@@ -65,7 +70,7 @@ impl Applier {
         needs_primary.store(false, Ordering::Relaxed);
         linked?;
         // The copy will include all that has been received.
-        let received = extent.borrow().durable;
+        let received = backup.journal.extent().durable;
         self.update(|published| published.needed_after = received);
         backup.release()?;
 
@@ -80,25 +85,38 @@ impl Applier {
             } else {
                 &applier.syncing
             };
-            turn.replica.fetch(&mut channel, progress, brake)
+            let await_span = |span| applier.await_span(span);
+            turn.replica
+                .fetch(&mut channel, progress, brake, &await_span)
         })?;
         let Message::Copied(span) = self.wait_for(channel.into_connection().receive())?? else {
             return Err(LinkError::Unexpected.into());
         };
-        self.update(|published| published.needed_after = span.as_of);
-        backup.release()?;
-
-        let mut is_cut_off = backup.is_cut_off.subscribe();
-        self.wait_for(async {
-            tokio::select! {
-                biased;
-                _ = extent.wait_for(|extent| extent.durable >= span.end) => {}
-                _ = link.wait_for(|link| link.journal_full) => {}
-                _ = is_cut_off.wait_for(|&is_cut_off| is_cut_off) => {}
-            }
-        })?;
+        self.await_span(span)?;
         let backlog = self.backlog().up_to(span.end);
         let reached = backlog.scan(span.as_of, |_, _| Ok(ControlFlow::Continue(())))?;
         Ok((reached >= span.end).then_some(span))
+    }
+
+    /// Lets the journal drop what the copy holds, to make room for the rest of its span.
+    fn await_span(&self, span: CopySpan) -> Result<(), Error> {
+        let backup = &self.backup;
+        self.update(|published| published.needed_after = span.as_of);
+        backup.release()?;
+        let (mut extent, mut link) = (backup.journal.subscribe(), backup.link.subscribe());
+        let stalled = async {
+            tokio::time::sleep(ROOM_NOTICED).await;
+            match link.wait_for(|link| !link.is_flowing()).await {
+                Ok(link) if link.journal_stuck => Error::from(JournalError::Full),
+                _ => LinkError::Absent.into(),
+            }
+        };
+        self.wait_for(async {
+            tokio::select! {
+                biased;
+                _ = extent.wait_for(|extent| extent.durable >= span.end) => Ok(()),
+                reason = stalled => Err(reason),
+            }
+        })?
     }
 }

@@ -3,7 +3,7 @@
 use twinlog_journal::{CycleId, ObjectId, Sequence};
 
 use super::Record;
-use crate::{Alarm, Brake, Channel, Error, ObjectName, Spilled};
+use crate::{Alarm, AwaitSpan, Brake, Channel, Error, ObjectName, Spilled};
 
 /// One change, whole even if the journal holds it in parts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,6 +95,11 @@ pub trait CycleStore: Send {
     fn blockers(&mut self, waiting: &[SessionId]) -> Result<Vec<SessionId>, Error>;
 
     /// Replaces the store's content with the source's, and its records with one for the copy.
-    fn fetch(&mut self, channel: &mut Channel, progress: &Alarm, brake: Brake)
-    -> Result<(), Error>;
+    fn fetch(
+        &mut self,
+        channel: &mut Channel,
+        progress: &Alarm,
+        brake: Brake,
+        await_span: AwaitSpan<'_>,
+    ) -> Result<(), Error>;
 }

@@ -17,9 +17,9 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use twinlog_journal::{ObjectId, Sequence, Stamp};
+use twinlog_journal::{ObjectId, Stamp};
 use twinlog_replicator::state_file::{decode, encode};
-use twinlog_replicator::{Channel, Error, Handover};
+use twinlog_replicator::{Channel, CopySpan, Error, Handover};
 
 use crate::catalog::Catalog;
 use crate::change::SequenceState;
@@ -29,8 +29,8 @@ pub(crate) const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Manifest {
-    /// Every cycle that has an entry up to here is in the copy, or was rolled back.
-    pub(crate) as_of: Sequence,
+    /// Every cycle that has an entry up to its start is in the copy, or was rolled back.
+    pub(crate) span: CopySpan,
     /// The copy has exactly the commits up to this one.
     pub(crate) stamp: Stamp,
     pub(crate) encoding: String,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Mark, Sequence, Stamp};
+use twinlog_journal::{Body, Mark, Stamp};
 use twinlog_replicator::{Channel, CopySpan, Cut, Error, Handover};
 
 use super::Rows;
@@ -18,7 +18,7 @@ pub(super) struct Manifest {
     pub(super) origin: usize,
     pub(super) members: Vec<(usize, Vec<Handover>)>,
     pub(super) rows: Rows,
-    pub(super) as_of: Sequence,
+    pub(super) span: CopySpan,
     pub(super) stamp: Stamp,
 }
 
@@ -47,14 +47,18 @@ impl Shared {
             .into_iter()
             .map(|(table, after)| (table, after.unwrap_or_default()))
             .collect();
+        self.until_journaled()?;
+        let end = self.appender.written();
+        require_durable(&self.appender, end)?;
+        let span = CopySpan { as_of, end };
         channel.send(&Manifest {
             origin: connection.machine,
             members,
             rows,
-            as_of,
+            span,
             stamp,
         })?;
-        Ok(CopySpan { as_of, end: as_of })
+        Ok(span)
     }
 
     pub(super) fn serve_snapshot(&self, channel: &mut Channel) -> Result<(), Error> {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    Alarm, Brake, Channel, CycleStore, Error, Inlet, Item, Lane, Level, ObjectName, Record, Route,
-    Session, SessionId, Spilled,
+    Alarm, AwaitSpan, Brake, Channel, CycleStore, Error, Inlet, Item, Lane, Level, ObjectName,
+    Record, Route, Session, SessionId, Spilled,
 };
 
 use super::compare::Manifest;
@@ -233,14 +233,21 @@ impl CycleStore for Mirror {
         })
     }
 
-    fn fetch(&mut self, channel: &mut Channel, _: &Alarm, _: Brake) -> Result<(), Error> {
+    fn fetch(
+        &mut self,
+        channel: &mut Channel,
+        _: &Alarm,
+        _: Brake,
+        await_span: AwaitSpan<'_>,
+    ) -> Result<(), Error> {
         let Manifest {
             origin,
             members,
             rows,
-            as_of,
+            span,
             stamp,
         } = channel.receive()?;
+        await_span(span)?;
         self.recover()?;
         let (roster, mut copied) = (&self.inlet.roster, Vec::new());
         if self.progress(|progress| progress.origin) != Some(origin) {
@@ -263,8 +270,8 @@ impl CycleStore for Mirror {
         roster.drop_queues()?;
         let record = Record::whole(Level {
             stamp,
-            needed_after: as_of,
-            position: as_of,
+            needed_after: span.as_of,
+            position: span.as_of,
         });
         self.control(|server| {
             server.store(true, |contents| {

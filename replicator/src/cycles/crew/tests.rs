@@ -5,7 +5,7 @@ use twinlog_journal::Sequence;
 
 use super::*;
 use crate::cycles::Route;
-use crate::{Alarm, Brake, Channel, ObjectName, Spilled};
+use crate::{Alarm, AwaitSpan, Brake, Channel, ObjectName, Spilled};
 
 #[derive(Default)]
 struct Server {
@@ -93,7 +93,13 @@ impl CycleStore for Connection {
     fn catch_up(&mut self, _: ObjectId, _: Vec<Spilled>) -> Result<(), Error> {
         unreachable!()
     }
-    fn fetch(&mut self, _: &mut Channel, _: &Alarm, _: Brake) -> Result<(), Error> {
+    fn fetch(
+        &mut self,
+        _: &mut Channel,
+        _: &Alarm,
+        _: Brake,
+        _: AwaitSpan<'_>,
+    ) -> Result<(), Error> {
         unreachable!()
     }
 }

@@ -18,8 +18,8 @@ use super::progress::Progress;
 use super::work_log::{Limits, Reader, WorkLog};
 use super::{CycleStore, Level, Record};
 use crate::{
-    AfterCheckpoint, Alarm, Backlog, Brake, Channel, Error, Inlet, ObjectName, OpenCycle, Pattern,
-    Replica, Roster, Spilled,
+    AfterCheckpoint, Alarm, AwaitSpan, Backlog, Brake, Channel, Error, Inlet, ObjectName,
+    OpenCycle, Pattern, Replica, Roster, Spilled,
 };
 
 /// How long a cycle must be seen open before a small part of it is worth a transaction.
@@ -233,9 +233,10 @@ impl Replica for CycleReplica {
         channel: &mut Channel,
         progress: &Alarm,
         brake: Brake,
+        await_span: AwaitSpan<'_>,
     ) -> Result<(), Error> {
         self.forget_all();
-        self.store.fetch(channel, progress, brake)
+        self.store.fetch(channel, progress, brake, await_span)
     }
 
     /// The copy is of one instant, so it was committed as soon as it was complete.

@@ -48,7 +48,8 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::{Body, Change, Entry, ObjectId, Sequence, StoreKind};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    AfterCheckpoint, Alarm, Backlog, Brake, Channel, Error, ObjectName, Pattern, Replica, Spilled,
+    AfterCheckpoint, Alarm, AwaitSpan, Backlog, Brake, Channel, Error, ObjectName, Pattern,
+    Replica, Spilled,
 };
 
 pub use self::examiner::FileExaminer;
@@ -304,6 +305,7 @@ impl Replica for Mirror {
         channel: &mut Channel,
         progress: &Alarm,
         brake: Brake,
+        _: AwaitSpan<'_>,
     ) -> Result<(), Error> {
         self.fetched = None;
         let brake = if self.header.is_rejoining {

@@ -9,9 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
-use twinlog_journal::{Body, Mark, ObjectId, Stamp};
+use twinlog_journal::{Body, Mark, ObjectId, Sequence, Stamp};
 use twinlog_replicator::{Channel, CopySpan};
 
+use super::cut::until_journaled;
 use super::dump::Dumper;
 use super::namespace::Namespace;
 use super::publish::{pending, publish};
@@ -74,8 +75,7 @@ pub(super) fn serve_copy(shared: &Shared, channel: &mut Channel) -> Fallible<Cop
     })?;
     channel.send(&Piece::End)?;
     snapshot.send_differences(tables(by_difference)?, channel)?;
-    let (as_of, end) = (manifest.as_of, manifest.as_of);
-    Ok(CopySpan { as_of, end })
+    Ok(manifest.span)
 }
 
 /// Reads the database on another thread, so that this one notices if the backup goes.
@@ -172,7 +172,7 @@ fn describe<'a>(
             "SELECT coalesce(json_object_agg(relation, original), '{}') \
              FROM twinlog.altered JOIN pg_class ON oid = relation",
         )?,
-        as_of,
+        span: span_from(as_of, shared, &mut side)?,
         stamp,
         encoding,
         owner,
@@ -187,6 +187,16 @@ fn describe<'a>(
             name,
         },
     ))
+}
+
+/// It ends where the journal has every commit that was made before the call.
+fn span_from(as_of: Sequence, shared: &Shared, side: &mut Connection) -> Result<CopySpan, Error> {
+    if shared.takes_snapshots() {
+        return Ok(CopySpan { as_of, end: as_of });
+    }
+    until_journaled(shared, side, None)?;
+    let end = shared.appender.written();
+    require_durable(shared, end).map(|()| CopySpan { as_of, end })
 }
 
 /// Returns the stamp up to which the transaction sees every commit, and past which it sees none.

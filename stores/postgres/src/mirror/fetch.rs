@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{Alarm, Brake, Channel, Level, Record};
+use twinlog_replicator::{Alarm, AwaitSpan, Brake, Channel, Level, Record};
 
 use super::difference::{Compared, align_identity};
 use super::load::{Load, cannot_copy, load_rows};
@@ -36,6 +36,7 @@ pub(super) fn fetch(
     channel: &mut Channel,
     progress: &Alarm,
     brake: Brake,
+    await_span: AwaitSpan<'_>,
 ) -> Result<(), Error> {
     // Taken before the snapshot is, so that no older schema replaces a newer one.
     let _alone = loop {
@@ -49,6 +50,7 @@ pub(super) fn fetch(
         "the primary is taking a snapshot of its tables, for which it waits out open transactions",
     );
     let manifest: Manifest = receive_parts(channel)?;
+    await_span(manifest.span)?;
     let mut connection = database::prepare(setup, &manifest)?;
     let earlier =
         guard::require_own_database(&setup.settings.target, Some(&setup.token), &mut connection)?
@@ -352,7 +354,11 @@ impl Fetch<'_> {
 
     fn commit(&mut self, digest: &str, keeps_schema: bool) -> Result<(), Error> {
         let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
-        let (catalog, group, as_of) = (&manifest.catalog, setup.group_literal(), manifest.as_of);
+        let (catalog, group, as_of) = (
+            &manifest.catalog,
+            setup.group_literal(),
+            manifest.span.as_of,
+        );
         schema::refresh_views(connection, manifest)?;
         schema::note_identities(connection, manifest)?;
         if !self.old.origin.is_empty() && self.old.origin != catalog.origin {

@@ -32,8 +32,8 @@ use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, Sequence, Stamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    Alarm, Brake, Channel, Code, CycleStore, Level, ObjectName, Record, Route, Session, SessionId,
-    Spilled, Taken,
+    Alarm, AwaitSpan, Brake, Channel, Code, CycleStore, Level, ObjectName, Record, Route, Session,
+    SessionId, Spilled, Taken,
 };
 
 pub(crate) use self::convert::{become_backup, require_unused};
@@ -352,8 +352,15 @@ impl CycleStore for Mirror {
         channel: &mut Channel,
         progress: &Alarm,
         brake: Brake,
+        await_span: AwaitSpan<'_>,
     ) -> Result<(), twinlog_replicator::Error> {
         (self.control, self.drainer) = (None, None);
-        Ok(fetch::fetch(&self.setup, channel, progress, brake)?)
+        Ok(fetch::fetch(
+            &self.setup,
+            channel,
+            progress,
+            brake,
+            await_span,
+        )?)
     }
 }
