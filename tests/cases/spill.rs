@@ -102,6 +102,24 @@ fn a_spill_does_not_pass_to_the_files_that_get_its_ids_after_a_crash() {
     pair.assert_equal();
 }
 
+/// Opening a pipe would wait for its other end, and a switchover for that.
+#[test]
+fn a_copy_of_a_file_whose_id_a_pipe_has_got_after_a_crash_holds_nothing_up() {
+    let mut pair = Pair::running();
+    pair.a.sh("echo x >file");
+    pair.b.run("spill --discard --yes file:file").exits(0);
+    pair.b.stop();
+    // The copy begins while this backlog keeps the backup from learning of the crash.
+    pair.a.sh("head -c 200M /dev/urandom >file");
+    pair.a.kill();
+    pair.b.start();
+    pair.b.run("activate file:file");
+    pair.a.beneath(|tree| sh(tree, "rm file; mkfifo pipe"));
+    pair.a.start();
+    pair.assert_equal();
+    pair.a.run("switchover --yes").exits(0);
+}
+
 #[test]
 fn a_deleted_queue_that_a_power_cut_brings_back_is_not_taken_for_the_next_one() {
     let mut pair = Pair::running();

@@ -263,7 +263,7 @@ impl Handle {
         Ok(empty)
     }
 
-    /// For a regular file or a directory only: opening anything else could block, or drive a device.
+    /// Fails unless it is a regular file or a directory.
     pub(crate) fn reader(&self) -> io::Result<&File> {
         match self.writer.get() {
             Some(writer) => Ok(writer),
@@ -278,7 +278,7 @@ impl Handle {
             .or(self.reader.get())
     }
 
-    /// For a regular file only.
+    /// Fails unless it is a regular file.
     pub(crate) fn writer(&self) -> io::Result<&File> {
         self.opened(&self.writer, Access::Write, OFlags::RDWR)
     }
@@ -294,6 +294,10 @@ impl Handle {
         }
         if let Some(file) = slot.get() {
             return Ok(file);
+        }
+        // Opening anything else could block, or drive a device.
+        if !matches!(self.stat()?.kind, Kind::File | Kind::Directory) {
+            return Err(Errno::INVAL.into());
         }
         let file = self.reopen(flags)?;
         Ok(slot.get_or_init(|| file))
