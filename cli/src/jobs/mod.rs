@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 use twinlog_auditor::{Auditor, Request};
 use twinlog_journal::StoreKind;
 use twinlog_replicator::{Error, Group, Lane, Order, Pattern, Source};
@@ -77,7 +79,15 @@ pub(crate) struct Sink<'a> {
     last_progress: Instant,
 }
 
-impl Sink<'_> {
+impl<'a> Sink<'a> {
+    fn new(send: &'a mut dyn FnMut(Reply) -> bool) -> Self {
+        Self {
+            send,
+            part: Vec::new(),
+            last_progress: Instant::now(),
+        }
+    }
+
     fn send(&mut self, reply: Reply) -> Result<(), Error> {
         (self.send)(reply).then_some(()).ok_or(Error::Halted)
     }
@@ -138,12 +148,7 @@ struct Task<'a> {
 impl Job {
     /// `send` returns false once nobody listens.
     pub(crate) fn run(&self, daemon: &Daemon, send: &mut dyn FnMut(Reply) -> bool) {
-        let sink = &mut Sink {
-            send,
-            part: Vec::new(),
-            last_progress: Instant::now(),
-        };
-        let group = self.group.as_deref();
+        let (sink, group) = (&mut Sink::new(send), self.group.as_deref());
         let outcome = match &self.work {
             Work::Switch(request) => {
                 let answer = switch::answer(daemon, request, &mut |step| sink.step(step));
@@ -158,11 +163,43 @@ impl Job {
             Work::Stop => {
                 kill(Pid::this(), Signal::SIGTERM).map_err(|cause| Failure::failed(cause.desc()))
             }
-            work => daemon
+            _ => daemon
                 .require_duty()
-                .and_then(|duty| Task { duty: &duty, group }.run(work, sink)),
+                .and_then(|duty| self.run_as_task(duty, sink)),
         };
         let _ = sink.flush().and_then(|()| sink.send(Reply::Done(outcome)));
+    }
+
+    /// A change of role waits for whoever holds the duty. So that is not the thread which waits for a
+    /// command that may have been suspended.
+    fn run_as_task(&self, duty: Arc<Duty>, sink: &mut Sink<'_>) -> Result<(), Failure> {
+        let (runtime, (replies, mut to_send)) = (Handle::current(), mpsc::channel(1));
+        let work = move || {
+            let (_within, mut has_ended) = (runtime.enter(), false);
+            let mut send = |reply| {
+                let sent = runtime.block_on(duty.node.during(replies.send(reply)));
+                has_ended = sent.is_none();
+                matches!(sent, Some(Ok(())))
+            };
+            let (sink, group) = (&mut Sink::new(&mut send), self.group.as_deref());
+            let outcome = Task { duty: &duty, group }.run(&self.work, sink);
+            let flushed = sink.flush();
+            if has_ended {
+                return Err(Failure::failed(
+                    "its role has changed meanwhile, or it is stopping; run this again",
+                ));
+            }
+            outcome.and(flushed.map_err(Failure::from))
+        };
+        std::thread::scope(|scope| {
+            let working = scope.spawn(work);
+            while to_send
+                .blocking_recv()
+                .is_some_and(|reply| sink.send(reply).is_ok())
+            {}
+            drop(to_send);
+            working.join().unwrap_or(Err(Error::Halted.into()))
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use rig::pair::Pair;
 use rig::postgres::{Databases, Server, some_modes};
 use rig::process::Running;
 use rig::{is_thorough, seeded, until_true};
+use serde_json::json;
 
 use super::{
     add_hooks, add_http, assert_fenced, assert_files_fenced, assert_same, assert_same_files,
@@ -377,6 +379,28 @@ fn a_switchover_that_would_lose_something_is_refused_before_anything_is_stopped(
     pair.backup.sql("INSERT INTO orders (name) VALUES ('one')");
     pair.b
         .until_problem("capture-failed", "wal_level = logical");
+}
+
+#[test]
+fn a_command_that_has_stopped_reading_holds_no_switchover_up() {
+    let mut pair = Pair::configured("");
+    pair.a.sh("seq -f %0250.0f 3000 | xargs touch");
+    pair.start();
+    // What `twinlog objects` asks, just before Ctrl-Z.
+    let job = json!({"on": "alpha", "job": {"group": null, "work": {"List": null}}});
+    let socket = UnixStream::connect(pair.a.state.join("control.sock")).unwrap();
+    writeln!(
+        &socket,
+        "{}",
+        json!({"node": "alpha", "verb": {"Job": job}})
+    )
+    .unwrap();
+    let mut replies = BufReader::new(socket).lines().map(Result::unwrap);
+    assert!(replies.any(|reply| reply.starts_with("{\"Part\"")));
+
+    pair.a.run("switchover --yes").exits(0);
+    let last = replies.last().unwrap();
+    assert!(last.contains("its role has changed"), "{last}");
 }
 
 #[test]
