@@ -1,6 +1,7 @@
 //! Changes that go around the journal are found, and only what differs is copied.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::Stdio;
 
 use rig::disk::memory_disk;
@@ -50,16 +51,25 @@ fn changes_to_a_stopped_backup_are_reported_and_undone_and_what_was_written_is_k
     pair.b.stop();
     pair.b.sh(
         "touch -r edited ../time; echo SAME >edited; touch -r ../time edited
-               rm removed; chmod 0 d/mode; echo mine >d/added; echo more >>d/grown",
+               rm removed; chmod 0 d/mode; echo mine | tee added >d/added; echo more >>d/grown",
+    );
+    // Keeping them takes more than one second, and the alert's folder must still hold them all.
+    sh(
+        pair.sandbox.top(),
+        r#"cp /bin/mv .; printf '#!/bin/sh\nsleep 1; exec %s/mv "$@"' "$PWD" >slow
+           chmod +x slow; mount --bind slow /bin/mv"#,
     );
     pair.b.start();
     pair.assert_equal();
     pair.b.run("status").says("someone else has changed");
-    let kept = sh(
-        &pair.b.state,
-        "cd groups/shop/set-aside/*; cat d/added d/grown",
+    let log = pair.b.log();
+    let (_, named) = log.split_once("rewrote is kept in ").unwrap();
+    let folder = Path::new(named.lines().next().unwrap());
+    assert!(folder.starts_with(pair.b.state.join("groups/shop/set-aside")));
+    assert_eq!(
+        sh(folder, "cat added d/added d/grown"),
+        "mine\nmine\nx\nmore\n"
     );
-    assert_eq!(kept, "mine\nx\nmore\n");
 }
 
 #[test]

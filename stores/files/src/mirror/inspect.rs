@@ -98,6 +98,7 @@ pub(super) struct Inspection {
     has_rewritten: bool,
     /// What no group knows, and this one does not answer for. An arrangement must leave it alone.
     pub(super) spared: Vec<InodeKey>,
+    /// One folder for all, since the alert names it.
     kept_in: Option<PathBuf>,
 }
 
@@ -314,7 +315,11 @@ impl Inspector<'_> {
         link: &Link,
     ) -> io::Result<()> {
         if self.keeps {
-            self.found.kept_in = Some(self.tree.set_aside(how, found.directory, link)?);
+            let folder = self
+                .found
+                .kept_in
+                .get_or_insert_with(|| self.tree.folder_aside());
+            self.tree.set_aside(how, found.directory, link, folder)?;
         }
         Ok(())
     }

@@ -182,7 +182,7 @@ impl Tree {
                 };
                 match inner.names()?.iter().any(is_held) {
                     true => Err(error),
-                    false => self.set_aside(Keeping::Move, &directory, link).map(drop),
+                    false => self.set_aside(Keeping::Move, &directory, link, &self.folder_aside()),
                 }
             }
             other => other,

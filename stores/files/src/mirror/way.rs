@@ -49,7 +49,7 @@ impl Tree {
             self.site
                 .keeping_mtime(directory, || directory.unlink(&link.name, stat.kind))
         } else {
-            self.set_aside(Keeping::Move, directory, link).map(drop)
+            self.set_aside(Keeping::Move, directory, link, &self.folder_aside())
         }
     }
 
@@ -107,17 +107,21 @@ impl Tree {
         Ok(Inode::from(&self.handles.keep(id, handle).stat()?))
     }
 
-    /// Returns the folder that it is kept in. `mv` and `cp` cope with another file system. They
-    /// are given the directory by descriptor, because the tree's path leads to the read-only mount.
+    /// For what is found now.
+    pub(super) fn folder_aside(&self) -> PathBuf {
+        self.aside
+            .join((Timestamp::now().0 / 1_000_000_000).to_string())
+    }
+
+    /// `mv` and `cp` cope with another file system. They are given the directory by descriptor,
+    /// because the tree's path leads to the read-only mount.
     pub(super) fn set_aside(
         &self,
         how: Keeping,
         directory: &Handle,
         link: &Link,
-    ) -> io::Result<PathBuf> {
-        let folder = self
-            .aside
-            .join((Timestamp::now().0 / 1_000_000_000).to_string());
+        folder: &Path,
+    ) -> io::Result<()> {
         let to = folder.join(self.catalog.path_of(link));
         match how {
             Keeping::Move => self
@@ -130,7 +134,7 @@ impl Tree {
             twinlog_replicator::printable_path(&self.path_of(link)),
             folder.display()
         );
-        Ok(folder)
+        Ok(())
     }
 }
 
