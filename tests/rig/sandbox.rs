@@ -15,6 +15,8 @@ use tempfile::TempDir;
 use crate::epilogue::Epilogue;
 use crate::process::sh;
 
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+
 pub struct Sandbox {
     scratch: TempDir,
     _epilogue: Epilogue,
@@ -86,13 +88,15 @@ impl Sandbox {
         let id = format!("boot-{}", fastrand::u64(..));
         sh(
             self.top(),
-            &format!("echo {id} >{id}; mount --bind {id} /proc/sys/kernel/random/boot_id"),
+            &format!("echo {id} >{id}; mount --bind {id} {BOOT_ID}"),
         );
     }
 }
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
+        // Each reboot's file is the mount point of the next one's, and could not be deleted.
+        while unmount(BOOT_ID, UnmountFlags::DETACH).is_ok() {}
         for point in self.mounts().iter().rev() {
             let _ = unmount(point, UnmountFlags::DETACH);
         }
