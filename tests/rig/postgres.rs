@@ -322,11 +322,14 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!(
-                "---- the end of the log on port {}\n{}",
-                self.port,
-                sh(&self.home, "tail -n 12 log | cut -c 1-600")
-            );
+            // Its disk may have lost power, and a second panic would end all tests with no clean-up.
+            let log = fs::read(self.home.join("log"))
+                .unwrap_or_else(|error| error.to_string().into_bytes());
+            let log = String::from_utf8_lossy(&log);
+            println!("---- the end of the log on port {}", self.port);
+            for line in log.lines().skip(log.lines().count().saturating_sub(12)) {
+                println!("{line:.600}");
+            }
         }
         self.stop(Signal::SIGQUIT);
     }

@@ -71,10 +71,8 @@ pub(super) const FAULTS: &[Fault] = &[
 
 /// Only with synchronous delivery may that lose nothing.
 pub(super) const FAILOVER: Fault = ("lose the primary, and fail over", |x, _| {
-    x.until_caught_up();
     let (old, new) = (x.primary, 1 - x.primary);
-    x.cut_power(old);
-    x.machines[new].node.run("failover --force --yes").exits(0);
+    until_true("the failover is done", || try_failover(x));
     x.primary = new;
     let claims = |x: &Torture<'_>| {
         x.machines[old]
@@ -88,6 +86,23 @@ pub(super) const FAILOVER: Fault = ("lose the primary, and fail over", |x, _| {
     assert_eq!(claims(x), before, "the old primary has come back as that");
     x.machines[old].node.run("rejoin --yes").exits(0);
 });
+
+/// A migration or a resync of an earlier fault may leave the backup not whole just as the power goes.
+/// It must then refuse, and the primary must come back as that.
+fn try_failover(x: &mut Torture<'_>) -> bool {
+    x.until_caught_up();
+    x.cut_power(x.primary);
+    let heir = &x.machines[1 - x.primary].node;
+    let outcome = heir.run("failover --force --yes");
+    if outcome.code == Some(0) {
+        return true;
+    }
+    print!("{}", outcome.stderr);
+    outcome.exits(5).says("its copy is not whole");
+    x.machines[x.primary].boot();
+    x.until_orders_are_taken();
+    false
+}
 
 fn stop_daemon(x: &mut Torture<'_>, at: usize) {
     x.mix = None;
