@@ -26,7 +26,7 @@ use crate::{AfterCheckpoint, Alarm, Brake, Code, Error};
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 const IDLE_EVERY: Duration = Duration::from_secs(2);
-/// While both have work, spill queues and the journal take turns of about this long.
+/// While both have work, spill queues and the journal take turns of at least this long.
 const SHARE: Duration = Duration::from_millis(100);
 
 pub(super) struct Applier {

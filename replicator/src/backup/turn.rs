@@ -126,15 +126,16 @@ impl Turn {
         Ok(())
     }
 
-    /// Applies spill queues for about `time`, and makes those objects active that have no more.
-    /// False if nothing could be done.
+    /// Applies spill queues for about `time`, or until each has shrunk, and makes those objects
+    /// active that have no more. False if nothing could be done.
     pub(super) fn catch_up(&mut self, time: Duration) -> Result<bool, Error> {
         // Only what is behind the recorded progress is applied, so that no crash has it diverted again.
         self.checkpoint(AfterCheckpoint::MoreChanges)?;
         let (through, began) = (self.replica.applied(), Instant::now());
         let (mut drained, mut has_worked) = (Vec::new(), false);
         for id in self.roster.catching_up() {
-            while !has_worked || began.elapsed() < time {
+            let is_behind = || self.roster.owes(id) && self.halt.check().is_ok();
+            while !has_worked || began.elapsed() < time || is_behind() {
                 match self.roster.next_slice(id, through) {
                     Some(Slice::Changes(changes, passed)) => {
                         if !changes.is_empty() {

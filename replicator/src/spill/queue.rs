@@ -32,6 +32,8 @@ pub(super) struct Queue {
     unwritten: Vec<u8>,
     is_synced: bool,
     has_new_file: bool,
+    /// The directory's own name is on the disk.
+    is_rooted: bool,
     /// In the first segment.
     applied_offset: u64,
 }
@@ -66,6 +68,7 @@ impl Queue {
             unwritten: Vec::new(),
             is_synced: true,
             has_new_file: false,
+            is_rooted: false,
             applied_offset: 0,
         }
     }
@@ -173,9 +176,11 @@ impl Queue {
         }
         self.write()?.sync_data()?;
         if std::mem::take(&mut self.has_new_file) {
-            for directory in self.directory.ancestors().take(4) {
+            let levels = if self.is_rooted { 1 } else { 4 };
+            for directory in self.directory.ancestors().take(levels) {
                 File::open(directory)?.sync_all()?;
             }
+            self.is_rooted = true;
         }
         self.is_synced = true;
         Ok(())

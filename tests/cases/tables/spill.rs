@@ -342,3 +342,28 @@ fn a_commit_that_is_journaled_and_not_yet_visible_is_not_lost_to_a_resync() {
     standby("");
     pair.assert_equal_by_journal();
 }
+
+#[test]
+fn a_queue_ends_though_its_table_changes_faster_than_it_can_be_applied() {
+    let schema = format!(
+        "{ITEMS}; CREATE TABLE pace (id int PRIMARY KEY, seconds real); INSERT INTO pace VALUES (1, 0.006);
+         CREATE FUNCTION slowly(new items) RETURNS void LANGUAGE sql AS
+           'SELECT pg_sleep(seconds) FROM public.pace; INSERT INTO public.items VALUES (new.*)'"
+    );
+    let settings = "spill_segment_size = '1KiB'\nprocedures.'public.items' = { insert = 'slowly' }";
+    let pair = Databases::running(settings, &schema);
+    pair.a.run("spill table:public.items").exits(0);
+    let writes = "DO $$ DECLARE n int = 0; BEGIN WHILE (SELECT seconds FROM pace) > 0 LOOP
+        n = n + 1; INSERT INTO items VALUES (n); COMMIT; PERFORM pg_sleep(0.002); END LOOP; END $$";
+    let writer = Running::start(pair.primary.program("psql").args(["-qc", writes]));
+    until_segments(&pair.b, 4);
+    let mut activate = pair.b.command("activate table:public.items");
+    let mut activate = Running::start(activate.stdout(Stdio::null()));
+    until_true("the table is active", || activate.exited().is_some());
+    assert_eq!(activate.finish(), Some(0));
+
+    pair.backup.tamper("UPDATE pace SET seconds = 0");
+    pair.primary.sql("UPDATE pace SET seconds = 0");
+    assert_eq!(writer.finish(), Some(0));
+    pair.assert_equal_by_journal();
+}

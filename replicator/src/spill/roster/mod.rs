@@ -56,6 +56,8 @@ struct Live {
     copier: Option<u64>,
     failures: u32,
     not_before: Option<Instant>,
+    /// How many queued changes must be applied before the journal goes on.
+    owed: usize,
 }
 
 #[derive(Default)]
@@ -106,10 +108,10 @@ impl Inner {
             spill: new,
             queue: None,
             claim: None,
-
             is_braked: false,
             failures: 0,
             not_before: None,
+            owed: 0,
         })
     }
 

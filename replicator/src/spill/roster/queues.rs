@@ -17,20 +17,27 @@ const UNWRITTEN_BYTES: u64 = 4 << 20;
 
 const SLICE_BYTES: u64 = 1 << 20;
 
+/// For each change that joins a queue that is catching up, so many must leave it. So the queue
+/// shrinks, however slowly it is applied and however fast its object changes.
+const OWED_PER_ARRIVAL: usize = 2;
+
 /// What is next in an object's queue.
 pub(crate) enum Slice {
     Changes(Vec<Spilled>, Passed),
     Drained,
 }
 
-pub(crate) struct Passed(Bookmark);
+pub(crate) struct Passed {
+    bookmark: Bookmark,
+    changes: usize,
+}
 
 impl Inner {
     /// A copy that is under way relied on it, and so is void too.
     pub(super) fn drop_queue(&mut self, id: ObjectId) {
         let Some(live) = self.edit(id) else { return };
         live.spill.lose_queue();
-        live.claim = None;
+        (live.claim, live.owed) = (None, 0);
         if let Some(queue) = live.queue.take() {
             self.queued_bytes = self.queued_bytes.saturating_sub(queue.bytes());
             self.stale_queues.push(id);
@@ -86,6 +93,9 @@ impl Roster {
         let mut inner = self.inner.lock();
         match inner.spills.get_mut(&id) {
             Some(live) if live.spill.continuity != Continuity::Off => {
+                if live.spill.step == Step::CatchingUp {
+                    live.owed += OWED_PER_ARRIVAL;
+                }
                 live.queue.get_or_insert_with(|| self.new_queue(id))
             }
             _ => return,
@@ -132,6 +142,12 @@ impl Roster {
         self.is_catching_up.load(Ordering::Relaxed)
     }
 
+    /// Whether the queue has yet to make up for what has joined it.
+    pub(crate) fn owes(&self, id: ObjectId) -> bool {
+        let inner = self.inner.lock();
+        inner.spills.get(&id).is_some_and(|live| live.owed > 0)
+    }
+
     /// The changes that were committed up to `through`. `None` if it is no longer catching up, or must wait.
     pub(crate) fn next_slice(&self, id: ObjectId, through: Sequence) -> Option<Slice> {
         let mut inner = self.inner.lock();
@@ -149,13 +165,20 @@ impl Roster {
         else {
             return drained;
         };
+        let passed = Passed {
+            bookmark,
+            changes: changes.len(),
+        };
         changes.retain(|change| !skip.covers(change));
-        Some(Slice::Changes(changes, Passed(bookmark)))
+        Some(Slice::Changes(changes, passed))
     }
 
     /// To be called once a slice is durably applied. False if that was no step forward.
-    pub(crate) fn pass(&self, id: ObjectId, Passed(bookmark): Passed) -> Result<bool, Error> {
-        let mut inner = self.inner.lock();
+    pub(crate) fn pass(&self, id: ObjectId, passed: Passed) -> Result<bool, Error> {
+        let (mut inner, bookmark) = (self.inner.lock(), passed.bookmark);
+        if let Some(live) = inner.spills.get_mut(&id) {
+            live.owed = live.owed.saturating_sub(passed.changes);
+        }
         // A segment is no longer expected before it is deleted.
         if inner
             .spills
