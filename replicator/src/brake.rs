@@ -22,8 +22,8 @@ impl Brake {
         let lost = before.saturating_sub(after);
         match self == Self::On && lost >= least && lost > after {
             true => Err(Error::Braked(format!(
-                "that would delete most of this backup, {lost} of about {before} {unit}, so it is left as it is. \
-                 If the primary is right, run `twinlog resync {everything} --force`"
+                "that would delete most of this backup, {lost} of about {before} {unit}, so it is \
+                 left as it is. If the primary is right, run `twinlog resync {everything} --force`"
             ))),
             false => Ok(()),
         }

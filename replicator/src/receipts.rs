@@ -107,10 +107,14 @@ impl Receipts {
     /// To be called when someone has waited for longer than the timeout.
     pub fn degrade(&self) {
         self.change(|inner| {
-            inner.degraded.get_or_insert((Sequence(u64::MAX), Instant::now()));
+            inner
+                .degraded
+                .get_or_insert((Sequence(u64::MAX), Instant::now()));
             self.alarm.raise(
-                "delivery is asynchronous, because no backup has answered within sync_timeout, so a failover may lose \
-                 what was acknowledged; it is synchronous again once a backup has caught up".into(),
+                "delivery is asynchronous, because no backup has answered within sync_timeout, so \
+                 a failover may lose what was acknowledged; it is synchronous again once a backup \
+                 has caught up"
+                    .into(),
             );
         });
     }

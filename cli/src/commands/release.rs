@@ -53,7 +53,8 @@ async fn release(local: LocalNode) -> Result<String, Failure> {
     let name = local.name.clone();
     Ok(match daemon::release(local).await? {
         true => format!(
-            "{name} has no daemon. The application goes on, and nothing is replicated until one starts"
+            "{name} has no daemon. The application goes on, and nothing is replicated until one \
+             starts"
         ),
         false => format!("{name} has no daemon, and takes no writes"),
     })

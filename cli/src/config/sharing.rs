@@ -62,7 +62,8 @@ impl GroupReader<'_> {
             };
             if let Some((node, _)) = carried.iter().find(clashes) {
                 return Err(group.key_fault(format!(
-                    "groups {other} and {} have `delivery = \"sync\"` on the same PostgreSQL server on {node}, and only one can; make the other \"async\"",
+                    "groups {other} and {} have `delivery = \"sync\"` on the same PostgreSQL \
+                     server on {node}, and only one can; make the other \"async\"",
                     group.key
                 )));
             }

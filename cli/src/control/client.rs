@@ -103,7 +103,8 @@ impl Client<'_> {
         let finding = match cause.kind() {
             _ if is_absent(cause) => {
                 format!(
-                    "is not running (state_dir {state_dir}); start it with `twinlog run --node {name}`"
+                    "is not running (state_dir {state_dir}); start it with `twinlog run --node \
+                     {name}`"
                 )
             }
             io::ErrorKind::PermissionDenied => {
@@ -112,7 +113,8 @@ impl Client<'_> {
                 )
             }
             io::ErrorKind::TimedOut => format!(
-                "has not answered for {STATUS_TIMEOUT:?}: it is still starting, or is stuck; see its log"
+                "has not answered for {STATUS_TIMEOUT:?}: it is still starting, or is stuck; see \
+                 its log"
             ),
             _ => format!("cannot be reached through {state_dir}: {cause}"),
         };

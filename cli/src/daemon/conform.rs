@@ -296,18 +296,21 @@ fn fence_message(role: &Role) -> Option<String> {
     let (node, primary) = (&role.node, &role.term.primary);
     Some(match role.phase {
         Phase::Primary(Some(Hold::Unconfirmed)) => format!(
-            "{node} takes no writes until every backup has said that it has not taken over. If one is gone for good, \
-             or is known not to have, run `twinlog failover --force` here"
+            "{node} takes no writes until every backup has said that it has not taken over. If \
+             one is gone for good, or is known not to have, run `twinlog failover --force` here"
         ),
         Phase::Primary(Some(Hold::Demoted)) => format!(
-            "{node} was demoted, and takes no writes; run `twinlog failover` on the node that is to take them"
+            "{node} was demoted, and takes no writes; run `twinlog failover` on the node that is \
+             to take them"
         ),
         Phase::Deposed => format!(
-            "{primary} has taken over, so {node} takes no writes; `twinlog rejoin` saves its own changes, and makes it a backup"
+            "{primary} has taken over, so {node} takes no writes; `twinlog rejoin` saves its own \
+             changes, and makes it a backup"
         ),
         Phase::Stateless => format!(
-            "{node} has lost the state that it had as the primary, and takes no writes; run `twinlog failover` on a backup, \
-             or `twinlog failover --force --accept-incomplete` here if its data is the right one"
+            "{node} has lost the state that it had as the primary, and takes no writes; run \
+             `twinlog failover` on a backup, or `twinlog failover --force --accept-incomplete` \
+             here if its data is the right one"
         ),
         _ => return None,
     })

@@ -99,7 +99,8 @@ impl Watch {
         {
             if fork.own_entries > 0 {
                 turn.diverged.raise(format!(
-                    "this node has journaled changes that the primary {} does not know. Nothing here is overwritten; `twinlog rejoin` saves them",
+                    "this node has journaled changes that the primary {} does not know. Nothing \
+                     here is overwritten; `twinlog rejoin` saves them",
                     role.term.primary
                 ));
             }

@@ -255,11 +255,21 @@ impl<'a> Task<'a> {
         for auditor in &self.duty.auditors {
             let (group, kind) = (auditor.lane().group(), auditor.lane().kind());
             if self.wants(group) && fits(pattern, kind) {
-                outcome = outcome.and(work(auditor).map_err(|error| match error {
-                    Error::Halted => Failure::failed(format!("apply is paused or stopping; run `twinlog resume` on {}, and then this again", node.name)),
-                    error if error.is_unreachable() => Failure::from(error).because(&format!("the primary, {}, cannot be reached", node.primary.name)),
-                    error => error.into(),
-                }.in_group(group)));
+                outcome = outcome.and(work(auditor).map_err(|error| {
+                    match error {
+                        Error::Halted => Failure::failed(format!(
+                            "apply is paused or stopping; run `twinlog resume` on {}, and then \
+                             this again",
+                            node.name
+                        )),
+                        error if error.is_unreachable() => Failure::from(error).because(&format!(
+                            "the primary, {}, cannot be reached",
+                            node.primary.name
+                        )),
+                        error => error.into(),
+                    }
+                    .in_group(group)
+                }));
             }
         }
         outcome

@@ -72,7 +72,8 @@ impl<'a> Task<'a> {
             return Err(Failure::usage(match (&standing.group, &standing.reason) {
                 (Some(other), _) if standing.is_journaled && order.action == Action::Start => {
                     format!(
-                        "{name} is journaled to group {other}; use `twinlog journal move` to give it to {receiver}"
+                        "{name} is journaled to group {other}; use `twinlog journal move` to give \
+                         it to {receiver}"
                     )
                 }
                 (_, Some(reason))
@@ -81,7 +82,8 @@ impl<'a> Task<'a> {
                     format!("{name} cannot be journaled: {reason}")
                 }
                 _ => format!(
-                    "{name} cannot be journaled to group {receiver}, since its `exclude` matches it; change that first"
+                    "{name} cannot be journaled to group {receiver}, since its `exclude` matches \
+                     it; change that first"
                 ),
             }));
         }

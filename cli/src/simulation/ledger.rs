@@ -67,9 +67,19 @@ impl Ledger {
             self.has_one_group && self.waived < Promise::Synchronous,
         );
         self.commits.retain(|id, (changes, promise)| {
-            let kept = changes.iter().filter(|change| present.contains(&change.new)).count();
-            assert!(kept == changes.len() || (has_moved && *promise <= waived), "the new primary lacks transaction {id}, whose acknowledgement was {promise:?}: {changes:?}");
-            assert!(kept == changes.len() || kept == 0 || !is_atomic, "the new primary has only a part of transaction {id}");
+            let kept = changes
+                .iter()
+                .filter(|change| present.contains(&change.new))
+                .count();
+            assert!(
+                kept == changes.len() || (has_moved && *promise <= waived),
+                "the new primary lacks transaction {id}, whose acknowledgement was {promise:?}: \
+                 {changes:?}"
+            );
+            assert!(
+                kept == changes.len() || kept == 0 || !is_atomic,
+                "the new primary has only a part of transaction {id}"
+            );
             kept == changes.len()
         });
         if has_moved {

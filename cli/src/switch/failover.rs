@@ -95,7 +95,8 @@ impl Switch<'_> {
                 None => "does not answer, which it would not do behind a cut link either",
             };
             Err(Failure::refused(format!(
-                "{old} {reason}, and no `fence` hook can stop it. Make sure that it takes no more writes, and then add --force"
+                "{old} {reason}, and no `fence` hook can stop it. Make sure that it takes no more \
+                 writes, and then add --force"
             )))
         };
         require_fence(consent.as_ref())?;
@@ -141,7 +142,8 @@ impl Switch<'_> {
             );
         }
         let mut summary = format!(
-            "{name} takes over from {old}, and whatever has not reached a backup stays behind there{lacking}"
+            "{name} takes over from {old}, and whatever has not reached a backup stays behind \
+             there{lacking}"
         );
         if self.step(format!(
             "undoing open transactions, and making {name} the primary, in epoch {}",
@@ -230,7 +232,8 @@ impl Switch<'_> {
             {
                 if !force {
                     return Err(Failure::refused(format!(
-                        "a backup does not answer, and may have taken over from {name}. Make sure that it has not, and then add --force"
+                        "a backup does not answer, and may have taken over from {name}. Make sure \
+                         that it has not, and then add --force"
                     )));
                 } else if hold == Hold::Unconfirmed {
                     term = term.overruling(Timestamp::now());
@@ -330,7 +333,8 @@ impl Switch<'_> {
                 .filter(|(last, _)| *last > backup.received())
             {
                 let reason = format!(
-                    "{node} has {} more entries, and cannot pass them on; a failover there would keep them",
+                    "{node} has {} more entries, and cannot pass them on; a failover there would \
+                     keep them",
                     last.since(backup.received())
                 );
                 found.push(Shortfall {
@@ -372,7 +376,8 @@ fn require_accepted(
     match shortfalls.is_empty() || accept_incomplete {
         true => Ok(()),
         false => Err(Failure::refused(format!(
-            "{name} has not taken over, because its copy is not whole: {}. To take over all the same, add --accept-incomplete",
+            "{name} has not taken over, because its copy is not whole: {}. To take over all the \
+             same, add --accept-incomplete",
             heir::list(shortfalls)
         ))),
     }

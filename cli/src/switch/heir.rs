@@ -39,7 +39,8 @@ pub(super) fn require_all_groups(daemon: &Daemon, node: &str) -> Result<(), Fail
         .find(|(_, nodes)| nodes.len() > 1 && !nodes.contains_key(node))
     {
         Some((group, _)) => Err(Failure::refused(format!(
-            "{node} does not carry the group {group}, so it cannot be the primary; choose another node"
+            "{node} does not carry the group {group}, so it cannot be the primary; choose another \
+             node"
         ))),
         None => Ok(()),
     }

@@ -33,7 +33,8 @@ pub(crate) fn start_application(daemon: &Daemon, turn: &mut Turn) -> Result<(), 
         daemon.note(format!("running the start hook on {name}"));
         if let Err(failure) = run(daemon, "start", program, old, name) {
             let message = format!(
-                "{name} is the primary, but {}. Mend that, and run `twinlog switchover --to {name}` to try it again",
+                "{name} is the primary, but {}. Mend that, and run `twinlog switchover --to \
+                 {name}` to try it again",
                 failure.message
             );
             turn.start_has_failed = true;

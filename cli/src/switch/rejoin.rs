@@ -94,7 +94,8 @@ impl Switch<'_> {
         let folder = match &role.phase {
             _ if name == primary => {
                 return Err(Failure::refused(format!(
-                    "{name} is the primary, as far as any node that answers knows; run this on a node that is to be a backup"
+                    "{name} is the primary, as far as any node that answers knows; run this on a \
+                     node that is to be a backup"
                 )));
             }
             Phase::Rejoining { folder, .. } => folder.clone(),
@@ -134,7 +135,8 @@ impl Switch<'_> {
         };
         let saved_in = daemon.saved_folder(&folder).display().to_string();
         let mut summary = format!(
-            "the data on {name} is made to match {primary}'s, and what only {name} has is first saved in {saved_in}"
+            "the data on {name} is made to match {primary}'s, and what only {name} has is first \
+             saved in {saved_in}"
         );
         if self.step(format!(
             "copying what differs from {primary}, and saving what that replaces"

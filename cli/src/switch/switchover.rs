@@ -51,7 +51,8 @@ impl Switch<'_> {
         }
         if role.phase == Phase::Primary(Some(Hold::Unconfirmed)) {
             return Err(Failure::refused(format!(
-                "{name} is fenced, because a backup that does not answer may have taken over; run `twinlog status` there"
+                "{name} is fenced, because a backup that does not answer may have taken over; run \
+                 `twinlog status` there"
             )));
         }
         let heir = self.choose(to)?;
@@ -89,7 +90,8 @@ impl Switch<'_> {
         poll(daemon);
         finished.map_err(|failure| match failure.exit {
             Exit::Unreachable => failure.because(&format!(
-                "{name} has handed over, and {heir} takes writes as soon as its daemon is back; if it stays away, run `twinlog failover` here"
+                "{name} has handed over, and {heir} takes writes as soon as its daemon is back; \
+                 if it stays away, run `twinlog failover` here"
             )),
             _ => failure.because(&format!("{name} has handed over to {heir}")),
         })?;

@@ -239,7 +239,10 @@ impl Applier {
             }
             error => {
                 self.has_failed = true;
-                self.failed.raise(format!("apply has stopped: {error}. No entry is skipped, and it goes on once that is mended"));
+                self.failed.raise(format!(
+                    "apply has stopped: {error}. No entry is skipped, and it goes on once that is \
+                     mended"
+                ));
                 Hindrance::Failed(format!("apply has stopped: {error}"))
             }
         };
@@ -265,7 +268,10 @@ impl Applier {
         if !(self.lane.takes_snapshots() && turn.replica.is_whole()) {
             let (node, primary) = (&self.backup.node.name, &self.backup.node.primary.name);
             let objects = self.lane.kind().objects();
-            self.syncing.raise(format!("{node} needs a copy of {objects} from {primary}; `twinlog wait` returns when it has that"));
+            self.syncing.raise(format!(
+                "{node} needs a copy of {objects} from {primary}; `twinlog wait` returns when it \
+                 has that"
+            ));
         }
     }
 

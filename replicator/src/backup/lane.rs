@@ -373,7 +373,8 @@ impl Lane {
         let horizon = from.map_or(Sequence::NONE, end);
         if matches!(from, Some(Skip::Through(last, _)) if *last > horizon) {
             return Err(Error::Refused(format!(
-                "--from lies past the journal's end, entry {horizon}; take it from `twinlog journal show`"
+                "--from lies past the journal's end, entry {horizon}; take it from `twinlog \
+                 journal show`"
             )));
         }
         self.at_any_time(|turn| {

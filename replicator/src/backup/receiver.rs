@@ -89,9 +89,9 @@ impl Receiver {
             Error::Link(LinkError::Refused(Refusal::Diverged)) => {
                 self.lost.clear();
                 self.diverged.raise(format!(
-                    "this node holds changes that the primary {primary} does not know. Nothing here is overwritten; \
-                     `twinlog rejoin` saves them, and makes it a backup again"
-));
+                    "this node holds changes that the primary {primary} does not know. Nothing \
+                     here is overwritten; `twinlog rejoin` saves them, and makes it a backup again"
+                ));
             }
             Error::Link(LinkError::Refused(refusal @ Refusal::Config(_))) => {
                 self.lost.clear();

@@ -108,7 +108,10 @@ impl Progress {
 
     /// Whether a change of a commit past the level is in the store all the same.
     pub(super) fn has(&self, stamp: Stamp, route: Route) -> bool {
-        let took = |record: &Record| matches!(route, Route::Hashed(hash) if worker_of(hash, record.workers) == record.worker);
+        let took = |record: &Record| match route {
+            Route::Hashed(hash) => worker_of(hash, record.workers) == record.worker,
+            _ => false,
+        };
         self.ahead
             .iter()
             .any(|record| stamp <= record.share && took(record))

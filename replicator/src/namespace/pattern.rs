@@ -48,7 +48,8 @@ impl FromStr for Pattern {
         if text.len() > MAX_BYTES {
             return Err("write one of at most 16 KiB");
         }
-        let form = "write file:PATH, with a path from the top of the group's directory, or table:SCHEMA.NAME";
+        let form = "write file:PATH, with a path from the top of the group's directory, or \
+                    table:SCHEMA.NAME";
         let (store, literal) = match text.split_once(':') {
             Some(("table", name)) if name.contains(['.', '*']) => {
                 (StoreKind::Tables, name.to_owned())

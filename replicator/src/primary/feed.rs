@@ -88,7 +88,11 @@ impl Primary {
             let of_others = async {
                 while followers.changed().await.is_ok() && self.view(Some(name)).1 == told {}
             };
-            tokio::select! { _ = changes.changed() => {} () = of_others, if self.settings.backups.len() > 1 => {} () = tokio::time::sleep(REPORT_EVERY) => {} }
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = of_others, if self.settings.backups.len() > 1 => {}
+                () = tokio::time::sleep(REPORT_EVERY) => {}
+            }
         }
     }
 

@@ -93,7 +93,8 @@ impl Database {
         }
         let busy = || {
             Error::Busy(format!(
-                "a transaction stays open on the server at {}; end it, as pg_stat_activity shows it",
+                "a transaction stays open on the server at {}; end it, as pg_stat_activity shows \
+                 it",
                 self.target.server()
             ))
         };

@@ -125,8 +125,10 @@ mod tests {
 
     #[test]
     fn a_restored_expression_has_the_same_gist_and_another_one_has_not() {
-        let made = "CHECK (((s)::text = ANY ((ARRAY['a'::character varying, 'b'::character varying])::text[])))";
-        let restored = "CHECK (((s)::text = ANY (ARRAY[('a'::character varying)::text, ('b'::character varying)::text])))";
+        let made = "CHECK (((s)::text = ANY ((ARRAY['a'::character varying, 'b'::character \
+                    varying])::text[])))";
+        let restored = "CHECK (((s)::text = ANY (ARRAY[('a'::character varying)::text, \
+                        ('b'::character varying)::text])))";
         assert_eq!(gist(made), gist(restored));
         assert_ne!(gist(made), gist(&made.replace("'b'", "'c'")));
     }

@@ -17,8 +17,9 @@ const USUAL_TIME: Duration = Duration::from_millis(20);
 /// Only a prepared transaction cannot be moved out of the way.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-const OTHERS: &str = "FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend' \
-    AND (usename, application_name) IS DISTINCT FROM (session_user, current_setting('application_name'))";
+const OTHERS: &str = "FROM pg_stat_activity WHERE datname = current_database() AND backend_type = \
+                      'client backend' AND (usename, application_name) IS DISTINCT FROM \
+                      (session_user, current_setting('application_name'))";
 
 /// Opens another connection to the same database.
 pub(crate) type Connect<'a> = &'a dyn Fn() -> Result<Connection, Error>;

@@ -36,8 +36,8 @@ impl Installed {
         match found {
             Some(Self { format, .. }) if format != FORMAT_VERSION => {
                 Err(Error::Unsuitable(format!(
-                    "the twinlog schema has format version {format}, and this release reads version \
-                 {FORMAT_VERSION}; upgrade twinlog on this node"
+                    "the twinlog schema has format version {format}, and this release reads \
+                     version {FORMAT_VERSION}; upgrade twinlog on this node"
                 )))
             }
             found => Ok(found),

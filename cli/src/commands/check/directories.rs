@@ -64,7 +64,8 @@ fn examine(
         .map(|entry| entry.file_name());
     if let Some(name) = names.find(|name| subject.is_new && is_backup && name != "lost+found") {
         return Err(format!(
-            "{shown} holds {}, and a new backup starts empty; correct `path`, move everything away, or run `twinlog rejoin` to adopt it",
+            "{shown} holds {}, and a new backup starts empty; correct `path`, move everything \
+             away, or run `twinlog rejoin` to adopt it",
             printable_path(name.as_ref())
         ));
     }
@@ -90,7 +91,8 @@ fn examine(
             true => (
                 Grade::Warning,
                 format!(
-                    "{found}, where changes or inodes may escape twinlog; use a local disk, such as one with ext4"
+                    "{found}, where changes or inodes may escape twinlog; use a local disk, such \
+                     as one with ext4"
                 ),
             ),
             false => (Grade::Ok, found),

@@ -57,7 +57,8 @@ fn judge_release(release: &str) -> (Grade, String) {
     } else if version < RESENDS {
         (
             Grade::Warning,
-            "fails the application's file calls when the daemon restarts; install 6.9 or later to have them wait",
+            "fails the application's file calls when the daemon restarts; install 6.9 or later to \
+             have them wait",
         )
     } else {
         (Grade::Ok, "lets the mount outlive the daemon")
@@ -67,7 +68,8 @@ fn judge_release(release: &str) -> (Grade, String) {
 
 fn mounts(lack: Grade) -> (Grade, String) {
     if let Err(cause) = File::options().read(true).write(true).open("/dev/fuse") {
-        let fix = "run twinlog as root after `modprobe fuse`, give a container that device, or write `capture = \"snapshot\"`";
+        let fix = "run twinlog as root after `modprobe fuse`, give a container that device, or \
+                   write `capture = \"snapshot\"`";
         return (lack, format!("cannot open /dev/fuse: {cause}; {fix}"));
     }
     let has_helper = can_run("fusermount3".as_ref()) || can_run("fusermount".as_ref());
@@ -75,11 +77,13 @@ fn mounts(lack: Grade) -> (Grade, String) {
         (true, _) => (Grade::Ok, "/dev/fuse opens, and this user may mount"),
         (false, true) => (
             Grade::Warning,
-            "this user mounts through fusermount, so only its own files are served, and a backup stays writable; run twinlog as root",
+            "this user mounts through fusermount, so only its own files are served, and a backup \
+             stays writable; run twinlog as root",
         ),
         (false, false) => (
             lack,
-            "this user may not mount; run twinlog as root with CAP_SYS_ADMIN, or `apt install fuse3`",
+            "this user may not mount; run twinlog as root with CAP_SYS_ADMIN, or `apt install \
+             fuse3`",
         ),
     };
     (grade, message.into())

@@ -152,12 +152,17 @@ fn addresses(local: &LocalNode, report: &mut Report) {
     let http = &local.config.nodes[&local.name].http;
     for address in [&local.address].into_iter().chain(http) {
         match TcpListener::bind(address) {
-            Ok(_) => report.add("daemon", Grade::Ok, format!("it is not running, and can listen on {address}")),
+            Ok(_) => report.add(
+                "daemon",
+                Grade::Ok,
+                format!("it is not running, and can listen on {address}"),
+            ),
             Err(cause) => report.add(
                 "daemon",
                 Grade::Fault,
                 format!(
-                    "cannot listen on {address}: {cause}; give {} an address of this machine with a free port, or correct --node",
+                    "cannot listen on {address}: {cause}; give {} an address of this machine with \
+                     a free port, or correct --node",
                     local.name
                 ),
             ),

@@ -59,13 +59,15 @@ fn absence(subject: &Subject<'_>, peer: &str, address: &str, cause: &io::Error) 
         ErrorKind::ConnectionRefused => (
             Grade::Unreachable,
             format!(
-                "the daemon of {peer} is not running at {address}; start it there, as with `systemctl start twinlog`"
+                "the daemon of {peer} is not running at {address}; start it there, as with \
+                 `systemctl start twinlog`"
             ),
         ),
         _ => (
             Grade::Unreachable,
             format!(
-                "{peer} cannot be reached at {address}: {cause}; check that address, and open its port in any firewall"
+                "{peer} cannot be reached at {address}: {cause}; check that address, and open its \
+                 port in any firewall"
             ),
         ),
     }
@@ -133,12 +135,17 @@ fn compare_owners(peer: &str, owners: &Owners, theirs: &Description, report: &mu
     ]
     .concat();
     match found.is_empty() {
-        true => report.add("owners", Grade::Ok, format!("the files' owners have the same names on {peer}")),
+        true => report.add(
+            "owners",
+            Grade::Ok,
+            format!("the files' owners have the same names on {peer}"),
+        ),
         false => report.add(
             "owners",
             Grade::Degraded,
             format!(
-                "{}. Owners travel as numbers, so make them agree with `usermod -u` and `groupmod -g`, or add what is missing",
+                "{}. Owners travel as numbers, so make them agree with `usermod -u` and `groupmod \
+                 -g`, or add what is missing",
                 first_few(found)
             ),
         ),

@@ -148,7 +148,8 @@ impl Layout {
                 Some((name, _)) if self.nodes().any(|known| known.name == name) => {}
                 Some((name, _)) if is_directory => {
                     return Err(Failure::usage(format!(
-                        "--{flag} names {name:?}, which is not a node; if that is part of the path, write ./{text}"
+                        "--{flag} names {name:?}, which is not a node; if that is part of the \
+                         path, write ./{text}"
                     )));
                 }
                 Some((name, rest)) if rest.starts_with("postgresql://") => {

@@ -65,8 +65,9 @@ impl Backlog {
     pub(super) fn require_dispensable(&self, force: bool) -> Result<(), Failure> {
         match self.missing_primary.as_ref().filter(|_| !force) {
             Some(primary) => Err(Failure::refused(format!(
-                "{}. The primary, {primary}, does not answer or has failed, so this may be the only copy. \
-                 Let this node's daemon apply it, as `twinlog resume`, `activate` or `failover` does, or add --force to lose it",
+                "{}. The primary, {primary}, does not answer or has failed, so this may be the \
+                 only copy. Let this node's daemon apply it, as `twinlog resume`, `activate` or \
+                 `failover` does, or add --force to lose it",
                 self.warnings.join("; ")
             ))),
             None => Ok(()),

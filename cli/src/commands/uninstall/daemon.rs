@@ -37,7 +37,8 @@ impl Presence {
             own.config_file.canonicalize().ok() == local.config.file.canonicalize().ok();
         if !is_same_file && own.config_digest != local.config.digest {
             return Err(Failure::refused(format!(
-                "the daemon on {} runs with {}, which is another configuration; correct --config or state_dir",
+                "the daemon on {} runs with {}, which is another configuration; correct --config \
+                 or state_dir",
                 local.state_dir.display(),
                 own.config_file.display()
             )));
@@ -57,7 +58,8 @@ impl Presence {
     }
 
     pub(super) fn warning(&self, local: &LocalNode) -> Option<String> {
-        let warning = "files that the application has open will fail; stop it first, or restart it afterwards";
+        let warning = "files that the application has open will fail; stop it first, or restart \
+                       it afterwards";
         (self.takes_writes && !offline::directories(local).is_empty()).then(|| warning.into())
     }
 
@@ -82,7 +84,8 @@ impl Presence {
                 Err(busy) if busy.exit == Exit::Refused && began.elapsed() < STOP_PATIENCE => {}
                 Err(busy) if busy.exit == Exit::Refused => {
                     return Err(Failure::failed(
-                        "the daemon has not stopped, or something has started it again; stop it, and run this again",
+                        "the daemon has not stopped, or something has started it again; stop it, \
+                         and run this again",
                     ));
                 }
                 locked => return locked,

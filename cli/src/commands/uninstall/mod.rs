@@ -222,7 +222,8 @@ impl Pass<'_> {
                     .map_err(in_directory)?;
                 if is_covered()? {
                     return Err(Failure::refused(format!(
-                        "the mount on {shown} is another twinlog daemon's; correct `path`, or stop that one"
+                        "the mount on {shown} is another twinlog daemon's; correct `path`, or \
+                         stop that one"
                     )));
                 }
             }
@@ -284,7 +285,8 @@ impl Outcome {
         }
         let (file, key) = (local.config.file.display(), local.config.key_file.display());
         let rest = format!(
-            "Delete {file} and {key} too, and disable whatever starts the daemon, or it begins anew."
+            "Delete {file} and {key} too, and disable whatever starts the daemon, or it begins \
+             anew."
         );
         page.paragraph(0, &[Span::plain(rest)]);
         page

@@ -138,10 +138,19 @@ impl Claim {
     pub fn replay(&self, id: ObjectId) -> Result<bool, Error> {
         let mut outcome = Ok(false);
         self.edit(id, |live| match live.spill.continuity {
-  _ if !live.spill.was_held => {}
-  Continuity::Whole => { self.put_off(live); (live.spill.step, live.claim, outcome) = (Step::CatchingUp, None, Ok(true)); }
-  _ => outcome = Err(Error::Braked("its queue is lost, and a copy would replace its rows with the primary's. If that is right, run `twinlog resync` on it with --force".into())),
- });
+            _ if !live.spill.was_held => {}
+            Continuity::Whole => {
+                self.put_off(live);
+                (live.spill.step, live.claim, outcome) = (Step::CatchingUp, None, Ok(true));
+            }
+            _ => {
+                outcome = Err(Error::Braked(
+                    "its queue is lost, and a copy would replace its rows with the primary's. If \
+                     that is right, run `twinlog resync` on it with --force"
+                        .into(),
+                ))
+            }
+        });
         outcome
     }
 

@@ -55,8 +55,9 @@ impl Occupancy {
 
 fn refusal(settings: &CaptureSettings, finding: &str) -> ReplicationError {
     ReplicationError::Refused(format!(
-        "{} {finding}; is its disk mounted? The backup is untouched. To make the backup \
-         match the directory as it is now, make sure that it exists and start once with `twinlog run --accept-directory`",
+        "{} {finding}; is its disk mounted? The backup is untouched. To make the backup match the \
+         directory as it is now, make sure that it exists and start once with `twinlog run \
+         --accept-directory`",
         settings.path.display()
     ))
 }

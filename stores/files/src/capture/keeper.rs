@@ -272,7 +272,8 @@ impl Keeper {
             match checkpoints.take(&self.tree) {
                 Ok(()) => self.unrecorded.clear(),
                 Err(error) => self.unrecorded.raise(format!(
-                    "{error}. Nothing is lost, but a restart would copy more; check the space in state_dir"
+                    "{error}. Nothing is lost, but a restart would copy more; check the space in \
+                     state_dir"
                 )),
             }
         }
@@ -289,10 +290,14 @@ impl Keeper {
             if !state.is_surveying() {
                 state.begin_survey();
             }
-            self.unmounted.raise_about(WHOLE_TREE, format!(
-                "twinlog's mount on {} was removed or covered, so changes are not captured; restart the daemon",
-                self.tree.claim.path.display()
-            ));
+            self.unmounted.raise_about(
+                WHOLE_TREE,
+                format!(
+                    "twinlog's mount on {} was removed or covered, so changes are not captured; \
+                     restart the daemon",
+                    self.tree.claim.path.display()
+                ),
+            );
         }
         in_place
     }
@@ -305,13 +310,17 @@ impl Keeper {
             return has_mappings;
         }
         if !found.is_empty() {
-            self.bypassed.raise_about(WHOLE_TREE, format!(
-                "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
-                 Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed is then copied. \
-                 Until then its locks and appends do not meet those of other processes",
-                self.tree.claim.path.display(),
-                first_few(found.iter().cloned())
-            ));
+            self.bypassed.raise_about(
+                WHOLE_TREE,
+                format!(
+                    "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
+                     Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed \
+                     is then copied. Until then its locks and appends do not meet those of other \
+                     processes",
+                    self.tree.claim.path.display(),
+                    first_few(found.iter().cloned())
+                ),
+            );
         }
         !found.is_empty()
     }

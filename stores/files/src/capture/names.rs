@@ -196,7 +196,10 @@ impl Tree {
             .filter(|_| flags.contains(RenameFlags::EXCHANGE));
         if exchanged.is_some() {
             // Doing it twice would undo it, with no error.
-            let is_done = |note: &Note| matches!(*note, Note::Exchange(noted, key) if noted == request && key != moved.before.key);
+            let is_done = |note: &Note| match *note {
+                Note::Exchange(noted, key) => noted == request && key != moved.before.key,
+                _ => false,
+            };
             if self.kernel.lock().exchanges.iter().any(is_done) {
                 return Ok(());
             }

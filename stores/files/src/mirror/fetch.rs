@@ -375,7 +375,8 @@ impl Receiver for Intake<'_> {
         if self.shown_at.elapsed() >= PROGRESS_EVERY {
             self.shown_at = Instant::now();
             self.progress.update(&format!(
-                "copying from the primary: at object {} of {}, {} KiB so far; `twinlog wait` returns when it is done",
+                "copying from the primary: at object {} of {}, {} KiB so far; `twinlog wait` \
+                 returns when it is done",
                 self.wanted - self.unsent.len(),
                 self.wanted,
                 self.bytes >> 10

@@ -19,7 +19,8 @@ pub(super) fn require_empty(path: &Path, root: &Handle, stages: &[Name]) -> Resu
     if let Some(name) = names.first() {
         return Err(Error::Refused(format!(
             "{} is not empty: it holds {}, and is left as it is. A backup with no state starts \
-             from an empty directory, so correct `path`, move everything away, or run `twinlog rejoin` to save what differs and adopt the rest",
+             from an empty directory, so correct `path`, move everything away, or run `twinlog \
+             rejoin` to save what differs and adopt the rest",
             path.display(),
             printable_path(name.as_os_str().as_ref())
         )));

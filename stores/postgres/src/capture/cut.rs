@@ -147,7 +147,11 @@ pub(super) fn take(
         }
         reader.run("ROLLBACK")?;
         if began.elapsed() > PATIENCE {
-            return Err(Error::Failed("a commit is journaled and not yet visible; it may be waiting for a synchronous standby".into()));
+            return Err(Error::Failed(
+                "a commit is journaled and not yet visible; it may be waiting for a synchronous \
+                 standby"
+                    .into(),
+            ));
         }
     }
 }

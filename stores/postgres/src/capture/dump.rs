@@ -108,7 +108,8 @@ impl<'a> Dumper<'a> {
         }
         let output = command.output().map_err(|cause| {
             Error::Unsuitable(format!(
-                "cannot run {program}: {cause}; install PostgreSQL's client programs, as with `apt install postgresql-client`"
+                "cannot run {program}: {cause}; install PostgreSQL's client programs, as with \
+                 `apt install postgresql-client`"
             ))
         })?;
         if !output.status.success() {

@@ -162,7 +162,10 @@ impl Shared {
             let pause = match error {
                 Error::Interrupted => Duration::ZERO,
                 _ if error.is_transient() => {
-                    alarms.down.raise(format!("tables are not being captured: {error}. PostgreSQL keeps the changes meanwhile"));
+                    alarms.down.raise(format!(
+                        "tables are not being captured: {error}. PostgreSQL keeps the changes \
+                         meanwhile"
+                    ));
                     RETRY
                 }
                 _ => {

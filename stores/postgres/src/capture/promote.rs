@@ -182,7 +182,8 @@ fn publication(shared: &Shared, connection: &mut Connection) -> Result<String, E
     )
     .join(", ");
     let present = format!(
-        "FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation WHERE relation IS NOT NULL"
+        "FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation WHERE \
+         relation IS NOT NULL"
     );
     let tables = connection
         .text(&format!(

@@ -215,8 +215,11 @@ fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Err
             .all()
             .all(|(_, selection)| own_name(&selection.group) != name)
         {
-            connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots \
-     WHERE slot_name = '{name}_' || datoid AND database = current_database(); DROP PUBLICATION IF EXISTS {name}"))?;
+            connection.run(&format!(
+                "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots \
+                 WHERE slot_name = '{name}_' || datoid AND database = current_database(); \
+                 DROP PUBLICATION IF EXISTS {name}"
+            ))?;
         }
         connection.run(&format!(
             "DELETE FROM twinlog.groups WHERE name = {}",

@@ -159,8 +159,10 @@ fn begin_table(
              to_regclass({2}) <> oid OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped \
                  AND attname::text IS DISTINCT FROM (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3])) \
          FROM pg_class WHERE oid = {id}",
- begin_at(snapshot), table.sql_name, literal(&table.sql_name)
-))?;
+        begin_at(snapshot),
+        table.sql_name,
+        literal(&table.sql_name)
+    ))?;
     if is_renamed {
         return Err(Error::Failed(format!(
             "table:{} or one of its columns was renamed during the copy",

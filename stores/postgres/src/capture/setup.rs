@@ -66,7 +66,8 @@ fn require_one_name(shared: &Shared, server: &Server) -> Result<(), Error> {
         Some((.., other)) if shared.rules().index_of(other).is_some() => {}
         Some((.., other)) => {
             return Err(Error::Unsuitable(format!(
-                "group {other} reaches the same database by another name; give both the same `postgres`"
+                "group {other} reaches the same database by another name; give both the same \
+                 `postgres`"
             )));
         }
     }
@@ -95,7 +96,8 @@ pub(crate) fn require_writable(connection: &mut Connection, target: &Target) -> 
 pub(crate) fn require_no_backup(connection: &mut Connection, target: &Target) -> Result<(), Error> {
     match Installed::read(connection)? {
         Some(installed) if installed.role != "primary" => Err(Error::Refused(format!(
-            "the database {target:?} is a twinlog backup; correct `postgres`, or take over on its node with `twinlog failover`"
+            "the database {target:?} is a twinlog backup; correct `postgres`, or take over on its \
+             node with `twinlog failover`"
         ))),
         _ => Ok(()),
     }
@@ -132,7 +134,8 @@ pub(crate) fn require_fit(
     match String::from_iter(fixes.map(|(_, setting)| format!(" ALTER SYSTEM SET {setting};"))) {
         fixes if fixes.is_empty() => Ok(()),
         fixes => Err(Error::Unsuitable(format!(
-            "the server at {} is not set up for logical decoding. Run there:{fixes} and then restart PostgreSQL",
+            "the server at {} is not set up for logical decoding. Run there:{fixes} and then \
+             restart PostgreSQL",
             target.server()
         ))),
     }

@@ -45,7 +45,11 @@ fn change(connection: &mut Connection, name: Option<&str>) -> Result<(), Error> 
     connection.run("SELECT pg_reload_conf()")?;
     while setting(connection)? == before {
         if began.elapsed() > RELOAD_WAIT {
-            return Err(Error::Failed("a change of synchronous_standby_names has no effect; it may be on the server's command line".into()));
+            return Err(Error::Failed(
+                "a change of synchronous_standby_names has no effect; it may be on the server's \
+                 command line"
+                    .into(),
+            ));
         }
         std::thread::sleep(RELOAD_WAIT / 1000);
     }
@@ -70,8 +74,9 @@ pub(crate) fn require_free(connection: &mut Connection) -> Result<(), Error> {
     match setting(connection)? {
         taken if taken.is_empty() || is_of_this_database(&taken, connection)? => Ok(()),
         taken => Err(Error::Unsuitable(format!(
-            "`delivery = \"sync\"` needs the server's synchronous_standby_names, which is already {taken:?}; only one group on a \
-             server can use it, and none beside a standby of your own. Clear that setting, or write `delivery = \"async\"`"
+            "`delivery = \"sync\"` needs the server's synchronous_standby_names, which is already \
+             {taken:?}; only one group on a server can use it, and none beside a standby of your \
+             own. Clear that setting, or write `delivery = \"async\"`"
         ))),
     }
 }

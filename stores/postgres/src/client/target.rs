@@ -53,7 +53,11 @@ impl FromStr for Target {
         let schemes = ["postgresql://", "postgres://"];
         let pairs = match schemes.iter().find_map(|scheme| text.strip_prefix(scheme)) {
             Some(rest) if has_stray_at(rest) => {
-                return Err("has an @ after its host; in a name or a password, write / as %2F, ? as %3F and @ as %40".into());
+                return Err(
+                    "has an @ after its host; in a name or a password, write / as %2F, ? as %3F \
+                     and @ as %40"
+                        .into(),
+                );
             }
             Some(rest) => url_pairs(rest),
             None => keyword_pairs(text),

@@ -16,14 +16,17 @@ use crate::client::{Connection, literal};
 use crate::fence::{self, Connect};
 use crate::installed::Installed;
 
-const OWN_SLOTS: &str = "FROM pg_replication_slots WHERE database = current_database() AND slot_name LIKE 'twinlog\\_%' AND NOT temporary";
+const OWN_SLOTS: &str = "FROM pg_replication_slots WHERE database = current_database() AND \
+                         slot_name LIKE 'twinlog\\_%' AND NOT temporary";
 
 /// A wrong `postgres` must not have this node fence the primary's database.
 pub(crate) fn require_unused(connection: &mut Connection) -> Result<(), Error> {
     match connection.text(&format!("SELECT slot_name {OWN_SLOTS} AND active"))? {
         Some(slot) => Err(twinlog_replicator::Error::Unavailable(format!(
-            "a twinlog primary is capturing this database, through the slot {slot}; check `postgres`"
-        )).into()),
+            "a twinlog primary is capturing this database, through the slot {slot}; check \
+             `postgres`"
+        ))
+        .into()),
         None => Ok(()),
     }
 }

@@ -127,7 +127,9 @@ pub(super) fn fetch(
     };
     let fetched = fetched.and_then(|()| fetch.commit(&digest, keeps_schema));
     // If only the rows were refused, the schema here is not what it was.
-    let is_refused = matches!(&fetched, Err(error @ (Error::Failed(_) | Error::Server { .. })) if !error.is_transient());
+    let is_refused = fetched.as_ref().is_err_and(|error| {
+        matches!(error, Error::Failed(_) | Error::Server { .. }) && !error.is_transient()
+    });
     if is_refused || fetched.is_ok() {
         setup.trusts_schema.store(!is_refused, Ordering::Relaxed);
     }
@@ -237,9 +239,11 @@ impl Fetch<'_> {
             let mut count = |more| {
                 bytes += more;
                 self.progress.update(&format!(
-                    "copying what differs: at table {} of {all}, {} KiB so far; `twinlog wait` returns when it is done",
+                    "copying what differs: at table {} of {all}, {} KiB so far; `twinlog wait` \
+                     returns when it is done",
                     done + 1,
-                    bytes >> 10 ));
+                    bytes >> 10
+                ));
                 Ok(())
             };
             count(0)?;

@@ -32,8 +32,9 @@ pub(crate) fn require_own_database(
 ) -> Result<Option<Installed>, Error> {
     let refusal = |finding: String| {
         Error::Refused(format!(
-            "the database {target:?} {finding}, and is left as it is. A backup with no state starts from \
-             an empty or missing database, so correct `postgres`, rename the database, or run `twinlog rejoin` to save what differs and adopt the rest"
+            "the database {target:?} {finding}, and is left as it is. A backup with no state \
+             starts from an empty or missing database, so correct `postgres`, rename the \
+             database, or run `twinlog rejoin` to save what differs and adopt the rest"
         ))
     };
     match Installed::read(connection)? {
@@ -73,7 +74,8 @@ pub(super) fn require_no_namesake(connection: &mut Connection, objects: &str) ->
             .is_some()
         {
             return Err(Error::Refused(format!(
-                "the backup has its own table {}, and the primary now has one of that name; rename or drop the backup's",
+                "the backup has its own table {}, and the primary now has one of that name; \
+                 rename or drop the backup's",
                 table.escape_debug()
             )));
         }

@@ -70,7 +70,8 @@ impl<'a> Load<'a> {
             if shown_at.elapsed() >= PROGRESS_EVERY {
                 shown_at = Instant::now();
                 self.progress.update(&format!(
-                    "copying from the primary: at table {} of {}, {} KiB so far; `twinlog wait` returns when it is done",
+                    "copying from the primary: at table {} of {}, {} KiB so far; `twinlog wait` \
+                     returns when it is done",
                     begun.len(),
                     tables.len(),
                     bytes >> 10

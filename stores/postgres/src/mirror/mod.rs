@@ -166,7 +166,8 @@ impl Mirror {
             .find(|name| !is_known(name))
         {
             Some(name) => Err(Error::Unsuitable(format!(
-                "`procedures` names {name:?}, which is not a replicated table; for a partitioned table, name each partition"
+                "`procedures` names {name:?}, which is not a replicated table; for a partitioned \
+                 table, name each partition"
             ))),
             None => Ok(()),
         }
@@ -277,9 +278,12 @@ impl CycleStore for Mirror {
             self.setup.group_literal(),
         );
         let known = schema::note_known(&group, self.view.catalog.tables.get(&id));
-        self.control.as_mut().ok_or(Error::Interrupted)?.run(&format!(
-            "{known} UPDATE twinlog.groups SET members = array_remove(members, {id}) || '{{{added}}}', members_as_of = {entry} WHERE name = {group}"
-    ))?;
+        let control = self.control.as_mut().ok_or(Error::Interrupted)?;
+        control.run(&format!(
+            "{known} UPDATE twinlog.groups \
+             SET members = array_remove(members, {id}) || '{{{added}}}', members_as_of = {entry} \
+             WHERE name = {group}"
+        ))?;
         let mut view = self.view.clone();
         let members = Arc::make_mut(&mut view.members);
         if is_member {
@@ -341,7 +345,10 @@ impl CycleStore for Mirror {
             .ok_or(Error::Interrupted)?
             .json(&query)?;
         match strangers.map(|text| text.replace(char::is_control, " ")) {
-            Some(strangers) => self.blocked.raise(format!("apply waits for a lock that is held on the backup by {strangers}; end that transaction")),
+            Some(strangers) => self.blocked.raise(format!(
+                "apply waits for a lock that is held on the backup by {strangers}; end that \
+                 transaction"
+            )),
             None => self.blocked.clear(),
         }
         Ok(blockers.into_iter().map(SessionId).collect())

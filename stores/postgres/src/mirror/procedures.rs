@@ -113,7 +113,8 @@ impl Call {
         let oid = oid.ok_or_else(|| {
             unfit("is not on the backup, or is overloaded; create it there after SET twinlog.unfenced = on, and on the primary too")
         })?;
-        let (function, is_procedure, types, row_type, fields): (String, bool, Vec<String>, String, Vec<String>) = connection.json(&format!(
+        type Routine = (String, bool, Vec<String>, String, Vec<String>);
+        let (function, is_procedure, types, row_type, fields): Routine = connection.json(&format!(
             "SELECT json_build_array(format('%s.%I', pronamespace::regnamespace, proname), prokind = 'p', \
                  ARRAY(SELECT format_type(t, -1) FROM unnest(proargtypes) AS t), format_type(c.reltype, -1), \
                  ARRAY(SELECT quote_ident(attname) FROM pg_attribute \
@@ -130,7 +131,10 @@ impl Call {
         let key = form(operation != Operation::Insert, key_places(table).len());
         let row = form(operation != Operation::Delete, row_places(table).len());
         let (key, row) = key.zip(row).filter(|_| rest.is_empty()).ok_or_else(|| {
-            unfit("has the wrong arguments; it takes the old key, the new row or both, each as the table's row type or column by column")
+            unfit(
+                "has the wrong arguments; it takes the old key, the new row or both, each as the \
+                 table's row type or column by column",
+            )
         })?;
         let arguments = Vec::from_iter(
             types
