@@ -107,6 +107,7 @@ fn a_spill_does_not_pass_to_the_files_that_get_its_ids_after_a_crash() {
 fn a_copy_of_a_file_whose_id_a_pipe_has_got_after_a_crash_holds_nothing_up() {
     let mut pair = Pair::running();
     pair.a.sh("echo x >file");
+    pair.a.wait();
     pair.b.run("spill --discard --yes file:file").exits(0);
     pair.b.stop();
     // The copy begins while this backlog keeps the backup from learning of the crash.
