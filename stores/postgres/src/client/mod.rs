@@ -3,10 +3,17 @@
 //! No well-kept client offers the replication protocol with streaming over a unix socket, so this
 //! one is needed for capture. It then serves for everything else.
 
+mod authentication;
+mod keywords;
 mod login;
+mod passfile;
+mod programs;
+mod service;
 mod socket;
+mod syntax;
 mod target;
 mod tls;
+mod tls_stream;
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;

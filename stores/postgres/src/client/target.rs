@@ -1,42 +1,31 @@
-//! Which database to connect to, and how: libpq's connection strings and its ways to a password.
+//! Which database to connect to, and how.
+//!
+//! As in libpq, a keyword's value comes from the connection string, or else from the service file,
+//! or else from its `PG…` variable. All three are read once, when the string is parsed.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::PermissionsExt;
+use std::env::{self, VarError};
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::{env, fmt, fs};
 
 use nix::unistd::{Uid, User};
-use percent_encoding::percent_decode_str;
 
-/// Each parameter, and the variable that stands in for it.
-const PARAMETERS: [(&str, &str); 12] = [
-    ("host", "PGHOST"),
-    ("port", "PGPORT"),
-    ("dbname", "PGDATABASE"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("passfile", "PGPASSFILE"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("application_name", "PGAPPNAME"),
-];
-const SSL_MODES: [&str; 6] = [
-    "disable",
-    "allow",
-    "prefer",
-    "require",
-    "verify-ca",
-    "verify-full",
-];
-const FORM: &str = "write it like \"postgresql:///shop?host=/run/postgresql&user=postgres\"";
+use super::keywords::{self, KEYWORDS, Keyword, MANUAL, SslMode};
+use super::syntax::{self, FORM};
+use super::{passfile, service};
+use crate::Error;
 
 /// A parsed connection string. It never shows its password.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Target(pub(super) BTreeMap<&'static str, String>);
+pub struct Target {
+    /// Each has passed its keyword's check, and none is empty.
+    values: BTreeMap<&'static str, String>,
+    has_password: bool,
+    /// What is wrong with the service file, the variables, or all values together. It is reported
+    /// on connecting, since every command parses every node's string, in any user's environment.
+    fault: Option<String>,
+}
 
 impl fmt::Debug for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -49,124 +38,94 @@ impl FromStr for Target {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        let schemes = ["postgresql://", "postgres://"];
-        let pairs = match schemes.iter().find_map(|scheme| text.strip_prefix(scheme)) {
-            Some(rest) if has_stray_at(rest) => {
-                return Err(
-                    "has an @ after its host; in a name or a password, write / as %2F, ? as %3F \
-                     and @ as %40"
-                        .into(),
-                );
-            }
-            Some(rest) => url_pairs(rest),
-            None => keyword_pairs(text),
-        };
-        let mut given = BTreeMap::new();
-        for (key, value) in pairs.ok_or(format!("is not a connection string; {FORM}"))? {
-            let Some((key, _)) = PARAMETERS.iter().find(|(known, _)| *known == key) else {
-                let known = PARAMETERS.map(|(known, _)| known).join(", ");
+        let mut values = BTreeMap::new();
+        for (name, value) in syntax::pairs(text)? {
+            let (name, value) = keywords::modernise(&name, &value);
+            let Some(keyword) = keywords::find(name) else {
                 // A password that lacks its quotes or escapes can pass for a parameter.
-                let named = match text.contains("password") || text.contains('@') {
-                    true => "an unknown parameter".to_owned(),
-                    false => format!("the unknown parameter {key:?}"),
+                let named = if text.contains("password") || text.contains('@') {
+                    "an unknown parameter".to_owned()
+                } else {
+                    format!("the unknown parameter {name:?}")
                 };
-                return Err(format!("has {named}; the choices are: {known}"));
+                return Err(format!("has {named}; {MANUAL} lists them all"));
             };
-            let fault = match (*key, &*value) {
-                (_, "") => continue,
-                (_, value) if value.contains('\0') => "holds a NUL character".into(),
-                ("host", host) if host.contains(',') => {
-                    "names several hosts; give this node's own".into()
-                }
-                ("port", port) if !port.parse::<u16>().is_ok_and(|port| port > 0) => {
-                    "has a port that is not a number from 1 to 65535".into()
-                }
-                ("sslmode", mode) if !SSL_MODES.contains(&mode) => format!(
-                    "has an sslmode that is not one of: {}",
-                    SSL_MODES.join(", ")
-                ),
-                _ => {
-                    given.insert(*key, value);
-                    continue;
-                }
-            };
-            return Err(fault);
-        }
-        match given.contains_key("dbname") {
-            true => Ok(Self(given)),
-            false => Err(format!("names no database; {FORM}")),
-        }
-    }
-}
-
-/// A bare `/` in a password would make the rest of it the database's name, which messages show.
-fn has_stray_at(url: &str) -> bool {
-    let before_query = url.split('?').next().unwrap_or(url);
-    before_query
-        .split_once('/')
-        .is_some_and(|(_, path)| path.contains('@'))
-}
-
-fn url_pairs(url: &str) -> Option<Vec<(String, String)>> {
-    let (url, query) = url.split_once('?').unwrap_or((url, ""));
-    let (authority, database) = url.split_once('/').unwrap_or((url, ""));
-    let (login, server) = authority.rsplit_once('@').unwrap_or(("", authority));
-    let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (host, port) = match server.strip_prefix('[') {
-        Some(rest) => rest
-            .split_once(']')
-            .map(|(host, port)| (host, port.trim_start_matches(':')))?,
-        None => server.split_once(':').unwrap_or((server, "")),
-    };
-    let mut pairs = vec![
-        ("user", user),
-        ("password", password),
-        ("host", host),
-        ("port", port),
-        ("dbname", database),
-    ];
-    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        pairs.push(parameter.split_once('=')?);
-    }
-    let decode = |text| Some(percent_decode_str(text).decode_utf8().ok()?.into_owned());
-    pairs
-        .into_iter()
-        .map(|(key, value)| decode(key).zip(decode(value)))
-        .collect()
-}
-
-fn keyword_pairs(mut text: &str) -> Option<Vec<(String, String)>> {
-    let mut pairs = Vec::new();
-    while !text.is_empty() {
-        let (key, rest) = text.split_once('=')?;
-        let (key, rest) = (key.trim(), rest.trim_start());
-        let is_quoted = rest.starts_with('\'');
-        let (mut characters, mut value) = (rest[usize::from(is_quoted)..].chars(), String::new());
-        loop {
-            match characters.next() {
-                Some('\\') => value.push(characters.next()?),
-                Some('\'') if is_quoted => break,
-                Some(character) if is_quoted || !character.is_whitespace() => value.push(character),
-                None if is_quoted => return None,
-                _ => break,
+            if !value.is_empty() {
+                keyword.check(value)?;
+                values.insert(keyword.name, value.to_owned());
             }
         }
-        // Anything else may be part of a password, and must not be quoted in a message.
-        key.chars()
-            .all(|c| c.is_ascii_lowercase() || c == '_')
-            .then_some(())?;
-        pairs.push((key.to_owned(), value));
-        text = characters.as_str().trim_start();
+        if !values.contains_key("dbname") && !values.contains_key("service") {
+            return Err(format!("names no database; {FORM}"));
+        }
+        let mut target = Self {
+            has_password: values.contains_key("password") || values.contains_key("sslpassword"),
+            values,
+            fault: None,
+        };
+        target.fault = target.complete().err();
+        Ok(target)
     }
-    Some(pairs)
+}
+
+/// `None` if it is unset or empty.
+pub(super) fn variable(name: &str) -> Result<Option<String>, String> {
+    match env::var(name) {
+        Ok(value) => Ok(Some(value).filter(|value| !value.is_empty())),
+        Err(VarError::NotPresent) => Ok(None),
+        Err(VarError::NotUnicode(_)) => Err(format!("{name} is not UTF-8; correct or unset it")),
+    }
 }
 
 fn own_user() -> Option<User> {
     User::from_uid(Uid::effective()).ok().flatten()
 }
 
+/// The file of that name in the home directory, if it exists.
+pub(super) fn in_home(name: &str) -> Option<String> {
+    let file = env::home_dir()?.join(name);
+    file.to_str().filter(|_| file.exists()).map(str::to_owned)
+}
+
 impl Target {
+    /// Fills in what the string lacks, and checks that the values go together.
+    fn complete(&mut self) -> Result<(), String> {
+        let own = self.values.get("service").cloned();
+        if let Some(name) = own.or(variable("PGSERVICE")?) {
+            for (keyword, value) in service::read(&name)? {
+                self.values.entry(keyword).or_insert(value);
+            }
+        }
+        for keyword in &KEYWORDS {
+            if let Some(name) = keyword.variable {
+                self.take_variable(keyword, name)?;
+            }
+        }
+        if variable("PGREQUIRESSL")?.is_some_and(|value| value.starts_with('1')) {
+            self.values.entry("sslmode").or_insert("require".into());
+        }
+        keywords::check_together(self)
+    }
+
+    fn take_variable(&mut self, keyword: &Keyword, name: &str) -> Result<(), String> {
+        if !self.values.contains_key(keyword.name)
+            && let Some(value) = variable(name)?
+        {
+            let checked = keyword.check(&value);
+            checked.map_err(|fault| format!("the variable {name} {fault}"))?;
+            self.values.insert(keyword.name, value);
+        }
+        Ok(())
+    }
+
+    /// No connection may be made unless this passes.
+    pub(super) fn require_usable(&self) -> Result<(), Error> {
+        match &self.fault {
+            Some(fault) => Err(Error::Unsuitable(fault.clone())),
+            None => Ok(()),
+        }
+    }
+
     /// Whether the two are plainly one database.
     pub fn is_same_database(&self, other: &Self) -> bool {
         (self.server(), self.database()) == (other.server(), other.database())
@@ -174,134 +133,94 @@ impl Target {
 
     /// Whether the string itself holds one.
     pub fn has_password(&self) -> bool {
-        self.0.contains_key("password")
+        self.has_password
     }
 
-    pub(crate) fn get(&self, key: &str) -> Option<String> {
-        let (_, variable) = PARAMETERS.iter().find(|(known, _)| *known == key)?;
-        let from_environment = || env::var(variable).ok().filter(|value| !value.is_empty());
-        self.0.get(key).cloned().or_else(from_environment)
+    pub(super) fn get(&self, keyword: &str) -> Option<&str> {
+        self.values.get(keyword).map(String::as_str)
+    }
+
+    pub(super) fn integer(&self, keyword: &str) -> Option<i32> {
+        self.get(keyword)?.trim().parse().ok()
     }
 
     pub(crate) fn with_database(&self, name: &str) -> Self {
         let mut other = self.clone();
-        other
-            .0
-            .extend(self.password().map(|password| ("password", password)));
-        other.0.insert("dbname", name.to_owned());
+        let password = self.password().map(|password| ("password", password));
+        other.values.extend(password);
+        other.values.insert("dbname", name.to_owned());
         other
     }
 
     pub fn database(&self) -> String {
-        self.get("dbname").unwrap_or_default()
+        self.get("dbname").unwrap_or_default().to_owned()
     }
 
     pub(crate) fn user(&self) -> String {
-        let own = || own_user().map(|user| user.name);
-        self.get("user").or_else(own).unwrap_or_default()
+        match self.get("user") {
+            Some(user) => user.to_owned(),
+            None => own_user().map(|user| user.name).unwrap_or_default(),
+        }
     }
 
-    pub(crate) fn host(&self) -> String {
-        let usual = if Path::new("/run/postgresql").is_dir() {
-            "/run/postgresql"
-        } else {
-            "/tmp"
-        };
-        self.get("host").unwrap_or_else(|| usual.into())
+    /// The name by which a certificate and the password file know the server.
+    pub(super) fn host(&self) -> &str {
+        match self.get("host").or(self.get("hostaddr")) {
+            Some(host) => host,
+            None if Path::new("/run/postgresql").is_dir() => "/run/postgresql",
+            None => "/tmp",
+        }
     }
 
-    pub(crate) fn port(&self) -> u16 {
+    /// Where the connection goes.
+    pub(super) fn address(&self) -> &str {
+        self.get("hostaddr").unwrap_or_else(|| self.host())
+    }
+
+    pub(super) fn port(&self) -> u16 {
         self.get("port")
             .and_then(|port| port.parse().ok())
             .unwrap_or(5432)
     }
 
-    pub(crate) fn socket(&self) -> Option<PathBuf> {
-        let host = self.host();
-        host.starts_with('/')
-            .then(|| Path::new(&host).join(format!(".s.PGSQL.{}", self.port())))
+    /// `None` for TCP. A leading `@` stands for the abstract namespace.
+    pub(super) fn socket(&self) -> Option<PathBuf> {
+        let address = self.address();
+        address
+            .starts_with(['/', '@'])
+            .then(|| Path::new(address).join(format!(".s.PGSQL.{}", self.port())))
     }
 
-    /// For messages.
+    /// For messages, and to tell servers apart.
     pub fn server(&self) -> String {
-        let over_tcp = || format!("{}:{}", self.host(), self.port());
-        self.socket()
-            .map_or_else(over_tcp, |socket| socket.display().to_string())
-    }
-
-    /// A file that `key` names, or else the one in the home directory if that exists.
-    pub(crate) fn file(&self, key: &str, in_home: &str) -> Option<PathBuf> {
-        let home = || {
-            env::var_os("HOME")
-                .map(PathBuf::from)
-                .or_else(|| Some(own_user()?.dir))
-        };
-        let usual = || Some(home()?.join(in_home)).filter(|file| file.exists());
-        self.get(key).map(PathBuf::from).or_else(usual)
-    }
-
-    pub(crate) fn password(&self) -> Option<String> {
-        self.get("password").or_else(|| {
-            let file = self.file("passfile", ".pgpass")?;
-            if fs::metadata(&file).ok()?.permissions().mode() & 0o077 != 0 {
-                tracing::warn!(
-                    "{} is ignored, because others can read it; give it mode 600",
-                    file.display()
-                );
-                return None;
+        match (self.get("service"), self.socket()) {
+            // Its file may be on another node, or closed to this user.
+            (Some(name), _) if self.fault.is_some() && self.get("host").is_none() => {
+                format!("the service {name}")
             }
-            self.password_in(&fs::read_to_string(file).ok()?)
-        })
-    }
-
-    fn password_in(&self, passfile: &str) -> Option<String> {
-        let wanted = [
-            self.host(),
-            self.port().to_string(),
-            self.database(),
-            self.user(),
-        ];
-        let lines = passfile.lines().filter(|line| !line.starts_with('#'));
-        lines.map(passfile_fields).find_map(|mut fields| {
-            let is_local = self.socket().is_some() && fields[0] == "localhost";
-            let matches = |index: usize| fields[index] == "*" || fields[index] == wanted[index];
-            let fits = fields.len() >= 5 && (is_local || matches(0)) && (1..4).all(matches);
-            fits.then(|| fields.swap_remove(4))
-        })
-    }
-
-    /// The same connection, for PostgreSQL's own programs.
-    pub(crate) fn environment(&self) -> Vec<(&'static str, String)> {
-        let file = |key, usual| Some(self.file(key, usual)?.display().to_string());
-        let all = [
-            ("PGHOST", Some(self.host())),
-            ("PGPORT", Some(self.port().to_string())),
-            ("PGDATABASE", Some(self.database())),
-            ("PGUSER", Some(self.user())),
-            ("PGPASSWORD", self.password()),
-            ("PGSSLMODE", self.get("sslmode")),
-            ("PGSSLROOTCERT", file("sslrootcert", ".postgresql/root.crt")),
-            ("PGSSLCERT", file("sslcert", ".postgresql/postgresql.crt")),
-            ("PGSSLKEY", file("sslkey", ".postgresql/postgresql.key")),
-            ("PGAPPNAME", Some("twinlog".into())),
-        ];
-        all.into_iter()
-            .filter_map(|(name, value)| Some((name, value?)))
-            .collect()
-    }
-}
-
-fn passfile_fields(line: &str) -> Vec<String> {
-    let (mut fields, mut field, mut characters) = (Vec::new(), String::new(), line.chars());
-    while let Some(character) = characters.next() {
-        match character {
-            ':' => fields.push(std::mem::take(&mut field)),
-            '\\' => field.push(characters.next().unwrap_or('\\')),
-            other => field.push(other),
+            (_, Some(socket)) => socket.display().to_string(),
+            (_, None) => format!("{}:{}", self.address(), self.port()),
         }
     }
-    fields.push(field);
-    fields
+
+    pub(super) fn ssl_mode(&self) -> SslMode {
+        match self.get("sslmode").and_then(SslMode::named) {
+            Some(mode) => mode,
+            None if self.get("sslrootcert") == Some("system") => SslMode::VerifyFull,
+            None => SslMode::Prefer,
+        }
+    }
+
+    /// The file that `keyword` names, or else `usual` in the home directory if that exists.
+    pub(super) fn file(&self, keyword: &str, usual: &str) -> Option<String> {
+        let named = self.get(keyword).map(str::to_owned);
+        named.or_else(|| in_home(usual))
+    }
+
+    pub(super) fn password(&self) -> Option<String> {
+        let given = self.get("password").map(str::to_owned);
+        given.or_else(|| passfile::look_up(self))
+    }
 }
 
 #[cfg(test)]
@@ -345,12 +264,5 @@ mod tests {
                 "{message}"
             );
         }
-    }
-
-    #[test]
-    fn the_first_line_of_a_password_file_that_fits_is_used() {
-        let target: Target = "host=/run/x port=1 dbname=shop user=me".parse().unwrap();
-        let file = "#*:*:*:*:no\nshort\nother:*:*:*:no\nlocalhost:1:*:me:a\\:b\n*:*:*:*:late";
-        assert_eq!(target.password_in(file).unwrap(), "a:b");
     }
 }
