@@ -1,6 +1,7 @@
 //! PostgreSQL tables. Unless a test says otherwise, a thorough run has it in both commit modes.
 
 mod audit;
+mod connecting;
 mod copies;
 mod crashes;
 mod cycles;

@@ -1,12 +1,10 @@
-//! Connecting, the first copy, and the fence.
-
-use std::fs;
+//! The first copy, and the fence.
 
 use nix::sys::signal::Signal;
 
 use super::ITEMS;
 use rig::postgres::Databases;
-use rig::process::{Outcome, sh};
+use rig::process::Outcome;
 
 #[test]
 fn a_missing_setting_is_named_with_its_fix() {
@@ -142,82 +140,6 @@ fn the_backup_can_be_queried_but_not_written() {
         .sql("SET twinlog.unfenced = on; DROP SCHEMA twinlog CASCADE");
     as_app("DELETE FROM items").exits(0);
     pair.backup.sql("CREATE TABLE more ()");
-}
-
-#[test]
-fn tcp_works_with_scram_tls_and_each_way_to_give_a_password() {
-    let mut pair = Databases::configured("", ITEMS);
-    for server in [&mut pair.primary, &mut pair.backup] {
-        sh(
-            &server.home,
-            "openssl req -x509 -nodes -subj /CN=localhost -out data/server.crt -keyout data/server.key 2>/dev/null
-             chown postgres data/server.*; cp data/server.crt root.crt
-             printf 'local all all peer\\nhostssl all all all scram-sha-256\\n' >data/pg_hba.conf",
-        );
-        server.admin(
-            "ALTER ROLE postgres PASSWORD 'p@ss:word'; CREATE ROLE plain LOGIN PASSWORD 'x'",
-        );
-        server.configure("ssl = on");
-        server.stop(Signal::SIGINT);
-        server.start();
-    }
-    let passfile = pair.sandbox.top().join("passwords");
-    fs::write(&passfile, "localhost:5433:*:postgres:p@ss\\:word\n").unwrap();
-    sh(pair.sandbox.top(), "chmod 600 passwords");
-    let backup = format!(
-        "host=localhost port=5433 dbname=shop user=postgres passfile={}",
-        passfile.display()
-    );
-    let [root, wrong_root] = [&pair.primary, &pair.backup]
-        .map(|server| server.home.join("root.crt").display().to_string());
-    let url = |login: &str, host: &str, options: &str| {
-        format!("postgresql://{login}@{host}/shop?{options}")
-    };
-    let (login, verified) = (
-        "postgres:p%40ss%3Aword",
-        format!("sslmode=verify-full&sslrootcert={root}"),
-    );
-
-    for (primary, code, report) in [
-        (url("postgres", "localhost", ""), 2, "asks for a password"),
-        (
-            url("postgres:wrong", "localhost", ""),
-            1,
-            "password authentication failed",
-        ),
-        (
-            url(login, "localhost", "sslmode=disable"),
-            1,
-            "no pg_hba.conf entry",
-        ),
-        (url("plain:x", "localhost", ""), 2, "not a superuser"),
-    ] {
-        pair.connect_by(&primary, &backup, "");
-        pair.a.failed_start().exits(code).says(report);
-    }
-    for unproven in [
-        url(login, "127.0.0.1", &verified),
-        url(login, "localhost", &verified.replace(&root, &wrong_root)),
-    ] {
-        pair.connect_by(&unproven, &backup, "");
-        pair.a.start();
-        pair.a
-            .until_problem("store-down", "invalid peer certificate");
-        pair.a.stop();
-    }
-    pair.connect_by(&url(login, "localhost", &verified), &backup, "");
-    pair.start();
-    pair.a.stop();
-    pair.connect_by(
-        &url("postgres", "localhost", "sslmode=require"),
-        &backup,
-        "",
-    );
-    pair.a.wrapper = &["PGPASSWORD=p@ss:word"];
-    pair.a.start();
-    pair.primary.sql(&super::insert(1, 50_000));
-    pair.assert_equal_by_journal();
-    assert!(!pair.a.log().contains("p@ss") && !pair.a.log().contains("p%40ss"));
 }
 
 #[test]
