@@ -15,6 +15,7 @@ pub mod scribbler;
 pub mod systemd;
 pub mod terminal;
 pub mod tree;
+pub mod versions;
 
 use std::time::{Duration, Instant};
 

@@ -17,6 +17,15 @@ use crate::sandbox::Sandbox;
 use crate::tree::Tree;
 use crate::{patience, until, until_true};
 
+const SIGN_OF_A_COPY: &str = "needs a copy of";
+const SIGNS_OF_TROUBLE: [&str; 5] = [
+    "apply-failed",
+    "backup-changed",
+    "object-held",
+    "has drifted",
+    "found different",
+];
+
 pub struct Pair {
     pub a: Node,
     pub b: Node,
@@ -31,6 +40,8 @@ pub struct Node {
     pub tree: PathBuf,
     pub state: PathBuf,
     pub config: PathBuf,
+    /// The twinlog that it runs, for its daemon and for commands.
+    pub binary: PathBuf,
     /// A command that the daemon is started through.
     pub wrapper: &'static [&'static str],
     log: PathBuf,
@@ -143,6 +154,7 @@ impl Node {
             state: sandbox.directory(&format!("{name}/state")),
             config: sandbox.top().join("twinlog.toml"),
             log: sandbox.top().join(format!("{name}.log")),
+            binary: binary(),
             wrapper: &[],
             daemon: None,
             name,
@@ -154,7 +166,7 @@ impl Node {
         let mut twinlog = command("env");
         twinlog
             .args(self.wrapper)
-            .arg(binary())
+            .arg(&self.binary)
             .args(arguments.split(' '));
         twinlog
             .args(["--node", self.name, "--config"])
@@ -320,15 +332,26 @@ impl Node {
                 .count(),
             1
         );
-        for sign in [
-            "apply-failed",
-            "backup-changed",
-            "object-held",
-            "has drifted",
-            "found different",
-        ] {
+        for sign in SIGNS_OF_TROUBLE {
             assert_eq!(log.lines().find(|line| line.contains(sign)), None);
         }
+    }
+
+    /// How many copies of a whole store it has needed.
+    pub fn copies(&self) -> usize {
+        self.log().matches(SIGN_OF_A_COPY).count()
+    }
+
+    /// The lines of its log that tell of a copy, an error or a repair.
+    pub fn mendings(&self) -> Vec<String> {
+        let is_mending = |line: &&str| {
+            line.contains(SIGN_OF_A_COPY) || SIGNS_OF_TROUBLE.iter().any(|sign| line.contains(sign))
+        };
+        self.log()
+            .lines()
+            .filter(is_mending)
+            .map(String::from)
+            .collect()
     }
 
     /// The entry in `objects --json`, or null.

@@ -1,6 +1,6 @@
 //! Real PostgreSQL servers, and the judge of whether two databases are equal.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::ops::{Deref, DerefMut};
@@ -13,6 +13,7 @@ use serde_json::Value;
 use crate::pair::Pair;
 use crate::process::{Outcome, Running, command, command_as, from_runner, sh, tool};
 use crate::sandbox::Sandbox;
+use crate::versions::Version;
 use crate::{until, until_true};
 
 pub const MODES: [&str; 2] = [
@@ -31,8 +32,8 @@ pub fn some_modes() -> Vec<&'static str> {
 
 const OWNER: &[&str] = &["--reuid=postgres", "--regid=postgres", "--init-groups"];
 /// So that a dump does not depend on the server's own settings.
-const DUMP_SETTINGS: &str =
-    "-c TimeZone=UTC -c bytea_output=hex -c lc_monetary=C -c quote_all_identifiers=off";
+const DUMP_SETTINGS: &str = "-c TimeZone=UTC -c bytea_output=hex -c lc_monetary=C \
+    -c quote_all_identifiers=off -c standard_conforming_strings=on";
 
 pub fn programs() -> PathBuf {
     from_runner("TWINLOG_TEST_POSTGRES")
@@ -153,6 +154,16 @@ impl Server {
         self.client().program(name)
     }
 
+    /// Logs in over TCP as an ordinary role, whose password must be `secret`.
+    pub fn program_as(&self, role: &str, name: &str) -> Command {
+        let mut program = self.program(name);
+        program
+            .env("PGHOST", "127.0.0.1")
+            .env("PGUSER", role)
+            .env("PGPASSWORD", "secret");
+        program
+    }
+
     pub fn client(&self) -> Client {
         Client {
             home: self.home.clone(),
@@ -192,6 +203,12 @@ impl Server {
         }
     }
 
+    pub fn restart_with(&mut self, settings: &str) {
+        self.configure(settings);
+        self.stop(Signal::SIGINT);
+        self.start();
+    }
+
     /// For a caller that stops it in its own way.
     pub fn take_process(&mut self) -> Running {
         self.process.take().unwrap()
@@ -218,10 +235,23 @@ impl Server {
         self.try_sql(sql).exits(0).stdout.trim_end().to_owned()
     }
 
+    /// As `try_sql`, in a session that has never been a superuser's.
+    pub fn try_sql_as(&self, role: &str, sql: &str) -> Outcome {
+        Outcome::of(self.program_as(role, "psql").args(["-XqAt", "-c", sql]))
+    }
+
+    #[track_caller]
+    pub fn sql_as(&self, role: &str, sql: &str) -> String {
+        let outcome = self.try_sql_as(role, sql).exits(0);
+        outcome.stdout.trim_end().to_owned()
+    }
+
     /// On a backup, behind the daemon's back.
     #[track_caller]
     pub fn tamper(&self, sql: &str) {
-        self.sql(&format!("SET twinlog.unfenced = on; {sql}"));
+        self.sql(&format!(
+            "SET twinlog.unfenced = on; SET transaction_read_only = off; {sql}"
+        ));
     }
 
     /// A digest of a table's rows.
@@ -233,7 +263,12 @@ impl Server {
     /// From the database `postgres`.
     #[track_caller]
     pub fn admin(&self, sql: &str) -> String {
-        Outcome::of(self.psql().args(["-dpostgres", "-c", sql]))
+        self.sql_in("postgres", sql)
+    }
+
+    #[track_caller]
+    pub fn sql_in(&self, database: &str, sql: &str) -> String {
+        Outcome::of(self.psql().args(["-d", database, "-c", sql]))
             .exits(0)
             .stdout
             .trim_end()
@@ -251,6 +286,12 @@ impl Server {
         until_true(&format!("`{sql}` gives {expected}"), || {
             self.try_sql(sql).stdout.trim_end() == expected
         });
+    }
+
+    pub fn offers_extension(&self, name: &str) -> bool {
+        self.admin(&format!(
+            "SELECT count(*) FROM pg_available_extensions WHERE name = '{name}'"
+        )) == "1"
     }
 
     pub fn session(&self) -> Session {
@@ -315,8 +356,32 @@ impl Server {
             }
             lines.join("\n")
         };
-        ours.map(in_order).collect()
+        pool_partitions(ours)
+            .iter()
+            .map(|entry| in_order(entry))
+            .collect()
     }
+}
+
+/// The hash of an enum's value differs between servers, and so does the partition that holds a row.
+/// pg_dump marks such partitions, and their rows are judged as one entry for each root.
+fn pool_partitions<'a>(entries: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut others = Vec::new();
+    let mut pools = BTreeMap::new();
+    for entry in entries {
+        let Some((_, marked)) = entry.split_once("\n-- load via partition root ") else {
+            others.push(entry.to_owned());
+            continue;
+        };
+        let (root, rows) = marked.split_once('\n').unwrap();
+        let pool = pools
+            .entry(root)
+            .or_insert_with(|| format!("Data for {root}"));
+        pool.push('\n');
+        pool.push_str(rows.trim());
+    }
+    others.extend(pools.into_values());
+    others
 }
 
 impl Drop for Server {
@@ -409,8 +474,34 @@ impl Databases {
     }
 
     pub fn across_versions(backups_programs: PathBuf, settings: &str, schema: &str) -> Self {
+        Self::from_programs(programs(), backups_programs, settings, schema)
+    }
+
+    /// As `configured`, with both servers of that version.
+    pub fn configured_on(version: Version, settings: &str, schema: &str) -> Self {
+        Self::from_programs(version.programs(), version.programs(), settings, schema)
+    }
+
+    pub fn running_on(version: Version, settings: &str, schema: &str) -> Self {
+        let mut databases = Self::configured_on(version, settings, schema);
+        databases.start();
+        databases
+    }
+
+    fn from_programs(
+        primarys_programs: PathBuf,
+        backups_programs: PathBuf,
+        settings: &str,
+        schema: &str,
+    ) -> Self {
         let pair = Pair::configured("");
-        let primary = Server::create(&pair.sandbox, 5432, "wal_level = logical");
+        let primary = Server::create_from(
+            primarys_programs,
+            &pair.sandbox,
+            5432,
+            "wal_level = logical",
+            Server::initialise,
+        );
         let backup = Server::create_from(
             backups_programs,
             &pair.sandbox,
@@ -460,6 +551,46 @@ impl Databases {
         self.assert_equal();
         self.b.assert_never_mended("tables");
         self.a.run("status").exits(0);
+    }
+
+    /// As `assert_equal_by_journal`, but only what `change` does must need no copy and no repair.
+    #[track_caller]
+    pub fn assert_carried_by_journal(&self, change: impl FnOnce()) {
+        let before = self.b.mendings().len();
+        change();
+        self.assert_equal();
+        assert_eq!(self.b.mendings()[before..], [""; 0]);
+        self.a.run("status").exits(0);
+    }
+
+    /// Both servers must give the same answer, now. Returns it.
+    #[track_caller]
+    pub fn same_answer(&self, query: &str) -> String {
+        let expected = self.primary.sql(query);
+        assert_eq!(self.backup.sql(query), expected, "{query}");
+        expected
+    }
+
+    /// Gives twinlog no command meanwhile.
+    #[track_caller]
+    pub fn until_same_answer(&self, query: &str) {
+        self.backup.until_sql(query, &self.primary.sql(query));
+    }
+
+    /// Runs a switchover, and then `trade_places`.
+    #[track_caller]
+    pub fn switch_over(&mut self) -> Outcome {
+        let command = format!("switchover --to {} --yes", self.b.name);
+        let outcome = self.a.run(&command).exits(0);
+        self.trade_places();
+        outcome
+    }
+
+    /// After a change of roles, makes `a` and `primary` stand for the new primary. `configure` must
+    /// not be called while they stand for beta.
+    pub fn trade_places(&mut self) {
+        std::mem::swap(&mut self.primary, &mut self.backup);
+        std::mem::swap(&mut self.pair.a, &mut self.pair.b);
     }
 
     /// Returns the first open cycle in the primary's `status` that fits.

@@ -20,6 +20,11 @@ pub fn binary() -> PathBuf {
     from_runner("TWINLOG_TEST_BINARY")
 }
 
+/// The last release, which `tests/run` builds for a thorough run.
+pub fn released_binary() -> PathBuf {
+    from_runner("TWINLOG_TEST_RELEASED")
+}
+
 /// A test program that `tests/run` installs.
 pub fn tool(name: &str) -> PathBuf {
     from_runner("TWINLOG_TEST_TOOLS").join(name)
