@@ -1,10 +1,15 @@
 //! PostgreSQL tables. Unless a test says otherwise, a thorough run has it in both commit modes.
 
 mod audit;
+mod bystanders;
 mod connecting;
 mod copies;
 mod crashes;
 mod cycles;
+mod database;
+mod definitions;
+mod differences;
+mod fence;
 mod migrations;
 mod namespace;
 mod rights;
@@ -12,6 +17,11 @@ mod rows;
 mod settings;
 mod setup;
 mod spill;
+mod subscribers;
+mod upgrade;
+mod user_code;
+mod valid_data;
+mod views;
 
 const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY, note text)";
 
