@@ -1,6 +1,6 @@
 //! One audit, from choosing its objects to repairing them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
@@ -35,7 +35,7 @@ impl Auditor {
         if !lane.takes_snapshots() {
             lane.catch_up()?;
         }
-        while lane.roster().has_rewrites() {
+        while lane.roster().awaits_verification() {
             progress(0, 0).and_then(|()| lane.persist(|| lane.require_flowing()))?;
             lane.roster().wait(POLL);
         }
@@ -119,14 +119,22 @@ impl Auditor {
         Ok(audit.conclude(why))
     }
 
-    /// A difference there is to be expected, and is no finding.
-    fn verify_rewrites(&self, flags: impl Iterator<Item = (ObjectId, Flag)>) -> Result<(), Error> {
-        let (lane, mut outcome) = (&self.lane, Ok(()));
-        for (id, flag) in flags {
+    /// A difference there is to be expected, and is no finding. The flags that remain call for an audit.
+    fn verify(&self, flags: &mut BTreeMap<ObjectId, Flag>) -> Result<(), Error> {
+        let lane = &self.lane;
+        let mut outcome = Ok(());
+        let due: Vec<_> = flags
+            .extract_if(.., |_, flag| flag.cause.calls_for_verification())
+            .collect();
+        for (id, flag) in due {
             let verify = || {
                 if let Some((_, name)) = self.examiner.describe(&[id])?.pop()
-                    && (lane.roster().diverts(id) || !self.examiner.compare(&[id])?.is_empty())
+                    && (lane.roster().diverts(id) || self.examiner.differs(id)?)
                 {
+                    if flag.cause == FlagCause::Unverified && !lane.roster().repairs_unasked() {
+                        flags.insert(id, flag);
+                        return Ok(());
+                    }
                     lane.repair([(id, name)], &flag.reason, Brake::Off)?;
                 }
                 lane.roster().unflag(id);
@@ -147,7 +155,7 @@ impl Auditor {
             self.lane.roster(),
             self.lane.roster().begin_audit_of_flags(),
         );
-        self.verify_rewrites(flags.extract_if(.., |_, flag| flag.cause == FlagCause::Rewrite))?;
+        self.verify(&mut flags)?;
         let ids = Vec::from_iter(flags.keys().copied());
         let subjects = Vec::from_iter(
             self.examiner

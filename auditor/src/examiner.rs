@@ -71,6 +71,11 @@ pub trait Examiner: Send + Sync {
     /// backup that is right.
     fn compare(&self, ids: &[ObjectId]) -> Result<Vec<Difference>, Error>;
 
+    /// Whether an object that is flagged for verification must be resynced.
+    fn differs(&self, id: ObjectId) -> Result<bool, Error> {
+        Ok(!self.compare(&[id])?.is_empty())
+    }
+
     /// Mends whatever a resync of single objects would not.
     fn prepare_repair(&self, differences: &[Difference], brake: Brake) -> Result<(), Error>;
 

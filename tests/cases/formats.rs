@@ -183,7 +183,10 @@ fn whatever_a_later_release_has_stored_is_refused_and_left_as_it_is() {
             assert!(is_left(), "{name}");
             sh(&node.home, "rm -r state; cp -a kept state");
         }
-        server.tamper("UPDATE twinlog.node SET format = 2");
+        server.tamper(
+            "ALTER TABLE twinlog.node RENAME TO earlier;
+             CREATE VIEW twinlog.node AS SELECT 3 AS format, role, token, schema_digest FROM twinlog.earlier",
+        );
         assert_refused(node, "the schema");
     }
 }

@@ -16,6 +16,9 @@ use crate::failure::Failure;
 const COPY_PATIENCE: Duration = Duration::from_secs(10);
 /// How long production may be fenced for the sake of one drain.
 const LAST_ENTRIES: Duration = Duration::from_secs(20);
+/// How long the comparison of the schemas is waited for, with its repair, while production runs.
+const VERIFICATION_PATIENCE: Duration = Duration::from_secs(60);
+const VERIFICATION_POLL: Duration = Duration::from_millis(5);
 const POLL: Duration = Duration::from_millis(50);
 const RESERVATION_TRIES: u32 = 3;
 
@@ -94,8 +97,7 @@ fn readiness(duty: &Duty) -> Result<Result<(), Failure>, Failure> {
     }
 }
 
-/// `term` is the present one.
-pub(super) fn prepare(daemon: &Daemon, term: &Term, dry_run: bool) -> Result<(), Failure> {
+fn until_ready(daemon: &Daemon, term: &Term) -> Result<(), Failure> {
     let began = Instant::now();
     let look = || match duty(daemon) {
         Ok(duty) if duty.node.term == *term => readiness(&duty),
@@ -106,6 +108,40 @@ pub(super) fn prepare(daemon: &Daemon, term: &Term, dry_run: bool) -> Result<(),
             return Err(passing);
         }
         std::thread::sleep(POLL);
+    }
+    Ok(())
+}
+
+/// False if that takes longer than `patience`.
+fn until_verified(daemon: &Daemon, duty: &Duty, patience: Duration) -> Result<bool, Failure> {
+    let began = Instant::now();
+    while duty.backups().any(|backup| backup.is_verifying()) {
+        if began.elapsed() > patience || !duty.groups.iter().all(Group::is_in_touch) {
+            return Ok(false);
+        }
+        daemon.halt.check()?;
+        std::thread::sleep(VERIFICATION_POLL);
+    }
+    Ok(true)
+}
+
+fn unverified() -> Failure {
+    Failure::refused(
+        "it is still being compared with the primary; run `twinlog wait`, and then this again",
+    )
+}
+
+/// `term` is the present one.
+pub(super) fn prepare(daemon: &Daemon, term: &Term, dry_run: bool) -> Result<(), Failure> {
+    until_ready(daemon, term)?;
+    if !dry_run {
+        let duty = duty(daemon)?;
+        duty.backups()
+            .try_for_each(|backup| backup.verify_definitions())?;
+        if !until_verified(daemon, &duty, VERIFICATION_PATIENCE)? {
+            return Err(unverified());
+        }
+        until_ready(daemon, term)?;
     }
     let (mut turn, duty) = (daemon.try_take_turn()?, duty(daemon)?);
     duty.each_database(|database| database.require_fit())
@@ -160,6 +196,10 @@ pub(super) fn drain(
         backup
             .drain(*end, check)
             .map_err(|error| Failure::from(error).in_group(backup.name()))?;
+    }
+    // What the last entries call for needs a primary that still captures, so it is not left for the offer.
+    if is_fenced && offer.is_none() && !until_verified(daemon, &duty, LAST_ENTRIES)? {
+        return Err(unverified());
     }
     let Some(offer) = offer else { return Ok(()) };
     let missing = shortfalls(&duty)?;

@@ -153,6 +153,14 @@ impl Switch<'_> {
         let (daemon, duty) = (self.daemon, self.daemon.require_duty()?);
         require_protected(&duty)?;
         duty.each_database(|database| database.require_fenceable())?;
+        for slot in duty
+            .each_database(|database| database.other_slots())?
+            .concat()
+        {
+            self.step(format!(
+                "leaving the replication slot {slot} behind; make it anew on {heir}"
+            ));
+        }
         let catches_up = self.step(format!(
             "checking that {heir} is ready, and letting it catch up"
         ));

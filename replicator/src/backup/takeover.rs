@@ -12,7 +12,7 @@ use twinlog_journal::{Frame, Sequence, StoreKind};
 use super::lane::Hindrance;
 use super::{Backlog, Backup, Lane};
 use crate::wire::{LinkError, Message, Purpose};
-use crate::{AfterCheckpoint, Alarm, Code, Error, FlagCause, ObjectState, Peer};
+use crate::{AfterCheckpoint, Alarm, Code, Error, Flag, FlagCause, ObjectState, Peer, WHOLE_STORE};
 
 const POLL: Duration = Duration::from_millis(2);
 /// The applier tries again within this time, so a failure that lasts longer is still there.
@@ -101,6 +101,30 @@ impl Backup {
         Ok(())
     }
 
+    /// Has each database's definitions compared with the primary's, and mended if they differ.
+    pub fn verify_definitions(self: &Arc<Self>) -> Result<(), Error> {
+        let flag = Flag {
+            reason: "a switchover is about to begin".into(),
+            cause: FlagCause::Unverified,
+        };
+        for lane in self.lanes() {
+            if lane.kind() == StoreKind::Tables && !lane.takes_snapshots() {
+                lane.roster().flag(WHOLE_STORE, &flag);
+                lane.roster().sync()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether an object is being verified, or is on its way back after that.
+    pub fn is_verifying(self: &Arc<Self>) -> bool {
+        self.lanes().any(|lane| {
+            let roster = lane.roster();
+            roster.awaits_verification()
+                || (roster.diverted().into_iter()).any(|id| roster.outcome(id).is_none())
+        })
+    }
+
     /// What would not be whole once all that has been received is applied. It reads the backlog.
     pub fn shortfalls(self: &Arc<Self>) -> Result<Vec<Shortfall>, Error> {
         let mut all = Vec::new();
@@ -180,7 +204,7 @@ impl Lane {
             self.roster()
                 .flags()
                 .into_values()
-                .filter(|flag| flag.cause > FlagCause::Precaution)
+                .filter(|flag| flag.cause.is_shortfall())
                 .map(|flag| flag.reason),
         );
         doubts.dedup();

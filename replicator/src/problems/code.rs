@@ -77,6 +77,7 @@ codes! {
     ObjectSpilled: "object-spilled", Degraded, 60;
     Paused: "paused", Degraded, 0;
     PeerLost: "peer-lost", Degraded, 3;
+    PreparedTransaction: "prepared-transaction", Notice, 0;
     RoleChanged: "role-changed", Notice, 0;
     StoreDown: "store-down", Degraded, 3;
     SwitchStalled: "switch-stalled", Failed, 3;

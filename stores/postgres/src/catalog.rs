@@ -29,10 +29,17 @@ pub fn own_name(group: &str) -> String {
         .collect()
 }
 
+/// The database's encoding and locale, as a CREATE DATABASE has them.
+pub(crate) fn read_locale(connection: &mut Connection) -> Result<String, Error> {
+    let locale = connection.text(include_str!("sql/database.sql"))?;
+    Ok(locale.unwrap_or_default())
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Catalog {
+    /// With the materialized views.
     pub(crate) tables: BTreeMap<ObjectId, Table>,
-    /// Sequences and materialized views, by their names in SQL.
+    /// Sequences, by their names in SQL.
     pub(crate) others: BTreeMap<ObjectId, String>,
     /// The database whose oids those are.
     pub(crate) origin: String,
@@ -62,8 +69,18 @@ pub(crate) struct Table {
     /// It has a unique index or an exclusion constraint besides its key.
     pub(crate) has_other_unique: bool,
     pub(crate) has_full_identity: bool,
-    /// Writing a row may run code that its owner has chosen.
+    /// Writing a row may run code that its owner has chosen, or may judge the row.
     pub(crate) runs_user_code: bool,
+    /// It is a materialized view. Its rows are in no journal, and are copied.
+    #[serde(default)]
+    pub(crate) is_view: bool,
+    /// Of its rows, unless that is the connection's.
+    #[serde(default)]
+    pub(crate) encoding: Option<String>,
+    /// The name and the type of each generated column that calls a user's function. That may have been
+    /// replaced, so a copy brings the stored values.
+    #[serde(default)]
+    pub(crate) computed: Vec<(String, String)>,
 }
 
 /// Its names are as SQL writes them.
@@ -97,7 +114,7 @@ impl Catalog {
         group: &str,
     ) -> Result<(Self, BTreeSet<ObjectId>), Error> {
         let sql = format!(
-            "SELECT json_build_array(catalog, members) FROM twinlog.groups WHERE name = {} AND catalog IS NOT NULL",
+            "SELECT json_build_array(catalog, members) FROM information_schema.twinlog_groups WHERE name = {} AND catalog IS NOT NULL",
             literal(group)
         );
         Ok(connection.json::<Option<_>>(&sql)?.unwrap_or_default())
@@ -112,9 +129,25 @@ impl Catalog {
         let members = Vec::from_iter(members.into_iter().map(ObjectId::to_string)).join(",");
         let catalog = literal(&serde_json::to_string(self).map_err(crate::error::protocol)?);
         Ok(format!(
-            "UPDATE twinlog.groups SET catalog = {catalog}, members = '{{{members}}}' WHERE name = {};",
+            "UPDATE information_schema.twinlog_groups SET catalog = {catalog}, members = '{{{members}}}' WHERE name = {};",
             literal(group)
         ))
+    }
+
+    /// Format 1 had a materialized view among the `others`, and looked for fewer kinds of users' code.
+    /// `here` is this server's own. The rows that format 1 has journaled are in the connection's encoding.
+    pub(crate) fn migrate_from_format_1(&mut self, here: &Self) {
+        let namesake = |name: &str| here.tables.values().find(|own| own.sql_name == name);
+        for table in self.tables.values_mut() {
+            if let Some(own) = namesake(&table.sql_name) {
+                table.runs_user_code = own.runs_user_code;
+                table.computed.clone_from(&own.computed);
+            }
+        }
+        self.others.retain(|&id, name| {
+            let view = namesake(name).cloned();
+            view.map(|view| self.tables.insert(id, view)).is_none()
+        });
     }
 
     pub(crate) fn read(connection: &mut Connection) -> Result<Self, Error> {
@@ -149,12 +182,22 @@ impl Table {
 
     /// Whether rows that were read or queued for the one are right for the other.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
-        (&self.sql_name, &self.columns, self.runs_user_code)
-            == (&other.sql_name, &other.columns, other.runs_user_code)
+        self.sql_name == other.sql_name
+            && self.columns == other.columns
+            && self.computed == other.computed
+            && self.runs_user_code == other.runs_user_code
     }
 
-    pub(crate) fn stored_names(&self) -> String {
-        Vec::from_iter(self.stored().map(|(_, column)| &*column.name)).join(", ")
+    /// For a table that was read on a backup: has its columns in the order of `journaled`, if it has
+    /// just those. A journaled row has its cells in the primary's order, whatever the backup's is.
+    pub(crate) fn order_like(&mut self, journaled: &Self) {
+        let place = |column: &Column| {
+            let mut names = journaled.columns.iter().map(|other| &other.name);
+            names.position(|name| *name == column.name)
+        };
+        if self.columns.iter().all(|column| place(column).is_some()) {
+            self.columns.sort_by_key(place);
+        }
     }
 
     pub(crate) fn key(&self) -> impl Iterator<Item = (usize, &Column)> + Clone {
@@ -172,11 +215,67 @@ impl Table {
             .filter(|(_, column)| !column.is_generated)
     }
 
-    /// The table with those columns, as COPY and INSERT name it.
-    pub(crate) fn with_columns(&self) -> String {
-        match self.stored_names() {
+    /// Those columns, in the order of a journaled row.
+    pub(crate) fn journaled(&self) -> Fields<'_> {
+        let columns = self.stored().map(|(_, column)| column);
+        Fields {
+            columns: columns.map(|one| (&*one.name, &*one.type_name)).collect(),
+            has_generated: false,
+        }
+    }
+
+    /// The columns that copies and digests have. They are in the order of their names, so that two
+    /// servers agree on it whatever their own orders are.
+    pub(crate) fn copied(&self) -> Fields<'_> {
+        let mut columns = self.journaled().columns;
+        columns.extend(self.computed.iter().map(|(name, of)| (&**name, &**of)));
+        columns.sort_unstable();
+        Fields {
+            columns,
+            has_generated: !self.computed.is_empty(),
+        }
+    }
+
+    /// The table with some columns, as COPY and INSERT name it.
+    pub(crate) fn with_columns(&self, fields: &Fields<'_>) -> String {
+        match fields.names() {
             names if names.is_empty() => self.sql_name.clone(),
             names => format!("{} ({names})", self.sql_name),
         }
+    }
+
+    /// `direction` is `TO STDOUT` or `FROM STDIN`.
+    pub(crate) fn copy_statement(&self, fields: &Fields<'_>, direction: &str) -> String {
+        let table = self.with_columns(fields);
+        format!("COPY {table} {direction} {}", self.copy_options())
+    }
+
+    pub(crate) fn copy_options(&self) -> String {
+        let option = |encoding| format!("(ENCODING '{encoding}')");
+        self.encoding.as_ref().map(option).unwrap_or_default()
+    }
+}
+
+/// Some of a table's columns, in the order in which rows have their values.
+pub(crate) struct Fields<'a> {
+    /// Each name, with its type.
+    pub(crate) columns: Vec<(&'a str, &'a str)>,
+    pub(crate) has_generated: bool,
+}
+
+impl Fields<'_> {
+    pub(crate) fn names(&self) -> String {
+        let names: Vec<_> = self.columns.iter().map(|(name, _)| *name).collect();
+        names.join(", ")
+    }
+}
+
+/// The expression that reads `text` as a value of a type, with that type's own input function.
+pub(crate) fn parsed(text: &str, type_name: &str) -> String {
+    // A type that is not built in has its schema in its name, and may have a user's cast from text.
+    if type_name.contains('.') {
+        format!("{text}::twinlog.literal::{type_name}")
+    } else {
+        format!("{text}::{type_name}")
     }
 }

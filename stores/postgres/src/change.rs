@@ -28,7 +28,7 @@ pub(crate) enum TableChange<'a> {
     Truncate(Vec<ObjectId>),
     /// It belongs to a cycle only if that has DDL, since no rollback undoes a sequence's state.
     Sequence(SequenceState),
-    /// Of a materialized view.
+    /// Of a materialized view, which the backup works out anew. Only format 1 has journaled these.
     Refresh {
         with_data: bool,
     },
@@ -43,6 +43,20 @@ pub(crate) enum TableChange<'a> {
     },
     /// The transaction's DDL has overlapped with another's, so its replay may have had another effect.
     Overlap,
+    /// The materialized view has other rows now, so the backup must fetch those.
+    Refreshed(ObjectId),
+    /// The backup must compare itself with the primary. It belongs to no cycle.
+    Verify(Doubt),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Doubt {
+    /// The schema may have changed in more than the statements that were journaled.
+    Replay,
+    /// The schema has changed, and no statement was journaled.
+    Untold,
+    /// An earlier release may have left any table wrong.
+    Everything,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -86,6 +86,11 @@ impl Database {
         }
     }
 
+    /// The replication slots that are not twinlog's. No takeover brings them along.
+    pub fn other_slots(&self) -> Result<Vec<String>, Error> {
+        Ok(capture::wal_bound::other_slots(&mut self.connect()?)?)
+    }
+
     /// `Busy` if a transaction on the server stays open. `None` if no group needs a slot.
     pub fn reserve(&self) -> Result<Option<Reservation>, Error> {
         if !self.streams() {
@@ -108,6 +113,7 @@ impl Database {
             && Installed::read(&mut connection)?.is_some()
         {
             mirror::require_unused(&mut connection)?;
+            Installed::update(&mut connection)?;
             fence::raise(&mut connection, &|| self.connect())?;
             standby::stand_down(&mut connection)?;
         }

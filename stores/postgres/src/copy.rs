@@ -23,7 +23,8 @@ use twinlog_replicator::{Channel, CopySpan, Error, Handover};
 
 use crate::catalog::Catalog;
 use crate::change::SequenceState;
-use crate::definitions::Definitions;
+use crate::definitions::{Definitions, Synonyms};
+use crate::script::Entry;
 
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
 
@@ -33,20 +34,15 @@ pub(crate) struct Manifest {
     pub(crate) span: CopySpan,
     /// The copy has exactly the commits up to this one.
     pub(crate) stamp: Stamp,
-    pub(crate) encoding: String,
-    /// As SQL writes it.
-    pub(crate) owner: String,
-    /// What follows the name in a CREATE DATABASE.
-    pub(crate) database_options: String,
-    /// A statement each.
-    pub(crate) roles: Vec<String>,
+    /// Of the primary's server, as `server_version_num` has it.
+    pub(crate) version: u32,
+    /// The encoding and the locale, as a CREATE DATABASE has them.
+    pub(crate) locale: String,
     /// As [`TableChange::Roles`](crate::change::TableChange::Roles) has them.
-    pub(crate) role_states: String,
-    /// From about the same time.
-    pub(crate) definitions: Option<Definitions>,
-    pub(crate) before_rows: String,
-    pub(crate) after_rows: String,
-    /// What those two scripts make.
+    pub(crate) roles: String,
+    pub(crate) before_rows: Vec<Entry>,
+    pub(crate) after_rows: Vec<Entry>,
+    /// What those entries make.
     pub(crate) objects: Vec<String>,
     pub(crate) catalog: Catalog,
     /// The tables that the group carries, each with the groups that must first let go of it.
@@ -81,8 +77,34 @@ pub(crate) enum Question {
     Copy(ObjectId),
     /// Answered for one table after another, with no cut.
     Counts(Vec<ObjectId>),
-    /// Answered once the backup has read its own, unless the schema has changed meanwhile.
-    Definitions,
+    /// Answered with a [`Description`] once the backup has read its own. The answer is `None` if a
+    /// migration is in the way, and the primary then calls for the comparison again later.
+    Definitions {
+        with_schema: bool,
+    },
+    /// Has the roles and every sequence journaled anew.
+    Restate,
+}
+
+/// All of a database but its rows.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Description {
+    pub(crate) schema: Option<Definitions>,
+    /// Those that the primary learnt while it was a backup.
+    pub(crate) synonyms: Synonyms,
+    pub(crate) locale: String,
+    pub(crate) roles: String,
+    /// Those that the group carries, and that have not moved during the comparison.
+    pub(crate) sequences: Vec<(ObjectId, SequenceState)>,
+}
+
+impl Manifest {
+    pub(crate) fn definitions(&self) -> Definitions {
+        Definitions {
+            version: self.version,
+            entries: [&self.before_rows[..], &self.after_rows].concat(),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -20,6 +20,15 @@ pub(crate) struct Ddl {
     pub(crate) born: Option<(String, Vec<ObjectId>)>,
     /// The primary's.
     pub(crate) version: u32,
+    /// The temporary namesakes that the statement must find, each as its kind and name, and its definition.
+    #[serde(default)]
+    pub(crate) stand_ins: Vec<(String, String)>,
+    /// The oids of the values of each enum that it has named, in their order.
+    #[serde(default)]
+    pub(crate) enums: BTreeMap<String, Vec<u32>>,
+    /// Of the rows that follow it, unless that is the connection's.
+    #[serde(default)]
+    pub(crate) row_encoding: Option<String>,
 }
 
 /// As the statement has left it.

@@ -1,34 +1,184 @@
-//! The definitions of all of a database's objects, and how two databases differ in them.
+//! How two databases differ in their schemas, going by their dumps. It does no I/O.
+//!
+//! A dump names everything that a restore needs, so no kind of object can be forgotten. But an
+//! expression that has been dumped and restored may be dumped in other words. The usual rewordings are
+//! passed over, and a copy learns any others as synonyms.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::client::Connection;
+use crate::script::Entry;
 
-/// Each an object, and the gist of one of its lines.
-pub(crate) type Gists = BTreeSet<(String, String)>;
+/// Each text, with a lesser one that means the same. All text here is raw, as in [`crate::script`].
+pub(crate) type Synonyms = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Definitions {
-    version: u32,
-    /// The objects that a backup did not get from the primary.
-    own: BTreeSet<String>,
-    /// Each with its object, and whether all versions word it alike.
-    lines: Vec<(String, String, bool)>,
+    /// As `server_version_num` has it.
+    pub(crate) version: u32,
+    pub(crate) entries: Vec<Entry>,
 }
 
-pub(crate) struct Line<'a> {
+/// The statements of one object that only one side has.
+pub(crate) struct Unlike<'a> {
     pub(crate) object: &'a str,
-    pub(crate) text: &'a str,
-    pub(crate) is_primarys: bool,
-    /// Present for a line that holds an expression.
-    gist: Option<String>,
+    /// Each is `None` if that side lacks the object.
+    pub(crate) primarys: Option<Vec<String>>,
+    pub(crate) backups: Option<Vec<String>>,
 }
 
-/// An expression that has been dumped and restored can have other casts and parentheses.
-fn gist(line: &str) -> String {
+pub(crate) struct Comparison<'a> {
+    pub(crate) primary: &'a Definitions,
+    pub(crate) backup: &'a Definitions,
+    pub(crate) synonyms: &'a Synonyms,
+    /// Those that the backup's server has. Placement in any other is no difference.
+    pub(crate) tablespaces: &'a BTreeSet<String>,
+}
+
+impl<'a> Comparison<'a> {
+    pub(crate) fn differences(&self) -> Vec<Unlike<'a>> {
+        let primarys = self.by_object(self.primary);
+        let mut backups = self.by_object(self.backup);
+        let mut found = Vec::new();
+        for (object, theirs) in primarys {
+            let Some(ours) = backups.remove(object) else {
+                found.push(Unlike {
+                    object,
+                    primarys: Some(theirs),
+                    backups: None,
+                });
+                continue;
+            };
+            let lacking = self.without(&theirs, &ours);
+            let extra = self.without(&ours, &theirs);
+            if !lacking.is_empty() || !extra.is_empty() {
+                found.push(Unlike {
+                    object,
+                    primarys: Some(lacking),
+                    backups: Some(extra),
+                });
+            }
+        }
+        for entry in &self.backup.entries {
+            if let Some(ours) = backups.remove(&*entry.object)
+                && !entry.facts.is_own
+            {
+                found.push(Unlike {
+                    object: &entry.object,
+                    primarys: None,
+                    backups: Some(ours),
+                });
+            }
+        }
+        found
+    }
+
+    /// To be called just after a copy. An expression that differs then has only been reworded.
+    pub(crate) fn rewordings(&self) -> Synonyms {
+        let mut found = Synonyms::new();
+        let mut learn = |one: &str, other: &str| {
+            if one != other {
+                found.insert(one.max(other).to_owned(), one.min(other).to_owned());
+            }
+        };
+        for unlike in self.differences() {
+            let (theirs, ours) = unlike.primarys.zip(unlike.backups).unwrap_or_default();
+            if theirs.len() != ours.len() {
+                continue;
+            }
+            for (theirs, ours) in theirs.iter().zip(&ours) {
+                if !may_have_expression(theirs) {
+                    continue;
+                }
+                let [theirs, ours] = [theirs, ours].map(|statement| self.meaning(statement));
+                if theirs.lines().count() == ours.lines().count() {
+                    let lines = theirs.lines().zip(ours.lines());
+                    lines.for_each(|(one, other)| learn(one, other));
+                } else {
+                    learn(&theirs, &ours);
+                }
+            }
+        }
+        found
+    }
+
+    fn by_object(&self, side: &'a Definitions) -> BTreeMap<&'a str, Vec<String>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for entry in &side.entries {
+            let facts = &entry.facts;
+            let statements = all.entry(&*entry.object).or_default();
+            let tablespace =
+                (entry.tablespace.as_ref()).filter(|name| self.tablespaces.contains(*name));
+            for (place, statement) in entry.statements.iter().enumerate() {
+                statements.push(match tablespace {
+                    Some(name) if place == 0 => format!("{statement}\nTABLESPACE {name}"),
+                    _ => statement.clone(),
+                });
+            }
+            statements.extend(facts.scaffold.iter().chain(&facts.sequel).cloned());
+            statements.extend(facts.numbering.iter().filter(|_| facts.is_hashed).cloned());
+        }
+        all
+    }
+
+    /// Those of `statements` that mean none of `others`.
+    fn without(&self, statements: &[String], others: &[String]) -> Vec<String> {
+        if statements == others {
+            return Vec::new();
+        }
+        let others: BTreeSet<_> = others.iter().map(|other| self.meaning(other)).collect();
+        let is_missing = |statement: &&String| !others.contains(&self.meaning(statement));
+        statements.iter().filter(is_missing).cloned().collect()
+    }
+
+    /// The same for two statements that differ only in their wording.
+    pub(crate) fn meaning(&self, statement: &str) -> String {
+        let is_across_versions = self.primary.version / 10_000 != self.backup.version / 10_000;
+        let is_reworded = may_have_expression(statement) && !has_quoted_body(statement);
+        let statement = if is_across_versions {
+            as_any_version_has_it(statement)
+        } else {
+            statement.to_owned()
+        };
+        let lines: Vec<_> = (statement.lines())
+            .map(|line| match line.trim_end_matches(',') {
+                _ if !is_reworded => line.to_owned(),
+                // Newer versions name fewer columns with their tables.
+                line if is_across_versions => without_casts(&without_qualifiers(line)),
+                // A restore moves the cast of an array to its elements, and flattens nested conditions.
+                line if line.contains("ARRAY[") => without_casts(line),
+                line if line.contains(" AND ") || line.contains(" OR ") => {
+                    line.replace(['(', ')'], "")
+                }
+                line => line.to_owned(),
+            })
+            .map(|line| self.least_synonym(line))
+            .collect();
+        self.least_synonym(lines.join("\n"))
+    }
+
+    fn least_synonym(&self, mut text: String) -> String {
+        while let Some(lesser) = self.synonyms.get(&text).filter(|lesser| **lesser < text) {
+            text.clone_from(lesser);
+        }
+        text
+    }
+}
+
+fn may_have_expression(statement: &str) -> bool {
+    (statement.starts_with("CREATE ") || statement.starts_with("ALTER "))
+        && !statement.starts_with("CREATE EXTENSION ")
+}
+
+/// A dump has such a body exactly as it was given.
+fn has_quoted_body(statement: &str) -> bool {
+    (statement.starts_with("CREATE FUNCTION ") || statement.starts_with("CREATE PROCEDURE "))
+        && statement.contains("\n    AS $")
+}
+
+/// Also without parentheses and spaces.
+fn without_casts(line: &str) -> String {
     let is_of_type = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || " _.[]".contains(c);
     let mut parts = line.split("::");
     let first = parts.next().into_iter();
@@ -36,100 +186,124 @@ fn gist(line: &str) -> String {
     first
         .chain(rest)
         .flat_map(str::chars)
-        .filter(|c| !"() \n".contains(*c))
+        .filter(|c| !"() ".contains(*c))
         .collect()
 }
 
-impl Definitions {
-    /// `None` if a migration is in the way. It must not be called within a transaction, which
-    /// would keep its locks.
-    pub(crate) fn read(connection: &mut Connection) -> Result<Option<Self>, Error> {
-        match connection.json(concat!(
-            "SET LOCAL lock_timeout = '200ms';",
-            include_str!("sql/definitions.sql")
-        )) {
-            Err(error @ Error::Server { .. }) => {
-                tracing::debug!("cannot read the schema: {error}");
-                Ok(None)
-            }
-            read => read,
-        }
-    }
-
-    /// Otherwise only names, columns, owners, rights and comments can be compared.
-    pub(crate) fn is_of_same_version(&self, other: &Self) -> bool {
-        self.version / 10_000 == other.version / 10_000
-    }
-
-    fn keyed(
-        &self,
-        is_primarys: bool,
-        with_expressions: bool,
-    ) -> BTreeMap<(&str, String), Line<'_>> {
-        let lines = self
-            .lines
-            .iter()
-            .filter(|(.., is_portable)| *is_portable || with_expressions);
-        let keyed = lines.map(|(object, text, is_portable)| {
-            let gist = (!is_portable).then(|| {
-                if text.starts_with("CREATE OR REPLACE") {
-                    text.clone()
-                } else {
-                    gist(text)
-                }
-            });
-            (
-                (&**object, gist.clone().unwrap_or(text.clone())),
-                Line {
-                    object,
-                    text,
-                    is_primarys,
-                    gist,
-                },
-            )
-        });
-        keyed.collect()
-    }
-
-    /// The lines that only the primary, which is `self`, or only the backup has.
-    pub(crate) fn differences<'a>(&'a self, backup: &'a Self, synonyms: &Gists) -> Vec<Line<'a>> {
-        let with_expressions = self.is_of_same_version(backup);
-        let (ours, mut theirs) = (
-            self.keyed(true, with_expressions),
-            backup.keyed(false, with_expressions),
-        );
-        let objects = BTreeSet::from_iter(ours.keys().map(|(object, _)| *object));
-        let mut lines = Vec::from_iter(
-            ours.into_iter()
-                .filter_map(|(key, line)| theirs.remove(&key).is_none().then_some(line)),
-        );
-        lines.extend(
-            theirs
-                .into_values()
-                .filter(|line| objects.contains(line.object) || !backup.own.contains(line.object)),
-        );
-        lines.retain(|line| line.synonym().is_none_or(|key| !synonyms.contains(&key)));
-        lines
-    }
+/// Leaves out each unquoted name that a dot follows.
+fn without_qualifiers(line: &str) -> String {
+    let is_of_name = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
+    let kept = |part| {
+        let before = str::strip_suffix(part, '.').unwrap_or_default();
+        let rest = before.trim_end_matches(is_of_name);
+        let is_number = before[rest.len()..]
+            .bytes()
+            .all(|byte| byte.is_ascii_digit());
+        if is_number { part } else { rest }
+    };
+    line.split_inclusive('.').map(kept).collect()
 }
 
-impl Line<'_> {
-    pub(crate) fn synonym(&self) -> Option<(String, String)> {
-        Some((self.object.to_owned(), self.gist.clone()?))
+/// Takes out what only some versions write.
+fn as_any_version_has_it(statement: &str) -> String {
+    if statement.starts_with("GRANT ") || statement.starts_with("ALTER DEFAULT PRIVILEGES ") {
+        return statement.replace("MAINTAIN,", "").replace(",MAINTAIN", "");
     }
+    for kind in ["VIEW", "MATERIALIZED VIEW", "SEQUENCE"] {
+        if let Some(rest) = statement.strip_prefix(&format!("ALTER {kind} ")) {
+            return format!("ALTER TABLE {rest}");
+        }
+    }
+    if !statement.starts_with("CREATE TABLE ") && !statement.starts_with("CREATE UNLOGGED TABLE ") {
+        return statement.to_owned();
+    }
+    // From version 18 on, NOT NULL is a constraint with a name.
+    let unnamed = |line: &str| match line.split_once(" CONSTRAINT ") {
+        Some((column, rest))
+            if let Some((_, rest)) = rest.split_once(" NOT NULL")
+                && !rest.contains(')') =>
+        {
+            format!("{column} NOT NULL{rest}")
+        }
+        _ => line.to_owned(),
+    };
+    let lines: Vec<_> = statement.lines().map(unnamed).collect();
+    lines.join("\n")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::script::Facts;
+
+    fn side(version: u32, statement: &str) -> Definitions {
+        let entry = Entry {
+            object: "table public.t".into(),
+            statements: vec![statement.into()],
+            tablespace: None,
+            facts: Facts::default(),
+        };
+        Definitions {
+            version,
+            entries: vec![entry],
+        }
+    }
+
+    /// Whether they are alike, and what a copy would learn.
+    fn compare(
+        primary: &Definitions,
+        backup: &Definitions,
+        synonyms: &Synonyms,
+    ) -> (bool, Synonyms) {
+        let comparison = Comparison {
+            primary,
+            backup,
+            synonyms,
+            tablespaces: &BTreeSet::new(),
+        };
+        (comparison.differences().is_empty(), comparison.rewordings())
+    }
+
+    fn are_alike(one: &str, other: &str) -> bool {
+        compare(&side(150_000, one), &side(150_000, other), &Synonyms::new()).0
+    }
 
     #[test]
-    fn a_restored_expression_has_the_same_gist_and_another_one_has_not() {
-        let made = "CHECK (((s)::text = ANY ((ARRAY['a'::character varying, 'b'::character \
-                    varying])::text[])))";
-        let restored = "CHECK (((s)::text = ANY (ARRAY[('a'::character varying)::text, \
-                        ('b'::character varying)::text])))";
-        assert_eq!(gist(made), gist(restored));
-        assert_ne!(gist(made), gist(&made.replace("'b'", "'c'")));
+    fn a_restored_expression_is_alike_and_another_one_is_not() {
+        let made = "ALTER TABLE t ADD CHECK (((s)::text = ANY ((ARRAY['a'::character varying, \
+                    'b'::character varying])::text[])))";
+        let restored = "ALTER TABLE t ADD CHECK (((s)::text = ANY (ARRAY[('a'::character \
+                        varying)::text, ('b'::character varying)::text])))";
+        assert!(are_alike(made, restored));
+        assert!(!are_alike(made, &made.replace("'b'", "'c'")));
+        assert!(!are_alike(
+            "CREATE VIEW v AS SELECT ((a + b) * c)",
+            "CREATE VIEW v AS SELECT (a + (b * c))"
+        ));
+        assert!(!are_alike(
+            "CREATE TABLE t (\na int,\nb int\n)",
+            "CREATE TABLE t (\nb int,\na int\n)"
+        ));
+    }
+
+    #[test]
+    fn a_learnt_rewording_holds_both_ways_and_when_the_rest_has_changed() {
+        let view = |value: &str, more: &str| {
+            side(150_000, &format!("CREATE VIEW v AS\nSELECT {value}{more}"))
+        };
+        let (is_alike, learnt) =
+            compare(&view("NULL", ""), &view("NULL::text", ""), &Synonyms::new());
+        assert!(!is_alike);
+        assert!(compare(&view("NULL::text", ",\n1"), &view("NULL", ",\n1"), &learnt).0);
+        assert!(!compare(&view("NULL", ",\n1"), &view("NULL::text", ",\n2"), &learnt).0);
+    }
+
+    #[test]
+    fn across_versions_a_columns_table_is_passed_over_and_a_number_is_not() {
+        let older = side(150_000, "CREATE VIEW v AS\n SELECT t_1.a,\n 1.5");
+        for (newer, expected) in [(" SELECT a,\n 1.5", true), (" SELECT a,\n 2.5", false)] {
+            let newer = side(180_000, &format!("CREATE VIEW v AS\n{newer}"));
+            assert_eq!(compare(&older, &newer, &Synonyms::new()).0, expected);
+        }
     }
 }

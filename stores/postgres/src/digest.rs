@@ -9,6 +9,7 @@ use crate::Error;
 use crate::catalog::Table;
 use crate::client::Connection;
 use crate::error::protocol;
+use crate::reading::{self, number};
 
 const MOST_BUCKETS: usize = 1 << 16;
 const ROWS_PER_BUCKET: u64 = 256;
@@ -20,6 +21,9 @@ pub(crate) struct Total {
 }
 
 impl Total {
+    /// Of a materialized view that cannot be read.
+    pub(crate) const UNPOPULATED: Self = Self { rows: 0, sum: 1 };
+
     fn plus(self, other: Self) -> Self {
         Self {
             rows: self.rows.wrapping_add(other.rows),
@@ -32,28 +36,25 @@ impl Total {
     }
 }
 
-/// `None` if the table is locked, or cannot be read.
+/// `None` if the table is locked, or cannot be read. It must not be called within a transaction.
 pub(crate) fn count_rows(connection: &mut Connection, table: &Table) -> Result<Option<u64>, Error> {
-    match connection.json(&format!(
-        "SET LOCAL lock_timeout = '1s'; SELECT count(*) FROM ONLY {}",
-        table.sql_name
-    )) {
-        Err(Error::Server { .. }) => Ok(None),
-        counted => counted.map(Some),
-    }
+    connection.run("BEGIN; SET LOCAL lock_timeout = '1s'")?;
+    let query = "SELECT pg_catalog.count(*) FROM twinlog_source";
+    let counted = match reading::only_row(connection, &table.sql_name, query) {
+        Err(Error::Server { .. }) => None,
+        row => row?.and_then(|row| number(&row, 0)),
+    };
+    connection.run("ROLLBACK").map(|_| counted)
 }
 
-/// The rows as `t`, each with its `hash` and the given `columns`.
-pub(crate) fn hashed_rows(table: &Table, columns: &str) -> String {
-    let (row, name) = (table.stored_names(), &table.sql_name);
-    let columns = if columns.is_empty() {
-        String::new()
-    } else {
-        format!(", {columns}")
-    };
+/// The rows as `t`, each with its `twinlog_hash` and the given `columns`.
+fn hashed_rows(table: &Table, columns: &str) -> String {
+    let row = table.copied().names();
+    let comma = if columns.is_empty() { "" } else { "," };
     // OFFSET keeps the hash from being worked out once for each use.
     format!(
-        "(SELECT hashtextextended(ROW({row})::text COLLATE \"C\", 0) AS twinlog_hash{columns} FROM ONLY {name} OFFSET 0) AS t"
+        "(SELECT pg_catalog.hashtextextended(ROW({row})::text COLLATE \"C\", 0) AS twinlog_hash{comma} {columns} \
+         FROM twinlog_source OFFSET 0) AS t"
     )
 }
 
@@ -66,25 +67,24 @@ impl Buckets {
     }
 
     fn read_into(connection: &mut Connection, table: &Table, count: usize) -> Result<Self, Error> {
-        let (mask, rows, mut buckets) = (count - 1, hashed_rows(table, ""), Vec::new());
+        if !reading::is_populated(connection, table)? {
+            return Ok(Self(vec![(0, Total::UNPOPULATED)]));
+        }
         let query = format!(
-            "COPY (SELECT twinlog_hash & {mask}, count(*), sum(twinlog_hash) FROM {rows} GROUP BY 1) TO STDOUT"
+            "SELECT twinlog_hash OPERATOR(pg_catalog.&) {}, pg_catalog.count(*), pg_catalog.sum(twinlog_hash) FROM {} GROUP BY 1",
+            count - 1,
+            hashed_rows(table, "")
         );
-        connection.copy_out(&query, |line| {
-            let numbers = str::from_utf8(line)
-                .unwrap_or_default()
-                .split_whitespace()
-                .map(|word| word.parse::<i128>().ok());
-            match Vec::from_iter(numbers)[..] {
-                [Some(number), Some(rows), Some(sum)] => buckets.push((
-                    number as usize,
-                    Total {
-                        rows: rows as u64,
-                        sum: sum as u64,
-                    },
-                )),
-                _ => return Err(protocol("a malformed digest")),
-            }
+        let mut buckets = Vec::new();
+        reading::each_row(connection, &table.sql_name, &query, |row| {
+            let bucket = || {
+                let total = Total {
+                    rows: number(&row, 1)?,
+                    sum: number::<i128>(&row, 2)? as u64,
+                };
+                Some((number(&row, 0)?, total))
+            };
+            buckets.push(bucket().ok_or_else(|| protocol("a malformed digest"))?);
             Ok(())
         })?;
         Ok(Self(buckets))
@@ -131,7 +131,7 @@ impl Buckets {
 pub(crate) struct Differing(Vec<u8>);
 
 impl Differing {
-    /// The hash and `columns` of the rows in those buckets, in the order of their hashes.
+    /// The query for the hash and `columns` of the rows in those buckets, in the order of their hashes.
     pub(crate) fn rows(&self, table: &Table, columns: &str) -> String {
         let bits = String::from_iter(self.0.iter().map(|byte| format!("{byte:02x}")));
         let (rows, mask) = (
@@ -139,7 +139,8 @@ impl Differing {
             (self.0.len() * 8).saturating_sub(1),
         );
         format!(
-            "SELECT * FROM {rows} WHERE get_bit('\\x{bits}'::bytea, twinlog_hash & {mask}) = 1 ORDER BY 1"
+            "SELECT * FROM {rows} WHERE pg_catalog.get_bit('\\x{bits}'::bytea, twinlog_hash OPERATOR(pg_catalog.&) {mask}) \
+             OPERATOR(pg_catalog.=) 1 ORDER BY 1"
         )
     }
 }

@@ -40,7 +40,6 @@ pub enum Error {
 }
 
 pub(crate) mod code {
-    pub(crate) const DUPLICATE_OBJECT: &str = "42710";
     pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
     pub(crate) const INTERNAL_ERROR: &str = "XX000";
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
@@ -53,7 +52,6 @@ pub(crate) mod code {
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
     pub(crate) const UNDEFINED_TABLE: &str = "42P01";
     pub(crate) const UNIQUE_VIOLATION: &str = "23505";
-    pub(crate) const UNTRANSLATABLE_CHARACTER: &str = "22P05";
 }
 
 impl Error {

@@ -1,7 +1,7 @@
 //! Keeps everyone but twinlog from writing to a database, and lets them again.
 //!
 //! Both need every table's lock, and neither may wait for an application. So whoever is in the way is
-//! disconnected.
+//! disconnected. A session is read-only or not as it began, so both also end the sessions from before.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -54,10 +54,25 @@ pub(crate) fn is_begun(connection: &mut Connection) -> Result<bool, Error> {
 }
 
 pub(crate) fn lift(connection: &mut Connection, connect: Connect<'_>) -> Result<(), Error> {
-    match is_begun(connection)? {
-        true => insist(connection, connect, include_str!("sql/unfence.sql")),
-        false => Ok(()),
+    if !is_begun(connection)? {
+        return Ok(());
     }
+    insist(connection, connect, include_str!("sql/unfence.sql"))?;
+    // A session that is starting has this lock, and may have read its settings though it is not listed yet.
+    let starting = "FROM pg_locks WHERE (classid, objid, mode) = \
+                    ('pg_database'::regclass, twinlog.this_database(), 'RowExclusiveLock')";
+    let (lifted, pids): (String, String) = connection.json(&format!(
+        "SELECT json_build_array(clock_timestamp(), ARRAY(SELECT pid {starting})::text)"
+    ))?;
+    until_none(
+        connection,
+        &format!("SELECT 1 {starting} AND pid = ANY ('{pids}')"),
+    )?;
+    connection
+        .run(&format!(
+            "SELECT pg_terminate_backend(pid) {OTHERS} AND backend_start < '{lifted}'"
+        ))
+        .map(drop)
 }
 
 /// Returns when they have gone, with whatever they were committing.
@@ -65,14 +80,17 @@ fn end_other_sessions(connection: &mut Connection) -> Result<(), Error> {
     let ended = connection.text(&format!(
         "SELECT coalesce(array_agg(pid), '{{}}'), count(pg_terminate_backend(pid)) {OTHERS}"
     ))?;
-    let (remains, began) = (
-        format!(
-            "SELECT 1 {OTHERS} AND pid = ANY ('{}')",
-            ended.unwrap_or_default()
-        ),
-        Instant::now(),
-    );
-    while connection.text(&remains)?.is_some() {
+    let ended = ended.unwrap_or_default();
+    until_none(
+        connection,
+        &format!("SELECT 1 {OTHERS} AND pid = ANY ('{ended}')"),
+    )
+}
+
+/// Waits until a query for sessions finds none.
+fn until_none(connection: &mut Connection, sessions: &str) -> Result<(), Error> {
+    let began = Instant::now();
+    while connection.text(sessions)?.is_some() {
         if began.elapsed() > PATIENCE {
             return Err(Error::Failed(
                 "a session does not end when it is told to; see pg_stat_activity".into(),

@@ -3,8 +3,8 @@
 //! On the primary, [`Capture`] turns logical decoding into journal entries. On a backup, [`Mirror`]
 //! applies the net effect of each batch with a few statements for each table.
 //!
-//! Values travel as text, under the same fixed settings on both servers. That is exact for every
-//! type, and depends neither on type oids nor on a type having a binary form.
+//! Values travel as text, in the database's own encoding, under the same fixed settings on both servers.
+//! That is exact for every type, and depends neither on type oids nor on a type having a binary form.
 
 mod capture;
 mod catalog;
@@ -19,8 +19,11 @@ mod error;
 mod fence;
 mod installation;
 mod installed;
+mod lines;
 mod mirror;
 mod narrator;
+mod reading;
+mod script;
 
 #[cfg(feature = "fuzz")]
 pub use capture::fuzz_pgoutput;

@@ -108,6 +108,10 @@ impl Narrator {
                 "sequence"
             }
             Some(TableChange::Refresh { .. }) => "refresh",
+            Some(TableChange::Refreshed(view)) => {
+                (objects, detail) = (vec![view], String::new());
+                "refresh"
+            }
             Some(TableChange::Ddl(json)) => {
                 let ddl = serde_json::from_str::<Ddl>(json).ok();
                 let relations = ddl.iter().flat_map(|ddl| &ddl.relations);
@@ -124,7 +128,7 @@ impl Narrator {
                     .unwrap_or_default();
                 "schema"
             }
-            Some(TableChange::Overlap) => {
+            Some(TableChange::Overlap | TableChange::Verify(_)) => {
                 (objects, detail) = (Vec::new(), "so backups audit the schema".into());
                 "schema"
             }

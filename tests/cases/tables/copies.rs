@@ -10,8 +10,7 @@ const UNREPLAYABLE: &str = "CREATE TEMP TABLE passing (); CREATE TABLE like_it (
 fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_application() {
     for mode in some_modes() {
         let mut pair = Databases::running(mode, include_str!("types.sql"));
-        pair.backup
-            .sql("SET twinlog.unfenced = on; CREATE TABLE mine AS SELECT 1 AS n");
+        pair.backup.tamper("CREATE TABLE mine AS SELECT 1 AS n");
         pair.primary.script(&format!(
             "{ITEMS}; INSERT INTO items VALUES (1); ALTER TYPE mood ADD VALUE 'new'; {UNREPLAYABLE}"
         ));
@@ -25,8 +24,7 @@ fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_appli
         pair.a.wait();
         pair.primary.sql("UPDATE items SET id = 2");
         assert_eq!(pair.backup.sql("TABLE mine"), "1");
-        pair.backup
-            .sql("SET twinlog.unfenced = on; DROP TABLE mine");
+        pair.backup.tamper("DROP TABLE mine");
         pair.assert_equal();
         assert!(!pair.b.log().contains("apply-failed"));
     }
@@ -36,14 +34,13 @@ fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_appli
 fn a_new_schema_never_takes_the_backups_own_data_with_it() {
     let pair = Databases::running("", &format!("{ITEMS}; CREATE TYPE mood AS ENUM ('ok')"));
     pair.backup
-        .sql("SET twinlog.unfenced = on; CREATE TABLE mine AS SELECT 'ok'::mood AS m");
+        .tamper("CREATE TABLE mine AS SELECT 'ok'::mood AS m");
     pair.primary.sql(UNREPLAYABLE);
     pair.b.until_problem(
         "apply-failed",
         "table public.mine did not come from the primary",
     );
-    pair.backup
-        .sql("SET twinlog.unfenced = on; ALTER TABLE mine ALTER m TYPE text");
+    pair.backup.tamper("ALTER TABLE mine ALTER m TYPE text");
     pair.a.wait();
     pair.primary.sql("CREATE TABLE mine (n int)");
     pair.b
@@ -80,7 +77,7 @@ fn a_new_schema_has_exactly_the_primarys_rights_and_any_kind_of_object() {
 }
 
 #[test]
-fn materialized_views_are_filled_in_any_order_and_one_that_fails_holds_up_nothing() {
+fn materialized_views_are_copied_though_their_queries_would_now_fail_or_give_other_rows() {
     let schema = format!(
         "{ITEMS}; INSERT INTO items VALUES (1); CREATE VIEW v AS SELECT id FROM items;
          CREATE MATERIALIZED VIEW top AS TABLE v; CREATE MATERIALIZED VIEW base AS SELECT id FROM items;
@@ -88,8 +85,8 @@ fn materialized_views_are_filled_in_any_order_and_one_that_fails_holds_up_nothin
          UPDATE items SET id = 0"
     );
     let pair = Databases::running("", &schema);
-    assert_eq!(pair.backup.sql("TABLE top"), "0");
-    pair.b.until_logged("public.tenth is left unpopulated");
+    assert_eq!(pair.backup.sql("TABLE top"), "1");
+    assert_eq!(pair.backup.sql("TABLE tenth"), "10");
 }
 
 #[test]
@@ -103,7 +100,8 @@ fn a_truncate_leaves_the_backups_own_tables_alone_and_a_reader_in_its_way_is_nam
     reader.run("COMMIT");
     pair.assert_equal_by_journal();
 
-    pair.backup.sql("SET twinlog.unfenced = on; CREATE TABLE mine (id int REFERENCES items); INSERT INTO mine VALUES (2)");
+    pair.backup
+        .tamper("CREATE TABLE mine (id int REFERENCES items); INSERT INTO mine VALUES (2)");
     pair.primary.sql("TRUNCATE items");
     pair.a.wait();
     assert_eq!(

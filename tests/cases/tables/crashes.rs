@@ -89,7 +89,7 @@ fn a_batch_that_only_some_workers_committed_lands_once_whatever_the_settings_bec
             &format!("{ITEMS}; INSERT INTO items VALUES (0, '')"),
         );
         let mut holder = pair.backup.session();
-        holder.run("BEGIN; SELECT FROM items FOR UPDATE");
+        holder.run("BEGIN READ WRITE; SELECT FROM items FOR UPDATE");
         pair.b.run("pause").exits(0);
         pair.primary.sql("UPDATE items SET note = 'held'");
         for first in (1..2000).step_by(200) {

@@ -68,13 +68,15 @@ fn in_delayed_mode_a_reader_sees_only_whole_transactions() {
     pair.assert_equal_by_journal();
 }
 
-/// In immediate mode the only worker is taken first, by a transaction that stays open.
+/// In immediate mode the only worker is taken first, by a transaction that stays open. A pause that
+/// cuts a statement short has apply begin again, so that one is too large to wait in the work log.
 fn with_no_worker_free(test: impl Fn(&Databases)) {
     for mode in ["workers = 1", "commit_mode = 'delayed'"] {
         let pair = Databases::running(&format!("{mode}\n{SMALL_LOG}"), ITEMS);
         let mut other = pair.primary.session();
         if mode == "workers = 1" {
-            other.run(&format!("BEGIN; {}", insert(900_000, 902_000)));
+            other.run(&format!("BEGIN; {}", insert(900_000, 910_000)));
+            pair.until_shipped();
             pair.until_cycle(|cycle| applied(cycle) > 0);
         }
         test(&pair);

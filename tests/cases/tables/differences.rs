@@ -113,10 +113,20 @@ fn is_found_left_alone_and_then_repaired(pair: &Databases, difference: &Differen
 fn a_switchover_mends_the_schema_first(pair: &mut Databases) {
     let schema = pair.primary.dump();
     let properties = pair.primary.sql(PROPERTIES);
-    pair.backup.tamper(
-        "ALTER TABLE prices DROP CONSTRAINT prices_amount_key; DROP EVENT TRIGGER watcher;
-         GRANT CONNECT ON DATABASE shop TO PUBLIC",
-    );
+    let drift = "ALTER TABLE prices DROP CONSTRAINT prices_amount_key; DROP EVENT TRIGGER watcher;
+         GRANT CONNECT ON DATABASE shop TO PUBLIC";
+    pair.backup.tamper(drift);
+    pair.a
+        .run("switchover --yes")
+        .exits(5)
+        .says("twinlog audit --repair");
+    pair.a.run("audit --all --repair").exits(0);
+
+    pair.b.stop();
+    pair.a.stop();
+    pair.configure("");
+    pair.start();
+    pair.backup.tamper(drift);
     pair.switch_over();
     assert!(pair.primary.dump() == schema);
     assert_eq!(pair.primary.sql(PROPERTIES), properties);

@@ -85,7 +85,9 @@ fn a_users_code_runs_only_as_that_user_on_the_backup() {
     }
     as_user("TRUNCATE fired; SET twinlog.role = 'postgres'; SET twinlog.internal = on; UPDATE checked SET n = 2;
         ALTER TABLE checked ADD m int DEFAULT look(4), ADD CHECK (look(id) > 0); CREATE MATERIALIZED VIEW mine AS SELECT look(1)").exits(0);
-    as_user("INSERT INTO twinlog.ddl (source) VALUES ('x')").exits(1);
+    as_user(r#"SELECT twinlog.tell('{"kind": "schema"}')"#)
+        .exits(1)
+        .says("permission denied");
     pair.a.wait();
     assert_eq!(pair.b.log().matches("needs a copy").count(), 1);
     // Then by a repair, and by a copy of the whole database.

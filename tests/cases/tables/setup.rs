@@ -110,8 +110,9 @@ fn the_backup_can_be_queried_but_not_written() {
         "ALTER TABLE items DISABLE TRIGGER ALL",
     ];
     for write in writes {
+        pair.backup.try_sql(write).exits(1).says("read-only");
         pair.backup
-            .try_sql(write)
+            .try_sql(&format!("BEGIN READ WRITE; {write}"))
             .exits(1)
             .says("is a twinlog backup, and is read-only");
     }
@@ -125,7 +126,7 @@ fn the_backup_can_be_queried_but_not_written() {
             sql,
         ]))
     };
-    as_app("SET twinlog.unfenced = on; DELETE FROM items")
+    as_app("BEGIN READ WRITE; SET twinlog.unfenced = on; DELETE FROM items")
         .exits(1)
         .says("read-only");
     assert_eq!(
@@ -134,12 +135,6 @@ fn the_backup_can_be_queried_but_not_written() {
             .stdout,
         "1|backup\n"
     );
-
-    // As the manual says for a dump of the backup.
-    pair.backup
-        .sql("SET twinlog.unfenced = on; DROP SCHEMA twinlog CASCADE");
-    as_app("DELETE FROM items").exits(0);
-    pair.backup.sql("CREATE TABLE more ()");
 }
 
 #[test]

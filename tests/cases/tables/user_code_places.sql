@@ -62,7 +62,7 @@ CREATE FUNCTION mood_text(mood) RETURNS text IMMUTABLE RETURN left('calm', look(
 CREATE FUNCTION text_mood(text) RETURNS mood IMMUTABLE RETURN CASE WHEN look('cast', 1) > 0 THEN 'calm'::mood END;
 CREATE FUNCTION row_text(converted) RETURNS text IMMUTABLE RETURN left('row', look('cast', 3));
 CREATE FUNCTION same_mood(mood, mood) RETURNS bool IMMUTABLE RETURN look('operator', 1) > 0;
-CREATE CAST (mood AS text) WITH FUNCTION mood_text AS IMPLICIT;
+CREATE CAST (mood AS text) WITH FUNCTION mood_text AS ASSIGNMENT;
 CREATE CAST (text AS mood) WITH FUNCTION text_mood AS ASSIGNMENT;
 CREATE CAST (converted AS text) WITH FUNCTION row_text;
 CREATE OPERATOR = (leftarg = mood, rightarg = mood, function = same_mood);

@@ -23,10 +23,14 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
                 Requirement::Server => ("postgres", false),
                 Requirement::Database => ("database", false),
                 Requirement::Decoding => ("decoding", true),
-                Requirement::Programs => ("pg_dump", true),
+                Requirement::Programs => ("pg_dump", false),
+                Requirement::Neighbours => ("neighbours", false),
             };
             match outcome {
                 Ok(found) => report.add(check, Grade::Ok, found),
+                Err(error) if requirement == Requirement::Neighbours => {
+                    report.add(check, Grade::Warning, error.to_string())
+                }
                 Err(error) if is_for_primaries && subject.is_primary == Some(false) => {
                     report.add(
                         check,

@@ -48,7 +48,7 @@ pub(super) async fn show(
     if let Some(servers) = servers {
         servers
             .backup
-            .sql("SET twinlog.unfenced = on; UPDATE orders SET paid = false WHERE id = 7")
+            .sql("SET twinlog.unfenced = on; SET transaction_read_only = off; UPDATE orders SET paid = false WHERE id = 7")
             .await?;
         output.narrate("   One row of orders changes")?;
         damaged.push("table:public.orders".into());

@@ -87,6 +87,10 @@ impl Database {
         self.connect().map(drop)
     }
 
+    pub(crate) fn other_slots(&self) -> Result<Vec<String>, Error> {
+        self.connect().map(|_| Vec::new())
+    }
+
     pub(crate) fn require_fenceable(&self) -> Result<(), Error> {
         self.connect().map(drop)
     }

@@ -15,8 +15,8 @@ pub struct Flag {
     pub cause: FlagCause,
 }
 
-/// A later one takes the place of an earlier one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// It is stored: add variants at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FlagCause {
     Precaution,
     /// Someone else is known to have changed the object.
@@ -24,6 +24,30 @@ pub enum FlagCause {
     /// The backup has worked its content out for itself. It keeps taking changes, so that the next
     /// step of a migration fits, and is resynced unasked if it turns out to differ.
     Rewrite,
+    /// It is probably right. `wait`, an audit and a switchover wait for the proof, and a failover does not.
+    Unverified,
+}
+
+impl FlagCause {
+    /// A graver flag takes the place of a lesser one.
+    fn gravity(self) -> u8 {
+        match self {
+            Self::Precaution => 0,
+            Self::Unverified => 1,
+            Self::Tampering => 2,
+            Self::Rewrite => 3,
+        }
+    }
+
+    /// Whether the object is compared first, and is resynced with no finding if it differs.
+    pub fn calls_for_verification(self) -> bool {
+        matches!(self, Self::Rewrite | Self::Unverified)
+    }
+
+    /// Whether the backup may not take over with it.
+    pub(crate) fn is_shortfall(self) -> bool {
+        matches!(self, Self::Tampering | Self::Rewrite)
+    }
 }
 
 impl Inner {
@@ -45,7 +69,7 @@ impl Roster {
         if inner
             .flags
             .get(&id)
-            .is_none_or(|old| old.cause <= flag.cause && old != flag)
+            .is_none_or(|old| old.cause.gravity() <= flag.cause.gravity() && old != flag)
         {
             inner.flags.insert(id, flag.clone());
             inner.unsaved_flags.insert(id);
@@ -66,11 +90,11 @@ impl Roster {
         }
     }
 
-    pub fn has_rewrites(&self) -> bool {
+    pub fn awaits_verification(&self) -> bool {
         self.inner
             .lock()
             .due_flags()
-            .any(|(_, flag)| flag.cause == FlagCause::Rewrite)
+            .any(|(_, flag)| flag.cause.calls_for_verification())
     }
 
     pub fn has_flags(&self) -> bool {

@@ -138,7 +138,7 @@ impl Roster {
             // Their audit reports what is left.
             None => self.tampered.clear(),
         }
-        let awaits_audit = change.is_some() || rewrites.is_some();
+        let awaits_audit = (inner.flags.values()).any(|flag| flag.cause != FlagCause::Precaution);
         let is_catching_up = inner
             .spills
             .values()

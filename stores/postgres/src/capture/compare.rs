@@ -1,19 +1,21 @@
 //! The primary's half of an audit, or of one table's resync.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use twinlog_journal::Sequence;
 use twinlog_replicator::{Channel, Cut};
 
 use super::read_rows::giving_way;
-use super::schema::send_roles;
-use super::{Shared, cut, difference};
-use crate::Error;
-use crate::catalog::Catalog;
+use super::schema::{read_roles, send_roles};
+use super::{Shared, cut, difference, read_definitions, sequences};
+use crate::catalog::{Catalog, read_locale};
 use crate::client::{Connection, Purpose};
-use crate::copy::{Question, parts};
-use crate::definitions::Definitions;
+use crate::copy::{Description, Question, parts};
 use crate::digest::{Total, count_rows};
 use crate::error::code;
+use crate::mirror::stored_synonyms;
+use crate::{Error, reading};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -22,21 +24,24 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     while !shared.flow.lock().is_streaming {
         channel.idle(POLL)?;
     }
-    let (mut reader, mut side) = (
-        shared.connect(Purpose::Queries)?,
-        shared.connect(Purpose::Queries)?,
-    );
-    if let Question::Definitions = question {
-        return serve_definitions(shared, &mut side, channel);
-    }
-    cut::until_journaled(shared, &mut side, None)?;
-    channel.send(&shared.appender.written())?;
-
+    let mut side = shared.connect(Purpose::Queries)?;
     let ids = match &question {
         Question::Totals(ids) | Question::Counts(ids) => &ids[..],
         Question::Copy(id) => std::slice::from_ref(id),
-        Question::Definitions => &[],
+        Question::Definitions { with_schema } => {
+            return serve_description(shared, &mut side, channel, *with_schema);
+        }
+        Question::Restate => {
+            shared.flow.lock().roles = None;
+            shared.sequences.lock().restate();
+            journal_state(shared, &mut side)?;
+            return until_applied(shared, channel);
+        }
     };
+    let mut reader = shared.connect(Purpose::Queries)?;
+    reading::prepare(&mut reader)?;
+    cut::until_journaled(shared, &mut side, None)?;
+    channel.send(&shared.appender.written())?;
     channel.receive::<()>()?;
     let catalog = Catalog::read(&mut side)?;
     let tables = ids.iter().map(|id| {
@@ -46,12 +51,7 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
             .ok_or_else(|| Error::Failed("the table is gone".into()))
     });
     let tables = tables.collect::<Result<Vec<_>, _>>()?;
-    let names = Vec::from_iter(
-        tables
-            .iter()
-            .map(|table| format!("ONLY {}", table.sql_name)),
-    )
-    .join(", ");
+    let locks = reading::lock(tables.iter().copied());
     channel.send(&())?;
     if let Question::Counts(_) = question {
         return tables
@@ -60,7 +60,7 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     }
     loop {
         channel.receive::<()>()?;
-        let cut: Result<Cut, String> = match cut::take(shared, &mut reader, &mut side, &names) {
+        let cut: Result<Cut, String> = match cut::take(shared, &mut reader, &mut side, &locks) {
             Err(Error::Failed(reason)) => Err(reason),
             Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => {
                 Err("a table is locked on the primary".into())
@@ -87,23 +87,59 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     })
 }
 
-fn serve_definitions(
+/// Returns once the journal has the roles, the sequences and every statement so far, with the last
+/// entry that changed the schema or the roles.
+fn journal_state(shared: &Shared, connection: &mut Connection) -> Result<Sequence, Error> {
+    shared.sequences.lock().journal_all(shared, connection)?;
+    send_roles(shared, connection)?;
+    cut::until_journaled(shared, connection, None)?;
+    Ok(shared.flow.lock().last_migration)
+}
+
+fn until_applied(shared: &Shared, channel: &mut Channel) -> Result<(), Error> {
+    channel.send(&shared.appender.written())?;
+    channel.receive::<()>()?;
+    Ok(channel.send(&())?)
+}
+
+fn serve_description(
     shared: &Shared,
     connection: &mut Connection,
     channel: &mut Channel,
+    with_schema: bool,
 ) -> Result<(), Error> {
-    let settle = |connection: &mut Connection| {
-        send_roles(shared, connection)?;
-        cut::until_journaled(shared, connection, None).map(|()| shared.flow.lock().last_migration)
+    let earlier: BTreeMap<_, _> = sequences::read_carried(shared, connection)?
+        .into_iter()
+        .collect();
+    let before = journal_state(shared, connection)?;
+    until_applied(shared, channel)?;
+    // The backup has now read its own.
+    channel.receive::<()>()?;
+    let mut describe = || {
+        let mut schema = None;
+        if with_schema {
+            schema = read_definitions(&shared.settings().target, connection)?;
+            if schema.is_none() {
+                return Ok(None);
+            }
+        }
+        let mut sequences = sequences::read_carried(shared, connection)?;
+        sequences.retain(|(id, state)| earlier.get(id) == Some(state));
+        Ok(Some(Description {
+            schema,
+            sequences,
+            synonyms: stored_synonyms(connection)?,
+            locale: read_locale(connection)?,
+            roles: read_roles(connection)?,
+        }))
     };
-    let before = settle(connection)?;
-    channel.send(&shared.appender.written())?;
-    channel.receive::<()>()?;
-    channel.send(&())?;
-    channel.receive::<()>()?;
-    let definitions = Definitions::read(connection)?;
-    let is_still = settle(connection)? == before;
-    Ok(parts(&definitions.filter(|_| is_still))
+    let mut answer = describe().map_err(|error: Error| error.to_string());
+    // Only a change that was committed meanwhile excuses a failure.
+    if journal_state(shared, connection)? != before {
+        answer = Ok(None);
+    }
+    shared.flow.lock().owes_verification |= matches!(answer, Ok(None));
+    Ok(parts(&answer)
         .iter()
         .try_for_each(|part| channel.send(part))?)
 }

@@ -124,18 +124,18 @@ pub(super) fn until_journaled(
 }
 
 /// Leaves `reader` in a transaction whose snapshot sees every commit that is journaled by now, and
-/// that holds the locks of `tables`. With those taken first, no TRUNCATE can come between.
+/// that has run the statements `locks`. With those taken first, no TRUNCATE can come between.
 pub(super) fn take(
     shared: &Shared,
     reader: &mut Connection,
     side: &mut Connection,
-    tables: &str,
+    locks: &str,
 ) -> Result<Cut, Error> {
     let (_keeps_recent, began) = (shared.cutting.read(), Instant::now());
     let journaled = shared.appender.written();
     loop {
         let begin = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '100ms'; LOCK {tables} IN ACCESS SHARE MODE;"
+            "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = '100ms'; {locks}"
         );
         let visible = Visible::read(reader, &begin)?;
         until_journaled(shared, side, Some(PATIENCE))?;

@@ -8,6 +8,8 @@ use crate::client::Connection;
 use crate::copy::{Mend, PIECE_BYTES};
 use crate::digest::{Buckets, Total};
 use crate::error::protocol;
+use crate::lines::put_line;
+use crate::reading;
 
 /// `reader` must be in a transaction with one snapshot.
 pub(super) fn serve(
@@ -28,10 +30,7 @@ pub(super) fn serve(
         lines: Vec::new(),
     };
     if theirs.is_empty() {
-        reader.copy_out(
-            &format!("COPY {} TO STDOUT", table.with_columns()),
-            |line| merge.send(line),
-        )?;
+        reading::each_line(reader, table, |line| merge.send(line))?;
         return merge.answer();
     }
     let differing = ours
@@ -39,24 +38,17 @@ pub(super) fn serve(
         .ok_or_else(Channel::unexpected)?;
     merge.channel.send(&differing)?;
     merge.receive()?;
-    reader.copy_out(
-        &format!(
-            "COPY ({}) TO STDOUT",
-            differing.rows(table, &table.stored_names())
-        ),
-        |line| {
-            let (hash, rest) = line.split_at(
-                line.iter()
-                    .position(|byte| matches!(byte, b'\t' | b'\n'))
-                    .unwrap_or(0),
-            );
-            let hash = str::from_utf8(hash).ok().and_then(|hash| hash.parse().ok());
-            match merge.pass_to(Some(hash.ok_or_else(|| protocol("a malformed hash"))?))? {
-                true => Ok(()),
-                false => merge.send(rest.strip_prefix(b"\t").unwrap_or(rest)),
-            }
-        },
-    )?;
+    let query = differing.rows(table, &table.copied().names());
+    let mut line = Vec::new();
+    reading::each_row(reader, &table.sql_name, &query, |row| {
+        let hash = reading::number(&row, 0).ok_or_else(|| protocol("a malformed hash"))?;
+        if merge.pass_to(Some(hash))? {
+            return Ok(());
+        }
+        line.clear();
+        put_line(&mut line, row[1..].iter().map(Option::as_deref));
+        merge.send(&line)
+    })?;
     merge.pass_to(None)?;
     merge.answer()
 }

@@ -1,27 +1,52 @@
-//! The schema and the roles, as PostgreSQL's own programs write them.
+//! Runs `pg_dump`, on either node.
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 
 use crate::client::Connection;
+use crate::definitions::Definitions;
+use crate::script::{self, Entry};
 use crate::{Error, Target};
 
-const ENTRY: &str = "\n--\n-- Name: ";
+/// What a dump's wording depends on, whatever the server, the database or the role has.
+const SETTINGS: &str = "-c role=none -c standard_conforming_strings=on -c quote_all_identifiers=off \
+    -c TimeZone=UTC -c bytea_output=hex -c lc_monetary=C -c lc_messages=C -c jit=off";
+const SCHEMA_ONLY: [&str; 6] = [
+    "--schema-only",
+    // It gives each entry's oid.
+    "--verbose",
+    // No large objects. Its long name differs between versions.
+    "-B",
+    "--exclude-schema=twinlog",
+    "--no-subscriptions",
+    // Under the usual deadlock_timeout, so that a migration is never the one to fail.
+    "--lock-wait-timeout=500",
+];
+const WATCH_EVERY: Duration = Duration::from_millis(20);
+/// A dump would wait for such a lock.
+const LOCKED: &str = "SELECT 1 FROM pg_locks JOIN pg_class AS c ON c.oid = relation \
+    WHERE (database, mode) = (twinlog.this_database(), 'AccessExclusiveLock') AND relkind IN ('r', 'p', 'v', 'm', 'S') \
+    AND relpersistence <> 't' LIMIT 1";
 
 pub(super) struct Dumper<'a> {
     target: &'a Target,
     os_user: Option<User>,
-    /// Empty, they are looked for in `PATH`.
+    /// Empty, it is looked for in `PATH`.
     programs: PathBuf,
+    /// Its session's `application_name`.
+    name: String,
+    /// The database's own.
     encoding: String,
 }
 
 impl<'a> Dumper<'a> {
-    /// It prefers the programs of the server's own version.
+    /// It prefers the program of the server's own version.
     pub(super) fn new(target: &'a Target, connection: &mut Connection) -> Result<Self, Error> {
         let major = connection.version / 10_000;
         let usual = [
@@ -47,143 +72,112 @@ impl<'a> Dumper<'a> {
         Ok(Self {
             programs: programs.unwrap_or_default(),
             os_user: connection.os_user.clone(),
-            encoding: connection.text("SHOW client_encoding")?.unwrap_or_default(),
+            name: format!("twinlog_dump_{}", connection.pid),
+            encoding: connection.text("SHOW server_encoding")?.unwrap_or_default(),
             target,
         })
     }
 
-    /// `section` is `pre-data` or `post-data`.
-    pub(super) fn schema(&self, section: &str, snapshot: &str) -> Result<String, Error> {
-        let own = [
-            format!("--section={section}"),
-            format!("--snapshot={snapshot}"),
-        ];
-        let fixed = [
-            "--schema-only",
-            // No large objects. Its long name differs between versions.
-            "-B",
-            "--exclude-schema=twinlog",
-            "--no-subscriptions",
-            "--no-tablespaces",
-            // Under the usual deadlock_timeout, so that a migration is never the one to fail.
-            "--lock-wait-timeout=500",
-        ];
-        let script = self.run("pg_dump", own.iter().map(String::as_str).chain(fixed))?;
-        // What is journaled, and whether this node is fenced, are no part of the schema.
-        let is_own = |entry: &&str| {
-            let title = entry.lines().next().unwrap_or_default();
-            (title.starts_with("twinlog_") && title.contains("; Type: PUBLICATION"))
-                || title.contains("twinlog_fence; Type: ")
-        };
-        let script = Vec::from_iter(script.split(ENTRY).filter(|entry| !is_own(entry))).join(ENTRY);
-        // The backup may keep objects of its own in a schema, which is then not dropped.
-        Ok(script.replace(
-            "\n--\n\nCREATE SCHEMA ",
-            "\n--\n\nCREATE SCHEMA IF NOT EXISTS ",
-        ))
-    }
-
-    pub(super) fn roles(&self) -> Result<Vec<String>, Error> {
-        let database = format!("--database={}", self.target.database());
-        Ok(statements(
-            &self.run("pg_dumpall", ["--roles-only", &database])?,
-        ))
-    }
-
-    fn run<'b>(
+    /// `section` is `pre-data` or `post-data`. `connection` has exported the snapshot.
+    pub(super) fn section(
         &self,
-        program: &str,
-        arguments: impl IntoIterator<Item = &'b str>,
-    ) -> Result<String, Error> {
-        let mut command = Command::new(self.programs.join(program));
+        connection: &mut Connection,
+        section: &str,
+        snapshot: &str,
+    ) -> Result<Vec<Entry>, Error> {
+        let section = format!("--section={section}");
+        let snapshot = format!("--snapshot={snapshot}");
+        let dump = self.run(&[&SCHEMA_ONLY[..], &[&section, &snapshot]].concat())?;
+        script::entries(connection, &dump)
+    }
+
+    /// Its output is in the database's own encoding.
+    fn run(&self, arguments: &[&str]) -> Result<Vec<u8>, Error> {
+        let mut command = Command::new(self.programs.join("pg_dump"));
         command
             .args(arguments)
             .args(["--no-password", "--encoding", &self.encoding]);
         command
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command.envs(self.target.environment()).stdin(Stdio::null());
+        let environment = self.target.environment();
+        let options = environment.iter().find(|(name, _)| *name == "PGOPTIONS");
+        let options = format!("{} {SETTINGS}", options.map_or("", |(_, given)| given));
+        command.envs(environment).stdin(Stdio::null());
+        command
+            .env("PGOPTIONS", options)
+            .env("PGAPPNAME", &self.name);
         if let Some(user) = &self.os_user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }
         let output = command.output().map_err(|cause| {
             Error::Unsuitable(format!(
-                "cannot run {program}: {cause}; install PostgreSQL's client programs, as with \
+                "cannot run pg_dump: {cause}; install PostgreSQL's client programs, as with \
                  `apt install postgresql-client`"
             ))
         })?;
-        if !output.status.success() {
-            let complaint = String::from_utf8_lossy(&output.stderr)
-                .trim()
-                .replace(char::is_control, " ");
-            return Err(Error::Failed(format!("{program} failed: {complaint}")));
+        if output.status.success() {
+            return Ok(output.stdout);
         }
-        let script = String::from_utf8(output.stdout);
-        let script = script.map_err(|_| {
-            Error::Unsuitable("the schema holds text that is not UTF-8; correct that text".into())
-        })?;
-        Ok(for_any_server(&script))
+        let told = String::from_utf8_lossy(&output.stderr);
+        let complaint = &told[told.find("pg_dump: error").unwrap_or(0)..];
+        Err(Error::Failed(format!(
+            "pg_dump failed: {}",
+            complaint.trim().replace(char::is_control, " ")
+        )))
     }
 }
 
-/// Whether both programs are there, are new enough and are let in.
-pub(crate) fn require_dumper(target: &Target, connection: &mut Connection) -> Result<(), Error> {
+/// Whether a transaction has a relation to itself, as a migration has.
+pub(super) fn is_locked(connection: &mut Connection) -> Result<bool, Error> {
+    Ok(connection.text(LOCKED)?.is_some())
+}
+
+/// The schema as it is now. `None` if the dump has waited for a lock, or has given way to a statement
+/// that waited for one of its own. It must not be called within a transaction.
+pub(crate) fn read_definitions(
+    target: &Target,
+    connection: &mut Connection,
+) -> Result<Option<Definitions>, Error> {
+    if is_locked(connection)? {
+        return Ok(None);
+    }
     let dumper = Dumper::new(target, connection)?;
-    dumper.run("pg_dump", ["--schema-only", "--exclude-schema=*"])?;
-    dumper.roles().map(drop)
+    let give_way = format!(
+        "SELECT pg_terminate_backend(dump.pid) FROM pg_stat_activity AS dump WHERE application_name = '{}' \
+         AND (EXISTS (SELECT FROM pg_locks WHERE NOT granted AND dump.pid = ANY (pg_blocking_pids(pid))) \
+             OR wait_event_type = 'Lock')",
+        dumper.name
+    );
+    let (running, ended) = channel::<()>();
+    let mut has_given_way = false;
+    let dump = std::thread::scope(|scope| {
+        let dumping = scope.spawn(|| {
+            let _until_it_ends = running;
+            dumper.run(&SCHEMA_ONLY)
+        });
+        while ended.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
+            has_given_way |= connection.text(&give_way)?.is_some();
+        }
+        dumping.join().unwrap_or(Err(Error::Interrupted))
+    });
+    if has_given_way {
+        return Ok(None);
+    }
+    Ok(Some(Definitions {
+        entries: script::entries(connection, &dump?)?,
+        version: connection.version,
+    }))
+}
+
+/// Whether the program is there, is new enough and is let in.
+pub(crate) fn require_dumper(target: &Target, connection: &mut Connection) -> Result<(), Error> {
+    Dumper::new(target, connection)?
+        .run(&["--schema-only", "--exclude-schema=*"])
+        .map(drop)
 }
 
 /// For people to read.
-pub(crate) fn dump_schema(target: &Target, connection: &mut Connection) -> Result<String, Error> {
-    Dumper::new(target, connection)?.run("pg_dump", ["--schema-only", "--exclude-schema=twinlog"])
-}
-
-/// Removes the lines that are for psql, or that differ between two dumps of the same schema.
-fn for_any_server(script: &str) -> String {
-    let (head, body) = script.split_at(script.find("\nSET client_encoding").unwrap_or(0));
-    match head
-        .lines()
-        .find_map(|line| line.strip_prefix("\\restrict "))
-    {
-        Some(key) => body.replace(&format!("\\unrestrict {key}"), ""),
-        None => body.to_owned(),
-    }
-}
-
-/// Splits a dump of roles, which has quotes and comment lines but no function bodies.
-fn statements(script: &str) -> Vec<String> {
-    let (mut all, mut current, mut quote) = (Vec::new(), String::new(), None);
-    for line in script.split_inclusive('\n') {
-        if current.is_empty() && (line.starts_with("--") || line.trim().is_empty()) {
-            continue;
-        }
-        for character in line.chars().filter(|c| matches!(c, '\'' | '"')) {
-            quote = match quote {
-                None => Some(character),
-                Some(open) => Some(open).filter(|&open| open != character),
-            };
-        }
-        current += line;
-        if quote.is_none() && line.trim_end().ends_with(';') {
-            all.push(std::mem::take(&mut current).trim_end().to_owned());
-        }
-    }
-    all
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_dump_is_split_only_outside_its_quotes() {
-        let dump = "-- a dump\n\\restrict k3y\nSET client_encoding = 'UTF8';\n\n-- it's roles\n\
-                    CREATE ROLE \"o'x\";\nCOMMENT ON ROLE a IS 'one;\n-- it''s two';\n\\unrestrict k3y\n";
-        let expected = [
-            "SET client_encoding = 'UTF8';",
-            "CREATE ROLE \"o'x\";",
-            "COMMENT ON ROLE a IS 'one;\n-- it''s two';",
-        ];
-        assert_eq!(statements(&for_any_server(dump)), expected);
-    }
+pub(crate) fn dump_schema(target: &Target, connection: &mut Connection) -> Result<Vec<u8>, Error> {
+    Dumper::new(target, connection)?.run(&["--schema-only", "--exclude-schema=twinlog"])
 }

@@ -11,7 +11,9 @@ mod compare;
 mod cut;
 mod difference;
 mod dump;
+mod fingerprint;
 mod members;
+mod message;
 mod namespace;
 mod pgoutput;
 mod promote;
@@ -24,9 +26,10 @@ mod setup;
 mod shared;
 mod slot;
 pub(crate) mod standby;
-mod statements;
+pub(crate) mod statements;
 mod stream;
 mod survey;
+pub(crate) mod wal_bound;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -40,16 +43,14 @@ use twinlog_replicator::{
     Alarm, Channel, Code, CopySpan, Listed, Order, Outlet, Pattern, Rules, Source, StoreCondition,
 };
 
-pub(crate) use self::dump::{dump_schema, require_dumper};
+pub(crate) use self::dump::{dump_schema, read_definitions, require_dumper};
 pub(crate) use self::members::Members;
 use self::namespace::Namespace;
 #[cfg(feature = "fuzz")]
 pub use self::pgoutput::fuzz as fuzz_pgoutput;
 pub use self::promote::Reservation;
 pub(crate) use self::promote::promote;
-pub(crate) use self::setup::{
-    NOTE_WAL_BOUND, WAL_BOUND, no_such_database, require_fit, require_no_backup, require_writable,
-};
+pub(crate) use self::setup::{no_such_database, require_fit, require_no_backup, require_writable};
 use self::shared::Shared;
 use self::slot::Slot;
 use crate::client::Purpose;
@@ -196,7 +197,10 @@ impl Shared {
                 drop(flow);
                 // The stream reports a server that is down.
                 let _ = self.survey.lock().poll_roles(self);
+            } else {
+                drop(flow);
             }
+            let _ = self.survey.lock().look_around(self);
         }
     }
 }
@@ -294,7 +298,11 @@ impl Source for Capture {
         let lifter = shared.lifter.lock().take();
         let followed = lifter
             .map_or_else(|| shared.connect(Purpose::Queries), Ok)
-            .and_then(|mut connection| shared.follow_fence(&mut connection));
+            .and_then(|mut connection| {
+                shared.follow_fence(&mut connection)?;
+                // Only now, so that the application does not wait for it.
+                setup::unlog_own_tables(&mut connection)
+            });
         // Each new connection tries again.
         Ok(followed.inspect_err(|_| shared.update_flow(|flow| flow.is_stale = true))?)
     }

@@ -23,6 +23,8 @@ pub(super) struct Found {
     /// The rules for new tables have been applied to it.
     pub(super) is_known: bool,
     pub(super) last_group: Option<String>,
+    /// It has left that group only for as long as it cannot be published.
+    pub(super) is_suspended: bool,
     /// If it was journaled as it was made, the group and the token.
     born: Option<(String, u64)>,
     /// Each by name, with a token.
@@ -64,8 +66,14 @@ impl<'a> Namespace<'a> {
         Ok(Self {
             rules,
             tables,
-            defects: connection.json(include_str!("../sql/unprotected.sql"))?,
+            defects: Self::read_defects(connection)?,
         })
+    }
+
+    pub(super) fn read_defects(
+        connection: &mut Connection,
+    ) -> Result<Vec<(ObjectId, String)>, Error> {
+        connection.json(include_str!("../sql/unprotected.sql"))
     }
 
     /// The groups whose publications have it, each with a token. The first is the one that counts.
@@ -83,9 +91,14 @@ impl<'a> Namespace<'a> {
 
     /// For a new table, what it is about to be.
     pub(super) fn journaling(&self, table: &Found) -> Journaling {
-        match (self.published(table).next(), &table.last_group) {
-            (Some((group, _)), _) => Journaling::To(group),
-            _ if !table.is_known || table.is_orphan(self.rules) => self
+        let last_group = table.last_group.as_deref();
+        let suspended_in = last_group
+            .and_then(|name| self.rules.index_of(name))
+            .filter(|_| table.is_suspended);
+        let published_in = self.published(table).next().map(|(group, _)| group);
+        match (published_in.or(suspended_in), last_group) {
+            (Some(group), _) => Journaling::To(group),
+            _ if !table.is_known || table.is_suspended || table.is_orphan(self.rules) => self
                 .rules
                 .for_new(&table.name(), self.rules.default_journal()),
             (None, Some(_)) => Journaling::Ended,

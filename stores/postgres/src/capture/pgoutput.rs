@@ -38,8 +38,8 @@ pub(super) enum Event<'a> {
         object: ObjectId,
         change: TableChange<'a>,
     },
-    /// Someone has added a table to a publication of twinlog's, or has dropped one.
-    Members,
+    /// One with twinlog's prefix, within a transaction. Any role may have emitted it.
+    Message(&'a [u8]),
     Other,
 }
 
@@ -81,19 +81,15 @@ pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
         }
         b'I' | b'U' | b'D' | b'T' | b'M' => {
             let xid = if in_chunk { Some(number(data)?) } else { None };
-            if kind == b'M' && data.get(9..) == Some(b"twinlog\0\0\0\0\x07members") {
-                return Some(Event::Members);
+            if kind == b'M' {
+                return message(data);
             }
-            let found = if kind == b'M' {
-                message(data)?
-            } else {
-                Some(change(kind, data)?)
-            };
-            found.map_or(Event::Other, |(object, change)| Event::Change {
+            let (object, change) = change(kind, data)?;
+            Event::Change {
                 xid,
                 object,
                 change,
-            })
+            }
         }
         b'R' | b'Y' | b'O' => Event::Other,
         _ => return None,
@@ -149,23 +145,12 @@ fn row<'a>(data: &mut &'a [u8]) -> Option<Cells<'a>> {
     Some(cells)
 }
 
-/// What twinlog's event trigger has said. Any role can emit a message, so others are passed over.
-fn message(data: &mut &[u8]) -> Option<Option<(ObjectId, TableChange<'static>)>> {
-    let (is_transactional, _position) = (data.try_get_u8().ok()? != 0, take(data, 8)?);
+fn message<'a>(data: &mut &'a [u8]) -> Option<Event<'a>> {
+    let is_transactional = data.try_get_u8().ok()? != 0;
+    let _position = take(data, 8)?;
     let content = data.strip_prefix(b"twinlog\0").filter(|_| is_transactional);
-    let words = content.and_then(|content| str::from_utf8(content.get(4..)?).ok());
-    Some(
-        match Vec::from_iter(words.unwrap_or_default().splitn(3, ' '))[..] {
-            ["schema"] => Some((ObjectId(0), TableChange::Schema)),
-            ["refresh", view, state] => {
-                let refresh = TableChange::Refresh {
-                    with_data: state == "t",
-                };
-                view.parse().ok().map(|oid| (ObjectId(oid), refresh))
-            }
-            _ => None,
-        },
-    )
+    let content = content.and_then(|content| content.get(4..));
+    Some(content.map_or(Event::Other, Event::Message))
 }
 
 /// What must hold whatever the bytes: a change is no larger than its message, and is journaled as it is.

@@ -35,17 +35,15 @@ impl Reservation {
     /// `None` if a transaction stays open for too long. It also brings twinlog's own objects up to date for `groups`.
     pub(crate) fn make<'a>(
         mut connection: Connection,
-        groups: impl Iterator<Item = &'a str>,
+        mut groups: impl Iterator<Item = &'a str>,
     ) -> Result<Option<Self>, Error> {
         let name = format!("twinlog_reserved_{}", connection.pid);
         connection.run(&format!(
             "SET statement_timeout = {}",
             SLOT_PATIENCE.as_millis()
         ))?;
-        let installed = connection.run(&String::from_iter(
-            groups.map(|group| Installed::script("primary", group, "")),
-        ));
-        match installed.and_then(|_| {
+        let installed = groups.try_for_each(|group| Installed::add_group(&mut connection, group));
+        match installed.and_then(|()| {
             connection.run(&format!(
                 "SELECT pg_create_logical_replication_slot('{name}', 'pgoutput', true)"
             ))
@@ -89,14 +87,14 @@ pub(crate) fn promote(
     let mut sql = String::new();
     for shared in &all {
         if reserved.is_none() {
-            connection.run(&Installed::script("primary", shared.name(), ""))?;
+            Installed::add_group(&mut connection, shared.name())?;
         }
         sql += &publication(shared, &mut connection)?;
     }
     fence::insist(
         &mut connection,
         &connect,
-        &format!("{sql} UPDATE twinlog.node SET role = 'primary'"),
+        &format!("{sql} UPDATE information_schema.twinlog_node SET role = 'primary'"),
     )?;
     let namespace = Namespace::read(all[0].rules(), &mut connection)?;
     let excluded = namespace.tables.iter().filter(|table| {
@@ -106,7 +104,7 @@ pub(crate) fn promote(
             .any(|(_, group)| group.excludes(&table.name()))
     });
     connection.run(&String::from_iter(excluded.map(|table| {
-        format!("DELETE FROM twinlog.known WHERE relid = {}::oid;", table.id)
+        format!("SELECT twinlog.note('table', '{}', NULL);", table.id)
     })))?;
     all.iter()
         .try_for_each(|shared| make_publications(shared, &mut connection))?;
@@ -178,7 +176,9 @@ fn publication(shared: &Shared, connection: &mut Connection) -> Result<String, E
     let names = Vec::from_iter(
         members
             .iter()
-            .filter_map(|id| Some(literal(&catalog.tables.get(id)?.sql_name))),
+            .filter_map(|id| catalog.tables.get(id))
+            .filter(|table| !table.is_view)
+            .map(|table| literal(&table.sql_name)),
     )
     .join(", ");
     let present = format!(
@@ -187,13 +187,12 @@ fn publication(shared: &Shared, connection: &mut Connection) -> Result<String, E
     );
     let tables = connection
         .text(&format!(
-            "SELECT string_agg(', ONLY ' || relation::text, '') {present}"
+            "SELECT 'FOR TABLE ' || string_agg('ONLY ' || relation::text, ', ') {present}"
         ))?
         .unwrap_or_default();
     let (name, group) = (own_name(shared.name()), literal(shared.name()));
     Ok(format!(
-        "DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} FOR TABLE twinlog.ddl {tables}; \
-         INSERT INTO twinlog.known SELECT relation, {group} {present} \
-         ON CONFLICT (relid) DO UPDATE SET (group_name, born_in, born_token) = ({group}, NULL, NULL);"
+        "DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} {tables}; \
+         SELECT twinlog.note('table', relation::oid::text, jsonb_build_object('group', {group})) {present};"
     ))
 }

@@ -52,9 +52,10 @@ fn assignment(
     sql + &match record.map(|group| group.map_or("NULL".into(), |group| literal(group_name(group))))
     {
         Some(group) => format!(
-            "INSERT INTO twinlog.known VALUES ({id}, {group}) ON CONFLICT (relid) DO UPDATE SET group_name = {group};"
+            "SELECT twinlog.note('table', '{id}', \
+             coalesce(twinlog.noted('table', '{id}') - 'is_suspended', '{{}}') || jsonb_build_object('group', {group}));"
         ),
-        None => format!("DELETE FROM twinlog.known WHERE relid = {id}::oid;"),
+        None => format!("SELECT twinlog.note('table', '{id}', NULL);"),
     }
 }
 
@@ -121,7 +122,7 @@ pub(super) fn publish_new<'a>(
         return Ok((namespace, true));
     }
     connection.run(
-        "DELETE FROM twinlog.known WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)",
+        "SELECT twinlog.note('table', relid::text, NULL) FROM twinlog.known WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)",
     )?;
     let is_done = run_each(connection, &pending)?;
     Ok((Namespace::read(shared.rules(), connection)?, is_done))
@@ -169,18 +170,15 @@ Some(does) if does == if takes_snapshots { "lists" } else { "journals" } => "SEL
 Some(_) => format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.keep_updatable()"),
             // At a group's first start, all that no other group has had is new.
             None => format!(
-                "CREATE PUBLICATION {name} WITH ({options}); DELETE FROM twinlog.known WHERE coalesce(group_name, '') <> ALL (ARRAY[{}]::text[])",
+                "CREATE PUBLICATION {name} WITH ({options}); SELECT twinlog.note('table', relid::text, NULL) FROM twinlog.known WHERE coalesce(group_name, '') <> ALL (ARRAY[{}]::text[])",
                 others.join(", ") ), })?;
         let is_heir = !takes_snapshots
             && !shared.rules().reads_names()
             && shared.rules().default_journal() == Journaling::To(group);
-        connection.run(&format!("UPDATE twinlog.groups SET is_heir = {is_heir} WHERE name = {} AND is_heir <> {is_heir}", names[group.get()]))?;
-        let lacks_ddl = format!(
-            "SELECT 1 FROM pg_publication AS p WHERE pubname = '{name}' AND NOT EXISTS (SELECT FROM pg_publication_rel WHERE (prrelid, prpubid) = ('twinlog.ddl'::regclass, p.oid))"
-        );
-        if connection.text(&lacks_ddl)?.is_some() {
-            connection.run(&format!("ALTER PUBLICATION {name} ADD TABLE twinlog.ddl"))?;
-        }
+        connection.run(&format!(
+            "SELECT twinlog.note('heir', {}, to_jsonb(nullif({is_heir}, false)))",
+            names[group.get()]
+        ))?;
     }
     Ok(())
 }
@@ -222,7 +220,8 @@ fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Err
             ))?;
         }
         connection.run(&format!(
-            "DELETE FROM twinlog.groups WHERE name = {}",
+            "SELECT twinlog.note(kind, {0}, NULL) FROM unnest(ARRAY['group', 'heir']) AS kind; \
+             DELETE FROM information_schema.twinlog_groups WHERE name = {0}",
             literal(group)
         ))?;
         tracing::info!(

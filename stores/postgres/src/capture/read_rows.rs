@@ -13,6 +13,7 @@ use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, Interrupt, Purpose, literal};
 use crate::copy::{PIECE_BYTES, Piece};
+use crate::reading;
 
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// For this long after DDL, a migration is taken to be under way. It may have a short lock_timeout.
@@ -33,18 +34,16 @@ pub(super) struct Snapshot<'a> {
 
 pub(super) fn begin_at(snapshot: &str) -> String {
     format!(
-        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT {}",
+        "BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}",
         literal(snapshot)
     )
 }
 
 impl Snapshot<'_> {
     fn connect(&self) -> Result<Connection, Error> {
-        Connection::open(
-            &self.shared.settings().target,
-            Purpose::Queries,
-            self.interrupt,
-        )
+        let target = &self.shared.settings().target;
+        let mut connection = Connection::open(target, Purpose::Queries, self.interrupt)?;
+        reading::prepare(&mut connection).map(|()| connection)
     }
 
     pub(super) fn read_tables(
@@ -91,7 +90,7 @@ impl Snapshot<'_> {
             tables.into_iter().try_for_each(|table| {
                 begin_table(shared, &mut connection, &self.name, table)?;
                 difference::serve(&mut connection, table.1, channel)?;
-                connection.run("COMMIT").map(drop)
+                connection.run("ROLLBACK").map(drop)
             })
         })?;
         shared.overtaken_copies.store(0, Ordering::Relaxed);
@@ -153,14 +152,13 @@ fn begin_table(
 ) -> Result<(), Error> {
     // No snapshot can see what a later TRUNCATE has removed. And a name means what it does now, as these
     // functions show, while the catalogs' rows are those of the snapshot.
-    let (is_overtaken, is_renamed): (bool, bool) = connection.json(&format!(
-        "{}; LOCK ONLY {1} IN ACCESS SHARE MODE; SELECT json_build_array( \
-             CASE WHEN relfilenode <> pg_relation_filenode(oid) THEN NOT EXISTS (SELECT FROM ONLY {1}) ELSE false END, \
-             to_regclass({2}) <> oid OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped \
+    let (has_new_file, is_renamed): (bool, bool) = connection.json(&format!(
+        "{}; {} SELECT json_build_array(relfilenode <> pg_relation_filenode(oid), \
+             to_regclass({}) <> oid OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped \
                  AND attname::text IS DISTINCT FROM (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3])) \
          FROM pg_class WHERE oid = {id}",
         begin_at(snapshot),
-        table.sql_name,
+        reading::lock([table].into_iter()),
         literal(&table.sql_name)
     ))?;
     if is_renamed {
@@ -169,6 +167,8 @@ fn begin_table(
             table.name.escape_debug()
         )));
     }
+    let is_overtaken =
+        has_new_file && !table.is_view && !reading::has_rows(connection, &table.sql_name)?;
     if is_overtaken && shared.overtaken_copies.fetch_add(1, Ordering::Relaxed) < MOST_OVERTAKEN {
         return Err(Error::Failed(format!(
             "table:{} was truncated during the copy",
@@ -194,17 +194,14 @@ fn read_table(
         lines.clear();
         sent.then_some(()).ok_or(Error::Interrupted)
     };
-    connection.copy_out(
-        &format!("COPY {} TO STDOUT", table.with_columns()),
-        |line| {
-            lines.extend_from_slice(line);
-            if lines.len() >= PIECE_BYTES {
-                send(&mut lines)
-            } else {
-                Ok(())
-            }
-        },
-    )?;
+    reading::each_line(connection, table, |line| {
+        lines.extend_from_slice(line);
+        if lines.len() >= PIECE_BYTES {
+            send(&mut lines)
+        } else {
+            Ok(())
+        }
+    })?;
     send(&mut lines)?;
-    connection.run("COMMIT").map(drop)
+    connection.run("ROLLBACK").map(drop)
 }

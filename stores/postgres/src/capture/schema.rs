@@ -1,4 +1,4 @@
-//! Turns the rows of `twinlog.ddl` into entries, and has the server write one when roles change.
+//! Turns the server's news of DDL and roles into entries, and has it send the roles when they change.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,10 +6,11 @@ use serde::Deserialize;
 use twinlog_journal::{Cycle, ObjectId};
 
 use super::Shared;
+use super::message::News;
 use super::statements::{Statement, choose, split, split_context};
 use super::stream::append;
 use crate::Error;
-use crate::change::{Cell, TableChange};
+use crate::change::TableChange;
 use crate::client::{Connection, Parameter};
 use crate::ddl::Ddl;
 
@@ -40,24 +41,30 @@ pub(super) struct Migration {
 }
 
 impl Migration {
-    pub(super) fn journal(&mut self, shared: &Shared, cycle: Cycle, row: &[Cell<'_>]) {
-        let journal = |change| append(shared, ObjectId(0), Some(cycle), &change);
-        let text = |index: usize| row.get(index)?.text().map(str::from_utf8);
-        let (source, facts) = (text(1).and_then(Result::ok), text(2));
-        if let Some(Ok(all)) = text(3) {
+    pub(super) fn journal(&mut self, shared: &Shared, cycle: Cycle, news: News) {
+        let journal = |change: TableChange<'_>| append(shared, ObjectId(0), Some(cycle), &change);
+        let mut journal_roles = |all: &str, is_current| {
             self.roles.push(blake3::hash(all.as_bytes()));
-            journal(TableChange::Roles {
-                all,
-                is_current: facts.is_none(),
-            });
-        }
-        if let Some(facts) = facts {
-            let ddl = facts.ok().and_then(|facts| self.read(source, facts));
-            let json = ddl.and_then(|ddl| serde_json::to_string(&ddl).ok());
-            journal(
-                json.as_deref()
-                    .map_or(TableChange::Schema, TableChange::Ddl),
-            );
+            journal(TableChange::Roles { all, is_current });
+        };
+        let ddl = match news {
+            News::Roles { roles } => return journal_roles(&roles, true),
+            News::Statement {
+                source,
+                facts,
+                roles,
+            } => {
+                roles.inspect(|roles| journal_roles(roles, false));
+                self.read(source.as_deref(), &facts)
+            }
+            _ => None,
+        };
+        match ddl.and_then(|ddl| serde_json::to_string(&ddl).ok()) {
+            Some(json) => journal(TableChange::Ddl(&json)),
+            None => {
+                self.has_rewritten = true;
+                journal(TableChange::Schema);
+            }
         }
     }
 
@@ -139,7 +146,7 @@ pub(super) fn send_roles(shared: &Shared, connection: &mut Connection) -> Result
     let digest = Some(blake3::hash(roles.as_bytes()));
     if std::mem::replace(&mut shared.flow.lock().roles, digest) != digest {
         let told = connection.execute(
-            "SELECT twinlog.tell(NULL, NULL, $1::json)",
+            "SELECT twinlog.tell(json_build_object('kind', 'roles', 'roles', $1::text))",
             &[Parameter::Value(Some(roles.as_bytes()))],
         );
         told.inspect_err(|_| shared.flow.lock().roles = None)?;

@@ -1,7 +1,7 @@
 //! Journals the states of sequences, which the stream never has.
 //!
 //! They are read before each batch of commits is journaled. So a backup that has a row also has
-//! its sequence past that row's value.
+//! its sequence past that row's value. The survey reads them too, for those that move with no commit.
 
 use std::collections::HashMap;
 
@@ -64,6 +64,27 @@ pub(super) fn read_all(
     Ok(read(connection, false)?
         .into_iter()
         .filter_map(state)
+        .collect())
+}
+
+/// Those that this group carries, and that are not locked.
+pub(super) fn read_carried(
+    shared: &Shared,
+    connection: &mut Connection,
+) -> Result<Vec<(ObjectId, SequenceState)>, Error> {
+    let carried = |(id, table, value, is_called): Row| {
+        let last_value = value.filter(|_| is_carried(shared, table))?;
+        Some((
+            id,
+            SequenceState {
+                last_value,
+                is_called,
+            },
+        ))
+    };
+    Ok(read(connection, true)?
+        .into_iter()
+        .filter_map(carried)
         .collect())
 }
 

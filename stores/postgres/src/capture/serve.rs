@@ -21,10 +21,9 @@ use super::sequences;
 use super::stream::require_durable;
 use super::{Shared, setup, slot};
 use crate::Error;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, read_locale};
 use crate::client::{Connection, Interrupt, Purpose};
 use crate::copy::{Manifest, Piece, Wanted, parts};
-use crate::definitions::Definitions;
 
 type Fallible<T> = Result<T, twinlog_replicator::Error>;
 
@@ -147,23 +146,19 @@ fn describe<'a>(
         .text("SELECT pg_export_snapshot()")?
         .unwrap_or_default();
     let dumper = Dumper::new(&shared.settings().target, &mut keeper)?;
-    let (encoding, owner, database_options) = keeper.json(include_str!("../sql/database.sql"))?;
     let (catalog, mut side) = (Catalog::read(&mut keeper)?, connect(Purpose::Queries)?);
     let members = members
         .into_iter()
         .filter(|(id, _)| catalog.tables.contains_key(id));
-    let identity_sequences = keeper.text(include_str!("../sql/identity_sequences.sql"))?;
     let manifest = Manifest {
         members: members.map(|(id, (_, after))| (id, after)).collect(),
         is_accepted: shared.settings().accept_database,
-        roles: dumper.roles()?,
-        before_rows: dumper.schema("pre-data", &name)?,
-        after_rows: dumper.schema("post-data", &name)? + &identity_sequences.unwrap_or_default(),
+        before_rows: dumper.section(&mut keeper, "pre-data", &name)?,
+        after_rows: dumper.section(&mut keeper, "post-data", &name)?,
         objects: keeper.json("SELECT coalesce(json_agg(name), '[]') FROM twinlog.objects()")?,
         catalog,
         sequences: sequences::read_all(shared, &mut side)?,
-        definitions: Definitions::read(&mut side)?,
-        role_states: super::schema::read_roles(&mut keeper)?,
+        roles: super::schema::read_roles(&mut keeper)?,
         populated_views: keeper.json(
             "SELECT coalesce(json_agg(oid::bigint ORDER BY oid), '[]') FROM pg_class \
              WHERE relkind = 'm' AND relispopulated",
@@ -174,9 +169,8 @@ fn describe<'a>(
         )?,
         span: span_from(as_of, shared, &mut side)?,
         stamp,
-        encoding,
-        owner,
-        database_options,
+        version: keeper.version,
+        locale: read_locale(&mut keeper)?,
     };
     Ok((
         manifest,

@@ -5,21 +5,20 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Mark, Stamp, StoreKind};
+use twinlog_journal::{Body, Mark, ObjectId, Stamp, StoreKind};
 
 use super::publish::publish;
 use super::slot::Slot;
-use super::{Alarms, Shared, standby};
+use super::stream::{append, require_durable};
+use super::{Alarms, Shared, standby, wal_bound};
 use crate::catalog::own_name;
-use crate::client::{Connection, Purpose};
+use crate::change::{Doubt, TableChange};
+use crate::client::{Connection, Purpose, literal};
 use crate::error::code;
 use crate::installed::Installed;
 use crate::{Error, Target};
 
 const PROBE_EVERY: Duration = Duration::from_secs(2);
-pub(crate) const WAL_BOUND: &str = "10GB";
-pub(crate) const NOTE_WAL_BOUND: &str = "INSERT INTO twinlog.altered \
-    VALUES ('setting', 'max_slot_wal_keep_size', '-1') ON CONFLICT DO NOTHING";
 
 /// Tells a database from one that was made anew, restored or upgraded. It is stored.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +38,6 @@ pub(super) struct Server {
     wal_level: String,
     max_replication_slots: u32,
     max_wal_senders: u32,
-    keeps_unlimited_wal: bool,
 }
 
 fn refusal(shared: &Shared, finding: &str) -> Error {
@@ -156,6 +154,7 @@ pub(super) fn connect(shared: &Shared, slot: &mut Slot) -> Result<(Connection, S
         None if !shared.database.has_standby => standby::stand_down(&mut connection)?,
         _ => {}
     }
+    Installed::add_group(&mut connection, shared.name())?;
     shared.follow_fence(&mut connection)?;
     Ok((connection, server))
 }
@@ -215,11 +214,7 @@ pub(super) fn require_same_database(
 
 /// The oid of an event trigger, if every change to the schema leaves its mark in the stream.
 pub(super) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
-    connection.json(
-        "SELECT min(oid)::bigint FROM pg_event_trigger \
-         WHERE evtname IN ('twinlog_caller', 'twinlog_ddl', 'twinlog_drop', 'twinlog_extension', 'twinlog_rewrite') \
-         AND evtenabled = 'A' HAVING count(*) = 5",
-    )
+    connection.json("SELECT twinlog.watcher()::bigint")
 }
 
 pub(super) fn publication(
@@ -234,9 +229,17 @@ pub(super) fn publication(
 
 pub(super) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
     if watcher(connection)?.is_none() {
-        connection.run(include_str!("../sql/watch_ddl.sql"))?;
+        connection.run("SELECT twinlog.watch_ddl(true)")?;
     }
     watcher(connection)
+}
+
+/// After a takeover, takes a backup's tables out of any publication FOR ALL TABLES. A reader of
+/// `twinlog.progress` only puts that off until the next call.
+pub(super) fn unlog_own_tables(connection: &mut Connection) -> Result<(), Error> {
+    let sql =
+        "SET LOCAL lock_timeout = '100ms'; SELECT twinlog.try('SELECT twinlog.set_logged(false)')";
+    connection.run(sql).map(drop)
 }
 
 /// What a group with snapshots does in place of streaming.
@@ -246,9 +249,6 @@ pub(super) fn stand_by(
     alarms: &Alarms,
 ) -> Result<Infallible, Error> {
     let (mut connection, _) = connect(shared, slot)?;
-    let alone = shared.database.changing.lock();
-    connection.run(&Installed::script("primary", shared.name(), ""))?;
-    drop(alone);
     slot.give_up("the group has been taking snapshots")?;
     slot.remove(&mut connection)?;
     publish(shared, &mut connection, &shared.interrupt())?;
@@ -266,27 +266,21 @@ pub(super) fn stand_by(
 pub(super) fn install(
     shared: &Shared,
     connection: &mut Connection,
-    server: &Server,
     slot: &mut Slot,
 ) -> Result<(), Error> {
     let _alone = shared.database.changing.lock();
-    connection.run(&Installed::script("primary", shared.name(), ""))?;
     let watcher = require_watcher(connection)?;
     slot.require_watcher(watcher)?;
     shared.flow.lock().watcher = watcher;
     slot.require_publication(publication(shared, connection)?)?;
-    // A daemon that stays down must not fill the server's disk.
-    if server.keeps_unlimited_wal {
-        connection.run(NOTE_WAL_BOUND)?;
-        let bounded = connection.run(&format!(
-            "ALTER SYSTEM SET max_slot_wal_keep_size = '{WAL_BOUND}'"
-        ));
-        match bounded.and_then(|_| connection.run("SELECT pg_reload_conf()")) {
-            Ok(_) => tracing::info!("max_slot_wal_keep_size was unlimited, and is now {WAL_BOUND}"),
-            Err(error) => {
-                tracing::warn!("cannot bound max_slot_wal_keep_size, so set it by hand: {error}")
-            }
-        }
+    wal_bound::review(connection)?;
+    let group = literal(shared.name());
+    let (is_unverified, has_own_encoding): (bool, bool) = connection.json(&format!(
+        "SELECT json_build_array(twinlog.noted('unverified', {group}) IS NOT NULL, twinlog.row_encoding() IS NOT NULL)"
+    ))?;
+    // A backup learns the encoding of its rows from a copy.
+    if is_unverified && has_own_encoding {
+        slot.give_up("rows are journaled in the database's own encoding from now on")?;
     }
     if slot.confirmed().is_none() {
         shared.flow.lock().has_slot = false;
@@ -294,7 +288,17 @@ pub(super) fn install(
         let gap = shared
             .appender
             .append(Body::Mark(Mark::Gap(StoreKind::Tables)));
-        super::stream::require_durable(shared, gap)?;
+        require_durable(shared, gap)?;
+    }
+    if is_unverified {
+        append(
+            shared,
+            ObjectId(0),
+            None,
+            &TableChange::Verify(Doubt::Everything),
+        );
+        require_durable(shared, shared.appender.written())?;
+        connection.run(&format!("SELECT twinlog.note('unverified', {group}, NULL)"))?;
     }
     Ok(())
 }

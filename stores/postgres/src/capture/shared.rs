@@ -14,7 +14,6 @@ use super::setup::Identity;
 use super::survey::Survey;
 use super::{CaptureSettings, Members};
 use crate::client::{Connection, Interrupt, Purpose};
-use crate::installed::Installed;
 use crate::{Error, fence};
 
 const COMMAND_WAIT: Duration = Duration::from_secs(5);
@@ -52,6 +51,8 @@ pub(super) struct Flow {
     pub(super) roles: Option<blake3::Hash>,
     /// The last commit that changed the schema or the roles.
     pub(super) last_migration: Sequence,
+    /// A backup was called on to verify the schema, and a migration was in the way.
+    pub(super) owes_verification: bool,
     pub(super) last_ddl: Option<std::time::Instant>,
     /// Commits have been journaled since the last survey.
     pub(super) has_news: bool,
@@ -142,13 +143,11 @@ impl Shared {
         let (_alone, connect) = (self.database.fencing.lock(), || {
             self.connect(Purpose::Queries)
         });
-        if !self.is_fenced() {
-            return fence::lift(connection, &connect);
+        if self.is_fenced() {
+            fence::raise(connection, &connect)
+        } else {
+            fence::lift(connection, &connect)
         }
-        if Installed::read(connection)?.is_none() {
-            connection.run(&Installed::script("primary", self.name(), ""))?;
-        }
-        fence::raise(connection, &connect)
     }
 
     pub(super) fn settings(&self) -> &CaptureSettings {

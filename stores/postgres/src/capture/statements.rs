@@ -1,4 +1,4 @@
-//! Finds one DDL statement in the text that a client has sent. It does no I/O.
+//! Finds the statements in the text that a client has sent, or in a dump. It does no I/O.
 //!
 //! It knows just enough SQL to tell where statements end, and which of them fire event triggers.
 
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 /// Words in capitals, and each other token as its first character. Quoted text is `'` or `"`.
 #[derive(Default)]
-pub(super) struct Statement {
+pub(crate) struct Statement {
     text: String,
     /// Those outside parentheses, with their places.
     tokens: Vec<(String, Range<usize>)>,
@@ -72,7 +72,7 @@ fn next_token(rest: &str, plain_strings_escape: bool) -> Option<(usize, Option<S
     })
 }
 
-pub(super) fn split(source: &str, plain_strings_escape: bool) -> Option<Vec<Statement>> {
+pub(crate) fn split(source: &str, plain_strings_escape: bool) -> Option<Vec<Statement>> {
     let (mut all, mut current) = (Vec::new(), Statement::default());
     let (mut at, mut start, mut end, mut parentheses, mut blocks) = (0, 0, 0, 0_i64, 0_u32);
     while at < source.len() {
@@ -117,6 +117,26 @@ pub(super) fn split(source: &str, plain_strings_escape: bool) -> Option<Vec<Stat
     Some(all)
 }
 
+/// Splits a dump just before each comment that `is_boundary`. What looks like one within quotes is none.
+pub(crate) fn split_at_comments(
+    dump: &str,
+    is_boundary: impl Fn(&str) -> bool,
+) -> Option<Vec<&str>> {
+    let mut parts = Vec::new();
+    let mut start = 0;
+    let mut at = 0;
+    while at < dump.len() {
+        let (length, name) = next_token(&dump[at..], false)?;
+        if name.is_none() && is_boundary(&dump[at..at + length]) {
+            parts.push(&dump[start..at]);
+            start = at;
+        }
+        at += length;
+    }
+    parts.push(&dump[start..]);
+    Some(parts)
+}
+
 /// The statements that a function has run, from the context of an error.
 pub(super) fn split_context(context: &str, plain_strings_escape: bool) -> Option<Vec<Statement>> {
     let rest = context.strip_prefix("SQL statement \"")?;
@@ -129,7 +149,26 @@ pub(super) fn split_context(context: &str, plain_strings_escape: bool) -> Option
 }
 
 impl Statement {
-    fn word(&self, index: usize) -> &str {
+    /// From its first token on.
+    pub(crate) fn text(&self) -> &str {
+        self.split_before(0).1
+    }
+
+    /// The text before a token, and the rest.
+    pub(crate) fn split_before(&self, index: usize) -> (&str, &str) {
+        let start = |index: usize| self.tokens.get(index).map_or(0, |(_, place)| place.start);
+        (
+            &self.text[start(0).min(start(index))..start(index)],
+            &self.text[start(index)..],
+        )
+    }
+
+    /// Where one token is followed by another. Parentheses and what they hold are the token `)`.
+    pub(crate) fn position_of_pair(&self, first: &str, second: &str) -> Option<usize> {
+        (0..self.tokens.len()).find(|&at| self.word(at) == first && self.word(at + 1) == second)
+    }
+
+    pub(crate) fn word(&self, index: usize) -> &str {
         self.tokens.get(index).map_or("", |(name, _)| name)
     }
 
@@ -174,6 +213,14 @@ impl Statement {
     /// In a form that can run within a transaction.
     fn replayable(&self) -> String {
         let last = self.tokens.len() - 1;
+        // Its rows are copied, since its query might give others.
+        if (self.word(0), self.word(1)) == ("CREATE", "MATERIALIZED") {
+            return match (self.word(last - 1), self.word(last)) {
+                ("NO", "DATA") => self.text().to_owned(),
+                ("WITH", "DATA") => format!("{}NO DATA", self.split_before(last).0),
+                _ => format!("{} WITH NO DATA", self.text()),
+            };
+        }
         let is_detach = self
             .position("DETACH")
             .is_some_and(|at| self.word(at + 1) == "PARTITION" && at + 2 < last);
@@ -263,6 +310,14 @@ mod tests {
             (
                 "ALTER TABLE t DETACH PARTITION p CONCURRENTLY",
                 "ALTER TABLE t DETACH PARTITION p",
+            ),
+            (
+                "create materialized view v as select 1 with data",
+                "create materialized view v as select 1 with NO DATA",
+            ),
+            (
+                "CREATE MATERIALIZED VIEW v AS SELECT data FROM t -- all",
+                "CREATE MATERIALIZED VIEW v AS SELECT data FROM t WITH NO DATA",
             ),
             (
                 "ALTER TABLE t DETACH PARTITION finalize",

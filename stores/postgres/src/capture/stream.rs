@@ -11,6 +11,7 @@ use twinlog_journal::{
 use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
 
+use super::message::{Key, News};
 use super::pgoutput::{self, Event};
 use super::publish::publish;
 use super::schema::{self, Migration, Overlaps};
@@ -50,7 +51,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
     // The server may be another one by now.
     *shared.sequences.lock() = Default::default();
     let (mut side, server) = setup::connect(shared, slot)?;
-    setup::install(shared, &mut side, &server, slot)?;
+    setup::install(shared, &mut side, slot)?;
     if let Some(loss) = slot.loss.take() {
         alarms.gap.raise(format!(
             "{loss}, so the journal has a gap, and the backups copy the tables again"
@@ -82,6 +83,8 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
     }
     // The least memory makes the server send a transaction while it is open.
     replication.run("SET logical_decoding_work_mem = '64kB'; SET wal_sender_timeout = '60s'")?;
+    // Rows are journaled as they are stored.
+    replication.run("SELECT set_config('client_encoding', getdatabaseencoding(), false)")?;
     replication.send_query(&format!(
         "START_REPLICATION SLOT {} LOGICAL {} \
          (proto_version '2', streaming '{}', messages 'true', publication_names '{}')",
@@ -91,7 +94,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         own_name(shared.name())
     ))?;
     let mut stream = Stream {
-        ddl_table: side.json("SELECT 'twinlog.ddl'::regclass::oid::bigint")?,
+        key: Key::read(&mut side)?,
         migrations: HashMap::new(),
         overlaps: Overlaps::new(&mut side)?,
         shared,
@@ -135,9 +138,6 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         _ if error.has_code(code::UNDEFINED_OBJECT) => {
             slot.give_up("the publication or the slot was dropped")?
         }
-        _ if error.has_code(code::UNTRANSLATABLE_CHARACTER) => {
-            slot.give_up("a row holds a character that UTF-8 lacks")?
-        }
         _ => {}
     }
     // The server sends open transactions again from their start, and may never send their abort.
@@ -158,7 +158,7 @@ struct Stream<'a> {
     journaled: HashSet<u32>,
     /// Those that the flow has yet to be told of.
     commits: Vec<cut::Commit>,
-    ddl_table: ObjectId,
+    key: Key,
     migrations: HashMap<u32, Migration>,
     overlaps: Overlaps,
     /// Open transactions that have changed a publication.
@@ -280,16 +280,8 @@ impl Stream<'_> {
                 object,
                 change,
             } => {
-                let cycle = cycle(current()?, xid);
-                if self.journaled.insert(cycle.id.0 as u32) && self.in_chunk {
-                    self.name_holder(cycle.id)?;
-                }
+                let cycle = self.enter(current()?, xid)?;
                 match change {
-                    TableChange::Insert(row) if object == self.ddl_table => {
-                        let migration = self.migrations.entry(current()?).or_default();
-                        migration.journal(self.shared, cycle, &row);
-                    }
-                    _ if object == self.ddl_table => {}
                     // Each table may be spilled, or not be carried, whatever the others are.
                     TableChange::Truncate(all) => all.into_iter().for_each(|id| {
                         append(
@@ -299,17 +291,46 @@ impl Stream<'_> {
                             &TableChange::Truncate(vec![id]),
                         )
                     }),
-                    TableChange::Schema => {
-                        self.migrations.entry(current()?).or_default().has_rewritten = true;
-                        append(self.shared, object, Some(cycle), &TableChange::Schema);
-                    }
                     change => append(self.shared, object, Some(cycle), &change),
                 }
             }
-            Event::Members => self.publishers.extend(self.current),
+            Event::Message(message) => self.take_message(current()?, message)?,
             Event::Other => {}
         }
         Ok(false)
+    }
+
+    /// The cycle of a transaction that is about to have an entry.
+    fn enter(&mut self, xid: u32, subtransaction: Option<u32>) -> Result<Cycle, Error> {
+        let cycle = cycle(xid, subtransaction);
+        if self.journaled.insert(xid) && self.in_chunk {
+            self.name_holder(cycle.id)?;
+        }
+        Ok(cycle)
+    }
+
+    fn take_message(&mut self, xid: u32, message: &[u8]) -> Result<(), Error> {
+        let shared = self.shared;
+        let (subtransaction, news) = match self.key.open(xid, message) {
+            None => return Ok(()),
+            Some((_, News::Members)) => {
+                self.publishers.insert(xid);
+                return Ok(());
+            }
+            Some(opened) => opened,
+        };
+        // A transaction that is sent whole lacks what was rolled back.
+        let cycle = self.enter(xid, self.in_chunk.then_some(subtransaction))?;
+        match news {
+            News::Refresh { view } => append(
+                shared,
+                ObjectId(0),
+                Some(cycle),
+                &TableChange::Refreshed(view),
+            ),
+            news => (self.migrations.entry(xid).or_default()).journal(shared, cycle, news),
+        }
+        Ok(())
     }
 
     fn commit(&mut self, xid: u32, stamp: Stamp, microseconds: i64) -> Result<(), Error> {

@@ -43,6 +43,8 @@ const READ_BYTES: usize = 256 << 10;
 const KEPT_BYTES: usize = 16 << 20;
 /// PostgreSQL builds no message of over 1 GiB. Bounds what a bad length can make a node buffer.
 const MAX_MESSAGE_BYTES: usize = (1 << 30) + 64;
+const BYTEA_OID: u32 = 17;
+const BYTEA_ARRAY_OID: u32 = 1001;
 const TEXT_OID: u32 = 25;
 const TEXT_ARRAY_OID: u32 = 1009;
 const COPY_BOTH_RESPONSE: u8 = b'W';
@@ -63,9 +65,10 @@ pub(crate) enum Parameter<'a> {
     Value(Option<&'a [u8]>),
     /// A `text[]`.
     Array(Vec<Option<&'a [u8]>>),
+    /// A `bytea[]`, which no encoding touches.
+    Bytes(Vec<Option<&'a [u8]>>),
 }
 
-#[derive(Default)]
 pub(crate) struct Answer {
     pub(crate) rows: Vec<Row>,
     /// The rows that the last statement affected.
@@ -131,11 +134,13 @@ impl Connection {
         sql: &str,
         parameters: &[Parameter<'_>],
     ) -> Result<Answer, Error> {
-        let is_array = |parameter: &Parameter<'_>| matches!(parameter, Parameter::Array(_));
-        let types = parameters
-            .iter()
-            .map(|p| if is_array(p) { TEXT_ARRAY_OID } else { 0 });
-        let formats = parameters.iter().map(|p| i16::from(is_array(p)));
+        let types = parameters.iter().map(|parameter| match parameter {
+            Parameter::Value(_) => 0,
+            Parameter::Array(_) => TEXT_ARRAY_OID,
+            Parameter::Bytes(_) => BYTEA_ARRAY_OID,
+        });
+        // An array is sent in its binary form.
+        let formats = types.clone().map(|oid| i16::from(oid != 0));
         frontend::parse("", sql, types, &mut self.output).map_err(protocol)?;
         let bound = frontend::bind(
             "",
@@ -173,6 +178,16 @@ impl Connection {
     ) -> Result<(), Error> {
         self.send_query(sql)?;
         self.answer(take).map(drop)
+    }
+
+    /// Hands `take` each row as it arrives. If that fails, the connection is useless.
+    pub(crate) fn each_row(
+        &mut self,
+        sql: &str,
+        take: impl FnMut(Row) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.send_query(sql)?;
+        self.receive_answer(take, |_| Ok(())).map(drop)
     }
 
     /// Does not wait for the answer.
@@ -213,24 +228,37 @@ impl Connection {
         }
     }
 
-    fn answer(
+    fn answer(&mut self, take: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<Answer, Error> {
+        let mut rows = Vec::new();
+        let keep = |row| {
+            rows.push(row);
+            Ok(())
+        };
+        let count = self.receive_answer(keep, take)?;
+        Ok(Answer { rows, count })
+    }
+
+    /// Returns how many rows the last statement affected.
+    fn receive_answer(
         &mut self,
+        mut take_row: impl FnMut(Row) -> Result<(), Error>,
         mut take: impl FnMut(&[u8]) -> Result<(), Error>,
-    ) -> Result<Answer, Error> {
-        let (mut answer, mut failure) = (Answer::default(), None);
+    ) -> Result<u64, Error> {
+        let mut affected = 0;
+        let mut failure = None;
         loop {
             match self.receive() {
-                Ok(Message::DataRow(body)) => answer.rows.push(row(&body)?),
+                Ok(Message::DataRow(body)) => take_row(row(&body)?)?,
                 Ok(Message::CopyData(body)) => take(body.data())?,
                 Ok(Message::CommandComplete(body)) => {
                     let count = body
                         .tag()
                         .ok()
                         .and_then(|tag| tag.rsplit(' ').next()?.parse().ok());
-                    answer.count = count.unwrap_or(0);
+                    affected = count.unwrap_or(0);
                 }
                 Ok(Message::ErrorResponse(body)) => failure = failure.or(Some(server_error(&body))),
-                Ok(Message::ReadyForQuery(_)) => return failure.map_or(Ok(answer), Err),
+                Ok(Message::ReadyForQuery(_)) => return failure.map_or(Ok(affected), Err),
                 Ok(_) => {}
                 // The server's last words say more than that it has gone.
                 Err(error) => return Err(failure.filter(Error::is_transient).unwrap_or(error)),
@@ -338,20 +366,17 @@ fn put_value(value: &Option<&[u8]>, buffer: &mut BytesMut) -> PutResult {
 }
 
 fn put_parameter(parameter: &Parameter<'_>, buffer: &mut BytesMut) -> PutResult {
-    match parameter {
-        Parameter::Value(value) => put_value(value, buffer),
-        Parameter::Array(values) => {
-            let (len, lower_bound) = (values.len().try_into()?, 1);
-            array_to_sql(
-                [ArrayDimension { len, lower_bound }],
-                TEXT_OID,
-                values,
-                put_value,
-                buffer,
-            )?;
-            Ok(IsNull::No)
-        }
-    }
+    let (values, element) = match parameter {
+        Parameter::Value(value) => return put_value(value, buffer),
+        Parameter::Array(values) => (values, TEXT_OID),
+        Parameter::Bytes(values) => (values, BYTEA_OID),
+    };
+    let dimension = ArrayDimension {
+        len: values.len().try_into()?,
+        lower_bound: 1,
+    };
+    array_to_sql([dimension], element, values, put_value, buffer)?;
+    Ok(IsNull::No)
 }
 
 fn row(body: &DataRowBody) -> Result<Row, Error> {

@@ -11,9 +11,11 @@ pub enum Requirement {
     Server,
     /// The database is one that the node may use in its role.
     Database,
-    /// Only a primary needs this and the next.
+    /// Only a primary needs this.
     Decoding,
     Programs,
+    /// What else the server runs is not in the way. Replication works all the same.
+    Neighbours,
 }
 
 #[derive(Clone, Copy)]
@@ -46,9 +48,40 @@ impl Installation {
             results.push((Requirement::Decoding, tested));
         }
         let tested = capture::require_dumper(&target, &mut connection);
-        let found = "pg_dump and pg_dumpall work";
+        let found = "pg_dump works";
         results.push((Requirement::Programs, tested.map(|()| found.into())));
+        match self.neighbours(&mut connection, usage) {
+            Ok(findings) => results.extend(
+                (findings.into_iter())
+                    .map(|finding| (Requirement::Neighbours, Err(Error::Unsuitable(finding)))),
+            ),
+            Err(error) => results.push((Requirement::Neighbours, Err(error))),
+        }
         results
+    }
+
+    fn neighbours(&self, connection: &mut Connection, usage: Usage) -> Result<Vec<String>, Error> {
+        let mut findings = Vec::new();
+        let slots = capture::wal_bound::other_slots(connection)?.join(", ");
+        if !slots.is_empty() {
+            findings.push(format!(
+                "the server has replication slots of its own ({slots}), which no takeover brings along, so make \
+                 them anew afterwards. While it has any, twinlog sets no max_slot_wal_keep_size, and a daemon \
+                 that stays down can fill the disk with WAL; set a bound that suits them all"
+            ));
+        }
+        let cron = connection.text(
+            "SELECT current_setting('cron.database_name', true) WHERE current_setting('shared_preload_libraries') ~ 'pg_cron'",
+        )?;
+        if usage.is_primary == Some(false) && cron == Some(self.target.database()) {
+            findings.push(
+                "pg_cron runs its jobs in this database, where the fence stops it every second. Once the first \
+                 copy is made, run: ALTER SYSTEM SET cron.database_name = 'postgres'; and restart PostgreSQL. \
+                 Set it back when this node has taken over"
+                    .into(),
+            );
+        }
+        Ok(findings)
     }
 
     /// Connects to the database, or to a neighbour if it does not exist, and says whether it does.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use twinlog_journal::Sequence;
 
 use super::{Installation, connect};
-use crate::capture::{WAL_BOUND, standby};
+use crate::capture::{standby, wal_bound};
 use crate::catalog::own_name;
 use crate::client::{Connection, identifier, literal};
 use crate::error::code;
@@ -117,7 +117,11 @@ impl Removal<'_> {
 
     /// `tell` is given each step as it begins.
     pub fn run(mut self, tell: &mut dyn FnMut(String)) -> Result<(), Error> {
-        for (words, action) in self.steps()? {
+        let steps = self.steps()?;
+        if self.installed.is_some() {
+            Installed::update(&mut self.connection)?;
+        }
+        for (words, action) in steps {
             tell(words);
             match action {
                 Action::StandDown => standby::stand_down(&mut self.connection)?,
@@ -125,11 +129,7 @@ impl Removal<'_> {
                     fence::lift(&mut self.connection, &|| connect(&self.installation.target))?
                 }
                 Action::Run(sql) => self.run_politely(&sql)?,
-                Action::UnboundWal => {
-                    self.connection
-                        .run(&format!("ALTER SYSTEM RESET {WAL_SETTING}"))?;
-                    self.connection.run("SELECT pg_reload_conf()")?;
-                }
+                Action::UnboundWal => wal_bound::unbound(&mut self.connection)?,
                 Action::HandOverBound(heirs) => heirs.iter().for_each(|heir| self.hand_over(heir)),
             }
         }
@@ -177,7 +177,7 @@ impl Removal<'_> {
         if !triggers.is_empty() {
             let drops = triggers
                 .iter()
-                .map(|name| format!("DROP EVENT TRIGGER {};", identifier(name)));
+                .map(|name| format!("SELECT twinlog.drop_event_trigger({});", literal(name)));
             steps.push((
                 "drop twinlog's event triggers".into(),
                 Action::Run(drops.collect()),
@@ -200,18 +200,14 @@ impl Removal<'_> {
                 Action::LiftFence,
             ));
         }
-        let drop = Action::Run("DROP SCHEMA twinlog CASCADE".into());
+        let drop = Action::Run(include_str!("../sql/drop_schema.sql").into());
         steps.push(("drop the schema twinlog".into(), drop));
         Ok(steps)
     }
 
     /// None if twinlog did not set the bound, or an administrator has since set another.
     fn wal_step(&mut self) -> Result<Option<(String, Action)>, Error> {
-        let is_ours = format!(
-            "SELECT 1 FROM twinlog.altered JOIN pg_file_settings USING (name) WHERE (what, name, setting) = \
-             ('setting', '{WAL_SETTING}', '{WAL_BOUND}') AND sourcefile LIKE '%/postgresql.auto.conf'"
-        );
-        if self.connection.text(&is_ours)?.is_none() {
+        if !wal_bound::is_ours(&mut self.connection)? {
             return Ok(None);
         }
         let heirs = self.list(
@@ -232,7 +228,7 @@ impl Removal<'_> {
         let _ = connect(&self.installation.target.with_database(database)).and_then(|mut heir| {
             // The table could be anyone's, with triggers that would run as the superuser.
             match Installed::read(&mut heir)? {
-                Some(_) => heir.run(crate::capture::NOTE_WAL_BOUND).map(drop),
+                Some(_) => heir.run(wal_bound::NOTE_WAL_BOUND).map(drop),
                 None => Ok(()),
             }
         });
@@ -242,7 +238,12 @@ impl Removal<'_> {
         let (mut foreign, tables): (Vec<String>, Vec<String>) = self
             .connection
             .json(include_str!("../sql/dependents.sql"))?;
-        let added = tables.iter().filter(|table| !Installed::makes_table(table));
+        let is_own = |table| {
+            self.installed
+                .as_ref()
+                .is_some_and(|own| own.has_table(table))
+        };
+        let added = tables.iter().filter(|table| !is_own(table));
         foreign.extend(added.map(|table| format!("table twinlog.{table}")));
         match foreign.is_empty() {
             true => Ok(()),

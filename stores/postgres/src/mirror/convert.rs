@@ -44,7 +44,7 @@ pub(crate) fn become_backup(
     Installed::read(&mut connection)?;
     require_unused(&mut connection)?;
     for (group, _) in groups {
-        connection.run(&Installed::script("backup", group, &token))?;
+        Installed::add_group(&mut connection, group)?;
     }
     fence::raise(&mut connection, connect)?;
     standby::stand_down(&mut connection)?;
@@ -66,9 +66,12 @@ pub(crate) fn become_backup(
                 .as_ref(),
         );
     }
-    connection.run(&format!(
-        "{sql} DELETE FROM twinlog.own; UPDATE twinlog.groups SET is_heir = false, totals = NULL; {NOTE_OBJECTS}; \
-         UPDATE twinlog.node SET role = 'backup', token = {}, schema_digest = '{REPLAYED}', roles = twinlog.roles() -> 'roles'",
-        literal(&token)
-    )).map(drop)
+    // Until now these tables were unlogged, and a reader of twinlog.progress may be in the way.
+    let sql = format!(
+        "{} {sql} DELETE FROM information_schema.twinlog_own; SELECT twinlog.note('heir', name, NULL) FROM twinlog.groups; \
+         UPDATE information_schema.twinlog_groups SET totals = NULL; {NOTE_OBJECTS}, schema_state = '{REPLAYED}'; \
+         SELECT twinlog.rebase_roles(twinlog.roles()::jsonb, false)",
+        Installed::as_backup(&token)
+    );
+    fence::insist(&mut connection, connect, &sql)
 }

@@ -1,79 +1,92 @@
-//! What a copy needs outside the database: the roles, and the database itself.
+//! What a backup's database needs of its server: to be there, with the primary's locale and tablespaces.
+
+use std::collections::BTreeSet;
 
 use super::setup::Setup;
 use crate::Error;
+use crate::catalog::read_locale;
 use crate::client::{Connection, identifier};
 use crate::copy::Manifest;
-use crate::error::code;
+use crate::script::{Entry, bytes_of, raw_json};
 
 /// Returns a connection to the database, which it creates if need be.
-pub(super) fn prepare(setup: &Setup, manifest: &Manifest) -> Result<Connection, Error> {
-    let target = &setup.settings.target;
-    let mut connection = match setup.connect_if_exists()? {
-        Some(mut connection) => {
-            create_roles(&mut connection, &manifest.roles)?;
-            connection
-        }
-        None => {
-            let (_, mut neighbour) = Connection::open_beside(target, &setup.interrupt)?;
-            create_roles(&mut neighbour, &manifest.roles)?;
-            let created = neighbour.run(&format!(
-                "CREATE DATABASE {} {}",
-                identifier(&target.database()),
-                manifest.database_options
-            ));
-            created.map_err(|error| {
-                error.on_rejection(|reason| {
-                    Error::Unsuitable(format!(
-                        "cannot create the database {target:?} ({reason}); create it by hand"
-                    ))
-                })
-            })?;
-            setup.connect()?
-        }
-    };
-    let encoding = connection.text("SHOW server_encoding")?.unwrap_or_default();
-    if encoding != manifest.encoding {
-        return Err(Error::Unsuitable(format!(
-            "the database {target:?} has the encoding {encoding}, and the primary's has {}; \
-             drop it, and twinlog makes one that fits",
-            manifest.encoding
-        )));
+pub(super) fn connect(setup: &Setup, manifest: &Manifest) -> Result<Connection, Error> {
+    if let Some(connection) = setup.connect_if_exists()? {
+        return Ok(connection);
     }
-    Ok(connection)
+    let target = &setup.settings.target;
+    let (_, mut neighbour) = Connection::open_beside(target, &setup.interrupt)?;
+    let created = neighbour.run(&format!(
+        "CREATE DATABASE {} TEMPLATE template0 {}",
+        identifier(&target.database()),
+        manifest.locale
+    ));
+    created.map_err(|error| {
+        error.on_rejection(|reason| {
+            Error::Unsuitable(format!(
+                "cannot create the database {target:?} with the primary's {} ({reason}); install \
+                 that locale on this node, and restart PostgreSQL",
+                manifest.locale
+            ))
+        })
+    })?;
+    setup.connect()
 }
 
-/// A role that is already there may serve other databases, and is left as it is.
-fn create_roles(connection: &mut Connection, statements: &[String]) -> Result<(), Error> {
-    let mut kept = None;
-    // One transaction, so that no crash leaves a role without its password.
-    connection.run("BEGIN")?;
-    for statement in statements {
-        if kept
-            .as_ref()
-            .is_some_and(|prefix| statement.starts_with(prefix))
-        {
-            continue;
-        }
-        let mut attempt = |sql: &str| connection.attempt(|connection| connection.run(sql));
-        // An older server lacks a membership's options, and the grantor may have no say here.
-        let plain = statement
-            .split(" WITH INHERIT TRUE")
-            .next()
-            .and_then(|rest| rest.split(" GRANTED BY ").next());
-        let plain =
-            plain.filter(|_| statement.starts_with("GRANT ") && !statement.contains("FALSE"));
-        let Err(error) = attempt(statement).or_else(|error| plain.map_or(Err(error), attempt))
-        else {
-            continue;
-        };
-        match statement.strip_prefix("CREATE ROLE ") {
-            Some(name) if error.has_code(code::DUPLICATE_OBJECT) => {
-                kept = Some(format!("ALTER ROLE {} ", name.trim_end_matches(';')))
-            }
-            Some(_) => return Err(error),
-            None => tracing::warn!("a role's setting or membership is not copied: {error}"),
-        }
+/// How the database's encoding or locale is not the primary's, if it is not.
+pub(super) fn other_locale(
+    setup: &Setup,
+    connection: &mut Connection,
+    primarys: &str,
+) -> Result<Option<String>, Error> {
+    let own = read_locale(connection)?;
+    // The C library takes UTF-8 and utf8 for the same.
+    let plain = |locale: &str| {
+        let locale = locale.to_ascii_lowercase().replace("utf-8", "utf8");
+        locale.replace("'posix'", "'c'")
+    };
+    let target = &setup.settings.target;
+    Ok((plain(&own) != plain(primarys)).then(|| {
+        format!(
+            "the database {target:?} has {own}, and the primary's has {primarys}, so they would \
+             store or sort text differently; drop it, and twinlog makes one that fits"
+        )
+    }))
+}
+
+/// The server's, as SQL writes them.
+pub(super) fn tablespaces(connection: &mut Connection) -> Result<BTreeSet<String>, Error> {
+    raw_json(
+        connection,
+        "SELECT json_agg(quote_ident(spcname)) FROM pg_tablespace",
+    )
+}
+
+/// Names what the primary has and this server cannot take on, which keeps the pair from being ready.
+pub(super) fn report_unfit(
+    setup: &Setup,
+    connection: &mut Connection,
+    locale: &str,
+    entries: &[Entry],
+) -> Result<(), Error> {
+    let present = tablespaces(connection)?;
+    let missing: BTreeSet<_> = (entries.iter())
+        .filter_map(|entry| entry.tablespace.clone())
+        .filter(|name| !present.contains(name))
+        .collect();
+    let lacks = |name: &String| {
+        let name = twinlog_replicator::printable(&bytes_of(name));
+        format!(
+            "this backup's server lacks the tablespace {name}, so what the primary has in it is in \
+             the database's own; run CREATE TABLESPACE {name} there"
+        )
+    };
+    let mut findings: Vec<_> = missing.iter().map(lacks).collect();
+    findings.extend(other_locale(setup, connection, locale)?);
+    match twinlog_replicator::first_few(findings) {
+        all if all.is_empty() => setup.unprotected.clear(),
+        all => setup.unprotected.raise(all),
     }
-    connection.run("COMMIT").map(drop)
+    *setup.missing_tablespaces.lock() = missing;
+    Ok(())
 }

@@ -6,10 +6,11 @@ use super::owner;
 use super::salvage::Salvage;
 use crate::Error;
 use crate::catalog::Table;
-use crate::client::{Connection, Parameter};
+use crate::client::{Connection, Parameter, literal};
 use crate::copy::Mend;
 use crate::digest::{Buckets, Differing, Total};
 use crate::error::protocol;
+use crate::reading::{self, Cursor};
 
 const HASHES_AT_ONCE: usize = 20_000;
 
@@ -26,10 +27,13 @@ pub(super) struct Compared<'a> {
     pub(super) salvage: Option<&'a Salvage>,
 }
 
-/// The digest of a schema leaves it out.
+/// A copy that keeps the schema has not compared it.
 pub(super) fn align_identity(connection: &mut Connection, table: &Table) -> Result<(), Error> {
+    if table.is_view {
+        return Ok(());
+    }
     let is_full = table.has_full_identity;
-    let name = crate::client::literal(&table.sql_name);
+    let name = literal(&table.sql_name);
     if connection.json::<bool>(&format!(
         "SELECT to_json(relreplident = 'f') FROM pg_class WHERE oid = {name}::regclass"
     ))? != is_full
@@ -41,6 +45,23 @@ pub(super) fn align_identity(connection: &mut Connection, table: &Table) -> Resu
         ))?;
     }
     Ok(())
+}
+
+/// The statement that lets a materialized view be read, with the rows that it has. For a table there is none.
+pub(super) fn populate(table: &Table) -> String {
+    if !table.is_view {
+        return String::new();
+    }
+    format!(
+        "UPDATE pg_class SET relispopulated = true WHERE oid = {}::regclass AND NOT relispopulated;",
+        literal(&table.sql_name)
+    )
+}
+
+/// It evaluates indexes' expressions, as the table's owner. If those fail, that costs only statistics.
+pub(super) fn analyze(table: &Table) -> String {
+    let statement = literal(&format!("ANALYZE {}", table.sql_name));
+    format!("SELECT twinlog.try({statement});")
 }
 
 impl<'a> Compared<'a> {
@@ -70,43 +91,48 @@ impl<'a> Compared<'a> {
         if self.ours == self.theirs {
             return Ok(channel.send(&None::<()>)?);
         }
+        if self.theirs == Total::UNPOPULATED {
+            connection.run(&format!(
+                "REFRESH MATERIALIZED VIEW {} WITH NO DATA",
+                table.sql_name
+            ))?;
+            return Ok(channel.send(&None::<()>)?);
+        }
+        let fields = table.copied();
         if self.ours.rows == 0 {
+            connection.run(&populate(table))?;
             channel.send(&Some(Vec::<Total>::new()))?;
             receive(channel, count, |lines| {
-                owner::load(connection, table, lines)
+                owner::load(connection, table, &fields, lines)
             })?;
-            return connection
-                .run(&format!("ANALYZE {}", table.sql_name))
-                .map(drop);
+            return connection.run(&analyze(table)).map(drop);
         }
         channel.send(&Some(self.buckets.digests()))?;
         let differing: Differing = channel.receive()?;
         // New rows wait until all old ones are gone, since they may have their keys.
-        connection.run(&format!("{} CREATE TEMP TABLE twinlog_extra (place tid); GRANT SELECT ON pg_temp.twinlog_extra TO PUBLIC; \
-             DECLARE twinlog_rows NO SCROLL CURSOR FOR {}", owner::staging(table, "twinlog_incoming"), differing.rows(table, "ctid AS twinlog_place")))?;
+        connection.run(&format!(
+            "{} CREATE TEMP TABLE twinlog_extra (place tid); GRANT SELECT ON pg_temp.twinlog_extra TO PUBLIC",
+            owner::staging(&fields, "twinlog_incoming")
+        ))?;
+        let stage = format!(
+            "COPY pg_temp.twinlog_incoming FROM STDIN {}",
+            table.copy_options()
+        );
+        let cursor = Cursor::open(
+            connection,
+            &table.sql_name,
+            &differing.rows(table, "twinlog_place"),
+        )?;
         loop {
-            let rows = connection
-                .run(&format!("FETCH {HASHES_AT_ONCE} FROM twinlog_rows"))?
-                .rows;
-            let hash = |row: &crate::client::Row| {
-                Some(
-                    str::from_utf8(row.first()?.as_ref()?)
-                        .ok()?
-                        .parse::<i64>()
-                        .ok()?
-                        .to_le_bytes(),
-                )
-            };
-            channel.send(
-                &rows
-                    .iter()
-                    .map(hash)
-                    .collect::<Option<Vec<_>>>()
-                    .ok_or_else(|| protocol("a malformed hash"))?,
-            )?;
-            let extra = receive(channel, count, |lines| {
-                connection.copy_in("COPY pg_temp.twinlog_incoming FROM STDIN", lines)
+            let mut rows = Vec::new();
+            cursor.fetch(connection, HASHES_AT_ONCE, |row| {
+                rows.push(row);
+                Ok(())
             })?;
+            let hash = |row| reading::number(row, 0).map(i64::to_le_bytes);
+            let hashes: Option<Vec<_>> = rows.iter().map(hash).collect();
+            channel.send(&hashes.ok_or_else(|| protocol("a malformed hash"))?)?;
+            let extra = receive(channel, count, |lines| connection.copy_in(&stage, lines))?;
             if rows.is_empty() {
                 break;
             }
@@ -123,18 +149,25 @@ impl<'a> Compared<'a> {
                 )?;
             }
         }
-        connection.run("CLOSE twinlog_rows; ANALYZE pg_temp.twinlog_extra")?;
-        let is_extra = "ctid IN (TABLE pg_temp.twinlog_extra)";
-        self.salvage
-            .iter()
-            .try_for_each(|salvage| salvage.rows(connection, &table.sql_name, is_extra))?;
-        let deletion = format!("DELETE FROM ONLY {} WHERE {is_extra}", table.sql_name);
-        for sql in [
-            deletion,
-            owner::insertion(table, "pg_temp.twinlog_incoming"),
-        ] {
-            owner::write(connection, table, &sql, Vec::new())?;
+        cursor.close(connection)?;
+        connection.run("ANALYZE pg_temp.twinlog_extra")?;
+        let is_extra = "IN (TABLE pg_temp.twinlog_extra)";
+        if let Some(salvage) = self.salvage {
+            salvage.rows(
+                connection,
+                &table.sql_name,
+                &format!("twinlog_place {is_extra}"),
+            )?;
         }
+        let deletion = format!("DELETE FROM ONLY {} WHERE ctid {is_extra}", table.sql_name);
+        owner::write(connection, table, &deletion, Vec::new())?;
+        owner::insert(
+            connection,
+            table,
+            &fields,
+            "pg_temp.twinlog_incoming",
+            Vec::new(),
+        )?;
         connection
             .run("DROP TABLE pg_temp.twinlog_incoming, pg_temp.twinlog_extra CASCADE")
             .map(drop)

@@ -5,36 +5,38 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::schema_audit;
 use parking_lot::Mutex;
 use twinlog_auditor::{Batch, Difference, Examiner, Kind, Subject};
 use twinlog_journal::{ObjectId, Sequence, StoreKind};
 use twinlog_replicator::{
-    AfterCheckpoint, Brake, Channel, Claim, Cut, Error as ReplicationError, Lane, Pattern,
+    AfterCheckpoint, Brake, Channel, Claim, Cut, Error as ReplicationError, FlagCause, Lane,
+    Pattern,
 };
 use twinlog_replicator::{Skip, WHOLE_STORE, first_few};
 
 use super::difference::Compared;
 use super::fetch::estimate_rows;
+use super::schema_audit::{self, Findings};
 use super::setup::{Role, Setup, View};
-use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, literal};
 use crate::copy::Question;
 use crate::digest::{Total, count_rows};
 use crate::error::code;
+use crate::{Error, reading};
 
 type Fallible<T> = Result<T, ReplicationError>;
 type Tables<'a> = [(ObjectId, &'a Table)];
 
 const SNAPSHOT_TRIES: u32 = 10;
+/// For a schema that is being migrated: in an audit, and where the primary will call for another comparison.
+const AUDIT_TRIES: u32 = 20;
+const VERIFICATION_TRIES: u32 = 3;
 const BETWEEN_TRIES: Duration = Duration::from_millis(300);
 
 pub struct TableExaminer {
     lane: Lane,
     setup: Arc<Setup>,
-    /// One group does that for the whole database.
-    audits_schema: bool,
     /// The differences for which the schema was last replaced.
     replaced_for: Mutex<String>,
 }
@@ -66,9 +68,12 @@ fn with_patience<T>(mut attempt: impl FnMut() -> Fallible<Result<T, String>>) ->
 }
 
 impl TableExaminer {
-    pub(super) fn new(lane: Lane, setup: Arc<Setup>, is_first: bool) -> Self {
+    pub(super) fn new(lane: Lane, setup: Arc<Setup>) -> Self {
+        // What the last comparison found is not stored. With `apply_every`, one would apply too early.
+        if !lane.takes_snapshots() && lane.rounds().is_none() {
+            setup.flag(WHOLE_STORE, FlagCause::Unverified, "the backup has started");
+        }
         Self {
-            audits_schema: is_first && !lane.takes_snapshots(),
             replaced_for: Mutex::default(),
             lane,
             setup,
@@ -128,30 +133,50 @@ impl TableExaminer {
             bytes: 0,
             is_suspect: false,
         };
-        self.audits_schema.then(|| (subject, "the schema".into()))
+        (!self.lane.takes_snapshots()).then(|| (subject, "the schema".into()))
     }
 
-    fn compare_schema(&self) -> Fallible<Vec<Difference>> {
+    /// `None` if it keeps changing.
+    fn compare_schema(&self, tries: u32) -> Fallible<Option<Findings>> {
+        let question = Question::Definitions {
+            with_schema: self.setup.audits_schema(),
+        };
+        let connection = &mut self.setup.connect_as(Role::Beside)?;
         Ok(schema_audit::compare(
-            &mut self.setup.connect_as(Role::Beside)?,
-            || self.ask(&Question::Definitions),
+            &self.setup,
+            connection,
+            tries,
+            || self.ask(&question),
         )?)
+    }
+
+    fn audit_schema(&self) -> Fallible<Findings> {
+        let reason = "it keeps changing, or a migration keeps it locked";
+        Ok((self.compare_schema(AUDIT_TRIES)?).ok_or_else(|| Error::Failed(reason.into()))?)
     }
 
     /// Only a copy of the whole database mends a definition. It is claimed again after that.
     fn mend_schema(&self, claim: &Claim) -> Fallible<()> {
-        let left = first_few(
-            self.compare_schema()?
-                .into_iter()
-                .map(|found| format!("{}: {}", found.name, found.detail.replace('\n', " "))),
-        );
-        if std::mem::replace(&mut *self.replaced_for.lock(), left.clone()) == left
-            && !left.is_empty()
-        {
-            return Err(Error::Failed(format!("a copy has left it different: {left}")).into());
-        }
-        if left.is_empty() {
+        self.ask(&Question::Restate)?;
+        self.lane.catch_up()?;
+        let Findings {
+            of_schema,
+            of_state,
+        } = self.audit_schema()?;
+        let [of_schema, of_state] = [of_schema, of_state].map(|all| {
+            let words =
+                |found: Difference| format!("{}: {}", found.name, found.detail.replace('\n', " "));
+            first_few(all.into_iter().map(words))
+        });
+        let replaced_for = std::mem::replace(&mut *self.replaced_for.lock(), of_schema.clone());
+        if of_schema.is_empty() && of_state.is_empty() {
             claim.copied(WHOLE_STORE, &Skip::Nothing);
+        } else if of_schema.is_empty() {
+            return Err(
+                Error::Failed(format!("the backup's server does not take it: {of_state}")).into(),
+            );
+        } else if of_schema == replaced_for {
+            return Err(Error::Failed(format!("a copy has left it different: {of_schema}")).into());
         } else {
             self.replace_schema(claim);
         }
@@ -169,14 +194,9 @@ impl TableExaminer {
         connection: &mut Connection,
         tables: &Tables<'_>,
     ) -> Fallible<Channel> {
-        let names = Vec::from_iter(
-            tables
-                .iter()
-                .map(|(_, table)| format!("ONLY {}", table.sql_name)),
-        )
-        .join(", ");
         let begin = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '1s'; LOCK {names} IN ACCESS SHARE MODE; SELECT 1"
+            "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = '1s'; {} SELECT 1",
+            reading::lock(tables.iter().map(|(_, table)| *table))
         );
         let mut channel = self.ask(&Question::Totals(
             tables.iter().map(|(id, _)| *id).collect(),
@@ -205,12 +225,13 @@ impl TableExaminer {
         connection: &mut Connection,
         tables: &Tables<'_>,
     ) -> Fallible<Vec<Difference>> {
+        reading::prepare(connection)?;
         let mut recorded = None;
         let channel = match self.lane.takes_snapshots() {
             // The primary has moved on, so the backup is compared with what the last snapshot left.
             true => {
                 let query = format!(
-                    "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT totals FROM twinlog.groups WHERE name = {}",
+                    "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT totals FROM information_schema.twinlog_groups WHERE name = {}",
                     self.setup.group_literal()
                 );
                 recorded = connection.json::<Option<BTreeMap<ObjectId, Total>>>(&query)?;
@@ -233,7 +254,7 @@ impl TableExaminer {
             .flatten()
             .map(|(_, bytes)| bytes)
             .sum();
-        connection.run("COMMIT")?;
+        connection.run("ROLLBACK")?;
         let theirs: Vec<Option<Total>> = match channel {
             Some(mut channel) => {
                 let totals: Vec<Total> = channel.receive()?;
@@ -252,6 +273,8 @@ impl TableExaminer {
         let judge = |((&table, ours), theirs): ((_, Result<Total, Error>), Option<Total>)| {
             let detail = match (ours, theirs?) {
                 (Ok(ours), theirs) if ours == theirs => return None,
+                (Ok(Total::UNPOPULATED), _) => "it is populated only on the primary".into(),
+                (Ok(_), Total::UNPOPULATED) => "it is populated only on the backup".into(),
                 (Ok(ours), theirs) if ours.rows == theirs.rows => "its rows differ".into(),
                 (Ok(ours), theirs) => format!(
                     "it has {} rows on the primary, and {} on the backup",
@@ -309,6 +332,41 @@ impl TableExaminer {
             )
         };
         Ok(tables.into_iter().zip(found).map(describe).collect())
+    }
+
+    fn compare_tables(&self, ids: &[ObjectId]) -> Fallible<Vec<Difference>> {
+        let (view, mut connection) = (
+            self.setup.view.lock().clone(),
+            self.setup.connect_as(Role::Beside)?,
+        );
+        let tables = Vec::from_iter(
+            ids.iter()
+                .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?))),
+        );
+        let (mut found, mut present) = (Vec::new(), Vec::new());
+        for (&table, is_there) in tables.iter().zip(self.look_up(&mut connection, &tables)?) {
+            match is_there {
+                None => found.push(difference(
+                    table,
+                    Kind::Existence,
+                    "it is missing on the backup".into(),
+                )),
+                Some(_) if self.setup.settings.procedures.contains_key(&table.1.name) => {}
+                Some(_) => present.push(table),
+            }
+        }
+        if !present.is_empty() {
+            let compared = self.compare_rows(&mut connection, &present);
+            drop(connection);
+            found.extend(self.unless_migrated(&present, compared)?);
+        }
+        let is_altered = |&(id, table): &(_, &Table)| {
+            found.iter().any(|found| found.id == id) && !self.is_current(id, table)
+        };
+        if tables.iter().any(is_altered) {
+            return Err(ReplicationError::Busy("a table has been altered".into()));
+        }
+        Ok(found)
     }
 
     fn copy(
@@ -387,41 +445,44 @@ impl Examiner for TableExaminer {
     }
 
     fn compare(&self, ids: &[ObjectId]) -> Fallible<Vec<Difference>> {
-        let (view, mut connection) = (
-            self.setup.view.lock().clone(),
-            self.setup.connect_as(Role::Beside)?,
-        );
-        let tables = Vec::from_iter(
-            ids.iter()
-                .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?))),
-        );
-        let (mut found, mut present) = (Vec::new(), Vec::new());
-        for (&table, is_there) in tables.iter().zip(self.look_up(&mut connection, &tables)?) {
-            match is_there {
-                None => found.push(difference(
-                    table,
-                    Kind::Existence,
-                    "it is missing on the backup".into(),
-                )),
-                Some(_) if self.setup.settings.procedures.contains_key(&table.1.name) => {}
-                Some(_) => present.push(table),
-            }
-        }
-        if !present.is_empty() {
-            let compared = self.compare_rows(&mut connection, &present);
-            drop(connection);
-            found.extend(self.unless_migrated(&present, compared)?);
-        }
-        let is_altered = |&(id, table): &(_, &Table)| {
-            found.iter().any(|found| found.id == id) && !self.is_current(id, table)
+        let refreshes = || self.setup.refreshes.load(Ordering::SeqCst);
+        let before = refreshes();
+        let mut found = self.compare_tables(ids)?;
+        // A refresh is no finding, though this backup may have yet to hear of it.
+        let catalog = Arc::clone(&self.setup.view.lock().catalog);
+        let is_of_view = |found: &Difference| {
+            catalog
+                .tables
+                .get(&found.id)
+                .is_some_and(|table| table.is_view)
         };
-        if tables.iter().any(is_altered) {
-            return Err(ReplicationError::Busy("a table has been altered".into()));
+        if found.iter().any(is_of_view) && !self.lane.takes_snapshots() {
+            self.lane.catch_up()?;
+            let flags = self.lane.roster().flags();
+            let is_refreshed = |id| {
+                refreshes() != before
+                    || flags
+                        .get(&id)
+                        .is_some_and(|flag| flag.cause == FlagCause::Rewrite)
+            };
+            found.retain(|found| !is_of_view(found) || !is_refreshed(found.id));
         }
         if ids.contains(&WHOLE_STORE) {
-            found.extend(self.compare_schema()?);
+            found.extend(self.audit_schema()?.all());
         }
         Ok(found)
+    }
+
+    fn differs(&self, id: ObjectId) -> Fallible<bool> {
+        if id != WHOLE_STORE {
+            return Ok(!self.compare_tables(&[id])?.is_empty());
+        }
+        match self.compare_schema(VERIFICATION_TRIES) {
+            Ok(found) => Ok(found.is_some_and(|found| !found.all().is_empty())),
+            // Its repair meets the same failure, and reports that.
+            Err(ReplicationError::Store(_)) => Ok(true),
+            Err(error) => Err(error),
+        }
     }
 
     /// Each table's copy has a brake of its own, which knows nothing of what the others delete.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use twinlog_journal::{ObjectId, StoreKind};
 use twinlog_replicator::{Alarm, AwaitSpan, Brake, Channel, Level, Record};
 
-use super::difference::{Compared, align_identity};
+use super::difference::{Compared, align_identity, analyze, populate};
 use super::load::{Load, cannot_copy, load_rows};
 use super::progress::restart_progress;
 use super::relations::set_sequences;
@@ -21,7 +21,7 @@ use super::setup::{Role, Setup};
 use super::{database, guard, migrate, schema_audit};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
-use crate::client::{Connection, identifier, literal};
+use crate::client::{Connection, Parameter, literal};
 use crate::copy::{Manifest, Piece, Wanted, receive_parts};
 use crate::digest::Total;
 use crate::error::protocol;
@@ -51,20 +51,28 @@ pub(super) fn fetch(
     );
     let manifest: Manifest = receive_parts(channel)?;
     await_span(manifest.span)?;
-    let mut connection = database::prepare(setup, &manifest)?;
+    let mut connection = database::connect(setup, &manifest)?;
     let earlier =
         guard::require_own_database(&setup.settings.target, Some(&setup.token), &mut connection)?
-            .and_then(|installed| installed.schema_digest);
+            .and_then(|installed| installed.schema_state);
+    // One that has a copy already goes on, and is named as unprotected.
+    if earlier.is_none()
+        && let Some(finding) = database::other_locale(setup, &mut connection, &manifest.locale)?
+    {
+        return Err(Error::Unsuitable(finding));
+    }
     setup.end_sessions(&mut connection, &[Role::Apply, Role::Beside])?;
     setup.enlist(&mut connection, Role::Apply)?;
+    Installed::add_group(&mut connection, &setup.settings.group)?;
+    connection.run(&(Installed::as_backup(&setup.token) + FENCE))?;
 
-    let (mut digest, roster) = (schema::digest(&manifest), &setup.settings.inlet.roster);
+    let roster = &setup.settings.inlet.roster;
     let (mut old, mut salvage) = (Catalog::default(), None);
     if earlier.is_some() {
         old = Catalog::stored(&mut connection, &setup.settings.group)?.0;
         let has_copy = connection
             .text(&format!(
-                "SELECT 1 FROM twinlog.applied WHERE group_name = {}",
+                "SELECT 1 FROM information_schema.twinlog_applied WHERE group_name = {}",
                 setup.group_literal()
             ))?
             .is_some();
@@ -85,15 +93,12 @@ pub(super) fn fetch(
     if let Some(salvage) = &salvage {
         drop_own_objects(setup, &mut connection, &manifest, salvage)?;
     }
-    let trusts_schema = setup.trusts_schema.load(Ordering::Relaxed);
-    if trusts_schema
-        && earlier.as_deref() == Some(schema::REPLAYED)
-        && schema_audit::is_alike(&mut connection, &manifest)?
-    {
-        digest = schema::REPLAYED.into();
-    }
-    let keeps_schema = trusts_schema && earlier.as_ref() == Some(&digest);
-    let mut copied = Vec::new();
+    let keeps_schema = earlier.is_some()
+        && setup.trusts_schema.load(Ordering::Relaxed)
+        && schema_audit::is_alike(setup, &mut connection, &manifest)?;
+    let mut copied: Vec<_> = (setup.views(&manifest.catalog))
+        .filter(|&id| !roster.stays_out(id))
+        .collect();
     for (&id, after) in &manifest.members {
         if after.iter().any(|handover| roster.awaits(handover)) {
             roster.start(
@@ -125,7 +130,7 @@ pub(super) fn fetch(
         true => fetch.by_difference(),
         false => fetch.anew(earlier.is_none()),
     };
-    let fetched = fetched.and_then(|()| fetch.commit(&digest, keeps_schema));
+    let fetched = fetched.and_then(|()| fetch.commit(keeps_schema));
     // If only the rows were refused, the schema here is not what it was.
     let is_refused = fetched.as_ref().is_err_and(|error| {
         matches!(error, Error::Failed(_) | Error::Server { .. }) && !error.is_transient()
@@ -135,7 +140,11 @@ pub(super) fn fetch(
     }
     fetched?;
     if !keeps_schema {
-        schema_audit::learn_synonyms(&mut fetch.connection, &manifest)?;
+        schema_audit::learn_synonyms(setup, &mut fetch.connection, &manifest)?;
+    }
+    if setup.audits_schema() {
+        let entries = manifest.definitions().entries;
+        database::report_unfit(setup, &mut fetch.connection, &manifest.locale, &entries)?;
     }
     copied.into_iter().for_each(|id| roster.release(id));
     remember_names(&setup.settings.state_directory, &manifest.catalog)
@@ -148,14 +157,15 @@ fn drop_own_objects(
     manifest: &Manifest,
     salvage: &Salvage,
 ) -> Result<(), Error> {
-    let listed: Vec<String> = connection.json("SELECT to_json(objects) FROM twinlog.node")?;
+    let listed: Vec<String> =
+        connection.json("SELECT to_json(objects) FROM information_schema.twinlog_node")?;
     let (theirs, mut kept, mut own) = (
         HashSet::<&String>::from_iter(&manifest.objects),
         Vec::new(),
         Vec::new(),
     );
     for name in &listed {
-        if theirs.contains(name) || name.starts_with("event trigger twinlog_") {
+        if theirs.contains(name) {
             &mut kept
         } else {
             &mut own
@@ -169,7 +179,7 @@ fn drop_own_objects(
     salvage.schema(&setup.settings.target, connection)?;
     salvage.tables(connection, &own)?;
     match connection.run(&format!(
-        "SELECT twinlog.drop_objects({own}); UPDATE twinlog.node SET objects = {kept}"
+        "SELECT twinlog.drop_objects({own}); UPDATE information_schema.twinlog_node SET objects = {kept}"
     )) {
         // The schema then differs, and is replaced.
         Err(error) if error.is_rejection() => Ok(()),
@@ -211,21 +221,30 @@ struct Fetch<'a> {
 }
 
 impl Fetch<'_> {
-    fn install(&self) -> String {
-        Installed::script("backup", &self.setup.settings.group, &self.setup.token) + FENCE
+    /// Unless they are `is_current`, no role is dropped.
+    fn follow_roles(&mut self, is_current: bool) -> Result<(), Error> {
+        migrate::follow_roles(
+            self.setup,
+            &mut self.connection,
+            &self.manifest.roles,
+            is_current,
+        )
+    }
+
+    /// Another primary has other oids for the same roles.
+    fn begin(&mut self) -> Result<(), Error> {
+        self.connection.run("BEGIN")?;
+        if !self.old.origin.is_empty() && self.old.origin != self.manifest.catalog.origin {
+            self.connection.execute(
+                "SELECT twinlog.rebase_roles($1::jsonb, false)",
+                &[Parameter::Value(Some(self.manifest.roles.as_bytes()))],
+            )?;
+        }
+        Ok(())
     }
 
     fn by_difference(&mut self) -> Result<(), Error> {
-        let is_new = self
-            .connection
-            .text(&format!(
-                "SELECT 1 FROM twinlog.groups WHERE name = {}",
-                self.setup.group_literal()
-            ))?
-            .is_none();
-        self.connection
-            .run(&if is_new { self.install() } else { FENCE.into() })?;
-        self.connection.run("BEGIN")?;
+        self.begin()?;
         self.channel.send(&Wanted {
             whole: Vec::new(),
             by_difference: self.copied.to_vec(),
@@ -260,26 +279,30 @@ impl Fetch<'_> {
     }
 
     fn anew(&mut self, is_first: bool) -> Result<(), Error> {
-        let (manifest, install) = (self.manifest, self.install());
-        let connection = &mut self.connection;
-        connection.run(&install)?;
+        let manifest = self.manifest;
         if let Some(salvage) = self.salvage {
             self.progress
                 .update("saving this node's own tables, since its schema is not the primary's");
-            salvage.schema(&self.setup.settings.target, connection)?;
-            salvage.tables(connection, "(SELECT objects FROM twinlog.node)")?;
+            salvage.schema(&self.setup.settings.target, &mut self.connection)?;
+            salvage.tables(
+                &mut self.connection,
+                "(SELECT objects FROM information_schema.twinlog_node)",
+            )?;
         }
         self.progress
             .update("replacing the schema, for which it waits out the backup's readers");
-        connection.run("BEGIN")?;
+        self.begin()?;
         // Every other group on this database then takes a copy too.
-        self.setup.end_all_sessions(connection)?;
+        self.setup.end_all_sessions(&mut self.connection)?;
+        // The objects need their owners, and the database's own grants must be there before any row is.
+        self.follow_roles(false)?;
+        let connection = &mut self.connection;
         connection.run(&format!(
-            "DELETE FROM twinlog.applied WHERE group_name <> {}",
+            "DELETE FROM information_schema.twinlog_applied WHERE group_name <> {}",
             self.setup.group_literal()
         ))?;
         // A group that is new here goes by what another has.
-        let any = "SELECT catalog FROM twinlog.groups WHERE catalog IS NOT NULL LIMIT 1";
+        let any = "SELECT catalog FROM information_schema.twinlog_groups WHERE catalog IS NOT NULL LIMIT 1";
         let old = match self.old.origin.is_empty() {
             true => &connection.json::<Option<Catalog>>(any)?.unwrap_or_default(),
             false => self.old,
@@ -297,23 +320,24 @@ impl Fetch<'_> {
         )?;
         let stash = Stash::take(connection, old, &manifest.catalog, self.copied)?;
         schema::begin(connection, manifest)?;
-        // An extension may have filled its tables.
-        let tables = self.copied.iter().map(|&id| {
-            Ok(format!(
-                "DELETE FROM ONLY {};",
-                table(manifest, id)?.sql_name
-            ))
-        });
-        connection.run(&tables.collect::<Result<String, Error>>()?)?;
-        // A foreign key is checked as it is made, and would miss the rows that this copy lacks.
-        let is_partial = self.copied.len() < manifest.catalog.tables.len();
-        if is_partial {
-            schema::finish(connection, manifest)?;
+        let mut whole = Vec::new();
+        let mut preparation = String::new();
+        for &id in self.copied {
+            let table = table(manifest, id)?;
+            if !table.is_view {
+                // An extension may have filled it.
+                preparation += &format!("DELETE FROM ONLY {};", table.sql_name);
+                whole.push(id);
+            } else if manifest.populated_views.contains(&id) {
+                preparation += &populate(table);
+                whole.push(id);
+            }
         }
+        connection.run(&preparation)?;
         stash.restore(connection)?;
 
         self.channel.send(&Wanted {
-            whole: self.copied.to_vec(),
+            whole,
             by_difference: Vec::new(),
         })?;
         let mut load = Load {
@@ -332,46 +356,22 @@ impl Fetch<'_> {
             })?;
             self.brake.check(StoreKind::Tables, before, after)?;
         }
-        if !is_partial {
-            self.progress.update("building indexes and constraints");
-            schema::finish(connection, manifest)?;
-        }
+        self.progress.update("building indexes and constraints");
+        schema::finish(connection, manifest)?;
         // Apply's plans rely on statistics.
-        let names = Vec::from_iter(
-            manifest
-                .catalog
-                .tables
-                .values()
-                .map(|table| &*table.sql_name),
-        );
-        connection
-            .run(&format!(
-                "ANALYZE {}",
-                ["twinlog.node"]
-                    .into_iter()
-                    .chain(names)
-                    .collect::<Vec<_>>()
-                    .join(", ")
-            ))
-            .map(drop)
+        let analyses: String = manifest.catalog.tables.values().map(analyze).collect();
+        connection.run(&analyses).map(drop)
     }
 
-    fn commit(&mut self, digest: &str, keeps_schema: bool) -> Result<(), Error> {
+    fn commit(&mut self, keeps_schema: bool) -> Result<(), Error> {
+        self.follow_roles(true)?;
         let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
         let (catalog, group, as_of) = (
             &manifest.catalog,
             setup.group_literal(),
             manifest.span.as_of,
         );
-        schema::refresh_views(connection, manifest)?;
         schema::note_identities(connection, manifest)?;
-        if !self.old.origin.is_empty() && self.old.origin != catalog.origin {
-            connection.run(&format!(
-                "SELECT twinlog.rebase_roles({}, true)",
-                literal(&manifest.role_states)
-            ))?;
-        }
-        migrate::follow_roles(setup, connection, &manifest.role_states, true)?;
         let mut totals = BTreeMap::new();
         for &id in self
             .copied
@@ -390,12 +390,16 @@ impl Fetch<'_> {
             needed_after: as_of,
             position: as_of,
         });
+        let state = if keeps_schema {
+            schema::REPLAYED
+        } else {
+            schema::COPIED
+        };
         setup.settings.inlet.roster.drop_queues()?;
         connection.run(&format!(
-            "ALTER DATABASE {} OWNER TO {}; {} UPDATE twinlog.node SET schema_digest = '{digest}'; \
-             UPDATE twinlog.groups SET totals = {totals} WHERE name = {group}; {} {} {} COMMIT",
-            identifier(&setup.settings.target.database()),
-            manifest.owner,
+            "{} {} UPDATE information_schema.twinlog_node SET schema_state = '{state}'; \
+             UPDATE information_schema.twinlog_groups SET totals = {totals} WHERE name = {group}; {} {} {} COMMIT",
+            migrate::note_verified(setup),
             set_sequences(catalog, sequences.map(|&(id, state, _)| (id, state))),
             catalog.store(&setup.settings.group, manifest.members.keys())?,
             schema::note_known(&group, catalog.tables.values()),

@@ -6,6 +6,7 @@ use twinlog_replicator::state_file;
 
 use crate::client::Connection;
 use crate::installed::Installed;
+use crate::reading::has_rows;
 use crate::{Error, Target};
 
 const TOKEN_FILE: &str = "database.state";
@@ -52,6 +53,7 @@ pub(crate) fn require_own_database(
     // An extension's tables come with it.
     let own = connection.text(
         "SELECT c.oid::regclass FROM pg_class AS c WHERE relkind IN ('r', 'p', 'm') AND relpersistence <> 't' AND c.oid >= 16384 \
+         AND relnamespace::regnamespace::text <> 'information_schema' \
          AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e')) LIMIT 1",
     )?;
     own.map_or(Ok(None), |table| {
@@ -65,14 +67,11 @@ pub(crate) fn require_own_database(
 /// A table that someone has made here must not go because the primary now has one of that name.
 pub(super) fn require_no_namesake(connection: &mut Connection, objects: &str) -> Result<(), Error> {
     let namesakes: Vec<String> = connection.json(&format!(
-        "SELECT coalesce(json_agg(objid::regclass), '[]') FROM twinlog.objects(), twinlog.node \
-         WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}) EXCEPT SELECT unnest(objects) FROM twinlog.node)"
+        "SELECT coalesce(json_agg(objid::regclass), '[]') FROM twinlog.objects(), information_schema.twinlog_node \
+         WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}) EXCEPT SELECT unnest(objects) FROM information_schema.twinlog_node)"
     ))?;
     for table in namesakes {
-        if connection
-            .text(&format!("SELECT 1 FROM {table} LIMIT 1"))?
-            .is_some()
-        {
+        if has_rows(connection, &table)? {
             return Err(Error::Refused(format!(
                 "the backup has its own table {}, and the primary now has one of that name; \
                  rename or drop the backup's",

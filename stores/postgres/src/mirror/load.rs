@@ -31,7 +31,7 @@ pub(super) fn load_rows(
     table: &Table,
     lines: &[u8],
 ) -> Result<u64, Error> {
-    super::owner::load(connection, table, lines).map_err(cannot_copy(table))
+    super::owner::load(connection, table, &table.copied(), lines).map_err(cannot_copy(table))
 }
 
 pub(super) struct Load<'a> {

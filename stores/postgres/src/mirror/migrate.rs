@@ -13,7 +13,8 @@ use super::schema::REPLAYED;
 use super::setup::{Setup, View};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
-use crate::client::{Connection, Parameter, literal};
+use crate::change::Doubt;
+use crate::client::{Connection, Parameter, identifier, literal};
 use crate::ddl::{Ddl, Relation};
 use crate::error::{code, protocol};
 use crate::fence::FENCE;
@@ -39,19 +40,57 @@ pub(super) fn give_up(setup: &Setup, reason: &str) -> Error {
 }
 
 pub(super) fn doubt_schema(setup: &Setup, reason: &str) {
-    let roster = &setup.settings.inlet.roster;
-    let cause = if roster.repairs_unasked() {
+    let cause = if setup.settings.inlet.roster.repairs_unasked() {
         FlagCause::Rewrite
     } else {
-        FlagCause::Precaution
+        FlagCause::Unverified
     };
-    roster.flag(
-        WHOLE_STORE,
-        &Flag {
-            reason: reason.into(),
-            cause,
-        },
-    );
+    setup.flag(WHOLE_STORE, cause, reason);
+}
+
+/// Has the primary's rows of a materialized view fetched.
+pub(super) fn doubt_view(setup: &Setup, catalog: &Catalog, view: ObjectId) -> Result<(), Error> {
+    if setup.views(catalog).any(|carried| carried == view) {
+        let name = catalog.tables[&view].object_name();
+        setup.refreshes.fetch_add(1, Ordering::SeqCst);
+        setup.flag(
+            view,
+            FlagCause::Rewrite,
+            &format!("{name} has been refreshed"),
+        );
+    }
+    Ok(setup.settings.inlet.roster.sync()?)
+}
+
+pub(super) fn verify(
+    setup: &Setup,
+    connection: &mut Connection,
+    doubt: Doubt,
+) -> Result<(), Error> {
+    match doubt {
+        Doubt::Replay => setup.flag(WHOLE_STORE, FlagCause::Unverified, "the schema has changed"),
+        Doubt::Untold if setup.audits_schema() => doubt_schema(
+            setup,
+            "the schema has changed in a way that fires no trigger",
+        ),
+        Doubt::Untold => {}
+        Doubt::Everything => {
+            let members = Arc::clone(&setup.view.lock().members);
+            for &id in members.iter().chain([&WHOLE_STORE]) {
+                setup.flag(id, FlagCause::Unverified, "twinlog has been upgraded");
+            }
+            connection.run(&note_verified(setup))?;
+        }
+    }
+    Ok(setup.settings.inlet.roster.sync()?)
+}
+
+/// The statement that spares other nodes a verification of everything, should this one become the primary.
+pub(super) fn note_verified(setup: &Setup) -> String {
+    format!(
+        "SELECT twinlog.note('unverified', {}, NULL);",
+        setup.group_literal()
+    )
 }
 
 pub(super) fn follow_roles(
@@ -74,13 +113,7 @@ pub(super) fn follow_roles(
         );
         tracing::warn!("group {}: {reason}", setup.settings.group);
         // No trigger tells of a REASSIGN OWNED, which is the likely cause.
-        setup.settings.inlet.roster.flag(
-            WHOLE_STORE,
-            &Flag {
-                reason,
-                cause: FlagCause::Precaution,
-            },
-        );
+        setup.flag(WHOLE_STORE, FlagCause::Unverified, &reason);
     }
     Ok(())
 }
@@ -117,7 +150,7 @@ pub(super) fn replay(setup: &Setup, connection: &mut Connection, json: &str) -> 
 pub(super) fn conclusion(setup: &Setup) -> Result<String, Error> {
     let View { catalog, members } = setup.view.lock().clone();
     Ok(format!(
-        "{FENCE} UPDATE twinlog.node SET schema_digest = '{REPLAYED}'; {}",
+        "{FENCE} UPDATE information_schema.twinlog_node SET schema_state = '{REPLAYED}'; {}",
         catalog.store(&setup.settings.group, &*members)?
     ))
 }
@@ -161,11 +194,7 @@ impl Replay<'_> {
                 .zip(found)
                 .filter_map(|((id, _), found)| Some((found?.0, *id))),
         );
-        let settings = serde_json::to_string(&ddl.settings).map_err(protocol)?;
-        self.connection.execute(
-            "SELECT twinlog.run_as($1, $2, $3::json, NULL)",
-            &[text(&ddl.role), text(&ddl.statement), text(&settings)],
-        )?;
+        self.execute()?;
 
         let mut touched: Vec<u32> = self.connection.json(
             "SELECT coalesce(json_agg(relation::bigint), '[]') FROM pg_locks WHERE pid = pg_backend_pid() \
@@ -201,6 +230,7 @@ impl Replay<'_> {
         // As after a REASSIGN OWNED, of which no trigger tells.
         let is_meant = |id: &ObjectId| {
             view.catalog.tables.contains_key(id)
+                || old.tables[id].is_view
                 || ddl.dropped.contains(id)
                 || ddl.relations.iter().any(|named| named.id == *id)
         };
@@ -215,7 +245,50 @@ impl Replay<'_> {
         }
         self.doubt_side_effects(&ids, &view)?;
         self.outdate_rows(&view, &widths)?;
+        if ddl.tag == "CREATE MATERIALIZED VIEW" {
+            for relation in &ddl.relations {
+                doubt_view(self.setup, &view.catalog, relation.id)?;
+            }
+        }
         Ok(view)
+    }
+
+    /// Runs the statement as its role, among the objects that it met on the primary.
+    fn execute(&mut self) -> Result<(), Error> {
+        let ddl = self.ddl;
+        let mut before = String::new();
+        let mut after = String::new();
+        for (stand_in, definition) in &ddl.stand_ins {
+            let role = identifier(&ddl.role);
+            before += &format!("CREATE {stand_in} {definition}; ALTER {stand_in} OWNER TO {role};");
+            after += &format!("DROP {stand_in};");
+        }
+        // Only a superuser may switch an internal trigger. The fence is made one again at the commit.
+        if ddl.tag == "ALTER TABLE" && ddl.statement.to_ascii_uppercase().contains("TRIGGER") {
+            before += "UPDATE pg_trigger SET tgisinternal = false WHERE tgname = 'twinlog_fence';";
+        }
+        self.connection.run(&before)?;
+        for (name, oids) in &ddl.enums {
+            let name = literal(name);
+            let used = self.connection.text(&format!(
+                "SELECT ARRAY(SELECT oid FROM pg_enum WHERE enumtypid = to_regtype({name}))"
+            ))?;
+            let oids: Vec<_> = oids.iter().map(u32::to_string).collect();
+            // One that has been renamed or moved keeps its values.
+            if ddl.tag == "CREATE TYPE" || used.as_deref() != Some("{}") {
+                after += &format!(
+                    "SELECT twinlog.number_enum({name}, '{{{}}}', '{}');",
+                    oids.join(","),
+                    used.unwrap_or_default()
+                );
+            }
+        }
+        let settings = serde_json::to_string(&ddl.settings).map_err(protocol)?;
+        self.connection.execute(
+            "SELECT twinlog.run_as($1, $2, $3::json, NULL)",
+            &[text(&ddl.role), text(&ddl.statement), text(&settings)],
+        )?;
+        self.connection.run(&after).map(drop)
     }
 
     fn look_up<'n>(
@@ -246,11 +319,17 @@ impl Replay<'_> {
         );
         for oid in BTreeSet::from_iter(touched) {
             let (id, own) = (ids[&oid], ObjectId(oid.into()));
-            catalog.tables.remove(&id);
+            let earlier = catalog.tables.remove(&id);
             catalog.others.remove(&id);
-            catalog
-                .tables
-                .extend(here.tables.remove(&own).map(|table| (id, table)));
+            if let Some(mut table) = here.tables.remove(&own) {
+                table.encoding.clone_from(&self.ddl.row_encoding);
+                // The order of a table that the statement has named was checked with its shape.
+                let is_named = self.ddl.relations.iter().any(|named| named.id == id);
+                if let Some(earlier) = earlier.filter(|_| !is_named) {
+                    table.order_like(&earlier);
+                }
+                catalog.tables.insert(id, table);
+            }
             catalog
                 .others
                 .extend(here.others.remove(&own).map(|name| (id, name)));
@@ -262,10 +341,7 @@ impl Replay<'_> {
             .filter(|(group, _)| *group == self.setup.settings.group);
         members.extend(born.flat_map(|(_, tables)| tables));
         members.retain(|id| catalog.tables.contains_key(id));
-        Ok(View {
-            catalog: Arc::new(catalog),
-            members: Arc::new(members),
-        })
+        Ok(self.setup.view_of(catalog, members))
     }
 
     /// An extension's script, or a default, may write rows that the journal has too.

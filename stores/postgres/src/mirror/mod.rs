@@ -32,8 +32,8 @@ use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, Sequence, Stamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    Alarm, AwaitSpan, Brake, Channel, Code, CycleStore, Level, ObjectName, Record, Route, Session,
-    SessionId, Spilled, Taken,
+    Alarm, AwaitSpan, Brake, Channel, Code, CycleStore, FlagCause, Level, ObjectName, Record,
+    Route, Session, SessionId, Spilled, Taken, WHOLE_STORE,
 };
 
 pub(crate) use self::convert::{become_backup, require_unused};
@@ -43,6 +43,7 @@ use self::net::key_of;
 pub use self::procedures::Procedures;
 #[cfg(feature = "bench")]
 pub use self::rehearsal::Rehearsal;
+pub(crate) use self::schema_audit::stored_synonyms;
 use self::session::Worker;
 pub use self::setup::MirrorSettings;
 pub(crate) use self::setup::WRITERS_LOCK;
@@ -51,6 +52,7 @@ use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{Cell, TableChange};
 use crate::client::Connection;
+use crate::installed::Installed;
 
 pub struct Mirror {
     setup: Arc<Setup>,
@@ -58,7 +60,6 @@ pub struct Mirror {
     members_as_of: Sequence,
     /// Among the groups on this database. DDL has no order against the rows of another group.
     is_alone: bool,
-    is_first: bool,
     /// Open since the last recovery, so that it fails if the server has restarted.
     control: Option<Connection>,
     /// The session that applies spill queues.
@@ -74,10 +75,9 @@ impl Mirror {
         let open = |(index, settings): (usize, MirrorSettings)| {
             let mut mirror = Self {
                 blocked: settings.inlet.problems.alarm(Code::ApplyBlocked),
-                setup: Arc::new(Setup::new(settings, Arc::clone(&copying))?),
+                setup: Arc::new(Setup::new(settings, Arc::clone(&copying), index == 0)?),
                 view: View::default(),
                 is_alone: count == 1,
-                is_first: index == 0,
                 members_as_of: Sequence::NONE,
                 control: None,
                 drainer: None,
@@ -92,8 +92,8 @@ impl Mirror {
 
     /// Once it is given its lane, that makes the examiner.
     pub fn examiner(&self) -> impl FnOnce(twinlog_replicator::Lane) -> TableExaminer + use<> {
-        let (setup, is_first) = (Arc::clone(&self.setup), self.is_first);
-        move |lane| TableExaminer::new(lane, setup, is_first)
+        let setup = Arc::clone(&self.setup);
+        move |lane| TableExaminer::new(lane, setup)
     }
 
     fn set_view(&mut self, view: View) {
@@ -116,23 +116,21 @@ impl Mirror {
             return Ok(Vec::new());
         }
         self.setup.end_sessions(&mut connection, ended)?;
+        Installed::update(&mut connection)?;
         // Another group may be replacing the schema, after which this one has no records.
         self.setup.enlist(&mut connection, Role::Apply)?;
         let group = self.setup.group_literal();
         let (catalog, members) = Catalog::stored(&mut connection, &self.setup.settings.group)?;
-        self.set_view(View {
-            catalog: Arc::new(catalog),
-            members: Arc::new(members),
-        });
+        self.set_view(self.setup.view_of(catalog, members));
         self.members_as_of = connection
             .json::<Option<_>>(&format!(
-                "SELECT members_as_of FROM twinlog.groups WHERE name = {group}"
+                "SELECT members_as_of FROM information_schema.twinlog_groups WHERE name = {group}"
             ))?
             .unwrap_or_default();
         type Row = (u32, u32, Stamp, Stamp, Sequence, Sequence, Option<Taken>);
         let rows: Vec<Row> = connection.json(&format!(
             "SELECT coalesce(json_agg(json_build_array(worker, workers, share - '0/0', level - '0/0', needed_after, entry, taken)), '[]') \
-             FROM twinlog.applied WHERE group_name = {group}"
+             FROM information_schema.twinlog_applied WHERE group_name = {group}"
         ))?;
         self.control = Some(connection);
         let record = |(worker, workers, share, stamp, needed_after, position, taken)| Record {
@@ -147,6 +145,23 @@ impl Mirror {
             },
         };
         Ok(rows.into_iter().map(record).collect())
+    }
+
+    /// Has the schema compared again once a tablespace that was missing has been made.
+    fn notice_tablespaces(&mut self) -> Result<(), Error> {
+        let mut missing = self.setup.missing_tablespaces.lock();
+        if let Some(control) = self.control.as_mut().filter(|_| !missing.is_empty())
+            && !database::tablespaces(control)?.is_disjoint(&missing)
+        {
+            missing.clear();
+            (self.setup).flag(
+                WHOLE_STORE,
+                FlagCause::Rewrite,
+                "a tablespace has been made",
+            );
+            self.setup.settings.inlet.roster.sync()?;
+        }
+        Ok(())
     }
 
     /// A typing error there would have the table's changes applied plainly, and nobody would know.
@@ -208,10 +223,15 @@ impl CycleStore for Mirror {
     fn route(&self, id: ObjectId, payload: &[u8]) -> Route {
         let tables = &self.view.catalog.tables;
         match (decode(payload), tables.get(&id)) {
-            (Some(TableChange::Sequence(_)), _) => Route::Hashed(id.0 as u32),
+            (Some(TableChange::Sequence(_) | TableChange::Verify(_)), _) => {
+                Route::Hashed(id.0 as u32)
+            }
             (
                 Some(
-                    TableChange::Refresh { .. } | TableChange::Roles { .. } | TableChange::Overlap,
+                    TableChange::Refresh { .. }
+                    | TableChange::Refreshed(_)
+                    | TableChange::Roles { .. }
+                    | TableChange::Overlap,
                 ),
                 _,
             ) => Route::Exclusive,
@@ -280,7 +300,7 @@ impl CycleStore for Mirror {
         let known = schema::note_known(&group, self.view.catalog.tables.get(&id));
         let control = self.control.as_mut().ok_or(Error::Interrupted)?;
         control.run(&format!(
-            "{known} UPDATE twinlog.groups \
+            "{known} UPDATE information_schema.twinlog_groups \
              SET members = array_remove(members, {id}) || '{{{added}}}', members_as_of = {entry} \
              WHERE name = {group}"
         ))?;
@@ -334,6 +354,7 @@ impl CycleStore for Mirror {
         &mut self,
         waiting: &[SessionId],
     ) -> Result<Vec<SessionId>, twinlog_replicator::Error> {
+        self.notice_tablespaces()?;
         let pids = Vec::from_iter(waiting.iter().map(|id| id.0.to_string())).join(",");
         let query = include_str!("../sql/blockers.sql")
             .replace("$1", &format!("'{{{pids}}}'"))

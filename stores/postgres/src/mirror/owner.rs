@@ -1,28 +1,54 @@
 //! Writes to a table as its owner, wherever that could run code which the owner has chosen.
+//!
+//! Such a statement runs under the search path that the owner's code expects. So it must name with its
+//! schema each function and operator that a user's own could fit better.
 
 use crate::Error;
-use crate::catalog::Table;
+use crate::catalog::{Fields, Table, parsed};
 use crate::client::{Connection, Parameter, literal};
 use crate::error::protocol;
+use crate::lines::parse_lines;
+use crate::reading::number;
 
-/// A column of `text[]` values for each of a statement's `$1`, `$2`…, all of one length.
+/// A column of values for each of a statement's `$1`, `$2`…, all of one length.
 pub(super) type Columns<'a> = Vec<Vec<Option<&'a [u8]>>>;
 
-/// The columns as the rows of `v`: `v1`, `v2`… and their number `n`.
+/// Otherwise they are sent as text, which the connection's encoding would change.
+fn takes_bytes(table: &Table) -> bool {
+    table.runs_user_code || table.encoding.is_some()
+}
+
+/// The expression that makes text of one of a table's values, given as `bytea`.
+pub(super) fn decoded(table: &Table, bytes: &str) -> String {
+    let encoding = match &table.encoding {
+        Some(encoding) => literal(encoding),
+        None => "pg_catalog.pg_client_encoding()".into(),
+    };
+    format!("pg_catalog.convert_from({bytes}, {encoding})")
+}
+
+/// The columns as the rows of `v`: `v1`, `v2`… as text, and their number `n`.
 pub(super) fn source(table: &Table, columns: &Columns<'_>) -> String {
     let length = columns.first().map_or(0, Vec::len);
-    let parameter = |number: usize| match table.runs_user_code {
-        true => format!("$1[{}:{}]", (number - 1) * length + 1, number * length),
-        false => format!("${number}"),
+    let list = |item: &dyn Fn(usize) -> String| {
+        let items: Vec<_> = (1..=columns.len()).map(item).collect();
+        items.join(", ")
     };
-    let (parameters, names): (Vec<_>, Vec<_>) = (1..=columns.len())
-        .map(|number| (parameter(number), format!("v{number}")))
-        .unzip();
-    format!(
-        "unnest({}) WITH ORDINALITY AS v ({}, n)",
-        parameters.join(", "),
-        names.join(", ")
-    )
+    let arrays = list(&|number| {
+        if table.runs_user_code {
+            let first = (number - 1) * length + 1;
+            format!("pg_catalog.unnest($1[{first}:{}])", number * length)
+        } else {
+            format!("pg_catalog.unnest(${number})")
+        }
+    });
+    let names = list(&|number| format!("v{number}"));
+    let rows = format!("ROWS FROM ({arrays}) WITH ORDINALITY AS v ({names}, n)");
+    if !takes_bytes(table) {
+        return rows;
+    }
+    let texts = list(&|number| decoded(table, &format!("v{number}")));
+    format!("(SELECT {texts}, n FROM {rows}) AS v ({names}, n)")
 }
 
 /// Returns how many rows it has affected.
@@ -32,87 +58,78 @@ pub(super) fn write(
     sql: &str,
     columns: Columns<'_>,
 ) -> Result<u64, Error> {
+    write_fields(connection, table, false, sql, columns)
+}
+
+fn write_fields(
+    connection: &mut Connection,
+    table: &Table,
+    gives_generated: bool,
+    sql: &str,
+    columns: Columns<'_>,
+) -> Result<u64, Error> {
     if !table.runs_user_code {
-        return Ok(connection
-            .execute(
-                sql,
-                &Vec::from_iter(columns.into_iter().map(Parameter::Array)),
-            )?
-            .count);
+        let array = if takes_bytes(table) {
+            Parameter::Bytes
+        } else {
+            Parameter::Array
+        };
+        let arrays: Vec<_> = columns.into_iter().map(array).collect();
+        return Ok(connection.execute(sql, &arrays)?.count);
     }
     let call = format!(
-        "SELECT twinlog.run_as_owner({}, {}, $1)",
+        "SELECT twinlog.write({}, {}, {gives_generated}, $1)",
         literal(&table.sql_name),
         literal(sql)
     );
-    let mut answer = connection.execute(&call, &[Parameter::Array(columns.concat())])?;
-    let count = answer
-        .rows
-        .pop()
-        .and_then(|row| str::from_utf8(row.first()?.as_ref()?).ok()?.parse().ok());
+    let answer = connection.execute(&call, &[Parameter::Bytes(columns.concat())])?;
+    let count = answer.rows.first().and_then(|row| number(row, 0));
     count.ok_or_else(|| protocol("no count of rows"))
 }
 
 /// `source` gives the rows, with each value as text, in the columns `v1`, `v2`…
-pub(super) fn insertion(table: &Table, source: &str) -> String {
-    let values = table
-        .stored()
-        .zip(1..)
-        .map(|((_, column), number)| format!("v{number}::{}", column.type_name));
-    format!(
+pub(super) fn insert(
+    connection: &mut Connection,
+    table: &Table,
+    fields: &Fields<'_>,
+    source: &str,
+    columns: Columns<'_>,
+) -> Result<u64, Error> {
+    let values: Vec<_> = (fields.columns.iter().zip(1..))
+        .map(|((_, type_name), number)| parsed(&format!("v{number}"), type_name))
+        .collect();
+    let sql = format!(
         "INSERT INTO {} OVERRIDING SYSTEM VALUE SELECT {} FROM {source}",
-        table.with_columns(),
-        Vec::from_iter(values).join(", ")
-    )
+        table.with_columns(fields),
+        values.join(", ")
+    );
+    write_fields(connection, table, fields.has_generated, &sql, columns)
 }
 
-/// The statements that make a temporary table, from which `table`'s owner can insert into it.
-pub(super) fn staging(table: &Table, name: &str) -> String {
-    let columns =
-        Vec::from_iter((1..=table.stored().count()).map(|number| format!("v{number} text")));
+/// The statements that make a temporary table, from which a table's owner can insert into that.
+pub(super) fn staging(fields: &Fields<'_>, name: &str) -> String {
+    let columns: Vec<_> = (1..=fields.columns.len())
+        .map(|number| format!("v{number} text"))
+        .collect();
     format!(
-        "CREATE TEMP TABLE {name} ({}); GRANT SELECT ON pg_temp.{name} TO PUBLIC;",
+        "CREATE TEMP TABLE {name} ({}); GRANT SELECT, INSERT ON pg_temp.{name} TO PUBLIC;",
         columns.join(", ")
     )
 }
 
 /// `lines` is in the text format of COPY. Returns how many rows that was.
-pub(super) fn load(connection: &mut Connection, table: &Table, lines: &[u8]) -> Result<u64, Error> {
+pub(super) fn load(
+    connection: &mut Connection,
+    table: &Table,
+    fields: &Fields<'_>,
+    lines: &[u8],
+) -> Result<u64, Error> {
     if !table.runs_user_code {
-        return connection.copy_in(&format!("COPY {} FROM STDIN", table.with_columns()), lines);
+        return connection.copy_in(&table.copy_statement(fields, "FROM STDIN"), lines);
     }
-    let rows = Vec::from_iter(lines.split_inclusive(|&byte| byte == b'\n').map(|line| {
-        Vec::from_iter(
-            line[..line.len() - 1]
-                .split(|&byte| byte == b'\t')
-                .map(unescape),
-        )
-    }));
-    let column = |index: usize| Vec::from_iter(rows.iter().map(|row| row.get(index)?.as_deref()));
+    let rows = parse_lines(lines);
+    let column = |index: usize| rows.iter().map(|row| row.get(index)?.as_deref()).collect();
     // A table with no columns still needs its rows counted.
-    let columns = Vec::from_iter((0..table.stored().count().max(1)).map(column));
-    write(
-        connection,
-        table,
-        &insertion(table, &source(table, &columns)),
-        columns,
-    )
-}
-
-/// One value as COPY writes it.
-fn unescape(field: &[u8]) -> Option<Vec<u8>> {
-    let mut bytes = field.iter().copied();
-    let next = || match bytes.next()? {
-        b'\\' => bytes.next().map(|letter| match letter {
-            b'b' => 8,
-            b't' => 9,
-            b'n' => 10,
-            b'v' => 11,
-            b'f' => 12,
-            b'r' => 13,
-            other => other,
-        }),
-        plain => Some(plain),
-    };
-    (field != b"\\N").then(|| std::iter::from_fn(next).collect())
+    let columns: Columns<'_> = (0..fields.columns.len().max(1)).map(column).collect();
+    insert(connection, table, fields, &source(table, &columns), columns)
 }

@@ -1,11 +1,12 @@
-//! Applies a table's changes through the user's own functions, one call for each.
+//! Applies a table's changes through the user's own functions, one call for each, as the function's owner.
 
 use bytes::Bytes;
 
-use crate::Error;
-use crate::catalog::Table;
+use super::owner::decoded;
+use crate::catalog::{Table, parsed};
 use crate::change::{Cell, Cells, TableChange, fill_in};
 use crate::client::{Connection, Parameter, literal};
+use crate::{Error, reading};
 
 /// The functions for one table, each as SQL names it. A kind of change with none is applied plainly.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -111,11 +112,11 @@ impl Call {
             error.on_rejection(|reason| unfit(&format!("has a bad name: {reason}")))
         })?;
         let oid = oid.ok_or_else(|| {
-            unfit("is not on the backup, or is overloaded; create it there after SET twinlog.unfenced = on, and on the primary too")
+            unfit("is not on the backup, or is overloaded; create it there by hand (docs/tables.md), and on the primary too")
         })?;
-        type Routine = (String, bool, Vec<String>, String, Vec<String>);
-        let (function, is_procedure, types, row_type, fields): Routine = connection.json(&format!(
-            "SELECT json_build_array(format('%s.%I', pronamespace::regnamespace, proname), prokind = 'p', \
+        type Routine = (String, String, u32, bool, Vec<String>, String, Vec<String>);
+        let (function, owner, owner_oid, is_procedure, types, row_type, fields): Routine = connection.json(&format!(
+            "SELECT json_build_array(format('%s.%I', pronamespace::regnamespace, proname), pg_get_userbyid(proowner), proowner::bigint, prokind = 'p', \
                  ARRAY(SELECT format_type(t, -1) FROM unnest(proargtypes) AS t), format_type(c.reltype, -1), \
                  ARRAY(SELECT quote_ident(attname) FROM pg_attribute \
                      WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
@@ -140,7 +141,12 @@ impl Call {
             types
                 .iter()
                 .zip(1..)
-                .map(|(name, number)| format!("${number}::{name}")),
+                .map(|(name, number)| parsed(&decoded(table, &format!("$1[{number}]")), name)),
+        );
+        let call = format!(
+            "{} {function}({})",
+            if is_procedure { "CALL" } else { "SELECT" },
+            arguments.join(", ")
         );
         let place = |field: &String| {
             table
@@ -151,9 +157,9 @@ impl Call {
         Ok(Self {
             name: name.to_owned(),
             sql: format!(
-                "{} {function}({})",
-                if is_procedure { "CALL" } else { "SELECT" },
-                arguments.join(", ")
+                "SELECT twinlog.run_as({}, {}, twinlog.settings_for({owner_oid}), $1)",
+                literal(&owner),
+                literal(&call)
             ),
             fields: fields.iter().map(place).collect(),
             key,
@@ -200,20 +206,16 @@ impl Call {
         for ((form, cells, places), record) in parts.into_iter().zip(&records) {
             match form {
                 Form::Absent => {}
-                Form::Row => arguments.push(Parameter::Value(record.as_deref())),
-                Form::Columns => arguments.extend(
-                    places
-                        .into_iter()
-                        .map(|index| Parameter::Value(cells[index].text())),
-                ),
+                Form::Row => arguments.push(record.as_deref()),
+                Form::Columns => {
+                    arguments.extend(places.into_iter().map(|index| cells[index].text()))
+                }
             }
         }
-        let called = as_user_expects(connection, |connection| {
-            connection.execute(&self.sql, &arguments)
-        });
+        let called = connection.execute(&self.sql, &[Parameter::Bytes(arguments)]);
         called.map(drop).map_err(|error| {
             error.on_rejection(|reason| {
-                Error::Failed(format!("the procedure {} failed: {reason}; mend it on the backup after SET twinlog.unfenced = on", self.name))
+                Error::Failed(format!("the procedure {} failed: {reason}; mend it on the backup by hand (docs/tables.md)", self.name))
             })
         })
     }
@@ -260,30 +262,18 @@ fn stored_values(
             "NULL"
         }
     });
-    let conditions = table.key().zip(1..).map(|((_, column), number)| {
-        let (name, base, equals) = (
-            &column.name,
-            &column.base_type,
-            column.key_operator.as_deref().unwrap_or("="),
-        );
-        format!("{name}::{base} {equals} ${number}::{base}")
+    // As a constant, a key is read while the table's owner plans the query.
+    let conditions = table.key().map(|(index, column)| {
+        let key = old[index].text().unwrap_or_default();
+        let escaped: String = key.iter().map(|byte| format!("\\x{byte:02x}")).collect();
+        let equals = column.key_operator.as_deref().unwrap_or("=");
+        let base = &column.base_type;
+        format!("{}::{base} {equals} E'{escaped}'::{base}", column.name)
     });
-    let (wanted, conditions) = (
-        Vec::from_iter(wanted).join(", "),
-        Vec::from_iter(conditions).join(" AND "),
+    let query = format!(
+        "SELECT {} FROM twinlog_source WHERE {}",
+        wanted.collect::<Vec<_>>().join(", "),
+        conditions.collect::<Vec<_>>().join(" AND ")
     );
-    let key = Vec::from_iter(
-        table
-            .key()
-            .map(|(index, _)| Parameter::Value(old[index].text())),
-    );
-    let sql = format!(
-        "SELECT {wanted} FROM ONLY {} WHERE {conditions}",
-        table.sql_name
-    );
-    Ok(connection
-        .execute(&sql, &key)?
-        .rows
-        .pop()
-        .unwrap_or_default())
+    Ok(reading::only_row(connection, &table.sql_name, &query)?.unwrap_or_default())
 }

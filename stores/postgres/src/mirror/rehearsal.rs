@@ -28,6 +28,9 @@ pub(super) fn table(has_key: bool) -> Table {
         runs_user_code: false,
         has_full_identity: !has_key,
         partition_of: Vec::new(),
+        is_view: false,
+        encoding: None,
+        computed: Vec::new(),
     }
 }
 

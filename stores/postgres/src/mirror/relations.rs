@@ -32,17 +32,15 @@ pub(super) fn set_sequences(
     states.into_iter().filter_map(statement).collect()
 }
 
+/// PostgreSQL runs the view's query as its owner.
 pub(super) fn refresh(
     connection: &mut Connection,
-    catalog: &Catalog,
-    view: ObjectId,
+    view: &Table,
     with_data: bool,
 ) -> Result<(), Error> {
-    let Some(name) = catalog.others.get(&view) else {
-        return Ok(());
-    };
     let sql = format!(
-        "REFRESH MATERIALIZED VIEW {name} WITH {} DATA",
+        "REFRESH MATERIALIZED VIEW {} WITH {} DATA",
+        view.sql_name,
         if with_data { "" } else { "NO" }
     );
     as_user_expects(connection, |connection| connection.run(&sql).map(drop))

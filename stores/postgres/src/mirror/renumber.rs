@@ -1,6 +1,7 @@
 //! Takes on the oids of a new primary. The relations are the same, so they are paired by name.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Record;
@@ -42,7 +43,17 @@ pub(super) fn renumber(
         members,
         roles,
     } = read(detail)?;
-    let own = Catalog::read_some(connection, None, version)?;
+    let mut own = Catalog::read_some(connection, None, version)?;
+    let earlier = Arc::clone(&setup.view.lock().catalog);
+    let earlier: HashMap<_, _> = (earlier.tables.values())
+        .map(|table| (&table.sql_name, table))
+        .collect();
+    for table in own.tables.values_mut() {
+        if let Some(earlier) = earlier.get(&table.sql_name) {
+            table.order_like(earlier);
+            table.encoding.clone_from(&earlier.encoding);
+        }
+    }
     let ids = HashMap::<_, _>::from_iter(names.iter().map(|(id, name)| (&**name, *id)));
     let tables = own
         .tables
@@ -67,9 +78,8 @@ pub(super) fn renumber(
             &format!("the new primary has the table {name}, and this backup has not"),
         ));
     }
-    // The digest of a dump would be of the last primary's.
     connection.run(&format!(
-        "{} {} UPDATE twinlog.node SET schema_digest = '{REPLAYED}'; SELECT twinlog.rebase_roles({}, false)",
+        "{} {} UPDATE information_schema.twinlog_node SET schema_state = '{REPLAYED}'; SELECT twinlog.rebase_roles({}, true)",
         catalog.store(&setup.settings.group, &members)?,
         restart_progress(&setup.group_literal(), Some(record)),
         literal(&roles)

@@ -5,10 +5,11 @@
 use super::net::{Key, Plan, Revision};
 use super::owner::{self, Columns};
 use crate::Error;
-use crate::catalog::Table;
+use crate::catalog::{Table, parsed};
 use crate::change::{Cell, Cells};
 use crate::client::Connection;
 use crate::error::code;
+use crate::lines::put_line;
 
 /// The arrays of one statement, which it sees as the rows of `v`, with the columns `v1`, `v2`…
 #[derive(Default)]
@@ -38,7 +39,7 @@ impl<'a> Arrays<'a> {
             let value = self.add(keys.clone().map(|key| key[place].text()));
             let (name, base) = (&column.name, &column.base_type);
             let equals = column.key_operator.as_deref().unwrap_or("=");
-            format!("t.{name}::{base} {equals} {value}::{base}")
+            format!("t.{name}::{base} {equals} {}", parsed(&value, base))
         });
         joined(conditions, " AND ")
     }
@@ -49,11 +50,7 @@ impl<'a> Arrays<'a> {
             &table.columns[index],
             rows.iter().map(|row| row.cells[index]),
         );
-        let given = format!(
-            "{}::{}",
-            self.add(cells.clone().map(Cell::text)),
-            column.type_name
-        );
+        let given = parsed(&self.add(cells.clone().map(Cell::text)), &column.type_name);
         if cells.clone().all(|cell| cell != Cell::Unchanged) {
             return given;
         }
@@ -123,10 +120,11 @@ impl Writer<'_> {
             let (name, base, value) = (&column.name, &column.base_type, arrays.add(cells.clone()));
             // So that an index can help.
             if column.is_plain && cells.clone().all(|cell| cell.is_some()) {
-                narrowing += &format!(" AND t.{name}::{base} = {value}::{base}");
+                narrowing +=
+                    &format!(" AND t.{name}::{base} OPERATOR(pg_catalog.=) {value}::{base}");
             }
             ours.push(format!("t.{name}"));
-            theirs.push(format!("{value}::{base}"));
+            theirs.push(parsed(&value, base));
         }
         let (table, source, ours, theirs) = (
             &self.table.sql_name,
@@ -199,7 +197,7 @@ impl Writer<'_> {
              INSERT INTO {} OVERRIDING SYSTEM VALUE SELECT * FROM gone WHERE (SELECT count(*) FROM gone) > 0",
             table.sql_name,
             arrays.source(self.table),
-            table.with_columns()
+            table.with_columns(&table.journaled())
         );
         self.execute(&sql, &arrays, rows.len())
     }
@@ -210,30 +208,9 @@ impl Writer<'_> {
         }
         let mut lines = Vec::new();
         for cells in rows {
-            for (place, (index, _)) in self.table.stored().enumerate() {
-                lines.extend((place > 0).then_some(b'\t'));
-                put_copy_text(&mut lines, cells[index].text());
-            }
-            lines.push(b'\n');
+            let values = self.table.stored().map(|(index, _)| cells[index].text());
+            put_line(&mut lines, values);
         }
-        owner::load(self.connection, self.table, &lines).map(drop)
-    }
-}
-
-fn put_copy_text(line: &mut Vec<u8>, value: Option<&[u8]>) {
-    let Some(text) = value else {
-        return line.extend(b"\\N");
-    };
-    if !text.iter().any(|byte| b"\\\n\r\t".contains(byte)) {
-        return line.extend_from_slice(text);
-    }
-    for &byte in text {
-        match byte {
-            b'\\' => line.extend(b"\\\\"),
-            b'\n' => line.extend(b"\\n"),
-            b'\r' => line.extend(b"\\r"),
-            b'\t' => line.extend(b"\\t"),
-            other => line.push(other),
-        }
+        owner::load(self.connection, self.table, &self.table.journaled(), &lines).map(drop)
     }
 }

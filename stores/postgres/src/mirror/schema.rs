@@ -2,46 +2,29 @@
 
 use twinlog_journal::ObjectId;
 
-use super::guard;
-use super::relations::refresh;
+use super::{database, guard, owner};
 use crate::Error;
-use crate::catalog::{Catalog, Table};
-use crate::client::{Connection, literal};
+use crate::catalog::{Catalog, Fields, Table};
+use crate::client::{Connection, Parameter, literal};
 use crate::copy::Manifest;
 use crate::fence::FENCE;
+use crate::script::Entry;
 
 /// By their names here, since the primary's may have changed while it listed them.
-pub(super) const NOTE_OBJECTS: &str = "UPDATE twinlog.node SET objects = \
-    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE twinlog.own))";
-/// In place of a digest, once the schema is no longer what a copy made.
+pub(super) const NOTE_OBJECTS: &str = "UPDATE information_schema.twinlog_node SET objects = \
+    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE information_schema.twinlog_own))";
+/// The schema is as a copy has made it, and has the objects that were noted then.
+pub(super) const COPIED: &str = "copied";
 pub(super) const REPLAYED: &str = "replayed";
-
-/// It leaves out what twinlog itself changes when it starts to journal a table.
-pub(super) fn digest(manifest: &Manifest) -> String {
-    let lines = manifest
-        .before_rows
-        .lines()
-        .chain(manifest.after_rows.lines());
-    let mut hasher = blake3::Hasher::new();
-    let mut follows_identity = false;
-    for line in lines {
-        let is_identity =
-            line.starts_with("ALTER TABLE ONLY ") && line.ends_with(" REPLICA IDENTITY FULL;");
-        if !(is_identity || (follows_identity && line.is_empty())) {
-            hasher.update(line.as_bytes()).update(b"\n");
-        }
-        follows_identity = is_identity;
-    }
-    hasher.finalize().to_string()
-}
 
 /// The statement that keeps tables from counting as new, should this node become the primary. One
 /// that no group carries then stays so. `group` is a literal.
 pub(super) fn note_known<'a>(group: &str, tables: impl IntoIterator<Item = &'a Table>) -> String {
     let names = Vec::from_iter(tables.into_iter().map(|table| literal(&table.sql_name))).join(", ");
     format!(
-        "INSERT INTO twinlog.known SELECT relation, {group} FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation \
-         WHERE relation IS NOT NULL ON CONFLICT DO NOTHING;"
+        "SELECT twinlog.note('table', relation::oid::text, jsonb_build_object('group', {group})) \
+         FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation \
+         WHERE relation IS NOT NULL AND twinlog.noted('table', relation::oid::text) IS NULL;"
     )
 }
 
@@ -54,9 +37,25 @@ pub(super) fn note_identities(
         let (table, original) = (literal(table), literal(original));
         format!("SELECT twinlog.note_identity(id, {original}) FROM to_regclass({table}) AS id WHERE id IS NOT NULL;")
     });
-    let forget = "DELETE FROM twinlog.altered WHERE what = 'replica identity';";
+    let forget = "SELECT twinlog.note('replica identity', name, NULL) FROM twinlog.notes('replica identity');";
     connection
         .run(&(forget.to_owned() + &String::from_iter(notes)))
+        .map(drop)
+}
+
+fn restore(connection: &mut Connection, entries: &[Entry]) -> Result<(), Error> {
+    let tablespaces = database::tablespaces(connection)?;
+    let steps: Vec<_> = (entries.iter())
+        .flat_map(|entry| entry.steps(&tablespaces))
+        .collect();
+    let kinds = steps.iter().map(|step| Some(step.kind.as_bytes()));
+    let statements = steps.iter().map(|step| Some(&*step.sql));
+    let arguments = [
+        Parameter::Array(kinds.collect()),
+        Parameter::Bytes(statements.collect()),
+    ];
+    connection
+        .execute("SELECT twinlog.restore($1, $2)", &arguments)
         .map(drop)
 }
 
@@ -65,23 +64,21 @@ pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<
     let names = Vec::from_iter(manifest.objects.iter().map(|name| literal(name)));
     let objects = format!("ARRAY[{}]::text[]", names.join(", "));
     // Statements may have been replayed since.
-    connection.run(&format!(
-        "{NOTE_OBJECTS} WHERE schema_digest = '{REPLAYED}'"
-    ))?;
+    connection.run(&format!("{NOTE_OBJECTS} WHERE schema_state = '{REPLAYED}'"))?;
     guard::require_no_namesake(connection, &objects)?;
     connection.run(&format!(
-        "SELECT twinlog.drop_objects((SELECT objects FROM twinlog.node) || {objects}); UPDATE twinlog.node SET objects = {objects}"
+        "SELECT twinlog.drop_objects((SELECT objects FROM information_schema.twinlog_node) || {objects}); UPDATE information_schema.twinlog_node SET objects = {objects}"
     ))?;
     connection
-        .run("DELETE FROM twinlog.own; INSERT INTO twinlog.own SELECT classid, objid FROM twinlog.objects()")?;
+        .run("DELETE FROM information_schema.twinlog_own; INSERT INTO information_schema.twinlog_own SELECT classid, objid FROM twinlog.objects()")?;
     connection.run(include_str!("../sql/reset_rights.sql"))?;
-    connection.run(&manifest.before_rows)?;
+    restore(connection, &manifest.before_rows)?;
     connection.run(NOTE_OBJECTS)?;
     connection.run(FENCE).map(drop)
 }
 
 pub(super) fn finish(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
-    connection.run(&manifest.after_rows)?;
+    restore(connection, &manifest.after_rows)?;
     connection.run(NOTE_OBJECTS).map(drop)
 }
 
@@ -96,7 +93,11 @@ impl<'a> Stash<'a> {
         copied: &[ObjectId],
     ) -> Result<Self, Error> {
         let (mut kept, is_renumbered) = (Vec::new(), old.origin != new.origin);
-        for (&id, new) in new.tables.iter().filter(|(id, _)| !copied.contains(id)) {
+        for (&id, new) in new
+            .tables
+            .iter()
+            .filter(|(id, table)| !copied.contains(id) && !table.is_view)
+        {
             let namesake = || old.tables.values().find(|old| old.sql_name == new.sql_name);
             let Some(old) = (if is_renumbered {
                 namesake()
@@ -105,21 +106,19 @@ impl<'a> Stash<'a> {
             }) else {
                 continue;
             };
-            let columns = Vec::from_iter(
-                old.stored()
-                    .map(|(_, column)| format!("{0}::text AS {0}", column.name)),
-            )
-            .join(", ");
+            let fields = common_fields(old, new);
+            let name = format!("twinlog_stash_{id}");
+            let texts: Vec<_> = (fields.columns.iter())
+                .map(|(column, _)| format!("{column}::twinlog.literal::text"))
+                .collect();
             let stash = format!(
-                "CREATE TEMP TABLE twinlog_stash_{id} ON COMMIT DROP AS SELECT {columns} FROM ONLY {}",
+                "INSERT INTO pg_temp.{name} SELECT {} FROM ONLY {}",
+                texts.join(", "),
                 old.sql_name
             );
             if tolerating(connection, new, |connection| {
-                connection
-                    .run(&format!(
-                        "{stash}; GRANT SELECT ON pg_temp.twinlog_stash_{id} TO PUBLIC"
-                    ))
-                    .map(drop)
+                connection.run(&owner::staging(&fields, &name))?;
+                owner::write(connection, old, &stash, Vec::new()).map(drop)
             })? {
                 kept.push((id, old, new));
             }
@@ -130,33 +129,30 @@ impl<'a> Stash<'a> {
     /// Into the columns that have kept their names.
     pub(super) fn restore(self, connection: &mut Connection) -> Result<(), Error> {
         for (id, old, new) in self.0 {
-            let common = new
-                .stored()
-                .map(|(_, column)| column)
-                .filter(|column| old.stored().any(|(_, other)| other.name == column.name));
-            let (names, values): (Vec<_>, Vec<_>) = common
-                .map(|column| {
-                    (
-                        &*column.name,
-                        format!("{}::{}", column.name, column.type_name),
-                    )
-                })
-                .unzip();
-            let (table, names, values) = (&new.sql_name, names.join(", "), values.join(", "));
-            let restore = [
-                format!("DELETE FROM ONLY {table}"),
-                format!(
-                    "INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT {values} FROM pg_temp.twinlog_stash_{id}"
-                ),
-            ];
+            let stash = format!("pg_temp.twinlog_stash_{id}");
             tolerating(connection, new, |connection| {
-                restore.iter().try_for_each(|sql| {
-                    super::owner::write(connection, new, sql, Vec::new()).map(drop)
-                })
+                let deletion = format!("DELETE FROM ONLY {}", new.sql_name);
+                owner::write(connection, new, &deletion, Vec::new())?;
+                owner::insert(
+                    connection,
+                    new,
+                    &common_fields(old, new),
+                    &stash,
+                    Vec::new(),
+                )
+                .map(drop)
             })?;
+            connection.run(&format!("DROP TABLE {stash}"))?;
         }
         Ok(())
     }
+}
+
+/// The columns of `new` that `old` has by the same names.
+fn common_fields<'a>(old: &Table, new: &'a Table) -> Fields<'a> {
+    let mut fields = new.journaled();
+    (fields.columns).retain(|(name, _)| old.stored().any(|(_, other)| other.name == *name));
+    fields
 }
 
 fn tolerating(
@@ -173,32 +169,5 @@ fn tolerating(
             Ok(false)
         }
         other => other.map(|()| true),
-    }
-}
-
-/// One view may need another, and one that cannot be computed must not hold up the tables.
-pub(super) fn refresh_views(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
-    let (catalog, mut stale) = (&manifest.catalog, manifest.populated_views.clone());
-    for &view in &stale {
-        refresh(connection, catalog, view, false)?;
-    }
-    loop {
-        let mut failed = Vec::new();
-        for &view in &stale {
-            match connection.attempt(|connection| refresh(connection, catalog, view, true)) {
-                Err(error) if error.is_rejection() => failed.push((view, error)),
-                other => other?,
-            }
-        }
-        if failed.len() == stale.len() {
-            for (view, error) in failed {
-                tracing::warn!(
-                    "the materialized view {} is left unpopulated: {error}",
-                    catalog.others[&view]
-                );
-            }
-            return Ok(());
-        }
-        stale = failed.into_iter().map(|(view, _)| view).collect();
     }
 }

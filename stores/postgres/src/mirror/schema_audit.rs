@@ -1,103 +1,151 @@
-//! Compares the definitions of the backup's objects with the primary's.
+//! Compares all of the backup's database but its rows with the primary's.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use twinlog_auditor::{Difference, Kind};
+use twinlog_journal::ObjectId;
 use twinlog_replicator::{Channel, WHOLE_STORE, printable};
 
+use super::database;
+use super::setup::Setup;
 use crate::Error;
-use crate::client::{Connection, literal};
-use crate::copy::{Manifest, receive_parts};
-use crate::definitions::{Definitions, Gists, Line};
+use crate::capture::read_definitions;
+use crate::change::SequenceState;
+use crate::client::{Connection, Parameter, literal};
+use crate::copy::{Description, Manifest, receive_parts};
+use crate::definitions::{Comparison, Definitions, Synonyms, Unlike};
 use crate::error::protocol;
+use crate::script::{bytes_of, raw};
 
-const TRIES: u32 = 20;
 const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 /// These bound the diff of one object.
 const MOST_LINES: usize = 12;
 const LONGEST_LINE: usize = 200;
 
-fn synonyms(connection: &mut Connection) -> Result<Gists, Error> {
-    Ok(connection
-        .json::<Option<Gists>>("SELECT synonyms FROM twinlog.node")?
-        .unwrap_or_default())
+pub(crate) fn stored_synonyms(connection: &mut Connection) -> Result<Synonyms, Error> {
+    let stored: Option<Vec<(Vec<u8>, Vec<u8>)>> =
+        connection.json("SELECT synonyms FROM information_schema.twinlog_node")?;
+    let pair = |(one, other): (Vec<u8>, Vec<u8>)| (raw(&one), raw(&other));
+    Ok(stored.into_iter().flatten().map(pair).collect())
 }
 
-/// Whether a copy can keep the schema that statements have made.
-pub(super) fn is_alike(connection: &mut Connection, manifest: &Manifest) -> Result<bool, Error> {
-    let (ours, synonyms) = (Definitions::read(connection)?, synonyms(connection)?);
-    let both = manifest.definitions.as_ref().zip(ours.as_ref());
-    Ok(both.is_some_and(|(theirs, ours)| {
-        theirs.is_of_same_version(ours) && theirs.differences(ours, &synonyms).is_empty()
-    }))
+/// They are stored as numbers, since they may hold any bytes.
+fn store_synonyms(connection: &mut Connection, synonyms: &Synonyms) -> Result<(), Error> {
+    let pairs: Vec<_> = (synonyms.iter())
+        .map(|(one, other)| (bytes_of(one), bytes_of(other)))
+        .collect();
+    let json = literal(&serde_json::to_string(&pairs).map_err(protocol)?);
+    connection
+        .run(&format!(
+            "UPDATE information_schema.twinlog_node SET synonyms = {json}"
+        ))
+        .map(drop)
 }
 
-/// To be called just after a copy. An expression that differs then has only been reworded.
+/// It waits while someone keeps a table locked.
+fn own_definitions(setup: &Setup, connection: &mut Connection) -> Result<Definitions, Error> {
+    loop {
+        if let Some(definitions) = read_definitions(&setup.settings.target, connection)? {
+            return Ok(definitions);
+        }
+        setup.settings.inlet.halt.check()?;
+        std::thread::sleep(BETWEEN_TRIES);
+    }
+}
+
+/// Whether a copy can keep the schema that is here. A copy sets the replica identities that twinlog gives.
+pub(super) fn is_alike(
+    setup: &Setup,
+    connection: &mut Connection,
+    manifest: &Manifest,
+) -> Result<bool, Error> {
+    let comparison = Comparison {
+        primary: &manifest.definitions(),
+        backup: &own_definitions(setup, connection)?,
+        synonyms: &stored_synonyms(connection)?,
+        tablespaces: &database::tablespaces(connection)?,
+    };
+    let is_of_identity = |unlike: &Unlike<'_>| {
+        [&unlike.primarys, &unlike.backups].iter().all(|side| {
+            side.as_ref().is_some_and(|statements| {
+                (statements.iter()).all(|statement| statement.ends_with(" REPLICA IDENTITY FULL"))
+            })
+        })
+    };
+    Ok(comparison.differences().iter().all(is_of_identity))
+}
+
+/// To be called just after a copy has replaced the schema.
 pub(super) fn learn_synonyms(
+    setup: &Setup,
     connection: &mut Connection,
     manifest: &Manifest,
 ) -> Result<(), Error> {
-    if let Some((theirs, ours)) = manifest
-        .definitions
-        .as_ref()
-        .zip(Definitions::read(connection)?)
-    {
-        let synonyms = Gists::from_iter(
-            theirs
-                .differences(&ours, &Gists::new())
-                .iter()
-                .filter_map(Line::synonym),
-        );
-        let json = serde_json::to_string(&synonyms).map_err(protocol)?;
-        connection.run(&format!(
-            "UPDATE twinlog.node SET synonyms = {}",
-            literal(&json)
-        ))?;
-    }
-    Ok(())
+    let comparison = Comparison {
+        primary: &manifest.definitions(),
+        backup: &own_definitions(setup, connection)?,
+        synonyms: &Synonyms::new(),
+        tablespaces: &database::tablespaces(connection)?,
+    };
+    store_synonyms(connection, &comparison.rewordings())
 }
 
-/// `ask` returns once this backup has every statement so far.
+#[derive(Default)]
+pub(super) struct Findings {
+    /// Only a copy of the whole database mends these.
+    pub(super) of_schema: Vec<Difference>,
+    /// In roles, the database's own properties and sequences. The primary can journal those again.
+    pub(super) of_state: Vec<Difference>,
+}
+
+impl Findings {
+    pub(super) fn all(self) -> Vec<Difference> {
+        [self.of_schema, self.of_state]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+}
+
+/// `None` if a migration was in the way each time. `ask` returns once this backup has every statement so far.
 pub(super) fn compare(
+    setup: &Setup,
     connection: &mut Connection,
+    tries: u32,
     ask: impl Fn() -> Result<Channel, twinlog_replicator::Error>,
-) -> Result<Vec<Difference>, Error> {
-    for _ in 0..TRIES {
+) -> Result<Option<Findings>, Error> {
+    for _ in 0..tries {
         let mut channel = ask()?;
-        let (ours, synonyms) = (Definitions::read(connection)?, synonyms(connection)?);
+        let ours = setup
+            .audits_schema()
+            .then(|| own_definitions(setup, connection));
+        let sequences = read_sequences(connection)?;
         channel.send(&())?;
-        if let Some((theirs, ours)) = receive_parts::<Option<Definitions>>(&mut channel)?.zip(ours)
-        {
-            let mut by_object = BTreeMap::<_, Vec<_>>::new();
-            for line in theirs.differences(&ours, &synonyms) {
-                by_object.entry(line.object).or_default().push(line);
-            }
-            return Ok(by_object
-                .into_iter()
-                .map(|(object, lines)| difference(object, &lines))
-                .collect());
+        let answer: Result<Option<Description>, String> = receive_parts(&mut channel)?;
+        let answer = answer.map_err(|reason| Error::Failed(format!("on the primary, {reason}")))?;
+        let Some(theirs) = answer else {
+            std::thread::sleep(BETWEEN_TRIES);
+            continue;
+        };
+        let mut findings = Findings {
+            of_schema: Vec::new(),
+            of_state: compare_sequences(setup, &sequences, &theirs.sequences),
+        };
+        // This side's failure counts only now that no migration explains it.
+        if let Some((ours, primarys)) = ours.transpose()?.zip(theirs.schema.as_ref()) {
+            findings.of_schema = compare_schemas(connection, primarys, &ours, &theirs.synonyms)?;
+            findings
+                .of_state
+                .extend(compare_roles(connection, &theirs.roles)?);
+            database::report_unfit(setup, connection, &theirs.locale, &primarys.entries)?;
         }
-        std::thread::sleep(BETWEEN_TRIES);
+        return Ok(Some(findings));
     }
-    Err(Error::Failed(
-        "it keeps changing, or a migration keeps it locked".into(),
-    ))
+    Ok(None)
 }
 
-fn difference(object: &str, lines: &[Line<'_>]) -> Difference {
-    let name = match object.strip_prefix("table ") {
-        Some(table) => format!("table:{}", printable(table.replace('"', "").as_bytes())),
-        None => format!("schema:{}", printable(object.as_bytes())),
-    };
-    let detail = match lines.iter().find(|line| line.text == "it exists") {
-        Some(line) if line.is_primarys => "it is missing on the backup".to_owned(),
-        Some(_) => "it is on the backup only".to_owned(),
-        None => format!(
-            "its definition differs (- primary, + backup):{}",
-            diff(lines)
-        ),
-    };
+fn finding(name: String, detail: String) -> Difference {
     Difference {
         id: WHOLE_STORE,
         kind: Kind::Schema,
@@ -106,27 +154,118 @@ fn difference(object: &str, lines: &[Line<'_>]) -> Difference {
     }
 }
 
-/// A function's body is one of `lines`, and shows only where the two sides differ.
-fn diff(lines: &[Line<'_>]) -> String {
-    let rows = Vec::from_iter(
+/// By their names in SQL.
+fn read_sequences(connection: &mut Connection) -> Result<BTreeMap<String, (i64, bool)>, Error> {
+    connection.json(
+        "SELECT coalesce(json_object_agg((s ->> 0)::oid::regclass, json_build_array(s -> 2, s -> 3)), '{}') \
+         FROM twinlog.sequences(true) AS s",
+    )
+}
+
+fn compare_sequences(
+    setup: &Setup,
+    ours: &BTreeMap<String, (i64, bool)>,
+    theirs: &[(ObjectId, SequenceState)],
+) -> Vec<Difference> {
+    let catalog = setup.view.lock().catalog.clone();
+    let compare = |(id, state): &(ObjectId, SequenceState)| {
+        let name = catalog.others.get(id)?;
+        let &(last_value, is_called) = ours.get(name)?;
+        let words = |value: i64, is_called: bool| {
+            format!("{} {value}", if is_called { "at" } else { "before" })
+        };
+        let own = SequenceState {
+            last_value,
+            is_called,
+        };
+        let detail = format!(
+            "it is {} on the primary, and {} on the backup",
+            words(state.last_value, state.is_called),
+            words(last_value, is_called)
+        );
+        let name = format!("schema:sequence {}", printable(name.as_bytes()));
+        (own != *state).then(|| finding(name, detail))
+    };
+    theirs.iter().filter_map(compare).collect()
+}
+
+fn compare_roles(connection: &mut Connection, roles: &str) -> Result<Vec<Difference>, Error> {
+    let rows = connection.execute(
+        "SELECT object, string_agg(difference, '; ') FROM twinlog.role_differences($1::jsonb) GROUP BY 1 ORDER BY 1",
+        &[Parameter::Value(Some(roles.as_bytes()))],
+    )?;
+    let found = rows.rows.iter().map(|row| {
+        let [object, detail] =
+            [0, 1].map(|place| printable(row[place].as_deref().unwrap_or_default()));
+        finding(
+            format!("schema:{object}"),
+            format!("on the backup, {detail}"),
+        )
+    });
+    Ok(found.collect())
+}
+
+fn compare_schemas(
+    connection: &mut Connection,
+    primary: &Definitions,
+    backup: &Definitions,
+    primarys_synonyms: &Synonyms,
+) -> Result<Vec<Difference>, Error> {
+    let own = stored_synonyms(connection)?;
+    let mut synonyms = own.clone();
+    synonyms.extend(primarys_synonyms.clone());
+    if synonyms != own {
+        store_synonyms(connection, &synonyms)?;
+    }
+    let comparison = Comparison {
+        primary,
+        backup,
+        synonyms: &synonyms,
+        tablespaces: &database::tablespaces(connection)?,
+    };
+    Ok(comparison.differences().iter().map(difference).collect())
+}
+
+fn difference(unlike: &Unlike<'_>) -> Difference {
+    let shown = |raw: &str| printable(&bytes_of(raw));
+    let name = match unlike.object.strip_prefix("table ") {
+        Some(table) => format!("table:{}", shown(&table.replace('"', ""))),
+        None => format!("schema:{}", shown(unlike.object)),
+    };
+    let detail = match (&unlike.primarys, &unlike.backups) {
+        (Some(theirs), Some(ours)) => format!(
+            "its definition differs (- primary, + backup):{}",
+            diff(theirs, ours)
+        ),
+        (Some(_), None) => "it is missing on the backup".to_owned(),
+        (None, _) => "it is on the backup only".to_owned(),
+    };
+    finding(name, detail)
+}
+
+/// The lines that only one side has, or else those that are in other places.
+fn diff(theirs: &[String], ours: &[String]) -> String {
+    let [theirs, ours] = [theirs, ours].map(|statements| {
+        let lines = statements.iter().flat_map(|statement| statement.lines());
         lines
-            .iter()
-            .flat_map(|line| line.text.lines().map(|row| (line.is_primarys, row))),
-    );
-    let is_told_better = |side: bool, row: &str| {
-        rows.iter().any(|&(other, text)| {
-            other == side
-                && text
-                    .strip_prefix(row)
-                    .is_some_and(|rest| rest.starts_with(": "))
-        })
-    };
-    let differing = rows
-        .iter()
-        .filter(|&&(side, row)| !rows.contains(&(!side, row)) && !is_told_better(side, row));
-    let show = |&(is_primarys, row): &(bool, &str)| {
-        let row = printable(&row.as_bytes()[..row.floor_char_boundary(LONGEST_LINE)]);
-        format!("\n{} {row}", if is_primarys { '-' } else { '+' })
-    };
-    differing.take(MOST_LINES).map(show).collect()
+            .map(|line| line.trim().trim_end_matches(','))
+            .collect::<Vec<_>>()
+    });
+    let sides = [('-', &theirs, &ours), ('+', &ours, &theirs)];
+    let is_reordered =
+        (sides.iter()).all(|(_, one, other)| one.iter().all(|line| other.contains(line)));
+    let mut shown = Vec::new();
+    for (sign, one, other) in sides {
+        let differing = one.iter().enumerate().filter(|&(place, line)| {
+            !other.contains(line) || (is_reordered && other.get(place) != Some(line))
+        });
+        shown.extend(differing.take(MOST_LINES / 2).map(|(_, line)| {
+            let line = bytes_of(line);
+            format!(
+                "\n{sign} {}",
+                printable(&line[..line.len().min(LONGEST_LINE)])
+            )
+        }));
+    }
+    shown.concat()
 }

@@ -53,7 +53,7 @@ impl Worker {
         // The reader waits for this, and may have an open cycle that holds the lock.
         let done: Option<(u64, u64)> = self.connection.json(&format!(
             "BEGIN; SET LOCAL lock_timeout = '5s'; \
-             SELECT json_build_array(stamp - '0/0', place) FROM twinlog.drained WHERE (group_name, object) = ({group}, {id})"
+             SELECT json_build_array(stamp - '0/0', place) FROM information_schema.twinlog_drained WHERE (group_name, object) = ({group}, {id})"
         ))?;
         changes.retain(|change| {
             Some(change.key) > done.map(|(commit, index)| SpillKey { commit, index })
@@ -61,7 +61,7 @@ impl Worker {
         self.apply_all(changes.iter().map(|change| (id, &*change.payload)))?;
         let record = changes.last().map(|Spilled { key, .. }| {
             format!(
-                "INSERT INTO twinlog.drained VALUES ({group}, {id}, '{}', {}) \
+                "INSERT INTO information_schema.twinlog_drained VALUES ({group}, {id}, '{}', {}) \
                  ON CONFLICT (group_name, object) DO UPDATE SET stamp = excluded.stamp, place = excluded.place;",
                 lsn(Stamp(key.commit)),
                 key.index
@@ -112,8 +112,12 @@ impl Worker {
                 TableChange::Sequence(state) => drop(sequences.insert(id, state)),
                 TableChange::Refresh { with_data } => {
                     self.write(&catalog, &mut nets)?;
-                    refresh(&mut self.connection, &catalog, id, with_data).map_err(rejected)?;
+                    if let Some(view) = catalog.tables.get(&id) {
+                        refresh(&mut self.connection, view, with_data).map_err(rejected)?;
+                    }
                 }
+                TableChange::Refreshed(view) => migrate::doubt_view(&setup, &catalog, view)?,
+                TableChange::Verify(doubt) => migrate::verify(&setup, &mut self.connection, doubt)?,
                 TableChange::Truncate(_) => {
                     self.write(&catalog, &mut nets)?;
                     truncated.push((id, table()?));

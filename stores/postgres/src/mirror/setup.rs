@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::Inlet;
+use twinlog_replicator::{Alarm, Code, Flag, FlagCause, Inlet};
 
 use super::{Procedures, guard};
 use crate::catalog::Catalog;
@@ -62,19 +62,67 @@ pub(super) struct Setup {
     pub(super) trusts_schema: AtomicBool,
     /// Held by the one group that is copying the whole database.
     pub(super) copying: Arc<Mutex<()>>,
+    /// The first group on a database looks after its schema and its materialized views.
+    is_first: bool,
+    /// How many refreshes of those have been journaled.
+    pub(super) refreshes: AtomicU64,
+    pub(super) unprotected: Alarm,
+    /// The primary's that this server lacked at the last comparison.
+    pub(super) missing_tablespaces: Mutex<BTreeSet<String>>,
 }
 
 impl Setup {
-    pub(super) fn new(settings: MirrorSettings, copying: Arc<Mutex<()>>) -> Result<Self, Error> {
+    pub(super) fn new(
+        settings: MirrorSettings,
+        copying: Arc<Mutex<()>>,
+        is_first: bool,
+    ) -> Result<Self, Error> {
         let halt = settings.inlet.halt.clone();
         Ok(Self {
             token: guard::token(&settings.node_directory)?,
             interrupt: Arc::new(move || halt.check().is_err()),
             view: Mutex::default(),
             trusts_schema: AtomicBool::new(true),
+            refreshes: AtomicU64::new(0),
+            unprotected: settings.inlet.problems.alarm(Code::Unprotected),
+            missing_tablespaces: Mutex::default(),
+            is_first,
             copying,
             settings,
         })
+    }
+
+    pub(super) fn audits_schema(&self) -> bool {
+        self.is_first
+    }
+
+    /// The materialized views that the group carries.
+    pub(super) fn views<'a>(
+        &self,
+        catalog: &'a Catalog,
+    ) -> impl Iterator<Item = ObjectId> + use<'a> {
+        let is_first = self.is_first;
+        let views = catalog
+            .tables
+            .iter()
+            .filter(move |(_, table)| is_first && table.is_view);
+        views.map(|(id, _)| *id)
+    }
+
+    /// `members` are the tables that the group's journal has.
+    pub(super) fn view_of(&self, catalog: Catalog, mut members: BTreeSet<ObjectId>) -> View {
+        members.retain(|id| catalog.tables.get(id).is_none_or(|table| !table.is_view));
+        members.extend(self.views(&catalog));
+        View {
+            catalog: Arc::new(catalog),
+            members: Arc::new(members),
+        }
+    }
+
+    /// Has an object compared with the primary's.
+    pub(super) fn flag(&self, id: ObjectId, cause: FlagCause, reason: &str) {
+        let reason = reason.to_owned();
+        self.settings.inlet.roster.flag(id, &Flag { reason, cause });
     }
 
     pub(super) fn group_literal(&self) -> String {
@@ -106,7 +154,7 @@ impl Setup {
         let mut connection = self.connect()?;
         self.enlist(&mut connection, role)?;
         match connection.text(&format!(
-            "SELECT 1 FROM twinlog.applied WHERE group_name = {} LIMIT 1",
+            "SELECT 1 FROM information_schema.twinlog_applied WHERE group_name = {} LIMIT 1",
             self.group_literal()
         ))? {
             Some(_) => Ok(connection),

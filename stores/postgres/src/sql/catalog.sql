@@ -1,6 +1,8 @@
 -- The relations $1, or all if that is NULL, as a primary of version $2 sends their rows.
 WITH RECURSIVE tables AS MATERIALIZED (
-    SELECT * FROM twinlog.tables($1)
+    SELECT relid, key, is_publishable FROM twinlog.tables($1)
+    UNION ALL
+    SELECT r, NULL, true FROM twinlog.relations('{m}') AS r WHERE $1 IS NULL OR r = ANY ($1)
 ), domains (oid, base) AS (
     SELECT oid, typbasetype FROM pg_type WHERE typtype = 'd'
     UNION ALL
@@ -42,12 +44,25 @@ SELECT json_build_object(
             'has_full_identity', c.relreplident = 'f',
             'sql_name', format('%I.%I', n.nspname, c.relname),
             'columns', coalesce(columns.list, '[]'),
-            -- The server's first role is a superuser for good.
-            'runs_user_code', c.relowner <> 10 AND (c.relchecks > 0 OR c.relispartition OR c.relhasrules
-                OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = t.relid AND (atttypid >= 16384 OR attgenerated <> ''))
-                OR EXISTS (SELECT FROM pg_index WHERE indrelid = t.relid AND (indexprs IS NOT NULL OR indpred IS NOT NULL))
-                OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.relid AND tgenabled IN ('A', 'R') 
-                    AND tgfoid <> 'twinlog.fence_rows'::regproc)),
+            'is_view', c.relkind = 'm',
+            'encoding', twinlog.row_encoding(),
+            'computed', ARRAY(SELECT json_build_array(quote_ident(attname), format_type(atttypid, -1)) FROM pg_attribute
+                WHERE attrelid = t.relid AND attgenerated = 's' AND NOT attisdropped AND twinlog.is_computed_by_user(attrelid, attnum)),
+            'runs_user_code', c.relchecks > 0 OR c.relhasrules
+                -- The server's first role is a superuser for good.
+                OR c.relispartition AND (c.relowner <> 10 OR EXISTS (SELECT FROM pg_partition_ancestors(t.relid)
+                    JOIN pg_partitioned_table ON partrelid = relid WHERE partexprs IS NOT NULL))
+                -- Reading an enum or a type that is written in C runs nobody's code.
+                OR EXISTS (SELECT FROM pg_attribute JOIN pg_type AS y ON y.oid = atttypid WHERE attrelid = t.relid
+                    AND (attgenerated <> '' OR y.oid >= 16384 AND (typtype NOT IN ('b', 'e') OR typelem <> 0
+                        -- Comparing two may call a user's implicit cast.
+                        OR c.relowner <> 10 AND attnum IN (SELECT unnest(indkey) FROM pg_index WHERE indexrelid = t.key))))
+                OR EXISTS (SELECT FROM pg_index WHERE indrelid = t.relid AND (indexprs IS NOT NULL OR indpred IS NOT NULL
+                    OR c.relowner <> 10 AND 16384 <= ANY (indclass)))
+                OR EXISTS (SELECT FROM pg_statistic_ext WHERE stxrelid = t.relid AND stxexprs IS NOT NULL)
+                OR EXISTS (SELECT FROM pg_constraint WHERE (conrelid, contype, convalidated) = (t.relid, 'n', false))
+                OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.relid AND tgenabled IN ('A', 'R')
+                    AND tgfoid <> 'twinlog.fence_rows'::regproc),
             'pages', c.relpages,
             'has_other_unique', EXISTS (SELECT FROM pg_index WHERE indrelid = t.relid
                 AND (indisunique OR indisexclusion) AND indexrelid IS DISTINCT FROM t.key)
@@ -59,6 +74,6 @@ SELECT json_build_object(
         WHERE t.is_publishable),
     'origin', (SELECT system_identifier FROM pg_control_system()) || '/' || (SELECT oid FROM pg_database WHERE datname = current_database()),
     'others', (
-        SELECT coalesce(json_object_agg(r, r::regclass), '{}') FROM twinlog.relations('{S,m}') AS r
+        SELECT coalesce(json_object_agg(r, r::regclass), '{}') FROM twinlog.relations('{S}') AS r
         WHERE $1 IS NULL OR r = ANY ($1))
 );

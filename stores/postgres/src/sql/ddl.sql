@@ -1,32 +1,9 @@
 -- Puts each DDL statement into the stream, in its place among the rows of its own transaction.
 -- Nothing here may make that statement fail, or run any of its user's code.
 
-CREATE OR REPLACE FUNCTION twinlog.is_superuser() RETURNS boolean
-LANGUAGE sql STABLE RETURN (SELECT rolsuper FROM pg_roles WHERE rolname = current_user);
-
--- Every group's publication has it. Its rows are deleted at once, since only the stream needs them.
-CREATE TABLE IF NOT EXISTS twinlog.ddl (
-    xid xid8 PRIMARY KEY DEFAULT pg_current_xact_id(),
-    -- The client's query, or the context of a nested statement. NULL if it is the last row's.
-    source text,
-    facts json,
-    roles json,
-    -- A backup does as it says, so not even pg_write_all_data may write it.
-    CHECK (twinlog.is_superuser())
-);
-
 -- Only their currval is used: no other state of a session outlasts a rollback.
 CREATE UNLOGGED SEQUENCE IF NOT EXISTS twinlog.top_count MINVALUE 0;
 CREATE UNLOGGED SEQUENCE IF NOT EXISTS twinlog.nested_count MINVALUE 0;
-
-CREATE OR REPLACE FUNCTION twinlog.tell(source text, facts json, roles json) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
-DECLARE
-    place tid;
-BEGIN
-    INSERT INTO twinlog.ddl (source, facts, roles) VALUES (source, facts, roles) RETURNING ctid INTO place;
-    DELETE FROM twinlog.ddl WHERE ctid = place;
-END $$;
 
 -- As the stream counts time.
 CREATE OR REPLACE FUNCTION twinlog.microseconds(moment timestamptz) RETURNS bigint
@@ -53,7 +30,7 @@ LANGUAGE sql STABLE
 RETURN (SELECT json_object_agg(name, current_setting(name)) FROM unnest(ARRAY[
     'search_path', 'DateStyle', 'IntervalStyle', 'TimeZone', 'lc_monetary', 'xmloption', 'array_nulls',
     'standard_conforming_strings', 'transform_null_equals', 'extra_float_digits', 'bytea_output',
-    'default_table_access_method', 'default_toast_compression', 'default_text_search_config']) AS name);
+    'default_table_access_method', 'default_tablespace', 'default_toast_compression', 'default_text_search_config']) AS name);
 
 -- It runs as the user, just before note_ddl, which could not tell who that is. So whatever the
 -- user has put into the variable is overwritten.
@@ -119,13 +96,44 @@ $$;
 -- For a table that a query has made. Its rows are copied, since the query might give others.
 CREATE OR REPLACE FUNCTION twinlog.create_statement(relation oid) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT format('CREATE %s TABLE %s (%s) %s', CASE relpersistence WHEN 'u' THEN 'UNLOGGED' END, c.oid::regclass,
+    SELECT format('CREATE %s TABLE %s (%s) USING %I %s %s', CASE relpersistence WHEN 'u' THEN 'UNLOGGED' END, c.oid::regclass,
         (SELECT string_agg(concat_ws(' ', quote_ident(attname), format_type(atttypid, atttypmod),
                     'COLLATE ' || nullif(attcollation, 0)::regcollation), ', ' ORDER BY attnum)
          FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0),
-        'WITH (' || array_to_string(reloptions, ', ') || ')')
+        (SELECT amname FROM pg_am WHERE oid = relam),
+        (SELECT 'WITH (' || string_agg(format('%s%I = %L', prefix, option_name, option_value), ', ') || ')'
+         FROM (VALUES ('', c.reloptions), ('toast.', (SELECT reloptions FROM pg_class WHERE oid = c.reltoastrelid))) AS lists (prefix, list),
+             pg_options_to_table(list)),
+        (SELECT 'TABLESPACE ' || quote_ident(spcname) FROM pg_tablespace WHERE oid = reltablespace))
     FROM pg_class AS c WHERE c.oid = relation
 $$;
+
+-- A GRANT does not say what it has named, and a temporary object hides a permanent one of its name.
+-- These are empty namesakes of this session's, so that the name means one of those on a backup.
+CREATE OR REPLACE FUNCTION twinlog.stand_ins() RETURNS json
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT to_json(ARRAY(
+        SELECT CASE relkind WHEN 'S' THEN ARRAY[format('SEQUENCE pg_temp.%I', relname), '']
+            ELSE ARRAY[format('TABLE pg_temp.%I', relname), format('(%s)', (SELECT string_agg(quote_ident(attname) || ' int', ', ')
+                FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped))] END
+        FROM pg_class AS c WHERE relnamespace = pg_my_temp_schema() AND relkind NOT IN ('i', 'I')
+        UNION ALL
+        SELECT ARRAY[format('DOMAIN pg_temp.%I', typname), 'AS int'] FROM pg_type
+        WHERE typnamespace = pg_my_temp_schema() AND typrelid = 0 AND typcategory <> 'A'))
+$$;
+
+-- The oids of the values of each enum that the current statement has named, in their order.
+CREATE OR REPLACE FUNCTION twinlog.enums() RETURNS json
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(json_object_agg(enumtypid::regtype, oids), '{}') FROM (
+        SELECT enumtypid, array_agg(oid::bigint ORDER BY enumsortorder) FROM pg_enum
+        WHERE enumtypid IN (SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_type'::regclass)
+        GROUP BY 1) AS named (enumtypid, oids)
+$$;
+
+-- The encoding in which rows are journaled, unless that is twinlog's own.
+CREATE OR REPLACE FUNCTION twinlog.row_encoding() RETURNS text
+LANGUAGE sql STABLE RETURN nullif(nullif(getdatabaseencoding()::text, 'UTF8'), 'SQL_ASCII');
 
 -- A concurrent DETACH gives the partition a constraint, and the plain one on a backup does not.
 CREATE OR REPLACE FUNCTION twinlog.detached_check() RETURNS text
@@ -154,9 +162,8 @@ BEGIN
     END IF;
     EXECUTE format('ALTER PUBLICATION %I ADD TABLE %s', heir.pubname,
         (SELECT string_agg('ONLY ' || relid::regclass, ', ') FROM unnest(born) AS relid));
-    DELETE FROM twinlog.known WHERE relid = ANY (born);
-    INSERT INTO twinlog.known
-    SELECT prrelid, heir.name, heir.name, oid FROM pg_publication_rel WHERE prpubid = heir.oid AND prrelid = ANY (born);
+    PERFORM twinlog.note('table', prrelid::text, jsonb_build_object('group', heir.name, 'born_in', heir.name, 'born_token', oid))
+    FROM pg_publication_rel WHERE prpubid = heir.oid AND prrelid = ANY (born);
     RETURN json_build_array(heir.name, born::bigint[]);
 EXCEPTION WHEN lock_not_available THEN
     RETURN NULL;
@@ -176,18 +183,15 @@ DECLARE
     sent CONSTANT text := CASE context WHEN '' THEN 'twinlog.sent_query' ELSE 'twinlog.sent_context' END;
     born json;
 BEGIN
-    IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE (evtname, evtenabled) = ('twinlog_caller', 'A'))
-        OR EXISTS (SELECT FROM twinlog.groups JOIN pg_publication AS p ON pubname = publication
-            WHERE NOT EXISTS (SELECT FROM pg_publication_rel WHERE (prrelid, prpubid) = ('twinlog.ddl'::regclass, p.oid)))
-    THEN
-        RAISE 'its own triggers or publications have been changed';
+    IF NOT EXISTS (SELECT FROM pg_event_trigger WHERE (evtname, evtenabled) = ('twinlog_caller', 'A')) THEN
+        RAISE 'its own triggers have been changed';
     END IF;
     IF tag IN ('CREATE TABLE AS', 'SELECT INTO') THEN
         SELECT twinlog.create_statement(objid) INTO generated FROM pg_event_trigger_ddl_commands();
     ELSIF tag IN ('CREATE TABLE', 'CREATE SCHEMA') THEN
         born := twinlog.bequeath();
     END IF;
-    -- These two variables are rolled back together with the rows that they stand for.
+    -- These two variables are rolled back together with the messages that they stand for.
     IF generated IS NOT NULL OR current_setting(sent, true) = run THEN
         source := NULL;
     ELSE
@@ -198,12 +202,14 @@ BEGIN
     ELSE
         PERFORM set_config('twinlog.sent_roles', hashtextextended(roles::text, 0)::text, false);
     END IF;
-    PERFORM twinlog.tell(source, json_build_object(
+    PERFORM twinlog.tell(json_build_object('kind', 'statement', 'source', source, 'roles', roles::text, 'facts', json_build_object(
         'pid', pg_backend_pid(), 'began', twinlog.microseconds(statement_timestamp()),
         'tag', tag, 'run', run, 'ordinal', ordinal, 'is_nested', context <> '', 'generated', generated,
         'role', caller, 'settings', settings, 'relations', twinlog.affected(rewritten), 'born', born, 'dropped', dropped,
         'sequel', CASE WHEN tag = 'ALTER TABLE' AND current_query() ~* 'concurrently|finalize' THEN twinlog.detached_check() END,
-        'version', current_setting('server_version_num')::int), roles);
+        'stand_ins', CASE WHEN tag IN ('GRANT', 'REVOKE') AND pg_my_temp_schema() <> 0 THEN twinlog.stand_ins() ELSE '[]' END,
+        'enums', CASE WHEN tag LIKE '% TYPE' THEN twinlog.enums() ELSE '{}' END, 'row_encoding', twinlog.row_encoding(),
+        'version', current_setting('server_version_num')::int)::text));
 END $$;
 
 -- What twinlog makes of an object that a statement names.
@@ -211,7 +217,7 @@ CREATE OR REPLACE FUNCTION twinlog.concern(object_type text, identity text) RETU
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT CASE
         WHEN object_type LIKE 'publication%' AND identity ~ '(^| in publication )twinlog_\w+$' THEN 'members'
-        WHEN lower(object_type) IN ('large object', 'subscription') OR identity ~ '(^| )(pg_temp(_\d+)?|twinlog)\.' THEN NULL
+        WHEN lower(object_type) IN ('large object', 'subscription') OR identity ~ '(^| )((pg_temp(_\d+)?|twinlog)\.|information_schema\.twinlog_)' THEN NULL
         ELSE 'schema'
     END
 $$;
@@ -233,10 +239,10 @@ DECLARE
 BEGIN
     IF twinlog.is_set('twinlog.internal') OR tg_tag = 'REINDEX' THEN
         RETURN;
-    ELSIF (SELECT role FROM twinlog.node) = 'backup' THEN
+    ELSIF twinlog.role() = 'backup' THEN
         IF tg_event = 'ddl_command_end' THEN
-            INSERT INTO twinlog.own SELECT classid, objid FROM pg_event_trigger_ddl_commands()
-            WHERE command_tag ~ '^(CREATE|SELECT)' AND objid IS NOT NULL;
+            INSERT INTO information_schema.twinlog_own SELECT classid, objid FROM pg_event_trigger_ddl_commands()
+            WHERE command_tag ~ '^(CREATE|SELECT)' AND objid IS NOT NULL ON CONFLICT DO NOTHING;
         END IF;
         RETURN;
     END IF;
@@ -280,7 +286,7 @@ BEGIN
     PERFORM set_config('twinlog.dropped' || level, '', true), set_config('twinlog.rewritten' || level, '', true);
 
     IF tg_tag = 'REFRESH MATERIALIZED VIEW' THEN
-        PERFORM pg_logical_emit_message(true, 'twinlog', format('refresh %s %s', c.oid, c.relispopulated))
+        PERFORM twinlog.tell(json_build_object('kind', 'refresh', 'view', c.oid::bigint))
         FROM pg_event_trigger_ddl_commands() JOIN pg_class AS c ON c.oid = objid
         WHERE c.relkind = 'm';
     ELSIF 'schema' = ANY (concerns) THEN
@@ -297,7 +303,7 @@ BEGIN
         END IF;
         PERFORM twinlog.keep_updatable();
     ELSIF 'members' = ANY (concerns) THEN
-        PERFORM pg_logical_emit_message(true, 'twinlog', 'members');
+        PERFORM twinlog.tell('{"kind": "members"}');
         -- A new table's identity must follow its own statement.
         IF context !~ '\nPL/pgSQL function twinlog.bequeath' THEN
             PERFORM twinlog.keep_updatable();
@@ -305,13 +311,9 @@ BEGIN
     END IF;
 EXCEPTION WHEN OTHERS THEN
     RAISE LOG 'twinlog cannot send a statement, so backups copy the database again: %', SQLERRM;
-    PERFORM pg_logical_emit_message(true, 'twinlog', 'schema');
-    BEGIN
-        PERFORM twinlog.keep_updatable();
-    EXCEPTION WHEN OTHERS THEN
-        -- The daemon does this again.
-        RAISE WARNING 'twinlog: %', SQLERRM;
-    END;
+    -- If either fails, the daemon finds that out for itself.
+    PERFORM twinlog.try($tell$SELECT twinlog.tell('{"kind": "schema"}')$tell$);
+    PERFORM twinlog.try('SELECT twinlog.keep_updatable()');
 END $$;
 
 -- A table that has got a key needs twinlog's replica identity no longer.

@@ -27,6 +27,7 @@ SELECT coalesce(json_agg(json_build_object(
     'is_publishable', t.is_publishable,
     'lacks_identity', t.lacks_identity,
     'is_known', known.relid IS NOT NULL,
+    'is_suspended', known.is_suspended IS TRUE,
     'born', CASE WHEN born_in IS NOT NULL THEN json_build_array(born_in, born_token::bigint) END,
     'last_group', known.group_name,
     'publications', coalesce(published.list, '[]')

@@ -28,7 +28,7 @@ BEGIN
         SELECT DISTINCT oid::regnamespace AS name, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC') AS grantee
         FROM pg_namespace, aclexplode(nullif(nspacl, '{}'))
         WHERE grantee <> nspowner
-            AND (nspname = 'public' OR 'schema ' || oid::regnamespace IN (SELECT unnest(objects) FROM twinlog.node))
+            AND (nspname = 'public' OR 'schema ' || oid::regnamespace IN (SELECT unnest(objects) FROM information_schema.twinlog_node))
     LOOP
         EXECUTE format('REVOKE ALL ON SCHEMA %s FROM %s CASCADE', given.name, given.grantee);
     END LOOP;

@@ -1,70 +1,110 @@
--- On a backup: runs a statement with no more than a role's rights, and returns its count of rows.
--- The role's code could undo a SET ROLE, but cannot leave a SECURITY DEFINER function. It could
--- alter that function, so it is defined anew for each use. A new one each time would take a lock each.
-CREATE OR REPLACE FUNCTION twinlog.run_as(role text, statement text, settings json, arguments text[]) RETURNS bigint
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Runs statements that may call a user's code, with no more than that user's rights.
+
+-- A cast through this type is always the other type's own input or output, and never a cast that a user has made.
+DO $$
+BEGIN
+    IF to_regtype('twinlog.literal') IS NULL THEN
+        CREATE TYPE twinlog.literal;
+        CREATE FUNCTION twinlog.literal_in(cstring) RETURNS twinlog.literal LANGUAGE internal IMMUTABLE STRICT AS 'textin';
+        CREATE FUNCTION twinlog.literal_out(twinlog.literal) RETURNS cstring LANGUAGE internal IMMUTABLE STRICT AS 'textout';
+        CREATE TYPE twinlog.literal (INPUT = twinlog.literal_in, OUTPUT = twinlog.literal_out, LIKE = text, CATEGORY = 'S');
+    END IF;
+END $$;
+
+-- A setting as a session of that role would have it in this database.
+CREATE OR REPLACE FUNCTION twinlog.setting_for(role oid, wanted text) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(
+        (SELECT substr(setting, length(wanted) + 2) FROM pg_db_role_setting, unnest(setconfig) AS setting
+         WHERE setdatabase IN (0, twinlog.this_database()) AND setrole IN (0, role) AND starts_with(setting, wanted || '=')
+         ORDER BY setrole DESC, setdatabase DESC LIMIT 1),
+        (SELECT reset_val FROM pg_settings WHERE name = wanted))
+$$;
+
+-- What a role's code expects. Built-in names come first, so that twinlog's own statements keep their meaning.
+CREATE OR REPLACE FUNCTION twinlog.settings_for(role oid) RETURNS json
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT json_build_object(
+        'search_path', concat_ws(', ', 'pg_catalog', nullif(twinlog.setting_for(role, 'search_path'), ''), 'pg_temp'),
+        'TimeZone', twinlog.setting_for(role, 'TimeZone'))
+$$;
+
+-- Returns the statement's count of rows. It has `arguments` as $1.
+CREATE OR REPLACE FUNCTION twinlog.run(statement text, settings json, arguments bytea[]) RETURNS bigint
+LANGUAGE plpgsql AS $$
 DECLARE
-    own CONSTANT json := twinlog.settings();
-    deferring record;
-    encoding CONSTANT text := current_setting('client_encoding');
     affected bigint;
 BEGIN
-    CREATE OR REPLACE FUNCTION pg_temp.twinlog_as(statement text, settings json, arguments text[]) RETURNS bigint
-    LANGUAGE plpgsql SECURITY DEFINER AS $as$
-    DECLARE
-        affected bigint;
-    BEGIN
-        PERFORM pg_catalog.set_config(key, value, true) FROM pg_catalog.json_each_text(settings);
-        EXECUTE statement USING arguments;
-        GET DIAGNOSTICS affected = ROW_COUNT;
-        -- Triggers that are left for the commit would run as the superuser.
-        SET CONSTRAINTS ALL IMMEDIATE;
-        RETURN affected;
-    END $as$;
-    EXECUTE format('ALTER FUNCTION pg_temp.twinlog_as(text, json, text[]) OWNER TO %I', role);
-    affected := pg_temp.twinlog_as(statement, settings, arguments);
-
-    -- Nothing that the role's code has left in this session may last.
-    PERFORM pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text(own);
-    PERFORM pg_catalog.set_config('client_encoding', encoding, false), pg_catalog.set_config('row_security', 'off', false),
-        pg_catalog.set_config('statement_timeout', '0', false), pg_catalog.set_config('twinlog.unfenced', 'on', false),
-        pg_catalog.set_config('twinlog.internal', 'on', false);
-    EXECUTE 'CLOSE ALL';
-    -- This changes nothing, but fails if one trigger has put off another.
-    FOR deferring IN SELECT DISTINCT tgrelid::regclass, relowner::regrole FROM pg_trigger JOIN pg_class AS c ON c.oid = tgrelid
-        WHERE tgdeferrable AND tgenabled IN ('A', 'R') AND NOT pg_is_other_temp_schema(relnamespace)
-    LOOP
-        EXECUTE format('ALTER TABLE %s OWNER TO %s', deferring.tgrelid, deferring.relowner);
-    END LOOP;
-    ALTER FUNCTION pg_temp.twinlog_as(text, json, text[]) SECURITY INVOKER;
-    ALTER FUNCTION pg_temp.twinlog_as(text, json, text[]) OWNER TO CURRENT_USER;
+    PERFORM pg_catalog.set_config(key, value, true) FROM pg_catalog.json_each_text(settings);
+    EXECUTE statement USING arguments;
+    GET DIAGNOSTICS affected = ROW_COUNT;
+    -- Triggers that are left for the commit would run as the superuser.
+    SET CONSTRAINTS ALL IMMEDIATE;
     RETURN affected;
 END $$;
 
--- As a table's owner, whom neither its own policies nor a right that it has given up may stop.
-CREATE OR REPLACE FUNCTION twinlog.run_as_owner(relation regclass, statement text, arguments text[]) RETURNS bigint
+-- Nothing that a role's code has left in this session may last, but the cursor that `statement` may have declared.
+CREATE OR REPLACE FUNCTION twinlog.reset_session(settings json, encoding text, statement text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    facts record;
-    lacking text;
+    cursor text;
+BEGIN
+    PERFORM set_config(key, value, false) FROM json_each_text(settings);
+    PERFORM set_config('client_encoding', encoding, false), set_config('row_security', 'off', false),
+        set_config('statement_timeout', '0', false), set_config('twinlog.unfenced', 'on', false),
+        set_config('twinlog.internal', 'on', false);
+    FOREACH cursor IN ARRAY ARRAY(SELECT name FROM pg_cursors AS c WHERE name <> '' AND c.statement <> reset_session.statement) LOOP
+        EXECUTE format('CLOSE %I', cursor);
+    END LOOP;
+END $$;
+
+-- On a backup: fails if one trigger has put off another until the commit, where it would run as the superuser.
+CREATE OR REPLACE FUNCTION twinlog.require_nothing_deferred() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deferring record;
+BEGIN
+    FOR deferring IN SELECT DISTINCT tgrelid::regclass, relowner::regrole FROM pg_trigger JOIN pg_class AS c ON c.oid = tgrelid
+        WHERE tgdeferrable AND tgenabled IN ('A', 'R') AND NOT pg_is_other_temp_schema(relnamespace)
+            AND pg_current_xact_id_if_assigned() IS NOT NULL AND twinlog.role() = 'backup'
+    LOOP
+        -- This changes nothing.
+        EXECUTE format('ALTER TABLE %s OWNER TO %s', deferring.tgrelid, deferring.relowner);
+    END LOOP;
+END $$;
+
+-- A role's code could undo a SET ROLE, but cannot leave a SECURITY DEFINER function.
+CREATE OR REPLACE FUNCTION twinlog.define_runner(name text, role regrole) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('CREATE OR REPLACE FUNCTION pg_temp.%I(statement text, settings json, arguments bytea[]) RETURNS bigint '
+        'LANGUAGE plpgsql SECURITY DEFINER AS ''BEGIN RETURN twinlog.run(statement, settings, arguments); END''; '
+        'ALTER FUNCTION pg_temp.%1$I(text, json, bytea[]) OWNER TO %s', name, role);
+END $$;
+
+-- The role's code could alter its runner, so that is defined anew for each use. A new one each time would take a lock each.
+CREATE OR REPLACE FUNCTION twinlog.run_as(role text, statement text, settings json, arguments bytea[]) RETURNS bigint
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    own CONSTANT json := twinlog.settings();
+    encoding CONSTANT text := current_setting('client_encoding');
+    is_other CONSTANT boolean := role <> current_user;
     affected bigint;
 BEGIN
-    SELECT relowner, pg_get_userbyid(relowner) AS owner, relrowsecurity AND relforcerowsecurity AS is_forced
-    INTO facts FROM pg_class WHERE oid = relation;
-    SELECT string_agg(name, ', ') INTO lacking FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS name
-    WHERE NOT has_table_privilege(facts.relowner, relation, name);
-    IF facts.is_forced THEN
-        EXECUTE format('ALTER TABLE ONLY %s NO FORCE ROW LEVEL SECURITY', relation);
+    IF is_other THEN
+        PERFORM twinlog.define_runner('twinlog_as', quote_ident(role)::regrole);
+        affected := pg_temp.twinlog_as(statement, settings, arguments);
+    ELSE
+        affected := twinlog.run(statement, settings, arguments);
     END IF;
-    IF lacking IS NOT NULL THEN
-        EXECUTE format('GRANT %s ON %s TO %I', lacking, relation, facts.owner);
-    END IF;
-    affected := twinlog.run_as(facts.owner, statement, '{}', arguments);
-    IF lacking IS NOT NULL THEN
-        EXECUTE format('REVOKE %s ON %s FROM %I', lacking, relation, facts.owner);
-    END IF;
-    IF facts.is_forced THEN
-        EXECUTE format('ALTER TABLE ONLY %s FORCE ROW LEVEL SECURITY', relation);
+    PERFORM twinlog.reset_session(own, encoding, statement);
+    IF is_other THEN
+        ALTER FUNCTION pg_temp.twinlog_as(text, json, bytea[]) SECURITY INVOKER;
+        ALTER FUNCTION pg_temp.twinlog_as(text, json, bytea[]) OWNER TO CURRENT_USER;
+        -- A table with an open cursor cannot be altered, so that check is made when the cursor is closed.
+        IF NOT starts_with(statement, 'DECLARE twinlog_rows ') THEN
+            PERFORM twinlog.require_nothing_deferred();
+        END IF;
     END IF;
     RETURN affected;
 END $$;

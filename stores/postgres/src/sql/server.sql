@@ -7,6 +7,5 @@ SELECT json_build_object(
     'started', pg_postmaster_start_time(),
     'wal_level', current_setting('wal_level'),
     'max_replication_slots', current_setting('max_replication_slots')::int,
-    'max_wal_senders', current_setting('max_wal_senders')::int,
-    'keeps_unlimited_wal', current_setting('max_slot_wal_keep_size') = '-1'
+    'max_wal_senders', current_setting('max_wal_senders')::int
 );

@@ -1,5 +1,6 @@
 -- Every value is written and read under these settings, whatever each server's own are.
 -- A setting that this version lacks, or that this role may not change, is passed over.
+SET role = none;
 SELECT pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', false);
 SELECT count(set_config(name, wanted, false))
 FROM (VALUES
@@ -18,6 +19,7 @@ FROM (VALUES
     ('client_min_messages', 'error'),
     ('row_security', 'off'),
     ('jit', 'off'),
+    ('default_tablespace', ''),
     ('default_transaction_read_only', 'off'),
     ('default_transaction_isolation', 'read committed'),
     ('synchronous_commit', 'local'),

@@ -4,12 +4,12 @@ SELECT coalesce(json_agg(json_build_array(relid::bigint, reason) ORDER BY reason
     FROM twinlog.tables() JOIN pg_class ON oid = relid
     WHERE NOT is_publishable
     UNION ALL
-    SELECT relid, format('has the %s, which fires on a backup too', name)
-    FROM (
-        SELECT tgrelid, 'trigger ' || quote_ident(tgname) FROM pg_trigger WHERE tgenabled IN ('A', 'R') AND tgname <> 'twinlog_fence'
-        UNION ALL
-        SELECT ev_class, 'rule ' || quote_ident(rulename) FROM pg_rewrite WHERE ev_enabled IN ('A', 'R')
-    ) AS firing (relid, name)
+    SELECT 0, format('the event trigger %I is enabled ALWAYS or REPLICA, so it fires on a backup too; run ALTER EVENT TRIGGER %1$I ENABLE', evtname)
+    FROM pg_event_trigger JOIN pg_proc AS p ON p.oid = evtfoid
+    WHERE evtenabled IN ('A', 'R') AND pronamespace <> 'twinlog'::regnamespace
+    UNION ALL
+    SELECT 0, format('the subscription %I is not carried to a backup; disable it before a switchover, and make it anew afterwards', subname)
+    FROM pg_subscription WHERE subenabled AND subdbid = twinlog.this_database()
     UNION ALL
     SELECT prrelid, 'is published with a row filter or a column list'
     FROM pg_publication_rel JOIN pg_publication AS p ON p.oid = prpubid

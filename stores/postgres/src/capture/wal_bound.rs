@@ -1,0 +1,84 @@
+//! Keeps twinlog's slots from filling the server's disk, and leaves everyone else's alone.
+//!
+//! Only `max_slot_wal_keep_size` works while the daemon is down, but it holds for every slot. So twinlog
+//! sets it just while the server has no other slot. Otherwise the daemon drops a slot that keeps too much.
+
+use serde::Deserialize;
+
+use crate::Error;
+use crate::client::Connection;
+
+pub(crate) const WAL_BOUND: &str = "10GB";
+pub(crate) const NOTE_WAL_BOUND: &str =
+    "SELECT twinlog.note('setting', 'max_slot_wal_keep_size', '\"-1\"')";
+
+#[derive(Deserialize)]
+struct Found {
+    is_unlimited: bool,
+    /// twinlog has set the bound.
+    is_noted: bool,
+    has_other_slots: bool,
+    /// This database's slots that keep more than the bound.
+    overgrown: Vec<String>,
+}
+
+/// False if an administrator has since set another bound.
+pub(crate) fn is_ours(connection: &mut Connection) -> Result<bool, Error> {
+    let query = format!(
+        "SELECT 1 FROM twinlog.altered JOIN pg_file_settings USING (name) WHERE (what, name, setting) = \
+         ('setting', 'max_slot_wal_keep_size', '{WAL_BOUND}') AND sourcefile LIKE '%/postgresql.auto.conf'"
+    );
+    Ok(connection.text(&query)?.is_some())
+}
+
+/// The server's physical slots, and this database's logical ones, that are not twinlog's.
+pub(crate) fn other_slots(connection: &mut Connection) -> Result<Vec<String>, Error> {
+    connection.json(
+        "SELECT to_json(ARRAY(SELECT slot_name FROM pg_replication_slots WHERE NOT temporary \
+         AND NOT starts_with(slot_name, 'twinlog_') AND coalesce(database = current_database(), true) ORDER BY 1))",
+    )
+}
+
+pub(crate) fn unbound(connection: &mut Connection) -> Result<(), Error> {
+    connection.run("ALTER SYSTEM RESET max_slot_wal_keep_size")?;
+    connection.run("SELECT pg_reload_conf()").map(drop)
+}
+
+pub(super) fn review(connection: &mut Connection) -> Result<(), Error> {
+    let query = include_str!("../sql/wal_bound.sql").replace("$1", &format!("'{WAL_BOUND}'"));
+    let found: Found = connection.json(&query)?;
+    if found.has_other_slots && found.is_noted {
+        if is_ours(connection)? {
+            unbound(connection)?;
+            tracing::info!(
+                "max_slot_wal_keep_size is unlimited again, because the server has a slot that is \
+                 not twinlog's"
+            );
+        }
+        connection.run("SELECT twinlog.note('setting', 'max_slot_wal_keep_size', NULL)")?;
+    } else if found.is_unlimited && !found.has_other_slots && !found.is_noted {
+        bound(connection)?;
+    }
+    for slot in found.overgrown.iter().filter(|_| found.is_unlimited) {
+        tracing::warn!("the slot {slot} keeps over {WAL_BOUND} of WAL, and is dropped");
+        connection.run(&format!(
+            "SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name = '{slot}'; \
+             SELECT pg_drop_replication_slot('{slot}')"
+        ))?;
+    }
+    Ok(())
+}
+
+fn bound(connection: &mut Connection) -> Result<(), Error> {
+    connection.run(NOTE_WAL_BOUND)?;
+    let bounded = connection.run(&format!(
+        "ALTER SYSTEM SET max_slot_wal_keep_size = '{WAL_BOUND}'"
+    ));
+    match bounded.and_then(|_| connection.run("SELECT pg_reload_conf()")) {
+        Ok(_) => tracing::info!("max_slot_wal_keep_size was unlimited, and is now {WAL_BOUND}"),
+        Err(error) => {
+            tracing::warn!("cannot bound max_slot_wal_keep_size, so set it by hand: {error}")
+        }
+    }
+    Ok(())
+}

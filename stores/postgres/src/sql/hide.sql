@@ -1,0 +1,20 @@
+-- pg_dump leaves out what belongs to an extension, and every database has plpgsql. This adds those of
+-- twinlog's objects that the current transaction has made or replaced, and so none that a user has put beside them.
+DO $$
+DECLARE
+    own record;
+BEGIN
+    FOR own IN SELECT named.type, named.identity
+        FROM (
+            SELECT tableoid, oid FROM pg_namespace WHERE nspname = 'twinlog'
+            UNION ALL SELECT tableoid, oid FROM pg_proc WHERE pronamespace = 'twinlog'::regnamespace AND age(xmin) <= 0
+            UNION ALL SELECT tableoid, oid FROM pg_type
+            WHERE typnamespace = 'twinlog'::regnamespace AND typname IN ('literal', 'anything')
+            UNION ALL SELECT tableoid, oid FROM pg_class WHERE relnamespace = 'twinlog'::regnamespace
+                AND relname IN ('altered', 'applied', 'groups', 'known', 'nested_count', 'node', 'owned_sequences', 'progress', 'tally', 'top_count')
+        ) AS o (classid, objid), pg_identify_object(classid, objid, 0) AS named
+        WHERE NOT EXISTS (SELECT FROM pg_depend AS d WHERE (d.classid, d.objid, d.deptype) = (o.classid, o.objid, 'e'))
+    LOOP
+        EXECUTE format('ALTER EXTENSION plpgsql ADD %s %s', own.type, own.identity);
+    END LOOP;
+END $$;

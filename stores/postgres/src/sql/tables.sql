@@ -1,0 +1,96 @@
+-- The database's tables, and what publishing one takes.
+
+CREATE OR REPLACE FUNCTION twinlog.relations(kinds "char"[]) RETURNS SETOF oid
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT oid FROM pg_class
+    WHERE relkind = ANY (kinds) AND relpersistence <> 't' AND oid >= 16384
+        AND relnamespace::regnamespace::text NOT IN ('twinlog', 'information_schema')
+$$;
+
+CREATE OR REPLACE FUNCTION twinlog.partition_of(table_oid oid) RETURNS text[]
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT ARRAY(SELECT nspname || '.' || relname
+                 FROM pg_partition_ancestors(table_oid) AS a
+                 JOIN pg_class AS c ON c.oid = a.relid AND c.oid <> table_oid
+                 JOIN pg_namespace AS n ON n.oid = relnamespace)
+$$;
+
+-- Each ordinary table, or those `among`. `key` is the index by which a backup finds its rows, if there is one.
+CREATE OR REPLACE FUNCTION twinlog.tables(among oid[] DEFAULT NULL)
+RETURNS TABLE (relid oid, key oid, lacks_identity boolean, is_publishable boolean)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT c.oid, i.indexrelid, i.indexrelid IS NULL AND c.relreplident <> 'f',
+        -- PostgreSQL refuses to update a published table whose identity has a virtual column.
+        c.relpersistence = 'p' AND NOT (
+            (i.indexrelid IS NULL OR c.relreplident = 'f')
+            AND EXISTS (SELECT FROM pg_attribute
+                WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped))
+    FROM twinlog.relations('{r}') AS r (oid)
+    JOIN pg_class AS c USING (oid)
+    LEFT JOIN pg_index AS i ON i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
+        AND NOT i.indisexclusion
+        AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false ELSE i.indisprimary END
+        AND NOT EXISTS (SELECT FROM pg_attribute
+            WHERE attrelid = c.oid AND attgenerated <> '' AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))
+    WHERE among IS NULL OR c.oid = ANY (among)
+$$;
+
+-- The identity that twinlog has replaced on a table: relreplident, and then any index's name.
+CREATE OR REPLACE FUNCTION twinlog.original_identity(relid oid) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT twinlog.noted('replica identity', relid::text) #>> '{}'
+$$;
+
+-- Records that, or with NULL forgets it. The key is the oid, since another table may take the name.
+CREATE OR REPLACE FUNCTION twinlog.note_identity(relid oid, earlier text) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT twinlog.note('replica identity', relid::text, to_jsonb(earlier))
+$$;
+
+-- Without an identity, the application's own UPDATE and DELETE would fail on a published table.
+-- Backups replay this like any other statement.
+CREATE OR REPLACE FUNCTION twinlog.give_identity(relid oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET twinlog.internal = off AS $$
+BEGIN
+    PERFORM twinlog.note_identity(relid, concat(relreplident, (
+        SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = relid AND indisreplident)))
+    FROM pg_class WHERE oid = relid;
+    EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', relid::regclass);
+END $$;
+
+-- Takes a table out of twinlog's publications. It goes back to its group once it can be published.
+CREATE OR REPLACE FUNCTION twinlog.suspend_journaling(relid oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    member record;
+BEGIN
+    FOR member IN SELECT pubname, g.name FROM pg_publication_rel
+        JOIN pg_publication AS p ON p.oid = prpubid
+        LEFT JOIN twinlog.groups AS g ON publication = pubname
+        WHERE prrelid = relid AND pubname LIKE 'twinlog\_%'
+    LOOP
+        EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', member.pubname, relid::regclass);
+        PERFORM twinlog.note('table', relid::text, jsonb_build_object('group', member.name, 'is_suspended', true));
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.keep_updatable() RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    unfit record;
+BEGIN
+    -- One at a time, because each statement here comes back to this function.
+    LOOP
+        SELECT t.* INTO unfit
+        FROM twinlog.tables() AS t
+        JOIN pg_publication_rel AS member ON member.prrelid = t.relid
+        JOIN pg_publication AS p ON p.oid = member.prpubid
+        WHERE p.pubname LIKE 'twinlog\_%' AND p.pubupdate AND (t.lacks_identity OR NOT t.is_publishable);
+        EXIT WHEN NOT FOUND;
+        IF unfit.is_publishable THEN
+            PERFORM twinlog.give_identity(unfit.relid);
+        ELSE
+            PERFORM twinlog.suspend_journaling(unfit.relid);
+        END IF;
+    END LOOP;
+END $$;
