@@ -1,12 +1,14 @@
 //! A backup that was down catches up on pgbench's transactions.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use rig::postgres::{Databases, Server};
+use rig::process::{binary, released_binary};
 
 use crate::replicas::{self, digests};
-use crate::table::{Target, compare, medians, time};
+use crate::table::{Target, apart, compare, medians, time};
 
 pub(crate) const TRANSACTIONS: u32 = 60_000;
 pub(crate) const SCALE: u32 = 10;
@@ -118,6 +120,40 @@ pub(crate) fn against_peers() {
                 Target::None,
             );
         }
+    }
+}
+
+pub(crate) fn against_last_release() {
+    let with_capture_stopped = Outage {
+        stops_capture: true,
+        ..PLAIN
+    };
+    let measure = |binary: PathBuf| {
+        apart(|| {
+            let mut pair = Databases::configured("", "");
+            pair.a.binary.clone_from(&binary);
+            pair.b.binary = binary;
+            replicas::fill(&pair.primary, SCALE);
+            pair.start();
+            let times = [PLAIN, with_capture_stopped].map(|outage| catch_up(&mut pair, outage).0);
+            assert_eq!(digests(&pair.backup), digests(&pair.primary));
+            times
+        })
+    };
+    let [ours, ours_stopped, theirs, theirs_stopped] = medians(|| {
+        let [ours, ours_stopped] = measure(binary());
+        let [theirs, theirs_stopped] = measure(released_binary());
+        [ours, ours_stopped, theirs, theirs_stopped]
+    });
+    for (work, ours, theirs) in [
+        ("Catching up on 60,000 pgbench transactions", ours, theirs),
+        (
+            "The same, with capture also stopped",
+            ours_stopped,
+            theirs_stopped,
+        ),
+    ] {
+        compare(work, ours, "The last release", theirs, Target::Speed(0.91));
     }
 }
 

@@ -17,6 +17,7 @@ mod table;
 
 const COMPARISONS: &[(&str, fn())] = &[
     ("backlog", backlog::against_peers),
+    ("release", backlog::against_last_release),
     ("workers", backlog::by_settings),
     ("large-commit", latency::large_commit),
     ("steady-commits", latency::steady_commits),

@@ -153,13 +153,11 @@ impl Switch<'_> {
         let (daemon, duty) = (self.daemon, self.daemon.require_duty()?);
         require_protected(&duty)?;
         duty.each_database(|database| database.require_fenceable())?;
-        for slot in duty
-            .each_database(|database| database.other_slots())?
+        for object in duty
+            .each_database(|database| database.left_behind())?
             .concat()
         {
-            self.step(format!(
-                "leaving the replication slot {slot} behind; make it anew on {heir}"
-            ));
+            self.step(format!("leaving {object} behind; make it anew on {heir}"));
         }
         let catches_up = self.step(format!(
             "checking that {heir} is ready, and letting it catch up"

@@ -18,7 +18,7 @@ use crate::state_file::{decode, encode};
 
 const MAGIC: &[u8; 8] = b"twinlog\n";
 /// The oldest and newest protocol versions that this release speaks.
-const VERSIONS: (u16, u16) = (1, 1);
+const VERSIONS: (u16, u16) = (2, 2);
 /// A frame and its wrapping. Bounds what a peer can make this node allocate.
 const MAX_MESSAGE_BYTES: usize = twinlog_journal::MAX_FRAME_BYTES + 64;
 /// Messages that may wait in each direction.

@@ -7,6 +7,7 @@ use twinlog_replicator::{Error, Outlet, Rules, remove_state};
 
 use crate::capture::{self, Members, standby};
 use crate::client::{Connection, Purpose, never};
+use crate::installation::left_behind;
 use crate::installed::Installed;
 
 use crate::{CaptureSettings, Reservation, Target, fence, mirror};
@@ -86,9 +87,9 @@ impl Database {
         }
     }
 
-    /// The replication slots that are not twinlog's. No takeover brings them along.
-    pub fn other_slots(&self) -> Result<Vec<String>, Error> {
-        Ok(capture::wal_bound::other_slots(&mut self.connect()?)?)
+    /// What belongs to this server, and so no takeover brings along.
+    pub fn left_behind(&self) -> Result<Vec<String>, Error> {
+        Ok(left_behind(&mut self.connect()?)?)
     }
 
     /// `Busy` if a transaction on the server stays open. `None` if no group needs a slot.

@@ -10,6 +10,8 @@ use crate::Error;
 use crate::client::Connection;
 
 pub(crate) const FENCE: &str = include_str!("sql/fence.sql");
+/// To be run before a statement that may change the rights to a built-in function, and [`FENCE`] after it.
+pub(crate) const OPEN_LARGE_OBJECTS: &str = "SELECT twinlog.fence_large_objects(false);";
 
 const POLL: Duration = Duration::from_millis(2);
 /// A statement that ends within this time needs no second connection to clear its way.

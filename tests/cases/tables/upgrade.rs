@@ -19,9 +19,6 @@ const CARDS: &str = "SELECT card, note, child FROM child ORDER BY id";
 const MEMBERSHIP: &str = "SELECT pg_has_role('bob', 'payroll', 'MEMBER')";
 
 fn a_backup_that_the_last_release_left_wrong_is_mended_with_no_command(version: Version) {
-    if !rig::is_thorough() {
-        return;
-    }
     let mut pair = Databases::configured_on(version, "", SCHEMA);
     the_release_leaves_the_backup_wrong(&mut pair, version);
     pair.b.stop();

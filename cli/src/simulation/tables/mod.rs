@@ -87,7 +87,7 @@ impl Database {
         self.connect().map(drop)
     }
 
-    pub(crate) fn other_slots(&self) -> Result<Vec<String>, Error> {
+    pub(crate) fn left_behind(&self) -> Result<Vec<String>, Error> {
         self.connect().map(|_| Vec::new())
     }
 

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use twinlog_journal::{ObjectId, Sequence, Stamp};
 
-use super::stream::append;
+use super::stream::{append, require_durable};
 use super::{Shared, cut, dump};
 use crate::Error;
 use crate::change::{Doubt, TableChange};
-use crate::client::Connection;
+use crate::client::{Connection, literal};
 
 /// A schema that keeps changing is verified after this long all the same.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
@@ -26,8 +26,8 @@ pub(super) struct Fingerprints {
     query: Option<String>,
     /// The last one that was read, and where the WAL ended then.
     latest: Option<(String, Stamp)>,
-    /// The last one for which the backups were called on, and the last migration by then.
-    verified: Option<(String, Sequence)>,
+    /// The last migration when this run last called on the backups.
+    migration: Option<Sequence>,
     unverified_since: Option<Instant>,
 }
 
@@ -38,12 +38,17 @@ impl Fingerprints {
         connection: &mut Connection,
         urgency: Urgency,
     ) -> Result<(), Error> {
+        // The database records the last fingerprint for which the backups were called on, so a restart costs no call.
+        let group = literal(shared.name());
+        let record = |value: &str| format!("SELECT twinlog.note('fingerprint', {group}, {value})");
         if std::mem::take(&mut shared.flow.lock().owes_verification) {
-            self.verified = None;
+            self.migration = None;
+            connection.run(&record("NULL"))?;
         }
         let earlier = self.latest.as_ref().map(|(earlier, _)| earlier.clone());
         let now = self.read(connection, urgency)?;
-        if self.verified.as_ref().map(|(verified, _)| verified) == Some(&now) {
+        let verified = connection.text(&format!("SELECT twinlog.noted('fingerprint', {group})"))?;
+        if verified.as_ref() == Some(&now) {
             return Ok(());
         }
         let waited = self.unverified_since.get_or_insert_with(Instant::now);
@@ -55,13 +60,15 @@ impl Fingerprints {
         }
         cut::until_journaled(shared, connection, None)?;
         let migration = shared.flow.lock().last_migration;
-        let doubt = match self.verified.replace((now, migration)) {
-            Some((_, last)) if last == migration => Doubt::Untold,
-            _ => Doubt::Replay,
+        let doubt = if self.migration.replace(migration) == Some(migration) {
+            Doubt::Untold
+        } else {
+            Doubt::Replay
         };
         append(shared, ObjectId(0), None, &TableChange::Verify(doubt));
+        require_durable(shared, shared.appender.written())?;
         self.unverified_since = None;
-        Ok(())
+        connection.run(&record(&literal(&now))).map(drop)
     }
 
     fn read(&mut self, connection: &mut Connection, urgency: Urgency) -> Result<String, Error> {

@@ -31,14 +31,6 @@ pub(crate) fn is_ours(connection: &mut Connection) -> Result<bool, Error> {
     Ok(connection.text(&query)?.is_some())
 }
 
-/// The server's physical slots, and this database's logical ones, that are not twinlog's.
-pub(crate) fn other_slots(connection: &mut Connection) -> Result<Vec<String>, Error> {
-    connection.json(
-        "SELECT to_json(ARRAY(SELECT slot_name FROM pg_replication_slots WHERE NOT temporary \
-         AND NOT starts_with(slot_name, 'twinlog_') AND coalesce(database = current_database(), true) ORDER BY 1))",
-    )
-}
-
 pub(crate) fn unbound(connection: &mut Connection) -> Result<(), Error> {
     connection.run("ALTER SYSTEM RESET max_slot_wal_keep_size")?;
     connection.run("SELECT pg_reload_conf()").map(drop)

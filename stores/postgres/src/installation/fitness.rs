@@ -1,5 +1,7 @@
 //! Tests what a daemon would need of a database, and changes nothing.
 
+use twinlog_replicator::printable;
+
 use super::{Installation, never};
 use crate::capture::{self, standby};
 use crate::client::Connection;
@@ -25,6 +27,15 @@ pub struct Usage {
     /// Not all of its groups take snapshots.
     pub streams: bool,
     pub is_synchronous: bool,
+}
+
+const UNBOUNDED: &str = "SELECT 1 FROM pg_replication_slots WHERE NOT temporary \
+    AND NOT starts_with(slot_name, 'twinlog_') AND current_setting('max_slot_wal_keep_size') = '-1'";
+
+/// The user's replication slots and subscriptions, which belong to this server.
+pub(crate) fn left_behind(connection: &mut Connection) -> Result<Vec<String>, Error> {
+    let all: Vec<String> = connection.json(include_str!("../sql/left_behind.sql"))?;
+    Ok(all.iter().map(|one| printable(one.as_bytes())).collect())
 }
 
 impl Installation {
@@ -62,13 +73,18 @@ impl Installation {
 
     fn neighbours(&self, connection: &mut Connection, usage: Usage) -> Result<Vec<String>, Error> {
         let mut findings = Vec::new();
-        let slots = capture::wal_bound::other_slots(connection)?.join(", ");
-        if !slots.is_empty() {
+        let left = left_behind(connection)?.join(", ");
+        if !left.is_empty() {
             findings.push(format!(
-                "the server has replication slots of its own ({slots}), which no takeover brings along, so make \
-                 them anew afterwards. While it has any, twinlog sets no max_slot_wal_keep_size, and a daemon \
-                 that stays down can fill the disk with WAL; set a bound that suits them all"
+                "no takeover brings along {left}; make each anew afterwards"
             ));
+        }
+        if connection.text(UNBOUNDED)?.is_some() {
+            findings.push(
+                "the server has a slot that is not twinlog's, so twinlog sets no max_slot_wal_keep_size, and \
+                 a daemon that stays down can fill the disk with WAL; set a bound that suits all slots"
+                    .into(),
+            );
         }
         let cron = connection.text(
             "SELECT current_setting('cron.database_name', true) WHERE current_setting('shared_preload_libraries') ~ 'pg_cron'",

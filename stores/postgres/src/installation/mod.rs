@@ -5,6 +5,7 @@ mod removal;
 
 use std::path::PathBuf;
 
+pub(crate) use self::fitness::left_behind;
 pub use self::fitness::{Requirement, Usage};
 pub use self::removal::Removal;
 use crate::client::{Connection, Purpose, never};

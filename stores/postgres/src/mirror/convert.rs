@@ -68,7 +68,7 @@ pub(crate) fn become_backup(
     }
     // Until now these tables were unlogged, and a reader of twinlog.progress may be in the way.
     let sql = format!(
-        "{} {sql} DELETE FROM information_schema.twinlog_own; SELECT twinlog.note('heir', name, NULL) FROM twinlog.groups; \
+        "{} {sql} DELETE FROM information_schema.twinlog_own; SELECT twinlog.note(kind, name, NULL) FROM twinlog.groups, unnest(ARRAY['heir', 'fingerprint']) AS kind; \
          UPDATE information_schema.twinlog_groups SET totals = NULL; {NOTE_OBJECTS}, schema_state = '{REPLAYED}'; \
          SELECT twinlog.rebase_roles(twinlog.roles()::jsonb, false)",
         Installed::as_backup(&token)

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use twinlog_replicator::{FlagCause, WHOLE_STORE, first_few, printable};
+
 use super::setup::Setup;
 use crate::Error;
 use crate::catalog::read_locale;
-use crate::client::{Connection, identifier};
+use crate::client::{Connection, identifier, literal};
 use crate::copy::Manifest;
+use crate::error::protocol;
 use crate::script::{Entry, bytes_of, raw_json};
 
 /// Returns a connection to the database, which it creates if need be.
@@ -75,7 +78,7 @@ pub(super) fn report_unfit(
         .filter(|name| !present.contains(name))
         .collect();
     let lacks = |name: &String| {
-        let name = twinlog_replicator::printable(&bytes_of(name));
+        let name = printable(&bytes_of(name));
         format!(
             "this backup's server lacks the tablespace {name}, so what the primary has in it is in \
              the database's own; run CREATE TABLESPACE {name} there"
@@ -83,10 +86,26 @@ pub(super) fn report_unfit(
     };
     let mut findings: Vec<_> = missing.iter().map(lacks).collect();
     findings.extend(other_locale(setup, connection, locale)?);
-    match twinlog_replicator::first_few(findings) {
-        all if all.is_empty() => setup.unprotected.clear(),
-        all => setup.unprotected.raise(all),
+    let found = (!findings.is_empty()).then(|| first_few(findings));
+    let json = serde_json::to_string(&found).map_err(protocol)?;
+    connection.run(&format!(
+        "SELECT twinlog.note('unfit', '', nullif({}::jsonb, 'null'))",
+        literal(&json)
+    ))?;
+    match found {
+        Some(found) => setup.unprotected.raise(found),
+        None => setup.unprotected.clear(),
     }
     *setup.missing_tablespaces.lock() = missing;
+    Ok(())
+}
+
+/// After a start: names what was found before, and has it looked at again.
+pub(super) fn recall_unfit(setup: &Setup, connection: &mut Connection) -> Result<(), Error> {
+    let found: Option<String> = connection.json("SELECT twinlog.noted('unfit', '')")?;
+    if let Some(found) = found.filter(|_| setup.audits_schema()) {
+        setup.unprotected.raise(found);
+        setup.flag(WHOLE_STORE, FlagCause::Unverified, "the backup has started");
+    }
     Ok(())
 }

@@ -69,10 +69,6 @@ fn with_patience<T>(mut attempt: impl FnMut() -> Fallible<Result<T, String>>) ->
 
 impl TableExaminer {
     pub(super) fn new(lane: Lane, setup: Arc<Setup>) -> Self {
-        // What the last comparison found is not stored. With `apply_every`, one would apply too early.
-        if !lane.takes_snapshots() && lane.rounds().is_none() {
-            setup.flag(WHOLE_STORE, FlagCause::Unverified, "the backup has started");
-        }
         Self {
             replaced_for: Mutex::default(),
             lane,

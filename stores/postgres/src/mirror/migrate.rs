@@ -17,7 +17,7 @@ use crate::change::Doubt;
 use crate::client::{Connection, Parameter, identifier, literal};
 use crate::ddl::{Ddl, Relation};
 use crate::error::{code, protocol};
-use crate::fence::FENCE;
+use crate::fence::{FENCE, OPEN_LARGE_OBJECTS};
 
 /// These can change how a table or its columns are written, and lock no table for that.
 const FAR_REACHING: [&str; 6] = [
@@ -266,6 +266,9 @@ impl Replay<'_> {
         // Only a superuser may switch an internal trigger. The fence is made one again at the commit.
         if ddl.tag == "ALTER TABLE" && ddl.statement.to_ascii_uppercase().contains("TRIGGER") {
             before += "UPDATE pg_trigger SET tgisinternal = false WHERE tgname = 'twinlog_fence';";
+        }
+        if matches!(&*ddl.tag, "GRANT" | "REVOKE") {
+            before += OPEN_LARGE_OBJECTS;
         }
         self.connection.run(&before)?;
         for (name, oids) in &ddl.enums {

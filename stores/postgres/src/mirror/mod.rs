@@ -117,6 +117,7 @@ impl Mirror {
         }
         self.setup.end_sessions(&mut connection, ended)?;
         Installed::update(&mut connection)?;
+        database::recall_unfit(&self.setup, &mut connection)?;
         // Another group may be replacing the schema, after which this one has no records.
         self.setup.enlist(&mut connection, Role::Apply)?;
         let group = self.setup.group_literal();

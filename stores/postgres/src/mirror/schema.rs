@@ -7,7 +7,7 @@ use crate::Error;
 use crate::catalog::{Catalog, Fields, Table};
 use crate::client::{Connection, Parameter, literal};
 use crate::copy::Manifest;
-use crate::fence::FENCE;
+use crate::fence::{FENCE, OPEN_LARGE_OBJECTS};
 use crate::script::Entry;
 
 /// By their names here, since the primary's may have changed while it listed them.
@@ -72,6 +72,7 @@ pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<
     connection
         .run("DELETE FROM information_schema.twinlog_own; INSERT INTO information_schema.twinlog_own SELECT classid, objid FROM twinlog.objects()")?;
     connection.run(include_str!("../sql/reset_rights.sql"))?;
+    connection.run(OPEN_LARGE_OBJECTS)?;
     restore(connection, &manifest.before_rows)?;
     connection.run(NOTE_OBJECTS)?;
     connection.run(FENCE).map(drop)

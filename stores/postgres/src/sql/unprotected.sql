@@ -8,7 +8,7 @@ SELECT coalesce(json_agg(json_build_array(relid::bigint, reason) ORDER BY reason
     FROM pg_event_trigger JOIN pg_proc AS p ON p.oid = evtfoid
     WHERE evtenabled IN ('A', 'R') AND pronamespace <> 'twinlog'::regnamespace
     UNION ALL
-    SELECT 0, format('the subscription %I is not carried to a backup; disable it before a switchover, and make it anew afterwards', subname)
+    SELECT 0, format('the subscription "%s" is not carried to a backup; disable it before a switchover, and make it anew afterwards', subname)
     FROM pg_subscription WHERE subenabled AND subdbid = twinlog.this_database()
     UNION ALL
     SELECT prrelid, 'is published with a row filter or a column list'
