@@ -44,7 +44,10 @@ pub(crate) enum TableChange<'a> {
     /// The transaction's DDL has overlapped with another's, so its replay may have had another effect.
     Overlap,
     /// The materialized view has other rows now, so the backup must fetch those.
-    Refreshed(ObjectId),
+    Refreshed {
+        view: ObjectId,
+        is_populated: bool,
+    },
     /// The backup must compare itself with the primary. It belongs to no cycle.
     Verify(Doubt),
 }

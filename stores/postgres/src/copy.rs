@@ -2,7 +2,7 @@
 //!
 //! **A copy of the whole database** is of one instant. The backup sends a number of streams, and
 //! the primary a [`Manifest`] in pieces. The backup answers with [`Wanted`]. The tables that it
-//! loads anew come as pieces, several at a time, and then each of the others by difference.
+//! loads anew come as pieces, several at a time, and at the backup's `()` each of the others by difference.
 //!
 //! **Single tables.** The backup sends a [`Question`], and the primary the entry that it has got
 //! to. At each `()` from the backup it tries to take a snapshot, and answers with the cut or with
@@ -51,7 +51,6 @@ pub(crate) struct Manifest {
     pub(crate) sequences: Vec<(ObjectId, SequenceState, bool)>,
     /// The operator has said that this database is the one to replicate.
     pub(crate) is_accepted: bool,
-    pub(crate) populated_views: Vec<ObjectId>,
     /// The replica identities that twinlog has replaced, by each table's name in SQL.
     pub(crate) original_identities: BTreeMap<String, String>,
 }

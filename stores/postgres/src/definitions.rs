@@ -10,6 +10,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::script::Entry;
 
+const WITH_QUERIES: [&str; 7] = [
+    "CREATE VIEW ",
+    "CREATE OR REPLACE VIEW ",
+    "CREATE MATERIALIZED VIEW ",
+    "CREATE RULE ",
+    "CREATE POLICY ",
+    "CREATE FUNCTION ",
+    "CREATE PROCEDURE ",
+];
+
 /// Each text, with a lesser one that means the same. All text here is raw, as in [`crate::script`].
 pub(crate) type Synonyms = BTreeMap<String, String>;
 
@@ -127,7 +137,9 @@ impl<'a> Comparison<'a> {
         if statements == others {
             return Vec::new();
         }
-        let others: BTreeSet<_> = others.iter().map(|other| self.meaning(other)).collect();
+        let mut others: BTreeSet<_> = others.iter().map(|other| self.meaning(other)).collect();
+        // A statement that means nothing needs no counterpart.
+        others.insert(String::new());
         let is_missing = |statement: &&String| !others.contains(&self.meaning(statement));
         statements.iter().filter(is_missing).cloned().collect()
     }
@@ -144,8 +156,7 @@ impl<'a> Comparison<'a> {
         let lines: Vec<_> = (statement.lines())
             .map(|line| match line.trim_end_matches(',') {
                 _ if !is_reworded => line.to_owned(),
-                // Newer versions name fewer columns with their tables.
-                line if is_across_versions => without_casts(&without_qualifiers(line)),
+                line if is_across_versions => without_casts(line),
                 // A restore moves the cast of an array to its elements, and flattens nested conditions.
                 line if line.contains("ARRAY[") => without_casts(line),
                 line if line.contains(" AND ") || line.contains(" OR ") => {
@@ -190,44 +201,39 @@ fn without_casts(line: &str) -> String {
         .collect()
 }
 
-/// Leaves out each unquoted name that a dot follows.
-fn without_qualifiers(line: &str) -> String {
-    let is_of_name = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
-    let kept = |part| {
-        let before = str::strip_suffix(part, '.').unwrap_or_default();
-        let rest = before.trim_end_matches(is_of_name);
-        let is_number = before[rest.len()..]
-            .bytes()
-            .all(|byte| byte.is_ascii_digit());
-        if is_number { part } else { rest }
-    };
-    line.split_inclusive('.').map(kept).collect()
-}
-
-/// Takes out what only some versions write.
+/// Takes out what only some versions write, and the queries that each words in its own way.
 fn as_any_version_has_it(statement: &str) -> String {
-    if statement.starts_with("GRANT ") || statement.starts_with("ALTER DEFAULT PRIVILEGES ") {
-        return statement.replace("MAINTAIN,", "").replace(",MAINTAIN", "");
+    let begins = |all: &[&str]| all.iter().any(|words| statement.starts_with(words));
+    if begins(&["GRANT ", "REVOKE ", "ALTER DEFAULT PRIVILEGES "]) {
+        let all_but_maintain = "SELECT,INSERT,REFERENCES,DELETE,TRIGGER,TRUNCATE,UPDATE";
+        let statement = statement.replace("MAINTAIN,", "").replace(",MAINTAIN", "");
+        return statement.replace(all_but_maintain, "ALL");
+    }
+    if begins(&WITH_QUERIES) && !has_quoted_body(statement) {
+        let ends = ["\n", " USING (", " WITH CHECK ("].map(|end| statement.find(end));
+        return statement[..ends.into_iter().flatten().min().unwrap_or(statement.len())].to_owned();
     }
     for kind in ["VIEW", "MATERIALIZED VIEW", "SEQUENCE"] {
         if let Some(rest) = statement.strip_prefix(&format!("ALTER {kind} ")) {
             return format!("ALTER TABLE {rest}");
         }
     }
-    if !statement.starts_with("CREATE TABLE ") && !statement.starts_with("CREATE UNLOGGED TABLE ") {
+    // From version 18 on, NOT NULL is a constraint, which has a name and may stand by itself.
+    if begins(&["ALTER TABLE ONLY "]) && statement.ends_with(" SET NOT NULL") {
+        return String::new();
+    }
+    if !begins(&["CREATE TABLE ", "CREATE UNLOGGED TABLE "]) {
         return statement.to_owned();
     }
-    // From version 18 on, NOT NULL is a constraint with a name.
-    let unnamed = |line: &str| match line.split_once(" CONSTRAINT ") {
-        Some((column, rest))
-            if let Some((_, rest)) = rest.split_once(" NOT NULL")
-                && !rest.contains(')') =>
-        {
-            format!("{column} NOT NULL{rest}")
-        }
-        _ => line.to_owned(),
+    let unnamed = |line: &str| {
+        let (column, constraint) = line.split_once(" CONSTRAINT ")?;
+        let (_, rest) = constraint.split_once(" NOT NULL")?;
+        (!rest.contains(')')).then(|| format!("{column} NOT NULL{rest}"))
     };
-    let lines: Vec<_> = statement.lines().map(unnamed).collect();
+    let lines = (statement.lines()).map(|line| unnamed(line).unwrap_or_else(|| line.to_owned()));
+    let lines: Vec<_> = lines
+        .filter(|line| !line.trim_start().starts_with("NOT NULL "))
+        .collect();
     lines.join("\n")
 }
 
@@ -299,11 +305,32 @@ mod tests {
     }
 
     #[test]
-    fn across_versions_a_columns_table_is_passed_over_and_a_number_is_not() {
-        let older = side(150_000, "CREATE VIEW v AS\n SELECT t_1.a,\n 1.5");
-        for (newer, expected) in [(" SELECT a,\n 1.5", true), (" SELECT a,\n 2.5", false)] {
-            let newer = side(180_000, &format!("CREATE VIEW v AS\n{newer}"));
-            assert_eq!(compare(&older, &newer, &Synonyms::new()).0, expected);
+    fn across_versions_wording_is_passed_over_and_a_column_is_not() {
+        let table = "CREATE TABLE t (\n    a integer NOT NULL\n)";
+        for (older, newer, expected) in [
+            (
+                "CREATE VIEW v AS\n SELECT \"T\".a",
+                "CREATE VIEW v AS\n SELECT a",
+                true,
+            ),
+            (
+                table,
+                "CREATE TABLE t (\n    a integer CONSTRAINT t_b_not_null NOT NULL,\n    NOT NULL id\n)",
+                true,
+            ),
+            (table, "CREATE TABLE t (\n    a integer\n)", false),
+            (
+                "GRANT ALL ON TABLE t TO r",
+                "GRANT SELECT,INSERT,REFERENCES,DELETE,TRIGGER,TRUNCATE,UPDATE ON TABLE t TO r",
+                true,
+            ),
+        ] {
+            let found = compare(
+                &side(150_000, older),
+                &side(180_000, newer),
+                &Synonyms::new(),
+            );
+            assert_eq!(found.0, expected, "{newer}");
         }
     }
 }

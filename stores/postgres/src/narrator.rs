@@ -108,7 +108,7 @@ impl Narrator {
                 "sequence"
             }
             Some(TableChange::Refresh { .. }) => "refresh",
-            Some(TableChange::Refreshed(view)) => {
+            Some(TableChange::Refreshed { view, .. }) => {
                 (objects, detail) = (vec![view], String::new());
                 "refresh"
             }

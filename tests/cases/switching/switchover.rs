@@ -500,20 +500,24 @@ fn a_demoted_primary_hands_over_to_whichever_node_is_promoted() {
 }
 
 #[test]
-#[ignore = "needs a second version of PostgreSQL; see docs/testing.md"]
 fn a_pair_switches_from_one_major_version_to_another_and_back() {
-    let other = std::env::var_os("TWINLOG_TEST_OTHER_POSTGRES")
-        .expect("TWINLOG_TEST_OTHER_POSTGRES is not set");
     let schema = format!(
         "{SCHEMA}; CREATE TABLE sums (n int, twice int GENERATED ALWAYS AS (n * 2) STORED)"
     );
-    let mut pair = Databases::across_versions(other.into(), PATHS, &schema);
+    let mut pair = Databases::across_versions(PATHS, &schema);
     pair.start();
     assert_ne!(
         pair.primary.sql("SHOW server_version"),
         pair.backup.sql("SHOW server_version")
     );
     let (shop, copied) = (Shop::open(&pair), copies(&pair.b));
+    // Each version dumps these in its own words.
+    pair.primary.sql(
+        r#"CREATE TABLE "User" ("Id" serial, name text NOT NULL); ALTER TABLE "User" RENAME name TO title;
+           CREATE TABLE heir (PRIMARY KEY (title)) INHERITS ("User"); CREATE VIEW ids AS SELECT "Id" FROM "User";
+           CREATE TABLE base (id int); CREATE TABLE derived (PRIMARY KEY (id)) INHERITS (base);
+           GRANT SELECT, INSERT, UPDATE, DELETE, TRUNCATE, REFERENCES, TRIGGER ON heir TO PUBLIC"#,
+    );
     for server in [&pair.backup, &pair.primary] {
         shop.until_more(20);
         pair.a.run("switchover --yes").exits(0);

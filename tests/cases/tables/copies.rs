@@ -56,6 +56,8 @@ fn a_new_schema_has_exactly_the_primarys_rights_and_any_kind_of_object() {
          CREATE FUNCTION f() RETURNS int RETURN 1; ALTER DEFAULT PRIVILEGES REVOKE ALL ON FUNCTIONS FROM PUBLIC;
          CREATE AGGREGATE tally(*) (sfunc = int8inc, stype = int8, initcond = 0);
          CREATE AGGREGATE rank2(ORDER BY float8) (sfunc = float8pl, stype = float8);
+         CREATE PROCEDURE p(OUT a int, b int) LANGUAGE sql AS 'SELECT 1';
+         CREATE PROCEDURE p(a int, b int) LANGUAGE sql AS 'SELECT 1';
          CREATE COLLATION c (locale = 'C'); CREATE STATISTICS s ON id, note FROM items;
          CREATE OPERATOR === (function = int4eq, leftarg = int, rightarg = int);
          CREATE TYPE t AS (n int); CREATE CAST (t AS int) WITH INOUT; CREATE FOREIGN DATA WRAPPER w;

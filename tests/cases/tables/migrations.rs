@@ -30,9 +30,7 @@ fn every_kind_of_ddl_arrives_whether_the_daemon_is_up_or_down() {
             pair.a.start();
         }
         pair.assert_equal_by_journal();
-        let log = pair.b.log();
-        let mut resyncs = log.lines().filter(|line| line.contains("resynced"));
-        assert!(resyncs.all(|line| line.contains("has been refreshed")));
+        assert!(!pair.b.log().contains("resynced"));
         assert_eq!(pair.backup.sql("TABLE shop.totals"), "1");
         assert_fenced(&pair, "shop.orders");
         assert_fenced(&pair, "kept");

@@ -18,6 +18,7 @@ mod settings;
 mod setup;
 mod spill;
 mod subscribers;
+mod unusual;
 mod upgrade;
 mod user_code;
 mod valid_data;

@@ -36,6 +36,19 @@ fn materialized_views_hold_the_primarys_rows(version: Version) {
         .sql("REFRESH MATERIALIZED VIEW drawn; REFRESH MATERIALIZED VIEW stale; TRUNCATE items");
     assert_same_views(&pair);
     pair.assert_equal();
+    a_failover_refreshes_a_view_whose_rows_have_not_arrived(&mut pair);
+}
+
+fn a_failover_refreshes_a_view_whose_rows_have_not_arrived(pair: &mut Databases) {
+    pair.b.run("pause").exits(0);
+    pair.primary.sql(&format!(
+        "{}; REFRESH MATERIALIZED VIEW stale; CREATE MATERIALIZED VIEW newest AS TABLE stale",
+        insert(1, 3)
+    ));
+    pair.until_shipped();
+    pair.a.kill();
+    pair.b.run("failover --force --yes").exits(0);
+    pair.backup.until_sql("SELECT count(*) FROM newest", "3");
 }
 
 /// A dump has none of their rows.

@@ -52,14 +52,12 @@ fn no_form_of_a_password_is_printed_logged_or_put_in_a_programs_arguments() {
     for server in [&pair.primary, &pair.backup] {
         server.admin(&format!("ALTER ROLE postgres PASSWORD '{SECRET}@'"));
     }
-    // Each of PostgreSQL's programs that twinlog runs notes its arguments.
+    // The pg_dump that twinlog runs notes its arguments.
     let (programs, top) = (rig::postgres::programs(), pair.sandbox.top().to_owned());
     let script = format!(
         r#"mkdir real; mount --bind {0}/.. real; touch arguments; chmod 666 arguments
-           for name in pg_dump pg_dumpall; do
-               printf '#!/bin/sh\necho %s "$@" >>%s\nexec %s "$@"\n' $name $PWD/arguments $PWD/real/bin/$name >$name
-               chmod 755 $name; mount --bind $name {0}/$name
-           done"#,
+           printf '#!/bin/sh\necho "$@" >>%s\nexec %s "$@"\n' $PWD/arguments $PWD/real/bin/pg_dump >pg_dump
+           chmod 755 pg_dump; mount --bind pg_dump {0}/pg_dump"#,
         programs.display()
     );
     sh(&top, &format!("chmod 600 twinlog.toml; {script}"));
@@ -100,7 +98,7 @@ fn no_form_of_a_password_is_printed_logged_or_put_in_a_programs_arguments() {
     hear(pair.a.run("status"));
 
     let arguments = fs::read_to_string(top.join("arguments")).unwrap();
-    assert!(arguments.contains("pg_dump --section") && arguments.contains("pg_dumpall"));
+    assert!(arguments.contains("--section=pre-data"));
     for text in [said, arguments, pair.a.log(), pair.b.log()] {
         assert!(!text.contains(SECRET), "{text}");
     }

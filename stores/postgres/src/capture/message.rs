@@ -30,6 +30,7 @@ pub(super) enum News {
     },
     Refresh {
         view: ObjectId,
+        is_populated: bool,
     },
     /// Someone has added a table to a publication of twinlog's, or has dropped one.
     Members,

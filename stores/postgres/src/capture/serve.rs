@@ -73,6 +73,7 @@ pub(super) fn serve_copy(shared: &Shared, channel: &mut Channel) -> Fallible<Cop
         snapshot.read_tables(whole, streams, pieces)
     })?;
     channel.send(&Piece::End)?;
+    channel.receive::<()>()?;
     snapshot.send_differences(tables(by_difference)?, channel)?;
     Ok(manifest.span)
 }
@@ -159,10 +160,6 @@ fn describe<'a>(
         catalog,
         sequences: sequences::read_all(shared, &mut side)?,
         roles: super::schema::read_roles(&mut keeper)?,
-        populated_views: keeper.json(
-            "SELECT coalesce(json_agg(oid::bigint ORDER BY oid), '[]') FROM pg_class \
-             WHERE relkind = 'm' AND relispopulated",
-        )?,
         original_identities: keeper.json(
             "SELECT coalesce(json_object_agg(relation, original), '{}') \
              FROM twinlog.altered JOIN pg_class ON oid = relation",

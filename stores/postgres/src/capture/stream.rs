@@ -322,12 +322,10 @@ impl Stream<'_> {
         // A transaction that is sent whole lacks what was rolled back.
         let cycle = self.enter(xid, self.in_chunk.then_some(subtransaction))?;
         match news {
-            News::Refresh { view } => append(
-                shared,
-                ObjectId(0),
-                Some(cycle),
-                &TableChange::Refreshed(view),
-            ),
+            News::Refresh { view, is_populated } => {
+                let change = TableChange::Refreshed { view, is_populated };
+                append(shared, ObjectId(0), Some(cycle), &change)
+            }
             news => (self.migrations.entry(xid).or_default()).journal(shared, cycle, news),
         }
         Ok(())

@@ -63,6 +63,7 @@ impl Survey {
         self.with_connection(shared, |survey, connection| {
             require_same_setup(shared, connection)?;
             setup::unlog_own_tables(connection)?;
+            refresh_stale_views(shared, connection)?;
             let (namespace, is_published) = publish_new(shared, connection)?;
             let is_journaled =
                 journal_changes(shared, connection, &namespace, &mut survey.straddlers)?;
@@ -165,6 +166,19 @@ impl Survey {
                 .raise(format!("{all}. See docs/schema.md, or `exclude` it")),
         }
     }
+}
+
+fn refresh_stale_views(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
+    if shared.group == shared.rules().steward() && !shared.is_fenced() {
+        let failures: Vec<String> =
+            connection.json("SELECT to_json(ARRAY(SELECT twinlog.refresh_stale_views()))")?;
+        for failure in failures {
+            tracing::warn!(
+                "a materialized view keeps its earlier rows, so refresh it by hand: {failure:?}"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Has the set-up done again if twinlog's triggers or the publication are not the ones that it left.

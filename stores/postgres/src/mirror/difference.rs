@@ -48,7 +48,7 @@ pub(super) fn align_identity(connection: &mut Connection, table: &Table) -> Resu
 }
 
 /// The statement that lets a materialized view be read, with the rows that it has. For a table there is none.
-pub(super) fn populate(table: &Table) -> String {
+fn populate(table: &Table) -> String {
     if !table.is_view {
         return String::new();
     }
@@ -61,7 +61,8 @@ pub(super) fn populate(table: &Table) -> String {
 /// It evaluates indexes' expressions, as the table's owner. If those fail, that costs only statistics.
 pub(super) fn analyze(table: &Table) -> String {
     let statement = literal(&format!("ANALYZE {}", table.sql_name));
-    format!("SELECT twinlog.try({statement});")
+    let name = literal(&table.sql_name);
+    format!("SELECT twinlog.try({statement}) WHERE twinlog.is_safe_as_owner({name});")
 }
 
 impl<'a> Compared<'a> {
@@ -71,6 +72,13 @@ impl<'a> Compared<'a> {
         table: &'a Table,
         channel: &mut Channel,
     ) -> Result<Self, Error> {
+        if table.is_view {
+            // It has no queue, so nothing else keeps two copies of it apart.
+            connection.run(&format!(
+                "SELECT pg_advisory_xact_lock({}::regclass::oid::bigint)",
+                literal(&table.sql_name)
+            ))?;
+        }
         let buckets = Buckets::read(connection, table)?;
         Ok(Self {
             ours: buckets.total(),

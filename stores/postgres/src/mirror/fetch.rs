@@ -11,14 +11,14 @@ use std::time::Duration;
 use twinlog_journal::{ObjectId, StoreKind};
 use twinlog_replicator::{Alarm, AwaitSpan, Brake, Channel, Level, Record};
 
-use super::difference::{Compared, align_identity, analyze, populate};
+use super::difference::{Compared, align_identity, analyze};
 use super::load::{Load, cannot_copy, load_rows};
 use super::progress::restart_progress;
 use super::relations::set_sequences;
 use super::salvage::Salvage;
 use super::schema::{self, Stash};
 use super::setup::{Role, Setup};
-use super::{database, guard, migrate, schema_audit};
+use super::{database, guard, migrate, schema_audit, views};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Parameter, literal};
@@ -252,9 +252,16 @@ impl Fetch<'_> {
         let Piece::End = self.channel.receive()? else {
             return Err(Channel::unexpected().into());
         };
+        let (before, after) = self.mend_each(self.copied)?;
+        Ok(self.brake.check(StoreKind::Tables, before, after)?)
+    }
+
+    /// Returns how many rows the tables had, and how many they have now.
+    fn mend_each(&mut self, ids: &[ObjectId]) -> Result<(u64, u64), Error> {
+        self.channel.send(&())?;
         let (mut before, mut after, mut bytes) = (0, 0, 0);
-        for (done, &id) in self.copied.iter().enumerate() {
-            let (table, all) = (table(self.manifest, id)?, self.copied.len());
+        for (done, &id) in ids.iter().enumerate() {
+            let (table, all) = (table(self.manifest, id)?, ids.len());
             let mut count = |more| {
                 bytes += more;
                 self.progress.update(&format!(
@@ -275,7 +282,7 @@ impl Fetch<'_> {
             };
             mend().map_err(cannot_copy(table))?;
         }
-        Ok(self.brake.check(StoreKind::Tables, before, after)?)
+        Ok((before, after))
     }
 
     fn anew(&mut self, is_first: bool) -> Result<(), Error> {
@@ -320,25 +327,17 @@ impl Fetch<'_> {
         )?;
         let stash = Stash::take(connection, old, &manifest.catalog, self.copied)?;
         schema::begin(connection, manifest)?;
-        let mut whole = Vec::new();
-        let mut preparation = String::new();
-        for &id in self.copied {
-            let table = table(manifest, id)?;
-            if !table.is_view {
-                // An extension may have filled it.
-                preparation += &format!("DELETE FROM ONLY {};", table.sql_name);
-                whole.push(id);
-            } else if manifest.populated_views.contains(&id) {
-                preparation += &populate(table);
-                whole.push(id);
-            }
+        // A materialized view may need a constraint, and is then made only after the rows.
+        let is_view = |id: &ObjectId| table(manifest, *id).is_ok_and(|table| table.is_view);
+        let (views, whole): (Vec<_>, Vec<_>) = self.copied.iter().copied().partition(is_view);
+        for &id in &whole {
+            schema::empty(connection, table(manifest, id)?)?;
         }
-        connection.run(&preparation)?;
         stash.restore(connection)?;
 
         self.channel.send(&Wanted {
             whole,
-            by_difference: Vec::new(),
+            by_difference: views.clone(),
         })?;
         let mut load = Load {
             manifest,
@@ -358,9 +357,10 @@ impl Fetch<'_> {
         }
         self.progress.update("building indexes and constraints");
         schema::finish(connection, manifest)?;
+        self.mend_each(&views)?;
         // Apply's plans rely on statistics.
         let analyses: String = manifest.catalog.tables.values().map(analyze).collect();
-        connection.run(&analyses).map(drop)
+        self.connection.run(&analyses).map(drop)
     }
 
     fn commit(&mut self, keeps_schema: bool) -> Result<(), Error> {
@@ -399,7 +399,7 @@ impl Fetch<'_> {
         connection.run(&format!(
             "{} {} UPDATE information_schema.twinlog_node SET schema_state = '{state}'; \
              UPDATE information_schema.twinlog_groups SET totals = {totals} WHERE name = {group}; {} {} {} COMMIT",
-            migrate::note_verified(setup),
+            migrate::note_verified(setup) + views::note_all_fresh(setup),
             set_sequences(catalog, sequences.map(|&(id, state, _)| (id, state))),
             catalog.store(&setup.settings.group, manifest.members.keys())?,
             schema::note_known(&group, catalog.tables.values()),

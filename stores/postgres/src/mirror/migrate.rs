@@ -48,20 +48,6 @@ pub(super) fn doubt_schema(setup: &Setup, reason: &str) {
     setup.flag(WHOLE_STORE, cause, reason);
 }
 
-/// Has the primary's rows of a materialized view fetched.
-pub(super) fn doubt_view(setup: &Setup, catalog: &Catalog, view: ObjectId) -> Result<(), Error> {
-    if setup.views(catalog).any(|carried| carried == view) {
-        let name = catalog.tables[&view].object_name();
-        setup.refreshes.fetch_add(1, Ordering::SeqCst);
-        setup.flag(
-            view,
-            FlagCause::Rewrite,
-            &format!("{name} has been refreshed"),
-        );
-    }
-    Ok(setup.settings.inlet.roster.sync()?)
-}
-
 pub(super) fn verify(
     setup: &Setup,
     connection: &mut Connection,
@@ -245,11 +231,6 @@ impl Replay<'_> {
         }
         self.doubt_side_effects(&ids, &view)?;
         self.outdate_rows(&view, &widths)?;
-        if ddl.tag == "CREATE MATERIALIZED VIEW" {
-            for relation in &ddl.relations {
-                doubt_view(self.setup, &view.catalog, relation.id)?;
-            }
-        }
         Ok(view)
     }
 

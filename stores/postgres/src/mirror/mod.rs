@@ -25,6 +25,7 @@ mod schema;
 mod schema_audit;
 mod session;
 mod setup;
+mod views;
 
 use std::sync::Arc;
 
@@ -230,7 +231,7 @@ impl CycleStore for Mirror {
             (
                 Some(
                     TableChange::Refresh { .. }
-                    | TableChange::Refreshed(_)
+                    | TableChange::Refreshed { .. }
                     | TableChange::Roles { .. }
                     | TableChange::Overlap,
                 ),

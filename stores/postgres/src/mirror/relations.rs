@@ -60,10 +60,10 @@ pub(super) fn truncate(
             .iter()
             .map(|(_, table)| format!("ONLY {}", table.sql_name)),
     );
-    // Only a trigger would run a user's code here, and not as that user.
+    // A trigger would run a user's code here, and not as that user.
     let sql = format!(
-        "SELECT to_json(EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') \
-         AND tgfoid <> 'twinlog.fence_rows'::regproc AND tgrelid = ANY (ARRAY[{}]::regclass[])))",
+        "SELECT to_json(bool_or(NOT twinlog.is_safe_as_owner(relation) OR EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') \
+         AND tgfoid <> 'twinlog.fence_rows'::regproc AND tgrelid = relation))) FROM unnest(ARRAY[{}]::regclass[]) AS relation",
         Vec::from_iter(tables.iter().map(|(_, table)| literal(&table.sql_name))).join(", ")
     );
     let truncate = |connection: &mut Connection| match connection.json(&sql)? {

@@ -7,6 +7,7 @@ use crate::Error;
 use crate::catalog::{Catalog, Fields, Table};
 use crate::client::{Connection, Parameter, literal};
 use crate::copy::Manifest;
+use crate::error::code;
 use crate::fence::{FENCE, OPEN_LARGE_OBJECTS};
 use crate::script::Entry;
 
@@ -76,6 +77,19 @@ pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<
     restore(connection, &manifest.before_rows)?;
     connection.run(NOTE_OBJECTS)?;
     connection.run(FENCE).map(drop)
+}
+
+/// An extension may have filled the table.
+pub(super) fn empty(connection: &mut Connection, table: &Table) -> Result<(), Error> {
+    match connection.run(&format!("DELETE FROM ONLY {}", table.sql_name)) {
+        Err(error) if error.has_code(code::UNDEFINED_TABLE) => Err(Error::Unsuitable(format!(
+            "{} belongs to an extension whose script does not make it, so no dump has it; on the \
+             primary, run ALTER EXTENSION … DROP TABLE {}",
+            table.object_name(),
+            table.sql_name.escape_debug()
+        ))),
+        emptied => emptied.map(drop),
+    }
 }
 
 pub(super) fn finish(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use twinlog_auditor::{Difference, Kind};
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Channel, WHOLE_STORE, printable};
+use twinlog_replicator::{Channel, FlagCause, WHOLE_STORE, printable};
 
 use super::database;
 use super::setup::Setup;
@@ -88,7 +88,19 @@ pub(super) fn learn_synonyms(
         synonyms: &Synonyms::new(),
         tablespaces: &database::tablespaces(connection)?,
     };
-    store_synonyms(connection, &comparison.rewordings())
+    let synonyms = comparison.rewordings();
+    let rest = Comparison {
+        synonyms: &synonyms,
+        ..comparison
+    };
+    if !rest.differences().is_empty() && !setup.settings.takes_snapshots {
+        setup.flag(
+            WHOLE_STORE,
+            FlagCause::Unverified,
+            "a copy has left it different",
+        );
+    }
+    store_synonyms(connection, &synonyms)
 }
 
 #[derive(Default)]

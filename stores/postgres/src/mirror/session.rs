@@ -8,13 +8,13 @@ use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{Item, Record, Session, SessionId, SpillKey, Spilled};
 
 use super::blame::{blame, misshapen, rejected};
-use super::migrate;
 use super::net::Net;
 use super::procedures::{Call, Operation};
 use super::progress::store_record;
 use super::relations::{refresh, set_sequences, truncate};
 use super::rows::Writer;
 use super::setup::{Role, Setup};
+use super::{migrate, views};
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::TableChange;
@@ -116,7 +116,9 @@ impl Worker {
                         refresh(&mut self.connection, view, with_data).map_err(rejected)?;
                     }
                 }
-                TableChange::Refreshed(view) => migrate::doubt_view(&setup, &catalog, view)?,
+                TableChange::Refreshed { view, is_populated } => {
+                    views::note_stale(&setup, &mut self.connection, &catalog, view, is_populated)?
+                }
                 TableChange::Verify(doubt) => migrate::verify(&setup, &mut self.connection, doubt)?,
                 TableChange::Truncate(_) => {
                     self.write(&catalog, &mut nets)?;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -64,8 +64,8 @@ pub(super) struct Setup {
     pub(super) copying: Arc<Mutex<()>>,
     /// The first group on a database looks after its schema and its materialized views.
     is_first: bool,
-    /// How many refreshes of those have been journaled.
-    pub(super) refreshes: AtomicU64,
+    /// How many refreshes of each of those have been applied.
+    pub(super) refreshes: Mutex<BTreeMap<ObjectId, u64>>,
     pub(super) unprotected: Alarm,
     /// The primary's that this server lacked at the last comparison.
     pub(super) missing_tablespaces: Mutex<BTreeSet<String>>,
@@ -83,7 +83,7 @@ impl Setup {
             interrupt: Arc::new(move || halt.check().is_err()),
             view: Mutex::default(),
             trusts_schema: AtomicBool::new(true),
-            refreshes: AtomicU64::new(0),
+            refreshes: Mutex::default(),
             unprotected: settings.inlet.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
             is_first,

@@ -119,7 +119,11 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         FROM pg_class AS c WHERE relnamespace = pg_my_temp_schema() AND relkind NOT IN ('i', 'I')
         UNION ALL
         SELECT ARRAY[format('DOMAIN pg_temp.%I', typname), 'AS int'] FROM pg_type
-        WHERE typnamespace = pg_my_temp_schema() AND typrelid = 0 AND typcategory <> 'A'))
+        WHERE typnamespace = pg_my_temp_schema() AND typrelid = 0 AND typcategory <> 'A'
+        UNION ALL
+        SELECT ARRAY[format('%s pg_temp.%I(%s)', CASE prokind WHEN 'p' THEN 'PROCEDURE' ELSE 'FUNCTION' END, proname, oidvectortypes(proargtypes)),
+            CASE prokind WHEN 'p' THEN '' ELSE 'RETURNS void' END || ' LANGUAGE plpgsql AS ''BEGIN END''']
+        FROM pg_proc WHERE pronamespace = pg_my_temp_schema() AND 16384 > ALL (proargtypes)))
 $$;
 
 -- The oids of the values of each enum that the current statement has named, in their order.
@@ -149,7 +153,7 @@ $$;
 -- Journals the tables that the current statement has made, so that none of their rows is missed.
 -- If that cannot be done at once, the daemon starts their journaling later, and they are copied.
 CREATE OR REPLACE FUNCTION twinlog.bequeath() RETURNS json
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms' AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms' SET session_replication_role = replica AS $$
 DECLARE
     heir record;
     born oid[] := ARRAY(SELECT relid FROM twinlog.tables(ARRAY(
@@ -285,11 +289,7 @@ BEGIN
     rewritten := string_to_array(trim(coalesce(current_setting('twinlog.rewritten' || level, true), '')), ' ');
     PERFORM set_config('twinlog.dropped' || level, '', true), set_config('twinlog.rewritten' || level, '', true);
 
-    IF tg_tag = 'REFRESH MATERIALIZED VIEW' THEN
-        PERFORM twinlog.tell(json_build_object('kind', 'refresh', 'view', c.oid::bigint))
-        FROM pg_event_trigger_ddl_commands() JOIN pg_class AS c ON c.oid = objid
-        WHERE c.relkind = 'm';
-    ELSIF 'schema' = ANY (concerns) THEN
+    IF 'schema' = ANY (concerns) AND tg_tag <> 'REFRESH MATERIALIZED VIEW' THEN
         -- An identity that the user has chosen is no longer twinlog's to set back.
         IF tg_tag = 'ALTER TABLE' AND ordinal IS NOT NULL
             AND coalesce(nullif(context, ''), current_query()) ~* 'replica\s+identity'
@@ -309,6 +309,11 @@ BEGIN
             PERFORM twinlog.keep_updatable();
         END IF;
     END IF;
+    IF tg_tag IN ('CREATE MATERIALIZED VIEW', 'REFRESH MATERIALIZED VIEW') THEN
+        PERFORM twinlog.tell(json_build_object('kind', 'refresh', 'view', c.oid::bigint, 'is_populated', c.relispopulated))
+        FROM pg_event_trigger_ddl_commands() JOIN pg_class AS c ON c.oid = objid
+        WHERE c.relkind = 'm';
+    END IF;
 EXCEPTION WHEN OTHERS THEN
     RAISE LOG 'twinlog cannot send a statement, so backups copy the database again: %', SQLERRM;
     -- If either fails, the daemon finds that out for itself.
@@ -318,7 +323,7 @@ END $$;
 
 -- A table that has got a key needs twinlog's replica identity no longer.
 CREATE OR REPLACE FUNCTION twinlog.restore_identity() RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
 DECLARE
     keyed regclass;
 BEGIN

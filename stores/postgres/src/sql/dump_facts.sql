@@ -37,14 +37,31 @@ WITH entries AS (
     ) AS dumped (place)
     GROUP BY relation, parents
     HAVING array_agg(attnum ORDER BY attnum) <> array_agg(attnum ORDER BY dumped.place, attnum)
+), overridden AS MATERIALIZED (
+    -- A child takes these from its parents as it is made, and a dump does not take them back.
+    SELECT inhrelid AS relation, string_agg(DISTINCT format('SELECT twinlog.try(%L);',
+        format('ALTER TABLE ONLY %s ALTER %I %s', inhrelid::regclass, own.attname, change)), ' ') AS changes
+    FROM pg_inherits JOIN children ON relation = inhrelid
+    JOIN pg_attribute AS own ON own.attrelid = inhrelid AND own.attnum > 0 AND NOT own.attisdropped
+    JOIN pg_attribute AS inherited ON (inherited.attrelid, inherited.attname) = (inhparent, own.attname)
+    CROSS JOIN LATERAL (
+        SELECT 'DROP NOT NULL' WHERE inherited.attnotnull AND NOT own.attnotnull
+        UNION ALL SELECT 'SET COMPRESSION DEFAULT' WHERE inherited.attcompression <> '' AND own.attcompression = ''
+        UNION ALL SELECT 'SET STORAGE ' || CASE own.attstorage WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' ELSE 'EXTENDED' END
+        WHERE inherited.attstorage <> own.attstorage
+    ) AS undone (change)
+    GROUP BY inhrelid
 )
 SELECT coalesce(json_agg(json_build_object(
     'object', objects.name,
     'is_own', objects.is_own IS TRUE,
     'scaffold', scaffold,
     'sequel', CASE
-        WHEN scaffold IS NOT NULL THEN
-            format('ALTER TABLE %s NO INHERIT twinlog.scaffold; DROP TABLE twinlog.scaffold;', misordered.relation::regclass)
+        WHEN scaffold IS NOT NULL OR changes IS NOT NULL THEN
+            concat('ALTER TABLE ' || misordered.relation::regclass || ' NO INHERIT twinlog.scaffold; DROP TABLE twinlog.scaffold; ', changes)
+        -- Making an extension gives it a comment.
+        WHEN e.classid = 'pg_extension'::regclass AND obj_description(e.objid, 'pg_extension') IS NULL THEN
+            format('COMMENT ON %s IS NULL;', objects.name)
         -- A dump leaves out the type of an identity column's sequence, which need not be the column's.
         WHEN e.classid = 'pg_class'::regclass AND whole IS NOT NULL THEN (
             SELECT format('ALTER SEQUENCE %s AS %s MINVALUE %s MAXVALUE %s;', seqrelid::regclass, seqtypid::regtype, seqmin, seqmax)
@@ -62,3 +79,4 @@ FROM entries AS e
 LEFT JOIN parts ON (parts.classid, parts.objid) = (e.classid, e.objid)
 LEFT JOIN objects ON (objects.classid, objects.objid) = (coalesce(whole_class, e.classid), coalesce(whole, e.objid))
 LEFT JOIN misordered ON (e.classid, e.objid) = ('pg_class'::regclass, misordered.relation)
+LEFT JOIN overridden ON (e.classid, e.objid) = ('pg_class'::regclass, overridden.relation)

@@ -37,7 +37,8 @@ BEGIN
         ('twinlog_drop', 'sql_drop', 'note_ddl'),
         ('twinlog_extension', 'ddl_command_start WHEN TAG IN (''CREATE EXTENSION'', ''ALTER EXTENSION'')', 'note_ddl'),
         ('twinlog_rewrite', 'table_rewrite', 'note_ddl'),
-        ('twinlog_unlogged', 'ddl_command_start WHEN TAG IN (''ALTER TABLE'')', 'allow_unlogged')
+        ('twinlog_unlogged', 'ddl_command_start WHEN TAG IN (''ALTER TABLE'')', 'note_unlogged'),
+        ('twinlog_unpublish', 'ddl_command_start WHEN TAG IN (''ALTER TABLE'')', 'unpublish')
     ) AS triggers (name, event, function) LOOP
         IF anew THEN
             PERFORM twinlog.drop_event_trigger(wanted.name);
@@ -56,15 +57,20 @@ $$;
 
 -- PostgreSQL refuses SET UNLOGGED on a published table, so the table leaves twinlog's publication first.
 -- Only the statement's text names it yet. A table that is taken out by mistake is put back, and resynced.
--- This runs as the user, whose search path says what a name means.
-CREATE OR REPLACE FUNCTION twinlog.allow_unlogged() RETURNS event_trigger
+-- This runs as the user, whose search path says what a name means, just before unpublish. So whatever
+-- the user has put into the variable is overwritten.
+CREATE OR REPLACE FUNCTION twinlog.note_unlogged() RETURNS event_trigger
 LANGUAGE plpgsql AS $$
 DECLARE
     context pg_catalog.text;
 BEGIN
     GET DIAGNOSTICS context = PG_CONTEXT;
-    PERFORM twinlog.release_table(pg_catalog.to_regclass(name)) FROM twinlog.tables_set_unlogged(context) AS name;
+    PERFORM pg_catalog.set_config('twinlog.unlogged', ARRAY(
+        SELECT c.oid FROM twinlog.tables_set_unlogged(context) AS name
+        JOIN pg_catalog.pg_class AS c ON c.oid OPERATOR(pg_catalog.=) pg_catalog.to_regclass(name)
+        WHERE pg_catalog.pg_has_role(relowner, 'USAGE'::pg_catalog.text))::pg_catalog.text, true);
 EXCEPTION WHEN OTHERS THEN
+    PERFORM pg_catalog.set_config('twinlog.unlogged', '{}', true);
     RAISE LOG 'twinlog cannot let a table become unlogged: %', SQLERRM;
 END $$;
 
@@ -72,17 +78,23 @@ CREATE OR REPLACE FUNCTION twinlog.tables_set_unlogged(context text) RETURNS SET
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on AS $$
 DECLARE
     -- The context has more than one line only if the statement is nested.
-    source CONSTANT text := coalesce(substring(context FROM '\n(.*)'), current_query());
+    source text := coalesce(substring(context FROM '\n(.*)'), current_query());
     word CONSTANT text := '(?:"(?:[^"]|"")+"|[^[:space:]".,;()*]+)';
     quoted_or_comment CONSTANT text := '((?:''[^'']*'')+|(?:"[^"]*")+)|--[^\n]*|/\*(?:[^*]|\*+[^*/])*\*+/';
 BEGIN
+    -- Of a function in SQL, it has just the name.
+    IF starts_with(source, 'SQL function "') THEN
+        source := (SELECT string_agg(prosrc, ';') FROM pg_proc WHERE proname = substring(source FROM '^SQL function "([^\n]*)" '));
+    END IF;
     IF source ~* 'unlogged' THEN
         RETURN QUERY SELECT name[1] FROM regexp_matches(regexp_replace(source, quoted_or_comment, '\1 ', 'g'),
-            format('alter\s+table\s+(?:if\s+exists\s+)?(?:only\s+)?(%s(?:\s*\.\s*%1$s)*)[^;]*\mset\s+unlogged\M', word), 'gi') AS name;
+            format('alter\s+table\M\s*(?:if\s+exists\M\s*)?(?:only\M[[:space:](]*)?(%s(?:\s*\.\s*%1$s)*)[^;]*\mset\s+unlogged\M', word), 'gi') AS name;
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION twinlog.release_table(relation regclass) RETURNS void
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    SELECT twinlog.suspend_journaling(oid) FROM pg_class WHERE oid = relation AND pg_has_role(session_user, relowner, 'MEMBER')
-$$;
+CREATE OR REPLACE FUNCTION twinlog.unpublish() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM twinlog.suspend_journaling(relid) FROM unnest(nullif(current_setting('twinlog.unlogged', true), '')::oid[]) AS relid
+    WHERE EXISTS (SELECT FROM pg_event_trigger WHERE (evtname, evtenabled) = ('twinlog_unlogged', 'A'));
+END $$;

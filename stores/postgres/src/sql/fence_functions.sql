@@ -2,7 +2,7 @@
 
 -- Any role can set a variable, so it counts only for a superuser.
 CREATE OR REPLACE FUNCTION twinlog.is_set(variable text) RETURNS boolean
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN lower(coalesce(current_setting(variable, true), '')) IN ('on', 'true', '1')
         AND (SELECT rolsuper FROM pg_roles WHERE rolname = session_user);

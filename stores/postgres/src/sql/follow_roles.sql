@@ -56,7 +56,13 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' S
             sent -> 'server' <> state -> 'server' AS is_apart,
             theirs.value ->> 'name' <> session_user AND twinlog.role_digest(theirs.value)
                 IS DISTINCT FROM (SELECT roles -> theirs.key ->> 'kept_while' FROM information_schema.twinlog_node) AS is_followed
-        FROM here CROSS JOIN jsonb_each(sent -> 'roles') AS theirs
+        FROM here CROSS JOIN LATERAL (
+            SELECT * FROM jsonb_each(sent -> 'roles')
+            UNION ALL
+            -- A built-in role is sent only if it has been given something.
+            SELECT key, value || '{"memberships": [], "parameters": []}' FROM jsonb_each(state -> 'roles')
+            WHERE starts_with(value ->> 'name', 'pg_') AND sent ? 'database' AND NOT sent -> 'roles' ? key
+        ) AS theirs
         LEFT JOIN jsonb_each(state -> 'roles') AS own ON own.value -> 'name' = theirs.value -> 'name'
     ), wanted AS MATERIALIZED (
         SELECT name, m.* FROM pairs, twinlog.wanted_memberships(wanted) AS m WHERE is_apart
@@ -77,7 +83,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' S
                 CASE WHEN present IS NULL THEN 'CREATE' ELSE 'ALTER' END, name, substring(wanted ->> 'options' FROM '^[A-Z ]+-?[0-9]+$'),
                 wanted ->> 'password', wanted ->> 'comment', wanted ->> 'valid_until',
                 ARRAY(SELECT jsonb_array_elements_text(nullif(wanted -> 'settings', 'null'))))
-        FROM pairs WHERE is_apart AND is_followed AND (present IS NULL OR twinlog.role_digest(wanted) <> twinlog.role_digest(present))
+        FROM pairs WHERE is_apart AND is_followed AND NOT starts_with(name, 'pg_') AND (present IS NULL OR twinlog.role_digest(wanted) <> twinlog.role_digest(present))
         UNION ALL
         SELECT 2, 'roles', format('%I is a member of %I', name, granted),
             format('REVOKE %I FROM %I %s CASCADE', granted, name, 'GRANTED BY ' || quote_ident(grantor))
@@ -99,7 +105,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' S
                 CASE given ->> 0 WHEN 'SET' THEN 'SET' ELSE 'ALTER SYSTEM' END, given ->> 1, name, CASE WHEN (given -> 2)::boolean THEN 'WITH GRANT OPTION' END)
         FROM pairs, LATERAL (VALUES (true, wanted, present), (false, present, wanted)) AS sides (is_wanted, one, other),
             jsonb_array_elements(one -> 'parameters') AS given
-        WHERE is_apart AND is_followed AND NOT other -> 'parameters' @> jsonb_build_array(given)
+        WHERE is_apart AND is_followed AND NOT coalesce(other, '{"parameters": []}') -> 'parameters' @> jsonb_build_array(given)
         UNION ALL
         SELECT 4, 'database', format('the settings of %I in it are %s, and on the primary %s', name, present -> 'settings_here', wanted -> 'settings_here'),
             format('SELECT twinlog.put_settings(%s, %s, %L)', database, oid, ARRAY(SELECT jsonb_array_elements_text(nullif(wanted -> 'settings_here', 'null'))))
@@ -124,6 +130,27 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' S
     ORDER BY step
 $$;
 
+-- Gives the `known` roles the names that they have among `theirs`, and returns them as they are then. They
+-- may have traded names, so each goes by a spare one first. So does a dropped one whose name is wanted.
+CREATE OR REPLACE FUNCTION twinlog.rename_roles(known jsonb, theirs jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    wanted CONSTANT text[] := ARRAY(SELECT theirs -> key ->> 'name' FROM jsonb_each(known) WHERE theirs -> key -> 'name' <> value -> 'name');
+    each record;
+BEGIN
+    FOR is_spare IN REVERSE 1 .. 0 LOOP
+        FOR each IN SELECT key, name, CASE is_spare WHEN 1 THEN 'twinlog_renamed_' || key ELSE new_name END AS next
+            FROM jsonb_each(known), jsonb_extract_path_text(value, 'name') AS name, jsonb_extract_path_text(theirs, key, 'name') AS new_name
+            WHERE coalesce(name <> new_name, is_spare = 1 AND name = ANY (wanted)) AND name <> session_user
+        LOOP
+            IF NOT EXISTS (SELECT FROM twinlog.try(format('ALTER ROLE %I RENAME TO %I', each.name, each.next))) THEN
+                known := jsonb_set(known, ARRAY[each.key, 'name'], to_jsonb(each.next));
+            END IF;
+        END LOOP;
+    END LOOP;
+    RETURN known;
+END $$;
+
 -- Returns what failed, which is left out, since the tables must not wait for it. Unless they are
 -- `is_current`, the roles may be from before others were made, so none is dropped.
 CREATE OR REPLACE FUNCTION twinlog.follow_roles(sent jsonb, is_current boolean) RETURNS SETOF text
@@ -141,18 +168,13 @@ BEGIN
         PERFORM twinlog.rebase_roles(sent, true);
         known := (SELECT roles FROM information_schema.twinlog_node);
     END IF;
-    FOR each IN SELECT key, value, value ->> 'name' AS name, theirs -> key ->> 'name' AS new_name FROM jsonb_each(known)
-        WHERE value ->> 'name' NOT IN (session_user, coalesce(theirs -> key ->> 'name', ''))
-            AND sent ->> 'server' <> (SELECT twinlog.roles() ->> 'server')
-    LOOP
-        IF each.new_name IS NOT NULL THEN
-            RETURN QUERY SELECT twinlog.try(format('ALTER ROLE %I RENAME TO %I', each.name, each.new_name))
-            WHERE to_regrole(quote_ident(each.new_name)) IS NULL AND to_regrole(quote_ident(each.name)) IS NOT NULL;
-        -- Another may have taken its name.
-        ELSIF NOT EXISTS (SELECT FROM jsonb_each(theirs) WHERE value ->> 'name' = each.name) THEN
-            remaining := remaining || jsonb_build_object(each.key, each.value);
-        END IF;
-    END LOOP;
+    IF sent ->> 'server' <> twinlog.roles() ->> 'server' THEN
+        known := twinlog.rename_roles(known, theirs);
+        -- One that was dropped and made anew goes on from what it was here.
+        SELECT coalesce(jsonb_object_agg(key, value), '{}') INTO remaining FROM jsonb_each(known)
+        WHERE value ->> 'name' NOT IN (SELECT value ->> 'name' FROM jsonb_each(theirs) UNION ALL SELECT session_user)
+            AND NOT starts_with(value ->> 'name', 'pg_') AND key <> '0';
+    END IF;
 
     -- One statement can need another's effect, as a grant needs its grantor's own.
     FOR round IN 1 .. 20 LOOP

@@ -18,3 +18,15 @@ BEGIN
         EXECUTE format('ALTER EXTENSION plpgsql ADD %s %s', own.type, own.identity);
     END LOOP;
 END $$;
+
+-- A dump has an object's rights unless they are its initial ones. That of pg_upgrade also has initial
+-- rights that an extension has given, so these are recorded as initdb's are.
+DELETE FROM pg_init_privs WHERE objoid >= 16384 AND ((classoid, objoid) = ('pg_namespace'::regclass, 'twinlog'::regnamespace)
+    OR (pg_identify_object(classoid, objoid, 0)).schema = 'twinlog');
+INSERT INTO pg_init_privs SELECT oid, catalog, 0, 'i', rights FROM (
+    SELECT oid, tableoid, nspacl FROM pg_namespace WHERE nspname = 'twinlog'
+    UNION ALL SELECT oid, tableoid, proacl FROM pg_proc WHERE pronamespace = 'twinlog'::regnamespace
+    UNION ALL SELECT oid, tableoid, typacl FROM pg_type WHERE typnamespace = 'twinlog'::regnamespace
+    UNION ALL SELECT oid, tableoid, relacl FROM pg_class WHERE relnamespace = 'twinlog'::regnamespace
+) AS own (oid, catalog, rights)
+WHERE rights IS NOT NULL AND (catalog, oid) IN (SELECT classid, objid FROM pg_depend WHERE deptype = 'e');

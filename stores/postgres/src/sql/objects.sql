@@ -38,7 +38,12 @@ BEGIN
     FROM twinlog.objects() AS o;
     FOR doomed IN SELECT * FROM twinlog_found WHERE is_named ORDER BY name LIKE 'schema %' LOOP
         CONTINUE WHEN (pg_identify_object(doomed.classid, doomed.objid, 0)).identity IS NULL;
-        IF doomed.name NOT LIKE 'schema %' THEN
+        IF doomed.name LIKE 'procedure %' THEN
+            -- Without their modes, its arguments could also be another procedure's, output ones included.
+            EXECUTE (SELECT format('DROP PROCEDURE %s.%I(%s) CASCADE', pronamespace::regnamespace, proname,
+                (SELECT string_agg('IN ' || format_type(type, NULL), ', ' ORDER BY place) FROM unnest(proargtypes) WITH ORDINALITY AS a (type, place)))
+                FROM pg_proc WHERE oid = doomed.objid);
+        ELSIF doomed.name NOT LIKE 'schema %' THEN
             EXECUTE format('DROP %s CASCADE', doomed.name);
         ELSIF NOT EXISTS (SELECT FROM pg_depend
                 WHERE (refclassid, refobjid, deptype) = (doomed.classid, doomed.objid, 'n')) THEN

@@ -21,11 +21,10 @@ DECLARE
     encoding CONSTANT text := current_setting('client_encoding');
     owner record;
 BEGIN
-    SELECT relowner AS oid, pg_get_userbyid(relowner) AS name, 'twinlog_reader_' || relowner AS reader,
-        twinlog.settings_for(relowner) AS settings,
-        NOT (relrowsecurity AND relforcerowsecurity) AND has_table_privilege(relowner, relation, 'SELECT')
+    SELECT role AS oid, pg_get_userbyid(role) AS name, 'twinlog_reader_' || role AS reader, twinlog.settings_for(role) AS settings,
+        role = relowner AND NOT (relrowsecurity AND relforcerowsecurity) AND has_table_privilege(relowner, relation, 'SELECT')
             AND has_schema_privilege(relowner, relnamespace, 'USAGE') AS sees_all
-    INTO STRICT owner FROM pg_class WHERE oid = relation;
+    INTO STRICT owner FROM pg_class, twinlog.role_for(relation) AS role WHERE oid = relation;
     IF owner.name = current_user THEN
         PERFORM twinlog.run_as(owner.name, direct, owner.settings, NULL);
     -- While the transaction has written nothing, nobody's code can have altered the reader.

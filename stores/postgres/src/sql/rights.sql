@@ -29,4 +29,4 @@ END $$;
 REVOKE CREATE ON SCHEMA twinlog FROM PUBLIC;
 GRANT SELECT ON twinlog.progress TO PUBLIC;
 GRANT EXECUTE ON FUNCTION twinlog.settings, twinlog.is_set, twinlog.require_unfenced, twinlog.run, twinlog.role,
-    twinlog.applied, twinlog.notes, twinlog.noted, twinlog.tables_set_unlogged, twinlog.release_table TO PUBLIC;
+    twinlog.applied, twinlog.notes, twinlog.noted, twinlog.tables_set_unlogged TO PUBLIC;

@@ -42,11 +42,20 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' S
             'password', rolpassword,
             'valid_until', rolvaliduntil::text,
             'comment', shobj_description(r.oid, 'pg_authid'),
-            'settings', twinlog.settings_of(0, r.oid),
-            'settings_here', twinlog.settings_of(twinlog.this_database(), r.oid),
+            'settings', twinlog.settings_of(0, nullif(r.oid, 0)),
+            'settings_here', twinlog.settings_of(twinlog.this_database(), nullif(r.oid, 0)),
             'memberships', twinlog.memberships(r.oid),
             'parameters', ARRAY(SELECT json_build_array(privilege_type, parname, is_grantable)
                 FROM pg_parameter_acl, aclexplode(paracl) WHERE grantee = r.oid AND NOT rolsuper ORDER BY parname, privilege_type)
         ) ORDER BY r.oid))
-    FROM pg_authid AS r WHERE rolname NOT LIKE 'pg\_%'
+    FROM (
+        SELECT oid, rolname, rolsuper, rolinherit, rolcreaterole, rolcreatedb, rolcanlogin, rolreplication, rolbypassrls,
+            rolconnlimit, rolpassword, rolvaliduntil
+        FROM pg_authid
+        WHERE NOT starts_with(rolname, 'pg_')
+            OR oid IN (SELECT member FROM pg_auth_members UNION SELECT (aclexplode(paracl)).grantee FROM pg_parameter_acl)
+        UNION ALL
+        -- It can have rights to parameters.
+        SELECT 0, 'public', false, false, false, false, false, false, false, -1, NULL, NULL
+    ) AS r
 $$;

@@ -29,6 +29,45 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         'TimeZone', twinlog.setting_for(role, 'TimeZone'))
 $$;
 
+-- The role that runs a relation's code. That is its owner, unless a superuser owns it and it calls an
+-- ordinary user's function, itself or through a column's type. Then it is that user.
+CREATE OR REPLACE FUNCTION twinlog.role_for(relation regclass) RETURNS oid
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    owner record;
+BEGIN
+    SELECT r.oid, rolsuper INTO STRICT owner FROM pg_class AS c JOIN pg_roles AS r ON r.oid = relowner WHERE c.oid = relation;
+    IF NOT owner.rolsuper THEN
+        RETURN owner.oid;
+    END IF;
+    RETURN coalesce((
+        WITH RECURSIVE needed (classid, objid) AS (
+            SELECT 'pg_class'::regclass::oid, relation::oid
+            UNION
+            SELECT next.* FROM needed, LATERAL (
+                SELECT refclassid, refobjid FROM pg_depend AS d
+                WHERE (d.classid, d.objid) = (needed.classid, needed.objid) AND refobjid >= 16384
+                    -- A foreign key is not checked.
+                    AND (deptype <> 'n' OR refclassid <> 'pg_class'::regclass)
+                UNION ALL
+                -- Its parts: indexes, checks, generated columns, statistics, and a composite type's columns.
+                SELECT d.classid, d.objid FROM pg_depend AS d
+                WHERE (refclassid, refobjid) = (needed.classid, needed.objid) AND deptype IN ('a', 'i')
+                    AND d.classid = ANY ('{pg_class,pg_constraint,pg_attrdef,pg_statistic_ext}'::regclass[])
+                    AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = d.objid AND inhparent = needed.objid)
+            ) AS next
+        )
+        SELECT min(proowner) FROM needed JOIN pg_proc AS p ON (classid, objid) = (p.tableoid, p.oid)
+        JOIN pg_roles AS r ON r.oid = proowner WHERE NOT rolsuper
+    ), owner.oid);
+END $$;
+
+-- False if PostgreSQL would run a user's code as the superuser in an ANALYZE or a TRUNCATE, which it does as the owner.
+CREATE OR REPLACE FUNCTION twinlog.is_safe_as_owner(relation regclass) RETURNS boolean
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT relowner = twinlog.role_for(relation) FROM pg_class WHERE oid = relation
+$$;
+
 -- Returns the statement's count of rows. It has `arguments` as $1.
 CREATE OR REPLACE FUNCTION twinlog.run(statement text, settings json, arguments bytea[]) RETURNS bigint
 LANGUAGE plpgsql AS $$

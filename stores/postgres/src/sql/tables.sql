@@ -1,4 +1,5 @@
 -- The database's tables, and what publishing one takes.
+-- twinlog's own DDL runs as a replica, so that no event trigger of a user's fires for it, as the superuser.
 
 CREATE OR REPLACE FUNCTION twinlog.relations(kinds "char"[]) RETURNS SETOF oid
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -50,7 +51,7 @@ $$;
 -- Without an identity, the application's own UPDATE and DELETE would fail on a published table.
 -- Backups replay this like any other statement.
 CREATE OR REPLACE FUNCTION twinlog.give_identity(relid oid) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET twinlog.internal = off AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET twinlog.internal = off SET session_replication_role = replica AS $$
 BEGIN
     PERFORM twinlog.note_identity(relid, concat(relreplident, (
         SELECT relname FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = relid AND indisreplident)))
@@ -60,7 +61,7 @@ END $$;
 
 -- Takes a table out of twinlog's publications. It goes back to its group once it can be published.
 CREATE OR REPLACE FUNCTION twinlog.suspend_journaling(relid oid) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
 DECLARE
     member record;
 BEGIN
@@ -92,5 +93,25 @@ BEGIN
         ELSE
             PERFORM twinlog.suspend_journaling(unfit.relid);
         END IF;
+    END LOOP;
+END $$;
+
+-- After a failover: refreshes the materialized views whose rows had yet to arrive. Returns what failed.
+-- The other backups are told, as they are of any refresh.
+CREATE OR REPLACE FUNCTION twinlog.refresh_stale_views() RETURNS SETOF text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET twinlog.internal = off AS $$
+DECLARE
+    stale record;
+BEGIN
+    -- One at a time, since running a user's code closes every cursor.
+    LOOP
+        SELECT name, value, relowner INTO stale FROM twinlog.notes('stale view')
+        LEFT JOIN pg_class ON (oid, relkind) = (name::oid, 'm') ORDER BY oid LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        RETURN QUERY SELECT twinlog.try(format('SELECT twinlog.run_as(%L, %L, %L, NULL)', pg_get_userbyid(stale.relowner),
+            format('REFRESH MATERIALIZED VIEW %s WITH %s DATA', stale.name::oid::regclass, CASE WHEN NOT stale.value::boolean THEN 'NO' END),
+            twinlog.settings_for(stale.relowner)))
+        WHERE stale.relowner IS NOT NULL;
+        PERFORM twinlog.note('stale view', stale.name, NULL), set_config('twinlog.internal', 'off', true);
     END LOOP;
 END $$;

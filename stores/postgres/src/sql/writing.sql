@@ -48,21 +48,21 @@ BEGIN
     END LOOP;
 END $$;
 
--- What keeps an owner from storing rows as they are given: statements that take it away, and that put it back.
-CREATE OR REPLACE FUNCTION twinlog.obstacles(relation regclass, gives_generated boolean, OUT removal text[], OUT restoration text[])
+-- What keeps a role from storing rows as they are given: statements that take it away, and that put it back.
+CREATE OR REPLACE FUNCTION twinlog.obstacles(relation regclass, role oid, gives_generated boolean, OUT removal text[], OUT restoration text[])
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     SELECT array_agg(removes), array_agg(restores) INTO removal, restoration
     FROM pg_class AS c CROSS JOIN LATERAL (
-        SELECT format('ALTER TABLE ONLY %s NO FORCE ROW LEVEL SECURITY', relation), format('ALTER TABLE ONLY %s FORCE ROW LEVEL SECURITY', relation)
-        WHERE relrowsecurity AND relforcerowsecurity
+        SELECT format('ALTER TABLE ONLY %s DISABLE ROW LEVEL SECURITY', relation), format('ALTER TABLE ONLY %s ENABLE ROW LEVEL SECURITY', relation)
+        WHERE relrowsecurity AND (relforcerowsecurity OR role <> relowner)
         UNION ALL
-        SELECT format('GRANT %s ON %s TO %s', name, relation, relowner::regrole), format('REVOKE %s ON %s FROM %s', name, relation, relowner::regrole)
-        FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS name WHERE NOT has_table_privilege(relowner, relation, name)
+        SELECT format('GRANT %s ON %s TO %s', name, relation, role::regrole), format('REVOKE %s ON %s FROM %s', name, relation, role::regrole)
+        FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS name WHERE NOT has_table_privilege(role, relation, name)
         UNION ALL
-        SELECT format('GRANT USAGE ON SCHEMA %s TO %s', relnamespace::regnamespace, relowner::regrole),
-            format('REVOKE USAGE ON SCHEMA %s FROM %s', relnamespace::regnamespace, relowner::regrole)
-        WHERE NOT has_schema_privilege(relowner, relnamespace, 'USAGE')
+        SELECT format('GRANT USAGE ON SCHEMA %s TO %s', relnamespace::regnamespace, role::regrole),
+            format('REVOKE USAGE ON SCHEMA %s FROM %s', relnamespace::regnamespace, role::regrole)
+        WHERE NOT has_schema_privilege(role, relnamespace, 'USAGE')
         UNION ALL
         SELECT format(change, 'D', t.oid), format(change, tgenabled, t.oid)
         FROM pg_trigger AS t, concat('UPDATE pg_trigger SET tgenabled = %L WHERE oid = %s') AS change
@@ -96,18 +96,18 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         WHERE (adrelid, adnum) = (relation, column_number) AND found[1]::bigint >= 16384)
 $$;
 
--- Runs a statement that writes to a relation, as its owner, and returns its count of rows.
+-- Runs a statement that writes to a relation, as the role that runs its code, and returns its count of rows.
 CREATE OR REPLACE FUNCTION twinlog.write(relation regclass, statement text, gives_generated boolean, arguments bytea[]) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = relation);
+    owner CONSTANT oid := twinlog.role_for(relation);
     -- Two workers must not change the same catalog rows at once.
     turn CONSTANT bigint := 'twinlog'::regnamespace::oid;
     obstacles record;
     checks pg_constraint[];
     affected bigint;
 BEGIN
-    obstacles := twinlog.obstacles(relation, gives_generated);
+    obstacles := twinlog.obstacles(relation, owner, gives_generated);
     IF obstacles.removal IS NOT NULL THEN
         PERFORM pg_advisory_xact_lock(turn);
         PERFORM twinlog.run_each(obstacles.removal), twinlog.touch(relation);

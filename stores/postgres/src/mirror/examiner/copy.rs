@@ -1,0 +1,126 @@
+//! Mends one table, one materialized view, or the schema.
+
+use std::sync::atomic::Ordering;
+
+use twinlog_auditor::Difference;
+use twinlog_journal::{ObjectId, StoreKind};
+use twinlog_replicator::{AfterCheckpoint, Brake, Claim, Error as ReplicationError};
+use twinlog_replicator::{Skip, WHOLE_STORE, first_few};
+
+use crate::Error;
+use crate::catalog::Table;
+use crate::copy::Question;
+use crate::mirror::difference::Compared;
+use crate::mirror::fetch::estimate_rows;
+use crate::mirror::schema_audit::Findings;
+use crate::mirror::setup::{Role, View};
+use crate::mirror::views;
+
+use super::{Fallible, TableExaminer, ask_for_cut, with_patience};
+
+impl TableExaminer {
+    /// Only a copy of the whole database mends a definition. It is claimed again after that.
+    pub(super) fn mend_schema(&self, claim: &Claim) -> Fallible<()> {
+        self.ask(&Question::Restate)?;
+        self.lane.catch_up()?;
+        let Findings {
+            of_schema,
+            of_state,
+        } = self.audit_schema()?;
+        let [of_schema, of_state] = [of_schema, of_state].map(|all| {
+            let words =
+                |found: Difference| format!("{}: {}", found.name, found.detail.replace('\n', " "));
+            first_few(all.into_iter().map(words))
+        });
+        let replaced_for = std::mem::replace(&mut *self.replaced_for.lock(), of_schema.clone());
+        if of_schema.is_empty() && of_state.is_empty() {
+            claim.copied(WHOLE_STORE, &Skip::Nothing);
+        } else if of_schema.is_empty() {
+            return Err(
+                Error::Failed(format!("the backup's server does not take it: {of_state}")).into(),
+            );
+        } else if of_schema == replaced_for {
+            return Err(Error::Failed(format!("a copy has left it different: {of_schema}")).into());
+        } else {
+            self.replace_schema(claim);
+        }
+        Ok(())
+    }
+
+    pub(super) fn replace_schema(&self, claim: &Claim) {
+        self.setup.trusts_schema.store(false, Ordering::Relaxed);
+        self.lane.resync_all(claim.brake);
+    }
+
+    /// A materialized view has no changes to queue, so it stays active while its rows are fetched.
+    pub(super) fn fetch_view(&self, id: ObjectId, view: &Table) -> Fallible<()> {
+        let mut connection = self.setup.connect_as(Role::Beside)?;
+        let mut channel = self.ask(&Question::Copy(id))?;
+        let refreshes = || self.setup.refreshes.lock().get(&id).copied();
+        let before = refreshes();
+        let cut = with_patience(|| ask_for_cut(&mut channel))?;
+        connection.run("BEGIN")?;
+        Compared::read(&mut connection, view, &mut channel)?.mend(
+            &mut connection,
+            &mut channel,
+            &mut |_| Ok(()),
+        )?;
+        drop(channel);
+        self.lane.after(cut.end, |turn| {
+            turn.change(|turn| turn.checkpoint(AfterCheckpoint::MoreChanges))?;
+            if !self.is_current(id, view) {
+                return Err(ReplicationError::Busy("the view has been altered".into()));
+            }
+            if refreshes() == before {
+                connection.run(&views::note_fresh(view))?;
+            }
+            Ok(connection.run("COMMIT").map(drop)?)
+        })
+    }
+
+    pub(super) fn copy(
+        &self,
+        claim: &Claim,
+        view: &View,
+        (id, table): (ObjectId, &Table),
+    ) -> Result<(), Error> {
+        // A copy would put plain rows in place of whatever the procedures have made.
+        if self.setup.settings.procedures.contains_key(&table.name)
+            && claim.brake == Brake::On
+            && claim.replay(id)?
+        {
+            return Ok(());
+        }
+        let mut connection = self.setup.connect_as(Role::Beside)?;
+        let others = view
+            .members
+            .iter()
+            .filter(|&&other| other != id)
+            .filter_map(|other| view.catalog.tables.get(other));
+        let others = estimate_rows(&mut connection, others)?;
+        let mut channel = self.ask(&Question::Copy(id))?;
+        let cut = with_patience(|| ask_for_cut(&mut channel))?;
+
+        connection.run("BEGIN")?;
+        let compared = Compared::read(&mut connection, table, &mut channel)?;
+        claim.brake.check(
+            StoreKind::Tables,
+            others + compared.ours.rows,
+            others + compared.theirs.rows,
+        )?;
+        compared.mend(&mut connection, &mut channel, &mut |bytes| {
+            claim.count_bytes(bytes)
+        })?;
+        drop(channel);
+        // Every commit that the copy has is then behind the recorded progress, and so in the queue.
+        Ok(self.lane.after(cut.end, |turn| {
+            turn.change(|turn| turn.checkpoint(AfterCheckpoint::MoreChanges))?;
+            if claim.holds(id) && self.is_current(id, table) {
+                claim.overwrite(id)?;
+                connection.run("COMMIT")?;
+                claim.copied(id, &cut.skip());
+            }
+            Ok(())
+        })?)
+    }
+}
