@@ -120,8 +120,11 @@ impl Crew {
                     self.open.insert(id, done.session);
                     events.push(Event::Applied(id, done.entries));
                 }
-                (Err(error), Some(id)) => events.push(Event::Failed(id, error)),
-                (Err(error), None) => outcome = outcome.and(Err(error)),
+                // A pause is no fault of the cycle's, which must not lose its worker for good.
+                (Err(error), Some(id)) if !matches!(error, Error::Halted) => {
+                    events.push(Event::Failed(id, error))
+                }
+                (Err(error), _) => outcome = outcome.and(Err(error)),
             }
         }
         if was_slow {

@@ -1,7 +1,7 @@
 //! Open transactions, the two commit modes, and deadlocks.
 
 use super::{ITEMS, insert};
-use rig::postgres::{Databases, MODES, some_modes};
+use rig::postgres::{Databases, MODES, Session, some_modes};
 use rig::until_true;
 
 const SMALL_LOG: &str = "work_log_size = '1MiB'";
@@ -68,21 +68,34 @@ fn in_delayed_mode_a_reader_sees_only_whole_transactions() {
     pair.assert_equal_by_journal();
 }
 
-/// In immediate mode the only worker is taken first, by a transaction that stays open. A pause that
-/// cuts a statement short has apply begin again, so that one is too large to wait in the work log.
+/// In immediate mode the only worker is taken first, by a transaction that stays open.
 fn with_no_worker_free(test: impl Fn(&Databases)) {
     for mode in ["workers = 1", "commit_mode = 'delayed'"] {
         let pair = Databases::running(&format!("{mode}\n{SMALL_LOG}"), ITEMS);
         let mut other = pair.primary.session();
         if mode == "workers = 1" {
-            other.run(&format!("BEGIN; {}", insert(900_000, 910_000)));
-            pair.until_shipped();
+            other.run(&format!("BEGIN; {}", insert(900_000, 902_000)));
             pair.until_cycle(|cycle| applied(cycle) > 0);
+            pause_in_the_middle_of_a_chunk(&pair, &mut other);
         }
         test(&pair);
         other.run("COMMIT");
         pair.assert_equal_by_journal();
     }
+}
+
+/// The open transaction must keep its worker. A row of the backup's own keeps the chunk waiting.
+fn pause_in_the_middle_of_a_chunk(pair: &Databases, open: &mut Session) {
+    let mut holder = pair.backup.session();
+    holder.run("BEGIN READ WRITE; SET twinlog.unfenced = on; INSERT INTO items VALUES (902001)");
+    open.run(&insert(902_001, 904_000));
+    pair.until_shipped();
+    pair.backup
+        .until_sql("SELECT bool_or(NOT granted) FROM pg_locks", "t");
+    pair.b.run("pause").exits(0);
+    holder.run("ROLLBACK");
+    pair.b.run("resume").exits(0);
+    pair.a.wait();
 }
 
 #[test]
