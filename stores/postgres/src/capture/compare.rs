@@ -43,7 +43,9 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     cut::until_journaled(shared, &mut side, None)?;
     channel.send(&shared.appender.written())?;
     channel.receive::<()>()?;
-    let catalog = Catalog::read(&mut side)?;
+    let oids: Vec<u32> = ids.iter().filter_map(|id| id.0.try_into().ok()).collect();
+    let version = side.version;
+    let catalog = Catalog::read_some(&mut side, Some(&oids), version)?;
     let tables = ids.iter().map(|id| {
         catalog
             .tables

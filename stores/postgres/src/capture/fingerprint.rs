@@ -23,7 +23,6 @@ pub(super) enum Urgency {
 
 #[derive(Default)]
 pub(super) struct Fingerprints {
-    query: Option<String>,
     /// The last one that was read, and where the WAL ended then.
     latest: Option<(String, Stamp)>,
     /// The last migration when this run last called on the backups.
@@ -79,11 +78,17 @@ impl Fingerprints {
         {
             return Ok(latest.clone());
         }
-        if self.query.is_none() {
-            self.query = connection.text(include_str!("../sql/fingerprint.sql"))?;
+        // Planning it takes longer than running it.
+        let is_prepared = "SELECT 1 FROM pg_prepared_statements WHERE name = 'twinlog_fingerprint'";
+        if connection.text(is_prepared)?.is_none() {
+            let query = connection.text(include_str!("../sql/fingerprint.sql"))?;
+            connection.run(&format!(
+                "PREPARE twinlog_fingerprint AS {}",
+                query.unwrap_or_default()
+            ))?;
         }
         let fingerprint = connection
-            .text(self.query.as_deref().unwrap_or_default())?
+            .text("EXECUTE twinlog_fingerprint")?
             .unwrap_or_default();
         self.latest = Some((fingerprint.clone(), wal_end));
         Ok(fingerprint)

@@ -116,7 +116,8 @@ fn describe<'a>(
         publish(shared, &mut keeper, interrupt)?;
         // No start or end of journaling comes between the members and the entry.
         let mut survey = shared.survey.lock();
-        survey.run(shared)?;
+        // A call to verify the schema then comes before the copy, which answers it.
+        survey.settle(shared)?;
         let mut members = shared.database.members[shared.group.get()]
             .lock()
             .tables

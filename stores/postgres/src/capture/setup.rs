@@ -273,7 +273,7 @@ pub(super) fn install(
     slot.require_watcher(watcher)?;
     shared.flow.lock().watcher = watcher;
     slot.require_publication(publication(shared, connection)?)?;
-    wal_bound::review(connection)?;
+    wal_bound::review(connection, &mut Default::default())?;
     let group = literal(shared.name());
     let (is_unverified, has_own_encoding): (bool, bool) = connection.json(&format!(
         "SELECT json_build_array(twinlog.noted('unverified', {group}) IS NOT NULL, twinlog.row_encoding() IS NOT NULL)"

@@ -11,6 +11,7 @@ use super::members::{Straddlers, journal_changes};
 use super::namespace::Namespace;
 use super::publish::publish_new;
 use super::schema::send_roles;
+use super::wal_bound::Overgrown;
 use super::{Shared, cut, setup, wal_bound};
 use crate::Error;
 use crate::client::{Connection, Purpose};
@@ -26,6 +27,7 @@ pub(super) struct Survey {
     connection: Option<Connection>,
     straddlers: Straddlers,
     fingerprints: Fingerprints,
+    overgrown: Overgrown,
     /// What could not be replicated at the last look.
     defects: Vec<(ObjectId, String)>,
     next_look: Instant,
@@ -39,6 +41,7 @@ impl Survey {
             connection: None,
             straddlers: Straddlers::default(),
             fingerprints: Fingerprints::default(),
+            overgrown: Overgrown::default(),
             defects: Vec::new(),
             next_look: Instant::now() + SHORTEST_PAUSE,
             unprotected: problems.alarm(Code::Unprotected),
@@ -111,7 +114,7 @@ impl Survey {
         let looked = self.with_connection(shared, |survey, connection| {
             if shared.group == shared.rules().steward() {
                 // A slot grows most while capture fails.
-                wal_bound::review(connection)?;
+                wal_bound::review(connection, &mut survey.overgrown)?;
                 survey.report_prepared(connection)?;
             }
             if !shared.flow.lock().is_streaming {

@@ -3,12 +3,16 @@
 //! Only `max_slot_wal_keep_size` works while the daemon is down, but it holds for every slot. So twinlog
 //! sets it just while the server has no other slot. Otherwise the daemon drops a slot that keeps too much.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
 use crate::Error;
 use crate::client::Connection;
 
 pub(crate) const WAL_BOUND: &str = "10GB";
+/// By how much a slot that is past the bound must grow before the daemon drops it.
+const GROWTH_BYTES: u64 = 1 << 30;
 pub(crate) const NOTE_WAL_BOUND: &str =
     "SELECT twinlog.note('setting', 'max_slot_wal_keep_size', '\"-1\"')";
 
@@ -18,9 +22,13 @@ struct Found {
     /// twinlog has set the bound.
     is_noted: bool,
     has_other_slots: bool,
-    /// This database's slots that keep more than the bound.
-    overgrown: Vec<String>,
+    /// This database's slots that keep more than the bound, with how many bytes that is.
+    overgrown: BTreeMap<String, u64>,
 }
+
+/// The least that each slot has kept since it passed the bound. One that is being worked off may stay.
+#[derive(Default)]
+pub(super) struct Overgrown(BTreeMap<String, u64>);
 
 /// False if an administrator has since set another bound.
 pub(crate) fn is_ours(connection: &mut Connection) -> Result<bool, Error> {
@@ -36,7 +44,7 @@ pub(crate) fn unbound(connection: &mut Connection) -> Result<(), Error> {
     connection.run("SELECT pg_reload_conf()").map(drop)
 }
 
-pub(super) fn review(connection: &mut Connection) -> Result<(), Error> {
+pub(super) fn review(connection: &mut Connection, earlier: &mut Overgrown) -> Result<(), Error> {
     let query = include_str!("../sql/wal_bound.sql").replace("$1", &format!("'{WAL_BOUND}'"));
     let found: Found = connection.json(&query)?;
     if found.has_other_slots && found.is_noted {
@@ -51,8 +59,18 @@ pub(super) fn review(connection: &mut Connection) -> Result<(), Error> {
     } else if found.is_unlimited && !found.has_other_slots && !found.is_noted {
         bound(connection)?;
     }
-    for slot in found.overgrown.iter().filter(|_| found.is_unlimited) {
-        tracing::warn!("the slot {slot} keeps over {WAL_BOUND} of WAL, and is dropped");
+    earlier
+        .0
+        .retain(|slot, _| found.overgrown.contains_key(slot));
+    for (slot, &bytes) in found.overgrown.iter().filter(|_| found.is_unlimited) {
+        let least = earlier.0.entry(slot.clone()).or_insert(bytes);
+        *least = bytes.min(*least);
+        if bytes - *least < GROWTH_BYTES {
+            continue;
+        }
+        tracing::warn!(
+            "the slot {slot} keeps over {WAL_BOUND} of WAL and still grows, so it is dropped"
+        );
         connection.run(&format!(
             "SELECT pg_terminate_backend(active_pid, 1000) FROM pg_replication_slots WHERE slot_name = '{slot}'; \
              SELECT pg_drop_replication_slot('{slot}')"

@@ -11,6 +11,10 @@ BEGIN
     END IF;
 END $$;
 
+-- The search path or the time zone that this session began with. Resetting one is much quicker than reading pg_settings.
+CREATE OR REPLACE FUNCTION twinlog.initial_setting(name text) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' RETURN set_config(name, NULL, true);
+
 -- A setting as a session of that role would have it in this database.
 CREATE OR REPLACE FUNCTION twinlog.setting_for(role oid, wanted text) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -18,7 +22,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         (SELECT substr(setting, length(wanted) + 2) FROM pg_db_role_setting, unnest(setconfig) AS setting
          WHERE setdatabase IN (0, twinlog.this_database()) AND setrole IN (0, role) AND starts_with(setting, wanted || '=')
          ORDER BY setrole DESC, setdatabase DESC LIMIT 1),
-        (SELECT reset_val FROM pg_settings WHERE name = wanted))
+        twinlog.initial_setting(wanted))
 $$;
 
 -- What a role's code expects. Built-in names come first, so that twinlog's own statements keep their meaning.
@@ -37,7 +41,7 @@ DECLARE
     owner record;
 BEGIN
     SELECT r.oid, rolsuper INTO STRICT owner FROM pg_class AS c JOIN pg_roles AS r ON r.oid = relowner WHERE c.oid = relation;
-    IF NOT owner.rolsuper THEN
+    IF NOT owner.rolsuper OR NOT EXISTS (SELECT FROM pg_proc AS p JOIN pg_roles AS r ON r.oid = proowner WHERE p.oid >= 16384 AND NOT rolsuper) THEN
         RETURN owner.oid;
     END IF;
     RETURN coalesce((
