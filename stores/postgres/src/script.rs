@@ -183,6 +183,12 @@ pub(crate) fn entries(connection: &mut Connection, dump: &[u8]) -> Result<Vec<En
             });
         }
     }
+    entries.push(Entry {
+        object: "language sql".into(),
+        statements: raw_json(connection, include_str!("sql/language_rights.sql"))?,
+        tablespace: None,
+        facts: Facts::default(),
+    });
     Ok(entries)
 }
 

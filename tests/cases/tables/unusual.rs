@@ -15,11 +15,13 @@ const COLUMNS: &str = "SELECT attname, attnotnull, attstorage, attcompression FR
     WHERE attrelid = 'child'::regclass AND attnum > 0 ORDER BY attnum";
 const SERVER_RIGHTS: &str = "SELECT has_parameter_privilege('public', 'log_statement', 'SET'),
     ARRAY(SELECT roleid::regrole FROM pg_auth_members WHERE member = 'pg_signal_backend'::regrole)";
+const LANGUAGE: &str = "SELECT has_language_privilege('public', 'sql', 'USAGE'), has_language_privilege('first', 'sql', 'USAGE')";
 const ROLES: &str = "SELECT rolname FROM pg_roles WHERE oid >= 16384 ORDER BY 1";
 
 fn what_a_restore_would_change_is_copied_as_it_is(version: Version) {
     let pair = Databases::running_on(version, "", include_str!("unusual.sql"));
     pair.same_answer(COLUMNS);
+    assert_eq!(pair.same_answer(LANGUAGE), "f|t");
     assert_eq!(pair.same_answer(SERVER_RIGHTS), "t|{first}");
     assert_eq!(pair.backup.sql("TABLE grouped"), "1|one");
     pair.primary.script(
@@ -39,6 +41,12 @@ fn what_a_restore_would_change_is_copied_as_it_is(version: Version) {
         assert!(!log.contains("for ALTER PUBLICATION"));
     }
     roles_trade_their_names(&pair);
+    pair.backup.tamper(
+        "GRANT USAGE ON LANGUAGE sql TO PUBLIC; GRANT SELECT ON pg_authid TO second; REVOKE ALL ON FUNCTION now FROM PUBLIC",
+    );
+    assert_eq!(pair.a.audit("--all --repair", 0).len(), 3);
+    pair.assert_equal();
+    assert_eq!(pair.same_answer(LANGUAGE), "f|t");
     pair.primary
         .sql("SET SESSION AUTHORIZATION second; SELECT unlog()");
     pair.a.until_problem("unprotected", "table:public.firsts");

@@ -72,8 +72,8 @@ pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<
     ))?;
     connection
         .run("DELETE FROM information_schema.twinlog_own; INSERT INTO information_schema.twinlog_own SELECT classid, objid FROM twinlog.objects()")?;
-    connection.run(include_str!("../sql/reset_rights.sql"))?;
     connection.run(OPEN_LARGE_OBJECTS)?;
+    connection.run(include_str!("../sql/reset_rights.sql"))?;
     restore(connection, &manifest.before_rows)?;
     connection.run(NOTE_OBJECTS)?;
     connection.run(FENCE).map(drop)

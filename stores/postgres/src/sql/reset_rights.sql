@@ -20,6 +20,24 @@ BEGIN
         END IF;
     END LOOP;
 
+    -- Built-in objects get back the rights that initdb gave them.
+    FOR given IN
+        SELECT DISTINCT refobjid::regrole AS grantee, named.identity,
+            CASE classid WHEN 'pg_class'::regclass THEN 'TABLE' WHEN 'pg_proc'::regclass THEN 'ROUTINE' ELSE named.type END AS kind
+        FROM pg_shdepend, pg_identify_object(classid, objid, 0) AS named
+        WHERE (dbid, deptype) = (twinlog.this_database(), 'a') AND objid < 16384
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s %s FROM %s CASCADE', given.kind, given.identity, given.grantee);
+    END LOOP;
+    FOR given IN SELECT * FROM (VALUES
+        ('pg_class', 'relacl', 'relnamespace = 11'), ('pg_proc', 'proacl', 'pronamespace = 11'), ('pg_type', 'typacl', 'typnamespace = 11'),
+        ('pg_namespace', 'nspacl', 'oid = 11'), ('pg_language', 'lanacl', 'true')) AS catalogs (name, rights, is_built_in)
+    LOOP
+        EXECUTE format('UPDATE %1$s AS o SET %2$s = %4$s WHERE oid < 16384 AND %3$s AND %2$s IS DISTINCT FROM %4$s',
+            given.name, given.rights, given.is_built_in,
+            '(SELECT initprivs FROM pg_init_privs WHERE (objoid, classoid, objsubid) = (o.oid, o.tableoid, 0))');
+    END LOOP;
+
     IF to_regnamespace('public') IS NULL THEN
         CREATE SCHEMA public;
     END IF;
