@@ -127,7 +127,7 @@ fn garbage_other_versions_and_oversized_frames_are_refused_and_change_nothing() 
     let (a, keyed, greeting) = (
         &pair.a,
         || connect_with_key(&pair, true),
-        b"twinlog\n\x01\0\x01\0",
+        b"twinlog\n\x02\0\x02\0",
     );
     assert_refused(
         a,
@@ -148,6 +148,7 @@ fn garbage_other_versions_and_oversized_frames_are_refused_and_change_nothing() 
         "its greeting is wrong",
     );
     assert_refused(a, keyed(), &[b"twinlog\n\x07\0\x09\0"], "versions 7 to 9");
+    assert_refused(a, keyed(), &[b"twinlog\n\x01\0\x01\0"], "versions 1 to 1");
     assert_refused(
         a,
         keyed(),

@@ -18,6 +18,8 @@ use crate::failure::{Exit, Failure};
 const SETTLING: Duration = Duration::from_secs(60);
 /// How long a demotion waits for the backups.
 const FAREWELL: Duration = Duration::from_secs(10);
+/// How long a store may take to find that a hindrance is gone.
+const SECOND_LOOK: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(50);
 
 /// With any of these, the primary has something that its backups have not.
@@ -151,7 +153,14 @@ impl Switch<'_> {
     /// The application runs meanwhile, so most of a backlog is gone before it is stopped.
     fn prepare(&mut self, role: &Role, heir: &str) -> Result<(), Failure> {
         let (daemon, duty) = (self.daemon, self.daemon.require_duty()?);
-        require_protected(&duty)?;
+        if require_protected(&duty).is_err() {
+            // Its cause may have been removed a moment ago. Settling has each store look again.
+            for primary in duty.primaries() {
+                let _ = Handle::current()
+                    .block_on(async { tokio::time::timeout(SECOND_LOOK, primary.settle()).await });
+            }
+            require_protected(&duty)?;
+        }
         duty.each_database(|database| database.require_fenceable())?;
         for object in duty
             .each_database(|database| database.left_behind())?

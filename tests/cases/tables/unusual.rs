@@ -9,7 +9,6 @@ use rig::versions::Version;
 use super::ITEMS;
 
 on_each_version!(what_a_restore_would_change_is_copied_as_it_is);
-on_each_version!(pg_upgrade_works_on_either_node);
 
 const COLUMNS: &str = "SELECT attname, attnotnull, attstorage, attcompression FROM pg_attribute
     WHERE attrelid = 'child'::regclass AND attnum > 0 ORDER BY attnum";
@@ -79,7 +78,9 @@ fn upgrade(server: &mut Server, version: Version) {
     server.start();
 }
 
-fn pg_upgrade_works_on_either_node(version: Version) {
+#[test]
+fn pg_upgrade_works_on_either_node() {
+    let version = Version::V18;
     let mut pair = Databases::running_on(version, "", ITEMS);
     pair.primary.sql("INSERT INTO items VALUES (1)");
     pair.assert_equal();

@@ -57,7 +57,7 @@ pub(super) struct Namespace<'a> {
     rules: &'a Rules,
     pub(super) tables: Vec<Found>,
     /// Each with its table, if it is about one.
-    defects: Vec<(ObjectId, String)>,
+    pub(super) defects: Vec<(ObjectId, String)>,
 }
 
 impl<'a> Namespace<'a> {

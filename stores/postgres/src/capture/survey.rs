@@ -28,7 +28,7 @@ pub(super) struct Survey {
     straddlers: Straddlers,
     fingerprints: Fingerprints,
     overgrown: Overgrown,
-    /// What could not be replicated at the last look.
+    /// What could not be replicated at the last report.
     defects: Vec<(ObjectId, String)>,
     next_look: Instant,
     unprotected: Alarm,
@@ -75,6 +75,7 @@ impl Survey {
                 send_roles(shared, connection)?;
             }
             survey.report(shared, &namespace);
+            survey.defects = namespace.defects;
             Ok(is_published && is_journaled)
         })
     }
@@ -122,9 +123,7 @@ impl Survey {
             }
             require_same_setup(shared, connection)?;
             shared.sequences.lock().journal_all(shared, connection)?;
-            let defects = Namespace::read_defects(connection)?;
-            if defects != survey.defects {
-                survey.defects = defects;
+            if Namespace::read_defects(connection)? != survey.defects {
                 shared.flow.lock().has_news = true;
             }
             (survey.fingerprints).review(shared, connection, Urgency::OnceQuiet)

@@ -66,13 +66,14 @@ pub(super) fn tablespaces(connection: &mut Connection) -> Result<BTreeSet<String
 }
 
 /// Names what the primary has and this server cannot take on, which keeps the pair from being ready.
+/// `present` are the tablespaces as of before the comparison or the copy, so that one made meanwhile is noticed.
 pub(super) fn report_unfit(
     setup: &Setup,
     connection: &mut Connection,
     locale: &str,
     entries: &[Entry],
+    present: &BTreeSet<String>,
 ) -> Result<(), Error> {
-    let present = tablespaces(connection)?;
     let missing: BTreeSet<_> = (entries.iter())
         .filter_map(|entry| entry.tablespace.clone())
         .filter(|name| !present.contains(name))

@@ -93,6 +93,7 @@ pub(super) fn fetch(
     if let Some(salvage) = &salvage {
         drop_own_objects(setup, &mut connection, &manifest, salvage)?;
     }
+    let tablespaces = database::tablespaces(&mut connection)?;
     let keeps_schema = earlier.is_some()
         && setup.trusts_schema.load(Ordering::Relaxed)
         && schema_audit::is_alike(setup, &mut connection, &manifest)?;
@@ -144,7 +145,13 @@ pub(super) fn fetch(
     }
     if setup.audits_schema() {
         let entries = manifest.definitions().entries;
-        database::report_unfit(setup, &mut fetch.connection, &manifest.locale, &entries)?;
+        database::report_unfit(
+            setup,
+            &mut fetch.connection,
+            &manifest.locale,
+            &entries,
+            &tablespaces,
+        )?;
     }
     copied.into_iter().for_each(|id| roster.release(id));
     remember_names(&setup.settings.state_directory, &manifest.catalog)

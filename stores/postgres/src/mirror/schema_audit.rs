@@ -1,6 +1,6 @@
 //! Compares all of the backup's database but its rows with the primary's.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use twinlog_auditor::{Difference, Kind};
@@ -86,7 +86,8 @@ pub(super) fn learn_synonyms(
         primary: &manifest.definitions(),
         backup: &own_definitions(setup, connection)?,
         synonyms: &Synonyms::new(),
-        tablespaces: &database::tablespaces(connection)?,
+        // Another placement is no rewording.
+        tablespaces: &BTreeSet::new(),
     };
     let synonyms = comparison.rewordings();
     let rest = Comparison {
@@ -146,11 +147,19 @@ pub(super) fn compare(
         };
         // This side's failure counts only now that no migration explains it.
         if let Some((ours, primarys)) = ours.transpose()?.zip(theirs.schema.as_ref()) {
-            findings.of_schema = compare_schemas(connection, primarys, &ours, &theirs.synonyms)?;
+            let tablespaces = database::tablespaces(connection)?;
+            findings.of_schema =
+                compare_schemas(connection, primarys, &ours, &theirs.synonyms, &tablespaces)?;
             findings
                 .of_state
                 .extend(compare_roles(connection, &theirs.roles)?);
-            database::report_unfit(setup, connection, &theirs.locale, &primarys.entries)?;
+            database::report_unfit(
+                setup,
+                connection,
+                &theirs.locale,
+                &primarys.entries,
+                &tablespaces,
+            )?;
         }
         return Ok(Some(findings));
     }
@@ -222,6 +231,7 @@ fn compare_schemas(
     primary: &Definitions,
     backup: &Definitions,
     primarys_synonyms: &Synonyms,
+    tablespaces: &BTreeSet<String>,
 ) -> Result<Vec<Difference>, Error> {
     let own = stored_synonyms(connection)?;
     let mut synonyms = own.clone();
@@ -233,7 +243,7 @@ fn compare_schemas(
         primary,
         backup,
         synonyms: &synonyms,
-        tablespaces: &database::tablespaces(connection)?,
+        tablespaces,
     };
     Ok(comparison.differences().iter().map(difference).collect())
 }
