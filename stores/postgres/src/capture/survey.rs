@@ -11,7 +11,6 @@ use super::members::{Straddlers, journal_changes};
 use super::namespace::Namespace;
 use super::publish::publish_new;
 use super::schema::send_roles;
-use super::wal_bound::Overgrown;
 use super::{Shared, cut, setup, wal_bound};
 use crate::Error;
 use crate::client::{Connection, Purpose};
@@ -27,7 +26,7 @@ pub(super) struct Survey {
     connection: Option<Connection>,
     straddlers: Straddlers,
     fingerprints: Fingerprints,
-    overgrown: Overgrown,
+    wal_history: wal_bound::History,
     /// What could not be replicated at the last report.
     defects: Vec<(ObjectId, String)>,
     next_look: Instant,
@@ -41,7 +40,7 @@ impl Survey {
             connection: None,
             straddlers: Straddlers::default(),
             fingerprints: Fingerprints::default(),
-            overgrown: Overgrown::default(),
+            wal_history: wal_bound::History::default(),
             defects: Vec::new(),
             next_look: Instant::now() + SHORTEST_PAUSE,
             unprotected: problems.alarm(Code::Unprotected),
@@ -115,7 +114,7 @@ impl Survey {
         let looked = self.with_connection(shared, |survey, connection| {
             if shared.group == shared.rules().steward() {
                 // A slot grows most while capture fails.
-                wal_bound::review(connection, &mut survey.overgrown)?;
+                wal_bound::review(connection, &mut survey.wal_history)?;
                 survey.report_prepared(connection)?;
             }
             if !shared.flow.lock().is_streaming {

@@ -26,9 +26,14 @@ struct Found {
     overgrown: BTreeMap<String, u64>,
 }
 
-/// The least that each slot has kept since it passed the bound. One that is being worked off may stay.
+/// What earlier reviews have seen and done.
 #[derive(Default)]
-pub(super) struct Overgrown(BTreeMap<String, u64>);
+pub(super) struct History {
+    /// The least that each slot has kept since it passed the bound. One that is being worked off may stay.
+    least_kept: BTreeMap<String, u64>,
+    /// The note in the database cannot say this, since a crash may come between it and the setting.
+    has_tried_bound: bool,
+}
 
 /// False if an administrator has since set another bound.
 pub(crate) fn is_ours(connection: &mut Connection) -> Result<bool, Error> {
@@ -44,7 +49,7 @@ pub(crate) fn unbound(connection: &mut Connection) -> Result<(), Error> {
     connection.run("SELECT pg_reload_conf()").map(drop)
 }
 
-pub(super) fn review(connection: &mut Connection, earlier: &mut Overgrown) -> Result<(), Error> {
+pub(super) fn review(connection: &mut Connection, earlier: &mut History) -> Result<(), Error> {
     let query = include_str!("../sql/wal_bound.sql").replace("$1", &format!("'{WAL_BOUND}'"));
     let found: Found = connection.json(&query)?;
     if found.has_other_slots && found.is_noted {
@@ -56,14 +61,16 @@ pub(super) fn review(connection: &mut Connection, earlier: &mut Overgrown) -> Re
             );
         }
         connection.run("SELECT twinlog.note('setting', 'max_slot_wal_keep_size', NULL)")?;
-    } else if found.is_unlimited && !found.has_other_slots && !found.is_noted {
+        earlier.has_tried_bound = false;
+    } else if found.is_unlimited && !found.has_other_slots && !earlier.has_tried_bound {
         bound(connection)?;
+        earlier.has_tried_bound = true;
     }
     earlier
-        .0
+        .least_kept
         .retain(|slot, _| found.overgrown.contains_key(slot));
     for (slot, &bytes) in found.overgrown.iter().filter(|_| found.is_unlimited) {
-        let least = earlier.0.entry(slot.clone()).or_insert(bytes);
+        let least = earlier.least_kept.entry(slot.clone()).or_insert(bytes);
         *least = bytes.min(*least);
         if bytes - *least < GROWTH_BYTES {
             continue;
