@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use twinlog_journal::{Sequence, StoreKind};
 
-use crate::{Backup, Delivery, Error, GroupStatus, Key, Primary, Term};
+use crate::{Backup, Delivery, Error, GroupStatus, Key, Primary, SalvageSettings, Term};
 
 #[derive(Clone)]
 pub struct Peer {
@@ -88,6 +88,7 @@ pub struct GroupSettings {
     /// The backups that this one feeds.
     pub followers: Vec<String>,
     pub journal_limit_bytes: u64,
+    pub salvage: SalvageSettings,
     pub spill_limit_bytes: u64,
     pub spill_segment_bytes: u64,
     pub copy_bytes_per_second: Option<u64>,

@@ -22,6 +22,7 @@ mod primary;
 mod problems;
 mod receipts;
 mod role;
+mod salvage;
 mod server;
 mod spill;
 pub mod state_file;
@@ -51,6 +52,10 @@ pub use primary::Primary;
 pub use problems::{ALERTED, Alarm, Code, Condition, Look, Problem, Problems, Severity};
 pub use receipts::{Delivery, Receipts};
 pub use role::{Hold, Intent, Phase, Report, Role, Term};
+pub use salvage::{
+    Batch, Cause, Salvage, SalvageSettings, SavedFile, SavedFolder, adopt_set_aside,
+    saved_directory, saved_folders,
+};
 pub use server::{Served, serve};
 pub use spill::{Census, Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};

@@ -11,7 +11,7 @@ use twinlog_journal::{Appender, Entry, ObjectId, Sequence, StoreKind};
 
 use crate::{
     Alarm, Backlog, Brake, Channel, Error, Halt, Listed, ObjectName, OpenCycle, Order, Pattern,
-    Problems, Receipts, Roster, Spilled,
+    Problems, Receipts, Roster, Salvage, Spilled,
 };
 
 /// What a source is given of its group.
@@ -27,6 +27,7 @@ pub struct Outlet {
 #[derive(Clone)]
 pub struct Inlet {
     pub roster: Arc<Roster>,
+    pub salvage: Arc<Salvage>,
     pub halt: Halt,
     pub problems: Problems,
 }

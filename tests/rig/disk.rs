@@ -26,7 +26,25 @@ pub fn resize_memory_disk(at: &Path, mebibytes: u32) {
     .exits(0);
 }
 
-/// ext4 on a loop device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileSystem {
+    Ext4,
+    Xfs,
+    Btrfs,
+}
+
+impl FileSystem {
+    /// The program that makes one, with its options.
+    fn maker(self) -> &'static [&'static str] {
+        match self {
+            Self::Ext4 => &["mkfs.ext4", "-q", "-b4096", "-m0"],
+            Self::Xfs => &["mkfs.xfs", "-q"],
+            Self::Btrfs => &["mkfs.btrfs", "-q"],
+        }
+    }
+}
+
+/// A file system on a loop device.
 pub struct Disk {
     image: PathBuf,
     at: PathBuf,
@@ -34,17 +52,18 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(at: &Path, mebibytes: u64) -> Self {
+        Self::with(FileSystem::Ext4, at, mebibytes)
+    }
+
+    /// XFS needs 300 MiB, and btrfs 128. The image takes only what is written.
+    pub fn with(file_system: FileSystem, at: &Path, mebibytes: u64) -> Self {
         let image = at.with_extension("image");
         File::create(&image)
             .unwrap()
             .set_len(mebibytes << 20)
             .unwrap();
-        Outcome::of(
-            command("mkfs.ext4")
-                .args(["-q", "-b4096", "-m0"])
-                .arg(&image),
-        )
-        .exits(0);
+        let maker = file_system.maker();
+        Outcome::of(command(maker[0]).args(&maker[1..]).arg(&image)).exits(0);
         Self::existing(at)
     }
 

@@ -234,6 +234,9 @@ impl GroupReader<'_> {
             apply_every: values.interval("apply_every")?,
             selection: values.selection(name, has_backups)?,
             refresh_every: values.refresh_every()?,
+            saved_limit_bytes: values
+                .agreed("saved_limit", |v| v.size(64 * KIB))?
+                .unwrap_or(10 * GIB),
             spill_limit_bytes: values
                 .agreed("spill_limit", |v| v.size(64 * KIB))?
                 .unwrap_or(10 * GIB),

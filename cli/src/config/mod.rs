@@ -62,6 +62,7 @@ pub(crate) struct GroupConfig {
     pub(crate) workers: Option<usize>,
     pub(crate) work_log_bytes: u64,
     pub(crate) journal_limit_bytes: u64,
+    pub(crate) saved_limit_bytes: u64,
     pub(crate) spill_limit_bytes: u64,
     pub(crate) spill_segment_bytes: u64,
     pub(crate) copy_bytes_per_second: Option<u64>,

@@ -53,6 +53,7 @@ const GROUP: Section = Section {
         "types",
         "start_journaling",
         "exclude",
+        "saved_limit",
         "spill_limit",
         "spill_segment_size",
         "audit_every",

@@ -43,6 +43,7 @@ fn values_can_differ_by_node_and_relative_paths_start_at_the_file() {
             has_backups: true,
         },
         refresh_every: None,
+        saved_limit_bytes: 10 << 30,
         spill_limit_bytes: 10 << 30,
         spill_segment_bytes: 64 << 20,
         audit_every: Duration::from_secs(3600),

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use twinlog_files::Directory;
 use twinlog_journal::{Epoch, StoreKind};
 
-use twinlog_replicator::{Delivery, Error, Group, GroupSettings, Rules};
+use twinlog_replicator::{
+    Delivery, Error, Group, GroupSettings, Rules, SalvageSettings, saved_directory,
+};
 
 use super::tables::Database;
 use super::{Duty, Start, peer};
@@ -162,6 +164,11 @@ impl Duty {
                 .collect(),
             backups,
             journal_limit_bytes: config.journal_limit_bytes,
+            salvage: SalvageSettings {
+                directory: saved_directory(&local.state_dir),
+                group: name.to_owned(),
+                limit_bytes: config.saved_limit_bytes,
+            },
             spill_limit_bytes: config.spill_limit_bytes,
             spill_segment_bytes: config.spill_segment_bytes,
             copy_bytes_per_second: rates.into_iter().flatten().min(),

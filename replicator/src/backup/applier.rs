@@ -38,6 +38,8 @@ pub(super) struct Applier {
     pace: Pace,
     /// When spill queues have their next turn, even if the journal has more.
     queues_due_at: Instant,
+    /// When the saved data was last looked at.
+    reviewed_at: Instant,
     retry: Duration,
     /// Apply has stopped, and has not yet got past that place.
     has_failed: bool,
@@ -72,6 +74,7 @@ pub(super) fn spawn(lane: Lane) {
         rounds: Rounds::new(backup.settings.apply_every, Instant::now()),
         pace: Pace::default(),
         queues_due_at: Instant::now(),
+        reviewed_at: Instant::now(),
         retry: FIRST_RETRY,
         has_failed: false,
         drifted_at: None,
@@ -337,6 +340,10 @@ impl Applier {
             Step::CaughtUp | Step::Held => {
                 patience = turn.replica.idle()?.unwrap_or(patience);
                 self.clear_failures();
+                if self.reviewed_at.elapsed() >= IDLE_EVERY / 2 {
+                    self.reviewed_at = Instant::now();
+                    self.backup.salvage.review();
+                }
             }
         }
         urgent |= turn.replica.applied() < awaited && awaited <= turn.position();

@@ -35,6 +35,7 @@ use crate::status::Watermarks;
 use crate::wire::{Message, Purpose, Report};
 use crate::{
     Alarm, BackupStatus, Chronicle, Code, Error, GroupSettings, GroupStatus, Halt, Inlet, Node,
+    Salvage,
 };
 use crate::{OpenCycle, Problems, Replica, Roster, journal_directory, state_file};
 
@@ -92,6 +93,7 @@ pub struct Backup {
     /// What each backup that this one feeds has received.
     followers: Mutex<HashMap<String, Sequence>>,
     chronicle: Chronicle,
+    salvage: Arc<Salvage>,
     halt: Halt,
     problems: Problems,
     paused: Alarm,
@@ -128,6 +130,7 @@ impl Backup {
             roster_news: watch::Sender::default(),
             followers: Mutex::new(followers.collect()),
             chronicle: Chronicle::open(&settings.directory),
+            salvage: Salvage::open(settings.salvage.clone(), &problems),
             paused: problems.alarm(Code::Paused),
             damaged: problems.alarm(Code::JournalDamaged),
             first_lost: None.into(),
@@ -164,6 +167,7 @@ impl Backup {
         )?;
         Ok(Inlet {
             roster: Arc::new(roster),
+            salvage: Arc::clone(&self.salvage),
             halt: self.halt.clone(),
             problems: self.problems.clone(),
         })
@@ -240,6 +244,7 @@ impl Backup {
     }
 
     pub(crate) fn status(&self) -> GroupStatus {
+        self.salvage.review();
         let Link { report, fed_by, .. } = self.link.borrow().clone();
         let marks = self.watermarks();
         let written = report.as_ref().map(|r| r.written.max(marks.received));

@@ -19,7 +19,9 @@ use crate::lineage::PRIMARY_FILE;
 use crate::status::Watermarks;
 
 use crate::{Alarm, BackupStatus, Code, CycleState, Error, GroupSettings, GroupStatus, Halt, Node};
-use crate::{Delivery, Outlet, Problem, Problems, Receipts, Source, journal_directory, state_file};
+use crate::{
+    Delivery, Outlet, Problem, Problems, Receipts, Salvage, Source, journal_directory, state_file,
+};
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const BARRIER_WAIT: Duration = Duration::from_secs(1);
@@ -37,6 +39,8 @@ pub struct Primary {
     sources: Vec<Box<dyn Source>>,
     followers: watch::Sender<Vec<Follower>>,
     pub(crate) problems: Problems,
+    /// What this node saved as a backup may still need the operator.
+    salvage: Arc<Salvage>,
     unwritable: Alarm,
     damaged: Alarm,
     /// The damage is mended once every backup has applied this entry.
@@ -81,6 +85,7 @@ impl Primary {
         let primary = Self {
             receipts,
             followers: watch::Sender::new(followers.collect()),
+            salvage: Salvage::open(settings.salvage.clone(), &problems),
             unwritable: problems.alarm(Code::JournalLimit),
             damaged: problems.alarm(Code::JournalDamaged),
             damaged_through: None.into(),
@@ -284,6 +289,7 @@ impl Primary {
     }
 
     fn review_problems(&self) {
+        self.salvage.review();
         match self.appender.failure() {
             Some(reason) => self.unwritable.raise(format!(
                 "changes are not being journaled: {reason}. The application is not held up; \

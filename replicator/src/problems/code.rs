@@ -60,7 +60,9 @@ codes! {
     ConfigMismatch: "config-mismatch", Degraded, 0;
     Deadlock: "deadlock", Degraded, 0;
     DeadlockResolved: "deadlock-resolved", Notice, 0;
+    DiskFailed: "disk-failed", Degraded, 0;
     DiskFull: "disk-full", Degraded, 0;
+    Disputed: "disputed", Degraded, 0;
     Diverged: "diverged", Failed, 0;
     Fenced: "fenced", Failed, 0;
     Gap: "gap", Degraded, 0;
@@ -78,12 +80,15 @@ codes! {
     Paused: "paused", Degraded, 0;
     PeerLost: "peer-lost", Degraded, 3;
     PreparedTransaction: "prepared-transaction", Notice, 0;
+    RestartNeeded: "restart-needed", Notice, 0;
     RoleChanged: "role-changed", Notice, 0;
+    SavedLimit: "saved-limit", Notice, 0;
     StoreDown: "store-down", Degraded, 3;
     SwitchStalled: "switch-stalled", Failed, 3;
     SyncDegraded: "sync-degraded", Degraded, 0;
     Syncing: "syncing", Degraded, 60;
     Unprotected: "unprotected", Degraded, 0;
+    Unwatched: "unwatched", Notice, 0;
 }
 
 impl Code {

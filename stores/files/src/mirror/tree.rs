@@ -42,6 +42,7 @@ impl Tree {
             roster,
             halt,
             problems,
+            ..
         } = &settings.inlet;
         let root_path = site.claim.path.clone();
         Self {
