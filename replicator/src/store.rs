@@ -148,6 +148,12 @@ pub trait Replica: Any + Send {
     /// Makes all changes so far durable, and records `through` as the position.
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error>;
 
+    /// Flags all that someone else has changed up to now, whatever that costs. It follows a checkpoint, and
+    /// fails if the store is not the one that a takeover would serve.
+    fn verify_untouched(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Stages a copy of whatever differs from the source. Readers of the store see nothing of it yet.
     ///
     /// A store that cannot stage commits it here, after a call of `await_span`.

@@ -2,9 +2,11 @@
 
 mod alerts;
 mod audit;
+mod bypasses;
 mod commands;
 mod crashes;
 mod demo;
+mod edges;
 mod formats;
 mod full_disks;
 mod guards;
@@ -12,6 +14,7 @@ mod journal;
 mod judge;
 mod link;
 mod namespace;
+mod only_copies;
 mod posix;
 mod resync;
 mod service;

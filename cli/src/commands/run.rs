@@ -9,7 +9,8 @@ use crate::failure::{Exit, Failure};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Start a primary whose directory was emptied or replaced. The backups are made to match it
+    /// Start a node whose directory was emptied, replaced or rolled back. The backups are made to
+    /// match the primary
     #[arg(long)]
     accept_directory: bool,
     /// Start a primary whose database was made anew or restored. The backups are made to match it

@@ -150,10 +150,11 @@ fn open_directory(store: &Store<'_>, opened: &mut Opened, start: &Start) -> Resu
                 workers: member.workers(),
                 work_log_bytes: member.work_log_bytes(),
                 takes_snapshots: member.takes_snapshots,
-                saves_to: start
+                rejoin_folder: start
                     .saves_to
                     .as_ref()
-                    .map(|folder| folder.join(member.name)),
+                    .and_then(|it| Some(it.file_name()?.to_str()?.into())),
+                accept_directory: start.accepted.directory,
                 inlet: inlet.clone(),
             });
     let mirrors =

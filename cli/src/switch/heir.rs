@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use twinlog_replicator::{
-    Code, Error, Group, Hold, Phase, Report, Severity, Shortfall, Term, first_few,
+    Code, Error, Group, Hold, Phase, Problem, Report, Severity, Shortfall, Term, first_few,
 };
 
 use super::start_application;
@@ -80,7 +80,15 @@ fn readiness(duty: &Duty) -> Result<Result<(), Failure>, Failure> {
     let mut problems = Vec::from_iter(problems.filter(|problem| {
         problem.severity > Severity::Notice && !harmless.iter().any(|&code| problem.is(code))
     }));
-    problems.sort_by_key(|problem| problem.is(Code::Syncing) || problem.is(Code::PeerLost));
+    // What someone else has changed is being compared or repaired.
+    let is_mending = duty.backups().any(|backup| backup.is_verifying());
+    let may_pass = |problem: &Problem| {
+        problem.is(Code::Syncing)
+            || problem.is(Code::PeerLost)
+            || (is_mending
+                && (problem.is(Code::BackupChanged) || problem.is(Code::AuditDifferences)))
+    };
+    problems.sort_by_key(may_pass);
     match problems.first() {
         None => Ok(Ok(())),
         Some(problem) => {
@@ -88,7 +96,7 @@ fn readiness(duty: &Duty) -> Result<Result<(), Failure>, Failure> {
                 "{} in group {}: {}",
                 problem.code, problem.group, problem.message
             ));
-            if problem.is(Code::Syncing) || problem.is(Code::PeerLost) {
+            if may_pass(problem) {
                 Ok(Err(failure))
             } else {
                 Err(failure)
@@ -134,6 +142,7 @@ fn unverified() -> Failure {
 /// `term` is the present one.
 pub(super) fn prepare(daemon: &Daemon, term: &Term, dry_run: bool) -> Result<(), Failure> {
     until_ready(daemon, term)?;
+    (duty(daemon)?.backups()).try_for_each(|backup| backup.verify_untouched())?;
     if !dry_run {
         let duty = duty(daemon)?;
         duty.backups()
@@ -198,8 +207,12 @@ pub(super) fn drain(
             .map_err(|error| Failure::from(error).in_group(backup.name()))?;
     }
     // What the last entries call for needs a primary that still captures, so it is not left for the offer.
-    if is_fenced && offer.is_none() && !until_verified(daemon, &duty, LAST_ENTRIES)? {
-        return Err(unverified());
+    if is_fenced && offer.is_none() {
+        duty.backups()
+            .try_for_each(|backup| backup.verify_untouched())?;
+        if !until_verified(daemon, &duty, LAST_ENTRIES)? {
+            return Err(unverified());
+        }
     }
     let Some(offer) = offer else { return Ok(()) };
     let missing = shortfalls(&duty)?;

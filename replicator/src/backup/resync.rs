@@ -27,11 +27,16 @@ impl Applier {
         match self.fetch(is_routine) {
             Ok(Some(span)) => {
                 self.update(|published| published.is_adopting = true);
-                self.with_turn(|_, turn| {
+                let adopted = self.with_turn(|_, turn| {
                     turn.replica
                         .adopt(span.as_of)
                         .map(|()| turn.phase = Phase::Recover)
-                })?;
+                });
+                if let Err(Error::Braked(_)) = adopted {
+                    self.update(|published| published.is_adopting = false);
+                    self.put_off_retry(began.elapsed());
+                }
+                adopted?;
                 self.lane.state().is_forced.store(false, Ordering::Relaxed);
                 if !is_routine {
                     let (objects, seconds) =

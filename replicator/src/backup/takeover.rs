@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 use twinlog_journal::{Frame, Sequence, StoreKind};
 
+use super::Turn;
 use super::lane::Hindrance;
 use super::{Backlog, Backup, Lane};
 use crate::wire::{LinkError, Message, Purpose};
@@ -116,17 +117,27 @@ impl Backup {
         Ok(())
     }
 
+    /// Has each directory flag whatever someone else has changed up to now. It fails if one is no longer
+    /// under its path. A store that awaits a copy is passed over, since that is a shortfall anyway.
+    pub fn verify_untouched(self: &Arc<Self>) -> Result<(), Error> {
+        self.lanes()
+            .filter(|lane| lane.kind() == StoreKind::Files)
+            .try_for_each(|lane| lane.verify_untouched())
+    }
+
     /// Whether an object is being verified, or is on its way back after that.
     pub fn is_verifying(self: &Arc<Self>) -> bool {
         self.lanes().any(|lane| {
             let roster = lane.roster();
             roster.awaits_verification()
+                || roster.awaits_audit_of_tampering()
                 || (roster.diverted().into_iter()).any(|id| roster.outcome(id).is_none())
         })
     }
 
     /// What would not be whole once all that has been received is applied. It reads the backlog.
     pub fn shortfalls(self: &Arc<Self>) -> Result<Vec<Shortfall>, Error> {
+        self.verify_untouched()?;
         let mut all = Vec::new();
         for lane in self.lanes() {
             let shortfall = |(object, reason)| Shortfall {
@@ -141,6 +152,34 @@ impl Backup {
 }
 
 impl Lane {
+    fn verify_untouched(&self) -> Result<(), Error> {
+        let state = self.state();
+        loop {
+            let has_failed = match *state.hindrance.lock() {
+                Some(Hindrance::Copying | Hindrance::Braked(_)) => return Ok(()),
+                Some(Hindrance::Failed(_)) => true,
+                None => false,
+            };
+            let Some(mut guard) = state.turn.try_lock_for(POLL) else {
+                continue;
+            };
+            let turn = guard.as_mut().ok_or(Error::Halted)?;
+            if !has_failed && turn.halt.check().is_ok() {
+                let checkpoint = |turn: &mut Turn| turn.checkpoint(AfterCheckpoint::MoreChanges);
+                if !turn.is_following() || turn.change(checkpoint).is_err() {
+                    // The applier recovers first, or finds that it cannot.
+                    drop(guard);
+                    state.wake.notify_one();
+                    std::thread::sleep(POLL);
+                    continue;
+                }
+            }
+            let verified = turn.replica.verify_untouched();
+            state.wake.notify_one();
+            return verified.map_err(|error| Error::Refused(error.to_string()));
+        }
+    }
+
     fn has_drained(
         &self,
         end: Sequence,

@@ -2,7 +2,8 @@
 //!
 //! A copy of the whole tree begins with these, each in batches that an empty one ends:
 //!
-//! 1. The primary lists the group's catalog as of one entry, as [`Listed`].
+//! 1. The primary lists the group's catalog as of one entry, as [`Listed`]. Ahead of that go whether the
+//!    operator has accepted its directory, and the last entry that stands for changes with no entries.
 //! 2. The backup names its objects that the list lacks, and the primary those that still exist.
 //!
 //! Then come rounds, which are all there is to work on single objects. The backup sends a

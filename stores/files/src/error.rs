@@ -26,6 +26,21 @@ pub enum Error {
     Mount { path: PathBuf, cause: io::Error },
     #[error("someone removed the read-only mount from {}; it is back, and the files are checked", .0.display())]
     Unfenced(PathBuf),
+    #[error(
+        "{} is no longer the directory that this node replicates: a disk was mounted over it, or it \
+         was moved or replaced. Undo that. If the new one is right, stop the daemon, and see \
+         \"Refused starts\" in docs/operating.md",
+        .0.display()
+    )]
+    Displaced(PathBuf),
+
+    #[error(
+        "the disk of {} has failed a sync ({cause}), so it may have lost data that only a backup \
+         still has. Switch over, and check the disk",
+        path.display()
+    )]
+    DiskFailed { path: PathBuf, cause: io::Error },
+
     #[error("entry {0} does not fit this backup's catalog")]
     Misfit(Sequence),
     #[error("this node's journal cannot be written")]

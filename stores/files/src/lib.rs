@@ -13,6 +13,7 @@
 //! to them, which are its *scaffold*.
 
 mod blocks;
+mod bypass;
 mod capture;
 mod catalog;
 mod catalog_file;
@@ -26,8 +27,11 @@ mod membership;
 mod memory;
 mod mirror;
 mod narrator;
+mod pace;
+mod processes;
+mod watch;
 
-pub use capture::{Capture, CaptureSettings};
+pub use capture::{Capture, CaptureSettings, stranded_processes};
 pub use conversion::{Directory, uncover};
 pub use disk::claim::{end_unclaimed_mounts, real_path};
 pub use disk::depot::{Depot, keep_mounts_in};

@@ -6,6 +6,7 @@ mod watch;
 use std::time::Duration;
 
 use crate::args::Global;
+use crate::config::LocalNode;
 use crate::config::parse_duration;
 use crate::control::Client;
 use crate::failure::{Exit, Failure};
@@ -32,6 +33,19 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     if args.watch {
         return watch::run(&Client(&local), args.every, output).await;
     }
-    let status = Client(&local).status().await?;
+    let status = Client(&local).status().await;
+    let status = status.map_err(|failure| naming_stranded(failure, &local))?;
     output.present(status.exit(), &status, &status.page())
+}
+
+/// A daemon that has stopped may have left processes with files that fail.
+fn naming_stranded(mut failure: Failure, local: &LocalNode) -> Failure {
+    for (name, group) in local.groups() {
+        let state_directory = local.group_directory(name);
+        let stranded = |path| twinlog_files::stranded_processes(path, &state_directory);
+        if let Some(advice) = group.path.as_deref().and_then(stranded) {
+            failure.message += &format!(". Besides, {advice}");
+        }
+    }
+    failure
 }

@@ -1,6 +1,9 @@
 //! Stores the catalog, so that the next start copies only what has changed since.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use twinlog_replicator::{Alarm, Code, Problems};
 
 use super::tree::Tree;
 use crate::Error;
@@ -12,12 +15,35 @@ const JOURNAL_WAIT: Duration = Duration::from_secs(2);
 pub(super) struct Checkpoints {
     pub(super) file: CatalogFile,
     pub(super) last: Instant,
+    disk: Arc<DiskHealth>,
+}
+
+/// Linux reports a failed write just once, and forgets the data. So the alarm lasts for as long as the daemon.
+pub(super) struct DiskHealth(Alarm);
+
+impl DiskHealth {
+    pub(super) fn new(problems: &Problems) -> Arc<Self> {
+        Arc::new(Self(problems.alarm(Code::DiskFailed)))
+    }
+
+    pub(super) fn sync(&self, tree: &Tree) -> Result<(), Error> {
+        let path = &tree.claim.path;
+        let root = tree.handles.root().reader().context("open", path)?;
+        rustix::fs::syncfs(root).map_err(|cause| {
+            let error = Error::DiskFailed {
+                path: path.clone(),
+                cause: cause.into(),
+            };
+            self.0.raise(error.to_string());
+            error
+        })
+    }
 }
 
 impl Checkpoints {
-    pub(super) fn new(file: CatalogFile) -> Self {
+    pub(super) fn new(file: CatalogFile, disk: Arc<DiskHealth>) -> Self {
         let last = Instant::now();
-        Self { file, last }
+        Self { file, last, disk }
     }
 
     /// The rows are taken first, so that no stored version is newer than what is on disk, or
@@ -38,10 +64,7 @@ impl Checkpoints {
         let appenders = &tree.journals.appenders;
         let written = Vec::from_iter(appenders.iter().map(|appender| appender.written()));
         let mut store = || {
-            tree.handles
-                .root()
-                .sync_file_system()
-                .context("sync", &tree.claim.path)?;
+            self.disk.sync(tree)?;
             if !appenders
                 .iter()
                 .zip(&written)

@@ -1,5 +1,6 @@
-//! The thread that surveys the tree, watches for ways around the mount, and takes checkpoints.
+//! The thread that surveys the tree, has the mount looked after, and takes checkpoints.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -11,33 +12,46 @@ use twinlog_replicator::{
     StoreCondition, first_few,
 };
 
-use super::checkpoints::Checkpoints;
+use super::bypasses::{Bypasses, WHOLE_TREE};
+use super::checkpoints::{Checkpoints, DiskHealth};
 use super::mount::Mounted;
-use super::processes;
+use super::placement::PlacementCheck;
 use super::state::CLOCK_TICK_NANOS;
+use super::stranded::{self, StrandedNotice, Users};
 use super::tree::Tree;
 use crate::Error;
-
-use crate::disk::fence;
+use crate::bypass::{self, Effort};
+use crate::catalog_file::CatalogFile;
+use crate::disk::{fence, identity};
 use crate::error::Context;
 
 const ROUND: Duration = Duration::from_millis(500);
 /// After a crash, all that changed in about this long is copied again.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 
-const WHOLE_TREE: Option<&str> = Some("file:.");
 const POLL: Duration = Duration::from_millis(10);
+
+/// The mount, and the watch for ways around it.
+pub(super) struct Live {
+    pub(super) mounted: Mounted,
+    pub(super) bypasses: Bypasses,
+    /// The last daemon has left the mount.
+    pub(super) is_inherited: bool,
+}
 
 pub(super) struct Keeper {
     tree: Arc<Tree>,
     /// Absent with snapshots.
-    mounted: Option<Mounted>,
+    live: Option<Live>,
+    placement: PlacementCheck,
     /// Held for each round of work.
     checkpoints: Mutex<Checkpoints>,
+    disk: Arc<DiskHealth>,
     stopping: AtomicBool,
-    bypassed: Alarm,
+    /// Stores to mappings may have been cut off by the fence.
+    has_unflushed: AtomicBool,
+    unflushed: Alarm,
     unreadable: Alarm,
-    unmounted: Alarm,
     unrecorded: Alarm,
     errors: JournalingErrors,
     /// When journaling errors may next be looked for.
@@ -45,37 +59,50 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
+    /// `file` is in `state_directory`.
     pub(super) fn start(
         tree: &Arc<Tree>,
-        mounted: Option<Mounted>,
-        is_inherited: bool,
-        checkpoints: Checkpoints,
+        live: Option<Live>,
+        file: CatalogFile,
+        state_directory: &Path,
         outlets: &[Outlet],
     ) -> Arc<Self> {
         let problems = &outlets[tree.journals.rules.steward().get()].problems;
+        let disk = DiskHealth::new(problems);
         let keeper = Arc::new(Self {
             tree: Arc::clone(tree),
-            mounted,
-            checkpoints: Mutex::new(checkpoints),
+            live,
+            placement: PlacementCheck::new(problems),
+            checkpoints: Mutex::new(Checkpoints::new(file, Arc::clone(&disk))),
+            disk,
             stopping: AtomicBool::new(false),
-            bypassed: problems.alarm(Code::Unprotected),
+            has_unflushed: AtomicBool::new(false),
+            unflushed: problems.alarm(Code::Unprotected),
             unreadable: problems.alarm(Code::Unprotected),
-            unmounted: problems.alarm(Code::Unprotected),
             unrecorded: problems.alarm(Code::CheckpointFailed),
             errors: JournalingErrors::new(outlets),
             review_at: Mutex::new(Instant::now()),
         });
-        if keeper.mounted.is_none() {
+        let Some(live) = &keeper.live else {
             return keeper;
-        }
+        };
         // So that the first `status` already names them. After a restart that could wait for a process which
         // waits for another kept mount, and that one is served only once this returns.
-        if !is_inherited {
-            keeper.find_bypasses();
+        if !live.is_inherited {
+            live.bypasses.find_holders();
         }
+        keeper.placement.check_namespace(tree);
         let worker = Arc::clone(&keeper);
+        let state_directory = state_directory.to_owned();
+        let mut stranded = StrandedNotice::new(problems);
         std::thread::spawn(move || {
-            while worker.round() {
+            let tree = &worker.tree;
+            if let Err(error) = stranded::record_mount(&state_directory, tree.mount_device()) {
+                tracing::warn!("{error}");
+            }
+            while !worker.is_stopping() {
+                stranded.review(&tree.claim.path, &state_directory);
+                worker.round();
                 std::thread::sleep(ROUND);
             }
         });
@@ -83,17 +110,28 @@ impl Keeper {
     }
 
     pub(super) fn settle(&self) -> bool {
-        self.mounted.is_none()
-            || (self.check_mount()
-                && self.tree.flush_mappings()
-                && self.tree.state.lock().is_protected())
+        let Some(live) = &self.live else {
+            return true;
+        };
+        let is_protected = || self.tree.state.lock().is_protected();
+        if !(self.check_mount()
+            && self.placement.is_uncovered(&self.tree, &live.mounted)
+            && !self.has_unflushed.load(Ordering::Relaxed)
+            && self.tree.flush_mappings()
+            && is_protected())
+        {
+            return false;
+        }
+        (live.bypasses).look(&live.mounted, Effort::Complete, || self.is_stopping());
+        is_protected()
     }
 
     /// With snapshots, it brings the catalog up to date.
     pub(super) fn take_snapshot(&self) -> Result<(), Error> {
-        if self.mounted.is_some() {
+        if self.live.is_some() {
             return Ok(());
         }
+        identity::require_at(&self.tree.claim.path, self.tree.handles.root())?;
         let mut checkpoints = self.checkpoints.lock();
         if self.is_stopping() {
             return Ok(());
@@ -158,37 +196,53 @@ impl Keeper {
         }
     }
 
+    fn is_mounted(&self) -> bool {
+        (self.live.as_ref()).is_some_and(|live| live.mounted.is_in_place())
+    }
+
+    /// What can still write if the plain directory is fenced, in words.
+    fn holders(&self) -> Vec<String> {
+        let inodes = Arc::downgrade(&self.tree);
+        bypass::find_holders(&self.tree.claim, self.tree.handles.root(), &inodes).all
+    }
+
     pub(super) fn condition(&self) -> StoreCondition {
-        let (is_mounted, root) = (
-            self.mounted.as_ref().is_none_or(Mounted::is_in_place),
-            self.tree.handles.root(),
-        );
-        match (root.sync_file_system(), is_mounted) {
-            (Ok(()), true) => StoreCondition::Working,
-            (Ok(()), false)
-                if !processes::bypasses(&self.tree.claim, root)
-                    .holders
-                    .is_empty() =>
-            {
-                StoreCondition::OutOfReach
-            }
-            _ => StoreCondition::Failed,
+        if self.disk.sync(&self.tree).is_err() {
+            StoreCondition::Failed
+        } else if self.live.is_none() || self.is_mounted() {
+            StoreCondition::Working
+        } else if self.holders().is_empty() {
+            StoreCondition::Failed
+        } else {
+            StoreCondition::OutOfReach
         }
     }
 
     pub(super) fn set_fenced(&self, is_fenced: bool) -> Result<(), twinlog_replicator::Error> {
-        let (tree, path) = (&self.tree, &self.tree.claim.path);
-        if is_fenced {
-            tree.flush_mappings();
+        let path = &self.tree.claim.path;
+        // The fence goes up whatever fails. A switchover sees the alarm, and is undone.
+        if is_fenced && !self.tree.flush_mappings() {
+            self.has_unflushed.store(true, Ordering::Relaxed);
+            self.unflushed.raise_about(
+                WHOLE_TREE,
+                format!(
+                    "stores to mapped files in {} could not be written before the fence; stop the \
+                     processes that map them, and check the disk",
+                    path.display()
+                ),
+            );
+        } else if !is_fenced {
+            self.has_unflushed.store(false, Ordering::Relaxed);
+            self.unflushed.clear();
         }
-        tree.set_fenced(is_fenced);
-        if self.mounted.as_ref().is_some_and(Mounted::is_in_place) {
+        self.tree.set_fenced(is_fenced);
+        if self.is_mounted() {
             return Ok(());
         } else if !is_fenced {
             return Ok(fence::lift(path)?);
         }
         fence::raise(path)?;
-        match first_few(processes::bypasses(&tree.claim, tree.handles.root()).holders) {
+        match first_few(self.holders()) {
             all if all.is_empty() => Ok(()),
             all => Err(twinlog_replicator::Error::Refused(format!(
                 "{} cannot be fenced, because {all}; end that first",
@@ -204,16 +258,21 @@ impl Keeper {
         if was_stopping {
             return Ok(());
         }
-        let (tree, mut recorded) = (&self.tree, Ok(()));
-        if self.mounted.is_some() && self.check_mount() {
+        let tree = &self.tree;
+        let mut recorded = Ok(());
+        if let Some(live) = self.live.as_ref().filter(|_| self.check_mount()) {
             tree.flush_mappings();
+            if !tree.awaits_restart() && !tree.is_fenced() {
+                self.cut_off_users(&live.mounted);
+            }
             // Lets the clock move on, so that the last changes do not look recent at the next start.
             std::thread::sleep(Duration::from_nanos(CLOCK_TICK_NANOS as u64));
+            live.bypasses.take_changes(&live.mounted);
             recorded = checkpoints.take(tree);
         }
         checkpoints.file.close();
         // Whatever changes from here on is newer than the checkpoint, so the next survey finds it.
-        let stopped = match &self.mounted {
+        let stopped = match self.live.as_ref().map(|live| &live.mounted) {
             None => Ok(()),
             // It is served until the process ends.
             Some(_) if tree.awaits_restart() => return Ok(()),
@@ -232,24 +291,53 @@ impl Keeper {
         stopped
     }
 
+    /// Once the daemon is gone, the kernel would go on taking stores to the pages that it has, and could
+    /// never write them. So those are written and dropped now, and none is read again: a later store faults.
+    fn cut_off_users(&self, mounted: &Mounted) {
+        let device = self.tree.mount_device();
+        let users = Users::find(|hold| hold.device == device);
+        let Some(advice) = users.advice(&self.tree.claim.path) else {
+            return;
+        };
+        tracing::warn!("{advice}");
+        let written = users
+            .objects
+            .iter()
+            .filter(|(_, is_writable)| **is_writable);
+        self.tree.revoke(written.map(|(&id, _)| id).collect());
+        for (&id, &is_writable) in &users.objects {
+            if is_writable {
+                mounted.invalidate(id);
+            } else {
+                // No other file can then be opened from this directory.
+                mounted.invalidate_attributes(id);
+            }
+        }
+    }
+
     fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Relaxed)
     }
 
-    /// False once capture has stopped.
-    fn round(&self) -> bool {
+    fn round(&self) {
         let mut checkpoints = self.checkpoints.lock();
-        if self.is_stopping() || !self.check_mount() {
-            return !self.is_stopping();
-        }
+        let Some(Live {
+            mounted, bypasses, ..
+        }) = (self.live.as_ref()).filter(|_| !self.is_stopping() && self.check_mount())
+        else {
+            return;
+        };
+        self.placement.is_uncovered(&self.tree, mounted);
+        self.placement.check_namespace(&self.tree);
+        bypasses.look(mounted, Effort::Paced, || self.is_stopping());
         let (protected, surveying) = {
             let state = self.tree.state.lock();
             (state.is_protected(), state.is_surveying())
         };
-        let survey = surveying || (!protected && !self.find_bypasses());
+        let survey = surveying || (!protected && bypasses.is_survey_due());
         if survey {
             if !surveying {
-                self.tree.state.lock().begin_survey();
+                bypasses.begin_survey();
             }
             match self.survey() {
                 Ok(()) => self.unreadable.clear(),
@@ -269,85 +357,63 @@ impl Keeper {
         }
         let due = survey || checkpoints.last.elapsed() >= CHECKPOINT_EVERY;
         if due && !self.is_stopping() && !self.tree.state.lock().catalog.unsaved().is_empty() {
+            // A checkpoint vouches for the time up to now.
+            bypasses.take_changes(mounted);
             match checkpoints.take(&self.tree) {
-                Ok(()) => self.unrecorded.clear(),
+                // That has an alarm of its own.
+                Ok(()) | Err(Error::DiskFailed { .. }) => self.unrecorded.clear(),
                 Err(error) => self.unrecorded.raise(format!(
                     "{error}. Nothing is lost, but a restart would copy more; check the space in \
                      state_dir"
                 )),
             }
         }
-        true
     }
 
-    /// While the mount is out of place, changes can go around it.
     fn check_mount(&self) -> bool {
-        let in_place = self.mounted.as_ref().is_none_or(Mounted::is_in_place);
-        if in_place {
-            self.unmounted.clear();
-        } else {
-            let mut state = self.tree.state.lock();
-            if !state.is_surveying() {
-                state.begin_survey();
-            }
-            self.unmounted.raise_about(
-                WHOLE_TREE,
-                format!(
-                    "twinlog's mount on {} was removed or covered, so changes are not captured; \
-                     restart the daemon",
-                    self.tree.claim.path.display()
-                ),
-            );
-        }
-        in_place
+        (self.live.as_ref())
+            .is_none_or(|live| self.placement.is_in_place(&self.tree, &live.mounted))
     }
 
-    fn find_bypasses(&self) -> bool {
-        let bypasses = processes::bypasses(&self.tree.claim, self.tree.handles.root());
-        let (found, has_mappings) = (bypasses.holders, !bypasses.mapped.is_empty());
-        self.tree.state.lock().doubt(bypasses.mapped);
-        if self.mounted.is_none() {
-            return has_mappings;
+    /// With snapshots there is no mount to go around, and all that matters is which ctimes prove nothing.
+    fn find_holders(&self) {
+        match &self.live {
+            Some(live) => {
+                live.bypasses.find_holders();
+                live.bypasses.take_changes(&live.mounted);
+            }
+            None => {
+                let inodes = Arc::downgrade(&self.tree);
+                let found =
+                    bypass::find_holders(&self.tree.claim, self.tree.handles.root(), &inodes);
+                let written = found.written_silently.iter().map(|key| key.number);
+                self.tree.state.lock().doubt(written);
+            }
         }
-        if !found.is_empty() {
-            self.bypassed.raise_about(
-                WHOLE_TREE,
-                format!(
-                    "{} can be changed unseen, by a way that is older than twinlog's mount: {}. \
-                     Restart or remove that (in a shell, `cd \"$PWD\"` will do); what it changed \
-                     is then copied. Until then its locks and appends do not meet those of other \
-                     processes",
-                    self.tree.claim.path.display(),
-                    first_few(found.iter().cloned())
-                ),
-            );
-        }
-        !found.is_empty()
     }
 
     /// A writer that ends before the survey begins is covered by it. Any other is seen before or
     /// after it, and calls for one more.
     fn survey(&self) -> Result<(), Error> {
         let tree = &*self.tree;
-        let mut bypassed = self.find_bypasses();
+        self.find_holders();
+        let mut has_missed = false;
         let changed = loop {
-            bypassed |= tree.list_unlisted(|| self.is_stopping())?;
+            has_missed |= tree.list_unlisted(|| self.is_stopping())?;
             if self.is_stopping() {
                 return Ok(());
             }
-            bypassed |= self.find_bypasses();
-            if !bypassed {
-                self.bypassed.clear();
-            }
+            self.find_holders();
             let _no_change_half_done = tree.names.write();
-            if let Some(changed) = tree.state.lock().finish_survey(bypassed) {
+            if let Some(changed) = tree.state.lock().finish_survey(has_missed) {
                 tree.handles.forget_all();
                 break changed;
             }
         };
-        let cached = changed.into_iter().filter(|&id| tree.is_remembered(id));
-        if let Some(mounted) = &self.mounted {
-            cached.for_each(|id| mounted.invalidate(id));
+        if let Some(live) = &self.live {
+            let cached = changed.into_iter().filter(|&id| tree.is_remembered(id));
+            cached.for_each(|id| live.mounted.invalidate(id));
+            live.bypasses.end_survey();
         }
         crate::memory::give_back();
         Ok(())

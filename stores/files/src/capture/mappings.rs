@@ -1,16 +1,48 @@
 //! Has the kernel pass on stores to shared mappings. A child process asks it, because the daemon must
 //! not use its own mount.
 
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 
-use super::processes;
 use super::tree::Tree;
+use crate::processes::Process;
 
 const POLL: Duration = Duration::from_millis(50);
+
+/// The files on the mount that may have stores which the kernel has not yet passed on. A mapping
+/// that is read-only now may not always have been.
+fn mapped_objects(mount_device: u64) -> BTreeSet<ObjectId> {
+    let mappings = Process::others().flat_map(Process::shared_mappings);
+    let ours = mappings.filter(|mapping| mapping.device == mount_device);
+    ours.map(|mapping| ObjectId(mapping.inode)).collect()
+}
+
+/// `mapped_objects`, for a caller that may ask thousands of times in a row.
+#[derive(Default)]
+pub(super) struct RecentlyMapped(Mutex<Option<(Instant, BTreeSet<ObjectId>)>>);
+
+impl RecentlyMapped {
+    const FRESH: Duration = Duration::from_millis(20);
+
+    pub(super) fn contains(&self, mount_device: u64, id: ObjectId) -> bool {
+        if let Some((at, mapped)) = &*self.0.lock()
+            && at.elapsed() < Self::FRESH
+        {
+            return mapped.contains(&id);
+        }
+        // Not under the lock: a process's maps can wait for another request to the mount.
+        let mapped = mapped_objects(mount_device);
+        let contains = mapped.contains(&id);
+        *self.0.lock() = Some((Instant::now(), mapped));
+        contains
+    }
+}
 
 impl Tree {
     /// False if some may be left.
@@ -19,7 +51,7 @@ impl Tree {
         if self.mount_device.get().is_none() || self.is_fenced() {
             return true;
         }
-        let mut mapped = processes::mapped_objects(self.mount_device());
+        let mut mapped = mapped_objects(self.mount_device());
         mapped.retain(|&id| self.state.lock().catalog.get(id).is_some());
         mapped
             .into_iter()
@@ -37,10 +69,23 @@ impl Tree {
                 .any(|receipts| receipts.is_stalled())
     }
 
+    /// A file that is renamed or deleted meanwhile is not found under its old path, which is no failure.
     fn flush(&self, id: ObjectId) -> bool {
+        loop {
+            let path = self.path(id);
+            if self.sync_through_mount(&path) || self.state.lock().catalog.get(id).is_none() {
+                return true;
+            }
+            if self.path(id) == path {
+                return false;
+            }
+        }
+    }
+
+    fn sync_through_mount(&self, path: &Path) -> bool {
         let (mut sync, (done, ended)) = (Command::new("sync"), mpsc::channel());
         sync.arg("--")
-            .arg(self.path(id))
+            .arg(path)
             .stdin(Stdio::null())
             .stderr(Stdio::null());
         std::thread::spawn(move || {

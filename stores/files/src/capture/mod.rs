@@ -5,6 +5,7 @@
 //!
 //! With snapshots there is no mount and no entry for any change. Each copy begins with a survey.
 
+mod bypasses;
 mod caller;
 mod checkpoints;
 mod content;
@@ -15,11 +16,12 @@ mod listing;
 mod mappings;
 mod mount;
 mod names;
-mod processes;
+mod placement;
 mod regroup;
 mod route;
 mod serve;
 mod state;
+mod stranded;
 mod survey;
 mod survival;
 mod tree;
@@ -27,19 +29,21 @@ mod tree;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use twinlog_journal::StoreKind;
+use twinlog_journal::{Sequence, StoreKind};
 use twinlog_replicator::{
     Channel, CopySpan, Error, GroupIndex, Listed, Order, Outlet, Pattern, Rules, Source,
     StoreCondition,
 };
 
-use self::checkpoints::Checkpoints;
+use self::bypasses::Bypasses;
 pub(crate) use self::guard::OCCUPIED;
 use self::guard::Occupancy;
-use self::keeper::Keeper;
+use self::keeper::{Keeper, Live};
 use self::mount::Mounted;
 pub(crate) use self::state::Header;
 use self::state::{Journals, State};
+pub(crate) use self::stranded::MOUNTS;
+pub use self::stranded::stranded_processes;
 use self::survival::Taken;
 use self::tree::Tree;
 use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile};
@@ -120,7 +124,7 @@ impl Capture {
             header.last_id(),
             !settings.takes_snapshots,
         )?;
-        let root_stat = guard::require_same_tree(settings, &root, &catalog, &occupancy)?;
+        let root_stat = guard::require_same_tree(settings, &root, &catalog, &occupancy, directory)?;
 
         let appenders = outlets
             .iter()
@@ -145,9 +149,13 @@ impl Capture {
                 .as_ref()
                 .map(|survival| Arc::clone(&survival.notes)),
         );
-        match settings.is_intact && processes::bypasses(&claim, &root).holders.is_empty() {
-            true => state.regroup_all(),
-            false => state.begin_survey(),
+        if settings.is_intact {
+            state.regroup_all();
+        } else {
+            state.begin_survey();
+        }
+        if settings.accept_directory {
+            state.unexplained_at.fill(Sequence::NONE);
         }
         let tree = Arc::new(Tree::new(claim, root, state, journals, survival));
         tree.set_fenced(settings.is_fenced);
@@ -156,20 +164,25 @@ impl Capture {
         } else if settings.takes_snapshots {
             fence::lift(&tree.claim.path)?;
         }
-        let is_inherited = inheritance.is_some();
-        let mounted = match inheritance {
-            Some(inheritance) => Some(Mounted::resume(&tree, inheritance)?),
-            None => (!settings.takes_snapshots)
-                .then(|| Mounted::over(&tree))
-                .transpose()?,
+        let mount = || {
+            let problems = &outlets[settings.rules.steward().get()].problems;
+            let bypasses = Bypasses::watch(&tree, problems);
+            if settings.is_intact {
+                bypasses.owe_scan();
+            }
+            let is_inherited = inheritance.is_some();
+            let mounted = match inheritance {
+                Some(inheritance) => Mounted::resume(&tree, inheritance)?,
+                None => Mounted::over(&tree)?,
+            };
+            Ok::<_, Error>(Live {
+                mounted,
+                bypasses,
+                is_inherited,
+            })
         };
-        let keeper = Keeper::start(
-            &tree,
-            mounted,
-            is_inherited,
-            Checkpoints::new(file),
-            outlets,
-        );
+        let live = (!settings.takes_snapshots).then(mount).transpose()?;
+        let keeper = Keeper::start(&tree, live, file, directory, outlets);
         let capture = |(group, _)| Self {
             tree: Arc::clone(&tree),
             keeper: Arc::clone(&keeper),

@@ -138,6 +138,17 @@ impl Mounted {
         let _ = self.notifier.inval_inode(INodeNo(id.0), 0, 0);
     }
 
+    /// As `invalidate`, but the pages stay.
+    pub(super) fn invalidate_attributes(&self, id: ObjectId) {
+        let _ = self.notifier.inval_inode(INodeNo(id.0), -1, 0);
+    }
+
+    pub(super) fn invalidate_name(&self, directory: ObjectId, name: &crate::change::Name) {
+        let _ = (self.notifier).inval_entry(INodeNo(directory.0), name.as_os_str());
+    }
+
+    pub(super) fn follow_flags(&self) {}
+
     /// Leaves a fence in its place.
     pub(super) fn give_way(&self, root: &Handle) -> Result<(), Error> {
         depot::withdraw(&self.path);

@@ -30,6 +30,8 @@ pub(super) fn serve_copy(
     };
     let appender = tree.journals.of(group);
     until_durable(appender, as_of, channel)?;
+    let unexplained_at = tree.state.lock().unexplained_at[group.get()];
+    channel.send(&unexplained_at)?;
     let mut batches = Batches::new(channel);
     for listed in listing {
         batches.push(listed, ITEM_BYTES)?;

@@ -1,4 +1,4 @@
-//! The part of a survey that reads the tree.
+//! Reads the whole tree: for a survey, or for a scan, which changes nothing unless it finds something.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use twinlog_journal::ObjectId;
 
 use super::tree::Tree;
 use crate::Error;
-use crate::change::{Link, ROOT};
+use crate::change::{Kind, Link, ROOT};
 use crate::error::Context;
 
 /// How many names are looked at before the application's changes are let through.
@@ -28,6 +28,42 @@ impl Tree {
             self.state.lock().listed(gap);
         }
         Ok(is_bypassed)
+    }
+
+    /// Fails with the first object that is not as the daemon left it. A name that has come or gone begins a
+    /// survey by itself.
+    pub(super) fn scan(&self, is_stopping: impl Fn() -> bool) -> Result<(), ObjectId> {
+        let mut ids: Vec<_> = self.state.lock().catalog.iter().map(|(id, _)| id).collect();
+        // Neighbours have neighbouring ids, and share open directories.
+        ids.sort_unstable();
+        for id in ids {
+            let is_changed = self.is_changed(id);
+            if is_stopping() {
+                // The next start goes by the same change times.
+                break;
+            }
+            if is_changed || self.state.lock().is_surveying() {
+                return Err(id);
+            }
+        }
+        Ok(())
+    }
+
+    /// What cannot be read is left to an audit.
+    fn is_changed(&self, id: ObjectId) -> bool {
+        let Ok((handle, stat)) = self.open_named(id) else {
+            return false;
+        };
+        if stat.kind == Kind::Directory {
+            let _ = self.sight_children(id, || false);
+        }
+        if !self.state.lock().looks_changed(id, &stat) {
+            return false;
+        }
+        // That may have been one of the application's own changes, half done.
+        let _object = self.lock_object(id);
+        let _no_change_half_done = self.names.write();
+        (handle.stat()).is_ok_and(|stat| self.state.lock().looks_changed(id, &stat))
     }
 
     fn sight_children(&self, parent: ObjectId, is_stopping: impl Fn() -> bool) -> io::Result<()> {

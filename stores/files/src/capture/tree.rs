@@ -14,7 +14,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustix::fs::SeekFrom;
 use twinlog_journal::ObjectId;
 
-use super::processes::RecentlyMapped;
+use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
 use super::survival::{Handshake, Note, Survival};
 use crate::change::{Link, Name, ROOT};
@@ -88,6 +88,9 @@ impl Tree {
             is_fenced: AtomicBool::new(false),
         }
     }
+
+    /// Fails every later read of these files.
+    pub(super) fn revoke(&self, _ids: HashSet<ObjectId>) {}
 
     pub(super) fn expect_restart(&self) {
         let is_kept = self

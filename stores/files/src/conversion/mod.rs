@@ -13,11 +13,12 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Error, GroupIndex, Journaling, Rules, remove_state};
 
 use self::rescan::Rescan;
-use crate::capture::{Header, OCCUPIED};
+use crate::capture::{Header, MOUNTS, OCCUPIED};
 use crate::catalog::{Catalog, Object};
 use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile, MIRROR_CATALOG};
 use crate::change::ROOT;
 use crate::disk::claim::{self, Claim, real_path};
+use crate::disk::identity::{self, Identity};
 use crate::disk::mounts::{self, MountTable};
 use crate::disk::{Handle, InodeKey, fence};
 use crate::error::Context;
@@ -96,6 +97,12 @@ impl Directory {
             relics,
             is_plain,
         } = self.gather(&root)?;
+        // The backup has checked this too, but a reboot or a mount may have come in between.
+        if catalog.get(ROOT).is_some()
+            && identity::identify(&root, &catalog, &self.state_directories[0])? != Identity::Same
+        {
+            return Err(crate::Error::Displaced(self.path.clone()).into());
+        }
         let is_intact = is_plain && is_complete && fence::is_on_top(&claim.path)?;
         if !is_intact {
             let rescan = Rescan {
@@ -106,6 +113,8 @@ impl Directory {
                 relics: &relics,
             };
             catalog = rescan.run(&root, &catalog)?;
+            // A stored ctime that a power cut takes back would look like a directory that has gone back.
+            root.sync_file_system().context("sync", &self.path)?;
         }
         self.forget_primary()?;
         let mut file = CatalogFile::new(self.state_directories[0].join(CAPTURE_CATALOG));
@@ -145,12 +154,13 @@ impl Directory {
             new_version: &|_| OWN_VERSION,
             relics: &gathered.relics,
         };
-        self.scatter(&rescan.run(&root, &old)?, |_| None)
+        self.scatter(&rescan.run(&root, &old)?, |_| None)?;
+        (self.state_directories.iter()).try_for_each(|directory| identity::record(&root, directory))
     }
 
     pub fn forget_primary(&self) -> Result<(), Error> {
         self.catalog_keepers()
-            .try_for_each(|directory| remove_state(directory, [CAPTURE_CATALOG, OCCUPIED]))
+            .try_for_each(|directory| remove_state(directory, [CAPTURE_CATALOG, OCCUPIED, MOUNTS]))
     }
 
     pub fn forget_backup(&self) -> Result<(), Error> {

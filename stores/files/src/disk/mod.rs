@@ -9,6 +9,7 @@ pub(crate) mod depot;
 pub(crate) mod fence;
 mod handle;
 mod handles;
+pub(crate) mod identity;
 pub(crate) mod mounts;
 pub(crate) mod parcel;
 mod stat;
@@ -17,7 +18,7 @@ pub(crate) mod walk;
 pub(crate) use attributes::SELINUX_LABEL;
 pub(crate) use handle::{Handle, NewNode};
 pub(crate) use handles::{Handles, spare_descriptors};
-pub(crate) use stat::{InodeKey, Stat};
+pub(crate) use stat::{InodeKey, Stat, is_subvolume};
 
 pub(crate) fn is_root_user() -> bool {
     rustix::process::geteuid().is_root()

@@ -7,6 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
@@ -38,7 +39,7 @@ pub(crate) struct Mount {
     pub(crate) point: PathBuf,
     options: String,
     pub(crate) file_system: String,
-    source: PathBuf,
+    pub(crate) source: PathBuf,
 }
 
 impl Mount {
@@ -152,6 +153,29 @@ impl MountTable {
                 let same_place = beneath.locate(&mount.point).as_ref() == Some(&mount.root);
                 beneath.id != mount.id && beneath.device == mount.device && same_place
             })
+    }
+}
+
+/// Tells when the daemon's mount table has changed. On a host with many mounts, the table is slow to read.
+pub(crate) struct TableWatch {
+    file: Option<fs::File>,
+}
+
+impl TableWatch {
+    pub(crate) fn new() -> Self {
+        Self { file: None }
+    }
+
+    /// The first call counts as a change, and so does the one after a failure.
+    pub(crate) fn if_changed(&mut self) -> Option<MountTable> {
+        if let Some(file) = &self.file {
+            let mut polled = [PollFd::new(file, PollFlags::PRI)];
+            if rustix::event::poll(&mut polled, Some(&Timespec::default())) == Ok(0) {
+                return None;
+            }
+        }
+        self.file = fs::File::open("/proc/self/mountinfo").ok();
+        MountTable::own().inspect_err(|_| self.file = None).ok()
     }
 }
 

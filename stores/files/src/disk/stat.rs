@@ -1,10 +1,15 @@
 //! An inode's identity and attributes.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::fs::{AtFlags, FileType, StatxFlags, StatxTimestamp, makedev};
+use nix::sys::statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC};
+use parking_lot::Mutex;
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, StatxAttributes, StatxFlags, StatxTimestamp, makedev,
+};
 use serde::{Deserialize, Serialize};
 use twinlog_journal::Timestamp;
 
@@ -13,12 +18,48 @@ use crate::change::{Kind, Owner, Time};
 /// Tells an inode from all others in the tree, and from later ones that reuse its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct InodeKey {
-    /// Zero on the root's own device, whose number may change at a reboot. A btrfs subvolume
-    /// within the tree has another.
-    device: u64,
+    /// Zero on the root's own device. A btrfs subvolume within the tree has its lasting id here, since
+    /// device numbers change at each mount.
+    volume: u64,
     pub(crate) number: u64,
     /// Zero where the file system keeps none.
     birth: i64,
+}
+
+impl InodeKey {
+    pub(crate) fn is_in_subvolume(self) -> bool {
+        self.volume != 0
+    }
+
+    pub(crate) fn birth(self) -> Timestamp {
+        Timestamp(self.birth)
+    }
+}
+
+/// The devices of the btrfs subvolumes that have been met beside or within a tree.
+static SUBVOLUMES: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
+/// An object on any other device than these or its root's is no part of a tree, and is best not touched.
+pub(crate) fn is_subvolume(device: u64) -> bool {
+    SUBVOLUMES.lock().contains(&device)
+}
+
+/// `None` where the id comes from a device number, as on XFS. A btrfs subvolume has its own.
+pub(super) fn lasting_volume_id(object: impl AsFd) -> io::Result<Option<u64>> {
+    let kind = nix::sys::statfs::fstatfs(&object)?.filesystem_type();
+    let lasts = [BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC].contains(&kind);
+    Ok(Some(rustix::fs::fstatvfs(object)?.f_fsid).filter(|_| lasts))
+}
+
+fn volume_of(at: BorrowedFd<'_>, name: &OsStr, device: u64) -> io::Result<u64> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let id = if name.is_empty() {
+        lasting_volume_id(at)?
+    } else {
+        lasting_volume_id(rustix::fs::openat(at, name, flags, Mode::empty())?)?
+    };
+    SUBVOLUMES.lock().extend(id.map(|_| device));
+    Ok(id.unwrap_or(device))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +78,8 @@ pub(crate) struct Stat {
     pub(crate) atime: Time,
     pub(crate) mtime: Time,
     pub(crate) ctime: Timestamp,
+    /// It is immutable or append-only, which binds root too.
+    pub(crate) is_locked: bool,
 }
 
 impl Stat {
@@ -49,7 +92,11 @@ impl Stat {
         let has_birth = found.stx_mask & StatxFlags::BTIME.bits() != 0;
         Ok(Self {
             key: InodeKey {
-                device: if device == home { 0 } else { device },
+                volume: if device == home {
+                    0
+                } else {
+                    volume_of(at, name, device)?
+                },
                 number: found.stx_ino,
                 birth: if has_birth { nanos(found.stx_btime) } else { 0 },
             },
@@ -67,6 +114,8 @@ impl Stat {
             atime: time(found.stx_atime),
             mtime: time(found.stx_mtime),
             ctime: Timestamp(nanos(found.stx_ctime)),
+            is_locked: (found.stx_attributes)
+                .intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND),
         })
     }
 }

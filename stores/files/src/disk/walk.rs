@@ -12,7 +12,7 @@ use crate::error::Context;
 
 /// One name in a directory.
 pub(crate) struct Found<'a, T> {
-    pub(crate) directory: &'a Handle,
+    pub(crate) directory: &'a Arc<Handle>,
     /// What the visit of that directory returned.
     pub(crate) within: T,
     pub(crate) name: &'a Name,
@@ -41,7 +41,7 @@ pub(crate) fn walk<T: Copy>(
             levels.pop();
             continue;
         };
-        let (directory, within) = (&**directory, *within);
+        let (directory, within) = (&*directory, *within);
         let mut step = || {
             let stat = directory.stat_child(name)?;
             let child = (stat.kind == Kind::Directory).then(|| directory.child(name));

@@ -2,17 +2,21 @@
 //!
 //! Objects are known by their inodes, and none that is wanted ever leaves the tree. So this can be
 //! cut short anywhere and begun again.
+//!
+//! No inode can cross the edge of a btrfs subvolume or an XFS project. One that cannot reach the stage
+//! waits under a passing name where it is, and one that cannot reach its place is copied there.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
 use rustix::fs::RenameFlags;
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::Error;
 
 use super::stage::Stage;
 use super::tree::Tree;
+use super::way::{duplicate, remove_tree};
 use crate::catalog::{DenseMap, Inode};
 use crate::change::{Description, Kind, Link, Name, ROOT};
 use crate::disk::walk::{Found, walk};
@@ -39,8 +43,34 @@ struct Arrangement<'a> {
     placed: HashSet<(ObjectId, usize)>,
     /// Directories that have not got their old inode back, so that no name in them is right.
     vacated: HashSet<ObjectId>,
-    staged: HashMap<ObjectId, Name>,
+    /// Where each object is that has been taken from its place.
+    staged: HashMap<ObjectId, (Arc<Handle>, Name)>,
+    /// When the tree was last inspected. Whatever unknown file has been written since is not saved yet.
+    looked_at: Timestamp,
+    leftovers: Leftovers,
     spared: HashSet<InodeKey>,
+}
+
+/// What is to go once the arrangement is recorded, besides the stage.
+#[derive(Default)]
+pub(super) struct Leftovers {
+    /// Each comes after the directory that holds it.
+    names: Vec<(Arc<Handle>, Name)>,
+    /// Some objects have been copied, and their old inodes are among these or in the stage.
+    pub(super) has_originals: bool,
+}
+
+impl Leftovers {
+    pub(super) fn remove(self, tree: &Tree) -> Result<(), crate::Error> {
+        for (directory, name) in self.names.iter().rev() {
+            match (tree.site).keeping_mtime(directory, || remove_tree(directory, name)) {
+                // It has gone on to its place.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed.context("remove what is left over in", &tree.root_path)?,
+            }
+        }
+        Ok(())
+    }
 }
 
 /// An object that is not on the disk is made from its description. With none it is held.
@@ -49,8 +79,9 @@ pub(super) fn arrange<'d>(
     tree: &mut Tree,
     stage: &mut Stage,
     spared: &[InodeKey],
+    looked_at: Timestamp,
     describe: impl Fn(ObjectId) -> Option<&'d Description>,
-) -> Result<(), Error> {
+) -> Result<Leftovers, Error> {
     tree.handles.forget_all();
     tree.catalog.unsaved().insert(ROOT);
     tree.site.publish(tree.group, &tree.catalog);
@@ -62,6 +93,8 @@ pub(super) fn arrange<'d>(
         vacated: HashSet::new(),
         staged: HashMap::new(),
         spared: spared.iter().copied().collect(),
+        leftovers: Leftovers::default(),
+        looked_at,
         tree,
         stage,
     };
@@ -83,7 +116,7 @@ pub(super) fn arrange<'d>(
             other => other.with_path("put in place", || arrangement.tree.path(id))?,
         }
     }
-    stage.remove()
+    Ok(arrangement.leftovers)
 }
 
 impl Tree {
@@ -164,19 +197,46 @@ impl Arrangement<'_> {
         }
         catalog.unsaved().extend(id);
         if id.is_none() && found.stat.kind != Kind::Directory {
-            found.directory.unlink(found.name, found.stat.kind)?;
-            return Ok(None);
+            return self.remove(found).map(|()| None);
         }
-        let name = match found.within {
-            Within::Stage => found.name.clone(),
-            Within::Foreign => self
-                .tree
-                .site
-                .keeping_mtime(found.directory, || self.stage.take(found))?,
-            _ => self.stage.take(found)?,
+        let site = Arc::clone(&self.tree.site);
+        let place = match found.within {
+            Within::Stage => (Arc::clone(found.directory), found.name.clone()),
+            Within::Foreign => site.keeping_mtime(found.directory, || self.take_away(found))?,
+            _ => self.take_away(found)?,
         };
-        self.staged.extend(id.map(|id| (id, name)));
+        self.staged.extend(id.map(|id| (id, place)));
         Ok(Some(id.map_or(Within::Unwanted, Within::Object)))
+    }
+
+    /// For an unwanted object that is not a directory.
+    fn remove(&self, found: &Found<'_, Within>) -> io::Result<()> {
+        let Stat { key, mtime, .. } = found.stat;
+        let whole_nanos = mtime.seconds.saturating_mul(1_000_000_000);
+        let written_at = Timestamp(whole_nanos.saturating_add(mtime.nanos.into()));
+        // An old copy may bear any modification time, but none that is later than its last change.
+        let is_new = key.birth() >= self.looked_at
+            || (self.looked_at..=found.stat.ctime).contains(&written_at);
+        let parent = match found.within {
+            Within::Object(parent) if is_new => parent,
+            Within::Unwanted if is_new => ROOT,
+            _ => return found.directory.unlink(found.name, found.stat.kind),
+        };
+        let name = found.name.clone();
+        (self.tree).save_and_remove(found.directory, &[Link { parent, name }])
+    }
+
+    /// Frees the object's name, and returns where it is now.
+    fn take_away(&mut self, found: &Found<'_, Within>) -> io::Result<(Arc<Handle>, Name)> {
+        match self.stage.take(found) {
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
+            name => return Ok((self.stage.open()?, name?)),
+        }
+        let place = (Arc::clone(found.directory), Name::passing());
+        let to = (&*place.0, &place.1);
+        (found.directory).rename(found.name, to, RenameFlags::NOREPLACE)?;
+        self.leftovers.names.push(place.clone());
+        Ok(place)
     }
 
     /// The object's directories must be in place.
@@ -235,11 +295,16 @@ impl Arrangement<'_> {
         {
             return self.join(id, &theirs, description);
         }
-        if let Some(name) = self.staged.get(&id) {
-            let stage = self.stage.open()?;
-            return self.tree.with_free_name(link, |directory| {
-                stage.rename(name, (directory, &link.name), RenameFlags::NOREPLACE)
+        if let Some((from, name)) = self.staged.get(&id) {
+            let moved = self.tree.with_free_name(link, |directory| {
+                from.rename(name, (directory, &link.name), RenameFlags::NOREPLACE)
             });
+            return match moved {
+                Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+                    self.copy_across(id, &Arc::new(from.child(name)?), link)
+                }
+                other => other,
+            };
         }
         let is_carried = self.tree.carries(id);
         let inode = match description {
@@ -258,6 +323,26 @@ impl Arrangement<'_> {
         Ok(())
     }
 
+    /// What a directory holds follows it, one object at a time.
+    fn copy_across(&mut self, id: ObjectId, old: &Arc<Handle>, link: &Link) -> io::Result<()> {
+        let stat = old.stat()?;
+        let inode = if stat.kind == Kind::Directory {
+            let inode = self
+                .tree
+                .create(id, link, &old.describe(&stat)?, true, false)?;
+            walk(old, Within::Foreign, |found| self.detach(found)).map_err(io::Error::other)?;
+            self.vacated.insert(id);
+            inode
+        } else {
+            let copy = |directory: &Handle| duplicate(old, directory, &link.name);
+            self.tree.handles.forget(id);
+            Inode::from(&self.tree.with_free_name(link, copy)?.stat()?)
+        };
+        self.tree.set_inode(id, Some(inode));
+        self.leftovers.has_originals = true;
+        Ok(())
+    }
+
     fn neighbours_directory(&self, link: &Link) -> Option<Handle> {
         let found = self.directory(link).ok()?.child(&link.name).ok()?;
         let Stat { kind, key, .. } = found.stat().ok()?;
@@ -273,8 +358,8 @@ impl Arrangement<'_> {
         theirs: &Handle,
         description: Option<&Description>,
     ) -> io::Result<()> {
-        if let Some(name) = self.staged.remove(&id) {
-            let own = Arc::new(self.stage.open()?.child(&name)?);
+        if let Some((directory, name)) = self.staged.remove(&id) {
+            let own = Arc::new(directory.child(&name)?);
             walk(&own, Within::Foreign, |found| self.detach(found)).map_err(io::Error::other)?;
         }
         let stat = theirs.stat()?;

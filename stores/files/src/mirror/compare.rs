@@ -11,6 +11,7 @@ use super::Mirror;
 use super::ask::{Ours, Theirs, ask};
 use super::tree::Tree;
 use super::watch::Touches;
+use crate::bypass::Effort;
 use crate::change::{Description, Kind, Link};
 use crate::copy::Goal;
 use crate::disk::{Handle, SELINUX_LABEL};
@@ -38,6 +39,8 @@ impl Comparison {
         let mut found = Self::default();
         let (watch, mut ours) = lane.with(|turn| {
             turn.change(|turn| turn.replica::<Mirror>().tree.workers.drain())?;
+            // So that a change which has just been made is not taken for rot.
+            turn.change(|turn| turn.replica::<Mirror>().look_for_strays(Effort::Paced))?;
             let mirror = turn.replica::<Mirror>();
             let _turn = mirror.tree.site.turn.lock();
             let ours = HashMap::<_, _>::from_iter(
@@ -221,6 +224,18 @@ impl Comparison {
                 ),
             );
         } else if let Some(offset) = theirs.differing.first_outside(&touches.bytes) {
+            let has_reason = tree.suspects.contains(&id)
+                || tree.roster.is_flagged(id)
+                || (!tree.catalog.is_unsaved(id)
+                    && tree
+                        .stat(id)
+                        .is_ok_and(|stat| tree.looks_changed(id, &stat)))
+                || (!touches.is_changed && ours.stat.mtime != theirs.description.mtime);
+            if has_reason {
+                tree.suspects.insert(id);
+            } else {
+                tree.disputed.insert(id);
+            }
             self.add(
                 tree,
                 id,
@@ -246,10 +261,12 @@ impl Comparison {
                 "it holds objects that the backup has not heard of",
             );
         }
-        if self.differences.len() == before
-            && !ours.has_strangers
-            && tree.looks_changed(id, &ours.stat)
-        {
+        if self.differences.len() > before || ours.has_strangers {
+            return;
+        }
+        tree.suspects.remove(&id);
+        tree.disputed.remove(&id);
+        if tree.looks_changed(id, &ours.stat) {
             // The next checkpoint notes its ctime, which has proved harmless.
             tree.catalog.unsaved().insert(id);
         }

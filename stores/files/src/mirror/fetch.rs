@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
-use twinlog_journal::{ObjectId, StoreKind};
+use twinlog_journal::{ObjectId, Sequence, StoreKind};
 use twinlog_replicator::{Alarm, Brake, Channel, Error, ObjectState};
 
 use super::Descriptions;
@@ -33,6 +33,10 @@ pub(super) struct Fetched {
     pub(super) descriptions: Descriptions,
     /// These still exist, but are no longer the group's.
     pub(super) left: Vec<ObjectId>,
+    /// Some of what differs here may have no journal entry behind it.
+    pub(super) is_unexplained: bool,
+    /// Off by the operator's word.
+    pub(super) brake: Brake,
     failed: HashMap<ObjectId, String>,
     /// Those that were spilled, and for which the copy now stands in.
     renewed: Vec<ObjectId>,
@@ -104,6 +108,9 @@ pub(super) struct Fetch<'a> {
     pub(super) progress: &'a Alarm,
     pub(super) patience: Duration,
     pub(super) brake: Brake,
+    pub(super) is_rejoining: bool,
+    /// The entry that the tree is at.
+    pub(super) position: Sequence,
     pub(super) takes_snapshots: bool,
 }
 
@@ -117,6 +124,7 @@ impl Fetch<'_> {
             ..
         } = self;
         let is_accepted: bool = channel.receive()?;
+        let unexplained_at: Sequence = channel.receive()?;
         let mut catalog = receive_listing(channel)?;
         let unlisted = tree
             .catalog
@@ -131,7 +139,7 @@ impl Fetch<'_> {
             left.push(id);
             Ok(())
         })?;
-        if !is_accepted {
+        if !is_accepted && !self.is_rejoining {
             self.brake.check(
                 StoreKind::Files,
                 tree.catalog.len() as u64,
@@ -147,6 +155,9 @@ impl Fetch<'_> {
             catalog,
             descriptions: Descriptions::new(),
             left,
+            // Replacing files is all that a snapshot does.
+            is_unexplained: self.position < unexplained_at && !self.takes_snapshots,
+            brake: self.brake,
             failed: HashMap::new(),
             renewed: Vec::new(),
         };

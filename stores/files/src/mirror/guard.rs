@@ -1,4 +1,5 @@
-//! Refuses a directory that holds files of its own. A first copy would wipe them.
+//! Refuses a directory that is not this backup's. A first copy would wipe its files, or fill the bare mount
+//! point of a disk that comes later.
 
 use std::path::Path;
 
@@ -7,6 +8,15 @@ use twinlog_replicator::{Error, printable_path};
 use crate::change::{Kind, Name};
 use crate::disk::Handle;
 use crate::error::Context;
+
+pub(super) fn not_the_copy(path: &Path, finding: &str) -> Error {
+    Error::Refused(format!(
+        "the directory {} {finding}; is its disk mounted? If the change is meant, start once with \
+         `twinlog run --accept-directory` to fill an empty directory, or run `twinlog rejoin` to \
+         save what differs and adopt the rest",
+        path.display()
+    ))
+}
 
 /// For a directory that no catalog describes.
 pub(super) fn require_empty(path: &Path, root: &Handle, stages: &[Name]) -> Result<(), Error> {

@@ -1,7 +1,7 @@
 //! Finds what someone else has done to the tree, as can happen while the daemon is stopped.
 //!
 //! A changed object is flagged for an audit. What they added or wrote may be their only copy, so
-//! before anything is repaired it is kept outside the tree.
+//! before anything is repaired it is saved.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
@@ -9,13 +9,15 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustix::fs::IFlags;
 use twinlog_journal::{Body, ObjectId, Sequence, StoreKind, Timestamp};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
+use twinlog_replicator::{Backlog, Batch, Brake, Cause, Error, Flag, FlagCause, ObjectName};
 
+use super::salvage::save_tree;
 use super::stage::Stage;
+use super::strays::TAMPERED;
 use super::tree::Tree;
-use super::way::Keeping;
 use crate::catalog::{DenseMap, Inode};
 use crate::change::{FileChange, Kind, Link, Name, ROOT};
 use crate::disk::walk::{Found, walk};
@@ -100,6 +102,8 @@ pub(super) struct Inspection {
     pub(super) spared: Vec<InodeKey>,
     /// One folder for all, since the alert names it.
     kept_in: Option<PathBuf>,
+    /// Why something could not be saved.
+    pub(super) unsaved: Option<String>,
 }
 
 impl Inspection {
@@ -116,6 +120,7 @@ impl Inspection {
         Self {
             kept_in: again.kept_in,
             spared: again.spared,
+            unsaved: again.unsaved,
             ..self
         }
     }
@@ -125,12 +130,17 @@ impl Inspection {
         brake.check(StoreKind::Files, own + self.strangers, own)
     }
 
-    pub(super) fn flag(&self, tree: &Tree) {
+    /// Whether it has found anything that is not already known.
+    pub(super) fn has_news(&self, tree: &Tree) -> bool {
+        self.changed.iter().any(|id| !tree.suspects.contains(id))
+    }
+
+    pub(super) fn flag(&self, tree: &mut Tree) {
         let Some(&example) = self.changed.last() else {
             return;
         };
         let mut reason = format!(
-            "someone else has changed this backup's files: {} changed or missing, such as {}",
+            "{TAMPERED}: {} changed or missing, such as {}",
             self.changed.len(),
             tree.catalog.name(example)
         );
@@ -140,20 +150,21 @@ impl Inspection {
                 folder.display()
             );
         }
-        let flag = Flag {
-            reason,
-            cause: FlagCause::Tampering,
-        };
-        self.changed
-            .iter()
-            .for_each(|&id| tree.roster.flag(id, &flag));
+        if let Some(unsaved) = &self.unsaved {
+            reason += &format!(". {unsaved}");
+        }
+        tree.flag_as_tampered(&self.changed, reason);
     }
 }
 
 struct Inspector<'a> {
     tree: &'a Tree,
     expected: &'a Expected,
-    keeps: bool,
+    /// Present if things are to be saved.
+    saving: Option<(Batch, Brake)>,
+    saved: Vec<Stat>,
+    /// Objects whose ctime this inspection has moved.
+    unlocked: Vec<(ObjectId, Inode)>,
     by_inode: DenseMap<InodeKey, ObjectId>,
     /// A copy, or the operator, may have put a new inode under these.
     spilled: HashMap<Link, ObjectId>,
@@ -164,12 +175,13 @@ struct Inspector<'a> {
     found: Inspection,
 }
 
-/// With `keeps`, strangers are moved out of the tree, and rewritten files copied out of it.
+/// With `saving`, strangers and rewritten files are saved, so that an arrangement may follow. A stranger
+/// that cannot be saved is spared, unless that brake is off.
 pub(super) fn inspect(
     tree: &mut Tree,
     stage: &Stage,
     expected: &Expected,
-    keeps: bool,
+    saving: Option<Brake>,
 ) -> Result<Inspection, Error> {
     let (root, mut spilled, mut unsettled) = (
         Arc::clone(tree.handles.root()),
@@ -186,9 +198,11 @@ pub(super) fn inspect(
         seen: HashSet::from([ROOT]),
         replaced: Vec::new(),
         found: Inspection::default(),
+        saving: saving.map(|brake| (tree.salvage.begin(Cause::Stray), brake)),
+        saved: Vec::new(),
+        unlocked: Vec::new(),
         tree,
         expected,
-        keeps,
         spilled,
         unsettled,
     };
@@ -204,8 +218,18 @@ pub(super) fn inspect(
         mut found,
         seen,
         replaced,
+        saving,
+        saved,
+        unlocked,
         ..
     } = inspector;
+    if let Some((batch, _)) = saving {
+        found.kept_in = batch.commit()?;
+    }
+    (tree.saved).extend(saved.iter().map(|stat| (stat.key, stat.ctime)));
+    for (id, inode) in unlocked {
+        tree.set_inode(id, Some(inode));
+    }
     let is_missing = |id: &ObjectId| {
         !seen.contains(id) && !expected.has_object(*id) && !tree.roster.diverts(*id)
     };
@@ -262,8 +286,11 @@ impl Inspector<'_> {
                         .is_some_and(|known| known.mtime != stat.mtime)
                 {
                     self.found.has_rewritten = true;
-                    self.keep(Keeping::Copy, found, &link())?;
+                    self.save(found, &link())?;
                 }
+            }
+            if stat.is_locked {
+                self.unlock(id, found)?;
             }
             return Ok(Some(Some(id)));
         }
@@ -304,22 +331,49 @@ impl Inspector<'_> {
         }
         self.found.changed.insert(parent);
         self.found.strangers += 1;
-        self.keep(Keeping::Move, found, &link)?;
-        Ok((!self.keeps).then_some(None))
+        if !self.save(found, &link)? {
+            self.found.spared.push(stat.key);
+        }
+        Ok(self.saving.is_none().then_some(None))
     }
 
-    fn keep(
-        &mut self,
-        how: Keeping,
-        found: &Found<'_, Option<ObjectId>>,
-        link: &Link,
-    ) -> io::Result<()> {
-        if self.keeps {
-            let folder = self
-                .found
-                .kept_in
-                .get_or_insert_with(|| self.tree.folder_aside());
-            self.tree.set_aside(how, found.directory, link, folder)?;
+    /// False if the object must stay because it cannot be saved. The audit that follows reports it.
+    fn save(&mut self, found: &Found<'_, Option<ObjectId>>, link: &Link) -> io::Result<bool> {
+        let Some((batch, brake)) = &mut self.saving else {
+            return Ok(true);
+        };
+        if found.stat.kind != Kind::Directory && self.tree.is_saved(&found.stat) {
+            return Ok(true);
+        }
+        let path = self.tree.catalog.path_of(link);
+        match save_tree(batch, found.directory.child(found.name)?, path.clone()) {
+            Ok(()) => self.saved.push(found.stat),
+            Err(_) if *brake == Brake::Off => {}
+            Err(error) => {
+                let name = ObjectName::File(path);
+                self.found
+                    .unsaved
+                    .get_or_insert(format!("{name} stays: {error}"));
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// A file that was made immutable or append-only while this node was the primary would stop apply.
+    fn unlock(&mut self, id: ObjectId, found: &Found<'_, Option<ObjectId>>) -> io::Result<()> {
+        let object = found.directory.child(found.name)?;
+        let clear = |file| {
+            let flags = rustix::fs::ioctl_getflags(file)? - IFlags::IMMUTABLE - IFlags::APPEND;
+            rustix::fs::ioctl_setflags(file, flags)
+        };
+        // A daemon that may not do that holds the object when it has to change it.
+        if object.reader().is_ok_and(|file| clear(file).is_ok()) {
+            let name = self.tree.catalog.name(id);
+            tracing::warn!("{name} is no longer immutable or append-only, since this is a backup");
+            if !self.found.changed.contains(&id) {
+                self.unlocked.push((id, Inode::from(&object.stat()?)));
+            }
         }
         Ok(())
     }

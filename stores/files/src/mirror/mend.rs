@@ -2,16 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::RenameFlags;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{AfterCheckpoint, Claim, Error, Lane, Skip};
+use twinlog_replicator::{AfterCheckpoint, Brake, Cause, Claim, Error, Lane, Salvage, Skip};
 
 use super::Mirror;
 use super::draft::{Draft, Drafter, Receiver};
 use super::room::Room;
+use super::salvage::Loss;
+use super::tree::Tree;
+use super::way::duplicate;
 use crate::catalog::{Inode, Object};
 use crate::change::{Description, Kind, Link, Name};
 use crate::copy::{Goal, Round};
@@ -54,7 +58,8 @@ impl Receiver for Intake<'_> {
 }
 
 pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
-    let (root, room, objects) = lane.with(|turn| {
+    let mut losses = HashMap::new();
+    let (root, room, salvage, objects) = lane.with(|turn| {
         // No worker may still be writing what is about to be hashed.
         turn.change(|turn| turn.replica::<Mirror>().tree.workers.drain())?;
         let tree = &turn.replica::<Mirror>().tree;
@@ -63,17 +68,18 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
                 tree.roster.release(id);
                 return None;
             };
-            Some((
-                id,
-                object.version,
-                (object.kind == Kind::File)
-                    .then(|| tree.file_at(&tree.catalog.path(id)))
-                    .flatten(),
-            ))
+            let path = tree.catalog.path(id);
+            let base = (object.kind == Kind::File).then(|| tree.file_at(&path));
+            let base = base.flatten();
+            if let Some((cause, loss)) = base.clone().and_then(|old| tree.loss(id, old, path)) {
+                losses.insert(id, (cause, loss));
+            }
+            Some((id, object.version, base))
         };
         Ok((
             Arc::clone(tree.handles.root()),
             Arc::clone(&tree.room),
+            Arc::clone(&tree.salvage),
             Vec::from_iter(claim.ids().filter_map(found)),
         ))
     })?;
@@ -107,6 +113,9 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
                 ),
                 other => other,
             })?;
+        if claim.brake == Brake::On {
+            save_losses(&salvage, &losses, &intake)?;
+        }
         // No name may lead to a copy that a power cut could take back.
         intake
             .root
@@ -150,6 +159,55 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
     }
 }
 
+impl Tree {
+    /// What replacing `old` may destroy. Anything else under the object's name is saved when it is in the way.
+    fn loss(&self, id: ObjectId, old: Arc<Handle>, path: PathBuf) -> Option<(Cause, Loss)> {
+        let loss = Loss::whole(old, path).ok()?;
+        let own = self.catalog.get(id)?.inode;
+        let key = loss.stat.key;
+        let is_old_copy = own.is_some_and(|own| own.key == key) || self.site.is_relic(key);
+        let cause = if self.disputed.contains(&id) {
+            Cause::Disputed
+        } else if self.suspects.contains(&id) {
+            Cause::Stray
+        } else {
+            Cause::Replaced
+        };
+        (is_old_copy && !self.is_saved(&loss.stat)).then_some((cause, loss))
+    }
+}
+
+/// It runs beside apply, which leaves these files alone meanwhile. One that cannot be saved is not replaced.
+fn save_losses(
+    salvage: &Arc<Salvage>,
+    losses: &HashMap<ObjectId, (Cause, Loss)>,
+    intake: &Intake<'_>,
+) -> Result<(), Error> {
+    for cause in [Cause::Disputed, Cause::Stray, Cause::Replaced] {
+        let mut batch = salvage.begin(cause.clone());
+        for (&id, draft) in &intake.drafts {
+            let new = draft.as_ref().ok().and_then(|draft| draft.file.as_ref());
+            let old = losses.get(&id).filter(|(its_cause, _)| *its_cause == cause);
+            let Some((new, (_, old))) = new.zip(old) else {
+                continue;
+            };
+            // Someone may have gone on writing it.
+            let old = Loss::whole(Arc::clone(&old.handle), old.path.clone());
+            let old = old.with_path("save", || losses[&id].1.path.clone())?;
+            let loss = match cause {
+                Cause::Disputed => Some(old).filter(|old| !old.is_same_as(new)),
+                Cause::Stray => old.against(new, u64::MAX),
+                _ => old.against(new, batch.limit_bytes()),
+            };
+            if let Some(Err(error)) = loss.map(|loss| loss.save(&mut batch)) {
+                intake.claim.failed(id, &error);
+            }
+        }
+        batch.commit()?;
+    }
+    Ok(())
+}
+
 type Outcomes<T> = Vec<(ObjectId, Result<T, String>)>;
 
 impl Mirror {
@@ -182,6 +240,10 @@ impl Mirror {
                 (known, sent) if known == sent => self.put_other(id, &object, draft),
                 _ => Err(io::ErrorKind::InvalidData.into()),
             });
+            if matches!(put, Ok(Ok(()))) {
+                self.tree.suspects.remove(&id);
+                self.tree.disputed.remove(&id);
+            }
             outcomes.push(match put {
                 // The journal never said that the other one had gone.
                 Ok(Err(error)) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -225,6 +287,7 @@ impl Mirror {
         }
         let directory = tree.handles.open(&tree.catalog, id)?;
         if tree.unswept.contains(&id) {
+            let mut unwanted = Vec::new();
             for link in directory
                 .names()?
                 .into_iter()
@@ -237,9 +300,10 @@ impl Mirror {
                     && !tree.site.is_stage(&link.name)
                     && tree.answers_for(&link)
                 {
-                    tree.clear_way(&directory, &link)?;
+                    unwanted.push(link);
                 }
             }
+            tree.save_and_remove(&directory, &unwanted)?;
             tree.unswept.remove(&id);
         }
         let mtime = if object.membership.is_carried {
@@ -284,15 +348,31 @@ impl Mirror {
             tree.room.wait_for(|| stage.link(&passing, &new))?;
             places.push((link, passing));
         }
+        // The inode that takes the names if they lie in another subvolume or project than the stage.
+        let mut across: Option<Handle> = None;
         for (link, passing) in places {
             let directory = tree.handles.open(&tree.catalog, link.parent)?;
-            let rename = || stage.rename(&passing, (&directory, &link.name), RenameFlags::empty());
-            tree.site
-                .keeping_mtime(&directory, || tree.room.wait_for(rename))?;
+            let rename = |from: &Handle| {
+                from.rename(&passing, (&directory, &link.name), RenameFlags::empty())
+            };
+            tree.site.keeping_mtime(&directory, || {
+                match tree.room.wait_for(|| rename(&stage)) {
+                    Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
+                    other => return other,
+                }
+                match &across {
+                    Some(copy) => directory.link(&passing, copy)?,
+                    None => {
+                        across = Some(duplicate(&new, &directory, &passing)?);
+                        stage.sync_file_system()?;
+                    }
+                }
+                rename(&directory)
+            })?;
             tree.catalog.unsaved().insert(link.parent);
         }
         tree.handles.forget(id);
-        tree.set_inode(id, Some(Inode::from(&new.stat()?)));
+        tree.set_inode(id, Some(Inode::from(&across.unwrap_or(new).stat()?)));
         Ok(())
     }
 }

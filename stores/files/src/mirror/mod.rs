@@ -24,6 +24,7 @@ mod fence;
 mod fetch;
 mod guard;
 mod inspect;
+mod losses;
 mod members;
 mod mend;
 mod names;
@@ -35,17 +36,17 @@ mod salvage;
 mod site;
 mod stage;
 mod stored;
+mod strays;
 mod tenure;
 mod tree;
 mod watch;
 mod way;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Change, Entry, ObjectId, Sequence, StoreKind};
+use twinlog_journal::{Body, Change, Entry, ObjectId, Sequence, StoreKind, Timestamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
     AfterCheckpoint, Alarm, AwaitSpan, Backlog, Brake, Channel, Error, ObjectName, Pattern,
@@ -53,7 +54,6 @@ use twinlog_replicator::{
 };
 
 pub use self::examiner::FileExaminer;
-use self::fence::Fence;
 use self::fetch::{Fetch, Fetched};
 pub use self::open::MirrorSettings;
 use self::stage::Stage;
@@ -61,6 +61,7 @@ pub(crate) use self::stored::{RELICS, Stored};
 use self::tenure::Tenure;
 use self::tree::Tree;
 use self::watch::Watches;
+use crate::bypass::{Effort, LastScan};
 use crate::catalog::Rows;
 use crate::catalog_file::CatalogFile;
 use crate::change::{Description, FileChange, Name};
@@ -119,7 +120,10 @@ pub struct Mirror {
     is_regrouping: bool,
     takes_snapshots: bool,
     watches: Watches,
-    saves_to: Option<PathBuf>,
+    last_scan: LastScan,
+    /// When the tree was last inspected before a copy was adopted, until that is in place.
+    adopted_at: Option<Timestamp>,
+    rejoin_folder: Option<String>,
 }
 
 impl Mirror {
@@ -145,7 +149,9 @@ impl Mirror {
         (self.header.position, self.header.applied) = (through, through);
         (self.header.reach, self.is_regrouping) = (Sequence(through.0 + STRIDE), false);
         self.header.pending.clear();
-        self.header.spared.clear();
+        if phase != Phase::Arranging {
+            self.header.spared.clear();
+        }
         self.store(phase)
             .inspect_err(|_| self.header.applied = before)
     }
@@ -176,6 +182,9 @@ impl Mirror {
         self.reach(sequence)?;
         if !self.tree.catalog.admits(id, &decoded) {
             return Err(crate::Error::Misfit(sequence).into());
+        }
+        if self.tree.site.monitor.may_have_missed(&self.last_scan) {
+            self.tree.check_before_change(id);
         }
         self.watches.note(id, &decoded);
         match &decoded {
@@ -282,12 +291,7 @@ impl Replica for Mirror {
     }
 
     fn idle(&mut self) -> Result<Option<Duration>, Error> {
-        self.tree
-            .site
-            .fence
-            .lock()
-            .iter_mut()
-            .try_for_each(Fence::keep_up)?;
+        self.look_for_strays(Effort::Paced)?;
         Ok(None)
     }
 
@@ -297,7 +301,16 @@ impl Replica for Mirror {
             AfterCheckpoint::MoreChanges | AfterCheckpoint::Barrier => self.header.phase,
             AfterCheckpoint::Rest => Phase::Resting,
         };
-        self.record(through, phase)
+        self.record(through, phase)?;
+        // A stop or a pause must come to rest whatever has become of the path.
+        if after != AfterCheckpoint::Rest {
+            self.look_for_strays(Effort::Paced)?;
+        }
+        Ok(())
+    }
+
+    fn verify_untouched(&mut self) -> Result<(), Error> {
+        self.look_for_strays(Effort::Complete)
     }
 
     fn fetch(
@@ -308,11 +321,6 @@ impl Replica for Mirror {
         _: AwaitSpan<'_>,
     ) -> Result<(), Error> {
         self.fetched = None;
-        let brake = if self.header.is_rejoining {
-            Brake::Off
-        } else {
-            brake
-        };
         let (patience, takes_snapshots) = (self.patience, self.takes_snapshots);
         let fetched = Fetch {
             tree: &self.tree,
@@ -320,6 +328,8 @@ impl Replica for Mirror {
             progress,
             patience,
             brake,
+            is_rejoining: self.header.is_rejoining,
+            position: self.header.position,
             takes_snapshots,
         }
         .run(channel);
@@ -333,9 +343,6 @@ impl Replica for Mirror {
 
     fn adopt(&mut self, as_of: Sequence) -> Result<(), Error> {
         let fetched = self.fetched.take().ok_or_else(Channel::unexpected)?;
-        if let Some(folder) = self.saves_to.as_ref().filter(|_| self.header.is_rejoining) {
-            salvage::save(&self.tree, &mut self.stage, &fetched, folder)?;
-        }
         self.adopt_copy(fetched, as_of)
     }
 }

@@ -9,7 +9,6 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Error, printable_path};
 
 use super::tree::Tree;
-use super::way::Keeping;
 use crate::catalog::Inode;
 use crate::change::{FileChange, Kind, Link, NameChange, Time};
 use crate::error::{Context, is_drift};
@@ -182,7 +181,7 @@ impl Tree {
                 };
                 match inner.names()?.iter().any(is_held) {
                     true => Err(error),
-                    false => self.set_aside(Keeping::Move, &directory, link, &self.folder_aside()),
+                    false => self.save_and_remove(&directory, std::slice::from_ref(link)),
                 }
             }
             other => other,

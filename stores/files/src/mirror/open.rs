@@ -13,10 +13,12 @@ use super::stage::Stage;
 use super::tenure::Tenure;
 use super::tree::Tree;
 use super::{FIRST_PATIENCE, Header, Mirror, Phase, RELICS, guard};
+use crate::bypass::LastScan;
 use crate::catalog::{Catalog, Object};
 use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
 use crate::change::{Name, ROOT};
-use crate::disk::claim::Claim;
+use crate::disk::claim::{self, Claim};
+use crate::disk::identity::{self, Identity};
 use crate::error::Context;
 
 /// One group's.
@@ -26,8 +28,10 @@ pub struct MirrorSettings {
     pub workers: usize,
     pub work_log_bytes: usize,
     pub takes_snapshots: bool,
-    /// While the node rejoins, where its own changes go.
-    pub saves_to: Option<PathBuf>,
+    /// While the node rejoins, the name of the folder that its own changes go to.
+    pub rejoin_folder: Option<String>,
+    /// The operator's word that a directory which was emptied or replaced is the one to fill.
+    pub accept_directory: bool,
     pub inlet: Inlet,
 }
 
@@ -59,21 +63,31 @@ impl Mirror {
                 .unwrap_or_else(|| (blank_header(), Catalog::default()));
             stored.push((file, header, catalog));
         }
+        let has_copy = |header: &Header| header.position > Sequence::NONE || header.is_rejoining;
+        let is_guarded =
+            !groups[0].accept_directory && stored.iter().any(|(_, header, _)| has_copy(header));
+        if is_guarded && claim::is_missing(path) {
+            return Err(guard::not_the_copy(path, "is gone"));
+        }
         std::fs::create_dir_all(path).context("create the directory", path)?;
         let (claim, root) = Claim::take(path, &groups[0].state_directory)?;
         let stat = root.stat().context("read", path)?;
-        let describes_tree = |header: &Header, catalog: &Catalog| {
-            (header.position > Sequence::NONE || header.is_rejoining)
-                && catalog
-                    .get(ROOT)
-                    .and_then(|known| known.inode)
-                    .is_some_and(|inode| inode.key == stat.key)
-        };
+        let mut identities = Vec::new();
+        for ((_, header, catalog), settings) in stored.iter().zip(groups) {
+            identities.push(if has_copy(header) {
+                identity::identify(&root, catalog, &settings.state_directory)?
+            } else {
+                Identity::Other
+            });
+        }
+        if is_guarded && !identities.contains(&Identity::Same) {
+            return Err(guard::not_the_copy(
+                path,
+                "is not the one that holds this backup's copy",
+            ));
+        }
         let stages = Vec::from_iter(stored.iter().map(|(_, header, _)| header.stage.clone()));
-        if !stored
-            .iter()
-            .any(|(_, header, catalog)| describes_tree(header, catalog))
-        {
+        if identities.iter().all(|&it| it == Identity::Other) {
             guard::require_empty(&claim.path, &root, &stages)?;
         }
 
@@ -81,12 +95,20 @@ impl Mirror {
             .iter()
             .map(|settings| StateTable::new(settings.state_directory.join(RELICS)))
             .collect();
-        let site = Arc::new(Site::new(claim, root, rules, stages, relic_files)?);
+        let problems = &groups[0].inlet.problems;
+        let site = Arc::new(Site::new(
+            claim,
+            root,
+            rules,
+            stages,
+            relic_files,
+            problems,
+        )?);
         let mut mirrors = Vec::new();
         for (((group, _), settings), (mut file, mut header, mut catalog)) in
             site.rules.all().zip(groups).zip(stored)
         {
-            if !describes_tree(&header, &catalog) {
+            if identities[group.get()] == Identity::Other {
                 // Nothing that it has known is here.
                 for id in Vec::from_iter(catalog.iter().map(|(id, _)| id)) {
                     catalog.remove(id);
@@ -94,6 +116,7 @@ impl Mirror {
                 catalog.insert(ROOT, Object::found(&stat, Sequence::NONE));
                 (header.needs_copy, header.phase) = (true, Phase::Resting);
             }
+            identity::record(&site.root, &settings.state_directory)?;
             file.store(&header, &catalog.take_unsaved())?;
             site.publish(group, &catalog);
             site.set_recovered(group, header.phase == Phase::Resting);
@@ -107,19 +130,16 @@ impl Mirror {
                 is_regrouping: false,
                 takes_snapshots: settings.takes_snapshots,
                 watches: Default::default(),
-                saves_to: settings
-                    .saves_to
-                    .as_ref()
-                    .map(|folder| folder.join("files")),
+                last_scan: LastScan::new(),
+                adopted_at: None,
+                rejoin_folder: settings.rejoin_folder.clone(),
                 file,
                 header,
                 tree,
             });
         }
-        *site.fence.lock() = Fence::raise(
-            &site.claim.path,
-            &groups[0].inlet.problems.alarm(Code::BackupWritable),
-        )?;
+        let writable = problems.alarm(Code::BackupWritable);
+        *site.fence.lock() = Some(Fence::raise(&site.claim.path, &writable)?);
         Ok(mirrors)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use twinlog_journal::Sequence;
+use rustix::time::{ClockId, clock_gettime};
+use twinlog_journal::{Sequence, Timestamp};
 use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
 
 use super::arrange::arrange;
@@ -10,13 +11,25 @@ use super::fetch::Fetched;
 use super::inspect::{Expected, Inspection, inspect};
 use super::replay::Replay;
 use super::tenure::Tenure;
-use super::{EVERYTHING, Mirror, Phase};
+use super::{EVERYTHING, Mirror, Phase, losses};
 use crate::catalog::Catalog;
+use crate::error::Context;
+use crate::membership::Groups;
+
+/// No file that changes later gets an earlier time than this.
+fn file_time_now() -> Timestamp {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    Timestamp(now.tv_sec * 1_000_000_000 + now.tv_nsec)
+}
 
 impl Mirror {
     pub(super) fn recover_from(&mut self, backlog: &Backlog) -> Result<(), Error> {
         self.tree.workers.reset();
         let site = Arc::clone(&self.tree.site);
+        match site.check_placement() {
+            Err(crate::Error::Unfenced(_)) => {}
+            other => other?,
+        }
         let _turn = site.turn.lock();
         self.tree.handles.forget_all();
         self.stage.forget();
@@ -43,16 +56,17 @@ impl Mirror {
         };
         let (mut rebuilds, is_first) = (phase != Phase::Resting, !self.recovered);
         let mut has_changes = false;
+        let looked_at = self.adopted_at.take().unwrap_or_else(file_time_now);
         if let Some(expected) = &expected {
-            let mut found = inspect(&mut self.tree, &self.stage, expected, false)?;
+            let mut found = inspect(&mut self.tree, &self.stage, expected, None)?;
             has_changes = found.has_changes();
             rebuilds |= has_changes
                 && self.tree.roster.repairs_unasked()
                 && found.check_brake(&self.tree, Brake::On).is_ok();
             if rebuilds {
-                found = self.keep_what_is_theirs(found, expected)?;
+                found = self.keep_what_is_theirs(found, expected, Brake::On)?;
             }
-            found.flag(&self.tree);
+            found.flag(&mut self.tree);
         }
         (self.header.tenure, self.recovered) = (Tenure::begin(), true);
         // Apply cannot go on from here, but later entries may delete what is in its way.
@@ -60,8 +74,15 @@ impl Mirror {
             self.header.reach = EVERYTHING;
         }
         match rebuilds {
-            true => self.rebuild(Some(backlog), is_first && phase == Phase::Applying)?,
+            true => self.rebuild(
+                Some(backlog),
+                is_first && phase == Phase::Applying,
+                looked_at,
+            )?,
             false => self.store(phase)?,
+        }
+        if is_first {
+            site.find_silent_writers();
         }
         site.set_recovered(self.tree.group, true);
         crate::memory::give_back();
@@ -73,12 +94,13 @@ impl Mirror {
         &mut self,
         mut found: Inspection,
         expected: &Expected,
+        brake: Brake,
     ) -> Result<Inspection, Error> {
         if found.has_anything_to_keep() {
             // Flagged first, because afterwards nothing shows that the strangers were there.
-            found.flag(&self.tree);
+            found.flag(&mut self.tree);
             self.tree.roster.sync()?;
-            let again = inspect(&mut self.tree, &self.stage, expected, true)?;
+            let again = inspect(&mut self.tree, &self.stage, expected, Some(brake))?;
             found = found.followed_by(again);
         }
         self.header.spared.append(&mut found.spared);
@@ -86,7 +108,12 @@ impl Mirror {
     }
 
     /// A stop or a pause waits for this, because meanwhile the tree is torn.
-    fn rebuild(&mut self, backlog: Option<&Backlog>, was_killed: bool) -> Result<(), Error> {
+    fn rebuild(
+        &mut self,
+        backlog: Option<&Backlog>,
+        was_killed: bool,
+        looked_at: Timestamp,
+    ) -> Result<(), Error> {
         self.store(Phase::Arranging)?;
         let backlog = backlog
             .map(|backlog| backlog.up_to(self.header.reach))
@@ -104,10 +131,11 @@ impl Mirror {
                 .and_then(|replay| replay.birth(id))
                 .or(self.header.pending.get(&id))
         };
-        arrange(
+        let leftovers = arrange(
             &mut self.tree,
             &mut self.stage,
             &self.header.spared,
+            looked_at,
             describe,
         )?;
         let mut through = self.header.position;
@@ -123,34 +151,58 @@ impl Mirror {
                 .for_each(|id| self.tree.roster.flag(id, &flag));
             (through, self.header.needs_copy) = (replay.through, replay.has_misfit);
         }
+        if leftovers.has_originals {
+            // Until their copies are in the stored catalog, a recovery goes by these.
+            let changed = self.tree.catalog.unsaved().clone();
+            self.tree.restore_directory_mtimes()?;
+            self.record(through, Phase::Arranging)?;
+            self.tree.catalog.unsaved().extend(changed);
+        }
+        leftovers.remove(&self.tree)?;
+        self.stage.remove()?;
+        self.tree
+            .saved
+            .retain(|&key, _| self.tree.site.holders(key) != Groups::NONE);
         self.tree.restore_directory_mtimes()?;
         self.tree.site.publish(self.tree.group, &self.tree.catalog);
         self.record(through, Phase::Resting)
     }
 
     /// Gives every object that is on the disk its names, and holds the rest. The tree must be at
-    /// rest. The inner error is the brake's, and leaves all as it was.
+    /// rest. The inner error is a refusal, by the brake or because something cannot be saved.
     pub(super) fn tidy(&mut self, brake: Brake) -> Result<Result<(), Error>, Error> {
         let site = Arc::clone(&self.tree.site);
         let _turn = site.turn.lock();
-        let found = inspect(&mut self.tree, &self.stage, &Expected::default(), false)?;
+        let looked_at = file_time_now();
+        let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
         if let Err(refusal) = found.check_brake(&self.tree, brake) {
             return Ok(Err(refusal));
         }
-        self.keep_what_is_theirs(found, &Expected::default())?
-            .flag(&self.tree);
+        let found = self.keep_what_is_theirs(found, &Expected::default(), brake)?;
+        found.flag(&mut self.tree);
         self.watches.drop_all();
         self.header.reach = self.header.position;
-        self.rebuild(None, false).map(Ok)
+        self.rebuild(None, false, looked_at)?;
+        Ok(found.unsaved.map_or(Ok(()), |why| Err(Error::Braked(why))))
     }
 
     pub(super) fn adopt_copy(&mut self, fetched: Fetched, as_of: Sequence) -> Result<(), Error> {
         let site = Arc::clone(&self.tree.site);
         let _turn = site.turn.lock();
         // The last chance to tell someone else's files from old copies of the primary's.
-        let found = inspect(&mut self.tree, &self.stage, &Expected::default(), false)?;
-        self.keep_what_is_theirs(found, &Expected::default())?
-            .flag(&self.tree);
+        let looked_at = file_time_now();
+        let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
+        self.keep_what_is_theirs(found, &Expected::default(), Brake::On)?
+            .flag(&mut self.tree);
+        if fetched.brake == Brake::On {
+            let stage = self
+                .stage
+                .open()
+                .context("open the stage in", &self.tree.root_path)?;
+            let rejoin = self.rejoin_folder.as_deref();
+            let rejoin = rejoin.filter(|_| self.header.is_rejoining);
+            losses::save(&self.tree, &stage, &fetched, rejoin)?;
+        }
         self.tree.sync()?;
         self.tree.roster.drop_queues()?;
         let released;
@@ -161,6 +213,7 @@ impl Mirror {
             self.header.needs_copy,
         ) = (as_of, EVERYTHING, false);
         self.header.is_rejoining = false;
+        self.adopted_at = Some(looked_at);
         self.store(Phase::Arranging)?;
         released
             .into_iter()

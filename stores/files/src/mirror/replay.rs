@@ -1,7 +1,7 @@
 //! Replays a backlog over a tree that may already hold any part of it.
 //!
-//! Files get their content first, through names in the stage, and their places afterwards. So one
-//! that was renamed into place is never seen there half written.
+//! Files get their content first, wherever they are, and their places afterwards. New ones are made in the
+//! stage. So one that was renamed into place is never seen there half written.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -14,7 +14,7 @@ use twinlog_replicator::{Backlog, Error};
 use super::stage::{Stage, replay_name};
 use super::tree::Tree;
 use crate::catalog::Inode;
-use crate::change::{ContentChange, Description, FileChange, Kind, NameChange};
+use crate::change::{ContentChange, Description, FileChange, Kind, Name, NameChange};
 use crate::disk::walk::walk;
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
@@ -104,13 +104,16 @@ impl<'a> Replay<'a> {
         if files.is_empty() {
             return Ok(());
         }
-        let directory = stage.open().context("open the stage in", &tree.root_path)?;
-        let staged = self.gather(tree, &directory, files)?;
+        let places = self.gather(tree, stage, files)?;
+        let root = Arc::clone(tree.handles.root());
         let mut last: Option<(ObjectId, Arc<Handle>)> = None;
-        self.run(tree, &staged, |id| {
+        self.run(tree, &places.keys().copied().collect(), |id| {
             let handle = match last.take().filter(|(open, _)| *open == id) {
                 Some((_, handle)) => handle,
-                None => Arc::new(directory.child(&replay_name(id))?),
+                None => {
+                    let step = |at: Arc<Handle>, name| at.child(name).map(Arc::new);
+                    places[&id].iter().try_fold(Arc::clone(&root), step)?
+                }
             };
             Ok(Arc::clone(&last.insert((id, handle)).1))
         })
@@ -126,14 +129,17 @@ impl<'a> Replay<'a> {
         self.run(tree, &others, |id| tree.handles.open(&tree.catalog, id))
     }
 
-    /// Gives each file a name in the stage. Returns those that it could find or make.
+    /// Returns the files that it could find or make, each with the names that lead to it from the root.
     fn gather(
         &self,
         tree: &mut Tree,
-        stage: &Handle,
+        stage: &mut Stage,
         files: HashSet<ObjectId>,
-    ) -> Result<HashSet<ObjectId>, Error> {
-        let (mut staged, mut sought) = (HashSet::new(), HashMap::new());
+    ) -> Result<HashMap<ObjectId, Vec<Name>>, Error> {
+        let stage_name = stage.name().clone();
+        let stage = stage.open().context("open the stage in", &tree.root_path)?;
+        let mut places = HashMap::new();
+        let mut sought = HashMap::new();
         for id in files {
             let name = replay_name(id);
             let inode = tree.catalog.get(id).and_then(|object| object.inode);
@@ -152,7 +158,7 @@ impl<'a> Replay<'a> {
                 match create() {
                     Ok(stat) => {
                         tree.catalog.set_inode(id, Some(Inode::from(&stat)));
-                        staged.insert(id);
+                        places.insert(id, vec![stage_name.clone(), name]);
                     }
                     Err(error) => tree
                         .holding_on_fault(id, Err(error))
@@ -163,22 +169,20 @@ impl<'a> Replay<'a> {
             }
         }
         if !sought.is_empty() {
-            walk(tree.handles.root(), (), |found| {
+            // The walk goes depth first, so this is the way to the name that it is at.
+            let mut way = Vec::new();
+            walk(tree.handles.root(), 0, |found| {
+                way.truncate(found.within);
+                way.push(found.name.clone());
                 if let Some(id) = sought.remove(&found.stat.key) {
-                    let file = found.directory.child(found.name)?;
-                    match tree.room.wait_for(|| stage.link(&replay_name(id), &file)) {
-                        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                            tree.holding_on_fault(id, Err(error))?
-                        }
-                        _ => drop(staged.insert(id)),
-                    }
+                    places.insert(id, way.clone());
                 }
                 let is_others = !tree.site.holders(found.stat.key).has(tree.group)
                     && tree.is_foreign(found.stat.key);
-                Ok((!sought.is_empty() && !is_others).then_some(()))
+                Ok((!sought.is_empty() && !is_others).then_some(way.len()))
             })?;
         }
-        Ok(staged)
+        Ok(places)
     }
 
     fn run(

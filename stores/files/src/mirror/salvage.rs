@@ -1,141 +1,169 @@
-//! Before the first copy of a node that rejoins is put in place, saves what that would destroy.
+//! Saves an object of the tree before it is replaced or removed.
 
-use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::{fs, io};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{Brake, Error};
+use twinlog_replicator::{Batch, Error};
 
-use super::fetch::Fetched;
-use super::stage::{Stage, draft_name, sealed_name};
-use super::tree::Tree;
-use crate::catalog::Object;
-use crate::change::{Kind, Link, ROOT};
-use crate::conversion::OWN_VERSION;
-use crate::disk::{Handle, NewNode};
+use crate::change::{Kind, Name};
+use crate::disk::walk::walk;
+use crate::disk::{Handle, NewNode, Stat};
 use crate::error::Context;
 
-const PIECE_BYTES: usize = 1 << 20;
+/// The grain at which an old file is compared with the one that replaces it.
+const CHUNK_BYTES: usize = 16 << 10;
+/// Of a file that would take more than this share of the limit, only what is overwritten is saved.
+const LARGE_SHARE: u64 = 16;
 
-/// Saves each object that this node may have changed, unless the primary has the same under that name.
-pub(super) fn save(
-    tree: &Tree,
-    stage: &mut Stage,
-    fetched: &Fetched,
-    folder: &Path,
-) -> Result<(), Error> {
-    let (old, new) = (&tree.catalog, &fetched.catalog);
-    // Where the brake would have held, the primary's word is not taken for what is obsolete.
-    let saves_all = Brake::On
-        .check(
-            StoreKind::Files,
-            old.len() as u64,
-            (new.len() + fetched.left.len()) as u64,
-        )
-        .is_err();
-    let by_name = HashMap::<&Link, ObjectId>::from_iter(
-        new.iter()
-            .flat_map(|(id, object)| object.links.iter().map(move |link| (link, id))),
-    );
-    let (mut namesakes, stage) = (
-        HashMap::from([(ROOT, ROOT)]),
-        stage.open().context("open the stage in", &tree.root_path)?,
-    );
-    for id in old.parents_first() {
-        tree.halt.check()?;
-        let Some((object, link)) = old
-            .get(id)
-            .and_then(|object| Some((object, object.links.first()?)))
-        else {
-            continue;
-        };
-        let namesake = namesakes.get(&link.parent).and_then(|&parent| {
-            by_name.get(&Link {
-                parent,
-                name: link.name.clone(),
-            })
-        });
-        let namesake = namesake
-            .and_then(|&id| Some((id, new.get(id)?)))
-            .filter(|(_, other)| other.kind == object.kind);
-        namesakes.extend(
-            namesake
-                .filter(|_| object.is_directory())
-                .map(|(other, _)| (id, other)),
-        );
-        let is_own = object.version == OWN_VERSION
-            || (saves_all && new.get(id).is_none_or(|new| new.version != object.version));
-        if !is_own || !object.membership.is_carried {
-            continue;
-        }
-        let (own, to) = (tree.open(id)?, folder.join(old.path(link.parent)));
-        let keep = || match namesake {
-            Some(namesake) if is_same(&own, namesake, &stage, fetched)? => Ok(()),
-            _ => copy(&own, &to, link),
-        };
-        keep().with_path("save", || tree.path(id))?;
-    }
-    if folder.exists() {
-        Handle::open_root(folder)
-            .and_then(|folder| folder.sync_file_system())
-            .context("sync", folder)?;
-    }
-    Ok(())
+/// An object that is about to go, with what is to be saved of it.
+pub(super) struct Loss {
+    pub(super) handle: Arc<Handle>,
+    pub(super) stat: Stat,
+    /// From the top of the tree.
+    pub(super) path: PathBuf,
+    /// If only these are saved, and not the whole.
+    ranges: Option<Vec<Range<u64>>>,
 }
 
-fn is_same(
-    own: &Handle,
-    (id, object): (ObjectId, &Object),
-    stage: &Handle,
-    fetched: &Fetched,
-) -> io::Result<bool> {
-    match object.kind {
-        Kind::Symlink => Ok(fetched
-            .descriptions
-            .get(&id)
-            .map(|theirs| theirs.target.to_vec())
-            == Some(own.target()?)),
-        Kind::File => {
-            let Ok(theirs) = stage
-                .child(&draft_name(id))
-                .or_else(|_| stage.child(&sealed_name(id, object.version)))
-            else {
-                return Ok(false);
-            };
-            let size = own.stat()?.size;
-            let mut is_same = size == theirs.stat()?.size;
-            for offset in (0..size).step_by(PIECE_BYTES) {
-                is_same = is_same
-                    && own.read(offset, PIECE_BYTES)? == theirs.read(offset, PIECE_BYTES)?;
-            }
-            Ok(is_same)
+impl Loss {
+    pub(super) fn whole(handle: Arc<Handle>, path: PathBuf) -> io::Result<Self> {
+        Ok(Self {
+            stat: handle.stat()?,
+            ranges: None,
+            handle,
+            path,
+        })
+    }
+
+    /// What it takes on the disk, which for a sparse file is less than its size.
+    pub(super) fn bytes(&self) -> u64 {
+        match &self.ranges {
+            Some(ranges) => ranges.iter().map(|range| range.end - range.start).sum(),
+            None => self.stat.size.min(self.stat.blocks * 512),
         }
-        _ => Ok(true),
+    }
+
+    /// Narrows it to what a file loses when `successor` takes its place. `None` if that has all its data.
+    pub(super) fn against(mut self, successor: &Handle, limit_bytes: u64) -> Option<Self> {
+        // What cannot be compared is saved as far as it can be read.
+        let Ok(ranges) = overwritten(&self.handle, self.stat.size, successor) else {
+            return Some(self);
+        };
+        let lost_bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        if self.bytes() > limit_bytes / LARGE_SHARE && lost_bytes < self.bytes() / 2 {
+            self.ranges = Some(ranges);
+        }
+        (lost_bytes > 0).then_some(self)
+    }
+
+    /// Whether `other` has the very same bytes.
+    pub(super) fn is_same_as(&self, other: &Handle) -> bool {
+        let size = self.stat.size;
+        let lacks_nothing =
+            |old, new| overwritten(old, size, new).is_ok_and(|lost| lost.is_empty());
+        other.stat().is_ok_and(|stat| stat.size == size)
+            && lacks_nothing(&self.handle, other)
+            && lacks_nothing(other, &self.handle)
+    }
+
+    /// A directory is saved without what it holds.
+    pub(super) fn save(&self, batch: &mut Batch) -> Result<(), Error> {
+        let mut name = Path::new("files").join(&self.path);
+        if self.ranges.is_some() {
+            name.add_extension("blocks");
+        }
+        batch.save(&name, self.bytes(), |to| self.copy_to(to))
+    }
+
+    fn copy_to(&self, to: &Path) -> io::Result<()> {
+        let name = to.file_name().and_then(|name| Name::new(name.as_bytes()));
+        let name = name.ok_or(io::ErrorKind::InvalidInput)?;
+        let directory = Handle::open_root(to.parent().unwrap_or(to))?;
+        let description = self.handle.describe(&self.stat)?;
+        let copy = directory.create(&name, NewNode::private(&description))?;
+        if self.stat.kind == Kind::File {
+            copy.writer()?.set_len(self.stat.size)?;
+            let whole = std::slice::from_ref(&(0..self.stat.size)).to_vec();
+            for range in self.ranges.as_ref().unwrap_or(&whole) {
+                copy_readable(&self.handle, &copy, range.clone())?;
+            }
+        }
+        if self.stat.kind != Kind::Directory {
+            // The content is what matters, and this file system may lack what some attributes need.
+            let _ = copy.conform(&description);
+        }
+        Ok(())
     }
 }
 
-fn copy(own: &Handle, directory: &Path, link: &Link) -> io::Result<()> {
-    fs::create_dir_all(directory)?;
-    let stat = own.stat()?;
-    let (directory, description) = (Handle::open_root(directory)?, own.describe(&stat)?);
-    if description.kind == Kind::Directory {
-        return fs::create_dir_all(Path::new(&directory.proc_path()).join(link.name.as_os_str()));
+/// Saves an object, and if it is a directory all that it holds. `path` is from the top of the tree.
+pub(super) fn save_tree(batch: &mut Batch, top: Handle, path: PathBuf) -> Result<(), Error> {
+    let top = Loss::whole(Arc::new(top), path.clone()).context("read", &path)?;
+    if top.stat.kind != Kind::Directory {
+        return top.save(batch);
     }
-    // An earlier attempt may have left a part of it.
-    let _ = directory.unlink(&link.name, description.kind);
-    let saved = directory.create(&link.name, NewNode::private(&description))?;
-    if description.kind == Kind::File {
-        saved.writer()?.set_len(stat.size)?;
-        for offset in (0..stat.size).step_by(PIECE_BYTES) {
-            let piece = own.read(offset, PIECE_BYTES)?;
-            if piece.iter().any(|&byte| byte != 0) {
-                saved.writer()?.write_all_at(&piece, offset)?;
+    // So that a large tree is not copied in vain at every try.
+    let mut bytes = 0;
+    walk(&top.handle, (), |found| {
+        bytes += found.stat.blocks * 512;
+        Ok(Some(()))
+    })?;
+    batch.require_room(bytes)?;
+
+    top.save(batch)?;
+    // Each directory's path, by its place in this list.
+    let mut directories = vec![path];
+    let mut failure = None;
+    let walked = walk(&top.handle, 0, |found| {
+        let path = directories[found.within].join(found.name.as_os_str());
+        let loss = Loss::whole(Arc::new(found.directory.child(found.name)?), path)?;
+        if let Err(error) = loss.save(batch) {
+            failure = Some(error);
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        directories.extend((loss.stat.kind == Kind::Directory).then_some(loss.path));
+        Ok(Some(directories.len() - 1))
+    });
+    failure.map_or(walked, Err)
+}
+
+/// The ranges of data in `old` that `new` does not have in the same place.
+fn overwritten(old: &Handle, size: u64, new: &Handle) -> io::Result<Vec<Range<u64>>> {
+    let mut ranges = Vec::<Range<u64>>::new();
+    for piece in old.pieces(0..size) {
+        let (offset, ours) = piece?;
+        let theirs = new.read(offset, ours.len())?;
+        for (index, chunk) in ours.chunks(CHUNK_BYTES).enumerate() {
+            let at = index * CHUNK_BYTES;
+            if theirs.get(at..at + chunk.len()) == Some(chunk) {
+                continue;
+            }
+            let start = offset + at as u64;
+            let end = start + chunk.len() as u64;
+            match ranges.last_mut().filter(|last| last.end == start) {
+                Some(last) => last.end = end,
+                None => ranges.push(start..end),
             }
         }
     }
-    // This file system may lack what some attributes need.
-    let _ = saved.conform(&description);
+    Ok(ranges)
+}
+
+/// A bad sector must not keep the rest from being saved, nor the file from being repaired.
+fn copy_readable(from: &Handle, to: &Handle, range: Range<u64>) -> io::Result<()> {
+    let is_bad_sector = |error: &io::Error| error.raw_os_error() == Some(libc::EIO);
+    // An error in finding the next piece comes again and again.
+    let most_pieces = (range.end - range.start) as usize / 512 + 1;
+    for piece in from.pieces(range).take(most_pieces) {
+        match piece {
+            Ok((offset, data)) => to.writer()?.write_all_at(&data, offset)?,
+            Err(error) if is_bad_sector(&error) => {}
+            Err(error) => return Err(error),
+        }
+    }
     Ok(())
 }

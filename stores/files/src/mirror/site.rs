@@ -10,9 +10,10 @@ use std::sync::Arc;
 use parking_lot::{Mutex, ReentrantMutex};
 use twinlog_journal::ObjectId;
 use twinlog_replicator::state_table::StateTable;
-use twinlog_replicator::{Error, GroupIndex, Rules};
+use twinlog_replicator::{Alarm, Code, Error, GroupIndex, Problems, Rules, first_few};
 
 use super::fence::Fence;
+use crate::bypass::{Changes, Effort, Monitor, TreeInodes};
 use crate::catalog::{Catalog, DenseMap};
 use crate::change::{Link, Name};
 use crate::disk::claim::Claim;
@@ -31,14 +32,30 @@ struct Inodes {
     unrecovered: Groups,
 }
 
+impl TreeInodes for Arc<Mutex<Inodes>> {
+    fn contains(&self, key: InodeKey) -> bool {
+        self.lock().holders.contains_key(&key)
+    }
+
+    fn with_number(&self, number: u64) -> Vec<InodeKey> {
+        let inodes = self.lock();
+        let keys = inodes.holders.keys().filter(|key| key.number == number);
+        keys.copied().collect()
+    }
+}
+
 pub(super) struct Site {
     pub(super) rules: Rules,
     pub(super) root: Arc<Handle>,
     /// Held for every change of names, and every walk.
     pub(super) turn: ReentrantMutex<()>,
     pub(super) fence: Mutex<Option<Fence>>,
+    pub(super) monitor: Monitor,
+    /// What others have changed, for each group that has yet to hear of it.
+    changes: Mutex<Vec<Changes>>,
+    silent_writers: Alarm,
     stages: Vec<Name>,
-    inodes: Mutex<Inodes>,
+    inodes: Arc<Mutex<Inodes>>,
     /// One in each group's directory, so that any can be taken out of the configuration.
     relic_files: Vec<StateTable<InodeKey>>,
     pub(super) claim: Claim,
@@ -51,22 +68,61 @@ impl Site {
         rules: Rules,
         stages: Vec<Name>,
         relic_files: Vec<StateTable<InodeKey>>,
+        problems: &Problems,
     ) -> Result<Self, Error> {
         let mut inodes = Inodes::default();
         for file in &relic_files {
             inodes.relics.extend(file.load()?);
         }
-        let (root, turn) = (Arc::new(root), ReentrantMutex::new(()));
+        let root = Arc::new(root);
+        let inodes = Arc::new(Mutex::new(inodes));
         Ok(Self {
-            inodes: Mutex::new(inodes),
+            monitor: Monitor::start(&claim, &root, Box::new(Arc::clone(&inodes)), problems),
+            changes: Mutex::new(vec![Changes::default(); stages.len()]),
+            silent_writers: problems.alarm(Code::BackupChanged),
+            turn: ReentrantMutex::new(()),
+            inodes,
             fence: Mutex::new(None),
             rules,
             root,
-            turn,
             stages,
             relic_files,
             claim,
         })
+    }
+
+    pub(super) fn check_placement(&self) -> Result<(), crate::Error> {
+        let mut fence = self.fence.lock();
+        fence.iter_mut().try_for_each(|it| it.keep_up(&self.root))
+    }
+
+    /// What others have changed since the group last asked.
+    pub(super) fn take_changes(&self, group: GroupIndex, effort: Effort) -> Changes {
+        let mut waiting = self.changes.lock();
+        let mut changes = self.monitor.take_changes();
+        if self.monitor.is_search_due(effort) {
+            self.find_silent_writers();
+            changes.add(self.monitor.take_changes());
+        }
+        if !changes.is_empty() {
+            waiting.iter_mut().for_each(|all| all.add(changes.clone()));
+        }
+        std::mem::take(&mut waiting[group.get()])
+    }
+
+    /// What they change is heard of only when they close the file.
+    pub(super) fn find_silent_writers(&self) {
+        match first_few(self.monitor.search(&self.claim).silent_writers) {
+            all if all.is_empty() => self.silent_writers.clear(),
+            all => self.silent_writers.raise(format!(
+                "this backup's files can be changed unseen, by a way around its read-only mount: \
+                 {all}. End that"
+            )),
+        }
+    }
+
+    pub(super) fn has_relics(&self) -> bool {
+        !self.inodes.lock().relics.is_empty()
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -159,6 +215,10 @@ impl Site {
         } else {
             *unrecovered | group.into()
         };
+    }
+
+    pub(super) fn is_recovered(&self, group: GroupIndex) -> bool {
+        !self.inodes.lock().unrecovered.has(group)
     }
 
     pub(super) fn has_unrecovered_besides(&self, group: GroupIndex) -> bool {

@@ -38,7 +38,7 @@ pub(super) fn sealed_name(id: ObjectId, version: Sequence) -> Name {
     Name::own(&format!("{id}.{version}"))
 }
 
-/// The name through which a recovery writes a file, wherever else that is.
+/// The name under which a recovery makes a file anew.
 pub(super) fn replay_name(id: ObjectId) -> Name {
     Name::own(&format!("{id}.replay"))
 }
@@ -53,6 +53,10 @@ impl Stage {
             directory: None,
             unsealed: Vec::new(),
         }
+    }
+
+    pub(super) fn name(&self) -> &Name {
+        &self.name
     }
 
     pub(super) fn exists(&self) -> bool {

@@ -1,13 +1,13 @@
 //! The backup's tree: its catalog, and the means to change it on disk.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use twinlog_journal::{ObjectId, Sequence};
+use twinlog_journal::{ObjectId, Sequence, Timestamp};
 use twinlog_replicator::{
-    Code, Error as ReplicationError, GroupIndex, Halt, Inlet, ObjectName, Roster, Workers,
+    Code, Error as ReplicationError, GroupIndex, Halt, Inlet, ObjectName, Roster, Salvage, Workers,
 };
 
 use super::MirrorSettings;
@@ -29,8 +29,13 @@ pub(super) struct Tree {
     pub(super) halt: Halt,
     pub(super) roster: Arc<Roster>,
     pub(super) group: GroupIndex,
-    /// Where files that are not the primary's are put.
-    pub(super) aside: PathBuf,
+    pub(super) salvage: Arc<Salvage>,
+    /// Objects that may differ for a known reason, such as someone else's change, until an audit clears them.
+    pub(super) suspects: HashSet<ObjectId>,
+    /// Files that an audit has found to differ for no known reason.
+    pub(super) disputed: HashSet<ObjectId>,
+    /// Someone else's files that are saved as they were at that ctime, and have yet to be removed or repaired.
+    pub(super) saved: HashMap<InodeKey, Timestamp>,
     /// Directories that were taken over with what they held. Their resync clears that out.
     pub(super) unswept: BTreeSet<ObjectId>,
     pub(super) site: Arc<Site>,
@@ -42,7 +47,7 @@ impl Tree {
             roster,
             halt,
             problems,
-            ..
+            salvage,
         } = &settings.inlet;
         let root_path = site.claim.path.clone();
         Self {
@@ -56,7 +61,10 @@ impl Tree {
             )),
             halt: halt.clone(),
             roster: Arc::clone(roster),
-            aside: settings.state_directory.join("set-aside"),
+            salvage: Arc::clone(salvage),
+            suspects: HashSet::new(),
+            disputed: HashSet::new(),
+            saved: HashMap::new(),
             unswept: BTreeSet::new(),
             root_path,
             group,
@@ -98,6 +106,10 @@ impl Tree {
             || self.site.is_relic(key)
             || (link.parent == ROOT && self.site.is_stage(&link.name));
         !is_known && self.answers_for(link)
+    }
+
+    pub(super) fn is_saved(&self, stat: &Stat) -> bool {
+        self.saved.get(&stat.key) == Some(&stat.ctime)
     }
 
     /// For an object that only a copy can mend.
@@ -153,6 +165,8 @@ impl Tree {
     pub(super) fn forget(&mut self, id: ObjectId) {
         self.handles.forget(id);
         self.unswept.remove(&id);
+        self.suspects.remove(&id);
+        self.disputed.remove(&id);
         self.roster.release(id);
     }
 

@@ -1,23 +1,16 @@
 //! Gives objects their names on the disk, whatever has those names now.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
-use twinlog_journal::{ObjectId, Timestamp};
+use twinlog_journal::ObjectId;
+use twinlog_replicator::Cause;
 
+use super::salvage::save_tree;
 use super::tree::Tree;
 use crate::catalog::Inode;
 use crate::change::{Description, Kind, Link, Name};
 use crate::disk::{Handle, NewNode};
-
-/// How something that is not the primary's is kept.
-#[derive(Clone, Copy)]
-pub(super) enum Keeping {
-    Move,
-    Copy,
-}
 
 impl Tree {
     /// Runs a step that needs a free name. If the name is taken, the way is cleared.
@@ -49,7 +42,7 @@ impl Tree {
             self.site
                 .keeping_mtime(directory, || directory.unlink(&link.name, stat.kind))
         } else {
-            self.set_aside(Keeping::Move, directory, link, &self.folder_aside())
+            self.save_and_remove(directory, std::slice::from_ref(link))
         }
     }
 
@@ -107,65 +100,46 @@ impl Tree {
         Ok(Inode::from(&self.handles.keep(id, handle).stat()?))
     }
 
-    /// For what is found now.
-    pub(super) fn folder_aside(&self) -> PathBuf {
-        self.aside
-            .join((Timestamp::now().0 / 1_000_000_000).to_string())
-    }
-
-    /// `mv` and `cp` cope with another file system. They are given the directory by descriptor,
-    /// because the tree's path leads to the read-only mount.
-    pub(super) fn set_aside(
-        &self,
-        how: Keeping,
-        directory: &Handle,
-        link: &Link,
-        folder: &Path,
-    ) -> io::Result<()> {
-        let to = folder.join(self.catalog.path_of(link));
-        match how {
-            Keeping::Move => self
-                .site
-                .keeping_mtime(directory, || keep(how, directory, &link.name, &to))?,
-            Keeping::Copy => keep(how, directory, &link.name, &to)?,
+    /// For names in one directory that lead to what is not the primary's.
+    pub(super) fn save_and_remove(&self, directory: &Handle, links: &[Link]) -> io::Result<()> {
+        let mut batch = self.salvage.begin(Cause::Stray);
+        for link in links {
+            let object = directory.child(&link.name)?;
+            let stat = object.stat()?;
+            if stat.kind == Kind::Directory || !self.is_saved(&stat) {
+                let path = self.catalog.path_of(link);
+                save_tree(&mut batch, object, path).map_err(io::Error::other)?;
+            }
         }
-        tracing::warn!(
-            "{} did not come from the primary, and is kept in {}",
-            twinlog_replicator::printable_path(&self.path_of(link)),
-            folder.display()
-        );
-        Ok(())
+        batch.commit().map_err(io::Error::other)?;
+        self.site.keeping_mtime(directory, || {
+            (links.iter()).try_for_each(|link| remove_tree(directory, &link.name))
+        })
     }
 }
 
-fn keep(how: Keeping, directory: &Handle, name: &Name, to: &Path) -> io::Result<()> {
-    let folder = to.parent().unwrap_or(to);
-    std::fs::create_dir_all(folder)?;
-    let directory = PathBuf::from(format!(
-        "/proc/{}/fd/{}",
-        std::process::id(),
-        directory.as_fd().as_raw_fd()
-    ));
-    let (program, options): (_, &[_]) = match how {
-        Keeping::Move => ("mv", &[]),
-        Keeping::Copy => ("cp", &["-a"]),
-    };
-    let mut command = Command::new(program);
-    command
-        .args(options)
-        .args(["--backup=numbered", "-T", "--"]);
-    let output = command
-        .arg(directory.join(name.as_os_str()))
-        .arg(to)
-        .output()?;
-    if !output.status.success() {
-        // Every retry would leave another partial copy.
-        let _ = std::fs::remove_file(to);
-        return Err(io::Error::other(format!(
-            "it holds what did not come from the primary, and cannot be set aside; \
-             stop the daemon and move it away by hand ({})",
-            String::from_utf8_lossy(&output.stderr).trim()
-        )));
+/// Removes a name, with all that it holds.
+pub(super) fn remove_tree(directory: &Handle, name: &Name) -> io::Result<()> {
+    match directory.stat_child(name)?.kind {
+        Kind::Directory => {
+            std::fs::remove_dir_all(Path::new(&directory.proc_path()).join(name.as_os_str()))
+        }
+        other => directory.unlink(name, other),
     }
-    Ok(rustix::fs::syncfs(std::fs::File::open(folder)?)?)
+}
+
+/// No inode can be moved or linked into another btrfs subvolume or XFS project, so this makes a new one
+/// like it there. It is not for a directory.
+pub(super) fn duplicate(old: &Handle, directory: &Handle, name: &Name) -> io::Result<Handle> {
+    let stat = old.stat()?;
+    let description = old.describe(&stat)?;
+    if stat.kind != Kind::File {
+        let new = directory.create(name, NewNode::private(&description))?;
+        return new.conform(&description).map(|()| new);
+    }
+    let new = directory.create_unnamed(0o600)?;
+    new.writer()?.set_len(stat.size)?;
+    new.copy_from(old, 0..stat.size)?;
+    new.conform(&description)?;
+    directory.link(name, &new).map(|()| new)
 }

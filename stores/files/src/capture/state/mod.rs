@@ -18,8 +18,8 @@ pub(crate) use self::header::Header;
 use super::guard::Occupancy;
 use super::survival::{Note, Notes};
 use crate::catalog::{Catalog, DenseMap, Object};
-use crate::change::{FileChange, Link, ROOT};
-use crate::disk::{InodeKey, Stat};
+use crate::change::{FileChange, Kind, Link, ROOT};
+use crate::disk::{InodeKey, Stat, is_root_user};
 use crate::membership::{Groups, Membership};
 
 /// The groups that share the tree.
@@ -43,6 +43,8 @@ struct Survey {
     seen: HashSet<ObjectId>,
     unlisted: VecDeque<ObjectId>,
     changed: Vec<ObjectId>,
+    /// What was doubted when it began.
+    doubted: HashSet<u64>,
 }
 
 pub(super) struct State {
@@ -50,10 +52,15 @@ pub(super) struct State {
     by_inode: DenseMap<InodeKey, ObjectId>,
     header: Header,
     survey: Option<Survey>,
-    /// The last survey ran while someone could write beneath the mount.
+    /// Since the last survey began, something has gone around the mount, or has been able to.
     bypassed: bool,
-    /// The numbers of inodes that were mapped beneath the mount. Their ctime proves nothing.
+    /// The numbers of inodes that it may have changed. Their ctime proves nothing.
     doubted: HashSet<u64>,
+    /// Something may have gone around the mount with no event, and only a ctime would show that.
+    pub(super) may_have_missed: bool,
+    /// For each group, the last entry that stands for changes which no entry explains. A backup that has
+    /// not got past it saves what a resync destroys.
+    pub(super) unexplained_at: Vec<Sequence>,
     journals: Arc<Journals>,
     occupancy: Occupancy,
     notes: Option<Arc<Notes>>,
@@ -99,6 +106,10 @@ impl State {
             survey: None,
             bypassed: false,
             doubted: HashSet::new(),
+            may_have_missed: false,
+            unexplained_at: (journals.appenders.iter())
+                .map(|appender| appender.written())
+                .collect(),
             needs_review: true,
             inherited: HashMap::new(),
             notes,
@@ -150,11 +161,41 @@ impl State {
     }
 
     fn is_doubted(&self, stat: &Stat) -> bool {
-        self.header.doubts(stat.ctime) || self.doubted.contains(&stat.key.number)
+        let number = &stat.key.number;
+        self.header.doubts(stat.ctime)
+            || self.doubted.contains(number)
+            || (self.survey.iter()).any(|survey| survey.doubted.contains(number))
     }
 
-    pub(super) fn doubt(&mut self, inodes: Vec<u64>) {
+    pub(super) fn doubt(&mut self, inodes: impl IntoIterator<Item = u64>) {
         self.doubted.extend(inodes);
+    }
+
+    /// The tree is not protected until a survey that begins later has ended.
+    pub(super) fn distrust(&mut self) {
+        self.bypassed = true;
+    }
+
+    pub(super) fn id_of(&self, key: InodeKey) -> Option<ObjectId> {
+        self.by_inode.get(&key).copied()
+    }
+
+    pub(super) fn keys_numbered(&self, number: u64) -> Vec<InodeKey> {
+        let keys = self.by_inode.keys().filter(|key| key.number == number);
+        keys.copied().collect()
+    }
+
+    /// Whether an object's ctime is not the one that the daemon's last change gave it.
+    pub(super) fn looks_changed(&self, id: ObjectId, stat: &Stat) -> bool {
+        // A daemon that is not root changes the mode of such an object in order to read it.
+        let needed = if stat.kind == Kind::Directory {
+            0o500
+        } else {
+            0o400
+        };
+        let is_lent = stat.mode & needed != needed && !is_root_user();
+        let known = self.catalog.get(id);
+        !is_lent && known.is_some_and(|object| object.inode != Some(stat.into()))
     }
 
     /// To be called whenever the journal may lack a change. It supersedes a survey under way.
@@ -165,19 +206,24 @@ impl State {
     }
 
     pub(super) fn begin_survey_at(&mut self, mark: Mark) {
-        let changed = self.survey.take().map(|survey| survey.changed);
-        self.survey = Some(Survey {
-            gaps: self
-                .journals
-                .appenders
-                .iter()
+        let appenders = self.journals.appenders.iter();
+        let mut survey = Survey {
+            gaps: appenders
                 .map(|appender| appender.append(Body::Mark(mark)))
                 .collect(),
             began: Timestamp::now(),
             seen: HashSet::new(),
             unlisted: VecDeque::from([ROOT]),
-            changed: changed.unwrap_or_default(),
-        });
+            changed: Vec::new(),
+            doubted: std::mem::take(&mut self.doubted),
+        };
+        if let Some(superseded) = self.survey.take() {
+            survey.changed = superseded.changed;
+            survey.doubted.extend(superseded.doubted);
+        }
+        self.unexplained_at.clone_from(&survey.gaps);
+        self.bypassed = false;
+        self.survey = Some(survey);
     }
 
     /// The directory that the survey is to list next. It stays queued until it is `listed`.
@@ -217,8 +263,8 @@ impl State {
                 break;
             }
         }
-        (self.header.trusted_until, self.bypassed) = (survey.began, bypassed);
-        self.doubted.retain(|_| bypassed);
+        self.header.trusted_until = survey.began;
+        self.bypassed |= bypassed;
         self.inherited = HashMap::new();
         self.regroup_all();
         Some(survey.changed)

@@ -1,0 +1,115 @@
+//! Flags what others change on a backup while it runs. An audit then compares that, and a repair saves it.
+
+use std::collections::{BTreeSet, HashSet};
+
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{Error, Flag, FlagCause, ObjectName, first_few};
+
+use super::Mirror;
+use super::inspect::{Expected, inspect};
+use super::tree::Tree;
+use crate::bypass::{Changes, Culprit, Effort};
+use crate::catalog::DenseMap;
+use crate::change::Link;
+use crate::disk::InodeKey;
+
+/// How the reason of every such flag begins.
+pub(super) const TAMPERED: &str = "someone else has changed this backup's files";
+
+impl Mirror {
+    /// Fails if the path no longer leads to the tree.
+    pub(super) fn look_for_strays(&mut self, effort: Effort) -> Result<(), Error> {
+        let site = std::sync::Arc::clone(&self.tree.site);
+        site.check_placement()?;
+        if !site.is_recovered(self.tree.group) {
+            return Ok(());
+        }
+        let changes = site.take_changes(self.tree.group, effort);
+        if !changes.is_empty() {
+            self.tree.flag_changes(&changes);
+        }
+        // Change times say nothing while the disk is ahead of the catalog.
+        if self.tree.catalog.unsaved().is_empty() && !self.header.needs_copy {
+            site.monitor.scan_if_due(&mut self.last_scan, effort, || {
+                let _turn = site.turn.lock();
+                let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
+                if found.has_news(&self.tree) {
+                    found.flag(&mut self.tree);
+                }
+                Ok::<_, Error>(())
+            })?;
+        }
+        self.tree.roster.sync()
+    }
+}
+
+impl Tree {
+    pub(super) fn flag_as_tampered(&mut self, ids: &BTreeSet<ObjectId>, reason: String) {
+        let flag = Flag {
+            reason,
+            cause: FlagCause::Tampering,
+        };
+        ids.iter().for_each(|&id| self.roster.flag(id, &flag));
+        self.suspects.extend(ids);
+    }
+
+    /// To be called before apply first changes an object, which would hide an earlier change from a scan.
+    pub(super) fn check_before_change(&mut self, id: ObjectId) {
+        let is_checked = !self.catalog.is_unsaved(id) && !self.roster.diverts(id);
+        if is_checked
+            && self
+                .stat(id)
+                .is_ok_and(|stat| self.looks_changed(id, &stat))
+        {
+            let reason = format!("{TAMPERED}: {}", self.catalog.name(id));
+            self.flag_as_tampered(&[id].into(), reason);
+        }
+    }
+
+    /// An object that is spilled is the operator's to change.
+    fn flag_changes(&mut self, changes: &Changes) {
+        let by_inode = self.catalog.by_inode();
+        let mut names: HashSet<Link> = (changes.names.iter())
+            .filter_map(|(directory, name)| {
+                let parent = *by_inode.get(directory)?;
+                let name = name.clone();
+                Some(Link { parent, name })
+            })
+            .collect();
+        let mut changed: BTreeSet<ObjectId> = (changes.objects.iter())
+            .filter_map(|key| by_inode.get(key).copied())
+            .filter(|&id| self.carries(id))
+            .collect();
+        for (id, object) in self.catalog.iter() {
+            for link in &object.links {
+                if !names.is_empty() && names.remove(link) && !self.roster.diverts(id) {
+                    changed.extend([id, link.parent]);
+                }
+            }
+        }
+        // The rest are names that no object of this group has.
+        names.retain(|link| self.answers_for(link) || self.carries(link.parent));
+        changed.extend(names.iter().map(|link| link.parent));
+        changed.retain(|&id| !self.roster.diverts(id));
+        if !changed.is_empty() {
+            let deeds = changes.culprits.iter();
+            let deeds = first_few(deeds.map(|culprit| self.deed(culprit, &by_inode)));
+            let reason =
+                format!("{TAMPERED}: {deeds}. A repair saves what it wrote; see `twinlog saved`");
+            self.flag_as_tampered(&changed, reason);
+        }
+    }
+
+    fn deed(&self, culprit: &Culprit, by_inode: &DenseMap<InodeKey, ObjectId>) -> String {
+        let Some(&id) = by_inode.get(&culprit.object) else {
+            return format!("a file was changed by {}", culprit.process);
+        };
+        let mut path = self.catalog.path(id);
+        path.extend(culprit.name.iter().map(|name| name.as_os_str()));
+        format!(
+            "{} was changed by {}",
+            ObjectName::File(path),
+            culprit.process
+        )
+    }
+}
