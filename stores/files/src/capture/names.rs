@@ -9,7 +9,7 @@ use twinlog_journal::ObjectId;
 use super::regroup::{OldCopy, Plan};
 use super::survival::{Note, Request};
 use super::tree::{Node, Tree};
-use crate::change::{Kind, Link, NameChange, Place};
+use crate::change::{ContentChange, Kind, Link, NameChange, Place};
 use crate::disk::{Handle, NewNode, Stat};
 use crate::membership::Groups;
 
@@ -243,12 +243,16 @@ impl Tree {
                 // No entry can say this to each group.
                 self.state.lock().begin_survey();
             }
-            return self.commit_name(
-                moved.id,
-                &NameChange::Exchange { from, to, other },
-                None,
-                &after,
-            );
+            let is_between_directories = from.link.parent != to.link.parent;
+            let exchange = NameChange::Exchange { from, to, other };
+            self.commit_name(moved.id, &exchange, None, &after)?;
+            if is_between_directories {
+                let exchanged = after
+                    .iter()
+                    .filter(|(id, _)| [moved.id, other].contains(id));
+                exchanged.for_each(|(id, stat)| self.journal_time_after_exchange(*id, stat));
+            }
+            return Ok(());
         }
         self.expel(&mut plan, OldCopy::Goes);
         let built_at = self.or_gap(self.journal_newcomer(&moved, &plan, &to))?;
@@ -264,6 +268,19 @@ impl Tree {
             self.lost_a_name(other, stat);
         }
         Ok(())
+    }
+
+    /// XFS gives a directory a new modification time when an exchange changes its parent, and ext4 and
+    /// btrfs do not. A backup may be on either kind, so it is told the time even if that has not changed here.
+    fn journal_time_after_exchange(&self, id: ObjectId, stat: &Stat) {
+        if stat.kind == Kind::Directory {
+            let attributes = ContentChange::Attributes {
+                owner: None,
+                mode: stat.mode,
+                mtime: stat.mtime,
+            };
+            self.commit_content(id, attributes, stat);
+        }
     }
 
     /// A directory that two groups know cannot move, since their backups need not do that at once.
