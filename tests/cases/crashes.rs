@@ -33,14 +33,13 @@ fn crash_either(pair: &mut Pair, rng: &mut Rng) {
     crash_and_restart(if rng.bool() { &mut pair.a } else { &mut pair.b }, rng);
 }
 
-#[test]
-fn either_daemon_may_be_killed_amid_every_kind_of_change() {
-    let (mut pair, mut rng) = (Pair::running(), seeded());
-    for _ in 0..rig::sized(3, 5) {
-        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], &mut rng);
+/// Each round has five kills under the random mix, and must end with equal trees.
+pub(super) fn kill_either_amid_the_mix(pair: &mut Pair, rounds: usize, rng: &mut Rng) {
+    for _ in 0..rounds {
+        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], rng);
         for _ in 0..5 {
             mix.advance(rng.usize(..1000));
-            crash_either(&mut pair, &mut rng);
+            crash_either(pair, rng);
         }
         mix.finish();
         pair.assert_equal();
@@ -49,17 +48,26 @@ fn either_daemon_may_be_killed_amid_every_kind_of_change() {
 }
 
 #[test]
-fn a_backup_killed_amid_renames_recovers_from_its_own_journal() {
-    let (mut pair, mut rng) = (Pair::running(), seeded());
-    for _ in 0..rig::sized(2, 4) {
-        let mix = Mix::start(&pair.a.tree, &[RENAMES], &mut rng);
+fn either_daemon_may_be_killed_amid_every_kind_of_change() {
+    kill_either_amid_the_mix(&mut Pair::running(), rig::sized(3, 5), &mut seeded());
+}
+
+/// Each round has five kills. The backup must have needed no copy but its first, before or meanwhile.
+pub(super) fn kill_the_backup_amid_renames(pair: &mut Pair, rounds: usize, rng: &mut Rng) {
+    for _ in 0..rounds {
+        let mix = Mix::start(&pair.a.tree, &[RENAMES], rng);
         for _ in 0..5 {
             mix.advance(rng.usize(..1500));
-            crash_and_restart(&mut pair.b, &mut rng);
+            crash_and_restart(&mut pair.b, rng);
         }
         mix.finish();
         pair.assert_equal_by_journal();
     }
+}
+
+#[test]
+fn a_backup_killed_amid_renames_recovers_from_its_own_journal() {
+    kill_the_backup_amid_renames(&mut Pair::running(), rig::sized(2, 4), &mut seeded());
 }
 
 #[test]
@@ -109,22 +117,17 @@ fn a_dead_mount_clears_by_itself_and_writes_without_a_daemon_are_found() {
     assert_eq!(pair.b.sh("cat edited late linked"), "SAME\nlate\nx\n");
 }
 
-#[test]
-fn either_node_may_lose_power() {
-    let (mut pair, mut rng) = (Pair::configured(""), seeded());
-    let disks = [&pair.a, &pair.b].map(|node| Disk::new(&node.home, 1024));
-    for node in [&pair.a, &pair.b] {
-        sh(&node.home, "mkdir tree state; sync -f .");
-    }
-    pair.a.sh("echo kept >kept; sync -f .");
-    pair.start();
-    for round in 0..8 {
-        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], &mut rng);
+/// Cuts the primary's power and the backup's in turn, under the random mix. `disks` are in that order.
+pub(super) fn cut_power_in_turn(pair: &mut Pair, disks: &[Disk; 2], cuts: usize, rng: &mut Rng) {
+    for cut in 0..cuts {
+        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], rng);
         mix.advance(rng.usize(100..3000));
-        let (node, disk) = match round % 2 {
-            0 => (&mut pair.a, &disks[0]),
-            _ => (&mut pair.b, &disks[1]),
+        let node = if cut % 2 == 0 {
+            &mut pair.a
+        } else {
+            &mut pair.b
         };
+        let disk = &disks[cut % 2];
         node.kill();
         disk.cut_power();
         drop(mix);
@@ -133,6 +136,18 @@ fn either_node_may_lose_power() {
         node.start();
         pair.assert_equal();
     }
+}
+
+#[test]
+fn either_node_may_lose_power() {
+    let mut pair = Pair::configured("");
+    let disks = [&pair.a, &pair.b].map(|node| Disk::new(&node.home, 1024));
+    for node in [&pair.a, &pair.b] {
+        sh(&node.home, "mkdir tree state; sync -f .");
+    }
+    pair.a.sh("echo kept >kept; sync -f .");
+    pair.start();
+    cut_power_in_turn(&mut pair, &disks, 8, &mut seeded());
 }
 
 fn sqlite_survives_the_primary(journal_mode: &str) {

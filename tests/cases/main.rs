@@ -5,6 +5,7 @@ mod audit;
 mod commands;
 mod crashes;
 mod demo;
+mod file_systems;
 mod formats;
 mod full_disks;
 mod guards;

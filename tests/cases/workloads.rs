@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use fastrand::Rng;
+
 use rig::mix::{CONTENT, Mix, RENAMES, RESERVING};
 use rig::pair::Pair;
 use rig::process::{Outcome, command, sh, tool};
@@ -74,13 +76,17 @@ fn fsx_passes_on_the_mount_and_its_file_arrives() {
     assert_eq!(pair.assert_equal_by_journal().objects(), 2);
 }
 
-#[test]
-fn a_random_mix_of_every_operation_from_four_threads_arrives() {
-    let (pair, mut rng) = (Pair::running(), seeded());
-    for _ in 0..rig::sized(2, 4) {
-        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT, RESERVING], &mut rng);
+/// The journal alone must carry each round's 5,000 changes.
+pub(super) fn mix_every_operation(pair: &Pair, rounds: usize, rng: &mut Rng) {
+    for _ in 0..rounds {
+        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT, RESERVING], rng);
         mix.advance(5000);
         mix.finish();
         pair.assert_equal_by_journal();
     }
+}
+
+#[test]
+fn a_random_mix_of_every_operation_from_four_threads_arrives() {
+    mix_every_operation(&Pair::running(), rig::sized(2, 4), &mut seeded());
 }

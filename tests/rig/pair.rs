@@ -29,6 +29,8 @@ const SIGNS_OF_TROUBLE: [&str; 5] = [
 pub struct Pair {
     pub a: Node,
     pub b: Node,
+    /// Whether `assert_equal` requires each file's holes to be in the same places. It does at first.
+    pub compares_holes: bool,
     /// Dropped last, when the daemons are gone.
     pub sandbox: Sandbox,
 }
@@ -67,7 +69,12 @@ impl Pair {
         );
         fs::write(config, text).unwrap();
         a.run("keygen").exits(0);
-        Self { a, b, sandbox }
+        Self {
+            a,
+            b,
+            compares_holes: true,
+            sandbox,
+        }
     }
 
     /// Adds lines to the configuration. `STORES` stands for the first group's directory or database.
@@ -128,7 +135,13 @@ impl Pair {
     pub fn assert_equal(&self) -> Tree {
         self.a.wait();
         let backup = Tree::read(&self.b.tree);
-        self.a.beneath(Tree::read).assert_same(&backup);
+        let disk = self.a.beneath(Tree::read);
+        if self.compares_holes {
+            disk.assert_same(&backup);
+        } else {
+            disk.without_holes()
+                .assert_same(&backup.clone().without_holes());
+        }
         let seen = Tree::read(&self.a.tree).without_holes();
         seen.assert_same(&backup.clone().without_holes());
         self.a.run("status").exits(0);
