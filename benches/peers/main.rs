@@ -14,6 +14,7 @@ mod rsync;
 mod size;
 mod switch;
 mod table;
+mod watcher;
 
 const COMPARISONS: &[(&str, fn())] = &[
     ("backlog", backlog::against_peers),
@@ -26,6 +27,7 @@ const COMPARISONS: &[(&str, fn())] = &[
     ("small-write", files::small_write),
     ("copies", files::copies_and_audits),
     ("mount", mount::against_the_bare_directory),
+    ("watcher", watcher::beside_postgres),
     ("journal", journal::reading),
     ("switchover", switch::gap),
     ("many-files", size::files),

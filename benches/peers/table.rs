@@ -79,6 +79,24 @@ pub(crate) fn compare(work: &str, ours: Duration, against: &str, theirs: Duratio
     );
 }
 
+/// For a difference that is smaller than the machine's noise. Each round is our time and the other's, taken
+/// one after the other. The speed is the median of the rounds' ratios, with their quartiles as its spread.
+pub(crate) fn compare_rounds(work: &str, against: &str, rounds: &[[Duration; 2]], least: f64) {
+    let median = |side: usize| percentile(rounds.iter().map(|round| round[side]).collect(), 50);
+    let mut speeds: Vec<f64> = rounds
+        .iter()
+        .map(|[ours, theirs]| theirs.div_duration_f64(*ours))
+        .collect();
+    speeds.sort_by(f64::total_cmp);
+    let [low, speed, high] = [25, 50, 75].map(|percent| speeds[speeds.len() * percent / 100]);
+    println!(
+        "| {work} | {} | {against} | {} | {speed:.3}× (quartiles {low:.3} to {high:.3}) | {least}×: {} |",
+        shown(median(0)),
+        shown(median(1)),
+        verdict(speed >= least)
+    );
+}
+
 pub(crate) fn state(work: &str, figure: String) {
     println!("| {work} | {figure} | | | | |");
 }
