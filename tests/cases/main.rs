@@ -7,6 +7,7 @@ mod commands;
 mod crashes;
 mod demo;
 mod edges;
+mod file_systems;
 mod formats;
 mod full_disks;
 mod guards;
