@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind, Timestamp};
 use twinlog_replicator::{
-    Action, Brake, Error, EventKind, Flag, FlagCause, ObjectName, ObjectState, Order, first_few,
+    Action, Brake, Error, EventKind, Flag, FlagCause, ObjectName, ObjectState, Order, WHOLE_STORE,
+    first_few,
 };
 
 use crate::tally::Tally;
@@ -28,6 +29,7 @@ impl Auditor {
     /// At the operator's word. It covers every change that was made before the call.
     pub fn audit(&self, request: &Request, progress: Progress<'_>) -> Result<Report, Error> {
         let lane = &self.lane;
+        let _waiver = (request.force).then(|| lane.roster().waive_saving(&[WHOLE_STORE]));
         let is_forced = request.force && matches!(lane.require_flowing(), Err(Error::Braked(_)));
         if is_forced {
             lane.resync_all(Brake::Off);

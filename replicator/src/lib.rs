@@ -54,7 +54,7 @@ pub use receipts::{Delivery, Receipts};
 pub use role::{Hold, Intent, Phase, Report, Role, Term};
 pub use salvage::{
     Batch, Cause, Salvage, SalvageSettings, SavedFile, SavedFolder, adopt_set_aside,
-    saved_directory, saved_folders,
+    saved_directory, saved_folders, set_aside_folders,
 };
 pub use server::{Served, serve};
 pub use spill::{Census, Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use twinlog_auditor::Auditor;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Brake, Error, Flag, FlagCause, Lane, ObjectState, Pattern, Skip};
+use twinlog_replicator::{
+    Brake, Error, Flag, FlagCause, Lane, ObjectState, Pattern, Skip, WHOLE_STORE,
+};
 
 use super::Sink;
 use crate::failure::Failure;
@@ -39,6 +41,8 @@ pub(super) fn run(
     } else {
         Brake::On
     };
+    let is_forced = brake == Brake::Off && !dry_run;
+    let _whole_waiver = is_forced.then(|| roster.waive_saving(&[WHOLE_STORE]));
     if !dry_run {
         prepare(lane, how, brake)?;
     }
@@ -67,6 +71,7 @@ pub(super) fn run(
             };
         }
         Steering::Resync { .. } => {
+            let _waiver = is_forced.then(|| roster.waive_saving(&ids));
             auditor.resync(&objects, brake)?;
             failures = until_active(lane, &ids, sink)?;
         }

@@ -69,6 +69,10 @@ impl Batch {
         Ok(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.is_empty
+    }
+
     pub fn limit_bytes(&self) -> u64 {
         self.salvage.settings.limit_bytes
     }
@@ -100,9 +104,12 @@ impl Batch {
     /// For a file whose size is not known beforehand.
     pub fn create(&mut self, name: &Path) -> Result<SavedFile<'_>, Error> {
         let create = |path: &Path| Ok((File::create_new(path)?, path.to_owned()));
+        let is_first = self.is_empty;
         let (file, path) = self.save(name, BLOCK_BYTES, create)?;
         Ok(SavedFile {
             batch: self,
+            is_first,
+            reserved_bytes: BLOCK_BYTES,
             file: BufWriter::new(file),
             room_bytes: BLOCK_BYTES,
             path,
@@ -183,10 +190,13 @@ impl Drop for Batch {
     }
 }
 
-/// A file in a batch. It must be finished before that is committed.
+/// A file in a batch. It must be finished or discarded before that is committed.
 pub struct SavedFile<'a> {
     batch: &'a mut Batch,
     file: BufWriter<File>,
+    /// The batch holds nothing else.
+    is_first: bool,
+    reserved_bytes: u64,
     /// Reserved, and not yet written.
     room_bytes: u64,
     path: PathBuf,
@@ -198,6 +208,7 @@ impl SavedFile<'_> {
         if bytes > self.room_bytes {
             let more = bytes.next_multiple_of(STEP_BYTES);
             self.batch.reserve(more)?;
+            self.reserved_bytes += more;
             self.room_bytes += more;
         }
         self.room_bytes -= bytes;
@@ -208,6 +219,15 @@ impl SavedFile<'_> {
     pub fn finish(mut self) -> Result<(), Error> {
         let flushed = self.file.flush();
         flushed.map_err(|cause| failure(&self.path, cause))
+    }
+
+    /// Takes back a file that does not fit, so that the rest of the batch can still be committed.
+    pub fn discard(self) -> Result<(), Error> {
+        fs::remove_file(&self.path).map_err(|cause| failure(&self.path, cause))?;
+        self.batch.is_empty = self.is_first;
+        self.batch.reserved_bytes -= self.reserved_bytes;
+        self.batch.salvage.usage.lock().reserved_bytes -= self.reserved_bytes;
+        Ok(())
     }
 }
 

@@ -77,6 +77,12 @@ impl SavedFolder {
     pub fn bytes(&self) -> u64 {
         size_of_tree(&self.path)
     }
+
+    /// Reads it from the folder's name. `None` if someone has renamed that.
+    pub fn time(&self) -> Option<jiff::Timestamp> {
+        let (time, _) = self.name.split_once('Z')?;
+        format!("{}Z", time.replacen('.', ":", 2)).parse().ok()
+    }
 }
 
 pub(super) fn size_of_tree(top: &Path) -> u64 {
@@ -101,10 +107,26 @@ fn subfolders(directory: &Path) -> Vec<(String, PathBuf)> {
     found
 }
 
+/// An earlier release's `uninstall` kept a group's stray files as `set-aside-GROUP-SECONDS`, with no
+/// folder for the group within that.
+fn group_of_uninstalled(name: &str) -> Option<&str> {
+    let (group, _) = name.strip_prefix("set-aside-")?.rsplit_once('-')?;
+    Some(group)
+}
+
 /// All that a [`saved_directory`] holds, oldest first.
 pub fn saved_folders(directory: &Path) -> Vec<SavedFolder> {
     let mut folders = Vec::new();
     for (name, occasion) in subfolders(directory) {
+        if let Some(group) = group_of_uninstalled(&name) {
+            folders.push(SavedFolder {
+                group: group.to_owned(),
+                cause: Cause::Stray,
+                path: occasion,
+                name,
+            });
+            continue;
+        }
         for (group, path) in subfolders(&occasion) {
             folders.push(SavedFolder {
                 cause: Cause::of_folder(&name),
@@ -123,21 +145,35 @@ pub(super) fn create_private(directory: &Path) -> io::Result<()> {
     builder.recursive(true).mode(0o700).create(directory)
 }
 
-/// Format 1 kept stray files in `groups/GROUP/set-aside/SECONDS`. This moves them among the rest.
-pub fn adopt_set_aside(state_directory: &Path) -> Result<(), Error> {
+/// Format 1 kept stray files in `groups/GROUP/set-aside/SECONDS`. These are the folders that are still
+/// there, each under the name that [`adopt_set_aside`] gives it.
+pub fn set_aside_folders(state_directory: &Path) -> Vec<SavedFolder> {
+    let mut folders = Vec::new();
     for (group, group_directory) in subfolders(&state_directory.join("groups")) {
-        let set_aside = group_directory.join("set-aside");
-        for (seconds, from) in subfolders(&set_aside) {
+        for (seconds, path) in subfolders(&group_directory.join("set-aside")) {
             let time = jiff::Timestamp::from_second(seconds.parse().unwrap_or(0));
-            let to = saved_directory(state_directory)
-                .join(Cause::Stray.folder_name(time.unwrap_or_default()))
-                .join(&group);
-            create_private(&to)
-                .and_then(|()| super::batch::merge(&from, &to.join("files")))
-                .map_err(|cause| io_error("move", &from, cause))?;
+            folders.push(SavedFolder {
+                name: Cause::Stray.folder_name(time.unwrap_or_default()),
+                group: group.clone(),
+                cause: Cause::Stray,
+                path,
+            });
         }
-        // It stays if the operator has put anything else there.
-        let _ = fs::remove_dir(set_aside);
+    }
+    folders
+}
+
+/// Moves the [`set_aside_folders`] among the rest.
+pub fn adopt_set_aside(state_directory: &Path) -> Result<(), Error> {
+    for folder in set_aside_folders(state_directory) {
+        let to = saved_directory(state_directory)
+            .join(&folder.name)
+            .join(&folder.group);
+        create_private(&to)
+            .and_then(|()| super::batch::merge(&folder.path, &to.join("files")))
+            .map_err(|cause| io_error("move", &folder.path, cause))?;
+        // It stays for as long as it holds anything else.
+        let _ = folder.path.parent().map(fs::remove_dir);
     }
     Ok(())
 }

@@ -14,7 +14,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub use self::batch::{Batch, SavedFile};
-pub use self::folders::{Cause, SavedFolder, adopt_set_aside, saved_directory, saved_folders};
+pub use self::folders::{
+    Cause, SavedFolder, adopt_set_aside, saved_directory, saved_folders, set_aside_folders,
+};
 use crate::{Alarm, Code, Error, Problems, first_few};
 
 /// The journal and the state files share the disk, so this much of it stays free, or an eighth of a small one.

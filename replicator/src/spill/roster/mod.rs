@@ -4,6 +4,7 @@ mod claim;
 mod flags;
 mod queues;
 mod report;
+mod waiver;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -89,6 +90,8 @@ pub struct Roster {
     /// Has the primary told.
     news: watch::Sender<()>,
     copied_bytes: AtomicU64,
+    /// Each object once for every [`waiver::Waiver`] that names it.
+    waived: Mutex<Vec<ObjectId>>,
     spills_file: StateTable<Spill>,
     flags_file: StateTable<Flag>,
     tampered: Alarm,
@@ -147,6 +150,7 @@ impl Roster {
             news,
             copied_bytes: AtomicU64::new(0),
             tampered: problems.alarm(Code::BackupChanged),
+            waived: Mutex::default(),
             held: problems.alarm(Code::ObjectHeld),
             held_retry: problems.alarm(Code::HeldRetry),
             spilled: problems.alarm(Code::ObjectSpilled),
@@ -297,6 +301,16 @@ impl Roster {
             after,
             ..Spill::new(name, reason, Step::Wanted, Continuity::Off)
         };
+        self.begin_anew(id, new);
+    }
+
+    /// For an object that a copy of the whole store has had to leave as it was.
+    pub fn copy_later(&self, id: ObjectId, name: String, reason: String) {
+        self.begin_anew(id, Spill::new(name, reason, Step::Wanted, Continuity::Off));
+    }
+
+    /// Forgets the object's queue, and whatever state it was in.
+    fn begin_anew(&self, id: ObjectId, new: Spill) {
         self.enter(id, new, |inner, new| {
             inner.drop_queue(id);
             if let Some(live) = inner.edit(id) {
