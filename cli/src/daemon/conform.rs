@@ -1,19 +1,22 @@
 //! Makes what the node does match the role that it has recorded. A start, a switch and a recovery from
 //! a crash within a switch all come through here.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 use twinlog_journal::StoreKind;
-use twinlog_replicator::{Alarm, Code, Hold, Lineage, Phase, Problems, Report, Role, Served};
+use twinlog_replicator::{
+    Alarm, Cause, Code, Hold, Lineage, Phase, Problems, Report, Role, Salvage, Served,
+    saved_directory,
+};
 
 use super::Daemon;
 use crate::commands::journal::show;
 use crate::duty::{Accepted, Duty, Ends, Promotion, Reservations, Start, Writes};
-use crate::failure::{Context, Failure};
+use crate::failure::Failure;
 
 /// How long a request waits for another change of role to end.
 const TURN_PATIENCE: Duration = Duration::from_secs(3);
@@ -153,7 +156,7 @@ impl Daemon {
     }
 
     pub(crate) fn saved_folder(&self, name: &str) -> PathBuf {
-        self.local.state_dir.join("saved").join(name)
+        saved_directory(&self.local.state_dir).join(name)
     }
 
     /// The duty that its role calls for, with no group open.
@@ -195,18 +198,23 @@ impl Daemon {
 
     /// Lists each group's entries past its fork, as `twinlog journal show` would.
     fn save_journals(&self, next: &Duty, folder: &str, forks: &Ends) -> Result<(), Failure> {
-        let folder = self.saved_folder(folder);
+        // The command names it, so it is there even if nothing needs saving.
         super::create_private(&self.saved_folder(""))?;
-        super::create_private(&folder)?;
-        for (group, _) in next.local.groups() {
-            let (fork, file) = (
-                forks.get(group).copied().unwrap_or_default(),
-                folder.join(group).join("journal.txt"),
-            );
-            if Lineage(self.local.group_directory(group)).last_entry()? > fork {
-                std::fs::create_dir_all(folder.join(group)).context("create", &folder)?;
-                show::save(&self.local, group, fork, &file)?;
+        super::create_private(&self.saved_folder(folder))?;
+        let name = Path::new("journal.txt");
+        for (group, config) in next.local.groups() {
+            let fork = forks.get(group).copied().unwrap_or_default();
+            // An earlier attempt may have got further.
+            let is_saved = self.saved_folder(folder).join(group).join(name).exists();
+            if is_saved || Lineage(self.local.group_directory(group)).last_entry()? <= fork {
+                continue;
             }
+            // No group is open. Once it is, it reports what the saved data calls for.
+            let unreported = Problems::of_node(&self.local.name);
+            let salvage = Salvage::open(next.salvage_settings(group, config), &unreported);
+            let mut batch = salvage.begin(Cause::Rejoin(folder.to_owned()));
+            show::save(&self.local, group, fork, batch.create(name)?)?;
+            batch.commit()?;
         }
         Ok(())
     }
@@ -227,8 +235,8 @@ impl Daemon {
                 if follows_another {
                     self.next_duty().forget_audits(&[StoreKind::Tables])?;
                 }
-                let saves_to = match &role.phase {
-                    Phase::Resyncing { folder } => Some(self.saved_folder(folder)),
+                let rejoin_folder = match &role.phase {
+                    Phase::Resyncing { folder } => Some(folder.clone()),
                     _ => None,
                 };
                 // After a promotion no store takes writes until all can.
@@ -237,7 +245,7 @@ impl Daemon {
                     accepted: turn.accepted,
                     is_fenced,
                     promotion,
-                    saves_to,
+                    rejoin_folder,
                 })?
             }
         };

@@ -72,8 +72,10 @@ impl Duty {
             self.open_database(&store, &mut opened, start)
                 .map_err(|error| store.failure(error))?;
         }
+        let saved = twinlog_replicator::saved_directory(&self.local.state_dir);
         for store in self.stores(StoreKind::Files) {
-            open_directory(&store, &mut opened, start).map_err(|error| store.failure(error))?;
+            open_directory(&store, &mut opened, start, &saved)
+                .map_err(|error| store.failure(error))?;
         }
         for (name, (backup, examiners)) in opened.0 {
             let backup = backup.start();
@@ -112,10 +114,7 @@ impl Duty {
                     copy_streams: cores().max(2),
                     takes_snapshots: member.takes_snapshots,
                     procedures: member.config.procedures.clone(),
-                    saves_to: start
-                        .saves_to
-                        .as_ref()
-                        .map(|folder| folder.join(member.name)),
+                    rejoin_folder: start.rejoin_folder.clone(),
                     inlet: inlet.clone(),
                 })
             });
@@ -135,7 +134,12 @@ impl Duty {
     }
 }
 
-fn open_directory(store: &Store<'_>, opened: &mut Opened, start: &Start) -> Result<(), Error> {
+fn open_directory(
+    store: &Store<'_>,
+    opened: &mut Opened,
+    start: &Start,
+    saved: &std::path::Path,
+) -> Result<(), Error> {
     let Some(path) = &store.groups[0].config.path else {
         return Ok(());
     };
@@ -150,10 +154,8 @@ fn open_directory(store: &Store<'_>, opened: &mut Opened, start: &Start) -> Resu
                 workers: member.workers(),
                 work_log_bytes: member.work_log_bytes(),
                 takes_snapshots: member.takes_snapshots,
-                saves_to: start
-                    .saves_to
-                    .as_ref()
-                    .map(|folder| folder.join(member.name)),
+                saves_to: (start.rejoin_folder.as_ref())
+                    .map(|folder| saved.join(folder).join(member.name)),
                 inlet: inlet.clone(),
             });
     let mirrors =

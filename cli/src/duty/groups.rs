@@ -164,11 +164,7 @@ impl Duty {
                 .collect(),
             backups,
             journal_limit_bytes: config.journal_limit_bytes,
-            salvage: SalvageSettings {
-                directory: saved_directory(&local.state_dir),
-                group: name.to_owned(),
-                limit_bytes: config.saved_limit_bytes,
-            },
+            salvage: self.salvage_settings(name, config),
             spill_limit_bytes: config.spill_limit_bytes,
             spill_segment_bytes: config.spill_segment_bytes,
             copy_bytes_per_second: rates.into_iter().flatten().min(),
@@ -177,6 +173,14 @@ impl Duty {
             lag_limit: local.config.lag_limit(name),
             auto_repair: config.auto_repair,
             delivery: config.delivery,
+        }
+    }
+
+    pub(crate) fn salvage_settings(&self, group: &str, config: &GroupConfig) -> SalvageSettings {
+        SalvageSettings {
+            directory: saved_directory(&self.local.state_dir),
+            group: group.to_owned(),
+            limit_bytes: config.saved_limit_bytes,
         }
     }
 

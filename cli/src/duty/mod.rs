@@ -7,7 +7,6 @@ mod groups;
 mod primaries;
 mod release;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -44,8 +43,8 @@ pub(crate) struct Start {
     pub(crate) accepted: Accepted,
     pub(crate) is_fenced: bool,
     pub(crate) promotion: Option<Promotion>,
-    /// While the node rejoins, where its own changes go.
-    pub(crate) saves_to: Option<PathBuf>,
+    /// While the node rejoins, the name of the saved folder that takes its own changes.
+    pub(crate) rejoin_folder: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use twinlog_replicator::{Code, History, Phase, Severity};
+use twinlog_replicator::{Cause, Code, History, Phase, Severity};
 
 use super::{Outcome, Request, Switch, ask};
 use crate::daemon::Daemon;
@@ -118,9 +118,7 @@ impl Switch<'_> {
                         format!("{name} is a backup of {primary}"),
                     ));
                 }
-                let folder = jiff::Timestamp::now()
-                    .strftime("%Y-%m-%dT%H.%M.%S%.3fZ")
-                    .to_string();
+                let folder = Cause::rejoin_folder();
                 let entries = counted(fork.own_entries, "entry", "entries");
                 if self.step(format!(
                     "finding what {name} has changed by itself; it has {entries} past the fork"

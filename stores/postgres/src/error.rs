@@ -83,6 +83,14 @@ impl Error {
         matches!(self, Self::Server { .. }) && !self.is_transient()
     }
 
+    /// Whether the work was refused, because of what it would destroy.
+    pub(crate) fn is_braked(&self) -> bool {
+        matches!(
+            self,
+            Self::Replication(twinlog_replicator::Error::Braked(_))
+        )
+    }
+
     /// Rewords a statement's lasting failure, and leaves all other errors as they are.
     pub(crate) fn on_rejection(self, reword: impl FnOnce(&str) -> Self) -> Self {
         match &self {

@@ -58,6 +58,12 @@ impl Cursor {
         Ok(count)
     }
 
+    /// What a COPY needs to read its rows back.
+    pub(crate) fn copy_options(&self) -> String {
+        let option = |encoding| format!("(ENCODING '{encoding}')");
+        self.encoding.as_ref().map(option).unwrap_or_default()
+    }
+
     pub(crate) fn close(self, connection: &mut Connection) -> Result<(), Error> {
         connection
             .run("CLOSE twinlog_rows; SELECT twinlog.require_nothing_deferred()")

@@ -1,7 +1,5 @@
 //! `twinlog journal show`
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,12 +11,12 @@ use twinlog_journal::{
     Body, Cycle, CycleId, Entry, Error, Inspector, Mark, Position, Sequence, StoreKind,
 };
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Holder, ObjectName, Pattern};
+use twinlog_replicator::{Holder, ObjectName, Pattern, SavedFile};
 
 use super::existing_journal;
 use crate::commands::moment::Moment;
 use crate::config::LocalNode;
-use crate::failure::{Context, Exit, Failure};
+use crate::failure::{Exit, Failure};
 use crate::output::{Output, instant, warn};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(100);
@@ -101,27 +99,20 @@ pub(in crate::commands) fn run(
     })
 }
 
-/// Writes the entries that follow `after` into a file, durably.
+/// Writes the entries that follow `after` into a file, and finishes that.
 pub(crate) fn save(
     local: &LocalNode,
     group: &str,
     after: Sequence,
-    path: &Path,
+    mut file: SavedFile<'_>,
 ) -> Result<(), Failure> {
-    let mut file = BufWriter::new(File::create(path).context("create", path)?);
-    show(
-        &Args::default(),
-        local,
-        group,
-        &mut |line, text| match line.sequence > after.0 {
-            true => writeln!(file, "{text}").context("write", path),
-            false => Ok(()),
-        },
-    )?;
-    file.into_inner()
-        .context("write", path)?
-        .sync_all()
-        .context("write", path)
+    show(&Args::default(), local, group, &mut |line, text| {
+        if line.sequence > after.0 {
+            file.write(format!("{text}\n").as_bytes())?;
+        }
+        Ok(())
+    })?;
+    Ok(file.finish()?)
 }
 
 fn show(

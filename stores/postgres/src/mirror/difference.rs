@@ -3,7 +3,7 @@
 use twinlog_replicator::Channel;
 
 use super::owner;
-use super::salvage::Salvage;
+use super::salvage::Saver;
 use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, Parameter, literal};
@@ -13,6 +13,7 @@ use crate::error::protocol;
 use crate::reading::{self, Cursor};
 
 const HASHES_AT_ONCE: usize = 20_000;
+const DROP_STAGING: &str = "DROP TABLE pg_temp.twinlog_incoming, pg_temp.twinlog_extra CASCADE";
 
 /// Is told of the bytes that arrive, and can end the copy.
 type Count<'a> = &'a mut dyn FnMut(usize) -> Result<(), twinlog_replicator::Error>;
@@ -23,8 +24,8 @@ pub(super) struct Compared<'a> {
     buckets: Buckets,
     pub(super) ours: Total,
     pub(super) theirs: Total,
-    /// Takes the rows that are deleted.
-    pub(super) salvage: Option<&'a Salvage>,
+    /// Takes the rows that are deleted. If it has no room for them, the table stays as it was.
+    pub(super) saver: Option<&'a mut Saver>,
 }
 
 /// A copy that keeps the schema has not compared it.
@@ -83,7 +84,7 @@ impl<'a> Compared<'a> {
         Ok(Self {
             ours: buckets.total(),
             theirs: channel.receive()?,
-            salvage: None,
+            saver: None,
             buckets,
             table,
         })
@@ -160,12 +161,14 @@ impl<'a> Compared<'a> {
         cursor.close(connection)?;
         connection.run("ANALYZE pg_temp.twinlog_extra")?;
         let is_extra = "IN (TABLE pg_temp.twinlog_extra)";
-        if let Some(salvage) = self.salvage {
-            salvage.rows(
-                connection,
-                &table.sql_name,
-                &format!("twinlog_place {is_extra}"),
-            )?;
+        if let Some(saver) = self.saver {
+            let condition = format!("twinlog_place {is_extra}");
+            let saved = saver.rows(connection, &table.sql_name, &condition);
+            if saved.as_ref().is_err_and(Error::is_braked) {
+                // The transaction may go on with another table.
+                connection.run(DROP_STAGING)?;
+            }
+            saved?;
         }
         let deletion = format!("DELETE FROM ONLY {} WHERE ctid {is_extra}", table.sql_name);
         owner::write(connection, table, &deletion, Vec::new())?;
@@ -176,9 +179,7 @@ impl<'a> Compared<'a> {
             "pg_temp.twinlog_incoming",
             Vec::new(),
         )?;
-        connection
-            .run("DROP TABLE pg_temp.twinlog_incoming, pg_temp.twinlog_extra CASCADE")
-            .map(drop)
+        connection.run(DROP_STAGING).map(drop)
     }
 }
 

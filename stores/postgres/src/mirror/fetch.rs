@@ -3,23 +3,27 @@
 //! A first copy loads its rows in parallel, and is begun again if it is cut short. A later one is
 //! one transaction, so the old copy stays whole until the new one is. If the schema has changed, it
 //! replaces that and loads the rows anew. Otherwise it brings only the rows that differ.
+//!
+//! [`Saving`] says which of the rows that it destroys are saved first.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{Alarm, AwaitSpan, Brake, Channel, Level, Record};
+use twinlog_replicator::{Alarm, AwaitSpan, Brake, Cause, Channel, Level, Record, WHOLE_STORE};
 
 use super::difference::{Compared, align_identity, analyze};
 use super::load::{Load, cannot_copy, load_rows};
+use super::old_rows::OldRows;
 use super::progress::restart_progress;
 use super::relations::set_sequences;
-use super::salvage::Salvage;
+use super::salvage::Saver;
 use super::schema::{self, Stash};
 use super::setup::{Role, Setup};
 use super::{database, guard, migrate, schema_audit, views};
 use crate::Error;
+use crate::capture::dump_schema;
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Parameter, literal};
 use crate::copy::{Manifest, Piece, Wanted, receive_parts};
@@ -30,6 +34,21 @@ use crate::installed::Installed;
 use crate::narrator::remember_names;
 
 const TURN_POLL: Duration = Duration::from_millis(50);
+
+/// What accounts for the rows that a copy destroys, and so which of them it saves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Saving {
+    /// The node has changes of its own, so it saves them all, into the rejoin's folder.
+    Rejoin,
+    /// Nothing does, as after a gap or when an audit has found the schema changed. It saves them all.
+    Unexplained,
+    /// The journal asks for the copy, but procedures may have written to any table. It saves them all.
+    BesideProcedures,
+    /// The journal or the operator asks for it, or it is a snapshot or the group's first copy. It saves
+    /// only what no journal has brought: the rows of tables that are under procedures or in no group,
+    /// and those with values in a column that was added here.
+    OwnRows,
+}
 
 pub(super) fn fetch(
     setup: &Setup,
@@ -67,22 +86,43 @@ pub(super) fn fetch(
     connection.run(&(Installed::as_backup(&setup.token) + FENCE))?;
 
     let roster = &setup.settings.inlet.roster;
-    let (mut old, mut salvage) = (Catalog::default(), None);
+    let mut old = Catalog::default();
+    let mut has_copy = false;
     if earlier.is_some() {
         old = Catalog::stored(&mut connection, &setup.settings.group)?.0;
-        let has_copy = connection
+        // It has none either when another group has replaced the schema.
+        has_copy = connection
             .text(&format!(
                 "SELECT 1 FROM information_schema.twinlog_applied WHERE group_name = {}",
                 setup.group_literal()
             ))?
             .is_some();
-        salvage = setup
-            .settings
-            .saves_to
-            .as_ref()
-            .filter(|_| !has_copy)
-            .map(|folder| Salvage(folder.join("tables")));
     }
+    let rejoin_folder =
+        (setup.settings.rejoin_folder.clone()).filter(|_| earlier.is_some() && !has_copy);
+    let is_forced = brake == Brake::Off && roster.is_saving_waived(WHOLE_STORE);
+    let brake = if manifest.is_accepted || rejoin_folder.is_some() {
+        Brake::Off
+    } else {
+        brake
+    };
+    let saving = if rejoin_folder.is_some() {
+        Saving::Rejoin
+    } else if setup.settings.takes_snapshots {
+        Saving::OwnRows
+    } else if brake == Brake::On && has_copy {
+        Saving::Unexplained
+    } else if setup.has_procedures && !is_forced {
+        Saving::BesideProcedures
+    } else {
+        Saving::OwnRows
+    };
+    let new_saver = || {
+        let cause = rejoin_folder.clone().map_or(Cause::Replaced, Cause::Rejoin);
+        let mut saver = Saver::new(setup, cause);
+        saver.is_waived = is_forced;
+        saver
+    };
     if old.origin != manifest.catalog.origin {
         // Their ids now stand for other tables.
         roster
@@ -90,8 +130,8 @@ pub(super) fn fetch(
             .into_iter()
             .for_each(|id| roster.release(id));
     }
-    if let Some(salvage) = &salvage {
-        drop_own_objects(setup, &mut connection, &manifest, salvage)?;
+    if saving == Saving::Rejoin {
+        drop_own_objects(setup, &mut connection, &manifest, new_saver())?;
     }
     let tablespaces = database::tablespaces(&mut connection)?;
     let keeps_schema = earlier.is_some()
@@ -111,27 +151,25 @@ pub(super) fn fetch(
             copied.push(id);
         }
     }
-    let brake = if manifest.is_accepted || salvage.is_some() {
-        Brake::Off
-    } else {
-        brake
-    };
     let mut fetch = Fetch {
         setup,
         connection,
         manifest: &manifest,
         copied: &copied,
         old: &old,
-        salvage: salvage.as_ref(),
+        left_out: BTreeMap::new(),
+        saving,
         channel,
         progress,
         brake,
     };
-    let fetched = match keeps_schema {
-        true => fetch.by_difference(),
-        false => fetch.anew(earlier.is_none()),
+    let mut saver = new_saver();
+    let fetched = if keeps_schema {
+        fetch.by_difference(&mut saver)
+    } else {
+        fetch.anew(earlier.is_none(), &mut saver)
     };
-    let fetched = fetched.and_then(|()| fetch.commit(keeps_schema));
+    let fetched = fetched.and_then(|()| fetch.commit(keeps_schema, saver));
     // If only the rows were refused, the schema here is not what it was.
     let is_refused = fetched.as_ref().is_err_and(|error| {
         matches!(error, Error::Failed(_) | Error::Server { .. }) && !error.is_transient()
@@ -153,7 +191,9 @@ pub(super) fn fetch(
             &tablespaces,
         )?;
     }
-    copied.into_iter().for_each(|id| roster.release(id));
+    for id in copied.iter().filter(|id| !fetch.left_out.contains_key(id)) {
+        roster.release(*id);
+    }
     remember_names(&setup.settings.state_directory, &manifest.catalog)
 }
 
@@ -162,7 +202,7 @@ fn drop_own_objects(
     setup: &Setup,
     connection: &mut Connection,
     manifest: &Manifest,
-    salvage: &Salvage,
+    mut saver: Saver,
 ) -> Result<(), Error> {
     let listed: Vec<String> =
         connection.json("SELECT to_json(objects) FROM information_schema.twinlog_node")?;
@@ -183,14 +223,18 @@ fn drop_own_objects(
         return Ok(());
     }
     let [kept, own] = [kept, own].map(|names| format!("ARRAY[{}]::text[]", names.join(", ")));
-    salvage.schema(&setup.settings.target, connection)?;
-    salvage.tables(connection, &own)?;
+    saver.schema(dump_schema(&setup.settings.target, connection)?)?;
+    saver.tables(connection, &own)?;
     match connection.run(&format!(
-        "SELECT twinlog.drop_objects({own}); UPDATE information_schema.twinlog_node SET objects = {kept}"
+        "BEGIN; SELECT twinlog.drop_objects({own}); UPDATE information_schema.twinlog_node SET objects = {kept}"
     )) {
-        // The schema then differs, and is replaced.
-        Err(error) if error.is_rejection() => Ok(()),
-        dropped => dropped.map(drop),
+        // The schema then differs, and is saved and replaced as a whole.
+        Err(error) if error.is_rejection() => connection.run("ROLLBACK").map(drop),
+        dropped => {
+            dropped?;
+            saver.commit()?;
+            connection.run("COMMIT").map(drop)
+        }
     }
 }
 
@@ -221,7 +265,9 @@ struct Fetch<'a> {
     copied: &'a [ObjectId],
     /// What this backup has had so far.
     old: &'a Catalog,
-    salvage: Option<&'a Salvage>,
+    saving: Saving,
+    /// The tables that stay as they were because their rows cannot be saved, each with the refusal.
+    left_out: BTreeMap<ObjectId, String>,
     channel: &'a mut Channel,
     progress: &'a Alarm,
     brake: Brake,
@@ -250,7 +296,16 @@ impl Fetch<'_> {
         Ok(())
     }
 
-    fn by_difference(&mut self) -> Result<(), Error> {
+    /// Whether the rows that a copy by difference deletes from a table are saved.
+    fn saves(&self, table: &Table) -> bool {
+        match self.saving {
+            Saving::Rejoin => true,
+            Saving::Unexplained | Saving::BesideProcedures => !table.is_view,
+            Saving::OwnRows => self.setup.calls_procedures(table),
+        }
+    }
+
+    fn by_difference(&mut self, saver: &mut Saver) -> Result<(), Error> {
         self.begin()?;
         self.channel.send(&Wanted {
             whole: Vec::new(),
@@ -259,16 +314,17 @@ impl Fetch<'_> {
         let Piece::End = self.channel.receive()? else {
             return Err(Channel::unexpected().into());
         };
-        let (before, after) = self.mend_each(self.copied)?;
+        let (before, after) = self.mend_each(self.copied, saver)?;
         Ok(self.brake.check(StoreKind::Tables, before, after)?)
     }
 
     /// Returns how many rows the tables had, and how many they have now.
-    fn mend_each(&mut self, ids: &[ObjectId]) -> Result<(u64, u64), Error> {
+    fn mend_each(&mut self, ids: &[ObjectId], saver: &mut Saver) -> Result<(u64, u64), Error> {
         self.channel.send(&())?;
         let (mut before, mut after, mut bytes) = (0, 0, 0);
         for (done, &id) in ids.iter().enumerate() {
             let (table, all) = (table(self.manifest, id)?, ids.len());
+            let saves = self.saves(table);
             let mut count = |more| {
                 bytes += more;
                 self.progress.update(&format!(
@@ -283,22 +339,32 @@ impl Fetch<'_> {
             let mut mend = || {
                 align_identity(&mut self.connection, table)?;
                 let mut compared = Compared::read(&mut self.connection, table, self.channel)?;
-                compared.salvage = self.salvage;
+                compared.saver = saves.then_some(&mut *saver);
                 (before, after) = (before + compared.ours.rows, after + compared.theirs.rows);
                 compared.mend(&mut self.connection, self.channel, &mut count)
             };
-            mend().map_err(cannot_copy(table))?;
+            match mend() {
+                // The other tables go on. A rejoin does not, since the node would then pass for a
+                // backup while it still had rows of its own.
+                Err(refusal) if refusal.is_braked() && self.saving != Saving::Rejoin => {
+                    self.left_out.insert(id, refusal.to_string());
+                }
+                mended => mended.map_err(cannot_copy(table))?,
+            }
         }
         Ok((before, after))
     }
 
-    fn anew(&mut self, is_first: bool) -> Result<(), Error> {
+    fn anew(&mut self, is_first: bool, saver: &mut Saver) -> Result<(), Error> {
         let manifest = self.manifest;
-        if let Some(salvage) = self.salvage {
+        if self.saving == Saving::Rejoin {
             self.progress
                 .update("saving this node's own tables, since its schema is not the primary's");
-            salvage.schema(&self.setup.settings.target, &mut self.connection)?;
-            salvage.tables(
+            saver.schema(dump_schema(
+                &self.setup.settings.target,
+                &mut self.connection,
+            )?)?;
+            saver.tables(
                 &mut self.connection,
                 "(SELECT objects FROM information_schema.twinlog_node)",
             )?;
@@ -308,6 +374,13 @@ impl Fetch<'_> {
         self.begin()?;
         // Every other group on this database then takes a copy too.
         self.setup.end_all_sessions(&mut self.connection)?;
+        schema::note_replayed(&mut self.connection)?;
+        let old_rows = if is_first || self.saving == Saving::Rejoin {
+            OldRows::default()
+        } else {
+            let doubts_all = self.saving != Saving::OwnRows;
+            OldRows::keep(self.setup, &mut self.connection, doubts_all)?
+        };
         // The objects need their owners, and the database's own grants must be there before any row is.
         self.follow_roles(false)?;
         let connection = &mut self.connection;
@@ -361,16 +434,18 @@ impl Fetch<'_> {
                 load_rows(connection, table, &lines).map(|rows| after += rows)
             })?;
             self.brake.check(StoreKind::Tables, before, after)?;
+            old_rows.save_lost(connection, old, &manifest.catalog, saver)?;
+            old_rows.save_schema(saver, self.saving == Saving::Unexplained)?;
         }
         self.progress.update("building indexes and constraints");
         schema::finish(connection, manifest)?;
-        self.mend_each(&views)?;
+        self.mend_each(&views, saver)?;
         // Apply's plans rely on statistics.
         let analyses: String = manifest.catalog.tables.values().map(analyze).collect();
         self.connection.run(&analyses).map(drop)
     }
 
-    fn commit(&mut self, keeps_schema: bool) -> Result<(), Error> {
+    fn commit(&mut self, keeps_schema: bool, saver: Saver) -> Result<(), Error> {
         self.follow_roles(true)?;
         let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
         let (catalog, group, as_of) = (
@@ -402,16 +477,23 @@ impl Fetch<'_> {
         } else {
             schema::COPIED
         };
-        setup.settings.inlet.roster.drop_queues()?;
+        let roster = &setup.settings.inlet.roster;
+        // Durable before the commit, after which these tables would pass for up to date.
+        for (&id, refusal) in &self.left_out {
+            let name = table(manifest, id)?.object_name().to_string();
+            roster.copy_later(id, name, refusal.clone());
+        }
+        roster.drop_queues()?;
         connection.run(&format!(
             "{} {} UPDATE information_schema.twinlog_node SET schema_state = '{state}'; \
-             UPDATE information_schema.twinlog_groups SET totals = {totals} WHERE name = {group}; {} {} {} COMMIT",
+             UPDATE information_schema.twinlog_groups SET totals = {totals} WHERE name = {group}; {} {} {}",
             migrate::note_verified(setup) + views::note_all_fresh(setup),
             set_sequences(catalog, sequences.map(|&(id, state, _)| (id, state))),
             catalog.store(&setup.settings.group, manifest.members.keys())?,
             schema::note_known(&group, catalog.tables.values()),
             restart_progress(&group, Some(&record))
         ))?;
-        Ok(())
+        saver.commit()?;
+        connection.run("COMMIT").map(drop)
     }
 }

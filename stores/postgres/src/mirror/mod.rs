@@ -12,6 +12,7 @@ mod guard;
 mod load;
 mod migrate;
 mod net;
+mod old_rows;
 mod owner;
 mod procedures;
 mod progress;
@@ -73,10 +74,15 @@ impl Mirror {
     /// Refuses a database that has tables of its own.
     pub fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
         let (copying, count) = (Arc::new(Mutex::new(())), groups.len());
+        let has_procedures =
+            (groups.iter()).any(|group| !group.takes_snapshots && !group.procedures.is_empty());
         let open = |(index, settings): (usize, MirrorSettings)| {
+            let blocked = settings.inlet.problems.alarm(Code::ApplyBlocked);
+            let mut setup = Setup::new(settings, Arc::clone(&copying), index == 0)?;
+            setup.has_procedures = has_procedures;
             let mut mirror = Self {
-                blocked: settings.inlet.problems.alarm(Code::ApplyBlocked),
-                setup: Arc::new(Setup::new(settings, Arc::clone(&copying), index == 0)?),
+                blocked,
+                setup: Arc::new(setup),
                 view: View::default(),
                 is_alone: count == 1,
                 members_as_of: Sequence::NONE,

@@ -1,56 +1,101 @@
-//! Before the first copy of a node that rejoins deletes rows, saves them as CSV.
+//! Writes the rows that a copy destroys as CSV, into a batch of the group's saved data.
+//!
+//! The batch is committed just before the transaction that destroys the rows. So they are never gone
+//! and unsaved, and a copy that fails or is refused leaves nothing behind.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use twinlog_replicator::state_file::Error as StateError;
+use twinlog_replicator::{Batch, Cause, Error as ReplicationError};
 
+use super::setup::Setup;
 use crate::Error;
-use crate::capture::dump_schema;
-use crate::client::{Connection, Target, literal};
-use crate::reading;
+use crate::client::{Connection, Row, literal};
+use crate::reading::Cursor;
 
-/// A folder that is made when it is first needed.
-pub(super) struct Salvage(pub(super) PathBuf);
+const ROWS_AT_ONCE: usize = 4096;
+/// A file's name has at most 255 bytes, and this leaves room for a checksum, a number and the extension.
+const LONGEST_STEM_BYTES: usize = 190;
 
-impl Salvage {
-    /// Saves the rows of one table that fit `condition`, if there are any. They are durable on return.
-    /// It must be called within a transaction.
+/// A column, as the backup has it now.
+#[derive(serde::Deserialize)]
+pub(super) struct StoredColumn {
+    pub(super) name: String,
+    pub(super) sql_name: String,
+    pub(super) is_generated: bool,
+}
+
+/// None if there is no such table.
+pub(super) fn stored_columns(
+    connection: &mut Connection,
+    table: &str,
+) -> Result<Vec<StoredColumn>, Error> {
+    connection.json(&include_str!("../sql/stored_columns.sql").replace("$1", &literal(table)))
+}
+
+/// What one copy saves.
+pub(super) struct Saver {
+    batch: Batch,
+    /// By the operator's word, a file that has no room is left out. Otherwise it fails with
+    /// [`ReplicationError::Braked`], which leaves the batch and the connection fit for more.
+    pub(super) is_waived: bool,
+}
+
+impl Saver {
+    pub(super) fn new(setup: &Setup, cause: Cause) -> Self {
+        Self {
+            batch: setup.settings.inlet.salvage.begin(cause),
+            is_waived: false,
+        }
+    }
+
+    /// Saves the rows of one table that fit `condition`, if there are any. It must be called within a
+    /// transaction.
     pub(super) fn rows(
-        &self,
+        &mut self,
         connection: &mut Connection,
         table: &str,
         condition: &str,
     ) -> Result<(), Error> {
-        let columns: Vec<(String, String)> = connection.json(&format!(
-            "SELECT to_json(ARRAY(SELECT ARRAY[attname::text, quote_ident(attname)] FROM pg_attribute \
-             WHERE attrelid = {}::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated <> 'v' ORDER BY attnum))",
-            literal(table)
-        ))?;
-        let (names, sql_names): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+        let columns = stored_columns(connection, table)?;
+        let names: Vec<_> = columns.iter().map(|column| &*column.sql_name).collect();
         let query = format!(
             "SELECT {} FROM twinlog_source WHERE {condition}",
-            sql_names.join(", ")
+            names.join(", ")
         );
-        let mut opened = None;
-        reading::each_row(connection, table, &query, |row| {
-            let mut lines = Vec::new();
-            let (path, file) = match &mut opened {
-                Some(opened) => opened,
-                None => {
-                    lines = csv_line(names.iter().map(|name| Some(name.as_bytes())));
-                    opened.insert(self.create(&table.replace('"', ""), "csv")?)
-                }
+        let cursor = Cursor::open(connection, table, &query)?;
+        self.cursor(connection, cursor, table, &columns)
+    }
+
+    /// Saves all that `cursor` gives as rows of `table`, and closes it.
+    pub(super) fn cursor(
+        &mut self,
+        connection: &mut Connection,
+        cursor: Cursor,
+        table: &str,
+        columns: &[StoredColumn],
+    ) -> Result<(), Error> {
+        let mut header = csv_line(columns.iter().map(|column| Some(column.name.as_bytes())));
+        let saved = self.file(&csv_path(table), || {
+            let mut lines = std::mem::take(&mut header);
+            let add = |row: Row| {
+                lines.extend(csv_line(row.iter().map(Option::as_deref)));
+                Ok(())
             };
-            lines.extend(csv_line(row.iter().map(Option::as_deref)));
-            file.write_all(&lines).map_err(failure(path))
-        })?;
-        opened.map_or(Ok(()), |(path, file)| self.finish(&path, file))
+            let count = cursor.fetch(connection, ROWS_AT_ONCE, add)?;
+            Ok((count > 0).then_some(lines))
+        });
+        if saved.as_ref().err().is_none_or(Error::is_braked) {
+            cursor.close(connection)?;
+        }
+        saved
     }
 
     /// Saves the rows of the tables among `objects`, which is an array in SQL.
-    pub(super) fn tables(&self, connection: &mut Connection, objects: &str) -> Result<(), Error> {
+    pub(super) fn tables(
+        &mut self,
+        connection: &mut Connection,
+        objects: &str,
+    ) -> Result<(), Error> {
         let tables: Vec<String> = connection.json(&format!(
             "SELECT coalesce(json_agg(objid::regclass), '[]') FROM twinlog.objects() WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}))"
         ))?;
@@ -61,35 +106,64 @@ impl Salvage {
         })
     }
 
-    pub(super) fn schema(&self, target: &Target, connection: &mut Connection) -> Result<(), Error> {
-        let script = dump_schema(target, connection)?;
-        let (path, mut file) = self.create("schema", "sql")?;
-        file.write_all(&script).map_err(failure(&path))?;
-        self.finish(&path, file)
+    pub(super) fn schema(&mut self, script: Vec<u8>) -> Result<(), Error> {
+        let mut script = Some(script);
+        self.file(Path::new("tables/schema.sql"), || Ok(script.take()))
     }
 
-    /// It never replaces what an earlier attempt has saved.
-    fn create(&self, name: &str, extension: &str) -> Result<(PathBuf, BufWriter<File>), Error> {
-        fs::create_dir_all(&self.0).map_err(failure(&self.0))?;
-        let name = name.replace(|c: char| c == '/' || c.is_control(), "_");
-        let mut path = self.0.join(format!("{name}.{extension}"));
-        for attempt in 2.. {
-            if !path.exists() {
-                break;
+    /// Writes the pieces that `next` gives. If there are none, it makes no file.
+    fn file(
+        &mut self,
+        name: &Path,
+        mut next: impl FnMut() -> Result<Option<Vec<u8>>, Error>,
+    ) -> Result<(), Error> {
+        let mut write = || -> Result<(), Error> {
+            let Some(mut piece) = next()? else {
+                return Ok(());
+            };
+            let mut file = self.batch.create(name)?;
+            loop {
+                if let Err(error) = file.write(&piece) {
+                    file.discard()?;
+                    return Err(error.into());
+                }
+                match next()? {
+                    Some(more) => piece = more,
+                    None => return Ok(file.finish()?),
+                }
             }
-            path = self.0.join(format!("{name}.{attempt}.{extension}"));
+        };
+        match write() {
+            Err(error) if error.is_braked() && self.is_waived => {
+                tracing::warn!("there is no room to save {name:?}, and --force goes on without it");
+                Ok(())
+            }
+            written => written,
         }
-        let file = File::create_new(&path).map_err(failure(&path))?;
-        Ok((path, BufWriter::new(file)))
     }
 
-    fn finish(&self, path: &Path, file: BufWriter<File>) -> Result<(), Error> {
-        let synced = file
-            .into_inner()
-            .map_err(io::Error::from)
-            .and_then(|file| Ok(rustix::fs::syncfs(file)?));
-        synced.map_err(failure(path))
+    pub(super) fn is_empty(&self) -> bool {
+        self.batch.is_empty()
     }
+
+    /// Once this returns, the transaction that destroys the rows may commit.
+    pub(super) fn commit(self) -> Result<(), ReplicationError> {
+        self.batch.commit().map(drop)
+    }
+}
+
+/// `tables/SCHEMA.NAME.csv`. It is one file's name, whatever the table's name holds.
+fn csv_path(sql_name: &str) -> PathBuf {
+    let mut stem = sql_name
+        .replace('"', "")
+        .replace(|c: char| c == '/' || c.is_control(), "_");
+    if stem.len() > LONGEST_STEM_BYTES {
+        while stem.len() > LONGEST_STEM_BYTES {
+            stem.pop();
+        }
+        stem += &format!("~{:08x}", crc32c::crc32c(sql_name.as_bytes()));
+    }
+    Path::new("tables").join(stem + ".csv")
 }
 
 /// As COPY writes it, and so reads it: NULL is nothing, and an empty text is in quotes.
@@ -110,13 +184,23 @@ fn csv_line<'a>(values: impl Iterator<Item = Option<&'a [u8]>>) -> Vec<u8> {
     [fields.join(&b','), vec![b'\n']].concat()
 }
 
-fn failure(path: &Path) -> impl Fn(io::Error) -> Error {
-    |cause| {
-        StateError::Io {
-            action: "save this node's own data in",
-            path: path.to_owned(),
-            cause,
-        }
-        .into()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tables_name_stays_one_file_name() {
+        assert_eq!(
+            csv_path("public.orders"),
+            Path::new("tables/public.orders.csv")
+        );
+        assert_eq!(
+            csv_path("\"..\".\"/a\nb\""),
+            Path::new("tables/..._a_b.csv")
+        );
+        // In a database with one byte for each of these, both parts fit PostgreSQL's 63 bytes.
+        let long = |end| csv_path(&format!("\"{0}\".\"{0}{end}\"", "€".repeat(62)));
+        assert!(long('a').file_name().unwrap().len() < 240);
+        assert_ne!(long('a'), long('b'));
     }
 }

@@ -60,12 +60,17 @@ fn restore(connection: &mut Connection, entries: &[Entry]) -> Result<(), Error> 
         .map(drop)
 }
 
-/// Makes all but the indexes and constraints.
+/// Brings the list of the objects that came from the primary up to date with the statements that have
+/// been replayed since the last copy.
+pub(super) fn note_replayed(connection: &mut Connection) -> Result<(), Error> {
+    let note = format!("{NOTE_OBJECTS} WHERE schema_state = '{REPLAYED}'");
+    connection.run(&note).map(drop)
+}
+
+/// Drops the objects on that list, and makes all but the indexes and constraints.
 pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
     let names = Vec::from_iter(manifest.objects.iter().map(|name| literal(name)));
     let objects = format!("ARRAY[{}]::text[]", names.join(", "));
-    // Statements may have been replayed since.
-    connection.run(&format!("{NOTE_OBJECTS} WHERE schema_state = '{REPLAYED}'"))?;
     guard::require_no_namesake(connection, &objects)?;
     connection.run(&format!(
         "SELECT twinlog.drop_objects((SELECT objects FROM information_schema.twinlog_node) || {objects}); UPDATE information_schema.twinlog_node SET objects = {objects}"

@@ -14,7 +14,7 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, Code, Flag, FlagCause, Inlet};
 
 use super::{Procedures, guard};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Interrupt, Purpose, literal};
 
 use crate::{Error, Target};
@@ -34,8 +34,8 @@ pub struct MirrorSettings {
     pub takes_snapshots: bool,
     /// By `SCHEMA.NAME`.
     pub procedures: BTreeMap<String, Procedures>,
-    /// While the node rejoins, where its own rows go.
-    pub saves_to: Option<PathBuf>,
+    /// While the node rejoins, the name of the saved folder that takes its own rows.
+    pub rejoin_folder: Option<String>,
     pub inlet: Inlet,
 }
 
@@ -64,6 +64,8 @@ pub(super) struct Setup {
     pub(super) copying: Arc<Mutex<()>>,
     /// The first group on a database looks after its schema and its materialized views.
     is_first: bool,
+    /// Some group on this database calls procedures, which may write to any of its tables.
+    pub(super) has_procedures: bool,
     /// How many refreshes of each of those have been applied.
     pub(super) refreshes: Mutex<BTreeMap<ObjectId, u64>>,
     pub(super) unprotected: Alarm,
@@ -86,6 +88,7 @@ impl Setup {
             refreshes: Mutex::default(),
             unprotected: settings.inlet.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
+            has_procedures: false,
             is_first,
             copying,
             settings,
@@ -94,6 +97,11 @@ impl Setup {
 
     pub(super) fn audits_schema(&self) -> bool {
         self.is_first
+    }
+
+    /// Whether the table's rows here are made by procedures, so that the primary may never have had them.
+    pub(super) fn calls_procedures(&self, table: &Table) -> bool {
+        !self.settings.takes_snapshots && self.settings.procedures.contains_key(&table.name)
     }
 
     /// The materialized views that the group carries.

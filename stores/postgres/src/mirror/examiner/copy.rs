@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering;
 use twinlog_auditor::Difference;
 use twinlog_journal::{ObjectId, StoreKind};
 use twinlog_replicator::{AfterCheckpoint, Brake, Claim, Error as ReplicationError};
-use twinlog_replicator::{Skip, WHOLE_STORE, first_few};
+use twinlog_replicator::{Cause, FlagCause, Skip, WHOLE_STORE, first_few};
 
 use crate::Error;
 use crate::catalog::Table;
 use crate::copy::Question;
 use crate::mirror::difference::Compared;
 use crate::mirror::fetch::estimate_rows;
+use crate::mirror::salvage::Saver;
 use crate::mirror::schema_audit::Findings;
 use crate::mirror::setup::{Role, View};
 use crate::mirror::views;
@@ -78,6 +79,21 @@ impl TableExaminer {
         })
     }
 
+    /// `None` if the journal or the operator accounts for the rows that the table's copy replaces.
+    fn saver(&self, claim: &Claim, id: ObjectId, table: &Table) -> Option<Saver> {
+        let roster = self.lane.roster();
+        // A table that DDL has rewritten may be held before its verification has asked for the copy.
+        let flag = roster.flags().remove(&id);
+        let is_rewritten = flag.is_some_and(|flag| flag.cause == FlagCause::Rewrite);
+        let is_explained = claim.brake == Brake::Off || is_rewritten;
+        if is_explained && !self.setup.calls_procedures(table) {
+            return None;
+        }
+        let mut saver = Saver::new(&self.setup, Cause::Replaced);
+        saver.is_waived = roster.is_saving_waived(id);
+        Some(saver)
+    }
+
     pub(super) fn copy(
         &self,
         claim: &Claim,
@@ -102,7 +118,9 @@ impl TableExaminer {
         let cut = with_patience(|| ask_for_cut(&mut channel))?;
 
         connection.run("BEGIN")?;
-        let compared = Compared::read(&mut connection, table, &mut channel)?;
+        let mut saver = self.saver(claim, id, table);
+        let mut compared = Compared::read(&mut connection, table, &mut channel)?;
+        compared.saver = saver.as_mut();
         claim.brake.check(
             StoreKind::Tables,
             others + compared.ours.rows,
@@ -112,6 +130,11 @@ impl TableExaminer {
             claim.count_bytes(bytes)
         })?;
         drop(channel);
+        // Outside the turn, so that no other table waits for the disk. A claim that has lapsed never
+        // holds again, and commits nothing below.
+        if let Some(saver) = saver.filter(|_| claim.holds(id)) {
+            saver.commit()?;
+        }
         // Every commit that the copy has is then behind the recorded progress, and so in the queue.
         Ok(self.lane.after(cut.end, |turn| {
             turn.change(|turn| turn.checkpoint(AfterCheckpoint::MoreChanges))?;
