@@ -89,6 +89,10 @@ impl Severity {
         use Code::{ApplyBlocked, CheckpointFailed, HeldRetry, Lag, ObjectSpilled, Syncing};
         match (code, code.severity()) {
             (Code::BackupWritable | Code::DeadlockResolved | Code::Paused, _) => Self::Info,
+            // It loses no change. A scan only finds one later.
+            (Code::Unwatched, _) => Self::Info,
+            // The primary may have lost data, and only a switchover keeps the backup's.
+            (Code::DiskFailed, _) => Self::Critical,
             (ApplyBlocked | CheckpointFailed | HeldRetry | Lag | ObjectSpilled | Syncing, _)
             | (_, Health::Notice) => Self::Warning,
             (_, Health::Degraded) => Self::Error,
