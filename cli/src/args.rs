@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 
 use crate::commands::{
     alerts, audit, demo, init, journal, keygen, manuals, nodes, objects, order, pause, release,
-    run, status, steer, switch, uninstall, wait,
+    run, saved, status, steer, switch, uninstall, wait,
 };
 use crate::config::{Config, LocalNode};
 use crate::failure::Failure;
@@ -78,6 +78,8 @@ pub(crate) enum Command {
     Resync(steer::ResyncArgs),
     /// Compare the backups with the primary, and repair them if asked
     Audit(audit::Args),
+    /// List or discard what repairs, resyncs and rejoins have saved on this node
+    Saved(saved::Args),
     /// Make a backup the primary, and the primary its backup, with no loss
     Switchover(switch::SwitchoverArgs),
     /// Make this backup the primary, because the primary has failed

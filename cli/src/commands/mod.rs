@@ -16,6 +16,7 @@ pub(crate) mod order;
 pub(crate) mod pause;
 pub(crate) mod release;
 pub(crate) mod run;
+pub(crate) mod saved;
 pub(crate) mod status;
 pub(crate) mod steer;
 pub(crate) mod switch;
@@ -44,6 +45,7 @@ pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Fai
         Command::Activate(args) => steer::activate(&args, &global).await,
         Command::Resync(args) => steer::resync(&args, &global).await,
         Command::Audit(args) => audit::run(&args, &global).await,
+        Command::Saved(args) => saved::run(&args, &global),
         Command::Switchover(args) => switch::switchover(&args, &global).await,
         Command::Failover(args) => switch::failover(&args, &global).await,
         Command::Rejoin(options) => switch::rejoin(&options, &global).await,

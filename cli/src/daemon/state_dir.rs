@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use twinlog_journal::Epoch;
-use twinlog_replicator::{Error, Role, Term, state_file};
+use twinlog_replicator::{Error, Role, Term, adopt_set_aside, state_file};
 
 use crate::config::LocalNode;
 use crate::failure::{Context, Failure};
@@ -48,6 +48,10 @@ impl StateDir {
         }
         let (_lock, role_file) = (take_lock(directory).await?, directory.join(ROLE_FILE));
         let stored = read_role(local)?;
+        // The files are as safe where they are, so this is no reason not to replicate.
+        if let Err(error) = adopt_set_aside(directory) {
+            tracing::warn!("{error}");
+        }
         let first = stored
             .as_ref()
             .map(|role| &role.term)

@@ -4,7 +4,7 @@ use super::{ITEMS, insert};
 use rig::postgres::{Databases, some_modes};
 
 /// DDL that a backup cannot replay.
-const UNREPLAYABLE: &str = "CREATE TEMP TABLE passing (); CREATE TABLE like_it (LIKE passing); DROP TABLE like_it, passing";
+pub(super) const UNREPLAYABLE: &str = "CREATE TEMP TABLE passing (); CREATE TABLE like_it (LIKE passing); DROP TABLE like_it, passing";
 
 #[test]
 fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_application() {

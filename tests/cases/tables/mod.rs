@@ -14,6 +14,7 @@ mod migrations;
 mod namespace;
 mod rights;
 mod rows;
+mod saved;
 mod settings;
 mod setup;
 mod spill;

@@ -158,7 +158,7 @@ fn a_backup_keeps_what_only_it_may_have() {
         ["notes.state", "other-instance", "saved"]
     );
     assert_eq!(
-        sh(&pair.b.state, "cat saved/set-aside-shop-*/*/stray"),
+        sh(&pair.b.state, "cat saved/*-stray/shop/files/stray"),
         "mine\n"
     );
 }

@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-use twinlog_replicator::{Role, remove_state};
+use twinlog_replicator::{Role, adopt_set_aside, remove_state, saved_directory};
 
 use crate::config::LocalNode;
-use crate::daemon::{create_private, read_role, take_lock};
+use crate::daemon::{read_role, take_lock};
 use crate::failure::{Context, Exit, Failure};
 
 /// In the order in which they go. Until the journals are gone, the node must not pass for a new one.
@@ -23,7 +23,6 @@ const OWN: [&str; 10] = [
     "node.new",
     "node.state",
 ];
-const SET_ASIDE: &str = "set-aside";
 
 pub(super) struct State<'a> {
     local: &'a LocalNode,
@@ -82,17 +81,10 @@ impl<'a> State<'a> {
         self.own.is_empty()
     }
 
-    /// Files that someone put on a backup exist nowhere else, so they join what a rejoin has saved.
+    /// Files that someone put on a backup exist nowhere else, so they stay with the saved data.
     pub(super) fn remove(&self) -> Result<(), Failure> {
-        let (top, now) = (&self.local.state_dir, jiff::Timestamp::now().as_second());
-        for group in list(&top.join("groups"))? {
-            let aside = self.local.group_directory(&group).join(SET_ASIDE);
-            if !list(&aside)?.is_empty() {
-                create_private(&top.join("saved"))?;
-                let to = top.join(format!("saved/{SET_ASIDE}-{group}-{now}"));
-                fs::rename(&aside, to).context("keep", &aside)?;
-            }
-        }
+        let top = &self.local.state_dir;
+        adopt_set_aside(top)?;
         remove_state(top, &self.own)?;
         // It stays if it holds anything, or is a mount point.
         let _ = fs::remove_dir(top);
@@ -100,7 +92,7 @@ impl<'a> State<'a> {
     }
 
     pub(super) fn kept(local: &LocalNode) -> Vec<String> {
-        let saved = local.state_dir.join("saved");
+        let saved = saved_directory(&local.state_dir);
         list(&saved)
             .unwrap_or_default()
             .iter()
