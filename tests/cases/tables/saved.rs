@@ -116,6 +116,34 @@ fn a_copy_saves_just_the_rows_that_neither_the_journal_nor_the_operator_accounts
     assert_saved(&pair.b, &expected);
 }
 
+/// With two groups every statement has the schema replaced, by whichever of them comes first.
+#[test]
+fn ddl_in_a_shared_database_saves_nothing_and_saved_rows_keep_their_bytes() {
+    let mut pair = Databases::configured("", "");
+    pair.primary.admin("DROP DATABASE shop");
+    pair.primary
+        .admin("CREATE DATABASE shop TEMPLATE template0 ENCODING WIN1252 LOCALE 'C'");
+    pair.primary.sql(&format!(
+        r"{ITEMS}; INSERT INTO items VALUES (1, E'\x81\xe9'), (2, E'\x8d\\');
+          CREATE ROLE app; ALTER TABLE items OWNER TO app, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+          CREATE TABLE one AS SELECT 1 AS a, 2 AS b; CREATE TABLE two AS TABLE one"
+    ));
+    pair.add_to_config("[groups.second]\nSTORES\nstart_journaling = ['table:public.two']");
+    pair.start();
+    pair.primary
+        .sql("ALTER TABLE two DROP b; UPDATE two SET a = 3; DROP TABLE one");
+    pair.a.wait();
+    assert_saved(&pair.b, &[]);
+
+    in_a_gap(
+        &mut pair,
+        "DELETE FROM items WHERE id = 1; CREATE INDEX ON items (note)",
+    );
+    pair.a.wait();
+    let rows = sh(&pair.b.state, "cat saved/*/*/tables/*.csv | cat -v");
+    assert_eq!(rows, "id,note\n1,M-^AM-i\n");
+}
+
 #[test]
 fn what_procedures_have_made_is_saved_and_at_the_limit_stays_until_there_is_room_or_force() {
     let schema = format!(

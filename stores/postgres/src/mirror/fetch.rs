@@ -59,7 +59,7 @@ pub(super) fn fetch(
 ) -> Result<(), Error> {
     // Taken before the snapshot is, so that no older schema replaces a newer one.
     let _alone = loop {
-        match setup.copying.try_lock_for(TURN_POLL) {
+        match setup.shared.copying.try_lock_for(TURN_POLL) {
             Some(guard) => break guard,
             None => channel.require_open()?,
         }
@@ -90,7 +90,6 @@ pub(super) fn fetch(
     let mut has_copy = false;
     if earlier.is_some() {
         old = Catalog::stored(&mut connection, &setup.settings.group)?.0;
-        // It has none either when another group has replaced the schema.
         has_copy = connection
             .text(&format!(
                 "SELECT 1 FROM information_schema.twinlog_applied WHERE group_name = {}",
@@ -110,9 +109,9 @@ pub(super) fn fetch(
         Saving::Rejoin
     } else if setup.settings.takes_snapshots {
         Saving::OwnRows
-    } else if brake == Brake::On && has_copy {
+    } else if setup.shared.awaits_unexplained_copy() && !is_forced && !manifest.is_accepted {
         Saving::Unexplained
-    } else if setup.has_procedures && !is_forced {
+    } else if setup.shared.has_procedures && !is_forced {
         Saving::BesideProcedures
     } else {
         Saving::OwnRows
@@ -178,6 +177,10 @@ pub(super) fn fetch(
         setup.trusts_schema.store(!is_refused, Ordering::Relaxed);
     }
     fetched?;
+    if saving == Saving::Unexplained && !keeps_schema {
+        setup.shared.note_all_unexplained();
+    }
+    setup.shared.note_copied(&setup.settings.group);
     if !keeps_schema {
         schema_audit::learn_synonyms(setup, &mut fetch.connection, &manifest)?;
     }

@@ -26,11 +26,11 @@ mod schema;
 mod schema_audit;
 mod session;
 mod setup;
+mod shared;
 mod views;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, Sequence, Stamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
@@ -50,6 +50,7 @@ use self::session::Worker;
 pub use self::setup::MirrorSettings;
 pub(crate) use self::setup::WRITERS_LOCK;
 use self::setup::{Role, Setup, View};
+use self::shared::Shared;
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{Cell, TableChange};
@@ -62,6 +63,8 @@ pub struct Mirror {
     members_as_of: Sequence,
     /// Among the groups on this database. DDL has no order against the rows of another group.
     is_alone: bool,
+    /// The last recovery found a copy, from which the journal was then applied.
+    has_followed: bool,
     /// Open since the last recovery, so that it fails if the server has restarted.
     control: Option<Connection>,
     /// The session that applies spill queues.
@@ -73,16 +76,13 @@ impl Mirror {
     /// One for each group that shares the database, with its records unless the server is down.
     /// Refuses a database that has tables of its own.
     pub fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
-        let (copying, count) = (Arc::new(Mutex::new(())), groups.len());
-        let has_procedures =
-            (groups.iter()).any(|group| !group.takes_snapshots && !group.procedures.is_empty());
+        let shared = Arc::new(Shared::new(&groups));
+        let count = groups.len();
         let open = |(index, settings): (usize, MirrorSettings)| {
-            let blocked = settings.inlet.problems.alarm(Code::ApplyBlocked);
-            let mut setup = Setup::new(settings, Arc::clone(&copying), index == 0)?;
-            setup.has_procedures = has_procedures;
             let mut mirror = Self {
-                blocked,
-                setup: Arc::new(setup),
+                blocked: settings.inlet.problems.alarm(Code::ApplyBlocked),
+                setup: Arc::new(Setup::new(settings, Arc::clone(&shared), index == 0)?),
+                has_followed: false,
                 view: View::default(),
                 is_alone: count == 1,
                 members_as_of: Sequence::NONE,
@@ -218,7 +218,8 @@ fn route_row(id: ObjectId, table: &Table, old: &[Cell<'_>], new: &[Cell<'_>]) ->
 impl CycleStore for Mirror {
     fn recover(&mut self) -> Result<Vec<Record>, twinlog_replicator::Error> {
         let records = self.read_state(&[Role::Apply])?;
-        if !records.is_empty() {
+        self.has_followed = !records.is_empty();
+        if self.has_followed {
             self.require_procedure_tables()?;
         }
         Ok(records)
@@ -391,6 +392,11 @@ impl CycleStore for Mirror {
         await_span: AwaitSpan<'_>,
     ) -> Result<(), twinlog_replicator::Error> {
         (self.control, self.drainer) = (None, None);
+        let settings = &self.setup.settings;
+        // Noted at once, since another group may replace the schema before this one has its turn.
+        if brake == Brake::On && self.has_followed && !settings.takes_snapshots {
+            self.setup.shared.note_unexplained(&settings.group);
+        }
         Ok(fetch::fetch(
             &self.setup,
             channel,

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, Code, Flag, FlagCause, Inlet};
 
+use super::shared::Shared;
 use super::{Procedures, guard};
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Interrupt, Purpose, literal};
@@ -60,12 +61,9 @@ pub(super) struct Setup {
     pub(super) view: Mutex<View>,
     /// False if the backup's schema may have been tampered with.
     pub(super) trusts_schema: AtomicBool,
-    /// Held by the one group that is copying the whole database.
-    pub(super) copying: Arc<Mutex<()>>,
+    pub(super) shared: Arc<Shared>,
     /// The first group on a database looks after its schema and its materialized views.
     is_first: bool,
-    /// Some group on this database calls procedures, which may write to any of its tables.
-    pub(super) has_procedures: bool,
     /// How many refreshes of each of those have been applied.
     pub(super) refreshes: Mutex<BTreeMap<ObjectId, u64>>,
     pub(super) unprotected: Alarm,
@@ -76,7 +74,7 @@ pub(super) struct Setup {
 impl Setup {
     pub(super) fn new(
         settings: MirrorSettings,
-        copying: Arc<Mutex<()>>,
+        shared: Arc<Shared>,
         is_first: bool,
     ) -> Result<Self, Error> {
         let halt = settings.inlet.halt.clone();
@@ -88,9 +86,8 @@ impl Setup {
             refreshes: Mutex::default(),
             unprotected: settings.inlet.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
-            has_procedures: false,
             is_first,
-            copying,
+            shared,
             settings,
         })
     }
