@@ -3,7 +3,7 @@
 //! A schema may hold text that UTF-8 lacks. So its text is *raw* here: each `char` is one byte of the
 //! database's encoding. Every encoding that a server can have leaves ASCII as it is.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
@@ -130,9 +130,18 @@ impl Defaults {
     }
 }
 
+/// The objects that a dump has had so far, each with whether it is a backup's own, by their headings' names.
+/// The sections of one schema share it, since a table's row security is in another section than the table.
+#[derive(Default)]
+pub(crate) struct Named(HashMap<String, (String, bool)>);
+
 /// `dump` is the output of `pg_dump --verbose`, and `connection` sees the same schema. The entries
 /// of twinlog's own publications are left out.
-pub(crate) fn entries(connection: &mut Connection, dump: &[u8]) -> Result<Vec<Entry>, Error> {
+pub(crate) fn entries(
+    connection: &mut Connection,
+    dump: &[u8],
+    named: &mut Named,
+) -> Result<Vec<Entry>, Error> {
     let malformed = || protocol("a dump that twinlog cannot read");
     let dump = raw(dump);
     let is_boundary = |comment: &str| {
@@ -150,7 +159,7 @@ pub(crate) fn entries(connection: &mut Connection, dump: &[u8]) -> Result<Vec<En
     for line in preamble.lines() {
         defaults.take(line.trim_end_matches(';'));
     }
-    let mut wholes = std::collections::HashMap::new();
+    let mut wholes = HashMap::new();
     let mut entries = Vec::new();
     for ((body, heading), mut facts) in bodies.iter().zip(&headings).zip(facts) {
         // What is no object belongs to the one that it depends on, or to the one that has its name.
@@ -158,14 +167,14 @@ pub(crate) fn entries(connection: &mut Connection, dump: &[u8]) -> Result<Vec<En
         let whole = match facts.object.take() {
             Some(object) => Some((object, facts.is_own)),
             None => (heading.dependency.and_then(|number| wholes.get(number)))
-                .or_else(|| wholes.get(&name))
+                .or_else(|| named.0.get(&name))
                 .cloned(),
         };
         let title = || format!("{} {}", heading.kind.to_ascii_lowercase(), heading.name);
         let (object, is_own) = whole.unwrap_or_else(|| (title(), false));
         facts.is_own = is_own;
         wholes.insert(heading.number.to_owned(), (object.clone(), is_own));
-        wholes.entry(name).or_insert((object.clone(), is_own));
+        named.0.entry(name).or_insert((object.clone(), is_own));
 
         let tablespace = (defaults.tablespace.clone()).filter(|_| heading.has_tablespace);
         let mut statements = Vec::new();

@@ -130,6 +130,12 @@ fn ddl_in_a_shared_database_saves_nothing_and_saved_rows_keep_their_bytes() {
     ));
     pair.add_to_config("[groups.second]\nSTORES\nstart_journaling = ['table:public.two']");
     pair.start();
+    // The second to come has found the schema alike, row security included, and has kept it.
+    assert_eq!(
+        pair.backup
+            .sql("SELECT schema_state FROM information_schema.twinlog_node"),
+        "replayed"
+    );
     pair.primary
         .sql("ALTER TABLE two DROP b; UPDATE two SET a = 3; DROP TABLE one");
     pair.a.wait();

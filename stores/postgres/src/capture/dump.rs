@@ -11,7 +11,7 @@ use nix::unistd::{Uid, User};
 
 use crate::client::Connection;
 use crate::definitions::Definitions;
-use crate::script::{self, Entry};
+use crate::script::{self, Entry, Named};
 use crate::{Error, Target};
 
 /// What a dump's wording depends on, whatever the server, the database or the role has.
@@ -84,11 +84,12 @@ impl<'a> Dumper<'a> {
         connection: &mut Connection,
         section: &str,
         snapshot: &str,
+        named: &mut Named,
     ) -> Result<Vec<Entry>, Error> {
         let section = format!("--section={section}");
         let snapshot = format!("--snapshot={snapshot}");
         let dump = self.run(&[&SCHEMA_ONLY[..], &[&section, &snapshot]].concat())?;
-        script::entries(connection, &dump)
+        script::entries(connection, &dump, named)
     }
 
     /// Its output is in the database's own encoding.
@@ -165,7 +166,7 @@ pub(crate) fn read_definitions(
         return Ok(None);
     }
     Ok(Some(Definitions {
-        entries: script::entries(connection, &dump?)?,
+        entries: script::entries(connection, &dump?, &mut Named::default())?,
         version: connection.version,
     }))
 }

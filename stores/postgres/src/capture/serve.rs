@@ -24,6 +24,7 @@ use crate::Error;
 use crate::catalog::{Catalog, read_locale};
 use crate::client::{Connection, Interrupt, Purpose};
 use crate::copy::{Manifest, Piece, Wanted, parts};
+use crate::script::Named;
 
 type Fallible<T> = Result<T, twinlog_replicator::Error>;
 
@@ -152,11 +153,12 @@ fn describe<'a>(
     let members = members
         .into_iter()
         .filter(|(id, _)| catalog.tables.contains_key(id));
+    let mut named = Named::default();
     let manifest = Manifest {
         members: members.map(|(id, (_, after))| (id, after)).collect(),
         is_accepted: shared.settings().accept_database,
-        before_rows: dumper.section(&mut keeper, "pre-data", &name)?,
-        after_rows: dumper.section(&mut keeper, "post-data", &name)?,
+        before_rows: dumper.section(&mut keeper, "pre-data", &name, &mut named)?,
+        after_rows: dumper.section(&mut keeper, "post-data", &name, &mut named)?,
         objects: keeper.json("SELECT coalesce(json_agg(name), '[]') FROM twinlog.objects()")?,
         catalog,
         sequences: sequences::read_all(shared, &mut side)?,
