@@ -133,10 +133,7 @@ fn a_backup_that_is_stopped_while_stuck_keeps_good_files_and_notices_others_chan
     pair.b.sh("echo precious >added; echo edited >keep");
     pair.b.start();
     pair.assert_equal();
-    let kept = sh(
-        &pair.b.state,
-        "cd groups/shop/set-aside; cat ./*/added ./*/keep",
-    );
+    let kept = sh(&pair.b.state, "cat saved/*-stray/shop/files/{added,keep}");
     assert_eq!(kept, "precious\nedited\n");
 }
 

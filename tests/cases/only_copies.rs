@@ -204,13 +204,12 @@ fn saved_data_is_durable_before_the_original_goes_and_at_the_limit_nothing_goes(
 
     // One stray that does not fit holds up nothing else.
     pair.b.beneath(|tree| sh(tree, "cp large stray"));
-    pair.a.until_problem("audit-differences", "file:stray");
     pair.a
-        .run("audit --all --repair")
-        .exits(5)
-        .says("saved_limit");
+        .until_problem("object-held", "saved_limit is reached");
     pair.a.sh("echo x >other");
-    pair.a.run("wait --timeout 1");
+    until_true("the other file has arrived", || {
+        pair.b.tree.join("other").exists()
+    });
     assert_eq!(pair.b.sh("ls"), "large\nother\nstray\n");
     pair.a.run("audit --all --repair --force").exits(0);
     pair.assert_equal();

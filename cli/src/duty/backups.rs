@@ -112,10 +112,7 @@ impl Duty {
                     copy_streams: cores().max(2),
                     takes_snapshots: member.takes_snapshots,
                     procedures: member.config.procedures.clone(),
-                    saves_to: start
-                        .saves_to
-                        .as_ref()
-                        .map(|folder| folder.join(member.name)),
+                    rejoin_folder: start.rejoin_folder.clone(),
                     inlet: inlet.clone(),
                 })
             });
@@ -150,10 +147,7 @@ fn open_directory(store: &Store<'_>, opened: &mut Opened, start: &Start) -> Resu
                 workers: member.workers(),
                 work_log_bytes: member.work_log_bytes(),
                 takes_snapshots: member.takes_snapshots,
-                rejoin_folder: start
-                    .saves_to
-                    .as_ref()
-                    .and_then(|it| Some(it.file_name()?.to_str()?.into())),
+                rejoin_folder: start.rejoin_folder.clone(),
                 accept_directory: start.accepted.directory,
                 inlet: inlet.clone(),
             });

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use rustix::fs::IFlags;
 use twinlog_journal::{Body, ObjectId, Sequence, StoreKind, Timestamp};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Backlog, Batch, Brake, Cause, Error, Flag, FlagCause, ObjectName};
+use twinlog_replicator::{Backlog, Batch, Brake, Cause, Error, Flag, FlagCause};
 
 use super::salvage::save_tree;
 use super::stage::Stage;
@@ -102,8 +102,8 @@ pub(super) struct Inspection {
     pub(super) spared: Vec<InodeKey>,
     /// One folder for all, since the alert names it.
     kept_in: Option<PathBuf>,
-    /// Why something could not be saved.
-    pub(super) unsaved: Option<String>,
+    /// The directories that hold a stranger which could not be saved.
+    uncleared: BTreeSet<ObjectId>,
 }
 
 impl Inspection {
@@ -120,7 +120,7 @@ impl Inspection {
         Self {
             kept_in: again.kept_in,
             spared: again.spared,
-            unsaved: again.unsaved,
+            uncleared: again.uncleared,
             ..self
         }
     }
@@ -150,10 +150,12 @@ impl Inspection {
                 folder.display()
             );
         }
-        if let Some(unsaved) = &self.unsaved {
-            reason += &format!(". {unsaved}");
+        tree.flag_as_tampered(&(&self.changed - &self.uncleared), reason);
+        // Their own resync tries again until there is room, and says why it cannot.
+        for &id in &self.uncleared {
+            tree.unswept.insert(id);
+            tree.hold(id, "it has a stray file that cannot be saved".into());
         }
-        tree.flag_as_tampered(&self.changed, reason);
     }
 }
 
@@ -333,11 +335,12 @@ impl Inspector<'_> {
         self.found.strangers += 1;
         if !self.save(found, &link)? {
             self.found.spared.push(stat.key);
+            self.found.uncleared.insert(parent);
         }
         Ok(self.saving.is_none().then_some(None))
     }
 
-    /// False if the object must stay because it cannot be saved. The audit that follows reports it.
+    /// False if the object must stay because it cannot be saved.
     fn save(&mut self, found: &Found<'_, Option<ObjectId>>, link: &Link) -> io::Result<bool> {
         let Some((batch, brake)) = &mut self.saving else {
             return Ok(true);
@@ -346,16 +349,10 @@ impl Inspector<'_> {
             return Ok(true);
         }
         let path = self.tree.catalog.path_of(link);
-        match save_tree(batch, found.directory.child(found.name)?, path.clone()) {
+        match save_tree(batch, found.directory.child(found.name)?, path) {
             Ok(()) => self.saved.push(found.stat),
             Err(_) if *brake == Brake::Off => {}
-            Err(error) => {
-                let name = ObjectName::File(path);
-                self.found
-                    .unsaved
-                    .get_or_insert(format!("{name} stays: {error}"));
-                return Ok(false);
-            }
+            Err(_) => return Ok(false),
         }
         Ok(true)
     }

@@ -113,9 +113,7 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
                 ),
                 other => other,
             })?;
-        if claim.brake == Brake::On {
-            save_losses(&salvage, &losses, &intake)?;
-        }
+        save_losses(&salvage, &losses, &intake)?;
         // No name may lead to a copy that a power cut could take back.
         intake
             .root
@@ -177,7 +175,8 @@ impl Tree {
     }
 }
 
-/// It runs beside apply, which leaves these files alone meanwhile. One that cannot be saved is not replaced.
+/// It runs beside apply, which leaves these files alone meanwhile. One that cannot be saved is not replaced,
+/// except at the operator's word.
 fn save_losses(
     salvage: &Arc<Salvage>,
     losses: &HashMap<ObjectId, (Cause, Loss)>,
@@ -199,7 +198,9 @@ fn save_losses(
                 Cause::Stray => old.against(new, u64::MAX),
                 _ => old.against(new, batch.limit_bytes()),
             };
-            if let Some(Err(error)) = loss.map(|loss| loss.save(&mut batch)) {
+            if let Some(Err(error)) = loss.map(|loss| loss.save(&mut batch))
+                && intake.claim.brake == Brake::On
+            {
                 intake.claim.failed(id, &error);
             }
         }

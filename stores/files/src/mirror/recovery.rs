@@ -97,9 +97,6 @@ impl Mirror {
         brake: Brake,
     ) -> Result<Inspection, Error> {
         if found.has_anything_to_keep() {
-            // Flagged first, because afterwards nothing shows that the strangers were there.
-            found.flag(&mut self.tree);
-            self.tree.roster.sync()?;
             let again = inspect(&mut self.tree, &self.stage, expected, Some(brake))?;
             found = found.followed_by(again);
         }
@@ -169,7 +166,7 @@ impl Mirror {
     }
 
     /// Gives every object that is on the disk its names, and holds the rest. The tree must be at
-    /// rest. The inner error is a refusal, by the brake or because something cannot be saved.
+    /// rest. The inner error is the brake's, and leaves all as it was.
     pub(super) fn tidy(&mut self, brake: Brake) -> Result<Result<(), Error>, Error> {
         let site = Arc::clone(&self.tree.site);
         let _turn = site.turn.lock();
@@ -182,8 +179,7 @@ impl Mirror {
         found.flag(&mut self.tree);
         self.watches.drop_all();
         self.header.reach = self.header.position;
-        self.rebuild(None, false, looked_at)?;
-        Ok(found.unsaved.map_or(Ok(()), |why| Err(Error::Braked(why))))
+        self.rebuild(None, false, looked_at).map(Ok)
     }
 
     pub(super) fn adopt_copy(&mut self, fetched: Fetched, as_of: Sequence) -> Result<(), Error> {
@@ -194,14 +190,13 @@ impl Mirror {
         let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
         self.keep_what_is_theirs(found, &Expected::default(), Brake::On)?
             .flag(&mut self.tree);
-        if fetched.brake == Brake::On {
-            let stage = self
-                .stage
-                .open()
-                .context("open the stage in", &self.tree.root_path)?;
-            let rejoin = self.rejoin_folder.as_deref();
-            let rejoin = rejoin.filter(|_| self.header.is_rejoining);
-            losses::save(&self.tree, &stage, &fetched, rejoin)?;
+        let stage = self.stage.open();
+        let stage = stage.context("open the stage in", &self.tree.root_path)?;
+        let rejoin = self.rejoin_folder.as_deref();
+        let rejoin = rejoin.filter(|_| self.header.is_rejoining);
+        match losses::save(&self.tree, &stage, &fetched, rejoin) {
+            Err(Error::Braked(_)) if fetched.brake == Brake::Off => {}
+            other => other?,
         }
         self.tree.sync()?;
         self.tree.roster.drop_queues()?;

@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, Code, Flag, FlagCause, Inlet};
 
+use super::shared::Shared;
 use super::{Procedures, guard};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Interrupt, Purpose, literal};
 
 use crate::{Error, Target};
@@ -34,8 +35,8 @@ pub struct MirrorSettings {
     pub takes_snapshots: bool,
     /// By `SCHEMA.NAME`.
     pub procedures: BTreeMap<String, Procedures>,
-    /// While the node rejoins, where its own rows go.
-    pub saves_to: Option<PathBuf>,
+    /// While the node rejoins, the name of the saved folder that takes its own rows.
+    pub rejoin_folder: Option<String>,
     pub inlet: Inlet,
 }
 
@@ -60,8 +61,7 @@ pub(super) struct Setup {
     pub(super) view: Mutex<View>,
     /// False if the backup's schema may have been tampered with.
     pub(super) trusts_schema: AtomicBool,
-    /// Held by the one group that is copying the whole database.
-    pub(super) copying: Arc<Mutex<()>>,
+    pub(super) shared: Arc<Shared>,
     /// The first group on a database looks after its schema and its materialized views.
     is_first: bool,
     /// How many refreshes of each of those have been applied.
@@ -74,7 +74,7 @@ pub(super) struct Setup {
 impl Setup {
     pub(super) fn new(
         settings: MirrorSettings,
-        copying: Arc<Mutex<()>>,
+        shared: Arc<Shared>,
         is_first: bool,
     ) -> Result<Self, Error> {
         let halt = settings.inlet.halt.clone();
@@ -87,13 +87,18 @@ impl Setup {
             unprotected: settings.inlet.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
             is_first,
-            copying,
+            shared,
             settings,
         })
     }
 
     pub(super) fn audits_schema(&self) -> bool {
         self.is_first
+    }
+
+    /// Whether the table's rows here are made by procedures, so that the primary may never have had them.
+    pub(super) fn calls_procedures(&self, table: &Table) -> bool {
+        !self.settings.takes_snapshots && self.settings.procedures.contains_key(&table.name)
     }
 
     /// The materialized views that the group carries.
