@@ -43,7 +43,7 @@ impl Tree {
                 unread.extend(entries.map(|entry| name.join(entry.unwrap().file_name())));
             }
             let value = |key| (xattr::get(&path, &key).unwrap().unwrap(), key);
-            let xattrs = xattr::list(&path).unwrap().map(value);
+            let xattrs = xattr::list(&path).unwrap().filter(is_compared).map(value);
             let file = found.is_file().then(|| File::open(&path).unwrap());
             let facts = Facts {
                 type_and_mode: found.mode(),
@@ -98,6 +98,13 @@ impl Tree {
         let first = all[..all.len().min(5)].join("\n");
         assert!(all.is_empty(), "{} objects differ:\n{first}", all.len());
     }
+}
+
+/// Attributes that are private to a file system are not replicated.
+fn is_compared(xattr: &OsString) -> bool {
+    const PRIVATE: [&str; 3] = ["trusted.SGI_", "btrfs.", "security.evm"];
+    let name = xattr.to_string_lossy();
+    !PRIVATE.iter().any(|prefix| name.starts_with(prefix))
 }
 
 fn hash(file: &File) -> u64 {

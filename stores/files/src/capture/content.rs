@@ -16,10 +16,9 @@ use twinlog_replicator::{GroupIndex, Receipts};
 use super::caller::Caller;
 use super::tree::Tree;
 use crate::change::{ContentChange, Time};
-use crate::disk::{Handle, Stat};
+use crate::disk::{ACCESS_ACL, DEFAULT_ACL, Handle, Stat, is_portable_xattr};
 
 const BUSY_SPACING: Duration = Duration::from_millis(10);
-const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 
 /// What `chmod`, `chown`, `truncate` or `utimes` asks for.
 pub(super) struct NewAttributes {
@@ -138,6 +137,14 @@ impl Edit<'_> {
         Ok(stat)
     }
 
+    /// For a change that is not replicated. The next survey would otherwise copy the object for it.
+    pub(super) fn note_ctime(&self) -> io::Result<()> {
+        let _names = self.tree.names.read();
+        let stat = self.handle.stat()?;
+        self.tree.state.lock().note_inodes(&[(self.id, stat)]);
+        Ok(())
+    }
+
     fn journal_attributes(&self, with_owner: bool) -> io::Result<Stat> {
         self.journal(|stat| ContentChange::Attributes {
             owner: with_owner.then_some(stat.owner),
@@ -239,6 +246,9 @@ impl Edit<'_> {
         caller: Caller,
     ) -> io::Result<()> {
         self.handle.set_xattr(name, value, flags)?;
+        if !is_portable_xattr(name) {
+            return self.after_private_xattr(name);
+        }
         let value = Some(value);
         let stat = self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
         if name == ACCESS_ACL && stat.mode & libc::S_ISGID != 0 && !caller.acts_for(stat.owner.gid)
@@ -251,8 +261,43 @@ impl Edit<'_> {
 
     pub(super) fn remove_xattr(&self, name: &[u8]) -> io::Result<()> {
         self.handle.remove_xattr(name)?;
+        if !is_portable_xattr(name) {
+            return self.after_private_xattr(name);
+        }
         let value = None;
         self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
         Ok(())
+    }
+
+    /// An attribute that is private to the file system is not journaled, but an ACL that was
+    /// changed through it is.
+    fn after_private_xattr(&self, private: &[u8]) -> io::Result<()> {
+        let Some(name) = acl_behind(private) else {
+            return self.note_ctime();
+        };
+        let acl = match self.handle.xattr(name) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                return self.note_ctime();
+            }
+            Err(error) if error.raw_os_error() == Some(libc::ENODATA) => None,
+            found => Some(self.tree.or_gap(found)?),
+        };
+        let value = acl.as_deref();
+        if let Some(acl) = value {
+            // XFS has left the mode as it was. No backup can hold an ACL that disagrees with the
+            // mode, so the ACL is set again in the usual way, which makes them agree.
+            self.tree.or_gap(self.handle.ensure_xattr(name, acl))?;
+        }
+        self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
+        Ok(())
+    }
+}
+
+/// The POSIX ACL that XFS stores under this name.
+pub(super) fn acl_behind(name: &[u8]) -> Option<&'static [u8]> {
+    match name {
+        b"trusted.SGI_ACL_FILE" => Some(ACCESS_ACL),
+        b"trusted.SGI_ACL_DEFAULT" => Some(DEFAULT_ACL),
+        _ => None,
     }
 }

@@ -18,6 +18,21 @@ use crate::change::{Description, Kind, Time};
 const XATTR_BYTES: usize = 64 << 10;
 /// Where SELinux runs, every file has a label, and it cannot be removed.
 pub(crate) const SELINUX_LABEL: &[u8] = b"security.selinux";
+pub(crate) const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+pub(crate) const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+
+/// Whether an extended attribute means the same on every file system, and so is replicated.
+///
+/// The others belong to one kind of file system (`btrfs.compression`) or to one inode
+/// (`security.evm`). XFS shows each ACL a second time as `trusted.SGI_ACL_*`, and setting or
+/// removing that changes the real ACL.
+pub(crate) fn is_portable_xattr(name: &[u8]) -> bool {
+    name.starts_with(b"user.")
+        || (name.starts_with(b"trusted.") && !name.starts_with(b"trusted.SGI_"))
+        || (name.starts_with(b"security.") && name != b"security.evm")
+        || name == ACCESS_ACL
+        || name == DEFAULT_ACL
+}
 
 impl Time {
     /// Leaves a time as it is.
@@ -96,6 +111,12 @@ impl Handle {
         Ok(names.map(Vec::from).collect())
     }
 
+    fn portable_xattr_names(&self) -> io::Result<Vec<Vec<u8>>> {
+        let mut names = self.xattr_names()?;
+        names.retain(|name| is_portable_xattr(name));
+        Ok(names)
+    }
+
     pub(crate) fn set_xattr(&self, name: &[u8], value: &[u8], flags: XattrFlags) -> io::Result<()> {
         let (path, name) = (self.proc_path(), OsStr::from_bytes(name));
         as_owner(&[self], || Ok(fs::setxattr(&path, name, value, flags)?))
@@ -106,7 +127,20 @@ impl Handle {
         as_owner(&[self], || Ok(fs::removexattr(&path, name)?))
     }
 
+    /// Sets an attribute as the primary has it. One that is not portable, which an older release
+    /// may have journaled, is left alone.
+    pub(crate) fn ensure_xattr(&self, name: &[u8], value: &[u8]) -> io::Result<()> {
+        if !is_portable_xattr(name) {
+            return Ok(());
+        }
+        self.set_xattr(name, value, XattrFlags::empty())
+    }
+
+    /// As `ensure_xattr`, for an attribute that the primary lacks.
     pub(crate) fn ensure_no_xattr(&self, name: &[u8]) -> io::Result<()> {
+        if !is_portable_xattr(name) {
+            return Ok(());
+        }
         match self.remove_xattr(name) {
             Err(error) if error.raw_os_error() == Some(libc::ENODATA) => Ok(()),
             _ if name == SELINUX_LABEL => Ok(()),
@@ -120,7 +154,7 @@ impl Handle {
             let _ = self.reader();
         }
         let mut xattrs = Vec::new();
-        for name in self.xattr_names()? {
+        for name in self.portable_xattr_names()? {
             match self.xattr(&name) {
                 Err(error) if error.raw_os_error() == Some(libc::ENODATA) => {}
                 value => xattrs.push((ByteBuf::from(name), ByteBuf::from(value?))),
@@ -146,7 +180,8 @@ impl Handle {
     ///
     /// The order matters: a new owner clears set-id bits and capabilities, and an ACL sets the mode.
     pub(crate) fn conform(&self, description: &Description) -> io::Result<()> {
-        let (Stat { owner, mode, .. }, names) = (self.stat()?, self.xattr_names()?);
+        let Stat { owner, mode, .. } = self.stat()?;
+        let names = self.portable_xattr_names()?;
         let keeps_mode =
             owner == description.owner && names.is_empty() && description.xattrs.is_empty();
         if owner != description.owner {
@@ -162,7 +197,7 @@ impl Handle {
             }
         }
         for (name, value) in &description.xattrs {
-            self.set_xattr(name, value, XattrFlags::empty())?;
+            self.ensure_xattr(name, value)?;
         }
         if description.kind != Kind::Symlink && !(keeps_mode && mode == description.mode) {
             self.set_mode(description.mode)?;

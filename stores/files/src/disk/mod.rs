@@ -14,7 +14,7 @@ pub(crate) mod parcel;
 mod stat;
 pub(crate) mod walk;
 
-pub(crate) use attributes::SELINUX_LABEL;
+pub(crate) use attributes::{ACCESS_ACL, DEFAULT_ACL, SELINUX_LABEL, is_portable_xattr};
 pub(crate) use handle::{Handle, NewNode};
 pub(crate) use handles::{Handles, spare_descriptors};
 pub(crate) use stat::{InodeKey, Stat};

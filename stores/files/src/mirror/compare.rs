@@ -267,6 +267,7 @@ fn differing_attribute(
 ) -> Option<&'static str> {
     let xattrs = |description: &Description| {
         let mut xattrs = description.xattrs.clone();
+        xattrs.retain(|(name, _)| crate::disk::is_portable_xattr(name));
         // A write drops capabilities, and no entry says so.
         xattrs.retain(|(name, _)| {
             **name != SELINUX_LABEL && !(touches.is_changed && **name == CAPABILITIES)

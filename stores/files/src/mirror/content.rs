@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, XattrFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use twinlog_journal::{Change, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::{decode, encode};
@@ -153,7 +153,7 @@ fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> io::Result<(
         }
         ContentChange::Xattr { name, value, mode } => {
             match value {
-                Some(value) => handle.set_xattr(name, value, XattrFlags::empty())?,
+                Some(value) => handle.ensure_xattr(name, value)?,
                 None => handle.ensure_no_xattr(name)?,
             }
             set_mode(mode)?;
