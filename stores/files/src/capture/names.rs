@@ -225,7 +225,7 @@ impl Tree {
         self.take_name(victim, || {
             source
                 .directory
-                .rename(&from.name, (&target.directory, &to.name), flags)
+                .rename_exactly(&from.name, (&target.directory, &to.name), flags)
         })?;
         if other.as_ref().is_some_and(|other| other.id == moved.id) {
             // Two names of one file: nothing has changed.

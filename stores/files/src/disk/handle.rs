@@ -199,14 +199,43 @@ impl Handle {
         as_owner(&[self], || Ok(fs::unlinkat(self, name.as_os_str(), flags)?))
     }
 
+    /// For a backup. Some file systems refuse `NOREPLACE`, as OpenZFS does before 2.2. Nothing else
+    /// writes to a backup's tree, so there it is enough to look first.
     pub(crate) fn rename(
         &self,
         name: &Name,
         (new_parent, new_name): (&Self, &Name),
         flags: RenameFlags,
     ) -> io::Result<()> {
+        let rename = |flags| self.rename_exactly(name, (new_parent, new_name), flags);
+        match rename(flags) {
+            Err(error)
+                if flags == RenameFlags::NOREPLACE
+                    && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOSYS)) => {}
+            other => return other,
+        }
+        match new_parent.stat_child(new_name) {
+            Ok(_) => Err(Errno::EXIST.into()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => rename(RenameFlags::empty()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Gives the file system's own answer, whatever flags it lacks.
+    pub(crate) fn rename_exactly(
+        &self,
+        name: &Name,
+        (new_parent, new_name): (&Self, &Name),
+        flags: RenameFlags,
+    ) -> io::Result<()> {
         let (from, to) = (name.as_os_str(), new_name.as_os_str());
-        let rename = || Ok(fs::renameat_with(self, from, new_parent, to, flags)?);
+        let rename = || {
+            if flags.is_empty() {
+                Ok(fs::renameat(self, from, new_parent, to)?)
+            } else {
+                Ok(fs::renameat_with(self, from, new_parent, to, flags)?)
+            }
+        };
         // Moving a directory writes its `..` entry too.
         as_owner(&[self, new_parent], || match rename() {
             Err(error) if is_denied(&error) => as_owner(&[&self.child(name)?], rename),
