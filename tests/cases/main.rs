@@ -11,6 +11,7 @@ mod guards;
 mod journal;
 mod judge;
 mod link;
+mod mount;
 mod namespace;
 mod posix;
 mod resync;

@@ -27,7 +27,7 @@ mod memory;
 mod mirror;
 mod narrator;
 
-pub use capture::{Capture, CaptureSettings};
+pub use capture::{Capture, CaptureSettings, passes_syncfs_on};
 pub use conversion::{Directory, uncover};
 pub use disk::claim::{end_unclaimed_mounts, real_path};
 pub use disk::depot::{Depot, keep_mounts_in};

@@ -32,6 +32,17 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
         };
         let (grade, message) = mounts(lack);
         report.add("fuse", grade, message);
+        let (grade, message) = syncfs();
+        report.add("syncfs", grade, message);
+        if is_selinux_enforcing() {
+            report.add(
+                "selinux",
+                Grade::Warning,
+                "SELinux is enforcing, and files have the type fusefs_t on twinlog's mount instead \
+                 of their own labels, so a confined application is denied them; allow it that type \
+                 (for httpd, `setsebool -P httpd_use_fusefs on`), or write `capture = \"snapshot\"`",
+            );
+        }
     }
     match ReadMethod::detect() {
         ReadMethod::IoUring => report.add("io_uring", Grade::Ok, "it reads the journals"),
@@ -87,6 +98,23 @@ fn mounts(lack: Grade) -> (Grade, String) {
         ),
     };
     (grade, message.into())
+}
+
+/// A user who may not mount cannot ask the kernel, and that user's daemon would be refused anyway.
+fn syncfs() -> (Grade, &'static str) {
+    if twinlog_files::passes_syncfs_on().unwrap_or(false) {
+        return (Grade::Ok, "the kernel passes it on to twinlog's mount");
+    }
+    (
+        Grade::Warning,
+        "the kernel does not pass it on to twinlog's mount, so `sync -f` there succeeds before \
+         the data is durable; if the application relies on it, have it use `fsync` or plain \
+         `sync`, or write `capture = \"snapshot\"`",
+    )
+}
+
+fn is_selinux_enforcing() -> bool {
+    fs::read_to_string("/sys/fs/selinux/enforce").is_ok_and(|mode| mode.trim() == "1")
 }
 
 fn may_mount() -> bool {

@@ -25,7 +25,8 @@ impl Checkpoints {
     pub(super) fn take(&mut self, tree: &Tree) -> Result<(), Error> {
         self.last = Instant::now();
         let notes = tree.survival.as_ref().map(|survival| &survival.notes);
-        let (header, rows, noted) = {
+        let settled_until = tree.objects.settled_until();
+        let (mut header, rows, noted) = {
             let _no_change_half_done = tree.names.write();
             let mut state = tree.state.lock();
             tree.kernel.lock().synced.clear();
@@ -35,6 +36,8 @@ impl Checkpoints {
                 notes.map(|notes| (notes, notes.end())),
             )
         };
+        // A slow write that is still under way is in no version, whatever ctime the catalog has.
+        header.trusted_until = header.trusted_until.min(settled_until);
         let appenders = &tree.journals.appenders;
         let written = Vec::from_iter(appenders.iter().map(|appender| appender.written()));
         let mut store = || {

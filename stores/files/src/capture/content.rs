@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::fs::{FallocateFlags, XattrFlags};
+use rustix::fs::{FallocateFlags, OFlags, XattrFlags};
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{GroupIndex, Receipts};
 
@@ -17,6 +17,7 @@ use super::caller::Caller;
 use super::tree::Tree;
 use crate::change::{ContentChange, Time};
 use crate::disk::{ACCESS_ACL, DEFAULT_ACL, Handle, Stat, is_portable_xattr};
+use crate::membership::Groups;
 
 const BUSY_SPACING: Duration = Duration::from_millis(10);
 
@@ -32,24 +33,33 @@ pub(super) struct NewAttributes {
 
 /// One object, locked for a change.
 pub(super) struct Edit<'a> {
-    tree: &'a Tree,
-    id: ObjectId,
-    handle: &'a Handle,
+    pub(super) tree: &'a Tree,
+    pub(super) id: ObjectId,
+    pub(super) handle: &'a Handle,
+    caller: Caller,
 }
 
 impl Tree {
+    /// `names` is not held while the disk works. A rename would wait for that, and every lookup
+    /// for the rename.
     pub(super) fn edit<T>(
         &self,
         id: ObjectId,
+        caller: Caller,
         change: impl FnOnce(&Edit<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
-        let _names = self.for_change(self.names.read())?;
-        let handle = &self.open_locked(id)?;
+        caller.assume()?;
+        // Taken before the fence is checked, so that whoever raises the fence waits for this edit.
         let _object = self.lock_object(id);
+        let handle = &{
+            let _names = self.for_change(self.names.read())?;
+            self.open_locked(id)?
+        };
         change(&Edit {
             tree: self,
             id,
             handle,
+            caller,
         })
     }
 
@@ -95,11 +105,11 @@ impl Tree {
         }
     }
 
-    /// Calls `release` once a backup has every change so far, in each group that knows the object and has
+    /// Calls `release` once a backup has every change so far, in each of `groups` that has
     /// synchronous delivery.
     pub(super) fn deliver(
         &self,
-        id: ObjectId,
+        groups: Groups,
         release: impl FnOnce(io::Result<()>) + Send + 'static,
     ) {
         let awaited = |group: GroupIndex| {
@@ -108,7 +118,6 @@ impl Tree {
                 self.journals.of(group).written(),
             ))
         };
-        let groups = self.state.lock().catalog.membership(id).known_to();
         after_each(
             groups.iter().filter_map(awaited).collect(),
             Box::new(release),
@@ -132,6 +141,9 @@ fn after_each(
 impl Edit<'_> {
     /// An object with no name is not on the backup, so its changes are left out.
     fn journal<'a>(&self, change: impl FnOnce(&Stat) -> ContentChange<'a>) -> io::Result<Stat> {
+        // The object may have been renamed, deleted or even journaled whole since the edit began.
+        // The entry goes to the group that has it now, where repeating a change does no harm.
+        let _names = self.tree.names.read();
         let stat = self.tree.or_gap(self.handle.stat())?;
         self.tree.commit_content(self.id, change(&stat), &stat);
         Ok(stat)
@@ -159,8 +171,12 @@ impl Edit<'_> {
 
     /// How much was written, and the error that stopped it short.
     pub(super) fn write(&self, offset: u64, data: &[u8]) -> io::Result<(usize, io::Result<()>)> {
-        let file = self.handle.writer()?;
-        let (mut done, mut outcome) = (0, Ok(()));
+        let appender = self.appender()?;
+        let (file, mut done) = match &appender {
+            Some(file) => (file, self.already_appended(offset, data)?),
+            None => (self.handle.writer()?, 0),
+        };
+        let mut outcome = Ok(());
         while done < data.len() && outcome.is_ok() {
             match file.write_at(&data[done..], offset + done as u64) {
                 Ok(0) => outcome = Err(io::ErrorKind::WriteZero.into()),
@@ -179,12 +195,33 @@ impl Edit<'_> {
         Ok((done, outcome))
     }
 
+    /// A file with the append-only flag opens only for appending. `None` for an ordinary file.
+    fn appender(&self) -> io::Result<Option<File>> {
+        match self.handle.writer() {
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
+                let appender = self.handle.reopen(OFlags::WRONLY | OFlags::APPEND)?;
+                Ok(Some(appender))
+            }
+            other => other.map(|_| None),
+        }
+    }
+
+    /// Refuses a write to an append-only file that is not at its end. But a write that is sent
+    /// again after a restart may find its own bytes there. Returns how many those are.
+    fn already_appended(&self, offset: u64, data: &[u8]) -> io::Result<usize> {
+        let overlap = self.handle.stat()?.size.checked_sub(offset);
+        match overlap.and_then(|length| data.get(..usize::try_from(length).ok()?)) {
+            Some(start) if self.handle.read(offset, start.len())? == start => Ok(start.len()),
+            _ => Err(io::Error::from_raw_os_error(libc::EPERM)),
+        }
+    }
+
     /// What the kernel does before an unprivileged write. The daemon's own privilege would skip it.
-    pub(super) fn drop_set_id_bits(&self, caller: Caller) -> io::Result<()> {
+    pub(super) fn drop_set_id_bits(&self) -> io::Result<()> {
         let stat = self.handle.stat()?;
         let mut dropped = stat.mode & libc::S_ISUID;
         if stat.mode & libc::S_ISGID != 0
-            && (stat.mode & libc::S_IXGRP != 0 || !caller.acts_for(stat.owner.gid))
+            && (stat.mode & libc::S_IXGRP != 0 || !self.caller.acts_for(stat.owner.gid))
         {
             dropped |= libc::S_ISGID;
         }
@@ -222,7 +259,10 @@ impl Edit<'_> {
         if !(zeroing | FallocateFlags::KEEP_SIZE).contains(mode) {
             return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
         }
-        let outcome = rustix::fs::fallocate(self.handle.writer()?, mode, offset, length);
+        let outcome = match self.appender()? {
+            Some(file) => rustix::fs::fallocate(file, mode, offset, length),
+            None => rustix::fs::fallocate(self.handle.writer()?, mode, offset, length),
+        };
         match outcome.map_err(|error| error.raw_os_error()) {
             Ok(()) => self.journal(|&Stat { mtime, .. }| ContentChange::Allocate {
                 flags,
@@ -230,7 +270,9 @@ impl Edit<'_> {
                 length,
                 mtime,
             }),
-            Err(libc::EOPNOTSUPP | libc::EINVAL | libc::EFBIG) => self.journal_attributes(false),
+            Err(libc::EOPNOTSUPP | libc::EINVAL | libc::EFBIG | libc::EPERM) => {
+                self.journal_attributes(false)
+            }
             Err(_) if !mode.intersects(zeroing) => self.journal_size(),
             // Any part of the range may have been zeroed.
             Err(error) => self.tree.or_gap(Err(io::Error::from_raw_os_error(error))),
@@ -238,20 +280,16 @@ impl Edit<'_> {
         Ok(outcome?)
     }
 
-    pub(super) fn set_xattr(
-        &self,
-        name: &[u8],
-        value: &[u8],
-        flags: XattrFlags,
-        caller: Caller,
-    ) -> io::Result<()> {
+    pub(super) fn set_xattr(&self, name: &[u8], value: &[u8], flags: XattrFlags) -> io::Result<()> {
         self.handle.set_xattr(name, value, flags)?;
         if !is_portable_xattr(name) {
             return self.after_private_xattr(name);
         }
         let value = Some(value);
         let stat = self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
-        if name == ACCESS_ACL && stat.mode & libc::S_ISGID != 0 && !caller.acts_for(stat.owner.gid)
+        if name == ACCESS_ACL
+            && stat.mode & libc::S_ISGID != 0
+            && !self.caller.acts_for(stat.owner.gid)
         {
             self.handle.set_mode(stat.mode & !libc::S_ISGID)?;
             self.journal_attributes(false)?;

@@ -8,12 +8,15 @@
 mod caller;
 mod checkpoints;
 mod content;
+mod flags;
 mod fuse;
 mod guard;
 mod keeper;
 mod listing;
+mod locks;
 mod mappings;
 mod mount;
+mod mount_flags;
 mod names;
 mod processes;
 mod regroup;
@@ -34,6 +37,7 @@ use twinlog_replicator::{
 };
 
 use self::checkpoints::Checkpoints;
+pub use self::fuse::passes_syncfs_on;
 pub(crate) use self::guard::OCCUPIED;
 use self::guard::Occupancy;
 use self::keeper::Keeper;

@@ -12,7 +12,8 @@ use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
 use twinlog_journal::ObjectId;
 
 use super::caller;
-use super::fuse::{Passthrough, Watch};
+use super::fuse::Passthrough;
+use super::mount_flags::MountFlags;
 use super::survival::Inheritance;
 use super::tree::Tree;
 use crate::Error;
@@ -21,7 +22,7 @@ use crate::disk::mounts::{self, MountTable};
 use crate::disk::{Handle, depot, fence, is_root_user};
 use crate::error::Context;
 
-/// Enough that a few slow `fsync` calls do not hold up other requests.
+/// Enough that several slow calls at once need no extra threads.
 const FEWEST_THREADS: usize = 8;
 const MOST_THREADS: usize = 32;
 
@@ -29,23 +30,13 @@ pub(super) struct Mounted {
     path: PathBuf,
     device: u64,
     notifier: Notifier,
+    flags: MountFlags,
     session: JoinHandle<std::io::Result<()>>,
 }
 
 fn threads() -> usize {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     cores.clamp(FEWEST_THREADS, MOST_THREADS)
-}
-
-fn passthrough(tree: &Arc<Tree>) -> (Passthrough, Arc<Watch>) {
-    let (tree, watch) = (Arc::clone(tree), Arc::new(Watch::new(threads())));
-    (
-        Passthrough {
-            tree,
-            watch: Arc::clone(&watch),
-        },
-        watch,
-    )
 }
 
 fn config(claim: &Claim) -> Result<Config, Error> {
@@ -57,7 +48,8 @@ fn config(claim: &Claim) -> Result<Config, Error> {
         MountOption::FSName(claim.source.clone()),
         MountOption::DefaultPermissions,
     ];
-    // The directory allows neither more nor less than it did.
+    // The directory allows neither more nor less than it did. `follow_flags` sets the other flags,
+    // but these must hold from the first moment, and in every namespace that the mount spreads to.
     let mut options = vec![(MountOption::NoExec, beneath.has_option("noexec"))];
     if is_root_user() {
         config.acl = SessionACL::All;
@@ -75,16 +67,17 @@ fn config(claim: &Claim) -> Result<Config, Error> {
 impl Mounted {
     pub(super) fn over(tree: &Arc<Tree>) -> Result<Self, Error> {
         let path = &tree.claim.path;
-        let (passthrough, watch) = passthrough(tree);
-        let session = Session::new(passthrough, path, &config(&tree.claim)?);
-        let session = session.map_err(|cause| Error::Mount {
-            path: path.clone(),
-            cause,
-        })?;
-        if let Some((survival, &handshake)) = tree.survival.as_ref().zip(tree.handshake.get()) {
-            survival.deposit(handshake, tree.handles.root(), session.as_fd());
-        }
-        Self::serve(tree, session, &watch)
+        Self::serve(tree, |passthrough| {
+            let session = Session::new(passthrough, path, &config(&tree.claim)?);
+            let session = session.map_err(|cause| Error::Mount {
+                path: path.clone(),
+                cause,
+            })?;
+            if let Some((survival, &handshake)) = tree.survival.as_ref().zip(tree.handshake.get()) {
+                survival.deposit(handshake, tree.handles.root(), session.as_fd());
+            }
+            Ok(session)
+        })
     }
 
     /// Serves the mount that the last daemon has left.
@@ -99,28 +92,54 @@ impl Mounted {
     ) -> Result<Self, Error> {
         let path = &tree.claim.path;
         tree.inherit(notes, nameless)?;
-        let (passthrough, watch) = passthrough(tree);
-        let session = device
-            .resume(passthrough, handshake, config(&tree.claim)?)
-            .context("take over the mount on", path)?;
-        depot::accept(path);
-        tracing::info!("serving the mount that was kept on {}", path.display());
-        Self::serve(tree, session, &watch)
+        // What the first daemon agreed on holds, whatever this one would ask for.
+        tree.handshake.get_or_init(|| handshake);
+        Self::serve(tree, |passthrough| {
+            let session = device
+                .resume(passthrough, handshake, config(&tree.claim)?)
+                .context("take over the mount on", path)?;
+            depot::accept(path);
+            tracing::info!("serving the mount that was kept on {}", path.display());
+            Ok(session)
+        })
     }
 
-    fn serve(tree: &Tree, session: Session<Passthrough>, watch: &Watch) -> Result<Self, Error> {
+    fn serve(
+        tree: &Arc<Tree>,
+        connect: impl FnOnce(Passthrough) -> Result<Session<Passthrough>, Error>,
+    ) -> Result<Self, Error> {
+        let passthrough = Passthrough::new(tree, threads());
+        let watch = Arc::clone(&passthrough.watch);
+        let notifier = Arc::clone(&passthrough.notifier);
+        let session = connect(passthrough)?;
         watch.begin(session.as_fd());
+        notifier.get_or_init(|| session.notifier());
         let path = tree.claim.path.clone();
         let device = MountTable::own()?
             .holding(&path)
             .map_or(0, |mount| mount.device);
         tree.mount_device.get_or_init(|| device);
-        Ok(Self {
+        let mounted = Self {
             notifier: session.notifier(),
+            flags: MountFlags::new(tree.handles.root()),
             session: std::thread::spawn(|| session.run()),
             device,
             path,
-        })
+        };
+        mounted.follow_flags();
+        Ok(mounted)
+    }
+
+    /// Gives the mount the flags of the one beneath, such as `ro` and `noexec`. To be called
+    /// whenever the mount table changes. It does nothing unless those flags have changed.
+    pub(super) fn follow_flags(&self) {
+        // Only root may change a mount's flags.
+        if is_root_user()
+            && self.is_on_top()
+            && let Err(error) = self.flags.follow(&self.path)
+        {
+            tracing::warn!("{error}");
+        }
     }
 
     /// False if someone has unmounted or covered it.

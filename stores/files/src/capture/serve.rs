@@ -56,6 +56,7 @@ pub(super) fn serve_copy(
     }
     // Every change that the copy may have seen is journaled before this.
     let end = {
+        tree.wait_for_edits();
         let _no_change_half_done = tree.names.write();
         appender.append(Body::Mark(Mark::Barrier))
     };
@@ -142,6 +143,7 @@ pub(super) fn serve_rounds(
         }
         sender.batches.finish()?;
         let end = {
+            tree.wait_for_edits();
             let _no_change_half_done = tree.names.write();
             appender.written()
         };

@@ -1,27 +1,28 @@
 //! The captured tree: its locks, and all that reads it.
 //!
-//! A change is made on disk and then journaled, both under the same locks, so the journal's order
-//! is the disk's. Lock order: `names`, an object's stripe, `state`, `kernel`.
+//! A change is made on disk and then journaled, both under the same lock, so the journal's order
+//! is the disk's. For a change of names that lock is `names`. For an *edit*, which changes one
+//! object's bytes or attributes and can be slow, it is the object's own.
+//!
+//! Lock order: an object's lock, `names`, `state`, `kernel`.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, RwLock};
 use rustix::fs::SeekFrom;
 use twinlog_journal::ObjectId;
 
+use super::locks::{ObjectGuard, ObjectLocks};
 use super::processes::RecentlyMapped;
 use super::state::{Journals, State};
 use super::survival::{Handshake, Note, Survival};
 use crate::change::{Link, Name, ROOT};
 use crate::disk::claim::Claim;
 use crate::disk::{Handle, Handles, Stat};
-
-const STRIPES: usize = 64;
 
 /// What the kernel holds on to.
 #[derive(Default)]
@@ -48,10 +49,11 @@ pub(super) struct Tree {
     pub(super) claim: Claim,
     pub(super) journals: Arc<Journals>,
     pub(super) handles: Handles,
-    /// Shared by every change and every search by name. Held alone to take a name away, and to
-    /// see the tree with no change half done.
+    /// Shared by every search by name, every new name and every entry for an edit. Held alone to
+    /// take a name away, and to see the tree with no change of names half done. An edit may be
+    /// half done even then: see `wait_for_edits`.
     pub(super) names: RwLock<()>,
-    stripes: [Mutex<()>; STRIPES],
+    pub(super) objects: ObjectLocks,
     pub(super) state: Mutex<State>,
     pub(super) kernel: Mutex<Kernel>,
     /// Set once the mount is in place.
@@ -80,7 +82,7 @@ impl Tree {
             journals,
             handles: Handles::new(Arc::new(root)),
             names: RwLock::new(()),
-            stripes: [const { Mutex::new(()) }; STRIPES],
+            objects: ObjectLocks::default(),
             state: Mutex::new(state),
             kernel: Mutex::default(),
             mount_device: OnceLock::new(),
@@ -128,8 +130,16 @@ impl Tree {
 
     /// Returns when no change is under way.
     pub(super) fn set_fenced(&self, is_fenced: bool) {
-        let _no_change_half_done = self.names.write();
+        let no_name_half_changed = self.names.write();
         self.is_fenced.store(is_fenced, Ordering::Relaxed);
+        drop(no_name_half_changed);
+        self.wait_for_edits();
+    }
+
+    /// Returns once every edit that has touched the disk so far is journaled. The caller holds no
+    /// lock, since those edits need `names` to finish.
+    pub(super) fn wait_for_edits(&self) {
+        self.objects.wait_for_holders();
     }
 
     pub(super) fn is_fenced(&self) -> bool {
@@ -163,9 +173,9 @@ impl Tree {
         }
     }
 
-    /// Keeps other changes to this object out.
-    pub(super) fn lock_object(&self, id: ObjectId) -> MutexGuard<'_, ()> {
-        self.stripes[(id.0 % STRIPES as u64) as usize].lock()
+    /// Keeps edits of this object out. The caller holds no other lock.
+    pub(super) fn lock_object(&self, id: ObjectId) -> ObjectGuard<'_> {
+        self.objects.lock(id)
     }
 
     pub(super) fn path(&self, id: ObjectId) -> PathBuf {
@@ -239,43 +249,42 @@ impl Tree {
         Ok(node)
     }
 
-    /// Offers `visit` each entry from `offset`, with the offset that follows it.
-    pub(super) fn list(
-        &self,
-        parent: ObjectId,
-        offset: u64,
-        mut visit: impl FnMut(&[u8], u64, &Node) -> ControlFlow<()>,
-    ) -> io::Result<()> {
+    /// Finds an object by its id alone. The kernel asks for that to open a file handle.
+    pub(super) fn lookup_id(&self, id: ObjectId) -> io::Result<Node> {
         let _names = self.names.read();
-        let directory = self.open_locked(parent)?;
-        directory.list(offset, |entry| {
-            let found = match Name::new(entry.name) {
-                Some(name) => self.find(&directory, &Link { parent, name }),
-                None => directory.stat().map(|stat| Node {
-                    id: if entry.name == b"." {
-                        parent
-                    } else {
-                        self.parent_of(parent)
-                    },
-                    stat,
-                }),
-            };
-            match found {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    Ok(ControlFlow::Continue(()))
-                }
-                found => Ok(visit(entry.name, entry.next, &found?)),
-            }
-        })
+        let stat = self.open_locked(id)?.stat()?;
+        self.remember(id);
+        Ok(Node { id, stat })
     }
 
-    fn parent_of(&self, directory: ObjectId) -> ObjectId {
+    /// As `find`, for any name that a listing gives. For `..` only the id and the kind are right,
+    /// which is all that the kernel reads.
+    pub(super) fn find_listed(
+        &self,
+        parent: ObjectId,
+        directory: &Handle,
+        name: &[u8],
+    ) -> io::Result<Node> {
+        if let Some(name) = Name::new(name) {
+            return self.find(directory, &Link { parent, name });
+        }
+        let id = match name {
+            b"." => parent,
+            _ => self.parent_of(parent).unwrap_or(ROOT),
+        };
+        let stat = directory.stat()?;
+        Ok(Node { id, stat })
+    }
+
+    /// Not found for the root, and for a directory that has been removed.
+    pub(super) fn parent_of(&self, directory: ObjectId) -> io::Result<ObjectId> {
         let state = self.state.lock();
         let link = state
             .catalog
             .get(directory)
             .and_then(|known| known.links.first());
-        link.map_or(ROOT, |link| link.parent)
+        let parent = link.map(|link| link.parent);
+        parent.ok_or(io::Error::from_raw_os_error(libc::ENOENT))
     }
 
     /// Counts one more reference of the kernel's. The caller holds `names`.

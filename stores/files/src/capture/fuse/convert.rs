@@ -9,6 +9,7 @@ use fuser::{Errno, FileAttr, FileType, INodeNo, ReplyEmpty, ReplyXattr, Request,
 use twinlog_journal::ObjectId;
 
 use crate::capture::caller::Caller;
+use crate::capture::content::NewAttributes;
 use crate::capture::tree::Node;
 use crate::change::{Kind, Link, Name, Time};
 
@@ -36,7 +37,27 @@ pub(super) fn errno(error: io::Error) -> Errno {
     Errno::from_i32(error.raw_os_error().unwrap_or(libc::EIO))
 }
 
-pub(super) fn new_time(time: Option<TimeOrNow>) -> Time {
+pub(super) fn new_attributes(
+    mode: Option<u32>,
+    uid: Option<u32>,
+    gid: Option<u32>,
+    size: Option<u64>,
+    atime: Option<TimeOrNow>,
+    mtime: Option<TimeOrNow>,
+) -> NewAttributes {
+    let times = atime.or(mtime).map(|_| (new_time(atime), new_time(mtime)));
+    // An empty request is `chown(-1, -1)`, or the kernel asking for what that does.
+    let empty = mode.is_none() && size.is_none() && times.is_none();
+    let owner = (empty || uid.or(gid).is_some()).then_some((uid, gid));
+    NewAttributes {
+        owner,
+        mode,
+        size,
+        times,
+    }
+}
+
+fn new_time(time: Option<TimeOrNow>) -> Time {
     let time = match time {
         None => return Time::UNCHANGED,
         Some(TimeOrNow::Now) => return Time::NOW,

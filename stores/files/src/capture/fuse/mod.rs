@@ -1,147 +1,60 @@
 //! Turns the kernel's requests into calls on the tree. Node ids are object ids.
 //!
-//! Opening and closing are not handled at all, which spares small files two round trips and makes
-//! an open file cost the daemon no descriptor. The kernel itself does locks and permission checks.
+//! Opening and closing a file are not handled at all, which spares small files two round trips and
+//! makes an open file cost the daemon no descriptor. The kernel itself does locks and permission
+//! checks.
 
 use std::ffi::OsStr;
 use std::io;
-use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenFlags, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs,
-    ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileHandle, Filesystem, INodeNo, IoctlFlags, KernelConfig, LockOwner,
+    OpenFlags, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
+    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
+    Request, TimeOrNow, WriteFlags,
 };
-use rustix::fs::{SeekFrom, XattrFlags};
+use rustix::fs::XattrFlags;
 
-use self::convert::{
-    absent, attributes, caller, errno, id, link, new_time, send_empty, send_xattr,
-};
+use self::content::{SetXattr, Write};
+use self::convert::{caller, errno, id, link, new_attributes, send_empty, send_xattr};
+use self::listings::Cursor;
+pub(super) use self::passthrough::Passthrough;
+use self::passthrough::create_as;
+pub use self::protocol::passes_syncfs_on;
+pub(super) use self::protocol::{MAX_WRITE_BYTES, WANTED};
+use self::replies::{send_absent, send_attributes, send_created, send_entry, send_space};
 use self::resent::{unless_done, unless_gone};
-pub(super) use self::watch::Watch;
-use super::content::NewAttributes;
+use self::watch::Watch;
+use super::flags::FlagsCall;
 use super::survival::{self, Handshake};
-use super::tree::{Node, Tree};
-use crate::change::{Kind, Owner};
+use super::tree::Node;
+use crate::change::Kind;
 use crate::disk::NewNode;
 
+mod content;
 mod convert;
+mod listings;
+mod passthrough;
+mod protocol;
+mod replies;
 mod resent;
+mod slow;
 mod watch;
-
-pub(super) const WANTED: InitFlags = InitFlags::FUSE_POSIX_ACL
-    .union(InitFlags::FUSE_DONT_MASK)
-    .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
-    .union(InitFlags::FUSE_NO_OPEN_SUPPORT)
-    .union(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
-    .union(InitFlags::FUSE_DO_READDIRPLUS)
-    .union(InitFlags::FUSE_READDIRPLUS_AUTO)
-    .union(InitFlags::FUSE_PARALLEL_DIROPS)
-    .union(InitFlags::FUSE_CACHE_SYMLINKS);
-/// Ids are never reused while the mount lasts.
-const GENERATION: Generation = Generation(0);
-pub(super) const MAX_WRITE_BYTES: u32 = 1 << 20;
-/// How long the kernel may trust an answer. Every change passes through it, so that can be long.
-const PROTECTED_TTL: Duration = Duration::from_secs(60);
-/// The same, while someone may be writing beneath the mount.
-const UNPROTECTED_TTL: Duration = Duration::from_millis(100);
-
-pub(super) struct Passthrough {
-    pub(super) tree: Arc<Tree>,
-    pub(super) watch: Arc<Watch>,
-}
-
-impl Passthrough {
-    fn ttl(&self) -> &'static Duration {
-        match self.tree.state.lock().is_protected() {
-            true => &PROTECTED_TTL,
-            false => &UNPROTECTED_TTL,
-        }
-    }
-
-    fn send_entry(&self, reply: ReplyEntry, found: io::Result<Node>) {
-        match found {
-            Ok(node) => reply.entry(self.ttl(), &attributes(&node), GENERATION),
-            Err(error) => reply.error(errno(error)),
-        }
-    }
-
-    fn send_created(&self, reply: ReplyCreate, made: io::Result<Node>) {
-        let (handle, flags) = (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
-        match made {
-            Ok(node) => reply.created(self.ttl(), &attributes(&node), GENERATION, handle, flags),
-            Err(error) => reply.error(errno(error)),
-        }
-    }
-
-    fn send_attributes(&self, reply: ReplyAttr, found: io::Result<Node>) {
-        match found {
-            Ok(node) => reply.attr(self.ttl(), &attributes(&node)),
-            Err(error) => reply.error(errno(error)),
-        }
-    }
-
-    /// No thread waits for the backup, so other calls go on meanwhile.
-    fn sync(&self, request: &Request, node: INodeNo, data_only: bool, reply: ReplyEmpty) {
-        match self.tree.sync(id(node), data_only, request.pid()) {
-            Ok(()) => {
-                let tree = Arc::clone(&self.tree);
-                self.tree
-                    .deliver(id(node), move |delivered| match tree.awaits_restart() {
-                        // The journal is closing. The next daemon is asked again.
-                        true => std::mem::forget(reply),
-                        false => send_empty(reply, delivered),
-                    });
-            }
-            failed => send_empty(reply, failed),
-        }
-    }
-
-    fn make(
-        &self,
-        request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        node: NewNode<'_>,
-        by: (fuser::Owner, u32),
-    ) -> io::Result<Node> {
-        create_as(by.0, by.1)?;
-        let link = link(parent, name)?;
-        unless_done(request, self.tree.create(&link, node), || {
-            self.tree.lookup(&link)
-        })
-    }
-}
-
-fn create_as(fuser::Owner { uid, gid }: fuser::Owner, umask: u32) -> io::Result<()> {
-    super::caller::create_as(Owner { uid, gid }, umask)
-}
 
 impl Filesystem for Passthrough {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         self.tree.handshake.get_or_init(|| Handshake::of(config));
-        config.add_capabilities(WANTED).map_err(|lacking| {
-            io::Error::other(format!(
-                "this kernel lacks {lacking:?}; Linux 5.12 or later has them"
-            ))
-        })?;
-        // A refusal leaves a smaller size, which works too.
-        let _ = config.set_max_write(MAX_WRITE_BYTES);
-        Ok(())
+        protocol::negotiate(config)
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let _serving = self.watch.serve(request.pid());
-        match link(parent, name).and_then(|link| self.tree.lookup(&link)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                reply.entry(self.ttl(), &absent(), GENERATION)
-            }
-            found => self.send_entry(reply, found),
+        match self.find(parent, name) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => send_absent(&self.tree, reply),
+            found => send_entry(&self.tree, reply, found),
         }
     }
 
@@ -153,7 +66,7 @@ impl Filesystem for Passthrough {
         let _serving = self.watch.serve(request.pid());
         let id = id(node);
         let stat = self.tree.open(id).and_then(|handle| handle.stat());
-        self.send_attributes(reply, stat.map(|stat| Node { id, stat }));
+        send_attributes(&self.tree, reply, stat.map(|stat| Node { id, stat }));
     }
 
     fn setattr(
@@ -176,26 +89,18 @@ impl Filesystem for Passthrough {
         reply: ReplyAttr,
     ) {
         let _serving = self.watch.serve(request.pid());
-        let times = atime.or(mtime).map(|_| (new_time(atime), new_time(mtime)));
-        // An empty request is `chown(-1, -1)`, or the kernel asking for what that does.
-        let empty = mode.is_none() && size.is_none() && times.is_none();
-        let owner = (empty || uid.or(gid).is_some()).then_some((uid, gid));
-        let (id, new) = (
-            id(node),
-            NewAttributes {
-                owner,
-                mode,
-                size,
-                times,
-            },
-        );
-        let stat = self.tree.edit(id, |edit| {
-            if drop_set_id_bits && size.is_some() {
-                edit.drop_set_id_bits(caller(request))?;
-            }
-            edit.set_attributes(&new)
+        let new = new_attributes(mode, uid, gid, size, atime, mtime);
+        let id = id(node);
+        let caller = caller(request);
+        self.run_slow(move |tree| {
+            let stat = tree.edit(id, caller, |edit| {
+                if drop_set_id_bits && size.is_some() {
+                    edit.drop_set_id_bits()?;
+                }
+                edit.set_attributes(&new)
+            });
+            send_attributes(tree, reply, stat.map(|stat| Node { id, stat }));
         });
-        self.send_attributes(reply, stat.map(|stat| Node { id, stat }));
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
@@ -225,10 +130,8 @@ impl Filesystem for Passthrough {
             device: device.into(),
             ..NewNode::plain(kind, mode)
         };
-        self.send_entry(
-            reply,
-            self.make(request, parent, name, node, (owner, umask)),
-        );
+        let made = self.make(request, parent, name, node, (owner, umask));
+        send_entry(&self.tree, reply, made);
     }
 
     fn mkdir(
@@ -243,10 +146,8 @@ impl Filesystem for Passthrough {
     ) {
         let _serving = self.watch.serve(request.pid());
         let node = NewNode::plain(Kind::Directory, mode);
-        self.send_entry(
-            reply,
-            self.make(request, parent, name, node, (owner, umask)),
-        );
+        let made = self.make(request, parent, name, node, (owner, umask));
+        send_entry(&self.tree, reply, made);
     }
 
     fn symlink(
@@ -263,7 +164,8 @@ impl Filesystem for Passthrough {
             target: target.as_os_str().as_bytes(),
             ..NewNode::plain(Kind::Symlink, 0)
         };
-        self.send_entry(reply, self.make(request, parent, name, node, (owner, 0)));
+        let made = self.make(request, parent, name, node, (owner, 0));
+        send_entry(&self.tree, reply, made);
     }
 
     fn create(
@@ -280,10 +182,8 @@ impl Filesystem for Passthrough {
     ) {
         let _serving = self.watch.serve(request.pid());
         let node = NewNode::plain(Kind::File, mode);
-        self.send_created(
-            reply,
-            self.make(request, parent, name, node, (owner, umask)),
-        );
+        let made = self.make(request, parent, name, node, (owner, umask));
+        send_created(&self.tree, reply, made);
     }
 
     fn tmpfile(
@@ -300,7 +200,7 @@ impl Filesystem for Passthrough {
         let _serving = self.watch.serve(request.pid());
         let made =
             create_as(owner, umask).and_then(|()| self.tree.create_unnamed(id(parent), mode));
-        self.send_created(reply, made);
+        send_created(&self.tree, reply, made);
     }
 
     fn link(
@@ -312,32 +212,24 @@ impl Filesystem for Passthrough {
         reply: ReplyEntry,
     ) {
         let _serving = self.watch.serve(request.pid());
-        self.send_entry(
-            reply,
-            link(parent, name).and_then(|link| {
-                unless_done(request, self.tree.link(id(node), &link), || {
-                    self.tree.lookup(&link)
-                })
-            }),
-        );
+        let linked = caller(request).assume().and_then(|()| {
+            let link = link(parent, name)?;
+            let made = self.tree.link(id(node), &link);
+            unless_done(survival::Request::of(request), made, || {
+                self.tree.lookup(&link)
+            })
+        });
+        send_entry(&self.tree, reply, linked);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _serving = self.watch.serve(request.pid());
-        send_empty(
-            reply,
-            link(parent, name)
-                .and_then(|link| unless_gone(request, self.tree.unlink(&link, Kind::File))),
-        );
+        send_empty(reply, self.remove(request, parent, name, Kind::File));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _serving = self.watch.serve(request.pid());
-        send_empty(
-            reply,
-            link(parent, name)
-                .and_then(|link| unless_gone(request, self.tree.unlink(&link, Kind::Directory))),
-        );
+        send_empty(reply, self.remove(request, parent, name, Kind::Directory));
     }
 
     fn rename(
@@ -353,23 +245,26 @@ impl Filesystem for Passthrough {
     ) {
         let _serving = self.watch.serve(request.pid());
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
-        let renamed = link(parent, name).and_then(|from| {
-            self.tree.rename(
-                &from,
-                &link(new_parent, new_name)?,
-                flags,
-                survival::Request::of(request),
-            )
+        let call = survival::Request::of(request);
+        let renamed = caller(request).assume().and_then(|()| {
+            let to = link(new_parent, new_name)?;
+            self.tree.rename(&link(parent, name)?, &to, flags, call)
         });
-        send_empty(reply, unless_gone(request, renamed));
+        send_empty(reply, unless_gone(call, renamed));
     }
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         reply.error(Errno::ENOSYS);
     }
 
-    fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        reply.error(Errno::ENOSYS);
+    fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let _serving = self.watch.serve(request.pid());
+        self.listings.open(reply);
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.listings.close(fh);
+        reply.ok();
     }
 
     fn read(
@@ -384,14 +279,7 @@ impl Filesystem for Passthrough {
         reply: ReplyData,
     ) {
         self.watch.need_all_threads();
-        match self
-            .tree
-            .open(id(node))
-            .and_then(|handle| handle.read(offset, size as usize))
-        {
-            Ok(data) => reply.data(&data),
-            Err(error) => reply.error(errno(error)),
-        }
+        self.run_slow(move |tree| content::read(tree, id(node), offset, size, reply));
     }
 
     fn write(
@@ -410,22 +298,13 @@ impl Filesystem for Passthrough {
         if self.watch.is_in_run() {
             self.tree.expect_more_writes();
         }
-        let written = self.tree.edit(id(node), |edit| {
-            if flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                edit.drop_set_id_bits(caller(request))?;
-            }
-            match edit.write(offset, data)? {
-                // The kernel takes a short write of mapped pages for a whole one.
-                (done, Err(error)) if done == 0 || flags.contains(WriteFlags::FUSE_WRITE_CACHE) => {
-                    Err(error)
-                }
-                (done, _) => Ok(done),
-            }
-        });
-        match written {
-            Ok(bytes) => reply.written(bytes as u32),
-            Err(error) => reply.error(errno(error)),
-        }
+        let write = Write {
+            id: id(node),
+            caller: caller(request),
+            offset,
+            flags,
+        };
+        self.run_write(write, data, reply);
     }
 
     fn fallocate(
@@ -439,11 +318,13 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let _serving = self.watch.serve(request.pid());
-        send_empty(
-            reply,
-            self.tree
-                .edit(id(node), |edit| edit.allocate(flags as u32, offset, length)),
-        );
+        let caller = caller(request);
+        self.run_slow(move |tree| {
+            let allocated = tree.edit(id(node), caller, |edit| {
+                edit.allocate(flags as u32, offset, length)
+            });
+            send_empty(reply, allocated);
+        });
     }
 
     fn lseek(
@@ -456,15 +337,7 @@ impl Filesystem for Passthrough {
         reply: ReplyLseek,
     ) {
         let _serving = self.watch.serve(request.pid());
-        let to = match whence {
-            libc::SEEK_DATA => SeekFrom::Data(offset as u64),
-            libc::SEEK_HOLE => SeekFrom::Hole(offset as u64),
-            _ => return reply.error(Errno::EINVAL),
-        };
-        match self.tree.seek(id(node), to) {
-            Ok(found) => reply.offset(found as i64),
-            Err(error) => reply.error(errno(error)),
-        }
+        self.run_slow(move |tree| content::seek(tree, id(node), offset, whence, reply));
     }
 
     fn fsync(
@@ -491,78 +364,40 @@ impl Filesystem for Passthrough {
         self.sync(request, node, false, reply);
     }
 
+    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
+        let _serving = self.watch.serve(request.pid());
+        self.run_slow(move |tree| content::sync_file_system(tree, reply));
+    }
+
     fn readdir(
         &self,
         request: &Request,
         node: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectory,
+        reply: ReplyDirectory,
     ) {
         let _serving = self.watch.serve(request.pid());
-        let listed = self.tree.list(id(node), offset, |name, next, found| {
-            let found = attributes(found);
-            match reply.add(found.ino, next, found.kind, OsStr::from_bytes(name)) {
-                true => ControlFlow::Break(()),
-                false => ControlFlow::Continue(()),
-            }
-        });
-        match listed {
-            Ok(()) => reply.ok(),
-            Err(error) => reply.error(errno(error)),
-        }
+        self.listings
+            .send_names(Cursor::new(id(node), handle, offset), reply);
     }
 
     fn readdirplus(
         &self,
         request: &Request,
         node: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         offset: u64,
-        mut reply: ReplyDirectoryPlus,
+        reply: ReplyDirectoryPlus,
     ) {
         let _serving = self.watch.serve(request.pid());
-        let (ttl, mut added) = (self.ttl(), false);
-        let listed = self.tree.list(id(node), offset, |name, next, found| {
-            let attributes = attributes(found);
-            if reply.add(
-                attributes.ino,
-                next,
-                OsStr::from_bytes(name),
-                ttl,
-                &attributes,
-                GENERATION,
-            ) {
-                return ControlFlow::Break(());
-            }
-            if !matches!(name, b"." | b"..") {
-                self.tree.remember(found.id);
-            }
-            added = true;
-            ControlFlow::Continue(())
-        });
-        match listed {
-            Err(error) if !added => reply.error(errno(error)),
-            // What was counted must be sent. An error comes again with the next request.
-            _ => reply.ok(),
-        }
+        self.listings
+            .send_entries(Cursor::new(id(node), handle, offset), reply);
     }
 
-    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+    fn statfs(&self, request: &Request, node: INodeNo, reply: ReplyStatfs) {
         let _serving = self.watch.serve(request.pid());
-        match rustix::fs::fstatvfs(&**self.tree.handles.root()) {
-            Ok(disk) => reply.statfs(
-                disk.f_blocks,
-                disk.f_bfree,
-                disk.f_bavail,
-                disk.f_files,
-                disk.f_ffree,
-                disk.f_bsize as u32,
-                disk.f_namemax as u32,
-                disk.f_frsize as u32,
-            ),
-            Err(error) => reply.error(errno(error.into())),
-        }
+        send_space(&self.tree, reply, id(node));
     }
 
     fn getxattr(
@@ -574,25 +409,14 @@ impl Filesystem for Passthrough {
         reply: ReplyXattr,
     ) {
         let _serving = self.watch.serve(request.pid());
-        send_xattr(
-            reply,
-            size,
-            self.tree
-                .open(id(node))
-                .and_then(|handle| handle.xattr(name.as_bytes())),
-        );
+        let handle = self.tree.open(id(node));
+        let value = handle.and_then(|handle| handle.xattr(name.as_bytes()));
+        send_xattr(reply, size, value);
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
         let _serving = self.watch.serve(request.pid());
-        let list = self.tree.open(id(node)).and_then(|handle| {
-            let mut names = handle.xattr_names()?;
-            names.retain(|name| caller(request).is_root() || !name.starts_with(b"trusted."));
-            Ok(names
-                .into_iter()
-                .flat_map(|name| name.into_iter().chain([0]))
-                .collect())
-        });
+        let list = content::list_xattrs(&self.tree, id(node), caller(request));
         send_xattr(reply, size, list);
     }
 
@@ -607,26 +431,44 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let _serving = self.watch.serve(request.pid());
-        let (flags, caller) = (XattrFlags::from_bits_retain(flags as u32), caller(request));
-        let set = self.tree.edit(id(node), |edit| {
-            edit.set_xattr(name.as_bytes(), value, flags, caller)
-        });
-        let find = || match self.tree.open(id(node))?.xattr(name.as_bytes())? == value {
-            true => Ok(()),
-            false => Err(io::Error::from_raw_os_error(libc::EEXIST)),
+        let set = SetXattr {
+            id: id(node),
+            caller: caller(request),
+            request: survival::Request::of(request),
+            name: name.as_bytes().to_vec(),
+            value: value.to_vec(),
+            flags: XattrFlags::from_bits_retain(flags as u32),
         };
-        send_empty(reply, unless_done(request, set, find));
+        self.change_xattr(node, name, reply, move |tree| set.run(tree));
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _serving = self.watch.serve(request.pid());
-        send_empty(
-            reply,
-            unless_gone(
-                request,
-                self.tree
-                    .edit(id(node), |edit| edit.remove_xattr(name.as_bytes())),
-            ),
-        );
+        let caller = caller(request);
+        let call = survival::Request::of(request);
+        let owned = name.as_bytes().to_vec();
+        self.change_xattr(node, name, reply, move |tree| {
+            let removed = tree.edit(id(node), caller, |edit| edit.remove_xattr(&owned));
+            unless_gone(call, removed)
+        });
+    }
+
+    fn ioctl(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        input: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        let _serving = self.watch.serve(request.pid());
+        let Some(call) = FlagsCall::new(command, input) else {
+            return reply.error(Errno::ENOTTY);
+        };
+        let caller = caller(request);
+        self.run_slow(move |tree| content::flags(tree, id(node), caller, call, reply));
     }
 }

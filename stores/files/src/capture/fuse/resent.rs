@@ -9,25 +9,21 @@ use crate::capture::survival::Request;
 
 /// For a call that makes something, which `find` then looks up.
 pub(super) fn unless_done<T>(
-    request: &fuser::Request,
+    request: Request,
     made: io::Result<T>,
     find: impl FnOnce() -> io::Result<T>,
 ) -> io::Result<T> {
     match made {
-        Err(error)
-            if Request::of(request).is_resent() && error.raw_os_error() == Some(libc::EEXIST) =>
-        {
-            find()
-        }
+        Err(error) if request.is_resent() && error.raw_os_error() == Some(libc::EEXIST) => find(),
         other => other,
     }
 }
 
 /// For a call that takes something away.
-pub(super) fn unless_gone(request: &fuser::Request, taken: io::Result<()>) -> io::Result<()> {
+pub(super) fn unless_gone(request: Request, taken: io::Result<()>) -> io::Result<()> {
     match taken {
         Err(error)
-            if Request::of(request).is_resent()
+            if request.is_resent()
                 && matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODATA)) =>
         {
             Ok(())

@@ -16,7 +16,7 @@ pub(in crate::capture) const CLOCK_TICK_NANOS: i64 = 20_000_000;
 pub(crate) struct Header {
     pub(super) last_id: u64,
     /// Every change before this time is reflected in the versions.
-    pub(super) trusted_until: Timestamp,
+    pub(in crate::capture) trusted_until: Timestamp,
     /// What the catalog's group numbers stand for.
     pub(super) groups: Vec<String>,
     /// The groups that have had their first start.

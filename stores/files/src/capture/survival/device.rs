@@ -63,7 +63,19 @@ impl Handshake {
 
     /// The layout of requests depends on it, and another release may have asked for something else.
     pub(super) fn is_as_wanted(&self) -> bool {
-        self.wanted == WANTED.bits()
+        // File handles change no layout, so a mount from before them can be served too.
+        let wanted = InitFlags::from_bits_retain(self.wanted);
+        wanted.union(InitFlags::FUSE_EXPORT_SUPPORT) == WANTED
+    }
+
+    pub(in crate::capture) fn has_file_handles(&self) -> bool {
+        InitFlags::from_bits_retain(self.wanted).contains(InitFlags::FUSE_EXPORT_SUPPORT)
+    }
+
+    /// Whether the kernel checks a caller's right to set inode flags before it passes the call on.
+    /// Linux 5.12 does not, and 5.14 is the first that can be told from it.
+    pub(in crate::capture) fn checks_flags(&self) -> bool {
+        self.version >= (7, 34)
     }
 
     pub(super) fn require_resend(&self) -> io::Result<()> {
