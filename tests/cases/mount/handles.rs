@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -11,6 +11,8 @@ use std::path::Path;
 use rustix::mount::{MountFlags, mount_remount};
 
 use rig::pair::Pair;
+use rig::process::released_binary;
+use rig::systemd::Systemd;
 
 /// `struct file_handle`, with room for any handle.
 #[repr(C)]
@@ -103,4 +105,28 @@ fn a_file_handle_opens_its_file_after_eviction_and_a_restart_and_never_another()
     println!("number given again: {}", number("other") == late_number);
     assert_eq!(late.read(&tree), Err(libc::ESTALE));
     assert_handles_hold();
+}
+
+/// The kernel breaks an open file if a lookup gives it another generation than it was opened with.
+#[test]
+fn a_file_that_was_opened_under_the_last_release_stays_open_through_an_upgrade() {
+    if !rig::is_thorough() {
+        return;
+    }
+    let mut pair = Pair::configured("");
+    let systemd = Systemd::boot(&pair.sandbox);
+    let released = released_binary();
+    systemd.sh(&format!("install {} /usr/bin/twinlog", released.display()));
+    systemd.start("twinlog", &pair.a);
+    let mut file = File::create(pair.a.tree.join("file")).unwrap();
+    file.write_all(b"old\n").unwrap();
+
+    systemd.install();
+    pair.a.until_logged("serving the mount that was kept");
+    // Both of these have the kernel told of the file again.
+    pair.a.sh("ls -l; ln file link");
+    file.write_all(b"new\n").unwrap();
+    pair.b.start();
+    pair.assert_equal();
+    assert_eq!(pair.b.sh("cat link"), "old\nnew\n");
 }
