@@ -80,13 +80,13 @@ fn every_kind_of_drift_is_found_left_alone_and_then_repaired() {
 
 #[test]
 fn one_wrong_byte_in_1_gib_is_repaired_with_under_1_percent_on_the_wire() {
-    let mut pair = Pair::configured("");
+    let mut pair = Pair::configured("auto_repair = false");
     pair.a.sh(
         "head -c 1G < <(openssl enc -aes-128-ctr -nosalt -K 0 -iv 0 </dev/zero 2>/dev/null) >large",
     );
     pair.start();
-    pair.b.beneath(|tree| sh(tree, "touch -r large ../t; printf x | dd of=large bs=1 seek=777777777 conv=notrunc status=none; touch -r ../t large"));
     let before = pair.sandbox.wire_bytes();
+    pair.b.beneath(|tree| sh(tree, "touch -r large ../t; printf x | dd of=large bs=1 seek=777777777 conv=notrunc status=none; touch -r ../t large"));
     assert_eq!(pair.b.audit("--all --repair", 0), ["file:large content"]);
     let wire = pair.sandbox.wire_bytes() - before;
     println!("{wire} bytes on the wire");
@@ -172,7 +172,7 @@ fn no_repair_deletes_most_of_a_backup_without_force() {
 
 #[test]
 fn batches_that_overlap_lose_no_finding_and_leave_access_times_alone() {
-    let mut pair = Pair::configured("");
+    let mut pair = Pair::configured("auto_repair = false");
     write_small_files(&pair.a.tree, 2500);
     pair.a
         .sh("find . -type f -exec touch -ad 2001-01-01 {} +; touch -d 2002-01-01 ../old");

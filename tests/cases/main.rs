@@ -14,6 +14,7 @@ mod guards;
 mod journal;
 mod judge;
 mod link;
+mod mount;
 mod namespace;
 mod only_copies;
 mod posix;

@@ -52,7 +52,7 @@ impl Tree {
                 device: found.rdev(),
                 xattrs: xattrs.map(|(value, key)| (key, value)).collect(),
                 same_as: first_names
-                    .entry(found.ino())
+                    .entry((found.dev(), found.ino()))
                     .or_insert(name.clone())
                     .clone(),
                 target: fs::read_link(&path).ok(),

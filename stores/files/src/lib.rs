@@ -31,7 +31,7 @@ mod pace;
 mod processes;
 mod watch;
 
-pub use capture::{Capture, CaptureSettings, stranded_processes};
+pub use capture::{Capture, CaptureSettings, passes_syncfs_on, stranded_processes};
 pub use conversion::{Directory, uncover};
 pub use disk::claim::{end_unclaimed_mounts, real_path};
 pub use disk::depot::{Depot, keep_mounts_in};

@@ -304,7 +304,7 @@ impl Keeper {
             .objects
             .iter()
             .filter(|(_, is_writable)| **is_writable);
-        self.tree.revoke(written.map(|(&id, _)| id).collect());
+        self.tree.kernel.lock().revoked = written.map(|(&id, _)| id).collect();
         for (&id, &is_writable) in &users.objects {
             if is_writable {
                 mounted.invalidate(id);

@@ -9,12 +9,15 @@ mod bypasses;
 mod caller;
 mod checkpoints;
 mod content;
+mod flags;
 mod fuse;
 mod guard;
 mod keeper;
 mod listing;
+mod locks;
 mod mappings;
 mod mount;
+mod mount_flags;
 mod names;
 mod placement;
 mod regroup;
@@ -36,6 +39,7 @@ use twinlog_replicator::{
 };
 
 use self::bypasses::Bypasses;
+pub use self::fuse::passes_syncfs_on;
 pub(crate) use self::guard::OCCUPIED;
 use self::guard::Occupancy;
 use self::keeper::{Keeper, Live};

@@ -51,6 +51,7 @@ impl Tree {
     fn named(&self, spot: &Spot<'_>) -> io::Result<Named> {
         let Node { id, stat: before } = self.find(&spot.directory, spot.link)?;
         let handle = self.open_locked(id)?;
+        self.check_before_change(id, &handle);
         Ok(Named { id, handle, before })
     }
 
@@ -115,6 +116,7 @@ impl Tree {
     pub(super) fn link(&self, id: ObjectId, link: &Link) -> io::Result<Node> {
         let _names = self.for_change(self.names.write())?;
         let (spot, handle) = (self.spot(link)?, self.open_locked(id)?);
+        self.check_before_change(id, &handle);
         self.require_same_group(id, link)?;
         let is_known = self.state.lock().catalog.get(id).is_some();
         let mut plan = if is_known {
@@ -225,7 +227,7 @@ impl Tree {
         self.take_name(victim, || {
             source
                 .directory
-                .rename(&from.name, (&target.directory, &to.name), flags)
+                .rename_exactly(&from.name, (&target.directory, &to.name), flags)
         })?;
         if other.as_ref().is_some_and(|other| other.id == moved.id) {
             // Two names of one file: nothing has changed.
