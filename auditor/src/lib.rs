@@ -90,6 +90,11 @@ impl Auditor {
         &self.lane
     }
 
+    /// Whether flagged objects are being compared or repaired just now.
+    pub fn is_auditing_flags(&self) -> bool {
+        self.auditing_flags.is_locked()
+    }
+
     pub fn totals(&self) -> Totals {
         *self.totals.lock()
     }

@@ -133,7 +133,10 @@ fn what_the_mount_cuts_off_is_named_and_a_loop_devices_writes_are_copied() {
 
 #[test]
 fn a_mapping_by_a_way_around_and_a_mount_within_are_named() {
-    let pair = Pair::running();
+    let mut pair = Pair::configured("");
+    rig::disk::memory_disk(&pair.a.home, 64);
+    sh(&pair.a.home, "mkdir tree");
+    pair.start();
     pair.a.sh("echo 000 >file; mkdir d");
     pair.a.wait();
     let mapping = (pair.a).beneath(|tree| rig::mapping::Mapping::of(&tree.join("file")));
@@ -141,6 +144,11 @@ fn a_mapping_by_a_way_around_and_a_mount_within_are_named() {
     pair.a.until_problem("unprotected", "file mapped");
     drop(mapping);
     until_holds(&pair.b, "file", "one\n");
+
+    sh(&pair.a.home, "mount -o remount,bind,noexec \"$PWD\"");
+    until_true("the mount has the new flag of its disk", || {
+        pair.a.sh("findmnt -no OPTIONS .").contains("noexec")
+    });
 
     pair.a.sh("mount -t tmpfs none d");
     pair.a
@@ -288,7 +296,7 @@ fn a_switchover_is_undone_if_mappings_cannot_be_flushed() {
            printf '#!/bin/sh\nrm -f %s/fails' "$PWD" >start
            chmod +x sync stop start; touch armed; mount --bind sync /bin/sync"#,
     );
-    pair.add_to_config("[hooks]\nstop = './stop'\nstart = './start'");
+    pair.add_to_config("[hooks]\nstop = ['./stop']\nstart = ['./start']");
     pair.start();
     pair.a.sh("echo 000 >file");
     let mapping = rig::mapping::Mapping::of(&pair.a.tree.join("file"));

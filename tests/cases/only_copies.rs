@@ -101,7 +101,8 @@ fn rot(image: &Path, content: &[u8]) {
 #[test]
 fn rot_on_the_primary_keeps_both_copies_and_the_alert_until_the_operator_decides() {
     let mut pair = Pair::configured("");
-    let disk = Disk::new(&pair.a.tree, 16);
+    let disk = disk_for_the_tree_alone(&mut pair, FileSystem::Ext4);
+    sh(&pair.a.home, "mkdir tree");
     pair.start();
     pair.a.sh("yes precious | head -1000 >file || true");
     let good = pair.a.sh("cat file");
@@ -111,7 +112,7 @@ fn rot_on_the_primary_keeps_both_copies_and_the_alert_until_the_operator_decides
     pair.a.stop();
     pair.b.stop();
     disk.unmount();
-    rot(&pair.a.tree.with_extension("image"), b"precious");
+    rot(&pair.a.home.with_extension("image"), b"precious");
     disk.mount();
 
     pair.add_to_config("audit_every = '1s'");

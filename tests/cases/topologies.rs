@@ -11,7 +11,7 @@ const PATH: &str = "path = { alpha = 'alpha/tree', beta = 'beta/tree' }";
 #[test]
 fn a_cascade_is_fed_by_its_backup_in_its_own_commit_mode_and_outlasts_it() {
     let mut pair = Databases::configured(
-        &format!("{PATH}\ncommit_mode = {{ gamma = 'delayed' }}"),
+        &format!("{PATH}\ncommit_mode = {{ gamma = 'delayed' }}\nauto_repair = false"),
         "",
     );
     pair.primary.fill_small_pgbench();

@@ -73,20 +73,31 @@ fn duty(daemon: &Daemon) -> Result<Arc<Duty>, Failure> {
         .ok_or_else(|| Failure::refused("it is not a backup just now; run `twinlog status` there"))
 }
 
+/// Whether something that may be wrong is being compared or repaired.
+fn is_verifying(duty: &Duty) -> bool {
+    duty.backups().any(|backup| backup.is_verifying())
+        || duty.auditors.iter().any(|it| it.is_auditing_flags())
+}
+
 /// The inner error may pass by itself.
 fn readiness(duty: &Duty) -> Result<Result<(), Failure>, Failure> {
+    let was_mending = is_verifying(duty);
     let harmless = [Code::Deadlock, Code::ApplyBlocked];
     let problems = duty.backups().flat_map(|backup| backup.problems().list());
     let mut problems = Vec::from_iter(problems.filter(|problem| {
         problem.severity > Severity::Notice && !harmless.iter().any(|&code| problem.is(code))
     }));
-    // What someone else has changed is being compared or repaired.
-    let is_mending = duty.backups().any(|backup| backup.is_verifying());
+    // A repair may have begun or ended while the problems were read.
+    let is_mending = was_mending || is_verifying(duty);
+    let passing = [Code::Syncing, Code::PeerLost];
+    let of_mending = [
+        Code::BackupChanged,
+        Code::AuditDifferences,
+        Code::ObjectHeld,
+    ];
     let may_pass = |problem: &Problem| {
-        problem.is(Code::Syncing)
-            || problem.is(Code::PeerLost)
-            || (is_mending
-                && (problem.is(Code::BackupChanged) || problem.is(Code::AuditDifferences)))
+        let is = |&code: &Code| problem.is(code);
+        passing.iter().any(is) || (is_mending && of_mending.iter().any(is))
     };
     problems.sort_by_key(may_pass);
     match problems.first() {
@@ -123,7 +134,7 @@ fn until_ready(daemon: &Daemon, term: &Term) -> Result<(), Failure> {
 /// False if that takes longer than `patience`.
 fn until_verified(daemon: &Daemon, duty: &Duty, patience: Duration) -> Result<bool, Failure> {
     let began = Instant::now();
-    while duty.backups().any(|backup| backup.is_verifying()) {
+    while is_verifying(duty) {
         if began.elapsed() > patience || !duty.groups.iter().all(Group::is_in_touch) {
             return Ok(false);
         }

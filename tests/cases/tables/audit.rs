@@ -83,7 +83,8 @@ fn one_wrong_row_in_a_million_is_repaired_with_under_1_percent_on_the_wire() {
 fn audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_row() {
     for mode in some_modes() {
         let path = "path = { alpha = 'alpha/tree', beta = 'beta/tree' }";
-        let mut pair = Databases::configured(&format!("{mode}\n{path}"), ITEMS);
+        let mut pair =
+            Databases::configured(&format!("{mode}\n{path}\nauto_repair = false"), ITEMS);
         pair.primary.fill_small_pgbench();
         pair.a.sh("head -c 4M /dev/urandom | tee cold >hot");
         pair.start();

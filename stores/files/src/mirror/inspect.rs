@@ -130,13 +130,16 @@ impl Inspection {
         brake.check(StoreKind::Files, own + self.strangers, own)
     }
 
-    /// Whether it has found anything that is not already known.
-    pub(super) fn has_news(&self, tree: &Tree) -> bool {
-        self.changed.iter().any(|id| !tree.suspects.contains(id))
-    }
-
+    /// What is known already keeps its reason, which may name a process.
     pub(super) fn flag(&self, tree: &mut Tree) {
-        let Some(&example) = self.changed.last() else {
+        // Their own resync tries again until there is room, and says why it cannot.
+        for &id in &self.uncleared {
+            tree.unswept.insert(id);
+            tree.hold(id, "it has a stray file that cannot be saved".into());
+        }
+        let mut news = &self.changed - &self.uncleared;
+        news.retain(|id| !tree.suspects.contains(id));
+        let Some(&example) = news.last() else {
             return;
         };
         let mut reason = format!(
@@ -150,12 +153,7 @@ impl Inspection {
                 folder.display()
             );
         }
-        tree.flag_as_tampered(&(&self.changed - &self.uncleared), reason);
-        // Their own resync tries again until there is room, and says why it cannot.
-        for &id in &self.uncleared {
-            tree.unswept.insert(id);
-            tree.hold(id, "it has a stray file that cannot be saved".into());
-        }
+        tree.flag_as_tampered(&news, reason);
     }
 }
 

@@ -33,9 +33,7 @@ impl Mirror {
             site.monitor.scan_if_due(&mut self.last_scan, effort, || {
                 let _turn = site.turn.lock();
                 let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
-                if found.has_news(&self.tree) {
-                    found.flag(&mut self.tree);
-                }
+                found.flag(&mut self.tree);
                 Ok::<_, Error>(())
             })?;
         }

@@ -4,13 +4,14 @@ use std::io;
 use std::path::Path;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::Cause;
+use twinlog_replicator::{Cause, Error};
 
 use super::salvage::save_tree;
 use super::tree::Tree;
 use crate::catalog::Inode;
 use crate::change::{Description, Kind, Link, Name};
 use crate::disk::{Handle, NewNode};
+use crate::error::Context;
 
 impl Tree {
     /// Runs a step that needs a free name. If the name is taken, the way is cleared.
@@ -102,16 +103,22 @@ impl Tree {
 
     /// For names in one directory that lead to what is not the primary's.
     pub(super) fn save_and_remove(&self, directory: &Handle, links: &[Link]) -> io::Result<()> {
-        let mut batch = self.salvage.begin(Cause::Stray);
-        for link in links {
-            let object = directory.child(&link.name)?;
-            let stat = object.stat()?;
-            if stat.kind == Kind::Directory || !self.is_saved(&stat) {
+        let save = || {
+            let mut batch = self.salvage.begin(Cause::Stray);
+            for link in links {
                 let path = self.catalog.path_of(link);
-                save_tree(&mut batch, object, path).map_err(io::Error::other)?;
+                let object = directory.child(&link.name).context("open", &path)?;
+                let stat = object.stat().context("read", &path)?;
+                if stat.kind == Kind::Directory || !self.is_saved(&stat) {
+                    save_tree(&mut batch, object, path)?;
+                }
             }
+            batch.commit()
+        };
+        match save() {
+            Err(Error::Braked(_)) if self.roster.is_saving_waived() => {}
+            saved => drop(saved.map_err(io::Error::other)?),
         }
-        batch.commit().map_err(io::Error::other)?;
         self.site.keeping_mtime(directory, || {
             (links.iter()).try_for_each(|link| remove_tree(directory, &link.name))
         })
