@@ -148,6 +148,9 @@ pub trait Replica: Any + Send {
     /// Makes all changes so far durable, and records `through` as the position.
     fn checkpoint(&mut self, through: Sequence, after: AfterCheckpoint) -> Result<(), Error>;
 
+    /// Called every few seconds during a pause. It changes nothing in the store.
+    fn while_paused(&mut self) {}
+
     /// Flags all that someone else has changed up to now, whatever that costs. It follows a checkpoint, and
     /// fails if the store is not the one that a takeover would serve.
     fn verify_untouched(&mut self) -> Result<(), Error> {

@@ -236,30 +236,75 @@ fn with_no_mark_scans_find_the_same() {
 }
 
 #[test]
-fn events_that_are_lost_cost_a_scan_and_no_resync() {
+fn events_that_are_lost_cost_a_scan_and_hide_nothing() {
     let mut pair = Pair::configured("");
-    rig::disk::memory_disk(&pair.a.home, 64);
-    sh(&pair.a.home, "mkdir tree other; echo old >tree/file");
+    for node in [&pair.a, &pair.b] {
+        rig::disk::memory_disk(&node.home, 64);
+        sh(&node.home, "mkdir tree other");
+    }
+    pair.a.sh("echo old | tee idle >busy");
     pair.start();
     let limit = fs::read_to_string("/proc/sys/fs/fanotify/max_queued_events").unwrap();
-    let flood = |home: &Path| {
+    let unheard = |node: &mut Node, script: &str| {
+        node.daemon().signal(Signal::SIGSTOP);
         for number in 0..=limit.trim().parse::<u32>().unwrap() {
-            let path = home.join(format!("other/{number:05}"));
+            let path = node.home.join(format!("other/{number}"));
             fs::write(&path, "").and(fs::remove_file(&path)).unwrap();
         }
+        node.beneath(|tree| sh(tree, script));
+        node.daemon().signal(Signal::SIGCONT);
     };
-    pair.a.daemon().signal(Signal::SIGSTOP);
-    flood(&pair.a.home);
-    pair.a.daemon().signal(Signal::SIGCONT);
+    unheard(&mut pair.a, ":");
     pair.assert_equal_by_journal();
 
-    pair.a.daemon().signal(Signal::SIGSTOP);
-    flood(&pair.a.home);
-    let view = pair.sandbox.directory("view");
-    rustix::mount::mount_bind(&pair.a.home, &view).unwrap();
-    fs::write(view.join("tree/file"), "new\n").unwrap();
-    pair.a.daemon().signal(Signal::SIGCONT);
-    until_holds(&pair.b, "file", "new\n");
+    unheard(&mut pair.a, "echo new | tee idle >busy");
+    pair.a.sh("echo 1 >>busy");
+    pair.assert_equal();
+    assert_eq!(pair.b.sh("cat idle busy"), "new\nnew\n1\n");
+
+    // The entry arrives while the backup is stopped, and is applied the moment that it goes on.
+    pair.b.daemon().signal(Signal::SIGSTOP);
+    pair.a.sh("echo 2 >>busy");
+    unheard(&mut pair.b, "printf N 1<>busy; printf N 1<>idle");
+    pair.a.run("switchover --yes").exits(0);
+    assert_eq!(pair.b.sh("cat idle busy"), "new\nnew\n1\n2\n");
+}
+
+#[test]
+fn what_a_stray_writes_is_saved_whatever_comes_before_or_after_its_repair() {
+    let mut pair = Pair::configured("");
+    let mut stray = Shell::start(&pair.b.tree, "", ":");
+    pair.start();
+    pair.a
+        .sh("echo right | tee log edited removed emptied >busy");
+    pair.a.wait();
+
+    stray.run("exec 7>>log; echo one >&7");
+    until_holds(&pair.b, "log", "right\n");
+    stray.run("echo two >&7; exec 7>&-");
+    until_true("the later write is saved", || {
+        saved(&pair.b, "stray", "log").ends_with("right\none\ntwo\n")
+    });
+
+    pair.b.run("pause").exits(0);
+    stray.run("echo mine >new; mv new edited; echo mine | tee -a removed >>emptied");
+    pair.b.until_problem("backup-changed", "someone else");
+    pair.a.sh("rm edited removed; : >emptied");
+    pair.b.run("resume").exits(0);
+    pair.assert_equal();
+    assert_eq!(
+        saved(&pair.b, "stray", "{edited,removed,emptied}"),
+        "mine\nright\nmine\nright\nmine\n"
+    );
+
+    // A stop records the change time that apply has given the file after the stray write.
+    pair.b.daemon().signal(Signal::SIGSTOP);
+    pair.a.sh("echo more >>busy");
+    stray.run("printf R 1<>busy");
+    pair.b.daemon().signal(Signal::SIGCONT);
+    pair.b.stop();
+    pair.b.start();
+    pair.assert_equal();
 }
 
 #[test]

@@ -170,7 +170,8 @@ fn what_the_primarys_disk_loses_is_saved_on_the_backup() {
 fn saved_data_is_durable_before_the_original_goes_and_at_the_limit_nothing_goes() {
     let mut pair = Pair::configured("saved_limit = '1MiB'");
     let state_disk = Disk::new(&pair.b.state, 64);
-    pair.a.sh("head -c 2M /dev/urandom | tee large >deleted");
+    pair.a
+        .sh("head -c 2M /dev/urandom | tee large journaled >deleted; echo small >small");
     pair.start();
 
     pair.b.beneath(|tree| sh(tree, "echo precious >stray"));
@@ -184,6 +185,15 @@ fn saved_data_is_durable_before_the_original_goes_and_at_the_limit_nothing_goes(
     assert_eq!(saved(&pair.b, "stray", "stray"), "precious\n");
     pair.b.start();
 
+    // What the journal explains is not saved, even if it comes by a resync.
+    pair.a.wait();
+    pair.b.stop();
+    pair.a.stop();
+    pair.a.start();
+    pair.a.sh("rm journaled");
+    pair.b.start();
+    pair.a.wait();
+
     // Of a large file, just what is overwritten is saved.
     let old = fs::read(pair.a.tree.join("large")).unwrap();
     pair.a.stop();
@@ -195,12 +205,13 @@ fn saved_data_is_durable_before_the_original_goes_and_at_the_limit_nothing_goes(
     assert!(blocks[..4096] == old[..4096] && blocks[1 << 20..] == [0; 1 << 20]);
 
     pair.a.stop();
-    pair.a.sh("rm deleted");
+    pair.a.sh("rm deleted small");
     pair.a.start();
     pair.a
         .until_problem("apply-failed", "saved_limit is reached");
     assert_eq!(fs::read(pair.b.tree.join("deleted")).unwrap(), old);
     pair.a.run("resync file:. --force").exits(0);
+    assert_eq!(saved(&pair.b, "replaced", "small"), "small\n");
     pair.assert_equal();
 
     // One stray that does not fit holds up nothing else.

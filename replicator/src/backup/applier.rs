@@ -134,8 +134,9 @@ impl Applier {
                 _ if wish == Wish::Stop => return,
                 _ if wish == Wish::Pause => {
                     self.update(|published| published.obeyed = Wish::Pause);
-                    self.runtime
-                        .block_on(self.backup.halt.until(|wish| wish != Wish::Pause));
+                    while !self.pause_ends_within(IDLE_EVERY) {
+                        self.with_turn(|_, turn| turn.replica.while_paused());
+                    }
                     self.update(|published| published.obeyed = Wish::Run);
                 }
                 Wait::Nothing | Wait::Copy => {}
@@ -155,6 +156,11 @@ impl Applier {
                 }
             }
         }
+    }
+
+    fn pause_ends_within(&self, time: Duration) -> bool {
+        let ended = self.backup.halt.until(|wish| wish != Wish::Pause);
+        (self.runtime).block_on(async { tokio::time::timeout(time, ended).await.is_ok() })
     }
 
     fn take_turn(&mut self, turn: &mut Turn, wish: Wish) -> Result<Wait, Error> {

@@ -130,7 +130,7 @@ impl Backup {
         self.lanes().any(|lane| {
             let roster = lane.roster();
             roster.awaits_verification()
-                || roster.awaits_audit_of_tampering()
+                || (lane.kind() == StoreKind::Files && roster.has_flags())
                 || (roster.diverted().into_iter()).any(|id| roster.outcome(id).is_none())
         })
     }

@@ -2,13 +2,14 @@
 //!
 //! A copy of the whole tree begins with these, each in batches that an empty one ends:
 //!
-//! 1. The primary lists the group's catalog as of one entry, as [`Listed`]. Ahead of that go whether the
-//!    operator has accepted its directory, and the last entry that stands for changes with no entries.
+//! 1. The primary lists the group's catalog as of one entry, as [`Listed`]. Ahead of that it says whether
+//!    the operator has accepted its directory, hears the backup's position, and sends what is [`Unexplained`].
 //! 2. The backup names its objects that the list lacks, and the primary those that still exist.
 //!
 //! Then come rounds, which are all there is to work on single objects. The backup sends a
 //! [`Round`], and the primary answers with batches of [`Piece`] and the span in which it read them.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use serde::de::DeserializeOwned;
@@ -32,6 +33,24 @@ pub(crate) struct Listed {
     pub(crate) is_carried: bool,
     /// The root has none.
     pub(crate) link: Option<Link>,
+}
+
+/// The objects in which a backup may differ from the primary with no journal entry to say why.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Unexplained {
+    pub(crate) everything: bool,
+    /// Those of which the backup has a later version than this.
+    pub(crate) newer_than: Option<Sequence>,
+    pub(crate) objects: BTreeSet<ObjectId>,
+}
+
+impl Unexplained {
+    /// `version` is the backup's.
+    pub(crate) fn covers(&self, id: ObjectId, version: Sequence) -> bool {
+        self.everything
+            || self.newer_than.is_some_and(|stored| version > stored)
+            || self.objects.contains(&id)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

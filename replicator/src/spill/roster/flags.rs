@@ -97,12 +97,6 @@ impl Roster {
             .any(|(_, flag)| flag.cause.calls_for_verification())
     }
 
-    /// Whether a change by someone else has yet to be compared.
-    pub(crate) fn awaits_audit_of_tampering(&self) -> bool {
-        let inner = self.inner.lock();
-        (inner.due_flags()).any(|(_, flag)| flag.cause == FlagCause::Tampering)
-    }
-
     pub fn is_flagged(&self, id: ObjectId) -> bool {
         self.inner.lock().flags.contains_key(&id)
     }

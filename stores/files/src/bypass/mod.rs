@@ -14,6 +14,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use twinlog_journal::Timestamp;
 use twinlog_replicator::{Alarm, Code, Problems};
 
 pub(crate) use self::holders::{Holders, find_holders};
@@ -55,14 +56,18 @@ pub(crate) struct Changes {
     pub(crate) names: HashSet<(InodeKey, Name)>,
     /// The first few. There is none if nothing has changed.
     pub(crate) culprits: Vec<Culprit>,
+    /// Events were lost after this file time. A scan finds their changes, unless the daemon has changed the
+    /// same object since.
+    pub(crate) lost_since: Option<Timestamp>,
 }
 
 impl Changes {
     pub(crate) fn is_empty(&self) -> bool {
-        self.culprits.is_empty()
+        self.culprits.is_empty() && self.lost_since.is_none()
     }
 
     pub(crate) fn add(&mut self, other: Self) {
+        self.lost_since = self.lost_since.into_iter().chain(other.lost_since).min();
         self.objects.extend(other.objects);
         self.names.extend(other.names);
         self.culprits.extend(other.culprits);
@@ -159,10 +164,19 @@ impl Monitor {
         }
     }
 
+    pub(crate) fn catch_up(&self) {
+        self.watcher.iter().for_each(Watcher::catch_up);
+    }
+
     /// All that the watch has seen since the last call, up to the present.
     pub(crate) fn take_changes(&self) -> Changes {
-        self.watcher.iter().for_each(Watcher::catch_up);
+        self.catch_up();
         std::mem::take(&mut self.inbox.heard.lock().changes)
+    }
+
+    /// Whether `take_changes` would give anything, as of a moment ago. It asks the kernel nothing.
+    pub(crate) fn has_changes(&self) -> bool {
+        !self.inbox.heard.lock().changes.is_empty()
     }
 
     /// Whether there may be holders that the last search did not find.
@@ -186,7 +200,7 @@ impl Monitor {
 
     pub(crate) fn search(&self, claim: &Claim) -> Holders {
         let stopwatch = Stopwatch::start();
-        self.watcher.iter().for_each(Watcher::catch_up);
+        self.catch_up();
         let opened = {
             let heard = &mut *self.inbox.heard.lock();
             heard.searched.extend(&heard.opened);
@@ -194,7 +208,7 @@ impl Monitor {
         };
         let holders = find_holders(claim, &self.root, &*self.inbox.inodes);
         // A file that was closed during the search must still count as opened when that is heard of.
-        self.watcher.iter().for_each(Watcher::catch_up);
+        self.catch_up();
         let mut heard = self.inbox.heard.lock();
         heard.searched = opened.union(&holders.written).copied().collect();
         heard.has_readers = holders.has_readers;
@@ -205,7 +219,7 @@ impl Monitor {
 
     /// For a time in which nothing was watching.
     pub(crate) fn owe_scan(&self) {
-        self.inbox.overflow();
+        self.inbox.heard.lock().blind_spells += 1;
     }
 
     /// Whether a change may have come with no event. The daemon's own change to the same object would
@@ -271,8 +285,10 @@ impl Listener for Inbox {
         }
     }
 
-    fn overflow(&self) {
-        self.heard.lock().blind_spells += 1;
+    fn overflow(&self, since: Timestamp) {
+        let mut heard = self.heard.lock();
+        heard.blind_spells += 1;
+        heard.changes.lost_since.get_or_insert(since);
     }
 }
 

@@ -100,6 +100,7 @@ impl Bypasses {
         }
         let may_have_missed = self.monitor.may_have_missed(&schedule.last_scan);
         self.tree.state.lock().may_have_missed = may_have_missed;
+        self.mend(&mut schedule);
     }
 
     /// As `look`, for just what the watch has seen.
@@ -109,7 +110,14 @@ impl Bypasses {
     }
 
     fn distrust(&self, changes: Changes, mounted: &Mounted, schedule: &mut Schedule) {
-        if changes.is_empty() {
+        if let Some(since) = changes.lost_since {
+            // From here on each change looks first, until the scan has ended.
+            self.tree.state.lock().may_have_missed = true;
+            self.tree.wait_for_edits();
+            let _no_change_half_done = self.tree.names.write();
+            self.tree.state.lock().doubt_changed_since(since);
+        }
+        if changes.culprits.is_empty() {
             return;
         }
         let mut state = self.tree.state.lock();
@@ -176,7 +184,16 @@ impl Bypasses {
     pub(super) fn end_survey(&self) {
         let mut schedule = self.schedule.lock();
         schedule.surveyed_at = Some(Instant::now());
-        if schedule.changed_at.is_none() {
+        self.mend(&mut schedule);
+    }
+
+    /// A survey that began for another reason covers the changes too.
+    fn mend(&self, schedule: &mut Schedule) {
+        let state = self.tree.state.lock();
+        if state.is_protected() {
+            schedule.changed_at = None;
+        }
+        if schedule.changed_at.is_none() && !state.is_surveying() {
             self.changed.mark_mended();
         }
     }

@@ -126,6 +126,13 @@ impl Keeper {
         is_protected()
     }
 
+    /// Before a comparison, so that a change which has just gone around the mount is not taken for rot.
+    pub(super) fn take_changes(&self) {
+        if let Some(live) = &self.live {
+            live.bypasses.take_changes(&live.mounted);
+        }
+    }
+
     /// With snapshots, it brings the catalog up to date.
     pub(super) fn take_snapshot(&self) -> Result<(), Error> {
         if self.live.is_some() {

@@ -32,7 +32,7 @@ mod tree;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use twinlog_journal::{Sequence, StoreKind};
+use twinlog_journal::StoreKind;
 use twinlog_replicator::{
     Channel, CopySpan, Error, GroupIndex, Listed, Order, Outlet, Pattern, Rules, Source,
     StoreCondition,
@@ -159,7 +159,7 @@ impl Capture {
             state.begin_survey();
         }
         if settings.accept_directory {
-            state.unexplained_at.fill(Sequence::NONE);
+            state.findings.accept();
         }
         let tree = Arc::new(Tree::new(claim, root, state, journals, survival));
         tree.set_fenced(settings.is_fenced);
@@ -214,6 +214,7 @@ impl Source for Capture {
 
     fn serve_comparison(&self, channel: &mut Channel) -> Result<(), Error> {
         self.tree.flush_mappings();
+        self.keeper.take_changes();
         serve::serve_rounds(&self.tree, self.group, channel)
     }
 

@@ -22,6 +22,7 @@ pub(super) fn serve_copy(
     group: GroupIndex,
     channel: &mut Channel,
 ) -> Result<CopySpan, Error> {
+    let position: Sequence = channel.receive()?;
     let (as_of, listing) = loop {
         match listing(tree, group) {
             Some(listed) => break listed,
@@ -30,8 +31,8 @@ pub(super) fn serve_copy(
     };
     let appender = tree.journals.of(group);
     until_durable(appender, as_of, channel)?;
-    let unexplained_at = tree.state.lock().unexplained_at[group.get()];
-    channel.send(&unexplained_at)?;
+    let unexplained = tree.state.lock().findings.after(group, position);
+    channel.send(&unexplained)?;
     let mut batches = Batches::new(channel);
     for listed in listing {
         batches.push(listed, ITEM_BYTES)?;

@@ -120,6 +120,12 @@ impl Stat {
     }
 }
 
+/// No file that changes later gets an earlier time than this.
+pub(crate) fn file_time_now() -> Timestamp {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+    Timestamp(now.tv_sec * 1_000_000_000 + now.tv_nsec)
+}
+
 fn time(stamp: StatxTimestamp) -> Time {
     Time {
         seconds: stamp.tv_sec,

@@ -217,8 +217,10 @@ impl Arrangement<'_> {
         // An old copy may bear any modification time, but none that is later than its last change.
         let is_new = key.birth() >= self.looked_at
             || (self.looked_at..=found.stat.ctime).contains(&written_at);
+        // One that the inspection has saved may still be open.
+        let is_stray = is_new || self.tree.saved.contains_key(&key);
         let parent = match found.within {
-            Within::Object(parent) if is_new => parent,
+            Within::Object(parent) if is_stray => parent,
             Within::Unwanted if is_new => ROOT,
             _ => return found.directory.unlink(found.name, found.stat.kind),
         };

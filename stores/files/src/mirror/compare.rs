@@ -230,7 +230,8 @@ impl Comparison {
                     && tree
                         .stat(id)
                         .is_ok_and(|stat| tree.looks_changed(id, &stat)))
-                || (!touches.is_changed && ours.stat.mtime != theirs.description.mtime);
+                || (!touches.is_changed
+                    && (!theirs.is_steady || ours.stat.mtime != theirs.description.mtime));
             if has_reason {
                 tree.suspects.insert(id);
             } else {
@@ -264,8 +265,7 @@ impl Comparison {
         if self.differences.len() > before || ours.has_strangers {
             return;
         }
-        tree.suspects.remove(&id);
-        tree.disputed.remove(&id);
+        tree.acquit(id);
         if tree.looks_changed(id, &ours.stat) {
             // The next checkpoint notes its ctime, which has proved harmless.
             tree.catalog.unsaved().insert(id);

@@ -18,7 +18,7 @@ use super::stage::{Stage, draft_name, sealed_name};
 use super::tree::Tree;
 use crate::catalog::{Catalog, DenseMap, Inode, Object};
 use crate::change::{Description, Kind, ROOT};
-use crate::copy::{Goal, Listed, Round, receive_each, send_all};
+use crate::copy::{Goal, Listed, Round, Unexplained, receive_each, send_all};
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
@@ -33,8 +33,7 @@ pub(super) struct Fetched {
     pub(super) descriptions: Descriptions,
     /// These still exist, but are no longer the group's.
     pub(super) left: Vec<ObjectId>,
-    /// Some of what differs here may have no journal entry behind it.
-    pub(super) is_unexplained: bool,
+    pub(super) unexplained: Unexplained,
     /// Off by the operator's word.
     pub(super) brake: Brake,
     failed: HashMap<ObjectId, String>,
@@ -124,7 +123,12 @@ impl Fetch<'_> {
             ..
         } = self;
         let is_accepted: bool = channel.receive()?;
-        let unexplained_at: Sequence = channel.receive()?;
+        channel.send(&self.position)?;
+        let mut unexplained: Unexplained = channel.receive()?;
+        if self.takes_snapshots {
+            // Replacing files is all that a snapshot does.
+            unexplained = Unexplained::default();
+        }
         let mut catalog = receive_listing(channel)?;
         let unlisted = tree
             .catalog
@@ -155,8 +159,7 @@ impl Fetch<'_> {
             catalog,
             descriptions: Descriptions::new(),
             left,
-            // Replacing files is all that a snapshot does.
-            is_unexplained: self.position < unexplained_at && !self.takes_snapshots,
+            unexplained,
             brake: self.brake,
             failed: HashMap::new(),
             renewed: Vec::new(),

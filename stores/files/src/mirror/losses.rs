@@ -28,7 +28,8 @@ struct Comparison<'a> {
     kept: HashSet<InodeKey>,
 }
 
-/// `rejoin` names the folder of a node that rejoins. Nothing is saved unless all of it fits.
+/// `rejoin` names the folder of a node that rejoins. Nothing is saved unless all of it fits, or the
+/// operator has forced the copy.
 pub(super) fn save(
     tree: &Tree,
     stage: &Handle,
@@ -56,17 +57,17 @@ pub(super) fn save(
             lost.push(id);
         }
     }
-    if !lost.is_empty() {
+    if !lost.is_empty() && fetched.brake == Brake::On {
         batch.require_room(bytes)?;
     }
+    let mut save = |loss: Loss| match loss.save(&mut batch) {
+        Err(Error::Braked(_)) if fetched.brake == Brake::Off => Ok(()),
+        saved => saved,
+    };
     for id in lost {
-        loss(id)?.map_or(Ok(()), |loss| loss.save(&mut batch))?;
+        loss(id)?.map_or(Ok(()), &mut save)?;
     }
-    if fetched.is_unexplained {
-        for loss in comparison.replaced_relics(limit_bytes) {
-            loss.save(&mut batch)?;
-        }
-    }
+    comparison.replaced_relics(limit_bytes).try_for_each(save)?;
     batch.commit().map(drop)
 }
 
@@ -116,7 +117,7 @@ impl<'a> Comparison<'a> {
                 let is_superseded = new.get(id).is_none_or(|new| new.version != object.version);
                 return object.version == OWN_VERSION || (is_mostly_gone && is_superseded);
             }
-            (fetched.is_unexplained || tree.suspects.contains(&id))
+            (fetched.unexplained.covers(id, object.version) || tree.suspects.contains(&id))
                 && matches!(object.kind, Kind::File | Kind::Symlink)
                 && !self.kept.contains(&inode.key)
                 && !left.contains(&id)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::RenameFlags;
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::{AfterCheckpoint, Brake, Cause, Claim, Error, Lane, Salvage, Skip};
 
 use super::Mirror;
@@ -59,6 +59,8 @@ impl Receiver for Intake<'_> {
 
 pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
     let mut losses = HashMap::new();
+    // The ctimes at which an inspection has saved some of them.
+    let mut saved = HashMap::new();
     let (root, room, salvage, objects) = lane.with(|turn| {
         // No worker may still be writing what is about to be hashed.
         turn.change(|turn| turn.replica::<Mirror>().tree.workers.drain())?;
@@ -72,6 +74,7 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
             let base = (object.kind == Kind::File).then(|| tree.file_at(&path));
             let base = base.flatten();
             if let Some((cause, loss)) = base.clone().and_then(|old| tree.loss(id, old, path)) {
+                saved.extend(tree.is_saved(&loss.stat).then_some((id, loss.stat.ctime)));
                 losses.insert(id, (cause, loss));
             }
             Some((id, object.version, base))
@@ -113,7 +116,7 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
                 ),
                 other => other,
             })?;
-        save_losses(&salvage, &losses, &intake)?;
+        save_losses(&salvage, &mut losses, &saved, &intake)?;
         // No name may lead to a copy that a power cut could take back.
         intake
             .root
@@ -142,7 +145,13 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
                             .unwrap_or(Err("the primary does not have it".into())),
                     )
                 });
-                let outcomes = turn.replica::<Mirror>().install(drafts.collect())?;
+                let mirror = turn.replica::<Mirror>();
+                let outcomes = mirror.install(drafts.collect())?;
+                for (id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
+                    if let Some((Cause::Stray, old)) = losses.remove(id) {
+                        mirror.tree.orphans.keep(old.handle, old.path, &old.stat);
+                    }
+                }
                 turn.checkpoint(AfterCheckpoint::MoreChanges)?;
                 for (id, outcome) in outcomes {
                     match outcome {
@@ -171,7 +180,7 @@ impl Tree {
         } else {
             Cause::Replaced
         };
-        (is_old_copy && !self.is_saved(&loss.stat)).then_some((cause, loss))
+        is_old_copy.then_some((cause, loss))
     }
 }
 
@@ -179,20 +188,26 @@ impl Tree {
 /// except at the operator's word.
 fn save_losses(
     salvage: &Arc<Salvage>,
-    losses: &HashMap<ObjectId, (Cause, Loss)>,
+    losses: &mut HashMap<ObjectId, (Cause, Loss)>,
+    saved: &HashMap<ObjectId, Timestamp>,
     intake: &Intake<'_>,
 ) -> Result<(), Error> {
     for cause in [Cause::Disputed, Cause::Stray, Cause::Replaced] {
         let mut batch = salvage.begin(cause.clone());
         for (&id, draft) in &intake.drafts {
             let new = draft.as_ref().ok().and_then(|draft| draft.file.as_ref());
-            let old = losses.get(&id).filter(|(its_cause, _)| *its_cause == cause);
+            let old = losses
+                .get_mut(&id)
+                .filter(|(its_cause, _)| *its_cause == cause);
             let Some((new, (_, old))) = new.zip(old) else {
                 continue;
             };
             // Someone may have gone on writing it.
-            let old = Loss::whole(Arc::clone(&old.handle), old.path.clone());
-            let old = old.with_path("save", || losses[&id].1.path.clone())?;
+            old.stat = old.handle.stat().context("save", &old.path)?;
+            if saved.get(&id) == Some(&old.stat.ctime) {
+                continue;
+            }
+            let old = old.clone();
             let loss = match cause {
                 Cause::Disputed => Some(old).filter(|old| !old.is_same_as(new)),
                 Cause::Stray => old.against(new, u64::MAX),
@@ -242,8 +257,7 @@ impl Mirror {
                 _ => Err(io::ErrorKind::InvalidData.into()),
             });
             if matches!(put, Ok(Ok(()))) {
-                self.tree.suspects.remove(&id);
-                self.tree.disputed.remove(&id);
+                self.tree.acquit(id);
             }
             outcomes.push(match put {
                 // The journal never said that the other one had gone.

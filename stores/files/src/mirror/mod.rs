@@ -29,6 +29,7 @@ mod members;
 mod mend;
 mod names;
 mod open;
+mod orphans;
 mod recovery;
 mod replay;
 mod room;
@@ -139,6 +140,8 @@ impl Mirror {
     fn record(&mut self, through: Sequence, phase: Phase) -> Result<(), Error> {
         if !self.tree.catalog.unsaved().is_empty() {
             self.tree.note_ctimes()?;
+            // Those ctimes hide what someone else has done until now, so its flags are stored with them.
+            self.tree.take_changes();
             self.tree.sync()?;
         } else if (through, phase) == (self.header.applied, self.header.phase) {
             return Ok(());
@@ -182,6 +185,16 @@ impl Mirror {
         self.reach(sequence)?;
         if !self.tree.catalog.admits(id, &decoded) {
             return Err(crate::Error::Misfit(sequence).into());
+        }
+        if self.tree.site.has_changes(self.tree.group) {
+            self.tree.take_changes();
+        }
+        self.tree.save_if_stray(id);
+        if let FileChange::Name(change) = &decoded {
+            change
+                .other()
+                .into_iter()
+                .for_each(|other| self.tree.save_if_stray(other));
         }
         if self.tree.site.monitor.may_have_missed(&self.last_scan) {
             self.tree.check_before_change(id);
@@ -307,6 +320,11 @@ impl Replica for Mirror {
             self.look_for_strays(Effort::Paced)?;
         }
         Ok(())
+    }
+
+    fn while_paused(&mut self) {
+        // A failure comes again at the resume.
+        let _ = self.look_for_strays(Effort::Paced);
     }
 
     fn verify_untouched(&mut self) -> Result<(), Error> {

@@ -120,8 +120,12 @@ impl Tree {
             NameChange::Link(_) => {}
             NameChange::Unlink(place) => self.unlink(id, &place.link)?,
             NameChange::Rename { from, to, replaced } if is_here => {
-                match replaced.filter(|&id| self.is_on_disk(id)) {
-                    Some(_) => self.rename(&from.link, &to.link, RenameFlags::empty())?,
+                match replaced.and_then(|id| self.catalog.get(id)?.inode) {
+                    Some(inode) => {
+                        let directory = self.handles.open(&self.catalog, to.link.parent)?;
+                        self.evict_usurper(&directory, &to.link, inode)?;
+                        self.rename(&from.link, &to.link, RenameFlags::empty())?
+                    }
                     None => self.rename(&from.link, &to.link, RenameFlags::NOREPLACE)?,
                 }
             }
@@ -163,6 +167,9 @@ impl Tree {
         };
         if self.is_neighbours(inode.key) {
             // The last group to hear of it removes it.
+            return Ok(());
+        }
+        if self.evict_usurper(&directory, link, inode)? {
             return Ok(());
         }
         match self

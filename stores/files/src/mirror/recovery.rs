@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use rustix::time::{ClockId, clock_gettime};
 use twinlog_journal::{Sequence, Timestamp};
 use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
 
@@ -13,14 +12,9 @@ use super::replay::Replay;
 use super::tenure::Tenure;
 use super::{EVERYTHING, Mirror, Phase, losses};
 use crate::catalog::Catalog;
+use crate::disk::file_time_now;
 use crate::error::Context;
 use crate::membership::Groups;
-
-/// No file that changes later gets an earlier time than this.
-fn file_time_now() -> Timestamp {
-    let now = clock_gettime(ClockId::RealtimeCoarse);
-    Timestamp(now.tv_sec * 1_000_000_000 + now.tv_nsec)
-}
 
 impl Mirror {
     pub(super) fn recover_from(&mut self, backlog: &Backlog) -> Result<(), Error> {
@@ -194,10 +188,7 @@ impl Mirror {
         let stage = stage.context("open the stage in", &self.tree.root_path)?;
         let rejoin = self.rejoin_folder.as_deref();
         let rejoin = rejoin.filter(|_| self.header.is_rejoining);
-        match losses::save(&self.tree, &stage, &fetched, rejoin) {
-            Err(Error::Braked(_)) if fetched.brake == Brake::Off => {}
-            other => other?,
-        }
+        losses::save(&self.tree, &stage, &fetched, rejoin)?;
         self.tree.sync()?;
         self.tree.roster.drop_queues()?;
         let released;

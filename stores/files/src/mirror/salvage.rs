@@ -20,6 +20,7 @@ const CHUNK_BYTES: usize = 16 << 10;
 const LARGE_SHARE: u64 = 16;
 
 /// An object that is about to go, with what is to be saved of it.
+#[derive(Clone)]
 pub(super) struct Loss {
     pub(super) handle: Arc<Handle>,
     pub(super) stat: Stat,

@@ -97,17 +97,25 @@ impl Site {
     }
 
     /// What others have changed since the group last asked.
-    pub(super) fn take_changes(&self, group: GroupIndex, effort: Effort) -> Changes {
+    pub(super) fn take_changes(&self, group: GroupIndex) -> Changes {
         let mut waiting = self.changes.lock();
-        let mut changes = self.monitor.take_changes();
-        if self.monitor.is_search_due(effort) {
-            self.find_silent_writers();
-            changes.add(self.monitor.take_changes());
-        }
+        let changes = self.monitor.take_changes();
         if !changes.is_empty() {
             waiting.iter_mut().for_each(|all| all.add(changes.clone()));
         }
         std::mem::take(&mut waiting[group.get()])
+    }
+
+    /// It is cheap enough for every entry, and may be a moment behind.
+    pub(super) fn has_changes(&self, group: GroupIndex) -> bool {
+        self.monitor.has_changes() || !self.changes.lock()[group.get()].is_empty()
+    }
+
+    pub(super) fn search_if_due(&self, effort: Effort) {
+        self.monitor.catch_up();
+        if self.monitor.is_search_due(effort) {
+            self.find_silent_writers();
+        }
     }
 
     /// What they change is heard of only when they close the file.

@@ -3,14 +3,15 @@
 use std::collections::{BTreeSet, HashSet};
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Error, Flag, FlagCause, ObjectName, first_few};
+use twinlog_replicator::{Cause, Error, Flag, FlagCause, ObjectName, first_few};
 
 use super::Mirror;
 use super::inspect::{Expected, inspect};
+use super::salvage::Loss;
 use super::tree::Tree;
 use crate::bypass::{Changes, Culprit, Effort};
 use crate::catalog::DenseMap;
-use crate::change::Link;
+use crate::change::{Kind, Link};
 use crate::disk::InodeKey;
 
 /// How the reason of every such flag begins.
@@ -24,10 +25,9 @@ impl Mirror {
         if !site.is_recovered(self.tree.group) {
             return Ok(());
         }
-        let changes = site.take_changes(self.tree.group, effort);
-        if !changes.is_empty() {
-            self.tree.flag_changes(&changes);
-        }
+        site.search_if_due(effort);
+        self.tree.take_changes();
+        self.tree.orphans.save_closed();
         // Change times say nothing while the disk is ahead of the catalog.
         if self.tree.catalog.unsaved().is_empty() && !self.header.needs_copy {
             site.monitor.scan_if_due(&mut self.last_scan, effort, || {
@@ -42,6 +42,45 @@ impl Mirror {
 }
 
 impl Tree {
+    /// Flags all that the watch has seen up to now.
+    pub(super) fn take_changes(&mut self) {
+        let changes = self.site.take_changes(self.group);
+        if !changes.culprits.is_empty() {
+            self.flag_changes(&changes);
+        }
+        if let Some(since) = changes.lost_since {
+            let flag = Flag {
+                reason: "they were being changed while events were lost".into(),
+                cause: FlagCause::Precaution,
+            };
+            for (id, object) in self.catalog.iter() {
+                let is_recent = object.inode.is_some_and(|inode| inode.ctime >= since);
+                if is_recent || self.catalog.is_unsaved(id) {
+                    self.roster.flag(id, &flag);
+                }
+            }
+        }
+    }
+
+    /// To be called before an entry changes or removes a file, which may come sooner than its repair. At the
+    /// limit the entry has its way, since it is no repair.
+    pub(super) fn save_if_stray(&mut self, id: ObjectId) {
+        if self.unsaved_strays.is_empty() || !self.unsaved_strays.remove(&id) {
+            return;
+        }
+        let path = self.catalog.path(id);
+        let loss = self.handles.open(&self.catalog, id);
+        let loss = loss.and_then(|handle| Loss::whole(handle, path));
+        let Some(loss) = loss.ok().filter(|loss| !self.is_saved(&loss.stat)) else {
+            return;
+        };
+        let mut batch = self.salvage.begin(Cause::Stray);
+        if let Err(error) = loss.save(&mut batch).and_then(|()| batch.commit()) {
+            let name = self.catalog.name(id);
+            tracing::error!("what someone else wrote to {name} is not saved: {error}");
+        }
+    }
+
     pub(super) fn flag_as_tampered(&mut self, ids: &BTreeSet<ObjectId>, reason: String) {
         let flag = Flag {
             reason,
@@ -89,6 +128,15 @@ impl Tree {
         names.retain(|link| self.answers_for(link) || self.carries(link.parent));
         changed.extend(names.iter().map(|link| link.parent));
         changed.retain(|&id| !self.roster.diverts(id));
+        let is_file = |id: &&ObjectId| {
+            let object = self.catalog.get(**id);
+            object.is_some_and(|it| {
+                it.kind == Kind::File
+                    && it.inode.is_some_and(|it| changes.objects.contains(&it.key))
+            })
+        };
+        let written: Vec<_> = changed.iter().filter(is_file).copied().collect();
+        self.unsaved_strays.extend(written);
         if !changed.is_empty() {
             let deeds = changes.culprits.iter();
             let deeds = first_few(deeds.map(|culprit| self.deed(culprit, &by_inode)));

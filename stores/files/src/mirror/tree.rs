@@ -11,6 +11,7 @@ use twinlog_replicator::{
 };
 
 use super::MirrorSettings;
+use super::orphans::Orphans;
 use super::room::Room;
 use super::site::Site;
 use crate::Error;
@@ -32,6 +33,9 @@ pub(super) struct Tree {
     pub(super) salvage: Arc<Salvage>,
     /// Objects that may differ for a known reason, such as someone else's change, until an audit clears them.
     pub(super) suspects: HashSet<ObjectId>,
+    /// Those among them that someone has written, and that are not saved yet.
+    pub(super) unsaved_strays: HashSet<ObjectId>,
+    pub(super) orphans: Orphans,
     /// Files that an audit has found to differ for no known reason.
     pub(super) disputed: HashSet<ObjectId>,
     /// Someone else's files that are saved as they were at that ctime, and have yet to be removed or repaired.
@@ -63,6 +67,8 @@ impl Tree {
             roster: Arc::clone(roster),
             salvage: Arc::clone(salvage),
             suspects: HashSet::new(),
+            unsaved_strays: HashSet::new(),
+            orphans: Orphans::new(salvage),
             disputed: HashSet::new(),
             saved: HashMap::new(),
             unswept: BTreeSet::new(),
@@ -165,9 +171,15 @@ impl Tree {
     pub(super) fn forget(&mut self, id: ObjectId) {
         self.handles.forget(id);
         self.unswept.remove(&id);
-        self.suspects.remove(&id);
-        self.disputed.remove(&id);
+        self.acquit(id);
         self.roster.release(id);
+    }
+
+    /// For an object that has proved equal to the primary's, or has been replaced.
+    pub(super) fn acquit(&mut self, id: ObjectId) {
+        self.suspects.remove(&id);
+        self.unsaved_strays.remove(&id);
+        self.disputed.remove(&id);
     }
 
     /// The objects that were changed since the last checkpoint, and are on the disk.

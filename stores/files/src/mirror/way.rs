@@ -2,9 +2,10 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Cause, Error};
+use twinlog_replicator::{Cause, Error, WHOLE_STORE};
 
 use super::salvage::save_tree;
 use super::tree::Tree;
@@ -12,6 +13,7 @@ use crate::catalog::Inode;
 use crate::change::{Description, Kind, Link, Name};
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
+use crate::membership::Groups;
 
 impl Tree {
     /// Runs a step that needs a free name. If the name is taken, the way is cleared.
@@ -103,7 +105,8 @@ impl Tree {
 
     /// For names in one directory that lead to what is not the primary's.
     pub(super) fn save_and_remove(&self, directory: &Handle, links: &[Link]) -> io::Result<()> {
-        let save = || {
+        let mut saved_as = Vec::new();
+        let mut save = || {
             let mut batch = self.salvage.begin(Cause::Stray);
             for link in links {
                 let path = self.catalog.path_of(link);
@@ -112,16 +115,40 @@ impl Tree {
                 if stat.kind == Kind::Directory || !self.is_saved(&stat) {
                     save_tree(&mut batch, object, path)?;
                 }
+                saved_as.push(stat);
             }
             batch.commit()
         };
         match save() {
-            Err(Error::Braked(_)) if self.roster.is_saving_waived() => {}
+            Err(Error::Braked(_)) if self.roster.is_saving_waived(WHOLE_STORE) => {}
             saved => drop(saved.map_err(io::Error::other)?),
         }
         self.site.keeping_mtime(directory, || {
-            (links.iter()).try_for_each(|link| remove_tree(directory, &link.name))
+            for (index, link) in links.iter().enumerate() {
+                let object = Arc::new(directory.child(&link.name)?);
+                remove_tree(directory, &link.name)?;
+                if let Some(saved) = saved_as.get(index) {
+                    (self.orphans).keep(object, self.catalog.path_of(link), saved);
+                }
+            }
+            Ok(())
         })
+    }
+
+    /// Saves and removes whatever has taken the name of one of our inodes, as an editor's new file does.
+    /// False if the name is still that inode's.
+    pub(super) fn evict_usurper(
+        &self,
+        directory: &Handle,
+        link: &Link,
+        own: Inode,
+    ) -> io::Result<bool> {
+        let key = directory.stat_child(&link.name)?.key;
+        let is_usurper = key != own.key && self.site.holders(key) == Groups::NONE;
+        if is_usurper {
+            self.save_and_remove(directory, std::slice::from_ref(link))?;
+        }
+        Ok(is_usurper)
     }
 }
 

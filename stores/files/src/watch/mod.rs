@@ -21,11 +21,12 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::thread::CapabilitySet;
+use twinlog_journal::Timestamp;
 
 use self::fanotify::{Group, RawEvent};
 use crate::change::Name;
 use crate::disk::mounts::Mount;
-use crate::disk::{Handle, InodeKey};
+use crate::disk::{Handle, InodeKey, file_time_now};
 
 /// The kernel merges the events of a busy file meanwhile, so a database on the same file system costs
 /// a few events for each pause rather than one for each write.
@@ -35,6 +36,7 @@ const IDLE_POLL: Timespec = Timespec {
     tv_sec: 1,
     tv_nsec: 0,
 };
+const OPEN_TRIES: u32 = 1000;
 const BUFFER_BYTES: usize = 64 << 10;
 const REMEMBERED_HANDLES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -58,8 +60,8 @@ pub(crate) struct Event {
 pub(crate) trait Listener: Send + Sync {
     fn hear(&self, event: Event);
 
-    /// Some events were lost, so anything may have changed.
-    fn overflow(&self);
+    /// Some events were lost, so anything may have changed after that file time.
+    fn overflow(&self, since: Timestamp);
 }
 
 /// It watches until it is dropped.
@@ -78,6 +80,8 @@ struct Inodes {
     mount: File,
     /// A handle never comes to mean another inode. `None` for one that is gone.
     known: LruCache<Box<[u8]>, Option<InodeKey>>,
+    /// When the last reading began. No event from before that can be lost any more.
+    read_at: Timestamp,
 }
 
 impl Watcher {
@@ -103,6 +107,7 @@ impl Watcher {
             root: Arc::clone(root),
             mount: root.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?,
             known: LruCache::new(REMEMBERED_HANDLES),
+            read_at: file_time_now(),
         };
         let reader = Arc::new(Reader {
             group: Arc::clone(&group),
@@ -150,14 +155,15 @@ fn keep_reading(group: &Group, reader: &Weak<Reader>) {
 impl Reader {
     fn read_queued(&self) {
         let mut inodes = self.inodes.lock();
-        if let Err(error) = self.pass_on(&mut inodes) {
+        let since = std::mem::replace(&mut inodes.read_at, file_time_now());
+        if let Err(error) = self.pass_on(&mut inodes, since) {
             tracing::warn!("cannot follow the changes on a file system: {error}");
-            self.listener.overflow();
+            self.listener.overflow(since);
         }
     }
 
     /// It stops at what was queued when it began, since a busy file system never lets the queue run dry.
-    fn pass_on(&self, inodes: &mut Inodes) -> io::Result<()> {
+    fn pass_on(&self, inodes: &mut Inodes, since: Timestamp) -> io::Result<()> {
         let mut left = self.group.queued_bytes()? as usize / fanotify::EVENT_HEAD_BYTES;
         let mut buffer = vec![0; if left > 0 { BUFFER_BYTES } else { 0 }];
         let own_pid = std::process::id();
@@ -169,7 +175,7 @@ impl Reader {
             for raw in events {
                 left = left.saturating_sub(1);
                 if raw.mask & fanotify::OVERFLOWED != 0 {
-                    self.listener.overflow();
+                    self.listener.overflow(since);
                 } else if raw.pid != own_pid {
                     self.listener.hear(inodes.resolve(&raw)?);
                 }
@@ -202,7 +208,18 @@ impl Inodes {
         if let Some(&key) = self.known.get(handle) {
             return Ok(key);
         }
-        let opened = fanotify::open_handle(self.mount.as_fd(), handle);
+        let mut tries = 1..OPEN_TRIES;
+        let opened = loop {
+            match fanotify::open_handle(self.mount.as_fd(), handle) {
+                // The kernel also says so while a new file is being made with that inode's number.
+                Err(error)
+                    if error.kind() == io::ErrorKind::OutOfMemory && tries.next().is_some() =>
+                {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                opened => break opened,
+            }
+        };
         let key = match opened.and_then(|opened| self.root.adopt(opened).stat()) {
             Ok(stat) => Some(stat.key),
             Err(error) if crate::error::is_drift(&error) => None,

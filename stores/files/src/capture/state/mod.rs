@@ -5,6 +5,7 @@
 
 mod groups;
 mod header;
+mod unexplained;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Receipts, Rules};
 
 pub(super) use self::header::CLOCK_TICK_NANOS;
 pub(crate) use self::header::Header;
+use self::unexplained::Findings;
 use super::guard::Occupancy;
 use super::survival::{Note, Notes};
 use crate::catalog::{Catalog, DenseMap, Object};
@@ -58,9 +60,7 @@ pub(super) struct State {
     doubted: HashSet<u64>,
     /// Something may have gone around the mount with no event, and only a ctime would show that.
     pub(super) may_have_missed: bool,
-    /// For each group, the last entry that stands for changes which no entry explains. A backup that has
-    /// not got past it saves what a resync destroys.
-    pub(super) unexplained_at: Vec<Sequence>,
+    pub(super) findings: Findings,
     journals: Arc<Journals>,
     occupancy: Occupancy,
     notes: Option<Arc<Notes>>,
@@ -107,9 +107,7 @@ impl State {
             bypassed: false,
             doubted: HashSet::new(),
             may_have_missed: false,
-            unexplained_at: (journals.appenders.iter())
-                .map(|appender| appender.written())
-                .collect(),
+            findings: Findings::new(&catalog, &journals),
             needs_review: true,
             inherited: HashMap::new(),
             notes,
@@ -176,6 +174,15 @@ impl State {
         self.bypassed = true;
     }
 
+    /// Doubts what the daemon has changed since `time`, which may have hidden an unseen change.
+    pub(super) fn doubt_changed_since(&mut self, time: Timestamp) {
+        let inodes = self.catalog.iter().filter_map(|(_, object)| object.inode);
+        for inode in inodes.filter(|inode| inode.ctime >= time) {
+            self.doubted.insert(inode.key.number);
+            self.bypassed = true;
+        }
+    }
+
     pub(super) fn id_of(&self, key: InodeKey) -> Option<ObjectId> {
         self.by_inode.get(&key).copied()
     }
@@ -221,7 +228,6 @@ impl State {
             survey.changed = superseded.changed;
             survey.doubted.extend(superseded.doubted);
         }
-        self.unexplained_at.clone_from(&survey.gaps);
         self.bypassed = false;
         self.survey = Some(survey);
     }
@@ -263,6 +269,7 @@ impl State {
                 break;
             }
         }
+        self.findings.note(&survey.gaps, &survey.changed);
         self.header.trusted_until = survey.began;
         self.bypassed |= bypassed;
         self.inherited = HashMap::new();
