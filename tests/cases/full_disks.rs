@@ -133,7 +133,9 @@ fn a_backup_that_is_stopped_while_stuck_keeps_good_files_and_notices_others_chan
     pair.b.sh("echo precious >added; echo edited >keep");
     pair.b.start();
     pair.assert_equal();
-    let kept = sh(&pair.b.state, "cat saved/*-stray/shop/files/{added,keep}");
+    // The replay of the chmod changes `keep` once more, so its repair may save it a second time.
+    let script = "cd $(dirname saved/*-stray/shop/files/added); cat added keep";
+    let kept = sh(&pair.b.state, script);
     assert_eq!(kept, "precious\nedited\n");
 }
 
