@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// Copy what differs from the primary
     #[arg(long)]
     repair: bool,
-    /// Repair even if that deletes most of a backup
+    /// Repair even if that deletes most of a backup, or destroys what `saved_limit` has no room to save
     #[arg(long, requires = "repair")]
     force: bool,
     /// Only find, as without --repair

@@ -56,7 +56,7 @@ pub(crate) struct ActivateArgs {
 pub(crate) struct ResyncArgs {
     #[command(flatten)]
     target: Target,
-    /// Go ahead even if that deletes most of a backup
+    /// Go ahead even if that deletes most of a backup, or destroys what `saved_limit` has no room to save
     #[arg(long)]
     force: bool,
 }
