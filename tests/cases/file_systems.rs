@@ -126,6 +126,29 @@ fn stays_equal_with_every_backup(primaries: [Storage; 2]) {
     }
 }
 
+/// XFS moves no change time of two objects that swap names within a directory.
+#[test]
+fn names_that_were_swapped_just_before_a_kill_are_still_known_after_a_switchover() {
+    let mut pair = Pair::configured("");
+    let _disk = Storage::Xfs.mount_under(&pair.a);
+    pair.start();
+    pair.a
+        .sh("mkdir one other; echo 1 >one/file; echo 2 >other/file");
+    pair.restart();
+
+    let [one, other] = ["one", "other"].map(|name| pair.a.tree.join(name));
+    renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE).unwrap();
+    pair.a.kill();
+    pair.a.start();
+    pair.a.wait();
+    pair.a.run("switchover --yes").exits(0);
+    std::mem::swap(&mut pair.a, &mut pair.b);
+    assert_audit_is_clean(&pair);
+    pair.a.sh("echo 3 >>one/file");
+    pair.assert_equal();
+    assert_eq!(pair.b.sh("cat one/file other/file"), "2\n3\n1\n");
+}
+
 #[test]
 fn a_primary_on_xfs_or_ext4_and_its_backup_stay_equal() {
     if is_thorough() {

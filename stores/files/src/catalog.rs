@@ -144,7 +144,7 @@ impl Catalog {
         Some(object)
     }
 
-    /// For a change that need not be stored, because the next start finds it again.
+    /// For a change that need not be stored, because whoever loads the catalog works it out again.
     pub(crate) fn get_mut_quietly(&mut self, id: ObjectId) -> Option<&mut Object> {
         self.objects.get_mut(&id)
     }

@@ -260,7 +260,7 @@ impl State {
                     .map(|o| o.links.clone())
                     .unwrap_or_default();
                 links.retain(|link| self.catalog.get(link.parent).is_some());
-                if let Some(object) = self.catalog.get_mut_quietly(id) {
+                if let Some(object) = self.catalog.get_mut(id) {
                     object.links = links;
                 }
             }
@@ -366,6 +366,11 @@ impl State {
             self.catalog.set_inode(id, None);
             id
         });
+        // A demotion takes the stored names as they are. A new name does not always move the ctime.
+        let names = self.catalog.get(id).map(|object| &object.links[..]);
+        if names != Some(std::slice::from_ref(link)) {
+            self.catalog.unsaved().insert(id);
+        }
         self.sight(id, stat);
         if let Some(object) = self.catalog.get_mut_quietly(id)
             && !object.links.contains(link)
