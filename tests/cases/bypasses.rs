@@ -211,6 +211,24 @@ fn a_stray_write_on_a_backup_is_saved_and_undone_before_a_switchover() {
 }
 
 #[test]
+fn a_pipe_or_a_device_that_is_used_on_a_backup_has_not_changed() {
+    let mut pair = Pair::configured("");
+    let mut stray = Shell::start(&pair.b.tree, "", ":");
+    pair.start();
+    pair.a.sh("mkfifo pipe; mknod null c 1 3");
+    pair.a.wait();
+
+    // A read-only mount allows both.
+    pair.b.sh("echo word 1<>pipe; echo word >null");
+    assert_eq!(pair.b.audit("--all", 0), [""; 0]);
+    assert!(!pair.b.log().contains("someone else has changed"));
+
+    stray.run("touch -m -d @5 pipe");
+    until_said(&pair.b, "file:pipe was changed");
+    pair.assert_equal();
+}
+
+#[test]
 fn with_no_mark_scans_find_the_same() {
     let mut pair = Pair::configured("");
     // File handles cannot be opened without it.

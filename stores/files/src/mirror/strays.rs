@@ -103,6 +103,15 @@ impl Tree {
         }
     }
 
+    /// Writing to a pipe or a device sends the events of a change, even on a read-only mount. Such an
+    /// object has no content, so its ctime shows any real change, unless apply has just moved that too.
+    fn was_only_used(&self, id: ObjectId) -> bool {
+        let is_stream = |kind| matches!(kind, Kind::Fifo | Kind::CharDevice | Kind::BlockDevice);
+        self.catalog.get(id).is_some_and(|it| is_stream(it.kind))
+            && !self.catalog.is_unsaved(id)
+            && (self.stat(id)).is_ok_and(|stat| !self.looks_changed(id, &stat))
+    }
+
     /// An object that is spilled is the operator's to change.
     fn flag_changes(&mut self, changes: &Changes) {
         let by_inode = self.catalog.by_inode();
@@ -115,7 +124,7 @@ impl Tree {
             .collect();
         let mut changed: BTreeSet<ObjectId> = (changes.objects.iter())
             .filter_map(|key| by_inode.get(key).copied())
-            .filter(|&id| self.carries(id))
+            .filter(|&id| self.carries(id) && !self.was_only_used(id))
             .collect();
         for (id, object) in self.catalog.iter() {
             for link in &object.links {
