@@ -36,6 +36,35 @@ fn a_batch_appears_at_its_commit_and_replaces_nothing_of_an_earlier_one() {
 }
 
 #[test]
+fn batches_that_are_committed_at_once_to_one_folder_are_all_kept() {
+    const THREADS: usize = 8;
+    const ROUNDS: usize = 200;
+    // A sync of a real disk would take the commits apart.
+    let state = tempfile::tempdir_in("/dev/shm").unwrap();
+    let (salvage, _) = open(state.path(), 1 << 30);
+    let ready = std::sync::Barrier::new(THREADS);
+    let save = |round: usize| {
+        let mut batch = salvage.begin(Cause::Rejoin(round.to_string()));
+        let put = put(&mut batch, "tables/orders.csv", b"rows");
+        ready.wait();
+        put.and_then(|()| batch.commit())
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..THREADS {
+            // No thread may leave early, since the others would wait for it.
+            scope.spawn(|| {
+                let errors: Vec<_> = (0..ROUNDS).filter_map(|round| save(round).err()).collect();
+                assert!(errors.is_empty(), "{errors:?}");
+            });
+        }
+    });
+    let folders = saved_folders(&saved_directory(state.path()));
+    let count = |folder: &SavedFolder| folder.path.join("tables").read_dir().unwrap().count();
+    let counts: Vec<_> = folders.iter().map(count).collect();
+    assert_eq!(counts, [THREADS; ROUNDS]);
+}
+
+#[test]
 fn the_limit_refuses_until_the_operator_makes_room() {
     let state = tempfile::tempdir().unwrap();
     let (salvage, problems) = open(state.path(), 1 << 20);
