@@ -161,9 +161,9 @@ fn a_file_with_no_room_for_its_repair_is_held_and_keeps_nothing_else_waiting() {
 fn a_write_that_the_disk_has_failed_is_reported_to_each_caller_of_fsync() {
     let mut pair = Pair::configured("");
     let store = pair.sandbox.directory("store");
-    memory_disk(&store, 64);
+    memory_disk(&store, 80);
     let disk = pair.sandbox.directory("store/disk");
-    let _disk = Disk::new(&disk, 256);
+    let _disk = Disk::new(&disk, 64);
     sh(
         &disk,
         &format!("mkdir tree; mount --bind tree {}", pair.a.tree.display()),
@@ -171,8 +171,14 @@ fn a_write_that_the_disk_has_failed_is_reported_to_each_caller_of_fsync() {
     pair.a.start();
     let [mut first, second] =
         [(); 2].map(|()| fs::File::create(pair.a.tree.join("shared")).unwrap());
-    // The loop device then has no room for what it has not written before.
-    sh(&store, "sync -f disk; cat /dev/zero >filler || true");
+    // Only the free blocks stay holes in the image, so new data fails once the store is full.
+    // ext4's own journal must keep working: a failed commit would turn the file system read-only.
+    sh(
+        &store,
+        "sync -f disk; fallocate -l 64M disk.image; fstrim disk",
+    );
+    sh(&store, "cat /dev/zero >filler || true");
+    sh(&disk, "touch .; sync .");
     std::io::Write::write_all(&mut first, &[7; 4 << 20]).unwrap();
     assert!(first.sync_all().is_err());
     fs::remove_file(store.join("filler")).unwrap();
