@@ -132,6 +132,48 @@ fn what_the_mount_cuts_off_is_named_and_a_loop_devices_writes_are_copied() {
 }
 
 #[test]
+fn what_a_watcher_has_open_in_order_to_look_at_it_is_no_way_around() {
+    let mut pair = Pair::configured("");
+    pair.a.sh("mkdir d; mkfifo pipe");
+    let hold = |first: &str| {
+        let script = format!(
+            "exec python3 -c \"import ctypes, os, time; {first}; os.open('tree/pipe', os.O_PATH); \
+             os.open('tree/d', os.O_PATH); open(f'ready-{{os.getpid()}}', 'w'); time.sleep(600)\""
+        );
+        let holder = Running::start(&mut shell(&pair.a.home, &script));
+        let ready = pair.a.home.join(format!("ready-{}", holder.0.id()));
+        until_true("it has them open", || ready.exists());
+        holder
+    };
+    let watcher = hold("assert ctypes.CDLL(None).fanotify_init(0, 0) > 0");
+    let application = hold("pass");
+    pair.a.start();
+    pair.b.start();
+
+    let directory = pair.a.tree.join("d");
+    let message = (pair.a).until_problem("unprotected", &format!("{} open", directory.display()));
+    assert!(message.contains(&format!("process {} ", application.0.id())));
+    assert!(!message.contains(&format!("process {} ", watcher.0.id())));
+    drop(application);
+    pair.assert_equal();
+}
+
+#[test]
+fn daemons_that_watch_one_file_system_do_not_take_each_other_for_a_way_around() {
+    let pair = Pair::running();
+    pair.a.sh("touch file");
+    // The backup's watcher looks at each directory that the primary's daemon makes.
+    let churn = "while :; do mkdir d{1..300}; touch d{1..300}/file; rm -r d*; done";
+    let _churn = Running::start(&mut shell(&pair.a.tree, churn));
+    for _ in 0..rig::sized(100, 2000) {
+        // After a foreign open, `wait` has the primary search for holders.
+        pair.a.beneath(|tree| fs::read(tree.join("file")).unwrap());
+        pair.a.wait();
+    }
+    assert!(!pair.a.log().contains("unprotected"));
+}
+
+#[test]
 fn a_mapping_by_a_way_around_and_a_mount_within_are_named() {
     let mut pair = Pair::configured("");
     rig::disk::memory_disk(&pair.a.home, 64);

@@ -5,10 +5,10 @@
 
 use std::fmt;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, StatxFlags, makedev};
 use twinlog_replicator::{printable, printable_path};
 
 use crate::disk::mounts::MountTable;
@@ -31,6 +31,8 @@ pub(crate) enum Use {
     Directory,
     Pipe,
     File,
+    /// An `O_PATH` descriptor of a file or a pipe, through which nothing can be read, written or locked.
+    PathOnly,
     SharedMapping,
 }
 
@@ -65,7 +67,7 @@ impl fmt::Display for Hold {
             Use::RootDirectory => "as its root directory",
             Use::File if self.is_writable => "open for writing",
             Use::File | Use::Directory if self.has_lock() => "locked",
-            Use::File | Use::Directory | Use::Pipe => "open",
+            Use::File | Use::Directory | Use::Pipe | Use::PathOnly => "open",
             Use::SharedMapping => "mapped",
         };
         write!(f, "{} {how}", printable_path(&self.path()))
@@ -111,6 +113,12 @@ impl Process {
         let status = String::from_utf8_lossy(&status);
         let pid = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
         pid.trim().parse().ok().filter(|&pid| pid != 0).map(Self)
+    }
+
+    /// Whether it has a fanotify group, as a virus scanner or another twinlog daemon does.
+    pub(crate) fn is_watcher(self) -> bool {
+        let group = Path::new("anon_inode:[fanotify]");
+        entries(&self.file("fd")).any(|link| fs::read_link(link).is_ok_and(|it| it == group))
     }
 
     pub(crate) fn mount_namespace(self) -> Option<PathBuf> {
@@ -186,11 +194,11 @@ fn hold_through(link: PathBuf) -> Option<Hold> {
         _ => return None,
     };
     // The link's own mode says what the descriptor was opened for.
-    let is_writable = kind == Use::File
-        && fs::symlink_metadata(&link).is_ok_and(|link| link.permissions().mode() & 0o200 != 0);
+    let access = Mode::from_raw_mode(fs::symlink_metadata(&link).ok()?.mode());
+    let is_path_only = kind != Use::Directory && access.is_empty();
     Some(Hold {
-        kind,
-        is_writable,
+        kind: if is_path_only { Use::PathOnly } else { kind },
+        is_writable: kind == Use::File && access.contains(Mode::WUSR),
         device: makedev(stat.stx_dev_major, stat.stx_dev_minor),
         inode: stat.stx_ino,
         link,

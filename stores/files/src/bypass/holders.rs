@@ -4,9 +4,10 @@
 //! their locks.
 
 use std::collections::HashSet;
+use std::io::ErrorKind;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags, StatVfsMountFlags};
+use rustix::fs::{AtFlags, StatVfsMountFlags};
 use twinlog_replicator::printable_path;
 
 use super::TreeInodes;
@@ -72,13 +73,13 @@ impl Search<'_> {
             }
             let matters = match hold.kind {
                 Use::Pipe => true,
+                Use::PathOnly => false,
                 Use::SharedMapping => hold.is_writable,
                 Use::File => hold.is_writable || hold.has_lock(),
                 Use::Directory if hold.has_lock() => true,
-                // Under another path, it is most likely a backup program's. A fence keeps it read-only.
-                Use::Directory | Use::WorkingDirectory | Use::RootDirectory => {
-                    self.has_its_path(&hold, key) && !is_read_only(&hold.link)
-                }
+                Use::WorkingDirectory | Use::RootDirectory => self.can_write_by_path(&hold, key),
+                // A watcher opens for a moment whatever others use, the daemon included.
+                Use::Directory => self.can_write_by_path(&hold, key) && !process.is_watcher(),
             };
             self.found.has_readers |= !matters && hold.kind == Use::File;
             if hold.is_writable {
@@ -104,14 +105,20 @@ impl Search<'_> {
         if !is_on_disk && !is_subvolume(hold.device) {
             return None;
         }
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let Ok(opened) = rustix::fs::open(&hold.link, flags, Mode::empty()) else {
+        let key = match InodeKey::behind_link(&hold.link, hold.inode, self.root.device()) {
             // Only root may follow the link of a mapping.
-            return self.inodes.with_number(hold.inode).pop();
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return self.inodes.with_number(hold.inode).pop();
+            }
+            other => other.ok()?,
         };
-        let key = self.root.adopt(opened).stat().ok()?.key;
         // The catalog lacks what the first survey has yet to reach.
         (self.inodes.contains(key) || self.has_its_path(hold, key)).then_some(key)
+    }
+
+    /// A directory under another path is most likely a backup program's. A fence keeps one read-only.
+    fn can_write_by_path(&self, directory: &Hold, key: InodeKey) -> bool {
+        self.has_its_path(directory, key) && is_on_writable_mount(&directory.link)
     }
 
     /// Whether the process knows the object by the path that it has in the tree.
@@ -166,8 +173,8 @@ impl Search<'_> {
     }
 }
 
-fn is_read_only(link: &Path) -> bool {
-    rustix::fs::statvfs(link).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::RDONLY))
+fn is_on_writable_mount(link: &Path) -> bool {
+    rustix::fs::statvfs(link).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
 /// Whether `mount` shows part of the tree somewhere else, writable and not covered.

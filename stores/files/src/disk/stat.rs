@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 
 use nix::sys::statfs::{BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC};
 use parking_lot::Mutex;
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, StatxAttributes, StatxFlags, StatxTimestamp, makedev,
+    AtFlags, CWD, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags, StatxTimestamp,
+    makedev,
 };
 use serde::{Deserialize, Serialize};
 use twinlog_journal::Timestamp;
@@ -27,6 +29,33 @@ pub(crate) struct InodeKey {
 }
 
 impl InodeKey {
+    /// Of the inode `number`, if a link in `/proc` still leads to it: its process may have closed the
+    /// descriptor and opened another. `home` is the root's device.
+    ///
+    /// It opens nothing, so that another daemon does not find this one holding the object.
+    pub(crate) fn behind_link(link: &Path, number: u64, home: u64) -> io::Result<Self> {
+        let wanted = StatxFlags::INO | StatxFlags::BTIME;
+        let found = rustix::fs::statx(CWD, link, AtFlags::STATX_DONT_SYNC, wanted)?;
+        if found.stx_ino != number {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let volume = if makedev(found.stx_dev_major, found.stx_dev_minor) == home {
+            0
+        } else {
+            rustix::fs::statvfs(link)?.f_fsid
+        };
+        Ok(Self::new(volume, &found))
+    }
+
+    fn new(volume: u64, found: &Statx) -> Self {
+        let has_birth = found.stx_mask & StatxFlags::BTIME.bits() != 0;
+        Self {
+            volume,
+            number: found.stx_ino,
+            birth: if has_birth { nanos(found.stx_btime) } else { 0 },
+        }
+    }
+
     pub(crate) fn is_in_subvolume(self) -> bool {
         self.volume != 0
     }
@@ -89,17 +118,13 @@ impl Stat {
         let found =
             rustix::fs::statx(at, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
         let device = makedev(found.stx_dev_major, found.stx_dev_minor);
-        let has_birth = found.stx_mask & StatxFlags::BTIME.bits() != 0;
+        let volume = if device == home {
+            0
+        } else {
+            volume_of(at, name, device)?
+        };
         Ok(Self {
-            key: InodeKey {
-                volume: if device == home {
-                    0
-                } else {
-                    volume_of(at, name, device)?
-                },
-                number: found.stx_ino,
-                birth: if has_birth { nanos(found.stx_btime) } else { 0 },
-            },
+            key: InodeKey::new(volume, &found),
             kind: Kind::of_mode(found.stx_mode.into()).ok_or(io::ErrorKind::InvalidData)?,
             mode: u32::from(found.stx_mode) & 0o7777,
             owner: Owner {
