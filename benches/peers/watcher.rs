@@ -1,7 +1,8 @@
-//! What the daemons' fanotify marks cost a PostgreSQL that shares a file system with their directories.
+//! What a daemon's fanotify mark costs a PostgreSQL that shares a file system with its directory.
 //!
 //! A mark covers a whole file system, so the kernel looks at each of PostgreSQL's writes on twinlog's behalf.
-//! The same server and an idle pair run on both sides of the comparison. Only the pair's directories move.
+//! The same server and an idle pair run on both sides of the comparison. They differ only in whether the
+//! primary may watch. The backup's directory is elsewhere, as it would be on another machine.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -20,62 +21,60 @@ use crate::backlog::SCALE;
 use crate::replicas;
 use crate::table::{apart, compare_rounds, state};
 
-const ROUNDS: usize = 25;
+/// One round varies by several times the cost that is looked for.
+const ROUNDS: usize = 120;
 const LEAST_SPEED: f64 = 0.97;
 /// Waiting for a disk would hide the cost of a write, so nothing is synced. Checkpoints and autovacuum
 /// would slow whichever side they fell on.
 const SETTINGS: &str = "fsync = off\nautovacuum = off\ncheckpoint_timeout = 1h\nmax_wal_size = 4GB";
-/// Each row's name, and its `synchronous_commit`. With that on, each commit writes to the WAL.
-const LOADS: [(&str, &str); 2] = [
-    (
-        "10,000 pgbench transactions on the watched file system",
-        "on",
-    ),
-    ("The same with `synchronous_commit = off`", "off"),
-];
+
+/// The command that starts the primary's daemon.
+type Wrapper = &'static [&'static str];
+const WATCHED: Wrapper = &[];
+/// A daemon that cannot open file handles sets no mark. Its first scan comes after the turn has ended.
+const UNWATCHED: Wrapper = &["setpriv", "--bounding-set=-dac_read_search"];
 
 /// One side of one round.
 struct Turn {
-    /// For each of `LOADS`.
-    times: [Duration; 2],
+    time: Duration,
     /// How many marks the daemons had on PostgreSQL's file system.
     marks: usize,
 }
 
 pub(crate) fn beside_postgres() {
     let sandbox = Sandbox::enter();
-    let [shared, separate] = ["shared", "separate"].map(|name| ext4(&sandbox, name));
+    let shared = ext4(&sandbox, "shared");
     let server = server_on(&sandbox, &shared);
     // The first run also fills the caches.
-    pgbench(&server, "off");
+    pgbench(&server);
 
-    let take_turn = |disk: &Path| apart(|| turn(&server, disk));
+    let take_turn = |wrapper| apart(|| turn(&server, &shared, wrapper));
     let rounds: Vec<[Turn; 2]> = (0..ROUNDS)
         .map(|round| {
             // The tables grow from turn to turn, so neither side may always be the first.
             if round % 2 == 0 {
-                [take_turn(&shared), take_turn(&separate)]
+                [take_turn(WATCHED), take_turn(UNWATCHED)]
             } else {
-                let unwatched = take_turn(&separate);
-                [take_turn(&shared), unwatched]
+                let unwatched = take_turn(UNWATCHED);
+                [take_turn(WATCHED), unwatched]
             }
         })
         .collect();
     assert!(rounds.iter().all(|[_, unwatched]| unwatched.marks == 0));
 
-    for (load, (name, _)) in LOADS.into_iter().enumerate() {
-        let times: Vec<[Duration; 2]> = rounds
-            .iter()
-            .map(|sides| sides.each_ref().map(|side| side.times[load]))
-            .collect();
-        compare_rounds(name, "The pair on another file system", &times, LEAST_SPEED);
-    }
-    // With no mark, the rows above show only the machine's noise.
-    let marks = rounds.iter().map(|[watched, _]| watched.marks).min();
-    state(
-        "The daemons' marks on that file system",
-        marks.unwrap().to_string(),
+    let times: Vec<[Duration; 2]> = rounds
+        .iter()
+        .map(|sides| sides.each_ref().map(|side| side.time))
+        .collect();
+    compare_rounds(
+        "10,000 pgbench transactions on the watched file system",
+        "The same daemon with no mark",
+        &times,
+        LEAST_SPEED,
     );
+    // With no mark, the row above shows only the machine's noise.
+    let marks = rounds.iter().map(|[watched, _]| watched.marks).min();
+    state("Marks on that file system", marks.unwrap().to_string());
 }
 
 /// Returns where the new file system is mounted. The sandbox unmounts it.
@@ -98,32 +97,25 @@ fn server_on(sandbox: &Sandbox, disk: &Path) -> Server {
     server
 }
 
-/// Runs each load beside a new pair whose directories are on `disk`.
-fn turn(server: &Server, disk: &Path) -> Turn {
+/// Runs pgbench beside a new pair whose primary has its directory on `disk`.
+fn turn(server: &Server, disk: &Path, wrapper: Wrapper) -> Turn {
     let mut pair = Pair::configured("");
-    let folder = disk.join(fastrand::u64(..).to_string());
-    for name in ["alpha", "beta"] {
-        let tree = folder.join(name);
-        fs::create_dir_all(&tree).unwrap();
-        pair.edit_config(&format!("{name}/tree"), tree.to_str().unwrap());
-    }
+    let tree = disk.join(fastrand::u64(..).to_string());
+    fs::create_dir(&tree).unwrap();
+    pair.edit_config("alpha/tree", tree.to_str().unwrap());
+    pair.a.wrapper = wrapper;
     pair.start();
-    let times = LOADS.map(|(_, synchronous_commit)| pgbench(server, synchronous_commit));
+    let time = pgbench(server);
     pair.a.run("status").exits(0);
     let data = server.home.join("data");
     let marks = marks_on(&data, &mut pair.a) + marks_on(&data, &mut pair.b);
-    Turn { times, marks }
+    Turn { time, marks }
 }
 
 /// Runs for a second, and returns the time that 10,000 transactions take at that rate.
-fn pgbench(server: &Server, synchronous_commit: &str) -> Duration {
+fn pgbench(server: &Server) -> Duration {
     let mut pgbench = server.program("pgbench");
-    pgbench
-        .env(
-            "PGOPTIONS",
-            format!("-c synchronous_commit={synchronous_commit}"),
-        )
-        .args(["-n", "-c4", "-j2", "-Mprepared", "-T1"]);
+    pgbench.args(["-n", "-c4", "-j2", "-Mprepared", "-T1"]);
     let report = Outcome::of(&mut pgbench).exits(0).stdout;
     let (_, rest) = report.split_once("tps = ").expect(&report);
     let per_second: f64 = rest.split(' ').next().unwrap().parse().unwrap();
