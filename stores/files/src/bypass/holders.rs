@@ -4,7 +4,6 @@
 //! their locks.
 
 use std::collections::HashSet;
-use std::io::ErrorKind;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, StatVfsMountFlags};
@@ -106,8 +105,8 @@ impl Search<'_> {
             return None;
         }
         let key = match InodeKey::behind_link(&hold.link, hold.inode, self.root.device()) {
-            // Only root may follow the link of a mapping.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            // Only root may follow the link of a mapping, and the link goes if the mapping is moved or split.
+            Err(_) if hold.kind == Use::SharedMapping => {
                 return self.inodes.with_number(hold.inode).pop();
             }
             other => other.ok()?,
