@@ -82,12 +82,14 @@ impl Auditor {
             Kind::Content
         };
         let named = || objects.iter().map(|(id, name)| (*id, name.to_string()));
-        let differences = Vec::from_iter(named().map(|(id, name)| Difference {
-            id,
-            name,
-            kind,
-            detail: String::new(),
-        }));
+        let differences: Vec<_> = named()
+            .map(|(id, name)| Difference {
+                id,
+                name,
+                kind,
+                detail: String::new(),
+            })
+            .collect();
         self.lane
             .persist(|| self.examiner.prepare_repair(&differences, brake))?;
         self.lane
@@ -106,7 +108,8 @@ impl Auditor {
         if request.pattern.is_none() {
             self.records.keep_only(&subjects)?;
         }
-        let (roster, flags) = (self.lane.roster(), self.lane.roster().flags());
+        let roster = self.lane.roster();
+        let flags = self.lane.roster().flags();
         for subject in &mut subjects {
             subject.is_suspect |= flags.contains_key(&subject.id) || roster.diverts(subject.id);
         }
@@ -149,22 +152,21 @@ impl Auditor {
     }
 
     pub(crate) fn audit_flagged(&self) -> Result<Report, Error> {
-        let (_alone, request) = (self.auditing_flags.lock(), &self.unasked());
+        let _alone = self.auditing_flags.lock();
+        let request = &self.unasked();
         if !self.lane.roster().has_flags() {
             return Ok(Report::default());
         }
-        let (roster, mut flags) = (
-            self.lane.roster(),
-            self.lane.roster().begin_audit_of_flags(),
-        );
+        let roster = self.lane.roster();
+        let mut flags = self.lane.roster().begin_audit_of_flags();
         self.verify(&mut flags)?;
-        let ids = Vec::from_iter(flags.keys().copied());
-        let subjects = Vec::from_iter(
-            self.examiner
-                .describe(&ids)?
-                .into_iter()
-                .map(|(subject, _)| subject),
-        );
+        let ids: Vec<_> = flags.keys().copied().collect();
+        let subjects: Vec<_> = self
+            .examiner
+            .describe(&ids)?
+            .into_iter()
+            .map(|(subject, _)| subject)
+            .collect();
         let mut audit = Audit::new(
             self,
             request,
@@ -214,14 +216,16 @@ impl<'a> Audit<'a> {
         if !self.is_repairing() {
             return Ok(());
         }
-        let (Auditor { lane, examiner, .. }, brake) = (self.auditor, self.request.brake());
+        let Auditor { lane, examiner, .. } = self.auditor;
+        let brake = self.request.brake();
         match lane.persist(|| examiner.prepare_repair(&self.differences, brake)) {
             Err(Error::Braked(reason)) => self.report.refusal = Some(reason),
             prepared => {
                 prepared?;
-                let ids = Vec::from_iter(BTreeSet::from_iter(
-                    self.differences.iter().map(|found| found.id),
-                ));
+                let ids: Vec<_> =
+                    BTreeSet::from_iter(self.differences.iter().map(|found| found.id))
+                        .into_iter()
+                        .collect();
                 let objects = lane.persist(|| examiner.describe(&ids))?;
                 let objects = || {
                     objects
@@ -235,10 +239,11 @@ impl<'a> Audit<'a> {
     }
 
     fn await_repairs(&mut self, progress: Progress<'_>) -> Result<(), Error> {
-        let (is_repairing, mut mended) = (self.is_repairing(), BTreeSet::new());
+        let is_repairing = self.is_repairing();
+        let mut mended = BTreeSet::new();
         if is_repairing {
             mended.extend(self.differences.iter().map(|found| found.id));
-            let ids = Vec::from_iter(mended.iter().copied());
+            let ids: Vec<_> = mended.iter().copied().collect();
             for (id, error) in self
                 .auditor
                 .lane
@@ -271,7 +276,8 @@ impl<'a> Audit<'a> {
 
     /// An object that only `start_journaling` names is no error, but a repair starts it too.
     fn check_journaling(&mut self, progress: Progress<'_>) -> Result<(), Error> {
-        let (lane, repaired) = (&self.auditor.lane, self.request.repair);
+        let lane = &self.auditor.lane;
+        let repaired = self.request.repair;
         let order = Order {
             action: Action::Repair,
             pattern: self.request.pattern.clone(),
@@ -281,7 +287,7 @@ impl<'a> Audit<'a> {
         found.retain(|listed| repaired || listed.standing.state == ObjectState::JournalingError);
         if repaired && !found.is_empty() {
             lane.catch_up()?;
-            let ids = Vec::from_iter(found.iter().map(|listed| listed.id));
+            let ids: Vec<_> = found.iter().map(|listed| listed.id).collect();
             let failures =
                 lane.until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?;
             self.report.failures.extend(
@@ -302,14 +308,16 @@ impl<'a> Audit<'a> {
     }
 
     fn conclude(self, why: &str) -> Report {
-        let (lane, mut report) = (&self.auditor.lane, self.report);
+        let lane = &self.auditor.lane;
+        let mut report = self.report;
         // An object that has been replaced is also a stranger in its directory.
         let mut seen = BTreeSet::new();
         report
             .findings
             .retain(|finding| seen.insert((finding.object.clone(), finding.kind)));
         self.auditor.totals.lock().add(&report);
-        let (found, objects) = (report.findings.len(), lane.kind().objects());
+        let found = report.findings.len();
+        let objects = lane.kind().objects();
         let mut summary = format!(
             "{why}: {} {objects} audited, {found} found different",
             report.audited

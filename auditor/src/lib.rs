@@ -67,7 +67,8 @@ impl Auditor {
             examiner,
         });
         let spawn = |work: Box<dyn FnOnce(&Self) + Send>| {
-            let (auditor, runtime) = (Arc::clone(&auditor), tokio::runtime::Handle::current());
+            let auditor = Arc::clone(&auditor);
+            let runtime = tokio::runtime::Handle::current();
             std::thread::spawn(move || {
                 let _within = runtime.enter();
                 work(&auditor);
@@ -76,7 +77,9 @@ impl Auditor {
         for _ in 0..mender::THREADS {
             spawn(Box::new(Self::keep_mending));
         }
-        let (every, scheduled, flagged) = (settings.every, problems.clone(), problems.clone());
+        let every = settings.every;
+        let scheduled = problems.clone();
+        let flagged = problems.clone();
         spawn(Box::new(move |auditor| {
             auditor.keep_schedule(every, &scheduled)
         }));

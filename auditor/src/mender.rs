@@ -44,12 +44,11 @@ impl Auditor {
                 tracing::info!("group {}: a copy is put off: {error}", self.lane.group())
             }
         }
-        let copied = Vec::from_iter(
-            claim
-                .objects
-                .iter()
-                .filter(|(id, ..)| claim.has_copied(*id)),
-        );
+        let copied: Vec<_> = claim
+            .objects
+            .iter()
+            .filter(|(id, ..)| claim.has_copied(*id))
+            .collect();
         if copied.is_empty() {
             return;
         }

@@ -85,17 +85,15 @@ pub(crate) fn order(
     now: Option<Timestamp>,
 ) -> Vec<Subject> {
     let ranked = subjects.filter_map(|(subject, last)| {
-        let (class, time) = (
-            Class::of(&subject, last.as_ref()),
-            last.map(|last| last.time),
-        );
+        let class = Class::of(&subject, last.as_ref());
+        let time = last.map(|last| last.time);
         // A clock that has been set back must not put audits off.
         let is_due = now
             .zip(time)
             .is_none_or(|(now, time)| now < time || now.since(time) >= class.interval());
         is_due.then_some(((class, time, subject.id), subject))
     });
-    let mut ranked = Vec::from_iter(ranked);
+    let mut ranked: Vec<_> = ranked.collect();
     ranked.sort_unstable_by_key(|(rank, _)| *rank);
     ranked.into_iter().map(|(_, subject)| subject).collect()
 }
@@ -184,7 +182,7 @@ mod tests {
                 hours[id as usize - 1].push(hour);
             }
         }
-        assert_eq!(hours[0], Vec::from_iter((0..80).map(|day| day * 24)));
+        assert_eq!(hours[0], (0..80).map(|day| day * 24).collect::<Vec<_>>());
         assert_eq!(hours[1], [0, 7, 14, 44, 74].map(|day| day * 24));
     }
 

@@ -58,7 +58,8 @@ impl Records {
     }
 
     pub(crate) fn begin_comparison(&self) -> Comparison {
-        let (repaired, comparisons) = (Arc::default(), &mut self.known.lock().comparisons);
+        let repaired = Arc::default();
+        let comparisons = &mut self.known.lock().comparisons;
         comparisons.retain(|other| other.strong_count() > 0);
         comparisons.push(Arc::downgrade(&repaired));
         Comparison(repaired)
@@ -112,7 +113,7 @@ impl Records {
 
     pub(crate) fn note_repaired(&self, ids: impl Iterator<Item = ObjectId>) -> Result<(), Error> {
         self.change(|known| {
-            let mut ids = Vec::from_iter(ids);
+            let mut ids: Vec<_> = ids.collect();
             for repaired in known.comparisons.iter().filter_map(Weak::upgrade) {
                 repaired.lock().extend(&ids);
             }
@@ -201,7 +202,8 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let records =
             Records::open(directory.path().join("audits"), &Problems::of_node("beta")).unwrap();
-        let (id, name) = (ObjectId(7), String::new);
+        let id = ObjectId(7);
+        let name = String::new;
         let note = |comparison| {
             let found = Difference {
                 id,

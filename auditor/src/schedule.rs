@@ -33,10 +33,8 @@ impl Auditor {
         // An audit applies all that has arrived, so with `apply_every` it waits for a round.
         let mut round = self.lane.rounds();
         let is_due = || {
-            let (now, last) = (
-                Timestamp::now(),
-                self.records.last_scheduled().unwrap_or_default(),
-            );
+            let now = Timestamp::now();
+            let last = self.records.last_scheduled().unwrap_or_default();
             let is_in_round =
                 round.is_none() || std::mem::replace(&mut round, self.lane.rounds()) != round;
             is_in_round && (now < last || now.since(last) >= every)

@@ -49,7 +49,8 @@ impl Tally {
         ));
         // The rate is kept for each line to the primary.
         let has_helper = size.overlaps && waiting.lock().len() > 1 && !auditor.lane.is_throttled();
-        let (tallies, done) = (Mutex::new(Vec::new()), Mutex::new(0));
+        let tallies = Mutex::new(Vec::new());
+        let done = Mutex::new(0);
         let work = |progress: Progress<'_>| -> Result<(), Error> {
             let mut step = || {
                 let Some((index, batch)) = waiting.lock().pop_front() else {
@@ -60,7 +61,7 @@ impl Tally {
                 let mut tally = Self::default();
                 tally.compare_or_split(
                     auditor,
-                    &Vec::from_iter(batch.iter().map(|subject| subject.id)),
+                    &batch.iter().map(|subject| subject.id).collect::<Vec<_>>(),
                 )?;
                 tallies.lock().push((index, tally));
                 *done.lock() += batch.len() as u64;
@@ -129,8 +130,10 @@ impl Tally {
             records,
             ..
         } = auditor;
-        let (mut audited, mut active, mut found, mut skipped) =
-            (Vec::new(), Vec::new(), Vec::new(), 0);
+        let mut audited = Vec::new();
+        let mut active = Vec::new();
+        let mut found = Vec::new();
+        let mut skipped = 0;
         let comparison = records.begin_comparison();
         for subject in examiner.name(ids)? {
             match lane.roster().state(subject.id) {

@@ -40,7 +40,8 @@ pub(crate) async fn serve(listener: TcpListener, daemon: Arc<Daemon>) {
 
 /// The method and the path, or `None` for what is not a request.
 async fn read_request(socket: &mut TcpStream) -> io::Result<Option<(String, String)>> {
-    let (mut bytes, mut limited) = (Vec::new(), socket.take(REQUEST_BYTES as u64));
+    let mut bytes = Vec::new();
+    let mut limited = socket.take(REQUEST_BYTES as u64);
     while limited.read_buf(&mut bytes).await? > 0 {
         let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
         let mut request = httparse::Request::new(&mut headers);

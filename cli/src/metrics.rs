@@ -30,10 +30,8 @@ pub(crate) fn scrape(daemon: &Daemon) -> Result<String, fmt::Error> {
             .for_each(|auditor| scrape.store(auditor));
     }
     let node = [("node".into(), daemon.local.name.clone().into())];
-    let (mut registry, mut text) = (
-        Registry::with_prefix_and_labels("twinlog", node.into_iter()),
-        String::new(),
-    );
+    let mut registry = Registry::with_prefix_and_labels("twinlog", node.into_iter());
+    let mut text = String::new();
     registry.register_collector(Box::new(scrape));
     text::encode(&mut text, &registry).map(|()| text)
 }
@@ -192,7 +190,9 @@ impl Scrape {
     }
 
     fn group(&mut self, group: &Group) {
-        let (status, intake, label) = (group.status(), group.intake(), ("group", group.name()));
+        let status = group.status();
+        let intake = group.intake();
+        let label = ("group", group.name());
         Row(self, &[label])
             .gauge(
                 "journal_bytes",
@@ -272,8 +272,10 @@ impl Scrape {
 
     fn store(&mut self, auditor: &Auditor) {
         use ObjectState::{CatchingUp, Held, HeldRetry, Spilling, Syncing};
-        let (lane, totals) = (auditor.lane(), auditor.totals());
-        let (group, store) = (("group", lane.group()), ("store", lane.kind().objects()));
+        let lane = auditor.lane();
+        let totals = auditor.totals();
+        let group = ("group", lane.group());
+        let store = ("store", lane.kind().objects());
         let census = lane.roster().census();
         for state in [Spilling, Syncing, CatchingUp, Held, HeldRetry] {
             let count = census.objects.get(&state).copied().unwrap_or(0);

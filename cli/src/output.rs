@@ -97,11 +97,12 @@ fn holding(exit: Exit, printed: Result<(), Failure>) -> Result<Exit, Failure> {
 fn escaped(text: &str, escape: fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        match character.is_control()
+        if character.is_control()
             || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         {
-            true => shown += &escape(character),
-            false => shown.push(character),
+            shown += &escape(character)
+        } else {
+            shown.push(character)
         }
     }
     shown
@@ -112,7 +113,10 @@ pub(crate) fn harmless_line(text: &str) -> String {
 }
 
 fn harmless(text: &str) -> String {
-    Vec::from_iter(text.split('\n').map(harmless_line)).join("\n")
+    text.split('\n')
+        .map(harmless_line)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// JSON itself escapes only the first 32 characters.

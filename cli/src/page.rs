@@ -44,7 +44,8 @@ impl Span {
 
     /// What a line may break between. A command in backticks is bold, and stays whole if it fits `room`.
     fn words(&self, room: usize) -> Vec<Self> {
-        let (mut words, mut rest) = (Vec::new(), self.text.trim_start_matches(' '));
+        let mut words = Vec::new();
+        let mut rest = self.text.trim_start_matches(' ');
         while !rest.is_empty() {
             let command = rest.strip_prefix('`').and_then(|inner| inner.find('`'));
             let command = command.filter(|length| length + 3 <= room);
@@ -96,7 +97,8 @@ impl Page {
         let room = COLUMNS.saturating_sub(indent);
         let mut words = spans.iter().flat_map(|span| span.words(room)).peekable();
         while let Some(first) = words.next() {
-            let (mut used, mut line) = (first.width(), vec![first]);
+            let mut used = first.width();
+            let mut line = vec![first];
             while let Some(word) = words.next_if(|word| used + 1 + word.width() <= room) {
                 used += 1 + word.width();
                 match line.last_mut().filter(|last| last.style == word.style) {
@@ -106,7 +108,7 @@ impl Page {
             }
             let margin = std::mem::replace(&mut margin, " ".repeat(indent));
             self.lines
-                .push(margin + &Vec::from_iter(line.iter().map(Span::styled)).join(" "));
+                .push(margin + &line.iter().map(Span::styled).collect::<Vec<_>>().join(" "));
         }
     }
 
@@ -116,7 +118,7 @@ impl Page {
         rows: impl IntoIterator<Item = [Span; N]>,
     ) {
         let header = columns.map(|(title, _)| Span::new(FAINT, title));
-        let rows = Vec::from_iter(std::iter::once(header).chain(rows));
+        let rows: Vec<_> = std::iter::once(header).chain(rows).collect();
         let widths: [usize; N] = std::array::from_fn(|index| {
             rows.iter().map(|row| row[index].width()).max().unwrap_or(0)
         });
@@ -147,7 +149,8 @@ mod tests {
 
     #[test]
     fn a_line_breaks_neither_within_a_command_nor_at_the_word_of_a_peer() {
-        let (mut page, filler) = (Page::default(), "x".repeat(60));
+        let mut page = Page::default();
+        let filler = "x".repeat(60);
         let text = format!("{filler} run `twinlog audit --repair`; a\nok:\x1b[2J");
         page.paragraph(4, &[Span::plain(text)]);
         let second = "`twinlog audit --repair`; a\\nok:\\u{1b}[2J";

@@ -88,7 +88,8 @@ fn memory_file() -> io::Result<File> {
 }
 
 fn last_words(mut output: File) -> io::Result<String> {
-    let (mut said, end) = (Vec::new(), output.seek(SeekFrom::End(0))?);
+    let mut said = Vec::new();
+    let end = output.seek(SeekFrom::End(0))?;
     output.seek(SeekFrom::Start(end.saturating_sub(QUOTED_BYTES)))?;
     output.take(QUOTED_BYTES).read_to_end(&mut said)?;
     Ok(String::from_utf8_lossy(&said).trim().to_owned())

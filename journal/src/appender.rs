@@ -128,7 +128,9 @@ impl Appender {
 
     fn push(&self, queue: &mut Queue, body: Body<'_>) {
         queue.written = queue.written.next();
-        let (epoch, sequence, time) = (self.epoch, queue.written, Timestamp::now());
+        let epoch = self.epoch;
+        let sequence = queue.written;
+        let time = Timestamp::now();
         let bytes = match body {
             Body::Change(change) => ENVELOPE_BYTES + change.payload.len(),
             Body::Holder { holder: text, .. }
@@ -177,7 +179,8 @@ impl Appender {
             }
             let began = Instant::now();
             let drafts = std::mem::take(&mut queue.drafts);
-            (queue.bytes, queue.stalled) = (0, false);
+            queue.bytes = 0;
+            queue.stalled = false;
             let earlier_failure = queue.failure.clone();
             self.progress.notify_all();
 

@@ -230,7 +230,9 @@ pub(crate) mod tests {
     }
 
     pub(crate) fn frame(first: u64, payloads: &[&[u8]]) -> Frame {
-        let (epoch, sequence, time) = (Epoch::FIRST, Sequence(first), Timestamp(1));
+        let epoch = Epoch::FIRST;
+        let sequence = Sequence(first);
+        let time = Timestamp(1);
         let mut draft = Draft::new(Position { epoch, sequence }, time);
         for payload in payloads {
             let body = change(payload);

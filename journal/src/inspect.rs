@@ -95,7 +95,8 @@ impl Inspector {
             match self.read_frame() {
                 Ok(frame) => return Ok(Some(frame)),
                 Err(Error::Damaged(damage)) if self.matters(&damage, expected)? => {
-                    (self.scanner, self.abandoned) = (None, true);
+                    self.scanner = None;
+                    self.abandoned = true;
                     return Err(damage.into());
                 }
                 Err(Error::Damaged(_)) => {}
@@ -130,7 +131,8 @@ impl Inspector {
 
     fn begin(&mut self, first: Sequence, scanner: Option<Scanner>) {
         self.summary.segments += 1;
-        (self.begun, self.abandoned) = (first, scanner.is_none());
+        self.begun = first;
+        self.abandoned = scanner.is_none();
         self.scanner = scanner;
     }
 

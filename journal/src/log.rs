@@ -154,7 +154,8 @@ impl Journal {
     pub fn receive(&self, after: Sequence, frames: &[Frame]) -> Result<usize, Error> {
         let mut writer = self.writer.lock();
         if writer.marks.durable != after {
-            let (offered, last) = (after.next(), writer.marks.durable);
+            let offered = after.next();
+            let last = writer.marks.durable;
             return Err(Error::OutOfOrder { offered, last });
         }
         let released = writer.released;
@@ -201,7 +202,8 @@ impl Journal {
             let cut = segments.split_off(count);
             let damaged = |last: &&mut Segment| last.last >= damage.first_lost;
             if let Some(last) = segments.last_mut().filter(damaged) {
-                (last.last, last.bytes) = (damage.first_lost.previous(), damage.offset);
+                last.last = damage.first_lost.previous();
+                last.bytes = damage.offset;
             }
             (cut, segments.last().map(|s| (s.first, s.last, s.bytes)))
         };
@@ -292,7 +294,8 @@ impl Journal {
 
     /// After a failure the segment is never written again: a failed sync cannot be retried.
     fn write_run(&self, writer: &mut Writer, run: &[Frame]) -> Result<(), Error> {
-        let (first, last) = (run[0].first(), run[run.len() - 1].last());
+        let first = run[0].first();
+        let last = run[run.len() - 1].last();
         let end = self.segments.lock().last().map(|s| (s.first, s.bytes));
         let (file, bytes) = match writer.active.take().zip(end) {
             Some((file, (named, start))) => {
@@ -313,7 +316,8 @@ impl Journal {
             tracing::warn!("{error}; the entries are safe, and the next write tries again");
         }
         if let Some(segment) = self.segments.lock().last_mut() {
-            (segment.last, segment.bytes) = (last, bytes);
+            segment.last = last;
+            segment.bytes = bytes;
             let time = run[0].time();
             let stale = |&(_, stamp): &(_, Timestamp)| time.since(stamp) >= STAMP_SPACING;
             if segment.stamps.last().is_none_or(stale) {
@@ -396,7 +400,8 @@ fn unbroken_run(frames: &[Frame], most_bytes: u64) -> (&[Frame], u64) {
         if pair[1].first() != pair[0].last().next() || with_next > most_bytes {
             break;
         }
-        (bytes, count) = (with_next, count + 1);
+        bytes = with_next;
+        count += 1;
     }
     (&frames[..count], bytes)
 }

@@ -91,7 +91,10 @@ fn read_headers(directory: &Path) -> Result<Vec<Segment>, Error> {
             first,
             last: first,
             bytes: fs::metadata(&path).context("read", &path)?.len(),
-            stamps: Vec::from_iter(header.map(|header| (first, header.time))),
+            stamps: header
+                .map(|header| (first, header.time))
+                .into_iter()
+                .collect::<Vec<_>>(),
         });
     }
     Ok(segments)

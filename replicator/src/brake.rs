@@ -20,12 +20,13 @@ impl Brake {
             StoreKind::Tables => (50, "rows", "'table:*'"),
         };
         let lost = before.saturating_sub(after);
-        match self == Self::On && lost >= least && lost > after {
-            true => Err(Error::Braked(format!(
+        if self == Self::On && lost >= least && lost > after {
+            Err(Error::Braked(format!(
                 "that would delete most of this backup, {lost} of about {before} {unit}, so it is \
-                 left as it is. If the primary is right, run `twinlog resync {everything} --force`"
-            ))),
-            false => Ok(()),
+             left as it is. If the primary is right, run `twinlog resync {everything} --force`"
+            )))
+        } else {
+            Ok(())
         }
     }
 }

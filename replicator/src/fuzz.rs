@@ -22,7 +22,8 @@ pub async fn wire(bytes: &[u8]) {
 /// The changes of a segment are no larger than the bytes that they were read from.
 pub fn spill(bytes: &[u8]) {
     // Chance would never get past the checksums.
-    let (headed, mut sealed) = ([&segment::header(), bytes].concat(), segment::header());
+    let headed = [&segment::header(), bytes].concat();
+    let mut sealed = segment::header();
     segment::put_body(bytes, &mut sealed).unwrap();
     for segment in [bytes, &headed, &sealed] {
         let Ok(mut records) = Records::new(Cursor::new(segment), 0) else {

@@ -79,7 +79,8 @@ mod tests {
     fn history(spans: &[(u64, u64)]) -> History {
         let mut history = History::default();
         for &(id, first) in spans {
-            let (epoch, first) = (Epoch::FIRST, Sequence(first));
+            let epoch = Epoch::FIRST;
+            let first = Sequence(first);
             history.begin(Span { epoch, id, first });
         }
         history

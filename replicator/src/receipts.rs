@@ -179,7 +179,8 @@ mod tests {
 
     #[test]
     fn delivery_is_synchronous_again_only_once_a_backup_is_close_behind() {
-        let (receipts, start) = (Receipts::new(None, &Problems::new("", "")), Instant::now());
+        let receipts = Receipts::new(None, &Problems::new("", ""));
+        let start = Instant::now();
         let (answers, answered) = std::sync::mpsc::channel();
         let ask = |entry| {
             let answers = answers.clone();
@@ -198,9 +199,9 @@ mod tests {
         ask(5);
         ask(9);
         advance(5, 9, 0);
-        assert_eq!(Vec::from_iter(answered.try_iter()), [(5, true)]);
+        assert_eq!(answered.try_iter().collect::<Vec<_>>(), [(5, true)]);
         receipts.degrade();
-        assert_eq!(Vec::from_iter(answered.try_iter()), [(9, true)]);
+        assert_eq!(answered.try_iter().collect::<Vec<_>>(), [(9, true)]);
         assert_eq!(
             [
                 advance(10, 100, 5000),
@@ -211,6 +212,6 @@ mod tests {
         );
         ask(210);
         receipts.close();
-        assert_eq!(Vec::from_iter(answered.try_iter()), [(210, false)]);
+        assert_eq!(answered.try_iter().collect::<Vec<_>>(), [(210, false)]);
     }
 }

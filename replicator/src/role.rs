@@ -306,7 +306,10 @@ mod tests {
     }
 
     fn hears(role: &Role, others: &[(&Role, Intent)]) -> Role {
-        let reports = Vec::from_iter(others.iter().map(|&(other, intent)| report(other, intent)));
+        let reports: Vec<_> = others
+            .iter()
+            .map(|&(other, intent)| report(other, intent))
+            .collect();
         role.clone().hearing(&reports, false, &["beta", "gamma"])
     }
 
@@ -314,10 +317,8 @@ mod tests {
     fn a_node_that_reboots_on_its_way_to_being_the_primary_waits_as_a_primary_would() {
         let [alpha, beta, _] = trio();
         let next = alpha.term.next("beta", Timestamp(1));
-        let (alpha, heir) = (
-            alpha.handing_over(next.clone()),
-            beta.clone().accepting(next.clone()),
-        );
+        let alpha = alpha.handing_over(next.clone());
+        let heir = beta.clone().accepting(next.clone());
         for (boot, hold) in [("boot", None), ("another", Some(Hold::Unconfirmed))] {
             assert_eq!(
                 beta.clone()

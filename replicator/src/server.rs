@@ -42,7 +42,9 @@ pub async fn serve(
                 continue;
             }
         };
-        let (key, served, commands) = (key.clone(), served.clone(), Arc::clone(&commands));
+        let key = key.clone();
+        let served = served.clone();
+        let commands = Arc::clone(&commands);
         tokio::spawn(async move {
             match answer(socket, permit, &key, served, commands).await {
                 // A port probe, such as a monitor makes.
@@ -98,7 +100,9 @@ async fn answer(
 
 impl Served {
     async fn attend(&self, hello: Hello, connection: Connection) -> Result<(), Error> {
-        let (name, group, term) = (&self.node.name, &hello.group, &self.node.term);
+        let name = &self.node.name;
+        let group = &hello.group;
+        let term = &self.node.term;
         let refusal = match self.groups.iter().find(|found| found.name() == group) {
             Some(Group::Backup(backup)) if hello.purpose == Purpose::Remainder => {
                 return backup.serve_remainder(&hello, connection).await;

@@ -75,7 +75,8 @@ impl Workers {
         let mut log = self.wait_while(|log| {
             log.jobs >= MOST_JOBS || (log.jobs > 0 && log.bytes + bytes > self.limit_bytes)
         })?;
-        let (lane, job) = (self.lane(object), Some(Box::new(job) as Job));
+        let lane = self.lane(object);
+        let job = Some(Box::new(job) as Job);
         log.lanes[lane].push_back(Slot { object, bytes, job });
         log.jobs += 1;
         log.bytes += bytes;
@@ -100,7 +101,8 @@ impl Workers {
         let mut log = self.shared.log.lock();
         log.failed = true;
         self.shared.done.wait_while(&mut log, |log| log.jobs > 0);
-        (log.failed, log.failure) = (false, None);
+        log.failed = false;
+        log.failure = None;
     }
 
     fn lane(&self, object: ObjectId) -> usize {
@@ -195,6 +197,6 @@ mod tests {
         workers.reset();
         workers.submit(ObjectId(1), 1, job("after")).unwrap();
         workers.drain().unwrap();
-        assert_eq!(Vec::from_iter(ran.try_iter()), ["after"]);
+        assert_eq!(ran.try_iter().collect::<Vec<_>>(), ["after"]);
     }
 }

@@ -238,7 +238,8 @@ mod tests {
     fn the_manual_has_each_code_as_it_is() {
         let manual = include_str!("../../../docs/alerts.md");
         let rows = Code::ALL.iter().flat_map(|&code| {
-            let (name, severity) = (code.name(), Severity::of(code).name());
+            let name = code.name();
+            let severity = Severity::of(code).name();
             let after = match code.hold_down().as_secs() {
                 0 => String::new(),
                 seconds => format!(", {seconds} s"),
@@ -248,7 +249,7 @@ mod tests {
                 format!("| `{name}` | `{}` |", message_id(name)),
             ]
         });
-        let missing = Vec::from_iter(rows.filter(|row| !manual.contains(row)));
+        let missing: Vec<_> = rows.filter(|row| !manual.contains(row)).collect();
         assert!(missing.is_empty(), "it lacks:\n{}", missing.join("\n"));
     }
 }

@@ -64,7 +64,8 @@ impl Shared {
             Some(fault) => self.ledger.failures.insert(channel, fault),
             None => self.ledger.failures.remove(&channel),
         };
-        let (pace, now) = (self.pace(channel), Instant::now());
+        let pace = self.pace(channel);
+        let now = Instant::now();
         if !has_failed {
             pace.note_sent(now);
         } else if pace.note_failure(now) {

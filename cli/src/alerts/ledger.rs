@@ -114,7 +114,7 @@ mod tests {
         }
         assert_eq!(ledger.entries.len(), MOST_RECENT + 1);
         assert_eq!(
-            Vec::from_iter(ledger.outbox(Channel::Email)),
+            ledger.outbox(Channel::Email).collect::<Vec<_>>(),
             [(0, &alert(Code::Gap))]
         );
         assert_eq!(ledger.outbox(Channel::Command).count(), 0);
@@ -125,7 +125,9 @@ mod tests {
         let mut ledger = Ledger::default();
         let mut add = |code| ledger.add(alert(code), [Channel::Email].into());
         add(Code::Diverged);
-        let dropped = Vec::from_iter((0..2 * MOST_ENTRIES).filter_map(|_| add(Code::Lag)));
+        let dropped: Vec<_> = (0..2 * MOST_ENTRIES)
+            .filter_map(|_| add(Code::Lag))
+            .collect();
         assert_eq!(dropped, vec![alert(Code::Lag); MOST_ENTRIES + 1]);
         assert_eq!(ledger.outbox(Channel::Email).count(), MOST_ENTRIES);
         assert_eq!(ledger.entries[0].alert, alert(Code::Diverged));
@@ -133,7 +135,8 @@ mod tests {
 
     #[test]
     fn the_stored_form_is_that_of_version_1() {
-        let (mut ledger, gap) = (Ledger::default(), alert(Code::Gap));
+        let mut ledger = Ledger::default();
+        let gap = alert(Code::Gap);
         ledger.active.insert(gap.topic.clone(), gap.clone());
         ledger.add(gap.cleared(Timestamp(2)), Channel::ALL.into());
         ledger.failures.insert(Channel::Email, "down".into());

@@ -70,7 +70,8 @@ impl Lookout<'_> {
     }
 
     fn look(&mut self) -> Look {
-        let (mut all, duty) = (self.daemon.problems.look(), self.daemon.duty());
+        let mut all = self.daemon.problems.look();
+        let duty = self.daemon.duty();
         let current = duty.as_ref().map_or_else(Weak::new, Arc::downgrade);
         if !current.ptr_eq(&self.duty) {
             let groups = duty.iter().flat_map(|duty| &duty.groups);
@@ -78,10 +79,8 @@ impl Lookout<'_> {
             let former = std::mem::replace(&mut self.problems, problems);
             all.begun
                 .extend(former.iter().flat_map(|problems| problems.look().begun));
-            (self.duty, self.tracker) = (
-                current,
-                Tracker::new(&self.daemon.local.name, Instant::now()),
-            );
+            self.duty = current;
+            self.tracker = Tracker::new(&self.daemon.local.name, Instant::now());
         }
         for Look { begun, lasting } in self.problems.iter().map(Problems::look) {
             all.begun.extend(begun);

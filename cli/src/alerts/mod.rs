@@ -102,11 +102,13 @@ pub(crate) fn try_channels(local: &LocalNode) -> Trial {
 impl Alerts {
     /// The caller must have locked `state_dir`.
     pub(crate) fn open(local: &LocalNode) -> Arc<Self> {
-        let (mut ledger, mut paces) = (scribe::load(local), BTreeMap::new());
+        let mut ledger = scribe::load(local);
+        let mut paces = BTreeMap::new();
         for channel in Channel::ALL {
-            match channel.is_configured(&local.config.alerts) {
-                true => _ = paces.insert(channel, Pace::new(channel, Instant::now())),
-                false => ledger.forget(channel),
+            if channel.is_configured(&local.config.alerts) {
+                paces.insert(channel, Pace::new(channel, Instant::now()));
+            } else {
+                ledger.forget(channel);
             }
         }
         let shared = Shared {
@@ -132,7 +134,8 @@ impl Alerts {
             let alerts = Arc::clone(&daemon.alerts);
             thread::spawn(move || alerts.keep_sending(channel));
         }
-        let (alerts, daemon) = (Arc::clone(&daemon.alerts), Arc::clone(daemon));
+        let alerts = Arc::clone(&daemon.alerts);
+        let daemon = Arc::clone(daemon);
         thread::spawn(move || alerts.keep_storing());
         thread::spawn(move || lookout::keep(&daemon));
     }

@@ -68,7 +68,8 @@ impl Pace {
     }
 
     pub(super) fn note_working(&mut self, now: Instant) {
-        (self.failures, self.retry_at) = (0, now);
+        self.failures = 0;
+        self.retry_at = now;
     }
 
     /// False if the alert is to be given up.
@@ -89,8 +90,10 @@ mod tests {
 
     /// The seconds in which a channel that works sends, given those in which alerts come.
     fn sent_at(channel: Channel, alerts: impl IntoIterator<Item = u64>) -> Vec<u64> {
-        let (start, alerts) = (Instant::now(), Vec::from_iter(alerts));
-        let (mut pace, mut has_unsent) = (Pace::new(channel, start), false);
+        let start = Instant::now();
+        let alerts: Vec<_> = alerts.into_iter().collect();
+        let mut pace = Pace::new(channel, start);
+        let mut has_unsent = false;
         let sends = |&second: &u64| {
             let now = start + Duration::from_secs(second);
             if alerts.contains(&second) {
@@ -116,7 +119,7 @@ mod tests {
             sent_at(Channel::Email, (0..200).chain([1000, 1005])),
             [10, 21, 32, 43, 54, 70, 130, 190, 250, 1002, 1007]
         );
-        assert_eq!(sent_at(Channel::Command, 0..9), Vec::from_iter(0..9));
+        assert_eq!(sent_at(Channel::Command, 0..9), (0..9).collect::<Vec<_>>());
     }
 
     #[test]
@@ -128,7 +131,7 @@ mod tests {
                 pace.note_failure(now)
                     .then(|| pace.wait(now, true).as_secs())
             };
-            Vec::from_iter(std::iter::from_fn(retry).take(1000))
+            std::iter::from_fn(retry).take(1000).collect::<Vec<_>>()
         };
         assert_eq!(waits(Channel::Command), [1, 2, 4, 8, 16, 32, 60, 60, 60]);
         assert_eq!(waits(Channel::Email)[999], 60);

@@ -34,15 +34,18 @@ pub(super) fn load(local: &LocalNode) -> Ledger {
 impl Alerts {
     /// Runs until the process ends.
     pub(super) fn keep_storing(&self) {
-        let (file, mut has_failed) = (file(&self.local), false);
+        let file = file(&self.local);
+        let mut has_failed = false;
         let mut shared = self.shared.lock();
         loop {
             let is_written = |shared: &mut Shared| shared.written == shared.version;
-            match has_failed {
-                true => _ = self.changed.wait_while_for(&mut shared, is_written, RETRY),
-                false => self.changed.wait_while(&mut shared, is_written),
+            if has_failed {
+                self.changed.wait_while_for(&mut shared, is_written, RETRY);
+            } else {
+                self.changed.wait_while(&mut shared, is_written);
             }
-            let (ledger, version) = (shared.ledger.clone(), shared.version);
+            let ledger = shared.ledger.clone();
+            let version = shared.version;
             has_failed = MutexGuard::unlocked(&mut shared, || {
                 let failure = state_file::save(&file, &ledger).err();
                 if let Some(error) = failure.as_ref().filter(|_| !has_failed) {

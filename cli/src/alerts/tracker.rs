@@ -91,7 +91,8 @@ impl Tracker {
         now: Instant,
         time: Timestamp,
     ) -> Vec<Alert> {
-        let (mut alerts, lasting) = (Vec::new(), merged(&look.lasting));
+        let mut alerts = Vec::new();
+        let lasting = merged(&look.lasting);
         self.pending.retain(|topic, _| lasting.contains_key(topic));
         // Whatever is held down is judged by what lasts alone. A link that keeps failing
         // therefore alerts, even if it is up for moments between two looks.
@@ -172,17 +173,15 @@ pub(super) mod tests {
         fn look(&mut self, second: u64, begun: &[&Condition], lasting: &[&Condition]) -> String {
             let [begun, lasting] =
                 [begun, lasting].map(|all| all.iter().copied().cloned().collect());
-            let (look, now) = (
-                Look { begun, lasting },
-                self.start + Duration::from_secs(second),
-            );
+            let look = Look { begun, lasting };
+            let now = self.start + Duration::from_secs(second);
             let alerts = self
                 .tracker
                 .observe(&mut self.active, &look, now, Timestamp(0));
             let each = alerts
                 .iter()
                 .map(|alert| format!("{} {}", alert.topic.code, alert.state.name()));
-            Vec::from_iter(each).join(", ")
+            each.collect::<Vec<_>>().join(", ")
         }
 
         fn at(&mut self, second: u64, lasting: &[&Condition]) -> String {
@@ -192,7 +191,8 @@ pub(super) mod tests {
 
     #[test]
     fn a_problem_alerts_once_it_has_outlasted_its_hold_down_and_only_once() {
-        let (mut scene, lost) = (Scene::new(), about("beta", Code::PeerLost));
+        let mut scene = Scene::new();
+        let lost = about("beta", Code::PeerLost);
         assert_eq!(scene.look(0, &[&lost], &[&lost]), "");
         assert_eq!(scene.at(2, &[]), "");
         assert_eq!(scene.at(3, &[&lost]), "");
@@ -233,7 +233,8 @@ pub(super) mod tests {
         assert_eq!(scene.at(0, &[&beta, &gamma]), "lag raised, lag raised");
         assert_eq!(scene.at(1, &[&gamma]), "lag cleared");
 
-        let (mut scene, file) = (Scene::new(), condition(Code::ObjectHeld));
+        let mut scene = Scene::new();
+        let file = condition(Code::ObjectHeld);
         let table = Condition {
             message: "a table".into(),
             ..file.clone()
@@ -247,7 +248,8 @@ pub(super) mod tests {
 
     #[test]
     fn after_a_restart_a_problem_has_time_to_be_found_again() {
-        let (mut scene, [held, gap]) = (Scene::new(), [Code::ObjectHeld, Code::Gap].map(condition));
+        let mut scene = Scene::new();
+        let [held, gap] = [Code::ObjectHeld, Code::Gap].map(condition);
         scene.at(0, &[&held, &gap]);
         scene.restart(10);
         assert_eq!(scene.at(10, &[]), "");
@@ -258,7 +260,8 @@ pub(super) mod tests {
 
     #[test]
     fn after_a_restart_what_cannot_be_seen_without_a_peer_waits_for_that_peer() {
-        let (mut scene, mismatch) = (Scene::new(), about("beta", Code::ConfigMismatch));
+        let mut scene = Scene::new();
+        let mismatch = about("beta", Code::ConfigMismatch);
         let [beta, gamma] = ["beta", "gamma"].map(|peer| about(peer, Code::PeerLost));
         scene.at(0, &[&mismatch]);
         scene.restart(10);

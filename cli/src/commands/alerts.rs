@@ -44,7 +44,8 @@ async fn ask<T: serde::de::DeserializeOwned>(
     node: &str,
     work: Work,
 ) -> Result<T, Failure> {
-    let (job, mut items) = (Job { group: None, work }, Vec::new());
+    let job = Job { group: None, work };
+    let mut items = Vec::new();
     Client(local).run(node, job, &mut items, drop).await?;
     items
         .pop()
@@ -54,7 +55,8 @@ async fn ask<T: serde::de::DeserializeOwned>(
 async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
     // So that a daemon which is absent or stuck is reported as by every other command.
     Client(local).status().await?;
-    let (mut overviews, mut unreachable) = (Vec::<(&str, Overview)>::new(), Vec::new());
+    let mut overviews = Vec::<(&str, Overview)>::new();
+    let mut unreachable = Vec::new();
     for node in local.partners() {
         let silence = Failure::new(Exit::Unreachable, "it does not answer").because(node);
         let answer = tokio::time::timeout(PEER_PATIENCE, ask(local, node, Work::Alerts)).await;
@@ -72,11 +74,15 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
         (&local.name, ask(local, &local.name, Work::Alerts).await?),
     );
     let gather = |part: fn(&Overview) -> &Vec<Alert>| {
-        let mut alerts = Vec::from_iter(overviews.iter().flat_map(|(_, overview)| part(overview)));
+        let mut alerts: Vec<_> = overviews
+            .iter()
+            .flat_map(|(_, overview)| part(overview))
+            .collect();
         alerts.sort_by_key(|alert| alert.time);
         alerts
     };
-    let (active, recent) = (gather(|all| &all.active), gather(|all| &all.recent));
+    let active = gather(|all| &all.active);
+    let recent = gather(|all| &all.recent);
     let outboxes = overviews
         .iter()
         .flat_map(|(node, all)| all.outboxes.iter().map(move |outbox| (node, outbox)));
@@ -92,7 +98,9 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
     );
     let mut channels = Vec::new();
     for (node, outbox) in outboxes {
-        let (channel, unsent, failure) = (outbox.channel.name(), outbox.unsent, &outbox.failure);
+        let channel = outbox.channel.name();
+        let unsent = outbox.unsent;
+        let failure = &outbox.failure;
         channels
             .push(json!({ "node": node, "channel": channel, "unsent": unsent, "error": failure }));
         text.extend(
@@ -107,7 +115,7 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
         text.extend(shown.iter().map(|alert| format!("\n  {}", headline(alert))));
     }
     let [active, recent] =
-        [active, recent].map(|alerts| Vec::from_iter(alerts.into_iter().map(Alert::json)));
+        [active, recent].map(|alerts| alerts.into_iter().map(Alert::json).collect::<Vec<_>>());
     let all = json!({ "active": active, "recent": recent, "channels": channels, "unreachable": unreachable });
     output.conclude(Exit::Fine, &all, &text)
 }
@@ -127,14 +135,14 @@ fn headline(alert: &Alert) -> String {
 
 /// A daemon that runs does the sending, since it is its user, its environment and its settings that count.
 async fn test(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
-    let (sender, trial): (_, Trial) = match Client(local).is_running().await {
-        true => {
-            Client(local).status().await?;
-            ("daemon", ask(local, &local.name, Work::TestAlerts).await?)
-        }
-        false => ("command", block_in_place(|| try_channels(local))),
+    let (sender, trial): (_, Trial) = if Client(local).is_running().await {
+        Client(local).status().await?;
+        ("daemon", ask(local, &local.name, Work::TestAlerts).await?)
+    } else {
+        ("command", block_in_place(|| try_channels(local)))
     };
-    let (mut channels, mut rows) = (Vec::new(), Vec::new());
+    let mut channels = Vec::new();
+    let mut rows = Vec::new();
     for (channel, outcome) in &trial {
         let (result, fault) = match outcome {
             Outcome::Sent => ("sent", None),

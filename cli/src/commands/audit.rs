@@ -85,10 +85,8 @@ pub(super) async fn audit(args: &Args, local: &LocalNode) -> Result<(Exit, Outco
         .ask_backups(&Work::Audit(request))
         .await
         .require_any()?;
-    let (mut outcome, mut failures) = (
-        Outcome::default(),
-        Vec::from_iter(failures.into_iter().map(|(_, failure)| failure)),
-    );
+    let mut outcome = Outcome::default();
+    let mut failures: Vec<_> = failures.into_iter().map(|(_, failure)| failure).collect();
     let mut unjournaled = HashSet::new();
     for (node, item) in items {
         match item {
@@ -143,10 +141,8 @@ impl Outcome {
     }
 
     pub(super) fn text(&self, args: &Args) -> String {
-        let (audited, found) = (
-            counted(self.audited, "object", "objects"),
-            counted(self.findings.len() as u64, "difference", "differences"),
-        );
+        let audited = counted(self.audited, "object", "objects");
+        let found = counted(self.findings.len() as u64, "difference", "differences");
         let mut text = match (self.findings.len(), self.unrepaired()) {
             (0, _) if self.audited == 0 && !args.all && args.pattern.is_none() => {
                 "no object is due for an audit; --all audits every one".to_owned()

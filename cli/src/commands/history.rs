@@ -33,19 +33,18 @@ pub(super) async fn run(scope: &Scope, global: &Global) -> Result<Exit, Failure>
     answers
         .items
         .sort_by_key(|(_, happened)| happened.event.time);
-    let lines = Vec::from_iter(
-        answers
-            .items
-            .iter()
-            .map(|(node, Happened { group, event })| Line {
-                time: instant(event.time).to_string(),
-                kind: event.kind,
-                summary: &event.summary,
-                objects: &event.objects,
-                node,
-                group: group.as_deref(),
-            }),
-    );
+    let lines: Vec<_> = answers
+        .items
+        .iter()
+        .map(|(node, Happened { group, event })| Line {
+            time: instant(event.time).to_string(),
+            kind: event.kind,
+            summary: &event.summary,
+            objects: &event.objects,
+            node,
+            group: group.as_deref(),
+        })
+        .collect();
     let rows = answers
         .items
         .iter()

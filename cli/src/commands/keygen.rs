@@ -23,9 +23,10 @@ pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
     };
     let created = key_file::ensure(&file)?;
     let shown = file.display().to_string();
-    let text = match created {
-        true => format!("wrote {shown}; copy it to every other node, and keep it secret"),
-        false => format!("{shown} already holds a key, and is left as it is"),
+    let text = if created {
+        format!("wrote {shown}; copy it to every other node, and keep it secret")
+    } else {
+        format!("{shown} already holds a key, and is left as it is")
     };
     let result = json!({ "key_file": shown, "created": created });
     global.output().conclude(Exit::Fine, &result, &text)

@@ -35,7 +35,8 @@ pub(super) fn completions(args: &CompletionsArgs, output: Output) -> Result<Exit
 
 pub(super) fn man(ManArgs { directory }: &ManArgs, output: Output) -> Result<Exit, Failure> {
     fs::create_dir_all(directory).context("create", directory)?;
-    let (mut top, mut pages) = (Args::command().disable_help_subcommand(true), Vec::new());
+    let mut top = Args::command().disable_help_subcommand(true);
+    let mut pages = Vec::new();
     top.build();
     write_pages(&top, directory, &mut pages)?;
     let count = counted(pages.len() as u64, "page", "pages");

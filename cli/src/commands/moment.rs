@@ -23,11 +23,13 @@ impl FromStr for Moment {
 
     /// A time with no offset is local.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (text, now) = (text.trim(), ZonedDateTime::now());
+        let text = text.trim();
+        let now = ZonedDateTime::now();
         let position = || {
             // With a leading zero it is a time of day.
             let (epoch, sequence) = text.split_once(':').filter(|_| !text.starts_with('0'))?;
-            let (epoch, sequence) = (Epoch(epoch.parse().ok()?), Sequence(sequence.parse().ok()?));
+            let epoch = Epoch(epoch.parse().ok()?);
+            let sequence = Sequence(sequence.parse().ok()?);
             Some(Self::Position(Position { epoch, sequence }))
         };
         let local = || {
@@ -81,7 +83,8 @@ mod tests {
 
     #[test]
     fn positions_and_times_are_told_apart() {
-        let (epoch, sequence) = (Epoch(2), Sequence(30));
+        let epoch = Epoch(2);
+        let sequence = Sequence(30);
         assert_eq!(
             "2:30".parse(),
             Ok(Moment::Position(Position { epoch, sequence }))

@@ -43,15 +43,14 @@ impl<'a> Nodes<'a> {
                 .iter()
                 .any(|group| local.config.groups[*group].contains_key(*node))
         };
-        let mut backups = Vec::from_iter(
-            local
-                .config
-                .nodes
-                .keys()
-                .map(String::as_str)
-                .filter(|node| *node != primary)
-                .filter(carries),
-        );
+        let mut backups: Vec<_> = local
+            .config
+            .nodes
+            .keys()
+            .map(String::as_str)
+            .filter(|node| *node != primary)
+            .filter(carries)
+            .collect();
         if let Some(wanted) = scope.backup.as_deref() {
             if !backups.contains(&wanted) {
                 return Err(Failure::usage(format!(
@@ -84,13 +83,11 @@ impl<'a> Nodes<'a> {
         work: Work,
         items: &mut Vec<T>,
     ) -> Result<(), Failure> {
-        let (job, bar) = (
-            Job {
-                group: self.scope.group.clone(),
-                work,
-            },
-            Bar::new(),
-        );
+        let job = Job {
+            group: self.scope.group.clone(),
+            work,
+        };
+        let bar = Bar::new();
         Client(self.local)
             .run(node, job, items, |news| bar.show(node, &news))
             .await
@@ -171,7 +168,8 @@ fn no_description(node: &str) -> Failure {
 pub(super) async fn describe_own(local: &LocalNode) -> Result<Description, Failure> {
     // A job has no time limit, and this has.
     Client(local).status().await?;
-    let (job, mut answers) = (description_job(&Owners::default()), Vec::new());
+    let job = description_job(&Owners::default());
+    let mut answers = Vec::new();
     Client(local)
         .run(&local.name, job, &mut answers, drop)
         .await?;
@@ -210,7 +208,7 @@ pub(super) fn describe_peer(
 
 /// Tells the user of each failure. The first one decides the exit code.
 pub(super) fn report(failures: impl IntoIterator<Item = Failure>) -> (Option<Exit>, Vec<String>) {
-    let failures = Vec::from_iter(failures);
+    let failures: Vec<_> = failures.into_iter().collect();
     failures.iter().for_each(|failure| warn(&failure.message));
     (
         failures.first().map(|first| first.exit),

@@ -46,7 +46,8 @@ struct OnBackup<'a> {
 type Key<'a> = (&'a str, Option<&'a str>, StoreKind, ObjectId);
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
-    let (local, work) = (global.local_node()?, Work::List(args.pattern.clone()));
+    let local = global.local_node()?;
+    let work = Work::List(args.pattern.clone());
     let nodes = Nodes::find(&local, &args.scope).await?;
     let on_primary = nodes.ask_primary::<Known>(work.clone()).await;
     let answers = nodes.ask_backups::<Known>(&work).await;
@@ -70,10 +71,10 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
             known,
         )
     }));
-    let objects = Vec::from_iter(
-        all.into_iter()
-            .map(|known| merge(known, &nodes, &index, &answers)),
-    );
+    let objects: Vec<_> = all
+        .into_iter()
+        .map(|known| merge(known, &nodes, &index, &answers))
+        .collect();
     let text = if global.output() == Output::Text {
         text(&objects)
     } else {
@@ -87,11 +88,13 @@ fn as_backups_know(answers: &Answers<'_, Known>) -> Vec<Known> {
         .items
         .iter()
         .filter(|(_, known)| known.name.is_some());
-    let mut all = Vec::from_iter(named.map(|(_, known)| Known {
-        state: ObjectState::Active,
-        reason: None,
-        ..known.clone()
-    }));
+    let mut all: Vec<_> = named
+        .map(|(_, known)| Known {
+            state: ObjectState::Active,
+            reason: None,
+            ..known.clone()
+        })
+        .collect();
     all.sort_by(|a, b| (&a.name, &a.group).cmp(&(&b.name, &b.group)));
     all.dedup_by(|a, b| (&a.name, &a.group) == (&b.name, &b.group));
     all
@@ -103,8 +106,10 @@ fn merge<'a>(
     index: &HashMap<Key<'_>, &Known>,
     answers: &Answers<'_, Known>,
 ) -> Object<'a> {
-    let (mut state, mut reason, mut audits, mut backups) =
-        (known.state, known.reason, Vec::new(), Vec::new());
+    let mut state = known.state;
+    let mut reason = known.reason;
+    let mut audits = Vec::new();
+    let mut backups = Vec::new();
     let carried_by = known
         .group
         .as_deref()

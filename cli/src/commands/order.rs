@@ -45,7 +45,8 @@ async fn give(
     options: &Options,
     global: &Global,
 ) -> Result<Exit, Failure> {
-    let (local, dry_run) = (global.local_node()?, options.dry_run);
+    let local = global.local_node()?;
+    let dry_run = options.dry_run;
     let scope = Scope {
         group: options.group.clone(),
         backup: None,
@@ -56,11 +57,9 @@ async fn give(
         dry_run,
     });
     let objects: Vec<Ordered> = Nodes::find(&local, &scope).await?.ask_primary(work).await?;
-    let changed = Vec::from_iter(objects.iter().filter(|object| object.changed));
-    let (count, names) = (
-        counted(changed.len() as u64, "object", "objects"),
-        first_few(changed.iter().map(|object| object.object.clone())),
-    );
+    let changed: Vec<_> = objects.iter().filter(|object| object.changed).collect();
+    let count = counted(changed.len() as u64, "object", "objects");
+    let names = first_few(changed.iter().map(|object| object.object.clone()));
     let (verb, next) = match action {
         Action::End => ("ended", "The backups keep their copies, which now go stale"),
         Action::Move => (

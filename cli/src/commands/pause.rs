@@ -14,13 +14,16 @@ pub(crate) struct Args {
 }
 
 pub(super) async fn run(args: &Args, global: &Global, paused: bool) -> Result<Exit, Failure> {
-    let (local, group) = (global.local_node()?, args.group.as_deref());
+    let local = global.local_node()?;
+    let group = args.group.as_deref();
     let groups = local.choose_groups(group)?;
     Client(&local).set_paused(group, paused).await?;
-    let (node, names) = (&local.name, groups.join(", "));
-    let text = match paused {
-        true => format!("apply of {names} is paused on {node}, until `twinlog resume`"),
-        false => format!("apply of {names} is running on {node}"),
+    let node = &local.name;
+    let names = groups.join(", ");
+    let text = if paused {
+        format!("apply of {names} is paused on {node}, until `twinlog resume`")
+    } else {
+        format!("apply of {names} is running on {node}")
     };
     let result = json!({ "node": node, "groups": groups, "paused": paused });
     global.output().conclude(Exit::Fine, &result, &text)

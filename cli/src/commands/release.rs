@@ -21,7 +21,8 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         None => Some(release(global.local_node()?).await?),
         Some(unit) => release_unit(unit).await?,
     };
-    let (result, output) = (json!({ "released": said.is_some() }), global.output());
+    let result = json!({ "released": said.is_some() });
+    let output = global.output();
     match said {
         // The unit asks at every restart.
         None if matches!(output, Output::Text) => Ok(Exit::Fine),
@@ -51,11 +52,12 @@ async fn release_unit(unit: &str) -> Result<Option<String>, Failure> {
 
 async fn release(local: LocalNode) -> Result<String, Failure> {
     let name = local.name.clone();
-    Ok(match daemon::release(local).await? {
-        true => format!(
+    Ok(if daemon::release(local).await? {
+        format!(
             "{name} has no daemon. The application goes on, and nothing is replicated until one \
-             starts"
-        ),
-        false => format!("{name} has no daemon, and takes no writes"),
+         starts"
+        )
+    } else {
+        format!("{name} has no daemon, and takes no writes")
     })
 }

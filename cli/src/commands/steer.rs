@@ -95,7 +95,7 @@ fn by_state(objects: &[Object<'_>]) -> String {
     let line = |((node, state), names): ((_, ObjectState), _)| {
         format!("{} on {node}: {}", state.name(), first_few(names))
     };
-    Vec::from_iter(names.into_iter().map(line)).join("\n")
+    names.into_iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub(super) async fn spill(args: &SpillArgs, global: &Global) -> Result<Exit, Failure> {
@@ -136,7 +136,7 @@ pub(super) async fn refresh(scope: &Scope, global: &Global) -> Result<Exit, Fail
     let nodes = Nodes::find(&local, scope).await?;
     let Answers { items, failures } = nodes.ask_backups(&Work::Refresh).await.require_any()?;
     let (failed, errors) = report(failures.into_iter().map(|(_, failure)| failure));
-    let behind = Vec::from_iter(items.iter().map(Object::new));
+    let behind: Vec<_> = items.iter().map(Object::new).collect();
     let is_held = behind
         .iter()
         .any(|object| object.state == ObjectState::Held);
@@ -164,23 +164,22 @@ async fn ask<'a>(
         dry_run,
     };
     let answers = nodes.ask_backups(&work).await.require_any()?;
-    match answers.items.is_empty() {
-        true => Err(Failure::usage(format!(
+    if answers.items.is_empty() {
+        Err(Failure::usage(format!(
             "no replicated object matches {pattern}; `twinlog objects` lists them"
-        ))),
-        false => Ok(answers),
+        )))
+    } else {
+        Ok(answers)
     }
 }
 
 async fn steer(target: &Target, how: Steering, global: &Global) -> Result<Exit, Failure> {
-    let (
-        local,
-        Target {
-            object: pattern,
-            dry_run,
-            ..
-        },
-    ) = (global.local_node()?, target);
+    let local = global.local_node()?;
+    let Target {
+        object: pattern,
+        dry_run,
+        ..
+    } = target;
     let nodes = Nodes::find(&local, &target.scope).await?;
     if matches!(how, Steering::Spill { discard: true }) && !dry_run && !target.yes {
         let chosen = ask(&nodes, pattern, &how, true).await?.items;
@@ -206,7 +205,7 @@ async fn steer(target: &Target, how: Steering, global: &Global) -> Result<Exit, 
             .map(|(_, failure)| failure)
             .chain(of_objects.take(MOST_FAILURES)),
     );
-    let objects = Vec::from_iter(items.iter().map(Object::new));
+    let objects: Vec<_> = items.iter().map(Object::new).collect();
     let mut lines = vec![by_state(&objects)];
     let is_underway = objects
         .iter()

@@ -49,7 +49,13 @@ pub(super) async fn switchover(args: &SwitchoverArgs, global: &Global) -> Result
         .as_ref()
         .filter(|to| !local.config.nodes.contains_key(*to))
     {
-        let nodes = Vec::from_iter(local.config.nodes.keys().cloned()).join(", ");
+        let nodes = local
+            .config
+            .nodes
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+            .join(", ");
         return Err(Failure::usage(format!(
             "there is no node named {to:?}; give --to with one of: {nodes}"
         )));
@@ -68,14 +74,12 @@ pub(super) async fn switchover(args: &SwitchoverArgs, global: &Global) -> Result
 }
 
 pub(super) async fn failover(args: &FailoverArgs, global: &Global) -> Result<Exit, Failure> {
-    let (
-        local,
-        &FailoverArgs {
-            force,
-            accept_incomplete,
-            ..
-        },
-    ) = (global.local_node()?, args);
+    let local = global.local_node()?;
+    let &FailoverArgs {
+        force,
+        accept_incomplete,
+        ..
+    } = args;
     let request = |dry_run| Request::Failover {
         force,
         accept_incomplete,
@@ -104,7 +108,8 @@ pub(super) async fn demote(options: &Options, global: &Global) -> Result<Exit, F
 }
 
 pub(super) async fn rejoin(options: &Options, global: &Global) -> Result<Exit, Failure> {
-    let (local, output) = (global.local_node()?, global.output());
+    let local = global.local_node()?;
+    let output = global.output();
     if Client(&local).is_running().await {
         return options
             .run(output, async |dry_run| {
@@ -138,13 +143,11 @@ pub(super) async fn send(
     request: Request,
     output: Output,
 ) -> Result<Outcome, Failure> {
-    let (job, mut answers) = (
-        Job {
-            group: None,
-            work: Work::Switch(request),
-        },
-        Vec::new(),
-    );
+    let job = Job {
+        group: None,
+        work: Work::Switch(request),
+    };
+    let mut answers = Vec::new();
     Client(local)
         .run(node, job, &mut answers, |step| {
             _ = output.narrate(&step.task)

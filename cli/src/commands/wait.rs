@@ -24,7 +24,9 @@ pub(crate) struct Args {
 }
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
-    let (local, group, began) = (global.local_node()?, args.group.as_deref(), Instant::now());
+    let local = global.local_node()?;
+    let group = args.group.as_deref();
+    let began = Instant::now();
     local.choose_groups(group)?;
     let client = Client(&local);
     if let Ok(waited) = timeout(args.timeout, client.wait(group)).await {

@@ -119,20 +119,19 @@ fn mailboxes(value: &Value<'_>) -> Result<Vec<Mailbox>, Fault> {
             ))
         })?);
     }
-    match all.is_empty() {
-        true => Err(value.fault("is empty; give an address such as \"ops@example.org\"")),
-        false => Ok(all),
+    if all.is_empty() {
+        Err(value.fault("is empty; give an address such as \"ops@example.org\""))
+    } else {
+        Ok(all)
     }
 }
 
 fn filter(value: &Value<'_>) -> Result<Filter, Fault> {
-    let (mut filter, items) = (
-        Filter {
-            least: None,
-            codes: Vec::new(),
-        },
-        value.one_or_more()?,
-    );
+    let mut filter = Filter {
+        least: None,
+        codes: Vec::new(),
+    };
+    let items = value.one_or_more()?;
     if items.is_empty() {
         return Err(value.fault("is empty, so nothing would be mailed; give codes or a severity"));
     }

@@ -98,15 +98,19 @@ pub(super) struct Value<'a> {
 impl<'a> Table<'a> {
     /// In the order of the file.
     pub(super) fn values(&self) -> Vec<Value<'a>> {
-        let mut values = Vec::from_iter(self.entries.iter().map(|(key, value)| Value {
-            key: key.get_ref(),
-            title: match &*self.title {
-                "" => key.get_ref().to_string(),
-                title => format!("{title}.{}", key.get_ref()),
-            },
-            key_offset: key.span().start,
-            value,
-        }));
+        let mut values: Vec<_> = self
+            .entries
+            .iter()
+            .map(|(key, value)| Value {
+                key: key.get_ref(),
+                title: match &*self.title {
+                    "" => key.get_ref().to_string(),
+                    title => format!("{title}.{}", key.get_ref()),
+                },
+                key_offset: key.span().start,
+                value,
+            })
+            .collect();
         values.sort_by_key(|value| value.key_offset);
         values
     }

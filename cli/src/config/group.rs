@@ -152,7 +152,8 @@ impl GroupReader<'_> {
                 "path = \"/srv/shop/uploads\", or postgres = \"postgresql:///shop\"",
             )?;
         }
-        let (mut carried, carriers) = (BTreeMap::new(), self.carriers(table)?);
+        let mut carried = BTreeMap::new();
+        let carriers = self.carriers(table)?;
         let has_backups = carriers.len() > 1;
         for node in carriers {
             let mut values = OnNode {
@@ -197,7 +198,8 @@ impl GroupReader<'_> {
         has_backups: bool,
         values: &mut OnNode<'_, '_>,
     ) -> Result<GroupConfig, Fault> {
-        let (mut path, mut postgres) = (None, None);
+        let mut path = None;
+        let mut postgres = None;
         if let Some(value) = values.store("path")? {
             self.check_directory(&value, path.insert(value.path(self.base)?), values.node)?;
             values

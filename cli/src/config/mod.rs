@@ -160,7 +160,8 @@ impl Config {
             }),
         };
         let Some((name, node)) = found else {
-            let (file, nodes) = (self.file.display(), listed(self.nodes.keys()));
+            let file = self.file.display();
+            let nodes = listed(self.nodes.keys());
             let given = name.map_or(format!("this host's name, {host:?},"), |n| format!("{n:?}"));
             return Err(Failure::usage(format!(
                 "{given} is not a node in {file}; give --node with one of: {nodes}"
@@ -240,7 +241,7 @@ impl LocalNode {
 
     /// The names of all of them, or just the one that the user has asked for.
     pub(crate) fn choose_groups(&self, wanted: Option<&str>) -> Result<Vec<&str>, Failure> {
-        let all = Vec::from_iter(self.groups().map(|(name, _)| name));
+        let all: Vec<_> = self.groups().map(|(name, _)| name).collect();
         let Some(wanted) = wanted else {
             return Ok(all);
         };
@@ -273,7 +274,11 @@ impl LocalNode {
 }
 
 fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
-    Vec::from_iter(names.into_iter().map(|name| name.to_string())).join(", ")
+    names
+        .into_iter()
+        .map(|name| name.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 #[cfg(test)]

@@ -99,7 +99,8 @@ impl Section {
         let Some(stray) = table.values().into_iter().find(is_stray) else {
             return Ok(());
         };
-        let (key, title) = (stray.key, stray.title());
+        let key = stray.key;
+        let title = stray.title();
         let sections = [TOP, NODE, GROUP, HOOKS, ALERTS, EMAIL];
         let home = sections.iter().find(|other| other.keys.contains(&key));
         Err(stray.key_fault(match home {
@@ -139,10 +140,8 @@ pub(super) fn config(file: &Path, top: &Table<'_>) -> Result<Config, Fault> {
         .filter_map(|(name, node)| Some(format!("{name}/follows={}", node.follows.as_ref()?)));
     reader.agreed.extend(follows);
     reader.agreed.sort();
-    let (hooks, alerts) = (
-        HOOKS.find(Some(top), "hooks")?,
-        ALERTS.find(Some(top), "alerts")?,
-    );
+    let hooks = HOOKS.find(Some(top), "hooks")?;
+    let alerts = ALERTS.find(Some(top), "alerts")?;
     let email = EMAIL.find(alerts.as_ref(), "email")?;
     Ok(Config {
         file: file.to_owned(),

@@ -34,11 +34,12 @@ impl OnNode<'_, '_> {
                     "has {pattern}, but the group has no `{key}`; add that, or remove this"
                 )));
             }
-            match by_entries && !types.contains(&pattern.store()) {
-                true => Err(item.fault(format!(
+            if by_entries && !types.contains(&pattern.store()) {
+                Err(item.fault(format!(
                     "has {pattern}, which `types` rules out; remove one of the two"
-                ))),
-                false => Ok(()),
+                )))
+            } else {
+                Ok(())
             }
         };
         Ok(Selection {

@@ -81,11 +81,10 @@ impl GroupReader<'_> {
         for (kind, key) in [(StoreKind::Files, "path"), (StoreKind::Tables, "postgres")] {
             let mut sharers = 1;
             for (other, theirs) in &self.groups {
-                let pairs = Vec::from_iter(
-                    carried
-                        .iter()
-                        .filter_map(|(node, own)| Some((node, own, theirs.get(node)?))),
-                );
+                let pairs: Vec<_> = carried
+                    .iter()
+                    .filter_map(|(node, own)| Some((node, own, theirs.get(node)?)))
+                    .collect();
                 let Some((shared_on, ..)) = pairs
                     .iter()
                     .find(|(_, own, theirs)| own.shares(theirs, kind))

@@ -19,12 +19,13 @@ const LARGEST_BYTES: u64 = 1 << 60;
 pub(crate) fn check_name(name: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_alphanumeric() || matches!(c, '-' | '_' | '.');
     let begins_well = name.starts_with(char::is_alphanumeric);
-    match begins_well && name.len() <= LONGEST_NAME && name.chars().all(allowed) {
-        true => Ok(()),
-        false => Err(format!(
+    if begins_well && name.len() <= LONGEST_NAME && name.chars().all(allowed) {
+        Ok(())
+    } else {
+        Err(format!(
             "{name:?} cannot be a name; use up to {LONGEST_NAME} letters, digits, `-`, `_` \
-             and `.`, and begin with a letter or digit"
-        )),
+         and `.`, and begin with a letter or digit"
+        ))
     }
 }
 
@@ -69,7 +70,8 @@ pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
 
 /// `did you mean …?`, or else the list of all choices.
 pub(super) fn suggestion<'a>(given: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
-    let (given, choices) = (given.to_lowercase(), Vec::from_iter(choices));
+    let given = given.to_lowercase();
+    let choices: Vec<_> = choices.into_iter().collect();
     let distance = |choice: &str| strsim::osa_distance(&given, &choice.to_lowercase());
     let is_near = |choice: &&&str| {
         distance(choice) <= choice.len().div_ceil(4)

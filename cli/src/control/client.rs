@@ -99,7 +99,8 @@ impl Client<'_> {
     }
 
     fn unreachable(&self, cause: &io::Error) -> Failure {
-        let (name, state_dir) = (&self.0.name, self.0.state_dir.display());
+        let name = &self.0.name;
+        let state_dir = self.0.state_dir.display();
         let finding = match cause.kind() {
             _ if is_absent(cause) => {
                 format!(

@@ -69,26 +69,27 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn any_names_come_back_and_a_line_that_is_cut_is_a_lost_peer(
-            nodes in prop::collection::vec("(?s).*", 1..4),
-            cut: prop::sample::Index,
-        ) {
-            let mut sent = Vec::new();
-            for node in nodes.clone() {
-                at_once(send(&mut sent, &Request { node, verb: Verb::Status })).unwrap();
-            }
-            let (mut part, mut found) = (&sent[..cut.index(sent.len() + 1)], Vec::new());
-            let lines = part.iter().filter(|&&byte| byte == b'\n').count();
-            let error = loop {
-                match at_once(receive::<Request>(&mut part)) {
-                    Ok(request) => found.push(request.node),
-                    Err(error) => break error,
+            #[test]
+            fn any_names_come_back_and_a_line_that_is_cut_is_a_lost_peer(
+                nodes in prop::collection::vec("(?s).*", 1..4),
+                cut: prop::sample::Index,
+            ) {
+                let mut sent = Vec::new();
+                for node in nodes.clone() {
+                    at_once(send(&mut sent, &Request { node, verb: Verb::Status })).unwrap();
                 }
-            };
-            prop_assert_eq!((&found[..], error.kind()), (&nodes[..lines], io::ErrorKind::UnexpectedEof));
+    let mut part = &sent[..cut.index(sent.len() + 1)];
+    let mut found = Vec::new();
+                let lines = part.iter().filter(|&&byte| byte == b'\n').count();
+                let error = loop {
+                    match at_once(receive::<Request>(&mut part)) {
+                        Ok(request) => found.push(request.node),
+                        Err(error) => break error,
+                    }
+                };
+                prop_assert_eq!((&found[..], error.kind()), (&nodes[..lines], io::ErrorKind::UnexpectedEof));
+            }
         }
-    }
 
     #[test]
     fn a_line_that_is_endless_or_nested_without_end_is_refused() {

@@ -75,7 +75,8 @@ pub(crate) fn call(
 
 /// Blocks.
 pub(crate) fn answer_peer(daemon: &Daemon, mut channel: Channel) {
-    let (name, asked) = (&daemon.local.name, receive::<(String, Job)>(&mut channel));
+    let name = &daemon.local.name;
+    let asked = receive::<(String, Job)>(&mut channel);
     let mut reply = |reply| send(&mut channel, &reply).is_ok();
     match asked {
         Ok((

@@ -83,7 +83,8 @@ impl Daemon {
 
     /// Records what follows from `reports`. The stores are fenced even if that fails.
     pub(crate) fn hear(&self, turn: &mut Turn, reports: &[Report]) -> Result<(), Failure> {
-        let (old, new) = (self.role(), self.hearing(reports));
+        let old = self.role();
+        let new = self.hearing(reports);
         if old == new {
             return Ok(());
         }
@@ -144,9 +145,10 @@ impl Daemon {
     }
 
     fn end_doubt(&self) -> Result<(), Failure> {
-        match self.is_in_doubt.load(Ordering::Relaxed) {
-            true => self.record(self.role()).inspect_err(|_| self.fence()),
-            false => Ok(()),
+        if self.is_in_doubt.load(Ordering::Relaxed) {
+            self.record(self.role()).inspect_err(|_| self.fence())
+        } else {
+            Ok(())
         }
     }
 
@@ -166,7 +168,8 @@ impl Daemon {
 
     /// Finishes a phase that is on the way to another.
     fn convert(&self, turn: &mut Turn) -> Result<Option<Promotion>, Failure> {
-        let (role, next) = (self.role(), self.next_duty());
+        let role = self.role();
+        let next = self.next_duty();
         if !matches!(
             role.phase,
             Phase::Promoting { .. } | Phase::Demoting | Phase::Rejoining { .. }
@@ -255,26 +258,29 @@ impl Daemon {
     fn begin_duty(&self, start: &Start) -> Result<Arc<Duty>, Failure> {
         let mut duty = self.next_duty();
         // A first primary must have recorded its role before a backup can remember it as that.
-        let started =
-            duty.start_groups(start)
-                .and_then(|()| match self.is_settled.load(Ordering::Relaxed) {
-                    true => Ok(()),
-                    false => self.record(self.role()),
-                });
+        let started = duty.start_groups(start).and_then(|()| {
+            if self.is_settled.load(Ordering::Relaxed) {
+                Ok(())
+            } else {
+                self.record(self.role())
+            }
+        });
         let duty = Arc::new(duty);
         if let Err(failure) = started {
             let _ = duty.stop();
             Duty::wind_up(duty);
             return Err(failure);
         }
-        let (name, term) = (&self.local.name, &duty.node.term);
-        match duty.is_primary() {
-            true => tracing::info!("{name} is the primary, in epoch {}", term.epoch.0),
-            false => tracing::info!(
+        let name = &self.local.name;
+        let term = &duty.node.term;
+        if duty.is_primary() {
+            tracing::info!("{name} is the primary, in epoch {}", term.epoch.0)
+        } else {
+            tracing::info!(
                 "{name} is a backup of {}, in epoch {}",
                 term.primary,
                 term.epoch.0
-            ),
+            )
         }
         self.served.send_replace(Some(Served {
             groups: duty.groups.clone(),
@@ -301,7 +307,8 @@ impl Daemon {
 }
 
 fn fence_message(role: &Role) -> Option<String> {
-    let (node, primary) = (&role.node, &role.term.primary);
+    let node = &role.node;
+    let primary = &role.term.primary;
     Some(match role.phase {
         Phase::Primary(Some(Hold::Unconfirmed)) => format!(
             "{node} takes no writes until every backup has said that it has not taken over. If \

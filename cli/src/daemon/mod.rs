@@ -163,14 +163,15 @@ impl Daemon {
     /// Finds its role, as far as the other nodes can tell it, and records nothing.
     pub(crate) fn orient(&self) {
         let reports = switch::poll(self);
-        let role = match self.is_settled.load(Ordering::Relaxed) {
-            true => self.hearing(&reports),
-            false => Role::first(
+        let role = if self.is_settled.load(Ordering::Relaxed) {
+            self.hearing(&reports)
+        } else {
+            Role::first(
                 &self.local.name,
                 &self.local.config.first_primary,
                 &process::boot_id(),
                 &reports,
-            ),
+            )
         };
         *self.role.lock() = role;
     }
@@ -178,20 +179,23 @@ impl Daemon {
     /// A primary or a backup that cannot start is refused. A node in between keeps trying.
     fn begin(&self, accepted: Accepted, is_demoted: bool) -> Result<(), Failure> {
         let mut turn = self.turn.lock();
-        (turn.accepted, turn.promotes_to) = (accepted, is_demoted.then_some(Hold::Demoted));
+        turn.accepted = accepted;
+        turn.promotes_to = is_demoted.then_some(Hold::Demoted);
         self.orient();
         let mut role = self.role();
         if is_demoted && matches!(role.phase, Phase::Primary(_)) {
             role.phase = Phase::Primary(Some(Hold::Demoted));
         }
-        match self.is_settled.load(Ordering::Relaxed) {
-            true => self.record(role)?,
-            false => *self.role.lock() = role,
+        if self.is_settled.load(Ordering::Relaxed) {
+            self.record(role)?
+        } else {
+            *self.role.lock() = role
         }
         turn.is_starting = matches!(self.role().phase, Phase::Primary(_) | Phase::Backup);
         let conformed = self.conform(&mut turn);
         let is_steady = std::mem::take(&mut turn.is_starting);
-        (turn.accepted, turn.promotes_to) = (Accepted::default(), None);
+        turn.accepted = Accepted::default();
+        turn.promotes_to = None;
         match conformed {
             Err(failure) if is_steady && self.duty().is_none() => Err(failure),
             _ => self.record(self.role()),
@@ -199,12 +203,13 @@ impl Daemon {
     }
 
     pub(crate) fn require_running(&self) -> Result<(), Failure> {
-        match self.halt.is_stopping() {
-            true => Err(Failure::failed(format!(
+        if self.halt.is_stopping() {
+            Err(Failure::failed(format!(
                 "the daemon of {} is stopping",
                 self.local.name
-            ))),
-            false => Ok(()),
+            )))
+        } else {
+            Ok(())
         }
     }
 

@@ -22,7 +22,8 @@ impl Daemon {
 
     pub(super) fn part(&self, parting: Parting) -> Result<(), Failure> {
         self.halt.stop();
-        let (_turn, duty) = (self.turn.lock(), self.duty());
+        let _turn = self.turn.lock();
+        let duty = self.duty();
         let stop = || duty.as_ref().map_or(Ok(()), |duty| duty.stop());
         match parting {
             Parting::ForRestart => {
@@ -42,12 +43,11 @@ impl Daemon {
                 stop()
             }
             Parting::ForGood | Parting::Refused => {
-                let (stopped, paths) = (
-                    stop(),
-                    self.local
-                        .groups()
-                        .filter_map(|(_, group)| group.path.as_ref()),
-                );
+                let stopped = stop();
+                let paths = self
+                    .local
+                    .groups()
+                    .filter_map(|(_, group)| group.path.as_ref());
                 paths
                     .map(|path| twinlog_files::uncover(path).map_err(Failure::from))
                     .fold(stopped, Result::and)

@@ -46,7 +46,8 @@ impl StateDir {
         if !directory.is_dir() {
             create_private(directory)?;
         }
-        let (_lock, role_file) = (take_lock(directory).await?, directory.join(ROLE_FILE));
+        let _lock = take_lock(directory).await?;
+        let role_file = directory.join(ROLE_FILE);
         let stored = read_role(local)?;
         // The files are as safe where they are, so this is no reason not to replicate.
         if let Err(error) = adopt_set_aside(directory) {

@@ -76,7 +76,8 @@ impl Watch {
 
     /// Returns the turn's number.
     fn mend(&self) -> Option<u64> {
-        let (daemon, mut turn) = (&self.daemon, self.daemon.turn.lock());
+        let daemon = &self.daemon;
+        let mut turn = self.daemon.turn.lock();
         daemon.require_running().ok()?;
         turn.reserved
             .take_if(|(since, _)| since.elapsed() > RESERVATION);
@@ -113,12 +114,13 @@ impl Watch {
         let Some(duty) = self.daemon.duty().filter(|duty| !duty.is_primary()) else {
             return;
         };
-        let (term, alarms) = (&duty.node.term, || {
+        let term = &duty.node.term;
+        let alarms = || {
             duty.backups()
                 .take(1)
                 .map(|backup| backup.problems().alarm(Code::NotPromotable))
                 .collect()
-        });
+        };
         self.checked.take_if(|(_, checked, _)| checked != term);
         if self
             .checked

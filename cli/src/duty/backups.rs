@@ -152,7 +152,7 @@ fn open_directory(store: &Store<'_>, opened: &mut Opened, start: &Start) -> Resu
                 inlet: inlet.clone(),
             });
     let mirrors =
-        twinlog_files::Mirror::open(path, store.rules.clone(), &Vec::from_iter(settings))?;
+        twinlog_files::Mirror::open(path, store.rules.clone(), &settings.collect::<Vec<_>>())?;
     for ((member, inlet), mirror) in store.groups.iter().zip(inlets).zip(mirrors) {
         opened.add(member, inlet, mirror, FileExaminer::new);
     }

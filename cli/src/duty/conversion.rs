@@ -67,7 +67,7 @@ impl Duty {
         let done = self
             .stores(kind)
             .filter_map(|store| Some(work(&store)?.map_err(|error| store.failure(error))));
-        Vec::from_iter(done).into_iter().collect()
+        done.collect::<Vec<_>>().into_iter().collect()
     }
 
     fn each_directory(
@@ -95,11 +95,9 @@ impl Duty {
     ) -> Result<Promotion, Failure> {
         self.make_directories()?;
         self.each_lineage(|_, lineage| lineage.promote(self.node.term.epoch, is_complete))?;
-        let (mut opened, mut reservations, mut promotion) = (
-            Opened::default(),
-            reservations.into_iter(),
-            Promotion::default(),
-        );
+        let mut opened = Opened::default();
+        let mut reservations = reservations.into_iter();
+        let mut promotion = Promotion::default();
         let promoted = self.open_primaries(&mut opened).and_then(|()| {
             let next = Ends::from_iter(
                 opened
@@ -120,7 +118,11 @@ impl Duty {
                 Ok(())
             })
         });
-        let sealed = Vec::from_iter(opened.0.values().map(|primary| primary.seal().map(drop)));
+        let sealed: Vec<_> = opened
+            .0
+            .values()
+            .map(|primary| primary.seal().map(drop))
+            .collect();
         promoted?;
         sealed.into_iter().collect::<Result<(), _>>()?;
         Ok(promotion)

@@ -55,13 +55,11 @@ impl Store<'_> {
     }
 
     pub(super) fn directory(&self, local: &LocalNode) -> Option<Directory> {
-        let (path, all) = (
-            self.groups[0].config.path.as_ref()?,
-            LocalNode {
-                under: None,
-                ..local.clone()
-            },
-        );
+        let path = self.groups[0].config.path.as_ref()?;
+        let all = LocalNode {
+            under: None,
+            ..local.clone()
+        };
         let is_idle = |(name, config): &(&str, &GroupConfig)| {
             config.path.as_ref() == Some(path) && self.rules.index_of(name).is_none()
         };
@@ -85,7 +83,8 @@ impl Store<'_> {
 impl Duty {
     /// Whatever has come up is in `groups` even after a failure, so that it can be stopped.
     pub(crate) fn start_groups(&mut self, start: &Start) -> Result<(), Failure> {
-        let (local, primary) = (&self.local, &self.node.primary.name);
+        let local = &self.local;
+        let primary = &self.node.primary.name;
         let all = LocalNode {
             under: None,
             ..local.clone()
@@ -108,9 +107,10 @@ impl Duty {
             return Err(Failure::usage(message).in_group(name));
         }
         self.make_directories()?;
-        match self.is_primary() {
-            true => self.start_primaries(start),
-            false => self.start_backups(start),
+        if self.is_primary() {
+            self.start_primaries(start)
+        } else {
+            self.start_backups(start)
         }
     }
 
@@ -129,7 +129,7 @@ impl Duty {
     /// All groups, or just the one that is wanted.
     pub(crate) fn choose(&self, wanted: Option<&str>) -> Result<Vec<&Group>, Failure> {
         let is_wanted = |group: &&Group| wanted.is_none_or(|name| name == group.name());
-        let chosen = Vec::from_iter(self.groups.iter().filter(is_wanted));
+        let chosen: Vec<_> = self.groups.iter().filter(is_wanted).collect();
         match wanted.filter(|_| chosen.is_empty()) {
             Some(name) => Err(Failure::usage(format!(
                 "the daemon was started without the group {name}; restart it"
@@ -144,13 +144,13 @@ impl Duty {
     }
 
     pub(super) fn settings(&self, name: &str, config: &GroupConfig) -> GroupSettings {
-        let (local, primary) = (&self.local, &self.node.primary.name);
-        let backups = Vec::from_iter(
-            local.config.groups[name]
-                .keys()
-                .filter(|other| *other != primary)
-                .cloned(),
-        );
+        let local = &self.local;
+        let primary = &self.node.primary.name;
+        let backups: Vec<_> = local.config.groups[name]
+            .keys()
+            .filter(|other| *other != primary)
+            .cloned()
+            .collect();
         let feeder = |node: &str| local.config.feeder(name, node, primary);
         let rates = [config, self.on_primary(name)].map(|config| config.copy_bytes_per_second);
         GroupSettings {

@@ -153,10 +153,9 @@ impl Duty {
                     .iter()
                     .map(|source| (primary.name(), source))
             });
-            let threads =
-                Vec::from_iter(sources.map(|(group, source)| {
-                    (group, scope.spawn(move || source.set_fenced(is_fenced)))
-                }));
+            let threads: Vec<_> = sources
+                .map(|(group, source)| (group, scope.spawn(move || source.set_fenced(is_fenced))))
+                .collect();
             threads.into_iter().try_for_each(|(group, thread)| {
                 thread
                     .join()
@@ -180,7 +179,7 @@ impl Duty {
             ))
         };
         // Whatever fails, since a stop passes over a duty that is sealed.
-        let sealed = Vec::from_iter(self.primaries().map(seal));
+        let sealed: Vec<_> = self.primaries().map(seal).collect();
         sealed.into_iter().collect()
     }
 
@@ -202,7 +201,8 @@ impl Duty {
 
     /// After a stop. Returns once the groups can be opened again.
     pub(crate) fn wind_up(duty: Arc<Self>) {
-        let (node, began) = (Arc::downgrade(&duty.node), Instant::now());
+        let node = Arc::downgrade(&duty.node);
+        let began = Instant::now();
         drop(duty);
         while node.strong_count() > 0 {
             // A crash is recovered from, and two owners of one journal are not.

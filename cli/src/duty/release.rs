@@ -32,7 +32,7 @@ pub(crate) fn release(local: &LocalNode, takes_writes: bool) -> Result<(), Failu
             store,
         ))
     });
-    let outcomes = Vec::from_iter(directories.chain(databases));
+    let outcomes: Vec<_> = directories.chain(databases).collect();
     outcomes
         .into_iter()
         .try_for_each(|(outcome, store)| outcome.map_err(|error| store.failure(error)))

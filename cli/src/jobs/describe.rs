@@ -51,7 +51,8 @@ impl Owners {
 
 impl Description {
     pub(super) fn of(daemon: &Daemon, owners: &Owners) -> Self {
-        let (config, status) = (&daemon.local.config, Status::of(daemon));
+        let config = &daemon.local.config;
+        let status = Status::of(daemon);
 
         Self {
             version: env!("CARGO_PKG_VERSION").into(),

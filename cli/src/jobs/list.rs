@@ -48,7 +48,9 @@ impl Task<'_> {
                     .as_deref()
                     .is_none_or(|group| self.wants(group))
                 {
-                    let (group, state, reason) = (standing.group, standing.state, standing.reason);
+                    let group = standing.group;
+                    let state = standing.state;
+                    let reason = standing.reason;
                     sink.item(&Known {
                         store: store.kind,
                         id,
@@ -114,7 +116,9 @@ fn list_lane(
             format!("all {} await a copy", lane.kind().objects()),
         )
     });
-    let objects = Vec::from_iter(named.chain(nameless.into_iter().map(|id| (id, None))));
+    let objects: Vec<_> = named
+        .chain(nameless.into_iter().map(|id| (id, None)))
+        .collect();
     let last_audits = auditor.last_audits(objects.iter().map(|(id, _)| *id))?;
     for ((id, name), last_audit) in objects.into_iter().zip(last_audits) {
         let (state, reason) = lane.roster().state(id).or(copying.clone()).unzip();

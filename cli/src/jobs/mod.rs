@@ -119,16 +119,15 @@ impl<'a> Sink<'a> {
 
     /// What a lane's work is to call with the number of objects that are done, and of all.
     fn progress(&mut self, lane: &Lane) -> impl FnMut(u64, u64) -> Result<(), Error> {
-        let (task, before) = (
-            format!("{} of {}", lane.kind().objects(), lane.group()),
-            lane.roster().copied_bytes(),
-        );
+        let task = format!("{} of {}", lane.kind().objects(), lane.group());
+        let before = lane.roster().copied_bytes();
         move |done, total| {
             if self.last_progress.elapsed() < PROGRESS_EVERY {
                 return Ok(());
             }
             self.last_progress = Instant::now();
-            let (task, copied_bytes) = (task.clone(), lane.roster().copied_bytes() - before);
+            let task = task.clone();
+            let copied_bytes = lane.roster().copied_bytes() - before;
             self.send(Reply::Progress(Progress {
                 task,
                 done,
@@ -148,7 +147,8 @@ struct Task<'a> {
 impl Job {
     /// `send` returns false once nobody listens.
     pub(crate) fn run(&self, daemon: &Daemon, send: &mut dyn FnMut(Reply) -> bool) {
-        let (sink, group) = (&mut Sink::new(send), self.group.as_deref());
+        let sink = &mut Sink::new(send);
+        let group = self.group.as_deref();
         let outcome = match &self.work {
             Work::Switch(request) => {
                 let answer = switch::answer(daemon, request, &mut |step| sink.step(step));
@@ -173,15 +173,18 @@ impl Job {
     /// A change of role waits for whoever holds the duty. So that is not the thread which waits for a
     /// command that may have been suspended.
     fn run_as_task(&self, duty: Arc<Duty>, sink: &mut Sink<'_>) -> Result<(), Failure> {
-        let (runtime, (replies, mut to_send)) = (Handle::current(), mpsc::channel(1));
+        let runtime = Handle::current();
+        let (replies, mut to_send) = mpsc::channel(1);
         let work = move || {
-            let (_within, mut has_ended) = (runtime.enter(), false);
+            let _within = runtime.enter();
+            let mut has_ended = false;
             let mut send = |reply| {
                 let sent = runtime.block_on(duty.node.during(replies.send(reply)));
                 has_ended = sent.is_none();
                 matches!(sent, Some(Ok(())))
             };
-            let (sink, group) = (&mut Sink::new(&mut send), self.group.as_deref());
+            let sink = &mut Sink::new(&mut send);
+            let group = self.group.as_deref();
             let outcome = Task { duty: &duty, group }.run(&self.work, sink);
             let flushed = sink.flush();
             if has_ended {
@@ -251,9 +254,11 @@ impl<'a> Task<'a> {
         pattern: Option<&Pattern>,
         mut work: impl FnMut(&Arc<Auditor>) -> Result<(), Error>,
     ) -> Result<(), Failure> {
-        let (node, mut outcome) = (&self.duty.node, Ok(()));
+        let node = &self.duty.node;
+        let mut outcome = Ok(());
         for auditor in &self.duty.auditors {
-            let (group, kind) = (auditor.lane().group(), auditor.lane().kind());
+            let group = auditor.lane().group();
+            let kind = auditor.lane().kind();
             if self.wants(group) && fits(pattern, kind) {
                 outcome = outcome.and(work(auditor).map_err(|error| {
                     match error {

@@ -39,13 +39,12 @@ impl<'a> Task<'a> {
             return self.deploy(order, sink);
         };
         let store = self.store_with(pattern)?;
-        let groups = Vec::from_iter(
-            store
-                .groups
-                .iter()
-                .filter(|(name, _)| self.wants(name))
-                .copied(),
-        );
+        let groups: Vec<_> = store
+            .groups
+            .iter()
+            .filter(|(name, _)| self.wants(name))
+            .copied()
+            .collect();
         let receiver = match groups[..] {
             _ if order.action == Action::End => None,
             [(only, _)] => Some(only),
@@ -89,12 +88,13 @@ impl<'a> Task<'a> {
         }
         for Listed { id, name, standing } in after {
             let changed = changed.contains(&id);
-            let (group, reason) = match order.dry_run && changed {
-                true => (receiver.map(String::from), None),
-                false => (
+            let (group, reason) = if order.dry_run && changed {
+                (receiver.map(String::from), None)
+            } else {
+                (
                     standing.group.filter(|_| standing.is_journaled),
                     standing.reason,
-                ),
+                )
             };
             sink.item(&Ordered {
                 object: name,
@@ -151,6 +151,6 @@ impl<'a> Task<'a> {
 fn ambiguous<'a>(how: &str, groups: impl Iterator<Item = &'a str>, pattern: &Pattern) -> Failure {
     Failure::usage(format!(
         "{pattern} {how} several groups; give --group with one of: {}",
-        Vec::from_iter(groups).join(", ")
+        groups.collect::<Vec<_>>().join(", ")
     ))
 }

@@ -35,7 +35,8 @@ pub(super) fn run(
     dry_run: bool,
     sink: &mut Sink<'_>,
 ) -> Result<(), Error> {
-    let (lane, roster) = (auditor.lane(), auditor.lane().roster());
+    let lane = auditor.lane();
+    let roster = auditor.lane().roster();
     let brake = if matches!(how, Steering::Resync { force: true }) {
         Brake::Off
     } else {
@@ -47,7 +48,9 @@ pub(super) fn run(
         prepare(lane, how, brake)?;
     }
     let objects = lane.persist(|| lane.objects(Some(pattern)))?;
-    let ids = Vec::from_iter(BTreeSet::from_iter(objects.iter().map(|(id, _)| *id)));
+    let ids: Vec<_> = BTreeSet::from_iter(objects.iter().map(|(id, _)| *id))
+        .into_iter()
+        .collect();
     let mut failures = BTreeMap::new();
     match how {
         _ if dry_run || ids.is_empty() => {}

@@ -59,13 +59,11 @@ impl Transaction {
         padding_bytes: usize,
         random: &mut Rng,
     ) -> Option<()> {
-        let (cycle, row) = (
-            Cycle {
-                id: self.id,
-                savepoint,
-            },
-            (random.usize(..TABLES), random.usize(..ROWS)),
-        );
+        let cycle = Cycle {
+            id: self.id,
+            savepoint,
+        };
+        let row = (random.usize(..TABLES), random.usize(..ROWS));
         self.run(|world| world.servers[self.machine].write(cycle, row, unique(), padding_bytes))
     }
 
@@ -86,8 +84,8 @@ impl Transaction {
             stamp
         })?;
         sleep(delay);
-        let (connection, mut promise) =
-            (Connection::open(self.machine).ok()?, Promise::Asynchronous);
+        let connection = Connection::open(self.machine).ok()?;
+        let mut promise = Promise::Asynchronous;
         let waited = connection.until(Duration::from_secs(3600), |server| {
             if server.is_synchronous && server.delivered >= stamp {
                 promise = Promise::Synchronous;
@@ -120,7 +118,8 @@ impl Client {
 
     /// `None` unless it is acknowledged.
     pub(super) fn transact(&mut self) -> Option<()> {
-        let (transaction, random) = (Transaction::begin()?, &mut self.random);
+        let transaction = Transaction::begin()?;
+        let random = &mut self.random;
         let (changes, longest_pause) = match random.u8(..20) {
             0 => (random.u32(64..200), 0),
             1 | 2 => (random.u32(2..10), 600),

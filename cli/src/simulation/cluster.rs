@@ -128,7 +128,8 @@ impl Cluster {
                 daemon.peak_bytes() >> 20
             );
         } else if !is_held(Part::Daemon) {
-            let (local, stop) = (self.nodes[index].clone(), Arc::new(Notify::new()));
+            let local = self.nodes[index].clone();
+            let stop = Arc::new(Notify::new());
             let stopped = Arc::clone(&stop);
             let main = async move || {
                 daemon::serve(local, Accepted::default(), false, stopped.notified())
@@ -167,7 +168,8 @@ impl Cluster {
 
     pub(super) fn take_down(&'static self, index: usize, part: Part) -> Outage {
         tracing::info!("{} loses its {part:?}", NODES[index]);
-        let (mut machine, mut doomed) = (self.machine(index), Vec::new());
+        let mut machine = self.machine(index);
+        let mut doomed = Vec::new();
         machine.outages[part as usize] += 1;
         if let Part::Daemon | Part::Power = part {
             doomed.extend(machine.daemon.take().map(|(daemon, _)| daemon));
@@ -206,7 +208,8 @@ impl Cluster {
         let words = ["twinlog", "--config", CONFIG, "--node", NODES[machine]]
             .into_iter()
             .chain(command.split(' '));
-        let (args, (exit, exited)) = (Args::try_parse_from(words).unwrap(), mpsc::channel());
+        let args = Args::try_parse_from(words).unwrap();
+        let (exit, exited) = mpsc::channel();
         let process = spawn(
             "command",
             machine,

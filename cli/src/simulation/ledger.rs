@@ -62,10 +62,8 @@ impl Ledger {
             std::iter::successors(Some(last), |value| self.replaced.get(value).copied())
         };
         let present = BTreeSet::from_iter(rows.iter().flatten().flat_map(history));
-        let (waived, is_atomic) = (
-            self.waived,
-            self.has_one_group && self.waived < Promise::Synchronous,
-        );
+        let waived = self.waived;
+        let is_atomic = self.has_one_group && self.waived < Promise::Synchronous;
         self.commits.retain(|id, (changes, promise)| {
             let kept = changes
                 .iter()

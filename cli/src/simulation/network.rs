@@ -37,7 +37,8 @@ async fn carry(
     let mut packet = Vec::with_capacity(PACKET_BYTES);
     loop {
         packet.clear();
-        let (read, delay) = (from.read_buf(&mut packet).await, link.borrow().delay);
+        let read = from.read_buf(&mut packet).await;
+        let delay = link.borrow().delay;
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
@@ -52,17 +53,16 @@ async fn carry(
 impl Network {
     pub(super) fn start() -> Self {
         std::fs::create_dir("net").unwrap();
-        let (network, runtime) = (
-            Self::default(),
-            tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .unwrap(),
-        );
+        let network = Self::default();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         for (from, to) in
             (0..NODES.len()).flat_map(|from| (0..NODES.len()).map(move |to| (from, to)))
         {
-            let (_within, network) = (runtime.enter(), network.clone());
+            let _within = runtime.enter();
+            let network = network.clone();
             let listener = UnixListener::bind(format!("net/{from}-{}", port(to))).unwrap();
             runtime.spawn(async move {
                 while let Ok((caller, _)) = listener.accept().await {
@@ -79,17 +79,15 @@ impl Network {
     }
 
     async fn connect(self, mut caller: UnixStream, from: usize, to: usize) -> std::io::Result<()> {
-        let (mut there, back) = (self.0[from][to].subscribe(), self.0[to][from].subscribe());
+        let mut there = self.0[from][to].subscribe();
+        let back = self.0[to][from].subscribe();
         drop(there.wait_for(|link| link.cuts == 0).await);
-        let (mut called, resets) = (
-            UnixStream::connect(format!("net/{}", port(to))).await?,
-            there.borrow().resets,
-        );
-        let ((from_caller, to_caller), (from_called, to_called)) = (caller.split(), called.split());
-        let (out, home) = (
-            carry(from_caller, to_called, there.clone()),
-            carry(from_called, to_caller, back),
-        );
+        let mut called = UnixStream::connect(format!("net/{}", port(to))).await?;
+        let resets = there.borrow().resets;
+        let (from_caller, to_caller) = caller.split();
+        let (from_called, to_called) = called.split();
+        let out = carry(from_caller, to_called, there.clone());
+        let home = carry(from_called, to_caller, back);
         tokio::select! {
             _ = async { tokio::join!(out, home) } => {}
             _ = there.wait_for(|link| link.resets != resets) => {}

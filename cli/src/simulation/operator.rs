@@ -39,14 +39,10 @@ impl Order {
     };
 
     pub(super) fn give(self, cluster: &'static Cluster, random: &mut Rng) {
-        let (machines, primary) = (
-            cluster.setup.machines,
-            world::look(|world| world.ledger.primary()),
-        );
-        let (any, backup) = (
-            random.usize(..machines),
-            (primary + random.usize(1..machines)) % machines,
-        );
+        let machines = cluster.setup.machines;
+        let primary = world::look(|world| world.ledger.primary());
+        let any = random.usize(..machines);
+        let backup = (primary + random.usize(1..machines)) % machines;
         let table = format!("table:public.t{}", random.usize(..TABLES));
         let run = |machine, command: &str| _ = cluster.run(machine, command, PATIENCE);
         let is_deposed = cluster
@@ -105,7 +101,8 @@ fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
     {
         return;
     }
-    let (is_forced, accepts_incomplete) = (random.u8(..4) > 0, random.u8(..4) == 0);
+    let is_forced = random.u8(..4) > 0;
+    let accepts_incomplete = random.u8(..4) == 0;
     let others = (0..cluster.setup.machines).filter(|&other| other != heir);
     let mut outages = Vec::new();
     for other in others {
@@ -125,7 +122,8 @@ fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
     };
     let earlier = world::look(|world| {
         let earlier = world.ledger.waived;
-        (world.ledger.waived, world.ledger.is_failing_over) = (earlier.max(waived), true);
+        world.ledger.waived = earlier.max(waived);
+        world.ledger.is_failing_over = true;
         earlier
     });
     let flags = [
@@ -156,7 +154,8 @@ fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
 
 /// Ends what the operator has begun, and nothing else. Then all must be well.
 pub(super) fn restore_order(cluster: &Cluster) {
-    let (machines, deadline) = (0..cluster.setup.machines, kernel::now() + CONVERGENCE);
+    let machines = 0..cluster.setup.machines;
+    let deadline = kernel::now() + CONVERGENCE;
     let run = |machine, command| cluster.run(machine, command, LONG_PATIENCE) == Some(Exit::Fine);
     loop {
         assert!(
@@ -187,11 +186,10 @@ pub(super) fn restore_order(cluster: &Cluster) {
             || run(primary, "status") || (run(primary, "audit --repair") && run(primary, "status"));
         if is_well && run(primary, "wait --timeout 10s") && is_healthy() {
             let rows = world::look(|world| {
-                Vec::from_iter(
-                    machines
-                        .clone()
-                        .map(|machine| world.servers[machine].contents.rows),
-                )
+                machines
+                    .clone()
+                    .map(|machine| world.servers[machine].contents.rows)
+                    .collect::<Vec<_>>()
             });
             assert!(
                 rows.iter().all(|own| *own == rows[primary]),

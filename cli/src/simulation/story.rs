@@ -84,7 +84,8 @@ fn unfold(plot: &Plot) {
         keep_at(200, move |_| _ = client.transact());
     }
     if cluster.setup.has_huge_transaction {
-        let (mut client, mut is_done) = (client(), false);
+        let mut client = client();
+        let mut is_done = false;
         keep_at(8000, move |_| {
             is_done = is_done || client.transact_hugely().is_some()
         });

@@ -112,11 +112,9 @@ fn nothing_is_lost_and_the_nodes_converge() {
     let chosen = number("TWINLOG_TEST_FIRST_SEED").zip(number("TWINLOG_TEST_SEEDS"));
     let seeds = chosen.map_or(QUICK_SEEDS, |(first, count)| first..first + count);
     let count = seeds.end - seeds.start;
-    let (seeds, failed, totals) = (
-        Mutex::new(seeds),
-        Mutex::new(Vec::new()),
-        Mutex::new([0; EVENTS.len()]),
-    );
+    let seeds = Mutex::new(seeds);
+    let failed = Mutex::new(Vec::new());
+    let totals = Mutex::new([0; EVENTS.len()]);
     let work = |core| {
         for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
             let Run { is_passed, log } = run(&plots::STORM, seed, core);
@@ -143,11 +141,9 @@ fn nothing_is_lost_and_the_nodes_converge() {
             .into_iter()
             .for_each(|core| _ = scope.spawn(move || work(core)))
     });
-    let (failed, totals) = (
-        failed.into_inner().unwrap(),
-        EVENTS.into_iter().zip(totals.into_inner().unwrap()),
-    );
-    println!("{count} seeds: {:?}", Vec::from_iter(totals.clone()));
+    let failed = failed.into_inner().unwrap();
+    let totals = EVENTS.into_iter().zip(totals.into_inner().unwrap());
+    println!("{count} seeds: {:?}", totals.clone().collect::<Vec<_>>());
     assert!(
         failed.is_empty(),
         "{} seeds have failed; replay one with `tests/simulate 1 {}`",

@@ -63,9 +63,10 @@ impl Connection {
 
     fn require_up(&self, world: &World) -> Result<(), Error> {
         let server = &world.servers[self.machine];
-        match server.is_up && server.life == self.life {
-            true => Ok(()),
-            false => Err(Error::Unavailable("the server is down".into())),
+        if server.is_up && server.life == self.life {
+            Ok(())
+        } else {
+            Err(Error::Unavailable("the server is down".into()))
         }
     }
 

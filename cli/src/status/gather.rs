@@ -8,12 +8,13 @@ use crate::duty::Writes;
 
 impl Status {
     pub(crate) fn of(daemon: &Daemon) -> Self {
-        let (duty, stored) = (daemon.duty(), daemon.role());
-        let mut groups = Vec::from_iter(
-            duty.iter()
-                .flat_map(|duty| &duty.groups)
-                .map(twinlog_replicator::Group::status),
-        );
+        let duty = daemon.duty();
+        let stored = daemon.role();
+        let mut groups: Vec<_> = duty
+            .iter()
+            .flat_map(|duty| &duty.groups)
+            .map(twinlog_replicator::Group::status)
+            .collect();
         let mut found = daemon.problems.list();
         found.extend(groups.iter_mut().flat_map(|group| group.problems.drain(..)));
         found.sort_by_key(|problem| std::cmp::Reverse(problem.severity));
@@ -22,7 +23,8 @@ impl Status {
             Some(Severity::Degraded) => Health::Degraded,
             Some(Severity::Notice) | None => Health::Ok,
         };
-        let (node, primary) = (stored.node, stored.term.primary);
+        let node = stored.node;
+        let primary = stored.term.primary;
         let role = match &duty {
             Some(duty) if duty.writes() == Writes::Taken => Role::Primary,
             _ if node != primary
@@ -37,7 +39,8 @@ impl Status {
         let blocking = found
             .iter()
             .chain(notices.iter().filter(|p| p.is(Code::NotPromotable)));
-        let mut switch_blockers = Vec::from_iter(blocking.map(|p| Problem::from(p.clone()).line()));
+        let mut switch_blockers: Vec<_> =
+            blocking.map(|p| Problem::from(p.clone()).line()).collect();
         if role == Role::Fenced && switch_blockers.is_empty() {
             switch_blockers.push("a switch is under way".into());
         } else if duty.is_some() && groups.iter().all(|group| group.backups.is_empty()) {

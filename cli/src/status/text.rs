@@ -76,7 +76,7 @@ impl Status {
         section(&mut page, "Notices:", &self.notices, |page, notice| {
             notice.describe(page, BOLD)
         });
-        let cycles = Vec::from_iter(self.groups.iter().flat_map(Group::cycle_lines));
+        let cycles: Vec<_> = self.groups.iter().flat_map(Group::cycle_lines).collect();
         section(&mut page, "Open transactions:", &cycles, |page, line| {
             page.item(&[(Span::plain("  -"), 4)], &[Span::plain(line)]);
         });
@@ -138,7 +138,7 @@ impl Status {
             node
         };
         let all = self.groups.iter().flat_map(|group| &group.backups);
-        let links = Vec::from_iter(all.filter(|backup| backup.node == fed));
+        let links: Vec<_> = all.filter(|backup| backup.node == fed).collect();
         let feeder = links.iter().find_map(|link| {
             link.fed_by
                 .as_ref()
@@ -225,7 +225,8 @@ impl Group {
                 CycleState::Deadlocked => "deadlocked",
             };
             let holder = open.holder.as_ref().map(|holder| format!("; {holder}"));
-            let (applied, all) = (open.applied_entries, open.entries);
+            let applied = open.applied_entries;
+            let all = open.entries;
             format!(
                 "{} ({}): {state}, {applied} of {all} entries applied{}",
                 open.id,

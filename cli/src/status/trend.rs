@@ -49,10 +49,8 @@ impl Rate {
 
 impl Trend {
     fn note(&mut self, now: Instant, row: Option<(&Group, Option<&BackupStatus>)>) {
-        let (written, backup) = (
-            row.map(|(group, _)| group.last_entry),
-            row.and_then(|(_, backup)| backup),
-        );
+        let written = row.map(|(group, _)| group.last_entry);
+        let backup = row.and_then(|(_, backup)| backup);
         let applied = || written?.checked_sub(behind(backup?)?);
         self.written.note(now, written);
         self.applied.note(now, applied());
@@ -181,14 +179,15 @@ mod tests {
 
     #[test]
     fn a_rate_needs_two_samples_in_a_row_that_do_not_go_back() {
-        let (mut rate, start) = (Rate::default(), Instant::now());
+        let mut rate = Rate::default();
+        let start = Instant::now();
         let counters = [Some(10), Some(110), None, Some(500), Some(400), Some(400)];
         let rates = counters.into_iter().zip(0..).map(|(counter, step)| {
             rate.note(start + Duration::from_secs(2) * step, counter);
             rate.per_second
         });
         assert_eq!(
-            Vec::from_iter(rates),
+            rates.collect::<Vec<_>>(),
             [None, Some(50), None, None, None, Some(0)]
         );
     }

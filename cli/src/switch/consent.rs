@@ -20,7 +20,9 @@ pub(super) struct Consent {
 
 /// On the primary. Once it has consented, it stays fenced for as long as the backup is at it.
 pub(super) fn give(daemon: &Daemon, heir: &str, dry_run: bool) -> Result<Consent, Failure> {
-    let (mut turn, role, duty) = (daemon.try_take_turn()?, daemon.role(), daemon.duty());
+    let mut turn = daemon.try_take_turn()?;
+    let role = daemon.role();
+    let duty = daemon.duty();
     let worst = duty
         .as_ref()
         .map_or(StoreCondition::Failed, |duty| duty.worst_store());
@@ -37,7 +39,8 @@ pub(super) fn give(daemon: &Daemon, heir: &str, dry_run: bool) -> Result<Consent
     };
     let can_hand_over = is_working && phase == Phase::Primary(Some(Hold::Demoted));
     if !dry_run && phase != role.phase {
-        let (was_serving, mut fenced) = (role.takes_writes(), role.in_phase(phase));
+        let was_serving = role.takes_writes();
+        let mut fenced = role.in_phase(phase);
         // If the failover comes to nothing, the application is started here again.
         fenced.starts_after = fenced
             .starts_after

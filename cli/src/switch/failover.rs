@@ -43,11 +43,13 @@ impl Switch<'_> {
         if let Some(outcome) = self.ask_for_handover()? {
             return Ok(outcome);
         }
-        let (mut turn, declared) = (daemon.take_turn()?, Declared(daemon));
+        let mut turn = daemon.take_turn()?;
+        let declared = Declared(daemon);
         declared.set(Intent::Considering);
         let reports = self.refresh(&mut turn)?;
         let role = daemon.role();
-        let (name, old) = (&role.node, &role.term.primary);
+        let name = &role.node;
+        let old = &role.term.primary;
         if let Some(rival) = reports
             .iter()
             .find(|report| report.intent == Intent::TakingOver)
@@ -174,7 +176,9 @@ impl Switch<'_> {
 
     /// `None` unless a demoted primary has handed over.
     fn ask_for_handover(&mut self) -> Result<Option<Outcome>, Failure> {
-        let (daemon, dry_run, role) = (self.daemon, self.dry_run, self.daemon.role());
+        let daemon = self.daemon;
+        let dry_run = self.dry_run;
+        let role = self.daemon.role();
         let is_linked = daemon
             .duty()
             .is_some_and(|duty| !duty.is_primary() && duty.groups.iter().all(Group::is_in_touch));
@@ -215,13 +219,15 @@ impl Switch<'_> {
 
     /// On a node that is the primary already.
     fn resume(&mut self, turn: &mut Turn, role: &Role, force: bool) -> Result<Outcome, Failure> {
-        let (daemon, name) = (self.daemon, &role.node);
+        let daemon = self.daemon;
+        let name = &role.node;
         if matches!(role.phase, Phase::Promoting { .. }) && !self.dry_run {
             // That may leave it fenced.
             daemon.conform(turn)?;
             return self.resume(turn, &daemon.role(), force);
         }
-        let (mut term, mut summary) = (role.term.clone(), None);
+        let mut term = role.term.clone();
+        let mut summary = None;
         if let Phase::Primary(Some(hold)) = role.phase {
             let unconfirmed = role
                 .clone()
@@ -239,9 +245,10 @@ impl Switch<'_> {
                     term = term.overruling(Timestamp::now());
                 }
             }
-            match self.step(format!("lifting the fence on {name}")) {
-                true => daemon.record(role.clone().taking_over(term.clone(), true))?,
-                false => summary = Some(format!("{name} takes writes again")),
+            if self.step(format!("lifting the fence on {name}")) {
+                daemon.record(role.clone().taking_over(term.clone(), true))?
+            } else {
+                summary = Some(format!("{name} takes writes again"))
             }
         }
         if !self.dry_run {
@@ -301,11 +308,9 @@ impl Switch<'_> {
         reports: &[Report],
         accept_incomplete: bool,
     ) -> Result<Vec<Shortfall>, Failure> {
-        let (runtime, nodes, mut found) = (
-            Handle::current(),
-            &self.daemon.local.config.nodes,
-            Vec::new(),
-        );
+        let runtime = Handle::current();
+        let nodes = &self.daemon.local.config.nodes;
+        let mut found = Vec::new();
         set_cut_off(duty, true);
         for backup in duty.backups() {
             runtime.block_on(backup.set_paused(false))?;
@@ -321,12 +326,14 @@ impl Switch<'_> {
                     address: nodes.get(&report.node)?.address.clone(),
                 })
             });
-            let reached = Vec::from_iter(peers.filter_map(|peer| {
-                Some((
-                    runtime.block_on(backup.fetch_remainder(&peer)).ok()?,
-                    peer.name,
-                ))
-            }));
+            let reached: Vec<_> = peers
+                .filter_map(|peer| {
+                    Some((
+                        runtime.block_on(backup.fetch_remainder(&peer)).ok()?,
+                        peer.name,
+                    ))
+                })
+                .collect();
             if let Some((last, node)) = reached
                 .into_iter()
                 .max()
@@ -373,12 +380,13 @@ fn require_accepted(
     shortfalls: &[Shortfall],
     accept_incomplete: bool,
 ) -> Result<(), Failure> {
-    match shortfalls.is_empty() || accept_incomplete {
-        true => Ok(()),
-        false => Err(Failure::refused(format!(
+    if shortfalls.is_empty() || accept_incomplete {
+        Ok(())
+    } else {
+        Err(Failure::refused(format!(
             "{name} has not taken over, because its copy is not whole: {}. To take over all the \
-             same, add --accept-incomplete",
+         same, add --accept-incomplete",
             heir::list(shortfalls)
-        ))),
+        )))
     }
 }

@@ -84,9 +84,11 @@ fn readiness(duty: &Duty) -> Result<Result<(), Failure>, Failure> {
     let was_mending = is_verifying(duty);
     let harmless = [Code::Deadlock, Code::ApplyBlocked];
     let problems = duty.backups().flat_map(|backup| backup.problems().list());
-    let mut problems = Vec::from_iter(problems.filter(|problem| {
-        problem.severity > Severity::Notice && !harmless.iter().any(|&code| problem.is(code))
-    }));
+    let mut problems: Vec<_> = problems
+        .filter(|problem| {
+            problem.severity > Severity::Notice && !harmless.iter().any(|&code| problem.is(code))
+        })
+        .collect();
     // A repair may have begun or ended while the problems were read.
     let is_mending = was_mending || is_verifying(duty);
     let passing = [Code::Syncing, Code::PeerLost];
@@ -163,7 +165,8 @@ pub(super) fn prepare(daemon: &Daemon, term: &Term, dry_run: bool) -> Result<(),
         }
         until_ready(daemon, term)?;
     }
-    let (mut turn, duty) = (daemon.try_take_turn()?, duty(daemon)?);
+    let mut turn = daemon.try_take_turn()?;
+    let duty = duty(daemon)?;
     duty.each_database(|database| database.require_fit())
         .map_err(|failure| Failure::refused(failure.message))?;
     if dry_run {
@@ -193,7 +196,8 @@ pub(super) fn drain(
     is_fenced: bool,
     offer: Option<Term>,
 ) -> Result<(), Failure> {
-    let (duty, began) = (duty(daemon)?, Instant::now());
+    let duty = duty(daemon)?;
+    let began = Instant::now();
     // The primary may be fenced meanwhile, so nothing is waited for that may not come.
     let check = || {
         let mut problems = duty.backups().flat_map(|backup| backup.problems().list());

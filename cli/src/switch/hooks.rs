@@ -25,7 +25,8 @@ pub(super) fn run(
 
 /// Runs the start hook, if this node takes writes and still owes that.
 pub(crate) fn start_application(daemon: &Daemon, turn: &mut Turn) -> Result<(), Failure> {
-    let (role, name) = (daemon.role(), &daemon.local.name);
+    let role = daemon.role();
+    let name = &daemon.local.name;
     let Some(old) = role.starts_after.as_ref().filter(|_| role.takes_writes()) else {
         return Ok(());
     };

@@ -141,7 +141,8 @@ pub(crate) fn answer(
 }
 
 fn ask<T: DeserializeOwned>(daemon: &Daemon, node: &str, request: Request) -> Result<T, Failure> {
-    let (mut answer, mut outcome) = (Value::Null, Ok(()));
+    let mut answer = Value::Null;
+    let mut outcome = Ok(());
     run_on(
         daemon,
         node,
@@ -168,16 +169,18 @@ fn ask<T: DeserializeOwned>(daemon: &Daemon, node: &str, request: Request) -> Re
 
 /// The reports of those nodes that answer. Each is told this node's.
 pub(crate) fn poll(daemon: &Daemon) -> Vec<Report> {
-    let (own, runtime) = (daemon.report(), Handle::current());
+    let own = daemon.report();
+    let runtime = Handle::current();
     std::thread::scope(|scope| {
         let ask_one = |node| {
-            let (own, runtime) = (own.clone(), &runtime);
+            let own = own.clone();
+            let runtime = &runtime;
             scope.spawn(move || {
                 let _within = runtime.enter();
                 ask::<Report>(daemon, node, Request::Report(own))
             })
         };
-        let threads = Vec::from_iter(daemon.local.partners().into_iter().map(ask_one));
+        let threads: Vec<_> = daemon.local.partners().into_iter().map(ask_one).collect();
         threads
             .into_iter()
             .filter_map(|thread| thread.join().ok()?.ok())
@@ -192,7 +195,8 @@ impl Switch<'_> {
 
     /// Learns what the other nodes know, and finishes whatever that leaves half done.
     fn refresh(&self, turn: &mut Turn) -> Result<Vec<Report>, Failure> {
-        let (before, reports) = (self.daemon.role(), poll(self.daemon));
+        let before = self.daemon.role();
+        let reports = poll(self.daemon);
         self.daemon.hear(turn, &reports)?;
         if self.daemon.role() != before {
             // A failure is in `status`, and may be why this command is given.

@@ -90,7 +90,8 @@ impl Switch<'_> {
         let mut turn = daemon.take_turn()?;
         self.refresh(&mut turn)?;
         let role = daemon.role();
-        let (name, primary) = (&role.node, &role.term.primary);
+        let name = &role.node;
+        let primary = &role.term.primary;
         let folder = match &role.phase {
             _ if name == primary => {
                 return Err(Failure::refused(format!(
@@ -164,7 +165,8 @@ impl Switch<'_> {
     }
 
     fn await_copy(&self) -> Result<(), Failure> {
-        let (daemon, mut sound_at) = (self.daemon, Instant::now());
+        let daemon = self.daemon;
+        let mut sound_at = Instant::now();
         loop {
             let turn = daemon.take_turn()?;
             conclude_rejoin(daemon)?;

@@ -33,7 +33,8 @@ const HINDRANCES: [Code; 4] = [
 impl Switch<'_> {
     /// `epoch` is the one that the command was given in.
     pub(super) fn switchover(mut self, to: Option<&str>, epoch: Epoch) -> Result<Outcome, Failure> {
-        let (daemon, name) = (self.daemon, self.name().to_owned());
+        let daemon = self.daemon;
+        let name = self.name().to_owned();
         let mut turn = daemon.take_turn()?;
         self.refresh(&mut turn)?;
         let role = daemon.role();
@@ -58,7 +59,8 @@ impl Switch<'_> {
             )));
         }
         let heir = self.choose(to)?;
-        let (next, began) = (role.term.next(&heir, Timestamp::now()), Instant::now());
+        let next = role.term.next(&heir, Timestamp::now());
+        let began = Instant::now();
         let ready = self.prepare(&role, &heir);
         ready.map_err(|failure| failure.because(&format!("{name} stays the primary")))?;
 
@@ -123,9 +125,10 @@ impl Switch<'_> {
         if !self.dry_run {
             ask::<()>(self.daemon, primary, Request::Finish(self.daemon.report()))?;
         }
-        let summary = match is_owed && self.dry_run {
-            true => format!("the start hook is run on {primary}"),
-            false => format!("{primary} is the primary, in epoch {}", role.term.epoch.0),
+        let summary = if is_owed && self.dry_run {
+            format!("the start hook is run on {primary}")
+        } else {
+            format!("{primary} is the primary, in epoch {}", role.term.epoch.0)
         };
         Ok(self.outcome(
             role.starts_after.as_ref().unwrap_or(primary),
@@ -152,7 +155,8 @@ impl Switch<'_> {
 
     /// The application runs meanwhile, so most of a backlog is gone before it is stopped.
     fn prepare(&mut self, role: &Role, heir: &str) -> Result<(), Failure> {
-        let (daemon, duty) = (self.daemon, self.daemon.require_duty()?);
+        let daemon = self.daemon;
+        let duty = self.daemon.require_duty()?;
         if require_protected(&duty).is_err() {
             // Its cause may have been removed a moment ago. Settling has each store look again.
             for primary in duty.primaries() {
@@ -190,7 +194,9 @@ impl Switch<'_> {
     }
 
     fn hand_over(&mut self, role: &Role, next: &Term) -> Result<(), Failure> {
-        let (daemon, duty, heir) = (self.daemon, self.daemon.require_duty()?, &next.primary);
+        let daemon = self.daemon;
+        let duty = self.daemon.require_duty()?;
+        let heir = &next.primary;
         self.fence(role, &duty, heir)?;
         if !self.step(format!("letting {heir} apply the last changes")) {
             return Ok(());
@@ -209,7 +215,8 @@ impl Switch<'_> {
     }
 
     fn fence(&mut self, role: &Role, duty: &Duty, heir: &str) -> Result<(), Failure> {
-        let (daemon, name) = (self.daemon, &role.node);
+        let daemon = self.daemon;
+        let name = &role.node;
         if !role.takes_writes() {
             return if self.dry_run {
                 Ok(())
@@ -235,11 +242,12 @@ impl Switch<'_> {
                 )));
             }
         }
-        match self.step(format!(
+        if self.step(format!(
             "fencing {name}, and ending the application's connections"
         )) {
-            true => duty.set_fenced(true),
-            false => Ok(()),
+            duty.set_fenced(true)
+        } else {
+            Ok(())
         }
     }
 
@@ -257,7 +265,8 @@ impl Switch<'_> {
 
     /// An entry of each group that follows every change so far.
     fn settle(&self, duty: &Duty) -> Result<Ends, Failure> {
-        let (mut ends, began) = (Ends::new(), Instant::now());
+        let mut ends = Ends::new();
+        let began = Instant::now();
         for primary in duty.primaries() {
             let barrier = Handle::current().block_on(async {
                 let mut settling = std::pin::pin!(primary.settle());
@@ -281,7 +290,8 @@ impl Switch<'_> {
     }
 
     fn undo(&mut self, turn: &mut Turn, failure: Failure) -> Failure {
-        let (daemon, name) = (self.daemon, self.name().to_owned());
+        let daemon = self.daemon;
+        let name = self.name().to_owned();
         let mut failure = failure.because(&format!(
             "the switch is undone, and {name} stays the primary"
         ));
@@ -298,9 +308,12 @@ impl Switch<'_> {
 
     /// The first half of a switchover, for a cluster manager that chooses the heir later.
     pub(super) fn demote(mut self) -> Result<Outcome, Failure> {
-        let (daemon, demoted) = (self.daemon, Phase::Primary(Some(Hold::Demoted)));
-        let (mut turn, role) = (daemon.take_turn()?, daemon.role());
-        let (name, term) = (&role.node, &role.term);
+        let daemon = self.daemon;
+        let demoted = Phase::Primary(Some(Hold::Demoted));
+        let mut turn = daemon.take_turn()?;
+        let role = daemon.role();
+        let name = &role.node;
+        let term = &role.term;
         if role.phase == demoted
             || !matches!(role.phase, Phase::Primary(_) | Phase::Promoting { .. })
         {

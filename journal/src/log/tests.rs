@@ -23,7 +23,8 @@ fn store(journal: &Journal, firsts: &[u64]) {
 
 /// The first entry of each frame that can be read, and the damage that ends them.
 fn read_all(journal: &Arc<Journal>) -> (Vec<u64>, Option<Damage>) {
-    let (mut reader, mut firsts) = (journal.reader(Sequence(1)), Vec::new());
+    let mut reader = journal.reader(Sequence(1));
+    let mut firsts = Vec::new();
     loop {
         match reader.next_frame() {
             Ok(Some(frame)) => firsts.push(frame.first().0),
@@ -35,7 +36,8 @@ fn read_all(journal: &Arc<Journal>) -> (Vec<u64>, Option<Damage>) {
 }
 
 fn inspect(directory: &Path) -> Vec<Damage> {
-    let (mut inspector, mut found) = (Inspector::new(directory), Vec::new());
+    let mut inspector = Inspector::new(directory);
+    let mut found = Vec::new();
     loop {
         match inspector.next_frame() {
             Ok(Some(_)) => {}
@@ -64,7 +66,9 @@ impl Sample {
         let paths = [1, 5].map(|first| segment::path(directory.path(), Sequence(first)));
         let paths = paths.into_iter().chain([directory.path().join("marks")]);
         Self {
-            files: Vec::from_iter(paths.map(|path| (path.clone(), fs::read(path).unwrap()))),
+            files: paths
+                .map(|path| (path.clone(), fs::read(path).unwrap()))
+                .collect::<Vec<_>>(),
             early_marks,
             frame_bytes: frame(1, &[b"some", b"entries"]).bytes().len(),
             directory,
@@ -122,9 +126,10 @@ fn any_flipped_bit_is_reported_with_its_file_and_offset_and_never_read() {
             flipped[at] ^= 1 << (at % 8);
             fs::write(path, flipped).unwrap();
             let whole = sample.frames_before(at);
-            let offset = match at < segment::HEADER_BYTES {
-                true => 0,
-                false => (segment::HEADER_BYTES + whole * sample.frame_bytes) as u64,
+            let offset = if at < segment::HEADER_BYTES {
+                0
+            } else {
+                (segment::HEADER_BYTES + whole * sample.frame_bytes) as u64
             };
 
             let inspected = inspect(directory);
@@ -212,13 +217,13 @@ fn at_its_limit_a_primary_drops_the_backlog_and_a_backup_waits_for_a_release() {
         assert!(primary.extent().bytes <= LIMIT);
     }
     let (firsts, _) = read_all(&primary);
-    assert_eq!(firsts, Vec::from_iter(primary.extent().first.0..=100));
+    assert_eq!(firsts, (primary.extent().first.0..=100).collect::<Vec<_>>());
     assert!(firsts.len() > 10);
 
     let receive = |first| backup.receive(Sequence(first - 1), &[frame(first, &[&noise])]);
     let refused = (1..=100).find(|&first| matches!(receive(first), Err(Error::Full)));
     let refused = refused.unwrap();
-    assert_eq!(read_all(&backup).0, Vec::from_iter(1..refused));
+    assert_eq!(read_all(&backup).0, (1..refused).collect::<Vec<_>>());
     backup.release(Sequence(8)).unwrap();
     assert_eq!(receive(refused).unwrap(), 1);
     assert_eq!(backup.extent().first, Sequence(9));
@@ -228,12 +233,15 @@ fn at_its_limit_a_primary_drops_the_backlog_and_a_backup_waits_for_a_release() {
 fn writers_on_many_threads_share_frames_and_lose_nothing() {
     let directory = TempDir::new().unwrap();
     let journal = open(directory.path()).0;
-    let (epoch, sequence) = (Epoch::FIRST, Sequence(1));
+    let epoch = Epoch::FIRST;
+    let sequence = Sequence(1);
     let appender = Appender::start(Arc::clone(&journal), Position { epoch, sequence });
     let mut appended: Vec<(Sequence, Vec<u8>)> = std::thread::scope(|scope| {
         let write = |thread: u8| {
             let payloads = (0..=255).map(move |index| vec![thread, index]);
-            Vec::from_iter(payloads.map(|payload| (appender.append(change(&payload)), payload)))
+            payloads
+                .map(|payload| (appender.append(change(&payload)), payload))
+                .collect::<Vec<_>>()
         };
         let threads = [0, 1, 2, 3].map(|thread| scope.spawn(move || write(thread)));
         threads.map(|thread| thread.join().unwrap()).concat()
@@ -242,7 +250,8 @@ fn writers_on_many_threads_share_frames_and_lose_nothing() {
     appended.sort();
 
     let mut expected = appended.iter().map(|(at, payload)| (*at, change(payload)));
-    let (mut reader, mut frames) = (journal.reader(sequence), 0);
+    let mut reader = journal.reader(sequence);
+    let mut frames = 0;
     while let Some(frame) = reader.next_frame().unwrap() {
         frames += 1;
         for (position, entry) in frame.unpack().unwrap().decode().unwrap() {
@@ -257,7 +266,8 @@ fn writers_on_many_threads_share_frames_and_lose_nothing() {
 fn an_entry_that_cannot_be_stored_leaves_a_visible_hole() {
     let directory = TempDir::new().unwrap();
     let journal = open(directory.path()).0;
-    let (epoch, sequence) = (Epoch::FIRST, Sequence(1));
+    let epoch = Epoch::FIRST;
+    let sequence = Sequence(1);
     let appender = Appender::start(Arc::clone(&journal), Position { epoch, sequence });
     let lost = appender.append(change(&vec![0; crate::MAX_FRAME_BYTES]));
     assert!(appender.wait_durable(lost, Duration::from_secs(60)));

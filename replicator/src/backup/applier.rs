@@ -174,7 +174,8 @@ impl Applier {
             _ if wish != Wish::Run => Ok(Wait::Nothing),
             Phase::Recover => self.recover(turn),
             Phase::Follow(_) => {
-                let (began, before) = (Instant::now(), turn.position());
+                let began = Instant::now();
+                let before = turn.position();
                 let next = self.follow(turn);
                 if turn.position() > before {
                     let is_first = self.pace.entries_per_second().is_none();
@@ -237,7 +238,8 @@ impl Applier {
             Error::Braked(reason) => {
                 let reason = format!("a resync is refused: {reason}");
                 self.failed.raise(reason.clone());
-                (turn.phase, self.has_failed) = (Phase::Resync, true);
+                turn.phase = Phase::Resync;
+                self.has_failed = true;
                 Hindrance::Braked(reason)
             }
             Error::Unavailable(reason) => {
@@ -272,10 +274,12 @@ impl Applier {
     }
 
     fn begin_resync(&mut self, turn: &mut Turn, brake: Brake) {
-        (turn.phase, self.brake) = (Phase::Resync, brake);
+        turn.phase = Phase::Resync;
+        self.brake = brake;
         *self.lane.state().hindrance.lock() = Some(Hindrance::Copying);
         if !(self.lane.takes_snapshots() && turn.replica.is_whole()) {
-            let (node, primary) = (&self.backup.node.name, &self.backup.node.primary.name);
+            let node = &self.backup.node.name;
+            let primary = &self.backup.node.primary.name;
             let objects = self.lane.kind().objects();
             self.syncing.raise(format!(
                 "{node} needs a copy of {objects} from {primary}; `twinlog wait` returns when it \
@@ -323,16 +327,19 @@ impl Applier {
 
     /// Applies one frame, or finds that it cannot.
     fn follow(&mut self, turn: &mut Turn) -> Result<Wait, Error> {
-        let (extent, now) = (self.backup.journal.extent(), Instant::now());
+        let extent = self.backup.journal.extent();
+        let now = Instant::now();
         if self.rounds.is_due(now) {
             self.lane.state().rounds.fetch_add(1, Ordering::Relaxed);
         }
         let awaited = *self.backup.urgent.lock();
-        let step = match self.lane.state().wants_copy.swap(false, Ordering::Relaxed) {
-            true => Step::Broken,
-            false => turn.step(self.rounds.allowed(now, extent.durable).max(awaited))?,
+        let step = if self.lane.state().wants_copy.swap(false, Ordering::Relaxed) {
+            Step::Broken
+        } else {
+            turn.step(self.rounds.allowed(now, extent.durable).max(awaited))?
         };
-        let (mut urgent, mut patience) = (step == Step::Held || turn.is_disturbed, IDLE_EVERY);
+        let mut urgent = step == Step::Held || turn.is_disturbed;
+        let mut patience = IDLE_EVERY;
         match step {
             Step::Broken => {
                 turn.checkpoint(AfterCheckpoint::Rest)?;
@@ -386,11 +393,12 @@ impl Applier {
         let marks = self.backup.watermarks();
         let is_pinned =
             turn.replica.needed_after() < marks.applied && marks.applied == marks.received;
-        match is_pinned && self.backup.link.borrow().journal_stuck {
-            true => Err(Error::Outdated(
+        if is_pinned && self.backup.link.borrow().journal_stuck {
+            Err(Error::Outdated(
                 "an open transaction has outgrown this backup's journal".into(),
-            )),
-            false => Ok(()),
+            ))
+        } else {
+            Ok(())
         }
     }
 
@@ -405,9 +413,11 @@ impl Applier {
     fn publish(&mut self, turn: &mut Turn) -> Result<(), Error> {
         turn.is_disturbed = false;
         let replica = &turn.replica;
-        let (applied, is_whole) = (replica.applied(), replica.is_whole());
+        let applied = replica.applied();
+        let is_whole = replica.is_whole();
         if applied > self.backup.published.borrow()[self.lane.index].applied && is_whole {
-            (self.retry, self.drifted_at) = (FIRST_RETRY, None);
+            self.retry = FIRST_RETRY;
+            self.drifted_at = None;
             if turn.is_following() {
                 self.clear_failures();
                 self.mismatched.mark_mended();
@@ -418,8 +428,10 @@ impl Applier {
             self.backup.damaged.mark_mended();
         }
         self.update(|published| {
-            (published.applied, published.needed_after) = (applied, replica.needed_after());
-            (published.is_whole, published.open_cycles) = (is_whole, replica.open_cycles());
+            published.applied = applied;
+            published.needed_after = replica.needed_after();
+            published.is_whole = is_whole;
+            published.open_cycles = replica.open_cycles();
             published.entries_per_second = self.pace.entries_per_second();
             published.is_adopting &= !turn.is_following();
         });

@@ -213,7 +213,8 @@ impl Lane {
 
     /// Has the primary change what is journaled.
     pub fn order(&self, order: &Order) -> Result<Vec<Listed>, Error> {
-        let (mut channel, mut changed) = (self.call(Purpose::Order(self.kind()))?, Vec::new());
+        let mut channel = self.call(Purpose::Order(self.kind()))?;
+        let mut changed = Vec::new();
         channel.send(order)?;
         loop {
             match channel.receive::<Vec<Listed>>()? {

@@ -174,8 +174,9 @@ impl Backup {
     }
 
     pub fn add(&mut self, replica: Box<dyn Replica>, Inlet { roster, halt, .. }: Inlet) {
-        let (kind, applied, needed_after) =
-            (replica.kind(), replica.applied(), replica.needed_after());
+        let kind = replica.kind();
+        let applied = replica.applied();
+        let needed_after = replica.needed_after();
         self.node.note_applied(&self.settings.name, kind, applied);
         self.published.send_modify(|all| {
             all.push(Published {
@@ -259,7 +260,8 @@ impl Backup {
                 .lock()
                 .map(|(at, seconds)| seconds + at.elapsed().as_secs_f64()),
         };
-        let (mut backups, mut problems) = (vec![own], self.problems.list());
+        let mut backups = vec![own];
+        let mut problems = self.problems.list();
         if let Some(report) = report {
             backups.extend(report.other_backups);
             problems.extend(report.problems);
@@ -334,7 +336,8 @@ impl Backup {
         let lanes = self.published.borrow();
         let least =
             |mark: fn(&Published) -> Sequence| lanes.iter().map(mark).min().unwrap_or_default();
-        let (applied, needed_after) = (least(|lane| lane.applied), least(|lane| lane.needed_after));
+        let applied = least(|lane| lane.applied);
+        let needed_after = least(|lane| lane.needed_after);
         Watermarks {
             received: self.journal.extent().durable.max(applied),
             is_whole: lanes.iter().all(|lane| lane.is_whole),

@@ -46,7 +46,8 @@ pub(super) fn spawn(backup: Arc<Backup>) {
 
 impl Receiver {
     async fn run(self) {
-        let (mut retry, mut is_cut_off) = (FIRST_RETRY, self.backup.is_cut_off.subscribe());
+        let mut retry = FIRST_RETRY;
+        let mut is_cut_off = self.backup.is_cut_off.subscribe();
         // A feeder that has met a hole would meet it again.
         let mut was_turned_away = false;
         loop {
@@ -84,7 +85,8 @@ impl Receiver {
 
     fn explain(&self, reason: &Error) {
         let node = &self.backup.node;
-        let (primary, address) = (&node.primary.name, &node.primary.address);
+        let primary = &node.primary.name;
+        let address = &node.primary.address;
         match reason {
             Error::Link(LinkError::Refused(Refusal::Diverged)) => {
                 self.lost.clear();
@@ -118,11 +120,11 @@ impl Receiver {
         block_in_place(|| backup.remember(|remembered| remembered.history = welcome.history))?;
         self.lost.clear();
         self.diverged.clear();
-        match welcome.config_digest == backup.node.config_digest {
-            true => self.mismatch.clear(),
-            false => self
-                .mismatch
-                .raise(config_mismatch(&backup.node.primary.name)),
+        if welcome.config_digest == backup.node.config_digest {
+            self.mismatch.clear()
+        } else {
+            self.mismatch
+                .raise(config_mismatch(&backup.node.primary.name))
         }
         backup
             .link
@@ -203,7 +205,8 @@ impl Receiver {
                     return Err(JournalError::OutOfOrder { offered: durable.next(), last }.into());
                 }
             };
-            let (mut frames, mut bytes) = (Vec::new(), 0);
+            let mut frames = Vec::new();
+            let mut bytes = 0;
             let mut ended = Ok(());
             while let Some(message) = next.take() {
                 match self.unwrap_frame(message) {
@@ -258,7 +261,8 @@ impl Backup {
             match block_in_place(|| self.journal.receive(durable, frames)) {
                 Ok(count) => {
                     durable = frames[count - 1].last();
-                    (frames, retries) = (&frames[count..], 0);
+                    frames = &frames[count..];
+                    retries = 0;
                     show(retries);
                     full.clear();
                 }

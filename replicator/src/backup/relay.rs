@@ -35,9 +35,11 @@ impl Backup {
         hello: Hello,
         follower: &mut Connection,
     ) -> Result<Infallible, Error> {
-        let (name, purpose) = (hello.node.clone(), hello.purpose);
+        let name = hello.node.clone();
+        let purpose = hello.purpose;
         // Fixed before the welcome, so that a copy which the follower then begins is covered.
-        let (extent, received) = (self.journal.extent(), hello.tip.map(|tip| tip.last));
+        let extent = self.journal.extent();
+        let received = hello.tip.map(|tip| tip.last);
         let wants_frames = matches!(purpose, Purpose::Stream | Purpose::Probe);
         let is_able = self.link.borrow().is_flowing()
             && received.is_none_or(|last| extent.first <= last.next());
@@ -80,7 +82,8 @@ impl Backup {
         outgoing: &Outgoing,
     ) -> Result<Infallible, Error> {
         let mut reader = self.journal.reader(sent.unwrap_or(otherwise_after).next());
-        let (mut extent, mut link) = (self.journal.subscribe(), self.link.subscribe());
+        let mut extent = self.journal.subscribe();
+        let mut link = self.link.subscribe();
         loop {
             extent.mark_unchanged();
             match block_in_place(|| reader.next_frame())? {
@@ -105,10 +108,8 @@ impl Backup {
         hello: &Hello,
         connection: Connection,
     ) -> Result<(), Error> {
-        let (history, written) = (
-            self.remembered.lock().history.clone(),
-            self.journal.extent().durable,
-        );
+        let history = self.remembered.lock().history.clone();
+        let written = self.journal.extent().durable;
         let mut sent = hello.tip.map_or(Sequence::NONE, |tip| tip.last);
         let is_ahead = hello.tip.is_none_or(|tip| history.includes(tip, written));
         let written = if is_ahead { written } else { Sequence::NONE };

@@ -20,10 +20,8 @@ impl Applier {
     /// primary is not needed. False if it must be tried again.
     pub(super) fn resync(&mut self) -> Result<bool, Error> {
         self.update(|published| published.open_cycles.clear());
-        let (began, is_routine) = (
-            Instant::now(),
-            self.lane.takes_snapshots() && self.lane.is_whole(),
-        );
+        let began = Instant::now();
+        let is_routine = self.lane.takes_snapshots() && self.lane.is_whole();
         match self.fetch(is_routine) {
             Ok(Some(span)) => {
                 self.update(|published| published.is_adopting = true);
@@ -39,8 +37,8 @@ impl Applier {
                 adopted?;
                 self.lane.state().is_forced.store(false, Ordering::Relaxed);
                 if !is_routine {
-                    let (objects, seconds) =
-                        (self.lane.kind().objects(), began.elapsed().as_secs_f64());
+                    let objects = self.lane.kind().objects();
+                    let seconds = began.elapsed().as_secs_f64();
                     let summary = format!("copied all {objects} that differed, in {seconds:.1} s");
                     self.lane.chronicle().record(EventKind::Copy, summary, []);
                 }
@@ -108,7 +106,8 @@ impl Applier {
         let backup = &self.backup;
         self.update(|published| published.needed_after = span.as_of);
         backup.release()?;
-        let (mut extent, mut link) = (backup.journal.subscribe(), backup.link.subscribe());
+        let mut extent = backup.journal.subscribe();
+        let mut link = backup.link.subscribe();
         let stalled = async {
             tokio::time::sleep(ROOM_NOTICED).await;
             match link.wait_for(|link| !link.is_flowing()).await {

@@ -32,9 +32,10 @@ impl Schedule {
     /// `None` if there is nothing to record. Only a checkpoint frees room in the journal, so one
     /// is due well before that fills.
     pub(super) fn due_at(&self, journal_budget_bytes: u64) -> Option<Instant> {
-        let delay = match self.bytes >= journal_budget_bytes / 4 {
-            true => Duration::ZERO,
-            false => INTERVAL.max(self.last_took * WORK_PER_CHECKPOINT),
+        let delay = if self.bytes >= journal_budget_bytes / 4 {
+            Duration::ZERO
+        } else {
+            INTERVAL.max(self.last_took * WORK_PER_CHECKPOINT)
         };
         Some(self.oldest? + delay)
     }
@@ -51,9 +52,11 @@ impl Pace {
     const MEMORY: Duration = Duration::from_secs(10);
 
     pub(super) fn note(&mut self, entries: u64, took: Duration) {
-        (self.entries, self.busy) = (self.entries + entries, self.busy + took);
+        self.entries += entries;
+        self.busy += took;
         if self.busy > Self::MEMORY {
-            (self.entries, self.busy) = (self.entries / 2, self.busy / 2);
+            self.entries /= 2;
+            self.busy /= 2;
         }
     }
 
@@ -71,7 +74,8 @@ pub(super) struct Rounds {
 
 impl Rounds {
     pub(super) fn new(every: Option<Duration>, now: Instant) -> Self {
-        let (next_at, allowed) = (now, Sequence::NONE);
+        let next_at = now;
+        let allowed = Sequence::NONE;
         Self {
             every,
             next_at,
@@ -93,7 +97,8 @@ impl Rounds {
             return Sequence(u64::MAX);
         };
         if now >= self.next_at {
-            (self.next_at, self.allowed) = (now + every, received);
+            self.next_at = now + every;
+            self.allowed = received;
         }
         self.allowed
     }
@@ -117,7 +122,8 @@ mod tests {
 
     #[test]
     fn a_checkpoint_waits_longer_after_a_slow_one_but_not_until_the_journal_fills() {
-        let (mut schedule, start) = (Schedule::default(), Instant::now());
+        let mut schedule = Schedule::default();
+        let start = Instant::now();
         let seconds = |count| start + Duration::from_secs(count);
         assert_eq!(schedule.due_at(1000), None);
         schedule.applied(10, start);

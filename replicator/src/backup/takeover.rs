@@ -58,13 +58,15 @@ impl Backup {
     /// must be cut off.
     pub async fn fetch_remainder(&self, peer: &Peer) -> Result<Sequence, Error> {
         let (mut connection, welcome) = self.dial(peer, self.hello(Purpose::Remainder)?).await?;
-        let (mut durable, mut history) = (self.journal.extent().durable, Some(welcome.history));
+        let mut durable = self.journal.extent().durable;
+        let mut history = Some(welcome.history);
         while let Message::Frame(bytes) = connection.receive().await? {
             if let Some(history) = history.take() {
                 block_in_place(|| self.remember(|remembered| remembered.history = history))?;
             }
             let frame = Frame::parse(bytes).map_err(LinkError::BadFrame)?;
-            let (frames, full) = ([frame], Alarm::unseen(Code::JournalLimit));
+            let frames = [frame];
+            let full = Alarm::unseen(Code::JournalLimit);
             let mut link = self.link.subscribe();
             durable = tokio::select! {
                 stored = self.store(durable, &frames, &full) => stored?,
@@ -207,10 +209,8 @@ impl Lane {
             StoreKind::Files => "file:.",
             StoreKind::Tables => "table:*",
         };
-        let (backlog, received) = (
-            Backlog::new(&self.backup.journal, self.kind()),
-            self.backup.journal.extent().durable,
-        );
+        let backlog = Backlog::new(&self.backup.journal, self.kind());
+        let received = self.backup.journal.extent().durable;
         let published = self.backup.published.borrow()[self.index].clone();
         let reaches_end = || {
             Ok::<_, Error>(
@@ -239,13 +239,13 @@ impl Lane {
             inactive
                 .map(|(name, state, reason)| (name, format!("it is {}: {reason}", state.name()))),
         );
-        let mut doubts = Vec::from_iter(
-            self.roster()
-                .flags()
-                .into_values()
-                .filter(|flag| flag.cause.is_shortfall())
-                .map(|flag| flag.reason),
-        );
+        let mut doubts: Vec<_> = self
+            .roster()
+            .flags()
+            .into_values()
+            .filter(|flag| flag.cause.is_shortfall())
+            .map(|flag| flag.reason)
+            .collect();
         doubts.dedup();
         found.extend(doubts.into_iter().map(|reason| (everything.into(), reason)));
         Ok(found)

@@ -67,7 +67,8 @@ impl Turn {
 
     /// Has the applier recover, and read the journal again from what is recorded.
     pub(crate) fn restart(&mut self) {
-        (self.phase, self.is_disturbed) = (Phase::Recover, true);
+        self.phase = Phase::Recover;
+        self.is_disturbed = true;
     }
 
     pub(super) fn is_following(&self) -> bool {
@@ -131,8 +132,10 @@ impl Turn {
     pub(super) fn catch_up(&mut self, time: Duration) -> Result<bool, Error> {
         // Only what is behind the recorded progress is applied, so that no crash has it diverted again.
         self.checkpoint(AfterCheckpoint::MoreChanges)?;
-        let (through, began) = (self.replica.applied(), Instant::now());
-        let (mut drained, mut has_worked) = (Vec::new(), false);
+        let through = self.replica.applied();
+        let began = Instant::now();
+        let mut drained = Vec::new();
+        let mut has_worked = false;
         for id in self.roster.catching_up() {
             let is_behind = || self.roster.owes(id) && self.halt.check().is_ok();
             while !has_worked || began.elapsed() < time || is_behind() {

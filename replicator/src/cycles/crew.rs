@@ -78,7 +78,8 @@ impl Crew {
                 .or_else(|| self.idle.pop())
                 .map_or_else(|| Self::open_session(store), Ok)?;
             self.running.push(session.id());
-            let (results, slice) = (self.results.0.clone(), self.slice);
+            let results = self.results.0.clone();
+            let slice = self.slice;
             self.workers.submit(ObjectId(lane), 0, move || {
                 let applied = job
                     .items
@@ -102,7 +103,9 @@ impl Crew {
     /// Waits for the round. Meanwhile it rolls back any open cycle that is in the round's way: the
     /// store cannot see that this cycle in turn waits for the round.
     pub(super) fn finish(&mut self, store: &mut dyn CycleStore) -> Result<Vec<Event>, Error> {
-        let (mut events, mut outcome, mut was_slow) = (Vec::new(), Ok(()), false);
+        let mut events = Vec::new();
+        let mut outcome = Ok(());
+        let mut was_slow = false;
         while !self.running.is_empty() {
             let Ok(done) = self.results.1.recv_timeout(LOCK_CHECK) else {
                 let blockers = store.blockers(&self.running);

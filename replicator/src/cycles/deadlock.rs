@@ -92,7 +92,8 @@ impl Deadlocks {
     /// The cycle has left the work log.
     pub(super) fn end(&mut self, log: &WorkLog, id: CycleId, open: &Open, outcome: Outcome) {
         if let Some(&cause) = self.unresolved.get(&id.0) {
-            let ((outcome, fate), what) = (outcome.words(), describe(id, open, cause));
+            let (outcome, fate) = outcome.words();
+            let what = describe(id, open, cause);
             self.resolved
                 .raise(format!("{what}; its {outcome} has come, so it is {fate}"));
         }
@@ -106,7 +107,7 @@ impl Deadlocks {
             .unresolved
             .iter()
             .filter_map(|(&id, &cause)| Some(describe(CycleId(id), log.get(CycleId(id))?, cause)));
-        match Vec::from_iter(each).join("; ") {
+        match each.collect::<Vec<_>>().join("; ") {
             all if all.is_empty() => self.deadlock.clear(),
             all => self.deadlock.raise(format!(
                 "{all}. It is parked, and other commits go on; this clears when it commits or \

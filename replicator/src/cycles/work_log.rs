@@ -195,11 +195,10 @@ impl WorkLog {
         }
         let before = open.unapplied.bytes;
         open.unapplied.push(item);
-        let (added, is_full) = (
-            open.unapplied.bytes - before,
-            open.unapplied.is_full(&limits),
-        );
-        let (is_eager, may_be_eager) = (open.place == Place::Eager, open.may_be_eager);
+        let added = open.unapplied.bytes - before;
+        let is_full = open.unapplied.is_full(&limits);
+        let is_eager = open.place == Place::Eager;
+        let may_be_eager = open.may_be_eager;
         self.unapplied_bytes += added;
         self.ripe = Some(id).filter(|_| is_full);
         // In immediate mode, a large cycle that must wait for its commit need not fill the log.
@@ -236,7 +235,9 @@ impl WorkLog {
         if let Some(open) = self.cycles.get_mut(&id) {
             self.unapplied_bytes -= std::mem::take(&mut open.unapplied).bytes;
             self.eager -= usize::from(open.place == Place::Eager);
-            (open.place, open.applied_entries, open.applied_savepoints) = (place, 0, None);
+            open.place = place;
+            open.applied_entries = 0;
+            open.applied_savepoints = None;
         }
     }
 
@@ -325,7 +326,11 @@ impl WorkLog {
     pub(super) fn shown(&self) -> Vec<OpenCycle> {
         let is_known =
             |open: &Open| open.lingers || open.holder.is_some() || open.place != Place::Waiting;
-        let mut all = Vec::from_iter(self.cycles.iter().filter(|(_, open)| is_known(open)));
+        let mut all: Vec<_> = self
+            .cycles
+            .iter()
+            .filter(|(_, open)| is_known(open))
+            .collect();
         all.sort_by_key(|(_, open)| (open.place != Place::Deadlocked, open.first));
         let show = |(id, open): (&CycleId, &Open)| OpenCycle {
             id: id.0,
@@ -418,7 +423,8 @@ mod tests {
 
     #[test]
     fn a_cycle_is_parked_if_what_was_applied_is_undone_or_if_it_would_lock_readers_out() {
-        let (mut log, id) = (log(1), CycleId(1));
+        let mut log = log(1);
+        let id = CycleId(1);
         let undo = |log: &mut WorkLog, savepoint| {
             let savepoint = Some(CycleId(savepoint));
             log.undo(Cycle { id, savepoint })

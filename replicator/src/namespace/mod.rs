@@ -128,7 +128,7 @@ impl JournalingErrors {
 pub fn first_few(items: impl IntoIterator<Item = String>) -> String {
     const MOST_NAMED: usize = 5;
     let mut items = items.into_iter();
-    let mut named = Vec::from_iter(items.by_ref().take(MOST_NAMED));
+    let mut named: Vec<_> = items.by_ref().take(MOST_NAMED).collect();
     named.extend(
         Some(items.count())
             .filter(|&more| more > 0)

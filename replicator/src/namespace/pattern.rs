@@ -27,7 +27,10 @@ pub struct Pattern {
 
 /// Of the groups in a glob's regular expression. Other parentheses are escaped there, or are within a class.
 fn nesting(regex: &str) -> usize {
-    let (mut depth, mut deepest, mut in_class, mut bytes) = (0_usize, 0, false, regex.bytes());
+    let mut depth = 0_usize;
+    let mut deepest = 0;
+    let mut in_class = false;
+    let mut bytes = regex.bytes();
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => drop(bytes.next()),
@@ -137,9 +140,10 @@ impl Pattern {
 
     fn fits(&self, name: &Path) -> bool {
         let bytes = name.as_os_str().as_bytes();
-        let is_spelt = match self.literal.contains('\\') {
-            true => printable(bytes) == self.literal,
-            false => bytes == self.literal.as_bytes(),
+        let is_spelt = if self.literal.contains('\\') {
+            printable(bytes) == self.literal
+        } else {
+            bytes == self.literal.as_bytes()
         };
         is_spelt
             || self

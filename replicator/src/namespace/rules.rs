@@ -194,7 +194,8 @@ impl Rules {
         name: &ObjectName,
         now: Journaling,
     ) -> Option<Journaling> {
-        let (selection, to) = (self.get(group), Journaling::To(group));
+        let selection = self.get(group);
+        let to = Journaling::To(group);
         let is_free = now.group().is_none() && !selection.excludes(name);
         let is_deployed = selection.start_journaling.is_some() && selection.claims(name);
         let starts = match action {

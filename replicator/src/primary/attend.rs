@@ -18,7 +18,8 @@ impl Primary {
     pub(crate) fn admit(&self, hello: &Hello) -> Result<(), Refusal> {
         let followers = self.followers.borrow();
         let Some(follower) = followers.iter().find(|known| known.name == hello.node) else {
-            let (node, group) = (&hello.node, &hello.group);
+            let node = &hello.node;
+            let group = &hello.group;
             let reason = format!("{node:?} is not a backup of group {group}");
             return Err(Refusal::Config(reason));
         };

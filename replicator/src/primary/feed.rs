@@ -66,7 +66,8 @@ impl Primary {
     }
 
     async fn send_reports(&self, name: &str, outgoing: &Outgoing) -> Result<Infallible, Error> {
-        let (mut changes, mut followers) = (self.problems.subscribe(), self.followers.subscribe());
+        let mut changes = self.problems.subscribe();
+        let mut followers = self.followers.subscribe();
         loop {
             let (other_backups, problems) = self.view(Some(name));
             let told = problems.clone();

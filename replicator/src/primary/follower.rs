@@ -56,17 +56,20 @@ impl Follower {
         self.latest = Session(self.latest.0 + 1);
         self.connected = true;
         self.lost.clear();
-        match same_config {
-            true => self.mismatch.clear(),
-            false => self.mismatch.raise(config_mismatch(&self.name)),
+        if same_config {
+            self.mismatch.clear()
+        } else {
+            self.mismatch.raise(config_mismatch(&self.name))
         }
         self.latest
     }
 
     pub(super) fn advance(&mut self, session: Session, progress: Progress) {
         if session == self.latest {
-            (self.marks, self.problems) = (Some(progress.marks), progress.problems);
-            (self.open_cycles, self.fed_by) = (progress.open_cycles, progress.fed_by);
+            self.marks = Some(progress.marks);
+            self.problems = progress.problems;
+            self.open_cycles = progress.open_cycles;
+            self.fed_by = progress.fed_by;
         }
     }
 

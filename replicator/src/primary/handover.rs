@@ -23,7 +23,7 @@ impl Primary {
     /// Ends capture and the journal, and returns its last entry. The backups are still fed.
     pub fn seal(&self) -> Result<Sequence, Error> {
         self.halt.set(Wish::Stop);
-        let stopped = Vec::from_iter(self.sources.iter().map(|source| source.stop()));
+        let stopped: Vec<_> = self.sources.iter().map(|source| source.stop()).collect();
         self.appender.close();
         let synced = self.journal.sync_marks();
         stopped.into_iter().collect::<Result<(), _>>()?;

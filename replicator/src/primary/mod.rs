@@ -60,7 +60,8 @@ impl Primary {
         // The span is on disk before any of its entries can be.
         let history_file = settings.directory.join(PRIMARY_FILE);
         let mut history: History = state_file::load(&history_file)?.unwrap_or_default();
-        let (epoch, first) = (node.term.epoch, journal.first_unused(history.last_start()));
+        let epoch = node.term.epoch;
+        let first = journal.first_unused(history.last_start());
         let id = fastrand::u64(..);
         history.begin(Span { epoch, id, first });
         state_file::save(&history_file, &history)?;
@@ -187,8 +188,10 @@ impl Primary {
         self.review_problems();
         let (backups, problems) = self.view(None);
         let followers = self.followers.borrow();
-        let mut open_cycles =
-            Vec::from_iter(followers.iter().flat_map(|known| known.open_cycles.clone()));
+        let mut open_cycles: Vec<_> = followers
+            .iter()
+            .flat_map(|known| known.open_cycles.clone())
+            .collect();
         // Each as it is on the backup where it is worst off.
         open_cycles.sort_by_key(|open| {
             (
@@ -257,7 +260,8 @@ impl Primary {
 
     /// The backups and problems of the whole group, less those of the backup that asks.
     fn view(&self, asking: Option<&str>) -> (Vec<BackupStatus>, Vec<Problem>) {
-        let (mut backups, mut problems) = (Vec::new(), self.problems.list());
+        let mut backups = Vec::new();
+        let mut problems = self.problems.list();
         for follower in self.followers.borrow().iter() {
             if Some(&*follower.name) != asking {
                 backups.push(self.status_of(follower));
@@ -304,7 +308,8 @@ impl Primary {
             self.damaged.mark_mended();
         }
         drop(damaged_through);
-        let (first_kept, written) = (self.journal.extent().first, self.appender.written());
+        let first_kept = self.journal.extent().first;
+        let written = self.appender.written();
         for follower in self.followers.borrow().iter() {
             follower.review_backlog(self.first_at_start, first_kept);
             follower.review_lag(written, &self.journal, self.settings.lag_limit);

@@ -111,9 +111,10 @@ impl Problems {
     pub fn list(&self) -> Vec<Problem> {
         let shown = |raised: &Raised| {
             let Condition { code, message, .. } = &raised.condition;
-            let (severity, message) = match raised.is_mended {
-                true => (Severity::Notice, format!("mended: {message}")),
-                false => (code.severity(), message.clone()),
+            let (severity, message) = if raised.is_mended {
+                (Severity::Notice, format!("mended: {message}"))
+            } else {
+                (code.severity(), message.clone())
             };
             Problem {
                 code: code.name().to_owned(),
@@ -133,7 +134,12 @@ impl Problems {
             .values()
             .filter(|raised| !raised.is_mended && !raised.condition.code.is_event());
         Look {
-            begun: Vec::from_iter(self.begun.lock().drain(..).map(|(_, begun)| begun)),
+            begun: self
+                .begun
+                .lock()
+                .drain(..)
+                .map(|(_, begun)| begun)
+                .collect::<Vec<_>>(),
             lasting: lasting.map(|raised| raised.condition.clone()).collect(),
         }
     }

@@ -105,7 +105,8 @@ impl Queue {
                 break;
             }
         }
-        (self.is_synced, self.has_new_file) = (false, true);
+        self.is_synced = false;
+        self.has_new_file = true;
         self.sync()
     }
 
@@ -135,7 +136,8 @@ impl Queue {
             .is_none_or(|last| last.commit != change.key.commit);
         if self.segments.is_empty() || (follows_commit && self.tail_bytes >= self.segment_bytes) {
             self.sync()?;
-            (self.segments.end, self.tail_bytes) = (self.segments.end + 1, 0);
+            self.segments.end += 1;
+            self.tail_bytes = 0;
             self.has_new_file = true;
         }
         let before = self.unwritten.len();
@@ -144,8 +146,10 @@ impl Queue {
         }
         segment::put_record(change, &mut self.unwritten)?;
         let added = (self.unwritten.len() - before) as u64;
-        (self.tail_bytes, self.bytes) = (self.tail_bytes + added, self.bytes + added);
-        (self.last, self.is_synced) = (Some(change.key), false);
+        self.tail_bytes += added;
+        self.bytes += added;
+        self.last = Some(change.key);
+        self.is_synced = false;
         Ok(())
     }
 
@@ -197,8 +201,10 @@ impl Queue {
             return Ok(None);
         }
         self.flush()?;
-        let (segment, mut offset) = (self.segments.start, self.applied_offset);
-        let (mut records, mut changes) = (self.records(segment, offset)?, Vec::new());
+        let segment = self.segments.start;
+        let mut offset = self.applied_offset;
+        let mut records = self.records(segment, offset)?;
+        let mut changes = Vec::new();
         while offset - self.applied_offset < most_bytes {
             match records.next()? {
                 Some(change) if change.sequence <= through => changes.push(change),
@@ -234,7 +240,8 @@ impl Queue {
             self.bytes = self.bytes.saturating_sub(fs::metadata(&path)?.len());
             fs::remove_file(path)?;
         }
-        (self.segments.start, self.applied_offset) = (to.segment, to.offset);
+        self.segments.start = to.segment;
+        self.applied_offset = to.offset;
         Ok(to != from)
     }
 }
@@ -293,7 +300,8 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let mut queue = reopened(&directory).unwrap();
         fill(&mut queue);
-        let (path, sound) = (queue.path(1), fs::read(queue.path(1)).unwrap());
+        let path = queue.path(1);
+        let sound = fs::read(queue.path(1)).unwrap();
         for offset in 0..sound.len() {
             let mut bytes = sound.clone();
             bytes[offset] ^= 0x80;

@@ -58,9 +58,10 @@ pub(super) fn read_version(segment: &mut impl Read) -> io::Result<u16> {
     let mut header = [0; HEADER_BYTES];
     segment.read_exact(&mut header)?;
     let version = u16::from_le_bytes([header[MAGIC.len()], header[MAGIC.len() + 1]]);
-    match header_of(version) == header {
-        true => Ok(version),
-        false => Err(damaged("a segment's header fails its checksum")),
+    if header_of(version) == header {
+        Ok(version)
+    } else {
+        Err(damaged("a segment's header fails its checksum"))
     }
 }
 
@@ -151,31 +152,33 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn a_segment_that_is_cut_gives_whole_changes_or_an_error(
-            payloads: Vec<Vec<u8>>,
-            cut: prop::sample::Index,
-        ) {
-            let (mut bytes, mut changes) = (header(), Vec::new());
-            for (commit, payload) in (1..).zip(payloads) {
-                let (key, sequence) = (SpillKey { commit, index: 0 }, Sequence(commit));
-                let change = Spilled { key, sequence, time: Timestamp(0), payload: payload.into() };
-                put_record(&change, &mut bytes).unwrap();
-                changes.push(change);
+            #[test]
+            fn a_segment_that_is_cut_gives_whole_changes_or_an_error(
+                payloads: Vec<Vec<u8>>,
+                cut: prop::sample::Index,
+            ) {
+    let mut bytes = header();
+    let mut changes = Vec::new();
+                for (commit, payload) in (1..).zip(payloads) {
+    let key = SpillKey { commit, index: 0 };
+    let sequence = Sequence(commit);
+                    let change = Spilled { key, sequence, time: Timestamp(0), payload: payload.into() };
+                    put_record(&change, &mut bytes).unwrap();
+                    changes.push(change);
+                }
+                prop_assert_eq!(&read(&bytes).unwrap(), &changes);
+                let part = read(&bytes[..cut.index(bytes.len() + 1)]);
+                prop_assert!(changes.starts_with(&part.unwrap_or_default()));
             }
-            prop_assert_eq!(&read(&bytes).unwrap(), &changes);
-            let part = read(&bytes[..cut.index(bytes.len() + 1)]);
-            prop_assert!(changes.starts_with(&part.unwrap_or_default()));
-        }
 
-        #[test]
-        fn a_length_past_the_segment_or_the_limit_is_refused(
-            within in 1000..=MAX_RECORD_BYTES,
-            past in MAX_RECORD_BYTES + 1..,
-            rest: Vec<u8>,
-        ) {
-            prop_assert_eq!(refusal_of(within, &rest), "a record is longer than its segment");
-            prop_assert_eq!(refusal_of(past, &rest), "a record is longer than the format allows");
+            #[test]
+            fn a_length_past_the_segment_or_the_limit_is_refused(
+                within in 1000..=MAX_RECORD_BYTES,
+                past in MAX_RECORD_BYTES + 1..,
+                rest: Vec<u8>,
+            ) {
+                prop_assert_eq!(refusal_of(within, &rest), "a record is longer than its segment");
+                prop_assert_eq!(refusal_of(past, &rest), "a record is longer than the format allows");
+            }
         }
-    }
 }

@@ -120,7 +120,8 @@ impl Spill {
     /// `from` is the operator's word on what the object holds.
     pub(super) fn activate(&mut self, from: Option<&Skip>) {
         if let Some(from) = from.filter(|_| self.continuity != Continuity::Off) {
-            (self.continuity, self.skip) = (Continuity::Whole, from.clone());
+            self.continuity = Continuity::Whole;
+            self.skip = from.clone();
         }
         self.step = match (self.step, self.continuity) {
             (Step::Wanted, _) if from.is_none() => Step::Wanted,
@@ -130,7 +131,9 @@ impl Spill {
     }
 
     pub(super) fn lose_queue(&mut self) {
-        (self.continuity, self.skip, self.segments) = (Continuity::Off, Skip::Nothing, 0..0);
+        self.continuity = Continuity::Off;
+        self.skip = Skip::Nothing;
+        self.segments = 0..0;
         if self.step == Step::CatchingUp {
             self.step = Step::Wanted;
         }

@@ -70,7 +70,8 @@ impl Channel {
             return self.halt.check();
         };
         // A timer cannot wait for less than a millisecond, so short debts add up first.
-        let (now, due) = (Instant::now(), self.free_at);
+        let now = Instant::now();
+        let due = self.free_at;
         self.free_at = due.max(now) + Duration::from_secs_f64(bytes as f64 / rate as f64);
         self.runtime.block_on(self.halt.guard(async {
             if due > now + SHORTEST_WAIT {
@@ -101,9 +102,10 @@ impl Channel {
     /// Fails if the other side has gone. What it has sent stays to be received.
     pub fn require_open(&self) -> Result<(), Error> {
         self.halt.check()?;
-        match self.connection.incoming.has_ended() {
-            true => Err(LinkError::Closed.into()),
-            false => Ok(()),
+        if self.connection.incoming.has_ended() {
+            Err(LinkError::Closed.into())
+        } else {
+            Ok(())
         }
     }
 

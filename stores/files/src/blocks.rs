@@ -72,7 +72,8 @@ fn hash(offset: u64, chunk: &[u8], sectors: u32, holes: Holes) -> u128 {
     else {
         return 0;
     };
-    let (mut key, mut hash) = ([0; 32], [0; 16]);
+    let mut key = [0; 32];
+    let mut hash = [0; 16];
     key[..8].copy_from_slice(&offset.to_le_bytes());
     key[8..12].copy_from_slice(&layout.to_le_bytes());
     hash.copy_from_slice(
@@ -146,7 +147,8 @@ impl Blocks {
 
     /// The runs of blocks that are the same in both, which must be of one size.
     pub(crate) fn shared_with(&self, other: &Self) -> Vec<Range<u64>> {
-        let (block_bytes, mut runs) = (block_bytes(self.size), Vec::<Range<u64>>::new());
+        let block_bytes = block_bytes(self.size);
+        let mut runs = Vec::<Range<u64>>::new();
         let pairs = (0_u64..).zip(self.digests.iter().zip(&other.digests));
         for (index, _) in pairs.filter(|(_, (ours, theirs))| ours == theirs) {
             let block = index * block_bytes..self.size.min((index + 1) * block_bytes);
@@ -184,7 +186,8 @@ mod tests {
 
     #[test]
     fn one_byte_makes_just_its_block_differ_and_holes_count_only_if_asked() {
-        let (empty, at) = (blocks(&[], Holes::AsZeros), 3 * CHUNK_BYTES);
+        let empty = blocks(&[], Holes::AsZeros);
+        let at = 3 * CHUNK_BYTES;
         let around = [0..at, at + CHUNK_BYTES..SIZE];
         assert_eq!(
             blocks(&[(at + 9, b"x")], Holes::AsZeros).shared_with(&empty),

@@ -32,7 +32,8 @@ pub(crate) struct Inode {
 
 impl From<&Stat> for Inode {
     fn from(stat: &Stat) -> Self {
-        let (key, ctime) = (stat.key, stat.ctime);
+        let key = stat.key;
+        let ctime = stat.ctime;
         Self { key, ctime }
     }
 }
@@ -186,7 +187,8 @@ impl Catalog {
                 None => others.push(id),
             }
         }
-        let (mut order, mut unvisited) = (Vec::with_capacity(self.len()), vec![ROOT]);
+        let mut order = Vec::with_capacity(self.len());
+        let mut unvisited = vec![ROOT];
         while let Some(id) = unvisited.pop() {
             order.push(id);
             unvisited.extend(subdirectories.remove(&id).unwrap_or_default());
@@ -220,10 +222,8 @@ impl Catalog {
 
     /// The rows to store. They count as saved from now on.
     pub(crate) fn take_unsaved(&mut self) -> Rows {
-        let (mut rows, mut ids) = (
-            Rows::default(),
-            Vec::from_iter(std::mem::take(&mut self.unsaved)),
-        );
+        let mut rows = Rows::default();
+        let mut ids: Vec<_> = std::mem::take(&mut self.unsaved).into_iter().collect();
         ids.sort_unstable();
         for id in ids {
             rows.bytes
@@ -240,7 +240,7 @@ impl Catalog {
             .chain(new.iter())
             .map(|(id, _)| id)
             .filter(|&id| self.get(id) != new.get(id));
-        let differing = Vec::from_iter(differing);
+        let differing: Vec<_> = differing.collect();
         self.unsaved.extend(differing);
         self.objects = new.objects;
     }
@@ -249,7 +249,10 @@ impl Catalog {
     pub(crate) fn path(&self, id: ObjectId) -> PathBuf {
         let link = |id| self.get(id)?.links.first();
         let links = std::iter::successors(link(id), |child| link(child.parent));
-        let names = Vec::from_iter(links.take(self.len()).map(|link| link.name.as_os_str()));
+        let names: Vec<_> = links
+            .take(self.len())
+            .map(|link| link.name.as_os_str())
+            .collect();
         names.into_iter().rev().collect()
     }
 
@@ -299,7 +302,8 @@ impl Catalog {
             if carries(self.membership(id))
                 && let Some(object) = self.get_mut(id)
             {
-                (object.version, object.mtime) = (sequence, mtime.unwrap_or(object.mtime));
+                object.version = sequence;
+                object.mtime = mtime.unwrap_or(object.mtime);
             }
         };
         match change {

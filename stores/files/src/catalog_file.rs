@@ -98,7 +98,8 @@ pub(crate) fn peek(path: &Path) -> Option<Catalog> {
         Ok(database) => read_rows(&database.begin_read().ok()?),
         // A killed daemon leaves it in need of a repair, which is made on a copy.
         Err(_) => {
-            let (copy, bytes) = (InMemoryBackend::new(), std::fs::read(path).ok()?);
+            let copy = InMemoryBackend::new();
+            let bytes = std::fs::read(path).ok()?;
             copy.set_len(bytes.len() as u64).ok()?;
             copy.write(0, &bytes).ok()?;
             let database = Database::builder().create_with_backend(copy).ok()?;

@@ -105,14 +105,17 @@ impl Round {
         goal: Goal,
         mut next: impl FnMut() -> Result<Option<Want>, Error>,
     ) -> Result<Self, Error> {
-        let (mut round, mut files, mut blocks) = (Self::new(goal), 0, 0);
+        let mut round = Self::new(goal);
+        let mut files = 0;
+        let mut blocks = 0;
         while round.wants.len() < Self::MOST_WANTS
             && (files < Self::MOST_WITH_BLOCKS || goal == Goal::Audit)
             && blocks < Self::MOST_BLOCKS
         {
             let Some(want) = next()? else { break };
             if let Some(more) = &want.blocks {
-                (files, blocks) = (files + 1, blocks + more.len());
+                files += 1;
+                blocks += more.len();
             }
             round.wants.push(want);
         }
@@ -152,7 +155,8 @@ pub(crate) struct Batches<'a, T> {
 
 impl<'a, T: Serialize> Batches<'a, T> {
     pub(crate) fn new(channel: &'a mut Channel) -> Self {
-        let (items, bytes) = (Vec::new(), 0);
+        let items = Vec::new();
+        let bytes = 0;
         Self {
             channel,
             items,

@@ -25,7 +25,8 @@ pub struct Placement {
 impl Placement {
     /// Fails for a directory that has another file system within it.
     pub fn of(path: &Path) -> Result<Self, Error> {
-        let (path, table) = (resolved(path), MountTable::own()?);
+        let path = resolved(path);
+        let table = MountTable::own()?;
         claim::require_one_file_system(&table, &path)?;
         let disk = table.beneath_ours(&path);
         Ok(Self {
@@ -44,14 +45,16 @@ fn resolved(path: &Path) -> PathBuf {
 
 /// Whether a primary's mount or a fence is on the directory.
 pub fn is_covered(path: &Path) -> Result<bool, Error> {
-    let (path, table) = (resolved(path), MountTable::own()?);
+    let path = resolved(path);
+    let table = MountTable::own()?;
     Ok(table.capture_on(&path).or(table.fence_on(&path)).is_some())
 }
 
 /// Removes the mounts that this node's daemon has left, also one that is being kept for the next.
 /// Another node's stay.
 pub fn remove_mounts(path: &Path, group_directory: &Path) -> Result<(), Error> {
-    let (path, source) = (resolved(path), mounts::capture_source(group_directory));
+    let path = resolved(path);
+    let source = mounts::capture_source(group_directory);
     match MountTable::own()?.capture_on(&path) {
         Some(top) if !top.is_capture_from(&source) => Ok(()),
         Some(_) => mounts::sever(&path).and_then(|()| claim::uncover(&path)),

@@ -165,7 +165,8 @@ impl Narrator {
     }
 
     fn path(&mut self, id: ObjectId) -> PathBuf {
-        let (mut steps, mut at) = (Vec::new(), id);
+        let mut steps = Vec::new();
+        let mut at = id;
         // Names from both sides of a gap could form a circle.
         let mut passed = HashSet::new();
         while at != ROOT && passed.insert(at) {
@@ -186,7 +187,8 @@ impl Narrator {
 fn describe_name(change: &NameChange) -> (&'static str, String) {
     match change {
         NameChange::Create { description, .. } => {
-            let (mode, target) = (description.mode, printable(&description.target));
+            let mode = description.mode;
+            let target = printable(&description.target);
             let detail = match description.kind {
                 Kind::Symlink => format!("symlink to {target}"),
                 Kind::File => format!("file, mode {mode:04o}"),

@@ -126,7 +126,11 @@ impl Catalog {
         group: &str,
         members: impl IntoIterator<Item = &'a ObjectId>,
     ) -> Result<String, Error> {
-        let members = Vec::from_iter(members.into_iter().map(ObjectId::to_string)).join(",");
+        let members = members
+            .into_iter()
+            .map(ObjectId::to_string)
+            .collect::<Vec<_>>()
+            .join(",");
         let catalog = literal(&serde_json::to_string(self).map_err(crate::error::protocol)?);
         Ok(format!(
             "UPDATE information_schema.twinlog_groups SET catalog = {catalog}, members = '{{{members}}}' WHERE name = {};",
@@ -163,7 +167,10 @@ impl Catalog {
         let list = |oids: &[u32]| {
             format!(
                 "'{{{}}}'::oid[]",
-                Vec::from_iter(oids.iter().map(u32::to_string)).join(",")
+                oids.iter()
+                    .map(u32::to_string)
+                    .collect::<Vec<_>>()
+                    .join(",")
             )
         };
         let query = include_str!("sql/catalog.sql")

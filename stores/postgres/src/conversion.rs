@@ -167,7 +167,7 @@ impl Database {
             mirror::become_backup(
                 &|| self.connect(),
                 &self.node_directory,
-                &Vec::from_iter(self.names().map(|group| (group, None))),
+                &self.names().map(|group| (group, None)).collect::<Vec<_>>(),
             )?;
         }
         Ok(())

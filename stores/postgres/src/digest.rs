@@ -134,10 +134,8 @@ impl Differing {
     /// The query for the hash and `columns` of the rows in those buckets, in the order of their hashes.
     pub(crate) fn rows(&self, table: &Table, columns: &str) -> String {
         let bits = String::from_iter(self.0.iter().map(|byte| format!("{byte:02x}")));
-        let (rows, mask) = (
-            hashed_rows(table, columns),
-            (self.0.len() * 8).saturating_sub(1),
-        );
+        let rows = hashed_rows(table, columns);
+        let mask = (self.0.len() * 8).saturating_sub(1);
         format!(
             "SELECT * FROM {rows} WHERE pg_catalog.get_bit('\\x{bits}'::bytea, twinlog_hash OPERATOR(pg_catalog.&) {mask}) \
              OPERATOR(pg_catalog.=) 1 ORDER BY 1"

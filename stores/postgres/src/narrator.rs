@@ -90,17 +90,16 @@ impl Narrator {
         }
         let is_part = change.scope == Scope::Part;
         let is_rest = change.cycle.is_some() && std::mem::replace(&mut self.in_parts, is_part);
-        let (mut objects, mut detail) = (
-            vec![change.object],
-            format!("{} bytes", change.payload.len()),
-        );
+        let mut objects = vec![change.object];
+        let mut detail = format!("{} bytes", change.payload.len());
         let operation = match decode(change.payload).filter(|_| !is_part && !is_rest) {
             None => "part",
             Some(TableChange::Insert(_)) => "insert",
             Some(TableChange::Update { .. }) => "update",
             Some(TableChange::Delete(_)) => "delete",
             Some(TableChange::Truncate(all)) => {
-                (objects, detail) = (all, String::new());
+                objects = all;
+                detail = String::new();
                 "truncate"
             }
             Some(TableChange::Sequence(state)) => {
@@ -109,7 +108,8 @@ impl Narrator {
             }
             Some(TableChange::Refresh { .. }) => "refresh",
             Some(TableChange::Refreshed { view, .. }) => {
-                (objects, detail) = (vec![view], String::new());
+                objects = vec![view];
+                detail = String::new();
                 "refresh"
             }
             Some(TableChange::Ddl(json)) => {
@@ -129,7 +129,8 @@ impl Narrator {
                 "schema"
             }
             Some(TableChange::Overlap | TableChange::Verify(_)) => {
-                (objects, detail) = (Vec::new(), "so backups audit the schema".into());
+                objects = Vec::new();
+                detail = "so backups audit the schema".into();
                 "schema"
             }
             Some(TableChange::Roles { .. }) => {
@@ -137,7 +138,8 @@ impl Narrator {
                 "roles"
             }
             Some(TableChange::Schema) => {
-                (objects, detail) = (Vec::new(), "so backups copy the database again".into());
+                objects = Vec::new();
+                detail = "so backups copy the database again".into();
                 "schema"
             }
         };

@@ -43,9 +43,10 @@ fn is_silence(error: &(dyn Error + 'static)) -> bool {
 
 fn connect(server: &Smtp, timeout: Duration) -> Fallible<SmtpConnection> {
     let credentials = server.login.as_ref().map(credentials).transpose()?;
-    let addresses = Vec::from_iter((&*server.host, server.port).to_socket_addrs()?);
+    let addresses: Vec<_> = (&*server.host, server.port).to_socket_addrs()?.collect();
     let is_local = addresses.iter().all(|address| address.ip().is_loopback());
-    let (own_name, tls) = (ClientId::default(), || tls_parameters(server, is_local));
+    let own_name = ClientId::default();
+    let tls = || tls_parameters(server, is_local);
     let wrapper = (server.tls == Tls::FromTheStart).then(tls).transpose()?;
     let mut connection = SmtpConnection::connect(
         &addresses[..],
@@ -106,7 +107,8 @@ fn tls_parameters(server: &Smtp, is_local: bool) -> Fallible<TlsParameters> {
 
 /// One address that no longer exists must not silence the others. Returns the refusals of those.
 fn submit(mut connection: SmtpConnection, mail: &Message) -> Fallible<Vec<String>> {
-    let (envelope, mut refusals) = (mail.envelope(), Vec::new());
+    let envelope = mail.envelope();
+    let mut refusals = Vec::new();
     connection.command(Mail::new(envelope.from().cloned(), Vec::new()))?;
     for to in envelope.to() {
         match connection.command(Rcpt::new(to.clone(), Vec::new())) {

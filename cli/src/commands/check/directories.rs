@@ -84,18 +84,19 @@ fn examine(
     }
     let found = format!("{shown} is on {}", placement.file_system);
     Ok(
-        match UNFIT_FILE_SYSTEMS
+        if UNFIT_FILE_SYSTEMS
             .iter()
             .any(|unfit| placement.file_system.starts_with(unfit))
         {
-            true => (
+            (
                 Grade::Warning,
                 format!(
                     "{found}, where changes or inodes may escape twinlog; use a local disk, such \
-                     as one with ext4"
+                 as one with ext4"
                 ),
-            ),
-            false => (Grade::Ok, found),
+            )
+        } else {
+            (Grade::Ok, found)
         },
     )
 }

@@ -26,7 +26,8 @@ struct Subject<'a> {
 }
 
 pub(super) async fn run(global: &Global) -> Result<Exit, Failure> {
-    let (local, mut report) = (global.local_node()?, Report::default());
+    let local = global.local_node()?;
+    let mut report = Report::default();
     node::configuration(&local, &mut report);
     let key = node::key(&local, &mut report);
     let subject = node::state(&local, &mut report).await;

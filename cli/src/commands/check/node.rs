@@ -20,7 +20,8 @@ use crate::offline;
 use crate::output::counted;
 
 pub(super) fn configuration(local: &LocalNode, report: &mut Report) {
-    let (config, file) = (&local.config, local.config.file.display());
+    let config = &local.config;
+    let file = local.config.file.display();
     let mut groups = config.groups.values().flat_map(|nodes| nodes.values());
     let has_password = groups.any(|group| {
         group
@@ -118,16 +119,17 @@ fn state_directory(local: &LocalNode, report: &mut Report) -> Result<(), Failure
         .fold(0, u64::saturating_add);
     let size = |bytes| ByteSize(bytes).display().iec();
     let found = format!("{shown} has {} free", size(free));
-    match free < limits {
-        true => report.add(
+    if free < limits {
+        report.add(
             "state",
             Grade::Warning,
             format!(
                 "{found}, and a backlog may take {}; make room, or lower journal_limit",
                 size(limits)
             ),
-        ),
-        false => report.add("state", Grade::Ok, found),
+        )
+    } else {
+        report.add("state", Grade::Ok, found)
     }
     Ok(())
 }

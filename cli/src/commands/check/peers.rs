@@ -102,16 +102,17 @@ fn skew(asked: Timestamp, theirs: Timestamp, answered: Timestamp) -> Duration {
 }
 
 fn clock(peer: &str, skew: Duration, report: &mut Report) {
-    match skew > CLOCK_TOLERANCE {
-        true => report.add(
+    if skew > CLOCK_TOLERANCE {
+        report.add(
             "clock",
             Grade::Degraded,
             format!(
                 "that of {peer} differs by {} s; run `timedatectl set-ntp true` on both",
                 skew.as_secs()
             ),
-        ),
-        false => report.add("clock", Grade::Ok, format!("that of {peer} agrees")),
+        )
+    } else {
+        report.add("clock", Grade::Ok, format!("that of {peer} agrees"))
     }
 }
 
@@ -124,31 +125,34 @@ fn compare_owners(peer: &str, owners: &Owners, theirs: &Description, report: &mu
         let differs = ours
             .iter()
             .filter(|(id, name)| theirs.get(id) != Some(name));
-        Vec::from_iter(differs.map(|(id, name)| {
-            let there = theirs.get(id).map_or("unknown", String::as_str);
-            format!("{kind} {id} is {name} here and {there} on {peer}")
-        }))
+        differs
+            .map(|(id, name)| {
+                let there = theirs.get(id).map_or("unknown", String::as_str);
+                format!("{kind} {id} is {name} here and {there} on {peer}")
+            })
+            .collect::<Vec<_>>()
     };
     let found = [
         differing("user", &ours.users, &theirs.names.users),
         differing("group", &ours.groups, &theirs.names.groups),
     ]
     .concat();
-    match found.is_empty() {
-        true => report.add(
+    if found.is_empty() {
+        report.add(
             "owners",
             Grade::Ok,
             format!("the files' owners have the same names on {peer}"),
-        ),
-        false => report.add(
+        )
+    } else {
+        report.add(
             "owners",
             Grade::Degraded,
             format!(
                 "{}. Owners travel as numbers, so make them agree with `usermod -u` and `groupmod \
-                 -g`, or add what is missing",
+             -g`, or add what is missing",
                 first_few(found)
             ),
-        ),
+        )
     }
 }
 

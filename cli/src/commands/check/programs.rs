@@ -9,7 +9,8 @@ use crate::config::Config;
 use crate::key_file::is_open_to_all;
 
 pub(super) fn check(config: &Config, report: &mut Report) {
-    let (hooks, alerts) = (&config.hooks, &config.alerts);
+    let hooks = &config.hooks;
+    let alerts = &config.alerts;
     for (check, role, program) in [
         ("hooks", "the stop hook", &hooks.stop),
         ("hooks", "the start hook", &hooks.start),
@@ -18,15 +19,16 @@ pub(super) fn check(config: &Config, report: &mut Report) {
     ] {
         let Some(program) = program else { continue };
         let named = format!("{role}, {},", program.path.display());
-        match can_run(&program.path) {
-            true => report.add(check, Grade::Ok, format!("{named} can be run")),
-            false => report.add(
+        if can_run(&program.path) {
+            report.add(check, Grade::Ok, format!("{named} can be run"))
+        } else {
+            report.add(
                 check,
                 Grade::Degraded,
                 format!(
                     "{named} cannot be run; install it, make it executable, or correct its path"
                 ),
-            ),
+            )
         }
     }
     let login = alerts

@@ -74,10 +74,8 @@ impl Report {
         let count = |fits: fn(Grade) -> bool| {
             self.0.iter().filter(|finding| fits(finding.result)).count() as u64
         };
-        let (faults, warnings) = (
-            count(|grade| grade > Grade::Warning),
-            count(|grade| grade == Grade::Warning),
-        );
+        let faults = count(|grade| grade > Grade::Warning);
+        let warnings = count(|grade| grade == Grade::Warning);
         let (verdict, mut tally) = match faults {
             0 => (Span::new(GOOD, "ok:"), format!("{node} has no fault")),
             _ => (

@@ -37,7 +37,8 @@ struct Facts {
 
 /// A difference is a failure.
 pub(super) fn compare(primary: &Path, backup: &Path) -> Result<Compared, Failure> {
-    let (ours, theirs) = (survey(primary)?, survey(backup)?);
+    let ours = survey(primary)?;
+    let theirs = survey(backup)?;
     let mut names = ours.keys().chain(theirs.keys());
     if let Some(name) = names.find(|name| ours.get(*name) != theirs.get(*name)) {
         return Err(Failure::failed(format!(
@@ -55,7 +56,8 @@ pub(super) fn compare(primary: &Path, backup: &Path) -> Result<Compared, Failure
 }
 
 fn survey(top: &Path) -> Result<BTreeMap<PathBuf, Facts>, Failure> {
-    let (mut all, mut first_names) = (BTreeMap::new(), HashMap::new());
+    let mut all = BTreeMap::new();
+    let mut first_names = HashMap::new();
     for entry in WalkDir::new(top).sort_by_file_name() {
         let path = entry.context("list", top)?.into_path();
         let name = path.strip_prefix(top).unwrap_or(&path).to_owned();

@@ -55,18 +55,18 @@ pub(super) async fn show(
     }
     let args = Args::repair_all();
     let (exit, outcome) = audit(&args, &pair.primary.local).await?;
-    let mut found = Vec::from_iter(
-        outcome
-            .findings
-            .iter()
-            .map(|found| found.finding.object.clone()),
-    );
+    let mut found: Vec<_> = outcome
+        .findings
+        .iter()
+        .map(|found| found.finding.object.clone())
+        .collect();
     found.sort();
     let text = outcome.text(&args);
-    match exit == Exit::Fine && found == damaged {
-        true => output.narrate(&format!("\n$ twinlog audit --all --repair\n{text}")),
-        false => Err(Failure::failed(format!(
+    if exit == Exit::Fine && found == damaged {
+        output.narrate(&format!("\n$ twinlog audit --all --repair\n{text}"))
+    } else {
+        Err(Failure::failed(format!(
             "the audit did not repair exactly what was damaged: {text}"
-        ))),
+        )))
     }
 }

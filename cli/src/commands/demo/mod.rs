@@ -33,7 +33,9 @@ pub(super) async fn run(args: &Args, output: Output) -> Result<Exit, Failure> {
     ];
     let caught = |cause| Failure::failed(format!("cannot catch signals: {cause}"));
     let [interrupt, terminate, hangup] = kinds.map(|kind| signal(kind).map_err(caught));
-    let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
+    let mut interrupt = interrupt?;
+    let mut terminate = terminate?;
+    let mut hangup = hangup?;
     let interrupted = async {
         tokio::select! {
             _ = interrupt.recv() => {}

@@ -42,7 +42,8 @@ impl Pair {
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir();
         let scratch = scratch.context("make a scratch folder in", &std::env::temp_dir())?;
-        let (top, names) = (scratch.path(), ["alpha", "beta"]);
+        let top = scratch.path();
+        let names = ["alpha", "beta"];
         let ports = names.map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
         let node = |index: usize| {
             let address = ports[index]
@@ -50,7 +51,8 @@ impl Pair {
                 .ok()
                 .and_then(|port| port.local_addr().ok());
             let address = address.ok_or(Failure::failed("cannot listen on 127.0.0.1"))?;
-            let (name, address) = (names[index].to_owned(), address.to_string());
+            let name = names[index].to_owned();
+            let address = address.to_string();
             Ok::<_, Failure>(NodeAddress { name, address })
         };
         let each = |suffix| names.map(|name| format!("{name}={}/{name}{suffix}", top.display()));
@@ -191,7 +193,8 @@ impl Member {
             let _ = daemon.wait().await;
         }
         let log = fs::read(&self.log).unwrap_or_default();
-        let (name, log) = (&self.local.name, String::from_utf8_lossy(&log));
+        let name = &self.local.name;
+        let log = String::from_utf8_lossy(&log);
         Failure::failed(format!(
             "the daemon of {name} has stopped:\n{}",
             log.trim_end()

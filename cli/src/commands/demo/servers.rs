@@ -121,13 +121,14 @@ impl Server {
     async fn run(&self, program: &str, arguments: &[&str]) -> Result<String, Failure> {
         let output = self.command(program).args(arguments).output().await;
         let output = output.context("run", &self.programs.join(program))?;
-        match output.status.success() {
-            true => Ok(String::from_utf8_lossy(&output.stdout)
+        if output.status.success() {
+            Ok(String::from_utf8_lossy(&output.stdout)
                 .trim_end()
-                .to_owned()),
-            false => Err(Failure::failed(
+                .to_owned())
+        } else {
+            Err(Failure::failed(
                 String::from_utf8_lossy(&output.stderr).trim_end(),
-            )),
+            ))
         }
     }
 
@@ -152,7 +153,8 @@ impl Server {
             ],
         )
         .await?;
-        let (mut postgres, log) = (self.command("postgres"), self.home.path().join("log"));
+        let mut postgres = self.command("postgres");
+        let log = self.home.path().join("log");
         postgres
             .args(["-Ddata", "-h", "", "-cwal_level=logical", "-k"])
             .arg(self.home.path());

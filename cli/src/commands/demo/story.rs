@@ -74,7 +74,8 @@ pub(super) async fn tell(
     own_tree: Option<&Path>,
     output: Output,
 ) -> Result<Compared, Failure> {
-    let (primary, backup) = (pair.primary.tree.clone(), pair.backup.tree.clone());
+    let primary = pair.primary.tree.clone();
+    let backup = pair.backup.tree.clone();
     output.narrate(&format!(
         "A pair on loopback, in {}",
         pair.scratch().display()
@@ -116,7 +117,8 @@ pub(super) async fn tell(
 
     output.narrate("\n2. Changes on alpha arrive on beta")?;
     let folder = make_own_folder(&primary)?;
-    let (here, there) = (primary.join(&folder), backup.join(&folder));
+    let here = primary.join(&folder);
+    let there = backup.join(&folder);
     for step in STEPS {
         let began = Instant::now();
         (step.make)(&here).context("change", &here)?;

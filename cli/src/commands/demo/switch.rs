@@ -22,10 +22,8 @@ pub(super) async fn show(
     output: Output,
 ) -> Result<(), Failure> {
     output.narrate("\n$ twinlog switchover")?;
-    let (old, epoch) = (
-        &pair.primary.local,
-        Client(&pair.primary.local).status().await?.epoch(),
-    );
+    let old = &pair.primary.local;
+    let epoch = Client(&pair.primary.local).status().await?.epoch();
     let outcome = send(
         old,
         &old.name,
@@ -40,7 +38,8 @@ pub(super) async fn show(
     output.narrate(&format!("{}\n", outcome.summary))?;
     std::mem::swap(&mut pair.primary, &mut pair.backup);
 
-    let (here, there) = (pair.primary.tree.join(file), pair.backup.tree.join(file));
+    let here = pair.primary.tree.join(file);
+    let there = pair.backup.tree.join(file);
     fs::write(&here, ORDER).context("write", &here)?;
     if let Some(servers) = servers {
         servers.backup.sql(INSERT).await?;

@@ -48,8 +48,9 @@ pub(super) async fn change(
 /// Returns the number of rows. A difference is a failure.
 pub(super) async fn compare(servers: &Servers) -> Result<usize, Failure> {
     let rows = servers.primary.sql(ALL_ROWS).await?;
-    match rows == servers.backup.sql(ALL_ROWS).await? {
-        true => Ok(rows.lines().count()),
-        false => Err(Failure::failed("the two tables differ")),
+    if rows == servers.backup.sql(ALL_ROWS).await? {
+        Ok(rows.lines().count())
+    } else {
+        Err(Failure::failed("the two tables differ"))
     }
 }

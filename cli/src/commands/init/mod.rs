@@ -81,7 +81,8 @@ impl FromStr for NodeAddress {
 
 pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
     let config = write(&prompts::complete(args, &global.config)?, &global.config)?;
-    let (file, key_file) = (config.file.display(), config.key_file.display());
+    let file = config.file.display();
+    let key_file = config.key_file.display();
     let text = format!(
         "wrote {file} and {key_file}\n\
          Copy both to every other node, and run `twinlog check` on each."
@@ -128,9 +129,10 @@ fn quoted(text: &str) -> String {
 }
 
 fn key(name: &str) -> String {
-    match name.is_ascii() && !name.contains('.') {
-        true => name.to_owned(),
-        false => quoted(name),
+    if name.is_ascii() && !name.contains('.') {
+        name.to_owned()
+    } else {
+        quoted(name)
     }
 }
 
@@ -141,7 +143,9 @@ impl Layout {
 
     /// What `--flag` gives to a node, as a TOML value.
     fn value(&self, flag: &str, given: &[String], node: &str) -> Result<Option<String>, Failure> {
-        let (is_directory, mut own, mut common) = (flag != "postgres", Vec::new(), Vec::new());
+        let is_directory = flag != "postgres";
+        let mut own = Vec::new();
+        let mut common = Vec::new();
         for text in given {
             match text.split_once('=').filter(|(name, _)| !name.contains('/')) {
                 Some((name, value)) if name == node => own.push(value),
@@ -203,7 +207,7 @@ impl Layout {
             .map(|(node, value)| format!("{node} = {value}"));
         Ok(format!(
             "{flag} = {{ {} }}\n",
-            Vec::from_iter(each).join(", ")
+            each.collect::<Vec<_>>().join(", ")
         ))
     }
 

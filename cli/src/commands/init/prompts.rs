@@ -16,11 +16,10 @@ pub(super) fn complete(args: Args, file: &Path) -> Result<Layout, Failure> {
         (args.backup.is_empty(), "--backup NAME=ADDRESS"),
         (!has_store, "--path DIR or --postgres CONNECTION"),
     ];
-    let lacking = Vec::from_iter(
-        lacking
-            .into_iter()
-            .filter_map(|(lacks, flag)| lacks.then_some(flag)),
-    );
+    let lacking: Vec<_> = lacking
+        .into_iter()
+        .filter_map(|(lacks, flag)| lacks.then_some(flag))
+        .collect();
     if !lacking.is_empty() && !io::stdin().is_terminal() {
         let flags = lacking.join(", and ");
         return Err(Failure::usage(format!(
@@ -33,9 +32,10 @@ pub(super) fn complete(args: Args, file: &Path) -> Result<Layout, Failure> {
         Some(given) => given,
         None => node("the primary, which has the data now", host_name(), None)?,
     };
-    let backups = match args.backup.is_empty() {
-        true => vec![node("the backup", None, Some(&primary))?],
-        false => args.backup,
+    let backups = if args.backup.is_empty() {
+        vec![node("the backup", None, Some(&primary))?]
+    } else {
+        args.backup
     };
     let (path, postgres) = if has_store {
         (args.path, args.postgres)

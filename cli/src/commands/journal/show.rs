@@ -130,7 +130,8 @@ fn show(
         group,
         print,
     };
-    let (mut inspector, mut exit) = (Inspector::new(&directory), Exit::Fine);
+    let mut inspector = Inspector::new(&directory);
+    let mut exit = Exit::Fine;
     loop {
         let mut printed = Ok(());
         let more = inspector.next_entries(|position, entry| {
@@ -168,7 +169,8 @@ fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Narrator 
         .chain(others)
         .map(|name| local.group_directory(name))
         .collect();
-    let (mut narrator, mut inspector) = (Narrator::new(directories), Inspector::new(journal));
+    let mut narrator = Narrator::new(directories);
+    let mut inspector = Inspector::new(journal);
     let mut preview = |_, entry: &Entry<'_>| narrator.preview(&entry.body);
     // The second reading reports any error.
     while let Ok(true) | Err(Error::Damaged(_)) = inspector.next_entries(&mut preview) {}
@@ -233,7 +235,7 @@ impl Printer<'_> {
         if !self.args.wants(position, time, &objects) {
             return Ok(());
         }
-        let names = Vec::from_iter(objects.iter().map(ObjectName::to_string));
+        let names: Vec<_> = objects.iter().map(ObjectName::to_string).collect();
         let is_move = matches!(objects[..], [ObjectName::File(_), _]);
         let line = Line {
             group: self.group,

@@ -47,7 +47,7 @@ pub(super) fn run(args: &Args, local: &LocalNode, output: Output) -> Result<Exit
         verdicts.push(verdict.map_err(twinlog_replicator::Error::from)?);
     }
     let is_sound = verdicts.iter().all(|verdict| verdict.damage.is_empty());
-    let mut lines = Vec::from_iter(verdicts.iter().map(Verdict::text));
+    let mut lines: Vec<_> = verdicts.iter().map(Verdict::text).collect();
     lines.extend((!is_sound).then(|| ADVICE.to_owned()));
     let exit = if is_sound { Exit::Fine } else { Exit::Degraded };
     let result = json!({ "ok": is_sound, "groups": verdicts });
@@ -55,7 +55,8 @@ pub(super) fn run(args: &Args, local: &LocalNode, output: Output) -> Result<Exit
 }
 
 fn verify<'a>(name: &'a str, directory: &Path) -> Result<Verdict<'a>, Error> {
-    let (mut inspector, mut damage) = (Inspector::new(directory), Vec::new());
+    let mut inspector = Inspector::new(directory);
+    let mut damage = Vec::new();
     loop {
         match inspector.next_entries(|_, _| ()) {
             Ok(true) => {}

@@ -29,7 +29,8 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
-    let (local, output) = (global.local_node()?, global.output());
+    let local = global.local_node()?;
+    let output = global.output();
     if args.watch {
         return watch::run(&Client(&local), args.every, output).await;
     }

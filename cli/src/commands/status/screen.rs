@@ -41,7 +41,7 @@ impl Screen {
             .map(|line| CLEAR_LINE.to_owned() + line);
         send(&format!(
             "{HOME}{}{CLEAR_BELOW}",
-            Vec::from_iter(lines).join("\n")
+            lines.collect::<Vec<_>>().join("\n")
         ))
     }
 }

@@ -23,8 +23,10 @@ pub(super) async fn run(
         signal(SignalKind::from_raw(caught as i32))
             .map_err(|cause| Failure::failed(format!("cannot catch {caught}: {cause}")))
     };
-    let (mut interrupt, mut terminate) = (catch(Signal::SIGINT)?, catch(Signal::SIGTERM)?);
-    let (mut quit, mut suspend) = (catch(Signal::SIGQUIT)?, catch(Signal::SIGTSTP)?);
+    let mut interrupt = catch(Signal::SIGINT)?;
+    let mut terminate = catch(Signal::SIGTERM)?;
+    let mut quit = catch(Signal::SIGQUIT)?;
+    let mut suspend = catch(Signal::SIGTSTP)?;
     let mut trends = Trends::default();
     loop {
         let screen = (output == Output::Text).then(Screen::enter).flatten();

@@ -91,19 +91,18 @@ async fn reported(local: &LocalNode, is_backup: bool) -> Result<Vec<String>, Fai
     let began = Instant::now();
     loop {
         let status = Client(local).status().await?;
-        let (mut warnings, mut may_settle) = (Vec::new(), false);
+        let mut warnings = Vec::new();
+        let mut may_settle = false;
         for (group, backup) in status
             .backups()
             .filter(|(_, backup)| !is_backup || backup.node == local.name)
         {
-            let (node, count) = (
-                &backup.node,
-                if is_backup {
-                    backup.unapplied_entries
-                } else {
-                    backup.unshipped_entries
-                },
-            );
+            let node = &backup.node;
+            let count = if is_backup {
+                backup.unapplied_entries
+            } else {
+                backup.unshipped_entries
+            };
             may_settle |= count > Some(0) && (is_backup || backup.connected);
             warnings.extend(match count {
                 Some(0) => None,
@@ -130,7 +129,8 @@ async fn reported(local: &LocalNode, is_backup: bool) -> Result<Vec<String>, Fai
 fn stored(local: &LocalNode) -> Result<Vec<String>, Failure> {
     let mut warnings = Vec::new();
     for (group, config) in local.groups() {
-        let (mut files, mut tables) = (None, None);
+        let mut files = None;
+        let mut tables = None;
         if let Some(path) = &config.path
             && let Some(remains) = Remains::of(path, &local.group_directory(group))?
         {
@@ -163,7 +163,8 @@ fn count_after(
     tables: Option<Sequence>,
 ) -> Result<u64, Failure> {
     let directory = journal_directory(&local.group_directory(group));
-    let (mut inspector, mut count) = (Inspector::new(&directory), 0);
+    let mut inspector = Inspector::new(&directory);
+    let mut count = 0;
     while directory.exists() {
         let read = inspector.next_entries(|position, entry| {
             let applied = match entry.body {

@@ -53,11 +53,13 @@ struct Pass<'a> {
 }
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
-    let (local, output) = (global.local_node()?, global.output());
+    let local = global.local_node()?;
+    let output = global.output();
     let daemon = Presence::find(&local).await?;
-    let mut lock = match is_running(daemon.as_ref()) {
-        true => None,
-        false => State::lock(&local).await?,
+    let mut lock = if is_running(daemon.as_ref()) {
+        None
+    } else {
+        State::lock(&local).await?
     };
     let mut outcome = plan(&local, daemon.as_ref(), args)
         .await
@@ -120,7 +122,7 @@ async fn plan(
     let mut pass = Pass {
         local,
         voice: None,
-        steps: Vec::from_iter(daemon.map(Presence::step)),
+        steps: daemon.map(Presence::step).into_iter().collect::<Vec<_>>(),
     };
     block_in_place(|| pass.remove(is_running(daemon)))?;
     Ok(Outcome {
@@ -192,11 +194,13 @@ impl Pass<'_> {
             let Some(mut removal) = installation.removal().map_err(in_database)? else {
                 continue;
             };
-            let (name, dry_run) = (installation.target.database(), self.voice.is_none());
+            let name = installation.target.database();
+            let dry_run = self.voice.is_none();
             let mut tell = |step| _ = self.step(format!("in the database {name}, {step}"));
-            match dry_run {
-                true => removal.plan().map(|steps| steps.into_iter().for_each(tell)),
-                false => removal.run(&mut tell),
+            if dry_run {
+                removal.plan().map(|steps| steps.into_iter().for_each(tell))
+            } else {
+                removal.run(&mut tell)
             }
             .map_err(in_database)?;
         }
@@ -216,7 +220,8 @@ impl Pass<'_> {
         let in_directory =
             |error: twinlog_files::Error| Failure::from(twinlog_replicator::Error::from(error));
         for (path, groups) in offline::directories(self.local) {
-            let (shown, is_covered) = (path.display(), || is_covered(path).map_err(in_directory));
+            let shown = path.display();
+            let is_covered = || is_covered(path).map_err(in_directory);
             if is_covered()? && self.step(format!("remove twinlog's mount from {shown}")) {
                 remove_mounts(path, &self.local.group_directory(groups[0].0))
                     .map_err(in_directory)?;
@@ -244,12 +249,13 @@ impl Pass<'_> {
 impl Outcome {
     fn plan(&self) -> Page {
         let mut page = Page::default();
-        let verdict = match self.changed {
-            true => format!(
+        let verdict = if self.changed {
+            format!(
                 "Nothing is done yet. The data stays, and removing twinlog from {} would:",
                 self.node
-            ),
-            false => format!("twinlog has nothing to remove from {}", self.node),
+            )
+        } else {
+            format!("twinlog has nothing to remove from {}", self.node)
         };
         page.paragraph(0, &[Span::plain(verdict)]);
         for (step, number) in self.steps.iter().zip(1..) {
@@ -283,7 +289,8 @@ impl Outcome {
                 &[Span::plain(format!("Kept, for you to look at: {path}"))],
             );
         }
-        let (file, key) = (local.config.file.display(), local.config.key_file.display());
+        let file = local.config.file.display();
+        let key = local.config.key_file.display();
         let rest = format!(
             "Delete {file} and {key} too, and disable whatever starts the daemon, or it begins \
              anew."

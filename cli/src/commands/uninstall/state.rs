@@ -45,9 +45,10 @@ fn list(directory: &Path) -> Result<Vec<String>, Failure> {
 impl<'a> State<'a> {
     /// Keeps a daemon from starting. `None` if there is no directory.
     pub(super) async fn lock(local: &LocalNode) -> Result<Option<File>, Failure> {
-        match local.state_dir.is_dir() {
-            true => take_lock(&local.state_dir).await.map(Some),
-            false => Ok(None),
+        if local.state_dir.is_dir() {
+            take_lock(&local.state_dir).await.map(Some)
+        } else {
+            Ok(None)
         }
     }
 

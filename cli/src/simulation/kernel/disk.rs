@@ -114,10 +114,8 @@ impl Disk {
     /// The machine's processes must be dead.
     pub(in crate::simulation) fn cut_power(&mut self, random: &mut Rng) {
         for mut unsynced in std::mem::take(&mut self.files).into_values() {
-            let (old, new) = (
-                *unsynced.lengths[0].start(),
-                unsynced.file.metadata().unwrap().len(),
-            );
+            let old = *unsynced.lengths[0].start();
+            let new = unsynced.file.metadata().unwrap().len();
             let between = random
                 .choice(&unsynced.lengths)
                 .cloned()

@@ -32,11 +32,9 @@ unsafe extern "C" {
 /// The block must be the allocator's, or null.
 unsafe fn count(block: *mut c_void, sign: isize) -> *mut c_void {
     if let Some(thread) = CURRENT.get() {
+        let heap = &thread.process.heap;
         // SAFETY: as the caller has promised.
-        let (heap, growth) = (
-            &thread.process.heap,
-            sign * unsafe { libc::malloc_usable_size(block) }.cast_signed(),
-        );
+        let growth = sign * unsafe { libc::malloc_usable_size(block) }.cast_signed();
         heap.peak_bytes
             .fetch_max(heap.bytes.fetch_add(growth, Relaxed) + growth, Relaxed);
     }

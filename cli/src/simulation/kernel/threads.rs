@@ -39,13 +39,11 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub(super) fn new(process: &'static Process) -> (Self, &'static Thread) {
-        let (mut scheduler, baton) = (
-            Self {
-                now: Duration::ZERO,
-                slots: Vec::new(),
-            },
-            Box::leak(Box::default()),
-        );
+        let mut scheduler = Self {
+            now: Duration::ZERO,
+            slots: Vec::new(),
+        };
+        let baton = Box::leak(Box::default());
         let first = scheduler.add(process, baton, 0);
         (scheduler, first)
     }
@@ -111,7 +109,7 @@ impl Scheduler {
             }),
             _ => None,
         };
-        let mut watched = Vec::from_iter(self.slots.iter().filter_map(watch));
+        let mut watched: Vec<_> = self.slots.iter().filter_map(watch).collect();
         // SAFETY: the pointer and the length are one vector's.
         unsafe { libc::poll(watched.as_mut_ptr(), watched.len() as libc::nfds_t, 0) };
         for ready in watched.iter().filter(|one| one.revents != 0) {
@@ -120,7 +118,8 @@ impl Scheduler {
                 .iter_mut()
                 .filter(|slot| slot.cause == Some(Cause::Readable(ready.fd)))
             {
-                (slot.cause, slot.until) = (None, Duration::ZERO);
+                slot.cause = None;
+                slot.until = Duration::ZERO;
             }
         }
     }
@@ -139,11 +138,10 @@ impl Scheduler {
         let now = soonest
             .expect("some thread waits for less than ever")
             .max(self.now + SWITCH);
-        let due = Vec::from_iter(
-            thawed()
-                .filter(|slot| slot.until <= now)
-                .map(|slot| slot.thread.baton),
-        );
+        let due: Vec<_> = thawed()
+            .filter(|slot| slot.until <= now)
+            .map(|slot| slot.thread.baton)
+            .collect();
         self.now = now;
         due[random.usize(..due.len())]
     }
@@ -181,7 +179,8 @@ pub(super) fn block(cause: Option<Cause>, until: Duration) -> bool {
     let next = with(|kernel| {
         let place = kernel.scheduler.place_of(own);
         let slot = &mut kernel.scheduler.slots[place];
-        (slot.cause, slot.until) = (cause, until);
+        slot.cause = cause;
+        slot.until = until;
         kernel.scheduler.choose(&mut kernel.random)
     });
     if !std::ptr::eq(next, own) {

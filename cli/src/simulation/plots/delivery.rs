@@ -72,13 +72,11 @@ pub(in crate::simulation) const SPILL_AMID_A_TRANSACTION: Plot = Plot {
         let backups_rows = || world::look(|world| world.servers[1].contents.rows);
         sleep(BUSY_TIME + 10 * SECOND);
         run("wait");
-        let (before, mut client) = (
-            backups_rows(),
-            Client {
-                random: random.fork(),
-                padding_bytes: 0,
-            },
-        );
+        let before = backups_rows();
+        let mut client = Client {
+            random: random.fork(),
+            padding_bytes: 0,
+        };
         let committed = client.transact_around(|| {
             run("spill --yes table:*");
             sleep(SECOND);

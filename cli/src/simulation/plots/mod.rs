@@ -42,7 +42,8 @@ pub(super) const STORM: Plot = Plot {
     name: "storm",
     suits: |_| true,
     act: |cluster, random| {
-        let (faults, orders) = (some_of(Fault::ALL, random), some_of(Order::ALL, random));
+        let faults = some_of(Fault::ALL, random);
+        let orders = some_of(Order::ALL, random);
         let saboteur = |faults: Vec<Fault>| {
             keep_at(5000, move |random| {
                 _ = random

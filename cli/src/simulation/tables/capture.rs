@@ -94,11 +94,9 @@ impl Capture {
                 surveying: Mutex::new(()),
                 group,
             });
-            let (streamer, surveyor, down) = (
-                Arc::clone(&shared),
-                Arc::clone(&shared),
-                outlet.problems.alarm(Code::StoreDown),
-            );
+            let streamer = Arc::clone(&shared);
+            let surveyor = Arc::clone(&shared);
+            let down = outlet.problems.alarm(Code::StoreDown);
             let threads = vec![
                 std::thread::spawn(move || streamer.keep_streaming(&down)),
                 std::thread::spawn(move || {
@@ -147,15 +145,14 @@ impl Shared {
     }
 
     fn try_survey(&self) -> bool {
-        let (_alone, is_streaming) = (self.surveying.lock(), self.flow.lock().is_streaming);
+        let _alone = self.surveying.lock();
+        let is_streaming = self.flow.lock().is_streaming;
         is_streaming && self.survey().unwrap_or(false)
     }
 
     pub(super) fn until_journaled(&self) -> Result<(), Error> {
-        let (end, mut flow) = (
-            self.connect()?.run(|server| server.wal_end())?,
-            self.flow.lock(),
-        );
+        let end = self.connect()?.run(|server| server.wal_end())?;
+        let mut flow = self.flow.lock();
         self.flowed
             .wait_while(&mut flow, |flow| flow.is_streaming && flow.reached < end);
         (flow.reached >= end)
@@ -165,7 +162,7 @@ impl Shared {
 
     /// Waits out the transactions that are open, as making a slot does.
     pub(super) fn until_straddlers_end(&self, connection: &Connection) -> Result<(), Error> {
-        let open = connection.run(|server| Vec::from_iter(server.writers.keys().copied()))?;
+        let open = connection.run(|server| server.writers.keys().copied().collect::<Vec<_>>())?;
         while !connection.until(ROUND, |server| {
             open.iter().all(|id| !server.writers.contains_key(id))
         })? {
@@ -182,9 +179,10 @@ impl Shared {
         connection.run_in_world(|world| {
             let server = &mut world.servers[connection.machine];
             server.is_synchronous = self.receipts.is_some() && confirmed.is_some();
-            match self.common.is_fenced.load(Relaxed) {
-                true => server.fence(),
-                false => world.lift_fence(connection.machine),
+            if self.common.is_fenced.load(Relaxed) {
+                server.fence()
+            } else {
+                world.lift_fence(connection.machine)
             }
         })
     }
@@ -243,29 +241,27 @@ impl Shared {
         })?;
         self.appender.append(Body::Mark(Mark::Abandon));
         down.clear();
-        let (mut read, mut journaled, mut confirmed_at) = (0, HashSet::new(), Instant::now());
+        let mut read = 0;
+        let mut journaled = HashSet::new();
+        let mut confirmed_at = Instant::now();
         // Each commit that no backup has yet, as the stamp before it and its entry.
         let mut undelivered = VecDeque::from([(confirmed, self.appender.written())]);
         loop {
-            let (records, mut commits) = (
-                connection.run(|server| {
-                    let unread = server.wal.iter().copied().zip((1..).map(Stamp)).skip(read);
-                    let wanted = unread.filter(|(logged, _)| match logged {
-                        Logged::Change { cycle, group, .. } => {
-                            *group == self.group && !over.contains(&cycle.id)
-                        }
-                        Logged::Rollback(Cycle { id, .. }) | Logged::Commit(id) => {
-                            !over.contains(id)
-                        }
-                    });
-                    let records = Vec::from_iter(wanted.take(RECORDS_AT_ONCE));
-                    read = records
-                        .get(RECORDS_AT_ONCE - 1)
-                        .map_or(server.wal.len(), |(_, stamp)| stamp.0 as usize);
-                    records
-                })?,
-                Vec::new(),
-            );
+            let records = connection.run(|server| {
+                let unread = server.wal.iter().copied().zip((1..).map(Stamp)).skip(read);
+                let wanted = unread.filter(|(logged, _)| match logged {
+                    Logged::Change { cycle, group, .. } => {
+                        *group == self.group && !over.contains(&cycle.id)
+                    }
+                    Logged::Rollback(Cycle { id, .. }) | Logged::Commit(id) => !over.contains(id),
+                });
+                let records: Vec<_> = wanted.take(RECORDS_AT_ONCE).collect();
+                read = records
+                    .get(RECORDS_AT_ONCE - 1)
+                    .map_or(server.wal.len(), |(_, stamp)| stamp.0 as usize);
+                records
+            })?;
+            let mut commits = Vec::new();
             for (logged, stamp) in records {
                 match logged {
                     Logged::Change {
@@ -288,10 +284,13 @@ impl Shared {
                     Logged::Rollback(_) | Logged::Commit(_) => {}
                 }
             }
-            let (reached, written) = (from.max(Stamp(read as u64)), self.appender.written());
+            let reached = from.max(Stamp(read as u64));
+            let written = self.appender.written();
             self.update_flow(|flow| {
-                (flow.is_streaming, flow.reached, flow.written, flow.began_at) =
-                    (true, reached, written, began_at);
+                flow.is_streaming = true;
+                flow.reached = reached;
+                flow.written = written;
+                flow.began_at = began_at;
                 flow.commits.extend(commits);
             });
             let held = self.receipts.as_ref().zip(undelivered.back());
@@ -304,7 +303,8 @@ impl Shared {
                 require_durable(&self.appender, written)?;
                 state_file::save(&self.directory().join(SLOT_FILE), &Some(position))?;
                 connection.run(|server| server.delivered = position)?;
-                (confirmed, confirmed_at) = (position, Instant::now());
+                confirmed = position;
+                confirmed_at = Instant::now();
             }
             if self.flow.lock().is_stopping {
                 return Err(Error::Halted);
@@ -323,11 +323,9 @@ impl Shared {
         if padding_bytes <= NOISE_BYTES {
             kernel::random().fill(&mut payload[start..]);
         }
-        let (store, object, mut parts) = (
-            StoreKind::Tables,
-            id_on(machine, change.table),
-            payload.chunks(PART_BYTES).peekable(),
-        );
+        let store = StoreKind::Tables;
+        let object = id_on(machine, change.table);
+        let mut parts = payload.chunks(PART_BYTES).peekable();
         while let Some(payload) = parts.next() {
             let scope = parts.peek().map_or(Scope::Content, |_| Scope::Part);
             self.appender.append(Body::Change(twinlog_journal::Change {
@@ -377,7 +375,8 @@ impl Source for Capture {
 
     /// Every table is always journaled, so only a move changes anything. One move ends before the next begins.
     fn obey(&self, order: &Order) -> Result<Vec<Listed>, Error> {
-        let (shared, mut moved) = (&self.shared, self.objects(order.pattern.as_ref())?);
+        let shared = &self.shared;
+        let mut moved = self.objects(order.pattern.as_ref())?;
         let members = shared.common.members.lock().clone();
         shared.connect()?.run(|server| {
             let is_settled = |(group, members): (usize, &Members)| {

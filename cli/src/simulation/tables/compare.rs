@@ -35,7 +35,8 @@ impl Shared {
 
     pub(super) fn serve_copy(&self, channel: &mut Channel) -> Result<CopySpan, Error> {
         self.until_streaming(channel)?;
-        let (connection, alone) = (self.connect()?, self.surveying.lock());
+        let connection = self.connect()?;
+        let alone = self.surveying.lock();
         self.survey()?;
         let members = self.common.members.lock()[self.group].tables.clone();
         let as_of = self.appender.append(Body::Mark(Mark::Barrier));

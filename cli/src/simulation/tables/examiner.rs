@@ -25,7 +25,7 @@ impl Progress {
 }
 
 fn snapshot(channel: &mut Channel, ids: &[ObjectId]) -> Result<(Cut, Rows), Error> {
-    channel.send(&Vec::from_iter(ids.iter().copied().map(table_of)))?;
+    channel.send(&ids.iter().copied().map(table_of).collect::<Vec<_>>())?;
     channel
         .receive::<Snapshot>()?
         .ok_or_else(|| Error::Busy("the primary has no snapshot".into()))
@@ -48,7 +48,8 @@ impl TableExaminer {
         if !self.lane.with(|_| Ok(self.members().contains(&id)))? {
             return Err(Error::Busy("the table is not known yet".into()));
         }
-        let (connection, table) = (Connection::open(self.machine)?, table_of(id));
+        let connection = Connection::open(self.machine)?;
+        let table = table_of(id);
         let (cut, rows) = snapshot(&mut self.ask()?, &[id])?;
         self.lane.after(cut.end, |turn| {
             turn.change(|turn| turn.checkpoint(AfterCheckpoint::MoreChanges))?;
@@ -114,23 +115,22 @@ impl Examiner for TableExaminer {
     }
 
     fn compare(&self, ids: &[ObjectId]) -> Result<Vec<Difference>, Error> {
-        let (connection, mut channel, mut theirs) = (
-            Connection::open(self.machine)?,
-            self.ask()?,
-            Rows::default(),
-        );
+        let connection = Connection::open(self.machine)?;
+        let mut channel = self.ask()?;
+        let mut theirs = Rows::default();
         let ask = || {
             let cut;
             (cut, theirs) = snapshot(&mut channel, ids)?;
             Ok(cut)
         };
         let ours = Cut::meet(&self.lane, ask, || {
-            match ids
+            if ids
                 .iter()
                 .any(|id| self.lane.roster().diverts(*id) || !self.members().contains(id))
             {
-                true => Err(Error::Busy("a table is no longer active".into())),
-                false => connection.run(|server| server.contents.clone()),
+                Err(Error::Busy("a table is no longer active".into()))
+            } else {
+                connection.run(|server| server.contents.clone())
             }
         })?;
         tally::count(Event::Comparison);

@@ -68,7 +68,8 @@ impl Shared {
 
     /// False if a table must still wait for its start. The caller holds `surveying`.
     pub(super) fn survey(&self) -> Result<bool, Error> {
-        let (connection, store) = (self.connect()?, StoreKind::Tables);
+        let connection = self.connect()?;
+        let store = StoreKind::Tables;
         let publication = connection.run(|server| server.publication)?;
         let all = self.common.members.lock().clone();
         let mut members = all[self.group].clone();
@@ -111,7 +112,7 @@ impl Shared {
                     end: *other.left.get(&table)?,
                 })
             };
-            let after = Vec::from_iter(neighbours().filter_map(handover));
+            let after: Vec<_> = neighbours().filter_map(handover).collect();
             self.appender.append(Body::Start {
                 store,
                 object: id_on(connection.machine, table),

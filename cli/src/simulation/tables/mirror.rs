@@ -61,10 +61,8 @@ fn ended() -> Error {
 impl Mirror {
     pub(crate) fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
         let open = |settings: MirrorSettings| {
-            let (machine, group) = (
-                machine_of(&settings.node_directory),
-                group_of(&settings.group),
-            );
+            let machine = machine_of(&settings.node_directory);
+            let group = group_of(&settings.group);
             let mut mirror = Self {
                 machine,
                 group,
@@ -78,7 +76,8 @@ impl Mirror {
     }
 
     pub(crate) fn examiner(&self) -> impl FnOnce(Lane) -> TableExaminer + use<> {
-        let (machine, group) = (self.machine, self.group);
+        let machine = self.machine;
+        let group = self.group;
         move |lane| TableExaminer {
             lane,
             machine,
@@ -102,11 +101,9 @@ impl Mirror {
 
     fn worker(&self) -> Result<Worker, Error> {
         static NEXT_ID: AtomicI64 = AtomicI64::new(1);
-        let (connection, id, group) = (
-            Connection::open(self.machine)?,
-            NEXT_ID.fetch_add(1, Relaxed),
-            self.group,
-        );
+        let connection = Connection::open(self.machine)?;
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let group = self.group;
         connection.run(|server| {
             server.appliers.insert(
                 id,
@@ -199,10 +196,8 @@ impl CycleStore for Mirror {
     }
 
     fn catch_up(&mut self, id: ObjectId, mut changes: Vec<Spilled>) -> Result<(), Error> {
-        let (mut worker, done) = (
-            self.worker()?,
-            self.progress(|progress| progress.drained.get(&id).copied()),
-        );
+        let mut worker = self.worker()?;
+        let done = self.progress(|progress| progress.drained.get(&id).copied());
         changes.retain(|change| Some(change.key) > done);
         changes
             .iter()
@@ -249,7 +244,8 @@ impl CycleStore for Mirror {
         } = channel.receive()?;
         await_span(span)?;
         self.recover()?;
-        let (roster, mut copied) = (&self.inlet.roster, Vec::new());
+        let roster = &self.inlet.roster;
+        let mut copied = Vec::new();
         if self.progress(|progress| progress.origin) != Some(origin) {
             roster
                 .diverted()
@@ -296,7 +292,8 @@ impl CycleStore for Mirror {
 impl Worker {
     /// It waits for its lock for that many polls, or else for ever.
     fn write(&mut self, id: ObjectId, payload: &[u8], mut polls: Option<u32>) -> Result<(), Error> {
-        let (change, mut outcome) = (parse(id, payload), Ok(()));
+        let change = parse(id, payload);
+        let mut outcome = Ok(());
         let mut take = |server: &mut Server| {
             let lock = lock_of(change);
             let is_held = server
@@ -339,7 +336,8 @@ impl Worker {
     ) -> Result<(), Error> {
         let changes = std::mem::take(&mut self.uncommitted);
         self.connection.run_in_world(|world| {
-            let (server, ledger) = (&mut world.servers[self.connection.machine], &world.ledger);
+            let server = &mut world.servers[self.connection.machine];
+            let ledger = &world.ledger;
             server
                 .appliers
                 .get_mut(&self.id)

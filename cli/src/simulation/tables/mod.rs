@@ -138,7 +138,8 @@ impl Database {
     }
 
     pub(crate) fn demote(&self, last: &[Sequence]) -> Result<(), Error> {
-        let (machine, mut groups) = (machine_of(&self.node_directory), Vec::new());
+        let machine = machine_of(&self.node_directory);
+        let mut groups = Vec::new();
         for (directory, &last) in self.state_directories.iter().zip(last) {
             groups.push(Progress::new(
                 machine,

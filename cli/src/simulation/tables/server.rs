@@ -114,9 +114,10 @@ impl Server {
         is_durable: bool,
         change: impl FnOnce(&mut Contents) -> T,
     ) -> T {
-        match is_durable {
-            true => self.earlier.clear(),
-            false => self.earlier.push(self.contents.clone()),
+        if is_durable {
+            self.earlier.clear()
+        } else {
+            self.earlier.push(self.contents.clone())
         }
         change(&mut self.contents)
     }
@@ -127,7 +128,8 @@ impl Server {
         if let Some(earlier) = self.earlier.drain(..).nth(random.usize(..8)) {
             self.contents = earlier;
         }
-        (self.is_up, self.life) = (false, self.life + 1);
+        self.is_up = false;
+        self.life += 1;
     }
 
     /// Ends the application's sessions. What they have committed stays, though they are never told.
@@ -160,7 +162,8 @@ impl Server {
 
     /// The rows that a snapshot sees, and the commits that it does not see yet.
     pub(super) fn snapshot(&self) -> (Rows, Vec<Stamp>) {
-        let (mut rows, mut unseen) = (self.contents.rows, Vec::new());
+        let mut rows = self.contents.rows;
+        let mut unseen = Vec::new();
         for Writer { changes, stamp } in self
             .writers
             .values()
@@ -213,15 +216,13 @@ impl Server {
             Some((_, own)) => own,
             None => self.contents.rows[table][row],
         };
-        let (change, group) = (
-            Change {
-                table,
-                row,
-                old,
-                new,
-            },
-            self.publication[table],
-        );
+        let change = Change {
+            table,
+            row,
+            old,
+            new,
+        };
+        let group = self.publication[table];
         self.writer(cycle.id)
             .changes
             .push((change, cycle.savepoint, group));
@@ -249,7 +250,12 @@ impl Server {
         self.wal.push(Logged::Commit(id));
         let stamp = self.wal_end();
         self.writer(id).stamp = Some(stamp);
-        let changes = Vec::from_iter(self.writer(id).changes.iter().map(|(change, ..)| *change));
+        let changes: Vec<_> = self
+            .writer(id)
+            .changes
+            .iter()
+            .map(|(change, ..)| *change)
+            .collect();
         self.store(true, |contents| {
             changes
                 .iter()

@@ -28,9 +28,10 @@ impl Connection {
     }
 
     fn check(&self) -> Result<(), Error> {
-        match self.restarts == self.server.restarts.load(Relaxed) {
-            true => Ok(()),
-            false => Err(Error::Unavailable("the server has restarted".into())),
+        if self.restarts == self.server.restarts.load(Relaxed) {
+            Ok(())
+        } else {
+            Err(Error::Unavailable("the server has restarted".into()))
         }
     }
 }
@@ -107,7 +108,8 @@ impl CycleStore for Connection {
 #[test]
 fn a_restart_that_only_an_open_cycle_has_met_lets_no_new_session_commit() {
     let server = Arc::<Server>::default();
-    let (mut store, mut crew) = (Connection::open(&server), Crew::new(1, 10));
+    let mut store = Connection::open(&server);
+    let mut crew = Crew::new(1, 10);
     let mut round = |cycle: Option<CycleId>| {
         let item = Item {
             object: ObjectId(1),

@@ -192,7 +192,8 @@ impl CycleReplica {
             return Err(Error::Halted);
         }
         let changes_schema = open.changes_schema;
-        let (is_alone, count) = (open.place != Place::Waiting, open.unapplied.items.len());
+        let is_alone = open.place != Place::Waiting;
+        let count = open.unapplied.items.len();
         let needs_copy = open
             .unapplied
             .items
@@ -215,7 +216,8 @@ impl CycleReplica {
         let Some(mut open) = self.close(id, Outcome::Commit) else {
             return Ok(());
         };
-        let (items, mut rest) = (std::mem::take(&mut open.unapplied).items, Chunk::default());
+        let items = std::mem::take(&mut open.unapplied).items;
+        let mut rest = Chunk::default();
         let mut sorting = Sorting {
             open: &open,
             commit,
@@ -285,7 +287,8 @@ impl CycleReplica {
 
     /// Applies a parked cycle from the journal, all but the last chunk, which it returns.
     fn read_again(&mut self, id: CycleId, sorting: &mut Sorting<'_>) -> Result<Chunk, Error> {
-        let (mut assembler, mut chunk) = (Assembler::default(), Chunk::default());
+        let mut assembler = Assembler::default();
+        let mut chunk = Chunk::default();
         let commit = sorting.commit.sequence;
         let reached = self
             .journal()?
@@ -317,11 +320,12 @@ impl CycleReplica {
                 })
             })?;
         self.finish_own_chunk()?;
-        match reached.next() == commit {
-            true => Ok(chunk),
-            false => Err(Error::Outdated(
+        if reached.next() == commit {
+            Ok(chunk)
+        } else {
+            Err(Error::Outdated(
                 "the journal no longer holds a whole transaction".into(),
-            )),
+            ))
         }
     }
 }

@@ -94,7 +94,8 @@ impl CycleReplica {
         self.crew.dismiss();
         self.log = WorkLog::new(self.log.limits);
         self.deadlocks.show(&self.log);
-        (self.backlog, self.stragglers) = (None, None);
+        self.backlog = None;
+        self.stragglers = None;
     }
 
     fn journal(&self) -> Result<Backlog, Error> {

@@ -97,19 +97,22 @@ impl CycleReplica {
         if !is_split || !self.is_level() {
             return self.start_whole(None, items, false);
         }
-        let (reach, level) = (self.reach(), self.progress.level);
-        let mut jobs = Vec::from_iter((1..=self.workers).map(|worker| Job {
-            commit: Some(Record {
-                worker,
-                workers: self.workers,
-                share: reach.stamp,
-                level,
-                taken: None,
-            }),
-            cycle: None,
-            items: Vec::new(),
-            durable: false,
-        }));
+        let reach = self.reach();
+        let level = self.progress.level;
+        let mut jobs: Vec<_> = (1..=self.workers)
+            .map(|worker| Job {
+                commit: Some(Record {
+                    worker,
+                    workers: self.workers,
+                    share: reach.stamp,
+                    level,
+                    taken: None,
+                }),
+                cycle: None,
+                items: Vec::new(),
+                durable: false,
+            })
+            .collect();
         for item in items {
             jobs[worker(&item).map_or(0, |worker| worker as usize - 1)]
                 .items

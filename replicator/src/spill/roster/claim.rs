@@ -27,14 +27,15 @@ impl Claim {
     /// Takes objects that are due for a copy. From here on, their changes are queued.
     pub fn take(roster: &Arc<Roster>, most: usize) -> Result<Option<Self>, Error> {
         static NEXT_TOKEN: AtomicU64 = AtomicU64::new(0);
-        let (token, began) = (NEXT_TOKEN.fetch_add(1, Ordering::Relaxed), Instant::now());
+        let token = NEXT_TOKEN.fetch_add(1, Ordering::Relaxed);
+        let began = Instant::now();
         let inner = &mut *roster.inner.lock();
         for (&id, Live { spill, .. }) in &mut inner.spills {
             if !spill.after.is_empty()
                 && !spill.after.iter().any(|handover| roster.awaits(handover))
             {
-                (spill.after, spill.reason) =
-                    (Vec::new(), "it has moved here from another journal".into());
+                spill.after = Vec::new();
+                spill.reason = "it has moved here from another journal".into();
                 inner.unsaved.insert(id);
             }
         }
@@ -45,7 +46,9 @@ impl Claim {
                 && live.spill.wants_copy(roster.settings.auto_repair)
                 && live.not_before.is_none_or(|time| time <= began)
         };
-        let (mut objects, mut brake, mut failures) = (Vec::new(), Brake::Off, 0);
+        let mut objects = Vec::new();
+        let mut brake = Brake::Off;
+        let mut failures = 0;
         // One that has failed goes last and alone, so that it cannot take others with it.
         let has_fresh = inner
             .spills
@@ -58,7 +61,8 @@ impl Claim {
             .filter(|(_, live)| is_chosen(live))
             .take(if has_fresh { most } else { 1 })
         {
-            (live.claim, live.copier) = (Some(token), Some(token));
+            live.claim = Some(token);
+            live.copier = Some(token);
             failures = failures.max(live.failures);
             if live.spill.continuity == Continuity::Off {
                 live.spill.continuity = Continuity::Partial;
@@ -99,9 +103,10 @@ impl Claim {
         self.roster
             .copied_bytes
             .fetch_add(bytes as u64, Ordering::Relaxed);
-        match self.ids().any(|id| self.holds(id)) {
-            true => Ok(()),
-            false => Err(Error::Busy("the copy has been overtaken".into())),
+        if self.ids().any(|id| self.holds(id)) {
+            Ok(())
+        } else {
+            Err(Error::Busy("the copy has been overtaken".into()))
         }
     }
 
@@ -123,9 +128,11 @@ impl Claim {
     pub fn copied(&self, id: ObjectId, skip: &Skip) {
         self.edit(id, |live| {
             let spill = &mut live.spill;
-            (spill.step, spill.continuity, spill.skip) =
-                (Step::CatchingUp, Continuity::Whole, skip.clone());
-            (live.claim, live.spill.is_forced) = (None, false);
+            spill.step = Step::CatchingUp;
+            spill.continuity = Continuity::Whole;
+            spill.skip = skip.clone();
+            live.claim = None;
+            live.spill.is_forced = false;
             self.copied.lock().push(id);
         });
     }
@@ -141,7 +148,9 @@ impl Claim {
             _ if !live.spill.was_held => {}
             Continuity::Whole => {
                 self.put_off(live);
-                (live.spill.step, live.claim, outcome) = (Step::CatchingUp, None, Ok(true));
+                live.spill.step = Step::CatchingUp;
+                live.claim = None;
+                outcome = Ok(true);
             }
             _ => {
                 outcome = Err(Error::Braked(
@@ -157,8 +166,8 @@ impl Claim {
     /// The object is held, and tried again later.
     pub fn failed(&self, id: ObjectId, error: &Error) {
         self.edit(id, |live| {
-            (live.spill.step, live.spill.reason) =
-                (Step::Retrying, format!("its copy has failed: {error}"));
+            live.spill.step = Step::Retrying;
+            live.spill.reason = format!("its copy has failed: {error}");
             live.is_braked = matches!(error, Error::Braked(_));
             self.put_off(live);
             live.claim = None;

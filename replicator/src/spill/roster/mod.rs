@@ -199,13 +199,13 @@ impl Roster {
             !spill.segments.is_empty()
                 && (found.start > spill.segments.start || found.end < spill.segments.end)
         };
-        for id in Vec::from_iter(
-            inner
-                .spills
-                .iter()
-                .filter(|(_, live)| lacks_segments(live))
-                .map(|(&id, _)| id),
-        ) {
+        for id in inner
+            .spills
+            .iter()
+            .filter(|(_, live)| lacks_segments(live))
+            .map(|(&id, _)| id)
+            .collect::<Vec<_>>()
+        {
             inner.give_up_queue(id, "a segment of its spill queue is missing");
         }
         roster.save(&mut inner)?;
@@ -264,8 +264,10 @@ impl Roster {
                     .edit(id)
                     .filter(|live| live.spill.step == Step::CatchingUp)
                 {
-                    (spill.step, spill.name, spill.reason, spill.was_held) =
-                        (Step::Held, new.name, new.reason, true);
+                    spill.step = Step::Held;
+                    spill.name = new.name;
+                    spill.reason = new.reason;
+                    spill.was_held = true;
                 }
                 if !keeps_queue {
                     inner.drop_queue(id);
@@ -282,7 +284,9 @@ impl Roster {
             |inner, new| {
                 inner.drop_queue(id);
                 if let Some(Live { spill, .. }) = inner.edit(id) {
-                    (spill.name, spill.reason, spill.is_forced) = (new.name, new.reason, true);
+                    spill.name = new.name;
+                    spill.reason = new.reason;
+                    spill.is_forced = true;
                 }
             },
         );
@@ -337,8 +341,9 @@ impl Roster {
                 inner.drop_queue(id);
             }
             if let Some(live) = inner.edit(id) {
-                (live.spill.step, live.spill.reason, live.claim) =
-                    (Step::Spilling, new.reason, None);
+                live.spill.step = Step::Spilling;
+                live.spill.reason = new.reason;
+                live.claim = None;
             }
         });
         let mut inner = self.inner.lock();
@@ -346,7 +351,8 @@ impl Roster {
             self.save(&mut inner)?;
         }
         if let Some((Live { spill, .. }, last)) = inner.edit(id).zip(discarded) {
-            (spill.continuity, spill.skip) = (Continuity::Partial, Skip::Through(last, Vec::new()));
+            spill.continuity = Continuity::Partial;
+            spill.skip = Skip::Through(last, Vec::new());
         }
         Ok(())
     }
@@ -360,9 +366,11 @@ impl Roster {
                     if live.spill.step != Step::Held && live.spill.after.is_empty() {
                         live.spill.reason = new.reason;
                     }
-                    (live.spill.step, live.not_before) = (Step::Wanted, None);
+                    live.spill.step = Step::Wanted;
+                    live.not_before = None;
                     if brake == Brake::Off {
-                        (live.spill.is_forced, live.claim) = (true, None);
+                        live.spill.is_forced = true;
+                        live.claim = None;
                     }
                 }
             },
@@ -390,11 +398,10 @@ impl Roster {
     pub(crate) fn renumber(&self, pairs: &[(ObjectId, ObjectId)]) {
         let inner = self.inner.lock();
         let name = |id| Some(inner.spills.get(id)?.spill.name.clone());
-        let known = Vec::from_iter(
-            pairs
-                .iter()
-                .map(|(old, new)| (*old, *new, name(old), inner.flags.get(old).cloned())),
-        );
+        let known: Vec<_> = pairs
+            .iter()
+            .map(|(old, new)| (*old, *new, name(old), inner.flags.get(old).cloned()))
+            .collect();
         drop(inner);
         for (old, new, name, flag) in known {
             for (id, name) in name.iter().flat_map(|name| [(old, name), (new, name)]) {

@@ -37,7 +37,8 @@ impl Inner {
     pub(super) fn drop_queue(&mut self, id: ObjectId) {
         let Some(live) = self.edit(id) else { return };
         live.spill.lose_queue();
-        (live.claim, live.owed) = (None, 0);
+        live.claim = None;
+        live.owed = 0;
         if let Some(queue) = live.queue.take() {
             self.queued_bytes = self.queued_bytes.saturating_sub(queue.bytes());
             self.stale_queues.push(id);
@@ -52,7 +53,8 @@ impl Inner {
     ) -> Option<T> {
         let live = self.spills.get_mut(&id)?;
         let queue = live.queue.as_mut()?;
-        let (before, done) = (queue.bytes(), work(queue));
+        let before = queue.bytes();
+        let done = work(queue);
         self.queued_bytes = (self.queued_bytes + queue.bytes()).saturating_sub(before);
         done.inspect_err(|error| {
             self.give_up_queue(id, &format!("its spill queue failed ({error})"))
@@ -123,7 +125,7 @@ impl Roster {
     /// To be called before a copy of the whole store is committed to. No queue goes on from that.
     pub fn drop_queues(&self) -> Result<(), Error> {
         let mut inner = self.inner.lock();
-        for id in Vec::from_iter(inner.spills.keys().copied()) {
+        for id in inner.spills.keys().copied().collect::<Vec<_>>() {
             inner.drop_queue(id);
         }
         self.save(&mut inner)
@@ -175,7 +177,8 @@ impl Roster {
 
     /// To be called once a slice is durably applied. False if that was no step forward.
     pub(crate) fn pass(&self, id: ObjectId, passed: Passed) -> Result<bool, Error> {
-        let (mut inner, bookmark) = (self.inner.lock(), passed.bookmark);
+        let mut inner = self.inner.lock();
+        let bookmark = passed.bookmark;
         if let Some(live) = inner.spills.get_mut(&id) {
             live.owed = live.owed.saturating_sub(passed.changes);
         }

@@ -19,7 +19,8 @@ pub struct Census {
 
 impl Roster {
     pub fn census(&self) -> Census {
-        let (inner, mut objects) = (self.inner.lock(), BTreeMap::new());
+        let inner = self.inner.lock();
+        let mut objects = BTreeMap::new();
         for live in inner.spills.values() {
             *objects.entry(live.spill.state()).or_default() += 1;
         }
@@ -65,7 +66,8 @@ impl Roster {
         else {
             return Some(Ok(()));
         };
-        let (name, reason) = (spill.name.clone(), spill.reason.clone());
+        let name = spill.name.clone();
+        let reason = spill.reason.clone();
         match spill.state() {
             ObjectState::Syncing | ObjectState::CatchingUp => None,
             _ if spill.step == Step::Held && self.settings.auto_repair && *failures == 0 => None,
@@ -89,9 +91,10 @@ impl Roster {
         };
         let is_being_repaired =
             |Live { spill, .. }: &Live| spill.was_held && spill.step != Step::Spilling;
-        let next = match self.settings.auto_repair {
-            true => "It is repaired from the primary, and retried if that fails",
-            false => "Run `twinlog audit --repair`",
+        let next = if self.settings.auto_repair {
+            "It is repaired from the primary, and retried if that fails"
+        } else {
+            "Run `twinlog audit --repair`"
         };
         match named(&[ObjectState::Held]) {
             Some((first, all)) => self.held.raise_about(

@@ -65,7 +65,10 @@ impl Checkpoints {
         // A slow write that is still under way is in no version, whatever ctime the catalog has.
         header.trusted_until = header.trusted_until.min(settled_until);
         let appenders = &tree.journals.appenders;
-        let written = Vec::from_iter(appenders.iter().map(|appender| appender.written()));
+        let written: Vec<_> = appenders
+            .iter()
+            .map(|appender| appender.written())
+            .collect();
         let mut store = || {
             self.disk.sync(tree)?;
             if !appenders

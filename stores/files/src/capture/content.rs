@@ -69,10 +69,8 @@ impl Tree {
     /// is told once here, for as long as the kernel knows the file.
     pub(super) fn sync(&self, id: ObjectId, data_only: bool, caller: u32) -> io::Result<()> {
         let handle = self.open(id)?;
-        let (synced, mut kernel) = (
-            self.sync_beneath(id, handle.reader()?, data_only),
-            self.kernel.lock(),
-        );
+        let synced = self.sync_beneath(id, handle.reader()?, data_only);
+        let mut kernel = self.kernel.lock();
         if synced.is_err() {
             kernel.unsynced.insert(id, [caller].into());
         } else if kernel
@@ -134,9 +132,12 @@ fn after_each(
     let Some((receipts, entry)) = awaited.pop() else {
         return release(Ok(()));
     };
-    receipts.after(entry, move |is_held| match is_held {
-        true => after_each(awaited, release),
-        false => release(Err(io::Error::from_raw_os_error(libc::EIO))),
+    receipts.after(entry, move |is_held| {
+        if is_held {
+            after_each(awaited, release)
+        } else {
+            release(Err(io::Error::from_raw_os_error(libc::EIO)))
+        }
     });
 }
 

@@ -146,9 +146,10 @@ impl Keeper {
         self.tree.state.lock().begin_survey_at(Mark::Barrier);
         self.survey()?;
         self.review();
-        match self.is_stopping() {
-            true => Ok(()),
-            false => checkpoints.take(&self.tree),
+        if self.is_stopping() {
+            Ok(())
+        } else {
+            checkpoints.take(&self.tree)
         }
     }
 
@@ -190,7 +191,8 @@ impl Keeper {
     }
 
     fn review(&self) {
-        let (rules, began) = (&self.tree.journals.rules, Instant::now());
+        let rules = &self.tree.journals.rules;
+        let began = Instant::now();
         let mut review_at = self.review_at.lock();
         if rules.has_entry_groups() {
             let errors = self.tree.listed(|name, journaling| {

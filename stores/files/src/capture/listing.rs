@@ -15,15 +15,14 @@ const BATCH: usize = 1024;
 impl Tree {
     /// Each name for which `wanted` holds, with the object's journaling.
     pub(super) fn listed(&self, wanted: impl Fn(&ObjectName, Journaling) -> bool) -> Vec<Listed> {
-        let ids = Vec::from_iter(self.state.lock().catalog.iter().map(|(id, _)| id));
-        let (rules, mut listed) = (&self.journals.rules, Vec::new());
+        let ids: Vec<_> = self.state.lock().catalog.iter().map(|(id, _)| id).collect();
+        let rules = &self.journals.rules;
+        let mut listed = Vec::new();
         for batch in ids.chunks(BATCH) {
             let catalog = &self.state.lock().catalog;
             for &id in batch {
-                let (journaling, names) = (
-                    catalog.membership(id).journaling,
-                    Vec::from_iter(catalog.names(id)),
-                );
+                let journaling = catalog.membership(id).journaling;
+                let names: Vec<_> = catalog.names(id).collect();
                 // One name that is admitted has a file carried under all of them.
                 let admitted = names
                     .iter()
@@ -72,7 +71,8 @@ impl Tree {
             };
             if self.journals.takes_snapshots {
                 // The next survey works out the rest.
-                (object.membership.journaling, object.membership.is_carried) = (journaling, false);
+                object.membership.journaling = journaling;
+                object.membership.is_carried = false;
                 continue;
             }
             let link = object.links.get(index).cloned();

@@ -83,7 +83,8 @@ impl Tree {
     }
 
     fn sync_through_mount(&self, path: &Path) -> bool {
-        let (mut sync, (done, ended)) = (Command::new("sync"), mpsc::channel());
+        let mut sync = Command::new("sync");
+        let (done, ended) = mpsc::channel();
         sync.arg("--")
             .arg(path)
             .stdin(Stdio::null())

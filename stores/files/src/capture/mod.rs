@@ -80,9 +80,8 @@ pub struct Capture {
 /// The directory of the group that has the catalog. If that group has been taken out of the
 /// configuration, the first of the others takes the catalog over.
 fn keeper_of_catalog(settings: &CaptureSettings) -> Result<&Path, crate::Error> {
-    let (own, keeps) = (&settings.state_directories, |directory: &&PathBuf| {
-        directory.join(CAPTURE_CATALOG).exists()
-    });
+    let own = &settings.state_directories;
+    let keeps = |directory: &&PathBuf| directory.join(CAPTURE_CATALOG).exists();
     if let Some(directory) = own.iter().find(keeps) {
         return Ok(directory);
     }

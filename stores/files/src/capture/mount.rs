@@ -170,9 +170,10 @@ impl Mounted {
     /// Leaves a fence in its place.
     pub(super) fn give_way(&self, root: &Handle) -> Result<(), Error> {
         depot::withdraw(&self.path);
-        match self.is_on_top() {
-            true => fence::replace_mount(&self.path, Some(root)),
-            false => fence::raise(&self.path).map(drop),
+        if self.is_on_top() {
+            fence::replace_mount(&self.path, Some(root))
+        } else {
+            fence::raise(&self.path).map(drop)
         }
     }
 

@@ -103,7 +103,8 @@ impl Tree {
     pub(super) fn create_unnamed(&self, parent: ObjectId, mode: u32) -> io::Result<Node> {
         let _names = self.for_change(self.names.read())?;
         let handle = Arc::new(self.open_locked(parent)?.create_unnamed(mode)?);
-        let (stat, id) = (handle.stat()?, self.state.lock().new_id());
+        let stat = handle.stat()?;
+        let id = self.state.lock().new_id();
         self.remember(id);
         self.hold_nameless(id, &handle);
         self.state.lock().note(Note::Given(id, None));
@@ -115,7 +116,8 @@ impl Tree {
 
     pub(super) fn link(&self, id: ObjectId, link: &Link) -> io::Result<Node> {
         let _names = self.for_change(self.names.write())?;
-        let (spot, handle) = (self.spot(link)?, self.open_locked(id)?);
+        let spot = self.spot(link)?;
+        let handle = self.open_locked(id)?;
         self.check_before_change(id, &handle);
         self.require_same_group(id, link)?;
         let is_known = self.state.lock().catalog.get(id).is_some();
@@ -187,7 +189,8 @@ impl Tree {
         // As in `unlink`.
         let other;
         let _names = self.for_change(self.names.write())?;
-        let (source, target) = (self.spot(from)?, self.spot(to)?);
+        let source = self.spot(from)?;
+        let target = self.spot(to)?;
         let moved = self.named(&source)?;
         other = match self.named(&target) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,

@@ -57,10 +57,8 @@ impl Tree {
         from: Option<&Link>,
         to: &Link,
     ) -> io::Result<Plan> {
-        let (rules, membership) = (
-            &self.journals.rules,
-            self.state.lock().catalog.membership(id),
-        );
+        let rules = &self.journals.rules;
+        let membership = self.state.lock().catalog.membership(id);
         if !rules.reads_names()
             && membership.scaffold_for == Groups::NONE
             && membership.journaling != Journaling::Never
@@ -82,7 +80,8 @@ impl Tree {
         decide: impl Fn(&ObjectName, Journaling, Journaling) -> Journaling,
     ) -> io::Result<Plan> {
         let step = |id, link: Option<&Link>, path: &PathBuf, parent, inherited| {
-            let (state, name) = (self.state.lock(), ObjectName::File(path.clone()));
+            let state = self.state.lock();
+            let name = ObjectName::File(path.clone());
             let journaling = decide(&name, state.catalog.membership(id).journaling, inherited);
             let others = state
                 .catalog
@@ -116,12 +115,14 @@ impl Tree {
             )
         };
         let mut steps = vec![step(top, from, &path, None, inherited)];
-        let mut unlisted = Vec::from_iter(is_directory.then_some((0, path)));
+        let mut unlisted: Vec<_> = is_directory.then_some((0, path)).into_iter().collect();
         while let Some((index, path)) = unlisted.pop() {
-            let (parent, inherited) = (steps[index].id, steps[index].journaling);
+            let parent = steps[index].id;
+            let inherited = steps[index].journaling;
             let directory = self.open_locked(parent)?;
             for name in directory.names()? {
-                let (path, link) = (path.join(name.as_os_str()), Link { parent, name });
+                let path = path.join(name.as_os_str());
+                let link = Link { parent, name };
                 let node = self.find(&directory, &link)?;
                 steps.push(step(node.id, Some(&link), &path, Some(index), inherited));
                 unlisted
@@ -158,8 +159,11 @@ impl Tree {
             let (id, Some(object)) = (step.id, state.catalog.get(step.id)) else {
                 continue;
             };
-            let (old, kind, links) = (object.membership, object.kind, object.links.to_vec());
-            let (mut new, stays_carried) = (old, old.carrier() == step.carrier);
+            let old = object.membership;
+            let kind = object.kind;
+            let links = object.links.to_vec();
+            let mut new = old;
+            let stays_carried = old.carrier() == step.carrier;
             for group in old.known_to().iter() {
                 let was_carrier = old.carrier() == Some(group);
                 let is_needed =
@@ -202,7 +206,8 @@ impl Tree {
                     });
                 }
             }
-            (new.journaling, new.is_carried) = (step.journaling, old.is_carried && stays_carried);
+            new.journaling = step.journaling;
+            new.is_carried = old.is_carried && stays_carried;
             if new != old
                 && let Some(object) = state.catalog.get_mut(id)
             {
@@ -248,13 +253,14 @@ impl Tree {
                 links: object.links.into_vec(),
                 is_carried: true,
                 description,
-                after: Vec::from_iter(handover),
+                after: handover.into_iter().collect::<Vec<_>>(),
             };
             let mut state = self.state.lock();
             let version = self.append_start(group, id, &joining);
             if let Some(object) = state.catalog.get_mut(id) {
-                (object.version, object.mtime, object.membership.is_carried) =
-                    (version, mtime, true);
+                object.version = version;
+                object.mtime = mtime;
+                object.membership.is_carried = true;
                 object.membership.scaffold_for = object.membership.scaffold_for.without(group);
             }
         }
@@ -272,9 +278,10 @@ impl Tree {
         let is_foreign = group(id)
             .or(homes.clone().next())
             .is_some_and(|own| own != target);
-        match is_foreign && !homes.any(|home| home == target) {
-            true => Err(io::Error::from_raw_os_error(libc::EXDEV)),
-            false => Ok(()),
+        if is_foreign && !homes.any(|home| home == target) {
+            Err(io::Error::from_raw_os_error(libc::EXDEV))
+        } else {
+            Ok(())
         }
     }
 }

@@ -110,15 +110,15 @@ impl Tree {
         let unknown = {
             let state = self.state.lock();
             // Backups skip whatever is journaled during a survey, which works this out at its end.
-            let (catalog, is_due) = (&state.catalog, !state.is_surveying());
+            let catalog = &state.catalog;
+            let is_due = !state.is_surveying();
             let upward = std::iter::successors(Some(directory), |&id| {
                 Some(catalog.get(id)?.links.first()?.parent)
             });
-            Vec::from_iter(
-                upward
-                    .take(catalog.len())
-                    .take_while(|&id| is_due && !catalog.membership(id).known_to().has(group)),
-            )
+            upward
+                .take(catalog.len())
+                .take_while(|&id| is_due && !catalog.membership(id).known_to().has(group))
+                .collect::<Vec<_>>()
         };
         for id in unknown.into_iter().rev() {
             let handle = self.open_locked(id)?;
@@ -171,7 +171,9 @@ impl Tree {
     ) -> io::Result<Place> {
         self.announce(to.link.parent, group)?;
         let stat = handle.stat()?;
-        let (size, mode, mtime) = (stat.size, stat.mode, stat.mtime);
+        let size = stat.size;
+        let mode = stat.mode;
+        let mtime = stat.mtime;
         let description = handle.describe(&stat)?;
         let xattrs = description.xattrs.clone();
         let mut place = to.clone();

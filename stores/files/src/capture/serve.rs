@@ -92,7 +92,9 @@ fn listing(tree: &Tree, group: GroupIndex) -> Option<(Sequence, Vec<Listed>)> {
         .iter()
         .filter(|(_, object)| object.membership.known_to().has(group))
     {
-        let (kind, version, mtime) = (object.kind, object.version, object.mtime);
+        let kind = object.kind;
+        let version = object.version;
+        let mtime = object.mtime;
         let is_carried = object.membership.carrier() == Some(group);
         let links = object.links.iter().cloned().map(Some);
         let links = links.chain(object.links.is_empty().then_some(None));
@@ -167,7 +169,8 @@ type Sent = Result<io::Result<()>, Error>;
 
 impl Sender<'_> {
     fn send(&mut self, want: &Want) -> Sent {
-        let (tree, id) = (self.tree, want.id);
+        let tree = self.tree;
+        let id = want.id;
         let read = || {
             let (handle, stat) = tree.open_named(id)?;
             let is_listed = stat.kind == Kind::Directory && self.goal == Goal::Audit;
@@ -214,7 +217,8 @@ impl Sender<'_> {
 
     /// A name that the catalog lacks begins a survey.
     fn children(&self, parent: ObjectId, directory: &Handle) -> io::Result<Vec<ObjectId>> {
-        let (tree, mut children) = (self.tree, Vec::new());
+        let tree = self.tree;
+        let mut children = Vec::new();
         if tree.journals.takes_snapshots {
             return Ok(children);
         }

@@ -16,7 +16,8 @@ impl Tree {
     /// Lists every directory that the survey has yet to, unless it `is_stopping`. True if one was not
     /// where it should be, so that someone must be writing beneath the mount.
     pub(super) fn list_unlisted(&self, is_stopping: impl Fn() -> bool) -> Result<bool, Error> {
-        let (unlisted, mut is_bypassed) = (|| self.state.lock().unlisted(), false);
+        let unlisted = || self.state.lock().unlisted();
+        let mut is_bypassed = false;
         while let Some((directory, gap)) = unlisted() {
             match self.sight_children(directory, &is_stopping) {
                 _ if is_stopping() => break,

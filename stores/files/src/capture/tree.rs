@@ -133,7 +133,8 @@ impl Tree {
         state.begin_survey();
         notes.retain(|note| matches!(note, Note::Exchange(..)));
         let mut kernel = self.kernel.lock();
-        (kernel.exchanges, kernel.nameless) = (notes, nameless.into_iter().collect());
+        kernel.exchanges = notes;
+        kernel.nameless = nameless.into_iter().collect();
         Ok(())
     }
 
@@ -163,9 +164,10 @@ impl Tree {
 
     /// Every change passes its hold on `names` through this.
     pub(super) fn for_change<G>(&self, names: G) -> io::Result<G> {
-        match self.is_fenced() {
-            true => Err(io::Error::from_raw_os_error(libc::EROFS)),
-            false => Ok(names),
+        if self.is_fenced() {
+            Err(io::Error::from_raw_os_error(libc::EROFS))
+        } else {
+            Ok(names)
         }
     }
 
@@ -176,15 +178,17 @@ impl Tree {
     /// Finds data or a hole. A mapped file has no holes, since the kernel may hold stores to them.
     pub(super) fn seek(&self, id: ObjectId, to: SeekFrom) -> io::Result<u64> {
         let handle = self.open(id)?;
-        let (found, size) = (rustix::fs::seek(handle.reader()?, to), handle.stat()?.size);
+        let found = rustix::fs::seek(handle.reader()?, to);
+        let size = handle.stat()?.size;
         let without_holes = match to {
             SeekFrom::Data(offset) if offset < size => offset,
             SeekFrom::Hole(offset) if offset < size => size,
             _ => return Ok(found?),
         };
-        match found != Ok(without_holes) && self.mapped.contains(self.mount_device(), id) {
-            true => Ok(without_holes),
-            false => Ok(found?),
+        if found != Ok(without_holes) && self.mapped.contains(self.mount_device(), id) {
+            Ok(without_holes)
+        } else {
+            Ok(found?)
         }
     }
 

@@ -249,10 +249,8 @@ impl Directory {
             .all()
             .fold(Groups::NONE, |all, (group, _)| all | group.into());
         let mut known_to = HashMap::from([(ROOT, everyone)]);
-        let (mut catalogs, mut relics) = (
-            Vec::from_iter(everyone.iter().map(|_| Catalog::default())),
-            Vec::new(),
-        );
+        let mut catalogs: Vec<_> = everyone.iter().map(|_| Catalog::default()).collect();
+        let mut relics = Vec::new();
         for (id, object) in catalog
             .parents_first()
             .into_iter()

@@ -25,7 +25,8 @@ pub(super) struct Rescan<'a> {
 
 impl Rescan<'_> {
     pub(super) fn run(mut self, root: &Arc<Handle>, old: &Catalog) -> Result<Catalog, Error> {
-        let (mut ids, mut new) = (old.by_inode(), Catalog::default());
+        let mut ids = old.by_inode();
+        let mut new = Catalog::default();
         let stat = root
             .stat()
             .with_path("read", || root.path().unwrap_or_default())?;

@@ -40,7 +40,8 @@ impl Time {
     pub(crate) const NOW: Self = Self::special(fs::UTIME_NOW);
 
     const fn special(nanos: fs::Nsecs) -> Self {
-        let (seconds, nanos) = (0, nanos as u32);
+        let seconds = 0;
+        let nanos = nanos as u32;
         Self { seconds, nanos }
     }
 
@@ -63,10 +64,8 @@ impl Handle {
 
     /// Also drops set-id bits and file capabilities, as `chown` always does.
     pub(crate) fn set_owner(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
-        let (uid, gid) = (
-            uid.map(Uid::from_raw_unchecked),
-            gid.map(Gid::from_raw_unchecked),
-        );
+        let uid = uid.map(Uid::from_raw_unchecked);
+        let gid = gid.map(Gid::from_raw_unchecked);
         Ok(fs::chownat(self, "", uid, gid, AtFlags::EMPTY_PATH)?)
     }
 
@@ -118,12 +117,14 @@ impl Handle {
     }
 
     pub(crate) fn set_xattr(&self, name: &[u8], value: &[u8], flags: XattrFlags) -> io::Result<()> {
-        let (path, name) = (self.proc_path(), OsStr::from_bytes(name));
+        let path = self.proc_path();
+        let name = OsStr::from_bytes(name);
         as_owner(&[self], || Ok(fs::setxattr(&path, name, value, flags)?))
     }
 
     pub(crate) fn remove_xattr(&self, name: &[u8]) -> io::Result<()> {
-        let (path, name) = (self.proc_path(), OsStr::from_bytes(name));
+        let path = self.proc_path();
+        let name = OsStr::from_bytes(name);
         as_owner(&[self], || Ok(fs::removexattr(&path, name)?))
     }
 

@@ -95,7 +95,8 @@ impl Claim {
 
     /// For a kept mount, which stays. `None` unless that is this node's, and still covers `root`.
     pub(crate) fn take_kept(path: &Path, state: &Path, root: &Handle) -> Option<Self> {
-        let (table, source) = (MountTable::own().ok()?, mounts::capture_source(state));
+        let table = MountTable::own().ok()?;
+        let source = mounts::capture_source(state);
         table
             .capture_on(path)
             .filter(|top| top.is_capture_from(&source))?;

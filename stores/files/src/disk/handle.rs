@@ -32,7 +32,8 @@ pub(crate) struct NewNode<'a> {
 
 impl<'a> NewNode<'a> {
     pub(crate) fn plain(kind: Kind, mode: u32) -> Self {
-        let (device, target) = (0, &[][..]);
+        let device = 0;
+        let target = &[][..];
         Self {
             kind,
             mode,
@@ -153,13 +154,15 @@ impl Handle {
     }
 
     fn open_at(&self, name: &OsStr, flags: OFlags, mode: u32) -> io::Result<OwnedFd> {
-        let (flags, mode) = (flags | OFlags::CLOEXEC, Mode::from_raw_mode(mode));
+        let flags = flags | OFlags::CLOEXEC;
+        let mode = Mode::from_raw_mode(mode);
         as_owner(&[self], || Ok(fs::openat(self, name, flags, mode)?))
     }
 
     /// Fails if the name is taken.
     pub(crate) fn create(&self, name: &Name, node: NewNode<'_>) -> io::Result<Self> {
-        let (path, mode) = (name.as_os_str(), Mode::from_raw_mode(node.mode));
+        let path = name.as_os_str();
+        let mode = Mode::from_raw_mode(node.mode);
         if node.kind == Kind::File {
             let fd = self.open_at(
                 path,
@@ -185,7 +188,8 @@ impl Handle {
     }
 
     pub(crate) fn link(&self, name: &Name, object: &Self) -> io::Result<()> {
-        let (from, flags) = (object.proc_path(), AtFlags::SYMLINK_FOLLOW);
+        let from = object.proc_path();
+        let flags = AtFlags::SYMLINK_FOLLOW;
         as_owner(&[self], || {
             Ok(fs::linkat(CWD, &from, self, name.as_os_str(), flags)?)
         })
@@ -228,7 +232,8 @@ impl Handle {
         (new_parent, new_name): (&Self, &Name),
         flags: RenameFlags,
     ) -> io::Result<()> {
-        let (from, to) = (name.as_os_str(), new_name.as_os_str());
+        let from = name.as_os_str();
+        let to = new_name.as_os_str();
         let rename = || {
             if flags.is_empty() {
                 Ok(fs::renameat(self, from, new_parent, to)?)
@@ -261,7 +266,8 @@ impl Handle {
                 Err(Errno::NOENT) => break,
                 other => other?,
             };
-            let (name, next) = (entry.file_name().to_bytes(), entry.next_entry_cookie());
+            let name = entry.file_name().to_bytes();
+            let next = entry.next_entry_cookie();
             if visit(DirectoryEntry { name, next })?.is_break() {
                 break;
             }
@@ -333,7 +339,8 @@ impl Handle {
     }
 
     pub(crate) fn reopen(&self, flags: OFlags) -> io::Result<File> {
-        let (path, flags) = (self.proc_path(), flags | OFlags::CLOEXEC);
+        let path = self.proc_path();
+        let flags = flags | OFlags::CLOEXEC;
         as_owner(
             &[self],
             || Ok(fs::open(&path, flags, Mode::empty())?.into()),
@@ -342,7 +349,8 @@ impl Handle {
 
     /// Reads `length` bytes, or up to the end of the file.
     pub(crate) fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        let (file, mut data) = (self.reader()?, Vec::with_capacity(length));
+        let file = self.reader()?;
+        let mut data = Vec::with_capacity(length);
         while data.len() < length {
             let at = offset + data.len() as u64;
             if rustix::io::pread(file, rustix::buffer::spare_capacity(&mut data), at)? == 0 {
@@ -355,7 +363,9 @@ impl Handle {
 
     /// The parts of `range` that are not holes, each no longer than a piece.
     fn extents(&self, range: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
-        let (mut offset, mut extent_end, end) = (range.start, range.start, range.end);
+        let mut offset = range.start;
+        let mut extent_end = range.start;
+        let end = range.end;
         let mut next = move || {
             while offset < end {
                 if offset < extent_end {
@@ -416,7 +426,8 @@ impl Handle {
                 end,
             } = extent?;
             while from < end {
-                let (mut to, length) = (from, (end - from) as usize);
+                let mut to = from;
+                let length = (end - from) as usize;
                 if fs::copy_file_range(
                     other.reader()?,
                     Some(&mut from),

@@ -57,7 +57,8 @@ impl Handles {
     }
 
     pub(crate) fn route(&self, catalog: &Catalog, mut id: ObjectId) -> io::Result<Route> {
-        let (mut cache, mut steps) = (self.cache.lock(), Vec::new());
+        let mut cache = self.cache.lock();
+        let mut steps = Vec::new();
         while steps.len() <= catalog.len() {
             if let Some(start) = if id == ROOT {
                 Some(&self.root)

@@ -215,11 +215,12 @@ fn detach_as_user(path: &Path) -> io::Result<()> {
             .output()
     };
     let output = run("fusermount3").or_else(|_| run("fusermount"))?;
-    match output.status.success() {
-        true => Ok(()),
-        false => Err(io::Error::other(
+    if output.status.success() {
+        Ok(())
+    } else {
+        Err(io::Error::other(
             String::from_utf8_lossy(&output.stderr).trim(),
-        )),
+        ))
     }
 }
 
@@ -255,6 +256,6 @@ mod tests {
     fn only_a_read_only_bind_of_a_directory_onto_itself_is_a_fence() {
         let table = table();
         let fences = table.0.iter().filter(|mount| table.is_fence(mount));
-        assert_eq!(Vec::from_iter(fences.map(|mount| mount.id)), [23]);
+        assert_eq!(fences.map(|mount| mount.id).collect::<Vec<_>>(), [23]);
     }
 }

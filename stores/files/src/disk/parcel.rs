@@ -19,10 +19,8 @@ pub(crate) fn count(socket: BorrowedFd<'_>) -> io::Result<u64> {
 }
 
 pub(crate) fn send(socket: BorrowedFd<'_>, id: ObjectId, handle: &Handle) -> io::Result<()> {
-    let (descriptors, mut room) = (
-        [handle.as_fd()],
-        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-    );
+    let descriptors = [handle.as_fd()];
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut attached = SendAncillaryBuffer::new(&mut room);
     attached.push(SendAncillaryMessage::ScmRights(&descriptors));
     rustix::net::sendmsg(
@@ -35,10 +33,8 @@ pub(crate) fn send(socket: BorrowedFd<'_>, id: ObjectId, handle: &Handle) -> io:
 }
 
 pub(crate) fn peek(socket: BorrowedFd<'_>) -> io::Result<(ObjectId, OwnedFd)> {
-    let (mut id, mut room) = (
-        [0; MESSAGE_BYTES],
-        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-    );
+    let mut id = [0; MESSAGE_BYTES];
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut attached = RecvAncillaryBuffer::new(&mut room);
     let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     rustix::net::recvmsg(

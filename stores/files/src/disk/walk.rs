@@ -41,7 +41,8 @@ pub(crate) fn walk<T: Copy>(
             levels.pop();
             continue;
         };
-        let (directory, within) = (&*directory, *within);
+        let directory = &*directory;
+        let within = *within;
         let mut step = || {
             let stat = directory.stat_child(name)?;
             let child = (stat.kind == Kind::Directory).then(|| directory.child(name));

@@ -157,10 +157,8 @@ impl Arrangement<'_> {
         if found.within == Within::Object(ROOT) && self.tree.site.is_stage(found.name) {
             return Ok(None);
         }
-        let (key, is_in_tree) = (
-            found.stat.key,
-            matches!(found.within, Within::Object(_) | Within::Foreign),
-        );
+        let key = found.stat.key;
+        let is_in_tree = matches!(found.within, Within::Object(_) | Within::Foreign);
         let id = self.by_inode.get(&key).copied();
         match id {
             Some(id) => self.tree.note_scaffold_mtime(id, &found.stat),
@@ -246,11 +244,14 @@ impl Arrangement<'_> {
         let Some(object) = self.tree.catalog.get(id) else {
             return Ok(());
         };
-        let (kind, mut placed, mut missing) = (object.kind, None, Vec::new());
+        let kind = object.kind;
+        let mut placed = None;
+        let mut missing = Vec::new();
         for (index, link) in object.links.iter().enumerate() {
-            match self.placed.contains(&(id, index)) && !self.vacated.contains(&link.parent) {
-                true => placed = Some(link),
-                false => missing.push(link.clone()),
+            if self.placed.contains(&(id, index)) && !self.vacated.contains(&link.parent) {
+                placed = Some(link)
+            } else {
+                missing.push(link.clone())
             }
         }
         if missing.is_empty() && description.is_none() {

@@ -44,9 +44,10 @@ pub(super) fn ask(
     ours: &HashMap<ObjectId, Ours>,
 ) -> Result<(Answers, Sequence), Error> {
     // Neighbours have neighbouring ids, and share open directories.
-    let mut unasked = Vec::from_iter(ours);
+    let mut unasked: Vec<_> = ours.iter().collect();
     unasked.sort_unstable_by_key(|&(id, _)| std::cmp::Reverse(id));
-    let (mut answers, mut end) = (Answers::new(), Sequence::NONE);
+    let mut answers = Answers::new();
+    let mut end = Sequence::NONE;
     loop {
         let mut round = Round::gather(goal, || {
             Ok(unasked.pop().map(|(&id, Ours { version, stat, .. })| Want {
@@ -109,9 +110,10 @@ pub(super) fn ask(
                 (piece, Some((id, ours, mut theirs))) => {
                     let is_last = matches!(piece, Piece::End { .. });
                     theirs.take(piece, ours, goal);
-                    match is_last {
-                        true => drop(answers.entry(id).or_insert(Ok(theirs))),
-                        false => current = Some((id, ours, theirs)),
+                    if is_last {
+                        drop(answers.entry(id).or_insert(Ok(theirs)))
+                    } else {
+                        current = Some((id, ours, theirs))
                     }
                 }
                 _ => return Err(Channel::unexpected()),
@@ -134,7 +136,8 @@ impl Theirs {
             }
             Piece::Children(more) => self.children.extend(more),
             Piece::End { size, steady } => {
-                (self.size, self.is_steady) = (size, steady);
+                self.size = size;
+                self.is_steady = steady;
                 if ours.stat.kind == Kind::File {
                     self.pass(size..size, ours, goal);
                 }

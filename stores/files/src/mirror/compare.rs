@@ -62,7 +62,8 @@ impl Comparison {
                     end
                 },
                 |turn| {
-                    let (tree, watch) = (&mut turn.replica::<Mirror>().tree, watch.lock());
+                    let tree = &mut turn.replica::<Mirror>().tree;
+                    let watch = watch.lock();
                     if watch.is_empty() {
                         return Err(Error::Busy("apply was interrupted".into()));
                     }
@@ -109,7 +110,8 @@ impl Comparison {
     fn look(&mut self, tree: &Tree, id: ObjectId) -> Option<Ours> {
         let object = tree.catalog.get(id).filter(|_| !tree.roster.diverts(id))?;
         let mut look = || {
-            let (before, mut opened) = (self.differences.len(), None);
+            let before = self.differences.len();
+            let mut opened = None;
             for link in &object.links {
                 let directory = tree.handles.open(&tree.catalog, link.parent);
                 let detail = match directory
@@ -210,7 +212,8 @@ impl Comparison {
         theirs: &Theirs,
         touches: &Touches,
     ) {
-        let (before, size) = (self.differences.len(), ours.stat.size);
+        let before = self.differences.len();
+        let size = ours.stat.size;
         if ours.description.target != theirs.description.target {
             self.add(tree, id, Finding::Content, "its target differs".into());
         } else if ours.stat.kind == Kind::File && !touches.explains_sizes(size, theirs.size) {

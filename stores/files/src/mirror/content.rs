@@ -40,11 +40,9 @@ impl Tree {
                     .with_path("change", || self.path(id))?);
             }
         };
-        let (room, roster, encoded) = (
-            Arc::clone(&self.room),
-            Arc::clone(&self.roster),
-            encode(change),
-        );
+        let room = Arc::clone(&self.room);
+        let roster = Arc::clone(&self.roster);
+        let encoded = encode(change);
         let site = Arc::clone(&self.site);
         self.workers.submit(id, encoded.len(), move || {
             let change = decode(&encoded).expect("it was encoded just above");
@@ -170,7 +168,8 @@ fn allocate(file: &File, flags: FallocateFlags, offset: u64, length: u64) -> io:
         Err(Errno::OPNOTSUPP) => {}
         other => return Ok(other?),
     }
-    let (size, end) = (file.metadata()?.len(), offset.saturating_add(length));
+    let size = file.metadata()?.len();
+    let end = offset.saturating_add(length);
     let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
     if flags.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE)
         && fallocate(file, punch, offset, length).is_err()

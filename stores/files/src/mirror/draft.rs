@@ -166,10 +166,10 @@ impl Drafter {
             match (piece, &draft.file, self.bases.get(&id)) {
                 (Piece::Data { offset, data }, Some(file), _) => {
                     file.writer()?.write_all_at(data, *offset)?;
-                    match offset / WRITEBACK_BYTES == (offset + data.len() as u64) / WRITEBACK_BYTES
-                    {
-                        true => Ok(()),
-                        false => file.begin_writeback(),
+                    if offset / WRITEBACK_BYTES == (offset + data.len() as u64) / WRITEBACK_BYTES {
+                        Ok(())
+                    } else {
+                        file.begin_writeback()
                     }
                 }
                 (Piece::Same(range), Some(file), Some(base)) => file.copy_from(base, range.clone()),

@@ -46,7 +46,8 @@ impl FileExaminer {
 }
 
 fn subject(tree: &Tree, id: ObjectId) -> Option<Subject> {
-    let (version, stat) = (tree.catalog.get(id)?.version.0, tree.stat(id));
+    let version = tree.catalog.get(id)?.version.0;
+    let stat = tree.stat(id);
     let is_suspect = stat.as_ref().map_or(true, |stat| {
         !tree.catalog.is_unsaved(id) && tree.looks_changed(id, stat)
     });
@@ -64,10 +65,8 @@ fn has_stranger(tree: &Tree, id: ObjectId, pattern: &Pattern) -> bool {
         tree.catalog
             .get(id)
             .filter(|object| object.is_directory())?;
-        let (directory, path) = (
-            tree.handles.open(&tree.catalog, id).ok()?,
-            tree.catalog.path(id),
-        );
+        let directory = tree.handles.open(&tree.catalog, id).ok()?;
+        let path = tree.catalog.path(id);
         let mut names = directory
             .names()
             .ok()?
@@ -100,13 +99,13 @@ impl Examiner for FileExaminer {
 
     fn subjects(&self, pattern: Option<&Pattern>) -> Result<Vec<Subject>, Error> {
         let mut ids = self.lane.with(|turn| {
-            Ok(Vec::from_iter(
-                turn.replica::<Mirror>()
-                    .tree
-                    .catalog
-                    .iter()
-                    .map(|(id, _)| id),
-            ))
+            Ok(turn
+                .replica::<Mirror>()
+                .tree
+                .catalog
+                .iter()
+                .map(|(id, _)| id)
+                .collect::<Vec<_>>())
         })?;
         // Neighbours have neighbouring ids, and share open directories.
         ids.sort_unstable();
@@ -147,7 +146,7 @@ impl Examiner for FileExaminer {
         if self.has_misfit.swap(false, Ordering::Relaxed) {
             self.lane.resync_all(brake);
         }
-        let ids = Vec::from_iter(differences.iter().map(|found| found.id));
+        let ids: Vec<_> = differences.iter().map(|found| found.id).collect();
         let is_suspect = self
             .each(&ids, subject)?
             .iter()

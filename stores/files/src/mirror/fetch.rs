@@ -56,10 +56,8 @@ impl Fetched {
                 .and_then(|object| object.inode)
                 .inspect(|inode| tree.site.abandon(tree.group, inode.key));
         }
-        let (ids, mut released) = (
-            Vec::from_iter(tree.catalog.iter().map(|(id, _)| id)),
-            self.renewed,
-        );
+        let ids: Vec<_> = tree.catalog.iter().map(|(id, _)| id).collect();
+        let mut released = self.renewed;
         for id in ids.into_iter().filter(|&id| self.catalog.get(id).is_none()) {
             tree.unswept.remove(&id);
         }
@@ -176,14 +174,12 @@ impl Fetch<'_> {
             progress,
             fetched,
         };
-        let (mut drafter, mut wanted) = (
-            Drafter {
-                room: Arc::clone(&tree.room),
-                patience,
-                bases: HashMap::new(),
-            },
-            wanted.into_iter(),
-        );
+        let mut drafter = Drafter {
+            room: Arc::clone(&tree.room),
+            patience,
+            bases: HashMap::new(),
+        };
+        let mut wanted = wanted.into_iter();
         // Each open file is told of a write error once. So the stage's own is open first, and is not the one used here.
         let own = intake
             .directory
@@ -273,16 +269,18 @@ fn receive_listing(channel: &mut Channel) -> Result<Catalog, Error> {
         },
     )?;
     objects.retain(|&id, object| (id == ROOT) == object.links.is_empty());
-    match objects.get(&ROOT).is_some_and(Object::is_directory) {
-        true => Ok(objects.into()),
-        false => Err(Channel::unexpected()),
+    if objects.get(&ROOT).is_some_and(Object::is_directory) {
+        Ok(objects.into())
+    } else {
+        Err(Channel::unexpected())
     }
 }
 
 /// Gives each object the inode that already serves for it, and returns those that must be sent.
 fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<ObjectId>> {
     let mut unused = HashSet::<_>::from_iter(stage.names()?);
-    let (mut ids, mut wanted) = (Vec::from_iter(new.iter().map(|(id, _)| id)), Vec::new());
+    let mut ids: Vec<_> = new.iter().map(|(id, _)| id).collect();
+    let mut wanted = Vec::new();
     // The order in which they were made, which is near to their order on the primary's disk.
     ids.sort_unstable();
     for id in ids {
@@ -340,7 +338,7 @@ fn take_over_directories(old: &Catalog, new: &mut Catalog) {
     let lacking = new
         .iter()
         .filter(|(_, object)| object.is_directory() && object.inode.is_none() && !spare.is_empty());
-    for id in Vec::from_iter(lacking.map(|(id, _)| id)) {
+    for id in lacking.map(|(id, _)| id).collect::<Vec<_>>() {
         let inode = spare.remove(&new.path(id)).flatten();
         new.set_inode(id, inode);
     }

@@ -183,11 +183,9 @@ pub(super) fn inspect(
     expected: &Expected,
     saving: Option<Brake>,
 ) -> Result<Inspection, Error> {
-    let (root, mut spilled, mut unsettled) = (
-        Arc::clone(tree.handles.root()),
-        HashMap::new(),
-        HashSet::new(),
-    );
+    let root = Arc::clone(tree.handles.root());
+    let mut spilled = HashMap::new();
+    let mut unsettled = HashSet::new();
     for id in tree.roster.diverted() {
         let links = tree.catalog.get(id).map_or(&[][..], |object| &object.links);
         spilled.extend(links.iter().map(|link| (link.clone(), id)));
@@ -264,7 +262,8 @@ impl Inspector<'_> {
         &mut self,
         found: &Found<'_, Option<ObjectId>>,
     ) -> io::Result<Option<Option<ObjectId>>> {
-        let (tree, stat) = (self.tree, &found.stat);
+        let tree = self.tree;
+        let stat = &found.stat;
         if tree.halt.check().is_err() {
             return Err(io::ErrorKind::Interrupted.into());
         }
@@ -297,7 +296,8 @@ impl Inspector<'_> {
         if (parent == ROOT && tree.site.is_stage(found.name)) || tree.is_foreign(stat.key) {
             return Ok(None);
         }
-        let (link, expected) = (link(), self.expected);
+        let link = link();
+        let expected = self.expected;
         let is_successor = |id: &&ObjectId| {
             stat.kind != Kind::Directory
                 && tree.catalog.get(**id).is_some_and(|o| o.kind == stat.kind)

@@ -96,10 +96,8 @@ impl Tree {
             .get(id)
             .and_then(|object| object.links.first().cloned())
             .ok_or(io::ErrorKind::NotFound)?;
-        let (site, parent) = (
-            Arc::clone(&self.site),
-            self.handles.open(&self.catalog, link.parent)?,
-        );
+        let site = Arc::clone(&self.site);
+        let parent = self.handles.open(&self.catalog, link.parent)?;
         self.catalog.unsaved().insert(link.parent);
         site.keeping_mtime(&parent, || self.create(id, &link, description, false, true))
     }

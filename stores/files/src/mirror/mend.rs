@@ -83,10 +83,11 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
             Arc::clone(tree.handles.root()),
             Arc::clone(&tree.room),
             Arc::clone(&tree.salvage),
-            Vec::from_iter(claim.ids().filter_map(found)),
+            claim.ids().filter_map(found).collect::<Vec<_>>(),
         ))
     })?;
-    let (mut channel, mut objects) = (lane.compare()?, objects.into_iter());
+    let mut channel = lane.compare()?;
+    let mut objects = objects.into_iter();
     let mut drafter = Drafter {
         room: Arc::clone(&room),
         patience: PATIENCE,
@@ -291,10 +292,8 @@ impl Mirror {
     ) -> io::Result<()> {
         let tree = &mut self.tree;
         if let Some(link) = object.links.first().filter(|_| object.inode.is_none()) {
-            let (site, parent) = (
-                Arc::clone(&tree.site),
-                tree.handles.open(&tree.catalog, link.parent)?,
-            );
+            let site = Arc::clone(&tree.site);
+            let parent = tree.handles.open(&tree.catalog, link.parent)?;
             let inode =
                 site.keeping_mtime(&parent, || tree.create(id, link, description, false, true))?;
             tree.set_inode(id, Some(inode));
@@ -336,7 +335,8 @@ impl Mirror {
 
     /// Each name goes from the old copy to the new one in one step.
     fn put_other(&mut self, id: ObjectId, object: &Object, draft: Draft) -> io::Result<()> {
-        let (stage, tree) = (self.stage.open()?, &mut self.tree);
+        let stage = self.stage.open()?;
+        let tree = &mut self.tree;
         let new = match draft.file {
             Some(file) => file,
             None => {

@@ -131,7 +131,8 @@ impl Mirror {
     fn store(&mut self, phase: Phase) -> Result<(), Error> {
         self.tree.roster.sync()?;
         self.tree.site.save_relics()?;
-        (self.header.phase, self.header.unswept) = (phase, self.tree.unswept.clone());
+        self.header.phase = phase;
+        self.header.unswept = self.tree.unswept.clone();
         let rows = self.tree.catalog.take_unsaved();
         Ok(self.file.store(&self.header, &rows)?)
     }
@@ -149,8 +150,10 @@ impl Mirror {
         // An open file cannot be run as a program.
         self.tree.handles.forget_all();
         let before = self.header.applied;
-        (self.header.position, self.header.applied) = (through, through);
-        (self.header.reach, self.is_regrouping) = (Sequence(through.0 + STRIDE), false);
+        self.header.position = through;
+        self.header.applied = through;
+        self.header.reach = Sequence(through.0 + STRIDE);
+        self.is_regrouping = false;
         self.header.pending.clear();
         if phase != Phase::Arranging {
             self.header.spared.clear();
@@ -162,8 +165,8 @@ impl Mirror {
     /// Says on the disk that the tree is about to change.
     fn reach(&mut self, sequence: Sequence) -> Result<(), Error> {
         if self.header.phase != Phase::Applying || sequence > self.header.reach {
-            (self.header.phase, self.header.reach) =
-                (Phase::Applying, Sequence(sequence.0 + STRIDE));
+            self.header.phase = Phase::Applying;
+            self.header.reach = Sequence(sequence.0 + STRIDE);
             self.file.store(&self.header, &Rows::default())?;
         }
         Ok(())
@@ -178,10 +181,8 @@ impl Mirror {
         if self.is_regrouping {
             self.checkpoint(sequence.previous(), AfterCheckpoint::MoreChanges)?;
         }
-        let (id, decoded) = (
-            change.object,
-            FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?,
-        );
+        let id = change.object;
+        let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
         self.reach(sequence)?;
         if !self.tree.catalog.admits(id, &decoded) {
             return Err(crate::Error::Misfit(sequence).into());
@@ -339,7 +340,8 @@ impl Replica for Mirror {
         _: AwaitSpan<'_>,
     ) -> Result<(), Error> {
         self.fetched = None;
-        let (patience, takes_snapshots) = (self.patience, self.takes_snapshots);
+        let patience = self.patience;
+        let takes_snapshots = self.takes_snapshots;
         let fetched = Fetch {
             tree: &self.tree,
             stage: &mut self.stage,

@@ -36,14 +36,13 @@ impl Tree {
         {
             let parent = place.link.parent;
             // The time of a scaffold directory is another group's concern, or nobody's.
-            let mtime = match self.carries(parent) {
-                true => place.parent_mtime,
-                false => {
-                    self.open(parent)?
-                        .stat()
-                        .with_path("read", || self.path(parent))?
-                        .mtime
-                }
+            let mtime = if self.carries(parent) {
+                place.parent_mtime
+            } else {
+                self.open(parent)?
+                    .stat()
+                    .with_path("read", || self.path(parent))?
+                    .mtime
             };
             times.push((parent, mtime));
         }
@@ -186,9 +185,10 @@ impl Tree {
                         .stat_child(name)
                         .is_ok_and(|stat| self.site.holders(stat.key).has(self.group))
                 };
-                match inner.names()?.iter().any(is_held) {
-                    true => Err(error),
-                    false => self.save_and_remove(&directory, std::slice::from_ref(link)),
+                if inner.names()?.iter().any(is_held) {
+                    Err(error)
+                } else {
+                    self.save_and_remove(&directory, std::slice::from_ref(link))
                 }
             }
             other => other,

@@ -86,7 +86,10 @@ impl Mirror {
                 "is not the one that holds this backup's copy",
             ));
         }
-        let stages = Vec::from_iter(stored.iter().map(|(_, header, _)| header.stage.clone()));
+        let stages: Vec<_> = stored
+            .iter()
+            .map(|(_, header, _)| header.stage.clone())
+            .collect();
         if identities.iter().all(|&it| it == Identity::Other) {
             guard::require_empty(&claim.path, &root, &stages)?;
         }
@@ -110,11 +113,12 @@ impl Mirror {
         {
             if identities[group.get()] == Identity::Other {
                 // Nothing that it has known is here.
-                for id in Vec::from_iter(catalog.iter().map(|(id, _)| id)) {
+                for id in catalog.iter().map(|(id, _)| id).collect::<Vec<_>>() {
                     catalog.remove(id);
                 }
                 catalog.insert(ROOT, Object::found(&stat, Sequence::NONE));
-                (header.needs_copy, header.phase) = (true, Phase::Resting);
+                header.needs_copy = true;
+                header.phase = Phase::Resting;
             }
             identity::record(&site.root, &settings.state_directory)?;
             file.store(&header, &catalog.take_unsaved())?;

@@ -28,17 +28,20 @@ impl Mirror {
         self.tree.handles.forget_all();
         self.stage.forget();
         self.watches.drop_all();
-        (self.fetched, self.is_regrouping) = (None, false);
+        self.fetched = None;
+        self.is_regrouping = false;
         // First, so that there are never two in memory. Nothing is applied until a recovery has succeeded.
         self.tree.catalog = Catalog::default();
         if let Some((header, catalog)) = self.file.load()? {
-            (self.header, self.tree.catalog) = (header, catalog);
+            self.header = header;
+            self.tree.catalog = catalog;
             self.tree.unswept = self.header.unswept.clone();
         }
         site.publish(self.tree.group, &self.tree.catalog);
         site.set_recovered(self.tree.group, self.header.phase == Phase::Resting);
 
-        let (phase, idle_since) = (self.header.phase, self.header.tenure.idle_since());
+        let phase = self.header.phase;
+        let idle_since = self.header.tenure.idle_since();
         let expected = match phase {
             Phase::Resting => Some(Expected::default()),
             Phase::Applying => Some(Expected::from_backlog(
@@ -48,7 +51,8 @@ impl Mirror {
             )?),
             Phase::Arranging => idle_since.map(Expected::anything_before),
         };
-        let (mut rebuilds, is_first) = (phase != Phase::Resting, !self.recovered);
+        let mut rebuilds = phase != Phase::Resting;
+        let is_first = !self.recovered;
         let mut has_changes = false;
         let looked_at = self.adopted_at.take().unwrap_or_else(file_time_now);
         if let Some(expected) = &expected {
@@ -62,18 +66,20 @@ impl Mirror {
             }
             found.flag(&mut self.tree);
         }
-        (self.header.tenure, self.recovered) = (Tenure::begin(), true);
+        self.header.tenure = Tenure::begin();
+        self.recovered = true;
         // Apply cannot go on from here, but later entries may delete what is in its way.
         if !is_first || has_changes {
             self.header.reach = EVERYTHING;
         }
-        match rebuilds {
-            true => self.rebuild(
+        if rebuilds {
+            self.rebuild(
                 Some(backlog),
                 is_first && phase == Phase::Applying,
                 looked_at,
-            )?,
-            false => self.store(phase)?,
+            )?
+        } else {
+            self.store(phase)?
         }
         if is_first {
             site.find_silent_writers();
@@ -140,7 +146,8 @@ impl Mirror {
                 .edited()
                 .filter(|_| was_killed)
                 .for_each(|id| self.tree.roster.flag(id, &flag));
-            (through, self.header.needs_copy) = (replay.through, replay.has_misfit);
+            through = replay.through;
+            self.header.needs_copy = replay.has_misfit;
         }
         if leftovers.has_originals {
             // Until their copies are in the stored catalog, a recovery goes by these.
@@ -193,11 +200,9 @@ impl Mirror {
         self.tree.roster.drop_queues()?;
         let released;
         (self.header.pending, released) = fetched.replace(&mut self.tree);
-        (
-            self.header.position,
-            self.header.reach,
-            self.header.needs_copy,
-        ) = (as_of, EVERYTHING, false);
+        self.header.position = as_of;
+        self.header.reach = EVERYTHING;
+        self.header.needs_copy = false;
         self.header.is_rejoining = false;
         self.adopted_at = Some(looked_at);
         self.store(Phase::Arranging)?;

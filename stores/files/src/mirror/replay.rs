@@ -42,8 +42,10 @@ impl<'a> Replay<'a> {
         backlog: &'a Backlog,
         after: Sequence,
     ) -> Result<Self, Error> {
-        let (mut births, mut edited) = (HashMap::new(), HashSet::new());
-        let (mut xattrs, mut has_misfit) = (HashSet::new(), false);
+        let mut births = HashMap::new();
+        let mut edited = HashSet::new();
+        let mut xattrs = HashSet::new();
+        let mut has_misfit = false;
         let through = backlog.scan(after, |sequence, entry| {
             let Body::Change(change) = &entry.body else {
                 return Ok(ControlFlow::Break(()));
@@ -217,9 +219,10 @@ impl<'a> Replay<'a> {
             Ok(ControlFlow::Continue(()))
         })?;
         tree.workers.drain()?;
-        match reached < self.through {
-            true => Err(crate::Error::Misfit(reached.next()).into()),
-            false => Ok(()),
+        if reached < self.through {
+            Err(crate::Error::Misfit(reached.next()).into())
+        } else {
+            Ok(())
         }
     }
 }

@@ -83,7 +83,8 @@ impl Stage {
 
     /// Moves an object here from anywhere in the tree. Returns its new name.
     pub(super) fn take<T>(&mut self, found: &Found<'_, T>) -> io::Result<Name> {
-        let (stage, name) = (self.open()?, Name::passing());
+        let stage = self.open()?;
+        let name = Name::passing();
         let rename =
             || (found.directory).rename(found.name, (&stage, &name), RenameFlags::NOREPLACE);
         self.room.wait_for(rename)?;
@@ -103,7 +104,8 @@ impl Stage {
         let stage = self.open()?;
         stage.sync_file_system()?;
         for (id, version) in unsealed {
-            let (from, to) = (draft_name(id), sealed_name(id, version));
+            let from = draft_name(id);
+            let to = sealed_name(id, version);
             self.room
                 .wait_for(|| stage.rename(&from, (&stage, &to), RenameFlags::empty()))?;
         }

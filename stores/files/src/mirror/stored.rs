@@ -61,7 +61,8 @@ impl Stored {
         remove_state(directory, [MIRROR_CATALOG, RELICS])?;
         StateTable::new(directory.join(RELICS))
             .store(relics.iter().map(|key| (key.number, Some(key))))?;
-        let (position, is_rejoining) = (applied.unwrap_or_default(), applied.is_none());
+        let position = applied.unwrap_or_default();
+        let is_rejoining = applied.is_none();
         let header = Header {
             position,
             applied: position,

@@ -99,10 +99,8 @@ impl Tree {
 
     /// Whether anything under this name would be this group's.
     pub(super) fn answers_for(&self, link: &Link) -> bool {
-        let (selection, name) = (
-            self.site.rules.get(self.group),
-            ObjectName::File(self.catalog.path_of(link)),
-        );
+        let selection = self.site.rules.get(self.group);
+        let name = ObjectName::File(self.catalog.path_of(link));
         selection.admits(&name) && (self.carries(link.parent) || selection.claims(&name))
     }
 
@@ -184,7 +182,7 @@ impl Tree {
 
     /// The objects that were changed since the last checkpoint, and are on the disk.
     fn changed(&mut self) -> Vec<ObjectId> {
-        let mut ids = Vec::from_iter(self.catalog.unsaved().iter().copied());
+        let mut ids: Vec<_> = self.catalog.unsaved().iter().copied().collect();
         ids.retain(|&id| self.catalog.get(id).is_some_and(|o| o.inode.is_some()));
         // Neighbours have neighbouring ids, and share open directories.
         ids.sort_unstable();
@@ -210,12 +208,13 @@ impl Tree {
             Some(link) => (self.handles.open(&self.catalog, link.parent)?).stat_child(&link.name),
             None => self.handles.root().stat(),
         }?;
-        match object.inode.is_some_and(|inode| inode.key == stat.key) {
-            true => Ok(stat),
-            false => Err(io::Error::new(
+        if object.inode.is_some_and(|inode| inode.key == stat.key) {
+            Ok(stat)
+        } else {
+            Err(io::Error::new(
                 io::ErrorKind::NotFound,
                 "someone else has replaced it",
-            )),
+            ))
         }
     }
 

@@ -29,7 +29,8 @@ impl Ranges {
             .filter(|&(_, &to)| to >= start)
         {
             self.0.remove(&from);
-            (start, end) = (start.min(from), end.max(to));
+            start = start.min(from);
+            end = end.max(to);
         }
         self.0.insert(start, end);
     }
@@ -81,10 +82,8 @@ impl Touches {
                 length,
                 ..
             } => {
-                let (flags, end) = (
-                    FallocateFlags::from_bits_retain(flags),
-                    offset.saturating_add(length),
-                );
+                let flags = FallocateFlags::from_bits_retain(flags);
+                let end = offset.saturating_add(length);
                 if flags.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
                     self.bytes.add(offset..end);
                 }
@@ -165,8 +164,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let mut make = |count| {
-                let (mut ranges, mut offsets) =
-                    (Ranges::default(), std::collections::BTreeSet::new());
+                let mut ranges = Ranges::default();
+                let mut offsets = std::collections::BTreeSet::new();
                 for _ in 0..count {
                     let start = random.u64(0..40);
                     let range = start..start + random.u64(0..12);
@@ -175,7 +174,8 @@ mod tests {
                 }
                 (ranges, offsets)
             };
-            let (one, other) = (make(2), make(8));
+            let one = make(2);
+            let other = make(8);
             assert_eq!(
                 one.0.first_outside(&other.0),
                 one.1.difference(&other.1).next().copied()

@@ -68,12 +68,13 @@ impl Tree {
             {
                 let found = directory.stat_child(&link.name)?;
                 let is_free = self.is_foreign(found.key) || takes_any;
-                match found.kind == Kind::Directory
+                if found.kind == Kind::Directory
                     && is_free
                     && !self.site.holders(found.key).has(self.group)
                 {
-                    true => Ok((directory.child(&link.name)?, Some(found.key))),
-                    false => Err(error),
+                    Ok((directory.child(&link.name)?, Some(found.key)))
+                } else {
+                    Err(error)
                 }
             }
             made => Ok((made?, None)),

@@ -115,11 +115,12 @@ pub(super) fn until_journaled(
         |flow| flow.is_streaming && flow.reached < now,
         patience.unwrap_or(LONGEST_WAIT),
     );
-    match flow.reached >= now {
-        true => Ok(()),
-        false => Err(Error::Failed(
+    if flow.reached >= now {
+        Ok(())
+    } else {
+        Err(Error::Failed(
             "capture has not caught up with the server".into(),
-        )),
+        ))
     }
 }
 
@@ -131,7 +132,8 @@ pub(super) fn take(
     side: &mut Connection,
     locks: &str,
 ) -> Result<Cut, Error> {
-    let (_keeps_recent, began) = (shared.cutting.read(), Instant::now());
+    let _keeps_recent = shared.cutting.read();
+    let began = Instant::now();
     let journaled = shared.appender.written();
     loop {
         let begin = format!(

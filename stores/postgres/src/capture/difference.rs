@@ -66,7 +66,8 @@ struct Merge<'a> {
 impl Merge<'_> {
     fn receive(&mut self) -> Result<(), Error> {
         let hashes: Vec<[u8; 8]> = self.channel.receive()?;
-        (self.hashes, self.next) = (hashes.into_iter().map(i64::from_le_bytes).collect(), 0);
+        self.hashes = hashes.into_iter().map(i64::from_le_bytes).collect();
+        self.next = 0;
         Ok(())
     }
 

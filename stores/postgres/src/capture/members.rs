@@ -111,7 +111,8 @@ pub(super) fn journal_changes(
     namespace: &Namespace<'_>,
     straddlers: &mut Straddlers,
 ) -> Result<bool, Error> {
-    let (all, store) = (&shared.database.members, StoreKind::Tables);
+    let all = &shared.database.members;
+    let store = StoreKind::Tables;
     let wanted = BTreeMap::from_iter(namespace.members(shared.group));
     let mut members = all[shared.group.get()].lock().clone();
     let known = members.tables.len();
@@ -125,20 +126,19 @@ pub(super) fn journal_changes(
         remember_names(shared.state_directory(), &Catalog::read(connection)?)?;
         members.save(shared)?;
     }
-    let ends = Vec::from_iter(
-        members
-            .tables
-            .keys()
-            .copied()
-            .filter(|id| !wanted.contains_key(id)),
-    );
+    let ends: Vec<_> = members
+        .tables
+        .keys()
+        .copied()
+        .filter(|id| !wanted.contains_key(id))
+        .collect();
     let is_new = |(id, token): &(ObjectId, u64)| {
         members
             .tables
             .get(id)
             .is_none_or(|(known, _)| known != token)
     };
-    let mut starts = Vec::from_iter(wanted.into_iter().filter(is_new));
+    let mut starts: Vec<_> = wanted.into_iter().filter(is_new).collect();
     let due = starts.len();
     if due == 0 && ends.is_empty() {
         return Ok(true);
@@ -181,7 +181,7 @@ pub(super) fn journal_changes(
                 end,
             })
         };
-        let after = Vec::from_iter(neighbours().filter_map(handover));
+        let after: Vec<_> = neighbours().filter_map(handover).collect();
         shared.appender.append(Body::Start {
             store,
             object,

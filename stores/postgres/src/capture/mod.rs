@@ -98,7 +98,8 @@ impl Capture {
     /// One for each group. Fails if the server answers and is unfit. One that is down is waited
     /// for in the background.
     pub fn start(settings: CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
-        let (all, mut slots) = (Shared::open(settings, outlets)?, Vec::new());
+        let all = Shared::open(settings, outlets)?;
+        let mut slots = Vec::new();
         for shared in &all {
             let mut slot = Slot::load(shared)?;
             match setup::connect(shared, &mut slot) {
@@ -122,13 +123,15 @@ impl Capture {
             alarms
                 .starting
                 .update("table capture is starting; it waits for transactions that are open");
-            let (streamer, surveyor) = (Arc::clone(shared), Arc::clone(shared));
+            let streamer = Arc::clone(shared);
+            let surveyor = Arc::clone(shared);
             let mut threads = vec![
                 std::thread::spawn(move || streamer.keep_streaming(slot, &alarms)),
                 std::thread::spawn(move || surveyor.keep_surveying()),
             ];
             if let Some(receipts) = shared.receipts.clone() {
-                let (shared, alarm) = (Arc::clone(shared), problems.alarm(Code::SyncDegraded));
+                let shared = Arc::clone(shared);
+                let alarm = problems.alarm(Code::SyncDegraded);
                 threads.push(std::thread::spawn(move || {
                     standby::keep(&shared, &receipts, &alarm)
                 }));
@@ -155,9 +158,10 @@ impl Alarms {
 impl Shared {
     fn keep_streaming(&self, mut slot: Slot, alarms: &Alarms) {
         loop {
-            let Err(error) = match self.takes_snapshots() {
-                true => setup::stand_by(self, &mut slot, alarms),
-                false => stream::run(self, &mut slot, alarms),
+            let Err(error) = if self.takes_snapshots() {
+                setup::stand_by(self, &mut slot, alarms)
+            } else {
+                stream::run(self, &mut slot, alarms)
             };
             self.update_flow(|flow| flow.is_streaming = false);
             let pause = match error {

@@ -150,12 +150,12 @@ impl<'a> Namespace<'a> {
 
     pub(super) fn listed(&self, pattern: Option<&Pattern>) -> Vec<Listed> {
         let fits = |name: &ObjectName| pattern.is_none_or(|pattern| pattern.matches(name));
-        let mut listed = Vec::from_iter(
-            self.tables
-                .iter()
-                .filter(|table| fits(&table.name()))
-                .map(|table| self.listed_as(table)),
-        );
+        let mut listed: Vec<_> = self
+            .tables
+            .iter()
+            .filter(|table| fits(&table.name()))
+            .map(|table| self.listed_as(table))
+            .collect();
         let name = ObjectName::table("pg_catalog.pg_largeobject".into());
         if fits(&name)
             && self

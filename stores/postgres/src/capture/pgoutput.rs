@@ -47,14 +47,16 @@ pub(super) enum Event<'a> {
 pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
     let data = &mut data;
     if data.try_get_u8().ok()? == b'k' {
-        let (wal_end, _time) = (Stamp(data.try_get_u64().ok()?), take(data, 8)?);
+        let wal_end = Stamp(data.try_get_u64().ok()?);
+        let _time = take(data, 8)?;
         let wants_reply = data.try_get_u8().ok()? != 0;
         return Some(Event::Keepalive {
             wal_end,
             wants_reply,
         });
     }
-    let (_positions_and_time, kind) = (take(data, 24)?, data.try_get_u8().ok()?);
+    let _positions_and_time = take(data, 24)?;
+    let kind = data.try_get_u8().ok()?;
     let number = |data: &mut &[u8]| data.try_get_u32().ok();
     Some(match kind {
         b'B' => Event::Begin {
@@ -106,13 +108,15 @@ fn object(data: &mut &[u8]) -> Option<ObjectId> {
 
 fn change<'a>(kind: u8, data: &mut &'a [u8]) -> Option<(ObjectId, TableChange<'a>)> {
     if kind == b'T' {
-        let (count, _options) = (data.try_get_u32().ok()?, take(data, 1)?);
+        let count = data.try_get_u32().ok()?;
+        let _options = take(data, 1)?;
         let tables = (0..count)
             .map(|_| object(data))
             .collect::<Option<Vec<_>>>()?;
         return Some((*tables.first()?, TableChange::Truncate(tables)));
     }
-    let (table, first) = (object(data)?, row(data)?);
+    let table = object(data)?;
+    let first = row(data)?;
     let change = match kind {
         b'I' => TableChange::Insert(first),
         b'D' => TableChange::Delete(first),
@@ -129,7 +133,8 @@ fn change<'a>(kind: u8, data: &mut &'a [u8]) -> Option<(ObjectId, TableChange<'a
 }
 
 fn row<'a>(data: &mut &'a [u8]) -> Option<Cells<'a>> {
-    let (_which, count) = (take(data, 1)?, data.try_get_u16().ok()?);
+    let _which = take(data, 1)?;
+    let count = data.try_get_u16().ok()?;
     let mut cells = Vec::with_capacity(count.into());
     for _ in 0..count {
         cells.push(match data.try_get_u8().ok()? {
@@ -178,32 +183,33 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn any_row_comes_back_and_no_part_of_it_parses(
-            values: Vec<Option<Vec<u8>>>,
-            cut: prop::sample::Index,
-        ) {
-            let mut body = [&b"\0\0\0\x09N"[..], &(values.len() as u16).to_be_bytes()].concat();
-            for value in &values {
-                body.extend(value.as_ref().map_or(b"n".into(), |text| {
-                    [&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat()
-                }));
+            #[test]
+            fn any_row_comes_back_and_no_part_of_it_parses(
+                values: Vec<Option<Vec<u8>>>,
+                cut: prop::sample::Index,
+            ) {
+                let mut body = [&b"\0\0\0\x09N"[..], &(values.len() as u16).to_be_bytes()].concat();
+                for value in &values {
+                    body.extend(value.as_ref().map_or(b"n".into(), |text| {
+                        [&b"t"[..], &(text.len() as u32).to_be_bytes(), text].concat()
+                    }));
+                }
+                let cells = values.iter().map(|value| value.as_deref().map_or(Cell::Null, Cell::Text));
+                let change = TableChange::Insert(cells.collect());
+    let data = streamed(b'I', &body);
+    let expected = Event::Change { xid: None, object: ObjectId(9), change };
+                prop_assert_eq!(parse(&data, false), Some(expected));
+                prop_assert_eq!(parse(&data[..cut.index(data.len())], false), None);
             }
-            let cells = values.iter().map(|value| value.as_deref().map_or(Cell::Null, Cell::Text));
-            let change = TableChange::Insert(cells.collect());
-            let (data, expected) = (streamed(b'I', &body), Event::Change { xid: None, object: ObjectId(9), change });
-            prop_assert_eq!(parse(&data, false), Some(expected));
-            prop_assert_eq!(parse(&data[..cut.index(data.len())], false), None);
-        }
 
-        #[test]
-        fn any_bytes_are_refused_or_hold_no_more_than_was_sent(
-            kind in prop::sample::select(&b"BSEACcIUDTMRYO"[..]),
-            body in prop::collection::vec(prop::sample::select(&b"\0\0\0\0\x01\x02\xffntu"[..]), 0..60),
-        ) {
-            fuzz(&streamed(kind, &body));
+            #[test]
+            fn any_bytes_are_refused_or_hold_no_more_than_was_sent(
+                kind in prop::sample::select(&b"BSEACcIUDTMRYO"[..]),
+                body in prop::collection::vec(prop::sample::select(&b"\0\0\0\0\x01\x02\xffntu"[..]), 0..60),
+            ) {
+                fuzz(&streamed(kind, &body));
+            }
         }
-    }
 
     #[test]
     fn counts_and_lengths_that_the_message_cannot_hold_are_refused() {

@@ -122,10 +122,8 @@ pub(crate) fn promote(
         .as_ref()
         .or(late.as_ref().map(|late| &late.name))
         .filter(|_| streams);
-    let (catalog, roles) = (
-        Catalog::read(&mut connection)?,
-        schema::read_roles(&mut connection)?,
-    );
+    let catalog = Catalog::read(&mut connection)?;
+    let roles = schema::read_roles(&mut connection)?;
     let server = setup::read_server(&mut connection)?;
     let from: Stamp = connection.json("SELECT pg_current_wal_flush_lsn() - '0/0'")?;
     for shared in &all {
@@ -173,14 +171,13 @@ pub(crate) fn promote(
 /// The statements that journal to a group just the tables that it has been applying.
 fn publication(shared: &Shared, connection: &mut Connection) -> Result<String, Error> {
     let (catalog, members) = Catalog::stored(connection, shared.name())?;
-    let names = Vec::from_iter(
-        members
-            .iter()
-            .filter_map(|id| catalog.tables.get(id))
-            .filter(|table| !table.is_view)
-            .map(|table| literal(&table.sql_name)),
-    )
-    .join(", ");
+    let names = members
+        .iter()
+        .filter_map(|id| catalog.tables.get(id))
+        .filter(|table| !table.is_view)
+        .map(|table| literal(&table.sql_name))
+        .collect::<Vec<_>>()
+        .join(", ");
     let present = format!(
         "FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation WHERE \
          relation IS NOT NULL"
@@ -190,7 +187,8 @@ fn publication(shared: &Shared, connection: &mut Connection) -> Result<String, E
             "SELECT 'FOR TABLE ' || string_agg('ONLY ' || relation::text, ', ') {present}"
         ))?
         .unwrap_or_default();
-    let (name, group) = (own_name(shared.name()), literal(shared.name()));
+    let name = own_name(shared.name());
+    let group = literal(shared.name());
     Ok(format!(
         "DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} {tables}; \
          SELECT twinlog.note('table', relation::oid::text, jsonb_build_object('group', {group})) {present};"

@@ -25,9 +25,9 @@ fn assignment(
     to: Option<GroupIndex>,
     record: Option<Option<GroupIndex>>,
 ) -> String {
-    let (id, name, group_name) = (table.id, &table.sql_name, |group| {
-        &shared.rules().get(group).group
-    });
+    let id = table.id;
+    let name = &table.sql_name;
+    let group_name = |group| &shared.rules().get(group).group;
     let mut sql = String::new();
     for (group, _) in namespace
         .published(table)
@@ -62,10 +62,8 @@ fn assignment(
 /// The statements that are still to be run, for a table each.
 pub(super) fn pending(shared: &Shared, namespace: &Namespace<'_>) -> Vec<String> {
     let due = |table: &Found| {
-        let (group, published) = (
-            namespace.journaling(table).group(),
-            namespace.published(table).next(),
-        );
+        let group = namespace.journaling(table).group();
+        let published = namespace.published(table).next();
         let Some(selection) = group.map(|group| shared.rules().get(group)) else {
             // No rule reaches an excluded table, so it stays new.
             let is_excluded = shared
@@ -131,17 +129,14 @@ pub(super) fn publish_new<'a>(
 /// Makes every group's publication, since a new table may belong to any of them.
 pub(super) fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
     let _alone = shared.database.changing.lock();
-    let names = Vec::from_iter(
-        shared
-            .rules()
-            .all()
-            .map(|(_, selection)| literal(&selection.group)),
-    );
+    let names: Vec<_> = shared
+        .rules()
+        .all()
+        .map(|(_, selection)| literal(&selection.group))
+        .collect();
     for (group, selection) in shared.rules().all() {
-        let (name, takes_snapshots) = (
-            own_name(&selection.group),
-            shared.settings().takes_snapshots[group.get()],
-        );
+        let name = own_name(&selection.group);
+        let takes_snapshots = shared.settings().takes_snapshots[group.get()];
         let actions = if takes_snapshots {
             ""
         } else {
@@ -157,12 +152,11 @@ pub(super) fn make_publications(shared: &Shared, connection: &mut Connection) ->
              WHEN NOT (pubinsert OR pubupdate OR pubdelete OR pubtruncate) THEN 'lists' ELSE 'other' END \
              FROM pg_publication AS p WHERE pubname = '{name}'"
         ))?;
-        let others = Vec::from_iter(
-            names
-                .iter()
-                .filter(|other| **other != names[group.get()])
-                .map(String::as_str),
-        );
+        let others: Vec<_> = names
+            .iter()
+            .filter(|other| **other != names[group.get()])
+            .map(String::as_str)
+            .collect();
         connection.run(&match existing {
             Some(_) if group != shared.group => String::new(),
             // Altering it would wait for any open transaction that has made a table.
@@ -232,12 +226,14 @@ fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Err
 }
 
 pub(super) fn obey(shared: &Shared, order: &Order) -> Result<Vec<Listed>, Error> {
-    let (mut connection, began, mut changed) =
-        (shared.connect(Purpose::Queries)?, Instant::now(), None);
+    let mut connection = shared.connect(Purpose::Queries)?;
+    let began = Instant::now();
+    let mut changed = None;
     loop {
         let alone = shared.database.changing.lock();
         let namespace = Namespace::read(shared.rules(), &mut connection)?;
-        let (mut listed, mut statements) = (Vec::new(), Vec::new());
+        let mut listed = Vec::new();
+        let mut statements = Vec::new();
         for table in namespace
             .tables
             .iter()

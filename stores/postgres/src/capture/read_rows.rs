@@ -52,11 +52,15 @@ impl Snapshot<'_> {
         streams: usize,
         pieces: &SyncSender<Piece>,
     ) -> Result<(), Error> {
-        let (shared, snapshot) = (self.shared, &*self.name);
+        let shared = self.shared;
+        let snapshot = &*self.name;
         let connections = (0..streams.min(tables.len()))
             .map(|_| self.connect())
             .collect::<Result<Vec<_>, _>>()?;
-        let pids = Vec::from_iter(connections.iter().map(|connection| connection.pid));
+        let pids: Vec<_> = connections
+            .iter()
+            .map(|connection| connection.pid)
+            .collect();
         // Small ones first: those are the ones that are truncated often.
         tables.sort_by_key(|(_, table)| -table.pages);
         let unread = &Mutex::new(tables);
@@ -68,11 +72,10 @@ impl Snapshot<'_> {
         };
         giving_way(shared, &mut self.keeper, &pids, || {
             std::thread::scope(|scope| {
-                let readers = Vec::from_iter(
-                    connections
-                        .into_iter()
-                        .map(|connection| scope.spawn(|| read_all(connection))),
-                );
+                let readers: Vec<_> = connections
+                    .into_iter()
+                    .map(|connection| scope.spawn(|| read_all(connection)))
+                    .collect();
                 readers
                     .into_iter()
                     .try_for_each(|reader| reader.join().unwrap_or(Err(Error::Interrupted)))
@@ -85,7 +88,8 @@ impl Snapshot<'_> {
         tables: Vec<(ObjectId, &Table)>,
         channel: &mut Channel,
     ) -> Result<(), Error> {
-        let (shared, mut connection) = (self.shared, self.connect()?);
+        let shared = self.shared;
+        let mut connection = self.connect()?;
         giving_way(shared, &mut self.keeper, &[connection.pid], || {
             tables.into_iter().try_for_each(|table| {
                 begin_table(shared, &mut connection, &self.name, table)?;
@@ -105,7 +109,11 @@ pub(super) fn giving_way(
     pids: &[i32],
     work: impl FnOnce() -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let pids = Vec::from_iter(pids.iter().map(i32::to_string)).join(",");
+    let pids = pids
+        .iter()
+        .map(i32::to_string)
+        .collect::<Vec<_>>()
+        .join(",");
     let (working, ended) = channel::<()>();
     std::thread::scope(|scope| {
         let watching = scope.spawn(move || {

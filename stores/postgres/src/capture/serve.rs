@@ -40,7 +40,8 @@ pub(super) fn serve_copy(shared: &Shared, channel: &mut Channel) -> Fallible<Cop
         channel.idle(POLL)?;
     }
     let abandoned = Arc::new(AtomicBool::new(false));
-    let (flag, stopping) = (Arc::clone(&abandoned), shared.interrupt());
+    let flag = Arc::clone(&abandoned);
+    let stopping = shared.interrupt();
     let interrupt: Interrupt = Arc::new(move || flag.load(Ordering::Relaxed) || stopping());
     let (manifest, mut snapshot) = relay(channel, &abandoned, |pieces| {
         let mut tries = 1..DUMP_TRIES;
@@ -126,9 +127,10 @@ fn describe<'a>(
         let as_of = shared.appender.append(Body::Mark(Mark::Barrier));
         drop(survey);
         require_durable(shared, as_of)?;
-        let stamp = match shared.takes_snapshots() {
-            true => keeper.json("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_current_wal_lsn() - '0/0'")?,
-            false => begin_at_a_commit(&mut keeper, connect(Purpose::Replication)?)?,
+        let stamp = if shared.takes_snapshots() {
+            keeper.json("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_current_wal_lsn() - '0/0'")?
+        } else {
+            begin_at_a_commit(&mut keeper, connect(Purpose::Replication)?)?
         };
         // A table that was made meanwhile would miss this copy, and need one of its own.
         let namespace = Namespace::read(shared.rules(), &mut keeper)?;
@@ -149,7 +151,8 @@ fn describe<'a>(
         .text("SELECT pg_export_snapshot()")?
         .unwrap_or_default();
     let dumper = Dumper::new(&shared.settings().target, &mut keeper)?;
-    let (catalog, mut side) = (Catalog::read(&mut keeper)?, connect(Purpose::Queries)?);
+    let catalog = Catalog::read(&mut keeper)?;
+    let mut side = connect(Purpose::Queries)?;
     let members = members
         .into_iter()
         .filter(|(id, _)| catalog.tables.contains_key(id));

@@ -203,12 +203,13 @@ pub(super) fn require_same_database(
     connection: &mut Connection,
 ) -> Result<(), Error> {
     let server = read_server(connection)?;
-    match shared.flow.lock().identity == Some(server.identity) {
-        true => Ok(()),
-        false => Err(refusal(
+    if shared.flow.lock().identity == Some(server.identity) {
+        Ok(())
+    } else {
+        Err(refusal(
             shared,
             "is not the one that twinlog last replicated",
-        )),
+        ))
     }
 }
 

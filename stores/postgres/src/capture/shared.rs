@@ -140,9 +140,8 @@ impl Shared {
 
     /// Raises or lifts the fence, as it is wanted now.
     pub(super) fn follow_fence(&self, connection: &mut Connection) -> Result<(), Error> {
-        let (_alone, connect) = (self.database.fencing.lock(), || {
-            self.connect(Purpose::Queries)
-        });
+        let _alone = self.database.fencing.lock();
+        let connect = || self.connect(Purpose::Queries);
         if self.is_fenced() {
             fence::raise(connection, &connect)
         } else {
@@ -175,11 +174,12 @@ impl Shared {
         let mut flow = self.flow.lock();
         self.flowed
             .wait_while_for(&mut flow, |flow| !flow.is_streaming, COMMAND_WAIT);
-        match flow.is_streaming {
-            true => Ok(()),
-            false => Err(twinlog_replicator::Error::Unavailable(
+        if flow.is_streaming {
+            Ok(())
+        } else {
+            Err(twinlog_replicator::Error::Unavailable(
                 "the primary's tables are not being captured; run `twinlog status`".into(),
-            )),
+            ))
         }
     }
 

@@ -37,7 +37,8 @@ fn is_of_this_database(setting: &str, connection: &mut Connection) -> Result<boo
 }
 
 fn change(connection: &mut Connection, name: Option<&str>) -> Result<(), Error> {
-    let (before, began) = (setting(connection)?, Instant::now());
+    let before = setting(connection)?;
+    let began = Instant::now();
     connection.run(&match name {
         Some(name) => format!("ALTER SYSTEM SET synchronous_standby_names = '{name}'"),
         None => "ALTER SYSTEM RESET synchronous_standby_names".into(),
@@ -63,9 +64,10 @@ pub(crate) fn is_set(connection: &mut Connection) -> Result<bool, Error> {
 
 /// Lets commits go on without any group of this database.
 pub(crate) fn stand_down(connection: &mut Connection) -> Result<(), Error> {
-    match is_set(connection)? {
-        true => change(connection, None),
-        false => Ok(()),
+    if is_set(connection)? {
+        change(connection, None)
+    } else {
+        Ok(())
     }
 }
 
@@ -198,11 +200,11 @@ impl Watch<'_> {
         // Making a slot waits for the commits that would be waiting for it.
         let is_wanted = has_slot && !self.receipts.is_degraded() && (was_standby || is_caught_up);
         set(self.shared, &mut self.connection, is_wanted)?;
-        match is_wanted || self.receipts.is_degraded() {
-            true => self.alarm.clear(),
-            false => self
-                .alarm
-                .update("commits do not wait for a backup until table capture has caught up"),
+        if is_wanted || self.receipts.is_degraded() {
+            self.alarm.clear()
+        } else {
+            self.alarm
+                .update("commits do not wait for a backup until table capture has caught up")
         }
         Ok(())
     }

@@ -29,7 +29,8 @@ fn quoted_length(rest: &[u8], has_escapes: bool) -> Option<usize> {
 }
 
 fn comment_length(rest: &[u8]) -> Option<usize> {
-    let (mut at, mut depth) = (2, 1);
+    let mut at = 2;
+    let mut depth = 1;
     while depth > 0 {
         match rest.get(at..at + 2)? {
             b"/*" => (at, depth) = (at + 2, depth + 1),
@@ -73,8 +74,13 @@ fn next_token(rest: &str, plain_strings_escape: bool) -> Option<(usize, Option<S
 }
 
 pub(crate) fn split(source: &str, plain_strings_escape: bool) -> Option<Vec<Statement>> {
-    let (mut all, mut current) = (Vec::new(), Statement::default());
-    let (mut at, mut start, mut end, mut parentheses, mut blocks) = (0, 0, 0, 0_i64, 0_u32);
+    let mut all = Vec::new();
+    let mut current = Statement::default();
+    let mut at = 0;
+    let mut start = 0;
+    let mut end = 0;
+    let mut parentheses = 0_i64;
+    let mut blocks = 0_u32;
     while at < source.len() {
         let (length, name) = next_token(&source[at..], plain_strings_escape)?;
         let place = at..at + length;
@@ -250,7 +256,10 @@ impl Statement {
 
 /// `ordinal` statements have fired before it, perhaps in earlier runs of the same text.
 pub(super) fn choose(all: &[Statement], ordinal: usize, tag: &str) -> Option<String> {
-    let counted = Vec::from_iter(all.iter().filter(|statement| statement.is_counted()));
+    let counted: Vec<_> = all
+        .iter()
+        .filter(|statement| statement.is_counted())
+        .collect();
     let chosen = counted.get(ordinal.checked_rem(counted.len())?)?;
     (chosen.has_tag(tag) && tag != "IMPORT FOREIGN SCHEMA").then(|| chosen.replayable())
 }

@@ -38,11 +38,12 @@ const WORTH_A_READ_BYTES: usize = 32 << 10;
 const PART_BYTES: usize = 256 << 10;
 
 pub(super) fn require_durable(shared: &Shared, entry: Sequence) -> Result<(), Error> {
-    match shared.appender.wait_durable(entry, JOURNAL_WAIT) {
-        true => Ok(()),
-        false => Err(Error::Failed(
+    if shared.appender.wait_durable(entry, JOURNAL_WAIT) {
+        Ok(())
+    } else {
+        Err(Error::Failed(
             "the journal cannot be written; check the space in state_dir".into(),
-        )),
+        ))
     }
 }
 
@@ -187,10 +188,12 @@ impl Stream<'_> {
         alarms: &Alarms,
         careful_until: Option<Stamp>,
     ) -> Result<Infallible, Error> {
-        let (mut confirmed_at, mut has_begun) = (Instant::now(), false);
+        let mut confirmed_at = Instant::now();
+        let mut has_begun = false;
         self.report(slot.confirmed().unwrap_or_default(), true)?;
         loop {
-            let (bytes, mut wants_reply) = (self.replication.fill()?, false);
+            let bytes = self.replication.fill()?;
+            let mut wants_reply = false;
             while let Some(data) = self.replication.buffered_data()? {
                 if !std::mem::replace(&mut has_begun, true) {
                     // For what a daemon that was killed has left open.
@@ -205,15 +208,17 @@ impl Stream<'_> {
             }
             let mut is_stale = false;
             self.shared.update_flow(|flow| {
-                (flow.is_streaming, flow.reached, is_stale) =
-                    (has_begun, self.reached, flow.is_stale);
+                flow.is_streaming = has_begun;
+                flow.reached = self.reached;
+                is_stale = flow.is_stale;
                 flow.has_news |= std::mem::take(&mut self.has_news);
                 flow.recent.append(&mut self.commits);
                 flow.written = self.shared.appender.written();
                 flow.lag = if bytes == 0 { Duration::ZERO } else { self.lag };
             });
             if careful_until.is_some_and(|end| self.reached >= end) {
-                (slot.is_careful, is_stale) = (false, true);
+                slot.is_careful = false;
+                is_stale = true;
             }
             if is_stale || self.shared.is_stopping() {
                 return Err(Error::Interrupted);
@@ -246,7 +251,8 @@ impl Stream<'_> {
                 wal_end,
                 wants_reply,
             } => {
-                (self.reached, self.lag) = (self.reached.max(wal_end), Duration::ZERO);
+                self.reached = self.reached.max(wal_end);
+                self.lag = Duration::ZERO;
                 return Ok(wants_reply);
             }
             Event::Begin { xid } => self.current = Some(xid),
@@ -262,7 +268,8 @@ impl Stream<'_> {
                 if self.journaled.contains(&xid) {
                     self.commit(xid, end, microseconds)?;
                 }
-                (self.current, self.reached) = (None, self.reached.max(end));
+                self.current = None;
+                self.reached = self.reached.max(end);
             }
             Event::Abort {
                 xid,
@@ -332,8 +339,9 @@ impl Stream<'_> {
     }
 
     fn commit(&mut self, xid: u32, stamp: Stamp, microseconds: i64) -> Result<(), Error> {
-        let (shared, cycle, migration) =
-            (self.shared, cycle(xid, None), self.migrations.remove(&xid));
+        let shared = self.shared;
+        let cycle = cycle(xid, None);
+        let migration = self.migrations.remove(&xid);
         if migration
             .as_ref()
             .is_some_and(|migration| self.overlaps.note(migration, microseconds))
@@ -368,7 +376,8 @@ impl Stream<'_> {
                 .saturating_add(SERVER_EPOCH_MICROS)
                 .saturating_mul(1000),
         ));
-        (self.has_news, self.is_untallied) = (true, true);
+        self.has_news = true;
+        self.is_untallied = true;
         Ok(())
     }
 

@@ -45,7 +45,9 @@ impl Installation {
             Ok(reached) => reached,
             Err(error) => return vec![(Requirement::Server, Err(error))],
         };
-        let (major, server, user) = (connection.version / 10_000, target.server(), target.user());
+        let major = connection.version / 10_000;
+        let server = target.server();
+        let user = target.user();
         let found = format!("PostgreSQL {major} at {server}, as the superuser {user}");
         let mut results = vec![
             (Requirement::Server, Ok(found)),
@@ -117,7 +119,8 @@ impl Installation {
         connection: Option<&mut Connection>,
         usage: Usage,
     ) -> Result<String, Error> {
-        let (target, name) = (&self.target, self.target.database());
+        let target = &self.target;
+        let name = self.target.database();
         match (connection, usage.is_primary) {
             (None, Some(true)) => return Err(capture::no_such_database(target)),
             (None, _) => return Ok(format!("{name} is made by the first copy")),

@@ -67,12 +67,10 @@ impl Removal<'_> {
         let Some(Installed { role, token, .. }) = &self.installed else {
             return Ok(());
         };
-        let is_own = match is_primary {
-            true => role == "primary",
-            false => {
-                role == "backup"
-                    && *token == mirror::stored_token(&self.installation.node_directory)?
-            }
+        let is_own = if is_primary {
+            role == "primary"
+        } else {
+            role == "backup" && *token == mirror::stored_token(&self.installation.node_directory)?
         };
         let finding = format!("is another node's twinlog {role}; correct `postgres`");
         is_own.then_some(()).ok_or_else(|| self.refusal(&finding))
@@ -214,12 +212,13 @@ impl Removal<'_> {
             "SELECT DISTINCT database FROM pg_replication_slots \
              WHERE slot_name LIKE 'twinlog\\_%' AND database <> current_database()",
         )?;
-        Ok(Some(match heirs.is_empty() {
-            true => (format!("reset {WAL_SETTING}"), Action::UnboundWal),
-            false => (
+        Ok(Some(if heirs.is_empty() {
+            (format!("reset {WAL_SETTING}"), Action::UnboundWal)
+        } else {
+            (
                 format!("leave {WAL_SETTING} to the twinlog of {}", heirs.join(", ")),
                 Action::HandOverBound(heirs),
-            ),
+            )
         }))
     }
 
@@ -245,12 +244,13 @@ impl Removal<'_> {
         };
         let added = tables.iter().filter(|table| !is_own(table));
         foreign.extend(added.map(|table| format!("table twinlog.{table}")));
-        match foreign.is_empty() {
-            true => Ok(()),
-            false => Err(self.refusal(&format!(
+        if foreign.is_empty() {
+            Ok(())
+        } else {
+            Err(self.refusal(&format!(
                 "would lose this with the schema twinlog: {}. Move or drop it first",
                 foreign.join(", ")
-            ))),
+            )))
         }
     }
 
@@ -302,6 +302,6 @@ impl Removal<'_> {
 }
 
 fn array(names: impl IntoIterator<Item = String>) -> String {
-    let literals = Vec::from_iter(names.into_iter().map(|name| literal(&name)));
+    let literals: Vec<_> = names.into_iter().map(|name| literal(&name)).collect();
     format!("ARRAY[{}]::text[]", literals.join(", "))
 }

@@ -40,7 +40,8 @@ pub(crate) fn become_backup(
     node_directory: &Path,
     groups: &[(&str, Option<Reached>)],
 ) -> Result<(), Error> {
-    let (mut connection, token) = (connect()?, guard::token(node_directory)?);
+    let mut connection = connect()?;
+    let token = guard::token(node_directory)?;
     Installed::read(&mut connection)?;
     require_unused(&mut connection)?;
     for (group, _) in groups {
@@ -52,10 +53,8 @@ pub(crate) fn become_backup(
         "SELECT pg_drop_replication_slot(slot_name) {OWN_SLOTS}"
     ))?;
     let publications = "SELECT string_agg(format('DROP PUBLICATION %I;', pubname), '') FROM pg_publication WHERE pubname IN (SELECT publication FROM twinlog.groups)";
-    let (mut sql, catalog) = (
-        connection.text(publications)?.unwrap_or_default(),
-        Catalog::read(&mut connection)?,
-    );
+    let mut sql = connection.text(publications)?.unwrap_or_default();
+    let catalog = Catalog::read(&mut connection)?;
     for (group, state) in groups {
         sql += &catalog.store(group, state.iter().flat_map(|(members, _)| members))?;
         sql += &restart_progress(

@@ -209,11 +209,9 @@ fn drop_own_objects(
 ) -> Result<(), Error> {
     let listed: Vec<String> =
         connection.json("SELECT to_json(objects) FROM information_schema.twinlog_node")?;
-    let (theirs, mut kept, mut own) = (
-        HashSet::<&String>::from_iter(&manifest.objects),
-        Vec::new(),
-        Vec::new(),
-    );
+    let theirs = HashSet::<&String>::from_iter(&manifest.objects);
+    let mut kept = Vec::new();
+    let mut own = Vec::new();
     for name in &listed {
         if theirs.contains(name) {
             &mut kept
@@ -254,7 +252,10 @@ pub(super) fn estimate_rows<'a>(
     connection: &mut Connection,
     tables: impl Iterator<Item = &'a Table>,
 ) -> Result<u64, Error> {
-    let names = Vec::from_iter(tables.map(|table| literal(&table.sql_name))).join(", ");
+    let names = tables
+        .map(|table| literal(&table.sql_name))
+        .collect::<Vec<_>>()
+        .join(", ");
     connection.json(&format!(
         "SELECT coalesce(sum(greatest(pg_stat_get_live_tuples(oid), CASE WHEN pg_stat_get_tuples_inserted(oid) = 0 THEN reltuples END, 0)), 0)::bigint \
          FROM pg_class WHERE oid IN (SELECT to_regclass(name) FROM unnest(ARRAY[{names}]::text[]) AS name)"
@@ -324,9 +325,12 @@ impl Fetch<'_> {
     /// Returns how many rows the tables had, and how many they have now.
     fn mend_each(&mut self, ids: &[ObjectId], saver: &mut Saver) -> Result<(u64, u64), Error> {
         self.channel.send(&())?;
-        let (mut before, mut after, mut bytes) = (0, 0, 0);
+        let mut before = 0;
+        let mut after = 0;
+        let mut bytes = 0;
         for (done, &id) in ids.iter().enumerate() {
-            let (table, all) = (table(self.manifest, id)?, ids.len());
+            let table = table(self.manifest, id)?;
+            let all = ids.len();
             let saves = self.saves(table);
             let mut count = |more| {
                 bytes += more;
@@ -343,7 +347,8 @@ impl Fetch<'_> {
                 align_identity(&mut self.connection, table)?;
                 let mut compared = Compared::read(&mut self.connection, table, self.channel)?;
                 compared.saver = saves.then_some(&mut *saver);
-                (before, after) = (before + compared.ours.rows, after + compared.theirs.rows);
+                before += compared.ours.rows;
+                after += compared.theirs.rows;
                 compared.mend(&mut self.connection, self.channel, &mut count)
             };
             match mend() {
@@ -393,9 +398,10 @@ impl Fetch<'_> {
         ))?;
         // A group that is new here goes by what another has.
         let any = "SELECT catalog FROM information_schema.twinlog_groups WHERE catalog IS NOT NULL LIMIT 1";
-        let old = match self.old.origin.is_empty() {
-            true => &connection.json::<Option<Catalog>>(any)?.unwrap_or_default(),
-            false => self.old,
+        let old = if self.old.origin.is_empty() {
+            &connection.json::<Option<Catalog>>(any)?.unwrap_or_default()
+        } else {
+            self.old
         };
         let view = self.setup.view.lock().clone();
         // The rows of a table that has left the group stay.
@@ -450,12 +456,12 @@ impl Fetch<'_> {
 
     fn commit(&mut self, keeps_schema: bool, saver: Saver) -> Result<(), Error> {
         self.follow_roles(true)?;
-        let (setup, manifest, connection) = (self.setup, self.manifest, &mut self.connection);
-        let (catalog, group, as_of) = (
-            &manifest.catalog,
-            setup.group_literal(),
-            manifest.span.as_of,
-        );
+        let setup = self.setup;
+        let manifest = self.manifest;
+        let connection = &mut self.connection;
+        let catalog = &manifest.catalog;
+        let group = setup.group_literal();
+        let as_of = manifest.span.as_of;
         schema::note_identities(connection, manifest)?;
         let mut totals = BTreeMap::new();
         for &id in self

@@ -46,11 +46,10 @@ impl<'a> Load<'a> {
         &mut self,
         mut load: impl FnMut(&'a Table, Vec<u8>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (tables, mut begun) = (
-            &self.manifest.catalog.tables,
-            HashMap::<ObjectId, Vec<u8>>::new(),
-        );
-        let (mut bytes, mut shown_at) = (0, Instant::now());
+        let tables = &self.manifest.catalog.tables;
+        let mut begun = HashMap::<ObjectId, Vec<u8>>::new();
+        let mut bytes = 0;
+        let mut shown_at = Instant::now();
         self.progress.update("copying rows from the primary");
         loop {
             let (id, piece) = match self.channel.receive()? {
@@ -96,7 +95,7 @@ impl<'a> Load<'a> {
         };
         std::thread::scope(|scope| {
             let loader = || load_all().inspect_err(|_| *to_load.lock() = None);
-            let loaders = Vec::from_iter((0..streams).map(|_| scope.spawn(loader)));
+            let loaders: Vec<_> = (0..streams).map(|_| scope.spawn(loader)).collect();
             let received = self.receive_rows(move |table, lines| {
                 pieces.send((table, lines)).map_err(|_| Error::Interrupted)
             });

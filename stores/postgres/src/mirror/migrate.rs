@@ -161,9 +161,10 @@ struct Replay<'a> {
 
 impl Replay<'_> {
     fn run(&mut self) -> Result<View, Error> {
-        let (ddl, old) = (self.ddl, &self.old.catalog);
+        let ddl = self.ddl;
+        let old = &self.old.catalog;
         // A rename changes no oid, so the two servers' oids are paired before it.
-        let known = Vec::from_iter(old.names());
+        let known: Vec<_> = old.names().collect();
         let found = self.look_up(
             "(SELECT relnatts::text FROM pg_class WHERE pg_class.oid = found)",
             known.iter().map(|(_, name)| *name),
@@ -280,7 +281,7 @@ impl Replay<'_> {
         expression: &str,
         names: impl Iterator<Item = &'n str>,
     ) -> Result<Vec<Option<Found>>, Error> {
-        let names = Vec::from_iter(names.map(literal)).join(", ");
+        let names = names.map(literal).collect::<Vec<_>>().join(", ");
         self.connection.json(&format!(
             "SELECT coalesce(json_agg(CASE WHEN found IS NOT NULL THEN json_build_array(found::oid::bigint, {expression}) END ORDER BY place), '[]') \
              FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS t (name, place), to_regclass(name) AS found"
@@ -297,12 +298,11 @@ impl Replay<'_> {
             return Ok(self.old.clone());
         }
         let mut here = Catalog::read_some(self.connection, Some(&touched), self.ddl.version)?;
-        let (mut catalog, mut members) = (
-            Catalog::clone(&self.old.catalog),
-            BTreeSet::clone(&self.old.members),
-        );
+        let mut catalog = Catalog::clone(&self.old.catalog);
+        let mut members = BTreeSet::clone(&self.old.members);
         for oid in BTreeSet::from_iter(touched) {
-            let (id, own) = (ids[&oid], ObjectId(oid.into()));
+            let id = ids[&oid];
+            let own = ObjectId(oid.into());
             let earlier = catalog.tables.remove(&id);
             catalog.others.remove(&id);
             if let Some(mut table) = here.tables.remove(&own) {
@@ -334,7 +334,8 @@ impl Replay<'_> {
         ids: &BTreeMap<u32, ObjectId>,
         new: &View,
     ) -> Result<(), Error> {
-        let (ddl, settings) = (self.ddl, &self.setup.settings);
+        let ddl = self.ddl;
+        let settings = &self.setup.settings;
         if !ddl.tag.ends_with("EXTENSION")
             && !ddl.relations.iter().any(|relation| relation.is_rewritten)
         {
@@ -371,7 +372,8 @@ impl Replay<'_> {
         new: &View,
         widths: &BTreeMap<ObjectId, String>,
     ) -> Result<(), Error> {
-        let (settings, tag) = (&self.setup.settings, &self.ddl.tag);
+        let settings = &self.setup.settings;
+        let tag = &self.ddl.tag;
         let mut stale = BTreeMap::new();
         for id in settings.inlet.roster.diverted() {
             let tables = self
@@ -409,8 +411,12 @@ impl Replay<'_> {
                 continue;
             };
             let reason = format!("{tag} has rewritten {}", table.object_name());
-            let key =
-                |table: &Table| Vec::from_iter(table.key().map(|(_, column)| column.name.clone()));
+            let key = |table: &Table| {
+                table
+                    .key()
+                    .map(|(_, column)| column.name.clone())
+                    .collect::<Vec<_>>()
+            };
             // Later changes can still find their rows only by a key that was there before.
             if key(table).is_empty()
                 || key(table) != key(old)

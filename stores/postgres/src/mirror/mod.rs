@@ -109,7 +109,8 @@ impl Mirror {
     }
 
     fn read_state(&mut self, ended: &[Role]) -> Result<Vec<Record>, Error> {
-        (self.control, self.drainer) = (None, None);
+        self.control = None;
+        self.drainer = None;
         let Some(mut connection) = self.setup.connect_if_exists()? else {
             return Ok(Vec::new());
         };
@@ -203,7 +204,8 @@ fn route_row(id: ObjectId, table: &Table, old: &[Cell<'_>], new: &[Cell<'_>]) ->
     if table.has_other_unique || !table.key().all(|(_, column)| column.is_plain) {
         return Route::Hashed(of_table);
     }
-    let (old, new) = (key_of(table, old), key_of(table, new));
+    let old = key_of(table, old);
+    let new = key_of(table, new);
     if old
         .iter()
         .zip(&new)
@@ -298,14 +300,12 @@ impl CycleStore for Mirror {
         is_member: bool,
         entry: Sequence,
     ) -> Result<(), twinlog_replicator::Error> {
-        let (added, group) = (
-            if is_member {
-                id.to_string()
-            } else {
-                String::new()
-            },
-            self.setup.group_literal(),
-        );
+        let added = if is_member {
+            id.to_string()
+        } else {
+            String::new()
+        };
+        let group = self.setup.group_literal();
         let known = schema::note_known(&group, self.view.catalog.tables.get(&id));
         let control = self.control.as_mut().ok_or(Error::Interrupted)?;
         control.run(&format!(
@@ -364,7 +364,11 @@ impl CycleStore for Mirror {
         waiting: &[SessionId],
     ) -> Result<Vec<SessionId>, twinlog_replicator::Error> {
         self.notice_tablespaces()?;
-        let pids = Vec::from_iter(waiting.iter().map(|id| id.0.to_string())).join(",");
+        let pids = waiting
+            .iter()
+            .map(|id| id.0.to_string())
+            .collect::<Vec<_>>()
+            .join(",");
         let query = include_str!("../sql/blockers.sql")
             .replace("$1", &format!("'{{{pids}}}'"))
             .replace("$2", &WRITERS_LOCK.to_string())
@@ -391,7 +395,8 @@ impl CycleStore for Mirror {
         brake: Brake,
         await_span: AwaitSpan<'_>,
     ) -> Result<(), twinlog_replicator::Error> {
-        (self.control, self.drainer) = (None, None);
+        self.control = None;
+        self.drainer = None;
         let settings = &self.setup.settings;
         // Noted at once, since another group may replace the schema before this one has its turn.
         if brake == Brake::On && self.has_followed && !settings.takes_snapshots {

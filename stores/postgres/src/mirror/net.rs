@@ -121,7 +121,8 @@ impl<'a> Net<'a> {
     }
 
     pub(super) fn plan(self) -> Plan<'a> {
-        let (mut plan, mut removed) = (Plan::default(), HashMap::<_, u64>::new());
+        let mut plan = Plan::default();
+        let mut removed = HashMap::<_, u64>::new();
         // UPDATE cannot set such a column, and cannot do without any.
         let mut settable = self
             .table
@@ -138,10 +139,13 @@ impl<'a> Net<'a> {
                     plan.inserted.extend(cells);
                 }
                 (Some(key), None) => plan.deleted.push(key),
-                (Some(key), Some(cells)) => match can_update && key == key_of(self.table, &cells) {
-                    true => plan.updated.push(Revision { key, cells }),
-                    false => plan.moved.push(Revision { key, cells }),
-                },
+                (Some(key), Some(cells)) => {
+                    if can_update && key == key_of(self.table, &cells) {
+                        plan.updated.push(Revision { key, cells })
+                    } else {
+                        plan.moved.push(Revision { key, cells })
+                    }
+                }
             }
         }
         plan.removed = removed.into_iter().collect();

@@ -65,7 +65,7 @@ pub(super) struct Call {
 }
 
 fn key_places(table: &Table) -> Vec<usize> {
-    let key = Vec::from_iter(table.key().map(|(index, _)| index));
+    let key: Vec<_> = table.key().map(|(index, _)| index).collect();
     if key.is_empty() {
         row_places(table)
     } else {
@@ -137,12 +137,11 @@ impl Call {
                  table's row type or column by column",
             )
         })?;
-        let arguments = Vec::from_iter(
-            types
-                .iter()
-                .zip(1..)
-                .map(|(name, number)| parsed(&decoded(table, &format!("$1[{number}]")), name)),
-        );
+        let arguments: Vec<_> = types
+            .iter()
+            .zip(1..)
+            .map(|(name, number)| parsed(&decoded(table, &format!("$1[{number}]")), name))
+            .collect();
         let call = format!(
             "{} {function}({})",
             if is_procedure { "CALL" } else { "SELECT" },
@@ -189,11 +188,10 @@ impl Call {
         let stored = stored_values(connection, table, &old, &new)?;
         fill_in(
             &mut new,
-            &Vec::from_iter(
-                stored
-                    .iter()
-                    .map(|value| value.as_deref().map_or(Cell::Null, Cell::Text)),
-            ),
+            &stored
+                .iter()
+                .map(|value| value.as_deref().map_or(Cell::Null, Cell::Text))
+                .collect::<Vec<_>>(),
         );
 
         let records = [(self.key, &old), (self.row, &new)]
@@ -228,7 +226,11 @@ impl Call {
                     .into_iter()
                     .chain([byte])
             });
-            Vec::from_iter([b'"'].into_iter().chain(escaped).chain([b'"']))
+            [b'"']
+                .into_iter()
+                .chain(escaped)
+                .chain([b'"'])
+                .collect::<Vec<_>>()
         };
         let field = |place: &Option<usize>| {
             place
@@ -238,7 +240,12 @@ impl Call {
         };
         [
             &b"("[..],
-            &Vec::from_iter(self.fields.iter().map(field)).join(&b','),
+            &self
+                .fields
+                .iter()
+                .map(field)
+                .collect::<Vec<_>>()
+                .join(&b','),
             b")",
         ]
         .concat()

@@ -55,22 +55,28 @@ pub(super) fn truncate(
     if tables.is_empty() {
         return Ok(());
     }
-    let names = Vec::from_iter(
-        tables
-            .iter()
-            .map(|(_, table)| format!("ONLY {}", table.sql_name)),
-    );
+    let names: Vec<_> = tables
+        .iter()
+        .map(|(_, table)| format!("ONLY {}", table.sql_name))
+        .collect();
     // A trigger would run a user's code here, and not as that user.
     let sql = format!(
         "SELECT to_json(bool_or(NOT twinlog.is_safe_as_owner(relation) OR EXISTS (SELECT FROM pg_trigger WHERE tgenabled IN ('A', 'R') \
          AND tgfoid <> 'twinlog.fence_rows'::regproc AND tgrelid = relation))) FROM unnest(ARRAY[{}]::regclass[]) AS relation",
-        Vec::from_iter(tables.iter().map(|(_, table)| literal(&table.sql_name))).join(", ")
+        tables
+            .iter()
+            .map(|(_, table)| literal(&table.sql_name))
+            .collect::<Vec<_>>()
+            .join(", ")
     );
-    let truncate = |connection: &mut Connection| match connection.json(&sql)? {
-        true => Ok(false),
-        false => connection
-            .run(&format!("TRUNCATE {}", names.join(", ")))
-            .map(|_| true),
+    let truncate = |connection: &mut Connection| {
+        if connection.json(&sql)? {
+            Ok(false)
+        } else {
+            connection
+                .run(&format!("TRUNCATE {}", names.join(", ")))
+                .map(|_| true)
+        }
     };
     match connection.attempt(truncate) {
         Ok(true) => return Ok(()),

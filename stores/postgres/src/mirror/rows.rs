@@ -37,7 +37,8 @@ impl<'a> Arrays<'a> {
     {
         let conditions = table.key().enumerate().map(|(place, (_, column))| {
             let value = self.add(keys.clone().map(|key| key[place].text()));
-            let (name, base) = (&column.name, &column.base_type);
+            let name = &column.name;
+            let base = &column.base_type;
             let equals = column.key_operator.as_deref().unwrap_or("=");
             format!("t.{name}::{base} {equals} {}", parsed(&value, base))
         });
@@ -46,10 +47,8 @@ impl<'a> Arrays<'a> {
 
     /// The column's new value, which is that of `t` where it is unchanged.
     fn value(&mut self, table: &Table, index: usize, rows: &[Revision<'a>]) -> String {
-        let (column, cells) = (
-            &table.columns[index],
-            rows.iter().map(|row| row.cells[index]),
-        );
+        let column = &table.columns[index];
+        let cells = rows.iter().map(|row| row.cells[index]);
         let given = parsed(&self.add(cells.clone().map(Cell::text)), &column.type_name);
         if cells.clone().all(|cell| cell != Cell::Unchanged) {
             return given;
@@ -63,7 +62,7 @@ impl<'a> Arrays<'a> {
 }
 
 fn joined(parts: impl Iterator<Item = String>, separator: &str) -> String {
-    Vec::from_iter(parts).join(separator)
+    parts.collect::<Vec<_>>().join(separator)
 }
 
 pub(super) struct Writer<'a> {
@@ -111,13 +110,17 @@ impl Writer<'_> {
         if rows.is_empty() {
             return Ok(());
         }
-        let counts = Vec::from_iter(rows.iter().map(|(_, count)| count.to_string()));
+        let counts: Vec<_> = rows.iter().map(|(_, count)| count.to_string()).collect();
         let mut arrays = Arrays::default();
         let count = arrays.add(counts.iter().map(|count| Some(count.as_bytes())));
-        let (mut ours, mut theirs, mut narrowing) = (Vec::new(), Vec::new(), String::new());
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
+        let mut narrowing = String::new();
         for (index, column) in self.table.stored() {
             let cells = rows.iter().map(|(cells, _)| cells[index].text());
-            let (name, base, value) = (&column.name, &column.base_type, arrays.add(cells.clone()));
+            let name = &column.name;
+            let base = &column.base_type;
+            let value = arrays.add(cells.clone());
             // So that an index can help.
             if column.is_plain && cells.clone().all(|cell| cell.is_some()) {
                 narrowing +=
@@ -126,12 +129,10 @@ impl Writer<'_> {
             ours.push(format!("t.{name}"));
             theirs.push(parsed(&value, base));
         }
-        let (table, source, ours, theirs) = (
-            &self.table.sql_name,
-            arrays.source(self.table),
-            ours.join(", "),
-            theirs.join(", "),
-        );
+        let table = &self.table.sql_name;
+        let source = arrays.source(self.table);
+        let ours = ours.join(", ");
+        let theirs = theirs.join(", ");
         let sql = format!(
             "WITH v AS MATERIALIZED (SELECT v.*, ROW({theirs})::text AS image FROM {source}), \
              found AS (SELECT t.ctid AS place, row_number() OVER (PARTITION BY v.n) <= {count}::bigint AS goes \
@@ -150,7 +151,8 @@ impl Writer<'_> {
         if rows.is_empty() {
             return Ok(true);
         }
-        let (table, mut arrays) = (self.table, Arrays::default());
+        let table = self.table;
+        let mut arrays = Arrays::default();
         let matching = arrays.matching(table, rows.iter().map(|row| &row.key));
         let settable = table
             .stored()
@@ -186,7 +188,8 @@ impl Writer<'_> {
         if rows.is_empty() {
             return Ok(());
         }
-        let (table, mut arrays) = (self.table, Arrays::default());
+        let table = self.table;
+        let mut arrays = Arrays::default();
         let matching = arrays.matching(table, rows.iter().map(|row| &row.key));
         let values = table
             .stored()

@@ -21,7 +21,11 @@ pub(super) const REPLAYED: &str = "replayed";
 /// The statement that keeps tables from counting as new, should this node become the primary. One
 /// that no group carries then stays so. `group` is a literal.
 pub(super) fn note_known<'a>(group: &str, tables: impl IntoIterator<Item = &'a Table>) -> String {
-    let names = Vec::from_iter(tables.into_iter().map(|table| literal(&table.sql_name))).join(", ");
+    let names = tables
+        .into_iter()
+        .map(|table| literal(&table.sql_name))
+        .collect::<Vec<_>>()
+        .join(", ");
     format!(
         "SELECT twinlog.note('table', relation::oid::text, jsonb_build_object('group', {group})) \
          FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation \
@@ -35,7 +39,8 @@ pub(super) fn note_identities(
     manifest: &Manifest,
 ) -> Result<(), Error> {
     let notes = manifest.original_identities.iter().map(|(table, original)| {
-        let (table, original) = (literal(table), literal(original));
+let table = literal(table);
+let original = literal(original);
         format!("SELECT twinlog.note_identity(id, {original}) FROM to_regclass({table}) AS id WHERE id IS NOT NULL;")
     });
     let forget = "SELECT twinlog.note('replica identity', name, NULL) FROM twinlog.notes('replica identity');";
@@ -69,7 +74,7 @@ pub(super) fn note_replayed(connection: &mut Connection) -> Result<(), Error> {
 
 /// Drops the objects on that list, and makes all but the indexes and constraints.
 pub(super) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
-    let names = Vec::from_iter(manifest.objects.iter().map(|name| literal(name)));
+    let names: Vec<_> = manifest.objects.iter().map(|name| literal(name)).collect();
     let objects = format!("ARRAY[{}]::text[]", names.join(", "));
     guard::require_no_namesake(connection, &objects)?;
     connection.run(&format!(
@@ -112,7 +117,8 @@ impl<'a> Stash<'a> {
         new: &'a Catalog,
         copied: &[ObjectId],
     ) -> Result<Self, Error> {
-        let (mut kept, is_renumbered) = (Vec::new(), old.origin != new.origin);
+        let mut kept = Vec::new();
+        let is_renumbered = old.origin != new.origin;
         for (&id, new) in new
             .tables
             .iter()

@@ -76,23 +76,21 @@ impl Worker {
         &mut self,
         items: impl Iterator<Item = (ObjectId, &'a [u8])>,
     ) -> Result<(), Error> {
-        let (catalog, setup) = (
-            Arc::clone(&self.setup.view.lock().catalog),
-            Arc::clone(&self.setup),
-        );
+        let catalog = Arc::clone(&self.setup.view.lock().catalog);
+        let setup = Arc::clone(&self.setup);
         if !Arc::ptr_eq(
             &std::mem::replace(&mut self.catalog, Arc::clone(&catalog)),
             &catalog,
         ) {
             self.calls.clear();
         }
-        let (mut nets, mut sequences, mut truncated) =
-            (BTreeMap::new(), BTreeMap::new(), Vec::new());
+        let mut nets = BTreeMap::new();
+        let mut sequences = BTreeMap::new();
+        let mut truncated = Vec::new();
         for (id, payload) in items {
             let unknown = || Error::Mismatch("a change does not fit the backup's schema".into());
-            let (change, table) = (decode(payload).ok_or_else(unknown)?, || {
-                catalog.tables.get(&id).ok_or_else(unknown)
-            });
+            let change = decode(payload).ok_or_else(unknown)?;
+            let table = || catalog.tables.get(&id).ok_or_else(unknown);
             if !matches!(change, TableChange::Truncate(_)) {
                 truncate(&mut self.connection, &std::mem::take(&mut truncated))?;
             }

@@ -44,7 +44,8 @@ fn write_to(
     write: impl FnOnce(usize) -> isize,
 ) -> isize {
     step(CALL_TIME);
-    let (start, length) = (offset(), length_of(file));
+    let start = offset();
+    let length = length_of(file);
     let end = disk(machine, |disk, _| {
         let wanted = start + bytes as u64;
         let end = wanted
@@ -82,7 +83,8 @@ fn change_name(
         return change();
     };
     step(CALL_TIME);
-    let (undo, result) = (prepare(disk(machine, |disk, _| disk.keep(name))), change());
+    let undo = prepare(disk(machine, |disk, _| disk.keep(name)));
+    let result = change();
     if result == 0 {
         disk(machine, |disk, _| disk.note(name, undo));
     }
@@ -143,7 +145,8 @@ intercept! {
     fn ftruncate64(file: c_int, length: off_t) -> c_int |real| {
         if let Some(machine) = machine_of(file) {
             step(CALL_TIME);
-            let (old, new) = (length_of(file), length.unsigned_abs());
+let old = length_of(file);
+let new = length.unsigned_abs();
             let has_room = disk(machine, |disk, _| {
                 disk.remember(file, new.min(old)..old);
                 disk.release(old.saturating_sub(new));
@@ -170,7 +173,8 @@ intercept! {
     }
 
     fn rename(from: *const c_char, to: *const c_char) -> c_int |real| {
-        let (before, now) = (path(CStr::from_ptr(from)), path(CStr::from_ptr(to)));
+let before = path(CStr::from_ptr(from));
+let now = path(CStr::from_ptr(to));
         change_name(now, |replaced| Undo::Rename { now: now.into(), before: before.into(), replaced }, || real(from, to))
     }
 
@@ -191,7 +195,8 @@ intercept! {
         let result = real(text, found);
         if let Some(machine) = Process::current().machine {
             let free_bytes = disk(machine, |disk, _| disk.free_bytes).unwrap_or(AMPLE_BYTES);
-            ((*found).f_frsize, (*found).f_bavail) = (1, free_bytes);
+(*found).f_frsize = 1;
+(*found).f_bavail = free_bytes;
         }
         result
     }

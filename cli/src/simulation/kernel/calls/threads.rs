@@ -134,7 +134,8 @@ intercept! {
     }
 
     fn pthread_create(handle: *mut pthread_t, options: *const pthread_attr_t, main: Main, argument: *mut c_void) -> c_int |real| {
-        let (process, baton) = (Process::current(), &*Box::leak(Box::default()));
+let process = Process::current();
+let baton = &*Box::leak(Box::default());
         let start = Box::into_raw(Box::new(Start { baton, main, argument }));
         assert_eq!(real(handle, options, begin, start.cast()), 0, "no more threads can be made");
         with(|kernel| kernel.scheduler.add(process, baton, *handle));

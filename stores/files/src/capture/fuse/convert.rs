@@ -75,9 +75,10 @@ fn new_time(time: Option<TimeOrNow>) -> Time {
 
 fn system_time(time: Time) -> SystemTime {
     let seconds = Duration::from_secs(time.seconds.unsigned_abs());
-    let whole = match time.seconds < 0 {
-        true => UNIX_EPOCH.checked_sub(seconds),
-        false => UNIX_EPOCH.checked_add(seconds),
+    let whole = if time.seconds < 0 {
+        UNIX_EPOCH.checked_sub(seconds)
+    } else {
+        UNIX_EPOCH.checked_add(seconds)
     };
     let exact = whole.and_then(|whole| whole.checked_add(Duration::from_nanos(time.nanos.into())));
     exact.unwrap_or(UNIX_EPOCH)

@@ -99,7 +99,8 @@ impl Watch {
 
     /// The first to stay behind also sees to it that the run is getting on.
     fn rest(&self, mut state: MutexGuard<'_, State>) {
-        let (run, is_first) = (state.run, state.resting == 0);
+        let run = state.run;
+        let is_first = state.resting == 0;
         state.resting += 1;
         while state.run == run {
             if !is_first {
@@ -116,9 +117,11 @@ impl Watch {
 
 impl Drop for Serving<'_> {
     fn drop(&mut self) {
-        let (watch, mut state) = (self.0, self.0.state.lock());
+        let watch = self.0;
+        let mut state = self.0.state.lock();
         let now = Instant::now();
-        (state.serving, state.answered_at) = (state.serving - 1, now);
+        state.serving -= 1;
+        state.answered_at = now;
         let Some(device) = watch
             .device
             .get()
@@ -152,7 +155,8 @@ mod tests {
             .device
             .get_or_init(|| UnixDatagram::unbound().unwrap().into());
         let mut state = watch.state.lock();
-        (state.caller, state.calls_in_a_row) = (1, RUN_FROM);
+        state.caller = 1;
+        state.calls_in_a_row = RUN_FROM;
         // As if a request were being served, so that no pause can end the run.
         state.serving = 1;
         drop(state);

@@ -14,17 +14,18 @@ impl State {
     /// Works out what each group knows. Names, and the configuration, may have changed unseen.
     pub(in crate::capture) fn regroup_all(&mut self) {
         let journals = Arc::clone(&self.journals);
-        let (rules, order) = (&journals.rules, self.catalog.parents_first());
-        let newcomers = Vec::from_iter(
-            rules
-                .all()
-                .filter(|(_, selection)| !self.header.joined.contains(&selection.group)),
-        );
+        let rules = &journals.rules;
+        let order = self.catalog.parents_first();
+        let newcomers: Vec<_> = rules
+            .all()
+            .filter(|(_, selection)| !self.header.joined.contains(&selection.group))
+            .collect();
         for &id in &order {
             let (names, Some(object)) = (self.names_for_rules(id), self.catalog.get(id)) else {
                 continue;
             };
-            let (old, mut journaling) = (object.membership, object.membership.journaling);
+            let old = object.membership;
+            let mut journaling = object.membership.journaling;
             if journaling == Journaling::Never {
                 let inherited = object
                     .links
@@ -64,7 +65,11 @@ impl State {
         for &id in order.iter().rev() {
             let known = self.catalog.membership(id).known_to();
             for link in self.catalog.get(id).map_or(Vec::new(), |object| {
-                Vec::from_iter(object.links.iter().map(|link| link.parent))
+                object
+                    .links
+                    .iter()
+                    .map(|link| link.parent)
+                    .collect::<Vec<_>>()
             }) {
                 self.add_scaffold(link, known);
             }
@@ -72,7 +77,8 @@ impl State {
         rules
             .all()
             .for_each(|(group, _)| self.add_scaffold(ROOT, group.into()));
-        (self.header.joined, self.needs_review) = (self.header.groups.clone(), true);
+        self.header.joined = self.header.groups.clone();
+        self.needs_review = true;
         self.catalog.unsaved().insert(ROOT);
         self.note_occupancy();
     }
@@ -97,7 +103,7 @@ impl State {
 
 /// After the configuration has changed. The objects of a group that is gone are not journaled.
 pub(super) fn renumber(catalog: &mut Catalog, old_groups: &[String], rules: &Rules) {
-    for id in Vec::from_iter(catalog.iter().map(|(id, _)| id)) {
+    for id in catalog.iter().map(|(id, _)| id).collect::<Vec<_>>() {
         let Some(old) = catalog.membership(id).journaling.group() else {
             continue;
         };

@@ -26,7 +26,10 @@ pub(crate) struct Header {
 impl Header {
     /// For a catalog that is just what is on the disk now.
     pub(crate) fn new(catalog: &Catalog, rules: &Rules) -> Self {
-        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
+        let groups: Vec<_> = rules
+            .all()
+            .map(|(_, selection)| selection.group.clone())
+            .collect();
         Self {
             last_id: catalog.last_id().0,
             trusted_until: Timestamp::now(),
@@ -37,7 +40,10 @@ impl Header {
 
     /// Makes the catalog's group numbers those of `rules`.
     pub(crate) fn conform(&mut self, catalog: &mut Catalog, rules: &Rules) {
-        let groups = Vec::from_iter(rules.all().map(|(_, selection)| selection.group.clone()));
+        let groups: Vec<_> = rules
+            .all()
+            .map(|(_, selection)| selection.group.clone())
+            .collect();
         if self.groups != groups {
             renumber(catalog, &std::mem::replace(&mut self.groups, groups), rules);
         }

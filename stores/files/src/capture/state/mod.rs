@@ -133,7 +133,12 @@ impl State {
                 .copied()
                 .filter(|stored| stored != id)
         };
-        for stored in Vec::from_iter(self.inherited.iter().filter_map(is_outdated)) {
+        for stored in self
+            .inherited
+            .iter()
+            .filter_map(is_outdated)
+            .collect::<Vec<_>>()
+        {
             self.remove(stored);
         }
     }
@@ -149,9 +154,12 @@ impl State {
 
     /// Whether an object that looks like this has been at `version` ever since it got that.
     pub(super) fn is_steady(&self, id: ObjectId, stat: &Stat, version: Sequence) -> bool {
-        let is_unchanged = |object: &Object| match self.journals.takes_snapshots {
-            true => object.inode == Some(stat.into()) && !self.is_doubted(stat),
-            false => self.is_protected(),
+        let is_unchanged = |object: &Object| {
+            if self.journals.takes_snapshots {
+                object.inode == Some(stat.into()) && !self.is_doubted(stat)
+            } else {
+                self.is_protected()
+            }
         };
         self.catalog
             .get(id)
@@ -398,7 +406,8 @@ impl State {
             survey.unlisted.push_back(id);
         }
         if is_doubted || object.inode != Some(stat.into()) {
-            (object.mtime, object.inode) = (stat.mtime, Some(stat.into()));
+            object.mtime = stat.mtime;
+            object.inode = Some(stat.into());
             if let Some(group) = object.membership.carrier() {
                 object.version = object.version.max(survey.gaps[group.get()]);
             }
@@ -419,7 +428,8 @@ impl State {
         change: &FileChange<'_>,
         payload: &[u8],
     ) {
-        let (store, scope) = (StoreKind::Files, change.scope());
+        let store = StoreKind::Files;
+        let scope = change.scope();
         let sequence = self.journals.of(group).append(Body::Change(Change {
             store,
             scope,

@@ -59,14 +59,12 @@ impl Bag {
         root: &Handle,
         is_wanted: impl Fn(ObjectId, &Handle) -> bool,
     ) -> io::Result<(Self, Held)> {
-        let (bag, mut held) = (
-            Self {
-                sender,
-                receiver,
-                contents: Mutex::default(),
-            },
-            Held::new(),
-        );
+        let bag = Self {
+            sender,
+            receiver,
+            contents: Mutex::default(),
+        };
+        let mut held = Held::new();
         for _ in 0..parcel::count(bag.receiver.as_fd())? {
             let (id, descriptor) = parcel::peek(bag.receiver.as_fd())?;
             let handle = Arc::new(root.adopt(descriptor));

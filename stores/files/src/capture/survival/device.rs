@@ -79,16 +79,18 @@ impl Handshake {
     }
 
     pub(super) fn require_resend(&self) -> io::Result<()> {
-        match InitFlags::from_bits_retain(self.offered).contains(InitFlags::FUSE_HAS_RESEND) {
-            true => Ok(()),
-            false => Err(io::Error::other("that needs Linux 6.9 or later")),
+        if InitFlags::from_bits_retain(self.offered).contains(InitFlags::FUSE_HAS_RESEND) {
+            Ok(())
+        } else {
+            Err(io::Error::other("that needs Linux 6.9 or later"))
         }
     }
 
     /// The kernel's first request, as far as it matters.
     fn request(&self) -> Vec<u8> {
         let flags = self.offered | InitFlags::FUSE_INIT_EXT.bits();
-        let (header, no_caller) = ([INIT_BYTES as u32, INIT], [0; 8]);
+        let header = [INIT_BYTES as u32, INIT];
+        let no_caller = [0; 8];
         let body = [
             self.version.0,
             self.version.1,
@@ -96,13 +98,12 @@ impl Handshake {
             flags as u32,
             (flags >> 32) as u32,
         ];
-        let mut bytes = Vec::from_iter(
-            header
-                .into_iter()
-                .chain(no_caller)
-                .chain(body)
-                .flat_map(u32::to_ne_bytes),
-        );
+        let mut bytes: Vec<_> = header
+            .into_iter()
+            .chain(no_caller)
+            .chain(body)
+            .flat_map(u32::to_ne_bytes)
+            .collect();
         bytes.resize(INIT_BYTES, 0);
         bytes
     }

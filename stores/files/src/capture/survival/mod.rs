@@ -79,7 +79,8 @@ impl Taken {
     fn inherit(path: &Path, state: &Path, last_id: ObjectId) -> Option<Self> {
         let path = real_path(path).ok()?;
         let deposit = depot::inherited(&path)?;
-        let (root, device) = (deposit.root()?, Device::connected(deposit.device)?);
+        let root = deposit.root()?;
+        let device = Device::connected(deposit.device)?;
         let claim = Claim::take_kept(&path, state, &root)?;
         let (kept, handshake, notes) = Notes::open(deposit.notes, &path, last_id)?;
         let is_wanted = |id, handle: &Handle| {

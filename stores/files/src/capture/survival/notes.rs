@@ -88,10 +88,8 @@ impl Notes {
         let file = File::from(file);
         let head =
             read_slot::<Head>(&file, 0).filter(|head| head.last_stored_id <= last_stored_id)?;
-        let (handshake, end) = (
-            head.handshake.filter(Handshake::is_as_wanted)?,
-            file.metadata().ok()?.len() / SLOT_BYTES as u64,
-        );
+        let handshake = head.handshake.filter(Handshake::is_as_wanted)?;
+        let end = file.metadata().ok()?.len() / SLOT_BYTES as u64;
         let notes = (head.first..end)
             .map(|index| read_slot(&file, index))
             .collect::<Option<_>>()?;
@@ -147,7 +145,8 @@ impl Notes {
     /// A catalog has been stored that has all from before `end`.
     pub(in crate::capture) fn discard_before(&self, end: u64, last_stored_id: ObjectId) {
         let head = &mut self.extent.lock().head;
-        (head.first, head.last_stored_id) = (end, last_stored_id);
+        head.first = end;
+        head.last_stored_id = last_stored_id;
         // After a failure they merely take up room.
         if self.write_slot(0, head).is_ok() {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -161,11 +160,13 @@ impl Notes {
     }
 
     fn write_slot(&self, index: u64, value: &impl Serialize) -> io::Result<()> {
-        let (bytes, mut slot) = (encode(value), [0; SLOT_BYTES]);
+        let bytes = encode(value);
+        let mut slot = [0; SLOT_BYTES];
         slot.get_mut(2..2 + bytes.len())
             .ok_or(io::ErrorKind::InvalidInput)?
             .copy_from_slice(&bytes);
-        (slot[0], slot[1]) = (FORMAT_VERSION, bytes.len() as u8);
+        slot[0] = FORMAT_VERSION;
+        slot[1] = bytes.len() as u8;
         self.file.write_all_at(&slot, index * SLOT_BYTES as u64)
     }
 }

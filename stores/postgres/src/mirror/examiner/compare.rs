@@ -45,12 +45,14 @@ impl TableExaminer {
                 ask_for_cut(&mut channel)?
                     .map_err(|reason| ReplicationError::Busy(refusal.insert(reason).clone()))
             };
-            let look = || match tables
-                .iter()
-                .any(|(id, table)| self.lane.roster().diverts(*id) || !self.is_current(*id, table))
-            {
-                true => Err(ReplicationError::Busy("a table is no longer active".into())),
-                false => Ok(connection.run(&begin).map(drop)?),
+            let look = || {
+                if tables.iter().any(|(id, table)| {
+                    self.lane.roster().diverts(*id) || !self.is_current(*id, table)
+                }) {
+                    Err(ReplicationError::Busy("a table is no longer active".into()))
+                } else {
+                    Ok(connection.run(&begin).map(drop)?)
+                }
             };
             let met = Cut::meet(&self.lane, ask, look);
             refusal.map_or(met.map(Ok), |reason| Ok(Err(reason)))
@@ -65,17 +67,15 @@ impl TableExaminer {
     ) -> Fallible<Vec<Difference>> {
         reading::prepare(connection)?;
         let mut recorded = None;
-        let channel = match self.lane.takes_snapshots() {
-            // The primary has moved on, so the backup is compared with what the last snapshot left.
-            true => {
-                let query = format!(
-                    "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT totals FROM information_schema.twinlog_groups WHERE name = {}",
-                    self.setup.group_literal()
-                );
-                recorded = connection.json::<Option<BTreeMap<ObjectId, Total>>>(&query)?;
-                None
-            }
-            false => Some(self.primarys_totals(connection, tables)?),
+        let channel = if self.lane.takes_snapshots() {
+            let query = format!(
+                "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT totals FROM information_schema.twinlog_groups WHERE name = {}",
+                self.setup.group_literal()
+            );
+            recorded = connection.json::<Option<BTreeMap<ObjectId, Total>>>(&query)?;
+            None
+        } else {
+            Some(self.primarys_totals(connection, tables)?)
         };
         let mut ours = Vec::new();
         for (_, table) in tables {
@@ -136,8 +136,11 @@ impl TableExaminer {
         connection: &mut Connection,
         tables: &Tables<'_>,
     ) -> Result<Vec<Option<(u64, u64)>>, Error> {
-        let names =
-            Vec::from_iter(tables.iter().map(|(_, table)| literal(&table.sql_name))).join(", ");
+        let names = tables
+            .iter()
+            .map(|(_, table)| literal(&table.sql_name))
+            .collect::<Vec<_>>()
+            .join(", ");
         connection.json(&format!(
             "SELECT coalesce(json_agg(CASE WHEN c.oid IS NOT NULL THEN json_build_array( \
                  relfilenode::bigint + pg_stat_get_tuples_inserted(c.oid) + pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid), \
@@ -147,15 +150,14 @@ impl TableExaminer {
     }
 
     pub(super) fn compare_tables(&self, ids: &[ObjectId]) -> Fallible<Vec<Difference>> {
-        let (view, mut connection) = (
-            self.setup.view.lock().clone(),
-            self.setup.connect_as(Role::Beside)?,
-        );
-        let tables = Vec::from_iter(
-            ids.iter()
-                .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?))),
-        );
-        let (mut found, mut present) = (Vec::new(), Vec::new());
+        let view = self.setup.view.lock().clone();
+        let mut connection = self.setup.connect_as(Role::Beside)?;
+        let tables: Vec<_> = ids
+            .iter()
+            .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?)))
+            .collect();
+        let mut found = Vec::new();
+        let mut present = Vec::new();
         for (&table, is_there) in tables.iter().zip(self.look_up(&mut connection, &tables)?) {
             match is_there {
                 None => found.push(difference(

@@ -127,7 +127,7 @@ impl TableExaminer {
             .members
             .iter()
             .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?)));
-        let tables = Vec::from_iter(tables.filter(|&(id, table)| wanted(id, table)));
+        let tables: Vec<_> = tables.filter(|&(id, table)| wanted(id, table)).collect();
         let found = self.look_up(&mut self.setup.connect_as(Role::Beside)?, &tables)?;
         let describe = |((id, table), found): ((_, &Table), Option<(u64, u64)>)| {
             let (version, bytes) = found.unwrap_or_default();
@@ -234,10 +234,8 @@ impl Examiner for TableExaminer {
         if differences.len() < 2 || brake == Brake::Off || self.lane.takes_snapshots() {
             return Ok(());
         }
-        let (view, mut connection) = (
-            self.setup.view.lock().clone(),
-            self.setup.connect_as(Role::Beside)?,
-        );
+        let view = self.setup.view.lock().clone();
+        let mut connection = self.setup.connect_as(Role::Beside)?;
         let members = view
             .members
             .iter()
@@ -248,12 +246,14 @@ impl Examiner for TableExaminer {
         let mut channel = self.ask(&Question::Counts(
             repaired.iter().map(|(id, _)| *id).collect(),
         ))?;
-        let (mut before, mut after) = (others, others);
+        let mut before = others;
+        let mut after = others;
         for (_, table) in repaired {
             if let Some((ours, theirs)) =
                 count_rows(&mut connection, table)?.zip(channel.receive::<Option<u64>>()?)
             {
-                (before, after) = (before + ours, after + theirs);
+                before += ours;
+                after += theirs;
             }
         }
         brake.check(StoreKind::Tables, before, after)
