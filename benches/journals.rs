@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use twinlog_journal::{
-    Appender, Body, Change, Epoch, Journal, ObjectId, Position, Scope, Sequence, StoreKind,
+    Appender, Body, Change, EpochNumber, Journal, ObjectId, Position, Scope, Sequence, StoreId,
 };
 
 pub(crate) const ENTRY_BYTES: usize = 4096;
@@ -20,13 +20,13 @@ pub(crate) fn append(journal: &Arc<Journal>, content: &[u8]) {
     let appender = Appender::start(
         Arc::clone(journal),
         Position {
-            epoch: Epoch::FIRST,
+            epoch: EpochNumber::FIRST,
             sequence: journal.first_unused(None),
         },
     );
     for payload in content.chunks(ENTRY_BYTES) {
         appender.append(Body::Change(Change {
-            store: StoreKind::Files,
+            store: StoreId(0),
             object: ObjectId(2),
             scope: Scope::Content,
             cycle: None,

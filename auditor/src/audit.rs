@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use twinlog_journal::{ObjectId, StoreKind, Timestamp};
+use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::{
-    Action, Brake, Error, EventKind, Flag, FlagCause, ObjectName, ObjectState, Order, WHOLE_STORE,
-    first_few,
+    Action, DeleteGuard, Difference, DifferenceKind, Error, EventKind, Flag, FlagCause,
+    JournalingCommand, ObjectName, ObjectState, Resync, ResyncCause, Waived, first_few,
 };
 
 use crate::tally::Tally;
-use crate::{Auditor, Difference, Finding, Kind, Progress, Report, Request, priority};
+use crate::{Auditor, Finding, Progress, Report, Request, priority};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -25,43 +25,49 @@ struct Audit<'a> {
     names: Vec<String>,
 }
 
+fn requests(
+    objects: impl Iterator<Item = (ObjectId, String)>,
+    reason: &str,
+    guard: DeleteGuard,
+) -> impl Iterator<Item = Resync> {
+    objects.map(move |(id, name)| {
+        Resync::of_object(id, name, ResyncCause::Differs(reason.into())).guarded(guard)
+    })
+}
+
 impl Auditor {
     /// At the operator's word. It covers every change that was made before the call.
     pub fn audit(&self, request: &Request, progress: Progress<'_>) -> Result<Report, Error> {
-        let lane = &self.lane;
-        let _waiver = (request.force).then(|| lane.roster().waive_saving(&[WHOLE_STORE]));
-        let is_forced = request.force && matches!(lane.require_flowing(), Err(Error::Braked(_)));
+        let applier = &self.applier;
+        let _waiver = (request.force).then(|| applier.states().waive_saving([Waived::Store]));
+        let is_forced =
+            request.force && matches!(applier.require_flowing(), Err(Error::Guarded(_)));
         if is_forced {
-            lane.resync_all(Brake::Off);
+            applier.resync_store("`twinlog audit --force` was run", DeleteGuard::Off);
         }
-        if !lane.takes_snapshots() {
-            lane.catch_up()?;
+        if applier.capture().journals_changes() {
+            applier.catch_up()?;
         }
-        while lane.roster().awaits_verification() {
-            progress(0, 0).and_then(|()| lane.persist(|| lane.require_flowing()))?;
-            lane.roster().wait(POLL);
+        while applier.states().awaits_verification() {
+            progress(0, 0).and_then(|()| applier.retrying(|| applier.require_flowing()))?;
+            applier.states().wait(POLL);
         }
-        lane.until_settled(&lane.roster().diverted(), |_| progress(0, 0))?;
+        applier.until_settled(&applier.states().diverted(), |_| progress(0, 0))?;
         let why = if request.all { "full audit" } else { "audit" };
         let outcome = self.audit_due(why, request, progress);
         if request.repair && outcome.is_ok() {
             // A repair flags what it meets on its way. If this fails, the flags stay for their own thread.
-            let _ = lane.persist(|| progress(0, 0).and_then(|()| self.audit_flagged()));
+            let _ = applier.retrying(|| progress(0, 0).and_then(|()| self.audit_flagged()));
         }
         match outcome {
             // The audit itself has shown the primary that most of its files are gone.
-            Err(Error::Braked(_)) if request.force => self.audit(request, progress),
+            Err(Error::Guarded(_)) if request.force => self.audit(request, progress),
             Ok(mut report) if is_forced => {
-                let object = if lane.kind() == StoreKind::Files {
-                    "file:."
-                } else {
-                    "table:*"
-                }
-                .into();
+                let object = applier.kind().facts().everything.into();
                 let detail = "most of what the backup had is gone on the primary".into();
                 report.findings.push(Finding {
                     object,
-                    kind: Kind::Existence,
+                    kind: DifferenceKind::Existence,
                     detail,
                     repaired: true,
                 });
@@ -71,15 +77,19 @@ impl Auditor {
         }
     }
 
-    /// At the operator's word. It only begins the copies, which [`Lane::until_settled`] awaits.
+    /// At the operator's word. It only begins the copies, which [`StoreApplier::until_settled`] awaits.
     ///
-    /// [`Lane::until_settled`]: twinlog_replicator::Lane::until_settled
-    pub fn resync(&self, objects: &[(ObjectId, ObjectName)], brake: Brake) -> Result<(), Error> {
+    /// [`StoreApplier::until_settled`]: twinlog_replicator::Applier::until_settled
+    pub fn resync(
+        &self,
+        objects: &[(ObjectId, ObjectName)],
+        guard: DeleteGuard,
+    ) -> Result<(), Error> {
         // Several objects are a subtree, which may have gained or lost names.
         let kind = if objects.len() > 1 {
-            Kind::Existence
+            DifferenceKind::Existence
         } else {
-            Kind::Content
+            DifferenceKind::Content
         };
         let named = || objects.iter().map(|(id, name)| (*id, name.to_string()));
         let differences: Vec<_> = named()
@@ -90,10 +100,23 @@ impl Auditor {
                 detail: String::new(),
             })
             .collect();
-        self.lane
-            .persist(|| self.examiner.prepare_repair(&differences, brake))?;
-        self.lane
-            .persist(|| self.lane.resync(named(), "`twinlog resync` was run", brake))
+        self.applier
+            .retrying(|| self.verifier.prepare_repair(&differences, guard))?;
+        self.applier.retrying(|| {
+            self.applier
+                .resync(requests(named(), "`twinlog resync` was run", guard))
+        })
+    }
+
+    /// As `resync`, but what the operator has spilled stays as it is.
+    fn repair(
+        &self,
+        objects: impl IntoIterator<Item = (ObjectId, String)>,
+        reason: &str,
+        guard: DeleteGuard,
+    ) -> Result<(), Error> {
+        let is_due = |(id, _): &(ObjectId, _)| !self.applier.states().stays_out(*id);
+        (self.applier).resync(requests(objects.into_iter().filter(is_due), reason, guard))
     }
 
     pub(crate) fn audit_due(
@@ -103,15 +126,15 @@ impl Auditor {
         progress: Progress<'_>,
     ) -> Result<Report, Error> {
         let mut subjects = self
-            .lane
-            .persist(|| self.examiner.subjects(request.pattern.as_ref()))?;
+            .applier
+            .retrying(|| self.verifier.subjects(request.pattern.as_ref()))?;
         if request.pattern.is_none() {
             self.records.keep_only(&subjects)?;
         }
-        let roster = self.lane.roster();
-        let flags = self.lane.roster().flags();
+        let states = self.applier.states();
+        let flags = self.applier.states().flags();
         for subject in &mut subjects {
-            subject.is_suspect |= flags.contains_key(&subject.id) || roster.diverts(subject.id);
+            subject.is_suspect |= flags.contains_key(&subject.id) || states.diverts(subject.id);
         }
         let now = (!request.all && request.pattern.is_none()).then(Timestamp::now);
         let records = self
@@ -126,24 +149,24 @@ impl Auditor {
 
     /// A difference there is to be expected, and is no finding. The flags that remain call for an audit.
     fn verify(&self, flags: &mut BTreeMap<ObjectId, Flag>) -> Result<(), Error> {
-        let lane = &self.lane;
+        let applier = &self.applier;
         let mut outcome = Ok(());
         let due: Vec<_> = flags
             .extract_if(.., |_, flag| flag.cause.calls_for_verification())
             .collect();
         for (id, flag) in due {
             let verify = || {
-                if let Some((_, name)) = self.examiner.describe(&[id])?.pop()
-                    && (lane.roster().diverts(id) || self.examiner.differs(id)?)
+                if let Some((_, name)) = self.verifier.describe(&[id])?.pop()
+                    && (applier.states().diverts(id) || self.verifier.differs(id)?)
                 {
-                    if flag.cause == FlagCause::Unverified && !lane.roster().repairs_unasked() {
+                    if flag.cause == FlagCause::Unverified && !applier.states().repairs_unasked() {
                         flags.insert(id, flag);
                         return Ok(());
                     }
-                    lane.repair([(id, name)], &flag.reason, Brake::Off)?;
+                    self.repair([(id, name)], &flag.reason, DeleteGuard::Off)?;
                 }
-                lane.roster().unflag(id);
-                lane.roster().sync()
+                applier.states().unflag(id);
+                applier.states().sync()
             };
             // The migration may still be going on.
             outcome = outcome.and(verify().map_err(|error| Error::Busy(error.to_string())));
@@ -154,15 +177,15 @@ impl Auditor {
     pub(crate) fn audit_flagged(&self) -> Result<Report, Error> {
         let _alone = self.auditing_flags.lock();
         let request = &self.unasked();
-        if !self.lane.roster().has_flags() {
+        if !self.applier.states().has_flags() {
             return Ok(Report::default());
         }
-        let roster = self.lane.roster();
-        let mut flags = self.lane.roster().begin_audit_of_flags();
+        let states = self.applier.states();
+        let mut flags = self.applier.states().begin_audit_of_flags();
         self.verify(&mut flags)?;
         let ids: Vec<_> = flags.keys().copied().collect();
         let subjects: Vec<_> = self
-            .examiner
+            .verifier
             .describe(&ids)?
             .into_iter()
             .map(|(subject, _)| subject)
@@ -175,8 +198,8 @@ impl Auditor {
         audit.hand_over()?;
         ids.iter()
             .filter(|id| !audit.passed_over.contains(id))
-            .for_each(|&id| roster.unflag(id));
-        roster.sync()?;
+            .for_each(|&id| states.unflag(id));
+        states.sync()?;
         audit.await_repairs(&mut |_, _| Ok(()))?;
         let reasons = BTreeSet::from_iter(flags.into_values().map(|flag| flag.reason));
         Ok(audit.conclude(&format!(
@@ -216,23 +239,28 @@ impl<'a> Audit<'a> {
         if !self.is_repairing() {
             return Ok(());
         }
-        let Auditor { lane, examiner, .. } = self.auditor;
-        let brake = self.request.brake();
-        match lane.persist(|| examiner.prepare_repair(&self.differences, brake)) {
-            Err(Error::Braked(reason)) => self.report.refusal = Some(reason),
+        let Auditor {
+            applier, verifier, ..
+        } = self.auditor;
+        let guard = self.request.guard();
+        match applier.retrying(|| verifier.prepare_repair(&self.differences, guard)) {
+            Err(Error::Guarded(reason)) => self.report.refusal = Some(reason),
             prepared => {
                 prepared?;
                 let ids: Vec<_> =
                     BTreeSet::from_iter(self.differences.iter().map(|found| found.id))
                         .into_iter()
                         .collect();
-                let objects = lane.persist(|| examiner.describe(&ids))?;
+                let objects = applier.retrying(|| verifier.describe(&ids))?;
                 let objects = || {
                     objects
                         .iter()
                         .map(|(subject, name)| (subject.id, name.clone()))
                 };
-                lane.persist(|| lane.repair(objects(), "an audit found it different", brake))?;
+                applier.retrying(|| {
+                    self.auditor
+                        .repair(objects(), "an audit found it different", guard)
+                })?;
             }
         }
         Ok(())
@@ -246,12 +274,12 @@ impl<'a> Audit<'a> {
             let ids: Vec<_> = mended.iter().copied().collect();
             for (id, error) in self
                 .auditor
-                .lane
+                .applier
                 .until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?
             {
                 mended.remove(&id);
                 match error {
-                    Error::Braked(reason) => self.report.refusal = Some(reason),
+                    Error::Guarded(reason) => self.report.refusal = Some(reason),
                     error => self.report.failures.push(format!("cannot repair {error}")),
                 }
             }
@@ -276,20 +304,20 @@ impl<'a> Audit<'a> {
 
     /// An object that only `start_journaling` names is no error, but a repair starts it too.
     fn check_journaling(&mut self, progress: Progress<'_>) -> Result<(), Error> {
-        let lane = &self.auditor.lane;
+        let applier = &self.auditor.applier;
         let repaired = self.request.repair;
-        let order = Order {
+        let order = JournalingCommand {
             action: Action::Repair,
             pattern: self.request.pattern.clone(),
             dry_run: !repaired,
         };
-        let mut found = lane.persist(|| lane.order(&order))?;
+        let mut found = applier.retrying(|| applier.order(&order))?;
         found.retain(|listed| repaired || listed.standing.state == ObjectState::JournalingError);
         if repaired && !found.is_empty() {
-            lane.catch_up()?;
+            applier.catch_up()?;
             let ids: Vec<_> = found.iter().map(|listed| listed.id).collect();
             let failures =
-                lane.until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?;
+                applier.until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?;
             self.report.failures.extend(
                 failures
                     .into_iter()
@@ -300,7 +328,7 @@ impl<'a> Audit<'a> {
             .findings
             .extend(found.into_iter().map(|listed| Finding {
                 object: listed.name,
-                kind: Kind::Journaling,
+                kind: DifferenceKind::Journaling,
                 detail: listed.standing.reason.unwrap_or_default(),
                 repaired,
             }));
@@ -308,7 +336,7 @@ impl<'a> Audit<'a> {
     }
 
     fn conclude(self, why: &str) -> Report {
-        let lane = &self.auditor.lane;
+        let applier = &self.auditor.applier;
         let mut report = self.report;
         // An object that has been replaced is also a stranger in its directory.
         let mut seen = BTreeSet::new();
@@ -317,7 +345,7 @@ impl<'a> Audit<'a> {
             .retain(|finding| seen.insert((finding.object.clone(), finding.kind)));
         self.auditor.totals.lock().add(&report);
         let found = report.findings.len();
-        let objects = lane.kind().objects();
+        let objects = applier.kind().objects();
         let mut summary = format!(
             "{why}: {} {objects} audited, {found} found different",
             report.audited
@@ -332,10 +360,11 @@ impl<'a> Audit<'a> {
                 format!("{} ({})", finding.object, finding.detail.replace('\n', " "))
             });
             summary += &format!(", {repaired} repaired: {}", first_few(each));
-            tracing::warn!("group {}: {summary}", lane.group());
+            tracing::warn!("group {}: {summary}", applier.group());
         }
         if report.audited > 0 || found > 0 {
-            lane.chronicle()
+            applier
+                .event_log()
                 .record(EventKind::Audit, summary, self.names);
         }
         report

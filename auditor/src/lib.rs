@@ -1,14 +1,13 @@
 //! Proves that one store of a backup is right, and mends it where it is not.
 //!
 //! An [`Auditor`] decides what to compare and when, and keeps each object's last result. The
-//! comparing and copying are a store's own, behind [`Examiner`]. A repair is a resync of one
+//! comparing and copying are a store's own, behind [`Verifier`]. A repair is a resync of one
 //! object, which brings only what differs.
 
 mod audit;
-mod examiner;
-mod mender;
 mod priority;
 mod records;
+mod repair;
 mod request;
 mod schedule;
 mod tally;
@@ -18,10 +17,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use twinlog_journal::{ObjectId, StoreKind, Timestamp};
-use twinlog_replicator::{Error, Lane, Problems, remove_state};
+use twinlog_journal::{ObjectId, Timestamp};
+use twinlog_replicator::{Error, Problems, StoreApplier, StoreKind, Verifier, state_file};
 
-pub use self::examiner::{Batch, Difference, Examiner, Kind, Named, Subject};
 use self::records::Records;
 pub use self::request::{Finding, Progress, Report, Request, Totals};
 
@@ -34,11 +32,11 @@ pub struct AuditSettings {
 pub struct Auditor {
     records: Records,
     totals: Mutex<Totals>,
-    /// The roster knows of only one audit of its flags at a time.
+    /// The table of sync states knows of only one audit of its flags at a time.
     auditing_flags: Mutex<()>,
-    examiner: Box<dyn Examiner>,
+    verifier: Box<dyn Verifier>,
     /// Dropped last, which tells the node that its files are closed.
-    lane: Lane,
+    applier: StoreApplier,
 }
 
 fn records_file(store: StoreKind) -> String {
@@ -47,35 +45,31 @@ fn records_file(store: StoreKind) -> String {
 
 /// For a store whose objects have new ids, or whose copy is a new one. `directory` is the group's own.
 pub fn forget_audits(directory: &Path, store: StoreKind) -> Result<(), Error> {
-    remove_state(directory, [records_file(store)])
+    Ok(state_file::remove(directory, [records_file(store)])?)
 }
 
 impl Auditor {
-    /// Starts its threads, which end with the lane. Must be called within a runtime.
+    /// Starts its threads, which end with the applier. Must be called within a runtime.
     pub fn start(
-        lane: Lane,
-        examiner: Box<dyn Examiner>,
+        applier: StoreApplier,
+        verifier: Box<dyn Verifier>,
         settings: &AuditSettings,
         problems: &Problems,
     ) -> Result<Arc<Self>, Error> {
-        let file = settings.state_directory.join(records_file(lane.kind()));
+        let file = settings.state_directory.join(records_file(applier.kind()));
         let auditor = Arc::new(Self {
             records: Records::open(file, problems)?,
             totals: Mutex::default(),
             auditing_flags: Mutex::default(),
-            lane,
-            examiner,
+            applier,
+            verifier,
         });
         let spawn = |work: Box<dyn FnOnce(&Self) + Send>| {
-            let auditor = Arc::clone(&auditor);
-            let runtime = tokio::runtime::Handle::current();
-            std::thread::spawn(move || {
-                let _within = runtime.enter();
-                work(&auditor);
-            });
+            let own = Arc::clone(&auditor);
+            auditor.applier.node().spawn_thread(move || work(&own));
         };
-        for _ in 0..mender::THREADS {
-            spawn(Box::new(Self::keep_mending));
+        for _ in 0..repair::THREADS {
+            spawn(Box::new(Self::keep_repairing));
         }
         let every = settings.every;
         let scheduled = problems.clone();
@@ -89,8 +83,8 @@ impl Auditor {
         Ok(auditor)
     }
 
-    pub fn lane(&self) -> &Lane {
-        &self.lane
+    pub fn applier(&self) -> &StoreApplier {
+        &self.applier
     }
 
     /// Whether flagged objects are being compared or repaired just now.

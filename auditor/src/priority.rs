@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::Timestamp;
-
-use crate::Subject;
+use twinlog_replicator::Subject;
 
 const DAY: Duration = Duration::from_secs(86_400);
 const TRUSTED_AFTER_CLEAN_AUDITS: u8 = 3;

@@ -7,10 +7,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::state_table::StateTable;
-use twinlog_replicator::{Alarm, Code, Error, Problems, first_few};
+use twinlog_replicator::{Alarm, Code, Difference, Error, Named, Problems, Subject, first_few};
 
 use crate::priority::Record;
-use crate::{Difference, Named, Subject};
 
 /// Its record has the time of the last scheduled audit.
 const SCHEDULE: ObjectId = ObjectId(u64::MAX);
@@ -195,7 +194,7 @@ impl Records {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Kind;
+    use twinlog_replicator::DifferenceKind;
 
     #[test]
     fn a_difference_is_not_recorded_if_its_repair_ended_during_the_comparison() {
@@ -208,7 +207,7 @@ mod tests {
             let found = Difference {
                 id,
                 name: name(),
-                kind: Kind::Content,
+                kind: DifferenceKind::Content,
                 detail: name(),
             };
             records.note_audited(

@@ -1,9 +1,7 @@
 //! What an audit is asked, and what it answers.
 
 use serde::{Deserialize, Serialize};
-use twinlog_replicator::{Brake, Error, Pattern};
-
-use crate::Kind;
+use twinlog_replicator::{DeleteGuard, DifferenceKind, Error, Pattern};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
@@ -15,15 +13,19 @@ pub struct Request {
 }
 
 impl Request {
-    pub(crate) fn brake(&self) -> Brake {
-        if self.force { Brake::Off } else { Brake::On }
+    pub(crate) fn guard(&self) -> DeleteGuard {
+        if self.force {
+            DeleteGuard::Off
+        } else {
+            DeleteGuard::On
+        }
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     pub object: String,
-    pub kind: Kind,
+    pub kind: DifferenceKind,
     pub detail: String,
     pub repaired: bool,
 }
@@ -36,7 +38,7 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Why some objects could not be compared or repaired.
     pub failures: Vec<String>,
-    /// Why the brake has stopped a repair.
+    /// Why the delete guard has stopped a repair.
     pub refusal: Option<String>,
 }
 

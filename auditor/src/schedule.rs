@@ -14,13 +14,13 @@ const LONGEST_RETRY: Duration = Duration::from_secs(60);
 impl Auditor {
     pub(crate) fn unasked(&self) -> Request {
         Request {
-            repair: self.lane.roster().repairs_unasked(),
+            repair: self.applier.states().repairs_unasked(),
             ..Request::default()
         }
     }
 
     pub(crate) fn keep_auditing_flagged(&self, problems: &Problems) {
-        let has_flags = || self.lane.roster().has_flags();
+        let has_flags = || self.applier.states().has_flags();
         self.repeat(problems, has_flags, || self.audit_flagged());
     }
 
@@ -31,12 +31,12 @@ impl Auditor {
             tracing::warn!("{error}");
         }
         // An audit applies all that has arrived, so with `apply_every` it waits for a round.
-        let mut round = self.lane.rounds();
+        let mut round = self.applier.rounds();
         let is_due = || {
             let now = Timestamp::now();
             let last = self.records.last_scheduled().unwrap_or_default();
             let is_in_round =
-                round.is_none() || std::mem::replace(&mut round, self.lane.rounds()) != round;
+                round.is_none() || std::mem::replace(&mut round, self.applier.rounds()) != round;
             is_in_round && (now < last || now.since(last) >= every)
         };
         self.repeat(problems, is_due, || {
@@ -52,13 +52,13 @@ impl Auditor {
         audit: impl Fn() -> Result<Report, Error>,
     ) {
         let (failed, mut retry): (Alarm, _) = (problems.alarm(Code::AuditFailed), FIRST_RETRY);
-        while !self.lane.is_stopping() {
+        while !self.applier.is_stopping() {
             if !is_due() {
-                self.lane.roster().wait(IDLE_POLL);
+                self.applier.states().wait(IDLE_POLL);
                 continue;
             }
-            if self.lane.require_flowing().is_err() {
-                self.lane.roster().rest(FIRST_RETRY);
+            if self.applier.require_flowing().is_err() {
+                self.applier.states().rest(FIRST_RETRY);
                 continue;
             }
             match audit() {
@@ -74,12 +74,12 @@ impl Auditor {
                 },
                 Err(Error::Busy(_)) => retry = retry.min(IDLE_POLL),
                 Err(error) => {
-                    if self.lane.require_flowing().is_ok() {
+                    if self.applier.require_flowing().is_ok() {
                         failed.raise(format!("an audit has failed, and is tried again: {error}"));
                     }
                 }
             }
-            self.lane.roster().rest(retry);
+            self.applier.states().rest(retry);
             retry = LONGEST_RETRY.min(retry * 2);
         }
     }

@@ -4,10 +4,10 @@ use std::collections::{BTreeSet, VecDeque};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{Error, ObjectState, WHOLE_STORE};
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{DEFINITIONS, Difference, DifferenceKind, Error, ObjectState, Subject};
 
-use crate::{Auditor, Difference, Kind, Progress, Subject};
+use crate::{Auditor, Progress};
 
 /// Bounds what one batch reads, and so how long it keeps a snapshot or a lock.
 const BATCH_BYTES: u64 = 256 << 20;
@@ -43,12 +43,13 @@ impl Tally {
         subjects: &[Subject],
         progress: Progress<'_>,
     ) -> Result<Self, Error> {
-        let size = auditor.examiner.batch();
+        let size = auditor.verifier.batch();
         let waiting = Mutex::new(VecDeque::from_iter(
             batches(subjects, size.compared).enumerate(),
         ));
         // The rate is kept for each line to the primary.
-        let has_helper = size.overlaps && waiting.lock().len() > 1 && !auditor.lane.is_throttled();
+        let has_helper =
+            size.overlaps && waiting.lock().len() > 1 && !auditor.applier.is_throttled();
         let tallies = Mutex::new(Vec::new());
         let done = Mutex::new(0);
         let work = |progress: Progress<'_>| -> Result<(), Error> {
@@ -104,15 +105,17 @@ impl Tally {
 
     /// One object that cannot be read must not keep the others from being audited.
     fn compare_or_split(&mut self, auditor: &Auditor, ids: &[ObjectId]) -> Result<(), Error> {
-        let lane = &auditor.lane;
-        match lane.persist(|| self.compare(auditor, ids)) {
-            Err(error) if lane.require_flowing().is_err() || error.is_unreachable() => Err(error),
+        let applier = &auditor.applier;
+        match applier.retrying(|| self.compare(auditor, ids)) {
+            Err(error) if applier.require_flowing().is_err() || error.is_unreachable() => {
+                Err(error)
+            }
             Err(_) if ids.len() > 1 => ids
                 .chunks(ids.len().div_ceil(2))
                 .try_for_each(|half| self.compare_or_split(auditor, half)),
             Err(error) => {
                 self.passed_over.extend(ids);
-                let name = auditor.examiner.describe(ids)?.pop().map(|(_, name)| name);
+                let name = auditor.verifier.describe(ids)?.pop().map(|(_, name)| name);
                 self.failures.push(format!(
                     "cannot audit {}: {error}",
                     name.unwrap_or_default()
@@ -125,8 +128,8 @@ impl Tally {
 
     fn compare(&mut self, auditor: &Auditor, ids: &[ObjectId]) -> Result<(), Error> {
         let Auditor {
-            lane,
-            examiner,
+            applier,
+            verifier,
             records,
             ..
         } = auditor;
@@ -135,14 +138,13 @@ impl Tally {
         let mut found = Vec::new();
         let mut skipped = 0;
         let comparison = records.begin_comparison();
-        for subject in examiner.name(ids)? {
-            match lane.roster().state(subject.id) {
+        for subject in verifier.name(ids)? {
+            match applier.states().state(subject.id) {
                 None => active.push(subject.id),
                 Some((ObjectState::Held, reason)) => {
-                    let kind = match lane.kind() {
-                        _ if subject.id == WHOLE_STORE => Kind::Schema,
-                        StoreKind::Files => Kind::Content,
-                        StoreKind::Tables => Kind::Rows,
+                    let kind = match subject.id {
+                        DEFINITIONS => DifferenceKind::Schema,
+                        _ => verifier.kind_of_content(),
                     };
                     found.push(Difference {
                         id: subject.id,
@@ -160,10 +162,10 @@ impl Tally {
             audited.push(subject);
         }
         if !active.is_empty() {
-            found.extend(examiner.compare(&active)?);
+            found.extend(verifier.compare(&active)?);
         }
         records.note_audited(comparison, &audited, &found)?;
-        audited.retain(|subject| subject.id != WHOLE_STORE);
+        audited.retain(|subject| subject.id != DEFINITIONS);
         self.audited += audited.len() as u64;
         self.skipped += skipped;
         let room = MOST_NAMES.saturating_sub(self.names.len());

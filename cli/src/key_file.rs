@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use twinlog_problems::{Context, Failure};
 use twinlog_replicator::Key;
 
-use crate::failure::{Context, Failure};
 use crate::output::warn;
 
 /// As `read`, and warns of a key that others can read.

@@ -2,11 +2,23 @@
 
 use std::path::Path;
 
-use twinlog_journal::StoreKind;
-use twinlog_postgres::Installation;
-use twinlog_replicator::{Phase, Role};
+use twinlog_cluster::{Phase, Role};
+use twinlog_config::{Database, DatabaseSyntax, GroupConfig, LocalNode};
+use twinlog_postgres::{Installation, Target, own_name};
+use twinlog_replicator::StoreKind;
 
-use crate::config::{GroupConfig, LocalNode};
+pub const DATABASE_SYNTAX: DatabaseSyntax = DatabaseSyntax {
+    read: |text| {
+        let target: Target = text.parse()?;
+        Ok(Database {
+            text: text.into(),
+            server: target.server(),
+            name: target.database(),
+            has_password: target.has_password(),
+        })
+    },
+    own_name,
+};
 
 /// The groups that name one directory or database.
 pub(crate) type Sharers<'a> = Vec<(&'a str, &'a GroupConfig)>;
@@ -23,7 +35,7 @@ pub(crate) fn databases(local: &LocalNode) -> Vec<(Installation, Sharers<'_>)> {
     let stores = local.stores(StoreKind::Tables).into_iter();
     let databases = stores.filter_map(|groups| {
         let installation = Installation {
-            target: groups[0].1.postgres.clone()?,
+            target: groups[0].1.postgres.as_ref()?.text.parse().ok()?,
             groups: groups.iter().map(|(name, _)| name.to_string()).collect(),
             node_directory: local.state_dir.clone(),
         };

@@ -4,12 +4,12 @@ use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
 use serde_json::json;
+use twinlog_problems::{Exit, Failure};
 
-use crate::failure::{Exit, Failure};
 use crate::page::Page;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Output {
+pub enum Output {
     Text,
     Json,
 }
@@ -57,7 +57,7 @@ impl Output {
         }
     }
 
-    pub(crate) fn fail(self, failure: &Failure) -> Exit {
+    pub fn fail(self, failure: &Failure) -> Exit {
         if failure.exit != Exit::Fine {
             warn(&failure.message);
             if self == Self::Json {
@@ -147,11 +147,6 @@ pub(crate) fn table<const N: usize>(
     table.trim_fmt()
 }
 
-/// A time that a daemon has recorded.
-pub(crate) fn instant(time: twinlog_journal::Timestamp) -> jiff::Timestamp {
-    jiff::Timestamp::from_nanosecond(time.0.into()).unwrap_or_default()
-}
-
 pub(crate) fn local_time(time: jiff::Timestamp) -> String {
     jiff::tz::TimeZone::system()
         .to_datetime(time)
@@ -178,11 +173,6 @@ pub(crate) fn confirm(consequence: &str) -> Result<(), Failure> {
         "y" | "yes" => Ok(()),
         _ => Err(Failure::refused("nothing was done")),
     }
-}
-
-/// `1 entry`, `2 entries`.
-pub(crate) fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
 }
 
 #[cfg(test)]

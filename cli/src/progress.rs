@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-
-use crate::jobs::Progress;
+use twinlog_daemon::protocol::Progress;
 
 const TICK: Duration = Duration::from_millis(200);
 

@@ -1,7 +1,7 @@
 //! The lines of the control socket, and the patterns within them. All else there is read by derived code.
 #![no_main]
 
-#[path = "../../cli/src/control/line.rs"]
+#[path = "../../daemon/src/control/line.rs"]
 mod line;
 
 use twinlog_replicator::Pattern;

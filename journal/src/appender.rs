@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::frame::{Draft, MAX_PAYLOAD_BYTES};
-use crate::{Body, Entry, Epoch, Error, Frame, Journal, Mark, Position, Sequence, Timestamp};
+use crate::{Body, Entry, EpochNumber, Error, Frame, Journal, Mark, Position, Sequence, Timestamp};
 
 /// Bounds the memory of entries that wait for the disk.
 const BUFFER_BYTES: usize = 16 << 20;
@@ -43,7 +43,7 @@ struct Queue {
 
 pub struct Appender {
     journal: Arc<Journal>,
-    epoch: Epoch,
+    epoch: EpochNumber,
     queue: Mutex<Queue>,
     work: Condvar,
     progress: Condvar,

@@ -1,10 +1,12 @@
-//! What a journal records. These types are stored: add enum variants at the end, and no fields.
+//! What a journal records. Whatever derives `Serialize` here is stored: add enum variants at the end,
+//! and no fields.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
+use crate::stored::StoredBody;
 
 /// An object's identity within its store. It is the same on all nodes and outlives renames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -16,22 +18,9 @@ impl fmt::Display for ObjectId {
     }
 }
 
-/// The kind of store that an object lives in, which alone can read a change's payload.
+/// Which of a group's stores an entry belongs to. Only that store can read the entry's payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum StoreKind {
-    Files,
-    Tables,
-}
-
-impl StoreKind {
-    /// Its objects, in a message or a file's name.
-    pub fn objects(self) -> &'static str {
-        match self {
-            Self::Files => "files",
-            Self::Tables => "tables",
-        }
-    }
-}
+pub struct StoreId(pub u8);
 
 /// A transaction, or a savepoint within one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -39,7 +28,7 @@ pub struct CycleId(pub u64);
 
 /// A commit's place in its store's own order. It tells one that was journaled twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Stamp(pub u64);
+pub struct CommitLsn(pub u64);
 
 /// The transaction that a change belongs to, and the innermost savepoint that can undo it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,79 +51,81 @@ pub enum Scope {
 /// One change to one object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change<'a> {
-    pub store: StoreKind,
+    pub store: StoreId,
     pub object: ObjectId,
     pub scope: Scope,
-    /// Absent where a change stands alone, as every change to a file does.
+    /// Absent in a store that has no transactions.
     pub cycle: Option<Cycle>,
     #[serde(borrow, with = "serde_bytes")]
     pub payload: &'a [u8],
 }
 
 /// An entry that changes no object.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mark {
     /// The store may have changed in ways that the journal lacks. A backup must resync.
-    Gap(StoreKind),
+    Gap(StoreId),
     /// Someone waits for a backup to apply the journal up to here.
     Barrier,
     /// The journal is being written again after entries were lost. It makes the hole visible.
     Resumed,
     /// Every open cycle is void. Those that are still going are journaled again from their start.
-    Abandon,
+    Abandon(StoreId),
 }
 
 /// What an entry says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredBody<'a>", into = "StoredBody<'a>")]
 pub enum Body<'a> {
     Change(#[serde(borrow)] Change<'a>),
     Mark(Mark),
     /// Journaling starts for an object that already exists.
     Start {
-        store: StoreKind,
+        store: StoreId,
         object: ObjectId,
         /// What the store needs to take the object in.
-        #[serde(with = "serde_bytes")]
         detail: &'a [u8],
     },
     /// Journaling ends for an object that goes on existing.
     End {
-        store: StoreKind,
+        store: StoreId,
         object: ObjectId,
     },
     Commit {
+        store: StoreId,
         cycle: CycleId,
-        stamp: Stamp,
+        lsn: CommitLsn,
     },
     /// Undoes a whole cycle, or just one of its savepoints.
-    Rollback(Cycle),
+    Rollback {
+        store: StoreId,
+        cycle: Cycle,
+    },
     /// Who has a cycle open.
     Holder {
+        store: StoreId,
         cycle: CycleId,
-        #[serde(with = "serde_bytes")]
         holder: &'a [u8],
     },
     /// A new primary goes on from the entry before, and knows the store's objects by other ids.
     Takeover {
-        store: StoreKind,
-        #[serde(with = "serde_bytes")]
+        store: StoreId,
         detail: &'a [u8],
     },
 }
 
 impl Body<'_> {
     /// `None` for a mark that is about the journal as a whole.
-    pub fn store(&self) -> Option<StoreKind> {
+    pub fn store(&self) -> Option<StoreId> {
         match *self {
             Self::Change(Change { store, .. })
-            | Self::Mark(Mark::Gap(store))
+            | Self::Mark(Mark::Gap(store) | Mark::Abandon(store))
             | Self::Start { store, .. }
             | Self::End { store, .. }
+            | Self::Commit { store, .. }
+            | Self::Rollback { store, .. }
+            | Self::Holder { store, .. }
             | Self::Takeover { store, .. } => Some(store),
-            Self::Commit { .. }
-            | Self::Rollback(_)
-            | Self::Holder { .. }
-            | Self::Mark(Mark::Abandon) => Some(StoreKind::Tables),
             Self::Mark(Mark::Barrier | Mark::Resumed) => None,
         }
     }

@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut, Bytes};
 use crc_fast::crc32_iscsi as crc32c;
 
 use crate::record::{begin_record, checked_fields, put_checksum};
-use crate::{Entry, Epoch, Fault, Position, Sequence, Timestamp};
+use crate::{Entry, EpochNumber, Fault, Position, Sequence, Timestamp};
 
 const MAGIC: &[u8; 4] = b"TWLF";
 const COMPRESSED: u16 = 1;
@@ -23,7 +23,7 @@ pub(crate) struct Header {
     stored_bytes: u32,
     plain_bytes: u32,
     count: u32,
-    epoch: Epoch,
+    epoch: EpochNumber,
     first: Sequence,
     time: Timestamp,
     payload_checksum: u32,
@@ -38,7 +38,7 @@ impl Header {
             stored_bytes: fields.get_u32_le(),
             plain_bytes: fields.get_u32_le(),
             count: fields.get_u32_le(),
-            epoch: Epoch(fields.get_u32_le()),
+            epoch: EpochNumber(fields.get_u32_le()),
             first: Sequence(fields.get_u64_le()),
             time: Timestamp(fields.get_i64_le()),
             payload_checksum: fields.get_u32_le(),
@@ -217,11 +217,11 @@ pub(crate) mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{Body, Change, ObjectId, Scope, StoreKind};
+    use crate::{Body, Change, ObjectId, Scope, StoreId};
 
     pub(crate) fn change(payload: &[u8]) -> Body<'_> {
         Body::Change(Change {
-            store: StoreKind::Files,
+            store: StoreId(0),
             object: ObjectId(7),
             scope: Scope::Content,
             cycle: None,
@@ -230,7 +230,7 @@ pub(crate) mod tests {
     }
 
     pub(crate) fn frame(first: u64, payloads: &[&[u8]]) -> Frame {
-        let epoch = Epoch::FIRST;
+        let epoch = EpochNumber::FIRST;
         let sequence = Sequence(first);
         let time = Timestamp(1);
         let mut draft = Draft::new(Position { epoch, sequence }, time);

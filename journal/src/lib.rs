@@ -9,6 +9,7 @@
 
 mod appender;
 mod entry;
+mod epoch;
 mod error;
 mod frame;
 mod inspect;
@@ -21,14 +22,16 @@ mod record;
 mod recovery;
 mod retention;
 mod segment;
+mod stored;
 
 pub use appender::Appender;
-pub use entry::{Body, Change, Cycle, CycleId, Entry, Mark, ObjectId, Scope, Stamp, StoreKind};
+pub use entry::{Body, Change, CommitLsn, Cycle, CycleId, Entry, Mark, ObjectId, Scope, StoreId};
+pub use epoch::Epoch;
 pub use error::{Damage, Error, Fault};
 pub use frame::{Entries, Frame, MAX_FRAME_BYTES};
 pub use inspect::{Inspector, Summary};
 pub use log::{Extent, Intake, Journal};
-pub use position::{Epoch, Position, Sequence, Timestamp};
+pub use position::{EpochNumber, Position, Sequence, Timestamp};
 pub use read_ahead::ReadMethod;
 pub use reader::Reader;
 

@@ -19,7 +19,7 @@ use crate::segment::{self, SegmentHeader};
 use crate::{Damage, Error, Frame, ReadMethod, Reader, Sequence, Timestamp, recovery};
 
 /// How finely the times of entries are remembered, for reporting lag.
-const STAMP_SPACING: Duration = Duration::from_millis(200);
+const TIME_SPACING: Duration = Duration::from_millis(200);
 /// Skipped when the marks are lost, so that no entry that was shipped has its number reused.
 const SAFETY_JUMP: u64 = 1 << 32;
 const EVERYTHING: Sequence = Sequence(u64::MAX);
@@ -29,7 +29,7 @@ pub(crate) struct Segment {
     pub(crate) first: Sequence,
     pub(crate) last: Sequence,
     pub(crate) bytes: u64,
-    pub(crate) stamps: Vec<(Sequence, Timestamp)>,
+    pub(crate) times: Vec<(Sequence, Timestamp)>,
 }
 
 /// What a journal holds.
@@ -142,9 +142,9 @@ impl Journal {
     /// About when an entry was made. For one that is gone, the time of the next that is kept.
     pub fn time_of(&self, sequence: Sequence) -> Option<Timestamp> {
         let segments = self.segments.lock();
-        let stamps = &segments.iter().find(|held| held.last >= sequence)?.stamps;
-        let after = stamps.partition_point(|&(stamped, _)| stamped <= sequence);
-        stamps.get(after.saturating_sub(1)).map(|&(_, time)| time)
+        let times = &segments.iter().find(|held| held.last >= sequence)?.times;
+        let after = times.partition_point(|&(first, _)| first <= sequence);
+        times.get(after.saturating_sub(1)).map(|&(_, time)| time)
     }
 
     /// Stores shipped frames, and returns how many of them it has taken.
@@ -319,9 +319,9 @@ impl Journal {
             segment.last = last;
             segment.bytes = bytes;
             let time = run[0].time();
-            let stale = |&(_, stamp): &(_, Timestamp)| time.since(stamp) >= STAMP_SPACING;
-            if segment.stamps.last().is_none_or(stale) {
-                segment.stamps.push((first, time));
+            let stale = |&(_, last): &(_, Timestamp)| time.since(last) >= TIME_SPACING;
+            if segment.times.last().is_none_or(stale) {
+                segment.times.push((first, time));
             }
         }
         self.publish(writer);
@@ -350,7 +350,7 @@ impl Journal {
             first: header.first,
             last: run[run.len() - 1].last(),
             bytes,
-            stamps: Vec::new(),
+            times: Vec::new(),
         });
         Ok((file, bytes))
     }

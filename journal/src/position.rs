@@ -37,18 +37,18 @@ impl fmt::Display for Sequence {
     }
 }
 
-/// One node's time as the primary.
+/// Rises with each change of the primary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Epoch(pub u32);
+pub struct EpochNumber(pub u32);
 
-impl Epoch {
+impl EpochNumber {
     pub const FIRST: Self = Self(1);
 }
 
 /// An entry's epoch and number, written `EPOCH:SEQUENCE`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
-    pub epoch: Epoch,
+    pub epoch: EpochNumber,
     pub sequence: Sequence,
 }
 
@@ -66,6 +66,11 @@ impl Timestamp {
     pub fn now() -> Self {
         let elapsed = SystemTime::now().duration_since(UNIX_EPOCH);
         Self(i64::try_from(elapsed.unwrap_or_default().as_nanos()).unwrap_or(i64::MAX))
+    }
+
+    /// For showing it.
+    pub fn instant(self) -> jiff::Timestamp {
+        jiff::Timestamp::from_nanosecond(self.0.into()).unwrap_or_default()
     }
 
     /// Zero if the clock has stepped back past `earlier`.

@@ -91,7 +91,7 @@ fn read_headers(directory: &Path) -> Result<Vec<Segment>, Error> {
             first,
             last: first,
             bytes: fs::metadata(&path).context("read", &path)?.len(),
-            stamps: header
+            times: header
                 .map(|header| (first, header.time))
                 .into_iter()
                 .collect::<Vec<_>>(),

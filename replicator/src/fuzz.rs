@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use crate::spill::segment::{self, Records};
+use crate::resync::segment::{self, Records};
 use crate::state_file::encode;
 use crate::wire::connection::read_message;
 

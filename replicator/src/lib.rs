@@ -3,64 +3,67 @@
 //! A backup applies entries only in an unbroken line from a state that it shares with the primary.
 //! Wherever that line is broken it resyncs, and where it belongs to another history it stops.
 //!
-//! This crate reads no store's payloads. A store plugs in as a [`Source`] and a [`Replica`]. A store
-//! with transactions gets the latter by being a [`CycleStore`].
+//! This crate reads no store's payloads. A store plugs in as a [`Store`].
 
+mod apply;
 mod backup;
-mod brake;
-mod chronicle;
-mod cycles;
+mod cancel;
+mod epochs;
 mod error;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod group;
-mod halt;
-mod history;
-mod lineage;
 mod namespace;
+mod node;
 mod primary;
-mod problems;
-mod receipts;
-mod role;
+mod resync;
 mod salvage;
 mod server;
-mod spill;
-pub mod state_file;
-pub mod state_table;
+mod settings;
+mod ship;
 mod status;
 mod store;
+mod transactions;
 mod wire;
 mod workers;
 
-pub use backup::{Backlog, Backup, Lane, Shortfall, Turn};
-pub use brake::Brake;
-pub use chronicle::{Chronicle, Event, EventKind};
-pub use cycles::{
-    Cut, CycleReplica, CycleSettings, CycleStore, Item, Level, Record, Route, Session, SessionId,
-    Taken,
-};
+// The contract speaks of these, so a store needs no other crate for them.
+pub use twinlog_problems::{Alarm, Code, Problem, Problems, Severity, StoreCondition, first_few};
+pub use twinlog_state::{EventKind, EventLog, state_file, state_table};
+
+pub use apply::{AfterCheckpoint, AwaitSpan, Backlog, Hold, Replica, ReplicaAccess, StoreApplier};
+pub use backup::{Backup, OpenBackup};
+pub use cancel::Cancel;
+use cancel::RunState;
+pub use epochs::{GroupDir, TimelineHistory};
 pub use error::Error;
-pub use group::{Group, GroupSettings, Node, Peer, journal_directory};
-pub use halt::Halt;
-pub use history::History;
-pub use lineage::{Lineage, remove_state};
+pub use group::Group;
 pub use namespace::{
-    Action, GroupIndex, Handover, Journaling, JournalingErrors, Listed, ObjectName, ObjectState,
-    Order, Pattern, Rules, Selection, Standing, first_few, printable, printable_path,
+    Action, GroupIndex, Handover, Journaling, JournalingCommand, JournalingErrors, KindFacts,
+    Listed, ObjectName, ObjectState, Pattern, Rules, Selection, Standing, StoreKind, printable,
+    printable_path,
 };
+pub use node::{Node, Peer};
 pub use primary::Primary;
-pub use problems::{ALERTED, Alarm, Code, Condition, Look, Problem, Problems, Severity};
-pub use receipts::{Delivery, Receipts};
-pub use role::{Hold, Intent, Phase, Report, Role, Term};
+pub use resync::{
+    Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, Resync, ResyncCause, ResyncScope,
+    Skip, SpillKey, Spilled, SyncStates, Waived,
+};
 pub use salvage::{
     Batch, Cause, Salvage, SalvageSettings, SavedFile, SavedFolder, adopt_set_aside,
     saved_directory, saved_folders, set_aside_folders,
 };
 pub use server::{Served, serve};
-pub use spill::{Census, Claim, Flag, FlagCause, Roster, Skip, SpillKey, Spilled, WHOLE_STORE};
+pub use settings::{CaptureMode, Delivery, GroupSettings, journal_directory};
+pub use ship::{SyncAcks, Uplink};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{
-    AfterCheckpoint, AwaitSpan, CopySpan, Inlet, Outlet, Replica, Source, StoreCondition,
+    ApplyContext, ApplySettings, BatchSizes, CaptureContext, Difference, DifferenceKind, Named,
+    OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject, Verifier,
 };
-pub use wire::{Channel, Key, KeyError};
+pub use transactions::{
+    CycleReplica, CycleStore, Item, Level, Record, Route, Session, SessionId, SnapshotBoundary,
+    Taken,
+};
+pub use wire::{Channel, CopySpan, DialogueMessage, Key, KeyError};
 pub use workers::Workers;

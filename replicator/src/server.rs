@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::wire::{Connection, Hello, LinkError, Message, Purpose, Refusal};
-use crate::{Channel, Error, Group, Halt, Key, Node};
+use crate::{Cancel, Channel, Error, Group, Key, Node};
 
 /// Bounds the descriptors that callers without the key can tie up.
 const HANDSHAKES_AT_ONCE: usize = 64;
@@ -69,7 +69,7 @@ async fn answer(
     let hello = match connection.receive().await? {
         Message::Hello(hello) => hello,
         Message::Command => {
-            let channel = Channel::new(connection, Halt::default(), None);
+            let channel = Channel::new(connection, Cancel::default(), None);
             tokio::task::spawn_blocking(move || commands(channel));
             return Ok(());
         }
@@ -79,7 +79,7 @@ async fn answer(
     let is_due = |served: &Option<Served>| {
         served
             .as_ref()
-            .is_some_and(|served| !hello.term.supersedes(&served.node.term))
+            .is_some_and(|served| !hello.epoch.supersedes(&served.node.epoch))
     };
     let _ = tokio::time::timeout(ROLE_CHANGE, async {
         served.wait_for(is_due).await.map(drop)
@@ -102,18 +102,20 @@ impl Served {
     async fn attend(&self, hello: Hello, connection: Connection) -> Result<(), Error> {
         let name = &self.node.name;
         let group = &hello.group;
-        let term = &self.node.term;
+        let epoch = &self.node.epoch;
         let refusal = match self.groups.iter().find(|found| found.name() == group) {
             Some(Group::Backup(backup)) if hello.purpose == Purpose::Remainder => {
-                return backup.serve_remainder(&hello, connection).await;
+                return backup.uplink.serve_remainder(&hello, connection).await;
             }
-            _ if term.supersedes(&hello.term) || hello.term.supersedes(term) => Refusal::OtherTerm,
+            _ if epoch.supersedes(&hello.epoch) || hello.epoch.supersedes(epoch) => {
+                Refusal::OtherEpoch
+            }
             Some(Group::Primary(primary)) => match primary.admit(&hello) {
                 Ok(()) => return primary.attend(hello, connection).await,
                 Err(refusal) => refusal,
             },
-            Some(Group::Backup(backup)) if !backup.settings.followers.is_empty() => {
-                backup.relay(hello, connection).await;
+            Some(Group::Backup(backup)) if !backup.uplink.settings.followers.is_empty() => {
+                backup.uplink.relay(hello, connection).await;
                 return Ok(());
             }
             Some(Group::Backup(_)) => Refusal::Config(format!("{name} is not the primary")),
@@ -123,7 +125,7 @@ impl Served {
         match refusal {
             Refusal::Config(_) => Err(LinkError::Refused(refusal).into()),
             // Already raised as a problem, which is logged once rather than at every attempt.
-            Refusal::Diverged | Refusal::OtherTerm => Ok(()),
+            Refusal::Diverged | Refusal::OtherEpoch => Ok(()),
         }
     }
 }

@@ -3,27 +3,9 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Intake, Journal, ReadMethod, Sequence, Timestamp};
+use twinlog_journal::{Journal, ReadMethod, Sequence, Timestamp};
 
-use crate::{Group, Problem, Problems};
-
-impl Group {
-    /// Those of this node alone.
-    pub fn problems(&self) -> &Problems {
-        match self {
-            Self::Primary(primary) => &primary.problems,
-            Self::Backup(backup) => backup.problems(),
-        }
-    }
-
-    /// What this node has captured or received.
-    pub fn intake(&self) -> Intake {
-        match self {
-            Self::Primary(primary) => primary.journal.intake(),
-            Self::Backup(backup) => backup.journal.intake(),
-        }
-    }
-}
+use crate::{Problem, RunState};
 
 pub struct GroupStatus {
     pub name: String,
@@ -99,6 +81,35 @@ impl fmt::Display for Holder {
     }
 }
 
+/// Why an applier is not following the journal.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Blocked {
+    /// The whole store is being resynced.
+    Copying,
+    /// The delete guard refuses that resync.
+    Guarded(String),
+    Failed(String),
+}
+
+/// All that other threads know of one store's applier. Only the applier changes it.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct ApplyStatus {
+    pub(crate) applied: Sequence,
+    pub(crate) needed_after: Sequence,
+    pub(crate) is_consistent: bool,
+    /// A copy is adopted, and not yet in place.
+    pub(crate) is_adopting: bool,
+    pub(crate) blocked: Option<Blocked>,
+    /// It waits for a copy, and has no link.
+    pub(crate) needs_primary: bool,
+    /// Counts the rounds of `apply_every`.
+    pub(crate) rounds: u64,
+    pub(crate) entries_per_second: Option<u64>,
+    pub(crate) open_cycles: Vec<OpenCycle>,
+    /// The run state that it last acted on.
+    pub(crate) run_state: RunState,
+}
+
 /// How far a backup has got, by the slowest of its stores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Watermarks {
@@ -107,7 +118,7 @@ pub(crate) struct Watermarks {
     /// It has no more use for the entries up to here.
     pub(crate) needed_after: Sequence,
     /// False while it knows that it needs a copy, or has not yet looked.
-    pub(crate) is_whole: bool,
+    pub(crate) is_consistent: bool,
     /// Every object is active.
     pub(crate) is_settled: bool,
     /// Of its slowest store, while that was busy.
@@ -129,7 +140,7 @@ impl BackupStatus {
             oldest.map_or(0.0, |time| Timestamp::now().since(time).as_secs_f64())
         };
         let drain = |marks: Watermarks| match marks.received.since(marks.applied) {
-            _ if !marks.is_whole => None,
+            _ if !marks.is_consistent => None,
             0 => Some(0.0),
             entries => Some(entries as f64 / marks.entries_per_second?.max(1) as f64),
         };
@@ -141,7 +152,7 @@ impl BackupStatus {
             unapplied_entries: marks.map(|marks| marks.received.since(marks.applied)),
             lag_seconds: both.map(|(written, marks)| age_after(marks.applied, written)),
             failover_loss_seconds: both
-                .filter(|(_, marks)| marks.is_whole)
+                .filter(|(_, marks)| marks.is_consistent)
                 .map(|(written, marks)| age_after(marks.received, written)),
             drain_seconds: marks.and_then(drain),
         }

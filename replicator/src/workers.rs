@@ -17,7 +17,7 @@ type Job = Box<dyn FnOnce() -> Result<(), Error> + Send>;
 #[derive(Default)]
 struct WorkLog {
     /// One queue for each worker. A job's slot stays at the front, emptied, while it runs.
-    lanes: Vec<VecDeque<Slot>>,
+    queues: Vec<VecDeque<Slot>>,
     jobs: usize,
     bytes: usize,
     /// The first error. Jobs after it are dropped: they must not overtake the one that failed.
@@ -48,15 +48,15 @@ impl Workers {
     pub fn start(count: usize, limit_bytes: usize) -> Self {
         let shared = Arc::new(Shared {
             log: Mutex::new(WorkLog {
-                lanes: (0..count).map(|_| VecDeque::new()).collect(),
+                queues: (0..count).map(|_| VecDeque::new()).collect(),
                 ..WorkLog::default()
             }),
             work: (0..count).map(|_| Condvar::new()).collect(),
             done: Condvar::new(),
         });
-        let spawn = |lane| {
+        let spawn = |queue| {
             let shared = Arc::clone(&shared);
-            thread::spawn(move || shared.work(lane))
+            thread::spawn(move || shared.work(queue))
         };
         Self {
             threads: (0..count).map(spawn).collect(),
@@ -75,19 +75,19 @@ impl Workers {
         let mut log = self.wait_while(|log| {
             log.jobs >= MOST_JOBS || (log.jobs > 0 && log.bytes + bytes > self.limit_bytes)
         })?;
-        let lane = self.lane(object);
+        let queue = self.queue(object);
         let job = Some(Box::new(job) as Job);
-        log.lanes[lane].push_back(Slot { object, bytes, job });
+        log.queues[queue].push_back(Slot { object, bytes, job });
         log.jobs += 1;
         log.bytes += bytes;
-        self.shared.work[lane].notify_one();
+        self.shared.work[queue].notify_one();
         Ok(())
     }
 
     /// Waits for one object's jobs.
     pub fn settle(&self, object: ObjectId) -> Result<(), Error> {
-        let lane = self.lane(object);
-        let busy = |log: &mut WorkLog| log.lanes[lane].iter().any(|slot| slot.object == object);
+        let queue = self.queue(object);
+        let busy = |log: &mut WorkLog| log.queues[queue].iter().any(|slot| slot.object == object);
         self.wait_while(busy).map(drop)
     }
 
@@ -105,7 +105,7 @@ impl Workers {
         log.failure = None;
     }
 
-    fn lane(&self, object: ObjectId) -> usize {
+    fn queue(&self, object: ObjectId) -> usize {
         (object.0 % self.threads.len() as u64) as usize
     }
 
@@ -116,18 +116,21 @@ impl Workers {
         let mut log = self.shared.log.lock();
         self.shared.done.wait_while(&mut log, busy);
         if log.failed {
-            return Err(log.failure.take().unwrap_or(Error::Halted));
+            return Err(log.failure.take().unwrap_or(Error::Cancelled));
         }
         Ok(log)
     }
 }
 
 impl Shared {
-    fn work(&self, lane: usize) {
+    fn work(&self, queue: usize) {
         let mut log = self.log.lock();
         while !log.closing {
-            let Some(job) = log.lanes[lane].front_mut().and_then(|slot| slot.job.take()) else {
-                self.work[lane].wait(&mut log);
+            let Some(job) = log.queues[queue]
+                .front_mut()
+                .and_then(|slot| slot.job.take())
+            else {
+                self.work[queue].wait(&mut log);
                 continue;
             };
             if !log.failed
@@ -136,7 +139,7 @@ impl Shared {
                 log.failed = true;
                 log.failure.get_or_insert(error);
             }
-            log.bytes -= log.lanes[lane].pop_front().map_or(0, |slot| slot.bytes);
+            log.bytes -= log.queues[queue].pop_front().map_or(0, |slot| slot.bytes);
             log.jobs -= 1;
             self.done.notify_all();
         }
@@ -163,13 +166,13 @@ mod tests {
     fn one_objects_jobs_keep_their_order_while_another_is_stuck() {
         let workers = Workers::start(2, 1 << 20);
         let (unstick, stuck) = mpsc::channel();
-        let wait = move || stuck.recv().map_err(|_| Error::Halted);
+        let wait = move || stuck.recv().map_err(|_| Error::Cancelled);
         workers.submit(ObjectId(1), 1, wait).unwrap();
 
         let (done, order) = mpsc::channel();
         for index in 0..1000 {
             let done = done.clone();
-            let job = move || done.send(index).map_err(|_| Error::Halted);
+            let job = move || done.send(index).map_err(|_| Error::Cancelled);
             workers.submit(ObjectId(2), 1, job).unwrap();
         }
         workers.settle(ObjectId(2)).unwrap();
@@ -187,7 +190,7 @@ mod tests {
         let (done, ran) = mpsc::channel();
         let job = |name| {
             let done = done.clone();
-            move || done.send(name).map_err(|_| Error::Halted)
+            move || done.send(name).map_err(|_| Error::Cancelled)
         };
         workers.submit(ObjectId(1), 1, job("overtaking")).unwrap();
         fail.send(Error::Refused("no".into())).unwrap();

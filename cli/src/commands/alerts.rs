@@ -4,18 +4,17 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::task::block_in_place;
-use twinlog_replicator::Code;
+use twinlog_alerts::{Alert, Outcome, Overview, Trial, try_channels};
+use twinlog_config::LocalNode;
+use twinlog_daemon::Client;
+use twinlog_daemon::protocol::{Job, Work};
+use twinlog_problems::{Code, Exit, Failure, counted};
 
-use crate::alerts::{Alert, Outcome, Overview, Trial, try_channels};
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::control::Client;
-use crate::failure::{Exit, Failure};
-use crate::jobs::{Job, Work};
-use crate::output::{Output, counted, instant, local_time, table, warn};
+use crate::commands::Global;
+use crate::output::{Output, local_time, table, warn};
 
 /// It is run when nodes are in trouble, so it waits only briefly for each.
-const PEER_PATIENCE: Duration = Duration::from_secs(2);
+const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 /// The JSON has all that the nodes keep.
 const RECENT_SHOWN: usize = 20;
 
@@ -59,7 +58,7 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
     let mut unreachable = Vec::new();
     for node in local.partners() {
         let silence = Failure::new(Exit::Unreachable, "it does not answer").because(node);
-        let answer = tokio::time::timeout(PEER_PATIENCE, ask(local, node, Work::Alerts)).await;
+        let answer = tokio::time::timeout(PEER_TIMEOUT, ask(local, node, Work::Alerts)).await;
         match answer.unwrap_or(Err(silence)) {
             Ok(overview) => overviews.push((node, overview)),
             Err(failure) => {
@@ -121,7 +120,7 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
 }
 
 fn headline(alert: &Alert) -> String {
-    let mut line = format!("{}  {alert}", local_time(instant(alert.time)));
+    let mut line = format!("{}  {alert}", local_time(alert.time.instant()));
     // An event is never active, so its message would be shown nowhere else.
     let is_event = Code::named(&alert.topic.code).is_some_and(Code::is_event);
     let subject = alert

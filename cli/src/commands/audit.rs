@@ -3,16 +3,15 @@
 use std::collections::HashSet;
 
 use serde::Serialize;
-use twinlog_auditor::{Finding, Kind, Request};
-use twinlog_replicator::Pattern;
+use twinlog_auditor::{Finding, Request};
+use twinlog_config::LocalNode;
+use twinlog_daemon::protocol::{Audited, Work};
+use twinlog_problems::{Exit, Failure, counted};
+use twinlog_replicator::{DifferenceKind, Pattern};
 
 use super::nodes::{Answers, Nodes, Scope, report};
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::failure::{Exit, Failure};
-use crate::jobs::Work;
-use crate::jobs::audit::Audited;
-use crate::output::{counted, table};
+use crate::commands::Global;
+use crate::output::table;
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Args {
@@ -96,7 +95,7 @@ pub(super) async fn audit(args: &Args, local: &LocalNode) -> Result<(Exit, Outco
             }
             // That is found on the primary, and so by each backup.
             Audited::Finding { finding, .. }
-                if finding.kind == Kind::Journaling
+                if finding.kind == DifferenceKind::Journaling
                     && !unjournaled.insert(finding.object.clone()) => {}
             Audited::Finding { group, finding } => outcome.findings.push(Found {
                 finding,

@@ -1,14 +1,13 @@
 //! `twinlog history`
 
 use serde::Serialize;
-use twinlog_replicator::EventKind;
+use twinlog_daemon::protocol::{Happened, Work};
+use twinlog_problems::{Exit, Failure};
+use twinlog_state::EventKind;
 
 use super::nodes::{Nodes, Scope, report};
-use crate::args::Global;
-use crate::failure::{Exit, Failure};
-use crate::jobs::Work;
-use crate::jobs::list::Happened;
-use crate::output::{instant, local_time, table};
+use crate::commands::Global;
+use crate::output::{local_time, table};
 
 /// Its JSON fields are a promise to users' programs.
 #[derive(Serialize)]
@@ -37,7 +36,7 @@ pub(super) async fn run(scope: &Scope, global: &Global) -> Result<Exit, Failure>
         .items
         .iter()
         .map(|(node, Happened { group, event })| Line {
-            time: instant(event.time).to_string(),
+            time: event.time.instant().to_string(),
             kind: event.kind,
             summary: &event.summary,
             objects: &event.objects,
@@ -50,7 +49,7 @@ pub(super) async fn run(scope: &Scope, global: &Global) -> Result<Exit, Failure>
         .iter()
         .map(|(node, Happened { group, event })| {
             [
-                local_time(instant(event.time)),
+                local_time(event.time.instant()),
                 node.to_string(),
                 group.clone().unwrap_or("-".into()),
                 event.summary.clone(),

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use serde_json::json;
+use twinlog_config::{Config, default_key_file};
+use twinlog_problems::{Exit, Failure};
 
-use crate::args::Global;
-use crate::config::{Config, default_key_file};
-use crate::failure::{Exit, Failure};
+use crate::commands::Global;
 use crate::key_file;
+use crate::offline::DATABASE_SYNTAX;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -18,7 +19,7 @@ pub(crate) struct Args {
 pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
     let file = match args.file {
         Some(file) => file,
-        None if global.config.exists() => Config::load(&global.config)?.key_file,
+        None if global.config.exists() => Config::load(&global.config, DATABASE_SYNTAX)?.key_file,
         None => default_key_file(&global.config),
     };
     let created = key_file::ensure(&file)?;

@@ -7,10 +7,10 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use serde_json::json;
+use twinlog_problems::{Context, Exit, Failure, counted};
 
-use crate::args::Args;
-use crate::failure::{Context, Exit, Failure};
-use crate::output::{Output, counted};
+use crate::commands::Args;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub(crate) struct CompletionsArgs {

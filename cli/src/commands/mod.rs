@@ -1,37 +1,47 @@
 //! The verbs, and what several of them share.
 
-pub(crate) mod alerts;
-pub(crate) mod audit;
+mod alerts;
+mod args;
+mod audit;
 mod check;
-pub(crate) mod demo;
+mod demo;
 mod history;
-pub(crate) mod init;
-pub(crate) mod journal;
-pub(crate) mod keygen;
-pub(crate) mod manuals;
+mod init;
+mod journal;
+mod journaling;
+mod keygen;
+mod manuals;
 mod moment;
-pub(crate) mod nodes;
-pub(crate) mod objects;
-pub(crate) mod order;
-pub(crate) mod pause;
-pub(crate) mod release;
-pub(crate) mod run;
-pub(crate) mod saved;
-pub(crate) mod status;
-pub(crate) mod steer;
-pub(crate) mod switch;
-pub(crate) mod uninstall;
-pub(crate) mod wait;
+mod nodes;
+mod objects;
+mod pause;
+mod release;
+mod run;
+mod saved;
+mod spill;
+mod status;
+mod switch;
+mod uninstall;
+mod wait;
 
-use crate::args::{Args, Command};
-use crate::failure::{Exit, Failure};
+use std::sync::Arc;
 
-pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Failure> {
+use twinlog_daemon::Stores;
+use twinlog_problems::{Exit, Failure};
+
+pub use self::args::Args;
+use self::args::{Command, Global};
+pub(crate) use self::journal::show::save as save_journal;
+
+pub async fn dispatch(
+    Args { command, global }: Args,
+    stores: Arc<dyn Stores>,
+) -> Result<Exit, Failure> {
     match command {
         Command::Demo(args) => demo::run(&args, global.output()).await,
         Command::Init(args) => init::run(args, &global),
         Command::Keygen(args) => keygen::run(args, &global),
-        Command::Run(args) => run::run(&args, &global).await,
+        Command::Run(args) => run::run(&args, &global, stores).await,
         Command::Check => check::run(&global).await,
         Command::Status(args) => status::run(&args, &global).await,
         Command::Wait(args) => wait::run(&args, &global).await,
@@ -39,19 +49,19 @@ pub(crate) async fn dispatch(Args { command, global }: Args) -> Result<Exit, Fai
         Command::Resume(args) => pause::run(&args, &global, false).await,
         Command::Journal(command) => journal::run(&command, &global).await,
         Command::Objects(args) => objects::run(&args, &global).await,
-        Command::Deploy(options) => order::deploy(&options, &global).await,
-        Command::Refresh(scope) => steer::refresh(&scope, &global).await,
-        Command::Spill(args) => steer::spill(&args, &global).await,
-        Command::Activate(args) => steer::activate(&args, &global).await,
-        Command::Resync(args) => steer::resync(&args, &global).await,
+        Command::Deploy(options) => journaling::deploy(&options, &global).await,
+        Command::Refresh(scope) => spill::refresh(&scope, &global).await,
+        Command::Spill(args) => spill::spill(&args, &global).await,
+        Command::Activate(args) => spill::activate(&args, &global).await,
+        Command::Resync(args) => spill::resync(&args, &global).await,
         Command::Audit(args) => audit::run(&args, &global).await,
         Command::Saved(args) => saved::run(&args, &global),
         Command::Switchover(args) => switch::switchover(&args, &global).await,
         Command::Failover(args) => switch::failover(&args, &global).await,
-        Command::Rejoin(options) => switch::rejoin(&options, &global).await,
+        Command::Rejoin(options) => switch::rejoin(&options, &global, stores).await,
         Command::Demote(options) => switch::demote(&options, &global).await,
         Command::Alerts(args) => alerts::run(&args, &global).await,
-        Command::Release(args) => release::run(&args, &global).await,
+        Command::Release(args) => release::run(&args, &global, &*stores).await,
         Command::History(scope) => history::run(&scope, &global).await,
         Command::Uninstall(args) => uninstall::run(&args, &global).await,
         Command::Completions(args) => manuals::completions(&args, global.output()),

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, ZonedDateTime};
-use twinlog_journal::{Epoch, Position, Sequence};
+use twinlog_journal::{EpochNumber, Position, Sequence};
 use twinlog_replicator::Skip;
 
 const FORMS: &str = "write a position such as 1:4200, a time such as \"2030-01-31 14:05\" \
@@ -28,7 +28,7 @@ impl FromStr for Moment {
         let position = || {
             // With a leading zero it is a time of day.
             let (epoch, sequence) = text.split_once(':').filter(|_| !text.starts_with('0'))?;
-            let epoch = Epoch(epoch.parse().ok()?);
+            let epoch = EpochNumber(epoch.parse().ok()?);
             let sequence = Sequence(sequence.parse().ok()?);
             Some(Self::Position(Position { epoch, sequence }))
         };
@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     fn positions_and_times_are_told_apart() {
-        let epoch = Epoch(2);
+        let epoch = EpochNumber(2);
         let sequence = Sequence(30);
         assert_eq!(
             "2:30".parse(),

@@ -1,13 +1,12 @@
 //! Finds the nodes that a command is about, and has them do its job.
 
 use serde::de::DeserializeOwned;
-use twinlog_replicator::{Halt, Key};
+use twinlog_config::LocalNode;
+use twinlog_daemon::Client;
+use twinlog_daemon::protocol::{Description, Job, Owners, Peers, Work};
+use twinlog_problems::{Exit, Failure};
+use twinlog_replicator::{Cancel, Key};
 
-use crate::config::LocalNode;
-use crate::control::{Client, call};
-use crate::failure::{Exit, Failure};
-use crate::jobs::describe::{Description, Owners};
-use crate::jobs::{Job, Reply, Work};
 use crate::output::warn;
 use crate::progress::Bar;
 
@@ -37,7 +36,7 @@ pub(super) struct Answers<'a, T> {
 impl<'a> Nodes<'a> {
     pub(super) async fn find(local: &'a LocalNode, scope: &'a Scope) -> Result<Self, Failure> {
         let groups = local.config.choose_groups(scope.group.as_deref())?;
-        let primary = Client(local).status().await?.primary().to_owned();
+        let primary = Client(local).status().await?.primary.as_str().to_owned();
         let carries = |node: &&str| {
             groups
                 .iter()
@@ -152,28 +151,12 @@ impl<'a> Nodes<'a> {
     }
 }
 
-fn description_job(owners: &Owners) -> Job {
-    Job {
-        group: None,
-        work: Work::Describe(owners.clone()),
-    }
-}
-
-fn no_description(node: &str) -> Failure {
-    Failure::failed(format!(
-        "{node} gives no answer that this release understands; upgrade the older one"
-    ))
-}
-
 pub(super) async fn describe_own(local: &LocalNode) -> Result<Description, Failure> {
     // A job has no time limit, and this has.
     Client(local).status().await?;
-    let job = description_job(&Owners::default());
-    let mut answers = Vec::new();
     Client(local)
-        .run(&local.name, job, &mut answers, drop)
-        .await?;
-    answers.pop().ok_or_else(|| no_description(&local.name))
+        .request(&local.name, Work::Describe(Owners::default()), drop)
+        .await
 }
 
 /// Blocks. It dials the peer itself, since this node may have no daemon.
@@ -183,27 +166,12 @@ pub(super) fn describe_peer(
     peer: &str,
     owners: &Owners,
 ) -> Result<Description, Failure> {
-    let mut answer = Err(no_description(peer));
-    call(
-        local,
-        key,
-        &Halt::default(),
-        peer,
-        &description_job(owners),
-        &mut |reply| {
-            match reply {
-                Reply::Part(mut part) => {
-                    if let Some(Ok(description)) = part.pop().map(serde_json::from_value) {
-                        answer = Ok(description);
-                    }
-                }
-                Reply::Done(Err(failure)) => answer = Err(failure),
-                Reply::Done(Ok(())) | Reply::Progress(_) => {}
-            }
-            true
-        },
-    );
-    answer
+    let peers = Peers {
+        local: local.clone(),
+        key: key.clone(),
+        cancel: Cancel::default(),
+    };
+    peers.request(peer, Work::Describe(owners.clone()))
 }
 
 /// Tells the user of each failure. The first one decides the exit code.

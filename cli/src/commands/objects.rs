@@ -3,15 +3,14 @@
 use std::collections::HashMap;
 
 use serde::Serialize;
-use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{ObjectState, Pattern};
+use twinlog_daemon::protocol::{Known, Work};
+use twinlog_journal::ObjectId;
+use twinlog_problems::{Exit, Failure};
+use twinlog_replicator::{ObjectState, Pattern, StoreKind};
 
 use super::nodes::{Answers, Nodes, Scope};
-use crate::args::Global;
-use crate::failure::{Exit, Failure};
-use crate::jobs::Work;
-use crate::jobs::list::Known;
-use crate::output::{Output, instant, local_time, table, warn};
+use crate::commands::Global;
+use crate::output::{Output, local_time, table, warn};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -140,7 +139,7 @@ fn merge<'a>(
     let audited = audits
         .into_iter()
         .max_by_key(|&(time, differed)| (differed, time));
-    let audited = audited.map(|(time, differed)| (instant(time), differed));
+    let audited = audited.map(|(time, differed)| (time.instant(), differed));
     Object {
         object: known.name.unwrap_or_default(),
         last_audit: audited.map(|(time, _)| time.to_string()),

@@ -1,10 +1,10 @@
 //! `twinlog pause` and `twinlog resume`
 
 use serde_json::json;
+use twinlog_daemon::Client;
+use twinlog_problems::{Exit, Failure};
 
-use crate::args::Global;
-use crate::control::Client;
-use crate::failure::{Exit, Failure};
+use crate::commands::Global;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -1,13 +1,14 @@
 //! `twinlog release`
 
 use serde_json::json;
+use twinlog_config::LocalNode;
+use twinlog_daemon::Stores;
+use twinlog_daemon::systemd::{self, Record};
+use twinlog_problems::{Exit, Failure};
 
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::daemon;
-use crate::failure::{Exit, Failure};
+use crate::commands::Global;
+use crate::offline::DATABASE_SYNTAX;
 use crate::output::Output;
-use crate::service::{self, Record};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -16,10 +17,14 @@ pub(crate) struct Args {
     unit: Option<String>,
 }
 
-pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
+pub(super) async fn run(
+    args: &Args,
+    global: &Global,
+    stores: &dyn Stores,
+) -> Result<Exit, Failure> {
     let said = match &args.unit {
-        None => Some(release(global.local_node()?).await?),
-        Some(unit) => release_unit(unit).await?,
+        None => Some(release(global.local_node()?, stores).await?),
+        Some(unit) => release_unit(unit, stores).await?,
     };
     let result = json!({ "released": said.is_some() });
     let output = global.output();
@@ -30,15 +35,15 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     }
 }
 
-async fn release_unit(unit: &str) -> Result<Option<String>, Failure> {
+async fn release_unit(unit: &str, stores: &dyn Stores) -> Result<Option<String>, Failure> {
     let record = Record::of(unit)?;
     let Some(local) = record
-        .local_node()?
-        .filter(|_| service::stays_down(unit, record.down_for()))
+        .local_node(DATABASE_SYNTAX)?
+        .filter(|_| systemd::stays_down(unit, record.down_for()))
     else {
         return Ok(None);
     };
-    let said = match release(local).await {
+    let said = match release(local, stores).await {
         // Another daemon has the node.
         Err(Failure {
             exit: Exit::Refused,
@@ -50,9 +55,9 @@ async fn release_unit(unit: &str) -> Result<Option<String>, Failure> {
     Ok(said)
 }
 
-async fn release(local: LocalNode) -> Result<String, Failure> {
+async fn release(local: LocalNode, stores: &dyn Stores) -> Result<String, Failure> {
     let name = local.name.clone();
-    Ok(if daemon::release(local).await? {
+    Ok(if twinlog_daemon::release(local, stores).await? {
         format!(
             "{name} has no daemon. The application goes on, and nothing is replicated until one \
          starts"

@@ -1,11 +1,13 @@
 //! `twinlog run`
 
-use serde_json::json;
+use std::sync::Arc;
 
-use crate::args::Global;
-use crate::daemon;
-use crate::duty::Accepted;
-use crate::failure::{Exit, Failure};
+use serde_json::json;
+use twinlog_daemon::{StartOptions, Stores};
+use twinlog_problems::{Exit, Failure};
+use twinlog_replicator::StoreKind;
+
+use crate::commands::Global;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -21,14 +23,22 @@ pub(crate) struct Args {
     demoted: bool,
 }
 
-pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
-    let local = global.local_node()?;
-    let accepted = Accepted {
-        directory: args.accept_directory,
-        database: args.accept_database,
+pub(super) async fn run(
+    args: &Args,
+    global: &Global,
+    stores: Arc<dyn Stores>,
+) -> Result<Exit, Failure> {
+    let setup = global.setup(stores)?;
+    let name = setup.local.name.clone();
+    let accepted = [
+        args.accept_directory.then_some(StoreKind::Files),
+        args.accept_database.then_some(StoreKind::Tables),
+    ];
+    let options = StartOptions {
+        accepted: accepted.into_iter().flatten().collect(),
+        is_demoted: args.demoted,
     };
-    let name = local.name.clone();
-    daemon::run(local, accepted, args.demoted).await?;
+    twinlog_daemon::run(setup, options).await?;
     let result = json!({ "node": name, "stopped": true });
     // The terminal may be long gone, and the stop was clean all the same.
     let _ = global

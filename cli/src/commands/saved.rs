@@ -9,15 +9,15 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use serde::Serialize;
+use twinlog_config::LocalNode;
+use twinlog_problems::{Context, Exit, Failure, counted};
 use twinlog_replicator::{
     SavedFolder, printable, printable_path, saved_directory, saved_folders, set_aside_folders,
 };
 use walkdir::WalkDir;
 
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::failure::{Context, Exit, Failure};
-use crate::output::{Output, confirm, counted, local_time, table};
+use crate::commands::Global;
+use crate::output::{Output, confirm, local_time, table};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -1,15 +1,16 @@
 //! `twinlog switchover`, `failover`, `rejoin` and `demote`
 
-use tokio::task::block_in_place;
+use std::sync::Arc;
 
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::control::Client;
-use crate::daemon::Daemon;
-use crate::failure::{Exit, Failure};
-use crate::jobs::{Job, Work};
+use twinlog_cluster::{Answer, Outcome, Request};
+use twinlog_config::LocalNode;
+use twinlog_daemon::protocol::{Progress, Work};
+use twinlog_daemon::{Client, StandIn, Stores};
+use twinlog_journal::EpochNumber;
+use twinlog_problems::{Exit, Failure};
+
+use super::Global;
 use crate::output::{Output, confirm};
-use crate::switch::{self, Outcome, Request};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -63,12 +64,18 @@ pub(super) async fn switchover(args: &SwitchoverArgs, global: &Global) -> Result
     let status = Client(&local).status().await?;
     let request = |dry_run| Request::Switchover {
         to: args.to.clone(),
-        epoch: status.epoch(),
+        epoch: EpochNumber(status.epoch),
         dry_run,
     };
     args.options
         .run(global.output(), async |dry_run| {
-            send(&local, status.primary(), request(dry_run), global.output()).await
+            send(
+                &local,
+                status.primary.as_str(),
+                request(dry_run),
+                global.output(),
+            )
+            .await
         })
         .await
 }
@@ -107,7 +114,11 @@ pub(super) async fn demote(options: &Options, global: &Global) -> Result<Exit, F
         .await
 }
 
-pub(super) async fn rejoin(options: &Options, global: &Global) -> Result<Exit, Failure> {
+pub(super) async fn rejoin(
+    options: &Options,
+    global: &Global,
+    stores: Arc<dyn Stores>,
+) -> Result<Exit, Failure> {
     let local = global.local_node()?;
     let output = global.output();
     if Client(&local).is_running().await {
@@ -117,24 +128,19 @@ pub(super) async fn rejoin(options: &Options, global: &Global) -> Result<Exit, F
             })
             .await;
     }
-    // A daemon refuses to start as a backup on data of its own, so this stands in for it.
-    let daemon = Daemon::open(local).await?;
-    block_in_place(|| daemon.orient());
+    let stand_in = StandIn::open(global.setup(stores)?).await?;
     let rejoin = async |dry_run| {
-        let answer = block_in_place(|| {
-            switch::answer(&daemon, &Request::Rejoin { dry_run }, &mut |step| {
-                _ = output.narrate(step)
-            })
-        })?;
-        let mut outcome: Outcome =
-            serde_json::from_value(answer).map_err(|cause| Failure::failed(cause.to_string()))?;
-        outcome
-            .summary
-            .extend((!dry_run).then_some(". Start its daemon now"));
+        let answer = stand_in.answer(Request::Rejoin { dry_run }, &mut |step| {
+            _ = output.narrate(step)
+        });
+        let mut outcome = outcome(answer?)?;
+        if !dry_run {
+            outcome.summary += ". Start its daemon now";
+        }
         Ok(outcome)
     };
     let exit = options.run(output, rejoin).await;
-    block_in_place(|| daemon.stop()).and(exit)
+    stand_in.stop().and(exit)
 }
 
 pub(super) async fn send(
@@ -143,19 +149,21 @@ pub(super) async fn send(
     request: Request,
     output: Output,
 ) -> Result<Outcome, Failure> {
-    let job = Job {
-        group: None,
-        work: Work::Switch(request),
-    };
-    let mut answers = Vec::new();
-    Client(local)
-        .run(node, job, &mut answers, |step| {
-            _ = output.narrate(&step.task)
-        })
-        .await?;
-    answers
-        .pop()
-        .ok_or_else(|| Failure::failed(format!("{node} has given no answer")))
+    let tell = |step: Progress| _ = output.narrate(&step.task);
+    outcome(
+        Client(local)
+            .request(node, Work::Switch(request), tell)
+            .await?,
+    )
+}
+
+fn outcome(answer: Answer) -> Result<Outcome, Failure> {
+    match answer {
+        Answer::Outcome(outcome) => Ok(outcome),
+        _ => Err(Failure::failed(
+            "the daemon has not said what it has done; restart it",
+        )),
+    }
 }
 
 impl Options {

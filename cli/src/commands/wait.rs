@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tokio::time::timeout;
+use twinlog_config::parse_duration;
+use twinlog_daemon::Client;
+use twinlog_problems::{Exit, Failure};
 
-use crate::args::Global;
-use crate::config::parse_duration;
-use crate::control::Client;
-use crate::failure::{Exit, Failure};
+use crate::commands::Global;
+use crate::commands::status::text;
 
 /// How long after the timeout the daemon may take to say what is in the way.
 const EXPLANATION: Duration = Duration::from_millis(500);
@@ -48,7 +49,7 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         Ok(Ok(status)) if status.exit() == Exit::Fine => {
             " nothing is wrong, but a backup is still catching up; give a longer --timeout".into()
         }
-        Ok(Ok(status)) => status.problem_lines(),
+        Ok(Ok(status)) => text::problem_lines(&status),
         Ok(Err(failure)) => format!(" {}", failure.message),
         Err(_) => format!(" the daemon of {} does not answer; see its log", local.name),
     };

@@ -4,7 +4,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::frame::tests::{change, frame};
-use crate::{Appender, Epoch, Fault, Inspector, Position};
+use crate::{Appender, EpochNumber, Fault, Inspector, Position};
 
 const ROOMY: u64 = 1 << 30;
 
@@ -233,7 +233,7 @@ fn at_its_limit_a_primary_drops_the_backlog_and_a_backup_waits_for_a_release() {
 fn writers_on_many_threads_share_frames_and_lose_nothing() {
     let directory = TempDir::new().unwrap();
     let journal = open(directory.path()).0;
-    let epoch = Epoch::FIRST;
+    let epoch = EpochNumber::FIRST;
     let sequence = Sequence(1);
     let appender = Appender::start(Arc::clone(&journal), Position { epoch, sequence });
     let mut appended: Vec<(Sequence, Vec<u8>)> = std::thread::scope(|scope| {
@@ -266,7 +266,7 @@ fn writers_on_many_threads_share_frames_and_lose_nothing() {
 fn an_entry_that_cannot_be_stored_leaves_a_visible_hole() {
     let directory = TempDir::new().unwrap();
     let journal = open(directory.path()).0;
-    let epoch = Epoch::FIRST;
+    let epoch = EpochNumber::FIRST;
     let sequence = Sequence(1);
     let appender = Appender::start(Arc::clone(&journal), Position { epoch, sequence });
     let lost = appender.append(change(&vec![0; crate::MAX_FRAME_BYTES]));

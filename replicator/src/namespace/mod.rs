@@ -4,6 +4,7 @@
 //! Only the primary decides these. A backup learns them from the entries that start and end
 //! journaling, and from copies.
 
+mod kind;
 mod name;
 mod pattern;
 mod rules;
@@ -11,10 +12,11 @@ mod rules;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{ObjectId, Sequence};
 
+pub use self::kind::{KindFacts, StoreKind};
 pub use self::name::{ObjectName, printable, printable_path};
 pub use self::pattern::Pattern;
 pub use self::rules::{Action, GroupIndex, Journaling, Rules, Selection};
-use crate::{Alarm, Code, Outlet};
+use crate::{Alarm, Code, Problems, first_few};
 
 /// In the order of how much they matter, where backups disagree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -75,14 +77,14 @@ pub struct Handover {
 
 /// A change to what is journaled, as asked of one group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct JournalingCommand {
     pub action: Action,
     /// Absent, it is for all objects.
     pub pattern: Option<Pattern>,
     pub dry_run: bool,
 }
 
-impl Order {
+impl JournalingCommand {
     pub fn covers(&self, name: &ObjectName) -> bool {
         self.pattern
             .as_ref()
@@ -94,11 +96,10 @@ impl Order {
 pub struct JournalingErrors(Vec<Alarm>);
 
 impl JournalingErrors {
-    pub fn new(outlets: &[Outlet]) -> Self {
+    pub fn new<'a>(groups: impl Iterator<Item = &'a Problems>) -> Self {
         Self(
-            outlets
-                .iter()
-                .map(|outlet| outlet.problems.alarm(Code::JournalingError))
+            groups
+                .map(|group| group.alarm(Code::JournalingError))
                 .collect(),
         )
     }
@@ -122,17 +123,4 @@ impl JournalingErrors {
             }
         }
     }
-}
-
-/// The first few of a list, for a message.
-pub fn first_few(items: impl IntoIterator<Item = String>) -> String {
-    const MOST_NAMED: usize = 5;
-    let mut items = items.into_iter();
-    let mut named: Vec<_> = items.by_ref().take(MOST_NAMED).collect();
-    named.extend(
-        Some(items.count())
-            .filter(|&more| more > 0)
-            .map(|more| format!("and {more} more")),
-    );
-    named.join("; ")
 }

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use twinlog_journal::StoreKind;
+use crate::StoreKind;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ObjectName {

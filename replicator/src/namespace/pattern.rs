@@ -7,9 +7,9 @@ use std::str::FromStr;
 
 use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Serialize};
-use twinlog_journal::StoreKind;
 
 use super::{ObjectName, printable};
+use crate::StoreKind;
 
 /// The longest path, with every byte escaped. The glob of a much longer one could not be compiled.
 const MAX_BYTES: usize = 16 << 10;

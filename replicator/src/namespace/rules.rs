@@ -1,9 +1,9 @@
 //! Every decision about journaling, for the groups that share one store. It does no I/O.
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::StoreKind;
 
 use super::{ObjectName, ObjectState, Pattern, Standing};
+use crate::StoreKind;
 
 /// What one group's configuration says about objects.
 #[derive(Clone, Debug, PartialEq)]

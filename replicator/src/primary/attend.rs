@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
-use twinlog_journal::{Body, Mark, StoreKind};
+use twinlog_journal::{Body, Mark};
 
 use super::Primary;
-use crate::group::config_mismatch;
+use crate::settings::config_mismatch;
 use crate::wire::{Channel, Connection, Hello, Message, Purpose, Refusal, Welcome};
-use crate::{Error, Source};
+use crate::{Error, Source, StoreKind};
 
 /// Bounds one message of the answer to an order.
 const OBJECTS_AT_ONCE: usize = 1000;
@@ -77,7 +77,9 @@ impl Primary {
                 };
                 self.converse(kind, &hello, connection, compare).await;
             }
-            Purpose::Order(kind) => self.converse(kind, &hello, connection, serve_order).await,
+            Purpose::JournalingCommand(kind) => {
+                self.converse(kind, &hello, connection, serve_order).await
+            }
         }
         Ok(())
     }
@@ -95,12 +97,12 @@ impl Primary {
             hello.copy_bytes_per_second,
         ];
         let rate = rates.into_iter().flatten().filter(|&rate| rate > 0).min();
-        let mut channel = Channel::new(connection, self.halt.clone(), rate);
+        let mut channel = Channel::new(connection, self.cancel.clone(), rate);
         let source = self.sources.iter().find(|source| source.kind() == kind);
         let source = source.ok_or_else(|| Error::Refused(config_mismatch("the backup")));
         let outcome = match block_in_place(|| talk(&**source?, &mut channel)) {
             Ok(last) => last,
-            Err(Error::Link(_) | Error::Halted) => return,
+            Err(Error::Link(_) | Error::Cancelled) => return,
             Err(error) => {
                 tracing::warn!(
                     "group {}: cannot serve {}: {error}",
@@ -115,7 +117,7 @@ impl Primary {
 }
 
 fn serve_order(source: &dyn Source, channel: &mut Channel) -> Result<Message, Error> {
-    let changed = source.obey(&channel.receive()?)?;
+    let changed = source.execute(&channel.receive()?)?;
     for part in changed.chunks(OBJECTS_AT_ONCE).chain([&[][..]]) {
         channel.send(&part)?;
     }

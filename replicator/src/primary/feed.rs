@@ -4,11 +4,12 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
-use twinlog_journal::{Body, Error as JournalError, Frame, Mark, Reader, Sequence};
+use twinlog_journal::{Body, Error as JournalError, Mark, Sequence};
 
 use super::Primary;
 use super::follower::{Follower, Session};
 use crate::Error;
+use crate::ship::{FrameSender, Holes};
 use crate::wire::{Connection, Hello, Incoming, LinkError, Message, Outgoing, Purpose, Report};
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
@@ -50,8 +51,8 @@ impl Primary {
             let Message::Progress(progress) = incoming.receive().await? else {
                 return Err(LinkError::Unexpected.into());
             };
-            if let Some(receipts) = &self.receipts {
-                receipts.advance(
+            if let Some(sync_acks) = &self.sync_acks {
+                sync_acks.advance(
                     progress.marks.received,
                     self.appender.written(),
                     Instant::now(),
@@ -97,35 +98,21 @@ impl Primary {
         }
     }
 
-    async fn send_frames(&self, from: Sequence, outgoing: &Outgoing) -> Result<Infallible, Error> {
-        let mut reader = self.journal.reader(from);
-        let mut extent = self.journal.subscribe();
-        let mut sent = from.previous();
-        loop {
-            let _ = extent.wait_for(|extent| extent.durable > sent).await;
-            match block_in_place(|| self.next_frame(&mut reader))? {
-                Some(frame) => {
-                    sent = frame.last();
-                    outgoing
-                        .send(&Message::Frame(frame.bytes().clone()))
-                        .await?;
-                }
-                None => drop(extent.changed().await),
-            }
-        }
-    }
-
     /// Damage becomes a hole, which makes the backup resync.
-    fn next_frame(&self, reader: &mut Reader) -> Result<Option<Frame>, Error> {
+    async fn send_frames(&self, from: Sequence, outgoing: &Outgoing) -> Result<Infallible, Error> {
+        let mut frames = FrameSender::after(&self.journal, from.previous(), Holes::Pass);
+        let mut extent = self.journal.subscribe();
         loop {
-            match reader.next_frame() {
-                Err(JournalError::Damaged(damage)) => {
+            match frames.send_durable(outgoing).await {
+                Ok(_) => drop(extent.changed().await),
+                Err(Error::Journal(JournalError::Damaged(damage))) => block_in_place(|| {
                     self.journal.drop_through(&damage)?;
                     // The hole may be at the journal's end, where only a new entry can show it.
                     let after = self.appender.append(Body::Mark(Mark::Resumed));
                     self.report_damage(&damage, after);
-                }
-                other => return Ok(other?),
+                    Ok::<_, Error>(())
+                })?,
+                Err(error) => return Err(error),
             }
         }
     }

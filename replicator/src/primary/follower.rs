@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use twinlog_journal::{Journal, Sequence};
 
-use crate::group::config_mismatch;
+use crate::settings::config_mismatch;
 use crate::status::Watermarks;
 use crate::wire::Progress;
 use crate::{Alarm, BackupStatus, Code, Error, OpenCycle, Problem, Problems};
@@ -123,7 +123,7 @@ impl Follower {
         } else {
             limit
         };
-        if self.marks().is_whole && lag_seconds > Some(bound.as_secs_f64()) {
+        if self.marks().is_consistent && lag_seconds > Some(bound.as_secs_f64()) {
             self.lagging.raise(format!(
                 "the backup {} has fallen more than {} s behind; run `twinlog status` to see \
                  whether it is the link or apply that is slow",

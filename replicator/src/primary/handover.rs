@@ -3,17 +3,11 @@
 use twinlog_journal::Sequence;
 
 use super::Primary;
-use crate::halt::Wish;
-use crate::{Error, Problem};
+use crate::{Error, RunState};
 
 impl Primary {
     pub fn name(&self) -> &str {
         &self.settings.name
-    }
-
-    /// Those of this node alone.
-    pub fn own_problems(&self) -> Vec<Problem> {
-        self.problems.list()
     }
 
     pub fn written(&self) -> Sequence {
@@ -22,7 +16,7 @@ impl Primary {
 
     /// Ends capture and the journal, and returns its last entry. The backups are still fed.
     pub fn seal(&self) -> Result<Sequence, Error> {
-        self.halt.set(Wish::Stop);
+        self.cancel.set(RunState::Stop);
         let stopped: Vec<_> = self.sources.iter().map(|source| source.stop()).collect();
         self.appender.close();
         let synced = self.journal.sync_marks();

@@ -10,24 +10,23 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::{block_in_place, spawn_blocking};
-use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence, StoreKind};
+use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence};
 
 use self::follower::Follower;
-
-use crate::history::{History, Span};
-use crate::lineage::PRIMARY_FILE;
+use crate::epochs::{PRIMARY_FILE, Timeline, TimelineHistory};
+use crate::ship::DamageAlarm;
 use crate::status::Watermarks;
-
-use crate::{Alarm, BackupStatus, Code, CycleState, Error, GroupSettings, GroupStatus, Halt, Node};
 use crate::{
-    Delivery, Outlet, Problem, Problems, Receipts, Salvage, Source, journal_directory, state_file,
+    Alarm, BackupStatus, Cancel, CaptureContext, CaptureMode, Code, CycleState, Delivery, Error,
+    GroupSettings, GroupStatus, Node, Problem, Problems, Salvage, Source, SyncAcks,
+    journal_directory, state_file,
 };
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const BARRIER_WAIT: Duration = Duration::from_secs(1);
 const SETTLE_RETRY: Duration = Duration::from_millis(100);
 /// How long a clean stop waits for connected backups to receive the last entries.
-const FAREWELL: Duration = Duration::from_secs(3);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
 pub struct Primary {
     pub(crate) settings: GroupSettings,
@@ -35,18 +34,16 @@ pub struct Primary {
     appender: Arc<Appender>,
     /// Until a backup reports, it is taken to need all that the journal held then.
     first_at_start: Sequence,
-    history: History,
+    history: TimelineHistory,
     sources: Vec<Box<dyn Source>>,
     followers: watch::Sender<Vec<Follower>>,
     pub(crate) problems: Problems,
     /// What this node saved as a backup may still need the operator.
     salvage: Arc<Salvage>,
     unwritable: Alarm,
-    damaged: Alarm,
-    /// The damage is mended once every backup has applied this entry.
-    damaged_through: parking_lot::Mutex<Option<Sequence>>,
-    halt: Halt,
-    receipts: Option<Arc<Receipts>>,
+    damage: DamageAlarm,
+    cancel: Cancel,
+    sync_acks: Option<Arc<SyncAcks>>,
     node: Arc<Node>,
 }
 
@@ -59,11 +56,11 @@ impl Primary {
 
         // The span is on disk before any of its entries can be.
         let history_file = settings.directory.join(PRIMARY_FILE);
-        let mut history: History = state_file::load(&history_file)?.unwrap_or_default();
-        let epoch = node.term.epoch;
+        let mut history: TimelineHistory = state_file::load(&history_file)?.unwrap_or_default();
+        let epoch = node.epoch.number;
         let first = journal.first_unused(history.last_start());
         let id = fastrand::u64(..);
-        history.begin(Span { epoch, id, first });
+        history.begin(Timeline { epoch, id, first });
         state_file::save(&history_file, &history)?;
 
         let extent = journal.extent();
@@ -77,20 +74,19 @@ impl Primary {
 
         let followers = settings.backups.iter();
         let followers = followers.map(|name| Follower::new(name, &problems));
-        let receipts = match settings.delivery {
+        let sync_acks = match settings.delivery {
             Delivery::Synchronous { timeout } if !settings.backups.is_empty() => {
-                Some(Arc::new(Receipts::new(timeout, &problems)))
+                Some(Arc::new(SyncAcks::new(timeout, &problems)))
             }
             _ => None,
         };
         let primary = Self {
-            receipts,
+            sync_acks,
             followers: watch::Sender::new(followers.collect()),
             salvage: Salvage::open(settings.salvage.clone(), &problems),
             unwritable: problems.alarm(Code::JournalLimit),
-            damaged: problems.alarm(Code::JournalDamaged),
-            damaged_through: None.into(),
-            halt: Halt::default(),
+            damage: DamageAlarm::new(&problems),
+            cancel: Cancel::default(),
             first_at_start,
             settings,
             node,
@@ -106,19 +102,18 @@ impl Primary {
         Ok(primary)
     }
 
-    pub fn outlet(&self) -> Outlet {
-        Outlet {
+    pub fn context(&self) -> CaptureContext {
+        CaptureContext {
             appender: Arc::clone(&self.appender),
             problems: self.problems.clone(),
-            receipts: self.receipts.clone(),
+            sync_acks: self.sync_acks.clone(),
         }
     }
 
     pub fn add(&mut self, source: Box<dyn Source>) {
-        // Files are asked first whether they have settled, which costs the least.
         self.sources.push(source);
-        self.sources
-            .sort_by_key(|source| source.kind() != StoreKind::Files);
+        // The cheapest is asked first whether it has settled.
+        self.sources.sort_by_key(|source| source.kind());
     }
 
     /// Must be called within a runtime.
@@ -131,19 +126,19 @@ impl Primary {
                 tokio::time::sleep(REVIEW_EVERY).await;
             }
         });
-        if let Some(interval) = primary.settings.refresh_every {
+        if let CaptureMode::Snapshot { every } = primary.settings.capture {
             let refreshed = Arc::clone(&primary);
             primary.node.spawn(async move {
                 loop {
-                    tokio::time::sleep(interval).await;
+                    tokio::time::sleep(every).await;
                     refreshed.call_for_snapshot();
                 }
             });
         }
-        if let Some(receipts) = primary.receipts.clone() {
+        if let Some(sync_acks) = primary.sync_acks.clone() {
             primary
                 .node
-                .spawn(async move { receipts.keep_time().await });
+                .spawn(async move { sync_acks.keep_time().await });
         }
         primary
     }
@@ -155,7 +150,8 @@ impl Primary {
     /// A gap has the backups take a copy, which is all that a snapshot is.
     fn call_for_snapshot(&self) {
         for source in &self.sources {
-            self.appender.append(Body::Mark(Mark::Gap(source.kind())));
+            self.appender
+                .append(Body::Mark(Mark::Gap(source.kind().id())));
         }
     }
 
@@ -169,7 +165,7 @@ impl Primary {
                     .iter()
                     .all(|source| source.settle())
                     .then(|| {
-                        if primary.settings.refresh_every.is_some() {
+                        if !primary.settings.capture.journals_changes() {
                             primary.call_for_snapshot();
                         }
                         primary.appender.append(Body::Mark(Mark::Barrier))
@@ -216,7 +212,7 @@ impl Primary {
         let barrier = self.settle().await;
         self.until_followers(|follower| {
             let marks = follower.marks();
-            marks.is_whole && marks.is_settled && marks.applied >= barrier
+            marks.is_consistent && marks.is_settled && marks.applied >= barrier
         })
         .await;
         self.review_problems();
@@ -226,8 +222,10 @@ impl Primary {
         let stopped = block_in_place(|| self.seal());
         let durable = self.journal.extent().durable;
         let shipped = self.until_followers(|follower| !follower.awaits(durable));
-        let _ = tokio::time::timeout(FAREWELL, shipped).await;
-        self.receipts.iter().for_each(|receipts| receipts.close());
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, shipped).await;
+        self.sync_acks
+            .iter()
+            .for_each(|sync_acks| sync_acks.close());
         stopped.map(drop)
     }
 
@@ -250,7 +248,7 @@ impl Primary {
             .map(|source| source.lag())
             .max()
             .unwrap_or_default();
-        (lag + self.settings.refresh_every.unwrap_or_default()).as_secs_f64()
+        (lag + self.settings.capture.interval()).as_secs_f64()
     }
 
     async fn until_followers(&self, done: impl Fn(&Follower) -> bool) {
@@ -302,12 +300,8 @@ impl Primary {
             )),
             None => self.unwritable.clear(),
         }
-        let applied = self.slowest(|marks| marks.applied);
-        let mut damaged_through = self.damaged_through.lock();
-        if damaged_through.take_if(|last| applied >= *last).is_some() {
-            self.damaged.mark_mended();
-        }
-        drop(damaged_through);
+        self.damage
+            .note_applied(self.slowest(|marks| marks.applied));
         let first_kept = self.journal.extent().first;
         let written = self.appender.written();
         for follower in self.followers.borrow().iter() {
@@ -317,10 +311,8 @@ impl Primary {
     }
 
     fn report_damage(&self, damage: &Damage, through: Sequence) {
-        *self.damaged_through.lock() = Some(through);
-        self.damaged.raise(format!(
-            "{damage}. What follows it is given up, and backups that need it resync; \
-             check this node's disk"
-        ));
+        let message =
+            format!("{damage}. What follows it is given up, and backups that need it resync");
+        self.damage.raise(through, message);
     }
 }

@@ -69,7 +69,7 @@ impl Batch {
         }
     }
 
-    /// Fails with [`Error::Braked`] unless that much more would fit. It spares work that would be in vain.
+    /// Fails with [`Error::Guarded`] unless that much more would fit. It spares work that would be in vain.
     pub fn require_room(&self, bytes: u64) -> Result<(), Error> {
         self.salvage.reserve(bytes)?;
         self.salvage.usage.lock().reserved_bytes -= bytes;

@@ -1,10 +1,9 @@
 //! The saved data on the disk: `saved/TIME-CAUSE/GROUP/…`. There is no index, so a folder can be moved
 //! or deleted by hand.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use walkdir::WalkDir;
 use walkdir::os::unix::MetadataExt;

@@ -139,7 +139,7 @@ impl Salvage {
 }
 
 fn refusal(cause: &str, fix: &str) -> Error {
-    Error::Braked(format!(
+    Error::Guarded(format!(
         "what that would destroy on this node cannot be saved first, because {cause}. Discard \
          what `twinlog saved` lists there, or {fix}. If the primary is right, `twinlog resync \
          --force` goes on without it"

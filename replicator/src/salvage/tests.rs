@@ -74,7 +74,7 @@ fn the_limit_refuses_until_the_operator_makes_room() {
         batch.commit()
     };
     let folder = save().unwrap().unwrap();
-    assert!(matches!(save(), Err(Error::Braked(_))));
+    assert!(matches!(save(), Err(Error::Guarded(_))));
     let codes: Vec<_> = problems.list().into_iter().map(|it| it.code).collect();
     assert_eq!(codes, ["disputed", "saved-limit"]);
 

@@ -1,15 +1,16 @@
-//! The messages of protocol version 1. A change to any of them needs a new version.
+//! The messages of the protocol. A change to any of them needs a new version.
 //!
 //! A backup dials the primary and says [`Hello`]. What follows the [`Welcome`] depends on its
 //! [`Purpose`].
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Sequence, StoreKind};
+use twinlog_journal::{Epoch, Sequence};
 
-use crate::history::{History, Tip};
+use super::{CopySpan, Refusal};
+use crate::epochs::{TimelineHistory, Tip};
 use crate::status::Watermarks;
-use crate::{BackupStatus, CopySpan, OpenCycle, Problem, Term};
+use crate::{BackupStatus, OpenCycle, Problem, StoreKind};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -43,7 +44,7 @@ pub(crate) enum Purpose {
     /// `Store` both ways, until the backup goes.
     Compare(StoreKind),
     /// An order one way, and the objects that it changed the other, as `Store`.
-    Order(StoreKind),
+    JournalingCommand(StoreKind),
     /// As `Stream`, but the frames come from the backup that passes this on.
     Watch,
     /// Nothing. The welcome shows that a stream would be served.
@@ -56,7 +57,7 @@ pub(crate) enum Purpose {
 pub(crate) struct Hello {
     pub(crate) node: String,
     pub(crate) group: String,
-    pub(crate) term: Term,
+    pub(crate) epoch: Epoch,
     pub(crate) purpose: Purpose,
     pub(crate) config_digest: [u8; 32],
     /// `None` from a backup that has nothing yet.
@@ -67,18 +68,8 @@ pub(crate) struct Hello {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Welcome {
     pub(crate) config_digest: [u8; 32],
-    pub(crate) history: History,
+    pub(crate) history: TimelineHistory,
     pub(crate) written: Sequence,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
-pub enum Refusal {
-    #[error("{0}; check that every node has the same configuration")]
-    Config(String),
-    #[error("the backup holds changes that the primary does not know")]
-    Diverged,
-    #[error("it is in another epoch")]
-    OtherTerm,
 }
 
 /// The primary's view, for the backup's `status`.

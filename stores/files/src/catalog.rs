@@ -291,7 +291,7 @@ impl Catalog {
     }
 
     /// Gives a new version to what an entry changes, where the entry's group carries that.
-    pub(crate) fn stamp(
+    pub(crate) fn lsn(
         &mut self,
         sequence: Sequence,
         id: ObjectId,
@@ -352,7 +352,7 @@ impl Catalog {
                 Object::awaited(description.kind, sequence, description.mtime, true),
             );
         }
-        self.stamp(sequence, id, change, |membership| membership.is_carried);
+        self.lsn(sequence, id, change, |membership| membership.is_carried);
         let FileChange::Name(change) = change else {
             return None;
         };

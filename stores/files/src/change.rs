@@ -8,8 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use twinlog_journal::{Change, ObjectId, Scope, StoreKind};
+use twinlog_journal::{Change, ObjectId, Scope, StoreId};
+use twinlog_replicator::StoreKind;
 use twinlog_replicator::state_file::decode;
+
+/// What this store's entries name as theirs.
+pub(crate) const STORE: StoreId = StoreKind::Files.id();
 
 /// The tree's top directory.
 pub(crate) const ROOT: ObjectId = ObjectId(1);
@@ -166,7 +170,7 @@ pub(crate) enum ContentChange<'a> {
 
 impl<'a> FileChange<'a> {
     pub(crate) fn of(change: &Change<'a>) -> Option<Self> {
-        decode(change.payload).filter(|_| change.store == StoreKind::Files)
+        decode(change.payload).filter(|_| change.store == STORE)
     }
 
     pub(crate) fn scope(&self) -> Scope {

@@ -53,6 +53,7 @@ pub enum Error {
 impl From<Error> for twinlog_replicator::Error {
     fn from(error: Error) -> Self {
         match &error {
+            Error::Unsuitable(reason) => Self::Unsuitable(reason.clone()),
             Error::Misfit(_) => Self::Drifted(error.to_string()),
             Error::Io { cause, .. } if is_drift(cause) => Self::Drifted(error.to_string()),
             _ => Self::Store(Box::new(error)),

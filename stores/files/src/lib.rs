@@ -31,11 +31,10 @@ mod pace;
 mod processes;
 mod watch;
 
-pub use capture::{Capture, CaptureSettings, passes_syncfs_on, stranded_processes};
-pub use conversion::{Directory, uncover};
+pub use capture::{passes_syncfs_on, stranded_processes};
+pub use conversion::{Directory, require_outside};
 pub use disk::claim::{end_unclaimed_mounts, real_path};
 pub use disk::depot::{Depot, keep_mounts_in};
 pub use error::Error;
 pub use installation::{Placement, Remains, is_covered, remove_mounts, remove_stage};
-pub use mirror::{FileExaminer, Mirror, MirrorSettings};
 pub use narrator::{Narrator, Told};

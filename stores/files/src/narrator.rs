@@ -6,12 +6,12 @@
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-use twinlog_journal::{Body, Mark, ObjectId, StoreKind};
+use twinlog_journal::{Body, Mark, ObjectId};
 use twinlog_replicator::printable;
 use twinlog_replicator::state_file::decode;
 
 use crate::catalog_file::{CAPTURE_CATALOG, MIRROR_CATALOG, peek};
-use crate::change::{ContentChange, FileChange, Kind, Link, NameChange, ROOT};
+use crate::change::{ContentChange, FileChange, Kind, Link, NameChange, ROOT, STORE};
 use crate::membership::Joining;
 
 pub struct Told {
@@ -88,7 +88,7 @@ impl Narrator {
 
     /// `None` unless the entry changes a file. To be given all entries, in order.
     pub fn tell(&mut self, body: &Body<'_>) -> Option<Told> {
-        self.outdated |= *body == Body::Mark(Mark::Gap(StoreKind::Files));
+        self.outdated |= *body == Body::Mark(Mark::Gap(STORE));
         if let Some(told) = self.tell_membership(body) {
             return Some(told);
         }
@@ -116,11 +116,11 @@ impl Narrator {
     fn tell_membership(&mut self, body: &Body<'_>) -> Option<Told> {
         let (id, operation, detail) = match *body {
             Body::End {
-                store: StoreKind::Files,
+                store: STORE,
                 object,
             } => (object, "end", ""),
             Body::Start {
-                store: StoreKind::Files,
+                store: STORE,
                 object,
                 detail,
             } => {

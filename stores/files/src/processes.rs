@@ -3,10 +3,9 @@
 //! They come and go while they are read, so whatever cannot be read is passed over. Nothing here asks a
 //! FUSE mount anything, since it could be the daemon's own.
 
-use std::fmt;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, StatxFlags, makedev};
 use twinlog_replicator::{printable, printable_path};

@@ -2,7 +2,11 @@
 //! the end, and no fields.
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, StoreId};
+use twinlog_replicator::StoreKind;
+
+/// What this store's entries name as theirs.
+pub(crate) const STORE: StoreId = StoreKind::Tables.id();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Cell<'a> {

@@ -1,65 +1,138 @@
-//! A database as its node changes role. Only the checks and `reserve` may run while one of its groups is open.
+//! A database's life cycle, as the store contract has it.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 
 use twinlog_journal::Sequence;
-use twinlog_replicator::{Error, Outlet, Rules, remove_state};
+use twinlog_replicator::{
+    ApplyContext, CaptureContext, Delivery, Error, OpenReplica, Source, Start, Store, StoreKind,
+    StoreSettings, state_file,
+};
 
-use crate::capture::{self, Members, standby};
+use crate::capture::{self, Capture, CaptureSettings, Members, Reservation, standby};
 use crate::client::{Connection, Purpose, never};
 use crate::installation::left_behind;
 use crate::installed::Installed;
+use crate::mirror::{Mirror, MirrorSettings};
+use crate::{Procedures, Target, fence, mirror};
 
-use crate::{CaptureSettings, Reservation, Target, fence, mirror};
+/// More streams than this gain nothing on one disk.
+const MOST_COPY_STREAMS: usize = 8;
+
+/// What one group's configuration says that only a database has use for.
+pub struct GroupOptions {
+    /// Groups that share a database may log in to it differently.
+    pub target: Target,
+    /// By `SCHEMA.NAME`.
+    pub procedures: BTreeMap<String, Procedures>,
+}
 
 pub struct Database {
-    pub target: Target,
-    pub rules: Rules,
-    /// Each group's own directory, in the order of `rules`.
-    pub state_directories: Vec<PathBuf>,
-    /// In the same order.
-    pub takes_snapshots: Vec<bool>,
-    /// The one that all groups share.
-    pub node_directory: PathBuf,
-    /// One of the groups has synchronous delivery.
-    pub is_synchronous: bool,
+    settings: StoreSettings,
+    /// In the order of the groups.
+    options: Vec<GroupOptions>,
+    /// The slots for a promotion that is expected.
+    reservation: Option<Reservation>,
+    was_promoted: bool,
 }
 
 impl Database {
-    fn connect(&self) -> Result<Connection, crate::Error> {
-        Connection::open(&self.target, Purpose::Queries, &never())
-    }
-
-    fn connect_if_exists(&self) -> Result<Option<Connection>, crate::Error> {
-        Connection::open_if_exists(&self.target, &never())
-    }
-
-    fn streams(&self) -> bool {
-        self.takes_snapshots.contains(&false)
-    }
-
-    /// Of an unfenced database that is the same as before.
-    pub fn capture_settings(&self) -> CaptureSettings {
-        CaptureSettings {
-            target: self.target.clone(),
-            rules: self.rules.clone(),
-            state_directories: self.state_directories.clone(),
-            takes_snapshots: self.takes_snapshots.clone(),
-            accept_database: false,
-            is_fenced: false,
+    pub fn new(settings: StoreSettings, options: Vec<GroupOptions>) -> Self {
+        Self {
+            settings,
+            options,
+            reservation: None,
             was_promoted: false,
         }
     }
 
-    pub fn exists(&self) -> Result<bool, Error> {
+    fn target(&self) -> &Target {
+        &self.options[0].target
+    }
+
+    fn connect(&self) -> Result<Connection, crate::Error> {
+        Connection::open(self.target(), Purpose::Queries, &never())
+    }
+
+    fn connect_if_exists(&self) -> Result<Option<Connection>, crate::Error> {
+        Connection::open_if_exists(self.target(), &never())
+    }
+
+    /// Whether any group needs a replication slot.
+    fn streams(&self) -> bool {
+        (self.settings.groups.iter()).any(|group| group.capture.journals_changes())
+    }
+
+    fn is_synchronous(&self) -> bool {
+        (self.settings.groups.iter()).any(|group| group.delivery != Delivery::Asynchronous)
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.settings.groups.iter().map(|group| &*group.name)
+    }
+
+    fn capture_settings(&self, start: &Start) -> CaptureSettings {
+        let groups = self.settings.groups.iter();
+        CaptureSettings {
+            target: self.target().clone(),
+            rules: self.settings.rules.clone(),
+            state_directories: self.settings.directories(),
+            takes_snapshots: groups
+                .map(|group| !group.capture.journals_changes())
+                .collect(),
+            accept_database: start.is_accepted,
+            is_fenced: start.is_fenced,
+            was_promoted: self.was_promoted,
+        }
+    }
+}
+
+impl Store for Database {
+    fn kind(&self) -> StoreKind {
+        StoreKind::Tables
+    }
+
+    fn capture(
+        &mut self,
+        contexts: &[CaptureContext],
+        start: &Start,
+    ) -> Result<Vec<Box<dyn Source>>, Error> {
+        let sources = Capture::start(self.capture_settings(start), contexts)?;
+        Ok(sources
+            .into_iter()
+            .map(|source| Box::new(source) as _)
+            .collect())
+    }
+
+    fn apply(&self, contexts: &[ApplyContext], start: &Start) -> Result<Vec<OpenReplica>, Error> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let groups = self.settings.groups.iter().zip(&self.options).zip(contexts);
+        let settings = groups.map(|((group, options), context)| MirrorSettings {
+            target: options.target.clone(),
+            group: group.name.clone(),
+            state_directory: group.directory.clone(),
+            node_directory: self.settings.node_directory.clone(),
+            copy_streams: cores.clamp(2, MOST_COPY_STREAMS),
+            takes_snapshots: !group.capture.journals_changes(),
+            procedures: options.procedures.clone(),
+            rejoin_folder: start.rejoin_folder.clone(),
+            context: context.clone(),
+        });
+        let opened = Mirror::open(settings.collect())?
+            .into_iter()
+            .zip(&self.settings.groups);
+        Ok(opened
+            .map(|((mirror, records), group)| mirror.into_replica(records, &group.apply))
+            .collect())
+    }
+
+    fn exists(&self) -> Result<bool, Error> {
         Ok(self.connect_if_exists()?.is_some())
     }
 
-    /// Whether the server could be a primary's.
-    pub fn require_fit(&self) -> Result<(), Error> {
+    fn require_fit(&self) -> Result<(), Error> {
         if let Some(mut connection) = self.connect_if_exists()?.filter(|_| self.streams()) {
-            capture::require_fit(&mut connection, &self.target, self.state_directories.len())?;
-            if self.is_synchronous {
+            capture::require_fit(&mut connection, self.target(), self.settings.groups.len())?;
+            if self.is_synchronous() {
                 standby::require_free(&mut connection)?;
             }
         }
@@ -68,7 +141,7 @@ impl Database {
 
     /// A prepared transaction would keep the fence waiting, and could still commit behind it. A subscription
     /// fires no statement triggers, and so passes it.
-    pub fn require_fenceable(&self) -> Result<(), Error> {
+    fn require_fenceable(&self) -> Result<(), Error> {
         let mut connection = self.connect()?;
         if let Some(name) = connection
             .text("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()")?
@@ -87,29 +160,65 @@ impl Database {
         }
     }
 
-    /// What belongs to this server, and so no takeover brings along.
-    pub fn left_behind(&self) -> Result<Vec<String>, Error> {
+    fn left_behind(&self) -> Result<Vec<String>, Error> {
         Ok(left_behind(&mut self.connect()?)?)
     }
 
-    /// `Busy` if a transaction on the server stays open. `None` if no group needs a slot.
-    pub fn reserve(&self) -> Result<Option<Reservation>, Error> {
-        if !self.streams() {
-            return Ok(None);
+    fn reserve(&mut self) -> Result<(), Error> {
+        if self.streams() {
+            let Some(made) = Reservation::make(self.connect()?, self.names())? else {
+                return Err(Error::Busy(format!(
+                    "a transaction stays open on the server at {}; end it, as pg_stat_activity \
+                     shows it",
+                    self.target().server()
+                )));
+            };
+            self.reservation = Some(made.rehearse(&self.settings.rules)?);
         }
-        let busy = || {
-            Error::Busy(format!(
-                "a transaction stays open on the server at {}; end it, as pg_stat_activity shows \
-                 it",
-                self.target.server()
-            ))
-        };
-        let made = Reservation::make(self.connect()?, self.names())?;
-        Ok(Some(made.ok_or_else(busy)?.rehearse(&self.rules)?))
+        Ok(())
     }
 
-    /// For a node that is neither the primary nor a backup. A database that was never twinlog's is left alone.
-    pub fn fence(&self) -> Result<(), Error> {
+    fn promote(&mut self, contexts: &[CaptureContext], is_complete: bool) -> Result<(), Error> {
+        let settings = self.capture_settings(&Start::default());
+        capture::promote(settings, contexts, self.reservation.take(), is_complete)?;
+        self.was_promoted = true;
+        Ok(())
+    }
+
+    fn demote(&self, last: &[Sequence]) -> Result<(), Error> {
+        let mut groups = Vec::new();
+        for (group, &last) in self.settings.groups.iter().zip(last) {
+            let members = Members::load(&group.directory)?
+                .tables
+                .into_keys()
+                .collect();
+            groups.push((&*group.name, Some((members, last))));
+        }
+        Ok(mirror::become_backup(
+            &|| self.connect(),
+            &self.settings.node_directory,
+            &groups,
+        )?)
+    }
+
+    /// Every table is compared, so the forks are of no use.
+    fn rejoin(&self, _forks: &[Sequence]) -> Result<(), Error> {
+        if self.exists()? {
+            let groups: Vec<_> = self.names().map(|group| (group, None)).collect();
+            mirror::become_backup(&|| self.connect(), &self.settings.node_directory, &groups)?;
+        }
+        Ok(())
+    }
+
+    fn forget_primary(&self) -> Result<(), Error> {
+        for group in &self.settings.groups {
+            state_file::remove(&group.directory, capture::STATE_FILES)?;
+        }
+        Ok(())
+    }
+
+    /// A database that was never twinlog's is left alone.
+    fn fence(&self) -> Result<(), Error> {
         if let Some(mut connection) = self.connect_if_exists()?
             && Installed::read(&mut connection)?.is_some()
         {
@@ -121,65 +230,15 @@ impl Database {
         Ok(())
     }
 
-    /// For a primary whose daemon is gone: lets commits go on without a backup.
-    pub fn release(&self) -> Result<(), Error> {
-        if let Some(mut connection) = self.connect_if_exists()?
+    /// Only a synchronous commit waits for the daemon.
+    fn release(&self, is_writable: bool) -> Result<(), Error> {
+        if is_writable
+            && self.is_synchronous()
+            && let Some(mut connection) = self.connect_if_exists()?
             && Installed::read(&mut connection)?.is_some()
         {
             standby::stand_down(&mut connection)?;
         }
         Ok(())
-    }
-
-    pub fn promote(
-        &self,
-        outlets: &[Outlet],
-        reservation: Option<Reservation>,
-        is_complete: bool,
-    ) -> Result<(), Error> {
-        Ok(capture::promote(
-            self.capture_settings(),
-            outlets,
-            reservation,
-            is_complete,
-        )?)
-    }
-
-    /// Capture must have been stopped while fenced. `last` is each group's last entry.
-    pub fn demote(&self, last: &[Sequence]) -> Result<(), Error> {
-        let mut groups = Vec::new();
-        for ((group, directory), &last) in self.names().zip(&self.state_directories).zip(last) {
-            groups.push((
-                group,
-                Some((Members::load(directory)?.tables.into_keys().collect(), last)),
-            ));
-        }
-        Ok(mirror::become_backup(
-            &|| self.connect(),
-            &self.node_directory,
-            &groups,
-        )?)
-    }
-
-    /// Takes the database as it is for the start of a backup.
-    pub fn rejoin(&self) -> Result<(), Error> {
-        if self.exists()? {
-            mirror::become_backup(
-                &|| self.connect(),
-                &self.node_directory,
-                &self.names().map(|group| (group, None)).collect::<Vec<_>>(),
-            )?;
-        }
-        Ok(())
-    }
-
-    pub fn forget_primary(&self) -> Result<(), Error> {
-        self.state_directories
-            .iter()
-            .try_for_each(|directory| remove_state(directory, capture::STATE_FILES))
-    }
-
-    fn names(&self) -> impl Iterator<Item = &str> {
-        self.rules.all().map(|(_, selection)| &*selection.group)
     }
 }

@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use twinlog_journal::{ObjectId, Stamp};
+use twinlog_journal::{CommitLsn, ObjectId};
 use twinlog_replicator::state_file::{decode, encode};
 use twinlog_replicator::{Channel, CopySpan, Error, Handover};
 
@@ -33,7 +33,7 @@ pub(crate) struct Manifest {
     /// Every cycle that has an entry up to its start is in the copy, or was rolled back.
     pub(crate) span: CopySpan,
     /// The copy has exactly the commits up to this one.
-    pub(crate) stamp: Stamp,
+    pub(crate) lsn: CommitLsn,
     /// Of the primary's server, as `server_version_num` has it.
     pub(crate) version: u32,
     /// The encoding and the locale, as a CREATE DATABASE has them.

@@ -84,10 +84,10 @@ impl Error {
     }
 
     /// Whether the work was refused, because of what it would destroy.
-    pub(crate) fn is_braked(&self) -> bool {
+    pub(crate) fn is_guarded(&self) -> bool {
         matches!(
             self,
-            Self::Replication(twinlog_replicator::Error::Braked(_))
+            Self::Replication(twinlog_replicator::Error::Guarded(_))
         )
     }
 
@@ -103,8 +103,9 @@ impl Error {
 impl From<Error> for twinlog_replicator::Error {
     fn from(error: Error) -> Self {
         match error {
-            Error::Interrupted => Self::Halted,
+            Error::Interrupted => Self::Cancelled,
             Error::Refused(reason) => Self::Refused(reason),
+            Error::Unsuitable(reason) => Self::Unsuitable(reason),
             Error::Mismatch(reason) => Self::Mismatch(reason),
             Error::Table { id, name, reason } => Self::Object { id, name, reason },
             Error::Replication(error) => error,

@@ -17,7 +17,7 @@ const POLL: Duration = Duration::from_millis(2);
 /// A statement that ends within this time needs no second connection to clear its way.
 const USUAL_TIME: Duration = Duration::from_millis(20);
 /// Only a prepared transaction cannot be moved out of the way.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 const OTHERS: &str = "FROM pg_stat_activity WHERE datname = current_database() AND backend_type = \
                       'client backend' AND (usename, application_name) IS DISTINCT FROM \
@@ -93,7 +93,7 @@ fn end_other_sessions(connection: &mut Connection) -> Result<(), Error> {
 fn until_none(connection: &mut Connection, sessions: &str) -> Result<(), Error> {
     let began = Instant::now();
     while connection.text(sessions)?.is_some() {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > TIMEOUT {
             return Err(Error::Failed(
                 "a session does not end when it is told to; see pg_stat_activity".into(),
             ));
@@ -128,7 +128,7 @@ fn clearing_way(
         "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids({})) AS pid WHERE pid > 0",
         connection.pid
     );
-    let sql = format!("SET LOCAL lock_timeout = {}; {sql}", PATIENCE.as_millis());
+    let sql = format!("SET LOCAL lock_timeout = {}; {sql}", TIMEOUT.as_millis());
     let (done, ended) = mpsc::channel::<()>();
     let goes_on = |time| ended.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
     std::thread::scope(|scope| {

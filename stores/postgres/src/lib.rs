@@ -27,13 +27,12 @@ mod script;
 
 #[cfg(feature = "fuzz")]
 pub use capture::fuzz_pgoutput;
-pub use capture::{Capture, CaptureSettings, Reservation};
 pub use catalog::own_name;
 pub use client::Target;
-pub use conversion::Database;
+pub use conversion::{Database, GroupOptions};
 pub use error::Error;
 pub use installation::{Installation, Removal, Requirement, Usage};
+pub use mirror::Procedures;
 #[cfg(feature = "bench")]
 pub use mirror::Rehearsal;
-pub use mirror::{Mirror, MirrorSettings, Procedures, TableExaminer};
 pub use narrator::{Narrator, Told};

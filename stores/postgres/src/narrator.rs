@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use twinlog_journal::{Body, ObjectId, Scope, StoreKind};
+use twinlog_journal::{Body, ObjectId, Scope};
 use twinlog_replicator::state_file::{self, decode};
 
 use crate::Error;
 use crate::catalog::Catalog;
-use crate::change::TableChange;
+use crate::change::{STORE, TableChange};
 use crate::ddl::Ddl;
 
 type Names = BTreeMap<ObjectId, String>;
@@ -64,12 +64,12 @@ impl Narrator {
         let change = match *body {
             Body::Change(change) => change,
             Body::Start {
-                store: StoreKind::Tables,
+                store: STORE,
                 object,
                 ..
             }
             | Body::End {
-                store: StoreKind::Tables,
+                store: STORE,
                 object,
             } => {
                 let operation = if matches!(body, Body::Start { .. }) {
@@ -85,7 +85,7 @@ impl Narrator {
             }
             _ => return None,
         };
-        if change.store != StoreKind::Tables {
+        if change.store != STORE {
             return None;
         }
         let is_part = change.scope == Scope::Part;

@@ -13,7 +13,7 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
             is_primary: subject.is_primary,
             streams: groups
                 .iter()
-                .any(|(_, group)| group.refresh_every.is_none()),
+                .any(|(_, group)| group.capture.journals_changes()),
             is_synchronous: groups
                 .iter()
                 .any(|(_, group)| group.delivery != Delivery::Asynchronous),

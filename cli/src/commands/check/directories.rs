@@ -5,14 +5,13 @@ use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use twinlog_files::Placement;
+use twinlog_daemon::protocol::Owners;
+use twinlog_files::{Placement, require_outside};
 use twinlog_replicator::printable_path;
 use walkdir::WalkDir;
 
 use super::Subject;
 use super::report::{Grade, Report};
-use crate::duty::require_outside;
-use crate::jobs::describe::Owners;
 use crate::offline;
 
 /// Of each directory. A tree has few owners, and a check must not take minutes.
@@ -46,7 +45,7 @@ fn examine(
             "{shown} is covered by the mount of a daemon that has died, or is another node's; {fix}"
         ));
     }
-    require_outside(subject.local, path).map_err(|failure| failure.message)?;
+    require_outside(path, &subject.local.own_files()).map_err(|error| error.to_string())?;
     let is_backup = subject.is_primary == Some(false);
     let listing = match fs::read_dir(path) {
         Ok(listing) => Some(listing),

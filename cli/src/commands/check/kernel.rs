@@ -19,7 +19,7 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
     let directories = offline::directories(subject.local);
     let is_journaled = directories
         .iter()
-        .any(|(_, groups)| groups[0].1.refresh_every.is_none());
+        .any(|(_, groups)| groups[0].1.capture.journals_changes());
     if is_journaled {
         let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         let (grade, message) = judge_release(release.trim());

@@ -9,11 +9,11 @@ mod programs;
 mod report;
 
 use tokio::task::block_in_place;
+use twinlog_config::LocalNode;
+use twinlog_problems::{Exit, Failure};
 
 use self::report::Report;
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::failure::{Exit, Failure};
+use crate::commands::Global;
 
 /// The node, as far as the checks of its stores and peers depend on it.
 struct Subject<'a> {

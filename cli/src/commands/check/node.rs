@@ -6,18 +6,16 @@ use std::path::Path;
 use bytesize::ByteSize;
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, eaccess};
+use twinlog_config::LocalNode;
+use twinlog_daemon::{Client, read_role};
+use twinlog_problems::{Failure, counted};
 use twinlog_replicator::Key;
 
 use super::Subject;
 use super::report::{Grade, Report};
 use crate::commands::nodes::describe_own;
-use crate::config::LocalNode;
-use crate::control::Client;
-use crate::daemon::read_role;
-use crate::failure::Failure;
 use crate::key_file::{self, is_open_to_all};
 use crate::offline;
-use crate::output::counted;
 
 pub(super) fn configuration(local: &LocalNode, report: &mut Report) {
     let config = &local.config;
@@ -27,7 +25,7 @@ pub(super) fn configuration(local: &LocalNode, report: &mut Report) {
         group
             .postgres
             .as_ref()
-            .is_some_and(|target| target.has_password())
+            .is_some_and(|target| target.has_password)
     });
     let (grade, message) = match local.groups().count() as u64 {
         0 => (

@@ -5,15 +5,16 @@ use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use twinlog_daemon::protocol::{Description, Owners};
 use twinlog_journal::Timestamp;
-use twinlog_replicator::{Key, first_few};
+use twinlog_problems::first_few;
+use twinlog_replicator::Key;
 
 use super::Subject;
 use super::report::{Grade, Report};
 use crate::commands::nodes::describe_peer;
-use crate::jobs::describe::{Description, Owners};
 
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 /// A backup's figure for its lag is wrong by as much as the clocks differ.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(2);
 
@@ -44,7 +45,7 @@ pub(super) fn check(subject: &Subject<'_>, key: &Key, owners: &Owners, report: &
 fn knock(address: &str) -> io::Result<()> {
     let mut outcome = Err(ErrorKind::NotFound.into());
     for socket in address.to_socket_addrs()? {
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&socket, PATIENCE).map(drop));
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&socket, TIMEOUT).map(drop));
     }
     outcome
 }

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use nix::unistd::{AccessFlags, eaccess};
+use twinlog_config::Config;
 
 use super::report::{Grade, Report};
-use crate::config::Config;
 use crate::key_file::is_open_to_all;
 
 pub(super) fn check(config: &Config, report: &mut Report) {

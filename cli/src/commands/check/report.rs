@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 use serde_json::json;
+use twinlog_problems::{Exit, Failure, counted};
 
-use crate::failure::{Exit, Failure};
-use crate::output::{Output, counted};
+use crate::output::Output;
 use crate::page::{BAD, DOUBTFUL, GOOD, Page, Span};
 
 const RESULT_COLUMNS: usize = 9;

@@ -8,10 +8,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use twinlog_problems::{Context, Failure};
 use twinlog_replicator::ObjectName;
 use walkdir::WalkDir;
-
-use crate::failure::{Context, Failure};
 
 #[derive(Serialize)]
 pub(super) struct Compared {

@@ -5,10 +5,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use twinlog_problems::{Context, Exit, Failure};
+
 use super::pair::Pair;
 use super::servers::Servers;
 use crate::commands::audit::{Args, audit};
-use crate::failure::{Context, Exit, Failure};
 use crate::output::Output;
 
 /// A backup's directory, opened before its daemon made it read-only.

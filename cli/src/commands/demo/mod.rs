@@ -12,10 +12,10 @@ mod tables;
 use std::path::PathBuf;
 
 use tokio::signal::unix::{SignalKind, signal};
+use twinlog_problems::{Exit, Failure};
 
 use self::pair::Pair;
 use self::servers::Servers;
-use crate::failure::{Exit, Failure};
 use crate::output::Output;
 
 #[derive(clap::Args)]

@@ -11,13 +11,15 @@ use nix::sys::signal::Signal;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
+use twinlog_config::{Config, LocalNode};
+use twinlog_daemon::Client;
+use twinlog_problems::{Context, Failure};
 
 use super::child;
 use super::servers::Servers;
 use crate::commands::init::{self, NodeAddress};
-use crate::config::{Config, LocalNode};
-use crate::control::Client;
-use crate::failure::{Context, Failure};
+use crate::commands::status::text;
+use crate::offline::DATABASE_SYNTAX;
 
 const START_POLL: Duration = Duration::from_millis(10);
 
@@ -78,7 +80,7 @@ impl Pair {
             let tree = top.join(name);
             fs::create_dir(&tree).context("create", &tree)?;
             Ok::<_, Failure>(Member {
-                local: Config::load(&file)?.into_local(Some(name))?,
+                local: Config::load(&file, DATABASE_SYNTAX)?.into_local(Some(name))?,
                 log: tree.with_extension("log"),
                 daemon: None,
                 tree,
@@ -126,7 +128,7 @@ impl Pair {
                 sleep(Duration::from_secs(1)).await;
                 match client.status().await {
                     Ok(status) if !status.is_stuck() => {}
-                    Ok(status) => return Failure::failed(status.text()),
+                    Ok(status) => return Failure::failed(text::plain(&status)),
                     Err(failure) => return failure,
                 }
             }

@@ -9,9 +9,9 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Uid, User};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
+use twinlog_problems::{Context, Failure};
 
 use super::child;
-use crate::failure::{Context, Failure};
 
 const OLDEST_VERSION: u32 = 15;
 const START_POLL: Duration = Duration::from_millis(20);

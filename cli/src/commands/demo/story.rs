@@ -1,14 +1,15 @@
 //! What the demo does, step by step. Every line that it prints is something that it has checked.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use bytesize::ByteSize;
 use tokio::process::Command;
 use tokio::time::sleep;
+use twinlog_daemon::Client;
+use twinlog_problems::{Context, Failure};
 
 use super::compare::{Compared, compare};
 use super::damage::{self, Beneath};
@@ -16,8 +17,7 @@ use super::pair::Pair;
 use super::servers::Servers;
 use super::tables::{self, SAMPLE_ROWS};
 use crate::commands::journal::show;
-use crate::control::Client;
-use crate::failure::{Context, Failure};
+use crate::commands::status::text;
 use crate::output::Output;
 
 const SAMPLE_FILES: usize = 500;
@@ -127,7 +127,7 @@ pub(super) async fn tell(
         }
         while !(step.has_arrived)(&there) {
             if began.elapsed() > ARRIVAL_TIMEOUT {
-                let status = Client(&pair.primary.local).status().await?.text();
+                let status = text::plain(&Client(&pair.primary.local).status().await?);
                 return Err(Failure::failed(format!(
                     "`{}` did not arrive\n{status}",
                     step.shown
@@ -167,7 +167,7 @@ pub(super) async fn tell(
         since(began)
     ))?;
     let status = Client(&pair.primary.local).status().await?;
-    output.narrate(&format!("\n$ twinlog status\n{}", status.text()))?;
+    output.narrate(&format!("\n$ twinlog status\n{}", text::plain(&status)))?;
 
     output.narrate("\n4. beta is damaged behind its daemon's back")?;
     damage::show(

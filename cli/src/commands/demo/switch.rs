@@ -2,14 +2,16 @@
 
 use std::fs;
 
+use twinlog_cluster::Request;
+use twinlog_daemon::Client;
+use twinlog_journal::EpochNumber;
+use twinlog_problems::{Context, Failure};
+
 use super::pair::Pair;
 use super::servers::Servers;
 use super::tables;
 use crate::commands::switch::send;
-use crate::control::Client;
-use crate::failure::{Context, Failure};
 use crate::output::Output;
-use crate::switch::Request;
 
 const ORDER: &str = "1 desk\n";
 const INSERT: &str = "INSERT INTO orders (item) VALUES ('desk')";
@@ -23,7 +25,7 @@ pub(super) async fn show(
 ) -> Result<(), Failure> {
     output.narrate("\n$ twinlog switchover")?;
     let old = &pair.primary.local;
-    let epoch = Client(&pair.primary.local).status().await?.epoch();
+    let epoch = EpochNumber(Client(&pair.primary.local).status().await?.epoch);
     let outcome = send(
         old,
         &old.name,

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
+use twinlog_problems::Failure;
+
 use super::pair::Pair;
 use super::servers::Servers;
 use super::story::since;
-use crate::failure::Failure;
 use crate::output::Output;
 
 pub(super) const SAMPLE_ROWS: usize = 10_000;

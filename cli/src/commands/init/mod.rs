@@ -7,11 +7,12 @@ use std::path::Path;
 use std::str::FromStr;
 
 use serde_json::json;
+use twinlog_config::{Config, check_address, check_name};
+use twinlog_problems::{Context, Exit, Failure};
 
-use crate::args::Global;
-use crate::config::{Config, check_address, check_name};
-use crate::failure::{Context, Exit, Failure};
+use crate::commands::Global;
 use crate::key_file;
+use crate::offline::DATABASE_SYNTAX;
 
 const DEFAULT_PORT: u16 = 7450;
 const EXAMPLE: &str = "\
@@ -94,7 +95,7 @@ pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
 /// Writes the configuration and its key. Neither ever replaces another.
 pub(super) fn write(layout: &Layout, file: &Path) -> Result<Config, Failure> {
     let text = layout.render()?;
-    let config = Config::parse(file, text.as_bytes()).map_err(|failure| {
+    let config = Config::parse(file, text.as_bytes(), DATABASE_SYNTAX).map_err(|failure| {
         Failure::usage(format!(
             "nothing was written, since it would be wrong: {}",
             failure.message

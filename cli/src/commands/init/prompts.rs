@@ -4,9 +4,9 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use twinlog_postgres::Target;
+use twinlog_problems::Failure;
 
 use super::{Args, Layout, NodeAddress, already_exists, name};
-use crate::failure::Failure;
 use crate::output::{ask, warn};
 
 pub(super) fn complete(args: Args, file: &Path) -> Result<Layout, Failure> {

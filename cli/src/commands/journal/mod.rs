@@ -5,21 +5,21 @@ mod verify;
 
 use std::path::PathBuf;
 
+use twinlog_config::LocalNode;
+use twinlog_problems::{Context, Exit, Failure};
 use twinlog_replicator::{Action, journal_directory};
 
-use super::order;
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::failure::{Context, Exit, Failure};
+use super::journaling;
+use crate::commands::Global;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Start journaling objects, and copy them to the backups
-    Start(order::Args),
+    Start(journaling::Args),
     /// End their journaling. The backups keep their copies
-    End(order::Args),
+    End(journaling::Args),
     /// Journal them to another group
-    Move(order::Args),
+    Move(journaling::Args),
     /// Print the entries that the journal still holds
     Show(Box<show::Args>),
     /// Check every frame, and name the file and offset of any damage
@@ -28,9 +28,9 @@ pub(crate) enum Command {
 
 pub(super) async fn run(command: &Command, global: &Global) -> Result<Exit, Failure> {
     match command {
-        Command::Start(args) => order::run(Action::Start, args, global).await,
-        Command::End(args) => order::run(Action::End, args, global).await,
-        Command::Move(args) => order::run(Action::Move, args, global).await,
+        Command::Start(args) => journaling::run(Action::Start, args, global).await,
+        Command::End(args) => journaling::run(Action::End, args, global).await,
+        Command::Move(args) => journaling::run(Action::Move, args, global).await,
         Command::Show(args) => show::run(args, &global.local_node()?, global.output()),
         Command::Verify(args) => verify::run(args, &global.local_node()?, global.output()),
     }

@@ -6,18 +6,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
+use twinlog_config::LocalNode;
 use twinlog_files::Narrator;
-use twinlog_journal::{
-    Body, Cycle, CycleId, Entry, Error, Inspector, Mark, Position, Sequence, StoreKind,
-};
+use twinlog_journal::{Body, CycleId, Entry, Error, Inspector, Mark, Position, Sequence};
+use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Holder, ObjectName, Pattern, SavedFile};
+use twinlog_replicator::{Holder, ObjectName, Pattern, SavedFile, StoreKind};
 
 use super::existing_journal;
 use crate::commands::moment::Moment;
-use crate::config::LocalNode;
-use crate::failure::{Exit, Failure};
-use crate::output::{Output, instant, warn};
+use crate::output::{Output, warn};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(100);
 
@@ -195,29 +193,29 @@ impl Printer<'_> {
             );
         }
         let (operation, detail) = match *body {
-            Body::Mark(Mark::Gap(StoreKind::Files)) => (
-                "gap",
-                "changes to files may have gone unseen, so backups resync".into(),
-            ),
-            Body::Mark(Mark::Gap(StoreKind::Tables)) => (
-                "gap",
-                "changes to tables may have gone unseen, so backups resync".into(),
-            ),
+            Body::Mark(Mark::Gap(store)) => {
+                let kind = StoreKind::ALL.into_iter().find(|kind| kind.id() == store);
+                let objects = kind.map_or("a store", StoreKind::objects);
+                (
+                    "gap",
+                    format!("changes to {objects} may have gone unseen, so backups resync"),
+                )
+            }
             Body::Mark(Mark::Barrier) => (
                 "barrier",
                 "a copy or a wait needed a place in the order".into(),
             ),
             Body::Mark(Mark::Resumed) => ("resumed", "entries before this one were lost".into()),
-            Body::Mark(Mark::Abandon) => (
+            Body::Mark(Mark::Abandon(_)) => (
                 "abandon",
                 "open transactions are journaled anew from here".into(),
             ),
             Body::Takeover { .. } => ("takeover", "a new primary names its tables".into()),
             Body::Commit { .. } => ("commit", String::new()),
-            Body::Rollback(Cycle {
-                savepoint: None, ..
-            }) => ("rollback", String::new()),
-            Body::Rollback(_) => ("rollback", "to a savepoint".into()),
+            Body::Rollback { cycle, .. } if cycle.savepoint.is_none() => {
+                ("rollback", String::new())
+            }
+            Body::Rollback { .. } => ("rollback", "to a savepoint".into()),
             Body::Holder { holder, .. } => (
                 "holder",
                 decode::<Holder>(holder)
@@ -231,7 +229,7 @@ impl Printer<'_> {
 
     fn print(&mut self, position: Position, entry: &Entry<'_>) -> Result<(), Failure> {
         let (operation, objects, detail) = self.tell(&entry.body);
-        let time = instant(entry.time);
+        let time = entry.time.instant();
         if !self.args.wants(position, time, &objects) {
             return Ok(());
         }
@@ -273,7 +271,7 @@ fn cycle_of(body: &Body<'_>) -> Option<CycleId> {
     match *body {
         Body::Change(change) => change.cycle.map(|cycle| cycle.id),
         Body::Commit { cycle, .. } | Body::Holder { cycle, .. } => Some(cycle),
-        Body::Rollback(cycle) => Some(cycle.id),
+        Body::Rollback { cycle, .. } => Some(cycle.id),
         _ => None,
     }
 }

@@ -5,12 +5,12 @@ use std::path::Path;
 use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::json;
+use twinlog_config::LocalNode;
 use twinlog_journal::{Error, Inspector};
+use twinlog_problems::{Exit, Failure, counted};
 
 use super::existing_journal;
-use crate::config::LocalNode;
-use crate::failure::{Exit, Failure};
-use crate::output::{Output, counted};
+use crate::output::Output;
 
 const ADVICE: &str = "Damaged entries are never applied. A daemon that needs them fetches them \
                       again, or resyncs. Check this node's disk.";

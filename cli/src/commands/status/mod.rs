@@ -1,15 +1,17 @@
 //! `twinlog status`
 
 mod screen;
+pub(super) mod text;
+mod trend;
 mod watch;
 
 use std::time::Duration;
 
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::config::parse_duration;
-use crate::control::Client;
-use crate::failure::{Exit, Failure};
+use twinlog_config::{LocalNode, parse_duration};
+use twinlog_daemon::Client;
+use twinlog_problems::{Exit, Failure};
+
+use crate::commands::Global;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -36,7 +38,7 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     }
     let status = Client(&local).status().await;
     let status = status.map_err(|failure| naming_stranded(failure, &local))?;
-    output.present(status.exit(), &status, &status.page())
+    output.present(status.exit(), &status, &text::page(&status))
 }
 
 /// A daemon that has stopped may have left processes with files that fail.

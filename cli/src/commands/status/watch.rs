@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, raise};
-
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{MissedTickBehavior, interval};
+use twinlog_daemon::Client;
+use twinlog_daemon::status::Status;
+use twinlog_problems::{Exit, Failure};
 
 use super::screen::Screen;
-use crate::control::Client;
-use crate::failure::{Exit, Failure};
+use super::trend::Trends;
 use crate::output::{Output, failure_json, local_time, written};
 use crate::page::{BAD, Page, Span};
-use crate::status::{Status, Trends};
 
 pub(super) async fn run(
     client: &Client<'_>,

@@ -6,18 +6,18 @@
 use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
+use twinlog_cluster::Role;
+use twinlog_config::LocalNode;
+use twinlog_daemon::Client;
+use twinlog_daemon::protocol::Owners;
 use twinlog_files::Remains;
-use twinlog_journal::{Body, Error, Inspector, Sequence, StoreKind};
-use twinlog_replicator::{Role, journal_directory};
+use twinlog_journal::{Body, Error, Inspector, Sequence};
+use twinlog_problems::{Failure, counted};
+use twinlog_replicator::{StoreKind, journal_directory};
 use walkdir::WalkDir;
 
 use super::in_database;
 use crate::commands::nodes::describe_peer;
-use crate::config::LocalNode;
-use crate::control::Client;
-use crate::failure::Failure;
-use crate::jobs::describe::Owners;
-use crate::output::counted;
 use crate::{key_file, offline};
 
 /// Progress is recorded about once a second, so an idle pair shows no backlog after this long.
@@ -43,13 +43,13 @@ impl Backlog {
         let mut warnings = match is_running {
             true => reported(local, role.is_backup()).await?,
             false if role.is_backup() => block_in_place(|| stored(local))?,
-            false if role.term.primary == local.name && !local.partners().is_empty() => {
+            false if role.epoch.primary == local.name && !local.partners().is_empty() => {
                 vec!["the daemon is not running, so the backups may lack the latest changes".into()]
             }
             false => Vec::new(),
         };
         warnings.extend(spilled(local));
-        let primary = &role.term.primary;
+        let primary = &role.epoch.primary;
         let answers = || {
             let key = key_file::read(&local.config.key_file);
             key.and_then(|key| describe_peer(local, &key, primary, &Owners::default()))
@@ -168,7 +168,7 @@ fn count_after(
     while directory.exists() {
         let read = inspector.next_entries(|position, entry| {
             let applied = match entry.body {
-                Body::Change(change) if change.store == StoreKind::Files => files,
+                Body::Change(change) if change.store == StoreKind::Files.id() => files,
                 Body::Commit { .. } => tables,
                 _ => None,
             };

@@ -4,17 +4,18 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use tokio::process::Command;
+use twinlog_config::LocalNode;
+use twinlog_daemon::Client;
+use twinlog_daemon::protocol::{Job, Work};
+use twinlog_daemon::systemd::Record;
+use twinlog_problems::{Exit, Failure};
 
 use super::state::State;
 use crate::commands::nodes::describe_own;
-use crate::config::LocalNode;
-use crate::control::Client;
-use crate::failure::{Exit, Failure};
-use crate::jobs::{Job, Work};
 use crate::offline;
-use crate::service::Record;
+use crate::offline::DATABASE_SYNTAX;
 
-const STOP_PATIENCE: Duration = Duration::from_secs(90);
+const STOP_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// A daemon that runs, or that systemd may be about to start again.
 pub(super) struct Presence {
@@ -26,7 +27,7 @@ pub(super) struct Presence {
 impl Presence {
     pub(super) async fn find(local: &LocalNode) -> Result<Option<Self>, Failure> {
         if !Client(local).is_running().await {
-            return Ok(Record::unit_of(local).map(|unit| Self {
+            return Ok(Record::unit_of(local, DATABASE_SYNTAX).map(|unit| Self {
                 is_running: false,
                 unit: Some(unit),
                 takes_writes: false,
@@ -46,7 +47,7 @@ impl Presence {
         Ok(Some(Self {
             is_running: true,
             unit: own.unit,
-            takes_writes: Client(local).status().await?.takes_writes(),
+            takes_writes: Client(local).status().await?.takes_writes,
         }))
     }
 
@@ -81,7 +82,7 @@ impl Presence {
         let began = Instant::now();
         loop {
             match State::lock(local).await {
-                Err(busy) if busy.exit == Exit::Refused && began.elapsed() < STOP_PATIENCE => {}
+                Err(busy) if busy.exit == Exit::Refused && began.elapsed() < STOP_TIMEOUT => {}
                 Err(busy) if busy.exit == Exit::Refused => {
                     return Err(Failure::failed(
                         "the daemon has not stopped, or something has started it again; stop it, \

@@ -9,15 +9,15 @@ mod state;
 
 use serde::Serialize;
 use tokio::task::block_in_place;
+use twinlog_config::LocalNode;
 use twinlog_files::{Remains, is_covered, remove_mounts, remove_stage};
+use twinlog_problems::{Exit, Failure};
 
 use self::backlog::Backlog;
 use self::daemon::Presence;
 use self::state::State;
 use super::switch::Options;
-use crate::args::Global;
-use crate::config::LocalNode;
-use crate::failure::{Exit, Failure};
+use crate::commands::Global;
 use crate::offline;
 use crate::output::{Output, confirm, warn};
 use crate::page::{BOLD, DOUBTFUL, Page, Span};

@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::Path;
 
-use twinlog_replicator::{Role, adopt_set_aside, remove_state, saved_directory};
-
-use crate::config::LocalNode;
-use crate::daemon::{read_role, take_lock};
-use crate::failure::{Context, Exit, Failure};
+use twinlog_cluster::Role;
+use twinlog_config::LocalNode;
+use twinlog_daemon::{read_role, take_lock};
+use twinlog_problems::{Context, Exit, Failure};
+use twinlog_replicator::{Error, adopt_set_aside, saved_directory};
+use twinlog_state::state_file;
 
 /// In the order in which they go. Until the journals are gone, the node must not pass for a new one.
 const OWN: [&str; 10] = [
@@ -86,7 +87,7 @@ impl<'a> State<'a> {
     pub(super) fn remove(&self) -> Result<(), Failure> {
         let top = &self.local.state_dir;
         adopt_set_aside(top)?;
-        remove_state(top, &self.own)?;
+        state_file::remove(top, &self.own).map_err(Error::from)?;
         // It stays if it holds anything, or is a mount point.
         let _ = fs::remove_dir(top);
         Ok(())

@@ -11,7 +11,7 @@ use twinlog_replicator::printable_path;
 
 use super::TreeInodes;
 use super::loops::loop_devices;
-use crate::disk::claim::Claim;
+use crate::disk::claim::DirLock;
 use crate::disk::mounts::{Mount, MountTable};
 use crate::disk::{Handle, InodeKey, is_subvolume};
 use crate::processes::{Hold, Process, Use};
@@ -31,13 +31,13 @@ pub(crate) struct Holders {
 }
 
 struct Search<'a> {
-    claim: &'a Claim,
+    claim: &'a DirLock,
     root: &'a Handle,
     inodes: &'a dyn TreeInodes,
     found: Holders,
 }
 
-pub(crate) fn find_holders(claim: &Claim, root: &Handle, inodes: &dyn TreeInodes) -> Holders {
+pub(crate) fn find_holders(claim: &DirLock, root: &Handle, inodes: &dyn TreeInodes) -> Holders {
     let mut search = Search {
         claim,
         root,
@@ -177,7 +177,7 @@ fn is_on_writable_mount(link: &Path) -> bool {
 }
 
 /// Whether `mount` shows part of the tree somewhere else, writable and not covered.
-fn shows_beneath(mount: &Mount, table: &MountTable, claim: &Claim) -> bool {
+fn shows_beneath(mount: &Mount, table: &MountTable, claim: &DirLock) -> bool {
     let within = |tree| mount.root.starts_with(tree);
     mount.device == claim.mount.device
         && mount.point != claim.path

@@ -19,7 +19,7 @@ use twinlog_replicator::{Alarm, Code, Problems};
 
 pub(crate) use self::holders::{Holders, find_holders};
 use crate::change::Name;
-use crate::disk::claim::Claim;
+use crate::disk::claim::DirLock;
 use crate::disk::{Handle, InodeKey};
 use crate::pace::{IDLE, PROMPT, Pace, STEADY, Stopwatch};
 use crate::processes::Process;
@@ -129,7 +129,7 @@ pub(crate) struct Monitor {
 impl Monitor {
     /// What changed before this call is left to the caller.
     pub(crate) fn start(
-        claim: &Claim,
+        claim: &DirLock,
         root: &Arc<Handle>,
         inodes: Box<dyn TreeInodes>,
         problems: &Problems,
@@ -198,7 +198,7 @@ impl Monitor {
         last.has_rested(PROMPT)
     }
 
-    pub(crate) fn search(&self, claim: &Claim) -> Holders {
+    pub(crate) fn search(&self, claim: &DirLock) -> Holders {
         let stopwatch = Stopwatch::start();
         self.catch_up();
         let opened = {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use rustix::fs::{FallocateFlags, OFlags, XattrFlags};
 use twinlog_journal::{ObjectId, Sequence};
-use twinlog_replicator::{GroupIndex, Receipts};
+use twinlog_replicator::{GroupIndex, SyncAcks};
 
 use super::caller::Caller;
 use super::tree::Tree;
@@ -99,7 +99,7 @@ impl Tree {
     /// Has the journals gather for longer, so that their syncs leave the disk and the cores to the writer.
     pub(super) fn expect_more_writes(&self) {
         for (group, _) in self.journals.rules.all() {
-            if self.journals.receipts[group.get()].is_none() {
+            if self.journals.sync_acks[group.get()].is_none() {
                 self.journals.of(group).take_time(BUSY_SPACING);
             }
         }
@@ -114,7 +114,7 @@ impl Tree {
     ) {
         let awaited = |group: GroupIndex| {
             Some((
-                self.journals.receipts[group.get()].clone()?,
+                self.journals.sync_acks[group.get()].clone()?,
                 self.journals.of(group).written(),
             ))
         };
@@ -126,13 +126,13 @@ impl Tree {
 }
 
 fn after_each(
-    mut awaited: Vec<(Arc<Receipts>, Sequence)>,
+    mut awaited: Vec<(Arc<SyncAcks>, Sequence)>,
     release: Box<dyn FnOnce(io::Result<()>) + Send>,
 ) {
-    let Some((receipts, entry)) = awaited.pop() else {
+    let Some((sync_acks, entry)) = awaited.pop() else {
         return release(Ok(()));
     };
-    receipts.after(entry, move |is_held| {
+    sync_acks.after(entry, move |is_held| {
         if is_held {
             after_each(awaited, release)
         } else {

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use twinlog_journal::Mark;
 use twinlog_replicator::{
-    Action, Alarm, Code, GroupIndex, JournalingErrors, Listed, ObjectState, Order, Outlet,
-    StoreCondition, first_few,
+    Action, Alarm, CaptureContext, Code, GroupIndex, JournalingCommand, JournalingErrors, Listed,
+    ObjectState, StoreCondition, first_few,
 };
 
 use super::bypasses::{Bypasses, WHOLE_TREE};
@@ -65,9 +65,9 @@ impl Keeper {
         live: Option<Live>,
         file: CatalogFile,
         state_directory: &Path,
-        outlets: &[Outlet],
+        contexts: &[CaptureContext],
     ) -> Arc<Self> {
-        let problems = &outlets[tree.journals.rules.steward().get()].problems;
+        let problems = &contexts[tree.journals.rules.steward().get()].problems;
         let disk = DiskHealth::new(problems);
         let keeper = Arc::new(Self {
             tree: Arc::clone(tree),
@@ -80,7 +80,7 @@ impl Keeper {
             unflushed: problems.alarm(Code::Unprotected),
             unreadable: problems.alarm(Code::Unprotected),
             unrecorded: problems.alarm(Code::CheckpointFailed),
-            errors: JournalingErrors::new(outlets),
+            errors: JournalingErrors::new(contexts.iter().map(|context| &context.problems)),
             review_at: Mutex::new(Instant::now()),
         });
         let Some(live) = &keeper.live else {
@@ -165,10 +165,10 @@ impl Keeper {
         Ok(())
     }
 
-    pub(super) fn obey(
+    pub(super) fn execute(
         &self,
         group: GroupIndex,
-        order: &Order,
+        order: &JournalingCommand,
     ) -> Result<Vec<Listed>, twinlog_replicator::Error> {
         if matches!(order.action, Action::Deploy | Action::Repair)
             && !self.tree.journals.rules.reads_names()
@@ -181,7 +181,7 @@ impl Keeper {
         self.until_surveyed()?;
         let changed = self
             .tree
-            .obey(group, order)
+            .execute(group, order)
             .context("change the journaling in", &self.tree.claim.path)?;
         if !order.dry_run && !changed.is_empty() && !self.is_stopping() {
             self.checkpoints.lock().take(&self.tree)?;

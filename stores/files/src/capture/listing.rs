@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{GroupIndex, Journaling, Listed, ObjectName, Order};
+use twinlog_replicator::{GroupIndex, Journaling, JournalingCommand, Listed, ObjectName};
 
 use super::regroup::OldCopy;
 use super::tree::Tree;
@@ -44,7 +44,11 @@ impl Tree {
         listed
     }
 
-    pub(super) fn obey(&self, group: GroupIndex, order: &Order) -> io::Result<Vec<Listed>> {
+    pub(super) fn execute(
+        &self,
+        group: GroupIndex,
+        order: &JournalingCommand,
+    ) -> io::Result<Vec<Listed>> {
         let decide = |name: &ObjectName, now| {
             self.journals
                 .rules

@@ -63,10 +63,10 @@ impl Tree {
         !self.awaits_restart()
             && !self
                 .journals
-                .receipts
+                .sync_acks
                 .iter()
                 .flatten()
-                .any(|receipts| receipts.is_stalled())
+                .any(|sync_acks| sync_acks.is_stalled())
     }
 
     /// A file that is renamed or deleted meanwhile is not found under its old path, which is no failure.

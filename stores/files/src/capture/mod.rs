@@ -32,10 +32,9 @@ mod tree;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use twinlog_journal::StoreKind;
 use twinlog_replicator::{
-    Channel, CopySpan, Error, GroupIndex, Listed, Order, Outlet, Pattern, Rules, Source,
-    StoreCondition,
+    CaptureContext, Channel, CopySpan, Error, GroupIndex, JournalingCommand, Listed, Pattern,
+    Rules, Source, StoreCondition, StoreKind,
 };
 
 use self::bypasses::Bypasses;
@@ -54,7 +53,7 @@ use crate::catalog_file::{CAPTURE_CATALOG, CatalogFile};
 use crate::disk::fence;
 use crate::error::Context;
 
-pub struct CaptureSettings {
+pub(crate) struct CaptureSettings {
     pub path: PathBuf,
     pub rules: Rules,
     /// Each group's own directory, in the order of `rules`.
@@ -70,7 +69,7 @@ pub struct CaptureSettings {
 }
 
 /// One group's part in a tree.
-pub struct Capture {
+pub(crate) struct Capture {
     tree: Arc<Tree>,
     keeper: Arc<Keeper>,
     group: GroupIndex,
@@ -110,7 +109,10 @@ fn keeper_of_catalog(settings: &CaptureSettings) -> Result<&Path, crate::Error> 
 
 impl Capture {
     /// One for each group. Returns once the mount is in place.
-    pub fn start(settings: &CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
+    pub(crate) fn start(
+        settings: &CaptureSettings,
+        contexts: &[CaptureContext],
+    ) -> Result<Vec<Self>, Error> {
         let directory = keeper_of_catalog(settings)?;
         let mut file = CatalogFile::new(directory.join(CAPTURE_CATALOG));
         let (header, catalog) = file.load::<Header>()?.unwrap_or_default();
@@ -129,15 +131,15 @@ impl Capture {
         )?;
         let root_stat = guard::require_same_tree(settings, &root, &catalog, &occupancy, directory)?;
 
-        let appenders = outlets
+        let appenders = contexts
             .iter()
-            .map(|outlet| Arc::clone(&outlet.appender))
+            .map(|context| Arc::clone(&context.appender))
             .collect();
         let journals = Arc::new(Journals {
             appenders,
-            receipts: outlets
+            sync_acks: contexts
                 .iter()
-                .map(|outlet| outlet.receipts.clone())
+                .map(|context| context.sync_acks.clone())
                 .collect(),
             rules: settings.rules.clone(),
             takes_snapshots: settings.takes_snapshots,
@@ -168,7 +170,7 @@ impl Capture {
             fence::lift(&tree.claim.path)?;
         }
         let mount = || {
-            let problems = &outlets[settings.rules.steward().get()].problems;
+            let problems = &contexts[settings.rules.steward().get()].problems;
             let bypasses = Bypasses::watch(&tree, problems);
             if settings.is_intact {
                 bypasses.owe_scan();
@@ -185,7 +187,7 @@ impl Capture {
             })
         };
         let live = (!settings.takes_snapshots).then(mount).transpose()?;
-        let keeper = Keeper::start(&tree, live, file, directory, outlets);
+        let keeper = Keeper::start(&tree, live, file, directory, contexts);
         let capture = |(group, _)| Self {
             tree: Arc::clone(&tree),
             keeper: Arc::clone(&keeper),
@@ -225,8 +227,8 @@ impl Source for Capture {
             .listed(|name, _| pattern.is_none_or(|pattern| pattern.matches(name))))
     }
 
-    fn obey(&self, order: &Order) -> Result<Vec<Listed>, Error> {
-        self.keeper.obey(self.group, order)
+    fn execute(&self, order: &JournalingCommand) -> Result<Vec<Listed>, Error> {
+        self.keeper.execute(self.group, order)
     }
 
     fn condition(&self) -> StoreCondition {

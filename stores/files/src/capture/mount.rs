@@ -18,7 +18,7 @@ use super::survival::Inheritance;
 use super::tree::Tree;
 use crate::Error;
 use crate::change::Name;
-use crate::disk::claim::Claim;
+use crate::disk::claim::DirLock;
 use crate::disk::mounts::{self, MountTable};
 use crate::disk::{Handle, depot, fence, is_root_user};
 use crate::error::Context;
@@ -40,7 +40,7 @@ fn threads() -> usize {
     cores.clamp(FEWEST_THREADS, MOST_THREADS)
 }
 
-fn config(claim: &Claim) -> Result<Config, Error> {
+fn config(claim: &DirLock) -> Result<Config, Error> {
     let beneath = &claim.mount;
     caller::check().context("take on other users' identities to serve", &claim.path)?;
     let mut config = Config::default();

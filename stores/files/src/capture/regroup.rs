@@ -5,11 +5,11 @@
 use std::io;
 use std::path::PathBuf;
 
-use twinlog_journal::{Body, ObjectId, StoreKind};
+use twinlog_journal::{Body, ObjectId};
 use twinlog_replicator::{GroupIndex, Handover, Journaling, ObjectName};
 
 use super::tree::Tree;
-use crate::change::{FileChange, Kind, Link, NameChange, ROOT};
+use crate::change::{FileChange, Kind, Link, NameChange, ROOT, STORE};
 use crate::membership::{Groups, Joining};
 
 /// What is to become of one object.
@@ -194,7 +194,7 @@ impl Tree {
                     (false, _) => {
                         new.scaffold_for = new.scaffold_for.without(group);
                         self.journals.of(group).append(Body::End {
-                            store: StoreKind::Files,
+                            store: STORE,
                             object: id,
                         })
                     }

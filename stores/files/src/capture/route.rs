@@ -2,13 +2,13 @@
 
 use std::io;
 
-use twinlog_journal::{Body, ObjectId, Sequence, StoreKind};
+use twinlog_journal::{Body, ObjectId, Sequence};
 use twinlog_replicator::GroupIndex;
 use twinlog_replicator::state_file::encode;
 
 use super::state::State;
 use super::tree::Tree;
-use crate::change::{ContentChange, FileChange, Kind, Link, Name, NameChange, Place};
+use crate::change::{ContentChange, FileChange, Kind, Link, Name, NameChange, Place, STORE};
 use crate::disk::{Handle, Stat};
 use crate::membership::{Groups, Joining};
 
@@ -154,7 +154,7 @@ impl Tree {
         joining: &Joining,
     ) -> Sequence {
         self.journals.of(group).append(Body::Start {
-            store: StoreKind::Files,
+            store: STORE,
             object,
             detail: &encode(joining),
         })

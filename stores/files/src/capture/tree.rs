@@ -21,7 +21,7 @@ use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
 use super::survival::{Handshake, Note, Survival};
 use crate::change::{Link, Name, ROOT};
-use crate::disk::claim::Claim;
+use crate::disk::claim::DirLock;
 use crate::disk::{Handle, Handles, Stat};
 
 /// What the kernel holds on to.
@@ -48,7 +48,7 @@ pub(super) struct Node {
 }
 
 pub(super) struct Tree {
-    pub(super) claim: Claim,
+    pub(super) claim: DirLock,
     pub(super) journals: Arc<Journals>,
     pub(super) handles: Handles,
     /// Shared by every search by name, every new name and every entry for an edit. Held alone to
@@ -70,7 +70,7 @@ pub(super) struct Tree {
 
 impl Tree {
     pub(super) fn new(
-        claim: Claim,
+        claim: DirLock,
         root: Handle,
         state: State,
         journals: Arc<Journals>,

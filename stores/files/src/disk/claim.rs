@@ -32,7 +32,7 @@ pub(crate) fn is_missing(path: &Path) -> bool {
 }
 
 /// A directory that this daemon alone is in charge of.
-pub(crate) struct Claim {
+pub(crate) struct DirLock {
     /// With no symbolic links.
     pub(crate) path: PathBuf,
     /// The mount that the directory lies on.
@@ -42,7 +42,7 @@ pub(crate) struct Claim {
     lock: File,
 }
 
-impl Claim {
+impl DirLock {
     /// Clears a stale mount of ours, and opens what lies beneath it. A fence stays.
     pub(crate) fn take(
         path: &Path,

@@ -151,16 +151,16 @@ pub(crate) fn file_time_now() -> Timestamp {
     Timestamp(now.tv_sec * 1_000_000_000 + now.tv_nsec)
 }
 
-fn time(stamp: StatxTimestamp) -> Time {
+fn time(lsn: StatxTimestamp) -> Time {
     Time {
-        seconds: stamp.tv_sec,
-        nanos: stamp.tv_nsec,
+        seconds: lsn.tv_sec,
+        nanos: lsn.tv_nsec,
     }
 }
 
-fn nanos(stamp: StatxTimestamp) -> i64 {
-    let whole = stamp.tv_sec.saturating_mul(1_000_000_000);
-    whole.saturating_add(stamp.tv_nsec.into())
+fn nanos(lsn: StatxTimestamp) -> i64 {
+    let whole = lsn.tv_sec.saturating_mul(1_000_000_000);
+    whole.saturating_add(lsn.tv_nsec.into())
 }
 
 impl Kind {

@@ -386,7 +386,7 @@ impl Arrangement<'_> {
 
     /// Leaves the object to a copy. Any of it that is in place stays known as ours.
     fn give_up(&mut self, id: ObjectId, error: &io::Error) {
-        if self.tree.is_on_disk(id) || !self.tree.roster.diverts(id) {
+        if self.tree.is_on_disk(id) || !self.tree.states.diverts(id) {
             let reason = if is_drift(error) {
                 MISSING.into()
             } else {

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
 
-use twinlog_auditor::{Difference, Kind as Finding};
 use twinlog_journal::{ObjectId, Sequence};
-use twinlog_replicator::{Error, Lane, ObjectName};
+use twinlog_replicator::{Difference, DifferenceKind as Finding, Error, ObjectName};
 
-use super::Mirror;
 use super::ask::{Ours, Theirs, ask};
 use super::tree::Tree;
 use super::watch::Touches;
+use super::{FileVerifier, Mirror};
 use crate::bypass::Effort;
 use crate::change::{Description, Kind, Link};
 use crate::copy::Goal;
@@ -35,68 +35,64 @@ impl Comparison {
         });
     }
 
-    pub(super) fn run(lane: &Lane, ids: &[ObjectId]) -> Result<Self, Error> {
-        let mut found = Self::default();
-        let (watch, mut ours) = lane.with(|turn| {
-            turn.change(|turn| turn.replica::<Mirror>().tree.workers.drain())?;
+    pub(super) fn run(verifier: &FileVerifier, ids: &[ObjectId]) -> Result<Self, Error> {
+        let FileVerifier {
+            applier, mirror, ..
+        } = verifier;
+        let ids = ids.to_vec();
+        let (mut found, watch, mut ours) = applier.hold()?.visit(mirror, move |mirror| {
+            mirror.tree.workers.drain()?;
             // So that a change which has just been made is not taken for rot.
-            turn.change(|turn| turn.replica::<Mirror>().look_for_strays(Effort::Paced))?;
-            let mirror = turn.replica::<Mirror>();
-            let _turn = mirror.tree.site.turn.lock();
-            let ours = HashMap::<_, _>::from_iter(
-                ids.iter()
-                    .filter_map(|&id| Some((id, found.look(&mirror.tree, id)?))),
-            );
-            Ok((mirror.watches.begin(ids), ours))
+            mirror.look_for_strays(Effort::Paced)?;
+            let _names = mirror.tree.site.turn.lock();
+            let mut found = Self::default();
+            let looks = ids
+                .iter()
+                .filter_map(|&id| Some((id, found.look(&mirror.tree, id)?)));
+            let ours: HashMap<_, _> = looks.collect();
+            Ok((found, mirror.watches.begin(&ids), ours))
         })?;
-        let mut channel = lane.compare()?;
+        let mut channel = applier.compare()?;
+        let is_snapshot = !applier.capture().journals_changes();
         for goal in [Goal::Audit, Goal::CloseAudit] {
             if ours.is_empty() {
                 break;
             }
             let (mut theirs, end) = ask(&mut channel, goal, &ours)?;
-            lane.after(
-                if lane.takes_snapshots() {
-                    Sequence::NONE
-                } else {
-                    end
-                },
-                |turn| {
-                    let tree = &mut turn.replica::<Mirror>().tree;
-                    let watch = watch.lock();
-                    if watch.is_empty() {
-                        return Err(Error::Busy("apply was interrupted".into()));
-                    }
-                    let mut needs_close_look = |id: ObjectId, ours: &Ours| {
-                        let Some(touches) = watch
-                            .get(&id)
-                            .filter(|_| tree.carries(id) && !tree.roster.diverts(id))
-                        else {
-                            return false;
-                        };
-                        match theirs.remove(&id) {
-                            Some(Err(reason)) => found.add(tree, id, Finding::Content, reason),
-                            // It has changed since the snapshot, and the next one copies it.
-                            None
-                            | Some(Ok(Theirs {
-                                is_steady: false, ..
-                            })) if lane.takes_snapshots() => {}
-                            Some(Ok(theirs))
-                                if goal == Goal::Audit
-                                    && touches.is_changed
-                                    && theirs.differing.first_outside(&touches.bytes).is_some() =>
-                            {
-                                return true;
-                            }
-                            Some(Ok(theirs)) => found.judge(tree, id, ours, &theirs, touches),
-                            None => found.misfit(tree, id, "the primary does not have it"),
-                        }
-                        false
+            let hold = applier.hold_after(if is_snapshot { Sequence::NONE } else { end })?;
+            if watch.lock().is_empty() {
+                return Err(Error::Busy("apply was interrupted".into()));
+            }
+            let watch = Arc::clone(&watch);
+            (found, ours) = hold.visit(mirror, move |Mirror { tree, .. }| {
+                let watch = watch.lock();
+                // Those that stay need a closer look.
+                ours.retain(|&id, ours| {
+                    let is_active = tree.carries(id) && !tree.states.diverts(id);
+                    let Some(touches) = watch.get(&id).filter(|_| is_active) else {
+                        return false;
                     };
-                    ours.retain(|&id, ours| needs_close_look(id, ours));
-                    Ok(())
-                },
-            )?;
+                    match theirs.remove(&id) {
+                        Some(Err(reason)) => found.add(tree, id, Finding::Content, reason),
+                        // It has changed since the snapshot, and the next one copies it.
+                        None
+                        | Some(Ok(Theirs {
+                            is_steady: false, ..
+                        })) if is_snapshot => {}
+                        Some(Ok(theirs))
+                            if goal == Goal::Audit
+                                && touches.is_changed
+                                && theirs.differing.first_outside(&touches.bytes).is_some() =>
+                        {
+                            return true;
+                        }
+                        Some(Ok(theirs)) => found.judge(tree, id, ours, &theirs, touches),
+                        None => found.misfit(tree, id, "the primary does not have it"),
+                    }
+                    false
+                });
+                Ok((found, ours))
+            })?;
         }
         Ok(found)
     }
@@ -108,7 +104,7 @@ impl Comparison {
 
     /// Checks the disk against the catalog. `None` if the primary need not be asked.
     fn look(&mut self, tree: &Tree, id: ObjectId) -> Option<Ours> {
-        let object = tree.catalog.get(id).filter(|_| !tree.roster.diverts(id))?;
+        let object = tree.catalog.get(id).filter(|_| !tree.states.diverts(id))?;
         let mut look = || {
             let before = self.differences.len();
             let mut opened = None;
@@ -228,7 +224,7 @@ impl Comparison {
             );
         } else if let Some(offset) = theirs.differing.first_outside(&touches.bytes) {
             let has_reason = tree.suspects.contains(&id)
-                || tree.roster.is_flagged(id)
+                || tree.states.is_flagged(id)
                 || (!tree.catalog.is_unsaved(id)
                     && tree
                         .stat(id)

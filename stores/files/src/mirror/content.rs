@@ -41,7 +41,7 @@ impl Tree {
             }
         };
         let room = Arc::clone(&self.room);
-        let roster = Arc::clone(&self.roster);
+        let states = Arc::clone(&self.states);
         let encoded = encode(change);
         let site = Arc::clone(&self.site);
         self.workers.submit(id, encoded.len(), move || {
@@ -54,7 +54,7 @@ impl Tree {
                             .strip_prefix(&site.claim.path)
                             .map_or(path(), PathBuf::from),
                     );
-                    roster.hold(
+                    states.hold(
                         id,
                         name.to_string(),
                         format!("it cannot be changed here ({error})"),
@@ -69,13 +69,13 @@ impl Tree {
 
     /// False if the object is active, and the change is to be applied.
     pub(super) fn divert(&self, sequence: Sequence, time: Timestamp, change: &Change<'_>) -> bool {
-        let is_diverted = self.roster.diverts(change.object);
+        let is_diverted = self.states.diverts(change.object);
         if is_diverted {
             let key = SpillKey {
                 commit: sequence.0,
                 index: 0,
             };
-            self.roster.divert(
+            self.states.divert(
                 change.object,
                 &Spilled {
                     key,

@@ -66,7 +66,7 @@ impl Tree {
 pub(super) struct Drafter {
     pub(super) room: Arc<Room>,
     /// How long it waits for room.
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
     /// The old copies that this round goes on from.
     pub(super) bases: HashMap<ObjectId, Arc<Handle>>,
 }
@@ -153,7 +153,7 @@ impl Drafter {
     fn judge<T>(&self, outcome: io::Result<T>) -> Result<io::Result<T>, Error> {
         match &outcome {
             // The primary may have deleted what does not fit, so the copy begins again.
-            _ if is_full(&outcome) && !self.room.has_room() => Err(Error::Halted),
+            _ if is_full(&outcome) && !self.room.has_room() => Err(Error::Cancelled),
             Err(error) if !self.room.is_objects_fault(error) => {
                 Err(Error::Unavailable(format!("cannot write a copy: {error}")))
             }
@@ -162,7 +162,7 @@ impl Drafter {
     }
 
     fn fill(&self, id: ObjectId, draft: &Draft, piece: &Piece) -> io::Result<()> {
-        self.room.wait_at_most(self.patience, || {
+        self.room.wait_at_most(self.timeout, || {
             match (piece, &draft.file, self.bases.get(&id)) {
                 (Piece::Data { offset, data }, Some(file), _) => {
                     file.writer()?.write_all_at(data, *offset)?;

@@ -9,8 +9,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
-use twinlog_journal::{ObjectId, Sequence, StoreKind};
-use twinlog_replicator::{Alarm, Brake, Channel, Error, ObjectState};
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Alarm, Channel, DeleteGuard, Error, ObjectState, StoreKind};
 
 use super::Descriptions;
 use super::draft::{Draft, Drafter, Receiver};
@@ -35,7 +35,7 @@ pub(super) struct Fetched {
     pub(super) left: Vec<ObjectId>,
     pub(super) unexplained: Unexplained,
     /// Off by the operator's word.
-    pub(super) brake: Brake,
+    pub(super) guard: DeleteGuard,
     failed: HashMap<ObjectId, String>,
     /// Those that were spilled, and for which the copy now stands in.
     renewed: Vec<ObjectId>,
@@ -62,7 +62,7 @@ impl Fetched {
             tree.unswept.remove(&id);
         }
         released.extend(
-            tree.roster
+            tree.states
                 .diverted()
                 .into_iter()
                 .filter(|&id| !self.catalog.membership(id).is_carried),
@@ -103,8 +103,8 @@ pub(super) struct Fetch<'a> {
     pub(super) tree: &'a Tree,
     pub(super) stage: &'a mut Stage,
     pub(super) progress: &'a Alarm,
-    pub(super) patience: Duration,
-    pub(super) brake: Brake,
+    pub(super) timeout: Duration,
+    pub(super) guard: DeleteGuard,
     pub(super) is_rejoining: bool,
     /// The entry that the tree is at.
     pub(super) position: Sequence,
@@ -117,7 +117,7 @@ impl Fetch<'_> {
             tree,
             stage,
             progress,
-            patience,
+            timeout,
             ..
         } = self;
         let is_accepted: bool = channel.receive()?;
@@ -142,7 +142,7 @@ impl Fetch<'_> {
             Ok(())
         })?;
         if !is_accepted && !self.is_rejoining {
-            self.brake.check(
+            self.guard.check(
                 StoreKind::Files,
                 tree.catalog.len() as u64,
                 (catalog.len() + left.len()) as u64,
@@ -158,7 +158,7 @@ impl Fetch<'_> {
             descriptions: Descriptions::new(),
             left,
             unexplained,
-            brake: self.brake,
+            guard: self.guard,
             failed: HashMap::new(),
             renewed: Vec::new(),
         };
@@ -176,7 +176,7 @@ impl Fetch<'_> {
         };
         let mut drafter = Drafter {
             room: Arc::clone(&tree.room),
-            patience,
+            timeout,
             bases: HashMap::new(),
         };
         let mut wanted = wanted.into_iter();
@@ -292,7 +292,7 @@ fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<Obje
             old.version == object.version
                 && old.membership.is_carried
                 && id != ROOT
-                && !tree.roster.diverts(id)
+                && !tree.states.diverts(id)
         };
         let is_current = old.is_some_and(|old| {
             let is_served = old.inode.is_some() && (!object.membership.is_carried || is_same(old));
@@ -306,7 +306,7 @@ fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<Obje
         }
         match unused
             .take(&sealed_name(id, object.version))
-            .filter(|_| !tree.roster.diverts(id))
+            .filter(|_| !tree.states.diverts(id))
         {
             Some(name) => object.inode = Some(Inode::from(&stage.stat_child(&name)?)),
             None => wanted.push(id),
@@ -322,9 +322,9 @@ fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<Obje
 /// A crash of the primary can have an id given out again, and the operator has not spilled its new bearer.
 fn stays_out(tree: &Tree, id: ObjectId, old: &Object, new: &Object) -> bool {
     let has_a_name_left = || id == ROOT || old.links.iter().any(|link| new.links.contains(link));
-    match tree.roster.state(id) {
+    match tree.states.state(id) {
         Some((ObjectState::Spilling, _)) => has_a_name_left(),
-        _ => tree.roster.stays_out(id),
+        _ => tree.states.stays_out(id),
     }
 }
 
@@ -443,7 +443,7 @@ impl Receiver for Intake<'_> {
             }
         }
         renewed.extend(
-            (self.tree.roster.diverts(id) && !self.tree.unswept.contains(&id)).then_some(id),
+            (self.tree.states.diverts(id) && !self.tree.unswept.contains(&id)).then_some(id),
         );
         self.count(0)
     }

@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::fs::IFlags;
-use twinlog_journal::{Body, ObjectId, Sequence, StoreKind, Timestamp};
+use twinlog_journal::{Body, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Backlog, Batch, Brake, Cause, Error, Flag, FlagCause};
+use twinlog_replicator::{Backlog, Batch, Cause, DeleteGuard, Error, Flag, FlagCause, StoreKind};
 
 use super::salvage::save_tree;
 use super::stage::Stage;
@@ -125,9 +125,9 @@ impl Inspection {
         }
     }
 
-    pub(super) fn check_brake(&self, tree: &Tree, brake: Brake) -> Result<(), Error> {
+    pub(super) fn check_guard(&self, tree: &Tree, guard: DeleteGuard) -> Result<(), Error> {
         let own = tree.catalog.len() as u64;
-        brake.check(StoreKind::Files, own + self.strangers, own)
+        guard.check(StoreKind::Files, own + self.strangers, own)
     }
 
     /// What is known already keeps its reason, which may name a process.
@@ -161,7 +161,7 @@ struct Inspector<'a> {
     tree: &'a Tree,
     expected: &'a Expected,
     /// Present if things are to be saved.
-    saving: Option<(Batch, Brake)>,
+    saving: Option<(Batch, DeleteGuard)>,
     saved: Vec<Stat>,
     /// Objects whose ctime this inspection has moved.
     unlocked: Vec<(ObjectId, Inode)>,
@@ -176,17 +176,17 @@ struct Inspector<'a> {
 }
 
 /// With `saving`, strangers and rewritten files are saved, so that an arrangement may follow. A stranger
-/// that cannot be saved is spared, unless that brake is off.
+/// that cannot be saved is spared, unless that delete guard is off.
 pub(super) fn inspect(
     tree: &mut Tree,
     stage: &Stage,
     expected: &Expected,
-    saving: Option<Brake>,
+    saving: Option<DeleteGuard>,
 ) -> Result<Inspection, Error> {
     let root = Arc::clone(tree.handles.root());
     let mut spilled = HashMap::new();
     let mut unsettled = HashSet::new();
-    for id in tree.roster.diverted() {
+    for id in tree.states.diverted() {
         let links = tree.catalog.get(id).map_or(&[][..], |object| &object.links);
         spilled.extend(links.iter().map(|link| (link.clone(), id)));
         unsettled.extend(links.iter().map(|link| link.parent).chain([id, ROOT]));
@@ -196,7 +196,7 @@ pub(super) fn inspect(
         seen: HashSet::from([ROOT]),
         replaced: Vec::new(),
         found: Inspection::default(),
-        saving: saving.map(|brake| (tree.salvage.begin(Cause::Stray), brake)),
+        saving: saving.map(|guard| (tree.salvage.begin(Cause::Stray), guard)),
         saved: Vec::new(),
         unlocked: Vec::new(),
         tree,
@@ -210,7 +210,7 @@ pub(super) fn inspect(
         inspector.found.changed.insert(ROOT);
     }
     let walked = walk(&root, Some(ROOT), |found| inspector.visit(found));
-    tree.halt.check().and(walked)?;
+    tree.cancel.check().and(walked)?;
 
     let Inspector {
         mut found,
@@ -229,7 +229,7 @@ pub(super) fn inspect(
         tree.set_inode(id, Some(inode));
     }
     let is_missing = |id: &ObjectId| {
-        !seen.contains(id) && !expected.has_object(*id) && !tree.roster.diverts(*id)
+        !seen.contains(id) && !expected.has_object(*id) && !tree.states.diverts(*id)
     };
     found
         .changed
@@ -264,7 +264,7 @@ impl Inspector<'_> {
     ) -> io::Result<Option<Option<ObjectId>>> {
         let tree = self.tree;
         let stat = &found.stat;
-        if tree.halt.check().is_err() {
+        if tree.cancel.check().is_err() {
             return Err(io::ErrorKind::Interrupted.into());
         }
         let Some(parent) = found.within else {
@@ -319,7 +319,7 @@ impl Inspector<'_> {
             self.found.spared.push(stat.key);
             if tree.answers_for(&link) && !expected.started.contains(&link) {
                 let reason = "another group was being recovered beside them".into();
-                tree.roster.flag(
+                tree.states.flag(
                     parent,
                     &Flag {
                         reason,
@@ -340,7 +340,7 @@ impl Inspector<'_> {
 
     /// False if the object must stay because it cannot be saved.
     fn save(&mut self, found: &Found<'_, Option<ObjectId>>, link: &Link) -> io::Result<bool> {
-        let Some((batch, brake)) = &mut self.saving else {
+        let Some((batch, guard)) = &mut self.saving else {
             return Ok(true);
         };
         if found.stat.kind != Kind::Directory && self.tree.is_saved(&found.stat) {
@@ -349,7 +349,7 @@ impl Inspector<'_> {
         let path = self.tree.catalog.path_of(link);
         match save_tree(batch, found.directory.child(found.name)?, path) {
             Ok(()) => self.saved.push(found.stat),
-            Err(_) if *brake == Brake::Off => {}
+            Err(_) if *guard == DeleteGuard::Off => {}
             Err(_) => return Ok(false),
         }
         Ok(true)

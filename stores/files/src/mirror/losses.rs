@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
-use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{Brake, Cause, Error};
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{Cause, DeleteGuard, Error, StoreKind};
 
 use super::fetch::Fetched;
 use super::salvage::Loss;
@@ -41,7 +41,7 @@ pub(super) fn save(
     let mut batch = tree.salvage.begin(cause);
     let limit_bytes = batch.limit_bytes();
     let loss = |id| {
-        tree.halt.check()?;
+        tree.cancel.check()?;
         let loss = match rejoin {
             Some(_) => comparison.own_change(id),
             None => comparison.loss(id, limit_bytes),
@@ -57,11 +57,11 @@ pub(super) fn save(
             lost.push(id);
         }
     }
-    if !lost.is_empty() && fetched.brake == Brake::On {
+    if !lost.is_empty() && fetched.guard == DeleteGuard::On {
         batch.require_room(bytes)?;
     }
     let mut save = |loss: Loss| match loss.save(&mut batch) {
-        Err(Error::Braked(_)) if fetched.brake == Brake::Off => Ok(()),
+        Err(Error::Guarded(_)) if fetched.guard == DeleteGuard::Off => Ok(()),
         saved => saved,
     };
     for id in lost {
@@ -104,9 +104,9 @@ impl<'a> Comparison<'a> {
         let Self { tree, fetched, .. } = self;
         let new = &fetched.catalog;
         let left: HashSet<_> = fetched.left.iter().collect();
-        // Where the brake would have held, the primary's word is not taken for what is obsolete.
+        // Where the delete guard would have held, the primary's word is not taken for what is obsolete.
         let after = (new.len() + left.len()) as u64;
-        let is_mostly_gone = Brake::On
+        let is_mostly_gone = DeleteGuard::On
             .check(StoreKind::Files, tree.catalog.len() as u64, after)
             .is_err();
         let is_candidate = |id: ObjectId, object: &Object| {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use twinlog_journal::{ObjectId, Sequence};
-use twinlog_replicator::Error;
+use twinlog_replicator::{Error, Resync, ResyncCause};
 
 use super::tree::Tree;
 use crate::catalog::{Inode, Object};
@@ -75,8 +75,11 @@ impl Tree {
             }
         }
         if is_carried {
-            self.roster
-                .start(id, self.catalog.name(id).to_string(), after);
+            self.states.request(Resync::of_object(
+                id,
+                self.catalog.name(id),
+                ResyncCause::Joined(after),
+            ));
             self.unswept.extend(
                 self.catalog
                     .get(id)

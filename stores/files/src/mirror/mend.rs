@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use rustix::fs::RenameFlags;
 use twinlog_journal::{ObjectId, Timestamp};
-use twinlog_replicator::{AfterCheckpoint, Brake, Cause, Claim, Error, Lane, Salvage, Skip};
+use twinlog_replicator::{AfterCheckpoint, Cause, CopyLease, DeleteGuard, Error, Salvage, Skip};
 
-use super::Mirror;
 use super::draft::{Draft, Drafter, Receiver};
 use super::room::Room;
 use super::salvage::Loss;
 use super::tree::Tree;
 use super::way::duplicate;
+use super::{FileVerifier, Mirror};
 use crate::catalog::{Inode, Object};
 use crate::change::{Description, Kind, Link, Name};
 use crate::copy::{Goal, Round};
@@ -24,11 +24,11 @@ use crate::error::Context;
 use crate::membership::Groups;
 
 /// A draft that waited for room would keep apply waiting too.
-const PATIENCE: Duration = Duration::ZERO;
+const TIMEOUT: Duration = Duration::ZERO;
 
 /// Its drafts have no name, so nothing is left of them after a crash.
 struct Intake<'a> {
-    claim: &'a Claim,
+    lease: &'a CopyLease,
     root: Arc<Handle>,
     room: Arc<Room>,
     drafts: HashMap<ObjectId, Result<Draft, String>>,
@@ -42,13 +42,13 @@ impl Receiver for Intake<'_> {
     ) -> Result<io::Result<Option<Handle>>, Error> {
         let create = || {
             self.room
-                .wait_at_most(PATIENCE, || self.root.create_unnamed(0o600))
+                .wait_at_most(TIMEOUT, || self.root.create_unnamed(0o600))
         };
         Ok((description.kind == Kind::File).then(create).transpose())
     }
 
     fn count(&mut self, bytes: usize) -> Result<(), Error> {
-        self.claim.count_bytes(bytes)
+        self.lease.count_bytes(bytes)
     }
 
     fn take(&mut self, id: ObjectId, draft: Result<Draft, String>) -> Result<(), Error> {
@@ -57,44 +57,50 @@ impl Receiver for Intake<'_> {
     }
 }
 
-pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
-    let mut losses = HashMap::new();
-    // The ctimes at which an inspection has saved some of them.
-    let mut saved = HashMap::new();
-    let (root, room, salvage, objects) = lane.with(|turn| {
-        // No worker may still be writing what is about to be hashed.
-        turn.change(|turn| turn.replica::<Mirror>().tree.workers.drain())?;
-        let tree = &turn.replica::<Mirror>().tree;
-        let found = |id| {
-            let Some(object) = tree.catalog.get(id) else {
-                tree.roster.release(id);
-                return None;
+pub(super) fn resync(verifier: &FileVerifier, lease: &CopyLease) -> Result<(), Error> {
+    let FileVerifier {
+        applier, mirror, ..
+    } = verifier;
+    let ids: Vec<_> = lease.ids().collect();
+    let (root, room, salvage, objects, mut losses, saved) =
+        applier.hold()?.visit(mirror, |Mirror { tree, .. }| {
+            // No worker may still be writing what is about to be hashed.
+            tree.workers.drain()?;
+            let mut losses = HashMap::new();
+            // The ctimes at which an inspection has saved some of them.
+            let mut saved = HashMap::new();
+            let found = |id| {
+                let Some(object) = tree.catalog.get(id) else {
+                    tree.states.release(id);
+                    return None;
+                };
+                let path = tree.catalog.path(id);
+                let base = (object.kind == Kind::File).then(|| tree.file_at(&path));
+                let base = base.flatten();
+                if let Some((cause, loss)) = base.clone().and_then(|old| tree.loss(id, old, path)) {
+                    saved.extend(tree.is_saved(&loss.stat).then_some((id, loss.stat.ctime)));
+                    losses.insert(id, (cause, loss));
+                }
+                Some((id, object.version, base))
             };
-            let path = tree.catalog.path(id);
-            let base = (object.kind == Kind::File).then(|| tree.file_at(&path));
-            let base = base.flatten();
-            if let Some((cause, loss)) = base.clone().and_then(|old| tree.loss(id, old, path)) {
-                saved.extend(tree.is_saved(&loss.stat).then_some((id, loss.stat.ctime)));
-                losses.insert(id, (cause, loss));
-            }
-            Some((id, object.version, base))
-        };
-        Ok((
-            Arc::clone(tree.handles.root()),
-            Arc::clone(&tree.room),
-            Arc::clone(&tree.salvage),
-            claim.ids().filter_map(found).collect::<Vec<_>>(),
-        ))
-    })?;
-    let mut channel = lane.compare()?;
+            Ok((
+                Arc::clone(tree.handles.root()),
+                Arc::clone(&tree.room),
+                Arc::clone(&tree.salvage),
+                ids.into_iter().filter_map(found).collect::<Vec<_>>(),
+                losses,
+                saved,
+            ))
+        })?;
+    let mut channel = applier.compare()?;
     let mut objects = objects.into_iter();
     let mut drafter = Drafter {
         room: Arc::clone(&room),
-        patience: PATIENCE,
+        timeout: TIMEOUT,
         bases: HashMap::new(),
     };
     let mut intake = Intake {
-        claim,
+        lease,
         root,
         room,
         drafts: HashMap::new(),
@@ -112,7 +118,7 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
         let span = drafter
             .run(&round, &mut channel, &mut intake)
             .map_err(|error| match error {
-                Error::Halted if lane.require_flowing().is_ok() => Error::Unavailable(
+                Error::Cancelled if applier.require_flowing().is_ok() => Error::Unavailable(
                     "the backup's disk has no room for a second copy of it; free space".into(),
                 ),
                 other => other,
@@ -124,45 +130,40 @@ pub(super) fn resync(lane: &Lane, claim: &Claim) -> Result<(), Error> {
             .sync_file_system()
             .map_err(|error| Error::Unavailable(format!("cannot sync a copy: {error}")))?;
         // From here on, the queue can make the copy exact with no primary.
-        let end = if lane.takes_snapshots() {
+        let end = if !applier.capture().journals_changes() {
             Default::default()
         } else {
             span.end
         };
-        lane.after(end, |turn| {
-            turn.change(|turn| {
-                turn.checkpoint(AfterCheckpoint::MoreChanges)?;
-                let ids = round
-                    .wants
-                    .iter()
-                    .map(|want| want.id)
-                    .filter(|&id| claim.holds(id));
-                let drafts = ids.map(|id| {
-                    (
-                        id,
-                        intake
-                            .drafts
-                            .remove(&id)
-                            .unwrap_or(Err("the primary does not have it".into())),
-                    )
-                });
-                let mirror = turn.replica::<Mirror>();
-                let outcomes = mirror.install(drafts.collect())?;
-                for (id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
-                    if let Some((Cause::Stray, old)) = losses.remove(id) {
-                        mirror.tree.orphans.keep(old.handle, old.path, &old.stat);
-                    }
+        let hold = applier.hold_after(end)?;
+        hold.checkpoint(AfterCheckpoint::MoreChanges)?;
+        let ids = round
+            .wants
+            .iter()
+            .map(|want| want.id)
+            .filter(|&id| lease.holds(id));
+        let lacking = || Err("the primary does not have it".into());
+        let drafts = ids.map(|id| (id, intake.drafts.remove(&id).unwrap_or_else(lacking)));
+        let drafts = drafts.collect();
+        let outcomes;
+        (outcomes, losses) = hold.visit(mirror, move |mirror| {
+            let outcomes = mirror.install(drafts)?;
+            for (id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
+                if let Some((Cause::Stray, old)) = losses.remove(id) {
+                    mirror.tree.orphans.keep(old.handle, old.path, &old.stat);
                 }
-                turn.checkpoint(AfterCheckpoint::MoreChanges)?;
-                for (id, outcome) in outcomes {
-                    match outcome {
-                        Ok(()) => claim.copied(id, &Skip::Through(span.as_of, Vec::new())),
-                        Err(reason) => claim.failed(id, &Error::Unavailable(reason)),
-                    }
-                }
-                turn.checkpoint(AfterCheckpoint::MoreChanges)
-            })
+            }
+            Ok((outcomes, losses))
         })?;
+        hold.checkpoint(AfterCheckpoint::MoreChanges)?;
+        for (id, outcome) in outcomes {
+            match outcome {
+                Ok(()) => lease.copied(id, &Skip::Through(span.as_of, Vec::new())),
+                Err(reason) => lease.failed(id, &Error::Unavailable(reason)),
+            }
+        }
+        hold.checkpoint(AfterCheckpoint::MoreChanges)?;
+        drop(hold);
         intake.drafts.clear();
     }
 }
@@ -215,9 +216,9 @@ fn save_losses(
                 _ => old.against(new, batch.limit_bytes()),
             };
             if let Some(Err(error)) = loss.map(|loss| loss.save(&mut batch))
-                && intake.claim.brake == Brake::On
+                && intake.lease.guard == DeleteGuard::On
             {
-                intake.claim.failed(id, &error);
+                intake.lease.failed(id, &error);
             }
         }
         batch.commit()?;
@@ -235,7 +236,7 @@ impl Mirror {
         drafts.sort_by_cached_key(|(id, _)| self.tree.catalog.path(*id));
         let awaited = self
             .tree
-            .roster
+            .states
             .diverted()
             .into_iter()
             .filter_map(|id| self.tree.catalog.get(id));

@@ -19,7 +19,6 @@ mod ask;
 mod compare;
 mod content;
 mod draft;
-mod examiner;
 mod fence;
 mod fetch;
 mod guard;
@@ -40,6 +39,7 @@ mod stored;
 mod strays;
 mod tenure;
 mod tree;
+mod verifier;
 mod watch;
 mod way;
 
@@ -47,20 +47,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Change, Entry, ObjectId, Sequence, StoreKind, Timestamp};
+use twinlog_journal::{Body, Change, Entry, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    AfterCheckpoint, Alarm, AwaitSpan, Backlog, Brake, Channel, Error, ObjectName, Pattern,
+    AfterCheckpoint, Alarm, AwaitSpan, Backlog, Channel, DeleteGuard, Error, ObjectName, Pattern,
     Replica, Spilled,
 };
 
-pub use self::examiner::FileExaminer;
 use self::fetch::{Fetch, Fetched};
-pub use self::open::MirrorSettings;
+pub(crate) use self::open::MirrorSettings;
 use self::stage::Stage;
 pub(crate) use self::stored::{RELICS, Stored};
 use self::tenure::Tenure;
 use self::tree::Tree;
+pub(crate) use self::verifier::FileVerifier;
 use self::watch::Watches;
 use crate::bypass::{Effort, LastScan};
 use crate::catalog::Rows;
@@ -73,8 +73,8 @@ use crate::membership::Joining;
 const STRIDE: u64 = 8192;
 const EVERYTHING: Sequence = Sequence(u64::MAX);
 /// How long a copy waits for room before it asks again what it needs. It doubles each time.
-const FIRST_PATIENCE: Duration = Duration::from_secs(30);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(30);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Phase {
@@ -108,13 +108,13 @@ struct Header {
     is_rejoining: bool,
 }
 
-pub struct Mirror {
+pub(crate) struct Mirror {
     file: CatalogFile,
     header: Header,
     tree: Tree,
     stage: Stage,
     fetched: Option<Fetched>,
-    patience: Duration,
+    timeout: Duration,
     /// A recovery has been tried, so any further one follows an error.
     recovered: bool,
     /// Journaling has started or ended since the last checkpoint.
@@ -129,7 +129,7 @@ pub struct Mirror {
 
 impl Mirror {
     fn store(&mut self, phase: Phase) -> Result<(), Error> {
-        self.tree.roster.sync()?;
+        self.tree.states.sync()?;
         self.tree.site.save_relics()?;
         self.header.phase = phase;
         self.header.unswept = self.tree.unswept.clone();
@@ -259,10 +259,6 @@ impl Drop for Mirror {
 }
 
 impl Replica for Mirror {
-    fn kind(&self) -> StoreKind {
-        StoreKind::Files
-    }
-
     fn applied(&self) -> Sequence {
         self.header.applied
     }
@@ -271,7 +267,7 @@ impl Replica for Mirror {
         self.recover_from(backlog)
     }
 
-    fn is_whole(&self) -> bool {
+    fn is_consistent(&self) -> bool {
         !self.header.needs_copy
     }
 
@@ -336,26 +332,26 @@ impl Replica for Mirror {
         &mut self,
         channel: &mut Channel,
         progress: &Alarm,
-        brake: Brake,
+        guard: DeleteGuard,
         _: AwaitSpan<'_>,
     ) -> Result<(), Error> {
         self.fetched = None;
-        let patience = self.patience;
+        let timeout = self.timeout;
         let takes_snapshots = self.takes_snapshots;
         let fetched = Fetch {
             tree: &self.tree,
             stage: &mut self.stage,
             progress,
-            patience,
-            brake,
+            timeout,
+            guard,
             is_rejoining: self.header.is_rejoining,
             position: self.header.position,
             takes_snapshots,
         }
         .run(channel);
-        self.patience = match fetched {
-            Ok(_) => FIRST_PATIENCE,
-            Err(_) => LONGEST_PATIENCE.min(self.patience * 2),
+        self.timeout = match fetched {
+            Ok(_) => FIRST_TIMEOUT,
+            Err(_) => LONGEST_TIMEOUT.min(self.timeout * 2),
         };
         self.fetched = Some(fetched?);
         Ok(())

@@ -5,24 +5,24 @@ use std::sync::Arc;
 
 use twinlog_journal::Sequence;
 use twinlog_replicator::state_table::StateTable;
-use twinlog_replicator::{Code, Error, Inlet, Rules};
+use twinlog_replicator::{ApplyContext, Code, Error, Rules};
 
 use super::fence::Fence;
 use super::site::Site;
 use super::stage::Stage;
 use super::tenure::Tenure;
 use super::tree::Tree;
-use super::{FIRST_PATIENCE, Header, Mirror, Phase, RELICS, guard};
+use super::{FIRST_TIMEOUT, Header, Mirror, Phase, RELICS, guard};
 use crate::bypass::LastScan;
 use crate::catalog::{Catalog, Object};
 use crate::catalog_file::{CatalogFile, MIRROR_CATALOG};
 use crate::change::{Name, ROOT};
-use crate::disk::claim::{self, Claim};
+use crate::disk::claim::{self, DirLock};
 use crate::disk::identity::{self, Identity};
 use crate::error::Context;
 
 /// One group's.
-pub struct MirrorSettings {
+pub(crate) struct MirrorSettings {
     /// The group's own directory.
     pub state_directory: PathBuf,
     pub workers: usize,
@@ -32,7 +32,7 @@ pub struct MirrorSettings {
     pub rejoin_folder: Option<String>,
     /// The operator's word that a directory which was emptied or replaced is the one to fill.
     pub accept_directory: bool,
-    pub inlet: Inlet,
+    pub context: ApplyContext,
 }
 
 pub(super) fn blank_header() -> Header {
@@ -54,7 +54,11 @@ pub(super) fn blank_header() -> Header {
 impl Mirror {
     /// One for each group, in the order of `rules`. Returns once the directory is read-only.
     /// Refuses one that holds files of its own.
-    pub fn open(path: &Path, rules: Rules, groups: &[MirrorSettings]) -> Result<Vec<Self>, Error> {
+    pub(crate) fn open(
+        path: &Path,
+        rules: Rules,
+        groups: &[MirrorSettings],
+    ) -> Result<Vec<Self>, Error> {
         let mut stored = Vec::new();
         for settings in groups {
             let mut file = CatalogFile::new(settings.state_directory.join(MIRROR_CATALOG));
@@ -70,7 +74,7 @@ impl Mirror {
             return Err(guard::not_the_copy(path, "is gone"));
         }
         std::fs::create_dir_all(path).context("create the directory", path)?;
-        let (claim, root) = Claim::take(path, &groups[0].state_directory)?;
+        let (claim, root) = DirLock::take(path, &groups[0].state_directory)?;
         let stat = root.stat().context("read", path)?;
         let mut identities = Vec::new();
         for ((_, header, catalog), settings) in stored.iter().zip(groups) {
@@ -98,7 +102,7 @@ impl Mirror {
             .iter()
             .map(|settings| StateTable::new(settings.state_directory.join(RELICS)))
             .collect();
-        let problems = &groups[0].inlet.problems;
+        let problems = &groups[0].context.problems;
         let site = Arc::new(Site::new(
             claim,
             root,
@@ -129,7 +133,7 @@ impl Mirror {
             mirrors.push(Self {
                 stage: Stage::new(header.stage.clone(), &tree),
                 fetched: None,
-                patience: FIRST_PATIENCE,
+                timeout: FIRST_TIMEOUT,
                 recovered: false,
                 is_regrouping: false,
                 takes_snapshots: settings.takes_snapshots,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use twinlog_journal::{Sequence, Timestamp};
-use twinlog_replicator::{Backlog, Brake, Error, Flag, FlagCause};
+use twinlog_replicator::{Backlog, DeleteGuard, Error, Flag, FlagCause};
 
 use super::arrange::arrange;
 use super::fetch::Fetched;
@@ -59,10 +59,10 @@ impl Mirror {
             let mut found = inspect(&mut self.tree, &self.stage, expected, None)?;
             has_changes = found.has_changes();
             rebuilds |= has_changes
-                && self.tree.roster.repairs_unasked()
-                && found.check_brake(&self.tree, Brake::On).is_ok();
+                && self.tree.states.repairs_unasked()
+                && found.check_guard(&self.tree, DeleteGuard::On).is_ok();
             if rebuilds {
-                found = self.keep_what_is_theirs(found, expected, Brake::On)?;
+                found = self.keep_what_is_theirs(found, expected, DeleteGuard::On)?;
             }
             found.flag(&mut self.tree);
         }
@@ -94,10 +94,10 @@ impl Mirror {
         &mut self,
         mut found: Inspection,
         expected: &Expected,
-        brake: Brake,
+        guard: DeleteGuard,
     ) -> Result<Inspection, Error> {
         if found.has_anything_to_keep() {
-            let again = inspect(&mut self.tree, &self.stage, expected, Some(brake))?;
+            let again = inspect(&mut self.tree, &self.stage, expected, Some(guard))?;
             found = found.followed_by(again);
         }
         self.header.spared.append(&mut found.spared);
@@ -145,7 +145,7 @@ impl Mirror {
             replay
                 .edited()
                 .filter(|_| was_killed)
-                .for_each(|id| self.tree.roster.flag(id, &flag));
+                .for_each(|id| self.tree.states.flag(id, &flag));
             through = replay.through;
             self.header.needs_copy = replay.has_misfit;
         }
@@ -167,16 +167,16 @@ impl Mirror {
     }
 
     /// Gives every object that is on the disk its names, and holds the rest. The tree must be at
-    /// rest. The inner error is the brake's, and leaves all as it was.
-    pub(super) fn tidy(&mut self, brake: Brake) -> Result<Result<(), Error>, Error> {
+    /// rest. The inner error is the delete guard's, and leaves all as it was.
+    pub(super) fn tidy(&mut self, guard: DeleteGuard) -> Result<Result<(), Error>, Error> {
         let site = Arc::clone(&self.tree.site);
         let _turn = site.turn.lock();
         let looked_at = file_time_now();
         let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
-        if let Err(refusal) = found.check_brake(&self.tree, brake) {
+        if let Err(refusal) = found.check_guard(&self.tree, guard) {
             return Ok(Err(refusal));
         }
-        let found = self.keep_what_is_theirs(found, &Expected::default(), brake)?;
+        let found = self.keep_what_is_theirs(found, &Expected::default(), guard)?;
         found.flag(&mut self.tree);
         self.watches.drop_all();
         self.header.reach = self.header.position;
@@ -189,7 +189,7 @@ impl Mirror {
         // The last chance to tell someone else's files from old copies of the primary's.
         let looked_at = file_time_now();
         let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
-        self.keep_what_is_theirs(found, &Expected::default(), Brake::On)?
+        self.keep_what_is_theirs(found, &Expected::default(), DeleteGuard::On)?
             .flag(&mut self.tree);
         let stage = self.stage.open();
         let stage = stage.context("open the stage in", &self.tree.root_path)?;
@@ -197,7 +197,7 @@ impl Mirror {
         let rejoin = rejoin.filter(|_| self.header.is_rejoining);
         losses::save(&self.tree, &stage, &fetched, rejoin)?;
         self.tree.sync()?;
-        self.tree.roster.drop_queues()?;
+        self.tree.states.drop_queues()?;
         let released;
         (self.header.pending, released) = fetched.replace(&mut self.tree);
         self.header.position = as_of;
@@ -208,7 +208,7 @@ impl Mirror {
         self.store(Phase::Arranging)?;
         released
             .into_iter()
-            .for_each(|id| self.tree.roster.release(id));
-        self.tree.roster.sync()
+            .for_each(|id| self.tree.states.release(id));
+        self.tree.states.sync()
     }
 }

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use twinlog_replicator::{Alarm, Halt};
+use twinlog_replicator::{Alarm, Cancel};
 
 const RETRY: Duration = Duration::from_millis(250);
 const AMPLE_BYTES: u64 = 1 << 30;
 
 pub(super) struct Room {
     path: PathBuf,
-    halt: Halt,
+    cancel: Cancel,
     full: Alarm,
     waiting_threads: Mutex<usize>,
 }
@@ -23,11 +23,11 @@ pub(super) fn is_full<T>(outcome: &io::Result<T>) -> bool {
 }
 
 impl Room {
-    pub(super) fn new(path: PathBuf, halt: Halt, full: Alarm) -> Self {
+    pub(super) fn new(path: PathBuf, cancel: Cancel, full: Alarm) -> Self {
         let waiting_threads = Mutex::new(0);
         Self {
             path,
-            halt,
+            cancel,
             full,
             waiting_threads,
         }
@@ -59,7 +59,7 @@ impl Room {
 
     pub(super) fn wait_at_most<T>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         mut step: impl FnMut() -> io::Result<T>,
     ) -> io::Result<T> {
         let mut outcome = step();
@@ -82,7 +82,7 @@ impl Room {
              Nothing is skipped",
             self.path.display()
         ));
-        while is_full(&outcome) && self.halt.check().is_ok() && began.elapsed() < patience {
+        while is_full(&outcome) && self.cancel.check().is_ok() && began.elapsed() < timeout {
             std::thread::sleep(RETRY);
             outcome = step();
         }

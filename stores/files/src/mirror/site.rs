@@ -16,7 +16,7 @@ use super::fence::Fence;
 use crate::bypass::{Changes, Effort, Monitor, TreeInodes};
 use crate::catalog::{Catalog, DenseMap};
 use crate::change::{Link, Name};
-use crate::disk::claim::Claim;
+use crate::disk::claim::DirLock;
 use crate::disk::{Handle, InodeKey};
 use crate::membership::Groups;
 
@@ -58,12 +58,12 @@ pub(super) struct Site {
     inodes: Arc<Mutex<Inodes>>,
     /// One in each group's directory, so that any can be taken out of the configuration.
     relic_files: Vec<StateTable<InodeKey>>,
-    pub(super) claim: Claim,
+    pub(super) claim: DirLock,
 }
 
 impl Site {
     pub(super) fn new(
-        claim: Claim,
+        claim: DirLock,
         root: Handle,
         rules: Rules,
         stages: Vec<Name>,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use twinlog_journal::Sequence;
 use twinlog_replicator::state_table::StateTable;
-use twinlog_replicator::{Error, remove_state};
+use twinlog_replicator::{Error, state_file};
 
 use super::open::blank_header;
 use super::{Header, Phase};
@@ -58,7 +58,7 @@ impl Stored {
         relics: &[InodeKey],
         applied: Option<Sequence>,
     ) -> Result<(), Error> {
-        remove_state(directory, [MIRROR_CATALOG, RELICS])?;
+        state_file::remove(directory, [MIRROR_CATALOG, RELICS])?;
         StateTable::new(directory.join(RELICS))
             .store(relics.iter().map(|key| (key.number, Some(key))))?;
         let position = applied.unwrap_or_default();

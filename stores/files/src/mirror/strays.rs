@@ -37,7 +37,7 @@ impl Mirror {
                 Ok::<_, Error>(())
             })?;
         }
-        self.tree.roster.sync()
+        self.tree.states.sync()
     }
 }
 
@@ -56,7 +56,7 @@ impl Tree {
             for (id, object) in self.catalog.iter() {
                 let is_recent = object.inode.is_some_and(|inode| inode.ctime >= since);
                 if is_recent || self.catalog.is_unsaved(id) {
-                    self.roster.flag(id, &flag);
+                    self.states.flag(id, &flag);
                 }
             }
         }
@@ -86,13 +86,13 @@ impl Tree {
             reason,
             cause: FlagCause::Tampering,
         };
-        ids.iter().for_each(|&id| self.roster.flag(id, &flag));
+        ids.iter().for_each(|&id| self.states.flag(id, &flag));
         self.suspects.extend(ids);
     }
 
     /// To be called before apply first changes an object, which would hide an earlier change from a scan.
     pub(super) fn check_before_change(&mut self, id: ObjectId) {
-        let is_checked = !self.catalog.is_unsaved(id) && !self.roster.diverts(id);
+        let is_checked = !self.catalog.is_unsaved(id) && !self.states.diverts(id);
         if is_checked
             && self
                 .stat(id)
@@ -128,7 +128,7 @@ impl Tree {
             .collect();
         for (id, object) in self.catalog.iter() {
             for link in &object.links {
-                if !names.is_empty() && names.remove(link) && !self.roster.diverts(id) {
+                if !names.is_empty() && names.remove(link) && !self.states.diverts(id) {
                     changed.extend([id, link.parent]);
                 }
             }
@@ -136,7 +136,7 @@ impl Tree {
         // The rest are names that no object of this group has.
         names.retain(|link| self.answers_for(link) || self.carries(link.parent));
         changed.extend(names.iter().map(|link| link.parent));
-        changed.retain(|&id| !self.roster.diverts(id));
+        changed.retain(|&id| !self.states.diverts(id));
         let is_file = |id: &&ObjectId| {
             let object = self.catalog.get(**id);
             object.is_some_and(|it| {

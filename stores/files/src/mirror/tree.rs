@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use twinlog_journal::{ObjectId, Sequence, Timestamp};
 use twinlog_replicator::{
-    Code, Error as ReplicationError, GroupIndex, Halt, Inlet, ObjectName, Roster, Salvage, Workers,
+    ApplyContext, Cancel, Code, Error as ReplicationError, GroupIndex, ObjectName, Salvage,
+    SyncStates, Workers,
 };
 
 use super::MirrorSettings;
@@ -27,8 +28,8 @@ pub(super) struct Tree {
     pub(super) handles: Handles,
     pub(super) workers: Workers,
     pub(super) room: Arc<Room>,
-    pub(super) halt: Halt,
-    pub(super) roster: Arc<Roster>,
+    pub(super) cancel: Cancel,
+    pub(super) states: Arc<SyncStates>,
     pub(super) group: GroupIndex,
     pub(super) salvage: Arc<Salvage>,
     /// Objects that may differ for a known reason, such as someone else's change, until an audit clears them.
@@ -47,12 +48,12 @@ pub(super) struct Tree {
 
 impl Tree {
     pub(super) fn new(site: Arc<Site>, group: GroupIndex, settings: &MirrorSettings) -> Self {
-        let Inlet {
-            roster,
-            halt,
+        let ApplyContext {
+            states,
+            cancel,
             problems,
             salvage,
-        } = &settings.inlet;
+        } = &settings.context;
         let root_path = site.claim.path.clone();
         Self {
             catalog: Catalog::default(),
@@ -60,11 +61,11 @@ impl Tree {
             workers: Workers::start(settings.workers, settings.work_log_bytes),
             room: Arc::new(Room::new(
                 root_path.clone(),
-                halt.clone(),
+                cancel.clone(),
                 problems.alarm(Code::DiskFull),
             )),
-            halt: halt.clone(),
-            roster: Arc::clone(roster),
+            cancel: cancel.clone(),
+            states: Arc::clone(states),
             salvage: Arc::clone(salvage),
             suspects: HashSet::new(),
             unsaved_strays: HashSet::new(),
@@ -118,7 +119,7 @@ impl Tree {
 
     /// For an object that only a copy can mend.
     pub(super) fn hold(&self, id: ObjectId, reason: String) {
-        self.roster
+        self.states
             .hold(id, self.catalog.name(id).to_string(), reason, false);
     }
 
@@ -154,8 +155,8 @@ impl Tree {
         change: &FileChange<'_>,
     ) -> Option<ObjectId> {
         let gone = self.catalog.replay(sequence, id, change);
-        if matches!(change, FileChange::Name(_)) && self.roster.diverts(id) {
-            self.roster.rename(id, self.catalog.name(id).to_string());
+        if matches!(change, FileChange::Name(_)) && self.states.diverts(id) {
+            self.states.rename(id, self.catalog.name(id).to_string());
         }
         let (gone, object) = gone?;
         if let Some(inode) = object.inode {
@@ -170,7 +171,7 @@ impl Tree {
         self.handles.forget(id);
         self.unswept.remove(&id);
         self.acquit(id);
-        self.roster.release(id);
+        self.states.release(id);
     }
 
     /// For an object that has proved equal to the primary's, or has been replaced.
@@ -194,7 +195,7 @@ impl Tree {
         for id in self.changed() {
             match self.stat(id) {
                 Ok(stat) => self.catalog.set_inode(id, Some(Inode::from(&stat))),
-                Err(_) if self.roster.diverts(id) => {}
+                Err(_) if self.states.diverts(id) => {}
                 Err(error) => Err(error).with_path("read", || self.path(id))?,
             }
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Cause, Error, WHOLE_STORE};
+use twinlog_replicator::{Cause, Error, Resync, ResyncCause, Waived};
 
 use super::salvage::save_tree;
 use super::tree::Tree;
@@ -95,11 +95,11 @@ impl Tree {
         }
         if is_carried && taken.is_some_and(|key| self.site.is_relic(key)) {
             self.unswept.insert(id);
-            self.roster.start(
+            self.states.request(Resync::of_object(
                 id,
-                twinlog_replicator::ObjectName::File(self.catalog.path_of(link)).to_string(),
-                Vec::new(),
-            );
+                twinlog_replicator::ObjectName::File(self.catalog.path_of(link)),
+                ResyncCause::Joined(Vec::new()),
+            ));
         }
         Ok(Inode::from(&self.handles.keep(id, handle).stat()?))
     }
@@ -121,7 +121,7 @@ impl Tree {
             batch.commit()
         };
         match save() {
-            Err(Error::Braked(_)) if self.roster.is_saving_waived(WHOLE_STORE) => {}
+            Err(Error::Guarded(_)) if self.states.is_saving_waived(Waived::Store) => {}
             saved => drop(saved.map_err(io::Error::other)?),
         }
         self.site.keeping_mtime(directory, || {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use twinlog_journal::Sequence;
-use twinlog_replicator::{Channel, Cut};
+use twinlog_replicator::{Channel, SnapshotBoundary};
 
 use super::read_rows::giving_way;
 use super::schema::{read_roles, send_roles};
@@ -62,13 +62,14 @@ pub(super) fn serve(shared: &Shared, channel: &mut Channel) -> Result<(), Error>
     }
     loop {
         channel.receive::<()>()?;
-        let cut: Result<Cut, String> = match cut::take(shared, &mut reader, &mut side, &locks) {
-            Err(Error::Failed(reason)) => Err(reason),
-            Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => {
-                Err("a table is locked on the primary".into())
-            }
-            taken => Ok(taken?),
-        };
+        let cut: Result<SnapshotBoundary, String> =
+            match cut::take(shared, &mut reader, &mut side, &locks) {
+                Err(Error::Failed(reason)) => Err(reason),
+                Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => {
+                    Err("a table is locked on the primary".into())
+                }
+                taken => Ok(taken?),
+            };
         channel.send(&cut)?;
         if cut.is_ok() {
             break;

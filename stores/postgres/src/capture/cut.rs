@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use twinlog_journal::{Sequence, Stamp};
-use twinlog_replicator::Cut;
+use twinlog_journal::{CommitLsn, Sequence};
+use twinlog_replicator::SnapshotBoundary;
 
 use super::Shared;
 use super::stream::require_durable;
@@ -12,13 +12,13 @@ use crate::client::Connection;
 use crate::error::protocol;
 
 /// A backup holds its apply meanwhile.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Copy)]
 pub(super) struct Commit {
     pub(super) xid: u32,
-    pub(super) stamp: Stamp,
+    pub(super) lsn: CommitLsn,
     pub(super) entry: Sequence,
 }
 
@@ -51,14 +51,14 @@ impl Visible {
     }
 
     /// `recent` has every commit up to `end` that may be invisible.
-    fn cut(&self, recent: &[Commit], end: Sequence) -> Cut {
+    fn cut(&self, recent: &[Commit], end: Sequence) -> SnapshotBoundary {
         let later = &recent[recent.iter().take_while(|commit| self.has(commit)).count()..];
-        Cut {
+        SnapshotBoundary {
             through: later.first().map_or(end, |first| first.entry.previous()),
-            stragglers: later
+            out_of_order: later
                 .iter()
                 .filter(|commit| self.has(commit))
-                .map(|commit| commit.stamp)
+                .map(|commit| commit.lsn)
                 .collect(),
             end,
         }
@@ -91,7 +91,7 @@ pub(super) fn note_waiting_commits(
     )?;
     let commits = waiting.into_iter().map(|xid| Commit {
         xid,
-        stamp: Stamp::default(),
+        lsn: CommitLsn::default(),
         entry: Sequence::NONE,
     });
     shared.flow.lock().recent.splice(..0, commits);
@@ -102,18 +102,18 @@ pub(super) fn note_waiting_commits(
 pub(super) fn until_journaled(
     shared: &Shared,
     connection: &mut Connection,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
 ) -> Result<(), Error> {
     if shared.takes_snapshots() {
         return Ok(());
     }
-    let now: Stamp =
+    let now: CommitLsn =
         connection.json("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text) - '0/0'")?;
     let mut flow = shared.flow.lock();
     shared.flowed.wait_while_for(
         &mut flow,
         |flow| flow.is_streaming && flow.reached < now,
-        patience.unwrap_or(LONGEST_WAIT),
+        timeout.unwrap_or(LONGEST_WAIT),
     );
     if flow.reached >= now {
         Ok(())
@@ -131,7 +131,7 @@ pub(super) fn take(
     reader: &mut Connection,
     side: &mut Connection,
     locks: &str,
-) -> Result<Cut, Error> {
+) -> Result<SnapshotBoundary, Error> {
     let _keeps_recent = shared.cutting.read();
     let began = Instant::now();
     let journaled = shared.appender.written();
@@ -140,7 +140,7 @@ pub(super) fn take(
             "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = '100ms'; {locks}"
         );
         let visible = Visible::read(reader, &begin)?;
-        until_journaled(shared, side, Some(PATIENCE))?;
+        until_journaled(shared, side, Some(TIMEOUT))?;
         let flow = shared.flow.lock();
         let cut = visible.cut(&flow.recent, flow.written);
         drop(flow);
@@ -148,7 +148,7 @@ pub(super) fn take(
             return require_durable(shared, cut.end).map(|()| cut);
         }
         reader.run("ROLLBACK")?;
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > TIMEOUT {
             return Err(Error::Failed(
                 "a commit is journaled and not yet visible; it may be waiting for a synchronous \
                  standby"
@@ -166,7 +166,7 @@ mod tests {
     fn commits_that_pass_an_invisible_one_are_stragglers_also_where_ids_wrap() {
         let commit = |xid, number| Commit {
             xid,
-            stamp: Stamp(number),
+            lsn: CommitLsn(number),
             entry: Sequence(number),
         };
         let recent = [
@@ -177,9 +177,9 @@ mod tests {
             commit(3, 50),
         ];
         let cut = |snapshot| Visible::parse(snapshot).unwrap().cut(&recent, Sequence(60));
-        let expected = |through, stragglers: &[u64]| Cut {
+        let expected = |through, out_of_order: &[u64]| SnapshotBoundary {
             through: Sequence(through),
-            stragglers: stragglers.iter().copied().map(Stamp).collect(),
+            out_of_order: out_of_order.iter().copied().map(CommitLsn).collect(),
             end: Sequence(60),
         };
         assert_eq!(

@@ -2,14 +2,13 @@
 
 use twinlog_replicator::Channel;
 
-use crate::Error;
 use crate::catalog::Table;
 use crate::client::Connection;
 use crate::copy::{Mend, PIECE_BYTES};
 use crate::digest::{Buckets, Total};
 use crate::error::protocol;
 use crate::lines::put_line;
-use crate::reading;
+use crate::{Error, reading};
 
 /// `reader` must be in a transaction with one snapshot.
 pub(super) fn serve(

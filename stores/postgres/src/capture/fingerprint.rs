@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use twinlog_journal::{ObjectId, Sequence, Stamp};
+use twinlog_journal::{CommitLsn, ObjectId, Sequence};
 
 use super::stream::{append, require_durable};
 use super::{Shared, cut, dump};
@@ -24,7 +24,7 @@ pub(super) enum Urgency {
 #[derive(Default)]
 pub(super) struct Fingerprints {
     /// The last one that was read, and where the WAL ended then.
-    latest: Option<(String, Stamp)>,
+    latest: Option<(String, CommitLsn)>,
     /// The last migration when this run last called on the backups.
     migration: Option<Sequence>,
     unverified_since: Option<Instant>,

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, ObjectId, Sequence, StoreKind};
+use twinlog_journal::{Body, ObjectId, Sequence};
 use twinlog_replicator::state_file::{self, encode};
 use twinlog_replicator::{GroupIndex, Handover, Selection};
 
@@ -14,6 +14,7 @@ use super::stream::require_durable;
 use super::{Shared, cut};
 use crate::Error;
 use crate::catalog::Catalog;
+use crate::change::STORE;
 use crate::client::Connection;
 use crate::narrator::remember_names;
 
@@ -71,7 +72,7 @@ impl Straddlers {
         starts: &mut Vec<(ObjectId, u64)>,
     ) -> Result<(), Error> {
         self.0.retain(|table, _| starts.contains(table));
-        let patience = if starts.iter().all(|table| self.0.contains_key(table)) {
+        let timeout = if starts.iter().all(|table| self.0.contains_key(table)) {
             Duration::ZERO
         } else {
             BRIEF
@@ -95,7 +96,7 @@ impl Straddlers {
                     .or_insert_with(|| now.clone())
                     .retain(|writer| now.contains(writer));
             }
-            if self.0.values().all(BTreeSet::is_empty) || began.elapsed() >= patience {
+            if self.0.values().all(BTreeSet::is_empty) || began.elapsed() >= timeout {
                 starts.retain(|table| self.0[table].is_empty());
                 return Ok(());
             }
@@ -112,7 +113,7 @@ pub(super) fn journal_changes(
     straddlers: &mut Straddlers,
 ) -> Result<bool, Error> {
     let all = &shared.database.members;
-    let store = StoreKind::Tables;
+    let store = STORE;
     let wanted = BTreeMap::from_iter(namespace.members(shared.group));
     let mut members = all[shared.group.get()].lock().clone();
     let known = members.tables.len();

@@ -1,7 +1,7 @@
 //! The primary's side: logical decoding, with open transactions streamed as they grow.
 //!
 //! A position is confirmed to the server only once the journal durably holds every commit before
-//! it. So after any stop a commit may be journaled twice, which a backup notices by its stamp, and
+//! it. So after any stop a commit may be journaled twice, which a backup notices by its commit LSN, and
 //! is never missed. Where the slot cannot vouch for that, a gap mark has the backups copy anew.
 //!
 //! Each group has its own publication and slot. With snapshots it has no slot, and its publication
@@ -38,9 +38,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use twinlog_journal::StoreKind;
+use twinlog_replicator::StoreKind;
 use twinlog_replicator::{
-    Alarm, Channel, Code, CopySpan, Listed, Order, Outlet, Pattern, Rules, Source, StoreCondition,
+    Alarm, CaptureContext, Channel, Code, CopySpan, JournalingCommand, Listed, Pattern, Rules,
+    Source, StoreCondition,
 };
 
 pub(crate) use self::dump::{dump_schema, read_definitions, require_dumper};
@@ -48,7 +49,7 @@ pub(crate) use self::members::Members;
 use self::namespace::Namespace;
 #[cfg(feature = "fuzz")]
 pub use self::pgoutput::fuzz as fuzz_pgoutput;
-pub use self::promote::Reservation;
+pub(crate) use self::promote::Reservation;
 pub(crate) use self::promote::promote;
 pub(crate) use self::setup::{no_such_database, require_fit, require_no_backup, require_writable};
 use self::shared::Shared;
@@ -65,7 +66,7 @@ const FAILED_RETRY: Duration = Duration::from_secs(2);
 
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
 
-pub struct CaptureSettings {
+pub(crate) struct CaptureSettings {
     pub target: Target,
     pub rules: Rules,
     /// Each group's own directory, in the order of `rules`.
@@ -80,7 +81,7 @@ pub struct CaptureSettings {
 }
 
 /// One group's part in a database.
-pub struct Capture {
+pub(crate) struct Capture {
     shared: Arc<Shared>,
     /// With its neighbours'.
     all: Vec<Arc<Shared>>,
@@ -97,8 +98,11 @@ struct Alarms {
 impl Capture {
     /// One for each group. Fails if the server answers and is unfit. One that is down is waited
     /// for in the background.
-    pub fn start(settings: CaptureSettings, outlets: &[Outlet]) -> Result<Vec<Self>, Error> {
-        let all = Shared::open(settings, outlets)?;
+    pub(crate) fn start(
+        settings: CaptureSettings,
+        contexts: &[CaptureContext],
+    ) -> Result<Vec<Self>, Error> {
+        let all = Shared::open(settings, contexts)?;
         let mut slots = Vec::new();
         for shared in &all {
             let mut slot = Slot::load(shared)?;
@@ -113,7 +117,10 @@ impl Capture {
             }
             slots.push(slot);
         }
-        let start = |((shared, slot), Outlet { problems, .. }): ((&Arc<Shared>, Slot), &Outlet)| {
+        let start = |((shared, slot), CaptureContext { problems, .. }): (
+            (&Arc<Shared>, Slot),
+            &CaptureContext,
+        )| {
             let alarms = Alarms {
                 starting: problems.alarm(Code::Syncing),
                 down: problems.alarm(Code::StoreDown),
@@ -129,11 +136,11 @@ impl Capture {
                 std::thread::spawn(move || streamer.keep_streaming(slot, &alarms)),
                 std::thread::spawn(move || surveyor.keep_surveying()),
             ];
-            if let Some(receipts) = shared.receipts.clone() {
+            if let Some(sync_acks) = shared.sync_acks.clone() {
                 let shared = Arc::clone(shared);
                 let alarm = problems.alarm(Code::SyncDegraded);
                 threads.push(std::thread::spawn(move || {
-                    standby::keep(&shared, &receipts, &alarm)
+                    standby::keep(&shared, &sync_acks, &alarm)
                 }));
             }
             Self {
@@ -142,7 +149,7 @@ impl Capture {
                 threads: threads.into(),
             }
         };
-        Ok(all.iter().zip(slots).zip(outlets).map(start).collect())
+        Ok(all.iter().zip(slots).zip(contexts).map(start).collect())
     }
 }
 
@@ -223,9 +230,9 @@ impl Source for Capture {
         let flow = shared.flow.lock();
         let is_armed = flow.is_standby
             || shared
-                .receipts
+                .sync_acks
                 .as_ref()
-                .is_none_or(|receipts| receipts.is_degraded());
+                .is_none_or(|sync_acks| sync_acks.is_degraded());
         matches!(settled, Ok(true)) && !flow.is_stale && is_armed
     }
 
@@ -246,9 +253,9 @@ impl Source for Capture {
         Ok(namespace.listed(pattern))
     }
 
-    fn obey(&self, order: &Order) -> Result<Vec<Listed>, twinlog_replicator::Error> {
+    fn execute(&self, order: &JournalingCommand) -> Result<Vec<Listed>, twinlog_replicator::Error> {
         self.shared.require_streaming()?;
-        let changed = publish::obey(&self.shared, order)?;
+        let changed = publish::execute(&self.shared, order)?;
         if !order.dry_run && !changed.is_empty() {
             // The groups that have lost a table say so before the one that has gained it.
             for shared in self

@@ -1,7 +1,7 @@
 //! The messages of the replication stream, with version 2 of the `pgoutput` plugin inside.
 
 use bytes::Buf;
-use twinlog_journal::{ObjectId, Stamp};
+use twinlog_journal::{CommitLsn, ObjectId};
 
 use crate::change::{Cell, Cells, TableChange};
 
@@ -9,7 +9,7 @@ use crate::change::{Cell, Cells, TableChange};
 pub(super) enum Event<'a> {
     /// Every commit before `wal_end` has been sent.
     Keepalive {
-        wal_end: Stamp,
+        wal_end: CommitLsn,
         wants_reply: bool,
     },
     /// A transaction that has committed is sent whole.
@@ -24,7 +24,7 @@ pub(super) enum Event<'a> {
     /// Without an id, it is of the transaction that has just begun.
     Commit {
         xid: Option<u32>,
-        end: Stamp,
+        end: CommitLsn,
         /// Since 2000.
         microseconds: i64,
     },
@@ -47,7 +47,7 @@ pub(super) enum Event<'a> {
 pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
     let data = &mut data;
     if data.try_get_u8().ok()? == b'k' {
-        let wal_end = Stamp(data.try_get_u64().ok()?);
+        let wal_end = CommitLsn(data.try_get_u64().ok()?);
         let _time = take(data, 8)?;
         let wants_reply = data.try_get_u8().ok()? != 0;
         return Some(Event::Keepalive {
@@ -74,7 +74,7 @@ pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
             } else {
                 None
             };
-            let end = Stamp(take(data, 9).and(data.try_get_u64().ok())?);
+            let end = CommitLsn(take(data, 9).and(data.try_get_u64().ok())?);
             Event::Commit {
                 xid,
                 end,

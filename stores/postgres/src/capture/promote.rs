@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use twinlog_journal::{Body, Stamp, StoreKind};
+use twinlog_journal::{Body, CommitLsn};
 use twinlog_replicator::state_file::encode;
-use twinlog_replicator::{Outlet, Rules};
+use twinlog_replicator::{CaptureContext, Rules};
 
 use super::members::Members;
 use super::namespace::Namespace;
@@ -16,6 +16,7 @@ use super::slot::Slot;
 use super::stream::require_durable;
 use super::{CaptureSettings, Shared, schema, setup};
 use crate::catalog::{Catalog, Takeover, own_name};
+use crate::change::STORE;
 use crate::client::{Connection, Purpose, literal};
 use crate::error::code;
 use crate::installed::Installed;
@@ -23,10 +24,10 @@ use crate::narrator::remember_names;
 use crate::{Error, fence};
 
 /// After this long, a takeover goes on without a slot, and the backups compare the tables.
-const SLOT_PATIENCE: Duration = Duration::from_secs(3);
+const SLOT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A temporary slot. Making one waits for every transaction on the server, so that is done ahead of time.
-pub struct Reservation {
+pub(crate) struct Reservation {
     name: String,
     session: Connection,
 }
@@ -40,7 +41,7 @@ impl Reservation {
         let name = format!("twinlog_reserved_{}", connection.pid);
         connection.run(&format!(
             "SET statement_timeout = {}",
-            SLOT_PATIENCE.as_millis()
+            SLOT_TIMEOUT.as_millis()
         ))?;
         let installed = groups.try_for_each(|group| Installed::add_group(&mut connection, group));
         match installed.and_then(|()| {
@@ -72,11 +73,11 @@ impl Reservation {
 /// Unless `is_complete`, the journal gets a gap.
 pub(crate) fn promote(
     settings: CaptureSettings,
-    outlets: &[Outlet],
+    contexts: &[CaptureContext],
     reservation: Option<Reservation>,
     is_complete: bool,
 ) -> Result<(), Error> {
-    let all = Shared::open(settings, outlets)?;
+    let all = Shared::open(settings, contexts)?;
     let connect = || all[0].connect(Purpose::Queries);
     // The slot lasts as long as its session.
     let reservation = reservation.and_then(|mut made| made.session.run("").ok().map(|_| made));
@@ -125,7 +126,7 @@ pub(crate) fn promote(
     let catalog = Catalog::read(&mut connection)?;
     let roles = schema::read_roles(&mut connection)?;
     let server = setup::read_server(&mut connection)?;
-    let from: Stamp = connection.json("SELECT pg_current_wal_flush_lsn() - '0/0'")?;
+    let from: CommitLsn = connection.json("SELECT pg_current_wal_flush_lsn() - '0/0'")?;
     for shared in &all {
         let members = Members::begin(shared, namespace.members(shared.group))?;
         remember_names(shared.state_directory(), &catalog)?;
@@ -159,7 +160,7 @@ pub(crate) fn promote(
         require_durable(
             shared,
             shared.appender.append(Body::Takeover {
-                store: StoreKind::Tables,
+                store: STORE,
                 detail: &encode(&takeover),
             }),
         )?;

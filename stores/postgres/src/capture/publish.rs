@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use twinlog_replicator::{GroupIndex, Journaling, Listed, Order};
+use twinlog_replicator::{GroupIndex, Journaling, JournalingCommand, Listed};
 
 use super::Shared;
 use super::namespace::{Found, Namespace};
@@ -225,7 +225,7 @@ fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Err
     Ok(())
 }
 
-pub(super) fn obey(shared: &Shared, order: &Order) -> Result<Vec<Listed>, Error> {
+pub(super) fn execute(shared: &Shared, order: &JournalingCommand) -> Result<Vec<Listed>, Error> {
     let mut connection = shared.connect(Purpose::Queries)?;
     let began = Instant::now();
     let mut changed = None;

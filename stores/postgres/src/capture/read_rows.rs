@@ -9,11 +9,10 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::Channel;
 
 use super::{Shared, difference};
-use crate::Error;
 use crate::catalog::Table;
 use crate::client::{Connection, Interrupt, Purpose, literal};
 use crate::copy::{PIECE_BYTES, Piece};
-use crate::reading;
+use crate::{Error, reading};
 
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// For this long after DDL, a migration is taken to be under way. It may have a short lock_timeout.
@@ -138,10 +137,10 @@ pub(super) fn giving_way(
 }
 
 /// The application comes first.
-fn give_way(keeper: &mut Connection, pids: &str, patience: &str) -> Result<(), Error> {
+fn give_way(keeper: &mut Connection, pids: &str, timeout: &str) -> Result<(), Error> {
     let ended = keeper.text(&format!(
         "SELECT pg_terminate_backend(reader) FROM unnest('{{{pids}}}'::int[]) AS reader WHERE EXISTS (SELECT FROM pg_locks \
-         WHERE NOT granted AND waitstart < clock_timestamp() - interval '{patience}' \
+         WHERE NOT granted AND waitstart < clock_timestamp() - interval '{timeout}' \
              AND '{{{pids}}}' && pg_blocking_pids(pid))"
     ))?;
     ended.map_or(Ok(()), |_| {

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use twinlog_journal::{Cycle, ObjectId, Stamp};
+use twinlog_journal::{CommitLsn, Cycle, ObjectId};
 
 use super::Shared;
 use super::schema::Migration;
@@ -22,7 +22,7 @@ pub(super) struct Sequences {
     /// As they were last journaled, each with its table.
     journaled: HashMap<ObjectId, (ObjectId, SequenceState)>,
     /// They were read after every commit up to here.
-    read_after: Stamp,
+    read_after: CommitLsn,
     is_empty: bool,
     /// The next survey journals even those that have not changed.
     restates: bool,
@@ -128,7 +128,7 @@ impl Sequences {
         &mut self,
         shared: &Shared,
         connection: &mut Connection,
-        commit: Stamp,
+        commit: CommitLsn,
         is_migration: bool,
     ) -> Result<(), Error> {
         self.is_empty &= !is_migration;

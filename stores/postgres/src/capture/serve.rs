@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
-use twinlog_journal::{Body, Mark, ObjectId, Sequence, Stamp};
+use twinlog_journal::{Body, CommitLsn, Mark, ObjectId, Sequence};
 use twinlog_replicator::{Channel, CopySpan};
 
 use super::cut::until_journaled;
@@ -17,9 +17,8 @@ use super::dump::Dumper;
 use super::namespace::Namespace;
 use super::publish::{pending, publish};
 use super::read_rows::{Snapshot, begin_at};
-use super::sequences;
 use super::stream::require_durable;
-use super::{Shared, setup, slot};
+use super::{Shared, sequences, setup, slot};
 use crate::Error;
 use crate::catalog::{Catalog, read_locale};
 use crate::client::{Connection, Interrupt, Purpose};
@@ -114,7 +113,7 @@ fn describe<'a>(
     let mut keeper = connect(Purpose::Queries)?;
     setup::require_same_database(shared, &mut keeper)?;
     let mut tries = 1..DUMP_TRIES;
-    let (as_of, members, stamp) = loop {
+    let (as_of, members, lsn) = loop {
         publish(shared, &mut keeper, interrupt)?;
         // No start or end of journaling comes between the members and the entry.
         let mut survey = shared.survey.lock();
@@ -127,7 +126,7 @@ fn describe<'a>(
         let as_of = shared.appender.append(Body::Mark(Mark::Barrier));
         drop(survey);
         require_durable(shared, as_of)?;
-        let stamp = if shared.takes_snapshots() {
+        let lsn = if shared.takes_snapshots() {
             keeper.json("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_current_wal_lsn() - '0/0'")?
         } else {
             begin_at_a_commit(&mut keeper, connect(Purpose::Replication)?)?
@@ -143,7 +142,7 @@ fn describe<'a>(
             {
                 members.entry(id).or_insert((token, Vec::new()));
             }
-            break (as_of, members, stamp);
+            break (as_of, members, lsn);
         }
         keeper.run("ROLLBACK")?;
     };
@@ -171,7 +170,7 @@ fn describe<'a>(
              FROM twinlog.altered JOIN pg_class ON oid = relation",
         )?,
         span: span_from(as_of, shared, &mut side)?,
-        stamp,
+        lsn,
         version: keeper.version,
         locale: read_locale(&mut keeper)?,
     };
@@ -196,8 +195,11 @@ fn span_from(as_of: Sequence, shared: &Shared, side: &mut Connection) -> Result<
     require_durable(shared, end).map(|()| CopySpan { as_of, end })
 }
 
-/// Returns the stamp up to which the transaction sees every commit, and past which it sees none.
-fn begin_at_a_commit(keeper: &mut Connection, mut replication: Connection) -> Result<Stamp, Error> {
+/// Returns the commit LSN up to which the transaction sees every commit, and past which it sees none.
+fn begin_at_a_commit(
+    keeper: &mut Connection,
+    mut replication: Connection,
+) -> Result<CommitLsn, Error> {
     let name = format!("twinlog_copy_{}", replication.pid);
     let created =
         slot::create(&mut replication, &name, "TEMPORARY", "export").inspect_err(|_| {

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Mark, ObjectId, Stamp, StoreKind};
+use twinlog_journal::{Body, CommitLsn, Mark, ObjectId};
 
 use super::publish::publish;
 use super::slot::Slot;
 use super::stream::{append, require_durable};
 use super::{Alarms, Shared, standby, wal_bound};
 use crate::catalog::own_name;
-use crate::change::{Doubt, TableChange};
+use crate::change::{Doubt, STORE, TableChange};
 use crate::client::{Connection, Purpose, literal};
 use crate::error::code;
 use crate::installed::Installed;
@@ -32,7 +32,7 @@ pub(super) struct Identity {
 #[derive(Deserialize)]
 pub(super) struct Server {
     pub(super) identity: Identity,
-    pub(super) wal_end: Stamp,
+    pub(super) wal_end: CommitLsn,
     /// Tells a server from its clone.
     started: String,
     wal_level: String,
@@ -147,10 +147,12 @@ pub(super) fn connect(shared: &Shared, slot: &mut Slot) -> Result<(Connection, S
     }
     let has_slot = slot.confirmed().is_some();
     let had_slot = std::mem::replace(&mut shared.flow.lock().has_slot, has_slot);
-    match &shared.receipts {
-        Some(receipts) if !had_slot || !has_slot => {
-            standby::set(shared, &mut connection, has_slot && !receipts.is_degraded())?
-        }
+    match &shared.sync_acks {
+        Some(sync_acks) if !had_slot || !has_slot => standby::set(
+            shared,
+            &mut connection,
+            has_slot && !sync_acks.is_degraded(),
+        )?,
         None if !shared.database.has_standby => standby::stand_down(&mut connection)?,
         _ => {}
     }
@@ -176,7 +178,7 @@ fn connect_and_check(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Se
     if !shared.takes_snapshots() {
         require_fit(&mut connection, target, shared.database.members.len())?;
     }
-    if shared.receipts.is_some() {
+    if shared.sync_acks.is_some() {
         standby::require_free(&mut connection)?;
     }
     require_no_backup(&mut connection, target)?;
@@ -253,9 +255,7 @@ pub(super) fn stand_by(
     slot.give_up("the group has been taking snapshots")?;
     slot.remove(&mut connection)?;
     publish(shared, &mut connection, &shared.interrupt())?;
-    shared
-        .appender
-        .append(Body::Mark(Mark::Gap(StoreKind::Tables)));
+    shared.appender.append(Body::Mark(Mark::Gap(STORE)));
     alarms.clear();
     shared.update_flow(|flow| flow.is_streaming = true);
     while shared.rest(PROBE_EVERY) {
@@ -286,9 +286,7 @@ pub(super) fn install(
     if slot.confirmed().is_none() {
         shared.flow.lock().has_slot = false;
         // Before the new slot exists, so that no crash can leave it without its gap.
-        let gap = shared
-            .appender
-            .append(Body::Mark(Mark::Gap(StoreKind::Tables)));
+        let gap = shared.appender.append(Body::Mark(Mark::Gap(STORE)));
         require_durable(shared, gap)?;
     }
     if is_unverified {

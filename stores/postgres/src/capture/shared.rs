@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, RwLock};
-use twinlog_journal::{Appender, Sequence, Stamp};
-use twinlog_replicator::{GroupIndex, JournalingErrors, Outlet, Receipts, Rules};
+use twinlog_journal::{Appender, CommitLsn, Sequence};
+use twinlog_replicator::{CaptureContext, GroupIndex, JournalingErrors, Rules, SyncAcks};
 
 use super::cut::Commit;
 use super::sequences::Sequences;
@@ -38,7 +38,7 @@ pub(super) struct Common {
 pub(super) struct Flow {
     pub(super) is_streaming: bool,
     /// Every commit up to here is in the journal.
-    pub(super) reached: Stamp,
+    pub(super) reached: CommitLsn,
     /// The journal's last entry by then.
     pub(super) written: Sequence,
     /// Journaled up to there, and not yet known to be visible.
@@ -72,7 +72,7 @@ pub(super) struct Shared {
     pub(super) database: Arc<Common>,
     pub(super) group: GroupIndex,
     pub(super) appender: Arc<Appender>,
-    pub(super) receipts: Option<Arc<Receipts>>,
+    pub(super) sync_acks: Option<Arc<SyncAcks>>,
     stopping: Arc<AtomicBool>,
     /// Apart from `flowed`, which would wake a resting thread at every read of the stream.
     stopped: Condvar,
@@ -93,7 +93,7 @@ impl Shared {
     /// One for each group.
     pub(super) fn open(
         settings: CaptureSettings,
-        outlets: &[Outlet],
+        contexts: &[CaptureContext],
     ) -> Result<Vec<Arc<Self>>, Error> {
         let members = settings
             .state_directories
@@ -102,22 +102,22 @@ impl Shared {
         let database = Arc::new(Common {
             members: members.collect::<Result<_, _>>()?,
             changing: Mutex::new(()),
-            errors: JournalingErrors::new(outlets),
+            errors: JournalingErrors::new(contexts.iter().map(|context| &context.problems)),
             is_fenced: AtomicBool::new(settings.is_fenced),
             fencing: Mutex::new(()),
-            has_standby: outlets.iter().any(|outlet| outlet.receipts.is_some()),
+            has_standby: contexts.iter().any(|context| context.sync_acks.is_some()),
             settings,
         });
-        let open = |((group, _), outlet): ((GroupIndex, _), &Outlet)| {
+        let open = |((group, _), context): ((GroupIndex, _), &CaptureContext)| {
             Arc::new(Self {
                 database: Arc::clone(&database),
-                appender: Arc::clone(&outlet.appender),
-                receipts: outlet.receipts.clone(),
+                appender: Arc::clone(&context.appender),
+                sync_acks: context.sync_acks.clone(),
                 stopping: Arc::default(),
                 stopped: Condvar::new(),
                 flow: Mutex::default(),
                 flowed: Condvar::new(),
-                survey: Mutex::new(Survey::new(&outlet.problems)),
+                survey: Mutex::new(Survey::new(&context.problems)),
                 sequences: Mutex::default(),
                 cutting: RwLock::new(()),
                 lifter: Mutex::default(),
@@ -129,7 +129,7 @@ impl Shared {
             .settings
             .rules
             .all()
-            .zip(outlets)
+            .zip(contexts)
             .map(open)
             .collect())
     }

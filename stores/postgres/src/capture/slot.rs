@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::Stamp;
+use twinlog_journal::CommitLsn;
 use twinlog_replicator::state_file;
 
 use super::Shared;
@@ -21,7 +21,7 @@ struct Recorded {
     identity: Option<Identity>,
     /// The journal has every commit up to here. It is recorded before the server is told, so a
     /// slot that is further on has been moved by someone else. Absent, there is no usable slot.
-    confirmed: Option<Stamp>,
+    confirmed: Option<CommitLsn>,
     /// The least that `twinlog.tally` can be, in a database that has those commits.
     tally: i64,
     /// The oid of the event trigger that has been there for as long as the slot has.
@@ -43,7 +43,7 @@ pub(super) struct Slot {
 
 pub(super) struct Created {
     /// The slot decodes exactly the commits after this.
-    pub(super) consistent_point: Stamp,
+    pub(super) consistent_point: CommitLsn,
     /// It sees exactly the commits before, and lasts until the connection's next command.
     pub(super) snapshot: String,
 }
@@ -64,7 +64,7 @@ pub(super) fn create(
         .and_then(|lsn| lsn.split_once('/'))
         .and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
     Ok(Created {
-        consistent_point: Stamp(point.ok_or_else(|| protocol("a new slot has no position"))?),
+        consistent_point: CommitLsn(point.ok_or_else(|| protocol("a new slot has no position"))?),
         snapshot: text(2).unwrap_or_default().to_owned(),
     })
 }
@@ -112,7 +112,7 @@ impl Slot {
         self.recorded.identity.as_ref()
     }
 
-    pub(super) fn confirmed(&self) -> Option<Stamp> {
+    pub(super) fn confirmed(&self) -> Option<CommitLsn> {
         self.recorded.confirmed
     }
 
@@ -152,7 +152,7 @@ impl Slot {
         })
     }
 
-    pub(super) fn confirm(&mut self, position: Stamp) -> Result<(), Error> {
+    pub(super) fn confirm(&mut self, position: CommitLsn) -> Result<(), Error> {
         self.record(Recorded {
             confirmed: Some(position),
             ..self.recorded.clone()
@@ -196,7 +196,7 @@ impl Slot {
 
     /// Gives the slot up unless it has every commit that the journal lacks.
     pub(super) fn check(&mut self, connection: &mut Connection) -> Result<(), Error> {
-        let found: Option<(bool, Option<Stamp>)> = connection.json(&format!(
+        let found: Option<(bool, Option<CommitLsn>)> = connection.json(&format!(
             "SELECT json_build_array(wal_status IS NOT DISTINCT FROM 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL, \
              confirmed_flush_lsn - '0/0') FROM pg_replication_slots AS s WHERE slot_name = '{}'",
             self.name()
@@ -217,7 +217,7 @@ impl Slot {
         &mut self,
         connection: &mut Connection,
         replication: &mut Connection,
-    ) -> Result<Stamp, Error> {
+    ) -> Result<CommitLsn, Error> {
         self.remove(connection)?;
         let point = create(replication, &self.name(), "", "nothing")?.consistent_point;
         self.raise_tally(connection)?;

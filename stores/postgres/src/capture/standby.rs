@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use twinlog_replicator::{Alarm, Receipts};
+use twinlog_replicator::{Alarm, SyncAcks};
 
 use super::Shared;
 use crate::catalog::own_name;
@@ -100,7 +100,7 @@ pub(super) fn set(
 
 struct Watch<'a> {
     shared: &'a Shared,
-    receipts: &'a Receipts,
+    sync_acks: &'a SyncAcks,
     alarm: &'a Alarm,
     connection: Connection,
     /// Each commit that waits, and since when.
@@ -108,7 +108,7 @@ struct Watch<'a> {
 }
 
 /// Runs until capture stops.
-pub(super) fn keep(shared: &Shared, receipts: &Receipts, alarm: &Alarm) {
+pub(super) fn keep(shared: &Shared, sync_acks: &SyncAcks, alarm: &Alarm) {
     let mut watch = None;
     loop {
         let open = || {
@@ -116,7 +116,7 @@ pub(super) fn keep(shared: &Shared, receipts: &Receipts, alarm: &Alarm) {
                 connection: shared.connect(Purpose::Queries)?,
                 waiting: HashMap::new(),
                 shared,
-                receipts,
+                sync_acks,
                 alarm,
             })
         };
@@ -152,7 +152,7 @@ pub(super) fn keep(shared: &Shared, receipts: &Receipts, alarm: &Alarm) {
         // A commit that a fence has yet to cut off must not be let through.
         if shared.is_fenced() {
             fence::raise(&mut connection, &connect)?;
-        } else if receipts.timeout().is_none() {
+        } else if sync_acks.timeout().is_none() {
             connection.run("SELECT pg_terminate_backend(pid, 2000) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND datname = current_database()")?;
         }
         stand_down(&mut connection)
@@ -194,13 +194,13 @@ impl Watch<'_> {
                 .values()
                 .any(|since| since.elapsed() >= timeout)
         };
-        if was_standby && self.receipts.timeout().is_some_and(is_overdue) {
-            self.receipts.degrade();
+        if was_standby && self.sync_acks.timeout().is_some_and(is_overdue) {
+            self.sync_acks.degrade();
         }
         // Making a slot waits for the commits that would be waiting for it.
-        let is_wanted = has_slot && !self.receipts.is_degraded() && (was_standby || is_caught_up);
+        let is_wanted = has_slot && !self.sync_acks.is_degraded() && (was_standby || is_caught_up);
         set(self.shared, &mut self.connection, is_wanted)?;
-        if is_wanted || self.receipts.is_degraded() {
+        if is_wanted || self.sync_acks.is_degraded() {
             self.alarm.clear()
         } else {
             self.alarm

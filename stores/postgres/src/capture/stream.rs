@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BufMut;
 use twinlog_journal::{
-    Body, Change, Cycle, CycleId, Mark, ObjectId, Scope, Sequence, Stamp, StoreKind, Timestamp,
+    Body, Change, CommitLsn, Cycle, CycleId, Mark, ObjectId, Scope, Sequence, Timestamp,
 };
 use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
@@ -19,7 +19,7 @@ use super::slot::Slot;
 use super::{Alarms, Shared, cut, setup};
 use crate::Error;
 use crate::catalog::own_name;
-use crate::change::TableChange;
+use crate::change::{STORE, TableChange};
 use crate::client::{Connection, Purpose, lsn};
 use crate::error::{code, protocol};
 
@@ -79,7 +79,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         }
     };
     shared.flow.lock().has_slot = true;
-    if shared.receipts.is_some() {
+    if shared.sync_acks.is_some() {
         replication.run(&format!("SET application_name = '{}'", slot.name()))?;
     }
     // The least memory makes the server send a transaction while it is open.
@@ -143,7 +143,7 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
     }
     // The server sends open transactions again from their start, and may never send their abort.
     if !stream.journaled.is_empty() {
-        shared.appender.append(Body::Mark(Mark::Abandon));
+        shared.appender.append(Body::Mark(Mark::Abandon(STORE)));
     }
     Err(error)
 }
@@ -164,9 +164,9 @@ struct Stream<'a> {
     overlaps: Overlaps,
     /// Open transactions that have changed a publication.
     publishers: HashSet<u32>,
-    reached: Stamp,
+    reached: CommitLsn,
     /// Commits that may not be confirmed yet, each as the position before it and its entry.
-    undelivered: VecDeque<(Stamp, Sequence)>,
+    undelivered: VecDeque<(CommitLsn, Sequence)>,
     lag: Duration,
     has_news: bool,
     /// Commits have been journaled since the tally was raised.
@@ -186,7 +186,7 @@ impl Stream<'_> {
         &mut self,
         slot: &mut Slot,
         alarms: &Alarms,
-        careful_until: Option<Stamp>,
+        careful_until: Option<CommitLsn>,
     ) -> Result<Infallible, Error> {
         let mut confirmed_at = Instant::now();
         let mut has_begun = false;
@@ -197,13 +197,15 @@ impl Stream<'_> {
             while let Some(data) = self.replication.buffered_data()? {
                 if !std::mem::replace(&mut has_begun, true) {
                     // For what a daemon that was killed has left open.
-                    self.shared.appender.append(Body::Mark(Mark::Abandon));
+                    self.shared
+                        .appender
+                        .append(Body::Mark(Mark::Abandon(STORE)));
                     alarms.clear();
                 }
                 let event = pgoutput::parse(&data, self.in_chunk);
                 wants_reply |= self.take(event.ok_or_else(|| protocol("a malformed change"))?)?;
             }
-            if bytes > 0 && self.lag > FAR_BEHIND && self.shared.receipts.is_none() {
+            if bytes > 0 && self.lag > FAR_BEHIND && self.shared.sync_acks.is_none() {
                 self.shared.appender.take_time(BACKLOG_SPACING);
             }
             let mut is_stale = false;
@@ -276,7 +278,10 @@ impl Stream<'_> {
                 subtransaction,
             } => {
                 if self.journaled.contains(&xid) {
-                    appender.append(Body::Rollback(cycle(xid, Some(subtransaction))));
+                    appender.append(Body::Rollback {
+                        store: STORE,
+                        cycle: cycle(xid, Some(subtransaction)),
+                    });
                 }
                 self.journaled.remove(&subtransaction);
                 self.publishers.remove(&subtransaction);
@@ -338,7 +343,7 @@ impl Stream<'_> {
         Ok(())
     }
 
-    fn commit(&mut self, xid: u32, stamp: Stamp, microseconds: i64) -> Result<(), Error> {
+    fn commit(&mut self, xid: u32, lsn: CommitLsn, microseconds: i64) -> Result<(), Error> {
         let shared = self.shared;
         let cycle = cycle(xid, None);
         let migration = self.migrations.remove(&xid);
@@ -349,13 +354,14 @@ impl Stream<'_> {
             append(shared, ObjectId(0), Some(cycle), &TableChange::Overlap);
         }
         let mut sequences = shared.sequences.lock();
-        sequences.journal_before(shared, &mut self.side, stamp, migration.is_some())?;
+        sequences.journal_before(shared, &mut self.side, lsn, migration.is_some())?;
         migration
             .iter()
             .for_each(|migration| sequences.repeat_within(shared, cycle, migration));
         let entry = shared.appender.append(Body::Commit {
+            store: STORE,
             cycle: cycle.id,
-            stamp,
+            lsn,
         });
         drop(sequences);
         if let Some(migration) = migration {
@@ -368,9 +374,9 @@ impl Stream<'_> {
             }
         }
         self.journaled.remove(&xid);
-        self.commits.push(cut::Commit { xid, stamp, entry });
+        self.commits.push(cut::Commit { xid, lsn, entry });
         self.undelivered
-            .extend(shared.receipts.iter().map(|_| (self.reached, entry)));
+            .extend(shared.sync_acks.iter().map(|_| (self.reached, entry)));
         self.lag = Timestamp::now().since(Timestamp(
             microseconds
                 .saturating_add(SERVER_EPOCH_MICROS)
@@ -385,25 +391,29 @@ impl Stream<'_> {
         let query = format!("{} '{}'", include_str!("../sql/holder.sql"), cycle.0);
         if let Some(holder) = self.side.json::<Option<Holder>>(&query)? {
             let holder = &encode(&holder);
-            self.shared.appender.append(Body::Holder { cycle, holder });
+            self.shared.appender.append(Body::Holder {
+                store: STORE,
+                cycle,
+                holder,
+            });
         }
         Ok(())
     }
 
     /// Forgets the commits that a backup has. True if the application waits for their confirmation.
-    fn await_delivery(&mut self, patience: Duration) -> bool {
-        let Some(receipts) = &self.shared.receipts else {
+    fn await_delivery(&mut self, timeout: Duration) -> bool {
+        let Some(sync_acks) = &self.shared.sync_acks else {
             self.undelivered.clear();
             return false;
         };
         if let Some(&(_, last)) = self.undelivered.back() {
-            let held = receipts.wait(last, patience);
+            let held = sync_acks.wait(last, timeout);
             self.undelivered.retain(|&(_, entry)| entry > held);
         }
         self.shared.flow.lock().is_standby
     }
 
-    fn confirmable(&self) -> Stamp {
+    fn confirmable(&self) -> CommitLsn {
         self.undelivered
             .front()
             .map_or(self.reached, |&(before, _)| before)
@@ -427,7 +437,7 @@ impl Stream<'_> {
         self.report(position, false)
     }
 
-    fn report(&mut self, position: Stamp, wants_reply: bool) -> Result<(), Error> {
+    fn report(&mut self, position: CommitLsn, wants_reply: bool) -> Result<(), Error> {
         let mut update = vec![b'r'];
         // Written, flushed and applied, then a time that the server only shows.
         [position.0, position.0, position.0, 0]
@@ -453,7 +463,7 @@ pub(super) fn append(
     let mut parts = payload.chunks(PART_BYTES).peekable();
     while let Some(payload) = parts.next() {
         let scope = parts.peek().map_or(whole, |_| Scope::Part);
-        let store = StoreKind::Tables;
+        let store = STORE;
         shared.appender.append(Body::Change(Change {
             store,
             object,

@@ -30,7 +30,7 @@ use postgres_protocol::message::backend::{DataRowBody, ErrorResponseBody, Header
 use postgres_protocol::message::frontend::{self, CopyData};
 use postgres_protocol::types::{ArrayDimension, array_to_sql};
 use serde::de::DeserializeOwned;
-use twinlog_journal::Stamp;
+use twinlog_journal::CommitLsn;
 
 pub(crate) use self::login::Purpose;
 use self::socket::{Socket, is_tick};
@@ -349,8 +349,8 @@ fn whole_message(input: &[u8]) -> Result<Option<(u8, usize)>, Error> {
     Ok((length <= input.len()).then_some((header.tag(), length)))
 }
 
-/// A stamp is the position of its commit in the primary's WAL.
-pub(crate) fn lsn(Stamp(position): Stamp) -> String {
+/// A commit LSN is the position of its commit in the primary's WAL.
+pub(crate) fn lsn(CommitLsn(position): CommitLsn) -> String {
     format!("{:X}/{:X}", position >> 32, position as u32)
 }
 

@@ -9,9 +9,8 @@ use std::os::fd::AsRawFd;
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::Target;
-use super::keywords;
 use super::tls::TlsFiles;
+use super::{Target, keywords};
 
 /// Their values are passed on as they are.
 const PASSED_ON: [&str; 10] = [

@@ -9,7 +9,6 @@ pub(crate) use self::fitness::left_behind;
 pub use self::fitness::{Requirement, Usage};
 pub use self::removal::Removal;
 use crate::client::{Connection, Purpose, never};
-
 use crate::{Error, Target};
 
 pub struct Installation {

@@ -18,9 +18,9 @@ use crate::{Error, fence, mirror};
 
 /// While a step waits for a lock, the application's own statements queue behind it.
 const LOCK_WAIT: Duration = Duration::from_millis(200);
-const LOCK_PATIENCE: Duration = Duration::from_secs(20);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
 /// For the server to notice that a daemon's sessions have ended.
-const SESSION_PATIENCE: Duration = Duration::from_secs(3);
+const SESSION_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(20);
 const WAL_SETTING: &str = "max_slot_wal_keep_size";
 
@@ -87,7 +87,7 @@ impl Removal<'_> {
         );
         let began = Instant::now();
         while self.connection.text(&in_use)?.is_some() {
-            if began.elapsed() > SESSION_PATIENCE {
+            if began.elapsed() > SESSION_TIMEOUT {
                 let finding =
                     "is in use by another twinlog daemon; stop that one, or correct `postgres`";
                 return Err(self.refusal(finding));
@@ -291,7 +291,7 @@ impl Removal<'_> {
                 }
                 done => return done.map(drop),
             }
-            if began.elapsed() > LOCK_PATIENCE {
+            if began.elapsed() > LOCK_TIMEOUT {
                 return Err(Error::Failed(
                     "an open transaction is in the way; end it, as pg_stat_activity shows it"
                         .into(),

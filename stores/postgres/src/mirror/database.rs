@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use twinlog_replicator::{FlagCause, WHOLE_STORE, first_few, printable};
+use twinlog_replicator::{DEFINITIONS, FlagCause, first_few, printable};
 
 use super::setup::Setup;
 use crate::Error;
@@ -106,7 +106,7 @@ pub(super) fn recall_unfit(setup: &Setup, connection: &mut Connection) -> Result
     let found: Option<String> = connection.json("SELECT twinlog.noted('unfit', '')")?;
     if let Some(found) = found.filter(|_| setup.audits_schema()) {
         setup.unprotected.raise(found);
-        setup.flag(WHOLE_STORE, FlagCause::Unverified, "the backup has started");
+        setup.flag(DEFINITIONS, FlagCause::Unverified, "the backup has started");
     }
     Ok(())
 }

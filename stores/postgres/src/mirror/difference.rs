@@ -164,7 +164,7 @@ impl<'a> Compared<'a> {
         if let Some(saver) = self.saver {
             let condition = format!("twinlog_place {is_extra}");
             let saved = saver.rows(connection, &table.sql_name, &condition);
-            if saved.as_ref().is_err_and(Error::is_braked) {
+            if saved.as_ref().is_err_and(Error::is_guarded) {
                 // The transaction may go on with another table.
                 connection.run(DROP_STAGING)?;
             }

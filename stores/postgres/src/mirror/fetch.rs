@@ -10,8 +10,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use twinlog_journal::{ObjectId, StoreKind};
-use twinlog_replicator::{Alarm, AwaitSpan, Brake, Cause, Channel, Level, Record, WHOLE_STORE};
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{
+    Alarm, AwaitSpan, Cause, Channel, DeleteGuard, Level, Record, Resync, ResyncCause, StoreKind,
+    Waived,
+};
 
 use super::difference::{Compared, align_identity, analyze};
 use super::load::{Load, cannot_copy, load_rows};
@@ -54,7 +57,7 @@ pub(super) fn fetch(
     setup: &Setup,
     channel: &mut Channel,
     progress: &Alarm,
-    brake: Brake,
+    guard: DeleteGuard,
     await_span: AwaitSpan<'_>,
 ) -> Result<(), Error> {
     // Taken before the snapshot is, so that no older schema replaces a newer one.
@@ -85,7 +88,7 @@ pub(super) fn fetch(
     Installed::add_group(&mut connection, &setup.settings.group)?;
     connection.run(&(Installed::as_backup(&setup.token) + FENCE))?;
 
-    let roster = &setup.settings.inlet.roster;
+    let states = &setup.settings.context.states;
     let mut old = Catalog::default();
     let mut has_copy = false;
     if earlier.is_some() {
@@ -99,11 +102,11 @@ pub(super) fn fetch(
     }
     let rejoin_folder =
         (setup.settings.rejoin_folder.clone()).filter(|_| earlier.is_some() && !has_copy);
-    let is_forced = brake == Brake::Off && roster.is_saving_waived(WHOLE_STORE);
-    let brake = if manifest.is_accepted || rejoin_folder.is_some() {
-        Brake::Off
+    let is_forced = guard == DeleteGuard::Off && states.is_saving_waived(Waived::Store);
+    let guard = if manifest.is_accepted || rejoin_folder.is_some() {
+        DeleteGuard::Off
     } else {
-        brake
+        guard
     };
     let saving = if rejoin_folder.is_some() {
         Saving::Rejoin
@@ -124,10 +127,10 @@ pub(super) fn fetch(
     };
     if old.origin != manifest.catalog.origin {
         // Their ids now stand for other tables.
-        roster
+        states
             .diverted()
             .into_iter()
-            .for_each(|id| roster.release(id));
+            .for_each(|id| states.release(id));
     }
     if saving == Saving::Rejoin {
         drop_own_objects(setup, &mut connection, &manifest, new_saver())?;
@@ -137,16 +140,16 @@ pub(super) fn fetch(
         && setup.trusts_schema.load(Ordering::Relaxed)
         && schema_audit::is_alike(setup, &mut connection, &manifest)?;
     let mut copied: Vec<_> = (setup.views(&manifest.catalog))
-        .filter(|&id| !roster.stays_out(id))
+        .filter(|&id| !states.stays_out(id))
         .collect();
     for (&id, after) in &manifest.members {
-        if after.iter().any(|handover| roster.awaits(handover)) {
-            roster.start(
+        if after.iter().any(|handover| states.awaits(handover)) {
+            states.request(Resync::of_object(
                 id,
-                table(&manifest, id)?.object_name().to_string(),
-                after.clone(),
-            );
-        } else if !roster.stays_out(id) {
+                table(&manifest, id)?.object_name(),
+                ResyncCause::Joined(after.clone()),
+            ));
+        } else if !states.stays_out(id) {
             copied.push(id);
         }
     }
@@ -160,7 +163,7 @@ pub(super) fn fetch(
         saving,
         channel,
         progress,
-        brake,
+        guard,
     };
     let mut saver = new_saver();
     let fetched = if keeps_schema {
@@ -195,7 +198,7 @@ pub(super) fn fetch(
         )?;
     }
     for id in copied.iter().filter(|id| !fetch.left_out.contains_key(id)) {
-        roster.release(*id);
+        states.release(*id);
     }
     remember_names(&setup.settings.state_directory, &manifest.catalog)
 }
@@ -274,7 +277,7 @@ struct Fetch<'a> {
     left_out: BTreeMap<ObjectId, String>,
     channel: &'a mut Channel,
     progress: &'a Alarm,
-    brake: Brake,
+    guard: DeleteGuard,
 }
 
 impl Fetch<'_> {
@@ -319,7 +322,7 @@ impl Fetch<'_> {
             return Err(Channel::unexpected().into());
         };
         let (before, after) = self.mend_each(self.copied, saver)?;
-        Ok(self.brake.check(StoreKind::Tables, before, after)?)
+        Ok(self.guard.check(StoreKind::Tables, before, after)?)
     }
 
     /// Returns how many rows the tables had, and how many they have now.
@@ -354,7 +357,7 @@ impl Fetch<'_> {
             match mend() {
                 // The other tables go on. A rejoin does not, since the node would then pass for a
                 // backup while it still had rows of its own.
-                Err(refusal) if refusal.is_braked() && self.saving != Saving::Rejoin => {
+                Err(refusal) if refusal.is_guarded() && self.saving != Saving::Rejoin => {
                     self.left_out.insert(id, refusal.to_string());
                 }
                 mended => mended.map_err(cannot_copy(table))?,
@@ -442,7 +445,7 @@ impl Fetch<'_> {
             load.receive_rows(|table, lines| {
                 load_rows(connection, table, &lines).map(|rows| after += rows)
             })?;
-            self.brake.check(StoreKind::Tables, before, after)?;
+            self.guard.check(StoreKind::Tables, before, after)?;
             old_rows.save_lost(connection, old, &manifest.catalog, saver)?;
             old_rows.save_schema(saver, self.saving == Saving::Unexplained)?;
         }
@@ -477,7 +480,7 @@ impl Fetch<'_> {
             .filter(|(.., is_own)| *is_own || !keeps_schema);
         let totals = literal(&serde_json::to_string(&totals).map_err(protocol)?);
         let record = Record::whole(Level {
-            stamp: manifest.stamp,
+            lsn: manifest.lsn,
             needed_after: as_of,
             position: as_of,
         });
@@ -486,13 +489,17 @@ impl Fetch<'_> {
         } else {
             schema::COPIED
         };
-        let roster = &setup.settings.inlet.roster;
+        let states = &setup.settings.context.states;
         // Durable before the commit, after which these tables would pass for up to date.
         for (&id, refusal) in &self.left_out {
             let name = table(manifest, id)?.object_name().to_string();
-            roster.copy_later(id, name, refusal.clone());
+            states.request(Resync::of_object(
+                id,
+                name,
+                ResyncCause::LeftOut(refusal.clone()),
+            ));
         }
-        roster.drop_queues()?;
+        states.drop_queues()?;
         connection.run(&format!(
             "{} {} UPDATE information_schema.twinlog_node SET schema_state = '{state}'; \
              UPDATE information_schema.twinlog_groups SET totals = {totals} WHERE name = {group}; {} {} {}",

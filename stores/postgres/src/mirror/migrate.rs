@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Flag, FlagCause, WHOLE_STORE};
+use twinlog_replicator::{DEFINITIONS, Flag, FlagCause, Resync, ResyncCause};
 
 use super::schema::REPLAYED;
 use super::setup::{Setup, View};
@@ -40,12 +40,12 @@ pub(super) fn give_up(setup: &Setup, reason: &str) -> Error {
 }
 
 pub(super) fn doubt_schema(setup: &Setup, reason: &str) {
-    let cause = if setup.settings.inlet.roster.repairs_unasked() {
+    let cause = if setup.settings.context.states.repairs_unasked() {
         FlagCause::Rewrite
     } else {
         FlagCause::Unverified
     };
-    setup.flag(WHOLE_STORE, cause, reason);
+    setup.flag(DEFINITIONS, cause, reason);
 }
 
 pub(super) fn verify(
@@ -54,7 +54,7 @@ pub(super) fn verify(
     doubt: Doubt,
 ) -> Result<(), Error> {
     match doubt {
-        Doubt::Replay => setup.flag(WHOLE_STORE, FlagCause::Unverified, "the schema has changed"),
+        Doubt::Replay => setup.flag(DEFINITIONS, FlagCause::Unverified, "the schema has changed"),
         Doubt::Untold if setup.audits_schema() => doubt_schema(
             setup,
             "the schema has changed in a way that fires no trigger",
@@ -62,13 +62,13 @@ pub(super) fn verify(
         Doubt::Untold => {}
         Doubt::Everything => {
             let members = Arc::clone(&setup.view.lock().members);
-            for &id in members.iter().chain([&WHOLE_STORE]) {
+            for &id in members.iter().chain([&DEFINITIONS]) {
                 setup.flag(id, FlagCause::Unverified, "twinlog has been upgraded");
             }
             connection.run(&note_verified(setup))?;
         }
     }
-    Ok(setup.settings.inlet.roster.sync()?)
+    Ok(setup.settings.context.states.sync()?)
 }
 
 /// The statement that spares other nodes a verification of everything, should this one become the primary.
@@ -99,7 +99,7 @@ pub(super) fn follow_roles(
         );
         tracing::warn!("group {}: {reason}", setup.settings.group);
         // No trigger tells of a REASSIGN OWNED, which is the likely cause.
-        setup.flag(WHOLE_STORE, FlagCause::Unverified, &reason);
+        setup.flag(DEFINITIONS, FlagCause::Unverified, &reason);
     }
     Ok(())
 }
@@ -355,7 +355,7 @@ impl Replay<'_> {
                 ddl.tag,
                 new.catalog.tables[id].object_name()
             );
-            settings.inlet.roster.flag(
+            settings.context.states.flag(
                 *id,
                 &Flag {
                     reason,
@@ -375,7 +375,7 @@ impl Replay<'_> {
         let settings = &self.setup.settings;
         let tag = &self.ddl.tag;
         let mut stale = BTreeMap::new();
-        for id in settings.inlet.roster.diverted() {
+        for id in settings.context.states.diverted() {
             let tables = self
                 .old
                 .catalog
@@ -395,7 +395,7 @@ impl Replay<'_> {
                 .map(|width| self.added_columns(relation, width))
                 .transpose()?
                 .unwrap_or_default();
-            if !added.is_empty() && settings.inlet.roster.diverts(relation.id) {
+            if !added.is_empty() && settings.context.states.diverts(relation.id) {
                 stale.insert(relation.id, format!("{tag} has outdated its queue"));
             }
             let is_doubtful = relation.is_rewritten || !self.fill(relation, added)?;
@@ -420,11 +420,11 @@ impl Replay<'_> {
             // Later changes can still find their rows only by a key that was there before.
             if key(table).is_empty()
                 || key(table) != key(old)
-                || settings.inlet.roster.diverts(relation.id)
+                || settings.context.states.diverts(relation.id)
             {
                 stale.insert(relation.id, reason);
             } else {
-                settings.inlet.roster.flag(
+                settings.context.states.flag(
                     relation.id,
                     &Flag {
                         reason,
@@ -436,10 +436,11 @@ impl Replay<'_> {
         for (id, reason) in stale.into_iter().filter(|(id, _)| new.members.contains(id)) {
             let table = &new.catalog.tables[&id];
             if !settings.procedures.contains_key(&table.name) {
-                settings
-                    .inlet
-                    .roster
-                    .outdate(id, table.object_name().to_string(), reason);
+                settings.context.states.request(Resync::of_object(
+                    id,
+                    table.object_name(),
+                    ResyncCause::Outdated(reason),
+                ));
             }
         }
         Ok(())

@@ -6,7 +6,6 @@ mod blame;
 mod convert;
 mod database;
 mod difference;
-mod examiner;
 mod fetch;
 mod guard;
 mod load;
@@ -27,19 +26,20 @@ mod schema_audit;
 mod session;
 mod setup;
 mod shared;
+mod verifier;
 mod views;
 
 use std::sync::Arc;
+use twinlog_replicator::{ApplySettings, CycleReplica, OpenReplica};
 
-use twinlog_journal::{ObjectId, Sequence, Stamp};
+use twinlog_journal::{CommitLsn, ObjectId, Sequence};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    Alarm, AwaitSpan, Brake, Channel, Code, CycleStore, FlagCause, Level, ObjectName, Record,
-    Route, Session, SessionId, Spilled, Taken, WHOLE_STORE,
+    Alarm, AwaitSpan, Channel, Code, CycleStore, DEFINITIONS, DeleteGuard, FlagCause, Level,
+    ObjectName, Record, Route, Session, SessionId, Spilled, Taken,
 };
 
 pub(crate) use self::convert::{become_backup, require_unused};
-pub use self::examiner::TableExaminer;
 pub(crate) use self::guard::{require_own_database, stored_token};
 use self::net::key_of;
 pub use self::procedures::Procedures;
@@ -47,17 +47,18 @@ pub use self::procedures::Procedures;
 pub use self::rehearsal::Rehearsal;
 pub(crate) use self::schema_audit::stored_synonyms;
 use self::session::Worker;
-pub use self::setup::MirrorSettings;
+pub(crate) use self::setup::MirrorSettings;
 pub(crate) use self::setup::WRITERS_LOCK;
 use self::setup::{Role, Setup, View};
 use self::shared::Shared;
+pub(crate) use self::verifier::TableVerifier;
 use crate::Error;
 use crate::catalog::{Catalog, Table};
 use crate::change::{Cell, TableChange};
 use crate::client::Connection;
 use crate::installed::Installed;
 
-pub struct Mirror {
+pub(crate) struct Mirror {
     setup: Arc<Setup>,
     view: View,
     members_as_of: Sequence,
@@ -75,12 +76,12 @@ pub struct Mirror {
 impl Mirror {
     /// One for each group that shares the database, with its records unless the server is down.
     /// Refuses a database that has tables of its own.
-    pub fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
+    pub(crate) fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
         let shared = Arc::new(Shared::new(&groups));
         let count = groups.len();
         let open = |(index, settings): (usize, MirrorSettings)| {
             let mut mirror = Self {
-                blocked: settings.inlet.problems.alarm(Code::ApplyBlocked),
+                blocked: settings.context.problems.alarm(Code::ApplyBlocked),
                 setup: Arc::new(Setup::new(settings, Arc::clone(&shared), index == 0)?),
                 has_followed: false,
                 view: View::default(),
@@ -97,10 +98,17 @@ impl Mirror {
         groups.into_iter().enumerate().map(open).collect()
     }
 
-    /// Once it is given its lane, that makes the examiner.
-    pub fn examiner(&self) -> impl FnOnce(twinlog_replicator::Lane) -> TableExaminer + use<> {
+    /// `records` is what `open` has found.
+    pub(crate) fn into_replica(
+        self,
+        records: Vec<Record>,
+        settings: &ApplySettings,
+    ) -> OpenReplica {
         let setup = Arc::clone(&self.setup);
-        move |lane| TableExaminer::new(lane, setup)
+        let replica = CycleReplica::new(Box::new(self), records, settings, &setup.settings.context);
+        OpenReplica::new(replica, |applier, replica| {
+            TableVerifier::new(applier, replica, setup)
+        })
     }
 
     fn set_view(&mut self, view: View) {
@@ -136,19 +144,27 @@ impl Mirror {
                 "SELECT members_as_of FROM information_schema.twinlog_groups WHERE name = {group}"
             ))?
             .unwrap_or_default();
-        type Row = (u32, u32, Stamp, Stamp, Sequence, Sequence, Option<Taken>);
+        type Row = (
+            u32,
+            u32,
+            CommitLsn,
+            CommitLsn,
+            Sequence,
+            Sequence,
+            Option<Taken>,
+        );
         let rows: Vec<Row> = connection.json(&format!(
             "SELECT coalesce(json_agg(json_build_array(worker, workers, share - '0/0', level - '0/0', needed_after, entry, taken)), '[]') \
              FROM information_schema.twinlog_applied WHERE group_name = {group}"
         ))?;
         self.control = Some(connection);
-        let record = |(worker, workers, share, stamp, needed_after, position, taken)| Record {
+        let record = |(worker, workers, share, lsn, needed_after, position, taken)| Record {
             taken,
             worker,
             workers,
             share,
             level: Level {
-                stamp,
+                lsn,
                 needed_after,
                 position,
             },
@@ -164,11 +180,11 @@ impl Mirror {
         {
             missing.clear();
             (self.setup).flag(
-                WHOLE_STORE,
+                DEFINITIONS,
                 FlagCause::Rewrite,
                 "a tablespace has been made",
             );
-            self.setup.settings.inlet.roster.sync()?;
+            self.setup.settings.context.states.sync()?;
         }
         Ok(())
     }
@@ -392,21 +408,21 @@ impl CycleStore for Mirror {
         &mut self,
         channel: &mut Channel,
         progress: &Alarm,
-        brake: Brake,
+        guard: DeleteGuard,
         await_span: AwaitSpan<'_>,
     ) -> Result<(), twinlog_replicator::Error> {
         self.control = None;
         self.drainer = None;
         let settings = &self.setup.settings;
         // Noted at once, since another group may replace the schema before this one has its turn.
-        if brake == Brake::On && self.has_followed && !settings.takes_snapshots {
+        if guard == DeleteGuard::On && self.has_followed && !settings.takes_snapshots {
             self.setup.shared.note_unexplained(&settings.group);
         }
         Ok(fetch::fetch(
             &self.setup,
             channel,
             progress,
-            brake,
+            guard,
             await_span,
         )?)
     }

@@ -28,7 +28,7 @@ pub(super) struct Plan<'a> {
 }
 
 /// One row, followed through its changes.
-struct Lineage<'a> {
+struct RowChain<'a> {
     /// Absent if it is born in this run.
     origin: Option<Key<'a>>,
     /// Absent once it is deleted.
@@ -37,7 +37,7 @@ struct Lineage<'a> {
 
 pub(super) struct Net<'a> {
     table: &'a Table,
-    rows: Vec<Lineage<'a>>,
+    rows: Vec<RowChain<'a>>,
     /// By its key now, or with no key by all its cells.
     live: HashMap<Key<'a>, SmallVec<[usize; 2]>>,
     is_keyless: bool,
@@ -75,7 +75,7 @@ impl<'a> Net<'a> {
             .get_mut(&identity)
             .and_then(SmallVec::pop)
             .unwrap_or_else(|| {
-                self.rows.push(Lineage {
+                self.rows.push(RowChain {
                     origin: Some(identity),
                     cells: None,
                 });
@@ -96,7 +96,7 @@ impl<'a> Net<'a> {
         let fits = |cells: &Cells<'_>| cells.len() == self.table.columns.len();
         match change {
             TableChange::Insert(new) if fits(&new) => {
-                self.rows.push(Lineage {
+                self.rows.push(RowChain {
                     origin: None,
                     cells: None,
                 });
@@ -131,7 +131,7 @@ impl<'a> Net<'a> {
             .peekable();
         let can_update =
             settable.peek().is_some() && settable.all(|(_, column)| !column.is_always_identity);
-        for Lineage { origin, cells } in self.rows {
+        for RowChain { origin, cells } in self.rows {
             match (origin, cells) {
                 (None, cells) => plan.inserted.extend(cells),
                 (Some(row), cells) if self.is_keyless => {

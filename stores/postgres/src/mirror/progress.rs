@@ -23,7 +23,7 @@ pub(super) fn store_record(
          ON CONFLICT (group_name, worker) DO UPDATE SET (workers, share, level, needed_after, entry, updated_at, taken) = \
          (excluded.workers, excluded.share, excluded.level, excluded.needed_after, excluded.entry, excluded.updated_at, excluded.taken);",
         lsn(*share),
-        lsn(level.stamp),
+        lsn(level.lsn),
         level.needed_after,
         level.position,
         taken.map_or("NULL".into(), |taken| literal(&taken))

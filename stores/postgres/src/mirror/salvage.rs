@@ -36,14 +36,14 @@ pub(super) fn stored_columns(
 pub(super) struct Saver {
     batch: Batch,
     /// By the operator's word, a file that has no room is left out. Otherwise it fails with
-    /// [`ReplicationError::Braked`], which leaves the batch and the connection fit for more.
+    /// [`ReplicationError::Guarded`], which leaves the batch and the connection fit for more.
     pub(super) is_waived: bool,
 }
 
 impl Saver {
     pub(super) fn new(setup: &Setup, cause: Cause) -> Self {
         Self {
-            batch: setup.settings.inlet.salvage.begin(cause),
+            batch: setup.settings.context.salvage.begin(cause),
             is_waived: false,
         }
     }
@@ -84,7 +84,7 @@ impl Saver {
             let count = cursor.fetch(connection, ROWS_AT_ONCE, add)?;
             Ok((count > 0).then_some(lines))
         });
-        if saved.as_ref().err().is_none_or(Error::is_braked) {
+        if saved.as_ref().err().is_none_or(Error::is_guarded) {
             cursor.close(connection)?;
         }
         saved
@@ -134,7 +134,7 @@ impl Saver {
             }
         };
         match write() {
-            Err(error) if error.is_braked() && self.is_waived => {
+            Err(error) if error.is_guarded() && self.is_waived => {
                 tracing::warn!("there is no room to save {name:?}, and --force goes on without it");
                 Ok(())
             }

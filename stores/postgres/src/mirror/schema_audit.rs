@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use twinlog_auditor::{Difference, Kind};
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Channel, FlagCause, WHOLE_STORE, printable};
+use twinlog_replicator::{Channel, DEFINITIONS, Difference, DifferenceKind, FlagCause, printable};
 
 use super::database;
 use super::setup::Setup;
@@ -49,7 +48,7 @@ fn own_definitions(setup: &Setup, connection: &mut Connection) -> Result<Definit
         if let Some(definitions) = read_definitions(&setup.settings.target, connection)? {
             return Ok(definitions);
         }
-        setup.settings.inlet.halt.check()?;
+        setup.settings.context.cancel.check()?;
         std::thread::sleep(BETWEEN_TRIES);
     }
 }
@@ -96,7 +95,7 @@ pub(super) fn learn_synonyms(
     };
     if !rest.differences().is_empty() && !setup.settings.takes_snapshots {
         setup.flag(
-            WHOLE_STORE,
+            DEFINITIONS,
             FlagCause::Unverified,
             "a copy has left it different",
         );
@@ -168,8 +167,8 @@ pub(super) fn compare(
 
 fn finding(name: String, detail: String) -> Difference {
     Difference {
-        id: WHOLE_STORE,
-        kind: Kind::Schema,
+        id: DEFINITIONS,
+        kind: DifferenceKind::Schema,
         name,
         detail,
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use twinlog_journal::{ObjectId, Stamp};
+use twinlog_journal::{CommitLsn, ObjectId};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{Item, Record, Session, SessionId, SpillKey, Spilled};
 
@@ -63,7 +63,7 @@ impl Worker {
             format!(
                 "INSERT INTO information_schema.twinlog_drained VALUES ({group}, {id}, '{}', {}) \
                  ON CONFLICT (group_name, object) DO UPDATE SET stamp = excluded.stamp, place = excluded.place;",
-                lsn(Stamp(key.commit)),
+                lsn(CommitLsn(key.commit)),
                 key.index
             )
         });
@@ -191,7 +191,7 @@ impl Session for Worker {
     }
 
     fn apply(&mut self, items: &[Item]) -> Result<(), twinlog_replicator::Error> {
-        self.setup.settings.inlet.halt.check()?;
+        self.setup.settings.context.cancel.check()?;
         if !std::mem::replace(&mut self.in_transaction, true) {
             self.connection.run("BEGIN")?;
         }

@@ -11,20 +11,19 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Alarm, Code, Flag, FlagCause, Inlet};
+use twinlog_replicator::{Alarm, ApplyContext, Code, Flag, FlagCause};
 
 use super::shared::Shared;
 use super::{Procedures, guard};
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Interrupt, Purpose, literal};
-
 use crate::{Error, Target};
 
 /// The first half of those locks' keys.
 pub(crate) const WRITERS_LOCK: u32 = 0x7477_696e;
 const WHOLE_DATABASE: u32 = 0;
 
-pub struct MirrorSettings {
+pub(crate) struct MirrorSettings {
     pub target: Target,
     pub group: String,
     /// The group's own directory.
@@ -37,7 +36,7 @@ pub struct MirrorSettings {
     pub procedures: BTreeMap<String, Procedures>,
     /// While the node rejoins, the name of the saved folder that takes its own rows.
     pub rejoin_folder: Option<String>,
-    pub inlet: Inlet,
+    pub context: ApplyContext,
 }
 
 #[derive(Clone, Copy)]
@@ -77,14 +76,14 @@ impl Setup {
         shared: Arc<Shared>,
         is_first: bool,
     ) -> Result<Self, Error> {
-        let halt = settings.inlet.halt.clone();
+        let cancel = settings.context.cancel.clone();
         Ok(Self {
             token: guard::token(&settings.node_directory)?,
-            interrupt: Arc::new(move || halt.check().is_err()),
+            interrupt: Arc::new(move || cancel.check().is_err()),
             view: Mutex::default(),
             trusts_schema: AtomicBool::new(true),
             refreshes: Mutex::default(),
-            unprotected: settings.inlet.problems.alarm(Code::Unprotected),
+            unprotected: settings.context.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
             is_first,
             shared,
@@ -127,7 +126,10 @@ impl Setup {
     /// Has an object compared with the primary's.
     pub(super) fn flag(&self, id: ObjectId, cause: FlagCause, reason: &str) {
         let reason = reason.to_owned();
-        self.settings.inlet.roster.flag(id, &Flag { reason, cause });
+        self.settings
+            .context
+            .states
+            .flag(id, &Flag { reason, cause });
     }
 
     pub(super) fn group_literal(&self) -> String {
@@ -193,7 +195,7 @@ impl Setup {
              SELECT to_json(pg_try_advisory_xact_lock({WRITERS_LOCK}, {key}))"
         );
         while !connection.json::<bool>(&attempt)? {
-            self.settings.inlet.halt.check()?;
+            self.settings.context.cancel.check()?;
             std::thread::sleep(Duration::from_millis(5));
         }
         Ok(())

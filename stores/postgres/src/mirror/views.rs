@@ -34,7 +34,7 @@ pub(super) fn note_stale(
     ))?;
     let reason = format!("{} has been refreshed", view.object_name());
     setup.flag(id, FlagCause::Unverified, &reason);
-    Ok(setup.settings.inlet.roster.sync()?)
+    Ok(setup.settings.context.states.sync()?)
 }
 
 /// The statement for a view that has the primary's rows.

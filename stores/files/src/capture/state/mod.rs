@@ -10,9 +10,9 @@ mod unexplained;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use twinlog_journal::{Appender, Body, Change, Mark, ObjectId, Sequence, StoreKind, Timestamp};
+use twinlog_journal::{Appender, Body, Change, Mark, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::encode;
-use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Receipts, Rules};
+use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Rules, SyncAcks};
 
 pub(super) use self::header::CLOCK_TICK_NANOS;
 pub(crate) use self::header::Header;
@@ -20,14 +20,14 @@ use self::unexplained::Findings;
 use super::guard::Occupancy;
 use super::survival::{Note, Notes};
 use crate::catalog::{Catalog, DenseMap, Object};
-use crate::change::{FileChange, Kind, Link, ROOT};
+use crate::change::{FileChange, Kind, Link, ROOT, STORE};
 use crate::disk::{InodeKey, Stat, is_root_user};
 use crate::membership::{Groups, Membership};
 
 /// The groups that share the tree.
 pub(super) struct Journals {
     pub(super) appenders: Vec<Arc<Appender>>,
-    pub(super) receipts: Vec<Option<Arc<Receipts>>>,
+    pub(super) sync_acks: Vec<Option<Arc<SyncAcks>>>,
     pub(super) rules: Rules,
     pub(super) takes_snapshots: bool,
 }
@@ -216,7 +216,7 @@ impl State {
     /// To be called whenever the journal may lack a change. It supersedes a survey under way.
     pub(super) fn begin_survey(&mut self) {
         if !self.journals.takes_snapshots {
-            self.begin_survey_at(Mark::Gap(StoreKind::Files));
+            self.begin_survey_at(Mark::Gap(STORE));
         }
     }
 
@@ -428,7 +428,7 @@ impl State {
         change: &FileChange<'_>,
         payload: &[u8],
     ) {
-        let store = StoreKind::Files;
+        let store = STORE;
         let scope = change.scope();
         let sequence = self.journals.of(group).append(Body::Change(Change {
             store,
@@ -437,7 +437,7 @@ impl State {
             object,
             payload,
         }));
-        self.catalog.stamp(sequence, object, change, |membership| {
+        self.catalog.lsn(sequence, object, change, |membership| {
             membership.carrier() == Some(group)
         });
     }

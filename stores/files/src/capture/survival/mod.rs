@@ -20,7 +20,7 @@ use self::bag::Bag;
 pub(super) use self::device::{Device, Handshake, Request};
 pub(super) use self::notes::{Note, Notes};
 use crate::disk::Handle;
-use crate::disk::claim::{Claim, real_path};
+use crate::disk::claim::{DirLock, real_path};
 use crate::disk::depot::{self, Deposit};
 
 /// What a daemon keeps up for the next one.
@@ -41,7 +41,7 @@ pub(super) struct Inheritance {
 
 /// A directory that this daemon is in charge of.
 pub(super) struct Taken {
-    pub(super) claim: Claim,
+    pub(super) claim: DirLock,
     pub(super) root: Handle,
     pub(super) survival: Option<Survival>,
     pub(super) inheritance: Option<Inheritance>,
@@ -61,7 +61,7 @@ impl Taken {
         {
             return Ok(taken);
         }
-        let (claim, root) = Claim::take(path, state)?;
+        let (claim, root) = DirLock::take(path, state)?;
         let survival =
             (is_to_be_mounted && depot::exists()).then(|| Survival::new(&claim.path, last_id));
         let survival = survival.and_then(|made| {
@@ -81,7 +81,7 @@ impl Taken {
         let deposit = depot::inherited(&path)?;
         let root = deposit.root()?;
         let device = Device::connected(deposit.device)?;
-        let claim = Claim::take_kept(&path, state, &root)?;
+        let claim = DirLock::take_kept(&path, state, &root)?;
         let (kept, handshake, notes) = Notes::open(deposit.notes, &path, last_id)?;
         let is_wanted = |id, handle: &Handle| {
             handle.stat().is_ok_and(|stat| stat.links == 0) && device.knows(id)

@@ -1,0 +1,69 @@
+//! Copies the objects that are held, new to the namespace, or asked for.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use twinlog_replicator::{CopyLease, Error, EventKind, first_few};
+
+use crate::Auditor;
+
+/// So that one large copy does not keep a small repair waiting.
+pub(crate) const THREADS: usize = 3;
+/// A fault that seems to be the whole store's is the object's, if it meets more of them while apply goes on.
+const PASSING_FAULTS: u32 = 3;
+/// How soon it sees that a back-off is over, or that another group has let go of an object.
+const BUSY_POLL: Duration = Duration::from_millis(100);
+const IDLE_POLL: Duration = Duration::from_secs(2);
+
+impl Auditor {
+    pub(crate) fn keep_repairing(&self) {
+        let states = self.applier.states();
+        while !self.applier.is_stopping() {
+            let lease = self
+                .applier
+                .require_flowing()
+                .and_then(|()| CopyLease::take(states, self.verifier.batch().copied));
+            match lease {
+                Ok(Some(lease)) => self.mend(&lease),
+                _ => states.wait(if states.is_empty() {
+                    IDLE_POLL
+                } else {
+                    BUSY_POLL
+                }),
+            }
+        }
+    }
+
+    fn mend(&self, lease: &CopyLease) {
+        match (self.verifier.resync(lease), &lease.objects[..]) {
+            (Ok(()) | Err(Error::Busy(_) | Error::Cancelled), _) => {}
+            (Err(Error::Unavailable(_)), _)
+                if lease.failures < PASSING_FAULTS || self.applier.require_flowing().is_err() => {}
+            (Err(error), [(id, ..)]) if !error.is_unreachable() => lease.failed(*id, &error),
+            (Err(error), _) => {
+                tracing::info!("group {}: a copy is put off: {error}", self.applier.group())
+            }
+        }
+        let copied: Vec<_> = lease
+            .objects
+            .iter()
+            .filter(|(id, ..)| lease.has_copied(*id))
+            .collect();
+        if copied.is_empty() {
+            return;
+        }
+        if let Err(error) = self
+            .records
+            .note_repaired(copied.iter().map(|(id, ..)| *id))
+        {
+            tracing::warn!("{error}");
+        }
+        let names = || copied.iter().map(|(_, name, _)| name.clone());
+        let reasons = BTreeSet::from_iter(copied.iter().map(|(.., reason)| reason.clone()));
+        let summary = format!("resynced {}: {}", first_few(names()), first_few(reasons));
+        tracing::info!("group {}: {summary}", self.applier.group());
+        self.applier
+            .event_log()
+            .record(EventKind::Copy, summary, names());
+    }
+}

@@ -1,0 +1,134 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+use twinlog_config::{Config, LocalNode};
+use twinlog_daemon::{Setup, Stores};
+use twinlog_problems::Failure;
+
+use crate::commands::{
+    alerts, audit, demo, init, journal, journaling, keygen, manuals, nodes, objects, pause,
+    release, run, saved, spill, status, switch, uninstall, wait,
+};
+use crate::key_file;
+use crate::offline::DATABASE_SYNTAX;
+use crate::output::Output;
+
+const EXIT_CODES: &str = "\
+Exit codes: 0 fine, 1 failed, 2 bad usage or configuration, 3 degraded, damage
+found or timed out, 4 daemon or peer unreachable, 5 refused for safety.";
+
+/// Keeps an application's files and PostgreSQL tables live on a second Linux node.
+#[derive(Parser)]
+#[command(name = "twinlog", version, after_help = EXIT_CODES)]
+pub struct Args {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) global: Global,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options of every command")]
+pub(crate) struct Global {
+    /// The configuration file, the same on every node
+    #[arg(long, global = true, value_name = "FILE", env = "TWINLOG_CONFIG")]
+    #[arg(default_value = "/etc/twinlog/twinlog.toml")]
+    pub(crate) config: PathBuf,
+    /// This node's name in that file [default: the host name]
+    #[arg(long, global = true, value_name = "NAME", env = "TWINLOG_NODE")]
+    node: Option<String>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a real pair in a scratch folder, check it and clean up
+    Demo(demo::Args),
+    /// Write a configuration and a key for a new pair
+    Init(init::Args),
+    /// Write only the key
+    Keygen(keygen::Args),
+    /// Test this node's set-up and its peers, and give the fix for each fault
+    Check,
+    /// Run this node's daemon in the foreground
+    Run(run::Args),
+    /// Say whether the backups are up to date, and what to do if not
+    Status(status::Args),
+    /// Return when every change made so far is applied on every backup
+    Wait(wait::Args),
+    /// Stop applying changes on this backup; receiving goes on
+    Pause(pause::Args),
+    /// Go on applying changes on this backup
+    Resume(pause::Args),
+    /// List objects, with their group, state and last audit
+    Objects(objects::Args),
+    /// Start, end or move journaling, or read this node's journal
+    #[command(subcommand)]
+    Journal(journal::Command),
+    /// Start journaling all that start_journaling matches
+    Deploy(journaling::Options),
+    /// Take a snapshot, or apply what waits for apply_every, now
+    Refresh(nodes::Scope),
+    /// Queue an object's changes on the backups, while all else goes on
+    Spill(spill::SpillArgs),
+    /// Apply a spilled object's queue, and make it active again
+    Activate(spill::ActivateArgs),
+    /// Copy what differs in an object, while all else goes on
+    Resync(spill::ResyncArgs),
+    /// Compare the backups with the primary, and repair them if asked
+    Audit(audit::Args),
+    /// List or discard what repairs, resyncs and rejoins have saved on this node
+    Saved(saved::Args),
+    /// Make a backup the primary, and the primary its backup, with no loss
+    Switchover(switch::SwitchoverArgs),
+    /// Make this backup the primary, because the primary has failed
+    Failover(switch::FailoverArgs),
+    /// Save what only this node has, and make it a backup
+    Rejoin(switch::Options),
+    /// Fence this primary until `twinlog failover` is run on some node
+    Demote(switch::Options),
+    /// List recent switches, audits and copies
+    History(nodes::Scope),
+    /// List active and recent alerts, or send one as a test
+    Alerts(alerts::Args),
+    /// Give the application its plain directory, if the daemon is not coming back
+    Release(release::Args),
+    /// Remove twinlog from this node's directories and databases; the data stays
+    Uninstall(uninstall::Args),
+    /// Print a script that completes these commands in a shell
+    Completions(manuals::CompletionsArgs),
+    /// Write a manual page for each command
+    Man(manuals::ManArgs),
+}
+
+impl Args {
+    pub fn output(&self) -> Output {
+        self.global.output()
+    }
+}
+
+impl Global {
+    pub(crate) fn output(&self) -> Output {
+        if self.json {
+            Output::Json
+        } else {
+            Output::Text
+        }
+    }
+
+    /// All that a daemon is given.
+    pub(crate) fn setup(&self, stores: Arc<dyn Stores>) -> Result<Setup, Failure> {
+        let local = self.local_node()?;
+        let key = key_file::load(&local.config.key_file)?;
+        Ok(Setup { local, key, stores })
+    }
+
+    pub(crate) fn local_node(&self) -> Result<LocalNode, Failure> {
+        Config::load(&self.config, DATABASE_SYNTAX)?.into_local(self.node.as_deref())
+    }
+}

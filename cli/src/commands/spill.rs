@@ -1,0 +1,231 @@
+//! `twinlog spill`, `activate`, `resync` and `refresh`
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::json;
+use twinlog_daemon::protocol::{ObjectCommand, ObjectOutcome, Work};
+use twinlog_problems::{Exit, Failure, first_few};
+use twinlog_replicator::{ObjectState, Pattern};
+
+use super::moment::Moment;
+use super::nodes::{Answers, Nodes, Scope, report};
+use crate::commands::Global;
+use crate::output::confirm;
+
+/// More than this many failures of single objects are only counted.
+const MOST_FAILURES: usize = 10;
+
+#[derive(clap::Args)]
+struct Target {
+    /// Such as file:uploads, 'file:**/*.png' or table:public.orders
+    object: Pattern,
+    #[command(flatten)]
+    scope: Scope,
+    /// Only list the objects that it would act on
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SpillArgs {
+    #[command(flatten)]
+    target: Target,
+    /// Apply the changes that came before this command (the default)
+    #[arg(long)]
+    drain: bool,
+    /// Drop the changes that have been received and not applied. `activate` then resyncs
+    #[arg(long, conflicts_with = "drain")]
+    discard: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ActivateArgs {
+    #[command(flatten)]
+    target: Target,
+    /// For an object that was restored by hand: skip the changes before a position (1:4200) or a time
+    #[arg(long, value_name = "POSITION|TIME")]
+    from: Option<Moment>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ResyncArgs {
+    #[command(flatten)]
+    target: Target,
+    /// Go ahead even if that deletes most of a backup, or destroys what `saved_limit` has no room to save
+    #[arg(long)]
+    force: bool,
+}
+
+/// Its JSON fields are a promise to users' programs.
+#[derive(Serialize)]
+struct Object<'a> {
+    object: &'a str,
+    group: &'a str,
+    node: &'a str,
+    state: ObjectState,
+    reason: Option<&'a str>,
+}
+
+impl<'a> Object<'a> {
+    fn new((node, steered): &'a (&str, ObjectOutcome)) -> Self {
+        Self {
+            object: &steered.object,
+            group: &steered.group,
+            state: steered.state,
+            reason: steered.reason.as_deref(),
+            node,
+        }
+    }
+}
+
+/// A line for each state on each node.
+fn by_state(objects: &[Object<'_>]) -> String {
+    let mut names = BTreeMap::<_, Vec<_>>::new();
+    for object in objects {
+        names
+            .entry((object.node, object.state))
+            .or_default()
+            .push(object.object.to_owned());
+    }
+    let line = |((node, state), names): ((_, ObjectState), _)| {
+        format!("{} on {node}: {}", state.name(), first_few(names))
+    };
+    names.into_iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub(super) async fn spill(args: &SpillArgs, global: &Global) -> Result<Exit, Failure> {
+    steer(
+        &args.target,
+        ObjectCommand::Spill {
+            discard: args.discard,
+        },
+        global,
+    )
+    .await
+}
+
+pub(super) async fn activate(args: &ActivateArgs, global: &Global) -> Result<Exit, Failure> {
+    if let Some(Moment::Time(time)) = args.from
+        && time > jiff::Timestamp::now()
+    {
+        return Err(Failure::usage(format!(
+            "--from is {time}, which is in the future; give the time of what was restored"
+        )));
+    }
+    steer(
+        &args.target,
+        ObjectCommand::Activate {
+            from: args.from.map(Moment::skip),
+        },
+        global,
+    )
+    .await
+}
+
+pub(super) async fn resync(args: &ResyncArgs, global: &Global) -> Result<Exit, Failure> {
+    steer(
+        &args.target,
+        ObjectCommand::Resync { force: args.force },
+        global,
+    )
+    .await
+}
+
+pub(super) async fn refresh(scope: &Scope, global: &Global) -> Result<Exit, Failure> {
+    let local = global.local_node()?;
+    let nodes = Nodes::find(&local, scope).await?;
+    let Answers { items, failures } = nodes.ask_backups(&Work::Refresh).await.require_any()?;
+    let (failed, errors) = report(failures.into_iter().map(|(_, failure)| failure));
+    let behind: Vec<_> = items.iter().map(Object::new).collect();
+    let is_held = behind
+        .iter()
+        .any(|object| object.state == ObjectState::Held);
+    let exit = failed.unwrap_or(if is_held { Exit::Degraded } else { Exit::Fine });
+    let text = match &behind[..] {
+        [] => "the backups have taken up every change so far".into(),
+        behind => format!(
+            "the backups have taken up every change so far, but for these:\n{}",
+            by_state(behind)
+        ),
+    };
+    let result = json!({ "refreshed": exit == Exit::Fine, "objects": behind, "errors": errors });
+    global.output().conclude(exit, &result, &text)
+}
+
+async fn ask<'a>(
+    nodes: &Nodes<'a>,
+    pattern: &Pattern,
+    how: &ObjectCommand,
+    dry_run: bool,
+) -> Result<Answers<'a, ObjectOutcome>, Failure> {
+    let work = Work::Objects {
+        pattern: pattern.clone(),
+        how: how.clone(),
+        dry_run,
+    };
+    let answers = nodes.ask_backups(&work).await.require_any()?;
+    if answers.items.is_empty() {
+        Err(Failure::usage(format!(
+            "no replicated object matches {pattern}; `twinlog objects` lists them"
+        )))
+    } else {
+        Ok(answers)
+    }
+}
+
+async fn steer(target: &Target, how: ObjectCommand, global: &Global) -> Result<Exit, Failure> {
+    let local = global.local_node()?;
+    let Target {
+        object: pattern,
+        dry_run,
+        ..
+    } = target;
+    let nodes = Nodes::find(&local, &target.scope).await?;
+    if matches!(how, ObjectCommand::Spill { discard: true }) && !dry_run && !target.yes {
+        let chosen = ask(&nodes, pattern, &how, true).await?.items;
+        let names = first_few(
+            chosen
+                .iter()
+                .map(|(node, steered)| format!("{} on {node}", steered.object)),
+        );
+        confirm(&format!(
+            "--discard drops the unapplied changes of {names}, which then needs a resync"
+        ))?;
+    }
+    let Answers {
+        mut items,
+        failures,
+    } = ask(&nodes, pattern, &how, *dry_run).await?;
+    let of_objects = items
+        .iter_mut()
+        .filter_map(|(node, steered)| Some(steered.failure.take()?.because(node)));
+    let (exit, errors) = report(
+        failures
+            .into_iter()
+            .map(|(_, failure)| failure)
+            .chain(of_objects.take(MOST_FAILURES)),
+    );
+    let objects: Vec<_> = items.iter().map(Object::new).collect();
+    let mut lines = vec![by_state(&objects)];
+    let is_underway = objects
+        .iter()
+        .any(|object| object.state != ObjectState::Active);
+    lines.extend(match how {
+        _ if *dry_run => Some("Nothing was changed".into()),
+        ObjectCommand::Spill { .. } => {
+            Some("Changes are queued until `twinlog activate` or `twinlog resync`".into())
+        }
+        _ if exit.is_none() && is_underway => {
+            Some("It goes on when apply does; see `twinlog status`".into())
+        }
+        _ => None,
+    });
+    let result = json!({ "objects": objects, "dry_run": dry_run, "errors": errors });
+    global
+        .output()
+        .conclude(exit.unwrap_or(Exit::Fine), &result, &lines.join("\n"))
+}

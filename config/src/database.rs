@@ -1,0 +1,42 @@
+//! A group's database. Only its store can read the text that names it, so that is asked.
+
+use std::fmt;
+
+/// What the configuration needs of that store.
+#[derive(Clone, Copy)]
+pub struct DatabaseSyntax {
+    /// An error goes on from the setting's name.
+    pub read: fn(&str) -> Result<Database, String>,
+    /// What the store calls a group. No two in one database may be called the same.
+    pub own_name: fn(&str) -> String,
+}
+
+#[derive(PartialEq)]
+pub struct Database {
+    /// As the file has it.
+    pub text: String,
+    pub server: String,
+    pub name: String,
+    pub has_password: bool,
+}
+
+/// The functions that apply a table's changes in place of plain statements.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Procedures {
+    pub insert: Option<String>,
+    pub update: Option<String>,
+    pub delete: Option<String>,
+}
+
+impl Database {
+    /// Whether the two are plainly one database.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.server == other.server && self.name == other.name
+    }
+}
+
+impl fmt::Debug for Database {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.name, self.server)
+    }
+}

@@ -1,0 +1,98 @@
+//! The keys that say which objects a group has.
+
+use twinlog_replicator::{Pattern, Selection, StoreKind};
+
+use super::document::{Fault, Value};
+use super::group::OnNode;
+
+impl OnNode<'_, '_> {
+    pub(super) fn selection(&mut self, group: &str, has_backups: bool) -> Result<Selection, Fault> {
+        let by_entries = self.agreed("select", |value| value.keyword(&["journal", "entries"]))?
+            == Some("entries");
+        match (self.get("select")?, self.get("entries")?) {
+            (Some(select), None) if by_entries => {
+                return Err(select.fault(
+                    "needs a line such as: entries = [\"file:orders\", \"table:public.*\"]",
+                ));
+            }
+            (_, Some(entries)) if !by_entries => {
+                return Err(entries.fault(
+                    "has no effect without select = \"entries\"; add that, or remove this",
+                ));
+            }
+            _ => {}
+        }
+        let types = self.types()?;
+        let usable = |this: &Self, item: &Value<'_>, pattern: &Pattern| {
+            let key = match pattern.store() {
+                StoreKind::Files => "path",
+                StoreKind::Tables => "postgres",
+            };
+            if this.table.get(key).is_none() {
+                return Err(item.fault(format!(
+                    "has {pattern}, but the group has no `{key}`; add that, or remove this"
+                )));
+            }
+            if by_entries && !types.contains(&pattern.store()) {
+                Err(item.fault(format!(
+                    "has {pattern}, which `types` rules out; remove one of the two"
+                )))
+            } else {
+                Ok(())
+            }
+        };
+        Ok(Selection {
+            group: group.to_owned(),
+            entries: self.patterns("entries", usable)?,
+            start_journaling: self.patterns("start_journaling", usable)?,
+            exclude: self
+                .patterns("exclude", |_, _, _| Ok(()))?
+                .unwrap_or_default(),
+            types,
+            has_backups,
+        })
+    }
+
+    fn types(&mut self) -> Result<Vec<StoreKind>, Fault> {
+        let mut types = vec![("file", StoreKind::Files), ("table", StoreKind::Tables)];
+        if let Some(value) = self.get("types")? {
+            let given = value
+                .list()?
+                .iter()
+                .map(|item| item.keyword(&["file", "table"]))
+                .collect::<Result<Vec<_>, _>>()?;
+            if given.is_empty() {
+                return Err(value.fault(
+                    "is empty; list \"file\", \"table\" or both, or remove it to mean both",
+                ));
+            }
+            types.retain(|(name, _)| given.contains(name));
+            self.given
+                .extend(types.iter().map(|(name, _)| format!("types={name}")));
+        }
+        Ok(types.into_iter().map(|(_, kind)| kind).collect())
+    }
+
+    fn patterns(
+        &mut self,
+        key: &str,
+        check: impl Fn(&Self, &Value<'_>, &Pattern) -> Result<(), Fault>,
+    ) -> Result<Option<Vec<Pattern>>, Fault> {
+        let Some(value) = self.get(key)? else {
+            return Ok(None);
+        };
+        let mut patterns = Vec::new();
+        for item in value.list()? {
+            let text = item.text()?;
+            let pattern = text
+                .parse()
+                .map_err(|form| item.fault(format!("has {text:?}, which is no pattern; {form}")))?;
+            check(self, &item, &pattern)?;
+            self.given.push(format!("{key}={pattern}"));
+            patterns.push(pattern);
+        }
+        // An empty list differs from none.
+        self.given.push(key.to_owned());
+        Ok(Some(patterns))
+    }
+}

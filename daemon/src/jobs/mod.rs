@@ -1,0 +1,288 @@
+//! What a daemon does for a command that may have been given on any node. A job blocks.
+
+mod audit;
+mod describe;
+mod journaling;
+mod list;
+mod objects;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::Serialize;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use twinlog_auditor::Auditor;
+use twinlog_problems::Failure;
+use twinlog_replicator::{Error, Group, Pattern, Source, StoreApplier, StoreKind};
+
+use crate::active_role::ActiveRole;
+use crate::protocol::{Job, Progress, Reply, Work};
+use crate::{Daemon, switch};
+
+const ITEMS_PER_PART: usize = 200;
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+/// Where a job's replies go. It fails once nobody listens, which ends the job.
+pub(crate) struct Sink<'a> {
+    send: &'a mut dyn FnMut(Reply) -> bool,
+    part: Vec<serde_json::Value>,
+    last_progress: Instant,
+}
+
+impl<'a> Sink<'a> {
+    fn new(send: &'a mut dyn FnMut(Reply) -> bool) -> Self {
+        Self {
+            send,
+            part: Vec::new(),
+            last_progress: Instant::now(),
+        }
+    }
+
+    fn send(&mut self, reply: Reply) -> Result<(), Error> {
+        (self.send)(reply).then_some(()).ok_or(Error::Cancelled)
+    }
+
+    fn item(&mut self, item: &impl Serialize) -> Result<(), Error> {
+        self.part
+            .push(serde_json::to_value(item).map_err(|cause| Error::Store(cause.into()))?);
+        if self.part.len() >= ITEMS_PER_PART {
+            self.flush()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn flush(&mut self) -> Result<(), Error> {
+        let part = std::mem::take(&mut self.part);
+        self.send(Reply::Part(part))
+    }
+
+    /// A switch goes on if nobody listens.
+    fn step(&mut self, step: &str) {
+        let _ = self.send(Reply::Progress(Progress {
+            task: step.to_owned(),
+            done: 0,
+            total: 0,
+            copied_bytes: 0,
+        }));
+    }
+
+    /// What an applier's work is to call with the number of objects that are done, and of all.
+    fn progress(&mut self, applier: &StoreApplier) -> impl FnMut(u64, u64) -> Result<(), Error> {
+        let task = format!("{} of {}", applier.kind().objects(), applier.group());
+        let before = applier.states().copied_bytes();
+        move |done, total| {
+            if self.last_progress.elapsed() < PROGRESS_EVERY {
+                return Ok(());
+            }
+            self.last_progress = Instant::now();
+            let task = task.clone();
+            let copied_bytes = applier.states().copied_bytes() - before;
+            self.send(Reply::Progress(Progress {
+                task,
+                done,
+                total,
+                copied_bytes,
+            }))
+        }
+    }
+}
+
+/// A job on one daemon.
+struct Task<'a> {
+    active: &'a ActiveRole,
+    group: Option<&'a str>,
+}
+
+/// `send` returns false once nobody listens.
+pub(crate) fn run(job: &Job, daemon: &Daemon, send: &mut dyn FnMut(Reply) -> bool) {
+    let sink = &mut Sink::new(send);
+    let outcome = answer(job, daemon, sink);
+    let _ = sink.flush().and_then(|()| sink.send(Reply::Done(outcome)));
+}
+
+fn answer(job: &Job, daemon: &Daemon, sink: &mut Sink<'_>) -> Result<(), Failure> {
+    let group = job.group.as_deref();
+    let mut on_groups =
+        |work: &(dyn Fn(&Task<'_>, &mut Sink<'_>) -> Result<(), Failure> + Sync)| {
+            run_as_task(daemon.require_active()?, group, work, sink)
+        };
+    match &job.work {
+        Work::List(pattern) => on_groups(&|task, sink| task.list(pattern.as_ref(), sink))?,
+        Work::Journaling(command) => {
+            on_groups(&|task, sink| task.change_journaling(command, sink))?
+        }
+        Work::Refresh => on_groups(&|task, sink| {
+            task.each_store(None, |it| objects::refresh(it.applier(), sink))
+        })?,
+        Work::Objects {
+            pattern,
+            how,
+            dry_run,
+        } => on_groups(&|task, sink| {
+            task.each_store(Some(pattern), |it| {
+                objects::run(it, pattern, how, *dry_run, sink)
+            })
+        })?,
+        Work::Audit(request) => on_groups(&|task, sink| {
+            task.each_store(request.pattern.as_ref(), |it| audit::run(it, request, sink))
+        })?,
+        Work::Switch(request) => {
+            let answer = switch::answer(daemon, request.clone(), &mut |step| sink.step(step))?;
+            sink.item(&answer)?;
+        }
+        Work::Report(theirs) => {
+            let own = daemon.report();
+            if theirs.epoch.supersedes(&own.epoch) {
+                daemon.news.notify_one();
+            }
+            sink.item(&own)?;
+        }
+        Work::Histories => {
+            let Some(active) = daemon.active().filter(|active| active.is_primary()) else {
+                return Err(Failure::refused(
+                    "it is not the primary just now; run `twinlog status` there",
+                ));
+            };
+            sink.item(&active.each_group(|_, group| group.history())?)?;
+        }
+        Work::Alerts => sink.item(&daemon.alerts.overview())?,
+        Work::TestAlerts => sink.item(&daemon.alerts.test())?,
+        Work::History => list::history(daemon, group, sink)?,
+        Work::Describe(owners) => sink.item(&describe::describe(daemon, owners))?,
+        Work::Stop => {
+            kill(Pid::this(), Signal::SIGTERM).map_err(|cause| Failure::failed(cause.desc()))?
+        }
+    }
+    Ok(())
+}
+
+/// A change of role waits for whoever holds the groups. So that is not the thread which waits for a
+/// command that may have been suspended.
+fn run_as_task(
+    active: Arc<ActiveRole>,
+    group: Option<&str>,
+    work: impl FnOnce(&Task<'_>, &mut Sink<'_>) -> Result<(), Failure> + Send,
+    sink: &mut Sink<'_>,
+) -> Result<(), Failure> {
+    active.choose(group)?;
+    let runtime = Handle::current();
+    let (replies, mut to_send) = mpsc::channel(1);
+    let work = move || {
+        let _within = runtime.enter();
+        let mut has_ended = false;
+        let mut send = |reply| {
+            let sent = runtime.block_on(active.node.during(replies.send(reply)));
+            has_ended = sent.is_none();
+            matches!(sent, Some(Ok(())))
+        };
+        let sink = &mut Sink::new(&mut send);
+        let outcome = work(
+            &Task {
+                active: &active,
+                group,
+            },
+            sink,
+        );
+        let flushed = sink.flush();
+        if has_ended {
+            return Err(Failure::failed(
+                "its role has changed meanwhile, or it is stopping; run this again",
+            ));
+        }
+        outcome.and(flushed.map_err(Failure::from))
+    };
+    std::thread::scope(|scope| {
+        let working = scope.spawn(work);
+        while (to_send.blocking_recv()).is_some_and(|reply| sink.send(reply).is_ok()) {}
+        drop(to_send);
+        working.join().expect("a panic ends the daemon")
+    })
+}
+
+/// A primary's directory or database.
+struct Captured<'a> {
+    kind: StoreKind,
+    /// Each group that names it, with its part in it.
+    groups: Vec<(&'a str, &'a dyn Source)>,
+}
+
+fn fits(pattern: Option<&Pattern>, kind: StoreKind) -> bool {
+    pattern.is_none_or(|pattern| pattern.store() == kind)
+}
+
+impl<'a> Task<'a> {
+    fn wants(&self, group: &str) -> bool {
+        self.group.is_none_or(|wanted| wanted == group)
+    }
+
+    /// One that fails does not keep the others from their work.
+    fn each_store(
+        &self,
+        pattern: Option<&Pattern>,
+        mut work: impl FnMut(&Arc<Auditor>) -> Result<(), Error>,
+    ) -> Result<(), Failure> {
+        let node = &self.active.node;
+        let mut outcome = Ok(());
+        for auditor in &self.active.auditors {
+            let group = auditor.applier().group();
+            let kind = auditor.applier().kind();
+            if self.wants(group) && fits(pattern, kind) {
+                outcome = outcome.and(work(auditor).map_err(|error| {
+                    match error {
+                        Error::Cancelled => Failure::failed(format!(
+                            "apply is paused or stopping; run `twinlog resume` on {}, and then \
+                             this again",
+                            node.name
+                        )),
+                        error if error.is_unreachable() => Failure::from(error).because(&format!(
+                            "the primary, {}, cannot be reached",
+                            node.primary.name
+                        )),
+                        error => error.into(),
+                    }
+                    .in_group(group)
+                }));
+            }
+        }
+        outcome
+    }
+
+    /// Those that the job's group and the pattern leave.
+    fn captured(&self, pattern: Option<&Pattern>) -> Vec<Captured<'a>> {
+        let source = |name: &'a str, kind| match self
+            .active
+            .groups
+            .iter()
+            .find(|group| group.name() == name)?
+        {
+            Group::Primary(primary) => Some((
+                name,
+                &**primary
+                    .sources()
+                    .iter()
+                    .find(|source| source.kind() == kind)?,
+            )),
+            Group::Backup(_) => None,
+        };
+        let kinds = StoreKind::ALL
+            .into_iter()
+            .filter(|&kind| fits(pattern, kind));
+        let stores = kinds.flat_map(|kind| {
+            let captured = move |groups: Vec<(&'a str, _)>| Captured {
+                groups: groups
+                    .iter()
+                    .filter_map(|(name, _)| source(name, kind))
+                    .collect(),
+                kind,
+            };
+            self.active.local.stores(kind).into_iter().map(captured)
+        });
+        stores
+            .filter(|store| store.groups.iter().any(|(name, _)| self.wants(name)))
+            .collect()
+    }
+}

@@ -1,0 +1,135 @@
+//! Spills, activates and resyncs objects, on a backup.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use twinlog_auditor::Auditor;
+use twinlog_journal::ObjectId;
+use twinlog_problems::Failure;
+use twinlog_replicator::{
+    DeleteGuard, Error, Flag, FlagCause, ObjectState, Pattern, StoreApplier, Waived,
+};
+
+use super::Sink;
+use crate::protocol::{ObjectCommand, ObjectOutcome};
+
+pub(super) fn run(
+    auditor: &Auditor,
+    pattern: &Pattern,
+    how: &ObjectCommand,
+    dry_run: bool,
+    sink: &mut Sink<'_>,
+) -> Result<(), Error> {
+    let applier = auditor.applier();
+    let states = auditor.applier().states();
+    let guard = if matches!(how, ObjectCommand::Resync { force: true }) {
+        DeleteGuard::Off
+    } else {
+        DeleteGuard::On
+    };
+    let is_forced = guard == DeleteGuard::Off && !dry_run;
+    let _whole_waiver = is_forced.then(|| states.waive_saving([Waived::Store]));
+    if !dry_run {
+        prepare(applier, how, guard)?;
+    }
+    let objects = applier.retrying(|| applier.objects(Some(pattern)))?;
+    let ids: Vec<_> = BTreeSet::from_iter(objects.iter().map(|(id, _)| *id))
+        .into_iter()
+        .collect();
+    let mut failures = BTreeMap::new();
+    match how {
+        _ if dry_run || ids.is_empty() => {}
+        ObjectCommand::Spill { discard } => {
+            applier.retrying(|| applier.spill(pattern, *discard))?
+        }
+        ObjectCommand::Activate { from } => {
+            let flag = Flag {
+                reason: "`twinlog activate --from` was run".into(),
+                cause: FlagCause::Precaution,
+            };
+            ids.iter()
+                .filter(|&&id| from.is_some() && states.diverts(id))
+                .for_each(|&id| states.flag(id, &flag));
+            applier.retrying(|| applier.activate(&ids, from.as_ref()))?;
+            if from.is_some() && applier.require_flowing().is_ok() {
+                applier.catch_up()?;
+            }
+            failures = match until_active(applier, &ids, sink) {
+                // It goes on when apply does.
+                Err(Error::Cancelled) => BTreeMap::new(),
+                settled => settled?,
+            };
+        }
+        ObjectCommand::Resync { .. } => {
+            let _waiver =
+                is_forced.then(|| states.waive_saving(ids.iter().copied().map(Waived::Object)));
+            auditor.resync(&objects, guard)?;
+            failures = until_active(applier, &ids, sink)?;
+        }
+    }
+    for (id, name) in objects {
+        let (state, reason) = states.state(id).unzip();
+        sink.item(&ObjectOutcome {
+            object: name.to_string(),
+            group: applier.group().to_owned(),
+            state: state.unwrap_or(ObjectState::Active),
+            failure: failures.remove(&id).map(Failure::from),
+            reason,
+        })?;
+    }
+    Ok(())
+}
+
+/// Answers with the objects that are not active.
+pub(super) fn refresh(applier: &StoreApplier, sink: &mut Sink<'_>) -> Result<(), Error> {
+    applier.catch_up()?;
+    for (object, state, reason) in applier.states().inactive() {
+        sink.item(&ObjectOutcome {
+            object,
+            group: applier.group().to_owned(),
+            state,
+            reason: Some(reason),
+            failure: None,
+        })?;
+    }
+    Ok(())
+}
+
+/// Applies what came before the command, so that an object which was just made is known.
+fn prepare(applier: &StoreApplier, how: &ObjectCommand, guard: DeleteGuard) -> Result<(), Error> {
+    let catch_up = || {
+        if !applier.capture().journals_changes() {
+            Ok(())
+        } else {
+            applier.catch_up()
+        }
+    };
+    match how {
+        ObjectCommand::Resync { .. } => match applier
+            .retrying(|| applier.require_flowing())
+            .and_then(|()| catch_up())
+        {
+            Err(Error::Guarded(_)) if guard == DeleteGuard::Off => {
+                applier.resync_store("`twinlog resync --force` was run", guard);
+                applier.catch_up()
+            }
+            prepared => prepared,
+        },
+        // A spill also works while apply is paused, or the primary is away.
+        ObjectCommand::Spill { discard: false } if applier.require_flowing().is_ok() => {
+            catch_up().or(Ok(()))
+        }
+        ObjectCommand::Spill { .. } | ObjectCommand::Activate { .. } => Ok(()),
+    }
+}
+
+fn until_active(
+    applier: &StoreApplier,
+    ids: &[ObjectId],
+    sink: &mut Sink<'_>,
+) -> Result<BTreeMap<ObjectId, Error>, Error> {
+    let mut progress = sink.progress(applier);
+    Ok(applier
+        .until_settled(ids, |done| progress(done as u64, ids.len() as u64))?
+        .into_iter()
+        .collect())
+}

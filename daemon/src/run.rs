@@ -1,0 +1,201 @@
+//! A daemon's life, from its start to what it leaves behind when it stops.
+
+use std::sync::Arc;
+
+use tokio::net::TcpListener;
+use tokio::task::block_in_place;
+use twinlog_cluster::{Answer, Hold, Phase, Request};
+use twinlog_config::LocalNode;
+use twinlog_problems::Failure;
+use twinlog_replicator::{Delivery, StoreKind};
+
+use crate::control::{Server, answer_peer};
+use crate::process::{self, Signals};
+use crate::state_dir::StateDir;
+use crate::switch::{self, Executor};
+use crate::systemd::Service;
+use crate::{Daemon, Setup, Stores, http, stores};
+
+#[derive(Default)]
+pub struct StartOptions {
+    /// The operator's word that a store of these kinds is the right one, though it was emptied or replaced.
+    pub accepted: Vec<StoreKind>,
+    /// A primary starts fenced, for a cluster manager to promote.
+    pub is_demoted: bool,
+}
+
+#[derive(Clone, Copy)]
+enum ShutdownMode {
+    ForGood,
+    /// Another daemon follows at once. Fences stay, and the application's writes wait for it.
+    ForRestart,
+    /// It could not start.
+    Refused,
+}
+
+/// Returns after SIGTERM or SIGINT, when twinlog is out of the application's way, or after SIGUSR2, which
+/// leaves that to the next daemon.
+pub async fn run(setup: Setup, options: StartOptions) -> Result<(), Failure> {
+    let mut signals = Signals::catch()?;
+    process::prepare(&setup.local)?;
+    serve(setup, options, signals.until_stop()).await
+}
+
+/// As `run`, in a process that is set up already.
+pub async fn serve(
+    setup: Setup,
+    options: StartOptions,
+    stop: impl Future<Output = ()>,
+) -> Result<(), Failure> {
+    let mut service = Service::join(&setup)?;
+    let daemon = Arc::new(Daemon::open(setup).await?);
+
+    // All that can fail without touching the application's directory comes first.
+    let local = &daemon.local;
+    let listener = listen(local, &local.address).await?;
+    let http = match &local.config.nodes[&local.name].http {
+        Some(address) => Some(listen(local, address).await?),
+        None => None,
+    };
+    let control = Server::bind(&local.state_dir)?;
+    let answering = Arc::clone(&daemon);
+    let commands = Arc::new(move |channel| answer_peer(&answering, channel));
+    tokio::spawn(twinlog_replicator::serve(
+        listener,
+        daemon.key.clone(),
+        daemon.served.subscribe(),
+        commands,
+    ));
+
+    let started = block_in_place(|| begin(&daemon, options));
+    let mut mode = ShutdownMode::Refused;
+    if started.is_ok() {
+        service.ready(&daemon);
+        tracing::info!("{} listens on {}", local.name, local.address);
+        daemon.alerts.start(Arc::clone(&daemon));
+        tokio::spawn(switch::watch(Arc::clone(&daemon)));
+        if let Some(listener) = http {
+            tokio::spawn(http::serve(listener, Arc::clone(&daemon)));
+        }
+        mode = tokio::select! {
+            () = control.serve(Arc::clone(&daemon)) => ShutdownMode::ForGood,
+            () = stop => ShutdownMode::ForGood,
+            () = service.until_restart() => ShutdownMode::ForRestart,
+        };
+        tracing::info!("stopping");
+    }
+    let stopped = block_in_place(|| shut_down(&daemon, mode));
+    block_in_place(|| daemon.alerts.finish());
+    started.and(stopped)
+}
+
+async fn listen(local: &LocalNode, address: &str) -> Result<TcpListener, Failure> {
+    TcpListener::bind(address).await.map_err(|cause| {
+        Failure::failed(format!(
+            "cannot listen on {address}: {cause}; check that this machine is {} (--node), \
+             that it has that address, and that the port is free",
+            local.name
+        ))
+    })
+}
+
+/// A primary or a backup that cannot start is refused. A node in between keeps trying.
+fn begin(daemon: &Daemon, options: StartOptions) -> Result<(), Failure> {
+    let mut executor = Executor::locked(daemon);
+    let mut role = executor.discover_role();
+    let hold = options.is_demoted.then_some(Hold::Demoted);
+    if options.is_demoted && matches!(role.phase, Phase::Primary(_)) {
+        role.phase = Phase::Primary(hold);
+    }
+    let is_steady = matches!(role.phase, Phase::Primary(_) | Phase::Backup);
+    daemon.assume(role.clone());
+    if daemon.is_settled() {
+        daemon.record(role)?;
+    }
+    let change = executor.change();
+    change.accepted = options.accepted;
+    change.hold_on_promotion = hold;
+    change.is_starting = is_steady;
+    let reconciled = executor.reconcile();
+    let change = executor.change();
+    change.accepted.clear();
+    change.hold_on_promotion = None;
+    change.is_starting = false;
+    match reconciled {
+        Err(failure) if is_steady && daemon.active().is_none() => Err(failure),
+        _ => daemon.record(daemon.role()),
+    }
+}
+
+fn shut_down(daemon: &Daemon, mode: ShutdownMode) -> Result<(), Failure> {
+    daemon.cancel.stop();
+    let _change = daemon.role_change.lock();
+    let active = daemon.active();
+    let stop = || active.as_ref().map_or(Ok(()), |active| active.stop());
+    match mode {
+        ShutdownMode::ForRestart => {
+            let primaries = active.iter().flat_map(|active| active.primaries());
+            let sources = primaries.flat_map(|primary| primary.sources());
+            sources.for_each(|source| source.expect_restart());
+            // The next daemon recovers from it, whereas an exit with a failure would release the stores.
+            if let Err(failure) = stop() {
+                tracing::warn!("{}", failure.message);
+            }
+            Ok(())
+        }
+        ShutdownMode::Refused if daemon.is_settled() && !daemon.role().takes_writes() => stop(),
+        ShutdownMode::ForGood | ShutdownMode::Refused => {
+            let stopped = stop();
+            let all = stores::make_all(&*daemon.stores, &daemon.local, &daemon.local.name);
+            stopped.and(stores::each(all, |shared| shared.store.detach()).map(drop))
+        }
+    }
+}
+
+/// Stands in for a daemon that refuses to start as a backup on data of its own. It listens to nobody.
+pub struct StandIn(Daemon);
+
+impl StandIn {
+    pub async fn open(setup: Setup) -> Result<Self, Failure> {
+        let daemon = Daemon::open(setup).await?;
+        block_in_place(|| daemon.assume(Executor::locked(&daemon).discover_role()));
+        Ok(Self(daemon))
+    }
+
+    /// `tell` is given each step as it begins.
+    pub fn answer(&self, request: Request, tell: &mut dyn FnMut(&str)) -> Result<Answer, Failure> {
+        block_in_place(|| switch::answer(&self.0, request, tell))
+    }
+
+    pub fn stop(self) -> Result<(), Failure> {
+        block_in_place(|| shut_down(&self.0, ShutdownMode::ForGood))
+    }
+}
+
+/// Ends whatever makes the application wait for a daemon that is not coming back. It is refused while one
+/// runs. True if the node takes writes.
+pub async fn release(local: LocalNode, stores: &dyn Stores) -> Result<bool, Failure> {
+    if !local.state_dir.is_dir() {
+        return Ok(true);
+    }
+    let (_locked, role) = StateDir::lock(&local).await?;
+    let role = role.map(|role| role.restarted(&process::boot_id()));
+    // A node whose first start has failed is as it was without twinlog.
+    let takes_writes = role.as_ref().is_none_or(|role| role.takes_writes());
+    let local = local.under(role.as_ref().map(|role| &*role.epoch.primary));
+    let never_degrades = |group: &String| {
+        local.config.groups[group][&local.name].delivery == Delivery::Synchronous { timeout: None }
+    };
+    // The quickest comes first, so that a store which hangs does not keep it waiting.
+    let all = stores::make_all(stores, &local, &local.name)
+        .into_iter()
+        .rev();
+    block_in_place(|| {
+        stores::each(all, |shared| {
+            shared
+                .store
+                .release(takes_writes && !shared.groups.iter().any(never_degrades))
+        })
+    })?;
+    Ok(takes_writes)
+}

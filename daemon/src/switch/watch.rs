@@ -1,0 +1,129 @@
+//! What a node does about its role unasked: it looks for a new primary whenever a link is missing,
+//! and finishes whatever a crash or a failure has cut short.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::task::block_in_place;
+use twinlog_cluster::{
+    Effect, Hold, Phase, Routine, Runtime, conclude_rejoin, on_reports, perform_all,
+};
+use twinlog_journal::Epoch;
+use twinlog_problems::{Alarm, Code, Exit};
+
+use super::{Executor, poll, require_fit, roles};
+use crate::Daemon;
+
+const ROUND: Duration = Duration::from_secs(1);
+/// A store that comes back is writable until its fence is raised.
+const RETRY: Duration = Duration::from_millis(200);
+/// A reservation costs its store something, such as the WAL that a slot keeps.
+const RESERVATION_TIMEOUT: Duration = Duration::from_secs(600);
+const FITNESS_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct Watch {
+    /// The epoch whose history this node's has been compared with.
+    compared: Option<Epoch>,
+    /// When the stores were last checked, and in which epoch.
+    checked: Option<(Instant, Epoch, Alarm)>,
+}
+
+/// Runs until the daemon stops.
+pub(crate) async fn watch(daemon: Arc<Daemon>) {
+    let mut watch = Watch::default();
+    while daemon.require_running().is_ok() {
+        let pause = block_in_place(|| watch.round(&daemon));
+        let _ = tokio::time::timeout(pause, daemon.news.notified()).await;
+    }
+}
+
+impl Watch {
+    /// Returns how long to wait for the next.
+    fn round(&mut self, daemon: &Daemon) -> Duration {
+        let Some(number) = finish_what_is_owed(daemon) else {
+            return RETRY;
+        };
+        let is_in_touch = daemon.active().is_some_and(|active| active.is_in_touch());
+        if is_in_touch && daemon.role().phase != Phase::Primary(Some(Hold::Unconfirmed)) {
+            self.check_fitness(daemon);
+            return ROUND;
+        }
+        // Without the lock, since a node that does not answer takes seconds.
+        let reports = poll(daemon);
+        let executor = &mut Executor::locked(daemon);
+        if executor.change().number != number || daemon.require_running().is_err() {
+            return RETRY;
+        }
+        if let Err(failure) = perform_all(executor, on_reports(&executor.view(), &reports)) {
+            tracing::error!("{}", failure.message);
+            return ROUND;
+        }
+        if !executor.change().is_reconciled && executor.reconcile().is_err() {
+            return RETRY;
+        }
+        let role = daemon.role();
+        if role.phase == Phase::Deposed
+            && self.compared.as_ref() != Some(&role.epoch)
+            && let Ok(fork) = roles::find_fork(daemon)
+        {
+            if fork.own_entries > 0 {
+                executor.change().diverged.raise(format!(
+                    "this node has journaled changes that the primary {} does not know. Nothing \
+                     here is overwritten; `twinlog rejoin` saves them",
+                    role.epoch.primary
+                ));
+            }
+            self.compared = Some(role.epoch);
+        }
+        ROUND
+    }
+
+    /// So that a store which could not be a primary's is named before the day that it is needed.
+    fn check_fitness(&mut self, daemon: &Daemon) {
+        let Some(active) = daemon.active() else {
+            return;
+        };
+        let Some(backup) = active.backups().next() else {
+            return;
+        };
+        let epoch = &active.node.epoch;
+        let alarm = match self
+            .checked
+            .take_if(|(at, checked, _)| checked != epoch || at.elapsed() >= FITNESS_EVERY)
+        {
+            None if self.checked.is_some() => return,
+            Some((_, checked, alarm)) if checked == *epoch => alarm,
+            _ => backup.problems().alarm(Code::NotPromotable),
+        };
+        let (.., alarm) = self.checked.insert((Instant::now(), epoch.clone(), alarm));
+        match require_fit(&active) {
+            Ok(()) => alarm.clear(),
+            Err(unfit) if unfit.exit == Exit::Usage => {
+                alarm.raise(format!(
+                    "{} could not be the primary: {}",
+                    active.node.name, unfit.message
+                ));
+            }
+            // Apply reports a store that is down.
+            Err(_) => {}
+        }
+    }
+}
+
+/// Each part reports its own failure. Returns how many requests have had the lock.
+fn finish_what_is_owed(daemon: &Daemon) -> Option<u64> {
+    let executor = &mut Executor::locked(daemon);
+    daemon.require_running().ok()?;
+    let change = executor.change();
+    change
+        .reserved
+        .take_if(|(since, _)| since.elapsed() > RESERVATION_TIMEOUT);
+    let is_reconciled =
+        (change.is_reconciled && !daemon.is_in_doubt()) || executor.reconcile().is_ok();
+    if is_reconciled && !executor.change().hook_failed.is_raised() {
+        let _ = perform_all(executor, vec![Effect::Call(Routine::StartApplication)]);
+    }
+    let _ = perform_all(executor, conclude_rejoin(&executor.view()));
+    Some(executor.change().number)
+}

@@ -1,0 +1,149 @@
+//! What a change of role asks of one store on a backup. All of these calls block.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use twinlog_journal::Sequence;
+
+use super::handle::{Message, RECHECK};
+use super::hold::When;
+use super::{AfterCheckpoint, Backlog, StoreApplier};
+use crate::status::Blocked;
+use crate::{DEFINITIONS, Error, Flag, FlagCause, ObjectState};
+
+/// The applier tries again within this time, so a failure that lasts longer is still there.
+const FAILURE_TIMEOUT: Duration = Duration::from_secs(6);
+/// The sync states announce no change to the wait for a drain, so it also looks this often.
+const DRAIN_POLL: Duration = Duration::from_millis(2);
+
+impl StoreApplier {
+    /// Whether it has yet to find out how its store stands.
+    pub fn is_starting(&self) -> bool {
+        (self.0).status(|status| {
+            status.is_adopting || (!status.is_consistent && status.blocked.is_none())
+        })
+    }
+
+    /// Rolls back what has been applied of open cycles. They are read again at their commits.
+    pub fn set_cycles_aside(&self) -> Result<(), Error> {
+        self.retrying(|| self.hold()?.checkpoint(AfterCheckpoint::Barrier))
+    }
+
+    /// Has every spill queue applied, for what it is worth.
+    pub fn activate_all(&self) -> Result<(), Error> {
+        self.activate(&self.states().diverted(), None)
+    }
+
+    /// Has the store's definitions compared with the primary's, and repaired if they differ.
+    pub fn verify_definitions(&self) -> Result<(), Error> {
+        if self.kind().facts().has_definitions && self.capture().journals_changes() {
+            let flag = Flag {
+                reason: "a switchover is about to begin".into(),
+                cause: FlagCause::Unverified,
+            };
+            self.states().flag(DEFINITIONS, &flag);
+        }
+        self.states().sync()
+    }
+
+    /// Has the store flag whatever someone else has changed up to now. It fails if the store is no longer
+    /// the one that a takeover would serve. One that awaits a copy is passed over, as incomplete anyway.
+    pub fn verify_untouched(&self) -> Result<(), Error> {
+        while self.kind().facts().is_watched && !self.awaits_copy() {
+            match self.request_hold(When::AnyTime, RECHECK) {
+                Ok(hold) => match hold.verify_untouched() {
+                    // The applier recovers first, or finds that it cannot.
+                    Err(Error::Busy(_)) => {}
+                    verified => return verified,
+                },
+                Err(error) if self.is_stopping() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn awaits_copy(&self) -> bool {
+        matches!(
+            self.0.blocked(),
+            Some(Blocked::Copying | Blocked::Guarded(_))
+        )
+    }
+
+    /// Whether an object is being verified, or is on its way back after that.
+    pub fn is_verifying(&self) -> bool {
+        let states = self.states();
+        states.awaits_verification()
+            || (self.kind().facts().is_watched && states.has_flags())
+            || (states.diverted().into_iter()).any(|id| states.outcome(id).is_none())
+    }
+
+    pub(crate) fn hurry_to(&self, end: Sequence) {
+        self.tell(Message::Hurry(end));
+    }
+
+    /// Returns once all entries up to `end` are applied, or it can get no further without a primary.
+    pub(crate) fn await_drain(
+        &self,
+        end: Sequence,
+        check: impl Fn() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut failing_since = None;
+        loop {
+            let status = self.0.status(Clone::clone);
+            let has_drained = match self.0.blocked() {
+                Some(Blocked::Failed(reason)) => {
+                    if failing_since.get_or_insert_with(Instant::now).elapsed() > FAILURE_TIMEOUT {
+                        return Err(Error::Unavailable(reason));
+                    }
+                    false
+                }
+                Some(Blocked::Guarded(_)) => true,
+                Some(Blocked::Copying) => status.needs_primary,
+                None => {
+                    status.is_consistent
+                        && status.applied >= end
+                        && !status.is_adopting
+                        && !self.states().is_catching_up()
+                }
+            };
+            if has_drained {
+                return Ok(());
+            }
+            check().and(self.0.cancel.check())?;
+            std::thread::sleep(DRAIN_POLL);
+        }
+    }
+
+    /// Each object that would be incomplete once all that has been received is applied, with the reason.
+    /// It reads the backlog.
+    pub fn incomplete(&self) -> Result<Vec<(String, String)>, Error> {
+        self.verify_untouched()?;
+        let journal = &self.0.uplink.journal;
+        let received = journal.extent().durable;
+        let backlog = Backlog::new(journal, self.kind().id());
+        let status = self.0.status(Clone::clone);
+        let reached = || backlog.scan(status.applied, |_, _| Ok(ControlFlow::Continue(())));
+        let of_store = |reason: String| (self.kind().facts().everything.to_owned(), reason);
+        let mut found = Vec::new();
+        if !status.is_consistent {
+            found.push(of_store("their copy is not finished".into()));
+        } else if self.capture().journals_changes() && (self.awaits_copy() || reached()? < received)
+        {
+            found.push(of_store(
+                "they await a resync, and are as they were before that".into(),
+            ));
+        }
+        for (name, state, reason) in self.states().inactive() {
+            if state != ObjectState::CatchingUp {
+                found.push((name, format!("it is {}: {reason}", state.name())));
+            }
+        }
+        let flags = self.states().flags().into_values();
+        let doubts = flags.filter(|flag| flag.cause.blocks_takeover());
+        let mut doubts: Vec<_> = doubts.map(|flag| flag.reason).collect();
+        doubts.dedup();
+        found.extend(doubts.into_iter().map(of_store));
+        Ok(found)
+    }
+}

@@ -1,0 +1,72 @@
+//! The kinds of store that a group can have. All that differs between them outside their own crates is
+//! in this table, and in how their objects are named.
+
+use serde::{Deserialize, Serialize};
+use twinlog_journal::StoreId;
+
+/// Its number is stored in each entry. A store that is cheaper to ask comes earlier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum StoreKind {
+    Files = 0,
+    Tables = 1,
+}
+
+pub struct KindFacts {
+    /// Its objects, in a message or a file's name.
+    pub objects: &'static str,
+    /// The pattern that matches all of them.
+    pub everything: &'static str,
+    /// What the delete guard counts, and the least loss that it refuses. Below that, ordinary use
+    /// would trip it.
+    pub guarded: (&'static str, u64),
+    /// It has definitions besides its objects, which are compared before a switchover.
+    pub has_definitions: bool,
+    /// A backup can tell what someone else has changed in it, and does so before it takes over.
+    pub is_watched: bool,
+    /// Each primary has ids of its own for the objects.
+    pub is_renumbered: bool,
+}
+
+impl StoreKind {
+    pub const ALL: [Self; 2] = [Self::Files, Self::Tables];
+
+    pub const fn id(self) -> StoreId {
+        StoreId(self as u8)
+    }
+
+    pub fn objects(self) -> &'static str {
+        self.facts().objects
+    }
+
+    /// A backup's sync states, flags, pending resync and spill queues, within its group's directory.
+    pub(crate) fn state_files(self) -> [String; 4] {
+        let store = self.objects();
+        [
+            format!("{store}-states.redb"),
+            format!("{store}-flags.redb"),
+            format!("{store}-resync.state"),
+            format!("spill/{store}"),
+        ]
+    }
+
+    pub fn facts(self) -> KindFacts {
+        match self {
+            Self::Files => KindFacts {
+                objects: "files",
+                everything: "file:.",
+                guarded: ("files and directories", 10),
+                has_definitions: false,
+                is_watched: true,
+                is_renumbered: false,
+            },
+            Self::Tables => KindFacts {
+                objects: "tables",
+                everything: "table:*",
+                guarded: ("rows", 50),
+                has_definitions: true,
+                is_watched: false,
+                is_renumbered: true,
+            },
+        }
+    }
+}

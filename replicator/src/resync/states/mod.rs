@@ -1,0 +1,405 @@
+//! One store's sync states, as `pg_subscription_rel` has them for a subscription: the objects that are
+//! not active, their spill queues, and the flags for the auditor. All of it is kept on the disk.
+
+mod flags;
+mod lease;
+mod queues;
+mod report;
+mod request;
+mod waiver;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
+use std::{fs, io};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::watch;
+use twinlog_journal::{ObjectId, Sequence};
+
+pub use self::flags::{Flag, FlagCause};
+pub use self::lease::CopyLease;
+pub(crate) use self::queues::Slice;
+pub use self::report::Census;
+use self::request::StoreResync;
+pub use self::request::{Resync, ResyncCause, ResyncScope};
+pub use self::waiver::Waived;
+use super::queue::{Queue, require_known_format};
+use super::state::{Continuity, Skip, Spill, Step};
+use crate::state_file::io_error;
+use crate::state_table::StateTable;
+use crate::{Alarm, Code, Error, Handover, Node, ObjectState, Problems, StoreKind};
+
+pub(crate) struct SyncStatesSettings {
+    pub(crate) store: StoreKind,
+    /// The group's own.
+    pub(crate) directory: PathBuf,
+    pub(crate) limit_bytes: u64,
+    pub(crate) segment_bytes: u64,
+    pub(crate) auto_repair: bool,
+}
+
+struct Live {
+    spill: Spill,
+    queue: Option<Box<Queue>>,
+    /// The copy that counts.
+    lease: Option<u64>,
+    /// The delete guard has stopped its last copy.
+    is_guarded: bool,
+    /// The copy that is under way, even if its lease has lapsed. No other begins meanwhile.
+    copier: Option<u64>,
+    failures: u32,
+    not_before: Option<Instant>,
+    /// How many queued changes must be applied before the journal goes on.
+    owed: usize,
+}
+
+#[derive(Default)]
+struct Inner {
+    spills: BTreeMap<ObjectId, Live>,
+    flags: BTreeMap<ObjectId, Flag>,
+    unsaved: BTreeSet<ObjectId>,
+    unsaved_flags: BTreeSet<ObjectId>,
+    /// Flags that have not been raised again since their audit began.
+    being_audited: BTreeSet<ObjectId>,
+    unsynced: BTreeSet<ObjectId>,
+    /// Their files go once it is recorded that they are worthless.
+    stale_queues: Vec<ObjectId>,
+    queued_bytes: u64,
+    unwritten_bytes: u64,
+    /// The applier is stopping, so nobody waits.
+    is_closed: bool,
+}
+
+pub struct SyncStates {
+    settings: SyncStatesSettings,
+    store_resync: StoreResync,
+    inner: Mutex<Inner>,
+    /// Spares the reader the lock.
+    is_empty: AtomicBool,
+    is_catching_up: AtomicBool,
+    changed: Condvar,
+    /// Whether all is active, and no known change awaits its audit.
+    is_settled: AtomicBool,
+    /// Wakes the task that reports progress to the primary.
+    news: watch::Sender<()>,
+    copied_bytes: AtomicU64,
+    /// Each object once for every [`waiver::Waiver`] that names it.
+    waived: Mutex<Vec<Waived>>,
+    spills_file: StateTable<Spill>,
+    flags_file: StateTable<Flag>,
+    tampered: Alarm,
+    held: Alarm,
+    held_retry: Alarm,
+    spilled: Alarm,
+    syncing: Alarm,
+    node: Arc<Node>,
+}
+
+impl Inner {
+    /// Makes the entry from `new` if the object is active.
+    fn enter(&mut self, id: ObjectId, new: Spill) -> &mut Live {
+        self.unsaved.insert(id);
+        self.spills.entry(id).or_insert_with(|| Live {
+            copier: None,
+            spill: new,
+            queue: None,
+            lease: None,
+            is_guarded: false,
+            failures: 0,
+            not_before: None,
+            owed: 0,
+        })
+    }
+
+    fn edit(&mut self, id: ObjectId) -> Option<&mut Live> {
+        let live = self.spills.get_mut(&id)?;
+        self.unsaved.insert(id);
+        Some(live)
+    }
+
+    fn remove(&mut self, id: ObjectId) {
+        self.drop_queue(id);
+        self.spills.remove(&id);
+    }
+}
+
+impl SyncStates {
+    pub(crate) fn open(
+        settings: SyncStatesSettings,
+        node: Arc<Node>,
+        problems: &Problems,
+        news: watch::Sender<()>,
+    ) -> Result<Self, Error> {
+        let [spills_file, flags_file, store_resync_file, _] =
+            (settings.store.state_files()).map(|name| settings.directory.join(name));
+        let states = Self {
+            spills_file: StateTable::new(spills_file),
+            flags_file: StateTable::new(flags_file),
+            store_resync: StoreResync::open(store_resync_file)?,
+            inner: Mutex::default(),
+            is_empty: AtomicBool::new(false),
+            is_catching_up: AtomicBool::new(false),
+            changed: Condvar::new(),
+            is_settled: AtomicBool::new(false),
+            news,
+            copied_bytes: AtomicU64::new(0),
+            tampered: problems.alarm(Code::BackupChanged),
+            waived: Mutex::default(),
+            held: problems.alarm(Code::ObjectHeld),
+            held_retry: problems.alarm(Code::HeldRetry),
+            spilled: problems.alarm(Code::ObjectSpilled),
+            syncing: problems.alarm(Code::Syncing),
+            settings,
+            node,
+        };
+        let mut inner = states.inner.lock();
+        inner.flags.extend(
+            states
+                .flags_file
+                .load()?
+                .into_iter()
+                .map(|(id, flag)| (ObjectId(id), flag)),
+        );
+        for (id, spill) in states.spills_file.load()? {
+            inner.enter(ObjectId(id), spill);
+        }
+        inner.unsaved.clear();
+        for entry in fs::read_dir(states.queues_directory())
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            let Some(id) = entry
+                .file_name()
+                .to_str()
+                .and_then(|name| name.parse().ok())
+                .map(ObjectId)
+            else {
+                continue;
+            };
+            require_known_format(&entry.path())?;
+            match inner
+                .spills
+                .get_mut(&id)
+                .filter(|live| live.spill.has_stored_queue())
+            {
+                Some(live) => live.queue = Some(states.new_queue(id)),
+                None => inner.stale_queues.push(id),
+            }
+            inner.with_queue(id, Queue::recover);
+        }
+        let lacks_segments = |Live { spill, queue, .. }: &Live| {
+            let found = queue.as_ref().map_or(0..0, |queue| queue.segments());
+            !spill.segments.is_empty()
+                && (found.start > spill.segments.start || found.end < spill.segments.end)
+        };
+        for id in inner
+            .spills
+            .iter()
+            .filter(|(_, live)| lacks_segments(live))
+            .map(|(&id, _)| id)
+            .collect::<Vec<_>>()
+        {
+            inner.give_up_queue(id, "a segment of its spill queue is missing");
+        }
+        states.save(&mut inner)?;
+        states.review(&inner);
+        drop(inner);
+        Ok(states)
+    }
+
+    pub(crate) fn store(&self) -> StoreKind {
+        self.settings.store
+    }
+
+    pub fn repairs_unasked(&self) -> bool {
+        self.settings.auto_repair
+    }
+
+    /// Whether the object's changes go to [`SyncStates::divert`] rather than to the store.
+    pub fn diverts(&self, id: ObjectId) -> bool {
+        !self.is_empty() && self.inner.lock().spills.contains_key(&id)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.is_empty.load(Ordering::Relaxed)
+    }
+
+    pub fn diverted(&self) -> Vec<ObjectId> {
+        self.inner.lock().spills.keys().copied().collect()
+    }
+
+    /// Whether a copy of the whole store must leave the object as it is.
+    pub fn stays_out(&self, id: ObjectId) -> bool {
+        matches!(
+            self.state(id),
+            Some((ObjectState::Spilling | ObjectState::HeldRetry, _))
+        )
+    }
+
+    /// Whether another group has yet to apply the entry that gave an object up.
+    pub fn awaits(&self, handover: &Handover) -> bool {
+        self.node
+            .applied(&handover.group, self.settings.store)
+            .is_some_and(|applied| applied < handover.end)
+    }
+
+    fn enter(&self, id: ObjectId, new: Spill, change: impl FnOnce(&mut Inner, Spill)) {
+        let mut inner = self.inner.lock();
+        self.is_empty.store(false, Ordering::Relaxed);
+        inner.enter(id, new.clone());
+        change(&mut inner, new);
+    }
+
+    /// For an object whose apply has failed. `keeps_queue` if it has every change up to the failed
+    /// one, which will be diverted.
+    pub fn hold(&self, id: ObjectId, name: String, reason: String, keeps_queue: bool) {
+        self.enter(
+            id,
+            Spill::new(name, reason, Step::Held, Continuity::Whole),
+            |inner, new| {
+                if let Some(Live { spill, .. }) = inner
+                    .edit(id)
+                    .filter(|live| live.spill.step == Step::CatchingUp)
+                {
+                    spill.step = Step::Held;
+                    spill.name = new.name;
+                    spill.reason = new.reason;
+                    spill.was_held = true;
+                }
+                if !keeps_queue {
+                    inner.drop_queue(id);
+                }
+            },
+        );
+    }
+
+    /// The changes up to `discarded` are never applied.
+    pub(crate) fn spill(
+        &self,
+        id: ObjectId,
+        name: String,
+        discarded: Option<Sequence>,
+    ) -> Result<(), Error> {
+        let new = Spill::new(
+            name,
+            "`twinlog spill` was run".into(),
+            Step::Spilling,
+            Continuity::Whole,
+        );
+        self.enter(id, new, |inner, new| {
+            if discarded.is_some() {
+                inner.drop_queue(id);
+            }
+            if let Some(live) = inner.edit(id) {
+                live.spill.step = Step::Spilling;
+                live.spill.reason = new.reason;
+                live.lease = None;
+            }
+        });
+        let mut inner = self.inner.lock();
+        if !inner.stale_queues.is_empty() {
+            self.save(&mut inner)?;
+        }
+        if let Some((Live { spill, .. }, last)) = inner.edit(id).zip(discarded) {
+            spill.continuity = Continuity::Partial;
+            spill.skip = Skip::Through(last, Vec::new());
+        }
+        Ok(())
+    }
+
+    /// Has the queue applied, or else a copy made. `from` covers nothing after `horizon`.
+    pub(crate) fn activate(&self, id: ObjectId, from: Option<&Skip>, horizon: Sequence) {
+        if let Some(live) = self.inner.lock().edit(id) {
+            live.spill.activate(from);
+            live.spill.horizon = live.spill.horizon.max(horizon);
+            live.lease = live.lease.filter(|_| live.spill.step == Step::Wanted);
+            live.not_before = None;
+        }
+    }
+
+    pub fn rename(&self, id: ObjectId, name: String) {
+        if let Some(live) = self.inner.lock().edit(id) {
+            live.spill.name = name;
+        }
+    }
+
+    /// Carries what is known of an object over to the id that a new primary has for it. Its queue is
+    /// given up. The old id stays until it is released.
+    pub(crate) fn renumber(&self, pairs: &[(ObjectId, ObjectId)]) {
+        let inner = self.inner.lock();
+        let name = |id| Some(inner.spills.get(id)?.spill.name.clone());
+        let known: Vec<_> = pairs
+            .iter()
+            .map(|(old, new)| (*old, *new, name(old), inner.flags.get(old).cloned()))
+            .collect();
+        drop(inner);
+        for (old, new, name, flag) in known {
+            for (id, name) in name.iter().flat_map(|name| [(old, name), (new, name)]) {
+                let cause = ResyncCause::Outdated("another node has become the primary".into());
+                self.request(Resync::of_object(id, name, cause));
+            }
+            flag.iter().for_each(|flag| self.flag(new, flag));
+        }
+    }
+
+    /// For an object that is active again, is gone, or has left the namespace.
+    pub fn release(&self, id: ObjectId) {
+        if !self.is_empty() {
+            self.inner.lock().remove(id);
+        }
+    }
+
+    /// Makes every change so far durable, and shows it.
+    pub fn sync(&self) -> Result<(), Error> {
+        let mut inner = self.inner.lock();
+        for id in std::mem::take(&mut inner.unsynced) {
+            let synced = inner.with_queue(id, |queue| queue.sync().map(|()| queue.segments()));
+            if let Some(segments) =
+                synced.filter(|segments| inner.spills[&id].spill.segments != *segments)
+                && let Some(live) = inner.edit(id)
+            {
+                live.spill.segments = segments;
+            }
+        }
+        self.save(&mut inner)
+    }
+
+    fn save(&self, inner: &mut Inner) -> Result<(), Error> {
+        if inner.unsaved.is_empty()
+            && inner.unsaved_flags.is_empty()
+            && inner.stale_queues.is_empty()
+        {
+            return Ok(());
+        }
+        // The spills go first: an object that a flag's audit has spilled must not lose both.
+        self.spills_file.store(
+            inner
+                .unsaved
+                .iter()
+                .map(|id| (id.0, inner.spills.get(id).map(|live| &live.spill))),
+        )?;
+        inner.unsaved.clear();
+        self.flags_file.store(
+            inner
+                .unsaved_flags
+                .iter()
+                .map(|id| (id.0, inner.flags.get(id))),
+        )?;
+        inner.unsaved_flags.clear();
+        while let Some(id) = inner.stale_queues.last() {
+            let directory = self.queues_directory().join(id.to_string());
+            match fs::remove_dir_all(&directory) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(io_error("remove", &directory, error).into());
+                }
+                _ => inner.stale_queues.pop(),
+            };
+        }
+        self.review(inner);
+        Ok(())
+    }
+}

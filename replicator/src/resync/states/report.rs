@@ -1,0 +1,185 @@
+//! How the objects stand, for `status` and for those who wait.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use twinlog_journal::ObjectId;
+
+use super::{FlagCause, Inner, Live, SyncStates};
+use crate::resync::state::Step;
+use crate::{Error, ObjectState, first_few};
+
+/// What a store has set aside.
+pub struct Census {
+    /// How many objects are in each state other than `active`.
+    pub objects: BTreeMap<ObjectState, u64>,
+    pub queued_bytes: u64,
+}
+
+impl SyncStates {
+    pub fn census(&self) -> Census {
+        let inner = self.inner.lock();
+        let mut objects = BTreeMap::new();
+        for live in inner.spills.values() {
+            *objects.entry(live.spill.state()).or_default() += 1;
+        }
+        Census {
+            objects,
+            queued_bytes: inner.queued_bytes,
+        }
+    }
+
+    /// With the reason, unless it is active.
+    pub fn state(&self, id: ObjectId) -> Option<(ObjectState, String)> {
+        let inner = self.inner.lock();
+        let rewrite = inner
+            .flags
+            .get(&id)
+            .filter(|flag| flag.cause == FlagCause::Rewrite);
+        let spill = inner
+            .spills
+            .get(&id)
+            .map(|live| (live.spill.state(), live.spill.reason.clone()));
+        spill.or_else(|| Some((ObjectState::Syncing, rewrite?.reason.clone())))
+    }
+
+    /// Each by name, with its state and the reason.
+    pub fn inactive(&self) -> Vec<(String, ObjectState, String)> {
+        let inner = self.inner.lock();
+        inner
+            .spills
+            .values()
+            .map(|Live { spill, .. }| (spill.name.clone(), spill.state(), spill.reason.clone()))
+            .collect()
+    }
+
+    /// `None` while the object is on its way to being active. Otherwise, why it is not.
+    pub fn outcome(&self, id: ObjectId) -> Option<Result<(), Error>> {
+        let inner = self.inner.lock();
+        let Some(Live {
+            spill,
+            is_guarded,
+            failures,
+            ..
+        }) = inner.spills.get(&id)
+        else {
+            return Some(Ok(()));
+        };
+        let name = spill.name.clone();
+        let reason = spill.reason.clone();
+        match spill.state() {
+            ObjectState::Syncing | ObjectState::CatchingUp => None,
+            _ if spill.step == Step::Held && self.settings.auto_repair && *failures == 0 => None,
+            ObjectState::Held if *is_guarded => {
+                Some(Err(Error::Guarded(format!("{name}: {reason}"))))
+            }
+            _ => Some(Err(Error::Object { id, name, reason })),
+        }
+    }
+
+    pub(super) fn review(&self, inner: &Inner) {
+        let named = |wanted: &[ObjectState]| {
+            let spills = inner
+                .spills
+                .values()
+                .map(|live| &live.spill)
+                .filter(|spill| wanted.contains(&spill.state()));
+            let first = spills.clone().next()?;
+            let each = spills.map(|spill| format!("{} ({})", spill.name, spill.reason));
+            Some((&*first.name, first_few(each)))
+        };
+        let is_being_repaired =
+            |Live { spill, .. }: &Live| spill.was_held && spill.step != Step::Spilling;
+        let next = if self.settings.auto_repair {
+            "It is repaired from the primary, and retried if that fails"
+        } else {
+            "Run `twinlog audit --repair`"
+        };
+        match named(&[ObjectState::Held]) {
+            Some((first, all)) => self.held.raise_about(
+                Some(first),
+                format!("held, while all else goes on: {all}. {next}"),
+            ),
+            // It may yet fail again, and that is the same problem.
+            None if inner.spills.values().any(is_being_repaired) => {}
+            None => self.held.mark_mended(),
+        }
+        match named(&[ObjectState::HeldRetry]) {
+            Some((first, all)) => self
+                .held_retry
+                .raise_about(Some(first), format!("waiting after a move: {all}")),
+            None => self.held_retry.clear(),
+        }
+        match named(&[ObjectState::Spilling]) {
+            Some((first, all)) => self.spilled.raise_about(
+                Some(first),
+                format!("spilling: {all}. Run `twinlog activate` to go on"),
+            ),
+            None => self.spilled.clear(),
+        }
+        let rewrites = inner
+            .flags
+            .values()
+            .filter(|flag| flag.cause == FlagCause::Rewrite);
+        let rewrites =
+            Some(first_few(rewrites.map(|flag| flag.reason.clone()))).filter(|all| !all.is_empty());
+        let syncing = named(&[ObjectState::Syncing, ObjectState::CatchingUp]);
+        match syncing.map(|(_, all)| all).or(rewrites.clone()) {
+            Some(all) => self.syncing.update(&format!(
+                "being brought up to date: {all}; `twinlog wait` returns when that is done"
+            )),
+            None => self.syncing.clear(),
+        }
+        let change = inner
+            .flags
+            .values()
+            .find(|flag| flag.cause == FlagCause::Tampering);
+        match change {
+            Some(flag) => self.tampered.raise(flag.reason.clone()),
+            None if self.settings.auto_repair => self.tampered.mark_mended(),
+            // Their audit reports what is left.
+            None => self.tampered.clear(),
+        }
+        let awaits_audit = (inner.flags.values()).any(|flag| flag.cause != FlagCause::Precaution);
+        let is_catching_up = inner
+            .spills
+            .values()
+            .any(|live| live.spill.state() == ObjectState::CatchingUp);
+        self.is_catching_up.store(is_catching_up, Ordering::Relaxed);
+        self.is_empty
+            .store(inner.spills.is_empty(), Ordering::Relaxed);
+        self.is_settled
+            .store(inner.spills.is_empty() && !awaits_audit, Ordering::SeqCst);
+        self.news.send_replace(());
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.is_settled.load(Ordering::SeqCst)
+    }
+
+    /// Returns at the next change, or after `timeout`.
+    pub fn wait(&self, timeout: Duration) {
+        let mut inner = self.inner.lock();
+        if !inner.is_closed {
+            self.changed.wait_for(&mut inner, timeout);
+        }
+    }
+
+    /// Returns after `time`, or as soon as the applier stops.
+    pub fn rest(&self, time: Duration) {
+        self.changed
+            .wait_while_for(&mut self.inner.lock(), |inner| !inner.is_closed, time);
+    }
+
+    pub(crate) fn close(&self) {
+        self.inner.lock().is_closed = true;
+        self.changed.notify_all();
+    }
+
+    /// All that copies of single objects have brought since the daemon started.
+    pub fn copied_bytes(&self) -> u64 {
+        self.copied_bytes.load(Ordering::Relaxed)
+    }
+}

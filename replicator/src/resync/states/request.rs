@@ -1,0 +1,219 @@
+//! The one way to ask for a resync, whatever its scope and whoever asks.
+
+use std::path::PathBuf;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use twinlog_journal::ObjectId;
+
+use super::{Live, SyncStates};
+use crate::resync::state::{Continuity, Spill, Step};
+use crate::{DEFINITIONS, DeleteGuard, Error, Handover, state_file};
+
+pub struct Resync {
+    pub scope: ResyncScope,
+    pub cause: ResyncCause,
+    pub guard: DeleteGuard,
+}
+
+pub enum ResyncScope {
+    /// It is copied beside apply, while its changes go to its spill queue.
+    Object { id: ObjectId, name: String },
+    /// What belongs to no one object, such as a database's schema.
+    Definitions,
+    /// Apply stops until all that differs is copied.
+    Store,
+}
+
+/// Each text is the reason that `twinlog objects` shows.
+#[derive(Clone)]
+pub enum ResyncCause {
+    /// The backup's copy is, or may be, wrong. An object's queue is kept, in case the copy is called off.
+    Differs(String),
+    /// The journal itself has made the copy stale. What the operator has spilled stays so.
+    Outdated(String),
+    /// The object's journaling starts, once other groups have applied these entries.
+    Joined(Vec<Handover>),
+    /// A copy of the whole store has had to leave the object as it was.
+    LeftOut(String),
+}
+
+impl Resync {
+    /// The delete guard is on, unless the journal explains what the copy removes.
+    pub fn new(scope: ResyncScope, cause: ResyncCause) -> Self {
+        let guard = match cause {
+            ResyncCause::Outdated(_) => DeleteGuard::Off,
+            _ => DeleteGuard::On,
+        };
+        Self {
+            scope,
+            cause,
+            guard,
+        }
+    }
+
+    pub fn of_object(id: ObjectId, name: impl ToString, cause: ResyncCause) -> Self {
+        let name = name.to_string();
+        let scope = match id {
+            DEFINITIONS => ResyncScope::Definitions,
+            _ => ResyncScope::Object { id, name },
+        };
+        Self::new(scope, cause)
+    }
+
+    #[must_use]
+    pub fn guarded(self, guard: DeleteGuard) -> Self {
+        Self { guard, ..self }
+    }
+}
+
+/// Why the delete guard is off for a store's resync, if it is. The strongest is last. It is stored:
+/// add variants at the end.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Licence {
+    None,
+    Journal,
+    /// It also overrules a refusal. It is not stored, since the primary may be in another state after a restart.
+    Forced,
+}
+
+/// The request for the whole store, if there is one. Later ones are merged into it.
+pub(super) struct StoreResync {
+    file: PathBuf,
+    pending: Mutex<Option<Licence>>,
+}
+
+impl StoreResync {
+    pub(super) fn open(file: PathBuf) -> Result<Self, Error> {
+        let pending = Mutex::new(state_file::load(&file)?);
+        Ok(Self { file, pending })
+    }
+
+    fn request(&self, cause: &ResyncCause, guard: DeleteGuard) {
+        let (licence, stored) = match (cause, guard) {
+            (_, DeleteGuard::On) => (Licence::None, Licence::None),
+            (ResyncCause::Outdated(_), DeleteGuard::Off) => (Licence::Journal, Licence::Journal),
+            (_, DeleteGuard::Off) => (Licence::Forced, Licence::None),
+        };
+        let mut pending = self.pending.lock();
+        if Some(licence) > *pending {
+            *pending = Some(licence);
+            // It goes on from memory, because the resync may be what frees the disk.
+            if let Err(error) = state_file::save(&self.file, &stored) {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
+    /// Comes before the copy is committed to, so that no crash has an unguarded one made twice.
+    pub(super) fn forget_stored(&self) -> Result<(), Error> {
+        Ok(state_file::remove(
+            &self.file.with_file_name("."),
+            [&self.file],
+        )?)
+    }
+}
+
+impl SyncStates {
+    /// It is durable after the next [`Self::sync`]. Whoever is not the applier asks through
+    /// [`StoreApplier::resync`](crate::StoreApplier::resync), which keeps the workers out of the way.
+    pub fn request(
+        &self,
+        Resync {
+            scope,
+            cause,
+            guard,
+        }: Resync,
+    ) {
+        let (id, name) = match scope {
+            ResyncScope::Object { id, name } => (id, name),
+            ResyncScope::Definitions => (DEFINITIONS, "the schema".into()),
+            ResyncScope::Store => return self.store_resync.request(&cause, guard),
+        };
+        let is_forced = guard == DeleteGuard::Off;
+        let wanted = |reason, continuity| Spill {
+            is_forced,
+            ..Spill::new(name, reason, Step::Wanted, continuity)
+        };
+        match cause {
+            ResyncCause::Differs(reason) => self.copy_again(id, wanted(reason, Continuity::Whole)),
+            ResyncCause::Outdated(reason) => self.outdate(id, wanted(reason, Continuity::Off)),
+            ResyncCause::LeftOut(reason) => self.begin_anew(id, wanted(reason, Continuity::Off)),
+            ResyncCause::Joined(mut after) => {
+                after.retain(|handover| self.awaits(handover));
+                let reason = match after.first() {
+                    Some(Handover { group, .. }) => {
+                        format!("group {group} has yet to apply the end of its journaling there")
+                    }
+                    None => "its journaling has started".into(),
+                };
+                self.begin_anew(
+                    id,
+                    Spill {
+                        after,
+                        ..wanted(reason, Continuity::Off)
+                    },
+                );
+            }
+        }
+    }
+
+    fn copy_again(&self, id: ObjectId, new: Spill) {
+        self.enter(id, new, |inner, new| {
+            let Some(live) = inner.edit(id) else { return };
+            if live.spill.step != Step::Held && live.spill.after.is_empty() {
+                live.spill.reason = new.reason;
+            }
+            live.spill.step = Step::Wanted;
+            live.not_before = None;
+            if new.is_forced {
+                // A copy that is under way still has its guard on.
+                live.spill.is_forced = true;
+                live.lease = None;
+            }
+        });
+    }
+
+    fn outdate(&self, id: ObjectId, new: Spill) {
+        self.enter(id, new, |inner, new| {
+            inner.drop_queue(id);
+            if let Some(Live { spill, .. }) = inner.edit(id) {
+                spill.name = new.name;
+                spill.reason = new.reason;
+                spill.is_forced |= new.is_forced;
+            }
+        });
+    }
+
+    /// Forgets the object's queue, and whatever state it was in.
+    fn begin_anew(&self, id: ObjectId, new: Spill) {
+        self.enter(id, new, |inner, new| {
+            inner.drop_queue(id);
+            if let Some(live) = inner.edit(id) {
+                live.spill = new;
+            }
+        });
+    }
+
+    /// The guard for the store's resync, if one is requested.
+    pub(crate) fn store_resync(&self) -> Option<DeleteGuard> {
+        self.store_resync
+            .pending
+            .lock()
+            .map(|licence| match licence {
+                Licence::None => DeleteGuard::On,
+                Licence::Journal | Licence::Forced => DeleteGuard::Off,
+            })
+    }
+
+    pub(crate) fn is_store_resync_forced(&self) -> bool {
+        *self.store_resync.pending.lock() == Some(Licence::Forced)
+    }
+
+    /// To be called once the copy is adopted.
+    pub(crate) fn end_store_resync(&self) -> Result<(), Error> {
+        let mut pending = self.store_resync.pending.lock();
+        *pending = None;
+        self.store_resync.forget_stored()
+    }
+}

@@ -1,0 +1,208 @@
+//! Synchronous delivery: holds an acknowledgement back until a backup has its entry durably.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+use twinlog_journal::Sequence;
+
+use crate::{Alarm, Code, Problems};
+
+/// A backup has caught up when it gets within this long of the primary.
+const CLOSE_BEHIND: Duration = Duration::from_secs(1);
+
+struct Waiter {
+    entry: Sequence,
+    since: Instant,
+    /// Told whether it may acknowledge.
+    release: Box<dyn FnOnce(bool) + Send>,
+}
+
+#[derive(Default)]
+struct Inner {
+    /// The last entry that any backup has received.
+    held: Sequence,
+    /// While delivery is asynchronous, an entry that a backup must soon have for that to end, and when it was the last.
+    degraded: Option<(Sequence, Instant)>,
+    is_closed: bool,
+    waiters: Vec<Waiter>,
+}
+
+pub struct SyncAcks {
+    timeout: Option<Duration>,
+    inner: Mutex<Inner>,
+    advanced: Condvar,
+    has_waiters: Notify,
+    alarm: Alarm,
+}
+
+impl Inner {
+    fn covers(&self, entry: Sequence) -> bool {
+        self.held >= entry || self.degraded.is_some()
+    }
+}
+
+impl SyncAcks {
+    pub(crate) fn new(timeout: Option<Duration>, problems: &Problems) -> Self {
+        Self {
+            timeout,
+            inner: Mutex::default(),
+            advanced: Condvar::new(),
+            has_waiters: Notify::new(),
+            alarm: problems.alarm(Code::SyncDegraded),
+        }
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    pub fn is_degraded(&self) -> bool {
+        self.inner.lock().degraded.is_some()
+    }
+
+    /// Whether a call to `after` has been waiting for longer than a backup that is well would take.
+    pub fn is_stalled(&self) -> bool {
+        self.inner
+            .lock()
+            .waiters
+            .first()
+            .is_some_and(|oldest| oldest.since.elapsed() > CLOSE_BEHIND)
+    }
+
+    /// Calls `release` once `entry` may be acknowledged, or with false if it never may.
+    pub fn after(&self, entry: Sequence, release: impl FnOnce(bool) + Send + 'static) {
+        self.change(|inner| {
+            inner.waiters.push(Waiter {
+                entry,
+                since: Instant::now(),
+                release: Box::new(release),
+            })
+        });
+        self.has_waiters.notify_one();
+    }
+
+    /// For a caller that keeps its own time. Waits up to `timeout` for `entry`, and returns the last
+    /// entry that may be acknowledged.
+    pub fn wait(&self, entry: Sequence, timeout: Duration) -> Sequence {
+        let mut inner = self.inner.lock();
+        self.advanced
+            .wait_while_for(&mut inner, |inner| !inner.covers(entry), timeout);
+        if inner.covers(entry) {
+            entry
+        } else {
+            inner.held
+        }
+    }
+
+    /// To be called when someone has waited for longer than the timeout.
+    pub fn degrade(&self) {
+        self.change(|inner| {
+            inner
+                .degraded
+                .get_or_insert((Sequence(u64::MAX), Instant::now()));
+            self.alarm.raise(
+                "delivery is asynchronous, because no backup has answered within sync_timeout, so \
+                 a failover may lose what was acknowledged; it is synchronous again once a backup \
+                 has caught up"
+                    .into(),
+            );
+        });
+    }
+
+    pub(crate) fn advance(&self, received: Sequence, written: Sequence, now: Instant) {
+        self.change(|inner| {
+            inner.held = inner.held.max(received);
+            match inner.degraded {
+                Some((target, since))
+                    if received >= written
+                        || (received >= target && now <= since + CLOSE_BEHIND) =>
+                {
+                    inner.degraded = None;
+                    self.alarm.clear();
+                }
+                Some((_, since)) if now > since + CLOSE_BEHIND => {
+                    inner.degraded = Some((written, now))
+                }
+                _ => {}
+            }
+        });
+    }
+
+    /// No backup will receive anything more.
+    pub(crate) fn close(&self) {
+        self.change(|inner| inner.is_closed = true);
+    }
+
+    /// Runs until it is dropped.
+    pub(crate) async fn keep_time(&self) {
+        let Some(timeout) = self.timeout else { return };
+        loop {
+            let oldest = self.inner.lock().waiters.first().map(|waiter| waiter.since);
+            match oldest {
+                None => self.has_waiters.notified().await,
+                Some(since) if since.elapsed() >= timeout => self.degrade(),
+                Some(since) => tokio::time::sleep_until((since + timeout).into()).await,
+            }
+        }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Inner)) {
+        let mut inner = self.inner.lock();
+        change(&mut inner);
+        let mut due = Vec::new();
+        for waiter in std::mem::take(&mut inner.waiters) {
+            match inner.covers(waiter.entry) {
+                false if !inner.is_closed => inner.waiters.push(waiter),
+                is_covered => due.push((waiter.release, is_covered)),
+            }
+        }
+        drop(inner);
+        self.advanced.notify_all();
+        due.into_iter()
+            .for_each(|(release, is_covered)| release(is_covered));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delivery_is_synchronous_again_only_once_a_backup_is_close_behind() {
+        let sync_acks = SyncAcks::new(None, &Problems::new("", ""));
+        let start = Instant::now();
+        let (answers, answered) = std::sync::mpsc::channel();
+        let ask = |entry| {
+            let answers = answers.clone();
+            sync_acks.after(Sequence(entry), move |may| {
+                answers.send((entry, may)).unwrap()
+            });
+        };
+        let advance = |received, written, millis| {
+            sync_acks.advance(
+                Sequence(received),
+                Sequence(written),
+                start + Duration::from_millis(millis),
+            );
+            sync_acks.is_degraded()
+        };
+        ask(5);
+        ask(9);
+        advance(5, 9, 0);
+        assert_eq!(answered.try_iter().collect::<Vec<_>>(), [(5, true)]);
+        sync_acks.degrade();
+        assert_eq!(answered.try_iter().collect::<Vec<_>>(), [(9, true)]);
+        assert_eq!(
+            [
+                advance(10, 100, 5000),
+                advance(100, 200, 7000),
+                advance(200, 210, 7500)
+            ],
+            [true, true, false]
+        );
+        ask(210);
+        sync_acks.close();
+        assert_eq!(answered.try_iter().collect::<Vec<_>>(), [(210, false)]);
+    }
+}

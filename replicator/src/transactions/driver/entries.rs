@@ -1,0 +1,324 @@
+//! What a change, a commit and a rollback each do.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use twinlog_journal::{Body, Change, CommitLsn, Cycle, CycleId, ObjectId, Sequence, Timestamp};
+
+use super::CycleReplica;
+use crate::transactions::deadlock::Outcome;
+use crate::transactions::work_log::{Assembler, Chunk, Open, Place};
+use crate::transactions::{Item, Route};
+use crate::{
+    AfterCheckpoint, DEFINITIONS, Error, Flag, FlagCause, Handover, Replica, Resync, ResyncCause,
+    SpillKey, Spilled,
+};
+
+/// A commit's entry.
+#[derive(Clone, Copy)]
+pub(super) struct Committed {
+    pub(super) sequence: Sequence,
+    pub(super) lsn: CommitLsn,
+    pub(super) time: Timestamp,
+}
+
+/// Goes through the items of a committed cycle, in their order.
+struct Sorting<'a> {
+    open: &'a Open,
+    commit: Committed,
+    count: u64,
+    /// The objects of changes that were rolled back to a savepoint.
+    undone: BTreeSet<ObjectId>,
+}
+
+impl CycleReplica {
+    fn item(&self, change: &Change<'_>, payload: Box<[u8]>) -> Item {
+        Item {
+            object: change.object,
+            savepoint: change.cycle.and_then(|cycle| cycle.savepoint),
+            route: self.store.route(change.object, &payload),
+            payload,
+        }
+    }
+
+    /// Whether the object's changes are kept from the store.
+    pub(super) fn is_aside(&self, object: ObjectId) -> bool {
+        self.store.ignores(object) || self.states.diverts(object)
+    }
+
+    pub(super) fn take_change(
+        &mut self,
+        sequence: Sequence,
+        change: &Change<'_>,
+    ) -> Result<(), Error> {
+        let Some((first, payload)) = self.log.assembler.push(sequence, change) else {
+            return Ok(());
+        };
+        let item = self.item(change, payload);
+        match change.cycle {
+            // It states its result outright, so it may be applied twice.
+            None if self.out_of_order.is_none() => self.log.batch.push(item),
+            None => {}
+            Some(Cycle { id, .. }) => {
+                let is_aside = self.is_aside(item.object);
+                if (is_aside && self.log.defer(id, first)) | self.log.add(id, first, item) {
+                    self.park(id)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, id: CycleId, outcome: Outcome) -> Option<Open> {
+        let open = self.log.close(id)?;
+        if open.place == Place::Deadlocked {
+            self.deadlocks.end(&self.log, id, &open, outcome);
+        }
+        Some(open)
+    }
+
+    pub(super) fn discard(&mut self, id: CycleId) -> Result<(), Error> {
+        if self
+            .log
+            .get(id)
+            .is_some_and(|open| open.place == Place::Eager)
+        {
+            self.park(id)?;
+        }
+        self.close(id, Outcome::Rollback);
+        Ok(())
+    }
+
+    pub(super) fn abandon(&mut self) -> Result<(), Error> {
+        self.log.assembler = Assembler::default();
+        self.log
+            .ids()
+            .into_iter()
+            .try_for_each(|id| self.discard(id))
+    }
+
+    /// `after` is present for a start of journaling, and absent for an end.
+    pub(super) fn set_member(
+        &mut self,
+        sequence: Sequence,
+        object: ObjectId,
+        after: Option<Vec<Handover>>,
+    ) -> Result<(), Error> {
+        if sequence <= self.store.members_as_of() || self.out_of_order.is_some() {
+            return Ok(());
+        }
+        self.checkpoint(sequence.previous(), AfterCheckpoint::Barrier)?;
+        let is_start = after.is_some();
+        if let Some(after) = after {
+            let name = self.store.name(object).ok_or_else(new_schema)?;
+            self.states
+                .request(Resync::of_object(object, name, ResyncCause::Joined(after)));
+            self.states.sync()?;
+        }
+        self.store.set_member(object, is_start, sequence)?;
+        if !is_start {
+            self.states.release(object);
+        }
+        Ok(())
+    }
+
+    /// Returns the item if it is to be applied. It may go to a spill queue instead.
+    fn sort(&self, sorting: &mut Sorting<'_>, item: Item) -> Result<Option<Item>, Error> {
+        let Committed {
+            sequence,
+            lsn,
+            time,
+        } = sorting.commit;
+        sorting.count += 1;
+        if !sorting.open.is_live(&item) {
+            sorting.undone.insert(item.object);
+            return Ok(None);
+        }
+        let is_applied = self.progress.has(lsn, item.route) || self.progress.has_taken(lsn, &item);
+        if is_applied || self.store.ignores(item.object) {
+            return Ok(None);
+        }
+        if item.route == Route::Copy {
+            return Err(new_schema());
+        }
+        if !self.states.diverts(item.object) {
+            return Ok(Some(item));
+        }
+        if self.out_of_order.is_none() {
+            let key = SpillKey {
+                commit: lsn.0,
+                index: sorting.count,
+            };
+            self.states.divert(
+                item.object,
+                &Spilled {
+                    key,
+                    sequence,
+                    time,
+                    payload: item.payload,
+                },
+            );
+        }
+        Ok(None)
+    }
+
+    pub(super) fn commit(&mut self, commit: Committed, id: CycleId) -> Result<(), Error> {
+        let Committed { sequence, lsn, .. } = commit;
+        // Capture may journal a commit twice, and a copy holds some that follow its position.
+        if lsn <= self.read.1
+            || self
+                .out_of_order
+                .as_ref()
+                .is_some_and(|wanted| !wanted.contains(&lsn))
+        {
+            return self.discard(id);
+        }
+        let Some(open) = self.log.get(id) else {
+            return Ok(());
+        };
+        if open.changes_schema && self.out_of_order.is_some() {
+            // It cannot pass other commits, so the audit that asks for that begins again.
+            return Err(Error::Cancelled);
+        }
+        let changes_schema = open.changes_schema;
+        let is_alone = open.place != Place::Waiting;
+        let count = open.unapplied.items.len();
+        let needs_copy = open
+            .unapplied
+            .items
+            .iter()
+            .any(|item| item.route == Route::Copy);
+        if is_alone || needs_copy || self.log.batch.items.len() + count > self.log.limits.batch_size
+        {
+            self.apply_batch()?;
+        }
+        if is_alone || needs_copy {
+            self.finish_round()?;
+        }
+        if changes_schema {
+            // They may hold locks, and their routes would be those of the old schema.
+            self.log
+                .ids()
+                .into_iter()
+                .try_for_each(|id| self.park(id))?;
+        }
+        let Some(mut open) = self.close(id, Outcome::Commit) else {
+            return Ok(());
+        };
+        let items = std::mem::take(&mut open.unapplied).items;
+        let mut rest = Chunk::default();
+        let mut sorting = Sorting {
+            open: &open,
+            commit,
+            count: 0,
+            undone: BTreeSet::new(),
+        };
+        for item in items {
+            match self.sort(&mut sorting, item)? {
+                Some(item) if is_alone => rest.push(item),
+                Some(item) => self.log.batch.push(item),
+                None => {}
+            }
+        }
+        if matches!(open.place, Place::Parked | Place::Deadlocked) {
+            rest = self.read_again(id, &mut sorting)?;
+            if open.was_deadlocked && self.log.limits.eager_cycles == 0 {
+                let reason = format!(
+                    "transaction {} was released from a deadlock, with savepoint rollbacks",
+                    id.0
+                );
+                let flag = Flag {
+                    reason,
+                    cause: FlagCause::Precaution,
+                };
+                sorting
+                    .undone
+                    .iter()
+                    .for_each(|&object| self.states.flag(object, &flag));
+            }
+        }
+        if changes_schema {
+            // What it flags is then stored before the commit.
+            self.apply_chunk(id, &mut rest)?;
+            self.finish_own_chunk()?;
+        }
+        self.read = (sequence, lsn);
+        if self.out_of_order.is_some() {
+            self.progress.taken.lsns.push(lsn);
+            self.apply_batch()?;
+        }
+        if is_alone {
+            self.start_whole(Some(id), rest.items, changes_schema)?;
+        }
+        if changes_schema {
+            self.finish_round()?;
+            self.release_strangers();
+        }
+        Ok(())
+    }
+
+    /// An object that is gone, or that the group no longer carries, is not waited for.
+    pub(super) fn release_strangers(&self) {
+        let is_stranger = |&id: &ObjectId| {
+            id != DEFINITIONS && (self.store.ignores(id) || self.store.name(id).is_none())
+        };
+        self.states
+            .diverted()
+            .into_iter()
+            .filter(is_stranger)
+            .for_each(|id| self.states.release(id));
+    }
+
+    fn apply_chunk(&mut self, id: CycleId, chunk: &mut Chunk) -> Result<(), Error> {
+        self.finish_own_chunk()?;
+        self.add_to_transaction(id, std::mem::take(chunk))
+    }
+
+    /// Applies a parked cycle from the journal, all but the last chunk, which it returns.
+    fn read_again(&mut self, id: CycleId, sorting: &mut Sorting<'_>) -> Result<Chunk, Error> {
+        let mut assembler = Assembler::default();
+        let mut chunk = Chunk::default();
+        let commit = sorting.commit.sequence;
+        let reached = self
+            .journal()?
+            .scan(sorting.open.first.previous(), |sequence, entry| {
+                if let Body::Change(change) = &entry.body
+                    && change.cycle.is_some_and(|cycle| cycle.id == id)
+                    && sequence < commit
+                    && let Some((_, payload)) = assembler.push(sequence, change)
+                    && let Some(item) = self.sort(sorting, self.item(change, payload))?
+                {
+                    let changes_schema = item.route == Route::Schema;
+                    if changes_schema && !chunk.items.is_empty() {
+                        self.apply_chunk(id, &mut chunk)?;
+                    }
+                    chunk.push(item);
+                    if changes_schema {
+                        self.apply_chunk(id, &mut chunk)?;
+                        self.finish_own_chunk()?;
+                        self.store.revise();
+                    }
+                }
+                if chunk.is_full(&self.log.limits) {
+                    self.apply_chunk(id, &mut chunk)?;
+                }
+                Ok(if sequence < commit {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                })
+            })?;
+        self.finish_own_chunk()?;
+        if reached.next() == commit {
+            Ok(chunk)
+        } else {
+            Err(Error::Outdated(
+                "the journal no longer holds a whole transaction".into(),
+            ))
+        }
+    }
+}
+
+fn new_schema() -> Error {
+    Error::Outdated("the schema has changed on the primary".into())
+}

@@ -1,0 +1,153 @@
+//! Hard cases of starts, switchovers, failovers and rejoins.
+
+use std::path::Path;
+use std::thread::sleep;
+
+use twinlog_cluster::Phase;
+use twinlog_problems::Exit;
+
+use super::{Plot, SECOND};
+use crate::application::Client;
+use crate::cluster::{Cluster, Part};
+use crate::kernel::{self, Disk};
+use crate::ledger::Promise;
+use crate::network::Link;
+use crate::story::BUSY_TIME;
+use crate::tally::{self, Event};
+use crate::world;
+
+pub(crate) const UNSURE_HANDOVER: Plot = Plot {
+    name: "unsure",
+    suits: |_| true,
+    act: |cluster, _| {
+        cluster.run(0, "wait", 60 * SECOND);
+        kernel::disk(0, |disk, _| disk.role_failure_rate = 1.0);
+        assert_eq!(
+            cluster.run(0, "switchover --yes --to beta", 60 * SECOND),
+            Some(Exit::Failed)
+        );
+        let _deaf = cluster.take_down(1, Part::Daemon);
+        sleep(2 * SECOND);
+        kernel::disk(0, |disk, _| disk.role_failure_rate = 0.0);
+        cluster.take_down(0, Part::Daemon);
+    },
+};
+
+pub(crate) const FIRST_START: Plot = Plot {
+    name: "first",
+    suits: |_| true,
+    act: |cluster, _| {
+        kernel::disk(0, |disk, _| disk.sync_time = 2 * SECOND);
+        while !Path::new("beta/state/groups/shop/backup.state").exists() {
+            sleep(SECOND / 100);
+        }
+        cluster.take_down(0, Part::Power);
+        kernel::disk(0, |disk, _| disk.sync_time = Disk::USUAL_SYNC_TIME);
+    },
+};
+
+pub(crate) const TWO_FAILOVERS: Plot = Plot {
+    name: "failovers",
+    suits: |setup| setup.machines == 3 && !setup.has_cascade,
+    act: |cluster, _| {
+        cluster.run(0, "wait", 60 * SECOND);
+        let _dead = cluster.take_down(0, Part::Power);
+        for (heir, other) in [(1, 2), (2, 1)] {
+            let _off = cluster.take_down(other, Part::Power);
+            sleep(SECOND);
+            force_failover(cluster, heir);
+            sleep(SECOND);
+        }
+    },
+};
+
+/// The node that rejoins has received entries, but no copy, from a primary whose heir lacks them.
+pub(crate) const FAILOVER_AMID_A_REJOIN: Plot = Plot {
+    name: "rejoin",
+    suits: |setup| setup.machines == 3 && !setup.has_cascade && !setup.has_huge_transaction,
+    act: |cluster, _| {
+        let until = |wanted: fn(Phase) -> bool| {
+            while !cluster.role(0).is_some_and(|role| wanted(role.phase)) {
+                sleep(SECOND / 1000);
+            }
+        };
+        let on_gammas_links = |change: fn(&mut Link)| {
+            for (from, to) in [(0, 2), (2, 0), (1, 2), (2, 1)] {
+                cluster.network.change(from, to, change);
+            }
+        };
+        cluster.run(0, "wait", 60 * SECOND);
+        let dead = cluster.take_down(0, Part::Power);
+        force_failover(cluster, 1);
+        drop(dead);
+        until(|phase| phase == Phase::Deposed);
+        sleep(2 * SECOND);
+
+        on_gammas_links(|link| link.cuts += 1);
+        std::thread::spawn(|| cluster.run(0, "rejoin --yes", SECOND));
+        until(|phase| matches!(phase, Phase::Resyncing { .. }));
+        let _copy_fails = cluster.take_down(0, Part::Server);
+        sleep(3 * SECOND);
+        let _dead = cluster.take_down(1, Part::Power);
+        force_failover(cluster, 2);
+        on_gammas_links(|link| link.cuts -= 1);
+    },
+};
+
+/// The primary dies as soon as it has served a copy, while its journal lags behind its server.
+pub(crate) const COPY_AHEAD_OF_THE_JOURNAL: Plot = Plot {
+    name: "ahead",
+    suits: |setup| {
+        setup.machines == 3
+            && setup.groups == 1
+            && !setup.has_cascade
+            && !setup.has_huge_transaction
+    },
+    act: |cluster, _| {
+        let absent = cluster.take_down(2, Part::Daemon);
+        sleep(4 * SECOND);
+        kernel::disk(0, |disk, _| disk.sync_time = SECOND);
+        let copies = tally::total(Event::WholeCopy);
+        drop(absent);
+        while tally::total(Event::WholeCopy) == copies {
+            sleep(SECOND / 1000);
+        }
+        let _dead = cluster.take_down(0, Part::Power);
+        kernel::disk(0, |disk, _| disk.sync_time = Disk::USUAL_SYNC_TIME);
+        sleep(SECOND);
+        force_failover(cluster, 1);
+    },
+};
+
+/// A switchover fails as it ends the first group's capture. The second group's must not outlive that.
+pub(crate) const FAILED_SEAL: Plot = Plot {
+    name: "seal",
+    suits: |setup| setup.groups == 2 && !setup.has_huge_transaction,
+    act: |cluster, random| {
+        sleep(BUSY_TIME + 10 * SECOND);
+        cluster.run(0, "wait", 60 * SECOND);
+        kernel::disk(0, |disk, _| disk.fails_marks_once = true);
+        assert_eq!(
+            cluster.run(0, "switchover --yes --to beta", 60 * SECOND),
+            Some(Exit::Failed)
+        );
+        let mut client = Client {
+            random: random.fork(),
+            padding_bytes: 0,
+        };
+        for _ in 0..30 {
+            sleep(SECOND);
+            assert_eq!(
+                client.transact_around(|| ()),
+                Some(()),
+                "a write is refused"
+            );
+        }
+    },
+};
+
+fn force_failover(cluster: &Cluster, heir: usize) {
+    world::look(|world| world.ledger.waived = Promise::Synchronous);
+    let command = "failover --yes --force --accept-incomplete";
+    assert_eq!(cluster.run(heir, command, 60 * SECOND), Some(Exit::Fine));
+}
