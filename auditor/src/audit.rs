@@ -9,7 +9,7 @@ use twinlog_replicator::{
     JournalingCommand, ObjectName, ObjectState, Resync, ResyncCause, Waived, first_few,
 };
 
-use crate::tally::Tally;
+use crate::totals::AuditTotals;
 use crate::{Auditor, Finding, Progress, Report, Request, priority};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -141,7 +141,7 @@ impl Auditor {
             .records
             .get(subjects.iter().map(|subject| subject.id))?;
         let subjects = priority::order(subjects.into_iter().zip(records), now);
-        let mut audit = Audit::new(self, request, Tally::of(self, &subjects, progress)?);
+        let mut audit = Audit::new(self, request, AuditTotals::of(self, &subjects, progress)?);
         audit.repair(progress)?;
         audit.check_journaling(progress)?;
         Ok(audit.conclude(why))
@@ -193,7 +193,7 @@ impl Auditor {
         let mut audit = Audit::new(
             self,
             request,
-            Tally::of(self, &subjects, &mut |_, _| Ok(()))?,
+            AuditTotals::of(self, &subjects, &mut |_, _| Ok(()))?,
         );
         audit.hand_over()?;
         ids.iter()
@@ -210,19 +210,19 @@ impl Auditor {
 }
 
 impl<'a> Audit<'a> {
-    fn new(auditor: &'a Auditor, request: &'a Request, tally: Tally) -> Self {
+    fn new(auditor: &'a Auditor, request: &'a Request, totals: AuditTotals) -> Self {
         Self {
             auditor,
             request,
             report: Report {
-                audited: tally.audited,
-                skipped: tally.skipped,
-                failures: tally.failures,
+                audited: totals.audited,
+                skipped: totals.skipped,
+                failures: totals.failures,
                 ..Report::default()
             },
-            differences: tally.differences,
-            passed_over: tally.passed_over,
-            names: tally.names,
+            differences: totals.differences,
+            passed_over: totals.passed_over,
+            names: totals.names,
         }
     }
 
@@ -268,22 +268,24 @@ impl<'a> Audit<'a> {
 
     fn await_repairs(&mut self, progress: Progress<'_>) -> Result<(), Error> {
         let is_repairing = self.is_repairing();
-        let mut mended = BTreeSet::new();
+        let mut repaired_ids = BTreeSet::new();
         if is_repairing {
-            mended.extend(self.differences.iter().map(|found| found.id));
-            let ids: Vec<_> = mended.iter().copied().collect();
+            repaired_ids.extend(self.differences.iter().map(|found| found.id));
+            let ids: Vec<_> = repaired_ids.iter().copied().collect();
             for (id, error) in self
                 .auditor
                 .applier
                 .until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?
             {
-                mended.remove(&id);
+                repaired_ids.remove(&id);
                 match error {
                     Error::Guarded(reason) => self.report.refusal = Some(reason),
                     error => self.report.failures.push(format!("cannot repair {error}")),
                 }
             }
-            self.auditor.records.note_repaired(mended.iter().copied())?;
+            self.auditor
+                .records
+                .note_repaired(repaired_ids.iter().copied())?;
         }
         let finding = |Difference {
                            id,
@@ -294,7 +296,7 @@ impl<'a> Audit<'a> {
             object: name,
             kind,
             detail,
-            repaired: mended.contains(&id),
+            repaired: repaired_ids.contains(&id),
         };
         self.report
             .findings
@@ -338,7 +340,7 @@ impl<'a> Audit<'a> {
     fn conclude(self, why: &str) -> Report {
         let applier = &self.auditor.applier;
         let mut report = self.report;
-        // An object that has been replaced is also a stranger in its directory.
+        // An object that has been replaced is also extraneous in its directory.
         let mut seen = BTreeSet::new();
         report
             .findings

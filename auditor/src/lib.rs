@@ -1,4 +1,4 @@
-//! Proves that one store of a backup is right, and mends it where it is not.
+//! Proves that one store of a backup is right, and repairs it where it is not.
 //!
 //! An [`Auditor`] decides what to compare and when, and keeps each object's last result. The
 //! comparing and copying are a store's own, behind [`Verifier`]. A repair is a resync of one
@@ -10,7 +10,7 @@ mod records;
 mod repair;
 mod request;
 mod schedule;
-mod tally;
+mod totals;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::{Error, Problems, StoreApplier, StoreKind, Verifier, state_file};
 
 use self::records::Records;
-pub use self::request::{Finding, Progress, Report, Request, Totals};
+pub use self::request::{Counters, Finding, Progress, Report, Request};
 
 pub struct AuditSettings {
     /// The group's own directory.
@@ -31,7 +31,7 @@ pub struct AuditSettings {
 
 pub struct Auditor {
     records: Records,
-    totals: Mutex<Totals>,
+    totals: Mutex<Counters>,
     /// The table of sync states knows of only one audit of its flags at a time.
     auditing_flags: Mutex<()>,
     verifier: Box<dyn Verifier>,
@@ -92,7 +92,7 @@ impl Auditor {
         self.auditing_flags.is_locked()
     }
 
-    pub fn totals(&self) -> Totals {
+    pub fn totals(&self) -> Counters {
         *self.totals.lock()
     }
 

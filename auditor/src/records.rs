@@ -117,7 +117,7 @@ impl Records {
                 repaired.lock().extend(&ids);
             }
             ids.retain(|id| known.outstanding.contains_key(id));
-            let mended = |(id, record): (&ObjectId, Option<Record>)| {
+            let repaired_ids = |(id, record): (&ObjectId, Option<Record>)| {
                 let mut record = record?;
                 record.outstanding = None;
                 Some((*id, Some(record)))
@@ -125,7 +125,7 @@ impl Records {
             Ok(ids
                 .iter()
                 .zip(self.get(ids.iter().copied())?)
-                .filter_map(mended)
+                .filter_map(repaired_ids)
                 .collect())
         })
     }

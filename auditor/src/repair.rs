@@ -24,7 +24,7 @@ impl Auditor {
                 .require_flowing()
                 .and_then(|()| CopyLease::take(states, self.verifier.batch().copied));
             match lease {
-                Ok(Some(lease)) => self.mend(&lease),
+                Ok(Some(lease)) => self.repair_leased(&lease),
                 _ => states.wait(if states.is_empty() {
                     IDLE_POLL
                 } else {
@@ -34,7 +34,7 @@ impl Auditor {
         }
     }
 
-    fn mend(&self, lease: &CopyLease) {
+    fn repair_leased(&self, lease: &CopyLease) {
         match (self.verifier.resync(lease), &lease.objects[..]) {
             (Ok(()) | Err(Error::Busy(_) | Error::Cancelled), _) => {}
             (Err(Error::Unavailable(_)), _)

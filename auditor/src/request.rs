@@ -44,14 +44,14 @@ pub struct Report {
 
 /// All that a store's audits have done since the node became a backup, or its daemon started.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
+pub struct Counters {
     pub audits: u64,
     pub audited: u64,
     pub findings: u64,
     pub repaired: u64,
 }
 
-impl Totals {
+impl Counters {
     pub(crate) fn add(&mut self, report: &Report) {
         let repaired = report.findings.iter().filter(|finding| finding.repaired);
         self.audits += 1;

@@ -43,7 +43,7 @@ pub use namespace::{
     Listed, ObjectName, ObjectState, Pattern, Rules, Selection, Standing, StoreKind, printable,
     printable_path,
 };
-pub use node::{Node, Peer};
+pub use node::Node;
 pub use primary::Primary;
 pub use resync::{
     Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, Resync, ResyncCause, ResyncScope,
@@ -54,7 +54,7 @@ pub use salvage::{
     saved_directory, saved_folders, set_aside_folders,
 };
 pub use server::{Served, serve};
-pub use settings::{CaptureMode, Delivery, GroupSettings, journal_directory};
+pub use settings::{CaptureMode, Delivery, GroupSettings, Peer, journal_directory};
 pub use ship::{SyncAcks, Uplink};
 pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{

@@ -9,13 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use twinlog_journal::{Epoch, Sequence};
 
-use crate::{Key, StoreKind};
-
-#[derive(Clone)]
-pub struct Peer {
-    pub name: String,
-    pub address: String,
-}
+use crate::{Key, Peer, StoreKind};
 
 /// Whatever keeps a group's files open also holds this, as its last field. So once it is dropped, the
 /// groups can be opened again.

@@ -3,7 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Peer, SalvageSettings};
+use crate::SalvageSettings;
+
+#[derive(Clone)]
+pub struct Peer {
+    pub name: String,
+    pub address: String,
+}
 
 /// How a group's changes get into the journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

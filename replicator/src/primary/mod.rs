@@ -54,7 +54,7 @@ impl Primary {
         let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
         let problems = Problems::new(&node.name, &settings.name);
 
-        // The span is on disk before any of its entries can be.
+        // The timeline is on disk before any of its entries can be.
         let history_file = settings.directory.join(PRIMARY_FILE);
         let mut history: TimelineHistory = state_file::load(&history_file)?.unwrap_or_default();
         let epoch = node.epoch.number;

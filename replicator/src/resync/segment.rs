@@ -13,7 +13,7 @@ pub(super) const VERSION: u16 = 1;
 const HEADER_BYTES: usize = 10;
 /// A record's length and checksum.
 const PREFIX_BYTES: u64 = 8;
-/// PostgreSQL's largest row, and room for its wrapping. Bounds what a bad length can make a node allocate.
+/// The largest row that a database can hold, and room for its wrapping. Bounds what a bad length can make a node allocate.
 const MAX_RECORD_BYTES: u32 = 1025 << 20;
 
 /// Rises through a queue, and is the same each time that the journal is read.

@@ -27,7 +27,7 @@ pub(super) enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Continuity {
     /// It goes on from what the object holds.
-    Whole,
+    Contiguous,
     /// It has every change since it was begun, but lacks earlier ones.
     Partial,
     /// Changes are dropped, since only a copy can help.
@@ -120,12 +120,12 @@ impl Spill {
     /// `from` is the operator's word on what the object holds.
     pub(super) fn activate(&mut self, from: Option<&Skip>) {
         if let Some(from) = from.filter(|_| self.continuity != Continuity::Off) {
-            self.continuity = Continuity::Whole;
+            self.continuity = Continuity::Contiguous;
             self.skip = from.clone();
         }
         self.step = match (self.step, self.continuity) {
             (Step::Wanted, _) if from.is_none() => Step::Wanted,
-            (_, Continuity::Whole) => Step::CatchingUp,
+            (_, Continuity::Contiguous) => Step::CatchingUp,
             _ => Step::Wanted,
         };
     }
@@ -154,7 +154,7 @@ mod tests {
     fn activating_applies_only_a_queue_that_goes_on_from_the_object() {
         let from = Skip::Before(Timestamp(1));
         for (continuity, from, expected) in [
-            (Continuity::Whole, None, Step::CatchingUp),
+            (Continuity::Contiguous, None, Step::CatchingUp),
             (Continuity::Partial, None, Step::Wanted),
             (Continuity::Partial, Some(&from), Step::CatchingUp),
             (Continuity::Off, Some(&from), Step::Wanted),

@@ -90,7 +90,7 @@ impl Progress {
     }
 
     /// Until then nothing may be split, so that no such record is overwritten.
-    pub(super) fn is_level(&self) -> bool {
+    pub(super) fn is_in_step(&self) -> bool {
         self.ahead
             .iter()
             .all(|record| record.share <= self.level.lsn)
@@ -102,7 +102,7 @@ impl Progress {
         Some(&self.taken).filter(|taken| taken.lsns.iter().any(|&lsn| lsn > self.level.lsn))
     }
 
-    pub(super) fn has_taken(&self, lsn: CommitLsn, item: &Item) -> bool {
+    pub(super) fn has_out_of_order(&self, lsn: CommitLsn, item: &Item) -> bool {
         self.taken.lsns.contains(&lsn) && !self.taken.except.contains(&item.object)
     }
 
@@ -142,7 +142,7 @@ mod tests {
         let records = vec![Record::whole(level(2)), record(1, 5, 2), record(2, 9, 5)];
         let mut progress = Progress::recover(records).unwrap();
         assert_eq!(progress.level, level(5));
-        assert!(!progress.is_level());
+        assert!(!progress.is_in_step());
         let has = |lsn, hash| progress.has(CommitLsn(lsn), Route::Hashed(hash));
         assert_eq!(
             [has(9, 3), has(9, 4), has(9, 5), has(10, 4)],
@@ -150,7 +150,7 @@ mod tests {
         );
 
         progress.level = level(9);
-        assert!(progress.is_level());
+        assert!(progress.is_in_step());
         assert!(Progress::recover(Vec::new()).is_none());
     }
 }

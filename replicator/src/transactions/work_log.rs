@@ -285,17 +285,17 @@ impl WorkLog {
         newly.filter(|is_new| *is_new).count() > 0
     }
 
-    fn can_apply(&self, open: &Open, is_level: bool) -> bool {
+    fn can_apply(&self, open: &Open, is_in_step: bool) -> bool {
         let has_worker = match open.place {
             Place::Eager => true,
-            Place::Waiting => self.eager < self.limits.eager_cycles && is_level,
+            Place::Waiting => self.eager < self.limits.eager_cycles && is_in_step,
             Place::Parked | Place::Deadlocked => false,
         };
         has_worker && open.may_be_eager && !open.unapplied.items.is_empty()
     }
 
-    /// `None` if the reader should go on. An open cycle is applied only if the workers are level.
-    pub(super) fn next(&self, reader: Reader, is_level: bool) -> Option<Next> {
+    /// `None` if the reader should go on. An open cycle is applied only if the workers are in step.
+    pub(super) fn next(&self, reader: Reader, is_in_step: bool) -> Option<Next> {
         let is_full = self.unapplied_bytes + self.batch.bytes > self.limits.bytes;
         let is_idle = reader == Reader::CaughtUp;
         let largest = |wanted: &dyn Fn(&Open) -> bool| {
@@ -304,10 +304,10 @@ impl WorkLog {
             cycles.max_by_key(size).map(|(id, _)| *id)
         };
         let chunk = if is_full || is_idle {
-            largest(&|open| self.can_apply(open, is_level) && (is_full || open.lingers))
+            largest(&|open| self.can_apply(open, is_in_step) && (is_full || open.lingers))
         } else {
             let is_ripe = |open: &Open| {
-                open.unapplied.is_full(&self.limits) && self.can_apply(open, is_level)
+                open.unapplied.is_full(&self.limits) && self.can_apply(open, is_in_step)
             };
             self.ripe
                 .filter(|id| self.cycles.get(id).is_some_and(is_ripe))
@@ -398,7 +398,7 @@ mod tests {
         assert_eq!(
             log.next(Reader::Busy, false),
             None,
-            "not before the workers are level"
+            "not before the workers are in step"
         );
         assert_eq!(log.take_chunk(CycleId(1)).items.len(), 10);
         assert_eq!(feed(&mut log, 2, 100), None);

@@ -1,9 +1,11 @@
-//! What the last release got wrong is mended after an upgrade. Only a thorough run builds that release.
+//! A pair of the last release goes on after an upgrade, and what that got wrong is mended. Only a thorough run
+//! builds that release.
 
-use rig::on_each_version;
+use rig::ledger::PATHS;
 use rig::postgres::Databases;
 use rig::process::{Outcome, binary, released_binary};
 use rig::versions::Version;
+use rig::{on_each_version, until_true};
 
 use super::database::PROPERTIES;
 
@@ -59,4 +61,59 @@ fn the_release_leaves_the_backup_wrong(pair: &mut Databases, version: Version) {
     for query in [CARDS, PROPERTIES, MEMBERSHIP] {
         assert_ne!(pair.backup.sql(query), pair.primary.sql(query));
     }
+}
+
+/// Both are far larger than all that changes, so a copy of either would show on the wire.
+const LARGE_TABLE: &str = "CREATE TABLE small (n int PRIMARY KEY); CREATE TABLE large (id int PRIMARY KEY, note text);
+    INSERT INTO large SELECT n, md5(n::text) || md5((-n)::text) FROM generate_series(1, 100000) AS n";
+const LARGE_FILE: &str = "head -c 8M /dev/urandom >large";
+
+#[test]
+fn a_stopped_pair_of_the_last_release_catches_up_from_its_backlog_and_spill_queues_with_no_copy() {
+    let mut pair = Databases::configured(PATHS, LARGE_TABLE);
+    pair.a.binary = released_binary();
+    pair.b.binary = released_binary();
+    pair.a.sh(LARGE_FILE);
+    pair.start();
+    let spilled = ["file:large", "table:public.large"];
+    for object in spilled {
+        pair.a.run(&format!("spill {object}")).exits(0);
+    }
+    let write = |pair: &Databases, n: u32| {
+        pair.a.sh(&format!("echo {n} >>large; echo {n} >small-{n}"));
+        let update = format!("UPDATE large SET note = 'changed' WHERE id = {n}");
+        pair.primary
+            .sql(&format!("{update}; INSERT INTO small VALUES ({n})"));
+    };
+    write(&pair, 1);
+    until_true("both have queues", || pair.b.spill_segments().len() == 2);
+    pair.b.stop();
+    write(&pair, 2);
+
+    // Each names the mismatch, and the primary keeps its backlog.
+    pair.b.binary = binary();
+    pair.b.start();
+    pair.b.until_problem("peer-lost", "upgrade the older node");
+    pair.a.until_logged("upgrade the older node");
+    write(&pair, 3);
+    pair.b.stop();
+    pair.a.stop();
+
+    let before = pair.sandbox.wire_bytes();
+    pair.a.binary = binary();
+    pair.a.start();
+    pair.b.start();
+    pair.b.until_role("backup");
+    for object in spilled {
+        assert_eq!(pair.b.standing(object), "shop spilling");
+        pair.a.run(&format!("activate {object}")).exits(0);
+    }
+    pair.a.wait();
+    let bytes = pair.sandbox.wire_bytes() - before;
+    assert!(bytes < 1 << 20, "{bytes} bytes on the wire");
+    let history = pair.b.run("history").exits(0).stdout;
+    assert!(!history.contains("resynced table:"), "{history}");
+    assert_eq!(history.matches("copied all tables").count(), 1, "{history}");
+    pair.assert_equal();
+    pair.pair.assert_equal();
 }

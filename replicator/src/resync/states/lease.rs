@@ -129,7 +129,7 @@ impl CopyLease {
         self.edit(id, |live| {
             let spill = &mut live.spill;
             spill.step = Step::CatchingUp;
-            spill.continuity = Continuity::Whole;
+            spill.continuity = Continuity::Contiguous;
             spill.skip = skip.clone();
             live.lease = None;
             live.spill.is_forced = false;
@@ -146,7 +146,7 @@ impl CopyLease {
         let mut outcome = Ok(false);
         self.edit(id, |live| match live.spill.continuity {
             _ if !live.spill.was_held => {}
-            Continuity::Whole => {
+            Continuity::Contiguous => {
                 self.put_off(live);
                 live.spill.step = Step::CatchingUp;
                 live.lease = None;

@@ -259,7 +259,7 @@ impl SyncStates {
     pub fn hold(&self, id: ObjectId, name: String, reason: String, keeps_queue: bool) {
         self.enter(
             id,
-            Spill::new(name, reason, Step::Held, Continuity::Whole),
+            Spill::new(name, reason, Step::Held, Continuity::Contiguous),
             |inner, new| {
                 if let Some(Live { spill, .. }) = inner
                     .edit(id)
@@ -288,7 +288,7 @@ impl SyncStates {
             name,
             "`twinlog spill` was run".into(),
             Step::Spilling,
-            Continuity::Whole,
+            Continuity::Contiguous,
         );
         self.enter(id, new, |inner, new| {
             if discarded.is_some() {

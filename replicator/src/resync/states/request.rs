@@ -136,7 +136,9 @@ impl SyncStates {
             ..Spill::new(name, reason, Step::Wanted, continuity)
         };
         match cause {
-            ResyncCause::Differs(reason) => self.copy_again(id, wanted(reason, Continuity::Whole)),
+            ResyncCause::Differs(reason) => {
+                self.copy_again(id, wanted(reason, Continuity::Contiguous))
+            }
             ResyncCause::Outdated(reason) => self.outdate(id, wanted(reason, Continuity::Off)),
             ResyncCause::LeftOut(reason) => self.begin_anew(id, wanted(reason, Continuity::Off)),
             ResyncCause::Joined(mut after) => {

@@ -51,7 +51,7 @@ impl SnapshotBoundary {
             end,
         } = ask()?;
         apply_through(through)?;
-        if !hold.visit(replica, |replica| Ok(replica.progress.is_level()))? {
+        if !hold.visit(replica, |replica| Ok(replica.progress.is_in_step()))? {
             return Err(Error::Busy("the workers are not level yet".into()));
         }
         if out_of_order.is_empty() {
@@ -61,7 +61,7 @@ impl SnapshotBoundary {
             "{} commits are applied ahead of their turn",
             out_of_order.len()
         );
-        hold.visit(replica, |replica| replica.take_only(out_of_order))?;
+        hold.visit(replica, |replica| replica.apply_only(out_of_order))?;
         let seen = apply_through(end).and_then(|()| look());
         // The commits that were passed are read again.
         hold.rewind();
@@ -70,7 +70,7 @@ impl SnapshotBoundary {
 }
 
 impl CycleReplica {
-    fn take_only(&mut self, out_of_order: Vec<CommitLsn>) -> Result<(), Error> {
+    fn apply_only(&mut self, out_of_order: Vec<CommitLsn>) -> Result<(), Error> {
         self.park_eager()?;
         self.progress.taken = Taken {
             lsns: Vec::new(),

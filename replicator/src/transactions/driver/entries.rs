@@ -134,7 +134,8 @@ impl CycleReplica {
             sorting.undone.insert(item.object);
             return Ok(None);
         }
-        let is_applied = self.progress.has(lsn, item.route) || self.progress.has_taken(lsn, &item);
+        let is_applied =
+            self.progress.has(lsn, item.route) || self.progress.has_out_of_order(lsn, &item);
         if is_applied || self.store.ignores(item.object) {
             return Ok(None);
         }
@@ -165,7 +166,7 @@ impl CycleReplica {
     pub(super) fn commit(&mut self, commit: Committed, id: CycleId) -> Result<(), Error> {
         let Committed { sequence, lsn, .. } = commit;
         // Capture may journal a commit twice, and a copy holds some that follow its position.
-        if lsn <= self.read.1
+        if lsn <= self.last_commit
             || self
                 .out_of_order
                 .as_ref()
@@ -242,30 +243,31 @@ impl CycleReplica {
             self.apply_chunk(id, &mut rest)?;
             self.finish_own_chunk()?;
         }
-        self.read = (sequence, lsn);
+        self.last_entry = sequence;
+        self.last_commit = lsn;
         if self.out_of_order.is_some() {
             self.progress.taken.lsns.push(lsn);
             self.apply_batch()?;
         }
         if is_alone {
-            self.start_whole(Some(id), rest.items, changes_schema)?;
+            self.start_unsplit(Some(id), rest.items, changes_schema)?;
         }
         if changes_schema {
             self.finish_round()?;
-            self.release_strangers();
+            self.release_departed();
         }
         Ok(())
     }
 
     /// An object that is gone, or that the group no longer carries, is not waited for.
-    pub(super) fn release_strangers(&self) {
-        let is_stranger = |&id: &ObjectId| {
+    pub(super) fn release_departed(&self) {
+        let has_departed = |&id: &ObjectId| {
             id != DEFINITIONS && (self.store.ignores(id) || self.store.name(id).is_none())
         };
         self.states
             .diverted()
             .into_iter()
-            .filter(is_stranger)
+            .filter(has_departed)
             .for_each(|id| self.states.release(id));
     }
 

@@ -38,8 +38,9 @@ pub struct CycleReplica {
     progress: Progress,
     /// As of the last checkpoint.
     durable: Level,
-    /// The last entry that was taken in full, and the last commit.
-    read: (Sequence, CommitLsn),
+    /// The last entry that was taken in full.
+    last_entry: Sequence,
+    last_commit: CommitLsn,
     /// While this is present, only these commits are applied, and the level stays where it is.
     out_of_order: Option<Vec<CommitLsn>>,
     lingering_at: Instant,
@@ -74,7 +75,8 @@ impl CycleReplica {
             backlog: None,
             progress: Progress::default(),
             durable: Progress::recover(records).unwrap_or_default().level,
-            read: Default::default(),
+            last_entry: Sequence::NONE,
+            last_commit: CommitLsn::default(),
             lingering_at: Instant::now(),
             probed_at: Instant::now(),
             store,
@@ -118,11 +120,12 @@ impl Replica for CycleReplica {
         self.backlog = found.as_ref().map(|_| backlog.clone());
         self.progress = found.unwrap_or_default();
         let level = self.progress.level;
-        self.read = (level.needed_after, level.lsn);
+        self.last_entry = level.needed_after;
+        self.last_commit = level.lsn;
         if self.is_consistent() {
-            self.release_strangers();
+            self.release_departed();
             // What a killed daemon committed may not be on the store's disk yet.
-            self.start_whole(None, Vec::new(), true)?;
+            self.start_unsplit(None, Vec::new(), true)?;
             self.finish_round()?;
         }
         self.durable = level;
@@ -164,7 +167,7 @@ impl Replica for CycleReplica {
             }
             _ => return Err(Error::UnknownEntry(sequence)),
         }
-        self.read.0 = sequence;
+        self.last_entry = sequence;
         self.make_room(Reader::Busy)
     }
 
@@ -211,13 +214,13 @@ impl Replica for CycleReplica {
         if after == AfterCheckpoint::Barrier {
             self.park_eager()?;
         }
-        self.read.0 = through;
+        self.last_entry = through;
         self.apply_batch()?;
-        if self.reach() != self.durable {
-            self.start_whole(None, Vec::new(), true)?;
+        if self.high_water() != self.durable {
+            self.start_unsplit(None, Vec::new(), true)?;
         }
         self.finish_round()?;
-        self.durable = self.reach();
+        self.durable = self.high_water();
         Ok(())
     }
 

@@ -17,13 +17,13 @@ const SPLIT_FROM: usize = 64;
 
 impl CycleReplica {
     /// Where apply stands once the batch is done.
-    pub(super) fn reach(&self) -> Level {
+    pub(super) fn high_water(&self) -> Level {
         if self.out_of_order.is_some() {
             return self.progress.level;
         }
-        let (read, lsn) = self.read;
+        let read = self.last_entry;
         Level {
-            lsn,
+            lsn: self.last_commit,
             needed_after: self
                 .log
                 .first_open()
@@ -32,8 +32,8 @@ impl CycleReplica {
         }
     }
 
-    fn is_level(&self) -> bool {
-        self.progress.is_level() && self.out_of_order.is_none()
+    fn is_in_step(&self) -> bool {
+        self.progress.is_in_step() && self.out_of_order.is_none()
     }
 
     pub(super) fn finish_round(&mut self) -> Result<(), Error> {
@@ -62,14 +62,14 @@ impl CycleReplica {
         self.pool.start(&mut *self.store, jobs)
     }
 
-    /// A round that commits, and leaves all workers level.
-    pub(super) fn start_whole(
+    /// A round that commits, and leaves all workers in step.
+    pub(super) fn start_unsplit(
         &mut self,
         cycle: Option<CycleId>,
         items: Vec<Item>,
         durable: bool,
     ) -> Result<(), Error> {
-        self.progress.level = self.reach();
+        self.progress.level = self.high_water();
         let commit = Some(Record {
             taken: self.progress.pending().cloned(),
             ..Record::whole(self.progress.level)
@@ -94,17 +94,17 @@ impl CycleReplica {
         let is_split = items.len() >= SPLIT_FROM
             && items.iter().all(|item| worker(item).is_some())
             && items.iter().any(|item| worker(item) != first);
-        if !is_split || !self.is_level() {
-            return self.start_whole(None, items, false);
+        if !is_split || !self.is_in_step() {
+            return self.start_unsplit(None, items, false);
         }
-        let reach = self.reach();
+        let high_water = self.high_water();
         let level = self.progress.level;
         let mut jobs: Vec<_> = (1..=self.workers)
             .map(|worker| Job {
                 commit: Some(Record {
                     worker,
                     workers: self.workers,
-                    share: reach.lsn,
+                    share: high_water.lsn,
                     level,
                     taken: None,
                 }),
@@ -119,7 +119,7 @@ impl CycleReplica {
                 .push(item);
         }
         jobs.retain(|job| !job.items.is_empty());
-        self.progress.level = reach;
+        self.progress.level = high_water;
         self.start_round(jobs)
     }
 
@@ -133,10 +133,10 @@ impl CycleReplica {
     }
 
     pub(super) fn make_room(&mut self, reader: Reader) -> Result<(), Error> {
-        while self.log.next(reader, self.is_level()).is_some() {
+        while self.log.next(reader, self.is_in_step()).is_some() {
             // That may park a cycle, and so change the decision.
             self.finish_round()?;
-            match self.log.next(reader, self.is_level()) {
+            match self.log.next(reader, self.is_in_step()) {
                 Some(Next::ApplyBatch) => self.apply_batch()?,
                 Some(Next::ApplyChunk(id)) if self.has_change_set_aside(id) => self.park(id)?,
                 Some(Next::ApplyChunk(id)) => {
@@ -188,7 +188,7 @@ impl CycleReplica {
     /// Parks the cycle, and looks ahead in the journal for its outcome.
     fn resolve_deadlock(&mut self, id: CycleId, cause: Cause) -> Result<(), Error> {
         let mut outcome = None;
-        self.journal()?.scan(self.read.0, |_, entry| {
+        self.journal()?.scan(self.last_entry, |_, entry| {
             outcome = Outcome::of(id, &entry.body);
             Ok(outcome.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(())))
         })?;

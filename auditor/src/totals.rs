@@ -14,7 +14,7 @@ const BATCH_BYTES: u64 = 256 << 20;
 const MOST_NAMES: usize = 20;
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct AuditTotals {
     pub(crate) audited: u64,
     pub(crate) skipped: u64,
     pub(crate) differences: Vec<Difference>,
@@ -36,7 +36,7 @@ fn batches(mut rest: &[Subject], most: usize) -> impl Iterator<Item = &[Subject]
     })
 }
 
-impl Tally {
+impl AuditTotals {
     /// Batches are begun, and added up, in the order of `subjects`.
     pub(crate) fn of(
         auditor: &Auditor,
@@ -50,7 +50,7 @@ impl Tally {
         // The rate is kept for each line to the primary.
         let has_helper =
             size.overlaps && waiting.lock().len() > 1 && !auditor.applier.is_throttled();
-        let tallies = Mutex::new(Vec::new());
+        let all_totals = Mutex::new(Vec::new());
         let done = Mutex::new(0);
         let work = |progress: Progress<'_>| -> Result<(), Error> {
             let mut step = || {
@@ -59,12 +59,12 @@ impl Tally {
                 };
                 let so_far = *done.lock();
                 progress(so_far, subjects.len() as u64)?;
-                let mut tally = Self::default();
-                tally.compare_or_split(
+                let mut totals = Self::default();
+                totals.compare_or_split(
                     auditor,
                     &batch.iter().map(|subject| subject.id).collect::<Vec<_>>(),
                 )?;
-                tallies.lock().push((index, tally));
+                all_totals.lock().push((index, totals));
                 *done.lock() += batch.len() as u64;
                 Ok::<_, Error>(true)
             };
@@ -85,11 +85,11 @@ impl Tally {
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             }))
         })?;
-        let mut tallies = tallies.into_inner();
-        tallies.sort_by_key(|&(index, _)| index);
-        Ok(tallies
+        let mut all_totals = all_totals.into_inner();
+        all_totals.sort_by_key(|&(index, _)| index);
+        Ok(all_totals
             .into_iter()
-            .fold(Self::default(), |sum, (_, tally)| sum.plus(tally)))
+            .fold(Self::default(), |sum, (_, totals)| sum.plus(totals)))
     }
 
     fn plus(mut self, other: Self) -> Self {
