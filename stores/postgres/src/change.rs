@@ -38,7 +38,7 @@ pub(crate) enum TableChange<'a> {
     },
     /// DDL that cannot be replayed. Its object is 0, as with all that follow.
     Schema,
-    /// A [`Ddl`](crate::ddl::Ddl), as JSON.
+    /// A [`Ddl`](crate::schema::ddl::Ddl), as JSON.
     Ddl(&'a str),
     /// All of the server's, as JSON. Unless they are current, some may be missing.
     Roles {

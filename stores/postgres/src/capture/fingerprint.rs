@@ -4,17 +4,19 @@ use std::time::{Duration, Instant};
 
 use twinlog_journal::{CommitLsn, ObjectId, Sequence};
 
+use super::boundary;
+use super::state::Shared;
 use super::stream::{append, require_durable};
-use super::{Shared, cut, dump};
 use crate::Error;
 use crate::change::{Doubt, TableChange};
 use crate::client::{Connection, literal};
+use crate::schema::dump;
 
 /// A schema that keeps changing is verified after this long all the same.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Urgency {
+pub(crate) enum Urgency {
     /// Someone is waiting for the backups.
     Now,
     /// A migration of many statements costs one verification.
@@ -22,7 +24,7 @@ pub(super) enum Urgency {
 }
 
 #[derive(Default)]
-pub(super) struct Fingerprints {
+pub(crate) struct Fingerprints {
     /// The last one that was read, and where the WAL ended then.
     latest: Option<(String, CommitLsn)>,
     /// The last migration when this run last called on the backups.
@@ -31,7 +33,7 @@ pub(super) struct Fingerprints {
 }
 
 impl Fingerprints {
-    pub(super) fn review(
+    pub(crate) fn review(
         &mut self,
         shared: &Shared,
         connection: &mut Connection,
@@ -57,7 +59,7 @@ impl Fingerprints {
         if !is_due || dump::is_locked(connection)? {
             return Ok(());
         }
-        cut::until_journaled(shared, connection, None)?;
+        boundary::until_journaled(shared, connection, None)?;
         let migration = shared.flow.lock().last_migration;
         let doubt = if self.migration.replace(migration) == Some(migration) {
             Doubt::Untold

@@ -9,16 +9,17 @@ use twinlog_journal::{Body, ObjectId, Sequence};
 use twinlog_replicator::state_file::{self, encode};
 use twinlog_replicator::{GroupIndex, Handover, Selection};
 
+use super::boundary;
 use super::namespace::Namespace;
+use super::state::Shared;
 use super::stream::require_durable;
-use super::{Shared, cut};
 use crate::Error;
 use crate::catalog::Catalog;
 use crate::change::STORE;
 use crate::client::Connection;
-use crate::narrator::remember_names;
+use crate::describe::remember_names;
 
-pub(super) const FILE: &str = "members.state";
+pub(crate) const FILE: &str = "members.state";
 /// How long a start waits for short transactions, before it is left to the next survey.
 const BRIEF: Duration = Duration::from_millis(500);
 /// The token of a table whose entry may or may not have been written.
@@ -39,7 +40,7 @@ impl Members {
     }
 
     /// For a database that has just become the primary's. Each table has its token.
-    pub(super) fn begin(
+    pub(crate) fn begin(
         shared: &Shared,
         tables: impl Iterator<Item = (ObjectId, u64)>,
     ) -> Result<Self, Error> {
@@ -62,7 +63,7 @@ impl Members {
 /// Adding a table to a publication does not wait for its writers, and their rows so far are never
 /// sent. So its start entry waits until the transactions that were writing it have ended.
 #[derive(Default)]
-pub(super) struct Straddlers(BTreeMap<(ObjectId, u64), BTreeSet<String>>);
+pub(crate) struct Straddlers(BTreeMap<(ObjectId, u64), BTreeSet<String>>);
 
 impl Straddlers {
     /// Leaves in `starts` only the tables that are ready.
@@ -106,7 +107,7 @@ impl Straddlers {
 }
 
 /// False if some table must still wait for its start.
-pub(super) fn journal_changes(
+pub(crate) fn journal_changes(
     shared: &Shared,
     connection: &mut Connection,
     namespace: &Namespace<'_>,
@@ -158,7 +159,7 @@ pub(super) fn journal_changes(
         return Ok(false);
     }
     // An end follows every row that was committed before it.
-    cut::until_journaled(shared, connection, None)?;
+    boundary::until_journaled(shared, connection, None)?;
     let catalog = Catalog::read(connection)?;
     remember_names(shared.state_directory(), &catalog)?;
     // No start may follow its table's DROP.

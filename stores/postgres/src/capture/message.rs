@@ -15,7 +15,7 @@ const BLOCK_BYTES: usize = 32;
 
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub(super) enum News {
+pub(crate) enum News {
     Statement {
         /// The client's query, or the context of a nested statement. Absent if it is the last one's.
         source: Option<String>,
@@ -38,10 +38,10 @@ pub(super) enum News {
     Schema,
 }
 
-pub(super) struct Key(Vec<u8>);
+pub(crate) struct Key(Vec<u8>);
 
 impl Key {
-    pub(super) fn read(connection: &mut Connection) -> Result<Self, Error> {
+    pub(crate) fn read(connection: &mut Connection) -> Result<Self, Error> {
         let bytes: Option<Vec<u8>> = connection.json(
             "SELECT json_agg(get_byte(key, place)) FROM twinlog.message_key() AS key, generate_series(0, length(key) - 1) AS place",
         )?;
@@ -57,7 +57,7 @@ impl Key {
     }
 
     /// The subtransaction and its news. `None` unless twinlog has sent it, in the transaction `xid`.
-    pub(super) fn open(&self, xid: u32, message: &[u8]) -> Option<(u32, News)> {
+    pub(crate) fn open(&self, xid: u32, message: &[u8]) -> Option<(u32, News)> {
         let (signature, sealed) = message.split_first_chunk::<BLOCK_BYTES>()?;
         let expected = self.hash(&[&self.hash(&[&xid.to_be_bytes(), sealed])]);
         // This type's comparison takes the same time wherever two differ.

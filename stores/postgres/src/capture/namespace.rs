@@ -13,18 +13,18 @@ use crate::client::Connection;
 const LARGE_OBJECTS: ObjectId = ObjectId(2613);
 
 #[derive(Deserialize)]
-pub(super) struct Found {
-    pub(super) id: ObjectId,
+pub(crate) struct Found {
+    pub(crate) id: ObjectId,
     name: String,
     partition_of: Vec<String>,
-    pub(super) sql_name: String,
-    pub(super) is_publishable: bool,
-    pub(super) lacks_identity: bool,
+    pub(crate) sql_name: String,
+    pub(crate) is_publishable: bool,
+    pub(crate) lacks_identity: bool,
     /// The rules for new tables have been applied to it.
-    pub(super) is_known: bool,
-    pub(super) last_group: Option<String>,
+    pub(crate) is_known: bool,
+    pub(crate) last_group: Option<String>,
     /// It has left that group only for as long as it cannot be published.
-    pub(super) is_suspended: bool,
+    pub(crate) is_suspended: bool,
     /// If it was journaled as it was made, the group and the token.
     born: Option<(String, u64)>,
     /// Each by name, with a token.
@@ -33,7 +33,7 @@ pub(super) struct Found {
 
 impl Found {
     /// It is journaled to a group that has been taken out of the configuration.
-    pub(super) fn is_orphan(&self, rules: &Rules) -> bool {
+    pub(crate) fn is_orphan(&self, rules: &Rules) -> bool {
         let gone = self
             .last_group
             .as_deref()
@@ -45,7 +45,7 @@ impl Found {
         })
     }
 
-    pub(super) fn name(&self) -> ObjectName {
+    pub(crate) fn name(&self) -> ObjectName {
         ObjectName::Table {
             name: self.name.clone(),
             partition_of: self.partition_of.clone(),
@@ -53,15 +53,15 @@ impl Found {
     }
 }
 
-pub(super) struct Namespace<'a> {
+pub(crate) struct Namespace<'a> {
     rules: &'a Rules,
-    pub(super) tables: Vec<Found>,
+    pub(crate) tables: Vec<Found>,
     /// Each with its table, if it is about one.
-    pub(super) defects: Vec<(ObjectId, String)>,
+    pub(crate) defects: Vec<(ObjectId, String)>,
 }
 
 impl<'a> Namespace<'a> {
-    pub(super) fn read(rules: &'a Rules, connection: &mut Connection) -> Result<Self, Error> {
+    pub(crate) fn read(rules: &'a Rules, connection: &mut Connection) -> Result<Self, Error> {
         let tables = connection.json(include_str!("../sql/namespace.sql"))?;
         Ok(Self {
             rules,
@@ -70,14 +70,14 @@ impl<'a> Namespace<'a> {
         })
     }
 
-    pub(super) fn read_defects(
+    pub(crate) fn read_defects(
         connection: &mut Connection,
     ) -> Result<Vec<(ObjectId, String)>, Error> {
         connection.json(include_str!("../sql/unprotected.sql"))
     }
 
     /// The groups whose publications have it, each with a token. The first is the one that counts.
-    pub(super) fn published(&self, table: &'a Found) -> impl Iterator<Item = (GroupIndex, u64)> {
+    pub(crate) fn published(&self, table: &'a Found) -> impl Iterator<Item = (GroupIndex, u64)> {
         let group = |name: &String| {
             self.rules
                 .all()
@@ -90,7 +90,7 @@ impl<'a> Namespace<'a> {
     }
 
     /// For a new table, what it is about to be.
-    pub(super) fn journaling(&self, table: &Found) -> Journaling {
+    pub(crate) fn journaling(&self, table: &Found) -> Journaling {
         let last_group = table.last_group.as_deref();
         let suspended_in = last_group
             .and_then(|name| self.rules.index_of(name))
@@ -107,7 +107,7 @@ impl<'a> Namespace<'a> {
     }
 
     /// The tables that a group carries, each with its token.
-    pub(super) fn members(&self, group: GroupIndex) -> impl Iterator<Item = (ObjectId, u64)> {
+    pub(crate) fn members(&self, group: GroupIndex) -> impl Iterator<Item = (ObjectId, u64)> {
         self.tables.iter().filter_map(move |table| {
             let (first, token) = self.published(table).next()?;
             (first == group && table.is_publishable && self.rules.get(group).admits(&table.name()))
@@ -116,7 +116,7 @@ impl<'a> Namespace<'a> {
     }
 
     /// The tables whose own statements have started their journaling in a group, each with its first token.
-    pub(super) fn born(&self, group: GroupIndex) -> impl Iterator<Item = (ObjectId, u64)> {
+    pub(crate) fn born(&self, group: GroupIndex) -> impl Iterator<Item = (ObjectId, u64)> {
         let name = &self.rules.get(group).group;
         self.tables.iter().filter_map(move |table| {
             table
@@ -139,7 +139,7 @@ impl<'a> Namespace<'a> {
         }
     }
 
-    pub(super) fn listed_as(&self, table: &Found) -> Listed {
+    pub(crate) fn listed_as(&self, table: &Found) -> Listed {
         let name = table.name();
         Listed {
             id: table.id,
@@ -148,7 +148,7 @@ impl<'a> Namespace<'a> {
         }
     }
 
-    pub(super) fn listed(&self, pattern: Option<&Pattern>) -> Vec<Listed> {
+    pub(crate) fn listed(&self, pattern: Option<&Pattern>) -> Vec<Listed> {
         let fits = |name: &ObjectName| pattern.is_none_or(|pattern| pattern.matches(name));
         let mut listed: Vec<_> = self
             .tables
@@ -175,7 +175,7 @@ impl<'a> Namespace<'a> {
     }
 
     /// What is wrong with the server itself.
-    pub(super) fn general_defects(&self) -> impl Iterator<Item = String> {
+    pub(crate) fn general_defects(&self) -> impl Iterator<Item = String> {
         self.defects
             .iter()
             .filter(|(about, _)| about.0 == 0)

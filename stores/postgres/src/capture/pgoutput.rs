@@ -6,7 +6,7 @@ use twinlog_journal::{CommitLsn, ObjectId};
 use crate::change::{Cell, Cells, TableChange};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Event<'a> {
+pub(crate) enum Event<'a> {
     /// Every commit before `wal_end` has been sent.
     Keepalive {
         wal_end: CommitLsn,
@@ -44,7 +44,7 @@ pub(super) enum Event<'a> {
 }
 
 /// `None` if it is malformed.
-pub(super) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
+pub(crate) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
     let data = &mut data;
     if data.try_get_u8().ok()? == b'k' {
         let wal_end = CommitLsn(data.try_get_u64().ok()?);

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use twinlog_replicator::{GroupIndex, Journaling, JournalingCommand, Listed};
 
-use super::Shared;
 use super::namespace::{Found, Namespace};
+use super::state::Shared;
 use crate::Error;
 use crate::catalog::{Catalog, SENDS_GENERATED, own_name};
 use crate::client::{Connection, Interrupt, Purpose, literal};
+use crate::describe::remember_names;
 use crate::error::code;
-use crate::narrator::remember_names;
 
 /// While it waits for a lock, the application's own statements queue behind it.
 const LOCK_WAIT: &str = "200ms";
@@ -60,7 +60,7 @@ fn assignment(
 }
 
 /// The statements that are still to be run, for a table each.
-pub(super) fn pending(shared: &Shared, namespace: &Namespace<'_>) -> Vec<String> {
+pub(crate) fn pending(shared: &Shared, namespace: &Namespace<'_>) -> Vec<String> {
     let due = |table: &Found| {
         let group = namespace.journaling(table).group();
         let published = namespace.published(table).next();
@@ -109,7 +109,7 @@ fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool, Error> 
 }
 
 /// Gives each new table its journal, as far as that needs no waiting. Also says whether that was all.
-pub(super) fn publish_new<'a>(
+pub(crate) fn publish_new<'a>(
     shared: &'a Shared,
     connection: &mut Connection,
 ) -> Result<(Namespace<'a>, bool), Error> {
@@ -127,7 +127,7 @@ pub(super) fn publish_new<'a>(
 }
 
 /// Makes every group's publication, since a new table may belong to any of them.
-pub(super) fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
     let _alone = shared.database.changing.lock();
     let names: Vec<_> = shared
         .rules()
@@ -177,7 +177,7 @@ Some(_) => format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.kee
     Ok(())
 }
 
-pub(super) fn publish(
+pub(crate) fn publish(
     shared: &Shared,
     connection: &mut Connection,
     interrupt: &Interrupt,
@@ -225,7 +225,7 @@ fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Err
     Ok(())
 }
 
-pub(super) fn execute(shared: &Shared, order: &JournalingCommand) -> Result<Vec<Listed>, Error> {
+pub(crate) fn execute(shared: &Shared, order: &JournalingCommand) -> Result<Vec<Listed>, Error> {
     let mut connection = shared.connect(Purpose::Queries)?;
     let began = Instant::now();
     let mut changed = None;

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 
 use twinlog_journal::{CommitLsn, Cycle, ObjectId};
 
-use super::Shared;
-use super::schema::Migration;
+use super::migration::Migration;
+use super::state::Shared;
 use super::stream::append;
 use crate::Error;
 use crate::change::{SequenceState, TableChange};
@@ -18,7 +18,7 @@ use crate::client::Connection;
 type Row = (ObjectId, ObjectId, Option<i64>, bool);
 
 #[derive(Default)]
-pub(super) struct Sequences {
+pub(crate) struct Sequences {
     /// As they were last journaled, each with its table.
     journaled: HashMap<ObjectId, (ObjectId, SequenceState)>,
     /// They were read after every commit up to here.
@@ -47,7 +47,7 @@ fn read(connection: &mut Connection, skip_locked: bool) -> Result<Vec<Row>, Erro
 }
 
 /// Each with whether this group carries it. It fails if one is locked, as by an open restart.
-pub(super) fn read_all(
+pub(crate) fn read_all(
     shared: &Shared,
     connection: &mut Connection,
 ) -> Result<Vec<(ObjectId, SequenceState, bool)>, Error> {
@@ -68,7 +68,7 @@ pub(super) fn read_all(
 }
 
 /// Those that this group carries, and that are not locked.
-pub(super) fn read_carried(
+pub(crate) fn read_carried(
     shared: &Shared,
     connection: &mut Connection,
 ) -> Result<Vec<(ObjectId, SequenceState)>, Error> {
@@ -104,12 +104,12 @@ impl Sequences {
         }
     }
 
-    pub(super) fn restate(&mut self) {
+    pub(crate) fn restate(&mut self) {
         self.restates = true;
     }
 
     /// Also those that have been set, and not used since.
-    pub(super) fn journal_all(
+    pub(crate) fn journal_all(
         &mut self,
         shared: &Shared,
         connection: &mut Connection,
@@ -124,7 +124,7 @@ impl Sequences {
         Ok(())
     }
 
-    pub(super) fn journal_before(
+    pub(crate) fn journal_before(
         &mut self,
         shared: &Shared,
         connection: &mut Connection,
@@ -142,7 +142,7 @@ impl Sequences {
     }
 
     /// What was journaled before a migration may have met no sequence, or been undone by its replay.
-    pub(super) fn repeat_within(&mut self, shared: &Shared, cycle: Cycle, migration: &Migration) {
+    pub(crate) fn repeat_within(&mut self, shared: &Shared, cycle: Cycle, migration: &Migration) {
         let is_affected = |id| migration.has_rewritten || migration.relations.contains(&id);
         for (&id, &(table, state)) in &self.journaled {
             if is_affected(id) || is_affected(table) {

@@ -9,8 +9,9 @@ use twinlog_journal::{Body, CommitLsn, Mark, ObjectId};
 
 use super::publish::publish;
 use super::slot::Slot;
+use super::state::Shared;
 use super::stream::{append, require_durable};
-use super::{Alarms, Shared, standby, wal_bound};
+use super::{Alarms, standby, wal_bound};
 use crate::catalog::own_name;
 use crate::change::{Doubt, STORE, TableChange};
 use crate::client::{Connection, Purpose, literal};
@@ -22,17 +23,17 @@ const PROBE_EVERY: Duration = Duration::from_secs(2);
 
 /// Tells a database from one that was made anew, restored or upgraded. It is stored.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Identity {
+pub(crate) struct Identity {
     system: i64,
-    pub(super) database: u32,
+    pub(crate) database: u32,
     /// Absent on a standby.
     timeline: Option<String>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Server {
-    pub(super) identity: Identity,
-    pub(super) wal_end: CommitLsn,
+pub(crate) struct Server {
+    pub(crate) identity: Identity,
+    pub(crate) wal_end: CommitLsn,
     /// Tells a server from its clone.
     started: String,
     wal_level: String,
@@ -72,7 +73,7 @@ fn require_one_name(shared: &Shared, server: &Server) -> Result<(), Error> {
     Ok(())
 }
 
-pub(super) fn read_server(connection: &mut Connection) -> Result<Server, Error> {
+pub(crate) fn read_server(connection: &mut Connection) -> Result<Server, Error> {
     connection.json(include_str!("../sql/server.sql"))
 }
 
@@ -140,7 +141,7 @@ pub(crate) fn require_fit(
 }
 
 /// Leaves the database fenced or not, and commits waiting for a backup or not, as they are to be.
-pub(super) fn connect(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Server), Error> {
+pub(crate) fn connect(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Server), Error> {
     let (mut connection, server) = connect_and_check(shared, slot)?;
     if !shared.takes_snapshots() {
         slot.check(&mut connection)?;
@@ -200,7 +201,7 @@ fn connect_and_check(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Se
 }
 
 /// Capture may not yet have noticed that the database has been replaced.
-pub(super) fn require_same_database(
+pub(crate) fn require_same_database(
     shared: &Shared,
     connection: &mut Connection,
 ) -> Result<(), Error> {
@@ -216,11 +217,11 @@ pub(super) fn require_same_database(
 }
 
 /// The oid of an event trigger, if every change to the schema leaves its mark in the stream.
-pub(super) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
+pub(crate) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
     connection.json("SELECT twinlog.watcher()::bigint")
 }
 
-pub(super) fn publication(
+pub(crate) fn publication(
     shared: &Shared,
     connection: &mut Connection,
 ) -> Result<Option<u32>, Error> {
@@ -230,7 +231,7 @@ pub(super) fn publication(
     ))
 }
 
-pub(super) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
+pub(crate) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
     if watcher(connection)?.is_none() {
         connection.run("SELECT twinlog.watch_ddl(true)")?;
     }
@@ -239,14 +240,14 @@ pub(super) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>
 
 /// After a takeover, takes a backup's tables out of any publication FOR ALL TABLES. A reader of
 /// `twinlog.progress` only puts that off until the next call.
-pub(super) fn unlog_own_tables(connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn unlog_own_tables(connection: &mut Connection) -> Result<(), Error> {
     let sql =
         "SET LOCAL lock_timeout = '100ms'; SELECT twinlog.try('SELECT twinlog.set_logged(false)')";
     connection.run(sql).map(drop)
 }
 
 /// What a group with snapshots does in place of streaming.
-pub(super) fn stand_by(
+pub(crate) fn stand_by(
     shared: &Shared,
     slot: &mut Slot,
     alarms: &Alarms,
@@ -264,7 +265,7 @@ pub(super) fn stand_by(
     Err(Error::Interrupted)
 }
 
-pub(super) fn install(
+pub(crate) fn install(
     shared: &Shared,
     connection: &mut Connection,
     slot: &mut Slot,

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::CommitLsn;
 use twinlog_replicator::state_file;
 
-use super::Shared;
 use super::setup::Identity;
+use super::state::Shared;
 use crate::Error;
 use crate::catalog::own_name;
 use crate::client::Connection;
@@ -30,26 +30,26 @@ struct Recorded {
     publication: Option<u32>,
 }
 
-pub(super) struct Slot {
+pub(crate) struct Slot {
     file: PathBuf,
     recorded: Recorded,
     prefix: String,
     may_change_database: bool,
     /// Why the last slot was given up, until that has been reported.
-    pub(super) loss: Option<&'static str>,
+    pub(crate) loss: Option<&'static str>,
     /// The server has failed to decode open transactions, so it is asked only for committed ones.
-    pub(super) is_careful: bool,
+    pub(crate) is_careful: bool,
 }
 
-pub(super) struct Created {
+pub(crate) struct Created {
     /// The slot decodes exactly the commits after this.
-    pub(super) consistent_point: CommitLsn,
+    pub(crate) consistent_point: CommitLsn,
     /// It sees exactly the commits before, and lasts until the connection's next command.
-    pub(super) snapshot: String,
+    pub(crate) snapshot: String,
 }
 
 /// Waits for every transaction that is writing. `kind` is `TEMPORARY` or nothing.
-pub(super) fn create(
+pub(crate) fn create(
     replication: &mut Connection,
     name: &str,
     kind: &str,
@@ -70,7 +70,7 @@ pub(super) fn create(
 }
 
 impl Slot {
-    pub(super) fn load(shared: &Shared) -> Result<Self, Error> {
+    pub(crate) fn load(shared: &Shared) -> Result<Self, Error> {
         let file = shared.state_directory().join(FILE);
         Ok(Self {
             recorded: state_file::load(&file)?.unwrap_or_default(),
@@ -83,7 +83,7 @@ impl Slot {
     }
 
     /// For a database that has just become the primary's, and has no slot yet.
-    pub(super) fn begin(
+    pub(crate) fn begin(
         shared: &Shared,
         identity: &Identity,
         watcher: Option<u32>,
@@ -100,7 +100,7 @@ impl Slot {
     }
 
     /// Slots are named across the whole server, so it has the database's oid.
-    pub(super) fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         format!(
             "{}_{}",
             self.prefix,
@@ -108,20 +108,20 @@ impl Slot {
         )
     }
 
-    pub(super) fn identity(&self) -> Option<&Identity> {
+    pub(crate) fn identity(&self) -> Option<&Identity> {
         self.recorded.identity.as_ref()
     }
 
-    pub(super) fn confirmed(&self) -> Option<CommitLsn> {
+    pub(crate) fn confirmed(&self) -> Option<CommitLsn> {
         self.recorded.confirmed
     }
 
-    pub(super) fn may_change_database(&self) -> bool {
+    pub(crate) fn may_change_database(&self) -> bool {
         self.may_change_database
     }
 
     /// The operator's word holds for the first database that is reached, and for no later one.
-    pub(super) fn adopt(&mut self, identity: &Identity, is_another: bool) -> Result<(), Error> {
+    pub(crate) fn adopt(&mut self, identity: &Identity, is_another: bool) -> Result<(), Error> {
         self.record(Recorded {
             identity: Some(identity.clone()),
             confirmed: self.confirmed().filter(|_| !is_another),
@@ -134,7 +134,7 @@ impl Slot {
 
     /// Whether the database lacks commits that it once had. The WAL's position cannot tell that,
     /// since a restored server soon writes past it.
-    pub(super) fn has_gone_back(&self, connection: &mut Connection) -> Result<bool, Error> {
+    pub(crate) fn has_gone_back(&self, connection: &mut Connection) -> Result<bool, Error> {
         let tally = match connection.text("SELECT to_regclass('twinlog.tally')")? {
             Some(_) => connection.json("SELECT last_value FROM twinlog.tally")?,
             None => 0,
@@ -143,7 +143,7 @@ impl Slot {
     }
 
     /// To be called after commits.
-    pub(super) fn raise_tally(&mut self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn raise_tally(&mut self, connection: &mut Connection) -> Result<(), Error> {
         // The lock keeps another group from setting it back.
         let tally = connection.json("SELECT pg_advisory_xact_lock('twinlog.tally'::regclass::int8); SELECT setval('twinlog.tally', last_value + 1) FROM twinlog.tally")?;
         self.record(Recorded {
@@ -152,7 +152,7 @@ impl Slot {
         })
     }
 
-    pub(super) fn confirm(&mut self, position: CommitLsn) -> Result<(), Error> {
+    pub(crate) fn confirm(&mut self, position: CommitLsn) -> Result<(), Error> {
         self.record(Recorded {
             confirmed: Some(position),
             ..self.recorded.clone()
@@ -160,7 +160,7 @@ impl Slot {
     }
 
     /// Gives the slot up unless `watcher` has been there all along.
-    pub(super) fn require_watcher(&mut self, watcher: Option<u32>) -> Result<(), Error> {
+    pub(crate) fn require_watcher(&mut self, watcher: Option<u32>) -> Result<(), Error> {
         if watcher.is_none() || watcher != self.recorded.watcher {
             self.give_up("twinlog's event triggers were dropped or disabled")?;
         }
@@ -171,7 +171,7 @@ impl Slot {
     }
 
     /// Gives the slot up unless that publication has been there all along.
-    pub(super) fn require_publication(&mut self, publication: Option<u32>) -> Result<(), Error> {
+    pub(crate) fn require_publication(&mut self, publication: Option<u32>) -> Result<(), Error> {
         if publication.is_none() || publication != self.recorded.publication {
             self.give_up("the publication was dropped")?;
         }
@@ -181,12 +181,12 @@ impl Slot {
         })
     }
 
-    pub(super) fn remove(&self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn remove(&self, connection: &mut Connection) -> Result<(), Error> {
         let name = self.name();
         connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'")).map(drop)
     }
 
-    pub(super) fn give_up(&mut self, reason: &'static str) -> Result<(), Error> {
+    pub(crate) fn give_up(&mut self, reason: &'static str) -> Result<(), Error> {
         self.loss = self.confirmed().map(|_| reason).or(self.loss);
         self.record(Recorded {
             confirmed: None,
@@ -195,7 +195,7 @@ impl Slot {
     }
 
     /// Gives the slot up unless it has every commit that the journal lacks.
-    pub(super) fn check(&mut self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn check(&mut self, connection: &mut Connection) -> Result<(), Error> {
         let found: Option<(bool, Option<CommitLsn>)> = connection.json(&format!(
             "SELECT json_build_array(wal_status IS NOT DISTINCT FROM 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL, \
              confirmed_flush_lsn - '0/0') FROM pg_replication_slots AS s WHERE slot_name = '{}'",
@@ -213,7 +213,7 @@ impl Slot {
         }
     }
 
-    pub(super) fn renew(
+    pub(crate) fn renew(
         &mut self,
         connection: &mut Connection,
         replication: &mut Connection,

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use twinlog_replicator::{Alarm, SyncAcks};
 
-use super::Shared;
+use super::state::Shared;
 use crate::catalog::own_name;
-use crate::client::{Connection, Purpose};
+use crate::client::{Connection, Purpose, never};
 use crate::{Error, fence};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -84,7 +84,7 @@ pub(crate) fn require_free(connection: &mut Connection) -> Result<(), Error> {
 }
 
 /// Has commits wait for this group, or not.
-pub(super) fn set(
+pub(crate) fn set(
     shared: &Shared,
     connection: &mut Connection,
     is_wanted: bool,
@@ -108,7 +108,7 @@ struct Watch<'a> {
 }
 
 /// Runs until capture stops.
-pub(super) fn keep(shared: &Shared, sync_acks: &SyncAcks, alarm: &Alarm) {
+pub(crate) fn keep(shared: &Shared, sync_acks: &SyncAcks, alarm: &Alarm) {
     let mut watch = None;
     loop {
         let open = || {
@@ -141,13 +141,7 @@ pub(super) fn keep(shared: &Shared, sync_acks: &SyncAcks, alarm: &Alarm) {
     if shared.flow.lock().awaits_restart {
         return;
     }
-    let connect = || {
-        Connection::open(
-            &shared.settings().target,
-            Purpose::Queries,
-            &crate::client::never(),
-        )
-    };
+    let connect = || Connection::open(&shared.settings().target, Purpose::Queries, &never());
     let leave = |mut connection| {
         // A commit that a fence has yet to cut off must not be let through.
         if shared.is_fenced() {

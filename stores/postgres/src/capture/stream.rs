@@ -12,11 +12,12 @@ use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
 
 use super::message::{Key, News};
+use super::migration::{Migration, Overlaps, read_roles};
 use super::pgoutput::{self, Event};
 use super::publish::publish;
-use super::schema::{self, Migration, Overlaps};
 use super::slot::Slot;
-use super::{Alarms, Shared, cut, setup};
+use super::state::Shared;
+use super::{Alarms, boundary, setup};
 use crate::Error;
 use crate::catalog::own_name;
 use crate::change::{STORE, TableChange};
@@ -37,7 +38,7 @@ const SERVER_EPOCH_MICROS: i64 = 946_684_800_000_000;
 const WORTH_A_READ_BYTES: usize = 32 << 10;
 const PART_BYTES: usize = 256 << 10;
 
-pub(super) fn require_durable(shared: &Shared, entry: Sequence) -> Result<(), Error> {
+pub(crate) fn require_durable(shared: &Shared, entry: Sequence) -> Result<(), Error> {
     if shared.appender.wait_durable(entry, JOURNAL_WAIT) {
         Ok(())
     } else {
@@ -47,7 +48,7 @@ pub(super) fn require_durable(shared: &Shared, entry: Sequence) -> Result<(), Er
     }
 }
 
-pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<Infallible, Error> {
+pub(crate) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<Infallible, Error> {
     shared.update_flow(|flow| flow.is_stale = false);
     // The server may be another one by now.
     *shared.sequences.lock() = Default::default();
@@ -67,13 +68,13 @@ pub(super) fn run(shared: &Shared, slot: &mut Slot, alarms: &Alarms) -> Result<I
         return Err(Error::Interrupted);
     }
     shared.flow.lock().publication = publication;
-    cut::note_waiting_commits(shared, &mut side)?;
+    boundary::note_waiting_commits(shared, &mut side)?;
     let mut replication = shared.connect(Purpose::Replication)?;
     let from = match slot.confirmed() {
         Some(confirmed) => confirmed.max(shared.flow.lock().reached),
         None => {
             // The copy that a new slot calls for brings the roles.
-            let digest = blake3::hash(schema::read_roles(&mut side)?.as_bytes());
+            let digest = blake3::hash(read_roles(&mut side)?.as_bytes());
             shared.flow.lock().roles = Some(digest);
             slot.renew(&mut side, &mut replication)?
         }
@@ -158,7 +159,7 @@ struct Stream<'a> {
     /// Transactions that have entries and no outcome yet.
     journaled: HashSet<u32>,
     /// Those that the flow has yet to be told of.
-    commits: Vec<cut::Commit>,
+    commits: Vec<boundary::Commit>,
     key: Key,
     migrations: HashMap<u32, Migration>,
     overlaps: Overlaps,
@@ -374,7 +375,7 @@ impl Stream<'_> {
             }
         }
         self.journaled.remove(&xid);
-        self.commits.push(cut::Commit { xid, lsn, entry });
+        self.commits.push(boundary::Commit { xid, lsn, entry });
         self.undelivered
             .extend(shared.sync_acks.iter().map(|_| (self.reached, entry)));
         self.lag = Timestamp::now().since(Timestamp(
@@ -423,7 +424,7 @@ impl Stream<'_> {
         // A server that is shutting down takes no more statements, but waits for the report.
         let is_tallied =
             !std::mem::take(&mut self.is_untallied) || slot.raise_tally(&mut self.side).is_ok();
-        if !is_tallied || cut::prune(self.shared, &mut self.side).is_err() {
+        if !is_tallied || boundary::prune(self.shared, &mut self.side).is_err() {
             self.shared.update_flow(|flow| flow.is_stale = true);
         }
     }
@@ -448,7 +449,7 @@ impl Stream<'_> {
     }
 }
 
-pub(super) fn append(
+pub(crate) fn append(
     shared: &Shared,
     object: ObjectId,
     cycle: Option<Cycle>,

@@ -28,7 +28,7 @@ struct Found {
 
 /// What earlier reviews have seen and done.
 #[derive(Default)]
-pub(super) struct History {
+pub(crate) struct History {
     /// The least that each slot has kept since it passed the bound. One that is being worked off may stay.
     least_kept: BTreeMap<String, u64>,
     /// The note in the database cannot say this, since a crash may come between it and the setting.
@@ -49,7 +49,7 @@ pub(crate) fn unbound(connection: &mut Connection) -> Result<(), Error> {
     connection.run("SELECT pg_reload_conf()").map(drop)
 }
 
-pub(super) fn review(connection: &mut Connection, earlier: &mut History) -> Result<(), Error> {
+pub(crate) fn review(connection: &mut Connection, earlier: &mut History) -> Result<(), Error> {
     let query = include_str!("../sql/wal_bound.sql").replace("$1", &format!("'{WAL_BOUND}'"));
     let found: Found = connection.json(&query)?;
     if found.has_other_slots && found.is_noted {

@@ -70,6 +70,11 @@ impl Connection {
         Ok(connection)
     }
 
+    /// For queries, with no wait that a pause or a stop could end.
+    pub(crate) fn open_plain(target: &Target) -> Result<Self, Error> {
+        Self::open(target, Purpose::Queries, &super::never())
+    }
+
     /// For queries. `None` if the server has no such database.
     pub(crate) fn open_if_exists(
         target: &Target,

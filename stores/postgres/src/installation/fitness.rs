@@ -2,10 +2,13 @@
 
 use twinlog_replicator::printable;
 
-use super::{Installation, never};
-use crate::capture::{self, standby};
-use crate::client::Connection;
-use crate::{Error, Target, mirror};
+use super::Installation;
+use crate::apply::ownership::{require_own_database, stored_token};
+use crate::capture::setup::{no_such_database, require_fit, require_no_backup, require_writable};
+use crate::capture::standby;
+use crate::client::{Connection, never};
+use crate::schema::dump::require_dumper;
+use crate::{Error, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Requirement {
@@ -60,7 +63,7 @@ impl Installation {
             let tested = self.test_decoding(&mut connection, usage);
             results.push((Requirement::Decoding, tested));
         }
-        let tested = capture::require_dumper(&target, &mut connection);
+        let tested = require_dumper(&target, &mut connection);
         let found = "pg_dump works";
         results.push((Requirement::Programs, tested.map(|()| found.into())));
         match self.neighbours(&mut connection, usage) {
@@ -104,13 +107,13 @@ impl Installation {
 
     /// Connects to the database, or to a neighbour if it does not exist, and says whether it does.
     fn reach(&self) -> Result<(Target, Connection, bool), Error> {
-        let own = self.connect_if_exists()?;
+        let own = Connection::open_if_exists(&self.target, &never())?;
         let exists = own.is_some();
         let (target, mut connection) = match own {
             Some(connection) => (self.target.clone(), connection),
             None => Connection::open_beside(&self.target, &never())?,
         };
-        capture::require_writable(&mut connection, &self.target)?;
+        require_writable(&mut connection, &self.target)?;
         Ok((target, connection, exists))
     }
 
@@ -122,12 +125,12 @@ impl Installation {
         let target = &self.target;
         let name = self.target.database();
         match (connection, usage.is_primary) {
-            (None, Some(true)) => return Err(capture::no_such_database(target)),
+            (None, Some(true)) => return Err(no_such_database(target)),
             (None, _) => return Ok(format!("{name} is made by the first copy")),
-            (Some(connection), Some(true)) => capture::require_no_backup(connection, target)?,
+            (Some(connection), Some(true)) => require_no_backup(connection, target)?,
             (Some(connection), Some(false)) => {
-                let token = mirror::stored_token(&self.node_directory)?;
-                mirror::require_own_database(target, token.as_deref(), connection)?;
+                let token = stored_token(&self.node_directory)?;
+                require_own_database(target, token.as_deref(), connection)?;
             }
             (Some(_), None) => {}
         }
@@ -135,7 +138,7 @@ impl Installation {
     }
 
     fn test_decoding(&self, connection: &mut Connection, usage: Usage) -> Result<String, Error> {
-        capture::require_fit(connection, &self.target, self.groups.len())?;
+        require_fit(connection, &self.target, self.groups.len())?;
         if usage.is_synchronous {
             standby::require_free(connection)?;
         }

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 
 use twinlog_journal::Sequence;
 
-use super::{Installation, connect};
+use super::Installation;
+use crate::apply::ownership::stored_token;
+use crate::apply::state::WRITERS_LOCK;
 use crate::capture::{standby, wal_bound};
 use crate::catalog::own_name;
-use crate::client::{Connection, identifier, literal};
+use crate::client::{Connection, identifier, literal, never};
 use crate::error::code;
 use crate::installed::Installed;
-use crate::{Error, fence, mirror};
+use crate::{Error, fence};
 
 /// While a step waits for a lock, the application's own statements queue behind it.
 const LOCK_WAIT: Duration = Duration::from_millis(200);
@@ -42,7 +44,7 @@ enum Action {
 impl Installation {
     /// `None` if the database does not exist.
     pub fn removal(&self) -> Result<Option<Removal<'_>>, Error> {
-        let Some(mut connection) = self.connect_if_exists()? else {
+        let Some(mut connection) = Connection::open_if_exists(&self.target, &never())? else {
             return Ok(None);
         };
         let installed = Installed::read(&mut connection)?;
@@ -70,7 +72,7 @@ impl Removal<'_> {
         let is_own = if is_primary {
             role == "primary"
         } else {
-            role == "backup" && *token == mirror::stored_token(&self.installation.node_directory)?
+            role == "backup" && *token == stored_token(&self.installation.node_directory)?
         };
         let finding = format!("is another node's twinlog {role}; correct `postgres`");
         is_own.then_some(()).ok_or_else(|| self.refusal(&finding))
@@ -83,7 +85,7 @@ impl Removal<'_> {
              UNION SELECT 1 FROM pg_locks JOIN pg_database AS d ON d.oid = database \
              WHERE (locktype, classid, objsubid, datname) = ('advisory', {}, 2, current_database())",
             self.slots()?,
-            mirror::WRITERS_LOCK
+            WRITERS_LOCK
         );
         let began = Instant::now();
         while self.connection.text(&in_use)?.is_some() {
@@ -123,9 +125,9 @@ impl Removal<'_> {
             tell(words);
             match action {
                 Action::StandDown => standby::stand_down(&mut self.connection)?,
-                Action::LiftFence => {
-                    fence::lift(&mut self.connection, &|| connect(&self.installation.target))?
-                }
+                Action::LiftFence => fence::lift(&mut self.connection, &|| {
+                    Connection::open_plain(&self.installation.target)
+                })?,
                 Action::Run(sql) => self.run_politely(&sql)?,
                 Action::UnboundWal => wal_bound::unbound(&mut self.connection)?,
                 Action::HandOverBound(heirs) => heirs.iter().for_each(|heir| self.hand_over(heir)),
@@ -224,13 +226,15 @@ impl Removal<'_> {
 
     /// So that the last twinlog on the server resets it. Failing that, the bound stays, which is safe.
     fn hand_over(&self, database: &str) {
-        let _ = connect(&self.installation.target.with_database(database)).and_then(|mut heir| {
-            // The table could be anyone's, with triggers that would run as the superuser.
-            match Installed::read(&mut heir)? {
-                Some(_) => heir.run(wal_bound::NOTE_WAL_BOUND).map(drop),
-                None => Ok(()),
-            }
-        });
+        let _ = Connection::open_plain(&self.installation.target.with_database(database)).and_then(
+            |mut heir| {
+                // The table could be anyone's, with triggers that would run as the superuser.
+                match Installed::read(&mut heir)? {
+                    Some(_) => heir.run(wal_bound::NOTE_WAL_BOUND).map(drop),
+                    None => Ok(()),
+                }
+            },
+        );
     }
 
     fn require_no_dependents(&mut self) -> Result<(), Error> {

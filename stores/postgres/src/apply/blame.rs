@@ -1,0 +1,32 @@
+//! The errors of a change that the backup does not take.
+
+use twinlog_journal::ObjectId;
+
+use crate::Error;
+use crate::catalog::Table;
+use crate::error::code;
+
+pub(crate) fn misshapen() -> Error {
+    Error::Mismatch("a change does not have its shape on the backup".into())
+}
+
+pub(crate) fn rejected(error: Error) -> Error {
+    error.on_rejection(|reason| Error::Mismatch(format!("the backup rejects a change ({reason})")))
+}
+
+/// Makes a lasting failure that of one table, which is then held.
+pub(crate) fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
+    move |error| match rejected(error) {
+        Error::Mismatch(reason) | Error::Failed(reason) => Error::Table {
+            id,
+            name: table.object_name().to_string(),
+            reason,
+        },
+        error if error.has_code(code::UNDEFINED_FILE) => Error::Table {
+            id,
+            name: table.object_name().to_string(),
+            reason: error.to_string(),
+        },
+        other => other,
+    }
+}

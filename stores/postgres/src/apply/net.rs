@@ -1,0 +1,222 @@
+//! The net effect of a run of changes to one table.
+
+use foldhash::{HashMap, HashMapExt};
+use smallvec::SmallVec;
+
+use crate::catalog::Table;
+use crate::change::{Cell, Cells, TableChange, fill_in};
+
+pub(crate) type Key<'a> = SmallVec<[Cell<'a>; 1]>;
+
+/// A row that is on the backup, and what it is to become.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Revision<'a> {
+    pub(crate) key: Key<'a>,
+    pub(crate) cells: Cells<'a>,
+}
+
+/// Done in this order, no step can break a constraint that the changes themselves kept.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Plan<'a> {
+    pub(crate) deleted: Vec<Key<'a>>,
+    /// Of a table with no key: whole rows, each with how many of it go.
+    pub(crate) removed: Vec<(Key<'a>, u64)>,
+    /// Their keys stay.
+    pub(crate) updated: Vec<Revision<'a>>,
+    pub(crate) moved: Vec<Revision<'a>>,
+    pub(crate) inserted: Vec<Cells<'a>>,
+}
+
+/// One row, followed through its changes.
+struct RowChain<'a> {
+    /// Absent if it is born in this run.
+    origin: Option<Key<'a>>,
+    /// Absent once it is deleted.
+    cells: Option<Cells<'a>>,
+}
+
+pub(crate) struct Net<'a> {
+    table: &'a Table,
+    rows: Vec<RowChain<'a>>,
+    /// By its key now, or with no key by all its cells.
+    live: HashMap<Key<'a>, SmallVec<[usize; 2]>>,
+    is_keyless: bool,
+}
+
+pub(crate) fn key_of<'a>(table: &Table, cells: &[Cell<'a>]) -> Key<'a> {
+    table
+        .key()
+        .filter_map(|(index, _)| cells.get(index).copied())
+        .collect()
+}
+
+impl<'a> Net<'a> {
+    pub(crate) fn new(table: &'a Table) -> Self {
+        Self {
+            is_keyless: table.key().next().is_none(),
+            rows: Vec::new(),
+            live: HashMap::new(),
+            table,
+        }
+    }
+
+    fn identity(&self, cells: &[Cell<'a>]) -> Key<'a> {
+        if self.is_keyless {
+            cells.into()
+        } else {
+            key_of(self.table, cells)
+        }
+    }
+
+    /// Takes the row out of those that are live.
+    fn find(&mut self, old: &[Cell<'a>]) -> usize {
+        let identity = self.identity(old);
+        self.live
+            .get_mut(&identity)
+            .and_then(SmallVec::pop)
+            .unwrap_or_else(|| {
+                self.rows.push(RowChain {
+                    origin: Some(identity),
+                    cells: None,
+                });
+                self.rows.len() - 1
+            })
+    }
+
+    fn set(&mut self, index: usize, cells: Cells<'a>) {
+        self.live
+            .entry(self.identity(&cells))
+            .or_default()
+            .push(index);
+        self.rows[index].cells = Some(cells);
+    }
+
+    /// `None` if the change does not have the table's shape.
+    pub(crate) fn add(&mut self, change: TableChange<'a>) -> Option<()> {
+        let fits = |cells: &Cells<'_>| cells.len() == self.table.columns.len();
+        match change {
+            TableChange::Insert(new) if fits(&new) => {
+                self.rows.push(RowChain {
+                    origin: None,
+                    cells: None,
+                });
+                self.set(self.rows.len() - 1, new);
+            }
+            TableChange::Update { old, mut new }
+                if fits(&new) && old.as_ref().map_or(!self.is_keyless, fits) =>
+            {
+                let index = self.find(old.as_ref().unwrap_or(&new));
+                for earlier in old.iter().chain(&self.rows[index].cells) {
+                    fill_in(&mut new, earlier);
+                }
+                self.set(index, new);
+            }
+            TableChange::Delete(old) if fits(&old) => {
+                let index = self.find(&old);
+                self.rows[index].cells = None;
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    pub(crate) fn plan(self) -> Plan<'a> {
+        let mut plan = Plan::default();
+        let mut removed = HashMap::<_, u64>::new();
+        // UPDATE cannot set such a column, and cannot do without any.
+        let mut settable = self
+            .table
+            .stored()
+            .filter(|(_, column)| column.key_operator.is_none())
+            .peekable();
+        let can_update =
+            settable.peek().is_some() && settable.all(|(_, column)| !column.is_always_identity);
+        for RowChain { origin, cells } in self.rows {
+            match (origin, cells) {
+                (None, cells) => plan.inserted.extend(cells),
+                (Some(row), cells) if self.is_keyless => {
+                    *removed.entry(row).or_default() += 1;
+                    plan.inserted.extend(cells);
+                }
+                (Some(key), None) => plan.deleted.push(key),
+                (Some(key), Some(cells)) => {
+                    if can_update && key == key_of(self.table, &cells) {
+                        plan.updated.push(Revision { key, cells })
+                    } else {
+                        plan.moved.push(Revision { key, cells })
+                    }
+                }
+            }
+        }
+        plan.removed = removed.into_iter().collect();
+        plan
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::apply::rehearsal::table;
+
+    /// A character for each cell.
+    fn row(text: &str) -> Cells<'_> {
+        let cell = |byte| {
+            if byte == b"?" {
+                Cell::Unchanged
+            } else {
+                Cell::Text(byte)
+            }
+        };
+        text.as_bytes().chunks(1).map(cell).collect()
+    }
+
+    /// `+new`, `-old`, `=new` or `old>new`.
+    fn plan<'a>(table: &'a Table, changes: &'a str) -> Plan<'a> {
+        let mut net = Net::new(table);
+        for change in changes.split(' ') {
+            let change = match change.split_at(1) {
+                ("+", new) => TableChange::Insert(row(new)),
+                ("-", old) => TableChange::Delete(row(old)),
+                ("=", new) => TableChange::Update {
+                    old: None,
+                    new: row(new),
+                },
+                _ => TableChange::Update {
+                    old: Some(row(&change[..2])),
+                    new: row(&change[3..]),
+                },
+            };
+            net.add(change).unwrap();
+        }
+        net.plan()
+    }
+
+    #[test]
+    fn each_row_is_followed_through_key_changes_and_untouched_values() {
+        let table = table(true);
+        let revision = |key, cells| Revision {
+            key: row(key).into(),
+            cells: row(cells),
+        };
+        let expected = Plan {
+            deleted: vec![row("4").into()],
+            updated: vec![revision("3", "3y")],
+            moved: vec![revision("1", "2?"), revision("2", "1?")],
+            inserted: vec![row("4n")],
+            ..Plan::default()
+        };
+        let changes = "1?>9? 2?>1? 9?>2? =3x =3y =3? =4x -4? +4n +5a -5?";
+        assert_eq!(plan(&table, changes), expected);
+    }
+
+    #[test]
+    fn with_no_key_equal_rows_are_counted() {
+        let table = table(false);
+        let expected = Plan {
+            removed: vec![(row("ab").into(), 2)],
+            inserted: vec![row("cb"), row("zz")],
+            ..Plan::default()
+        };
+        assert_eq!(plan(&table, "ab>c? -ab +zz +zz -zz"), expected);
+    }
+}

@@ -1,0 +1,52 @@
+//! Keeps track of the materialized views whose rows are still to be fetched from the primary.
+//!
+//! Such a view only lags, so it holds up no failover. It is noted as stale within the transaction that
+//! has refreshed it, and a node that takes over refreshes those itself.
+
+use twinlog_journal::ObjectId;
+use twinlog_replicator::FlagCause;
+
+use super::state::Setup;
+use crate::Error;
+use crate::catalog::{Catalog, Table};
+use crate::client::{Connection, literal};
+
+/// The name of a view's note, in SQL.
+fn key(view: &Table) -> String {
+    format!("{}::regclass::oid::text", literal(&view.sql_name))
+}
+
+pub(crate) fn note_stale(
+    setup: &Setup,
+    connection: &mut Connection,
+    catalog: &Catalog,
+    id: ObjectId,
+    is_populated: bool,
+) -> Result<(), Error> {
+    if setup.views(catalog).all(|carried| carried != id) {
+        return Ok(());
+    }
+    let view = &catalog.tables[&id];
+    *setup.refreshes.lock().entry(id).or_default() += 1;
+    connection.run(&format!(
+        "SELECT twinlog.note('stale view', {}, to_jsonb({is_populated}))",
+        key(view)
+    ))?;
+    let reason = format!("{} has been refreshed", view.object_name());
+    setup.flag(id, FlagCause::Unverified, &reason);
+    Ok(setup.settings.context.states.sync()?)
+}
+
+/// The statement for a view that has the primary's rows.
+pub(crate) fn note_fresh(view: &Table) -> String {
+    format!("SELECT twinlog.note('stale view', {}, NULL);", key(view))
+}
+
+/// The same, for a copy of the whole database.
+pub(crate) fn note_all_fresh(setup: &Setup) -> &'static str {
+    if setup.audits_schema() {
+        "SELECT twinlog.note('stale view', name, NULL) FROM twinlog.notes('stale view');"
+    } else {
+        ""
+    }
+}

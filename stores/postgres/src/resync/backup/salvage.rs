@@ -1,0 +1,206 @@
+//! Writes the rows that a copy destroys as CSV, into a batch of the group's saved data.
+//!
+//! The batch is committed just before the transaction that destroys the rows. So they are never gone
+//! and unsaved, and a copy that fails or is refused leaves nothing behind.
+
+use std::path::{Path, PathBuf};
+
+use twinlog_replicator::{Batch, Cause, Error as ReplicationError};
+
+use crate::Error;
+use crate::apply::state::Setup;
+use crate::client::{Connection, Row, literal};
+use crate::reading::Cursor;
+
+const ROWS_AT_ONCE: usize = 4096;
+/// A file's name has at most 255 bytes, and this leaves room for a checksum, a number and the extension.
+const LONGEST_STEM_BYTES: usize = 190;
+
+/// A column, as the backup has it now.
+#[derive(serde::Deserialize)]
+pub(crate) struct StoredColumn {
+    pub(crate) name: String,
+    pub(crate) sql_name: String,
+    pub(crate) is_generated: bool,
+}
+
+/// None if there is no such table.
+pub(crate) fn stored_columns(
+    connection: &mut Connection,
+    table: &str,
+) -> Result<Vec<StoredColumn>, Error> {
+    connection.json(&include_str!("../../sql/stored_columns.sql").replace("$1", &literal(table)))
+}
+
+/// What one copy saves.
+pub(crate) struct Saver {
+    batch: Batch,
+    /// By the operator's word, a file that has no room is left out. Otherwise it fails with
+    /// [`ReplicationError::Guarded`], which leaves the batch and the connection fit for more.
+    pub(crate) is_waived: bool,
+}
+
+impl Saver {
+    pub(crate) fn new(setup: &Setup, cause: Cause) -> Self {
+        Self {
+            batch: setup.settings.context.salvage.begin(cause),
+            is_waived: false,
+        }
+    }
+
+    /// Saves the rows of one table that fit `condition`, if there are any. It must be called within a
+    /// transaction.
+    pub(crate) fn rows(
+        &mut self,
+        connection: &mut Connection,
+        table: &str,
+        condition: &str,
+    ) -> Result<(), Error> {
+        let columns = stored_columns(connection, table)?;
+        let names: Vec<_> = columns.iter().map(|column| &*column.sql_name).collect();
+        let query = format!(
+            "SELECT {} FROM twinlog_source WHERE {condition}",
+            names.join(", ")
+        );
+        let cursor = Cursor::open(connection, table, &query)?;
+        self.cursor(connection, cursor, table, &columns)
+    }
+
+    /// Saves all that `cursor` gives as rows of `table`, and closes it.
+    pub(crate) fn cursor(
+        &mut self,
+        connection: &mut Connection,
+        cursor: Cursor,
+        table: &str,
+        columns: &[StoredColumn],
+    ) -> Result<(), Error> {
+        let mut header = csv_line(columns.iter().map(|column| Some(column.name.as_bytes())));
+        let saved = self.file(&csv_path(table), || {
+            let mut lines = std::mem::take(&mut header);
+            let add = |row: Row| {
+                lines.extend(csv_line(row.iter().map(Option::as_deref)));
+                Ok(())
+            };
+            let count = cursor.fetch(connection, ROWS_AT_ONCE, add)?;
+            Ok((count > 0).then_some(lines))
+        });
+        if saved.as_ref().err().is_none_or(Error::is_guarded) {
+            cursor.close(connection)?;
+        }
+        saved
+    }
+
+    /// Saves the rows of the tables among `objects`, which is an array in SQL.
+    pub(crate) fn tables(
+        &mut self,
+        connection: &mut Connection,
+        objects: &str,
+    ) -> Result<(), Error> {
+        let tables: Vec<String> = connection.json(&format!(
+            "SELECT coalesce(json_agg(objid::regclass), '[]') FROM twinlog.objects() WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}))"
+        ))?;
+        tables.iter().try_for_each(|table| {
+            connection.run("BEGIN")?;
+            self.rows(connection, table, "true")?;
+            connection.run("ROLLBACK").map(drop)
+        })
+    }
+
+    pub(crate) fn schema(&mut self, script: Vec<u8>) -> Result<(), Error> {
+        let mut script = Some(script);
+        self.file(Path::new("tables/schema.sql"), || Ok(script.take()))
+    }
+
+    /// Writes the pieces that `next` gives. If there are none, it makes no file.
+    fn file(
+        &mut self,
+        name: &Path,
+        mut next: impl FnMut() -> Result<Option<Vec<u8>>, Error>,
+    ) -> Result<(), Error> {
+        let mut write = || -> Result<(), Error> {
+            let Some(mut piece) = next()? else {
+                return Ok(());
+            };
+            let mut file = self.batch.create(name)?;
+            loop {
+                if let Err(error) = file.write(&piece) {
+                    file.discard()?;
+                    return Err(error.into());
+                }
+                match next()? {
+                    Some(more) => piece = more,
+                    None => return Ok(file.finish()?),
+                }
+            }
+        };
+        match write() {
+            Err(error) if error.is_guarded() && self.is_waived => {
+                tracing::warn!("there is no room to save {name:?}, and --force goes on without it");
+                Ok(())
+            }
+            written => written,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.batch.is_empty()
+    }
+
+    /// Once this returns, the transaction that destroys the rows may commit.
+    pub(crate) fn commit(self) -> Result<(), ReplicationError> {
+        self.batch.commit().map(drop)
+    }
+}
+
+/// `tables/SCHEMA.NAME.csv`. It is one file's name, whatever the table's name holds.
+fn csv_path(sql_name: &str) -> PathBuf {
+    let mut stem = sql_name
+        .replace('"', "")
+        .replace(|c: char| c == '/' || c.is_control(), "_");
+    if stem.len() > LONGEST_STEM_BYTES {
+        while stem.len() > LONGEST_STEM_BYTES {
+            stem.pop();
+        }
+        stem += &format!("~{:08x}", crc32c::crc32c(sql_name.as_bytes()));
+    }
+    Path::new("tables").join(stem + ".csv")
+}
+
+/// As COPY writes it, and so reads it: NULL is nothing, and an empty text is in quotes.
+fn csv_line<'a>(values: impl Iterator<Item = Option<&'a [u8]>>) -> Vec<u8> {
+    let field = |value: Option<&[u8]>| match value {
+        None => Vec::new(),
+        Some(text)
+            if text.is_empty()
+                || text == b"\\."
+                || text.iter().any(|byte| b",\"\r\n".contains(byte)) =>
+        {
+            let parts: Vec<_> = text.split(|&byte| byte == b'"').collect();
+            [&b"\""[..], &parts.join(&b"\"\""[..]), b"\""].concat()
+        }
+        Some(text) => text.to_vec(),
+    };
+    let fields: Vec<_> = values.map(field).collect();
+    [fields.join(&b','), vec![b'\n']].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tables_name_stays_one_file_name() {
+        assert_eq!(
+            csv_path("public.orders"),
+            Path::new("tables/public.orders.csv")
+        );
+        assert_eq!(
+            csv_path("\"..\".\"/a\nb\""),
+            Path::new("tables/..._a_b.csv")
+        );
+        // In a database with one byte for each of these, both parts fit PostgreSQL's 63 bytes.
+        let long = |end| csv_path(&format!("\"{0}\".\"{0}{end}\"", "€".repeat(62)));
+        assert!(long('a').file_name().unwrap().len() < 240);
+        assert_ne!(long('a'), long('b'));
+    }
+}

@@ -1,0 +1,4 @@
+//! Copies.
+
+pub(crate) mod backup;
+pub(crate) mod primary;

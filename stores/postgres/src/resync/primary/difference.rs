@@ -1,0 +1,113 @@
+//! Tells a backup how one table differs from its copy.
+
+use twinlog_replicator::Channel;
+
+use crate::catalog::Table;
+use crate::client::Connection;
+use crate::dialogue::{Mend, PIECE_BYTES};
+use crate::digest::{Buckets, Total};
+use crate::error::protocol;
+use crate::lines::put_line;
+use crate::{Error, reading};
+
+/// `reader` must be in a transaction with one snapshot.
+pub(crate) fn send_difference(
+    reader: &mut Connection,
+    table: &Table,
+    channel: &mut Channel,
+) -> Result<(), Error> {
+    let ours = Buckets::read(reader, table)?;
+    channel.send(&ours.total())?;
+    let Some(theirs) = channel.receive::<Option<Vec<Total>>>()? else {
+        return Ok(());
+    };
+    let mut merge = Merge {
+        channel,
+        hashes: Vec::new(),
+        next: 0,
+        extra: Vec::new(),
+        lines: Vec::new(),
+    };
+    if theirs.is_empty() {
+        reading::each_line(reader, table, |line| merge.send(line))?;
+        return merge.answer();
+    }
+    let differing = ours
+        .differing_from(&theirs)
+        .ok_or_else(Channel::unexpected)?;
+    merge.channel.send(&differing)?;
+    merge.receive()?;
+    let query = differing.rows(table, &table.copied().names());
+    let mut line = Vec::new();
+    reading::each_row(reader, &table.sql_name, &query, |row| {
+        let hash = reading::number(&row, 0).ok_or_else(|| protocol("a malformed hash"))?;
+        if merge.pass_to(Some(hash))? {
+            return Ok(());
+        }
+        line.clear();
+        put_line(&mut line, row[1..].iter().map(Option::as_deref));
+        merge.send(&line)
+    })?;
+    merge.pass_to(None)?;
+    merge.answer()
+}
+
+/// Walks the backup's hashes beside our own, both in order.
+struct Merge<'a> {
+    channel: &'a mut Channel,
+    /// The present lot. The last one is empty.
+    hashes: Vec<i64>,
+    next: usize,
+    extra: Vec<u32>,
+    lines: Vec<u8>,
+}
+
+impl Merge<'_> {
+    fn receive(&mut self) -> Result<(), Error> {
+        let hashes: Vec<[u8; 8]> = self.channel.receive()?;
+        self.hashes = hashes.into_iter().map(i64::from_le_bytes).collect();
+        self.next = 0;
+        Ok(())
+    }
+
+    /// The backup's hashes before `ours` are extra. True if it has that one.
+    fn pass_to(&mut self, ours: Option<i64>) -> Result<bool, Error> {
+        while !self.hashes.is_empty() {
+            match self.hashes.get(self.next).copied() {
+                None => self.answer().and_then(|()| self.receive())?,
+                Some(theirs) if ours.is_some_and(|ours| ours <= theirs) => {
+                    self.next += usize::from(ours == Some(theirs));
+                    return Ok(ours == Some(theirs));
+                }
+                Some(_) => {
+                    self.extra.push(self.next as u32);
+                    self.next += 1;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn send(&mut self, line: &[u8]) -> Result<(), Error> {
+        self.lines.extend_from_slice(line);
+        if self.lines.len() >= PIECE_BYTES {
+            self.flush()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn flush(&mut self) -> Result<(), Error> {
+        let lines = std::mem::take(&mut self.lines);
+        Ok(lines
+            .chunks(2 * PIECE_BYTES)
+            .try_for_each(|piece| self.channel.send(&Mend::Rows(piece.to_vec().into())))?)
+    }
+
+    fn answer(&mut self) -> Result<(), Error> {
+        self.flush()?;
+        Ok(self
+            .channel
+            .send(&Mend::Extra(std::mem::take(&mut self.extra)))?)
+    }
+}

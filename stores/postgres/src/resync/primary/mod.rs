@@ -1,0 +1,5 @@
+//! The primary's half of a copy. It reads from snapshots, and gives way to the application's locks.
+
+pub(crate) mod difference;
+pub(crate) mod serve;
+pub(crate) mod snapshot;
