@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 use twinlog_replicator::ObjectName;
 
-use crate::Error;
-use crate::client::{Connection, literal};
+use crate::Result;
+use crate::client::{Connection, bind, joined, json_literal, literal, number_array};
+use crate::lines::copy_options;
 
 /// The first version that sends generated columns, and insists on it for an identity that has them.
 pub(crate) const SENDS_GENERATED: u32 = 180_000;
@@ -30,9 +31,8 @@ pub fn own_name(group: &str) -> String {
 }
 
 /// The database's encoding and locale, as a CREATE DATABASE has them.
-pub(crate) fn read_locale(connection: &mut Connection) -> Result<String, Error> {
-    let locale = connection.text(include_str!("sql/database.sql"))?;
-    Ok(locale.unwrap_or_default())
+pub(crate) fn read_locale(connection: &mut Connection) -> Result<String> {
+    connection.string(include_str!("sql/database.sql"))
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -101,18 +101,29 @@ pub(crate) struct Column {
 impl Catalog {
     /// Every relation, by its name in SQL.
     pub(crate) fn names(&self) -> impl Iterator<Item = (ObjectId, &str)> {
-        let tables = self
-            .tables
-            .iter()
-            .map(|(id, table)| (*id, &*table.sql_name));
+        let tables = self.tables.iter();
+        let tables = tables.map(|(id, table)| (*id, &*table.sql_name));
         tables.chain(self.others.iter().map(|(id, name)| (*id, &**name)))
+    }
+
+    /// The table with its id, as lists of tables have it.
+    pub(crate) fn entry(&self, id: ObjectId) -> Option<(ObjectId, &Table)> {
+        Some((id, self.tables.get(&id)?))
+    }
+
+    pub(crate) fn by_sql_name(&self, name: &str) -> Option<&Table> {
+        self.tables.values().find(|table| table.sql_name == name)
+    }
+
+    pub(crate) fn has_view(&self, id: ObjectId) -> bool {
+        self.tables.get(&id).is_some_and(|table| table.is_view)
     }
 
     /// What a backup has stored for a group, with the group's members.
     pub(crate) fn stored(
         connection: &mut Connection,
         group: &str,
-    ) -> Result<(Self, BTreeSet<ObjectId>), Error> {
+    ) -> Result<(Self, BTreeSet<ObjectId>)> {
         let sql = format!(
             "SELECT json_build_array(catalog, members) FROM information_schema.twinlog_groups WHERE name = {} AND catalog IS NOT NULL",
             literal(group)
@@ -125,15 +136,11 @@ impl Catalog {
         &self,
         group: &str,
         members: impl IntoIterator<Item = &'a ObjectId>,
-    ) -> Result<String, Error> {
-        let members = members
-            .into_iter()
-            .map(ObjectId::to_string)
-            .collect::<Vec<_>>()
-            .join(",");
-        let catalog = literal(&serde_json::to_string(self).map_err(crate::error::protocol)?);
+    ) -> Result<String> {
+        let members = number_array(members);
+        let catalog = json_literal(self)?;
         Ok(format!(
-            "UPDATE information_schema.twinlog_groups SET catalog = {catalog}, members = '{{{members}}}' WHERE name = {};",
+            "UPDATE information_schema.twinlog_groups SET catalog = {catalog}, members = {members} WHERE name = {};",
             literal(group)
         ))
     }
@@ -141,20 +148,19 @@ impl Catalog {
     /// Format 1 had a materialized view among the `others`, and looked for fewer kinds of users' code.
     /// `here` is this server's own. The rows that format 1 has journaled are in the connection's encoding.
     pub(crate) fn migrate_from_format_1(&mut self, here: &Self) {
-        let namesake = |name: &str| here.tables.values().find(|own| own.sql_name == name);
         for table in self.tables.values_mut() {
-            if let Some(own) = namesake(&table.sql_name) {
+            if let Some(own) = here.by_sql_name(&table.sql_name) {
                 table.runs_user_code = own.runs_user_code;
                 table.computed.clone_from(&own.computed);
             }
         }
         self.others.retain(|&id, name| {
-            let view = namesake(name).cloned();
+            let view = here.by_sql_name(name).cloned();
             view.map(|view| self.tables.insert(id, view)).is_none()
         });
     }
 
-    pub(crate) fn read(connection: &mut Connection) -> Result<Self, Error> {
+    pub(crate) fn read(connection: &mut Connection) -> Result<Self> {
         Self::read_some(connection, None, connection.version)
     }
 
@@ -163,19 +169,9 @@ impl Catalog {
         connection: &mut Connection,
         relations: Option<&[u32]>,
         version: u32,
-    ) -> Result<Self, Error> {
-        let list = |oids: &[u32]| {
-            format!(
-                "'{{{}}}'::oid[]",
-                oids.iter()
-                    .map(u32::to_string)
-                    .collect::<Vec<_>>()
-                    .join(",")
-            )
-        };
-        let query = include_str!("sql/catalog.sql")
-            .replace("$1", &relations.map_or("NULL::oid[]".into(), list));
-        connection.json(&query.replace("$2", &version.to_string()))
+    ) -> Result<Self> {
+        let oids = relations.map_or("NULL".into(), number_array) + "::oid[]";
+        connection.json(&bind(include_str!("sql/catalog.sql"), &[&oids, &version]))
     }
 }
 
@@ -222,7 +218,13 @@ impl Table {
             .filter(|(_, column)| !column.is_generated)
     }
 
-    /// Those columns, in the order of a journaled row.
+    /// The stored columns outside the key.
+    pub(crate) fn settable(&self) -> impl Iterator<Item = (usize, &Column)> {
+        let is_settable = |(_, column): &(_, &Column)| column.key_operator.is_none();
+        self.stored().filter(is_settable)
+    }
+
+    /// The stored columns, in the order of a journaled row.
     pub(crate) fn journaled(&self) -> Fields<'_> {
         let columns = self.stored().map(|(_, column)| column);
         Fields {
@@ -254,12 +256,7 @@ impl Table {
     /// `direction` is `TO STDOUT` or `FROM STDIN`.
     pub(crate) fn copy_statement(&self, fields: &Fields<'_>, direction: &str) -> String {
         let table = self.with_columns(fields);
-        format!("COPY {table} {direction} {}", self.copy_options())
-    }
-
-    pub(crate) fn copy_options(&self) -> String {
-        let option = |encoding| format!("(ENCODING '{encoding}')");
-        self.encoding.as_ref().map(option).unwrap_or_default()
+        format!("COPY {table} {direction} {}", copy_options(&self.encoding))
     }
 }
 
@@ -272,8 +269,7 @@ pub(crate) struct Fields<'a> {
 
 impl Fields<'_> {
     pub(crate) fn names(&self) -> String {
-        let names: Vec<_> = self.columns.iter().map(|(name, _)| *name).collect();
-        names.join(", ")
+        joined(self.columns.iter().map(|(name, _)| name), ", ")
     }
 }
 

@@ -61,7 +61,7 @@ pub(crate) enum Doubt {
     /// The schema may have changed in more than the statements that were journaled.
     Replay,
     /// The schema has changed, and no statement was journaled.
-    Untold,
+    Unjournaled,
     /// An earlier release may have left any table wrong.
     Everything,
 }
@@ -88,4 +88,11 @@ pub(crate) fn fill_in<'a>(new: &mut [Cell<'a>], earlier: &[Cell<'a>]) {
             *cell = *earlier;
         }
     }
+}
+
+/// Whether a list has all of the server's roles. Only a current one lets a backup drop a role.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RoleList {
+    Current,
+    Partial,
 }

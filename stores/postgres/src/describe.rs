@@ -1,12 +1,12 @@
-//! Tells a journal's changes to people. It shows no values, only which table changed and how.
+//! Describes a journal's changes to people. It shows no values, only which table changed and how.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use twinlog_journal::{Body, ObjectId, Scope};
+use twinlog_journal::{Body, Change, ObjectId, Scope};
 use twinlog_replicator::state_file::{self, decode};
 
-use crate::Error;
+use crate::Result;
 use crate::catalog::Catalog;
 use crate::change::{STORE, TableChange};
 use crate::schema::ddl::Ddl;
@@ -22,33 +22,32 @@ fn load(file: &Path) -> Names {
 }
 
 /// Keeps the names where they can be read with no database at hand.
-pub(crate) fn remember_names(state_directory: &Path, catalog: &Catalog) -> Result<(), Error> {
-    let tables = catalog
-        .tables
-        .iter()
-        .map(|(id, table)| (*id, table.name.clone()));
-    let names = Names::from_iter(tables.chain(catalog.others.clone()));
-    // A copy and a survey may both be at it.
+pub(crate) fn remember_names(state_directory: &Path, catalog: &Catalog) -> Result<()> {
+    let mut names = catalog.others.clone();
+    for (&id, table) in &catalog.tables {
+        names.insert(id, table.name.clone());
+    }
+    // A copy and a poll of the catalog may both be at it.
     static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
     let _alone = WRITING.lock();
     Ok(state_file::save(&names_file(state_directory), &names)?)
 }
 
-pub struct Told {
+pub struct EntryDescription {
     pub operation: &'static str,
     /// Each as `SCHEMA.NAME`, or as `#OID` if it has been dropped.
     pub tables: Vec<String>,
     pub detail: String,
 }
 
-pub struct Narrator {
+pub struct Describer {
     file: PathBuf,
     names: Names,
     /// The last entry was a part of a change, which the next one goes on with.
     in_parts: bool,
 }
 
-impl Narrator {
+impl Describer {
     /// `state_directory` is the group's own.
     pub fn new(state_directory: &Path) -> Self {
         let file = names_file(state_directory);
@@ -60,95 +59,67 @@ impl Narrator {
     }
 
     /// `None` unless the entry changes a table. To be given all entries, in order.
-    pub fn tell(&mut self, body: &Body<'_>) -> Option<Told> {
-        let change = match *body {
-            Body::Change(change) => change,
+    pub fn describe(&mut self, body: &Body<'_>) -> Option<EntryDescription> {
+        let (operation, objects, detail) = match *body {
             Body::Start {
                 store: STORE,
                 object,
                 ..
-            }
-            | Body::End {
+            } => ("start", vec![object], String::new()),
+            Body::End {
                 store: STORE,
                 object,
-            } => {
-                let operation = if matches!(body, Body::Start { .. }) {
-                    "start"
-                } else {
-                    "end"
-                };
-                return Some(Told {
-                    operation,
-                    tables: vec![self.name(object)],
-                    detail: String::new(),
-                });
-            }
+            } => ("end", vec![object], String::new()),
+            Body::Change(change) if change.store == STORE => self.summarize(change),
             _ => return None,
         };
-        if change.store != STORE {
-            return None;
-        }
-        let is_part = change.scope == Scope::Part;
-        let is_rest = change.cycle.is_some() && std::mem::replace(&mut self.in_parts, is_part);
-        let mut objects = vec![change.object];
-        let mut detail = format!("{} bytes", change.payload.len());
-        let operation = match decode(change.payload).filter(|_| !is_part && !is_rest) {
-            None => "part",
-            Some(TableChange::Insert(_)) => "insert",
-            Some(TableChange::Update { .. }) => "update",
-            Some(TableChange::Delete(_)) => "delete",
-            Some(TableChange::Truncate(all)) => {
-                objects = all;
-                detail = String::new();
-                "truncate"
-            }
-            Some(TableChange::Sequence(state)) => {
-                detail = format!("at {}", state.last_value);
-                "sequence"
-            }
-            Some(TableChange::Refresh { .. }) => "refresh",
-            Some(TableChange::Refreshed { view, .. }) => {
-                objects = vec![view];
-                detail = String::new();
-                "refresh"
-            }
-            Some(TableChange::Ddl(json)) => {
-                let ddl = serde_json::from_str::<Ddl>(json).ok();
-                let relations = ddl.iter().flat_map(|ddl| &ddl.relations);
-                objects = relations
-                    .map(|relation| {
-                        self.names
-                            .entry(relation.id)
-                            .or_insert(relation.sql_name.clone());
-                        relation.id
-                    })
-                    .collect();
-                detail = ddl
-                    .map(|ddl| format!("{} by {}", ddl.tag, ddl.role.escape_debug()))
-                    .unwrap_or_default();
-                "schema"
-            }
-            Some(TableChange::Overlap | TableChange::Verify(_)) => {
-                objects = Vec::new();
-                detail = "so backups audit the schema".into();
-                "schema"
-            }
-            Some(TableChange::Roles { .. }) => {
-                objects = Vec::new();
-                "roles"
-            }
-            Some(TableChange::Schema) => {
-                objects = Vec::new();
-                detail = "so backups copy the database again".into();
-                "schema"
-            }
-        };
         let tables = objects.into_iter().map(|id| self.name(id)).collect();
-        Some(Told {
+        Some(EntryDescription {
             operation,
             tables,
             detail,
         })
+    }
+
+    /// The operation, the objects and the detail.
+    fn summarize(&mut self, change: Change<'_>) -> (&'static str, Vec<ObjectId>, String) {
+        let is_part = change.scope == Scope::Part;
+        let is_rest = change.cycle.is_some() && std::mem::replace(&mut self.in_parts, is_part);
+        let own = vec![change.object];
+        let size = format!("{} bytes", change.payload.len());
+        match decode(change.payload) {
+            _ if is_part || is_rest => ("part", own, size),
+            None => ("part", own, size),
+            Some(TableChange::Insert(_)) => ("insert", own, size),
+            Some(TableChange::Update { .. }) => ("update", own, size),
+            Some(TableChange::Delete(_)) => ("delete", own, size),
+            Some(TableChange::Truncate(all)) => ("truncate", all, String::new()),
+            Some(TableChange::Sequence(state)) => {
+                ("sequence", own, format!("at {}", state.last_value))
+            }
+            Some(TableChange::Refresh { .. }) => ("refresh", own, size),
+            Some(TableChange::Refreshed { view, .. }) => ("refresh", vec![view], String::new()),
+            Some(TableChange::Roles { .. }) => ("roles", Vec::new(), size),
+            Some(TableChange::Overlap | TableChange::Verify(_)) => {
+                ("schema", Vec::new(), "so backups audit the schema".into())
+            }
+            Some(TableChange::Schema) => (
+                "schema",
+                Vec::new(),
+                "so backups copy the database again".into(),
+            ),
+            Some(TableChange::Ddl(json)) => {
+                let Ok(ddl) = serde_json::from_str::<Ddl>(json) else {
+                    return ("schema", Vec::new(), String::new());
+                };
+                let objects = ddl.relations.iter().map(|relation| relation.id).collect();
+                for relation in ddl.relations {
+                    self.names.entry(relation.id).or_insert(relation.sql_name);
+                }
+                let detail = format!("{} by {}", ddl.tag, ddl.role.escape_debug());
+                ("schema", objects, detail)
+            }
+        }
     }
 
     fn name(&mut self, id: ObjectId) -> String {

@@ -1,31 +1,50 @@
-//! What the two sides of a copy or an audit say to each other.
+//! What a backup and the primary say to each other during a copy or an audit. Each direction has one
+//! enum, so a message out of turn is an error, and is never read as something else. Nothing here is stored.
 //!
-//! **A copy of the whole database** is of one instant. The backup sends a number of streams, and
-//! the primary a [`Manifest`] in pieces. The backup answers with [`Wanted`]. The tables that it
-//! loads anew come as pieces, several at a time, and at the backup's `()` each of the others by difference.
+//! **A copy of the whole database** is of one instant.
 //!
-//! **Single tables.** The backup sends a [`Question`], and the primary the entry that it has got
-//! to. At each `()` from the backup it tries to take a snapshot, and answers with the cut or with
-//! why it could not. Then come the totals, or the table by difference.
+//! | Backup | Primary |
+//! |---|---|
+//! | `CopyDatabase` | A [`Manifest`], in `Part`s |
+//! | `Wanted` | `Rows` of the tables that are loaded anew, several at a time; then `EndOfRows` |
+//! | `Loaded` | Each of the other tables, by difference |
 //!
-//! **By difference.** The primary sends its total. If that differs, the backup sends its buckets'
-//! digests, and is told which differ. It sends those buckets' hashes in order, some at a time, and
-//! each lot is answered with [`Mend`]s. A backup with no rows sends no digests, and is sent all.
+//! **A [`Question`]** begins with both sides at about one place, so that no snapshot is kept for long.
+//!
+//! | Backup | Primary |
+//! |---|---|
+//! | `Ask` | `Position` |
+//! | `Applied` | `Ready` |
+//! | `TrySnapshot`, until it has one | `Snapshot`; then `Totals`, or the table by difference |
+//!
+//! **By difference.** The primary begins with its `Total`.
+//!
+//! | Backup | Primary |
+//! |---|---|
+//! | `NoRows` | |
+//! | or `AllRows` | `MissingRows`, then `Extra` |
+//! | or `Digests` | `Differing` |
+//! | and then `Hashes`, until an empty lot | For each lot `MissingRows`, then `Extra` |
 
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use twinlog_journal::{CommitLsn, ObjectId};
+use twinlog_journal::{CommitLsn, ObjectId, Sequence};
 use twinlog_replicator::state_file::{decode, encode};
-use twinlog_replicator::{Channel, CopySpan, Error, Handover};
+use twinlog_replicator::{Channel, CopySpan, DialogueMessage, Handover, SnapshotBoundary};
 
 use crate::catalog::Catalog;
 use crate::change::SequenceState;
+use crate::digest::{Differing, Total};
 use crate::schema::definitions::{Definitions, Synonyms};
-use crate::schema::script::Entry;
+use crate::schema::script::DumpEntry;
+use crate::{Error, Result};
 
+/// More streams than this gain nothing on one disk.
+pub(crate) const MOST_STREAMS: usize = 8;
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -40,8 +59,8 @@ pub(crate) struct Manifest {
     pub(crate) locale: String,
     /// As [`TableChange::Roles`](crate::change::TableChange::Roles) has them.
     pub(crate) roles: String,
-    pub(crate) before_rows: Vec<Entry>,
-    pub(crate) after_rows: Vec<Entry>,
+    pub(crate) before_rows: Vec<DumpEntry>,
+    pub(crate) after_rows: Vec<DumpEntry>,
     /// What those entries make.
     pub(crate) objects: Vec<String>,
     pub(crate) catalog: Catalog,
@@ -56,27 +75,58 @@ pub(crate) struct Manifest {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Piece {
+pub(crate) enum ToPrimary {
+    CopyDatabase {
+        streams: usize,
+    },
+    Wanted {
+        full: Vec<ObjectId>,
+        by_difference: Vec<ObjectId>,
+    },
+    Loaded,
+    Ask(Question),
+    Applied,
+    TrySnapshot,
+    /// The backup has read its own definitions, so the primary's are no older.
+    DefinitionsRead,
+    NoRows,
+    AllRows,
+    Digests(Vec<Total>),
+    /// Of the rows in the buckets that differ, in order. As bytes, since no hash would be a short varint.
+    Hashes(Vec<[u8; 8]>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ToBackup {
     /// Of a value that may be too large for one message. An empty one ends it.
     Part(ByteBuf),
     /// In the text format of COPY. A long line goes on in the table's next piece.
     Rows(ObjectId, ByteBuf),
-    End,
+    EndOfRows,
+    Position(Sequence),
+    Ready,
+    /// The error is why there is none this time.
+    Snapshot(Result<SnapshotBoundary, String>),
+    Count(Option<u64>),
+    Totals(Vec<Total>),
+    Total(Total),
+    Differing(Differing),
+    /// Those that the backup lacks, in the format of `Rows`.
+    MissingRows(ByteBuf),
+    /// Ends the answer to a lot of hashes, with the places of those that the primary lacks.
+    Extra(Vec<u32>),
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Wanted {
-    pub(crate) whole: Vec<ObjectId>,
-    pub(crate) by_difference: Vec<ObjectId>,
-}
+impl DialogueMessage for ToPrimary {}
+impl DialogueMessage for ToBackup {}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Question {
     Totals(Vec<ObjectId>),
     Copy(ObjectId),
-    /// Answered for one table after another, with no cut.
+    /// Answered for one table after another, with no snapshot.
     Counts(Vec<ObjectId>),
-    /// Answered with a [`Description`] once the backup has read its own. The answer is `None` if a
+    /// Answered with a [`Description`] in `Part`s, after `DefinitionsRead`. The answer is `None` if a
     /// migration is in the way, and the primary then calls for the comparison again later.
     Definitions {
         with_schema: bool,
@@ -94,7 +144,7 @@ pub(crate) struct Description {
     pub(crate) locale: String,
     pub(crate) roles: String,
     /// Those that the group carries, and that have not moved during the comparison.
-    pub(crate) sequences: Vec<(ObjectId, SequenceState)>,
+    pub(crate) sequences: BTreeMap<ObjectId, SequenceState>,
 }
 
 impl Manifest {
@@ -106,31 +156,38 @@ impl Manifest {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Mend {
-    /// Those that the backup lacks, as in [`Piece::Rows`].
-    Rows(ByteBuf),
-    /// Ends the answer to a lot of hashes, with the places of those that the primary lacks.
-    Extra(Vec<u32>),
+pub(crate) fn unexpected() -> Error {
+    Channel::unexpected().into()
 }
 
-pub(crate) fn parts(value: &impl Serialize) -> Vec<Piece> {
+/// Receives a message that carries nothing, and fails unless it is `wanted`.
+pub(crate) fn expect<M: DialogueMessage + DeserializeOwned>(
+    channel: &mut Channel,
+    wanted: M,
+) -> Result<()> {
+    if discriminant(&channel.receive::<M>()?) != discriminant(&wanted) {
+        return Err(unexpected());
+    }
+    Ok(())
+}
+
+pub(crate) fn parts(value: &impl Serialize) -> Vec<ToBackup> {
     encode(value)
         .chunks(PIECE_BYTES)
         .chain([&[][..]])
-        .map(|part| Piece::Part(part.to_vec().into()))
+        .map(|part| ToBackup::Part(part.to_vec().into()))
         .collect()
 }
 
-pub(crate) fn receive_parts<T: DeserializeOwned>(channel: &mut Channel) -> Result<T, Error> {
+pub(crate) fn receive_parts<T: DeserializeOwned>(channel: &mut Channel) -> Result<T> {
     let mut bytes = Vec::new();
     loop {
         match channel.receive()? {
-            Piece::Part(part) if part.is_empty() => {
-                return decode(&bytes).ok_or_else(Channel::unexpected);
+            ToBackup::Part(part) if part.is_empty() => {
+                return decode(&bytes).ok_or_else(unexpected);
             }
-            Piece::Part(part) => bytes.extend_from_slice(&part),
-            _ => return Err(Channel::unexpected()),
+            ToBackup::Part(part) => bytes.extend_from_slice(&part),
+            _ => return Err(unexpected()),
         }
     }
 }

@@ -5,11 +5,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::catalog::Table;
 use crate::client::Connection;
 use crate::error::protocol;
 use crate::reading::{self, number};
+use crate::{Error, Result};
 
 const MOST_BUCKETS: usize = 1 << 16;
 const ROWS_PER_BUCKET: u64 = 256;
@@ -31,20 +31,21 @@ impl Total {
         }
     }
 
-    pub(crate) fn read(connection: &mut Connection, table: &Table) -> Result<Self, Error> {
+    pub(crate) fn read(connection: &mut Connection, table: &Table) -> Result<Self> {
         Ok(Buckets::read_into(connection, table, 1)?.total())
     }
 }
 
 /// `None` if the table is locked, or cannot be read. It must not be called within a transaction.
-pub(crate) fn count_rows(connection: &mut Connection, table: &Table) -> Result<Option<u64>, Error> {
+pub(crate) fn count_rows(connection: &mut Connection, table: &Table) -> Result<Option<u64>> {
     connection.run("BEGIN; SET LOCAL lock_timeout = '1s'")?;
     let query = "SELECT pg_catalog.count(*) FROM twinlog_source";
     let counted = match reading::only_row(connection, &table.sql_name, query) {
         Err(Error::Server { .. }) => None,
         row => row?.and_then(|row| number(&row, 0)),
     };
-    connection.run("ROLLBACK").map(|_| counted)
+    connection.run("ROLLBACK")?;
+    Ok(counted)
 }
 
 /// The rows as `t`, each with its `twinlog_hash` and the given `columns`.
@@ -62,11 +63,11 @@ fn hashed_rows(table: &Table, columns: &str) -> String {
 pub(crate) struct Buckets(Vec<(usize, Total)>);
 
 impl Buckets {
-    pub(crate) fn read(connection: &mut Connection, table: &Table) -> Result<Self, Error> {
+    pub(crate) fn read(connection: &mut Connection, table: &Table) -> Result<Self> {
         Self::read_into(connection, table, MOST_BUCKETS)
     }
 
-    fn read_into(connection: &mut Connection, table: &Table, count: usize) -> Result<Self, Error> {
+    fn read_into(connection: &mut Connection, table: &Table, count: usize) -> Result<Self> {
         if !reading::is_populated(connection, table)? {
             return Ok(Self(vec![(0, Total::UNPOPULATED)]));
         }
@@ -77,14 +78,13 @@ impl Buckets {
         );
         let mut buckets = Vec::new();
         reading::each_row(connection, &table.sql_name, &query, |row| {
-            let bucket = || {
-                let total = Total {
-                    rows: number(&row, 1)?,
-                    sum: number::<i128>(&row, 2)? as u64,
-                };
-                Some((number(&row, 0)?, total))
+            let (Some(bucket), Some(rows), Some(sum)) =
+                (number(&row, 0), number(&row, 1), number::<i128>(&row, 2))
+            else {
+                return Err(protocol("a malformed digest"));
             };
-            buckets.push(bucket().ok_or_else(|| protocol("a malformed digest"))?);
+            let sum = sum as u64;
+            buckets.push((bucket, Total { rows, sum }));
             Ok(())
         })?;
         Ok(Self(buckets))
@@ -98,11 +98,8 @@ impl Buckets {
 
     /// As many as suit the number of rows.
     pub(crate) fn digests(&self) -> Vec<Total> {
-        self.folded(
-            ((self.total().rows / ROWS_PER_BUCKET) as usize)
-                .next_power_of_two()
-                .clamp(8, MOST_BUCKETS),
-        )
+        let count = (self.total().rows / ROWS_PER_BUCKET) as usize;
+        self.folded(count.next_power_of_two().clamp(8, MOST_BUCKETS))
     }
 
     fn folded(&self, count: usize) -> Vec<Total> {
@@ -133,7 +130,7 @@ pub(crate) struct Differing(Vec<u8>);
 impl Differing {
     /// The query for the hash and `columns` of the rows in those buckets, in the order of their hashes.
     pub(crate) fn rows(&self, table: &Table, columns: &str) -> String {
-        let bits = String::from_iter(self.0.iter().map(|byte| format!("{byte:02x}")));
+        let bits: String = self.0.iter().map(|byte| format!("{byte:02x}")).collect();
         let rows = hashed_rows(table, columns);
         let mask = (self.0.len() * 8).saturating_sub(1);
         format!(

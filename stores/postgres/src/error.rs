@@ -4,6 +4,11 @@ use std::io;
 
 use twinlog_replicator::state_file;
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What the store contract's methods return.
+pub(crate) type StoreResult<T> = Result<T, twinlog_replicator::Error>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot reach PostgreSQL at {server}: {cause}")]
@@ -35,6 +40,9 @@ pub enum Error {
     Replication(#[from] twinlog_replicator::Error),
     #[error(transparent)]
     State(#[from] state_file::Error),
+    /// Capture must connect and set itself up again. Nothing has failed, so no alarm is raised.
+    #[error("table capture is starting again")]
+    Stale,
     #[error("interrupted by a pause or a stop")]
     Interrupted,
 }
@@ -104,6 +112,7 @@ impl From<Error> for twinlog_replicator::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Interrupted => Self::Cancelled,
+            Error::Stale => Self::Busy(error.to_string()),
             Error::Refused(reason) => Self::Refused(reason),
             Error::Unsuitable(reason) => Self::Unsuitable(reason),
             Error::Mismatch(reason) => Self::Mismatch(reason),

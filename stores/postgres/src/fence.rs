@@ -6,8 +6,11 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::Error;
+use serde::Deserialize;
+
 use crate::client::Connection;
+use crate::threads::join;
+use crate::{Error, Result};
 
 pub(crate) const FENCE: &str = include_str!("sql/fence.sql");
 /// To be run before a statement that may change the rights to a built-in function, and [`FENCE`] after it.
@@ -24,23 +27,20 @@ const OTHERS: &str = "FROM pg_stat_activity WHERE datname = current_database() A
                       (session_user, current_setting('application_name'))";
 
 /// Opens another connection to the same database.
-pub(crate) type Connect<'a> = &'a dyn Fn() -> Result<Connection, Error>;
+pub(crate) type Connect<'a> = &'a dyn Fn() -> Result<Connection>;
 
-struct State {
+#[derive(Deserialize)]
+struct FenceState {
     is_begun: bool,
     is_complete: bool,
 }
 
-fn state(connection: &mut Connection) -> Result<State, Error> {
-    let (is_begun, is_complete) = connection.json(include_str!("sql/fence_state.sql"))?;
-    Ok(State {
-        is_begun,
-        is_complete,
-    })
+fn state(connection: &mut Connection) -> Result<FenceState> {
+    connection.json(include_str!("sql/fence_state.sql"))
 }
 
 /// It ends the application's connections, unless the fence is there already. twinlog's schema must be.
-pub(crate) fn raise(connection: &mut Connection, connect: Connect<'_>) -> Result<(), Error> {
+pub(crate) fn raise(connection: &mut Connection, connect: Connect<'_>) -> Result<()> {
     // A transaction that was open may have made another table meanwhile.
     while !state(connection)?.is_complete {
         // The application is at work, and each of its statements would queue behind this one.
@@ -51,11 +51,11 @@ pub(crate) fn raise(connection: &mut Connection, connect: Connect<'_>) -> Result
     Ok(())
 }
 
-pub(crate) fn is_begun(connection: &mut Connection) -> Result<bool, Error> {
+pub(crate) fn is_begun(connection: &mut Connection) -> Result<bool> {
     Ok(state(connection)?.is_begun)
 }
 
-pub(crate) fn lift(connection: &mut Connection, connect: Connect<'_>) -> Result<(), Error> {
+pub(crate) fn lift(connection: &mut Connection, connect: Connect<'_>) -> Result<()> {
     if !is_begun(connection)? {
         return Ok(());
     }
@@ -70,19 +70,17 @@ pub(crate) fn lift(connection: &mut Connection, connect: Connect<'_>) -> Result<
         connection,
         &format!("SELECT 1 {starting} AND pid = ANY ('{pids}')"),
     )?;
-    connection
-        .run(&format!(
-            "SELECT pg_terminate_backend(pid) {OTHERS} AND backend_start < '{lifted}'"
-        ))
-        .map(drop)
+    connection.run(&format!(
+        "SELECT pg_terminate_backend(pid) {OTHERS} AND backend_start < '{lifted}'"
+    ))
 }
 
 /// Returns when they have gone, with whatever they were committing.
-fn end_other_sessions(connection: &mut Connection) -> Result<(), Error> {
-    let ended = connection.text(&format!(
+fn end_other_sessions(connection: &mut Connection) -> Result<()> {
+    let ended = connection.string(&format!(
         "SELECT coalesce(array_agg(pid), '{{}}'), count(pg_terminate_backend(pid)) {OTHERS}"
     ))?;
-    let ended = ended.unwrap_or_default();
+
     until_none(
         connection,
         &format!("SELECT 1 {OTHERS} AND pid = ANY ('{ended}')"),
@@ -90,9 +88,9 @@ fn end_other_sessions(connection: &mut Connection) -> Result<(), Error> {
 }
 
 /// Waits until a query for sessions finds none.
-fn until_none(connection: &mut Connection, sessions: &str) -> Result<(), Error> {
+fn until_none(connection: &mut Connection, sessions: &str) -> Result<()> {
     let began = Instant::now();
-    while connection.text(sessions)?.is_some() {
+    while connection.exists(sessions)? {
         if began.elapsed() > TIMEOUT {
             return Err(Error::Failed(
                 "a session does not end when it is told to; see pg_stat_activity".into(),
@@ -104,17 +102,20 @@ fn until_none(connection: &mut Connection, sessions: &str) -> Result<(), Error> 
 }
 
 /// Runs `sql` as one transaction, and ends each session that it waits for.
-pub(crate) fn insist(
-    connection: &mut Connection,
-    connect: Connect<'_>,
-    sql: &str,
-) -> Result<(), Error> {
+pub(crate) fn insist(connection: &mut Connection, connect: Connect<'_>, sql: &str) -> Result<()> {
     clearing_way(connection, sql, |goes_on| {
-        let mut tries = std::iter::from_fn(|| goes_on(USUAL_TIME).then(connect));
-        let first = tries.next()?.inspect_err(|error| {
-            tracing::warn!("cannot end the sessions that are in the way, and keeps trying: {error}")
-        });
-        first.ok().or_else(|| tries.flatten().next())
+        let mut has_warned = false;
+        while goes_on(USUAL_TIME) {
+            match connect() {
+                Ok(side) => return Some(side),
+                Err(_) if has_warned => {}
+                Err(error) => tracing::warn!(
+                    "cannot end the sessions that are in the way, and keeps trying: {error}"
+                ),
+            }
+            has_warned = true;
+        }
+        None
     })
 }
 
@@ -123,7 +124,7 @@ fn clearing_way(
     connection: &mut Connection,
     sql: &str,
     side: impl FnOnce(&dyn Fn(Duration) -> bool) -> Option<Connection>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let clear_way = format!(
         "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids({})) AS pid WHERE pid > 0",
         connection.pid
@@ -134,12 +135,12 @@ fn clearing_way(
     std::thread::scope(|scope| {
         let running = scope.spawn(move || {
             let _until_it_ends = done;
-            connection.run(&sql).map(drop)
+            connection.run(&sql)
         });
         // If any of this fails, the statement waits until its timeout.
         if let Some(mut side) = side(&goes_on) {
             while side.run(&clear_way).is_ok() && goes_on(POLL) {}
         }
-        running.join().unwrap_or(Err(Error::Interrupted))
+        join(running)
     })
 }

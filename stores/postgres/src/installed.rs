@@ -2,10 +2,10 @@
 
 use serde::Deserialize;
 
-use crate::Error;
 use crate::catalog::{Catalog, own_name};
 use crate::client::{Connection, literal};
 use crate::fence::FENCE;
+use crate::{Error, Result};
 
 const FORMAT_VERSION: u32 = 2;
 /// The advisory lock of whoever makes or migrates the schema.
@@ -45,7 +45,7 @@ pub(crate) struct Installed {
 
 impl Installed {
     /// It changes nothing, so the schema may be of an earlier format.
-    pub(crate) fn read(connection: &mut Connection) -> Result<Option<Self>, Error> {
+    pub(crate) fn read(connection: &mut Connection) -> Result<Option<Self>> {
         let (is_foreign, has_table): (bool, bool) = connection.json(
             "SELECT json_build_array(EXISTS (SELECT FROM pg_namespace JOIN pg_roles AS r ON r.oid = nspowner \
              WHERE nspname = 'twinlog' AND NOT rolsuper), to_regclass('twinlog.node') IS NOT NULL)",
@@ -62,15 +62,15 @@ impl Installed {
             "SELECT jsonb_build_object('format', format, 'role', role, 'token', token, 'schema_state', schema_digest) \
              FROM twinlog.node",
         )?;
-        match found {
-            Some(Self { format, .. }) if format > FORMAT_VERSION => {
-                Err(Error::Unsuitable(format!(
-                    "the twinlog schema has format version {format}, and this release reads \
-                     versions up to {FORMAT_VERSION}; upgrade twinlog on this node"
-                )))
-            }
-            found => Ok(found),
+        if let Some(Self { format, .. }) = found
+            && format > FORMAT_VERSION
+        {
+            return Err(Error::Unsuitable(format!(
+                "the twinlog schema has format version {format}, and this release reads \
+                 versions up to {FORMAT_VERSION}; upgrade twinlog on this node"
+            )));
         }
+        Ok(found)
     }
 
     /// Whether a table in the schema `twinlog` is twinlog's own. Only format 1 has any there.
@@ -83,7 +83,7 @@ impl Installed {
 
     /// Makes twinlog's objects, or makes them this release's, in one transaction. If they are that
     /// already, it locks none of them.
-    pub(crate) fn update(connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn update(connection: &mut Connection) -> Result<()> {
         connection.run(&format!(
             "BEGIN; SELECT pg_advisory_xact_lock({INSTALLING_LOCK})"
         ))?;
@@ -92,29 +92,23 @@ impl Installed {
         let is_current = format!("SELECT 1 WHERE twinlog.noted('installed', '') = {digest}");
         match found {
             Some(found) if found.format == 1 => found.migrate(connection)?,
-            Some(_) if connection.text(&is_current)?.is_some() => {}
-            _ => drop(connection.run(OBJECTS)?),
+            Some(_) if connection.exists(&is_current)? => {}
+            _ => connection.run(OBJECTS)?,
         }
-        connection
-            .run(&format!(
-                "SELECT twinlog.note('installed', '', {digest}); COMMIT"
-            ))
-            .map(drop)
+        connection.run(&format!(
+            "SELECT twinlog.note('installed', '', {digest}); COMMIT"
+        ))
     }
 
-    fn migrate(&self, connection: &mut Connection) -> Result<(), Error> {
+    fn migrate(&self, connection: &mut Connection) -> Result<()> {
         connection.run(include_str!("sql/set_aside_1.sql"))?;
         connection.run(OBJECTS)?;
         connection.run(include_str!("sql/carry_over_1.sql"))?;
-        if connection
-            .text("SELECT 1 FROM pg_event_trigger WHERE evtname = 'twinlog_fence'")?
-            .is_some()
-        {
+        if connection.exists("SELECT 1 FROM pg_event_trigger WHERE evtname = 'twinlog_fence'")? {
             connection.run(FENCE)?;
         }
-        let groups: Vec<String> = connection.json(
-            "SELECT to_json(ARRAY(SELECT name FROM information_schema.twinlog_groups WHERE catalog IS NOT NULL))",
-        )?;
+        let groups: Vec<String> = connection
+            .list("SELECT name FROM information_schema.twinlog_groups WHERE catalog IS NOT NULL")?;
         let here = Catalog::read(connection)?;
         for group in groups {
             let (mut catalog, members) = Catalog::stored(connection, &group)?;
@@ -126,15 +120,13 @@ impl Installed {
     }
 
     /// As `update`, and records the group. It leaves the role as it is.
-    pub(crate) fn add_group(connection: &mut Connection, group: &str) -> Result<(), Error> {
+    pub(crate) fn add_group(connection: &mut Connection, group: &str) -> Result<()> {
         Self::update(connection)?;
         let publication = literal(&own_name(group));
-        connection
-            .run(&format!(
-                "SELECT twinlog.note('group', {}, to_jsonb({publication}::text))",
-                literal(group)
-            ))
-            .map(drop)
+        connection.run(&format!(
+            "SELECT twinlog.note('group', {}, to_jsonb({publication}::text))",
+            literal(group)
+        ))
     }
 
     /// The statements that make the database a backup's, once all its groups are added.

@@ -58,6 +58,12 @@ fn unescape(field: &[u8]) -> Option<Vec<u8>> {
     (field != b"\\N").then(|| std::iter::from_fn(next).collect())
 }
 
+/// The options of a COPY whose rows are in `encoding`, or else in the connection's.
+pub(crate) fn copy_options(encoding: &Option<String>) -> String {
+    let option = |encoding| format!("(ENCODING '{encoding}')");
+    encoding.as_ref().map(option).unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

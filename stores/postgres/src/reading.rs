@@ -4,31 +4,27 @@
 //! that the owner's code expects, and is then run by the superuser. So a query must name each function
 //! and operator with its schema. Values come in the database's own encoding.
 
-use crate::Error;
+use crate::Result;
 use crate::catalog::Table;
 use crate::client::{Connection, Row, literal};
 use crate::lines::put_line;
 
-const ROWS_AT_ONCE: usize = 4096;
+pub(crate) const ROWS_AT_ONCE: usize = 4096;
 
 /// For a session that reads in transactions which it then rolls back. To be called before the first.
-pub(crate) fn prepare(connection: &mut Connection) -> Result<(), Error> {
-    connection.run("SELECT twinlog.prepare_reading()").map(drop)
+pub(crate) fn prepare(connection: &mut Connection) -> Result<()> {
+    connection.run("SELECT twinlog.prepare_reading()")
 }
 
 /// A connection has one at a time, within a transaction.
 pub(crate) struct Cursor {
     /// The database's, unless that is the connection's too.
-    encoding: Option<String>,
+    pub(crate) encoding: Option<String>,
 }
 
 impl Cursor {
     /// `query` reads the table as `twinlog_source`, which has each row's ctid as `twinlog_place`.
-    pub(crate) fn open(
-        connection: &mut Connection,
-        sql_name: &str,
-        query: &str,
-    ) -> Result<Self, Error> {
+    pub(crate) fn open(connection: &mut Connection, sql_name: &str, query: &str) -> Result<Self> {
         let encoding = connection.text(&format!(
             "SELECT twinlog.row_encoding(), twinlog.open_rows({}, {})",
             literal(sql_name),
@@ -42,8 +38,8 @@ impl Cursor {
         &self,
         connection: &mut Connection,
         most: usize,
-        mut take: impl FnMut(Row) -> Result<(), Error>,
-    ) -> Result<usize, Error> {
+        mut take: impl FnMut(Row) -> Result<()>,
+    ) -> Result<usize> {
         let mut sql = format!("FETCH {most} FROM twinlog_rows");
         if let Some(encoding) = &self.encoding {
             sql = format!(
@@ -58,16 +54,8 @@ impl Cursor {
         Ok(count)
     }
 
-    /// What a COPY needs to read its rows back.
-    pub(crate) fn copy_options(&self) -> String {
-        let option = |encoding| format!("(ENCODING '{encoding}')");
-        self.encoding.as_ref().map(option).unwrap_or_default()
-    }
-
-    pub(crate) fn close(self, connection: &mut Connection) -> Result<(), Error> {
-        connection
-            .run("CLOSE twinlog_rows; SELECT twinlog.require_nothing_deferred()")
-            .map(drop)
+    pub(crate) fn close(self, connection: &mut Connection) -> Result<()> {
+        connection.run("CLOSE twinlog_rows; SELECT twinlog.require_nothing_deferred()")
     }
 }
 
@@ -76,8 +64,8 @@ pub(crate) fn each_row(
     connection: &mut Connection,
     sql_name: &str,
     query: &str,
-    mut take: impl FnMut(Row) -> Result<(), Error>,
-) -> Result<(), Error> {
+    mut take: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
     let cursor = Cursor::open(connection, sql_name, query)?;
     while cursor.fetch(connection, ROWS_AT_ONCE, &mut take)? == ROWS_AT_ONCE {}
     cursor.close(connection)
@@ -88,7 +76,7 @@ pub(crate) fn only_row(
     connection: &mut Connection,
     sql_name: &str,
     query: &str,
-) -> Result<Option<Row>, Error> {
+) -> Result<Option<Row>> {
     let mut found = None;
     each_row(connection, sql_name, query, |row| {
         found = Some(row);
@@ -97,12 +85,12 @@ pub(crate) fn only_row(
     Ok(found)
 }
 
-pub(crate) fn has_rows(connection: &mut Connection, sql_name: &str) -> Result<bool, Error> {
+pub(crate) fn has_rows(connection: &mut Connection, sql_name: &str) -> Result<bool> {
     Ok(only_row(connection, sql_name, "SELECT FROM twinlog_source LIMIT 1")?.is_some())
 }
 
 /// False for a materialized view that cannot be read.
-pub(crate) fn is_populated(connection: &mut Connection, table: &Table) -> Result<bool, Error> {
+pub(crate) fn is_populated(connection: &mut Connection, table: &Table) -> Result<bool> {
     if !table.is_view {
         return Ok(true);
     }
@@ -116,8 +104,8 @@ pub(crate) fn is_populated(connection: &mut Connection, table: &Table) -> Result
 pub(crate) fn each_line(
     connection: &mut Connection,
     table: &Table,
-    mut take: impl FnMut(&[u8]) -> Result<(), Error>,
-) -> Result<(), Error> {
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
     let fields = table.copied();
     if !table.is_view && table.computed.is_empty() {
         return connection.copy_out(&table.copy_statement(&fields, "TO STDOUT"), take);

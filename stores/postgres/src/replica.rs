@@ -1,178 +1,140 @@
-//! A backup's side: keeps a database equal to the primary's, and read-only to everyone else.
-//!
-//! Apply runs as a replica, so triggers and foreign keys do not fire again.
+//! One group's tables on a backup, as the store contract has them. The replicator orders the
+//! transactions; this gives it sessions to run them in, and the progress that a recovery begins from.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
-use twinlog_journal::{CommitLsn, ObjectId, Sequence};
-use twinlog_replicator::state_file::decode;
+use serde::Deserialize;
+use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{
-    Alarm, ApplySettings, AwaitSpan, Channel, Code, CycleReplica, CycleStore, DEFINITIONS,
-    DeleteGuard, FlagCause, Level, ObjectName, OpenReplica, Record, Route, Session, SessionId,
-    Spilled, Taken,
+    Alarm, AwaitSpan, Channel, Code, CycleReplica, CycleStore, DEFINITIONS, DeleteGuard,
+    Error as ReplicationError, FlagCause, ObjectName, OpenReplica, Record, Route, Session,
+    SessionId, Spilled,
 };
 
-use crate::Error;
-use crate::apply::copies::CopyCoordinator;
-use crate::apply::progress::note_known;
-use crate::apply::route::route_row;
-use crate::apply::session::Worker;
-use crate::apply::state::{MirrorSettings, Role, Setup, View, WRITERS_LOCK};
-use crate::apply::{ownership, renumber};
+use crate::apply::progress::{note_known, read_records};
+use crate::apply::renumber;
+use crate::apply::route::route;
+use crate::apply::session::ApplySession;
+use crate::apply::state::{BackupGroup, SessionKind, View, WRITERS_LOCK};
 use crate::catalog::{Catalog, Table};
-use crate::change::TableChange;
-use crate::client::Connection;
+use crate::client::{Connection, bind, number_array};
 use crate::installed::Installed;
 use crate::resync::backup::{database, fetch};
 use crate::verify::TableVerifier;
+use crate::{Error, Result, StoreResult};
+
+/// The sessions that apply waits for.
+#[derive(Deserialize)]
+struct Blockers {
+    all: Vec<i64>,
+    /// Names those that are not twinlog's, once they have been in the way for a while.
+    outsiders: Option<String>,
+}
 
 pub(crate) struct TableReplica {
-    setup: Arc<Setup>,
+    backup: Arc<BackupGroup>,
     view: View,
     members_as_of: Sequence,
-    /// Among the groups on this database. DDL has no order against the rows of another group.
-    is_alone: bool,
+
     /// The last recovery found a copy, from which the journal was then applied.
     has_followed: bool,
     /// Open since the last recovery, so that it fails if the server has restarted.
     control: Option<Connection>,
     /// The session that applies spill queues.
-    drainer: Option<Worker>,
+    drainer: Option<ApplySession>,
     blocked: Alarm,
 }
 
 impl TableReplica {
-    /// One for each group that shares the database, with its records unless the server is down.
-    /// Refuses a database that has tables of its own.
-    pub(crate) fn open(groups: Vec<MirrorSettings>) -> Result<Vec<(Self, Vec<Record>)>, Error> {
-        let copies = Arc::new(CopyCoordinator::new(&groups));
-        let count = groups.len();
-        let open = |(index, settings): (usize, MirrorSettings)| {
-            let mut replica = Self {
-                blocked: settings.context.problems.alarm(Code::ApplyBlocked),
-                setup: Arc::new(Setup::new(settings, Arc::clone(&copies), index == 0)?),
-                has_followed: false,
-                view: View::default(),
-                is_alone: count == 1,
-                members_as_of: Sequence::NONE,
-                control: None,
-                drainer: None,
-            };
-            match replica.read_state(&[Role::Apply, Role::Beside]) {
-                Err(error) if error.is_transient() => Ok((replica, Vec::new())),
-                records => Ok((replica, records?)),
-            }
+    /// Returns it with its records, unless the server is down. Refuses a database that has tables of its own.
+    pub(crate) fn open(backup: BackupGroup) -> Result<(Self, Vec<Record>)> {
+        let mut replica = Self {
+            blocked: backup.context.problems.alarm(Code::ApplyBlocked),
+            backup: Arc::new(backup),
+            has_followed: false,
+            view: View::default(),
+            members_as_of: Sequence::NONE,
+            control: None,
+            drainer: None,
         };
-        groups.into_iter().enumerate().map(open).collect()
+        match replica.read_state(&[SessionKind::Apply, SessionKind::Beside]) {
+            Err(error) if error.is_transient() => Ok((replica, Vec::new())),
+            records => Ok((replica, records?)),
+        }
+    }
+
+    fn control(&mut self) -> StoreResult<&mut Connection> {
+        let closed = || ReplicationError::Unavailable("the database has no copy yet".into());
+        self.control.as_mut().ok_or_else(closed)
     }
 
     /// `records` is what `open` has found.
-    pub(crate) fn into_replica(
-        self,
-        records: Vec<Record>,
-        settings: &ApplySettings,
-    ) -> OpenReplica {
-        let setup = Arc::clone(&self.setup);
-        let replica = CycleReplica::new(Box::new(self), records, settings, &setup.settings.context);
+    pub(crate) fn into_replica(self, records: Vec<Record>) -> OpenReplica {
+        let backup = Arc::clone(&self.backup);
+        let replica = CycleReplica::new(
+            Box::new(self),
+            records,
+            &backup.group.apply,
+            &backup.context,
+        );
         OpenReplica::new(replica, |applier, replica| {
-            TableVerifier::new(applier, replica, setup)
+            TableVerifier::new(applier, replica, backup)
         })
     }
 
     fn set_view(&mut self, view: View) {
-        *self.setup.view.lock() = view.clone();
+        *self.backup.view.lock() = view.clone();
         self.view = view;
     }
 
-    fn read_state(&mut self, ended: &[Role]) -> Result<Vec<Record>, Error> {
+    fn read_state(&mut self, ended: &[SessionKind]) -> Result<Vec<Record>> {
         self.control = None;
         self.drainer = None;
-        let Some(mut connection) = self.setup.connect_if_exists()? else {
+        let Some(mut connection) = self.backup.connect_if_exists()? else {
             return Ok(Vec::new());
         };
-        if ownership::require_own_database(
-            &self.setup.settings.target,
-            Some(&self.setup.token),
-            &mut connection,
-        )?
-        .is_none()
-        {
+        if self.backup.require_own_database(&mut connection)?.is_none() {
             return Ok(Vec::new());
         }
-        self.setup.end_sessions(&mut connection, ended)?;
+        self.backup.end_sessions(&mut connection, ended)?;
         Installed::update(&mut connection)?;
-        database::recall_unfit(&self.setup, &mut connection)?;
+        database::recall_unfit(&self.backup, &mut connection)?;
         // Another group may be replacing the schema, after which this one has no records.
-        self.setup.enlist(&mut connection, Role::Apply)?;
-        let group = self.setup.group_literal();
-        let (catalog, members) = Catalog::stored(&mut connection, &self.setup.settings.group)?;
-        self.set_view(self.setup.view_of(catalog, members));
+        self.backup.register(&mut connection, SessionKind::Apply)?;
+        let group = self.backup.group_literal();
+        let (catalog, members) = Catalog::stored(&mut connection, &self.backup.group.name)?;
+        self.set_view(self.backup.view_of(catalog, members));
         self.members_as_of = connection
             .json::<Option<_>>(&format!(
                 "SELECT members_as_of FROM information_schema.twinlog_groups WHERE name = {group}"
             ))?
             .unwrap_or_default();
-        type Row = (
-            u32,
-            u32,
-            CommitLsn,
-            CommitLsn,
-            Sequence,
-            Sequence,
-            Option<Taken>,
-        );
-        let rows: Vec<Row> = connection.json(&format!(
-            "SELECT coalesce(json_agg(json_build_array(worker, workers, share - '0/0', level - '0/0', needed_after, entry, taken)), '[]') \
-             FROM information_schema.twinlog_applied WHERE group_name = {group}"
-        ))?;
+        let records = read_records(&mut connection, &group)?;
         self.control = Some(connection);
-        let record = |(worker, workers, share, lsn, needed_after, position, taken)| Record {
-            taken,
-            worker,
-            workers,
-            share,
-            level: Level {
-                lsn,
-                needed_after,
-                position,
-            },
-        };
-        Ok(rows.into_iter().map(record).collect())
+        Ok(records)
     }
 
     /// Has the schema compared again once a tablespace that was missing has been made.
-    fn notice_tablespaces(&mut self) -> Result<(), Error> {
-        let mut missing = self.setup.missing_tablespaces.lock();
-        if let Some(control) = self.control.as_mut().filter(|_| !missing.is_empty())
+    fn notice_tablespaces(&mut self) -> Result<()> {
+        let mut missing = self.backup.missing_tablespaces.lock();
+        if !missing.is_empty()
+            && let Some(control) = &mut self.control
             && !database::tablespaces(control)?.is_disjoint(&missing)
         {
             missing.clear();
-            (self.setup).flag(
-                DEFINITIONS,
-                FlagCause::Rewrite,
-                "a tablespace has been made",
-            );
-            self.setup.settings.context.states.sync()?;
+            let reason = "a tablespace has been made";
+            self.backup.flag(DEFINITIONS, FlagCause::Rewrite, reason);
+            self.backup.context.states.sync()?;
         }
         Ok(())
     }
 
     /// A typing error there would have the table's changes applied plainly, and nobody would know.
-    fn require_procedure_tables(&self) -> Result<(), Error> {
-        let is_known = |name: &&String| {
-            self.view
-                .catalog
-                .tables
-                .values()
-                .any(|table| table.name == **name)
-        };
-        match self
-            .setup
-            .settings
-            .procedures
-            .keys()
-            .find(|name| !is_known(name))
-        {
+    fn require_procedure_tables(&self) -> Result<()> {
+        let tables = &self.view.catalog.tables;
+        let mut names = self.backup.options.procedures.keys();
+        match names.find(|name| tables.values().all(|table| table.name != **name)) {
             Some(name) => Err(Error::Unsuitable(format!(
                 "`procedures` names {name:?}, which is not a replicated table; for a partitioned \
                  table, name each partition"
@@ -183,8 +145,8 @@ impl TableReplica {
 }
 
 impl CycleStore for TableReplica {
-    fn recover(&mut self) -> Result<Vec<Record>, twinlog_replicator::Error> {
-        let records = self.read_state(&[Role::Apply])?;
+    fn recover(&mut self) -> StoreResult<Vec<Record>> {
+        let records = self.read_state(&[SessionKind::Apply])?;
         self.has_followed = !records.is_empty();
         if self.has_followed {
             self.require_procedure_tables()?;
@@ -192,51 +154,16 @@ impl CycleStore for TableReplica {
         Ok(records)
     }
 
-    fn session(&self) -> Result<Box<dyn Session>, twinlog_replicator::Error> {
-        Ok(Box::new(Worker::open(&self.setup)?))
+    fn session(&self) -> StoreResult<Box<dyn Session>> {
+        Ok(Box::new(ApplySession::open(&self.backup)?))
     }
 
     fn route(&self, id: ObjectId, payload: &[u8]) -> Route {
-        let tables = &self.view.catalog.tables;
-        match (decode(payload), tables.get(&id)) {
-            (Some(TableChange::Sequence(_) | TableChange::Verify(_)), _) => {
-                Route::Hashed(id.0 as u32)
-            }
-            (
-                Some(
-                    TableChange::Refresh { .. }
-                    | TableChange::Refreshed { .. }
-                    | TableChange::Roles { .. }
-                    | TableChange::Overlap,
-                ),
-                _,
-            ) => Route::Exclusive,
-            (Some(TableChange::Ddl(_)), _) if self.is_alone => Route::Schema,
-            (Some(TableChange::Truncate(all)), _)
-                if all.iter().all(|id| tables.contains_key(id)) =>
-            {
-                Route::Exclusive
-            }
-            (
-                Some(TableChange::Truncate(_) | TableChange::Schema | TableChange::Ddl(_)) | None,
-                _,
-            )
-            | (_, None) => Route::Copy,
-            // A procedure may touch anything.
-            (_, Some(table)) if self.setup.settings.procedures.contains_key(&table.name) => {
-                Route::Ordered
-            }
-            (Some(TableChange::Insert(row) | TableChange::Delete(row)), Some(table)) => {
-                route_row(id, table, &row, &row)
-            }
-            (Some(TableChange::Update { old, new }), Some(table)) => {
-                route_row(id, table, old.as_ref().unwrap_or(&new), &new)
-            }
-        }
+        route(&self.backup, &self.view.catalog, id, payload)
     }
 
     fn revise(&mut self) {
-        self.view = self.setup.view.lock().clone();
+        self.view = self.backup.view();
     }
 
     fn ignores(&self, id: ObjectId) -> bool {
@@ -244,10 +171,9 @@ impl CycleStore for TableReplica {
     }
 
     fn members(&self) -> Vec<(ObjectId, ObjectName)> {
-        self.view
-            .members
-            .iter()
-            .filter_map(|&id| Some((id, self.name(id)?)))
+        let tables = self.view.member_tables();
+        tables
+            .map(|(id, table)| (id, table.object_name()))
             .collect()
     }
 
@@ -259,23 +185,13 @@ impl CycleStore for TableReplica {
         self.members_as_of
     }
 
-    fn set_member(
-        &mut self,
-        id: ObjectId,
-        is_member: bool,
-        entry: Sequence,
-    ) -> Result<(), twinlog_replicator::Error> {
-        let added = if is_member {
-            id.to_string()
-        } else {
-            String::new()
-        };
-        let group = self.setup.group_literal();
+    fn set_member(&mut self, id: ObjectId, is_member: bool, entry: Sequence) -> StoreResult<()> {
+        let added = number_array(is_member.then_some(id));
+        let group = self.backup.group_literal();
         let known = note_known(&group, self.view.catalog.tables.get(&id));
-        let control = self.control.as_mut().ok_or(Error::Interrupted)?;
-        control.run(&format!(
+        self.control()?.run(&format!(
             "{known} UPDATE information_schema.twinlog_groups \
-             SET members = array_remove(members, {id}) || '{{{added}}}', members_as_of = {entry} \
+             SET members = array_remove(members, {id}) || {added}, members_as_of = {entry} \
              WHERE name = {group}"
         ))?;
         let mut view = self.view.clone();
@@ -290,67 +206,43 @@ impl CycleStore for TableReplica {
         Ok(())
     }
 
-    fn new_ids(
-        &self,
-        detail: &[u8],
-    ) -> Result<Vec<(ObjectId, ObjectId)>, twinlog_replicator::Error> {
+    fn new_ids(&self, detail: &[u8]) -> StoreResult<Vec<(ObjectId, ObjectId)>> {
         Ok(renumber::pairs(&self.view.catalog, detail)?)
     }
 
-    fn renumber(
-        &mut self,
-        detail: &[u8],
-        record: &Record,
-    ) -> Result<(), twinlog_replicator::Error> {
+    fn renumber(&mut self, detail: &[u8], record: &Record) -> StoreResult<()> {
+        let backup = Arc::clone(&self.backup);
         Ok(renumber::renumber(
-            &self.setup,
-            self.control.as_mut().ok_or(Error::Interrupted)?,
+            &backup,
+            self.control()?,
             detail,
             record,
         )?)
     }
 
-    fn catch_up(
-        &mut self,
-        id: ObjectId,
-        changes: Vec<Spilled>,
-    ) -> Result<(), twinlog_replicator::Error> {
-        let mut drainer = self
-            .drainer
-            .take()
-            .map_or_else(|| Worker::open(&self.setup), Ok)?;
+    fn catch_up(&mut self, id: ObjectId, changes: Vec<Spilled>) -> StoreResult<()> {
+        let drainer = self.drainer.take();
+        let mut drainer = drainer.map_or_else(|| ApplySession::open(&self.backup), Ok)?;
         drainer.catch_up(id, changes)?;
         self.drainer = Some(drainer);
         Ok(())
     }
 
-    fn blockers(
-        &mut self,
-        waiting: &[SessionId],
-    ) -> Result<Vec<SessionId>, twinlog_replicator::Error> {
+    fn blockers(&mut self, waiting: &[SessionId]) -> StoreResult<Vec<SessionId>> {
         self.notice_tablespaces()?;
-        let pids = waiting
-            .iter()
-            .map(|id| id.0.to_string())
-            .collect::<Vec<_>>()
-            .join(",");
-        let query = include_str!("sql/blockers.sql")
-            .replace("$1", &format!("'{{{pids}}}'"))
-            .replace("$2", &WRITERS_LOCK.to_string())
-            .replace("$3", &self.setup.key(Role::Beside).to_string());
-        let (blockers, strangers, _ended): (Vec<i64>, Option<String>, u32) = self
-            .control
-            .as_mut()
-            .ok_or(Error::Interrupted)?
-            .json(&query)?;
-        match strangers.map(|text| text.replace(char::is_control, " ")) {
-            Some(strangers) => self.blocked.raise(format!(
-                "apply waits for a lock that is held on the backup by {strangers}; end that \
+        let pids = number_array(waiting.iter().map(|id| id.0));
+        let values: [&dyn Display; 3] =
+            [&pids, &WRITERS_LOCK, &self.backup.key(SessionKind::Beside)];
+        let query = bind(include_str!("sql/blockers.sql"), &values);
+        let Blockers { all, outsiders } = self.control()?.json(&query)?;
+        match outsiders.map(|text| text.replace(char::is_control, " ")) {
+            Some(outsiders) => self.blocked.raise(format!(
+                "apply waits for a lock that is held on the backup by {outsiders}; end that \
                  transaction"
             )),
             None => self.blocked.clear(),
         }
-        Ok(blockers.into_iter().map(SessionId).collect())
+        Ok(all.into_iter().map(SessionId).collect())
     }
 
     fn fetch(
@@ -359,20 +251,15 @@ impl CycleStore for TableReplica {
         progress: &Alarm,
         guard: DeleteGuard,
         await_span: AwaitSpan<'_>,
-    ) -> Result<(), twinlog_replicator::Error> {
+    ) -> StoreResult<()> {
         self.control = None;
         self.drainer = None;
-        let settings = &self.setup.settings;
-        // Noted at once, since another group may replace the schema before this one has its turn.
-        if guard == DeleteGuard::On && self.has_followed && !settings.takes_snapshots {
-            self.setup.copies.note_unexplained(&settings.group);
+        let backup = &self.backup;
+        // Noted at once, since another group may replace the schema before this one gets to copy.
+        if guard == DeleteGuard::On && self.has_followed && backup.group.capture.journals_changes()
+        {
+            backup.copies.note_unexplained(&backup.group.name);
         }
-        Ok(fetch::fetch(
-            &self.setup,
-            channel,
-            progress,
-            guard,
-            await_span,
-        )?)
+        Ok(fetch::fetch(backup, channel, progress, guard, await_span)?)
     }
 }

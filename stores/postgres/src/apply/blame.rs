@@ -16,17 +16,13 @@ pub(crate) fn rejected(error: Error) -> Error {
 
 /// Makes a lasting failure that of one table, which is then held.
 pub(crate) fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
-    move |error| match rejected(error) {
-        Error::Mismatch(reason) | Error::Failed(reason) => Error::Table {
-            id,
-            name: table.object_name().to_string(),
-            reason,
-        },
-        error if error.has_code(code::UNDEFINED_FILE) => Error::Table {
-            id,
-            name: table.object_name().to_string(),
-            reason: error.to_string(),
-        },
-        other => other,
+    move |error| {
+        let reason = match rejected(error) {
+            Error::Mismatch(reason) | Error::Failed(reason) => reason,
+            error if error.has_code(code::UNDEFINED_FILE) => error.to_string(),
+            other => return other,
+        };
+        let name = table.object_name().to_string();
+        Error::Table { id, name, reason }
     }
 }

@@ -6,8 +6,9 @@
 use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
+use twinlog_replicator::StoreGroup;
 
-use super::state::MirrorSettings;
+use crate::options::GroupOptions;
 
 pub(crate) struct CopyCoordinator {
     /// Held by the one group that is copying the whole database.
@@ -20,15 +21,21 @@ pub(crate) struct CopyCoordinator {
 }
 
 impl CopyCoordinator {
-    pub(crate) fn new(groups: &[MirrorSettings]) -> Self {
-        let calls_procedures =
-            |group: &MirrorSettings| !group.takes_snapshots && !group.procedures.is_empty();
+    pub(crate) fn new(groups: &[StoreGroup], options: &[GroupOptions]) -> Self {
+        let calls_procedures = |(group, options): (&StoreGroup, &GroupOptions)| {
+            group.capture.journals_changes() && !options.procedures.is_empty()
+        };
         Self {
             copying: Mutex::default(),
-            has_procedures: groups.iter().any(calls_procedures),
-            groups: groups.iter().map(|group| group.group.clone()).collect(),
+            has_procedures: groups.iter().zip(options).any(calls_procedures),
+            groups: groups.iter().map(|group| group.name.clone()).collect(),
             unexplained: Mutex::default(),
         }
+    }
+
+    /// DDL has no order against the rows of another group, so only a group that is alone can replay it.
+    pub(crate) fn is_alone(&self) -> bool {
+        self.groups.len() == 1
     }
 
     pub(crate) fn note_unexplained(&self, group: &str) {

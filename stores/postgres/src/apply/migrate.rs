@@ -3,21 +3,21 @@
 //! Whatever goes wrong here has the whole database copied, which is always right.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use serde::Deserialize;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{DEFINITIONS, Flag, FlagCause, Resync, ResyncCause};
+use twinlog_replicator::{DEFINITIONS, FlagCause, ResyncCause};
 
 use super::progress::REPLAYED;
-use super::state::{Setup, View};
-use crate::Error;
+use super::state::{BackupGroup, View};
 use crate::catalog::{Catalog, Table};
-use crate::change::Doubt;
-use crate::client::{Connection, Parameter, identifier, literal};
+use crate::change::{Doubt, RoleList};
+use crate::client::{Connection, Parameter, identifier, literal, number_array, text_array};
 use crate::error::{code, protocol};
 use crate::fence::{FENCE, OPEN_LARGE_OBJECTS};
 use crate::schema::ddl::{Ddl, Relation};
+use crate::{Error, Result};
 
 /// These can change how a table or its columns are written, and lock no table for that.
 const FAR_REACHING: [&str; 6] = [
@@ -29,100 +29,91 @@ const FAR_REACHING: [&str; 6] = [
     "DROP OWNED",
 ];
 
-fn text(text: &str) -> Parameter<'_> {
-    Parameter::Value(Some(text.as_bytes()))
-}
-
 /// Has the schema replaced.
-pub(crate) fn give_up(setup: &Setup, reason: &str) -> Error {
-    setup.trusts_schema.store(false, Ordering::Relaxed);
+pub(crate) fn give_up(backup: &BackupGroup, reason: &str) -> Error {
+    backup.trusts_schema.store(false, Ordering::Relaxed);
     twinlog_replicator::Error::Outdated(format!("{reason}, so the database is copied again")).into()
 }
 
-pub(crate) fn doubt_schema(setup: &Setup, reason: &str) {
-    let cause = if setup.settings.context.states.repairs_unasked() {
+pub(crate) fn doubt_schema(backup: &BackupGroup, reason: &str) {
+    let cause = if backup.context.states.repairs_unasked() {
         FlagCause::Rewrite
     } else {
         FlagCause::Unverified
     };
-    setup.flag(DEFINITIONS, cause, reason);
+    backup.flag(DEFINITIONS, cause, reason);
 }
 
 pub(crate) fn verify(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     doubt: Doubt,
-) -> Result<(), Error> {
+) -> Result<()> {
     match doubt {
-        Doubt::Replay => setup.flag(DEFINITIONS, FlagCause::Unverified, "the schema has changed"),
-        Doubt::Untold if setup.audits_schema() => doubt_schema(
-            setup,
+        Doubt::Replay => backup.flag(DEFINITIONS, FlagCause::Unverified, "the schema has changed"),
+        Doubt::Unjournaled if backup.audits_schema() => doubt_schema(
+            backup,
             "the schema has changed in a way that fires no trigger",
         ),
-        Doubt::Untold => {}
+        Doubt::Unjournaled => {}
         Doubt::Everything => {
-            let members = Arc::clone(&setup.view.lock().members);
+            let members = backup.view().members;
             for &id in members.iter().chain([&DEFINITIONS]) {
-                setup.flag(id, FlagCause::Unverified, "twinlog has been upgraded");
+                backup.flag(id, FlagCause::Unverified, "twinlog has been upgraded");
             }
-            connection.run(&note_verified(setup))?;
+            connection.run(&note_verified(backup))?;
         }
     }
-    Ok(setup.settings.context.states.sync()?)
+    Ok(backup.context.states.sync()?)
 }
 
 /// The statement that spares other nodes a verification of everything, should this one become the primary.
-pub(crate) fn note_verified(setup: &Setup) -> String {
+pub(crate) fn note_verified(backup: &BackupGroup) -> String {
     format!(
         "SELECT twinlog.note('unverified', {}, NULL);",
-        setup.group_literal()
+        backup.group_literal()
     )
 }
 
 pub(crate) fn follow_roles(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     all: &str,
-    is_current: bool,
-) -> Result<(), Error> {
+    list: RoleList,
+) -> Result<()> {
+    let is_current = list == RoleList::Current;
     let sql = format!("SELECT twinlog.follow_roles($1::jsonb, {is_current})");
-    for error in connection
-        .execute(&sql, &[text(all)])?
-        .rows
-        .iter()
-        .flatten()
-        .flatten()
-    {
+    let failures = connection.execute(&sql, &[Parameter::text(all)])?;
+    for error in failures.rows.iter().flatten().flatten() {
         let reason = format!(
             "a role cannot follow the primary's ({})",
             String::from_utf8_lossy(error).escape_debug()
         );
-        tracing::warn!("group {}: {reason}", setup.settings.group);
+        tracing::warn!("group {}: {reason}", backup.group.name);
         // No trigger tells of a REASSIGN OWNED, which is the likely cause.
-        setup.flag(DEFINITIONS, FlagCause::Unverified, &reason);
+        backup.flag(DEFINITIONS, FlagCause::Unverified, &reason);
     }
     Ok(())
 }
 
-/// Leaves the setup with the new view.
-pub(crate) fn replay(setup: &Setup, connection: &mut Connection, json: &str) -> Result<(), Error> {
+/// Leaves the group with the new view.
+pub(crate) fn replay(backup: &BackupGroup, connection: &mut Connection, json: &str) -> Result<()> {
     let mut ddl: Ddl = serde_json::from_str(json).map_err(protocol)?;
     // The primary has already checked the bodies, or was told not to.
-    ddl.settings.extend(
-        [("check_function_bodies", "off"), ("row_security", "on")]
-            .map(|(name, value)| (name.into(), value.into())),
-    );
-    let view = setup.view.lock().clone();
+    for (name, value) in [("check_function_bodies", "off"), ("row_security", "on")] {
+        ddl.settings.insert(name.into(), value.into());
+    }
+    let view = backup.view();
     let replayed = Replay {
-        setup,
+        backup,
         connection,
         ddl: &ddl,
         old: &view,
     }
     .run();
-    *setup.view.lock() = replayed.map_err(|error| {
+    *backup.view.lock() = replayed.map_err(|error| {
         let fail =
-            |reason: &str| give_up(setup, &format!("{} cannot be replayed: {reason}", ddl.tag));
+            |reason: &str| give_up(backup, &format!("{} cannot be replayed: {reason}", ddl.tag));
         match error {
             Error::Mismatch(reason) => fail(&reason),
             error if error.has_code(code::UNDEFINED_FILE) => fail(&error.to_string()),
@@ -133,16 +124,22 @@ pub(crate) fn replay(setup: &Setup, connection: &mut Connection, json: &str) -> 
 }
 
 /// What a transaction that has replayed anything must end with.
-pub(crate) fn conclusion(setup: &Setup) -> Result<String, Error> {
-    let View { catalog, members } = setup.view.lock().clone();
+pub(crate) fn conclusion(backup: &BackupGroup) -> Result<String> {
+    let View { catalog, members } = backup.view();
     Ok(format!(
         "{FENCE} UPDATE information_schema.twinlog_node SET schema_state = '{REPLAYED}'; {}",
-        catalog.store(&setup.settings.group, &*members)?
+        catalog.store(&backup.group.name, &*members)?
     ))
 }
 
-/// A relation's oid on this server, and the value of an expression in which that is `found`.
-type Found = (u32, Option<String>);
+/// A relation that has been looked up by its name.
+#[derive(Deserialize)]
+struct Located {
+    /// On this server.
+    oid: u32,
+    /// Of the expression that was asked for.
+    value: Option<String>,
+}
 
 /// A new column.
 #[derive(serde::Deserialize)]
@@ -153,57 +150,44 @@ struct Added {
 }
 
 struct Replay<'a> {
-    setup: &'a Setup,
+    backup: &'a BackupGroup,
     connection: &'a mut Connection,
     ddl: &'a Ddl,
     old: &'a View,
 }
 
 impl Replay<'_> {
-    fn run(&mut self) -> Result<View, Error> {
+    fn run(&mut self) -> Result<View> {
         let ddl = self.ddl;
         let old = &self.old.catalog;
         // A rename changes no oid, so the two servers' oids are paired before it.
-        let known: Vec<_> = old.names().collect();
-        let found = self.look_up(
-            "(SELECT relnatts::text FROM pg_class WHERE pg_class.oid = found)",
-            known.iter().map(|(_, name)| *name),
-        )?;
-        let widths = BTreeMap::from_iter(
-            known
-                .iter()
-                .zip(&found)
-                .filter_map(|((id, _), found)| Some((*id, found.clone()?.1?))),
-        );
-        let mut ids = BTreeMap::from_iter(
-            known
-                .iter()
-                .zip(found)
-                .filter_map(|((id, _), found)| Some((found?.0, *id))),
-        );
+        let width = "(SELECT relnatts::text FROM pg_class WHERE pg_class.oid = found)";
+        let found = self.look_up(width, old.names().map(|(_, name)| name))?;
+        let mut ids = BTreeMap::new();
+        let mut widths = BTreeMap::new();
+        for ((id, _), found) in old.names().zip(found) {
+            if let Some(Located { oid, value }) = found {
+                ids.insert(oid, id);
+                widths.extend(value.map(|width| (id, width)));
+            }
+        }
         self.execute()?;
 
-        let mut touched: Vec<u32> = self.connection.json(
-            "SELECT coalesce(json_agg(relation::bigint), '[]') FROM pg_locks WHERE pid = pg_backend_pid() \
-             AND locktype = 'relation' AND mode NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')",
-        )?;
-        let found = self.look_up(
-            "twinlog.shape(found)",
-            ddl.relations.iter().map(|relation| &*relation.sql_name),
-        )?;
+        let mut touched =
+            self.locked("NOT IN ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')")?;
+        let names = ddl.relations.iter().map(|relation| &*relation.sql_name);
+        let found = self.look_up("twinlog.shape(found)", names)?;
         for (relation, found) in ddl.relations.iter().zip(found) {
-            let fitting = found.filter(|(_, shape)| shape.as_ref() == Some(&relation.shape));
-            let (oid, _) = fitting.ok_or_else(|| {
+            let fitting = found.filter(|found| found.value.as_ref() == Some(&relation.shape));
+            let Located { oid, .. } = fitting.ok_or_else(|| {
                 Error::Mismatch(format!(
                     "it has left {} unlike the primary's",
                     relation.sql_name.escape_debug()
                 ))
             })?;
             if ddl.tag == "ALTER TABLE" {
-                let original = relation
-                    .original_identity
-                    .as_deref()
-                    .map_or("NULL".into(), literal);
+                let original = relation.original_identity.as_deref();
+                let original = original.map_or("NULL".into(), literal);
                 self.connection
                     .run(&format!("SELECT twinlog.note_identity({oid}, {original})"))?;
             }
@@ -228,7 +212,7 @@ impl Replay<'_> {
             )));
         }
         if ddl.tag == "DROP OWNED" {
-            doubt_schema(self.setup, "DROP OWNED was run");
+            doubt_schema(self.backup, "DROP OWNED was run");
         }
         self.doubt_side_effects(&ids, &view)?;
         self.outdate_rows(&view, &widths)?;
@@ -236,7 +220,7 @@ impl Replay<'_> {
     }
 
     /// Runs the statement as its role, among the objects that it met on the primary.
-    fn execute(&mut self) -> Result<(), Error> {
+    fn execute(&mut self) -> Result<()> {
         let ddl = self.ddl;
         let mut before = String::new();
         let mut after = String::new();
@@ -255,44 +239,37 @@ impl Replay<'_> {
         self.connection.run(&before)?;
         for (name, oids) in &ddl.enums {
             let name = literal(name);
-            let used = self.connection.text(&format!(
+            let used = self.connection.string(&format!(
                 "SELECT ARRAY(SELECT oid FROM pg_enum WHERE enumtypid = to_regtype({name}))"
             ))?;
-            let oids: Vec<_> = oids.iter().map(u32::to_string).collect();
+
             // One that has been renamed or moved keeps its values.
-            if ddl.tag == "CREATE TYPE" || used.as_deref() != Some("{}") {
-                after += &format!(
-                    "SELECT twinlog.number_enum({name}, '{{{}}}', '{}');",
-                    oids.join(","),
-                    used.unwrap_or_default()
-                );
+            if ddl.tag == "CREATE TYPE" || used != "{}" {
+                let oids = number_array(oids);
+                after += &format!("SELECT twinlog.number_enum({name}, {oids}, '{used}');");
             }
         }
         let settings = serde_json::to_string(&ddl.settings).map_err(protocol)?;
         self.connection.execute(
             "SELECT twinlog.run_as($1, $2, $3::json, NULL)",
-            &[text(&ddl.role), text(&ddl.statement), text(&settings)],
+            &[&*ddl.role, &ddl.statement, &settings].map(Parameter::text),
         )?;
-        self.connection.run(&after).map(drop)
+        self.connection.run(&after)
     }
 
     fn look_up<'n>(
         &mut self,
         expression: &str,
         names: impl Iterator<Item = &'n str>,
-    ) -> Result<Vec<Option<Found>>, Error> {
-        let names = names.map(literal).collect::<Vec<_>>().join(", ");
+    ) -> Result<Vec<Option<Located>>> {
+        let names = text_array(names);
         self.connection.json(&format!(
-            "SELECT coalesce(json_agg(CASE WHEN found IS NOT NULL THEN json_build_array(found::oid::bigint, {expression}) END ORDER BY place), '[]') \
-             FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS t (name, place), to_regclass(name) AS found"
+            "SELECT coalesce(json_agg(CASE WHEN found IS NOT NULL THEN json_build_object('oid', found::oid::bigint, 'value', {expression}) END ORDER BY place), '[]') \
+             FROM unnest({names}) WITH ORDINALITY AS t (name, place), to_regclass(name) AS found"
         ))
     }
 
-    fn revise(
-        &mut self,
-        ids: &BTreeMap<u32, ObjectId>,
-        mut touched: Vec<u32>,
-    ) -> Result<View, Error> {
+    fn revise(&mut self, ids: &BTreeMap<u32, ObjectId>, mut touched: Vec<u32>) -> Result<View> {
         touched.retain(|oid| ids.contains_key(oid));
         if touched.is_empty() {
             return Ok(self.old.clone());
@@ -300,7 +277,9 @@ impl Replay<'_> {
         let mut here = Catalog::read_some(self.connection, Some(&touched), self.ddl.version)?;
         let mut catalog = Catalog::clone(&self.old.catalog);
         let mut members = BTreeSet::clone(&self.old.members);
-        for oid in BTreeSet::from_iter(touched) {
+        touched.sort_unstable();
+        touched.dedup();
+        for oid in touched {
             let id = ids[&oid];
             let own = ObjectId(oid.into());
             let earlier = catalog.tables.remove(&id);
@@ -309,145 +288,101 @@ impl Replay<'_> {
                 table.encoding.clone_from(&self.ddl.row_encoding);
                 // The order of a table that the statement has named was checked with its shape.
                 let is_named = self.ddl.relations.iter().any(|named| named.id == id);
-                if let Some(earlier) = earlier.filter(|_| !is_named) {
+                if let Some(earlier) = earlier
+                    && !is_named
+                {
                     table.order_like(&earlier);
                 }
                 catalog.tables.insert(id, table);
             }
-            catalog
-                .others
-                .extend(here.others.remove(&own).map(|name| (id, name)));
+            if let Some(name) = here.others.remove(&own) {
+                catalog.others.insert(id, name);
+            }
         }
-        let born = self
-            .ddl
-            .born
-            .iter()
-            .filter(|(group, _)| *group == self.setup.settings.group);
-        members.extend(born.flat_map(|(_, tables)| tables));
+        if let Some((group, born)) = &self.ddl.born
+            && *group == self.backup.group.name
+        {
+            members.extend(born);
+        }
         members.retain(|id| catalog.tables.contains_key(id));
-        Ok(self.setup.view_of(catalog, members))
+        Ok(self.backup.view_of(catalog, members))
     }
 
     /// An extension's script, or a default, may write rows that the journal has too.
-    fn doubt_side_effects(
-        &mut self,
-        ids: &BTreeMap<u32, ObjectId>,
-        new: &View,
-    ) -> Result<(), Error> {
-        let ddl = self.ddl;
-        let settings = &self.setup.settings;
-        if !ddl.tag.ends_with("EXTENSION")
-            && !ddl.relations.iter().any(|relation| relation.is_rewritten)
-        {
+    fn doubt_side_effects(&mut self, ids: &BTreeMap<u32, ObjectId>, new: &View) -> Result<()> {
+        let Ddl { tag, relations, .. } = self.ddl;
+        if !tag.ends_with("EXTENSION") && !relations.iter().any(|named| named.is_rewritten) {
             return Ok(());
         }
-        let written: Vec<u32> = self.connection.json(
-            "SELECT coalesce(json_agg(relation::bigint), '[]') FROM pg_locks \
-             WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode = 'RowExclusiveLock'",
-        )?;
-        for id in written
-            .iter()
-            .filter_map(|oid| ids.get(oid))
-            .filter(|id| new.members.contains(id))
-        {
-            let reason = format!(
-                "{} may have written to {}",
-                ddl.tag,
-                new.catalog.tables[id].object_name()
-            );
-            settings.context.states.flag(
-                *id,
-                &Flag {
-                    reason,
-                    cause: FlagCause::Rewrite,
-                },
-            );
+        for oid in self.locked("= 'RowExclusiveLock'")? {
+            if let Some(&id) = ids.get(&oid)
+                && let Some(table) = new.member(id)
+            {
+                let reason = format!("{tag} may have written to {}", table.object_name());
+                self.backup.flag(id, FlagCause::Rewrite, &reason);
+            }
         }
         Ok(())
     }
 
+    /// The relations on which this transaction has a lock whose mode fits `condition`.
+    fn locked(&mut self, condition: &str) -> Result<Vec<u32>> {
+        self.connection.list(&format!(
+            "SELECT relation::bigint FROM pg_locks \
+             WHERE pid = pg_backend_pid() AND locktype = 'relation' AND mode {condition}"
+        ))
+    }
+
     /// Has each table resynced whose rows, or whose queued changes, may no longer be the primary's.
-    fn outdate_rows(
-        &mut self,
-        new: &View,
-        widths: &BTreeMap<ObjectId, String>,
-    ) -> Result<(), Error> {
-        let settings = &self.setup.settings;
+    /// `widths` has how many columns each relation had before the statement.
+    fn outdate_rows(&mut self, new: &View, widths: &BTreeMap<ObjectId, String>) -> Result<()> {
+        let states = &self.backup.context.states;
         let tag = &self.ddl.tag;
+        let old = &self.old.catalog;
+        let before_and_after = |id| old.tables.get(&id).zip(new.member(id));
         let mut stale = BTreeMap::new();
-        for id in settings.context.states.diverted() {
-            let tables = self
-                .old
-                .catalog
-                .tables
-                .get(&id)
-                .zip(new.catalog.tables.get(&id));
+        for id in states.diverted() {
             // That can rename the values of an enum.
-            if tag == "ALTER TYPE" || tables.is_some_and(|(old, new)| !old.is_like(new)) {
+            if tag == "ALTER TYPE"
+                || before_and_after(id).is_some_and(|(old, new)| !old.is_like(new))
+            {
                 stale.insert(id, format!("{tag} has outdated its queue"));
             }
         }
         for relation in &self.ddl.relations {
-            let width = widths
-                .get(&relation.id)
-                .filter(|_| new.members.contains(&relation.id));
-            let added = width
-                .map(|width| self.added_columns(relation, width))
-                .transpose()?
-                .unwrap_or_default();
-            if !added.is_empty() && settings.context.states.diverts(relation.id) {
-                stale.insert(relation.id, format!("{tag} has outdated its queue"));
+            let id = relation.id;
+            let added = match widths.get(&id) {
+                Some(width) if new.members.contains(&id) => self.added_columns(relation, width)?,
+                _ => Vec::new(),
+            };
+            if !added.is_empty() && states.diverts(id) {
+                stale.insert(id, format!("{tag} has outdated its queue"));
             }
             let is_doubtful = relation.is_rewritten || !self.fill(relation, added)?;
-            let tables = self
-                .old
-                .catalog
-                .tables
-                .get(&relation.id)
-                .zip(new.catalog.tables.get(&relation.id));
-            let Some((old, table)) =
-                tables.filter(|_| is_doubtful && new.members.contains(&relation.id))
-            else {
-                continue;
-            };
-            let reason = format!("{tag} has rewritten {}", table.object_name());
-            let key = |table: &Table| {
-                table
-                    .key()
-                    .map(|(_, column)| column.name.clone())
-                    .collect::<Vec<_>>()
-            };
-            // Later changes can still find their rows only by a key that was there before.
-            if key(table).is_empty()
-                || key(table) != key(old)
-                || settings.context.states.diverts(relation.id)
-            {
-                stale.insert(relation.id, reason);
-            } else {
-                settings.context.states.flag(
-                    relation.id,
-                    &Flag {
-                        reason,
-                        cause: FlagCause::Rewrite,
-                    },
-                );
+            if is_doubtful && let Some((old, table)) = before_and_after(id) {
+                let reason = format!("{tag} has rewritten {}", table.object_name());
+                // Later changes can still find their rows only by a key that was there before.
+                let key = key_names(table);
+                if key.is_empty() || key != key_names(old) || states.diverts(id) {
+                    stale.insert(id, reason);
+                } else {
+                    self.backup.flag(id, FlagCause::Rewrite, &reason);
+                }
             }
         }
-        for (id, reason) in stale.into_iter().filter(|(id, _)| new.members.contains(id)) {
-            let table = &new.catalog.tables[&id];
-            if !settings.procedures.contains_key(&table.name) {
-                settings.context.states.request(Resync::of_object(
-                    id,
-                    table.object_name(),
-                    ResyncCause::Outdated(reason),
-                ));
+        for (id, reason) in stale {
+            if let Some(table) = new.member(id)
+                && !self.backup.has_procedures(table)
+            {
+                self.backup
+                    .request_resync(id, table, ResyncCause::Outdated(reason));
             }
         }
         Ok(())
     }
 
     /// Those past the `width` that it had.
-    fn added_columns(&mut self, relation: &Relation, width: &str) -> Result<Vec<Added>, Error> {
+    fn added_columns(&mut self, relation: &Relation, width: &str) -> Result<Vec<Added>> {
         self.connection.json(&format!("SELECT coalesce(json_agg(json_build_object('name', quote_ident(attname), 'missing_value', attmissingval::text, \
              'is_built_in', atttypid < 16384)), '[]') FROM pg_attribute \
              WHERE attrelid = {}::regclass AND attnum > {width} AND NOT attisdropped", literal(&relation.sql_name)))
@@ -455,22 +390,24 @@ impl Replay<'_> {
 
     /// A default such as `now()` is stored once for all old rows, and has another value here.
     /// False if only a copy can give them the primary's.
-    fn fill(&mut self, relation: &Relation, added: Vec<Added>) -> Result<bool, Error> {
+    fn fill(&mut self, relation: &Relation, added: Vec<Added>) -> Result<bool> {
         for column in added {
             match relation.missing_values.get(&column.name) {
                 theirs if theirs == column.missing_value.as_ref() => {}
                 // A user's own type is never read as the superuser.
                 Some(value) if column.missing_value.is_some() && column.is_built_in => {
+                    let values = [&*relation.sql_name, &column.name, value].map(Parameter::text);
                     let sql = "UPDATE pg_attribute SET attmissingval = array_in($3::text::cstring, atttypid, atttypmod) \
                         WHERE attrelid = $1::regclass AND quote_ident(attname) = $2";
-                    self.connection.execute(
-                        sql,
-                        &[text(&relation.sql_name), text(&column.name), text(value)],
-                    )?;
+                    self.connection.execute(sql, &values)?;
                 }
                 _ => return Ok(false),
             }
         }
         Ok(true)
     }
+}
+
+fn key_names(table: &Table) -> Vec<&str> {
+    table.key().map(|(_, column)| &*column.name).collect()
 }

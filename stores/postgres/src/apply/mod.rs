@@ -1,4 +1,11 @@
-//! A backup's side.
+//! Keeps a backup's database equal to the primary's, and read-only to everyone else.
+//!
+//! Rows are committed together with the record of their [`progress`], so no crash applies a change twice or
+//! skips one. A change that does not fit is never passed over: its table is held, or the database is copied.
+//!
+//! A change is given a worker by [`route`]. That worker's [`session`] reduces its changes to their [`net`]
+//! effect, and writes the [`rows`] as the table's [`owner`]. DDL is replayed by [`migrate`]. Sessions run with
+//! `session_replication_role = replica`, so triggers and foreign keys do not fire again.
 
 pub(crate) mod blame;
 pub(crate) mod copies;

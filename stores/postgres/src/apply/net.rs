@@ -1,4 +1,7 @@
-//! The net effect of a run of changes to one table.
+//! Reduces a run of changes to one table to its net effect, in which each row is written at most once.
+//!
+//! Each row is followed from the key that it has on the backup, through any changes of that key, to its last
+//! state. A table with no key is a multiset, in which a row is known by all its cells. It does no I/O.
 
 use foldhash::{HashMap, HashMapExt};
 use smallvec::SmallVec;
@@ -6,21 +9,21 @@ use smallvec::SmallVec;
 use crate::catalog::Table;
 use crate::change::{Cell, Cells, TableChange, fill_in};
 
-pub(crate) type Key<'a> = SmallVec<[Cell<'a>; 1]>;
+pub(crate) type RowKey<'a> = SmallVec<[Cell<'a>; 1]>;
 
 /// A row that is on the backup, and what it is to become.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Revision<'a> {
-    pub(crate) key: Key<'a>,
+    pub(crate) key: RowKey<'a>,
     pub(crate) cells: Cells<'a>,
 }
 
 /// Done in this order, no step can break a constraint that the changes themselves kept.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Plan<'a> {
-    pub(crate) deleted: Vec<Key<'a>>,
-    /// Of a table with no key: whole rows, each with how many of it go.
-    pub(crate) removed: Vec<(Key<'a>, u64)>,
+    pub(crate) deleted: Vec<RowKey<'a>>,
+    /// Of a table with no key: full rows, each with how many of it go.
+    pub(crate) removed: Vec<(RowKey<'a>, u64)>,
     /// Their keys stay.
     pub(crate) updated: Vec<Revision<'a>>,
     pub(crate) moved: Vec<Revision<'a>>,
@@ -30,7 +33,7 @@ pub(crate) struct Plan<'a> {
 /// One row, followed through its changes.
 struct RowChain<'a> {
     /// Absent if it is born in this run.
-    origin: Option<Key<'a>>,
+    origin: Option<RowKey<'a>>,
     /// Absent once it is deleted.
     cells: Option<Cells<'a>>,
 }
@@ -39,11 +42,11 @@ pub(crate) struct Net<'a> {
     table: &'a Table,
     rows: Vec<RowChain<'a>>,
     /// By its key now, or with no key by all its cells.
-    live: HashMap<Key<'a>, SmallVec<[usize; 2]>>,
+    live: HashMap<RowKey<'a>, SmallVec<[usize; 2]>>,
     is_keyless: bool,
 }
 
-pub(crate) fn key_of<'a>(table: &Table, cells: &[Cell<'a>]) -> Key<'a> {
+pub(crate) fn key_of<'a>(table: &Table, cells: &[Cell<'a>]) -> RowKey<'a> {
     table
         .key()
         .filter_map(|(index, _)| cells.get(index).copied())
@@ -60,7 +63,7 @@ impl<'a> Net<'a> {
         }
     }
 
-    fn identity(&self, cells: &[Cell<'a>]) -> Key<'a> {
+    fn identity(&self, cells: &[Cell<'a>]) -> RowKey<'a> {
         if self.is_keyless {
             cells.into()
         } else {
@@ -71,16 +74,18 @@ impl<'a> Net<'a> {
     /// Takes the row out of those that are live.
     fn find(&mut self, old: &[Cell<'a>]) -> usize {
         let identity = self.identity(old);
-        self.live
-            .get_mut(&identity)
-            .and_then(SmallVec::pop)
-            .unwrap_or_else(|| {
-                self.rows.push(RowChain {
-                    origin: Some(identity),
-                    cells: None,
-                });
-                self.rows.len() - 1
-            })
+        match self.live.get_mut(&identity).and_then(SmallVec::pop) {
+            Some(index) => index,
+            None => self.begin_chain(Some(identity)),
+        }
+    }
+
+    fn begin_chain(&mut self, origin: Option<RowKey<'a>>) -> usize {
+        self.rows.push(RowChain {
+            origin,
+            cells: None,
+        });
+        self.rows.len() - 1
     }
 
     fn set(&mut self, index: usize, cells: Cells<'a>) {
@@ -96,11 +101,8 @@ impl<'a> Net<'a> {
         let fits = |cells: &Cells<'_>| cells.len() == self.table.columns.len();
         match change {
             TableChange::Insert(new) if fits(&new) => {
-                self.rows.push(RowChain {
-                    origin: None,
-                    cells: None,
-                });
-                self.set(self.rows.len() - 1, new);
+                let index = self.begin_chain(None);
+                self.set(index, new);
             }
             TableChange::Update { old, mut new }
                 if fits(&new) && old.as_ref().map_or(!self.is_keyless, fits) =>
@@ -124,11 +126,7 @@ impl<'a> Net<'a> {
         let mut plan = Plan::default();
         let mut removed = HashMap::<_, u64>::new();
         // UPDATE cannot set such a column, and cannot do without any.
-        let mut settable = self
-            .table
-            .stored()
-            .filter(|(_, column)| column.key_operator.is_none())
-            .peekable();
+        let mut settable = self.table.settable().peekable();
         let can_update =
             settable.peek().is_some() && settable.all(|(_, column)| !column.is_always_identity);
         for RowChain { origin, cells } in self.rows {
@@ -193,7 +191,7 @@ mod tests {
 
     #[test]
     fn each_row_is_followed_through_key_changes_and_untouched_values() {
-        let table = table(true);
+        let table = table(Some("="));
         let revision = |key, cells| Revision {
             key: row(key).into(),
             cells: row(cells),
@@ -211,7 +209,7 @@ mod tests {
 
     #[test]
     fn with_no_key_equal_rows_are_counted() {
-        let table = table(false);
+        let table = table(None);
         let expected = Plan {
             removed: vec![(row("ab").into(), 2)],
             inserted: vec![row("cb"), row("zz")],

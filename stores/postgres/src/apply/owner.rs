@@ -3,9 +3,9 @@
 //! Such a statement runs under the search path that the owner's code expects. So it must name with its
 //! schema each function and operator that a user's own could fit better.
 
-use crate::Error;
+use crate::Result;
 use crate::catalog::{Fields, Table, parsed};
-use crate::client::{Connection, Parameter, literal};
+use crate::client::{Connection, Parameter, joined, literal};
 use crate::error::protocol;
 use crate::lines::parse_lines;
 use crate::reading::number;
@@ -30,10 +30,7 @@ pub(crate) fn decoded(table: &Table, bytes: &str) -> String {
 /// The columns as the rows of `v`: `v1`, `v2`… as text, and their number `n`.
 pub(crate) fn source(table: &Table, columns: &Columns<'_>) -> String {
     let length = columns.first().map_or(0, Vec::len);
-    let list = |item: &dyn Fn(usize) -> String| {
-        let items: Vec<_> = (1..=columns.len()).map(item).collect();
-        items.join(", ")
-    };
+    let list = |item: &dyn Fn(usize) -> String| joined((1..=columns.len()).map(item), ", ");
     let arrays = list(&|number| {
         if table.runs_user_code {
             let first = (number - 1) * length + 1;
@@ -57,17 +54,23 @@ pub(crate) fn write(
     table: &Table,
     sql: &str,
     columns: Columns<'_>,
-) -> Result<u64, Error> {
-    write_fields(connection, table, false, sql, columns)
+) -> Result<u64> {
+    write_fields(connection, table, None, sql, columns)
 }
 
+pub(crate) fn delete(connection: &mut Connection, table: &Table, clause: &str) -> Result<()> {
+    let sql = format!("DELETE FROM ONLY {} {clause}", table.sql_name);
+    write(connection, table, &sql, Vec::new()).map(drop)
+}
+
+/// `inserted` are the columns that an INSERT gives values.
 fn write_fields(
     connection: &mut Connection,
     table: &Table,
-    gives_generated: bool,
+    inserted: Option<&Fields<'_>>,
     sql: &str,
     columns: Columns<'_>,
-) -> Result<u64, Error> {
+) -> Result<u64> {
     if !table.runs_user_code {
         let array = if takes_bytes(table) {
             Parameter::Bytes
@@ -77,6 +80,7 @@ fn write_fields(
         let arrays: Vec<_> = columns.into_iter().map(array).collect();
         return Ok(connection.execute(sql, &arrays)?.count);
     }
+    let gives_generated = inserted.is_some_and(|fields| fields.has_generated);
     let call = format!(
         "SELECT twinlog.write({}, {}, {gives_generated}, $1)",
         literal(&table.sql_name),
@@ -94,26 +98,23 @@ pub(crate) fn insert(
     fields: &Fields<'_>,
     source: &str,
     columns: Columns<'_>,
-) -> Result<u64, Error> {
-    let values: Vec<_> = (fields.columns.iter().zip(1..))
-        .map(|((_, type_name), number)| parsed(&format!("v{number}"), type_name))
-        .collect();
+) -> Result<u64> {
+    let values = (fields.columns.iter().zip(1..))
+        .map(|((_, type_name), number)| parsed(&format!("v{number}"), type_name));
     let sql = format!(
         "INSERT INTO {} OVERRIDING SYSTEM VALUE SELECT {} FROM {source}",
         table.with_columns(fields),
-        values.join(", ")
+        joined(values, ", ")
     );
-    write_fields(connection, table, fields.has_generated, &sql, columns)
+    write_fields(connection, table, Some(fields), &sql, columns)
 }
 
 /// The statements that make a temporary table, from which a table's owner can insert into that.
 pub(crate) fn staging(fields: &Fields<'_>, name: &str) -> String {
-    let columns: Vec<_> = (1..=fields.columns.len())
-        .map(|number| format!("v{number} text"))
-        .collect();
+    let columns = (1..=fields.columns.len()).map(|number| format!("v{number} text"));
     format!(
         "CREATE TEMP TABLE {name} ({}); GRANT SELECT, INSERT ON pg_temp.{name} TO PUBLIC;",
-        columns.join(", ")
+        joined(columns, ", ")
     )
 }
 
@@ -123,7 +124,7 @@ pub(crate) fn load(
     table: &Table,
     fields: &Fields<'_>,
     lines: &[u8],
-) -> Result<u64, Error> {
+) -> Result<u64> {
     if !table.runs_user_code {
         return connection.copy_in(&table.copy_statement(fields, "FROM STDIN"), lines);
     }

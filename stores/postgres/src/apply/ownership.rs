@@ -6,16 +6,16 @@ use twinlog_replicator::state_file;
 
 use crate::client::Connection;
 use crate::installed::Installed;
-use crate::{Error, Target};
+use crate::{Error, Result, Target};
 
 const TOKEN_FILE: &str = "database.state";
 
-pub(crate) fn stored_token(state_directory: &Path) -> Result<Option<String>, Error> {
+pub(crate) fn stored_token(state_directory: &Path) -> Result<Option<String>> {
     Ok(state_file::load(&state_directory.join(TOKEN_FILE))?)
 }
 
 /// Ties a database to this state directory. Its progress means nothing beside another's journal.
-pub(crate) fn token(state_directory: &Path) -> Result<String, Error> {
+pub(crate) fn token(state_directory: &Path) -> Result<String> {
     if let Some(token) = stored_token(state_directory)? {
         return Ok(token);
     }
@@ -29,7 +29,7 @@ pub(crate) fn require_own_database(
     target: &Target,
     token: Option<&str>,
     connection: &mut Connection,
-) -> Result<Option<Installed>, Error> {
+) -> Result<Option<Installed>> {
     let refusal = |finding: String| {
         Error::Refused(format!(
             "the database {target:?} {finding}, and is left as it is. A backup with no state \
@@ -37,17 +37,12 @@ pub(crate) fn require_own_database(
              database, or run `twinlog rejoin` to save what differs and adopt the rest"
         ))
     };
-    match Installed::read(connection)? {
-        Some(installed) if token.is_some() && installed.token.as_deref() == token => {
+    if let Some(installed) = Installed::read(connection)? {
+        if token.is_some() && installed.token.as_deref() == token {
             return Ok(Some(installed));
         }
-        Some(installed) => {
-            return Err(refusal(format!(
-                "is or was another node's twinlog {}",
-                installed.role
-            )));
-        }
-        None => {}
+        let role = installed.role;
+        return Err(refusal(format!("is or was another node's twinlog {role}")));
     }
     // An extension's tables come with it.
     let own = connection.text(
@@ -55,10 +50,9 @@ pub(crate) fn require_own_database(
          AND relnamespace::regnamespace::text <> 'information_schema' \
          AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e')) LIMIT 1",
     )?;
-    own.map_or(Ok(None), |table| {
-        Err(refusal(format!(
-            "has tables of its own, such as {}",
-            table.escape_debug()
-        )))
-    })
+    let Some(table) = own else {
+        return Ok(None);
+    };
+    let table = table.escape_debug();
+    Err(refusal(format!("has tables of its own, such as {table}")))
 }

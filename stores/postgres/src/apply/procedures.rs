@@ -1,30 +1,24 @@
 //! Applies a table's changes through the user's own functions, one call for each, as the function's owner.
 
 use bytes::Bytes;
+use serde::Deserialize;
 
 use super::blame::misshapen;
 use super::owner::decoded;
 use crate::catalog::{Table, parsed};
 use crate::change::{Cell, Cells, TableChange, fill_in};
-use crate::client::{Connection, Parameter, literal};
-use crate::{Error, reading};
-
-/// The functions for one table, each as SQL names it. A kind of change with none is applied plainly.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Procedures {
-    pub insert: Option<String>,
-    pub update: Option<String>,
-    pub delete: Option<String>,
-}
+use crate::client::{Connection, Parameter, bind, joined, literal};
+use crate::options::Procedures;
+use crate::{Error, Result, reading};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Operation {
+pub(crate) enum RowOperation {
     Insert,
     Update,
     Delete,
 }
 
-impl Operation {
+impl RowOperation {
     /// Of a change to a row.
     pub(crate) fn of(change: &TableChange<'_>) -> Self {
         match change {
@@ -36,11 +30,11 @@ impl Operation {
 }
 
 impl Procedures {
-    pub(crate) fn get(&self, operation: Operation) -> Option<&str> {
+    pub(crate) fn get(&self, operation: RowOperation) -> Option<&str> {
         match operation {
-            Operation::Insert => self.insert.as_deref(),
-            Operation::Update => self.update.as_deref(),
-            Operation::Delete => self.delete.as_deref(),
+            RowOperation::Insert => self.insert.as_deref(),
+            RowOperation::Update => self.update.as_deref(),
+            RowOperation::Delete => self.delete.as_deref(),
         }
     }
 }
@@ -53,6 +47,18 @@ enum Form {
     Row,
     /// One argument for each column.
     Columns,
+}
+
+/// As `sql/routine.sql` gives it.
+#[derive(Deserialize)]
+struct Routine {
+    function: String,
+    owner: String,
+    owner_oid: u32,
+    is_procedure: bool,
+    argument_types: Vec<String>,
+    row_type: String,
+    fields: Vec<String>,
 }
 
 /// A function as the backup has it.
@@ -84,11 +90,12 @@ const OWN_PATH: &str = "SET LOCAL search_path = pg_catalog, pg_temp";
 
 pub(crate) fn as_user_expects<T>(
     connection: &mut Connection,
-    work: impl FnOnce(&mut Connection) -> Result<T, Error>,
-) -> Result<T, Error> {
+    work: impl FnOnce(&mut Connection) -> Result<T>,
+) -> Result<T> {
     connection.run(USERS_PATH)?;
     let done = work(connection)?;
-    connection.run(OWN_PATH).map(|_| done)
+    connection.run(OWN_PATH)?;
+    Ok(done)
 }
 
 impl Call {
@@ -96,8 +103,8 @@ impl Call {
         connection: &mut Connection,
         table: &Table,
         name: &str,
-        operation: Operation,
-    ) -> Result<Self, Error> {
+        operation: RowOperation,
+    ) -> Result<Self> {
         let unfit = |reason: &str| {
             Error::Failed(format!(
                 "the procedure {name} for table:{} {reason}",
@@ -115,53 +122,41 @@ impl Call {
         let oid = oid.ok_or_else(|| {
             unfit("is not on the backup, or is overloaded; create it there by hand (docs/tables.md), and on the primary too")
         })?;
-        type Routine = (String, String, u32, bool, Vec<String>, String, Vec<String>);
-        let (function, owner, owner_oid, is_procedure, types, row_type, fields): Routine = connection.json(&format!(
-            "SELECT json_build_array(format('%s.%I', pronamespace::regnamespace, proname), pg_get_userbyid(proowner), proowner::bigint, prokind = 'p', \
-                 ARRAY(SELECT format_type(t, -1) FROM unnest(proargtypes) AS t), format_type(c.reltype, -1), \
-                 ARRAY(SELECT quote_ident(attname) FROM pg_attribute \
-                     WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)) \
-             FROM pg_proc AS p, pg_class AS c WHERE p.oid = {oid} AND c.oid = {}::regclass",
-            literal(&table.sql_name)
-        ))?;
-        let mut rest = &types[..];
+        let template = include_str!("../sql/routine.sql");
+        let query = bind(template, &[&oid, &literal(&table.sql_name)]);
+        let routine: Routine = connection.json(&query)?;
+        let mut rest = &routine.argument_types[..];
         let mut form = |is_passed: bool, columns: usize| match rest.first() {
             _ if !is_passed => Some(Form::Absent),
-            Some(first) if *first == row_type => rest.split_off(..1).map(|_| Form::Row),
+            Some(first) if *first == routine.row_type => rest.split_off(..1).map(|_| Form::Row),
             _ => rest.split_off(..columns).map(|_| Form::Columns),
         };
-        let key = form(operation != Operation::Insert, key_places(table).len());
-        let row = form(operation != Operation::Delete, row_places(table).len());
+        let key = form(operation != RowOperation::Insert, key_places(table).len());
+        let row = form(operation != RowOperation::Delete, row_places(table).len());
         let (key, row) = key.zip(row).filter(|_| rest.is_empty()).ok_or_else(|| {
             unfit(
                 "has the wrong arguments; it takes the old key, the new row or both, each as the \
                  table's row type or column by column",
             )
         })?;
-        let arguments: Vec<_> = types
-            .iter()
-            .zip(1..)
-            .map(|(name, number)| parsed(&decoded(table, &format!("$1[{number}]")), name))
-            .collect();
-        let call = format!(
-            "{} {function}({})",
-            if is_procedure { "CALL" } else { "SELECT" },
-            arguments.join(", ")
-        );
-        let place = |field: &String| {
-            table
-                .columns
-                .iter()
-                .position(|column| column.name == *field)
+        let arguments = (routine.argument_types.iter().zip(1..))
+            .map(|(name, number)| parsed(&decoded(table, &format!("$1[{number}]")), name));
+        let verb = if routine.is_procedure {
+            "CALL"
+        } else {
+            "SELECT"
         };
+        let call = format!("{verb} {}({})", routine.function, joined(arguments, ", "));
+        let place = |field: &String| table.columns.iter().position(|one| one.name == *field);
         Ok(Self {
             name: name.to_owned(),
             sql: format!(
-                "SELECT twinlog.run_as({}, {}, twinlog.settings_for({owner_oid}), $1)",
-                literal(&owner),
-                literal(&call)
+                "SELECT twinlog.run_as({}, {}, twinlog.settings_for({}), $1)",
+                literal(&routine.owner),
+                literal(&call),
+                routine.owner_oid
             ),
-            fields: fields.iter().map(place).collect(),
+            fields: routine.fields.iter().map(place).collect(),
             key,
             row,
         })
@@ -172,28 +167,22 @@ impl Call {
         connection: &mut Connection,
         table: &Table,
         change: TableChange<'_>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (old, mut new) = match change {
             TableChange::Insert(new) => (new.clone(), new),
             TableChange::Update { old, new } => (old.unwrap_or_else(|| new.clone()), new),
             TableChange::Delete(old) => (old.clone(), old),
             _ => return Ok(()),
         };
-        if [&old, &new]
-            .iter()
-            .any(|cells| cells.len() != table.columns.len())
-        {
+        if old.len() != table.columns.len() || new.len() != old.len() {
             return Err(misshapen());
         }
         fill_in(&mut new, &old);
         let stored = stored_values(connection, table, &old, &new)?;
-        fill_in(
-            &mut new,
-            &stored
-                .iter()
-                .map(|value| value.as_deref().map_or(Cell::Null, Cell::Text))
-                .collect::<Vec<_>>(),
-        );
+        let stored = stored
+            .iter()
+            .map(|value| value.as_deref().map_or(Cell::Null, Cell::Text));
+        fill_in(&mut new, &stored.collect::<Vec<_>>());
 
         let records = [(self.key, &old), (self.row, &new)]
             .map(|(form, cells)| (form == Form::Row).then(|| self.record(cells)));
@@ -219,37 +208,14 @@ impl Call {
         })
     }
 
+    /// The row as the text of a composite value, in which NULL is nothing.
     fn record(&self, cells: &Cells<'_>) -> Vec<u8> {
-        let quoted = |text: &[u8]| {
-            let escaped = text.iter().flat_map(|&byte| {
-                matches!(byte, b'"' | b'\\')
-                    .then_some(b'\\')
-                    .into_iter()
-                    .chain([byte])
-            });
-            [b'"']
-                .into_iter()
-                .chain(escaped)
-                .chain([b'"'])
-                .collect::<Vec<_>>()
-        };
-        let field = |place: &Option<usize>| {
-            place
-                .and_then(|index| cells[index].text())
-                .map(quoted)
-                .unwrap_or_default()
-        };
-        [
-            &b"("[..],
-            &self
-                .fields
-                .iter()
-                .map(field)
-                .collect::<Vec<_>>()
-                .join(&b','),
-            b")",
-        ]
-        .concat()
+        let mut fields = Vec::new();
+        for place in &self.fields {
+            let text = place.and_then(|index| cells[index].text());
+            fields.push(text.map(quoted).unwrap_or_default());
+        }
+        [b"(", &*fields.join(&b','), b")"].concat()
     }
 }
 
@@ -259,7 +225,7 @@ fn stored_values(
     table: &Table,
     old: &Cells<'_>,
     new: &Cells<'_>,
-) -> Result<Vec<Option<Bytes>>, Error> {
+) -> Result<Vec<Option<Bytes>>> {
     if !new.contains(&Cell::Unchanged) || table.key().next().is_none() {
         return Ok(Vec::new());
     }
@@ -280,8 +246,20 @@ fn stored_values(
     });
     let query = format!(
         "SELECT {} FROM twinlog_source WHERE {}",
-        wanted.collect::<Vec<_>>().join(", "),
-        conditions.collect::<Vec<_>>().join(" AND ")
+        joined(wanted, ", "),
+        joined(conditions, " AND ")
     );
     Ok(reading::only_row(connection, &table.sql_name, &query)?.unwrap_or_default())
+}
+
+fn quoted(text: &[u8]) -> Vec<u8> {
+    let mut field = vec![b'"'];
+    for &byte in text {
+        if matches!(byte, b'"' | b'\\') {
+            field.push(b'\\');
+        }
+        field.push(byte);
+    }
+    field.push(b'"');
+    field
 }

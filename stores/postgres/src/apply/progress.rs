@@ -1,47 +1,73 @@
-//! The statements that record how far a group has been applied.
+//! What a backup records of its progress and its schema. Each statement here runs in the transaction whose
+//! work it records, so the records are never ahead of the rows, nor behind them.
 
-use twinlog_replicator::Record;
+use serde::Deserialize;
+use twinlog_journal::{CommitLsn, Sequence};
+use twinlog_replicator::{Level, Record, Taken};
 
+use crate::Result;
 use crate::catalog::Table;
-use crate::client::{literal, lsn};
+use crate::client::{Connection, bind, json_literal, lsn, text_array};
+
+/// A row of `twinlog_applied`.
+#[derive(Deserialize)]
+struct AppliedRow {
+    worker: u32,
+    workers: u32,
+    share: CommitLsn,
+    level: CommitLsn,
+    needed_after: Sequence,
+    entry: Sequence,
+    taken: Option<Taken>,
+}
+
+/// `group` is a literal.
+pub(crate) fn read_records(connection: &mut Connection, group: &str) -> Result<Vec<Record>> {
+    let rows: Vec<AppliedRow> = connection.list(&format!(
+        "SELECT to_json(applied) FROM (SELECT worker, workers, share - '0/0' AS share, level - '0/0' AS level, \
+         needed_after, entry, taken FROM information_schema.twinlog_applied WHERE group_name = {group}) AS applied"
+    ))?;
+    let record = |row: AppliedRow| Record {
+        worker: row.worker,
+        workers: row.workers,
+        share: row.share,
+        level: Level {
+            lsn: row.level,
+            needed_after: row.needed_after,
+            position: row.entry,
+        },
+        taken: row.taken,
+    };
+    Ok(rows.into_iter().map(record).collect())
+}
 
 /// The statement that stores a record. `group` is a literal.
-pub(crate) fn store_record(
-    group: &str,
-    Record {
-        worker,
-        workers,
-        share,
-        level,
-        taken,
-    }: &Record,
-) -> String {
-    let taken = taken
-        .as_ref()
-        .and_then(|taken| serde_json::to_string(taken).ok());
-    format!(
-        "INSERT INTO information_schema.twinlog_applied VALUES ({group}, {worker}, {workers}, '{}', '{}', {}, {}, clock_timestamp(), {}) \
-         ON CONFLICT (group_name, worker) DO UPDATE SET (workers, share, level, needed_after, entry, updated_at, taken) = \
-         (excluded.workers, excluded.share, excluded.level, excluded.needed_after, excluded.entry, excluded.updated_at, excluded.taken);",
-        lsn(*share),
-        lsn(level.lsn),
-        level.needed_after,
-        level.position,
-        taken.map_or("NULL".into(), |taken| literal(&taken))
+pub(crate) fn store_record(group: &str, record: &Record) -> String {
+    let taken = record.taken.as_ref().and_then(|all| json_literal(all).ok());
+    bind(
+        include_str!("../sql/store_record.sql"),
+        &[
+            &group,
+            &record.worker,
+            &record.workers,
+            &lsn(record.share),
+            &lsn(record.level.lsn),
+            &record.level.needed_after,
+            &record.level.position,
+            &taken.unwrap_or("NULL".into()),
+        ],
     )
 }
 
 /// The statements that put `record` in place of all that a group has recorded. `group` is a literal.
 pub(crate) fn restart_progress(group: &str, record: Option<&Record>) -> String {
+    let position = record.map(|record| record.level.position);
+    let stored = record.map(|record| store_record(group, record));
     format!(
         "DELETE FROM information_schema.twinlog_drained WHERE group_name = {group}; DELETE FROM information_schema.twinlog_applied WHERE group_name = {group}; \
          UPDATE information_schema.twinlog_groups SET members_as_of = {} WHERE name = {group}; {}",
-        record
-            .map(|record| record.level.position)
-            .unwrap_or_default(),
-        record
-            .map(|record| store_record(group, record))
-            .unwrap_or_default()
+        position.unwrap_or_default(),
+        stored.unwrap_or_default()
     )
 }
 
@@ -57,14 +83,10 @@ pub(crate) const REPLAYED: &str = "replayed";
 /// The statement that keeps tables from counting as new, should this node become the primary. One
 /// that no group carries then stays so. `group` is a literal.
 pub(crate) fn note_known<'a>(group: &str, tables: impl IntoIterator<Item = &'a Table>) -> String {
-    let names = tables
-        .into_iter()
-        .map(|table| literal(&table.sql_name))
-        .collect::<Vec<_>>()
-        .join(", ");
+    let names = text_array(tables.into_iter().map(|table| &table.sql_name));
     format!(
         "SELECT twinlog.note('table', relation::oid::text, jsonb_build_object('group', {group})) \
-         FROM unnest(ARRAY[{names}]::text[]) AS name, to_regclass(name) AS relation \
+         FROM unnest({names}) AS name, to_regclass(name) AS relation \
          WHERE relation IS NOT NULL AND twinlog.noted('table', relation::oid::text) IS NULL;"
     )
 }

@@ -8,25 +8,25 @@ use {
     twinlog_replicator::state_file::{decode, encode},
 };
 
-/// It has two columns, of which the first may be its key.
-pub(crate) fn table(has_key: bool) -> Table {
-    let column = |is_key: bool| Column {
+/// It has two columns, of which the first is its key if that has an operator.
+pub(crate) fn table(key_operator: Option<&str>) -> Table {
+    let column = |key_operator: Option<&str>| Column {
         name: String::new(),
         type_name: String::new(),
         base_type: String::new(),
         is_generated: false,
         is_always_identity: false,
         is_plain: true,
-        key_operator: is_key.then(String::new),
+        key_operator: key_operator.map(str::to_owned),
     };
     Table {
         name: String::new(),
         sql_name: String::new(),
-        columns: vec![column(has_key), column(false)],
+        columns: vec![column(key_operator), column(None)],
         pages: 0,
         has_other_unique: false,
         runs_user_code: false,
-        has_full_identity: !has_key,
+        has_full_identity: key_operator.is_none(),
         partition_of: Vec::new(),
         is_view: false,
         encoding: None,
@@ -48,7 +48,7 @@ impl Rehearsal {
                 new: vec![Cell::Text(key.as_bytes()), Cell::Text(&[b'x'; 84])],
             })
         };
-        Self(table(true), keys.map(update).collect())
+        Self(table(Some("=")), keys.map(update).collect())
     }
 
     /// Returns how many rows are to be written.

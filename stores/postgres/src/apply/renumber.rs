@@ -1,7 +1,6 @@
 //! Takes on the oids of a new primary. The relations are the same, so they are paired by name.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Record;
@@ -9,80 +8,72 @@ use twinlog_replicator::state_file::decode;
 
 use super::migrate;
 use super::progress::{REPLAYED, restart_progress};
-use super::state::Setup;
-use crate::Error;
+use super::state::BackupGroup;
+use crate::Result;
 use crate::catalog::{Catalog, Takeover};
 use crate::client::{Connection, literal};
 use crate::describe::remember_names;
 use crate::error::protocol;
 
-fn read(detail: &[u8]) -> Result<Takeover, Error> {
+fn read(detail: &[u8]) -> Result<Takeover> {
     decode(detail).ok_or_else(|| protocol("a malformed takeover"))
 }
 
 /// Each relation's old id, and its new one.
-pub(crate) fn pairs(old: &Catalog, detail: &[u8]) -> Result<Vec<(ObjectId, ObjectId)>, Error> {
-    let new =
-        HashMap::<_, _>::from_iter(read(detail)?.names.into_iter().map(|(id, name)| (name, id)));
-    Ok(old
-        .names()
-        .filter_map(|(id, name)| Some((id, *new.get(name)?)))
-        .collect())
+pub(crate) fn pairs(old: &Catalog, detail: &[u8]) -> Result<Vec<(ObjectId, ObjectId)>> {
+    let names = read(detail)?.names.into_iter();
+    let new: HashMap<_, _> = names.map(|(id, name)| (name, id)).collect();
+    let pair = |(id, name): (_, &str)| Some((id, *new.get(name)?));
+    Ok(old.names().filter_map(pair).collect())
 }
 
 pub(crate) fn renumber(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     detail: &[u8],
     record: &Record,
-) -> Result<(), Error> {
-    let Takeover {
-        origin,
-        version,
-        names,
-        members,
-        roles,
-    } = read(detail)?;
-    let mut own = Catalog::read_some(connection, None, version)?;
-    let earlier = Arc::clone(&setup.view.lock().catalog);
+) -> Result<()> {
+    let takeover = read(detail)?;
+    let members = &takeover.members;
+    let own = Catalog::read_some(connection, None, takeover.version)?;
+    let earlier = backup.view().catalog;
     let earlier: HashMap<_, _> = (earlier.tables.values())
         .map(|table| (&table.sql_name, table))
         .collect();
-    for table in own.tables.values_mut() {
+    let ids: HashMap<_, _> = takeover
+        .names
+        .iter()
+        .map(|(id, name)| (name, *id))
+        .collect();
+    let mut catalog = Catalog {
+        origin: takeover.origin,
+        ..Catalog::default()
+    };
+    for mut table in own.tables.into_values() {
         if let Some(earlier) = earlier.get(&table.sql_name) {
             table.order_like(earlier);
             table.encoding.clone_from(&earlier.encoding);
         }
+        if let Some(&id) = ids.get(&table.sql_name) {
+            catalog.tables.insert(id, table);
+        }
     }
-    let ids = HashMap::<_, _>::from_iter(names.iter().map(|(id, name)| (&**name, *id)));
-    let tables = own
-        .tables
-        .into_values()
-        .filter_map(|table| Some((*ids.get(&*table.sql_name)?, table)));
-    let others = own
-        .others
-        .into_values()
-        .filter_map(|name| Some((*ids.get(&*name)?, name)));
-    let catalog = Catalog {
-        tables: BTreeMap::from_iter(tables),
-        others: others.collect(),
-        origin,
-    };
+    for name in own.others.into_values() {
+        if let Some(&id) = ids.get(&name) {
+            catalog.others.insert(id, name);
+        }
+    }
     if let Some(lacking) = members.iter().find(|id| !catalog.tables.contains_key(id)) {
-        let name = names
-            .get(lacking)
-            .map(|name| name.escape_debug().to_string())
-            .unwrap_or_default();
-        return Err(migrate::give_up(
-            setup,
-            &format!("the new primary has the table {name}, and this backup has not"),
-        ));
+        let name = takeover.names.get(lacking).map_or("", |name| name);
+        let name = name.escape_debug();
+        let reason = format!("the new primary has the table {name}, and this backup has not");
+        return Err(migrate::give_up(backup, &reason));
     }
     connection.run(&format!(
         "{} {} UPDATE information_schema.twinlog_node SET schema_state = '{REPLAYED}'; SELECT twinlog.rebase_roles({}, true)",
-        catalog.store(&setup.settings.group, &members)?,
-        restart_progress(&setup.group_literal(), Some(record)),
-        literal(&roles)
+        catalog.store(&backup.group.name, members)?,
+        restart_progress(&backup.group_literal(), Some(record)),
+        literal(&takeover.roles)
     ))?;
-    remember_names(&setup.settings.state_directory, &catalog)
+    remember_names(&backup.group.directory, &catalog)
 }

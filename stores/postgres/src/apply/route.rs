@@ -2,26 +2,55 @@
 
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Route;
+use twinlog_replicator::state_file::decode;
 
 use super::net::key_of;
-use crate::catalog::Table;
-use crate::change::Cell;
+use super::state::BackupGroup;
+use crate::catalog::{Catalog, Table};
+use crate::change::{Cell, TableChange};
 
 /// Rows of one table are independent only if nothing but their keys can make them collide.
-pub(crate) fn route_row(id: ObjectId, table: &Table, old: &[Cell<'_>], new: &[Cell<'_>]) -> Route {
+fn route_row(id: ObjectId, table: &Table, old: &[Cell<'_>], new: &[Cell<'_>]) -> Route {
     let of_table = crc32c::crc32c(&id.0.to_le_bytes());
     if table.has_other_unique || !table.key().all(|(_, column)| column.is_plain) {
         return Route::Hashed(of_table);
     }
     let old = key_of(table, old);
     let new = key_of(table, new);
-    if old
-        .iter()
-        .zip(&new)
-        .any(|(old, new)| old != new && *new != Cell::Unchanged)
-    {
+    let changes = |(old, new): (&Cell<'_>, &Cell<'_>)| old != new && *new != Cell::Unchanged;
+    if old.iter().zip(&new).any(changes) {
         return Route::Ordered;
     }
     let texts = old.iter().filter_map(|cell| cell.text());
     Route::Hashed(texts.fold(of_table, crc32c::crc32c_append))
+}
+
+pub(crate) fn route(
+    backup: &BackupGroup,
+    catalog: &Catalog,
+    id: ObjectId,
+    payload: &[u8],
+) -> Route {
+    let Some(change) = decode(payload) else {
+        return Route::Copy;
+    };
+    let is_known = |id| catalog.tables.contains_key(id);
+    let (old, new) = match &change {
+        TableChange::Insert(row) | TableChange::Delete(row) => (row, row),
+        TableChange::Update { old, new } => (old.as_ref().unwrap_or(new), new),
+        TableChange::Sequence(_) | TableChange::Verify(_) => return Route::Hashed(id.0 as u32),
+        TableChange::Refresh { .. }
+        | TableChange::Refreshed { .. }
+        | TableChange::Roles { .. }
+        | TableChange::Overlap => return Route::Exclusive,
+        TableChange::Truncate(all) if all.iter().all(is_known) => return Route::Exclusive,
+        TableChange::Ddl(_) if backup.copies.is_alone() => return Route::Schema,
+        TableChange::Truncate(_) | TableChange::Ddl(_) | TableChange::Schema => return Route::Copy,
+    };
+    match catalog.tables.get(&id) {
+        None => Route::Copy,
+        // A procedure may touch anything.
+        Some(table) if backup.has_procedures(table) => Route::Ordered,
+        Some(table) => route_row(id, table, old, new),
+    }
 }

@@ -2,14 +2,14 @@
 //!
 //! Values are sent as arrays of text, one for each column, and never as part of the SQL.
 
-use super::net::{Key, Plan, Revision};
+use super::net::{Plan, Revision, RowKey};
 use super::owner::{self, Columns};
-use crate::Error;
 use crate::catalog::{Table, parsed};
 use crate::change::{Cell, Cells};
-use crate::client::Connection;
+use crate::client::{Connection, joined};
 use crate::error::code;
 use crate::lines::put_line;
+use crate::{Error, Result};
 
 /// The arrays of one statement, which it sees as the rows of `v`, with the columns `v1`, `v2`…
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl<'a> Arrays<'a> {
     fn matching<'k>(
         &mut self,
         table: &Table,
-        keys: impl Iterator<Item = &'k Key<'a>> + Clone,
+        keys: impl Iterator<Item = &'k RowKey<'a>> + Clone,
     ) -> String
     where
         'a: 'k,
@@ -61,17 +61,17 @@ impl<'a> Arrays<'a> {
     }
 }
 
-fn joined(parts: impl Iterator<Item = String>, separator: &str) -> String {
-    parts.collect::<Vec<_>>().join(separator)
+pub(crate) fn write_plan(connection: &mut Connection, table: &Table, plan: Plan<'_>) -> Result<()> {
+    Writer { connection, table }.write(plan)
 }
 
-pub(crate) struct Writer<'a> {
-    pub(crate) connection: &'a mut Connection,
-    pub(crate) table: &'a Table,
+struct Writer<'a> {
+    connection: &'a mut Connection,
+    table: &'a Table,
 }
 
 impl Writer<'_> {
-    pub(crate) fn write(&mut self, mut plan: Plan<'_>) -> Result<(), Error> {
+    fn write(&mut self, mut plan: Plan<'_>) -> Result<()> {
         self.delete(&plan.deleted)?;
         self.remove(&plan.removed)?;
         if !self.try_update(&plan.updated)? {
@@ -82,7 +82,7 @@ impl Writer<'_> {
     }
 
     /// A change that finds no row is never skipped.
-    fn execute(&mut self, sql: &str, arrays: &Arrays<'_>, expected: usize) -> Result<(), Error> {
+    fn execute(&mut self, sql: &str, arrays: &Arrays<'_>, expected: usize) -> Result<()> {
         match owner::write(self.connection, self.table, sql, arrays.0.clone())? {
             count if count == expected as u64 => Ok(()),
             count => Err(Error::Mismatch(format!(
@@ -91,7 +91,7 @@ impl Writer<'_> {
         }
     }
 
-    fn delete(&mut self, keys: &[Key<'_>]) -> Result<(), Error> {
+    fn delete(&mut self, keys: &[RowKey<'_>]) -> Result<()> {
         if keys.is_empty() {
             return Ok(());
         }
@@ -106,7 +106,7 @@ impl Writer<'_> {
     }
 
     /// Rows with no key are found by their text, which every type has and which is exact.
-    fn remove(&mut self, rows: &[(Key<'_>, u64)]) -> Result<(), Error> {
+    fn remove(&mut self, rows: &[(RowKey<'_>, u64)]) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -139,25 +139,19 @@ impl Writer<'_> {
                  FROM ONLY {table} AS t JOIN v ON ROW({ours})::text COLLATE \"C\" = v.image{narrowing}) \
              DELETE FROM ONLY {table} WHERE ctid = ANY (ARRAY(SELECT place FROM found WHERE goes))"
         );
-        self.execute(
-            &sql,
-            &arrays,
-            rows.iter().map(|(_, count)| *count as usize).sum(),
-        )
+        let expected = rows.iter().map(|(_, count)| *count as usize).sum();
+        self.execute(&sql, &arrays, expected)
     }
 
     /// False if the rows got in each other's way, as when two swap a unique value.
-    fn try_update(&mut self, rows: &[Revision<'_>]) -> Result<bool, Error> {
+    fn try_update(&mut self, rows: &[Revision<'_>]) -> Result<bool> {
         if rows.is_empty() {
             return Ok(true);
         }
         let table = self.table;
         let mut arrays = Arrays::default();
         let matching = arrays.matching(table, rows.iter().map(|row| &row.key));
-        let settable = table
-            .stored()
-            .filter(|(_, column)| column.key_operator.is_none());
-        let settings = settable.map(|(index, column)| {
+        let settings = table.settable().map(|(index, column)| {
             format!("{} = {}", column.name, arrays.value(table, index, rows))
         });
         let settings = joined(settings, ", ");
@@ -184,7 +178,7 @@ impl Writer<'_> {
     }
 
     /// Takes all the rows out before it puts any back, which the count forces.
-    fn reinsert(&mut self, rows: &[Revision<'_>]) -> Result<(), Error> {
+    fn reinsert(&mut self, rows: &[Revision<'_>]) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -205,7 +199,7 @@ impl Writer<'_> {
         self.execute(&sql, &arrays, rows.len())
     }
 
-    fn insert(&mut self, rows: &[Cells<'_>]) -> Result<(), Error> {
+    fn insert(&mut self, rows: &[Cells<'_>]) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }

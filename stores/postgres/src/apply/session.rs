@@ -9,33 +9,33 @@ use twinlog_replicator::{Item, Record, Session, SessionId, SpillKey, Spilled};
 
 use super::blame::{blame, misshapen, rejected};
 use super::net::Net;
-use super::procedures::{Call, Operation};
+use super::procedures::{Call, RowOperation};
 use super::progress::store_record;
 use super::relations::{refresh, set_sequences, truncate};
-use super::rows::Writer;
-use super::state::{Role, Setup};
+use super::rows::write_plan;
+use super::state::{BackupGroup, SessionKind};
 use super::{migrate, views};
-use crate::Error;
 use crate::catalog::{Catalog, Table};
-use crate::change::TableChange;
+use crate::change::{RoleList, TableChange};
 use crate::client::{Connection, lsn};
+use crate::{Error, Result, StoreResult};
 
-pub(crate) struct Worker {
+pub(crate) struct ApplySession {
     connection: Connection,
-    setup: Arc<Setup>,
+    backup: Arc<BackupGroup>,
     catalog: Arc<Catalog>,
     /// By the table and the kind of change.
-    calls: HashMap<(ObjectId, Operation), Call>,
+    calls: HashMap<(ObjectId, RowOperation), Call>,
     in_transaction: bool,
     /// What the catalog was before this transaction, if that has replayed DDL.
     before_ddl: Option<Arc<Catalog>>,
 }
 
-impl Worker {
-    pub(crate) fn open(setup: &Arc<Setup>) -> Result<Self, Error> {
+impl ApplySession {
+    pub(crate) fn open(backup: &Arc<BackupGroup>) -> Result<Self> {
         Ok(Self {
-            connection: setup.connect_as(Role::Apply)?,
-            setup: Arc::clone(setup),
+            connection: backup.connect_as(SessionKind::Apply)?,
+            backup: Arc::clone(backup),
             catalog: Arc::default(),
             before_ddl: None,
             calls: HashMap::new(),
@@ -44,20 +44,15 @@ impl Worker {
     }
 
     /// Applies changes from a spill queue, and records the last of them in the same transaction.
-    pub(crate) fn catch_up(
-        &mut self,
-        id: ObjectId,
-        mut changes: Vec<Spilled>,
-    ) -> Result<(), Error> {
-        let group = self.setup.group_literal();
+    pub(crate) fn catch_up(&mut self, id: ObjectId, mut changes: Vec<Spilled>) -> Result<()> {
+        let group = self.backup.group_literal();
         // The reader waits for this, and may have an open cycle that holds the lock.
         let done: Option<(u64, u64)> = self.connection.json(&format!(
             "BEGIN; SET LOCAL lock_timeout = '5s'; \
              SELECT json_build_array(stamp - '0/0', place) FROM information_schema.twinlog_drained WHERE (group_name, object) = ({group}, {id})"
         ))?;
-        changes.retain(|change| {
-            Some(change.key) > done.map(|(commit, index)| SpillKey { commit, index })
-        });
+        let done = done.map(|(commit, index)| SpillKey { commit, index });
+        changes.retain(|change| Some(change.key) > done);
         self.apply_all(changes.iter().map(|change| (id, &*change.payload)))?;
         let record = changes.last().map(|Spilled { key, .. }| {
             format!(
@@ -69,19 +64,13 @@ impl Worker {
         });
         self.connection
             .run(&(record.unwrap_or_default() + "COMMIT"))
-            .map(drop)
     }
 
-    fn apply_all<'a>(
-        &mut self,
-        items: impl Iterator<Item = (ObjectId, &'a [u8])>,
-    ) -> Result<(), Error> {
-        let catalog = Arc::clone(&self.setup.view.lock().catalog);
-        let setup = Arc::clone(&self.setup);
-        if !Arc::ptr_eq(
-            &std::mem::replace(&mut self.catalog, Arc::clone(&catalog)),
-            &catalog,
-        ) {
+    fn apply_all<'a>(&mut self, items: impl Iterator<Item = (ObjectId, &'a [u8])>) -> Result<()> {
+        let catalog = self.backup.view().catalog;
+        let backup = Arc::clone(&self.backup);
+        if !Arc::ptr_eq(&self.catalog, &catalog) {
+            self.catalog = Arc::clone(&catalog);
             self.calls.clear();
         }
         let mut nets = BTreeMap::new();
@@ -99,13 +88,18 @@ impl Worker {
                 // It comes by itself, so nothing is left to write under the old catalog.
                 TableChange::Ddl(json) => {
                     self.before_ddl.get_or_insert_with(|| Arc::clone(&catalog));
-                    migrate::replay(&setup, &mut self.connection, json)?;
+                    migrate::replay(&backup, &mut self.connection, json)?;
                 }
                 TableChange::Overlap => {
-                    migrate::doubt_schema(&setup, "two migrations have run at once")
+                    migrate::doubt_schema(&backup, "two migrations have run at once")
                 }
                 TableChange::Roles { all, is_current } => {
-                    migrate::follow_roles(&setup, &mut self.connection, all, is_current)?
+                    let list = if is_current {
+                        RoleList::Current
+                    } else {
+                        RoleList::Partial
+                    };
+                    migrate::follow_roles(&backup, &mut self.connection, all, list)?
                 }
                 TableChange::Sequence(state) => drop(sequences.insert(id, state)),
                 TableChange::Refresh { with_data } => {
@@ -115,17 +109,21 @@ impl Worker {
                     }
                 }
                 TableChange::Refreshed { view, is_populated } => {
-                    views::note_stale(&setup, &mut self.connection, &catalog, view, is_populated)?
+                    views::note_stale(&backup, &mut self.connection, &catalog, view, is_populated)?
                 }
-                TableChange::Verify(doubt) => migrate::verify(&setup, &mut self.connection, doubt)?,
+                TableChange::Verify(doubt) => {
+                    migrate::verify(&backup, &mut self.connection, doubt)?
+                }
                 TableChange::Truncate(_) => {
                     self.write(&catalog, &mut nets)?;
                     truncated.push((id, table()?));
                 }
                 change => {
                     let table = table()?;
-                    let procedures = setup.settings.procedures.get(&table.name);
-                    match procedures.and_then(|procedures| procedures.get(Operation::of(&change))) {
+                    let procedures = backup.options.procedures.get(&table.name);
+                    match procedures
+                        .and_then(|procedures| procedures.get(RowOperation::of(&change)))
+                    {
                         Some(name) => {
                             self.write(&catalog, &mut nets)?;
                             self.call(id, table, name, change)
@@ -151,18 +149,10 @@ impl Worker {
         Ok(())
     }
 
-    fn write(
-        &mut self,
-        catalog: &Catalog,
-        nets: &mut BTreeMap<ObjectId, Net<'_>>,
-    ) -> Result<(), Error> {
+    fn write(&mut self, catalog: &Catalog, nets: &mut BTreeMap<ObjectId, Net<'_>>) -> Result<()> {
         for (id, net) in std::mem::take(nets) {
-            Writer {
-                connection: &mut self.connection,
-                table: &catalog.tables[&id],
-            }
-            .write(net.plan())
-            .map_err(blame(id, &catalog.tables[&id]))?;
+            let table = &catalog.tables[&id];
+            write_plan(&mut self.connection, table, net.plan()).map_err(blame(id, table))?;
         }
         Ok(())
     }
@@ -173,8 +163,8 @@ impl Worker {
         table: &Table,
         name: &str,
         change: TableChange<'_>,
-    ) -> Result<(), Error> {
-        let key = (id, Operation::of(&change));
+    ) -> Result<()> {
+        let key = (id, RowOperation::of(&change));
         let call = match self.calls.remove(&key) {
             Some(call) => call,
             None => Call::find(&mut self.connection, table, name, key.1)?,
@@ -185,13 +175,13 @@ impl Worker {
     }
 }
 
-impl Session for Worker {
+impl Session for ApplySession {
     fn id(&self) -> SessionId {
         SessionId(self.connection.pid.into())
     }
 
-    fn apply(&mut self, items: &[Item]) -> Result<(), twinlog_replicator::Error> {
-        self.setup.settings.context.cancel.check()?;
+    fn apply(&mut self, items: &[Item]) -> StoreResult<()> {
+        self.backup.context.cancel.check()?;
         if !std::mem::replace(&mut self.in_transaction, true) {
             self.connection.run("BEGIN")?;
         }
@@ -199,28 +189,26 @@ impl Session for Worker {
         Ok(applied.map_err(|error| match (&error, &self.before_ddl) {
             // It could not be held, since it goes with this transaction.
             (Error::Table { id, .. }, Some(before)) if !before.tables.contains_key(id) => {
-                migrate::give_up(&self.setup, &error.to_string())
+                migrate::give_up(&self.backup, &error.to_string())
             }
             _ => error,
         })?)
     }
 
-    fn commit(&mut self, record: &Record, durable: bool) -> Result<(), twinlog_replicator::Error> {
+    fn commit(&mut self, record: &Record, durable: bool) -> StoreResult<()> {
         let begin = if std::mem::take(&mut self.in_transaction) {
             ""
         } else {
             "BEGIN;"
         };
-        let conclusion = self
-            .before_ddl
-            .take()
-            .map(|_| migrate::conclusion(&self.setup))
-            .transpose()?
-            .unwrap_or_default();
+        let conclusion = match self.before_ddl.take() {
+            Some(_) => migrate::conclusion(&self.backup)?,
+            None => String::new(),
+        };
         let wait = if durable { "local" } else { "off" };
         self.connection.run(&format!(
             "{begin} SET LOCAL synchronous_commit = {wait}; {conclusion} {} COMMIT",
-            store_record(&self.setup.group_literal(), record)
+            store_record(&self.backup.group_literal(), record)
         ))?;
         Ok(())
     }

@@ -1,47 +1,34 @@
 //! What all of one group's sessions on the backup share, and how they are opened and ended.
 //!
 //! Each session holds a share of two advisory locks: one for the database, and one for its group
-//! and role. That is how a recovery finds those of a killed daemon, which may be about to commit.
+//! and kind. That is how a recovery finds those of a killed daemon, which may be about to commit.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Alarm, ApplyContext, Code, Flag, FlagCause};
+use twinlog_replicator::{
+    Alarm, ApplyContext, Code, Error as ReplicationError, Flag, FlagCause, Resync, ResyncCause,
+    Start, StoreGroup, StoreSettings,
+};
 
 use super::copies::CopyCoordinator;
 use super::ownership;
-use super::procedures::Procedures;
+use crate::Result;
 use crate::catalog::{Catalog, Table};
-use crate::client::{Connection, Interrupt, Purpose, literal};
-use crate::{Error, Target};
+use crate::client::{Connection, Interrupt, Purpose, bind, literal};
+use crate::installed::Installed;
+use crate::options::GroupOptions;
 
 /// The first half of those locks' keys.
 pub(crate) const WRITERS_LOCK: u32 = 0x7477_696e;
 const WHOLE_DATABASE: u32 = 0;
 
-pub(crate) struct MirrorSettings {
-    pub target: Target,
-    pub group: String,
-    /// The group's own directory.
-    pub state_directory: PathBuf,
-    /// The one that all groups share.
-    pub node_directory: PathBuf,
-    pub copy_streams: usize,
-    pub takes_snapshots: bool,
-    /// By `SCHEMA.NAME`.
-    pub procedures: BTreeMap<String, Procedures>,
-    /// While the node rejoins, the name of the saved folder that takes its own rows.
-    pub rejoin_folder: Option<String>,
-    pub context: ApplyContext,
-}
-
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub(crate) enum SessionKind {
     Apply = 1,
     /// An audit, or one table's copy. It outlasts a recovery.
     Beside = 2,
@@ -54,8 +41,23 @@ pub(crate) struct View {
     pub(crate) members: Arc<BTreeSet<ObjectId>>,
 }
 
-pub(crate) struct Setup {
-    pub(crate) settings: MirrorSettings,
+impl View {
+    pub(crate) fn member(&self, id: ObjectId) -> Option<&Table> {
+        let table = self.catalog.tables.get(&id)?;
+        self.members.contains(&id).then_some(table)
+    }
+
+    pub(crate) fn member_tables(&self) -> impl Iterator<Item = (ObjectId, &Table)> {
+        self.members.iter().filter_map(|&id| self.catalog.entry(id))
+    }
+}
+
+/// One group's part in a backup's database.
+pub(crate) struct BackupGroup {
+    pub(crate) group: StoreGroup,
+    pub(crate) options: GroupOptions,
+    pub(crate) start: Start,
+    pub(crate) context: ApplyContext,
     pub(crate) token: String,
     pub(crate) interrupt: Interrupt,
     pub(crate) view: Mutex<View>,
@@ -71,25 +73,62 @@ pub(crate) struct Setup {
     pub(crate) missing_tablespaces: Mutex<BTreeSet<String>>,
 }
 
-impl Setup {
+impl BackupGroup {
+    /// For the group at `index` among the store's.
     pub(crate) fn new(
-        settings: MirrorSettings,
-        copies: Arc<CopyCoordinator>,
-        is_first: bool,
-    ) -> Result<Self, Error> {
-        let cancel = settings.context.cancel.clone();
+        settings: &StoreSettings,
+        index: usize,
+        options: &GroupOptions,
+        start: &Start,
+        context: &ApplyContext,
+        copies: &Arc<CopyCoordinator>,
+    ) -> Result<Self> {
+        let cancel = context.cancel.clone();
         Ok(Self {
+            group: settings.groups[index].clone(),
+            options: options.clone(),
+            start: start.clone(),
+            context: context.clone(),
             token: ownership::token(&settings.node_directory)?,
             interrupt: Arc::new(move || cancel.check().is_err()),
             view: Mutex::default(),
             trusts_schema: AtomicBool::new(true),
+            copies: Arc::clone(copies),
+            is_first: index == 0,
             refreshes: Mutex::default(),
-            unprotected: settings.context.problems.alarm(Code::Unprotected),
+            unprotected: context.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
-            is_first,
-            copies,
-            settings,
         })
+    }
+
+    pub(crate) fn view(&self) -> View {
+        self.view.lock().clone()
+    }
+
+    pub(crate) fn has_procedures(&self, table: &Table) -> bool {
+        self.options.procedures.contains_key(&table.name)
+    }
+
+    /// Has a table copied by itself.
+    pub(crate) fn request_resync(&self, id: ObjectId, table: &Table, cause: ResyncCause) {
+        let resync = Resync::of_object(id, table.object_name(), cause);
+        self.context.states.request(resync);
+    }
+
+    /// `None` for a database that has no tables yet. Refuses one that is not this backup's.
+    pub(crate) fn require_own_database(
+        &self,
+        connection: &mut Connection,
+    ) -> Result<Option<Installed>> {
+        ownership::require_own_database(&self.options.target, Some(&self.token), connection)
+    }
+
+    /// Whether the group has recorded any progress, which begins with its first copy.
+    pub(crate) fn has_copy(&self, connection: &mut Connection) -> Result<bool> {
+        connection.exists(&format!(
+            "SELECT 1 FROM information_schema.twinlog_applied WHERE group_name = {} LIMIT 1",
+            self.group_literal()
+        ))
     }
 
     pub(crate) fn audits_schema(&self) -> bool {
@@ -98,7 +137,7 @@ impl Setup {
 
     /// Whether the table's rows here are made by procedures, so that the primary may never have had them.
     pub(crate) fn calls_procedures(&self, table: &Table) -> bool {
-        !self.settings.takes_snapshots && self.settings.procedures.contains_key(&table.name)
+        self.group.capture.journals_changes() && self.has_procedures(table)
     }
 
     /// The materialized views that the group carries.
@@ -107,16 +146,13 @@ impl Setup {
         catalog: &'a Catalog,
     ) -> impl Iterator<Item = ObjectId> + use<'a> {
         let is_first = self.is_first;
-        let views = catalog
-            .tables
-            .iter()
-            .filter(move |(_, table)| is_first && table.is_view);
-        views.map(|(id, _)| *id)
+        let ids = catalog.tables.keys().copied();
+        ids.filter(move |&id| is_first && catalog.has_view(id))
     }
 
     /// `members` are the tables that the group's journal has.
     pub(crate) fn view_of(&self, catalog: Catalog, mut members: BTreeSet<ObjectId>) -> View {
-        members.retain(|id| catalog.tables.get(id).is_none_or(|table| !table.is_view));
+        members.retain(|id| !catalog.has_view(*id));
         members.extend(self.views(&catalog));
         View {
             catalog: Arc::new(catalog),
@@ -127,87 +163,71 @@ impl Setup {
     /// Has an object compared with the primary's.
     pub(crate) fn flag(&self, id: ObjectId, cause: FlagCause, reason: &str) {
         let reason = reason.to_owned();
-        self.settings
-            .context
-            .states
-            .flag(id, &Flag { reason, cause });
+        self.context.states.flag(id, &Flag { reason, cause });
     }
 
     /// Whether the table is still a member, and as it was.
     pub(crate) fn is_current(&self, id: ObjectId, table: &Table) -> bool {
-        let view = self.view.lock();
-        view.members.contains(&id)
-            && view
-                .catalog
-                .tables
-                .get(&id)
-                .is_some_and(|now| now.is_like(table))
+        self.view().member(id).is_some_and(|now| now.is_like(table))
     }
 
     pub(crate) fn group_literal(&self) -> String {
-        literal(&self.settings.group)
+        literal(&self.group.name)
     }
 
-    pub(crate) fn connect(&self) -> Result<Connection, Error> {
-        Connection::open(&self.settings.target, Purpose::Queries, &self.interrupt)
+    pub(crate) fn connect(&self) -> Result<Connection> {
+        Connection::open(&self.options.target, Purpose::Queries, &self.interrupt)
     }
 
-    pub(crate) fn connect_if_exists(&self) -> Result<Option<Connection>, Error> {
-        Connection::open_if_exists(&self.settings.target, &self.interrupt)
+    pub(crate) fn connect_if_exists(&self) -> Result<Option<Connection>> {
+        Connection::open_if_exists(&self.options.target, &self.interrupt)
     }
 
-    pub(crate) fn key(&self, role: Role) -> u32 {
-        (crc32c::crc32c(self.settings.group.as_bytes()) >> 3 << 2) + role as u32
+    /// The second half of the key of the group's lock. Its low bits are the kind, so it is never `WHOLE_DATABASE`.
+    pub(crate) fn key(&self, kind: SessionKind) -> u32 {
+        (crc32c::crc32c(self.group.name.as_bytes()) >> 3 << 2) + kind as u32
     }
 
-    pub(crate) fn enlist(&self, connection: &mut Connection, role: Role) -> Result<(), Error> {
-        let key = self.key(role);
+    /// Marks a session as this group's, for as long as it lasts. It waits while another group replaces the schema.
+    pub(crate) fn register(&self, connection: &mut Connection, kind: SessionKind) -> Result<()> {
+        let key = self.key(kind);
         let locks = format!(
             "SELECT pg_advisory_lock_shared({WRITERS_LOCK}, {WHOLE_DATABASE}), pg_advisory_lock_shared({WRITERS_LOCK}, {key})"
         );
-        connection.run(&locks).map(drop)
+        connection.run(&locks)
     }
 
     /// For a session that relies on the group's last copy.
-    pub(crate) fn connect_as(&self, role: Role) -> Result<Connection, Error> {
+    pub(crate) fn connect_as(&self, kind: SessionKind) -> Result<Connection> {
         let mut connection = self.connect()?;
-        self.enlist(&mut connection, role)?;
-        match connection.text(&format!(
-            "SELECT 1 FROM information_schema.twinlog_applied WHERE group_name = {} LIMIT 1",
-            self.group_literal()
-        ))? {
-            Some(_) => Ok(connection),
-            None => Err(twinlog_replicator::Error::Unavailable(
-                "another group has replaced the schema".into(),
-            )
-            .into()),
+        self.register(&mut connection, kind)?;
+        if !self.has_copy(&mut connection)? {
+            let reason = "another group has replaced the schema";
+            return Err(ReplicationError::Unavailable(reason.into()).into());
         }
+        Ok(connection)
     }
 
     pub(crate) fn end_sessions(
         &self,
         connection: &mut Connection,
-        roles: &[Role],
-    ) -> Result<(), Error> {
-        roles
+        kinds: &[SessionKind],
+    ) -> Result<()> {
+        kinds
             .iter()
-            .try_for_each(|&role| self.take_alone(connection, self.key(role)))
+            .try_for_each(|&kind| self.take_alone(connection, self.key(kind)))
     }
 
     /// Within a transaction, it keeps every group out until that ends.
-    pub(crate) fn end_all_sessions(&self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn end_all_sessions(&self, connection: &mut Connection) -> Result<()> {
         self.take_alone(connection, WHOLE_DATABASE)
     }
 
-    fn take_alone(&self, connection: &mut Connection, key: u32) -> Result<(), Error> {
-        let attempt = format!(
-            "SELECT pg_terminate_backend(pid) FROM pg_locks \
-             WHERE (locktype, classid, objid, objsubid) = ('advisory', {WRITERS_LOCK}, {key}, 2) AND granted AND pid <> pg_backend_pid() \
-             AND database = (SELECT oid FROM pg_database WHERE datname = current_database()); \
-             SELECT to_json(pg_try_advisory_xact_lock({WRITERS_LOCK}, {key}))"
-        );
+    fn take_alone(&self, connection: &mut Connection, key: u32) -> Result<()> {
+        let template = include_str!("../sql/end_sessions.sql");
+        let attempt = bind(template, &[&WRITERS_LOCK, &key]);
         while !connection.json::<bool>(&attempt)? {
-            self.settings.context.cancel.check()?;
+            self.context.cancel.check()?;
             std::thread::sleep(Duration::from_millis(5));
         }
         Ok(())

@@ -6,8 +6,8 @@
 use twinlog_journal::ObjectId;
 use twinlog_replicator::FlagCause;
 
-use super::state::Setup;
-use crate::Error;
+use super::state::BackupGroup;
+use crate::Result;
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, literal};
 
@@ -17,24 +17,24 @@ fn key(view: &Table) -> String {
 }
 
 pub(crate) fn note_stale(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     catalog: &Catalog,
     id: ObjectId,
     is_populated: bool,
-) -> Result<(), Error> {
-    if setup.views(catalog).all(|carried| carried != id) {
+) -> Result<()> {
+    if backup.views(catalog).all(|carried| carried != id) {
         return Ok(());
     }
     let view = &catalog.tables[&id];
-    *setup.refreshes.lock().entry(id).or_default() += 1;
+    *backup.refreshes.lock().entry(id).or_default() += 1;
     connection.run(&format!(
         "SELECT twinlog.note('stale view', {}, to_jsonb({is_populated}))",
         key(view)
     ))?;
     let reason = format!("{} has been refreshed", view.object_name());
-    setup.flag(id, FlagCause::Unverified, &reason);
-    Ok(setup.settings.context.states.sync()?)
+    backup.flag(id, FlagCause::Unverified, &reason);
+    Ok(backup.context.states.sync()?)
 }
 
 /// The statement for a view that has the primary's rows.
@@ -43,8 +43,8 @@ pub(crate) fn note_fresh(view: &Table) -> String {
 }
 
 /// The same, for a copy of the whole database.
-pub(crate) fn note_all_fresh(setup: &Setup) -> &'static str {
-    if setup.audits_schema() {
+pub(crate) fn note_all_fresh(backup: &BackupGroup) -> &'static str {
+    if backup.audits_schema() {
         "SELECT twinlog.note('stale view', name, NULL) FROM twinlog.notes('stale view');"
     } else {
         ""

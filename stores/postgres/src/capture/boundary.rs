@@ -1,15 +1,18 @@
-//! Finds which of the journal's commits a snapshot sees. It waits for no open transaction.
+//! Finds exactly which of the journal's commits a snapshot sees. It waits for no open transaction.
+//!
+//! A snapshot is not a position in the journal. A commit is decoded as soon as it is in the WAL, but becomes
+//! visible only later, so a snapshot may see a later commit and not an earlier one. Capture therefore keeps
+//! the recent commits with their transaction ids, and each is tested against the snapshot.
 
 use std::time::{Duration, Instant};
 
 use twinlog_journal::{CommitLsn, Sequence};
 use twinlog_replicator::SnapshotBoundary;
 
-use super::state::Shared;
-use super::stream::require_durable;
-use crate::Error;
+use super::state::Capture;
 use crate::client::Connection;
 use crate::error::protocol;
+use crate::{Error, Result};
 
 /// A backup holds its apply meanwhile.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -29,7 +32,7 @@ struct Visible {
 }
 
 impl Visible {
-    fn read(connection: &mut Connection, prelude: &str) -> Result<Self, Error> {
+    fn read(connection: &mut Connection, prelude: &str) -> Result<Self> {
         let text = connection.text(&format!("{prelude} SELECT pg_current_snapshot()"))?;
         Self::parse(&text.unwrap_or_default()).ok_or_else(|| protocol("a malformed snapshot"))
     }
@@ -46,12 +49,13 @@ impl Visible {
         })
     }
 
+    /// Ids wrap around, so they are compared by their distance, as the server does.
     fn has(&self, commit: &Commit) -> bool {
         commit.xid.wrapping_sub(self.before).cast_signed() < 0 && !self.except.contains(&commit.xid)
     }
 
     /// `recent` has every commit up to `end` that may be invisible.
-    fn cut(&self, recent: &[Commit], end: Sequence) -> SnapshotBoundary {
+    fn boundary(&self, recent: &[Commit], end: Sequence) -> SnapshotBoundary {
         let later = &recent[recent.iter().take_while(|commit| self.has(commit)).count()..];
         SnapshotBoundary {
             through: later.first().map_or(end, |first| first.entry.previous()),
@@ -66,27 +70,21 @@ impl Visible {
 }
 
 /// Forgets the commits that every later snapshot sees.
-pub(crate) fn prune(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
-    if !shared.flow.lock().recent.is_empty() {
+pub(crate) fn prune(capture: &Capture, connection: &mut Connection) -> Result<()> {
+    if !capture.flow.lock().recent.is_empty() {
         let visible = Visible::read(connection, "")?;
-        if let Some(_nobody_cuts) = shared.cutting.try_write() {
-            shared
-                .flow
-                .lock()
-                .recent
-                .retain(|commit| !visible.has(commit));
+        if let Some(_nobody_needs_them) = capture.finding_boundary.try_write() {
+            let mut flow = capture.flow.lock();
+            flow.recent.retain(|commit| !visible.has(commit));
         }
     }
     Ok(())
 }
 
 /// An earlier run may have journaled a commit that still waits for a synchronous standby.
-pub(crate) fn note_waiting_commits(
-    shared: &Shared,
-    connection: &mut Connection,
-) -> Result<(), Error> {
-    let waiting: Vec<u32> = connection.json(
-        "SELECT coalesce(json_agg(backend_xid::text::bigint), '[]') FROM pg_stat_activity \
+pub(crate) fn note_waiting_commits(capture: &Capture, connection: &mut Connection) -> Result<()> {
+    let waiting: Vec<u32> = connection.list(
+        "SELECT backend_xid::text::bigint FROM pg_stat_activity \
          WHERE wait_event = 'SyncRep' AND backend_xid IS NOT NULL AND datname = current_database()",
     )?;
     let commits = waiting.into_iter().map(|xid| Commit {
@@ -94,58 +92,57 @@ pub(crate) fn note_waiting_commits(
         lsn: CommitLsn::default(),
         entry: Sequence::NONE,
     });
-    shared.flow.lock().recent.splice(..0, commits);
+    capture.flow.lock().recent.splice(..0, commits);
     Ok(())
 }
 
 /// Returns once the journal has every commit that was made before the call.
 pub(crate) fn until_journaled(
-    shared: &Shared,
+    capture: &Capture,
     connection: &mut Connection,
     timeout: Option<Duration>,
-) -> Result<(), Error> {
-    if shared.takes_snapshots() {
+) -> Result<()> {
+    if !capture.mode().journals_changes() {
         return Ok(());
     }
     let now: CommitLsn =
         connection.json("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text) - '0/0'")?;
-    let mut flow = shared.flow.lock();
-    shared.flowed.wait_while_for(
+    let mut flow = capture.flow.lock();
+    capture.flowed.wait_while_for(
         &mut flow,
         |flow| flow.is_streaming && flow.reached < now,
         timeout.unwrap_or(LONGEST_WAIT),
     );
-    if flow.reached >= now {
-        Ok(())
-    } else {
-        Err(Error::Failed(
+    if flow.reached < now {
+        return Err(Error::Failed(
             "capture has not caught up with the server".into(),
-        ))
+        ));
     }
+    Ok(())
 }
 
 /// Leaves `reader` in a transaction whose snapshot sees every commit that is journaled by now, and
 /// that has run the statements `locks`. With those taken first, no TRUNCATE can come between.
 pub(crate) fn take(
-    shared: &Shared,
+    capture: &Capture,
     reader: &mut Connection,
     side: &mut Connection,
     locks: &str,
-) -> Result<SnapshotBoundary, Error> {
-    let _keeps_recent = shared.cutting.read();
+) -> Result<SnapshotBoundary> {
+    let _keeps_recent = capture.finding_boundary.read();
     let began = Instant::now();
-    let journaled = shared.appender.written();
+    let journaled = capture.appender.written();
     loop {
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = '100ms'; {locks}"
         );
         let visible = Visible::read(reader, &begin)?;
-        until_journaled(shared, side, Some(TIMEOUT))?;
-        let flow = shared.flow.lock();
-        let cut = visible.cut(&flow.recent, flow.written);
+        until_journaled(capture, side, Some(TIMEOUT))?;
+        let flow = capture.flow.lock();
+        let boundary = visible.boundary(&flow.recent, flow.written);
         drop(flow);
-        if cut.through >= journaled {
-            return require_durable(shared, cut.end).map(|()| cut);
+        if boundary.through >= journaled {
+            return capture.require_durable(boundary.end).map(|()| boundary);
         }
         reader.run("ROLLBACK")?;
         if began.elapsed() > TIMEOUT {
@@ -176,16 +173,20 @@ mod tests {
             commit(9, 40),
             commit(3, 50),
         ];
-        let cut = |snapshot| Visible::parse(snapshot).unwrap().cut(&recent, Sequence(60));
+        let boundary = |snapshot| {
+            Visible::parse(snapshot)
+                .unwrap()
+                .boundary(&recent, Sequence(60))
+        };
         let expected = |through, out_of_order: &[u64]| SnapshotBoundary {
             through: Sequence(through),
             out_of_order: out_of_order.iter().copied().map(CommitLsn).collect(),
             end: Sequence(60),
         };
         assert_eq!(
-            cut("4294967295:4294967305:4294967295"),
+            boundary("4294967295:4294967305:4294967295"),
             expected(19, &[30, 50])
         );
-        assert_eq!(cut("4294967306:4294967306:"), expected(60, &[]));
+        assert_eq!(boundary("4294967306:4294967306:"), expected(60, &[]));
     }
 }

@@ -2,13 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use twinlog_journal::{CommitLsn, ObjectId, Sequence};
+use twinlog_journal::{CommitLsn, Sequence};
 
 use super::boundary;
-use super::state::Shared;
-use super::stream::{append, require_durable};
-use crate::Error;
-use crate::change::{Doubt, TableChange};
+use super::state::Capture;
+use crate::Result;
+use crate::change::Doubt;
 use crate::client::{Connection, literal};
 use crate::schema::dump;
 
@@ -35,14 +34,14 @@ pub(crate) struct Fingerprints {
 impl Fingerprints {
     pub(crate) fn review(
         &mut self,
-        shared: &Shared,
+        capture: &Capture,
         connection: &mut Connection,
         urgency: Urgency,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         // The database records the last fingerprint for which the backups were called on, so a restart costs no call.
-        let group = literal(shared.name());
+        let group = literal(capture.name());
         let record = |value: &str| format!("SELECT twinlog.note('fingerprint', {group}, {value})");
-        if std::mem::take(&mut shared.flow.lock().owes_verification) {
+        if std::mem::take(&mut capture.flow.lock().owes_verification) {
             self.migration = None;
             connection.run(&record("NULL"))?;
         }
@@ -59,20 +58,19 @@ impl Fingerprints {
         if !is_due || dump::is_locked(connection)? {
             return Ok(());
         }
-        boundary::until_journaled(shared, connection, None)?;
-        let migration = shared.flow.lock().last_migration;
+        boundary::until_journaled(capture, connection, None)?;
+        let migration = capture.flow.lock().last_migration;
         let doubt = if self.migration.replace(migration) == Some(migration) {
-            Doubt::Untold
+            Doubt::Unjournaled
         } else {
             Doubt::Replay
         };
-        append(shared, ObjectId(0), None, &TableChange::Verify(doubt));
-        require_durable(shared, shared.appender.written())?;
+        capture.call_for_verification(doubt)?;
         self.unverified_since = None;
-        connection.run(&record(&literal(&now))).map(drop)
+        connection.run(&record(&literal(&now)))
     }
 
-    fn read(&mut self, connection: &mut Connection, urgency: Urgency) -> Result<String, Error> {
+    fn read(&mut self, connection: &mut Connection, urgency: Urgency) -> Result<String> {
         let wal_end = connection.json("SELECT pg_current_wal_insert_lsn() - '0/0'")?;
         // An idle server is spared the query. A commit is visible only some time after its record, though.
         if let Some((latest, read_at)) = &self.latest
@@ -83,15 +81,10 @@ impl Fingerprints {
         // Planning it takes longer than running it.
         let is_prepared = "SELECT 1 FROM pg_prepared_statements WHERE name = 'twinlog_fingerprint'";
         if connection.text(is_prepared)?.is_none() {
-            let query = connection.text(include_str!("../sql/fingerprint.sql"))?;
-            connection.run(&format!(
-                "PREPARE twinlog_fingerprint AS {}",
-                query.unwrap_or_default()
-            ))?;
+            let query = connection.string(include_str!("../sql/fingerprint.sql"))?;
+            connection.run(&format!("PREPARE twinlog_fingerprint AS {query}"))?;
         }
-        let fingerprint = connection
-            .text("EXECUTE twinlog_fingerprint")?
-            .unwrap_or_default();
+        let fingerprint = connection.string("EXECUTE twinlog_fingerprint")?;
         self.latest = Some((fingerprint.clone(), wal_end));
         Ok(fingerprint)
     }

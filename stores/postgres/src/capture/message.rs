@@ -7,7 +7,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use twinlog_journal::ObjectId;
 
-use crate::Error;
+use crate::Result;
 use crate::client::Connection;
 use crate::error::protocol;
 
@@ -38,10 +38,10 @@ pub(crate) enum News {
     Schema,
 }
 
-pub(crate) struct Key(Vec<u8>);
+pub(crate) struct MessageKey(Vec<u8>);
 
-impl Key {
-    pub(crate) fn read(connection: &mut Connection) -> Result<Self, Error> {
+impl MessageKey {
+    pub(crate) fn read(connection: &mut Connection) -> Result<Self> {
         let bytes: Option<Vec<u8>> = connection.json(
             "SELECT json_agg(get_byte(key, place)) FROM twinlog.message_key() AS key, generate_series(0, length(key) - 1) AS place",
         )?;

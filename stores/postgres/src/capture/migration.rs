@@ -6,18 +6,17 @@ use serde::Deserialize;
 use twinlog_journal::{Cycle, ObjectId};
 
 use super::message::News;
-use super::state::Shared;
-use super::stream::append;
-use crate::Error;
-use crate::change::TableChange;
+use super::state::Capture;
+use crate::Result;
+use crate::change::{RoleList, TableChange};
 use crate::client::{Connection, Parameter};
 use crate::schema::ddl::Ddl;
-use crate::schema::statements::{Statement, choose, split, split_context};
+use crate::schema::statements::{Backslash, Statement, choose, split, split_context};
 
 #[derive(Deserialize)]
-struct Facts {
+struct StatementFacts {
     pid: i32,
-    /// When its query did, in microseconds.
+    /// When its query began, in microseconds.
     began: i64,
     /// Stands for the source, which a transaction sends only once.
     run: String,
@@ -41,20 +40,23 @@ pub(crate) struct Migration {
 }
 
 impl Migration {
-    pub(crate) fn journal(&mut self, shared: &Shared, cycle: Cycle, news: News) {
-        let journal = |change: TableChange<'_>| append(shared, ObjectId(0), Some(cycle), &change);
-        let mut journal_roles = |all: &str, is_current| {
+    pub(crate) fn journal(&mut self, capture: &Capture, cycle: Cycle, news: News) {
+        let journal = |change: TableChange<'_>| capture.append(ObjectId(0), Some(cycle), &change);
+        let mut journal_roles = |all: &str, list| {
+            let is_current = list == RoleList::Current;
             self.roles.push(blake3::hash(all.as_bytes()));
             journal(TableChange::Roles { all, is_current });
         };
         let ddl = match news {
-            News::Roles { roles } => return journal_roles(&roles, true),
+            News::Roles { roles } => return journal_roles(&roles, RoleList::Current),
             News::Statement {
                 source,
                 facts,
                 roles,
             } => {
-                roles.inspect(|roles| journal_roles(roles, false));
+                if let Some(roles) = roles {
+                    journal_roles(&roles, RoleList::Partial);
+                }
                 self.read(source.as_deref(), &facts)
             }
             _ => None,
@@ -69,18 +71,17 @@ impl Migration {
     }
 
     fn read(&mut self, source: Option<&str>, json: &str) -> Option<Ddl> {
-        let (facts, mut ddl): (Facts, Ddl) = serde_json::from_str(json)
-            .ok()
-            .zip(serde_json::from_str(json).ok())?;
+        let facts: StatementFacts = serde_json::from_str(json).ok()?;
+        let mut ddl: Ddl = serde_json::from_str(json).ok()?;
         self.relations
             .extend(ddl.relations.iter().map(|relation| relation.id));
         self.first.get_or_insert((facts.pid, facts.began));
         self.has_rewritten |= ddl.relations.iter().any(|relation| relation.is_rewritten);
         if let Some(source) = source {
-            let escapes = ddl
-                .settings
-                .get("standard_conforming_strings")
-                .is_some_and(|setting| setting == "off");
+            let escapes = match ddl.settings.get("standard_conforming_strings") {
+                Some(setting) if setting == "off" => Backslash::Escapes,
+                _ => Backslash::Plain,
+            };
             let all = if facts.is_nested {
                 split_context(source, escapes)
             } else {
@@ -89,16 +90,12 @@ impl Migration {
             self.sources
                 .insert(facts.run.clone(), all.unwrap_or_default());
         }
-        let chosen = || {
-            choose(
-                self.sources.get(&facts.run)?,
-                facts.ordinal.unwrap_or(0),
-                &ddl.tag,
-            )
-        };
+        let ordinal = facts.ordinal.unwrap_or(0);
+        let chosen = || choose(self.sources.get(&facts.run)?, ordinal, &ddl.tag);
         ddl.statement = facts.generated.or_else(chosen)?;
-        ddl.statement
-            .extend(facts.sequel.map(|sequel| format!("; {sequel}")));
+        if let Some(sequel) = facts.sequel {
+            ddl.statement += &format!("; {sequel}");
+        }
         Some(ddl)
     }
 }
@@ -114,7 +111,7 @@ pub(crate) struct Overlaps {
 
 impl Overlaps {
     /// What was committed before the stream began is not known.
-    pub(crate) fn new(connection: &mut Connection) -> Result<Self, Error> {
+    pub(crate) fn new(connection: &mut Connection) -> Result<Self> {
         let now = connection.json("SELECT twinlog.microseconds(now())")?;
         Ok(Self {
             last: (0, now),
@@ -134,22 +131,20 @@ impl Overlaps {
     }
 }
 
-pub(crate) fn read_roles(connection: &mut Connection) -> Result<String, Error> {
-    Ok(connection
-        .text("SELECT twinlog.roles()")?
-        .unwrap_or_default())
+pub(crate) fn read_roles(connection: &mut Connection) -> Result<String> {
+    connection.string("SELECT twinlog.roles()")
 }
 
 /// They go through the stream, and so keep their place among the statements that rely on them.
-pub(crate) fn send_roles(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn send_roles(capture: &Capture, connection: &mut Connection) -> Result<()> {
     let roles = read_roles(connection)?;
     let digest = Some(blake3::hash(roles.as_bytes()));
-    if std::mem::replace(&mut shared.flow.lock().roles, digest) != digest {
-        let told = connection.execute(
+    if std::mem::replace(&mut capture.flow.lock().roles, digest) != digest {
+        let sent = connection.execute(
             "SELECT twinlog.tell(json_build_object('kind', 'roles', 'roles', $1::text))",
-            &[Parameter::Value(Some(roles.as_bytes()))],
+            &[Parameter::text(&roles)],
         );
-        told.inspect_err(|_| shared.flow.lock().roles = None)?;
+        sent.inspect_err(|_| capture.flow.lock().roles = None)?;
     }
     Ok(())
 }

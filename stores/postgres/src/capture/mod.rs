@@ -1,4 +1,4 @@
-//! The primary's side: logical decoding, with open transactions streamed as they grow.
+//! Journals every commit of a database, by logical decoding, with open transactions streamed as they grow.
 //!
 //! A position is confirmed to the server only once the journal durably holds every commit before
 //! it. So after any stop a commit may be journaled twice, which a backup notices by its commit LSN, and
@@ -6,6 +6,9 @@
 //!
 //! Each group has its own publication and slot. With snapshots it has no slot, and its publication
 //! only says which tables are its own.
+//!
+//! A group runs up to three threads: one follows the [`stream`], one asks for what the stream lacks
+//! ([`poll_catalog`]), and with synchronous delivery one acts as the server's [`standby`].
 
 pub(crate) mod boundary;
 pub(crate) mod fingerprint;
@@ -24,14 +27,15 @@ pub(crate) mod state;
 pub(crate) mod stream;
 pub(crate) mod wal_bound;
 
-use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use twinlog_replicator::{Alarm, Rules};
+use twinlog_replicator::{Alarm, CaptureMode, Code, Problems};
 
 use self::slot::Slot;
-use self::state::Shared;
-use crate::{Error, Target};
+use self::state::Capture;
+use crate::Error;
 
 /// What a group has only on the primary.
 pub(crate) const STATE_FILES: [&str; 2] = [slot::FILE, members::FILE];
@@ -39,27 +43,13 @@ pub(crate) const STATE_FILES: [&str; 2] = [slot::FILE, members::FILE];
 const RETRY: Duration = Duration::from_millis(250);
 const FAILED_RETRY: Duration = Duration::from_secs(2);
 
-const SURVEY_EVERY: Duration = Duration::from_secs(1);
-
-pub(crate) struct CaptureSettings {
-    pub target: Target,
-    pub rules: Rules,
-    /// Each group's own directory, in the order of `rules`.
-    pub state_directories: Vec<PathBuf>,
-    /// In the same order.
-    pub takes_snapshots: Vec<bool>,
-    /// The operator's word that a database which was replaced is the one to replicate.
-    pub accept_database: bool,
-    pub is_fenced: bool,
-    /// A node that has just taken over serves the application even if its server is unfit for capture.
-    pub was_promoted: bool,
-}
+const POLL_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Alarms {
-    pub(crate) starting: Alarm,
-    pub(crate) down: Alarm,
-    pub(crate) failed: Alarm,
-    pub(crate) gap: Alarm,
+    starting: Alarm,
+    down: Alarm,
+    failed: Alarm,
+    gap: Alarm,
 }
 
 impl Alarms {
@@ -71,17 +61,42 @@ impl Alarms {
     }
 }
 
-impl Shared {
-    pub(crate) fn keep_streaming(&self, mut slot: Slot, alarms: &Alarms) {
+impl Capture {
+    /// Starts the group's threads, which run until `begin_stop`.
+    pub(crate) fn spawn(self: &Arc<Self>, slot: Slot, problems: &Problems) -> Vec<JoinHandle<()>> {
+        let alarms = Alarms {
+            starting: problems.alarm(Code::Syncing),
+            down: problems.alarm(Code::StoreDown),
+            failed: problems.alarm(Code::CaptureFailed),
+            gap: problems.alarm(Code::Gap),
+        };
+        let starting = "table capture is starting; it waits for transactions that are open";
+        alarms.starting.update(starting);
+        let streaming = Arc::clone(self);
+        let polling = Arc::clone(self);
+        let mut threads = vec![
+            std::thread::spawn(move || streaming.keep_streaming(slot, &alarms)),
+            std::thread::spawn(move || polling.keep_polling()),
+        ];
+        if let Some(sync_acks) = self.sync_acks.clone() {
+            let capture = Arc::clone(self);
+            let alarm = problems.alarm(Code::SyncDegraded);
+            threads.push(std::thread::spawn(move || {
+                standby::keep(&capture, &sync_acks, &alarm)
+            }));
+        }
+        threads
+    }
+
+    fn keep_streaming(&self, mut slot: Slot, alarms: &Alarms) {
         loop {
-            let Err(error) = if self.takes_snapshots() {
-                setup::stand_by(self, &mut slot, alarms)
-            } else {
-                stream::run(self, &mut slot, alarms)
+            let Err(error) = match self.mode() {
+                CaptureMode::Journal => stream::run(self, &mut slot, alarms),
+                CaptureMode::Snapshot { .. } => setup::stand_by(self, &mut slot, alarms),
             };
             self.update_flow(|flow| flow.is_streaming = false);
             let pause = match error {
-                Error::Interrupted => Duration::ZERO,
+                Error::Interrupted | Error::Stale => Duration::ZERO,
                 _ if error.is_transient() => {
                     alarms.down.raise(format!(
                         "tables are not being captured: {error}. PostgreSQL keeps the changes \
@@ -103,24 +118,21 @@ impl Shared {
         }
     }
 
-    pub(crate) fn keep_surveying(&self) {
-        while self.rest(SURVEY_EVERY) {
+    fn keep_polling(&self) {
+        while self.rest(POLL_EVERY) {
             let mut flow = self.flow.lock();
             // With snapshots nothing tells of news, and another group may be waiting for a table.
-            let is_blind = self.takes_snapshots() && self.database.members.len() > 1;
-            if flow.is_streaming && (std::mem::take(&mut flow.has_news) || is_blind) {
-                drop(flow);
-                if !matches!(self.survey.lock().run(self), Ok(true)) {
-                    self.flow.lock().has_news = true;
-                }
-            } else if flow.is_streaming {
-                drop(flow);
-                // The stream reports a server that is down.
-                let _ = self.survey.lock().poll_roles(self);
-            } else {
-                drop(flow);
+            let is_blind = !self.mode().journals_changes() && self.database.members.len() > 1;
+            let is_streaming = flow.is_streaming;
+            let is_due = is_streaming && (std::mem::take(&mut flow.has_news) || is_blind);
+            drop(flow);
+            // Failures are dropped here, since the stream reports a server that is down.
+            if is_due {
+                self.poll_catalog();
+            } else if is_streaming {
+                let _ = self.poller.lock().poll_roles(self);
             }
-            let _ = self.survey.lock().look_around(self);
+            let _ = self.poller.lock().poll_unstreamed(self);
         }
     }
 }

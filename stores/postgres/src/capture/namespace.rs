@@ -6,14 +6,14 @@ use twinlog_replicator::{
     GroupIndex, Journaling, Listed, ObjectName, ObjectState, Pattern, Rules, Standing,
 };
 
-use crate::Error;
+use crate::Result;
 use crate::catalog::own_name;
 use crate::client::Connection;
 
 const LARGE_OBJECTS: ObjectId = ObjectId(2613);
 
 #[derive(Deserialize)]
-pub(crate) struct Found {
+pub(crate) struct FoundTable {
     pub(crate) id: ObjectId,
     name: String,
     partition_of: Vec<String>,
@@ -31,18 +31,18 @@ pub(crate) struct Found {
     publications: Vec<(String, u64)>,
 }
 
-impl Found {
+impl FoundTable {
     /// It is journaled to a group that has been taken out of the configuration.
     pub(crate) fn is_orphan(&self, rules: &Rules) -> bool {
-        let gone = self
-            .last_group
-            .as_deref()
-            .filter(|group| rules.index_of(group).is_none());
-        gone.is_some_and(|group| {
-            self.publications
-                .iter()
-                .any(|(name, _)| *name == own_name(group))
-        })
+        let Some(group) = &self.last_group else {
+            return false;
+        };
+        let mut publications = self.publications.iter();
+        rules.index_of(group).is_none() && publications.any(|(name, _)| *name == own_name(group))
+    }
+
+    pub(crate) fn is_excluded(&self, rules: &Rules) -> bool {
+        rules.all().any(|(_, group)| group.excludes(&self.name()))
     }
 
     pub(crate) fn name(&self) -> ObjectName {
@@ -55,46 +55,42 @@ impl Found {
 
 pub(crate) struct Namespace<'a> {
     rules: &'a Rules,
-    pub(crate) tables: Vec<Found>,
+    pub(crate) tables: Vec<FoundTable>,
     /// Each with its table, if it is about one.
     pub(crate) defects: Vec<(ObjectId, String)>,
 }
 
 impl<'a> Namespace<'a> {
-    pub(crate) fn read(rules: &'a Rules, connection: &mut Connection) -> Result<Self, Error> {
-        let tables = connection.json(include_str!("../sql/namespace.sql"))?;
+    pub(crate) fn read(rules: &'a Rules, connection: &mut Connection) -> Result<Self> {
         Ok(Self {
             rules,
-            tables,
+            tables: connection.json(include_str!("../sql/namespace.sql"))?,
             defects: Self::read_defects(connection)?,
         })
     }
 
-    pub(crate) fn read_defects(
-        connection: &mut Connection,
-    ) -> Result<Vec<(ObjectId, String)>, Error> {
+    pub(crate) fn read_defects(connection: &mut Connection) -> Result<Vec<(ObjectId, String)>> {
         connection.json(include_str!("../sql/unprotected.sql"))
     }
 
     /// The groups whose publications have it, each with a token. The first is the one that counts.
-    pub(crate) fn published(&self, table: &'a Found) -> impl Iterator<Item = (GroupIndex, u64)> {
-        let group = |name: &String| {
-            self.rules
-                .all()
-                .find(|(_, selection)| own_name(&selection.group) == *name)
-        };
-        table
-            .publications
-            .iter()
-            .filter_map(move |(name, token)| Some((group(name)?.0, *token)))
+    pub(crate) fn published(
+        &self,
+        table: &'a FoundTable,
+    ) -> impl Iterator<Item = (GroupIndex, u64)> {
+        table.publications.iter().filter_map(|(name, token)| {
+            let mut groups = self.rules.all();
+            let (group, _) = groups.find(|(_, selection)| own_name(&selection.group) == *name)?;
+            Some((group, *token))
+        })
     }
 
     /// For a new table, what it is about to be.
-    pub(crate) fn journaling(&self, table: &Found) -> Journaling {
+    pub(crate) fn journaling(&self, table: &FoundTable) -> Journaling {
         let last_group = table.last_group.as_deref();
         let suspended_in = last_group
-            .and_then(|name| self.rules.index_of(name))
-            .filter(|_| table.is_suspended);
+            .filter(|_| table.is_suspended)
+            .and_then(|name| self.rules.index_of(name));
         let published_in = self.published(table).next().map(|(group, _)| group);
         match (published_in.or(suspended_in), last_group) {
             (Some(group), _) => Journaling::To(group),
@@ -119,11 +115,8 @@ impl<'a> Namespace<'a> {
     pub(crate) fn born(&self, group: GroupIndex) -> impl Iterator<Item = (ObjectId, u64)> {
         let name = &self.rules.get(group).group;
         self.tables.iter().filter_map(move |table| {
-            table
-                .born
-                .as_ref()
-                .filter(|(born_in, _)| born_in == name)
-                .map(|(_, token)| (table.id, *token))
+            let (born_in, token) = table.born.as_ref()?;
+            (born_in == name).then_some((table.id, *token))
         })
     }
 
@@ -139,7 +132,7 @@ impl<'a> Namespace<'a> {
         }
     }
 
-    pub(crate) fn listed_as(&self, table: &Found) -> Listed {
+    pub(crate) fn listed_as(&self, table: &FoundTable) -> Listed {
         let name = table.name();
         Listed {
             id: table.id,
@@ -150,19 +143,10 @@ impl<'a> Namespace<'a> {
 
     pub(crate) fn listed(&self, pattern: Option<&Pattern>) -> Vec<Listed> {
         let fits = |name: &ObjectName| pattern.is_none_or(|pattern| pattern.matches(name));
-        let mut listed: Vec<_> = self
-            .tables
-            .iter()
-            .filter(|table| fits(&table.name()))
-            .map(|table| self.listed_as(table))
-            .collect();
+        let fitting = self.tables.iter().filter(|table| fits(&table.name()));
+        let mut listed: Vec<_> = fitting.map(|table| self.listed_as(table)).collect();
         let name = ObjectName::table("pg_catalog.pg_largeobject".into());
-        if fits(&name)
-            && self
-                .defects
-                .iter()
-                .any(|(about, _)| *about == LARGE_OBJECTS)
-        {
+        if fits(&name) && self.defects.iter().any(|(id, _)| *id == LARGE_OBJECTS) {
             let standing =
                 self.standing(LARGE_OBJECTS, Journaling::To(self.rules.steward()), &name);
             listed.push(Listed {

@@ -6,13 +6,13 @@ use twinlog_journal::{CommitLsn, ObjectId};
 use crate::change::{Cell, Cells, TableChange};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Event<'a> {
+pub(crate) enum StreamEvent<'a> {
     /// Every commit before `wal_end` has been sent.
     Keepalive {
         wal_end: CommitLsn,
         wants_reply: bool,
     },
-    /// A transaction that has committed is sent whole.
+    /// A transaction that has committed is sent in one piece.
     Begin {
         xid: u32,
     },
@@ -44,13 +44,13 @@ pub(crate) enum Event<'a> {
 }
 
 /// `None` if it is malformed.
-pub(crate) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
+pub(crate) fn parse(mut data: &[u8], in_chunk: bool) -> Option<StreamEvent<'_>> {
     let data = &mut data;
     if data.try_get_u8().ok()? == b'k' {
         let wal_end = CommitLsn(data.try_get_u64().ok()?);
         let _time = take(data, 8)?;
         let wants_reply = data.try_get_u8().ok()? != 0;
-        return Some(Event::Keepalive {
+        return Some(StreamEvent::Keepalive {
             wal_end,
             wants_reply,
         });
@@ -59,12 +59,12 @@ pub(crate) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
     let kind = data.try_get_u8().ok()?;
     let number = |data: &mut &[u8]| data.try_get_u32().ok();
     Some(match kind {
-        b'B' => Event::Begin {
+        b'B' => StreamEvent::Begin {
             xid: take(data, 16).and(number(data))?,
         },
-        b'S' => Event::StreamStart { xid: number(data)? },
-        b'E' => Event::StreamStop,
-        b'A' => Event::Abort {
+        b'S' => StreamEvent::StreamStart { xid: number(data)? },
+        b'E' => StreamEvent::StreamStop,
+        b'A' => StreamEvent::Abort {
             xid: number(data)?,
             subtransaction: number(data)?,
         },
@@ -75,7 +75,7 @@ pub(crate) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
                 None
             };
             let end = CommitLsn(take(data, 9).and(data.try_get_u64().ok())?);
-            Event::Commit {
+            StreamEvent::Commit {
                 xid,
                 end,
                 microseconds: data.try_get_i64().ok()?,
@@ -87,13 +87,13 @@ pub(crate) fn parse(mut data: &[u8], in_chunk: bool) -> Option<Event<'_>> {
                 return message(data);
             }
             let (object, change) = change(kind, data)?;
-            Event::Change {
+            StreamEvent::Change {
                 xid,
                 object,
                 change,
             }
         }
-        b'R' | b'Y' | b'O' => Event::Other,
+        b'R' | b'Y' | b'O' => StreamEvent::Other,
         _ => return None,
     })
 }
@@ -150,12 +150,12 @@ fn row<'a>(data: &mut &'a [u8]) -> Option<Cells<'a>> {
     Some(cells)
 }
 
-fn message<'a>(data: &mut &'a [u8]) -> Option<Event<'a>> {
+fn message<'a>(data: &mut &'a [u8]) -> Option<StreamEvent<'a>> {
     let is_transactional = data.try_get_u8().ok()? != 0;
     let _position = take(data, 8)?;
     let content = data.strip_prefix(b"twinlog\0").filter(|_| is_transactional);
     let content = content.and_then(|content| content.get(4..));
-    Some(content.map_or(Event::Other, Event::Message))
+    Some(content.map_or(StreamEvent::Other, StreamEvent::Message))
 }
 
 /// What must hold whatever the bytes: a change is no larger than its message, and is journaled as it is.
@@ -164,7 +164,7 @@ fn message<'a>(data: &mut &'a [u8]) -> Option<Event<'a>> {
 pub fn fuzz(data: &[u8]) {
     use twinlog_replicator::state_file::{decode, encode};
     for in_chunk in [false, true] {
-        if let Some(Event::Change { change, .. }) = parse(data, in_chunk) {
+        if let Some(StreamEvent::Change { change, .. }) = parse(data, in_chunk) {
             let payload = encode(&change);
             assert!(payload.len() <= 2 * data.len());
             assert_eq!(decode(&payload), Some(change));
@@ -186,7 +186,7 @@ mod tests {
             #[test]
             fn any_row_comes_back_and_no_part_of_it_parses(
                 values: Vec<Option<Vec<u8>>>,
-                cut: prop::sample::Index,
+                boundary: prop::sample::Index,
             ) {
                 let mut body = [&b"\0\0\0\x09N"[..], &(values.len() as u16).to_be_bytes()].concat();
                 for value in &values {
@@ -197,9 +197,9 @@ mod tests {
                 let cells = values.iter().map(|value| value.as_deref().map_or(Cell::Null, Cell::Text));
                 let change = TableChange::Insert(cells.collect());
     let data = streamed(b'I', &body);
-    let expected = Event::Change { xid: None, object: ObjectId(9), change };
+    let expected = StreamEvent::Change { xid: None, object: ObjectId(9), change };
                 prop_assert_eq!(parse(&data, false), Some(expected));
-                prop_assert_eq!(parse(&data[..cut.index(data.len())], false), None);
+                prop_assert_eq!(parse(&data[..boundary.index(data.len())], false), None);
             }
 
             #[test]
@@ -235,7 +235,7 @@ mod tests {
             old: Some(vec![Cell::Text(b"a")]),
             new: vec![Cell::Null, Cell::Unchanged, Cell::Text(b"bc")],
         };
-        let expected = Some(Event::Change {
+        let expected = Some(StreamEvent::Change {
             xid: Some(7),
             object: ObjectId(9),
             change,

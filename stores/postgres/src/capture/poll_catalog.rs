@@ -7,14 +7,14 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, Code, Listed, ObjectState, Problems, first_few};
 
 use super::fingerprint::{Fingerprints, Urgency};
-use super::members::{Straddlers, journal_changes};
+use super::members::{EarlierWriters, journal_changes};
 use super::migration::send_roles;
 use super::namespace::Namespace;
 use super::publish::publish_new;
-use super::state::Shared;
+use super::state::Capture;
 use super::{boundary, setup, wal_bound};
-use crate::Error;
 use crate::client::{Connection, Purpose};
+use crate::{Error, Result};
 
 /// Between two looks at what changes with no commit in the stream. It is longer where a look takes long.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -22,12 +22,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// The pause is this many times what the last look took.
 const PAUSE_FACTOR: u32 = 100;
 
-pub(crate) struct Survey {
+pub(crate) struct CatalogPoller {
     /// Dropped after any error.
     connection: Option<Connection>,
-    straddlers: Straddlers,
+    earlier_writers: EarlierWriters,
     fingerprints: Fingerprints,
-    wal_history: wal_bound::History,
+    wal_history: wal_bound::EarlierReviews,
     /// What could not be replicated at the last report.
     defects: Vec<(ObjectId, String)>,
     next_look: Instant,
@@ -35,13 +35,13 @@ pub(crate) struct Survey {
     prepared: Alarm,
 }
 
-impl Survey {
+impl CatalogPoller {
     pub(crate) fn new(problems: &Problems) -> Self {
         Self {
             connection: None,
-            straddlers: Straddlers::default(),
+            earlier_writers: EarlierWriters::default(),
             fingerprints: Fingerprints::default(),
-            wal_history: wal_bound::History::default(),
+            wal_history: wal_bound::EarlierReviews::default(),
             defects: Vec::new(),
             next_look: Instant::now() + SHORTEST_PAUSE,
             unprotected: problems.alarm(Code::Unprotected),
@@ -51,43 +51,43 @@ impl Survey {
 
     fn with_connection<T>(
         &mut self,
-        shared: &Shared,
-        work: impl FnOnce(&mut Self, &mut Connection) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+        capture: &Capture,
+        work: impl FnOnce(&mut Self, &mut Connection) -> Result<T>,
+    ) -> Result<T> {
         let connection = self.connection.take();
-        let mut connection = connection.map_or_else(|| shared.connect(Purpose::Queries), Ok)?;
+        let mut connection = connection.map_or_else(|| capture.connect(Purpose::Queries), Ok)?;
         let done = work(self, &mut connection)?;
         self.connection = Some(connection);
         Ok(done)
     }
 
     /// False if a table still waits for the start of its journaling.
-    pub(crate) fn run(&mut self, shared: &Shared) -> Result<bool, Error> {
-        self.with_connection(shared, |survey, connection| {
-            require_same_setup(shared, connection)?;
+    pub(crate) fn run(&mut self, capture: &Capture) -> Result<bool> {
+        self.with_connection(capture, |poller, connection| {
+            require_same_setup(capture, connection)?;
             setup::unlog_own_tables(connection)?;
-            refresh_stale_views(shared, connection)?;
-            let (namespace, is_published) = publish_new(shared, connection)?;
+            refresh_stale_views(capture, connection)?;
+            let (namespace, is_published) = publish_new(capture, connection)?;
             let is_journaled =
-                journal_changes(shared, connection, &namespace, &mut survey.straddlers)?;
-            if !shared.takes_snapshots() {
-                shared.sequences.lock().journal_all(shared, connection)?;
-                send_roles(shared, connection)?;
+                journal_changes(capture, connection, &namespace, &mut poller.earlier_writers)?;
+            if capture.mode().journals_changes() {
+                capture.sequences.lock().journal_all(capture, connection)?;
+                send_roles(capture, connection)?;
             }
-            survey.report(shared, &namespace);
-            survey.defects = namespace.defects;
+            poller.report(capture, &namespace);
+            poller.defects = namespace.defects;
             Ok(is_published && is_journaled)
         })
     }
 
     /// As `run`, and every commit so far is then in the journal, as is any call to verify the schema.
-    pub(crate) fn settle(&mut self, shared: &Shared) -> Result<bool, Error> {
-        let is_done = self.run(shared)?;
-        self.with_connection(shared, |survey, connection| {
-            if !shared.takes_snapshots() {
-                (survey.fingerprints).review(shared, connection, Urgency::Now)?;
+    pub(crate) fn settle(&mut self, capture: &Capture) -> Result<bool> {
+        let is_done = self.run(capture)?;
+        self.with_connection(capture, |poller, connection| {
+            if capture.mode().journals_changes() {
+                (poller.fingerprints).review(capture, connection, Urgency::Now)?;
             }
-            boundary::until_journaled(shared, connection, None)
+            boundary::until_journaled(capture, connection, None)
         })?;
         Ok(is_done)
     }
@@ -99,44 +99,44 @@ impl Survey {
         }
     }
 
-    pub(crate) fn poll_roles(&mut self, shared: &Shared) -> Result<(), Error> {
-        if shared.takes_snapshots() {
+    pub(crate) fn poll_roles(&mut self, capture: &Capture) -> Result<()> {
+        if !capture.mode().journals_changes() {
             return Ok(());
         }
-        self.with_connection(shared, |_, connection| send_roles(shared, connection))
+        self.with_connection(capture, |_, connection| send_roles(capture, connection))
     }
 
     /// Looks, if that is due, at what can change with no commit in the stream.
-    pub(crate) fn look_around(&mut self, shared: &Shared) -> Result<(), Error> {
+    pub(crate) fn poll_unstreamed(&mut self, capture: &Capture) -> Result<()> {
         let began = Instant::now();
-        if began < self.next_look || shared.takes_snapshots() {
+        if began < self.next_look || !capture.mode().journals_changes() {
             return Ok(());
         }
-        let looked = self.with_connection(shared, |survey, connection| {
-            if shared.group == shared.rules().steward() {
+        let looked = self.with_connection(capture, |poller, connection| {
+            if capture.is_owner_group() {
                 // A slot grows most while capture fails.
-                wal_bound::review(connection, &mut survey.wal_history)?;
-                survey.report_prepared(connection)?;
+                wal_bound::review(connection, &mut poller.wal_history)?;
+                poller.report_prepared(connection)?;
             }
-            if !shared.flow.lock().is_streaming {
+            if !capture.flow.lock().is_streaming {
                 return Ok(());
             }
-            require_same_setup(shared, connection)?;
-            shared.sequences.lock().journal_all(shared, connection)?;
-            if Namespace::read_defects(connection)? != survey.defects {
-                shared.flow.lock().has_news = true;
+            require_same_setup(capture, connection)?;
+            capture.sequences.lock().journal_all(capture, connection)?;
+            if Namespace::read_defects(connection)? != poller.defects {
+                capture.flow.lock().has_news = true;
             }
-            (survey.fingerprints).review(shared, connection, Urgency::OnceQuiet)
+            (poller.fingerprints).review(capture, connection, Urgency::OnceQuiet)
         });
         self.next_look =
             began + (began.elapsed() * PAUSE_FACTOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         looked
     }
 
-    fn report_prepared(&self, connection: &mut Connection) -> Result<(), Error> {
-        let old: Vec<String> = connection.json(
-            "SELECT to_json(ARRAY(SELECT gid FROM pg_prepared_xacts \
-             WHERE database = current_database() AND prepared < now() - interval '10s' ORDER BY prepared))",
+    fn report_prepared(&self, connection: &mut Connection) -> Result<()> {
+        let old: Vec<String> = connection.list(
+            "SELECT gid FROM pg_prepared_xacts \
+             WHERE database = current_database() AND prepared < now() - interval '10s' ORDER BY prepared",
         )?;
         match first_few(old.iter().map(|name| format!("{name:?}"))) {
             all if all.is_empty() => self.prepared.clear(),
@@ -148,20 +148,23 @@ impl Survey {
         Ok(())
     }
 
-    fn report(&self, shared: &Shared, namespace: &Namespace<'_>) {
+    fn report(&self, capture: &Capture, namespace: &Namespace<'_>) {
         let listed = namespace.listed(None);
-        shared.database.errors.show(shared.rules(), &listed);
-        let unprotected = listed
-            .into_iter()
-            .filter_map(|Listed { name, standing, .. }| {
-                let is_ours = standing.state == ObjectState::Unprotected
-                    && standing.group.as_deref() == Some(shared.name());
-                Some(name + standing.reason.filter(|_| is_ours)?.strip_prefix("it")?)
-            });
-        let general = namespace
-            .general_defects()
-            .filter(|_| shared.group == shared.rules().steward());
-        match first_few(unprotected.chain(general)).replace(char::is_control, " ") {
+        capture.database.errors.show(capture.rules(), &listed);
+        let mut findings = Vec::new();
+        for Listed { name, standing, .. } in listed {
+            if standing.state == ObjectState::Unprotected
+                && standing.group.as_deref() == Some(capture.name())
+                && let Some(reason) = standing.reason
+                && let Some(predicate) = reason.strip_prefix("it")
+            {
+                findings.push(name + predicate);
+            }
+        }
+        if capture.is_owner_group() {
+            findings.extend(namespace.general_defects());
+        }
+        match first_few(findings).replace(char::is_control, " ") {
             all if all.is_empty() => self.unprotected.clear(),
             all => self
                 .unprotected
@@ -170,10 +173,9 @@ impl Survey {
     }
 }
 
-fn refresh_stale_views(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
-    if shared.group == shared.rules().steward() && !shared.is_fenced() {
-        let failures: Vec<String> =
-            connection.json("SELECT to_json(ARRAY(SELECT twinlog.refresh_stale_views()))")?;
+fn refresh_stale_views(capture: &Capture, connection: &mut Connection) -> Result<()> {
+    if capture.is_owner_group() && !capture.is_fenced() {
+        let failures: Vec<String> = connection.list("SELECT twinlog.refresh_stale_views()")?;
         for failure in failures {
             tracing::warn!(
                 "a materialized view keeps its earlier rows, so refresh it by hand: {failure:?}"
@@ -184,21 +186,17 @@ fn refresh_stale_views(shared: &Shared, connection: &mut Connection) -> Result<(
 }
 
 /// Has the set-up done again if twinlog's triggers or the publication are not the ones that it left.
-fn require_same_setup(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
-    if shared.takes_snapshots() {
+fn require_same_setup(capture: &Capture, connection: &mut Connection) -> Result<()> {
+    if !capture.mode().journals_changes() {
         return Ok(());
     }
-    let flow = shared.flow.lock();
+    let flow = capture.flow.lock();
     let known = (flow.watcher, flow.publication);
     drop(flow);
-    if known
-        != (
-            setup::watcher(connection)?,
-            setup::publication(shared, connection)?,
-        )
-    {
-        shared.update_flow(|flow| flow.is_stale = true);
-        return Err(Error::Interrupted);
+    let watcher = setup::watcher(connection)?;
+    if known != (watcher, setup::publication(capture, connection)?) {
+        capture.update_flow(|flow| flow.is_stale = true);
+        return Err(Error::Stale);
     }
     Ok(())
 }

@@ -2,94 +2,93 @@
 
 use std::time::{Duration, Instant};
 
-use twinlog_replicator::{GroupIndex, Journaling, JournalingCommand, Listed};
+use twinlog_replicator::{CaptureMode, GroupIndex, Journaling, JournalingCommand, Listed};
 
-use super::namespace::{Found, Namespace};
-use super::state::Shared;
-use crate::Error;
+use super::namespace::{FoundTable, Namespace};
+use super::state::Capture;
 use crate::catalog::{Catalog, SENDS_GENERATED, own_name};
-use crate::client::{Connection, Interrupt, Purpose, literal};
+use crate::client::{Connection, Interrupt, Purpose, bind, literal, text_array};
 use crate::describe::remember_names;
 use crate::error::code;
+use crate::{Error, Result};
 
 /// While it waits for a lock, the application's own statements queue behind it.
 const LOCK_WAIT: &str = "200ms";
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 const ORDER_WAIT: Duration = Duration::from_secs(30);
 
-/// Puts a table into one group's publication, or into none. With no `record`, it counts as new again.
+/// What the database is to remember of a table.
+enum Note {
+    /// Nothing, so it counts as new again.
+    Forget,
+    /// The group that has had it last, if any.
+    LastGroup(Option<GroupIndex>),
+}
+
+/// The statements that put a table into one group's publication, or into none.
 fn assignment(
-    shared: &Shared,
+    capture: &Capture,
     namespace: &Namespace<'_>,
-    table: &Found,
+    table: &FoundTable,
     to: Option<GroupIndex>,
-    record: Option<Option<GroupIndex>>,
+    note: Note,
 ) -> String {
-    let id = table.id;
-    let name = &table.sql_name;
-    let group_name = |group| &shared.rules().get(group).group;
+    let FoundTable { id, sql_name, .. } = table;
+    let group_name = |group| &capture.rules().get(group).group;
+    let alter = |group, verb: &str| {
+        let publication = own_name(group_name(group));
+        format!("ALTER PUBLICATION {publication} {verb} TABLE ONLY {sql_name};")
+    };
     let mut sql = String::new();
-    for (group, _) in namespace
-        .published(table)
-        .filter(|&(group, _)| Some(group) != to)
-    {
-        sql += &format!(
-            "ALTER PUBLICATION {} DROP TABLE ONLY {name};",
-            own_name(group_name(group))
-        );
+    for (group, _) in namespace.published(table) {
+        if Some(group) != to {
+            sql += &alter(group, "DROP");
+        }
     }
     if let Some(group) = to {
-        if table.lacks_identity && !shared.settings().takes_snapshots[group.get()] {
+        if table.lacks_identity && capture.mode_of(group).journals_changes() {
             sql += &format!("SELECT twinlog.give_identity({id});");
         }
         if namespace.published(table).all(|(other, _)| other != group) {
-            sql += &format!(
-                "ALTER PUBLICATION {} ADD TABLE ONLY {name};",
-                own_name(group_name(group))
-            );
+            sql += &alter(group, "ADD");
         }
     }
-    sql + &match record.map(|group| group.map_or("NULL".into(), |group| literal(group_name(group))))
-    {
-        Some(group) => format!(
-            "SELECT twinlog.note('table', '{id}', \
-             coalesce(twinlog.noted('table', '{id}') - 'is_suspended', '{{}}') || jsonb_build_object('group', {group}));"
+    let value = match note {
+        Note::Forget => "NULL".into(),
+        Note::LastGroup(group) => format!(
+            "coalesce(twinlog.noted('table', '{id}') - 'is_suspended', '{{}}') || jsonb_build_object('group', {})",
+            group.map_or("NULL".into(), |group| literal(group_name(group)))
         ),
-        None => format!("SELECT twinlog.note('table', '{id}', NULL);"),
-    }
+    };
+    sql + &format!("SELECT twinlog.note('table', '{id}', {value});")
 }
 
 /// The statements that are still to be run, for a table each.
-pub(crate) fn pending(shared: &Shared, namespace: &Namespace<'_>) -> Vec<String> {
-    let due = |table: &Found| {
-        let group = namespace.journaling(table).group();
-        let published = namespace.published(table).next();
-        let Some(selection) = group.map(|group| shared.rules().get(group)) else {
+pub(crate) fn pending(capture: &Capture, namespace: &Namespace<'_>) -> Vec<String> {
+    let rules = capture.rules();
+    let due = |table: &FoundTable| {
+        let assign = |to, note| assignment(capture, namespace, table, to, note);
+        let Some(group) = namespace.journaling(table).group() else {
             // No rule reaches an excluded table, so it stays new.
-            let is_excluded = shared
-                .rules()
-                .all()
-                .any(|(_, selection)| selection.excludes(&table.name()));
-            return ((!table.is_known || table.is_orphan(shared.rules())) && !is_excluded)
-                .then(|| assignment(shared, namespace, table, None, Some(None)));
+            let is_due = (!table.is_known || table.is_orphan(rules)) && !table.is_excluded(rules);
+            return is_due.then(|| assign(None, Note::LastGroup(None)));
         };
+        let selection = rules.get(group);
+        let publications = namespace.published(table).count();
         if selection.excludes(&table.name()) || !table.is_publishable {
-            return published.map(|_| assignment(shared, namespace, table, None, None));
+            return (publications > 0).then(|| assign(None, Note::Forget));
         }
-        let lacks_identity = table.lacks_identity
-            && group.is_some_and(|group| !shared.settings().takes_snapshots[group.get()]);
+        let lacks_identity = table.lacks_identity && capture.mode_of(group).journals_changes();
         let is_recorded = table.last_group.as_ref() == Some(&selection.group);
         // One that an administrator has put into two publications stays in both.
-        let others_stay = namespace.published(table).count() > 1;
-        (published.is_none() || lacks_identity || !is_recorded)
-            .then(|| assignment(shared, namespace, table, group, Some(group)))
-            .filter(|_| !others_stay)
+        let is_due = publications == 0 || (publications == 1 && (lacks_identity || !is_recorded));
+        is_due.then(|| assign(Some(group), Note::LastGroup(Some(group))))
     };
     namespace.tables.iter().filter_map(due).collect()
 }
 
 /// False if a table's lock could not be had.
-fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool, Error> {
+fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool> {
     let mut is_done = true;
     for statements in all {
         match connection.run(&format!(
@@ -102,7 +101,7 @@ fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool, Error> 
             {
                 is_done = false
             }
-            other => drop(other?),
+            other => other?,
         }
     }
     Ok(is_done)
@@ -110,12 +109,12 @@ fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool, Error> 
 
 /// Gives each new table its journal, as far as that needs no waiting. Also says whether that was all.
 pub(crate) fn publish_new<'a>(
-    shared: &'a Shared,
+    capture: &'a Capture,
     connection: &mut Connection,
-) -> Result<(Namespace<'a>, bool), Error> {
-    let _alone = shared.database.changing.lock();
-    let namespace = Namespace::read(shared.rules(), connection)?;
-    let pending = pending(shared, &namespace);
+) -> Result<(Namespace<'a>, bool)> {
+    let _alone = capture.database.changing.lock();
+    let namespace = Namespace::read(capture.rules(), connection)?;
+    let pending = pending(capture, &namespace);
     if pending.is_empty() {
         return Ok((namespace, true));
     }
@@ -123,90 +122,77 @@ pub(crate) fn publish_new<'a>(
         "SELECT twinlog.note('table', relid::text, NULL) FROM twinlog.known WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relid)",
     )?;
     let is_done = run_each(connection, &pending)?;
-    Ok((Namespace::read(shared.rules(), connection)?, is_done))
+    Ok((Namespace::read(capture.rules(), connection)?, is_done))
 }
 
 /// Makes every group's publication, since a new table may belong to any of them.
-pub(crate) fn make_publications(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
-    let _alone = shared.database.changing.lock();
-    let names: Vec<_> = shared
-        .rules()
-        .all()
-        .map(|(_, selection)| literal(&selection.group))
-        .collect();
-    for (group, selection) in shared.rules().all() {
+pub(crate) fn make_publications(capture: &Capture, connection: &mut Connection) -> Result<()> {
+    let _alone = capture.database.changing.lock();
+    let rules = capture.rules();
+    for (group, selection) in rules.all() {
         let name = own_name(&selection.group);
-        let takes_snapshots = shared.settings().takes_snapshots[group.get()];
-        let actions = if takes_snapshots {
-            ""
-        } else {
-            "insert, update, delete, truncate"
+        let (kind, actions) = match capture.mode_of(group) {
+            CaptureMode::Journal => ("journals", "insert, update, delete, truncate"),
+            CaptureMode::Snapshot { .. } => ("lists", ""),
         };
         let mut options = format!("publish = '{actions}', publish_via_partition_root = false");
         if connection.version >= SENDS_GENERATED {
             options += ", publish_generated_columns = stored";
         }
-        let existing = connection.text(&format!(
-            "SELECT CASE WHEN pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot \
-             AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's' THEN 'journals' \
-             WHEN NOT (pubinsert OR pubupdate OR pubdelete OR pubtruncate) THEN 'lists' ELSE 'other' END \
-             FROM pg_publication AS p WHERE pubname = '{name}'"
-        ))?;
-        let others: Vec<_> = names
-            .iter()
-            .filter(|other| **other != names[group.get()])
-            .map(String::as_str)
-            .collect();
-        connection.run(&match existing {
-            Some(_) if group != shared.group => String::new(),
+        let query = include_str!("../sql/publication_kind.sql");
+        let others = rules.all().filter(|(other, _)| *other != group);
+        let sql = match connection.text(&bind(query, &[&literal(&name)]))? {
+            Some(_) if group != capture.group => String::new(),
             // Altering it would wait for any open transaction that has made a table.
-Some(does) if does == if takes_snapshots { "lists" } else { "journals" } => "SELECT twinlog.keep_updatable()".into(),
-Some(_) => format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.keep_updatable()"),
+            Some(found) if found == kind => "SELECT twinlog.keep_updatable()".into(),
+            Some(_) => {
+                format!("ALTER PUBLICATION {name} SET ({options}); SELECT twinlog.keep_updatable()")
+            }
             // At a group's first start, all that no other group has had is new.
             None => format!(
-                "CREATE PUBLICATION {name} WITH ({options}); SELECT twinlog.note('table', relid::text, NULL) FROM twinlog.known WHERE coalesce(group_name, '') <> ALL (ARRAY[{}]::text[])",
-                others.join(", ") ), })?;
-        let is_heir = !takes_snapshots
-            && !shared.rules().reads_names()
-            && shared.rules().default_journal() == Journaling::To(group);
+                "CREATE PUBLICATION {name} WITH ({options}); SELECT twinlog.note('table', relid::text, NULL) \
+                 FROM twinlog.known WHERE coalesce(group_name, '') <> ALL ({})",
+                text_array(others.map(|(_, other)| &other.group))
+            ),
+        };
+        connection.run(&sql)?;
+        // The default group, which the database notes as `heir`, gets a new table from the very
+        // statement that makes it.
+        let is_default_group = capture.mode_of(group).journals_changes()
+            && !rules.reads_names()
+            && rules.default_journal() == Journaling::To(group);
         connection.run(&format!(
-            "SELECT twinlog.note('heir', {}, to_jsonb(nullif({is_heir}, false)))",
-            names[group.get()]
+            "SELECT twinlog.note('heir', {}, to_jsonb(nullif({is_default_group}, false)))",
+            literal(&selection.group)
         ))?;
     }
     Ok(())
 }
 
 pub(crate) fn publish(
-    shared: &Shared,
+    capture: &Capture,
     connection: &mut Connection,
     interrupt: &Interrupt,
-) -> Result<(), Error> {
-    make_publications(shared, connection)?;
-    while !publish_new(shared, connection)?.1 {
-        if !shared.rest(BETWEEN_TRIES) || interrupt() {
+) -> Result<()> {
+    make_publications(capture, connection)?;
+    while !publish_new(capture, connection)?.1 {
+        if !capture.rest(BETWEEN_TRIES) || interrupt() {
             return Err(Error::Interrupted);
         }
     }
-    retire_groups(shared, connection)?;
-    remember_names(shared.state_directory(), &Catalog::read(connection)?)
+    retire_groups(capture, connection)?;
+    remember_names(capture.state_directory(), &Catalog::read(connection)?)
 }
 
 /// The slot of a group that has been taken out of the configuration would keep WAL.
-fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Error> {
-    let _alone = shared.database.changing.lock();
-    let recorded: Vec<String> =
-        connection.json("SELECT coalesce(json_agg(name), '[]') FROM twinlog.groups")?;
-    for group in recorded
-        .iter()
-        .filter(|group| shared.rules().index_of(group).is_none())
-    {
+fn retire_groups(capture: &Capture, connection: &mut Connection) -> Result<()> {
+    let _alone = capture.database.changing.lock();
+    let rules = capture.rules();
+    let mut retired: Vec<String> = connection.list("SELECT name FROM twinlog.groups")?;
+    retired.retain(|group| rules.index_of(group).is_none());
+    for group in &retired {
         let name = own_name(group);
-        if shared
-            .rules()
-            .all()
-            .all(|(_, selection)| own_name(&selection.group) != name)
-        {
+        if rules.all().all(|(_, other)| own_name(&other.group) != name) {
             connection.run(&format!(
                 "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots \
                  WHERE slot_name = '{name}_' || datoid AND database = current_database(); \
@@ -225,34 +211,27 @@ fn retire_groups(shared: &Shared, connection: &mut Connection) -> Result<(), Err
     Ok(())
 }
 
-pub(crate) fn execute(shared: &Shared, order: &JournalingCommand) -> Result<Vec<Listed>, Error> {
-    let mut connection = shared.connect(Purpose::Queries)?;
+pub(crate) fn execute(capture: &Capture, order: &JournalingCommand) -> Result<Vec<Listed>> {
+    let mut connection = capture.connect(Purpose::Queries)?;
     let began = Instant::now();
     let mut changed = None;
     loop {
-        let alone = shared.database.changing.lock();
-        let namespace = Namespace::read(shared.rules(), &mut connection)?;
+        let alone = capture.database.changing.lock();
+        let namespace = Namespace::read(capture.rules(), &mut connection)?;
         let mut listed = Vec::new();
         let mut statements = Vec::new();
-        for table in namespace
-            .tables
-            .iter()
-            .filter(|table| table.is_publishable && order.covers(&table.name()))
-        {
+        for table in &namespace.tables {
+            let name = table.name();
             let now = namespace.journaling(table);
-            if let Some(to) = shared
-                .rules()
-                .decide(order.action, shared.group, &table.name(), now)
-                .map(Journaling::group)
+            if table.is_publishable
+                && order.covers(&name)
+                && let Some(to) = capture
+                    .rules()
+                    .decide(order.action, capture.group, &name, now)
             {
+                let note = Note::LastGroup(Some(capture.group));
                 listed.push(namespace.listed_as(table));
-                statements.push(assignment(
-                    shared,
-                    &namespace,
-                    table,
-                    to,
-                    Some(Some(shared.group)),
-                ));
+                statements.push(assignment(capture, &namespace, table, to.group(), note));
             }
         }
         let changed = changed.get_or_insert(listed);
@@ -260,7 +239,7 @@ pub(crate) fn execute(shared: &Shared, order: &JournalingCommand) -> Result<Vec<
             return Ok(std::mem::take(changed));
         }
         drop(alone);
-        if began.elapsed() > ORDER_WAIT || !shared.rest(BETWEEN_TRIES) {
+        if began.elapsed() > ORDER_WAIT || !capture.rest(BETWEEN_TRIES) {
             return Err(Error::Failed(
                 "a table stays locked by another transaction; end that, and run this again".into(),
             ));

@@ -1,21 +1,40 @@
 //! Journals the states of sequences, which the stream never has.
 //!
 //! They are read before each batch of commits is journaled. So a backup that has a row also has
-//! its sequence past that row's value. The survey reads them too, for those that move with no commit.
+//! its sequence past that row's value. A poll of the catalog reads them too, for those that move with no commit.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use serde::Deserialize;
 use twinlog_journal::{CommitLsn, Cycle, ObjectId};
 
 use super::migration::Migration;
-use super::state::Shared;
-use super::stream::append;
-use crate::Error;
+use super::state::Capture;
+use crate::Result;
 use crate::change::{SequenceState, TableChange};
 use crate::client::Connection;
 
-/// Its id, its table's, its last value and whether that has been given out.
-type Row = (ObjectId, ObjectId, Option<i64>, bool);
+/// As `sql/sequences.sql` gives it, which is as an array in this order.
+#[derive(Deserialize)]
+struct SequenceRow {
+    id: ObjectId,
+    /// 0 if it belongs to none.
+    table: ObjectId,
+    last_value: Option<i64>,
+    is_called: bool,
+}
+
+impl SequenceRow {
+    fn state(&self) -> Option<SequenceState> {
+        Some(SequenceState {
+            last_value: self.last_value?,
+            is_called: self.is_called,
+        })
+    }
+}
+
+const ALL: &str = "SELECT twinlog.sequences(skip_locked => false)";
+const UNLOCKED: &str = "SELECT twinlog.sequences(skip_locked => true)";
 
 #[derive(Default)]
 pub(crate) struct Sequences {
@@ -24,82 +43,47 @@ pub(crate) struct Sequences {
     /// They were read after every commit up to here.
     read_after: CommitLsn,
     is_empty: bool,
-    /// The next survey journals even those that have not changed.
+    /// The next poll journals even those that have not changed.
     restates: bool,
 }
 
-/// A sequence goes with its table, or else with the steward.
-fn is_carried(shared: &Shared, table: ObjectId) -> bool {
-    let mut groups = shared.rules().all().map(|(group, _)| group);
-    let carrier = groups.find(|group| {
-        shared.database.members[group.get()]
-            .lock()
-            .tables
-            .contains_key(&table)
-    });
-    carrier.unwrap_or(shared.rules().steward()) == shared.group
-}
-
-fn read(connection: &mut Connection, skip_locked: bool) -> Result<Vec<Row>, Error> {
-    connection.json(&format!(
-        "SELECT coalesce(json_agg(s), '[]') FROM twinlog.sequences({skip_locked}) AS s"
-    ))
+/// A sequence goes with its table, or else with the owner group.
+fn is_carried(capture: &Capture, table: ObjectId) -> bool {
+    let mut groups = capture.rules().all().map(|(group, _)| group);
+    let carrier = groups.find(|&group| capture.members(group).tables.contains_key(&table));
+    carrier.map_or(capture.is_owner_group(), |group| group == capture.group)
 }
 
 /// Each with whether this group carries it. It fails if one is locked, as by an open restart.
 pub(crate) fn read_all(
-    shared: &Shared,
+    capture: &Capture,
     connection: &mut Connection,
-) -> Result<Vec<(ObjectId, SequenceState, bool)>, Error> {
-    let state = |(id, table, value, is_called): Row| {
-        Some((
-            id,
-            SequenceState {
-                last_value: value?,
-                is_called,
-            },
-            is_carried(shared, table),
-        ))
-    };
-    Ok(read(connection, false)?
-        .into_iter()
-        .filter_map(state)
-        .collect())
+) -> Result<Vec<(ObjectId, SequenceState, bool)>> {
+    let rows: Vec<SequenceRow> = connection.list(ALL)?;
+    let state = |row: &SequenceRow| Some((row.id, row.state()?, is_carried(capture, row.table)));
+    Ok(rows.iter().filter_map(state).collect())
 }
 
 /// Those that this group carries, and that are not locked.
 pub(crate) fn read_carried(
-    shared: &Shared,
+    capture: &Capture,
     connection: &mut Connection,
-) -> Result<Vec<(ObjectId, SequenceState)>, Error> {
-    let carried = |(id, table, value, is_called): Row| {
-        let last_value = value.filter(|_| is_carried(shared, table))?;
-        Some((
-            id,
-            SequenceState {
-                last_value,
-                is_called,
-            },
-        ))
-    };
-    Ok(read(connection, true)?
-        .into_iter()
-        .filter_map(carried)
-        .collect())
+) -> Result<BTreeMap<ObjectId, SequenceState>> {
+    let mut rows: Vec<SequenceRow> = connection.list(UNLOCKED)?;
+    rows.retain(|row| is_carried(capture, row.table));
+    let state = |row: &SequenceRow| Some((row.id, row.state()?));
+    Ok(rows.iter().filter_map(state).collect())
 }
 
 impl Sequences {
-    fn journal(&mut self, shared: &Shared, rows: Vec<Row>) {
-        for (id, table, value, is_called) in rows {
-            let Some(state) = value.map(|last_value| SequenceState {
-                last_value,
-                is_called,
-            }) else {
-                continue;
-            };
-            if self.journaled.get(&id) != Some(&(table, state)) && is_carried(shared, table) {
-                self.journaled.insert(id, (table, state));
-                append(shared, id, None, &TableChange::Sequence(state));
+    fn journal(&mut self, capture: &Capture, rows: Vec<SequenceRow>) {
+        for row in rows {
+            if let Some(state) = row.state()
+                && self.journaled.get(&row.id) != Some(&(row.table, state))
+                && is_carried(capture, row.table)
+            {
+                self.journaled.insert(row.id, (row.table, state));
+                capture.append(row.id, None, &TableChange::Sequence(state));
             }
         }
     }
@@ -111,42 +95,42 @@ impl Sequences {
     /// Also those that have been set, and not used since.
     pub(crate) fn journal_all(
         &mut self,
-        shared: &Shared,
+        capture: &Capture,
         connection: &mut Connection,
-    ) -> Result<(), Error> {
-        let rows = read(connection, true)?;
-        let present = std::collections::HashSet::<_>::from_iter(rows.iter().map(|(id, ..)| *id));
+    ) -> Result<()> {
+        let rows: Vec<SequenceRow> = connection.list(UNLOCKED)?;
+        let present: HashSet<_> = rows.iter().map(|row| row.id).collect();
         let restates = std::mem::take(&mut self.restates);
         self.journaled
             .retain(|id, _| present.contains(id) && !restates);
         self.is_empty &= rows.is_empty();
-        self.journal(shared, rows);
+        self.journal(capture, rows);
         Ok(())
     }
 
     pub(crate) fn journal_before(
         &mut self,
-        shared: &Shared,
+        capture: &Capture,
         connection: &mut Connection,
         commit: CommitLsn,
         is_migration: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.is_empty &= !is_migration;
         if commit > self.read_after && !self.is_empty {
-            let rows: Vec<Row>;
+            let rows: Vec<SequenceRow>;
             (self.read_after, rows) = connection.json("SELECT twinlog.used_sequences()")?;
             self.is_empty = rows.is_empty();
-            self.journal(shared, rows);
+            self.journal(capture, rows);
         }
         Ok(())
     }
 
     /// What was journaled before a migration may have met no sequence, or been undone by its replay.
-    pub(crate) fn repeat_within(&mut self, shared: &Shared, cycle: Cycle, migration: &Migration) {
+    pub(crate) fn repeat_within(&mut self, capture: &Capture, cycle: Cycle, migration: &Migration) {
         let is_affected = |id| migration.has_rewritten || migration.relations.contains(&id);
         for (&id, &(table, state)) in &self.journaled {
             if is_affected(id) || is_affected(table) {
-                append(shared, id, Some(cycle), &TableChange::Sequence(state));
+                capture.append(id, Some(cycle), &TableChange::Sequence(state));
             }
         }
     }

@@ -5,20 +5,20 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, CommitLsn, Mark, ObjectId};
+use twinlog_journal::{Body, CommitLsn, Mark};
 
 use super::publish::publish;
 use super::slot::Slot;
-use super::state::Shared;
-use super::stream::{append, require_durable};
+use super::state::Capture;
 use super::{Alarms, standby, wal_bound};
 use crate::catalog::own_name;
-use crate::change::{Doubt, STORE, TableChange};
+use crate::change::{Doubt, STORE};
 use crate::client::{Connection, Purpose, literal};
 use crate::error::code;
 use crate::installed::Installed;
-use crate::{Error, Target};
+use crate::{Error, Result, Target};
 
+const IS_ANOTHER: &str = "is not the one that twinlog last replicated";
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 
 /// Tells a database from one that was made anew, restored or upgraded. It is stored.
@@ -41,29 +41,23 @@ pub(crate) struct Server {
     max_wal_senders: u32,
 }
 
-fn refusal(shared: &Shared, finding: &str) -> Error {
+fn refusal(capture: &Capture, finding: &str) -> Error {
     Error::Refused(format!(
         "the database {:?} {finding}. The backup is untouched. To make the backup match the \
          database as it is now, start once with `twinlog run --accept-database`",
-        shared.settings().target
+        capture.target()
     ))
 }
 
 /// Groups that do not know that they share a database would take each other's tables.
-fn require_one_name(shared: &Shared, server: &Server) -> Result<(), Error> {
-    static FIRST_GROUPS: Mutex<Vec<(Identity, String, String)>> = Mutex::new(Vec::new());
+fn require_one_name(capture: &Capture, server: &Server) -> Result<()> {
+    static FIRST_GROUPS: Mutex<Vec<((Identity, String), String)>> = Mutex::new(Vec::new());
     let mut known = FIRST_GROUPS.lock();
-    match known
-        .iter()
-        .find(|(identity, started, _)| (identity, started) == (&server.identity, &server.started))
-    {
-        None => known.push((
-            server.identity.clone(),
-            server.started.clone(),
-            shared.name().to_owned(),
-        )),
-        Some((.., other)) if shared.rules().index_of(other).is_some() => {}
-        Some((.., other)) => {
+    let this = (server.identity.clone(), server.started.clone());
+    match known.iter().find(|(database, _)| *database == this) {
+        None => known.push((this, capture.name().to_owned())),
+        Some((_, other)) if capture.rules().index_of(other).is_some() => {}
+        Some((_, other)) => {
             return Err(Error::Unsuitable(format!(
                 "group {other} reaches the same database by another name; give both the same \
                  `postgres`"
@@ -73,12 +67,12 @@ fn require_one_name(shared: &Shared, server: &Server) -> Result<(), Error> {
     Ok(())
 }
 
-pub(crate) fn read_server(connection: &mut Connection) -> Result<Server, Error> {
+pub(crate) fn read_server(connection: &mut Connection) -> Result<Server> {
     connection.json(include_str!("../sql/server.sql"))
 }
 
 impl Server {
-    fn require_writable(&self, target: &Target) -> Result<(), Error> {
+    fn require_writable(&self, target: &Target) -> Result<()> {
         match self.identity.timeline {
             Some(_) => Ok(()),
             None => Err(Error::Unsuitable(format!(
@@ -88,11 +82,11 @@ impl Server {
     }
 }
 
-pub(crate) fn require_writable(connection: &mut Connection, target: &Target) -> Result<(), Error> {
+pub(crate) fn require_writable(connection: &mut Connection, target: &Target) -> Result<()> {
     read_server(connection)?.require_writable(target)
 }
 
-pub(crate) fn require_no_backup(connection: &mut Connection, target: &Target) -> Result<(), Error> {
+pub(crate) fn require_no_backup(connection: &mut Connection, target: &Target) -> Result<()> {
     match Installed::read(connection)? {
         Some(installed) if installed.role != "primary" => Err(Error::Refused(format!(
             "the database {target:?} is a twinlog backup; correct `postgres`, or take over on its \
@@ -113,125 +107,112 @@ pub(crate) fn require_fit(
     connection: &mut Connection,
     target: &Target,
     groups: usize,
-) -> Result<(), Error> {
+) -> Result<()> {
     let server = read_server(connection)?;
     // A slot and a sender for each group, and one more while a copy begins.
     let needed = groups as u32 + 1;
     let ample = needed.max(5) * 2;
-    let fixes = [
-        (server.wal_level != "logical", "wal_level = logical".into()),
-        (
-            server.max_replication_slots < needed,
-            format!("max_replication_slots = {ample}"),
-        ),
-        (
-            server.max_wal_senders < needed,
-            format!("max_wal_senders = {ample}"),
-        ),
-    ];
-    let fixes = fixes.into_iter().filter(|(is_needed, _)| *is_needed);
-    match String::from_iter(fixes.map(|(_, setting)| format!(" ALTER SYSTEM SET {setting};"))) {
-        fixes if fixes.is_empty() => Ok(()),
-        fixes => Err(Error::Unsuitable(format!(
-            "the server at {} is not set up for logical decoding. Run there:{fixes} and then \
-             restart PostgreSQL",
-            target.server()
-        ))),
+    let mut fixes = String::new();
+    if server.wal_level != "logical" {
+        fixes += " ALTER SYSTEM SET wal_level = logical;";
     }
+    if server.max_replication_slots < needed {
+        fixes += &format!(" ALTER SYSTEM SET max_replication_slots = {ample};");
+    }
+    if server.max_wal_senders < needed {
+        fixes += &format!(" ALTER SYSTEM SET max_wal_senders = {ample};");
+    }
+    if fixes.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Unsuitable(format!(
+        "the server at {} is not set up for logical decoding. Run there:{fixes} and then \
+         restart PostgreSQL",
+        target.server()
+    )))
 }
 
 /// Leaves the database fenced or not, and commits waiting for a backup or not, as they are to be.
-pub(crate) fn connect(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Server), Error> {
-    let (mut connection, server) = connect_and_check(shared, slot)?;
-    if !shared.takes_snapshots() {
+pub(crate) fn connect(capture: &Capture, slot: &mut Slot) -> Result<(Connection, Server)> {
+    let (mut connection, server) = connect_and_check(capture, slot)?;
+    if capture.mode().journals_changes() {
         slot.check(&mut connection)?;
     }
     let has_slot = slot.confirmed().is_some();
-    let had_slot = std::mem::replace(&mut shared.flow.lock().has_slot, has_slot);
-    match &shared.sync_acks {
-        Some(sync_acks) if !had_slot || !has_slot => standby::set(
-            shared,
-            &mut connection,
-            has_slot && !sync_acks.is_degraded(),
-        )?,
-        None if !shared.database.has_standby => standby::stand_down(&mut connection)?,
+    let had_slot = std::mem::replace(&mut capture.flow.lock().has_slot, has_slot);
+    match &capture.sync_acks {
+        Some(sync_acks) if !had_slot || !has_slot => {
+            let is_wanted = has_slot && !sync_acks.is_degraded();
+            standby::set(capture, &mut connection, is_wanted)?;
+        }
+        None if !capture.database.has_standby => standby::stand_down(&mut connection)?,
         _ => {}
     }
-    Installed::add_group(&mut connection, shared.name())?;
-    shared.follow_fence(&mut connection)?;
+    Installed::add_group(&mut connection, capture.name())?;
+    capture.follow_fence(&mut connection)?;
     Ok((connection, server))
 }
 
 /// Changes nothing on the server.
-fn connect_and_check(shared: &Shared, slot: &mut Slot) -> Result<(Connection, Server), Error> {
-    let target = &shared.settings().target;
+fn connect_and_check(capture: &Capture, slot: &mut Slot) -> Result<(Connection, Server)> {
+    let target = capture.target();
     let mut connection =
-        shared
+        capture
             .connect(Purpose::Queries)
             .map_err(|error| match slot.identity() {
                 _ if !error.has_code(code::NO_SUCH_DATABASE) => error,
-                Some(_) => refusal(shared, "is gone"),
+                Some(_) => refusal(capture, "is gone"),
                 None => no_such_database(target),
             })?;
     let server = read_server(&mut connection)?;
     server.require_writable(target)?;
-    require_one_name(shared, &server)?;
-    if !shared.takes_snapshots() {
-        require_fit(&mut connection, target, shared.database.members.len())?;
+    require_one_name(capture, &server)?;
+    if capture.mode().journals_changes() {
+        require_fit(&mut connection, target, capture.database.members.len())?;
     }
-    if shared.sync_acks.is_some() {
+    if capture.sync_acks.is_some() {
         standby::require_free(&mut connection)?;
     }
     require_no_backup(&mut connection, target)?;
     let finding = match slot.identity() {
-        Some(known) if *known != server.identity => {
-            Some("is not the one that twinlog last replicated")
-        }
+        Some(known) if *known != server.identity => Some(IS_ANOTHER),
         _ if slot.confirmed() > Some(server.wal_end) || slot.has_gone_back(&mut connection)? => {
             Some("has gone back to an earlier state, or has lost the schema twinlog")
         }
         _ => None,
     };
-    if let Some(finding) = finding.filter(|_| !slot.may_change_database()) {
-        return Err(refusal(shared, finding));
+    if let Some(finding) = finding
+        && !slot.may_change_database
+    {
+        return Err(refusal(capture, finding));
     }
     slot.adopt(&server.identity, finding.is_some())?;
-    shared.flow.lock().identity = Some(server.identity.clone());
+    capture.flow.lock().identity = Some(server.identity.clone());
     Ok((connection, server))
 }
 
 /// Capture may not yet have noticed that the database has been replaced.
-pub(crate) fn require_same_database(
-    shared: &Shared,
-    connection: &mut Connection,
-) -> Result<(), Error> {
+pub(crate) fn require_same_database(capture: &Capture, connection: &mut Connection) -> Result<()> {
     let server = read_server(connection)?;
-    if shared.flow.lock().identity == Some(server.identity) {
-        Ok(())
-    } else {
-        Err(refusal(
-            shared,
-            "is not the one that twinlog last replicated",
-        ))
+    if capture.flow.lock().identity != Some(server.identity) {
+        return Err(refusal(capture, IS_ANOTHER));
     }
+    Ok(())
 }
 
 /// The oid of an event trigger, if every change to the schema leaves its mark in the stream.
-pub(crate) fn watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
+pub(crate) fn watcher(connection: &mut Connection) -> Result<Option<u32>> {
     connection.json("SELECT twinlog.watcher()::bigint")
 }
 
-pub(crate) fn publication(
-    shared: &Shared,
-    connection: &mut Connection,
-) -> Result<Option<u32>, Error> {
+pub(crate) fn publication(capture: &Capture, connection: &mut Connection) -> Result<Option<u32>> {
     connection.json(&format!(
         "SELECT oid::bigint FROM pg_publication WHERE pubname = '{}'",
-        own_name(shared.name())
+        own_name(capture.name())
     ))
 }
 
-pub(crate) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>, Error> {
+pub(crate) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>> {
     if watcher(connection)?.is_none() {
         connection.run("SELECT twinlog.watch_ddl(true)")?;
     }
@@ -240,43 +221,39 @@ pub(crate) fn require_watcher(connection: &mut Connection) -> Result<Option<u32>
 
 /// After a takeover, takes a backup's tables out of any publication FOR ALL TABLES. A reader of
 /// `twinlog.progress` only puts that off until the next call.
-pub(crate) fn unlog_own_tables(connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn unlog_own_tables(connection: &mut Connection) -> Result<()> {
     let sql =
         "SET LOCAL lock_timeout = '100ms'; SELECT twinlog.try('SELECT twinlog.set_logged(false)')";
-    connection.run(sql).map(drop)
+    connection.run(sql)
 }
 
 /// What a group with snapshots does in place of streaming.
-pub(crate) fn stand_by(
-    shared: &Shared,
-    slot: &mut Slot,
-    alarms: &Alarms,
-) -> Result<Infallible, Error> {
-    let (mut connection, _) = connect(shared, slot)?;
+pub(super) fn stand_by(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result<Infallible> {
+    let (mut connection, _) = connect(capture, slot)?;
     slot.give_up("the group has been taking snapshots")?;
     slot.remove(&mut connection)?;
-    publish(shared, &mut connection, &shared.interrupt())?;
-    shared.appender.append(Body::Mark(Mark::Gap(STORE)));
+    publish(capture, &mut connection, &capture.interrupt())?;
+    capture.appender.append(Body::Mark(Mark::Gap(STORE)));
     alarms.clear();
-    shared.update_flow(|flow| flow.is_streaming = true);
-    while shared.rest(PROBE_EVERY) {
-        shared.follow_fence(&mut connection)?;
+    capture.update_flow(|flow| flow.is_streaming = true);
+    while capture.rest(PROBE_EVERY) {
+        capture.follow_fence(&mut connection)?;
     }
     Err(Error::Interrupted)
 }
 
 pub(crate) fn install(
-    shared: &Shared,
+    capture: &Capture,
     connection: &mut Connection,
     slot: &mut Slot,
-) -> Result<(), Error> {
-    let _alone = shared.database.changing.lock();
+) -> Result<()> {
+    let _alone = capture.database.changing.lock();
     let watcher = require_watcher(connection)?;
     slot.require_watcher(watcher)?;
-    shared.flow.lock().watcher = watcher;
-    slot.require_publication(publication(shared, connection)?)?;
+    capture.flow.lock().watcher = watcher;
+    slot.require_publication(publication(capture, connection)?)?;
     wal_bound::review(connection, &mut Default::default())?;
-    let group = literal(shared.name());
+    let group = literal(capture.name());
     let (is_unverified, has_own_encoding): (bool, bool) = connection.json(&format!(
         "SELECT json_build_array(twinlog.noted('unverified', {group}) IS NOT NULL, twinlog.row_encoding() IS NOT NULL)"
     ))?;
@@ -285,19 +262,13 @@ pub(crate) fn install(
         slot.give_up("rows are journaled in the database's own encoding from now on")?;
     }
     if slot.confirmed().is_none() {
-        shared.flow.lock().has_slot = false;
+        capture.flow.lock().has_slot = false;
         // Before the new slot exists, so that no crash can leave it without its gap.
-        let gap = shared.appender.append(Body::Mark(Mark::Gap(STORE)));
-        require_durable(shared, gap)?;
+        let gap = capture.appender.append(Body::Mark(Mark::Gap(STORE)));
+        capture.require_durable(gap)?;
     }
     if is_unverified {
-        append(
-            shared,
-            ObjectId(0),
-            None,
-            &TableChange::Verify(Doubt::Everything),
-        );
-        require_durable(shared, shared.appender.written())?;
+        capture.call_for_verification(Doubt::Everything)?;
         connection.run(&format!("SELECT twinlog.note('unverified', {group}, NULL)"))?;
     }
     Ok(())

@@ -1,4 +1,7 @@
 //! The replication slot, and what this node has recorded of it.
+//!
+//! A slot is used only if the record proves that it has every commit that the journal lacks. On any doubt it
+//! is given up, which costs a gap and a copy.
 
 use std::path::PathBuf;
 
@@ -7,8 +10,8 @@ use twinlog_journal::CommitLsn;
 use twinlog_replicator::state_file;
 
 use super::setup::Identity;
-use super::state::Shared;
-use crate::Error;
+use super::state::Capture;
+use crate::Result;
 use crate::catalog::own_name;
 use crate::client::Connection;
 use crate::error::protocol;
@@ -22,8 +25,8 @@ struct Recorded {
     /// The journal has every commit up to here. It is recorded before the server is told, so a
     /// slot that is further on has been moved by someone else. Absent, there is no usable slot.
     confirmed: Option<CommitLsn>,
-    /// The least that `twinlog.tally` can be, in a database that has those commits.
-    tally: i64,
+    /// The least that the sequence `twinlog.tally` can be, in a database that has those commits.
+    commit_counter: i64,
     /// The oid of the event trigger that has been there for as long as the slot has.
     watcher: Option<u32>,
     /// The same, of the publication. From version 18 on, the server passes over one that is missing.
@@ -34,11 +37,11 @@ pub(crate) struct Slot {
     file: PathBuf,
     recorded: Recorded,
     prefix: String,
-    may_change_database: bool,
+    pub(crate) may_change_database: bool,
     /// Why the last slot was given up, until that has been reported.
     pub(crate) loss: Option<&'static str>,
     /// The server has failed to decode open transactions, so it is asked only for committed ones.
-    pub(crate) is_careful: bool,
+    pub(crate) commits_only: bool,
 }
 
 pub(crate) struct Created {
@@ -54,10 +57,10 @@ pub(crate) fn create(
     name: &str,
     kind: &str,
     snapshot: &str,
-) -> Result<Created, Error> {
+) -> Result<Created> {
     let command =
         format!("CREATE_REPLICATION_SLOT {name} {kind} LOGICAL pgoutput (SNAPSHOT '{snapshot}')");
-    let row = replication.run(&command)?.rows.pop().unwrap_or_default();
+    let row = replication.query(&command)?.rows.pop().unwrap_or_default();
     let text = |index: usize| str::from_utf8(row.get(index)?.as_ref()?).ok();
     let half = |digits| u64::from_str_radix(digits, 16).ok();
     let point = text(1)
@@ -70,42 +73,39 @@ pub(crate) fn create(
 }
 
 impl Slot {
-    pub(crate) fn load(shared: &Shared) -> Result<Self, Error> {
-        let file = shared.state_directory().join(FILE);
+    pub(crate) fn load(capture: &Capture) -> Result<Self> {
+        let file = capture.state_directory().join(FILE);
         Ok(Self {
             recorded: state_file::load(&file)?.unwrap_or_default(),
-            prefix: own_name(shared.name()),
-            may_change_database: shared.settings().accept_database,
+            prefix: own_name(capture.name()),
+            may_change_database: capture.database.is_accepted,
             loss: None,
-            is_careful: false,
+            commits_only: false,
             file,
         })
     }
 
     /// For a database that has just become the primary's, and has no slot yet.
     pub(crate) fn begin(
-        shared: &Shared,
+        capture: &Capture,
         identity: &Identity,
         watcher: Option<u32>,
         publication: Option<u32>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let recorded = Recorded {
             identity: Some(identity.clone()),
             watcher,
             publication,
             ..Recorded::default()
         };
-        state_file::save(&shared.state_directory().join(FILE), &recorded)?;
-        Self::load(shared)
+        state_file::save(&capture.state_directory().join(FILE), &recorded)?;
+        Self::load(capture)
     }
 
     /// Slots are named across the whole server, so it has the database's oid.
     pub(crate) fn name(&self) -> String {
-        format!(
-            "{}_{}",
-            self.prefix,
-            self.identity().map_or(0, |identity| identity.database)
-        )
+        let oid = self.identity().map_or(0, |identity| identity.database);
+        format!("{}_{oid}", self.prefix)
     }
 
     pub(crate) fn identity(&self) -> Option<&Identity> {
@@ -116,17 +116,14 @@ impl Slot {
         self.recorded.confirmed
     }
 
-    pub(crate) fn may_change_database(&self) -> bool {
-        self.may_change_database
-    }
-
     /// The operator's word holds for the first database that is reached, and for no later one.
-    pub(crate) fn adopt(&mut self, identity: &Identity, is_another: bool) -> Result<(), Error> {
-        self.record(Recorded {
-            identity: Some(identity.clone()),
-            confirmed: self.confirmed().filter(|_| !is_another),
-            tally: if is_another { 0 } else { self.recorded.tally },
-            ..self.recorded.clone()
+    pub(crate) fn adopt(&mut self, identity: &Identity, is_another: bool) -> Result<()> {
+        self.record(|recorded| {
+            recorded.identity = Some(identity.clone());
+            if is_another {
+                recorded.confirmed = None;
+                recorded.commit_counter = 0;
+            }
         })?;
         self.may_change_database = false;
         Ok(())
@@ -134,68 +131,55 @@ impl Slot {
 
     /// Whether the database lacks commits that it once had. The WAL's position cannot tell that,
     /// since a restored server soon writes past it.
-    pub(crate) fn has_gone_back(&self, connection: &mut Connection) -> Result<bool, Error> {
-        let tally = match connection.text("SELECT to_regclass('twinlog.tally')")? {
+    pub(crate) fn has_gone_back(&self, connection: &mut Connection) -> Result<bool> {
+        let commit_counter = match connection.text("SELECT to_regclass('twinlog.tally')")? {
             Some(_) => connection.json("SELECT last_value FROM twinlog.tally")?,
             None => 0,
         };
-        Ok(tally < self.recorded.tally)
+        Ok(commit_counter < self.recorded.commit_counter)
     }
 
     /// To be called after commits.
-    pub(crate) fn raise_tally(&mut self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn raise_commit_counter(&mut self, connection: &mut Connection) -> Result<()> {
         // The lock keeps another group from setting it back.
-        let tally = connection.json("SELECT pg_advisory_xact_lock('twinlog.tally'::regclass::int8); SELECT setval('twinlog.tally', last_value + 1) FROM twinlog.tally")?;
-        self.record(Recorded {
-            tally,
-            ..self.recorded.clone()
-        })
+        let commit_counter = connection.json("SELECT pg_advisory_xact_lock('twinlog.tally'::regclass::int8); SELECT setval('twinlog.tally', last_value + 1) FROM twinlog.tally")?;
+        self.record(|recorded| recorded.commit_counter = commit_counter)
     }
 
-    pub(crate) fn confirm(&mut self, position: CommitLsn) -> Result<(), Error> {
-        self.record(Recorded {
-            confirmed: Some(position),
-            ..self.recorded.clone()
-        })
+    pub(crate) fn confirm(&mut self, position: CommitLsn) -> Result<()> {
+        self.record(|recorded| recorded.confirmed = Some(position))
     }
 
     /// Gives the slot up unless `watcher` has been there all along.
-    pub(crate) fn require_watcher(&mut self, watcher: Option<u32>) -> Result<(), Error> {
+    pub(crate) fn require_watcher(&mut self, watcher: Option<u32>) -> Result<()> {
         if watcher.is_none() || watcher != self.recorded.watcher {
             self.give_up("twinlog's event triggers were dropped or disabled")?;
         }
-        self.record(Recorded {
-            watcher,
-            ..self.recorded.clone()
-        })
+        self.record(|recorded| recorded.watcher = watcher)
     }
 
     /// Gives the slot up unless that publication has been there all along.
-    pub(crate) fn require_publication(&mut self, publication: Option<u32>) -> Result<(), Error> {
+    pub(crate) fn require_publication(&mut self, publication: Option<u32>) -> Result<()> {
         if publication.is_none() || publication != self.recorded.publication {
             self.give_up("the publication was dropped")?;
         }
-        self.record(Recorded {
-            publication,
-            ..self.recorded.clone()
-        })
+        self.record(|recorded| recorded.publication = publication)
     }
 
-    pub(crate) fn remove(&self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn remove(&self, connection: &mut Connection) -> Result<()> {
         let name = self.name();
-        connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'")).map(drop)
+        connection.run(&format!("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = '{name}'"))
     }
 
-    pub(crate) fn give_up(&mut self, reason: &'static str) -> Result<(), Error> {
-        self.loss = self.confirmed().map(|_| reason).or(self.loss);
-        self.record(Recorded {
-            confirmed: None,
-            ..self.recorded.clone()
-        })
+    pub(crate) fn give_up(&mut self, reason: &'static str) -> Result<()> {
+        if self.confirmed().is_some() {
+            self.loss = Some(reason);
+        }
+        self.record(|recorded| recorded.confirmed = None)
     }
 
     /// Gives the slot up unless it has every commit that the journal lacks.
-    pub(crate) fn check(&mut self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn check(&mut self, connection: &mut Connection) -> Result<()> {
         let found: Option<(bool, Option<CommitLsn>)> = connection.json(&format!(
             "SELECT json_build_array(wal_status IS NOT DISTINCT FROM 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL, \
              confirmed_flush_lsn - '0/0') FROM pg_replication_slots AS s WHERE slot_name = '{}'",
@@ -217,14 +201,18 @@ impl Slot {
         &mut self,
         connection: &mut Connection,
         replication: &mut Connection,
-    ) -> Result<CommitLsn, Error> {
+    ) -> Result<CommitLsn> {
         self.remove(connection)?;
         let point = create(replication, &self.name(), "", "nothing")?.consistent_point;
-        self.raise_tally(connection)?;
-        self.confirm(point).map(|()| point)
+        self.raise_commit_counter(connection)?;
+        self.confirm(point)?;
+        Ok(point)
     }
 
-    fn record(&mut self, recorded: Recorded) -> Result<(), Error> {
+    /// Durable on return.
+    fn record(&mut self, change: impl FnOnce(&mut Recorded)) -> Result<()> {
+        let mut recorded = self.recorded.clone();
+        change(&mut recorded);
         if recorded != self.recorded {
             state_file::save(&self.file, &recorded)?;
             self.recorded = recorded;

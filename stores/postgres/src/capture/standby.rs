@@ -8,35 +8,34 @@ use std::time::{Duration, Instant};
 
 use twinlog_replicator::{Alarm, SyncAcks};
 
-use super::state::Shared;
+use super::state::Capture;
 use crate::catalog::own_name;
-use crate::client::{Connection, Purpose, never};
-use crate::{Error, fence};
+use crate::client::{Connection, Purpose};
+use crate::{Error, Result, fence};
 
 const POLL: Duration = Duration::from_millis(200);
 /// For a new setting to reach the server's processes.
 const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
 /// What capture's replication connection is called, which is its slot's name.
-fn name(group: &str, connection: &mut Connection) -> Result<String, Error> {
-    let oid = connection.text("SELECT oid FROM pg_database WHERE datname = current_database()")?;
-    Ok(format!("{}_{}", own_name(group), oid.unwrap_or_default()))
+fn name(group: &str, connection: &mut Connection) -> Result<String> {
+    let oid =
+        connection.string("SELECT oid FROM pg_database WHERE datname = current_database()")?;
+    Ok(format!("{}_{oid}", own_name(group)))
 }
 
-fn setting(connection: &mut Connection) -> Result<String, Error> {
-    Ok(connection
-        .text("SHOW synchronous_standby_names")?
-        .unwrap_or_default())
+fn setting(connection: &mut Connection) -> Result<String> {
+    connection.string("SHOW synchronous_standby_names")
 }
 
 /// Whether a setting names a slot of this database's, whatever its group.
-fn is_of_this_database(setting: &str, connection: &mut Connection) -> Result<bool, Error> {
+fn is_of_this_database(setting: &str, connection: &mut Connection) -> Result<bool> {
     let own = name("", connection)?;
     let (prefix, oid) = own.split_at(own_name("").len());
     Ok(setting.starts_with(prefix) && setting.ends_with(oid) && !setting.contains(','))
 }
 
-fn change(connection: &mut Connection, name: Option<&str>) -> Result<(), Error> {
+fn change(connection: &mut Connection, name: Option<&str>) -> Result<()> {
     let before = setting(connection)?;
     let began = Instant::now();
     connection.run(&match name {
@@ -58,21 +57,20 @@ fn change(connection: &mut Connection, name: Option<&str>) -> Result<(), Error> 
 }
 
 /// Whether commits wait for a group of this database.
-pub(crate) fn is_set(connection: &mut Connection) -> Result<bool, Error> {
+pub(crate) fn is_set(connection: &mut Connection) -> Result<bool> {
     is_of_this_database(&setting(connection)?, connection)
 }
 
 /// Lets commits go on without any group of this database.
-pub(crate) fn stand_down(connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn stand_down(connection: &mut Connection) -> Result<()> {
     if is_set(connection)? {
-        change(connection, None)
-    } else {
-        Ok(())
+        change(connection, None)?;
     }
+    Ok(())
 }
 
 /// The setting is the whole server's, so it can have only one owner.
-pub(crate) fn require_free(connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn require_free(connection: &mut Connection) -> Result<()> {
     match setting(connection)? {
         taken if taken.is_empty() || is_of_this_database(&taken, connection)? => Ok(()),
         taken => Err(Error::Unsuitable(format!(
@@ -84,22 +82,18 @@ pub(crate) fn require_free(connection: &mut Connection) -> Result<(), Error> {
 }
 
 /// Has commits wait for this group, or not.
-pub(crate) fn set(
-    shared: &Shared,
-    connection: &mut Connection,
-    is_wanted: bool,
-) -> Result<(), Error> {
-    let name = name(shared.name(), connection)?;
+pub(crate) fn set(capture: &Capture, connection: &mut Connection, is_wanted: bool) -> Result<()> {
+    let name = name(capture.name(), connection)?;
     if is_wanted != (setting(connection)? == name) {
         require_free(connection)?;
         change(connection, is_wanted.then_some(&name))?;
     }
-    shared.update_flow(|flow| flow.is_standby = is_wanted);
+    capture.update_flow(|flow| flow.is_standby = is_wanted);
     Ok(())
 }
 
 struct Watch<'a> {
-    shared: &'a Shared,
+    capture: &'a Capture,
     sync_acks: &'a SyncAcks,
     alarm: &'a Alarm,
     connection: Connection,
@@ -108,43 +102,40 @@ struct Watch<'a> {
 }
 
 /// Runs until capture stops.
-pub(crate) fn keep(shared: &Shared, sync_acks: &SyncAcks, alarm: &Alarm) {
+pub(crate) fn keep(capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) {
     let mut watch = None;
     loop {
         let open = || {
             Ok::<_, Error>(Watch {
-                connection: shared.connect(Purpose::Queries)?,
+                connection: capture.connect(Purpose::Queries)?,
                 waiting: HashMap::new(),
-                shared,
+                capture,
                 sync_acks,
                 alarm,
             })
         };
         let was_open = watch.is_some();
-        match watch
-            .take()
-            .map_or_else(open, Ok)
-            .and_then(|mut watch| watch.look().map(|()| watch))
-        {
+        let opened = watch.take().map_or_else(open, Ok);
+        match opened.and_then(|mut watch| watch.look().map(|()| watch)) {
             Ok(kept) => watch = Some(kept),
             // A server that is shutting down would wait for commits that no backup has.
             Err(error) if error.is_transient() => {
-                shared.update_flow(|flow| flow.is_stale |= was_open)
+                capture.update_flow(|flow| flow.is_stale |= was_open)
             }
             Err(Error::Interrupted) => {}
             Err(error) => alarm.raise(format!("commits do not wait for a backup: {error}")),
         }
-        if !shared.rest(POLL) {
+        if !capture.rest(POLL) {
             break;
         }
     }
-    if shared.flow.lock().awaits_restart {
+    if capture.flow.lock().awaits_restart {
         return;
     }
-    let connect = || Connection::open(&shared.settings().target, Purpose::Queries, &never());
+    let connect = || Connection::open_plain(capture.target());
     let leave = |mut connection| {
         // A commit that a fence has yet to cut off must not be let through.
-        if shared.is_fenced() {
+        if capture.is_fenced() {
             fence::raise(&mut connection, &connect)?;
         } else if sync_acks.timeout().is_none() {
             connection.run("SELECT pg_terminate_backend(pid, 2000) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND datname = current_database()")?;
@@ -159,41 +150,33 @@ pub(crate) fn keep(shared: &Shared, sync_acks: &SyncAcks, alarm: &Alarm) {
 }
 
 impl Watch<'_> {
-    fn look(&mut self) -> Result<(), Error> {
+    fn look(&mut self) -> Result<()> {
         let (waiting, is_caught_up): (Vec<String>, bool) = self.connection.json(&format!(
             "SELECT json_build_array(ARRAY(SELECT pid || ' ' || coalesce(backend_xid::text, '') FROM pg_stat_activity WHERE wait_event = 'SyncRep'), \
              EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming' AND starts_with(application_name, '{}_')))",
-            own_name(self.shared.name())
+            own_name(self.capture.name())
         ))?;
-        let since = |commit: String| {
-            (
-                self.waiting
-                    .get(&commit)
-                    .copied()
-                    .unwrap_or_else(Instant::now),
-                commit,
-            )
-        };
-        self.waiting = waiting
-            .into_iter()
-            .map(since)
-            .map(|(since, commit)| (commit, since))
-            .collect();
+        let earlier = std::mem::take(&mut self.waiting);
+        for commit in waiting {
+            let since = earlier.get(&commit).copied().unwrap_or_else(Instant::now);
+            self.waiting.insert(commit, since);
+        }
         let (was_standby, has_slot) = {
-            let flow = self.shared.flow.lock();
+            let flow = self.capture.flow.lock();
             (flow.is_standby, flow.has_slot)
         };
-        let is_overdue = |timeout| {
-            self.waiting
+        if was_standby
+            && let Some(timeout) = self.sync_acks.timeout()
+            && self
+                .waiting
                 .values()
                 .any(|since| since.elapsed() >= timeout)
-        };
-        if was_standby && self.sync_acks.timeout().is_some_and(is_overdue) {
+        {
             self.sync_acks.degrade();
         }
         // Making a slot waits for the commits that would be waiting for it.
         let is_wanted = has_slot && !self.sync_acks.is_degraded() && (was_standby || is_caught_up);
-        set(self.shared, &mut self.connection, is_wanted)?;
+        set(self.capture, &mut self.connection, is_wanted)?;
         if is_wanted || self.sync_acks.is_degraded() {
             self.alarm.clear()
         } else {

@@ -4,24 +4,34 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, RwLock};
-use twinlog_journal::{Appender, CommitLsn, Sequence};
-use twinlog_replicator::{CaptureContext, GroupIndex, JournalingErrors, Rules, SyncAcks};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use twinlog_journal::{Appender, Body, Change, CommitLsn, Cycle, ObjectId, Scope, Sequence};
+use twinlog_replicator::state_file::encode;
+use twinlog_replicator::{
+    CaptureContext, CaptureMode, Channel, Error as ReplicationError, GroupIndex, JournalingErrors,
+    Rules, Start, StoreGroup, StoreSettings, SyncAcks,
+};
 
-use super::CaptureSettings;
 use super::boundary::Commit;
 use super::members::Members;
-use super::poll_catalog::Survey;
+use super::poll_catalog::CatalogPoller;
 use super::sequences::Sequences;
 use super::setup::Identity;
+use crate::change::{Doubt, STORE, TableChange};
 use crate::client::{Connection, Interrupt, Purpose};
-use crate::{Error, fence};
+use crate::{Error, Result, StoreResult, Target, fence};
 
+const STREAMING_POLL: Duration = Duration::from_millis(20);
+const JOURNAL_WAIT: Duration = Duration::from_secs(10);
+const PART_BYTES: usize = 256 << 10;
 const COMMAND_WAIT: Duration = Duration::from_secs(5);
 
 /// What the groups of one database share.
-pub(crate) struct Common {
-    pub(crate) settings: CaptureSettings,
+pub(crate) struct DatabaseCapture {
+    settings: StoreSettings,
+    target: Target,
+    /// The operator's word that a database which was replaced is the one to replicate.
+    pub(crate) is_accepted: bool,
     /// Held while twinlog's own objects or the publications are being changed.
     pub(crate) changing: Mutex<()>,
     /// What each group's journal has said.
@@ -55,9 +65,9 @@ pub(crate) struct Flow {
     /// A backup was called on to verify the schema, and a migration was in the way.
     pub(crate) owes_verification: bool,
     pub(crate) last_ddl: Option<std::time::Instant>,
-    /// Commits have been journaled since the last survey.
+    /// Commits have been journaled since the last poll of the catalog.
     pub(crate) has_news: bool,
-    /// The survey has found that the set-up must be done again.
+    /// A poll has found that the set-up must be done again.
     pub(crate) is_stale: bool,
     pub(crate) has_slot: bool,
     /// Commits wait for this group.
@@ -69,8 +79,8 @@ pub(crate) struct Flow {
 }
 
 /// What one group's threads share.
-pub(crate) struct Shared {
-    pub(crate) database: Arc<Common>,
+pub(crate) struct Capture {
+    pub(crate) database: Arc<DatabaseCapture>,
     pub(crate) group: GroupIndex,
     pub(crate) appender: Arc<Appender>,
     pub(crate) sync_acks: Option<Arc<SyncAcks>>,
@@ -79,35 +89,37 @@ pub(crate) struct Shared {
     stopped: Condvar,
     pub(crate) flow: Mutex<Flow>,
     pub(crate) flowed: Condvar,
-    pub(crate) survey: Mutex<Survey>,
-    /// Held from reading them until they are journaled.
+    pub(crate) poller: Mutex<CatalogPoller>,
+    /// Held from reading them until they are journaled, so that no older state follows a newer one.
     pub(crate) sequences: Mutex<Sequences>,
     /// Shared by those who need every commit in `recent` to stay there.
-    pub(crate) cutting: RwLock<()>,
+    pub(crate) finding_boundary: RwLock<()>,
     /// After a promotion, a session that is ready to lift the fence.
-    pub(crate) lifter: Mutex<Option<Connection>>,
+    pub(crate) fence_session: Mutex<Option<Connection>>,
     /// Copies in a row that were given up because a table was truncated.
     pub(crate) overtaken_copies: AtomicU32,
 }
 
-impl Shared {
+impl Capture {
     /// One for each group.
     pub(crate) fn open(
-        settings: CaptureSettings,
+        settings: &StoreSettings,
+        target: &Target,
+        start: &Start,
         contexts: &[CaptureContext],
-    ) -> Result<Vec<Arc<Self>>, Error> {
-        let members = settings
-            .state_directories
-            .iter()
-            .map(|directory| Members::load(directory).map(Mutex::new));
-        let database = Arc::new(Common {
+    ) -> Result<Vec<Arc<Self>>> {
+        let load = |group: &StoreGroup| Members::load(&group.directory).map(Mutex::new);
+        let members = settings.groups.iter().map(load);
+        let database = Arc::new(DatabaseCapture {
             members: members.collect::<Result<_, _>>()?,
             changing: Mutex::new(()),
             errors: JournalingErrors::new(contexts.iter().map(|context| &context.problems)),
-            is_fenced: AtomicBool::new(settings.is_fenced),
+            is_fenced: AtomicBool::new(start.is_fenced),
             fencing: Mutex::new(()),
             has_standby: contexts.iter().any(|context| context.sync_acks.is_some()),
-            settings,
+            is_accepted: start.is_accepted,
+            settings: settings.clone(),
+            target: target.clone(),
         });
         let open = |((group, _), context): ((GroupIndex, _), &CaptureContext)| {
             Arc::new(Self {
@@ -118,21 +130,15 @@ impl Shared {
                 stopped: Condvar::new(),
                 flow: Mutex::default(),
                 flowed: Condvar::new(),
-                survey: Mutex::new(Survey::new(&context.problems)),
+                poller: Mutex::new(CatalogPoller::new(&context.problems)),
                 sequences: Mutex::default(),
-                cutting: RwLock::new(()),
-                lifter: Mutex::default(),
+                finding_boundary: RwLock::new(()),
+                fence_session: Mutex::default(),
                 overtaken_copies: AtomicU32::new(0),
                 group,
             })
         };
-        Ok(database
-            .settings
-            .rules
-            .all()
-            .zip(contexts)
-            .map(open)
-            .collect())
+        Ok(settings.rules.all().zip(contexts).map(open).collect())
     }
 
     pub(crate) fn is_fenced(&self) -> bool {
@@ -140,7 +146,7 @@ impl Shared {
     }
 
     /// Raises or lifts the fence, as it is wanted now.
-    pub(crate) fn follow_fence(&self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn follow_fence(&self, connection: &mut Connection) -> Result<()> {
         let _alone = self.database.fencing.lock();
         let connect = || self.connect(Purpose::Queries);
         if self.is_fenced() {
@@ -150,12 +156,12 @@ impl Shared {
         }
     }
 
-    pub(crate) fn settings(&self) -> &CaptureSettings {
-        &self.database.settings
+    pub(crate) fn target(&self) -> &Target {
+        &self.database.target
     }
 
     pub(crate) fn rules(&self) -> &Rules {
-        &self.settings().rules
+        &self.database.settings.rules
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -163,25 +169,88 @@ impl Shared {
     }
 
     pub(crate) fn state_directory(&self) -> &std::path::Path {
-        &self.settings().state_directories[self.group.get()]
+        &self.database.settings.groups[self.group.get()].directory
     }
 
-    pub(crate) fn takes_snapshots(&self) -> bool {
-        self.settings().takes_snapshots[self.group.get()]
+    pub(crate) fn mode_of(&self, group: GroupIndex) -> CaptureMode {
+        self.database.settings.groups[group.get()].capture
+    }
+
+    pub(crate) fn mode(&self) -> CaptureMode {
+        self.mode_of(self.group)
+    }
+
+    /// Whether this group looks after what belongs to the database as a whole.
+    pub(crate) fn is_owner_group(&self) -> bool {
+        self.group == self.rules().steward()
+    }
+
+    /// What a group's journal has said of its tables.
+    pub(crate) fn members(&self, group: GroupIndex) -> MutexGuard<'_, Members> {
+        self.database.members[group.get()].lock()
+    }
+
+    /// Journals a change, in parts if it is large.
+    pub(crate) fn append(&self, object: ObjectId, cycle: Option<Cycle>, change: &TableChange<'_>) {
+        let last_scope = match change {
+            TableChange::Schema => Scope::Names,
+            _ => Scope::Content,
+        };
+        let payload = encode(change);
+        let mut parts = payload.chunks(PART_BYTES).peekable();
+        while let Some(payload) = parts.next() {
+            let scope = parts.peek().map_or(last_scope, |_| Scope::Part);
+            self.appender.append(Body::Change(Change {
+                store: STORE,
+                object,
+                scope,
+                cycle,
+                payload,
+            }));
+        }
+    }
+
+    /// Has the backups compare themselves with this database. Durable on return.
+    pub(crate) fn call_for_verification(&self, doubt: Doubt) -> Result<()> {
+        self.append(ObjectId(0), None, &TableChange::Verify(doubt));
+        self.require_durable(self.appender.written())
+    }
+
+    pub(crate) fn require_durable(&self, entry: Sequence) -> Result<()> {
+        if !self.appender.wait_durable(entry, JOURNAL_WAIT) {
+            return Err(Error::Failed(
+                "the journal cannot be written; check the space in state_dir".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// For a backup, which waits for as long as it stays connected.
+    pub(crate) fn await_streaming(&self, channel: &mut Channel) -> Result<()> {
+        while !self.flow.lock().is_streaming {
+            channel.idle(STREAMING_POLL)?;
+        }
+        Ok(())
+    }
+
+    /// Polls the catalog now. What that leaves undone is left to the polling thread.
+    pub(crate) fn poll_catalog(&self) {
+        if !matches!(self.poller.lock().run(self), Ok(true)) {
+            self.flow.lock().has_news = true;
+        }
     }
 
     /// For a command, which must not wait for a server that is down.
-    pub(crate) fn require_streaming(&self) -> Result<(), twinlog_replicator::Error> {
+    pub(crate) fn require_streaming(&self) -> StoreResult<()> {
         let mut flow = self.flow.lock();
         self.flowed
             .wait_while_for(&mut flow, |flow| !flow.is_streaming, COMMAND_WAIT);
-        if flow.is_streaming {
-            Ok(())
-        } else {
-            Err(twinlog_replicator::Error::Unavailable(
+        if !flow.is_streaming {
+            return Err(ReplicationError::Unavailable(
                 "the primary's tables are not being captured; run `twinlog status`".into(),
-            ))
+            ));
         }
+        Ok(())
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
@@ -193,8 +262,8 @@ impl Shared {
         Arc::new(move || stopping.load(Ordering::Relaxed))
     }
 
-    pub(crate) fn connect(&self, purpose: Purpose) -> Result<Connection, Error> {
-        Connection::open(&self.settings().target, purpose, &self.interrupt())
+    pub(crate) fn connect(&self, purpose: Purpose) -> Result<Connection> {
+        Connection::open(self.target(), purpose, &self.interrupt())
     }
 
     pub(crate) fn begin_stop(&self) {

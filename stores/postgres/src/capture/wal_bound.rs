@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::Error;
-use crate::client::Connection;
+use crate::Result;
+use crate::client::{Connection, bind, literal};
 
 pub(crate) const WAL_BOUND: &str = "10GB";
 /// By how much a slot that is past the bound must grow before the daemon drops it.
@@ -17,7 +17,7 @@ pub(crate) const NOTE_WAL_BOUND: &str =
     "SELECT twinlog.note('setting', 'max_slot_wal_keep_size', '\"-1\"')";
 
 #[derive(Deserialize)]
-struct Found {
+struct WalFacts {
     is_unlimited: bool,
     /// twinlog has set the bound.
     is_noted: bool,
@@ -28,7 +28,7 @@ struct Found {
 
 /// What earlier reviews have seen and done.
 #[derive(Default)]
-pub(crate) struct History {
+pub(crate) struct EarlierReviews {
     /// The least that each slot has kept since it passed the bound. One that is being worked off may stay.
     least_kept: BTreeMap<String, u64>,
     /// The note in the database cannot say this, since a crash may come between it and the setting.
@@ -36,22 +36,22 @@ pub(crate) struct History {
 }
 
 /// False if an administrator has since set another bound.
-pub(crate) fn is_ours(connection: &mut Connection) -> Result<bool, Error> {
+pub(crate) fn is_ours(connection: &mut Connection) -> Result<bool> {
     let query = format!(
         "SELECT 1 FROM twinlog.altered JOIN pg_file_settings USING (name) WHERE (what, name, setting) = \
          ('setting', 'max_slot_wal_keep_size', '{WAL_BOUND}') AND sourcefile LIKE '%/postgresql.auto.conf'"
     );
-    Ok(connection.text(&query)?.is_some())
+    connection.exists(&query)
 }
 
-pub(crate) fn unbound(connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn unbound(connection: &mut Connection) -> Result<()> {
     connection.run("ALTER SYSTEM RESET max_slot_wal_keep_size")?;
-    connection.run("SELECT pg_reload_conf()").map(drop)
+    connection.run("SELECT pg_reload_conf()")
 }
 
-pub(crate) fn review(connection: &mut Connection, earlier: &mut History) -> Result<(), Error> {
-    let query = include_str!("../sql/wal_bound.sql").replace("$1", &format!("'{WAL_BOUND}'"));
-    let found: Found = connection.json(&query)?;
+pub(crate) fn review(connection: &mut Connection, earlier: &mut EarlierReviews) -> Result<()> {
+    let query = bind(include_str!("../sql/wal_bound.sql"), &[&literal(WAL_BOUND)]);
+    let found: WalFacts = connection.json(&query)?;
     if found.has_other_slots && found.is_noted {
         if is_ours(connection)? {
             unbound(connection)?;
@@ -69,7 +69,10 @@ pub(crate) fn review(connection: &mut Connection, earlier: &mut History) -> Resu
     earlier
         .least_kept
         .retain(|slot, _| found.overgrown.contains_key(slot));
-    for (slot, &bytes) in found.overgrown.iter().filter(|_| found.is_unlimited) {
+    if !found.is_unlimited {
+        return Ok(());
+    }
+    for (slot, &bytes) in &found.overgrown {
         let least = earlier.least_kept.entry(slot.clone()).or_insert(bytes);
         *least = bytes.min(*least);
         if bytes - *least < GROWTH_BYTES {
@@ -86,7 +89,7 @@ pub(crate) fn review(connection: &mut Connection, earlier: &mut History) -> Resu
     Ok(())
 }
 
-fn bound(connection: &mut Connection) -> Result<(), Error> {
+fn bound(connection: &mut Connection) -> Result<()> {
     connection.run(NOTE_WAL_BOUND)?;
     let bounded = connection.run(&format!(
         "ALTER SYSTEM SET max_slot_wal_keep_size = '{WAL_BOUND}'"

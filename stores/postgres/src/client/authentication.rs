@@ -11,8 +11,8 @@ use postgres_protocol::message::backend::{AuthenticationSaslBody, Message};
 use postgres_protocol::message::frontend;
 
 use super::{Connection, Target, server_error};
-use crate::Error;
 use crate::error::protocol;
+use crate::{Error, Result};
 
 /// As `require_auth` names them.
 const METHODS: [&str; 7] = [
@@ -62,7 +62,7 @@ impl Connection {
         &mut self,
         target: &Target,
         certificate_hash: Option<Vec<u8>>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let mut answer = self.exchange()?;
         if let Message::AuthenticationOk = answer {
             permit(target, "none", Binding::Unbound)?;
@@ -88,7 +88,7 @@ impl Connection {
         target: &Target,
         request: Message,
         certificate_hash: Option<Vec<u8>>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let proof = match request {
             Message::AuthenticationCleartextPassword => {
                 permit(target, "password", Binding::Unbound)?;
@@ -111,7 +111,7 @@ impl Connection {
         target: &Target,
         request: &AuthenticationSaslBody,
         certificate_hash: Option<Vec<u8>>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let offered: Vec<&str> = request.mechanisms().collect().map_err(protocol)?;
         let hash = certificate_hash.filter(|_| target.get("channel_binding") != Some("disable"));
         let (mechanism, channel) = match hash {
@@ -147,7 +147,7 @@ impl Connection {
         scram.finish(body.data()).map_err(protocol)
     }
 
-    fn exchange(&mut self) -> Result<Message, Error> {
+    fn exchange(&mut self) -> Result<Message> {
         self.flush()?;
         match self.receive()? {
             Message::ErrorResponse(body) => Err(server_error(&body)),
@@ -164,7 +164,7 @@ enum Binding {
 }
 
 /// Whether the target lets the server choose `method`.
-fn permit(target: &Target, method: &str, binding: Binding) -> Result<(), Error> {
+fn permit(target: &Target, method: &str, binding: Binding) -> Result<()> {
     let server = target.server();
     if let Some(list) = target.get("require_auth")
         && !Methods::parse(list).is_ok_and(|methods| methods.allows(method))
@@ -183,7 +183,7 @@ fn permit(target: &Target, method: &str, binding: Binding) -> Result<(), Error> 
     Ok(())
 }
 
-fn password(target: &Target) -> Result<Vec<u8>, Error> {
+fn password(target: &Target) -> Result<Vec<u8>> {
     target.password().map(String::into_bytes).ok_or_else(|| {
         Error::Unsuitable(format!(
             "PostgreSQL at {} asks for a password; give it in the connection string, \

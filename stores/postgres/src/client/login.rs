@@ -11,8 +11,8 @@ use super::keywords::SslMode;
 use super::socket::{self, Link, Wait};
 use super::tls::Tls;
 use super::{Connection, Interrupt, Target};
-use crate::Error;
 use crate::error::{code, protocol};
+use crate::{Error, Result};
 
 const USUAL_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const OLDEST_VERSION: u32 = 150_000;
@@ -26,16 +26,14 @@ pub(crate) enum Purpose {
 }
 
 impl Connection {
-    pub(crate) fn open(
-        target: &Target,
-        purpose: Purpose,
-        interrupt: &Interrupt,
-    ) -> Result<Self, Error> {
+    pub(crate) fn open(target: &Target, purpose: Purpose, interrupt: &Interrupt) -> Result<Self> {
         target.require_usable()?;
         let may_pose = target.socket().is_some() && Uid::effective().is_root();
-        let namesake = may_pose
-            .then(|| User::from_name(&target.user()).ok().flatten())
-            .flatten();
+        let same_name = if may_pose {
+            User::from_name(&target.user()).ok().flatten()
+        } else {
+            None
+        };
         let attempt = |os_user| {
             let login = Login {
                 target,
@@ -45,9 +43,9 @@ impl Connection {
             };
             login.run()
         };
-        let mut connection = match attempt(namesake.clone()) {
-            // The server may map root itself to that role, or keep its socket from the namesake.
-            Err(error) if namesake.is_some() && is_about_identity(&error) => attempt(None),
+        let mut connection = match attempt(same_name.clone()) {
+            // The server may map root itself to that role, or keep its socket from the user of that name.
+            Err(error) if same_name.is_some() && is_about_identity(&error) => attempt(None),
             other => other,
         }?;
         let settings = connection.json(include_str!("../sql/session.sql"))?;
@@ -71,15 +69,12 @@ impl Connection {
     }
 
     /// For queries, with no wait that a pause or a stop could end.
-    pub(crate) fn open_plain(target: &Target) -> Result<Self, Error> {
+    pub(crate) fn open_plain(target: &Target) -> Result<Self> {
         Self::open(target, Purpose::Queries, &super::never())
     }
 
     /// For queries. `None` if the server has no such database.
-    pub(crate) fn open_if_exists(
-        target: &Target,
-        interrupt: &Interrupt,
-    ) -> Result<Option<Self>, Error> {
+    pub(crate) fn open_if_exists(target: &Target, interrupt: &Interrupt) -> Result<Option<Self>> {
         match Self::open(target, Purpose::Queries, interrupt) {
             Err(error) if error.has_code(code::NO_SUCH_DATABASE) => Ok(None),
             other => other.map(Some),
@@ -87,13 +82,10 @@ impl Connection {
     }
 
     /// For a database that does not exist: connects to another one on its server.
-    pub(crate) fn open_beside(
-        target: &Target,
-        interrupt: &Interrupt,
-    ) -> Result<(Target, Self), Error> {
+    pub(crate) fn open_beside(target: &Target, interrupt: &Interrupt) -> Result<(Target, Self)> {
         let open = |name| {
-            let neighbour = target.with_database(name);
-            Self::open(&neighbour, Purpose::Queries, interrupt).map(|opened| (neighbour, opened))
+            let other = target.with_database(name);
+            Self::open(&other, Purpose::Queries, interrupt).map(|opened| (other, opened))
         };
         open("postgres").or_else(|_| open("template1"))
     }
@@ -110,7 +102,7 @@ struct Login<'a> {
 impl Login<'_> {
     /// `pg_hba.conf` may let a role in only with TLS, or only without. So `prefer` and `allow` each
     /// try the other way if their first is turned down.
-    fn run(&self) -> Result<Connection, Error> {
+    fn run(&self) -> Result<Connection> {
         let mode = self.target.ssl_mode();
         if mode == SslMode::Disable || self.target.socket().is_some() {
             return self.without_tls();
@@ -133,7 +125,7 @@ impl Login<'_> {
         })
     }
 
-    fn without_tls(&self) -> Result<Connection, Error> {
+    fn without_tls(&self) -> Result<Connection> {
         let wait = self.wait();
         let link = match self.target.socket() {
             Some(path) => {
@@ -173,7 +165,7 @@ impl Login<'_> {
             })
     }
 
-    fn start_session(&self, link: Link, wait: &Wait<'_>) -> Result<Connection, Error> {
+    fn start_session(&self, link: Link, wait: &Wait<'_>) -> Result<Connection> {
         let target = self.target;
         let mut connection = Connection {
             socket: link.socket,

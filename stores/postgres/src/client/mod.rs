@@ -10,6 +10,7 @@ mod passfile;
 mod programs;
 mod service;
 mod socket;
+mod sql_text;
 mod syntax;
 mod target;
 mod tls;
@@ -34,9 +35,10 @@ use twinlog_journal::CommitLsn;
 
 pub(crate) use self::login::Purpose;
 use self::socket::{Socket, is_tick};
+pub(crate) use self::sql_text::{bind, joined, json_literal, number_array, text_array};
 pub use self::target::Target;
-use crate::Error;
 use crate::error::protocol;
+use crate::{Error, Result};
 
 const READ_BYTES: usize = 256 << 10;
 /// A buffer that one huge row has grown past this is not kept.
@@ -69,6 +71,12 @@ pub(crate) enum Parameter<'a> {
     Bytes(Vec<Option<&'a [u8]>>),
 }
 
+impl<'a> Parameter<'a> {
+    pub(crate) fn text(text: &'a str) -> Self {
+        Self::Value(Some(text.as_bytes()))
+    }
+}
+
 pub(crate) struct Answer {
     pub(crate) rows: Vec<Row>,
     /// The rows that the last statement affected.
@@ -92,16 +100,18 @@ pub(crate) struct Connection {
 
 impl Connection {
     /// Runs any number of statements.
-    pub(crate) fn run(&mut self, sql: &str) -> Result<Answer, Error> {
+    pub(crate) fn run(&mut self, sql: &str) -> Result<()> {
+        self.query(sql).map(drop)
+    }
+
+    /// As `run`, with the rows of them all.
+    pub(crate) fn query(&mut self, sql: &str) -> Result<Answer> {
         self.send_query(sql)?;
         self.answer(|_| Ok(()))
     }
 
     /// Within a transaction: if `work` fails, it is undone, and the transaction can go on.
-    pub(crate) fn attempt<T>(
-        &mut self,
-        work: impl FnOnce(&mut Self) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+    pub(crate) fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.run("SAVEPOINT attempt")?;
         let done = work(self);
         match &done {
@@ -114,26 +124,34 @@ impl Connection {
     }
 
     /// The first value of the last row.
-    pub(crate) fn text(&mut self, sql: &str) -> Result<Option<String>, Error> {
-        let value = self
-            .run(sql)?
-            .rows
-            .pop()
-            .and_then(|row| row.into_iter().next()?);
+    pub(crate) fn text(&mut self, sql: &str) -> Result<Option<String>> {
+        let row = self.query(sql)?.rows.pop();
+        let value = row.and_then(|row| row.into_iter().next()?);
         Ok(value.map(|bytes| String::from_utf8_lossy(&bytes).into()))
     }
 
-    /// The same as JSON, in which no value is `null`.
-    pub(crate) fn json<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T, Error> {
+    /// As `text`, and empty if there is none.
+    pub(crate) fn string(&mut self, sql: &str) -> Result<String> {
+        Ok(self.text(sql)?.unwrap_or_default())
+    }
+
+    /// Whether `text` finds a value.
+    pub(crate) fn exists(&mut self, sql: &str) -> Result<bool> {
+        Ok(self.text(sql)?.is_some())
+    }
+
+    /// The values of a query with one column, each decoded from JSON.
+    pub(crate) fn list<T: DeserializeOwned>(&mut self, query: &str) -> Result<Vec<T>> {
+        self.json(&format!("SELECT to_json(ARRAY({query}))"))
+    }
+
+    /// As `text`, decoded from JSON. No value counts as `null`.
+    pub(crate) fn json<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
         serde_json::from_str(self.text(sql)?.as_deref().unwrap_or("null")).map_err(protocol)
     }
 
     /// Runs one statement, with values that never pass through SQL text.
-    pub(crate) fn execute(
-        &mut self,
-        sql: &str,
-        parameters: &[Parameter<'_>],
-    ) -> Result<Answer, Error> {
+    pub(crate) fn execute(&mut self, sql: &str, parameters: &[Parameter<'_>]) -> Result<Answer> {
         let types = parameters.iter().map(|parameter| match parameter {
             Parameter::Value(_) => 0,
             Parameter::Array(_) => TEXT_ARRAY_OID,
@@ -159,7 +177,7 @@ impl Connection {
     }
 
     /// `lines` is in the text format of COPY.
-    pub(crate) fn copy_in(&mut self, sql: &str, lines: &[u8]) -> Result<u64, Error> {
+    pub(crate) fn copy_in(&mut self, sql: &str, lines: &[u8]) -> Result<u64> {
         // If the statement fails, the server drops the data that follows it.
         frontend::query(sql, &mut self.output).map_err(protocol)?;
         for piece in lines.chunks(READ_BYTES) {
@@ -174,8 +192,8 @@ impl Connection {
     pub(crate) fn copy_out(
         &mut self,
         sql: &str,
-        take: impl FnMut(&[u8]) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
         self.send_query(sql)?;
         self.answer(take).map(drop)
     }
@@ -184,19 +202,19 @@ impl Connection {
     pub(crate) fn each_row(
         &mut self,
         sql: &str,
-        take: impl FnMut(Row) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        take: impl FnMut(Row) -> Result<()>,
+    ) -> Result<()> {
         self.send_query(sql)?;
         self.receive_answer(take, |_| Ok(())).map(drop)
     }
 
     /// Does not wait for the answer.
-    pub(crate) fn send_query(&mut self, sql: &str) -> Result<(), Error> {
+    pub(crate) fn send_query(&mut self, sql: &str) -> Result<()> {
         frontend::query(sql, &mut self.output).map_err(protocol)?;
         self.flush()
     }
 
-    pub(crate) fn send_data(&mut self, data: &[u8]) -> Result<(), Error> {
+    pub(crate) fn send_data(&mut self, data: &[u8]) -> Result<()> {
         CopyData::new(data)
             .map_err(protocol)?
             .write(&mut self.output);
@@ -204,7 +222,7 @@ impl Connection {
     }
 
     /// The next piece of data that has already been read.
-    pub(crate) fn buffered_data(&mut self) -> Result<Option<Bytes>, Error> {
+    pub(crate) fn buffered_data(&mut self) -> Result<Option<Bytes>> {
         match self.buffered()? {
             None => Ok(None),
             Some(Message::CopyData(body)) => Ok(Some(body.into_bytes())),
@@ -214,7 +232,7 @@ impl Connection {
     }
 
     /// Reads what has arrived, or waits a moment. Returns how many bytes that was.
-    pub(crate) fn fill(&mut self) -> Result<usize, Error> {
+    pub(crate) fn fill(&mut self) -> Result<usize> {
         if self.input.is_empty() && self.input.capacity() > KEPT_BYTES {
             self.input = BytesMut::new();
         }
@@ -228,7 +246,7 @@ impl Connection {
         }
     }
 
-    fn answer(&mut self, take: impl FnMut(&[u8]) -> Result<(), Error>) -> Result<Answer, Error> {
+    fn answer(&mut self, take: impl FnMut(&[u8]) -> Result<()>) -> Result<Answer> {
         let mut rows = Vec::new();
         let keep = |row| {
             rows.push(row);
@@ -241,9 +259,9 @@ impl Connection {
     /// Returns how many rows the last statement affected.
     fn receive_answer(
         &mut self,
-        mut take_row: impl FnMut(Row) -> Result<(), Error>,
-        mut take: impl FnMut(&[u8]) -> Result<(), Error>,
-    ) -> Result<u64, Error> {
+        mut take_row: impl FnMut(Row) -> Result<()>,
+        mut take: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<u64> {
         let mut affected = 0;
         let mut failure = None;
         loop {
@@ -251,10 +269,8 @@ impl Connection {
                 Ok(Message::DataRow(body)) => take_row(row(&body)?)?,
                 Ok(Message::CopyData(body)) => take(body.data())?,
                 Ok(Message::CommandComplete(body)) => {
-                    let count = body
-                        .tag()
-                        .ok()
-                        .and_then(|tag| tag.rsplit(' ').next()?.parse().ok());
+                    let tag = body.tag().unwrap_or_default();
+                    let count = tag.rsplit(' ').next().and_then(|last| last.parse().ok());
                     affected = count.unwrap_or(0);
                 }
                 Ok(Message::ErrorResponse(body)) => failure = failure.or(Some(server_error(&body))),
@@ -266,7 +282,7 @@ impl Connection {
         }
     }
 
-    fn receive(&mut self) -> Result<Message, Error> {
+    fn receive(&mut self) -> Result<Message> {
         loop {
             match self.buffered()? {
                 Some(message) => return Ok(message),
@@ -275,8 +291,8 @@ impl Connection {
         }
     }
 
-    fn buffered(&mut self) -> Result<Option<Message>, Error> {
-        while let Some((tag, length)) = whole_message(&self.input)? {
+    fn buffered(&mut self) -> Result<Option<Message>> {
+        while let Some((tag, length)) = complete_message(&self.input)? {
             if tag == COPY_BOTH_RESPONSE {
                 self.input.advance(length);
                 continue;
@@ -289,7 +305,7 @@ impl Connection {
         Ok(None)
     }
 
-    fn flush(&mut self) -> Result<(), Error> {
+    fn flush(&mut self) -> Result<()> {
         let is_large = self.output.len() > KEPT_BYTES;
         while !self.output.is_empty() {
             match self.socket.write(&self.output) {
@@ -306,7 +322,7 @@ impl Connection {
         Ok(())
     }
 
-    fn go_on_after(&self, error: io::Error) -> Result<(), Error> {
+    fn go_on_after(&self, error: io::Error) -> Result<()> {
         if !is_tick(&error) {
             Err(self.lost(error))
         } else if (self.interrupt)() {
@@ -338,7 +354,7 @@ impl Drop for Connection {
 }
 
 /// The tag and length of the message that `input` begins with, once all of it is there.
-fn whole_message(input: &[u8]) -> Result<Option<(u8, usize)>, Error> {
+fn complete_message(input: &[u8]) -> Result<Option<(u8, usize)>> {
     let Some(header) = Header::parse(input).map_err(protocol)? else {
         return Ok(None);
     };
@@ -349,7 +365,7 @@ fn whole_message(input: &[u8]) -> Result<Option<(u8, usize)>, Error> {
     Ok((length <= input.len()).then_some((header.tag(), length)))
 }
 
-/// A commit LSN is the position of its commit in the primary's WAL.
+/// As PostgreSQL writes a `pg_lsn`.
 pub(crate) fn lsn(CommitLsn(position): CommitLsn) -> String {
     format!("{:X}/{:X}", position >> 32, position as u32)
 }
@@ -358,11 +374,7 @@ type PutResult = Result<IsNull, Box<dyn std::error::Error + Sync + Send>>;
 
 fn put_value(value: &Option<&[u8]>, buffer: &mut BytesMut) -> PutResult {
     buffer.extend_from_slice(value.unwrap_or_default());
-    Ok(if value.is_some() {
-        IsNull::No
-    } else {
-        IsNull::Yes
-    })
+    Ok(value.map_or(IsNull::Yes, |_| IsNull::No))
 }
 
 fn put_parameter(parameter: &Parameter<'_>, buffer: &mut BytesMut) -> PutResult {
@@ -379,7 +391,7 @@ fn put_parameter(parameter: &Parameter<'_>, buffer: &mut BytesMut) -> PutResult 
     Ok(IsNull::No)
 }
 
-fn row(body: &DataRowBody) -> Result<Row, Error> {
+fn row(body: &DataRowBody) -> Result<Row> {
     let value = |range: Option<_>| Ok(range.map(|range| body.buffer_bytes().slice(range)));
     body.ranges().map(value).collect().map_err(protocol)
 }
@@ -412,7 +424,7 @@ mod tests {
             within in 5..MAX_MESSAGE_BYTES as u32,
             past in MAX_MESSAGE_BYTES as u32..,
         ) {
-            let look = |length: u32| whole_message(&[&b"d"[..], &length.to_be_bytes()].concat()).ok();
+            let look = |length: u32| complete_message(&[&b"d"[..], &length.to_be_bytes()].concat()).ok();
             prop_assert_eq!((look(4), look(within), look(past)), (Some(Some((b'd', 5))), Some(None), None));
         }
     }

@@ -137,29 +137,26 @@ pub(super) fn open_tcp(target: &Target, limit: Option<Duration>) -> io::Result<T
 
 /// A value of 0 leaves the system's own.
 fn set_keepalives(socket: &TcpStream, target: &Target) -> io::Result<()> {
-    let set = |keyword, usual, option: fn(&TcpStream, u32) -> rustix::io::Result<()>| match target
-        .integer(keyword)
-        .unwrap_or(usual)
-    {
-        ..=0 => Ok(()),
-        value => option(socket, value.unsigned_abs())
-            .map_err(|cause| io::Error::other(format!("cannot set {keyword}: {cause}; lower it"))),
+    let set = |keyword, usual, option: &dyn Fn(u32) -> rustix::io::Result<()>| {
+        let value = target.integer(keyword).unwrap_or(usual);
+        if value <= 0 {
+            return Ok(());
+        }
+        option(value.unsigned_abs())
+            .map_err(|cause| io::Error::other(format!("cannot set {keyword}: {cause}; lower it")))
     };
+    let seconds = |count: u32| Duration::from_secs(count.into());
     sockopt::set_socket_keepalive(socket, true)?;
-    set(
-        "keepalives_idle",
-        USUAL_KEEPALIVE_SECONDS,
-        |socket, seconds| sockopt::set_tcp_keepidle(socket, Duration::from_secs(seconds.into())),
-    )?;
-    set(
-        "keepalives_interval",
-        USUAL_KEEPALIVE_SECONDS,
-        |socket, seconds| sockopt::set_tcp_keepintvl(socket, Duration::from_secs(seconds.into())),
-    )?;
-    set("keepalives_count", 0, |socket, count| {
+    set("keepalives_idle", USUAL_KEEPALIVE_SECONDS, &|count| {
+        sockopt::set_tcp_keepidle(socket, seconds(count))
+    })?;
+    set("keepalives_interval", USUAL_KEEPALIVE_SECONDS, &|count| {
+        sockopt::set_tcp_keepintvl(socket, seconds(count))
+    })?;
+    set("keepalives_count", 0, &|count| {
         sockopt::set_tcp_keepcnt(socket, count)
     })?;
-    set("tcp_user_timeout", 0, |socket, milliseconds| {
+    set("tcp_user_timeout", 0, &|milliseconds| {
         sockopt::set_tcp_user_timeout(socket, milliseconds)
     })
 }

@@ -82,9 +82,9 @@ fn keyword_pairs(mut text: &str) -> Option<Vec<(String, String)>> {
             }
         }
         // Anything else may be part of a password, and must not be quoted in a message.
-        key.chars()
-            .all(|c| c.is_ascii_lowercase() || c == '_')
-            .then_some(())?;
+        if !key.chars().all(|c| c.is_ascii_lowercase() || c == '_') {
+            return None;
+        }
         pairs.push((key.to_owned(), value));
         text = characters.as_str().trim_start();
     }

@@ -14,7 +14,7 @@ use nix::unistd::{Uid, User};
 use super::keywords::{self, KEYWORDS, Keyword, MANUAL, SslMode};
 use super::syntax::{self, FORM};
 use super::{passfile, service};
-use crate::Error;
+use crate::{Error, Result};
 
 /// A parsed connection string. It never shows its password.
 #[derive(Clone, PartialEq, Eq)]
@@ -119,7 +119,7 @@ impl Target {
     }
 
     /// No connection may be made unless this passes.
-    pub(super) fn require_usable(&self) -> Result<(), Error> {
+    pub(super) fn require_usable(&self) -> Result<()> {
         match &self.fault {
             Some(fault) => Err(Error::Unsuitable(fault.clone())),
             None => Ok(()),

@@ -1,5 +1,6 @@
 //! Tests what a daemon would need of a database, and changes nothing.
 
+use serde::Deserialize;
 use twinlog_replicator::printable;
 
 use super::Installation;
@@ -8,7 +9,7 @@ use crate::capture::setup::{no_such_database, require_fit, require_no_backup, re
 use crate::capture::standby;
 use crate::client::{Connection, never};
 use crate::schema::dump::require_dumper;
-use crate::{Error, Target};
+use crate::{Error, Result, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Requirement {
@@ -32,18 +33,26 @@ pub struct Usage {
     pub is_synchronous: bool,
 }
 
+/// A setting that limits decoding, and how much of it others have taken.
+#[derive(Deserialize)]
+struct Limit {
+    setting: String,
+    limit: u32,
+    taken: u32,
+}
+
 const UNBOUNDED: &str = "SELECT 1 FROM pg_replication_slots WHERE NOT temporary \
     AND NOT starts_with(slot_name, 'twinlog_') AND current_setting('max_slot_wal_keep_size') = '-1'";
 
 /// The user's replication slots and subscriptions, which belong to this server.
-pub(crate) fn left_behind(connection: &mut Connection) -> Result<Vec<String>, Error> {
+pub(crate) fn left_behind(connection: &mut Connection) -> Result<Vec<String>> {
     let all: Vec<String> = connection.json(include_str!("../sql/left_behind.sql"))?;
     Ok(all.iter().map(|one| printable(one.as_bytes())).collect())
 }
 
 impl Installation {
     /// For each requirement that can be tested, what was found or how to meet it.
-    pub fn test(&self, usage: Usage) -> Vec<(Requirement, Result<String, Error>)> {
+    pub fn test(&self, usage: Usage) -> Vec<(Requirement, Result<String>)> {
         let (target, mut connection, exists) = match self.reach() {
             Ok(reached) => reached,
             Err(error) => return vec![(Requirement::Server, Err(error))],
@@ -52,12 +61,10 @@ impl Installation {
         let server = target.server();
         let user = target.user();
         let found = format!("PostgreSQL {major} at {server}, as the superuser {user}");
+        let database = self.test_database(exists.then_some(&mut connection), usage);
         let mut results = vec![
             (Requirement::Server, Ok(found)),
-            (
-                Requirement::Database,
-                self.test_database(exists.then_some(&mut connection), usage),
-            ),
+            (Requirement::Database, database),
         ];
         if usage.streams {
             let tested = self.test_decoding(&mut connection, usage);
@@ -66,17 +73,18 @@ impl Installation {
         let tested = require_dumper(&target, &mut connection);
         let found = "pg_dump works";
         results.push((Requirement::Programs, tested.map(|()| found.into())));
-        match self.neighbours(&mut connection, usage) {
-            Ok(findings) => results.extend(
-                (findings.into_iter())
-                    .map(|finding| (Requirement::Neighbours, Err(Error::Unsuitable(finding)))),
-            ),
-            Err(error) => results.push((Requirement::Neighbours, Err(error))),
+        let errors = match self.obstacles(&mut connection, usage) {
+            Ok(findings) => findings.into_iter().map(Error::Unsuitable).collect(),
+            Err(error) => vec![error],
+        };
+        for error in errors {
+            results.push((Requirement::Neighbours, Err(error)));
         }
         results
     }
 
-    fn neighbours(&self, connection: &mut Connection, usage: Usage) -> Result<Vec<String>, Error> {
+    /// What else the server runs that is in the way.
+    fn obstacles(&self, connection: &mut Connection, usage: Usage) -> Result<Vec<String>> {
         let mut findings = Vec::new();
         let left = left_behind(connection)?.join(", ");
         if !left.is_empty() {
@@ -84,7 +92,7 @@ impl Installation {
                 "no takeover brings along {left}; make each anew afterwards"
             ));
         }
-        if connection.text(UNBOUNDED)?.is_some() {
+        if connection.exists(UNBOUNDED)? {
             findings.push(
                 "the server has a slot that is not twinlog's, so twinlog sets no max_slot_wal_keep_size, and \
                  a daemon that stays down can fill the disk with WAL; set a bound that suits all slots"
@@ -105,8 +113,8 @@ impl Installation {
         Ok(findings)
     }
 
-    /// Connects to the database, or to a neighbour if it does not exist, and says whether it does.
-    fn reach(&self) -> Result<(Target, Connection, bool), Error> {
+    /// Connects to the database, or to another on its server if it does not exist, and says whether it does.
+    fn reach(&self) -> Result<(Target, Connection, bool)> {
         let own = Connection::open_if_exists(&self.target, &never())?;
         let exists = own.is_some();
         let (target, mut connection) = match own {
@@ -117,11 +125,7 @@ impl Installation {
         Ok((target, connection, exists))
     }
 
-    fn test_database(
-        &self,
-        connection: Option<&mut Connection>,
-        usage: Usage,
-    ) -> Result<String, Error> {
+    fn test_database(&self, connection: Option<&mut Connection>, usage: Usage) -> Result<String> {
         let target = &self.target;
         let name = self.target.database();
         match (connection, usage.is_primary) {
@@ -137,19 +141,20 @@ impl Installation {
         Ok(format!("{name} can be used"))
     }
 
-    fn test_decoding(&self, connection: &mut Connection, usage: Usage) -> Result<String, Error> {
+    fn test_decoding(&self, connection: &mut Connection, usage: Usage) -> Result<String> {
         require_fit(connection, &self.target, self.groups.len())?;
         if usage.is_synchronous {
             standby::require_free(connection)?;
         }
         // One more than the groups, for while a copy begins.
         let needed = self.groups.len() as u32 + 1;
-        let room: Vec<(String, u32, u32)> = connection.json(include_str!("../sql/room.sql"))?;
-        match room
-            .iter()
-            .find(|(_, limit, taken)| taken + needed > *limit)
-        {
-            Some((setting, limit, taken)) => Err(Error::Unsuitable(format!(
+        let limits: Vec<Limit> = connection.json(include_str!("../sql/room.sql"))?;
+        match limits.iter().find(|one| one.taken + needed > one.limit) {
+            Some(Limit {
+                setting,
+                limit,
+                taken,
+            }) => Err(Error::Unsuitable(format!(
                 "{setting} is {limit}, others use {taken}, and twinlog needs {needed}. \
                  Run: ALTER SYSTEM SET {setting} = {}; and then restart PostgreSQL",
                 (taken + needed) * 2

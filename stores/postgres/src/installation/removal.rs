@@ -13,10 +13,10 @@ use crate::apply::ownership::stored_token;
 use crate::apply::state::WRITERS_LOCK;
 use crate::capture::{standby, wal_bound};
 use crate::catalog::own_name;
-use crate::client::{Connection, identifier, literal, never};
+use crate::client::{Connection, identifier, literal, never, text_array};
 use crate::error::code;
 use crate::installed::Installed;
-use crate::{Error, fence};
+use crate::{Error, Result, fence};
 
 /// While a step waits for a lock, the application's own statements queue behind it.
 const LOCK_WAIT: Duration = Duration::from_millis(200);
@@ -32,7 +32,7 @@ pub struct Removal<'a> {
     installed: Option<Installed>,
 }
 
-enum Action {
+enum RemovalStep {
     StandDown,
     LiftFence,
     Run(String),
@@ -43,7 +43,7 @@ enum Action {
 
 impl Installation {
     /// `None` if the database does not exist.
-    pub fn removal(&self) -> Result<Option<Removal<'_>>, Error> {
+    pub fn removal(&self) -> Result<Option<Removal<'_>>> {
         let Some(mut connection) = Connection::open_if_exists(&self.target, &never())? else {
             return Ok(None);
         };
@@ -65,7 +65,7 @@ impl Removal<'_> {
     }
 
     /// A wrong `postgres` must not take another node's twinlog away. `is_primary` is this node's role.
-    pub fn require_own(&self, is_primary: bool) -> Result<(), Error> {
+    pub fn require_own(&self, is_primary: bool) -> Result<()> {
         let Some(Installed { role, token, .. }) = &self.installed else {
             return Ok(());
         };
@@ -74,12 +74,15 @@ impl Removal<'_> {
         } else {
             role == "backup" && *token == stored_token(&self.installation.node_directory)?
         };
+        if is_own {
+            return Ok(());
+        }
         let finding = format!("is another node's twinlog {role}; correct `postgres`");
-        is_own.then_some(()).ok_or_else(|| self.refusal(&finding))
+        Err(self.refusal(&finding))
     }
 
     /// For when this node's daemon does not run.
-    pub fn require_unused(&mut self) -> Result<(), Error> {
+    pub fn require_unused(&mut self) -> Result<()> {
         let in_use = format!(
             "SELECT 1 FROM pg_replication_slots WHERE active AND slot_name = ANY ({}) \
              UNION SELECT 1 FROM pg_locks JOIN pg_database AS d ON d.oid = database \
@@ -88,7 +91,7 @@ impl Removal<'_> {
             WRITERS_LOCK
         );
         let began = Instant::now();
-        while self.connection.text(&in_use)?.is_some() {
+        while self.connection.exists(&in_use)? {
             if began.elapsed() > SESSION_TIMEOUT {
                 let finding =
                     "is in use by another twinlog daemon; stop that one, or correct `postgres`";
@@ -100,7 +103,7 @@ impl Removal<'_> {
     }
 
     /// On a backup, the entry up to which a group has no more use for its journal.
-    pub fn applied(&mut self, group: &str) -> Result<Option<Sequence>, Error> {
+    pub fn applied(&mut self, group: &str) -> Result<Option<Sequence>> {
         if self.installed.is_none() {
             return Ok(None);
         }
@@ -111,35 +114,40 @@ impl Removal<'_> {
     }
 
     /// What `run` would do.
-    pub fn plan(&mut self) -> Result<Vec<String>, Error> {
+    pub fn plan(&mut self) -> Result<Vec<String>> {
         Ok(self.steps()?.into_iter().map(|(words, _)| words).collect())
     }
 
-    /// `tell` is given each step as it begins.
-    pub fn run(mut self, tell: &mut dyn FnMut(String)) -> Result<(), Error> {
+    /// `announce` is given each step as it begins.
+    pub fn run(mut self, announce: &mut dyn FnMut(String)) -> Result<()> {
         let steps = self.steps()?;
         if self.installed.is_some() {
             Installed::update(&mut self.connection)?;
         }
         for (words, action) in steps {
-            tell(words);
+            announce(words);
             match action {
-                Action::StandDown => standby::stand_down(&mut self.connection)?,
-                Action::LiftFence => fence::lift(&mut self.connection, &|| {
+                RemovalStep::StandDown => standby::stand_down(&mut self.connection)?,
+                RemovalStep::LiftFence => fence::lift(&mut self.connection, &|| {
                     Connection::open_plain(&self.installation.target)
                 })?,
-                Action::Run(sql) => self.run_politely(&sql)?,
-                Action::UnboundWal => wal_bound::unbound(&mut self.connection)?,
-                Action::HandOverBound(heirs) => heirs.iter().for_each(|heir| self.hand_over(heir)),
+                RemovalStep::Run(sql) => self.run_politely(&sql)?,
+                RemovalStep::UnboundWal => wal_bound::unbound(&mut self.connection)?,
+                RemovalStep::HandOverBound(others) => {
+                    others.iter().for_each(|other| self.hand_over(other))
+                }
             }
         }
         Ok(())
     }
 
-    fn steps(&mut self) -> Result<Vec<(String, Action)>, Error> {
+    fn steps(&mut self) -> Result<Vec<(String, RemovalStep)>> {
         let mut steps = Vec::new();
         if standby::is_set(&mut self.connection)? {
-            steps.push(("clear synchronous_standby_names".into(), Action::StandDown));
+            steps.push((
+                "clear synchronous_standby_names".into(),
+                RemovalStep::StandDown,
+            ));
         }
         // A slot outlasts a schema that was dropped by hand.
         let slots = self.slots()?;
@@ -147,18 +155,19 @@ impl Removal<'_> {
             "SELECT slot_name FROM pg_replication_slots WHERE slot_name = ANY ({slots})"
         ))? {
             let sql = format!("SELECT pg_drop_replication_slot({})", literal(&slot));
-            steps.push((
-                format!("drop the replication slot {slot}"),
-                Action::Run(sql),
-            ));
+            let words = format!("drop the replication slot {slot}");
+            steps.push((words, RemovalStep::Run(sql)));
         }
         // Before the identities go, or the application's updates would fail.
-        let publications = array(self.publications()?);
+        let publications = text_array(self.publications()?);
         for name in self.list(&format!(
             "SELECT pubname FROM pg_publication WHERE pubname = ANY ({publications})"
         ))? {
             let sql = format!("DROP PUBLICATION {}", identifier(&name));
-            steps.push((format!("drop the publication {name}"), Action::Run(sql)));
+            steps.push((
+                format!("drop the publication {name}"),
+                RemovalStep::Run(sql),
+            ));
         }
         if self.installed.is_some() {
             self.require_no_dependents()?;
@@ -168,100 +177,94 @@ impl Removal<'_> {
         Ok(steps)
     }
 
-    fn schema_steps(&mut self) -> Result<Vec<(String, Action)>, Error> {
+    fn schema_steps(&mut self) -> Result<Vec<(String, RemovalStep)>> {
         let mut steps = Vec::new();
         let triggers = self.list(
             "SELECT evtname FROM pg_event_trigger JOIN pg_proc AS p ON p.oid = evtfoid \
              WHERE pronamespace = 'twinlog'::regnamespace AND evtname <> 'twinlog_fence'",
         )?;
         if !triggers.is_empty() {
-            let drops = triggers
-                .iter()
-                .map(|name| format!("SELECT twinlog.drop_event_trigger({});", literal(name)));
+            let drop =
+                |name: &String| format!("SELECT twinlog.drop_event_trigger({});", literal(name));
+            let sql = triggers.iter().map(drop).collect();
             steps.push((
                 "drop twinlog's event triggers".into(),
-                Action::Run(drops.collect()),
+                RemovalStep::Run(sql),
             ));
         }
         let identities: Vec<(String, String)> = self
             .connection
             .json(include_str!("../sql/original_identities.sql"))?;
-        steps.extend(identities.into_iter().map(|(table, identity)| {
-            (
-                format!("set the replica identity of {table} back to {identity}"),
-                Action::Run(format!(
-                    "ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}"
-                )),
-            )
-        }));
-        if fence::is_begun(&mut self.connection)? {
-            steps.push((
-                "lift the fence, so that it takes writes".into(),
-                Action::LiftFence,
-            ));
+        for (table, identity) in identities {
+            let words = format!("set the replica identity of {table} back to {identity}");
+            let sql = format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}");
+            steps.push((words, RemovalStep::Run(sql)));
         }
-        let drop = Action::Run(include_str!("../sql/drop_schema.sql").into());
+        if fence::is_begun(&mut self.connection)? {
+            let words = "lift the fence, so that it takes writes";
+            steps.push((words.into(), RemovalStep::LiftFence));
+        }
+        let drop = RemovalStep::Run(include_str!("../sql/drop_schema.sql").into());
         steps.push(("drop the schema twinlog".into(), drop));
         Ok(steps)
     }
 
     /// None if twinlog did not set the bound, or an administrator has since set another.
-    fn wal_step(&mut self) -> Result<Option<(String, Action)>, Error> {
+    fn wal_step(&mut self) -> Result<Option<(String, RemovalStep)>> {
         if !wal_bound::is_ours(&mut self.connection)? {
             return Ok(None);
         }
-        let heirs = self.list(
+        let others = self.list(
             "SELECT DISTINCT database FROM pg_replication_slots \
              WHERE slot_name LIKE 'twinlog\\_%' AND database <> current_database()",
         )?;
-        Ok(Some(if heirs.is_empty() {
-            (format!("reset {WAL_SETTING}"), Action::UnboundWal)
-        } else {
-            (
-                format!("leave {WAL_SETTING} to the twinlog of {}", heirs.join(", ")),
-                Action::HandOverBound(heirs),
-            )
-        }))
+        if others.is_empty() {
+            return Ok(Some((
+                format!("reset {WAL_SETTING}"),
+                RemovalStep::UnboundWal,
+            )));
+        }
+        let words = format!(
+            "leave {WAL_SETTING} to the twinlog of {}",
+            others.join(", ")
+        );
+        Ok(Some((words, RemovalStep::HandOverBound(others))))
     }
 
     /// So that the last twinlog on the server resets it. Failing that, the bound stays, which is safe.
     fn hand_over(&self, database: &str) {
         let _ = Connection::open_plain(&self.installation.target.with_database(database)).and_then(
-            |mut heir| {
+            |mut other| {
                 // The table could be anyone's, with triggers that would run as the superuser.
-                match Installed::read(&mut heir)? {
-                    Some(_) => heir.run(wal_bound::NOTE_WAL_BOUND).map(drop),
+                match Installed::read(&mut other)? {
+                    Some(_) => other.run(wal_bound::NOTE_WAL_BOUND),
                     None => Ok(()),
                 }
             },
         );
     }
 
-    fn require_no_dependents(&mut self) -> Result<(), Error> {
+    fn require_no_dependents(&mut self) -> Result<()> {
         let (mut foreign, tables): (Vec<String>, Vec<String>) = self
             .connection
             .json(include_str!("../sql/dependents.sql"))?;
-        let is_own = |table| {
-            self.installed
-                .as_ref()
-                .is_some_and(|own| own.has_table(table))
-        };
+        let installed = self.installed.as_ref();
+        let is_own = |table| installed.is_some_and(|own| own.has_table(table));
         let added = tables.iter().filter(|table| !is_own(table));
         foreign.extend(added.map(|table| format!("table twinlog.{table}")));
         if foreign.is_empty() {
-            Ok(())
-        } else {
-            Err(self.refusal(&format!(
-                "would lose this with the schema twinlog: {}. Move or drop it first",
-                foreign.join(", ")
-            )))
+            return Ok(());
         }
+        Err(self.refusal(&format!(
+            "would lose this with the schema twinlog: {}. Move or drop it first",
+            foreign.join(", ")
+        )))
     }
 
     /// Of the groups that are configured, and of those that were.
-    fn publications(&mut self) -> Result<BTreeSet<String>, Error> {
-        let mut names =
-            BTreeSet::from_iter(self.installation.groups.iter().map(|group| own_name(group)));
+    fn publications(&mut self) -> Result<BTreeSet<String>> {
+        let groups = self.installation.groups.iter();
+        let mut names: BTreeSet<_> = groups.map(|group| own_name(group)).collect();
         if self.installed.is_some() {
             names.extend(self.list("SELECT publication FROM twinlog.groups")?);
         }
@@ -269,23 +272,19 @@ impl Removal<'_> {
     }
 
     /// The names that they would have, as an array in SQL.
-    fn slots(&mut self) -> Result<String, Error> {
+    fn slots(&mut self) -> Result<String> {
         let oid: u32 = self
             .connection
             .json("SELECT oid FROM pg_database WHERE datname = current_database()")?;
-        Ok(array(
-            self.publications()?
-                .iter()
-                .map(|name| format!("{name}_{oid}")),
-        ))
+        let names = self.publications()?.into_iter();
+        Ok(text_array(names.map(|name| format!("{name}_{oid}"))))
     }
 
-    fn list(&mut self, query: &str) -> Result<Vec<String>, Error> {
-        self.connection
-            .json(&format!("SELECT to_json(ARRAY({query} ORDER BY 1))"))
+    fn list(&mut self, query: &str) -> Result<Vec<String>> {
+        self.connection.list(&format!("{query} ORDER BY 1"))
     }
 
-    fn run_politely(&mut self, sql: &str) -> Result<(), Error> {
+    fn run_politely(&mut self, sql: &str) -> Result<()> {
         let sql = format!("SET LOCAL lock_timeout = {}; {sql}", LOCK_WAIT.as_millis());
         let began = Instant::now();
         loop {
@@ -293,7 +292,7 @@ impl Removal<'_> {
                 Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => {
                     std::thread::sleep(LOCK_WAIT)
                 }
-                done => return done.map(drop),
+                done => return done,
             }
             if began.elapsed() > LOCK_TIMEOUT {
                 return Err(Error::Failed(
@@ -303,9 +302,4 @@ impl Removal<'_> {
             }
         }
     }
-}
-
-fn array(names: impl IntoIterator<Item = String>) -> String {
-    let literals: Vec<_> = names.into_iter().map(|name| literal(&name)).collect();
-    format!("ARRAY[{}]::text[]", literals.join(", "))
 }

@@ -6,20 +6,19 @@ use std::path::Path;
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::Record;
 
-use crate::Error;
 use crate::apply::ownership;
 use crate::apply::progress::{NOTE_OBJECTS, REPLAYED, restart_progress};
 use crate::capture::standby;
 use crate::catalog::Catalog;
 use crate::client::{Connection, literal};
-use crate::fence::{self, Connect};
 use crate::installed::Installed;
+use crate::{Result, Target, fence};
 
 const OWN_SLOTS: &str = "FROM pg_replication_slots WHERE database = current_database() AND \
                          slot_name LIKE 'twinlog\\_%' AND NOT temporary";
 
 /// A wrong `postgres` must not have this node fence the primary's database.
-pub(crate) fn require_unused(connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn require_unused(connection: &mut Connection) -> Result<()> {
     match connection.text(&format!("SELECT slot_name {OWN_SLOTS} AND active"))? {
         Some(slot) => Err(twinlog_replicator::Error::Unavailable(format!(
             "a twinlog primary is capturing this database, through the slot {slot}; check \
@@ -35,10 +34,11 @@ type Reached = (BTreeSet<ObjectId>, Sequence);
 
 /// A group that has reached nothing begins with a copy.
 pub(crate) fn become_backup(
-    connect: Connect<'_>,
+    target: &Target,
     node_directory: &Path,
     groups: &[(&str, Option<Reached>)],
-) -> Result<(), Error> {
+) -> Result<()> {
+    let connect = &|| Connection::open_plain(target);
     let mut connection = connect()?;
     let token = ownership::token(node_directory)?;
     Installed::read(&mut connection)?;
@@ -52,17 +52,12 @@ pub(crate) fn become_backup(
         "SELECT pg_drop_replication_slot(slot_name) {OWN_SLOTS}"
     ))?;
     let publications = "SELECT string_agg(format('DROP PUBLICATION %I;', pubname), '') FROM pg_publication WHERE pubname IN (SELECT publication FROM twinlog.groups)";
-    let mut sql = connection.text(publications)?.unwrap_or_default();
+    let mut sql = connection.string(publications)?;
     let catalog = Catalog::read(&mut connection)?;
     for (group, state) in groups {
         sql += &catalog.store(group, state.iter().flat_map(|(members, _)| members))?;
-        sql += &restart_progress(
-            &literal(group),
-            state
-                .as_ref()
-                .map(|(_, last)| Record::after(*last))
-                .as_ref(),
-        );
+        let record = state.as_ref().map(|(_, last)| Record::after(*last));
+        sql += &restart_progress(&literal(group), record.as_ref());
     }
     // Until now these tables were unlogged, and a reader of twinlog.progress may be in the way.
     let sql = format!(

@@ -1,40 +1,32 @@
-//! A database's life cycle, as the store contract has it.
+//! A database's life cycle, as the store contract has it. Each change of role happens behind the fence,
+//! and can be cut short and done again.
 
 pub(crate) mod demote;
 pub(crate) mod promote;
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use twinlog_journal::Sequence;
 use twinlog_replicator::{
-    ApplyContext, CaptureContext, Delivery, Error, OpenReplica, Source, Start, Store, StoreKind,
-    StoreSettings, state_file,
+    ApplyContext, CaptureContext, Delivery, Error as ReplicationError, OpenReplica, Source, Start,
+    Store, StoreKind, StoreSettings, state_file,
 };
 
 use self::demote::{become_backup, require_unused};
 use self::promote::Reservation;
-use crate::apply::procedures::Procedures;
-use crate::apply::state::MirrorSettings;
+use crate::apply::copies::CopyCoordinator;
+use crate::apply::state::BackupGroup;
 use crate::capture::members::Members;
 use crate::capture::setup::require_fit;
-use crate::capture::{CaptureSettings, STATE_FILES, standby};
-use crate::client::{Connection, Purpose, never};
+use crate::capture::state::Capture;
+use crate::capture::{STATE_FILES, standby};
+use crate::client::{Connection, never};
 use crate::installation::fitness::left_behind;
 use crate::installed::Installed;
+use crate::options::GroupOptions;
 use crate::replica::TableReplica;
-use crate::source::Capture;
-use crate::{Target, fence};
-
-/// More streams than this gain nothing on one disk.
-const MOST_COPY_STREAMS: usize = 8;
-
-/// What one group's configuration says that only a database has use for.
-pub struct GroupOptions {
-    /// Groups that share a database may log in to it differently.
-    pub target: Target,
-    /// By `SCHEMA.NAME`.
-    pub procedures: BTreeMap<String, Procedures>,
-}
+use crate::source::TableSource;
+use crate::{Result, StoreResult, Target, fence};
 
 pub struct Database {
     settings: StoreSettings,
@@ -59,11 +51,11 @@ impl Database {
         &self.options[0].target
     }
 
-    fn connect(&self) -> Result<Connection, crate::Error> {
-        Connection::open(self.target(), Purpose::Queries, &never())
+    fn connect(&self) -> Result<Connection> {
+        Connection::open_plain(self.target())
     }
 
-    fn connect_if_exists(&self) -> Result<Option<Connection>, crate::Error> {
+    fn connect_if_exists(&self) -> Result<Option<Connection>> {
         Connection::open_if_exists(self.target(), &never())
     }
 
@@ -76,23 +68,12 @@ impl Database {
         (self.settings.groups.iter()).any(|group| group.delivery != Delivery::Asynchronous)
     }
 
-    fn names(&self) -> impl Iterator<Item = &str> {
-        self.settings.groups.iter().map(|group| &*group.name)
-    }
-
-    fn capture_settings(&self, start: &Start) -> CaptureSettings {
-        let groups = self.settings.groups.iter();
-        CaptureSettings {
-            target: self.target().clone(),
-            rules: self.settings.rules.clone(),
-            state_directories: self.settings.directories(),
-            takes_snapshots: groups
-                .map(|group| !group.capture.journals_changes())
-                .collect(),
-            accept_database: start.is_accepted,
-            is_fenced: start.is_fenced,
-            was_promoted: self.was_promoted,
-        }
+    fn open_capture(
+        &self,
+        contexts: &[CaptureContext],
+        start: &Start,
+    ) -> Result<Vec<Arc<Capture>>> {
+        Capture::open(&self.settings, self.target(), start, contexts)
     }
 }
 
@@ -105,42 +86,31 @@ impl Store for Database {
         &mut self,
         contexts: &[CaptureContext],
         start: &Start,
-    ) -> Result<Vec<Box<dyn Source>>, Error> {
-        let sources = Capture::start(self.capture_settings(start), contexts)?;
-        Ok(sources
-            .into_iter()
-            .map(|source| Box::new(source) as _)
-            .collect())
+    ) -> StoreResult<Vec<Box<dyn Source>>> {
+        let all = self.open_capture(contexts, start)?;
+        Ok(TableSource::start(all, contexts, self.was_promoted)?)
     }
 
-    fn apply(&self, contexts: &[ApplyContext], start: &Start) -> Result<Vec<OpenReplica>, Error> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let groups = self.settings.groups.iter().zip(&self.options).zip(contexts);
-        let settings = groups.map(|((group, options), context)| MirrorSettings {
-            target: options.target.clone(),
-            group: group.name.clone(),
-            state_directory: group.directory.clone(),
-            node_directory: self.settings.node_directory.clone(),
-            copy_streams: cores.clamp(2, MOST_COPY_STREAMS),
-            takes_snapshots: !group.capture.journals_changes(),
-            procedures: options.procedures.clone(),
-            rejoin_folder: start.rejoin_folder.clone(),
-            context: context.clone(),
-        });
-        let opened = TableReplica::open(settings.collect())?
-            .into_iter()
-            .zip(&self.settings.groups);
-        Ok(opened
-            .map(|((replica, records), group)| replica.into_replica(records, &group.apply))
-            .collect())
+    fn apply(&self, contexts: &[ApplyContext], start: &Start) -> StoreResult<Vec<OpenReplica>> {
+        let copies = Arc::new(CopyCoordinator::new(&self.settings.groups, &self.options));
+        let mut replicas = Vec::new();
+        for (index, (options, context)) in self.options.iter().zip(contexts).enumerate() {
+            let backup = BackupGroup::new(&self.settings, index, options, start, context, &copies)?;
+            replicas.push(TableReplica::open(backup)?);
+        }
+        // No worker starts until every group has accepted the database.
+        let start = |(replica, records): (TableReplica, _)| replica.into_replica(records);
+        Ok(replicas.into_iter().map(start).collect())
     }
 
-    fn exists(&self) -> Result<bool, Error> {
+    fn exists(&self) -> StoreResult<bool> {
         Ok(self.connect_if_exists()?.is_some())
     }
 
-    fn require_fit(&self) -> Result<(), Error> {
-        if let Some(mut connection) = self.connect_if_exists()?.filter(|_| self.streams()) {
+    fn require_fit(&self) -> StoreResult<()> {
+        if let Some(mut connection) = self.connect_if_exists()?
+            && self.streams()
+        {
             require_fit(&mut connection, self.target(), self.settings.groups.len())?;
             if self.is_synchronous() {
                 standby::require_free(&mut connection)?;
@@ -151,33 +121,33 @@ impl Store for Database {
 
     /// A prepared transaction would keep the fence waiting, and could still commit behind it. A subscription
     /// fires no statement triggers, and so passes it.
-    fn require_fenceable(&self) -> Result<(), Error> {
+    fn require_fenceable(&self) -> StoreResult<()> {
         let mut connection = self.connect()?;
         if let Some(name) = connection
             .text("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()")?
         {
-            return Err(Error::Refused(format!(
+            return Err(ReplicationError::Refused(format!(
                 "the prepared transaction {name:?} is open; commit it, or roll it back"
             )));
         }
         let subscriptions = "SELECT subname FROM pg_subscription JOIN pg_database AS d ON d.oid = subdbid \
                              WHERE subenabled AND datname = current_database()";
         match connection.text(subscriptions)? {
-            Some(name) => Err(Error::Refused(format!(
+            Some(name) => Err(ReplicationError::Refused(format!(
                 "the subscription {name:?} would go on writing behind the fence; disable it first"
             ))),
             None => Ok(()),
         }
     }
 
-    fn left_behind(&self) -> Result<Vec<String>, Error> {
+    fn left_behind(&self) -> StoreResult<Vec<String>> {
         Ok(left_behind(&mut self.connect()?)?)
     }
 
-    fn reserve(&mut self) -> Result<(), Error> {
+    fn reserve(&mut self) -> StoreResult<()> {
         if self.streams() {
-            let Some(made) = Reservation::make(self.connect()?, self.names())? else {
-                return Err(Error::Busy(format!(
+            let Some(made) = Reservation::make(self.connect()?, &self.settings.groups)? else {
+                return Err(ReplicationError::Busy(format!(
                     "a transaction stays open on the server at {}; end it, as pg_stat_activity \
                      shows it",
                     self.target().server()
@@ -188,39 +158,35 @@ impl Store for Database {
         Ok(())
     }
 
-    fn promote(&mut self, contexts: &[CaptureContext], is_complete: bool) -> Result<(), Error> {
-        let settings = self.capture_settings(&Start::default());
-        promote::promote(settings, contexts, self.reservation.take(), is_complete)?;
+    fn promote(&mut self, contexts: &[CaptureContext], is_complete: bool) -> StoreResult<()> {
+        let all = self.open_capture(contexts, &Start::default())?;
+        promote::promote(&all, self.reservation.take(), is_complete)?;
         self.was_promoted = true;
         Ok(())
     }
 
-    fn demote(&self, last: &[Sequence]) -> Result<(), Error> {
+    fn demote(&self, last: &[Sequence]) -> StoreResult<()> {
         let mut groups = Vec::new();
         for (group, &last) in self.settings.groups.iter().zip(last) {
-            let members = Members::load(&group.directory)?
-                .tables
-                .into_keys()
-                .collect();
+            let tables = Members::load(&group.directory)?.tables;
+            let members = tables.into_keys().collect();
             groups.push((&*group.name, Some((members, last))));
         }
-        Ok(become_backup(
-            &|| self.connect(),
-            &self.settings.node_directory,
-            &groups,
-        )?)
+        let directory = &self.settings.node_directory;
+        Ok(become_backup(self.target(), directory, &groups)?)
     }
 
     /// Every table is compared, so the forks are of no use.
-    fn rejoin(&self, _forks: &[Sequence]) -> Result<(), Error> {
+    fn rejoin(&self, _forks: &[Sequence]) -> StoreResult<()> {
         if self.exists()? {
-            let groups: Vec<_> = self.names().map(|group| (group, None)).collect();
-            become_backup(&|| self.connect(), &self.settings.node_directory, &groups)?;
+            let groups = self.settings.groups.iter();
+            let groups: Vec<_> = groups.map(|group| (&*group.name, None)).collect();
+            become_backup(self.target(), &self.settings.node_directory, &groups)?;
         }
         Ok(())
     }
 
-    fn forget_primary(&self) -> Result<(), Error> {
+    fn forget_primary(&self) -> StoreResult<()> {
         for group in &self.settings.groups {
             state_file::remove(&group.directory, STATE_FILES)?;
         }
@@ -228,7 +194,7 @@ impl Store for Database {
     }
 
     /// A database that was never twinlog's is left alone.
-    fn fence(&self) -> Result<(), Error> {
+    fn fence(&self) -> StoreResult<()> {
         if let Some(mut connection) = self.connect_if_exists()?
             && Installed::read(&mut connection)?.is_some()
         {
@@ -241,7 +207,7 @@ impl Store for Database {
     }
 
     /// Only a synchronous commit waits for the daemon.
-    fn release(&self, is_writable: bool) -> Result<(), Error> {
+    fn release(&self, is_writable: bool) -> StoreResult<()> {
         if is_writable
             && self.is_synchronous()
             && let Some(mut connection) = self.connect_if_exists()?

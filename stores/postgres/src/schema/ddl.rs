@@ -20,7 +20,8 @@ pub(crate) struct Ddl {
     pub(crate) born: Option<(String, Vec<ObjectId>)>,
     /// The primary's.
     pub(crate) version: u32,
-    /// The temporary namesakes that the statement must find, each as its kind and name, and its definition.
+    /// Empty stand-ins for the session's temporary objects, which the statement must find. Each is its kind and
+    /// name, and its definition.
     #[serde(default)]
     pub(crate) stand_ins: Vec<(String, String)>,
     /// The oids of the values of each enum that it has named, in their order.

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::script::Entry;
+use super::script::DumpEntry;
 
 const WITH_QUERIES: [&str; 7] = [
     "CREATE VIEW ",
@@ -27,11 +27,11 @@ pub(crate) type Synonyms = BTreeMap<String, String>;
 pub(crate) struct Definitions {
     /// As `server_version_num` has it.
     pub(crate) version: u32,
-    pub(crate) entries: Vec<Entry>,
+    pub(crate) entries: Vec<DumpEntry>,
 }
 
 /// The statements of one object that only one side has.
-pub(crate) struct Unlike<'a> {
+pub(crate) struct ObjectDiff<'a> {
     pub(crate) object: &'a str,
     /// Each is `None` if that side lacks the object.
     pub(crate) primarys: Option<Vec<String>>,
@@ -47,13 +47,13 @@ pub(crate) struct Comparison<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    pub(crate) fn differences(&self) -> Vec<Unlike<'a>> {
+    pub(crate) fn differences(&self) -> Vec<ObjectDiff<'a>> {
         let primarys = self.by_object(self.primary);
         let mut backups = self.by_object(self.backup);
         let mut found = Vec::new();
         for (object, theirs) in primarys {
             let Some(ours) = backups.remove(object) else {
-                found.push(Unlike {
+                found.push(ObjectDiff {
                     object,
                     primarys: Some(theirs),
                     backups: None,
@@ -63,7 +63,7 @@ impl<'a> Comparison<'a> {
             let lacking = self.without(&theirs, &ours);
             let extra = self.without(&ours, &theirs);
             if !lacking.is_empty() || !extra.is_empty() {
-                found.push(Unlike {
+                found.push(ObjectDiff {
                     object,
                     primarys: Some(lacking),
                     backups: Some(extra),
@@ -74,7 +74,7 @@ impl<'a> Comparison<'a> {
             if let Some(ours) = backups.remove(&*entry.object)
                 && !entry.facts.is_own
             {
-                found.push(Unlike {
+                found.push(ObjectDiff {
                     object: &entry.object,
                     primarys: None,
                     backups: Some(ours),
@@ -127,7 +127,9 @@ impl<'a> Comparison<'a> {
                 });
             }
             statements.extend(facts.scaffold.iter().chain(&facts.sequel).cloned());
-            statements.extend(facts.numbering.iter().filter(|_| facts.is_hashed).cloned());
+            if facts.is_hashed {
+                statements.extend(facts.numbering.clone());
+            }
         }
         all
     }
@@ -240,14 +242,14 @@ fn as_any_version_has_it(statement: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::schema::script::Facts;
+    use crate::schema::script::DumpFacts;
 
     fn side(version: u32, statement: &str) -> Definitions {
-        let entry = Entry {
+        let entry = DumpEntry {
             object: "table public.t".into(),
             statements: vec![statement.into()],
             tablespace: None,
-            facts: Facts::default(),
+            facts: DumpFacts::default(),
         };
         Definitions {
             version,

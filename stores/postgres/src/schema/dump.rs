@@ -4,15 +4,15 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use nix::unistd::{Uid, User};
 
 use super::definitions::Definitions;
-use super::script::{self, Entry, Named};
+use super::script::{self, DumpEntry, SeenObjects};
 use crate::client::Connection;
-use crate::{Error, Target};
+use crate::threads::watched;
+use crate::{Error, Result, Target};
 
 /// What a dump's wording depends on, whatever the server, the database or the role has.
 const SETTINGS: &str = "-c role=none -c standard_conforming_strings=on -c quote_all_identifiers=off \
@@ -47,7 +47,7 @@ pub(crate) struct Dumper<'a> {
 
 impl<'a> Dumper<'a> {
     /// It prefers the program of the server's own version.
-    pub(crate) fn new(target: &'a Target, connection: &mut Connection) -> Result<Self, Error> {
+    pub(crate) fn new(target: &'a Target, connection: &mut Connection) -> Result<Self> {
         let major = connection.version / 10_000;
         let usual = [
             format!("/usr/lib/postgresql/{major}/bin"),
@@ -73,7 +73,7 @@ impl<'a> Dumper<'a> {
             programs: programs.unwrap_or_default(),
             os_user: connection.os_user.clone(),
             name: format!("twinlog_dump_{}", connection.pid),
-            encoding: connection.text("SHOW server_encoding")?.unwrap_or_default(),
+            encoding: connection.string("SHOW server_encoding")?,
             target,
         })
     }
@@ -84,8 +84,8 @@ impl<'a> Dumper<'a> {
         connection: &mut Connection,
         section: &str,
         snapshot: &str,
-        named: &mut Named,
-    ) -> Result<Vec<Entry>, Error> {
+        named: &mut SeenObjects,
+    ) -> Result<Vec<DumpEntry>> {
         let section = format!("--section={section}");
         let snapshot = format!("--snapshot={snapshot}");
         let dump = self.run(&[&SCHEMA_ONLY[..], &[&section, &snapshot]].concat())?;
@@ -93,21 +93,20 @@ impl<'a> Dumper<'a> {
     }
 
     /// Its output is in the database's own encoding.
-    fn run(&self, arguments: &[&str]) -> Result<Vec<u8>, Error> {
-        let mut command = Command::new(self.programs.join("pg_dump"));
-        command
-            .args(arguments)
-            .args(["--no-password", "--encoding", &self.encoding]);
-        command
-            .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    fn run(&self, arguments: &[&str]) -> Result<Vec<u8>> {
         let environment = self.target.environment();
         let options = environment.iter().find(|(name, _)| *name == "PGOPTIONS");
         let options = format!("{} {SETTINGS}", options.map_or("", |(_, given)| given));
-        command.envs(environment).stdin(Stdio::null());
+        let mut command = Command::new(self.programs.join("pg_dump"));
         command
+            .args(arguments)
+            .args(["--no-password", "--encoding", &self.encoding])
+            .env_clear()
+            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+            .envs(environment)
             .env("PGOPTIONS", options)
-            .env("PGAPPNAME", &self.name);
+            .env("PGAPPNAME", &self.name)
+            .stdin(Stdio::null());
         if let Some(user) = &self.os_user {
             command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
         }
@@ -120,8 +119,8 @@ impl<'a> Dumper<'a> {
         if output.status.success() {
             return Ok(output.stdout);
         }
-        let told = String::from_utf8_lossy(&output.stderr);
-        let complaint = &told[told.find("pg_dump: error").unwrap_or(0)..];
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let complaint = &stderr[stderr.find("pg_dump: error").unwrap_or(0)..];
         Err(Error::Failed(format!(
             "pg_dump failed: {}",
             complaint.trim().replace(char::is_control, " ")
@@ -130,8 +129,8 @@ impl<'a> Dumper<'a> {
 }
 
 /// Whether a transaction has a relation to itself, as a migration has.
-pub(crate) fn is_locked(connection: &mut Connection) -> Result<bool, Error> {
-    Ok(connection.text(LOCKED)?.is_some())
+pub(crate) fn is_locked(connection: &mut Connection) -> Result<bool> {
+    connection.exists(LOCKED)
 }
 
 /// The schema as it is now. `None` if the dump has waited for a lock, or has given way to a statement
@@ -139,7 +138,7 @@ pub(crate) fn is_locked(connection: &mut Connection) -> Result<bool, Error> {
 pub(crate) fn read_definitions(
     target: &Target,
     connection: &mut Connection,
-) -> Result<Option<Definitions>, Error> {
+) -> Result<Option<Definitions>> {
     if is_locked(connection)? {
         return Ok(None);
     }
@@ -150,35 +149,30 @@ pub(crate) fn read_definitions(
              OR wait_event_type = 'Lock')",
         dumper.name
     );
-    let (running, ended) = channel::<()>();
     let mut has_given_way = false;
-    let dump = std::thread::scope(|scope| {
-        let dumping = scope.spawn(|| {
-            let _until_it_ends = running;
-            dumper.run(&SCHEMA_ONLY)
-        });
-        while ended.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
-            has_given_way |= connection.text(&give_way)?.is_some();
-        }
-        dumping.join().unwrap_or(Err(Error::Interrupted))
-    });
+    let watch = || {
+        has_given_way |= connection.exists(&give_way)?;
+        Ok(())
+    };
+    // If it has given way, its failure is no error.
+    let dump = watched(WATCH_EVERY, watch, || Ok(dumper.run(&SCHEMA_ONLY)))?;
     if has_given_way {
         return Ok(None);
     }
     Ok(Some(Definitions {
-        entries: script::entries(connection, &dump?, &mut Named::default())?,
+        entries: script::entries(connection, &dump?, &mut SeenObjects::default())?,
         version: connection.version,
     }))
 }
 
 /// Whether the program is there, is new enough and is let in.
-pub(crate) fn require_dumper(target: &Target, connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn require_dumper(target: &Target, connection: &mut Connection) -> Result<()> {
     Dumper::new(target, connection)?
         .run(&["--schema-only", "--exclude-schema=*"])
         .map(drop)
 }
 
 /// For people to read.
-pub(crate) fn dump_schema(target: &Target, connection: &mut Connection) -> Result<Vec<u8>, Error> {
+pub(crate) fn dump_schema(target: &Target, connection: &mut Connection) -> Result<Vec<u8>> {
     Dumper::new(target, connection)?.run(&["--schema-only", "--exclude-schema=twinlog"])
 }

@@ -1,4 +1,4 @@
-//! A schema as text, on either node.
+//! A schema as text: the statements that change it, its dump, and how two dumps differ. Both nodes use it.
 
 pub(crate) mod ddl;
 pub(crate) mod definitions;

@@ -7,9 +7,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::statements::{Statement, split, split_at_comments};
-use crate::Error;
-use crate::client::{Connection, literal};
+use super::statements::{Backslash, Statement, split, split_at_comments};
+use crate::Result;
+use crate::client::{Connection, bind, literal, number_array};
 use crate::error::protocol;
 
 pub(crate) fn raw(bytes: &[u8]) -> String {
@@ -24,10 +24,10 @@ pub(crate) fn bytes_of(raw: &str) -> Vec<u8> {
 pub(crate) fn raw_json<T: serde::de::DeserializeOwned>(
     connection: &mut Connection,
     query: &str,
-) -> Result<T, Error> {
-    let own = connection.text("SHOW client_encoding")?.unwrap_or_default();
-    let server = connection.text("SHOW server_encoding")?.unwrap_or_default();
-    let answer = connection.run(&format!(
+) -> Result<T> {
+    let own = connection.string("SHOW client_encoding")?;
+    let server = connection.string("SHOW server_encoding")?;
+    let answer = connection.query(&format!(
         "SET LOCAL client_encoding = '{server}'; {query}; SET LOCAL client_encoding = '{own}'"
     ))?;
     let json = answer.rows.last().and_then(|row| row.first()?.as_deref());
@@ -36,19 +36,19 @@ pub(crate) fn raw_json<T: serde::de::DeserializeOwned>(
 
 /// One object, or one part of one.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct DumpEntry {
     /// What it is or is a part of, by the words that drop that.
     pub(crate) object: String,
     /// Each without its semicolon.
     pub(crate) statements: Vec<String>,
     /// As SQL writes it.
     pub(crate) tablespace: Option<String>,
-    pub(crate) facts: Facts,
+    pub(crate) facts: DumpFacts,
 }
 
 /// What a dump leaves out.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Facts {
+pub(crate) struct DumpFacts {
     object: Option<String>,
     /// It is a backup's own, and did not come from the primary.
     pub(crate) is_own: bool,
@@ -133,15 +133,15 @@ impl Defaults {
 /// The objects that a dump has had so far, each with whether it is a backup's own, by their headings' names.
 /// The sections of one schema share it, since a table's row security is in another section than the table.
 #[derive(Default)]
-pub(crate) struct Named(HashMap<String, (String, bool)>);
+pub(crate) struct SeenObjects(HashMap<String, (String, bool)>);
 
 /// `dump` is the output of `pg_dump --verbose`, and `connection` sees the same schema. The entries
 /// of twinlog's own publications are left out.
 pub(crate) fn entries(
     connection: &mut Connection,
     dump: &[u8],
-    named: &mut Named,
-) -> Result<Vec<Entry>, Error> {
+    named: &mut SeenObjects,
+) -> Result<Vec<DumpEntry>> {
     let malformed = || protocol("a dump that twinlog cannot read");
     let dump = raw(dump);
     let is_boundary = |comment: &str| {
@@ -159,32 +159,32 @@ pub(crate) fn entries(
     for line in preamble.lines() {
         defaults.take(line.trim_end_matches(';'));
     }
-    let mut wholes = HashMap::new();
+    let mut by_number = HashMap::new();
     let mut entries = Vec::new();
     for ((body, heading), mut facts) in bodies.iter().zip(&headings).zip(facts) {
         // What is no object belongs to the one that it depends on, or to the one that has its name.
         let name = format!("{}.{}", heading.schema, heading.name);
-        let whole = match facts.object.take() {
+        let parent = match facts.object.take() {
             Some(object) => Some((object, facts.is_own)),
-            None => (heading.dependency.and_then(|number| wholes.get(number)))
+            None => (heading.dependency.and_then(|number| by_number.get(number)))
                 .or_else(|| named.0.get(&name))
                 .cloned(),
         };
         let title = || format!("{} {}", heading.kind.to_ascii_lowercase(), heading.name);
-        let (object, is_own) = whole.unwrap_or_else(|| (title(), false));
+        let (object, is_own) = parent.unwrap_or_else(|| (title(), false));
         facts.is_own = is_own;
-        wholes.insert(heading.number.to_owned(), (object.clone(), is_own));
+        by_number.insert(heading.number.to_owned(), (object.clone(), is_own));
         named.0.entry(name).or_insert((object.clone(), is_own));
 
         let tablespace = (defaults.tablespace.clone()).filter(|_| heading.has_tablespace);
         let mut statements = Vec::new();
-        for statement in split(body, false).ok_or_else(malformed)? {
+        for statement in split(body, Backslash::Plain).ok_or_else(malformed)? {
             if !defaults.take(statement.text()) {
                 statements.extend(amend(&statement, &facts, &defaults));
             }
         }
         if !object.starts_with("publication twinlog_") {
-            entries.push(Entry {
+            entries.push(DumpEntry {
                 object,
                 statements,
                 tablespace,
@@ -192,24 +192,20 @@ pub(crate) fn entries(
             });
         }
     }
-    entries.push(Entry {
+    entries.push(DumpEntry {
         object: "language sql".into(),
         statements: raw_json(connection, include_str!("../sql/language_rights.sql"))?,
         tablespace: None,
-        facts: Facts::default(),
+        facts: DumpFacts::default(),
     });
     Ok(entries)
 }
 
-fn read_facts(connection: &mut Connection, headings: &[Heading<'_>]) -> Result<Vec<Facts>, Error> {
-    let list = |field: fn(&Heading<'_>) -> u32| {
-        let numbers: Vec<_> = headings.iter().map(|one| field(one).to_string()).collect();
-        format!("'{{{}}}'", numbers.join(","))
-    };
-    let query = include_str!("../sql/dump_facts.sql")
-        .replace("$1", &list(|heading| heading.catalog))
-        .replace("$2", &list(|heading| heading.oid));
-    let facts: Vec<Facts> = raw_json(connection, &query)?;
+fn read_facts(connection: &mut Connection, headings: &[Heading<'_>]) -> Result<Vec<DumpFacts>> {
+    let catalogs = number_array(headings.iter().map(|heading| heading.catalog));
+    let oids = number_array(headings.iter().map(|heading| heading.oid));
+    let query = bind(include_str!("../sql/dump_facts.sql"), &[&catalogs, &oids]);
+    let facts: Vec<DumpFacts> = raw_json(connection, &query)?;
     if facts.len() == headings.len() {
         Ok(facts)
     } else {
@@ -218,7 +214,7 @@ fn read_facts(connection: &mut Connection, headings: &[Heading<'_>]) -> Result<V
 }
 
 /// The statement as it stands by itself, whatever came before it in the dump.
-fn amend(statement: &Statement, facts: &Facts, defaults: &Defaults) -> Vec<String> {
+fn amend(statement: &Statement, facts: &DumpFacts, defaults: &Defaults) -> Vec<String> {
     let text = statement.text();
     let is_stored = statement.word(0) == "CREATE"
         && (1..=2).any(|at| ["TABLE", "MATERIALIZED"].contains(&statement.word(at)))
@@ -242,7 +238,7 @@ pub(crate) struct Step {
     pub(crate) sql: Vec<u8>,
 }
 
-impl Entry {
+impl DumpEntry {
     /// An object whose tablespace is not among `tablespaces` is made in the database's own.
     pub(crate) fn steps(&self, tablespaces: &BTreeSet<String>) -> Vec<Step> {
         let other = |sql: &String| ("", sql.clone());
@@ -250,7 +246,7 @@ impl Entry {
         let tablespace = (self.tablespace.as_ref()).filter(|name| tablespaces.contains(*name));
         steps.extend(tablespace.map(|name| ("", format!("SET LOCAL default_tablespace = {name}"))));
         for text in &self.statements {
-            let statement = split(text, false).and_then(|mut all| all.pop());
+            let statement = split(text, Backslash::Plain).and_then(|mut all| all.pop());
             steps.extend(statement.map(|statement| self.step(&statement)));
         }
         steps.extend(tablespace.map(|_| ("", "SET LOCAL default_tablespace = ''".to_owned())));

@@ -4,6 +4,17 @@
 
 use std::ops::Range;
 
+/// The kinds of object that all databases of a server share.
+const SHARED_KINDS: [&str; 7] = [
+    "DATABASE",
+    "EVENT",
+    "GROUP",
+    "PARAMETER",
+    "ROLE",
+    "SYSTEM",
+    "TABLESPACE",
+];
+
 /// Words in capitals, and each other token as its first character. Quoted text is `'` or `"`.
 #[derive(Default)]
 pub(crate) struct Statement {
@@ -12,15 +23,22 @@ pub(crate) struct Statement {
     tokens: Vec<(String, Range<usize>)>,
 }
 
+/// What a backslash is within quotes. `standard_conforming_strings = off` makes it an escape in any string.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Backslash {
+    Plain,
+    Escapes,
+}
+
 fn is_word_part(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'$' || !byte.is_ascii()
 }
 
-fn quoted_length(rest: &[u8], has_escapes: bool) -> Option<usize> {
+fn quoted_length(rest: &[u8], backslash: Backslash) -> Option<usize> {
     let mut at = 1;
     loop {
         match *rest.get(at)? {
-            b'\\' if has_escapes => at += 2,
+            b'\\' if backslash == Backslash::Escapes => at += 2,
             byte if byte == rest[0] && rest.get(at + 1) == Some(&byte) => at += 2,
             byte if byte == rest[0] => return Some(at + 1),
             _ => at += 1,
@@ -43,7 +61,7 @@ fn comment_length(rest: &[u8]) -> Option<usize> {
 
 /// The length of the next token, and its name unless it is space or a comment. `None` if it is
 /// never closed.
-fn next_token(rest: &str, plain_strings_escape: bool) -> Option<(usize, Option<String>)> {
+fn next_token(rest: &str, backslash: Backslash) -> Option<(usize, Option<String>)> {
     let bytes = rest.as_bytes();
     let word = |from: usize, also: fn(u8) -> bool| {
         from + bytes[from..]
@@ -56,9 +74,9 @@ fn next_token(rest: &str, plain_strings_escape: bool) -> Option<(usize, Option<S
         [first, ..] if first.is_ascii_whitespace() => (1, None),
         [b'-', b'-', ..] => (rest.find(['\n', '\r']).unwrap_or(rest.len()), None),
         [b'/', b'*', ..] => (comment_length(bytes)?, None),
-        [b'"', ..] => (quoted_length(bytes, false)?, Some("\"".into())),
-        [b'\'', ..] => literal(quoted_length(bytes, plain_strings_escape)?),
-        [b'e' | b'E', b'\'', ..] => literal(1 + quoted_length(&bytes[1..], true)?),
+        [b'"', ..] => (quoted_length(bytes, Backslash::Plain)?, Some("\"".into())),
+        [b'\'', ..] => literal(quoted_length(bytes, backslash)?),
+        [b'e' | b'E', b'\'', ..] => literal(1 + quoted_length(&bytes[1..], Backslash::Escapes)?),
         [b'$', ..] => match word(1, |byte| byte != b'$') {
             end if bytes.get(end) == Some(&b'$') && !bytes[1].is_ascii_digit() => {
                 literal(2 * (end + 1) + rest[end + 1..].find(&rest[..=end])?)
@@ -73,7 +91,7 @@ fn next_token(rest: &str, plain_strings_escape: bool) -> Option<(usize, Option<S
     })
 }
 
-pub(crate) fn split(source: &str, plain_strings_escape: bool) -> Option<Vec<Statement>> {
+pub(crate) fn split(source: &str, backslash: Backslash) -> Option<Vec<Statement>> {
     let mut all = Vec::new();
     let mut current = Statement::default();
     let mut at = 0;
@@ -82,7 +100,7 @@ pub(crate) fn split(source: &str, plain_strings_escape: bool) -> Option<Vec<Stat
     let mut parentheses = 0_i64;
     let mut blocks = 0_u32;
     while at < source.len() {
-        let (length, name) = next_token(&source[at..], plain_strings_escape)?;
+        let (length, name) = next_token(&source[at..], backslash)?;
         let place = at..at + length;
         at = place.end;
         let Some(name) = name else { continue };
@@ -97,13 +115,7 @@ pub(crate) fn split(source: &str, plain_strings_escape: bool) -> Option<Vec<Stat
             ")" => parentheses -= 1,
             _ if parentheses > 0 => {}
             // The body of a function in the standard's form.
-            "ATOMIC"
-                if current
-                    .tokens
-                    .last()
-                    .is_some_and(|(last, _)| last == "BEGIN")
-                    && current.word(0) == "CREATE" =>
-            {
+            "ATOMIC" if current.word(0) == "CREATE" && current.last_word() == "BEGIN" => {
                 blocks += 1
             }
             "CASE" if blocks > 0 => blocks += 1,
@@ -132,7 +144,7 @@ pub(crate) fn split_at_comments(
     let mut start = 0;
     let mut at = 0;
     while at < dump.len() {
-        let (length, name) = next_token(&dump[at..], false)?;
+        let (length, name) = next_token(&dump[at..], Backslash::Plain)?;
         if name.is_none() && is_boundary(&dump[at..at + length]) {
             parts.push(&dump[start..at]);
             start = at;
@@ -144,14 +156,14 @@ pub(crate) fn split_at_comments(
 }
 
 /// The statements that a function has run, from the context of an error.
-pub(crate) fn split_context(context: &str, plain_strings_escape: bool) -> Option<Vec<Statement>> {
+pub(crate) fn split_context(context: &str, backslash: Backslash) -> Option<Vec<Statement>> {
     let rest = context.strip_prefix("SQL statement \"")?;
     // Its quotes are not escaped, so it ends at the first that leaves nothing open.
     let mut ends = rest
         .match_indices("\"\nPL/")
         .map(|(at, _)| at)
         .chain(rest.strip_suffix('"').map(str::len));
-    ends.find_map(|end| split(&rest[..end], plain_strings_escape))
+    ends.find_map(|end| split(&rest[..end], backslash))
 }
 
 impl Statement {
@@ -178,6 +190,10 @@ impl Statement {
         self.tokens.get(index).map_or("", |(name, _)| name)
     }
 
+    fn last_word(&self) -> &str {
+        self.tokens.last().map_or("", |(name, _)| name)
+    }
+
     fn position(&self, wanted: &str) -> Option<usize> {
         self.tokens.iter().position(|(name, _)| name == wanted)
     }
@@ -186,16 +202,7 @@ impl Statement {
     fn is_counted(&self) -> bool {
         let is_shared = |at: usize| match self.word(at) {
             "USER" => self.word(at + 1) != "MAPPING",
-            kind => [
-                "DATABASE",
-                "EVENT",
-                "GROUP",
-                "PARAMETER",
-                "ROLE",
-                "SYSTEM",
-                "TABLESPACE",
-            ]
-            .contains(&kind),
+            kind => SHARED_KINDS.contains(&kind),
         };
         match self.word(0) {
             "CREATE" | "ALTER" | "DROP" => !is_shared(1),
@@ -243,23 +250,15 @@ impl Statement {
             _ => return self.text.trim().to_owned(),
         };
         let place = &self.tokens[at].1;
-        [
-            &self.text[..place.start],
-            replacement,
-            &self.text[place.end..],
-        ]
-        .concat()
-        .trim()
-        .to_owned()
+        let before = &self.text[..place.start];
+        let after = &self.text[place.end..];
+        format!("{before}{replacement}{after}").trim().to_owned()
     }
 }
 
 /// `ordinal` statements have fired before it, perhaps in earlier runs of the same text.
 pub(crate) fn choose(all: &[Statement], ordinal: usize, tag: &str) -> Option<String> {
-    let counted: Vec<_> = all
-        .iter()
-        .filter(|statement| statement.is_counted())
-        .collect();
+    let counted: Vec<_> = all.iter().filter(|one| one.is_counted()).collect();
     let chosen = counted.get(ordinal.checked_rem(counted.len())?)?;
     (chosen.has_tag(tag) && tag != "IMPORT FOREIGN SCHEMA").then(|| chosen.replayable())
 }
@@ -269,7 +268,7 @@ mod tests {
     use super::*;
 
     fn chosen(source: &str, ordinal: usize, tag: &str) -> Option<String> {
-        choose(&split(source, false)?, ordinal, tag)
+        choose(&split(source, Backslash::Plain)?, ordinal, tag)
     }
 
     #[test]
@@ -341,7 +340,7 @@ mod tests {
         let statement = "COMMENT ON TABLE \"t\" IS '\"\nPL/pgSQL'";
         let all = split_context(
             &format!("SQL statement \"{statement}\"\nPL/pgSQL function f() line 1"),
-            false,
+            Backslash::Plain,
         );
         assert_eq!(
             choose(&all.unwrap(), 7, "COMMENT").as_deref(),

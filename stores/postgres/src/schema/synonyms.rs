@@ -2,11 +2,10 @@
 
 use super::definitions::Synonyms;
 use super::script::{bytes_of, raw};
-use crate::Error;
-use crate::client::{Connection, literal};
-use crate::error::protocol;
+use crate::Result;
+use crate::client::{Connection, json_literal};
 
-pub(crate) fn stored_synonyms(connection: &mut Connection) -> Result<Synonyms, Error> {
+pub(crate) fn stored_synonyms(connection: &mut Connection) -> Result<Synonyms> {
     let stored: Option<Vec<(Vec<u8>, Vec<u8>)>> =
         connection.json("SELECT synonyms FROM information_schema.twinlog_node")?;
     let pair = |(one, other): (Vec<u8>, Vec<u8>)| (raw(&one), raw(&other));
@@ -14,17 +13,12 @@ pub(crate) fn stored_synonyms(connection: &mut Connection) -> Result<Synonyms, E
 }
 
 /// They are stored as numbers, since they may hold any bytes.
-pub(crate) fn store_synonyms(
-    connection: &mut Connection,
-    synonyms: &Synonyms,
-) -> Result<(), Error> {
+pub(crate) fn store_synonyms(connection: &mut Connection, synonyms: &Synonyms) -> Result<()> {
     let pairs: Vec<_> = (synonyms.iter())
         .map(|(one, other)| (bytes_of(one), bytes_of(other)))
         .collect();
-    let json = literal(&serde_json::to_string(&pairs).map_err(protocol)?);
-    connection
-        .run(&format!(
-            "UPDATE information_schema.twinlog_node SET synonyms = {json}"
-        ))
-        .map(drop)
+    let json = json_literal(&pairs)?;
+    connection.run(&format!(
+        "UPDATE information_schema.twinlog_node SET synonyms = {json}"
+    ))
 }

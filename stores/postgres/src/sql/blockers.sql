@@ -7,12 +7,12 @@ WITH RECURSIVE chain (pid) AS (
 ), waited AS (
     SELECT FROM pg_locks WHERE pid = ANY ($1) AND waitstart < clock_timestamp() - interval '2s'
 )
-SELECT json_build_array(
-    (SELECT coalesce(json_agg(pid), '[]') FROM chain),
-    (SELECT string_agg(format('pid %s (user %L, application %L)', pid, usename, application_name), ', ')
+SELECT json_build_object(
+    'all', (SELECT coalesce(json_agg(pid), '[]') FROM chain),
+    'outsiders', (SELECT string_agg(format('pid %s (user %L, application %L)', pid, usename, application_name), ', ')
         FROM chain JOIN pg_stat_activity USING (pid)
         WHERE pid NOT IN (SELECT pid FROM pg_locks WHERE (locktype, classid) = ('advisory', $2) AND pid IS NOT NULL)
             AND EXISTS (TABLE waited)),
-    (SELECT count(pg_terminate_backend(pid))
+    'ended', (SELECT count(pg_terminate_backend(pid))
         FROM chain JOIN pg_stat_activity USING (pid) JOIN pg_locks USING (pid)
         WHERE (locktype, classid, objid) = ('advisory', $2, $3) AND state = 'idle in transaction'));

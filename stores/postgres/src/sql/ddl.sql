@@ -109,7 +109,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- A GRANT does not say what it has named, and a temporary object hides a permanent one of its name.
--- These are empty namesakes of this session's, so that the name means one of those on a backup.
+-- These are empty, and have the names of this session's, so that the name means one of those on a backup.
 CREATE OR REPLACE FUNCTION twinlog.stand_ins() RETURNS json
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT to_json(ARRAY(
@@ -155,20 +155,20 @@ $$;
 CREATE OR REPLACE FUNCTION twinlog.bequeath() RETURNS json
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms' SET session_replication_role = replica AS $$
 DECLARE
-    heir record;
+    default_group record;
     born oid[] := ARRAY(SELECT relid FROM twinlog.tables(ARRAY(
         SELECT objid FROM pg_event_trigger_ddl_commands() WHERE command_tag = 'CREATE TABLE')) WHERE is_publishable);
 BEGIN
-    SELECT g.name, p.oid, pubname INTO heir
+    SELECT g.name, p.oid, pubname INTO default_group
     FROM twinlog.groups AS g JOIN pg_publication AS p ON pubname = publication WHERE is_heir;
     IF NOT FOUND OR born = '{}' THEN
         RETURN NULL;
     END IF;
-    EXECUTE format('ALTER PUBLICATION %I ADD TABLE %s', heir.pubname,
+    EXECUTE format('ALTER PUBLICATION %I ADD TABLE %s', default_group.pubname,
         (SELECT string_agg('ONLY ' || relid::regclass, ', ') FROM unnest(born) AS relid));
-    PERFORM twinlog.note('table', prrelid::text, jsonb_build_object('group', heir.name, 'born_in', heir.name, 'born_token', oid))
-    FROM pg_publication_rel WHERE prpubid = heir.oid AND prrelid = ANY (born);
-    RETURN json_build_array(heir.name, born::bigint[]);
+    PERFORM twinlog.note('table', prrelid::text, jsonb_build_object('group', default_group.name, 'born_in', default_group.name, 'born_token', oid))
+    FROM pg_publication_rel WHERE prpubid = default_group.oid AND prrelid = ANY (born);
+    RETURN json_build_array(default_group.name, born::bigint[]);
 EXCEPTION WHEN lock_not_available THEN
     RETURN NULL;
 END $$;

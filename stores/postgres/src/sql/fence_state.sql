@@ -1,5 +1,5 @@
 -- Whether any of the fence is there, and whether all of it is.
-SELECT json_build_array(has_event OR count(fence.oid) > 0, has_event AND count(fence.oid) = count(c.oid) AND EXISTS (
+SELECT json_build_object('is_begun', has_event OR count(fence.oid) > 0, 'is_complete', has_event AND count(fence.oid) = count(c.oid) AND EXISTS (
     SELECT FROM pg_db_role_setting JOIN pg_database AS d ON (d.oid, 0) = (setdatabase, setrole)
     WHERE datname = current_database() AND 'default_transaction_read_only=yEs' = ANY (setconfig)))
 FROM (SELECT EXISTS (SELECT FROM pg_event_trigger WHERE (evtname, evtenabled) = ('twinlog_fence', 'A'))) AS e (has_event)

@@ -45,7 +45,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     GROUP BY 1, 2
 $$;
 
--- How this server differs, and the statement that mends each difference. It shows no password.
+-- How this server differs, and the statement that repairs each difference. It shows no password.
 CREATE OR REPLACE FUNCTION twinlog.role_differences(sent jsonb) RETURNS TABLE (object text, difference text, statement text)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' SET DateStyle = 'ISO, MDY' AS $$
     WITH here AS MATERIALIZED (

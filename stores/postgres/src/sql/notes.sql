@@ -33,7 +33,7 @@ BEGIN
     END IF;
 END $$;
 
--- Every new table is journaled to the heir, whatever its name.
+-- `is_heir` marks the default group, to which every new table is journaled, whatever its name.
 CREATE OR REPLACE VIEW twinlog.groups AS
 SELECT name, value #>> '{}' AS publication, twinlog.noted('heir', name) IS NOT NULL AS is_heir
 FROM twinlog.notes('group');
@@ -52,5 +52,5 @@ SELECT what, name, value #>> '{}' AS original,
     CASE what WHEN 'replica identity' THEN name::oid::regclass END AS relation
 FROM unnest(ARRAY['setting', 'replica identity']) AS what, twinlog.notes(what);
 
--- The primary raises it after commits. A database that is restored from earlier has a lower value.
+-- The commit counter. The primary raises it after commits. A database that is restored from earlier has a lower value.
 CREATE SEQUENCE IF NOT EXISTS twinlog.tally MINVALUE 0 START 0;

@@ -1,9 +1,9 @@
 -- Each limit on decoding, and how much of it is taken by others than this database's twinlog.
 SELECT json_build_array(
-    json_build_array('max_replication_slots', current_setting('max_replication_slots')::int, (
+    json_build_object('setting', 'max_replication_slots', 'limit', current_setting('max_replication_slots')::int, 'taken', (
         SELECT count(*) FROM pg_replication_slots
         WHERE database IS DISTINCT FROM current_database() OR slot_name NOT LIKE 'twinlog\_%')),
-    json_build_array('max_wal_senders', current_setting('max_wal_senders')::int, (
+    json_build_object('setting', 'max_wal_senders', 'limit', current_setting('max_wal_senders')::int, 'taken', (
         SELECT count(*) FROM pg_stat_activity
         WHERE backend_type = 'walsender'
             AND (datname IS DISTINCT FROM current_database() OR application_name NOT LIKE 'twinlog%'))));

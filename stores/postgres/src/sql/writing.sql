@@ -102,14 +102,14 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     owner CONSTANT oid := twinlog.role_for(relation);
     -- Two workers must not change the same catalog rows at once.
-    turn CONSTANT bigint := 'twinlog'::regnamespace::oid;
+    lock_key CONSTANT bigint := 'twinlog'::regnamespace::oid;
     obstacles record;
     checks pg_constraint[];
     affected bigint;
 BEGIN
     obstacles := twinlog.obstacles(relation, owner, gives_generated);
     IF obstacles.removal IS NOT NULL THEN
-        PERFORM pg_advisory_xact_lock(turn);
+        PERFORM pg_advisory_xact_lock(lock_key);
         PERFORM twinlog.run_each(obstacles.removal), twinlog.touch(relation);
     END IF;
     BEGIN
@@ -119,7 +119,7 @@ BEGIN
             RAISE;
         -- A check that is not valid, or that depends on the time or on other rows, may refuse what it once passed.
         WHEN OTHERS THEN
-            PERFORM pg_advisory_xact_lock(turn);
+            PERFORM pg_advisory_xact_lock(lock_key);
             checks := twinlog.suspend_checks(relation);
             affected := twinlog.run_as(pg_get_userbyid(owner), statement, twinlog.settings_for(owner), arguments);
             PERFORM twinlog.resume_checks(checks);

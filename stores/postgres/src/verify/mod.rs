@@ -1,4 +1,9 @@
-//! A database, as the auditor uses it.
+//! Compares a backup's database with the primary's while both go on working, and repairs what differs.
+//!
+//! A backup that is right is never found to differ. Rows are compared under two snapshots that see the same
+//! commits. Where a migration or a refresh could explain a difference, it is no finding, and is tried again.
+//!
+//! [`serve`] is the primary's half. All else runs on the backup.
 
 pub(crate) mod repair;
 pub(crate) mod rows;
@@ -10,19 +15,19 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
-    BatchSizes, CopyLease, CycleReplica, DEFINITIONS, DeleteGuard, Difference, DifferenceKind,
-    Error as ReplicationError, Pattern, ReplicaAccess, Skip, StoreApplier, StoreKind, Subject,
-    Verifier,
+    BatchSizes, Channel, CopyLease, CycleReplica, DEFINITIONS, DeleteGuard, Difference,
+    DifferenceKind, Error as ReplicationError, Pattern, ReplicaAccess, StoreApplier, StoreKind,
+    Subject, Verifier,
 };
 
-use crate::apply::state::{Role, Setup, View};
+use self::rows::{Activity, read_activity};
+use crate::StoreResult;
+use crate::apply::state::{BackupGroup, SessionKind, View};
 use crate::catalog::Table;
-use crate::dialogue::Question;
+use crate::dialogue::{Question, ToBackup};
 use crate::digest::count_rows;
-use crate::error::code;
-use crate::resync::backup::table::{ask, copy_table, estimate_rows, fetch_view};
+use crate::resync::backup::table::{ask, estimate_rows};
 
-pub(super) type Fallible<T> = Result<T, ReplicationError>;
 pub(super) type Tables<'a> = [(ObjectId, &'a Table)];
 
 /// For a schema that is being migrated: in an audit, and where the primary will call for another comparison.
@@ -32,7 +37,7 @@ pub(super) const VERIFICATION_TRIES: u32 = 3;
 pub(crate) struct TableVerifier {
     applier: StoreApplier,
     replica: ReplicaAccess<CycleReplica>,
-    setup: Arc<Setup>,
+    backup: Arc<BackupGroup>,
     /// The differences for which the schema was last replaced.
     replaced_for: Mutex<String>,
 }
@@ -41,23 +46,23 @@ impl TableVerifier {
     pub(crate) fn new(
         applier: StoreApplier,
         replica: ReplicaAccess<CycleReplica>,
-        setup: Arc<Setup>,
+        backup: Arc<BackupGroup>,
     ) -> Self {
         Self {
             replaced_for: Mutex::default(),
             applier,
             replica,
-            setup,
+            backup,
         }
     }
 
-    fn view_between_frames(&self) -> Fallible<View> {
+    fn view_between_frames(&self) -> StoreResult<View> {
         let _hold = self.applier.hold()?;
-        Ok(self.setup.view.lock().clone())
+        Ok(self.backup.view())
     }
 
     /// A failure is no finding if DDL explains it, though this backup may have yet to replay that.
-    fn unless_migrated<T>(&self, tables: &Tables<'_>, outcome: Fallible<T>) -> Fallible<T> {
+    fn unless_migrated<T>(&self, tables: &Tables<'_>, outcome: StoreResult<T>) -> StoreResult<T> {
         match outcome {
             Err(error)
                 if self.applier.capture().journals_changes()
@@ -68,14 +73,11 @@ impl TableVerifier {
                     ) =>
             {
                 self.applier.catch_up()?;
-                let is_migrated = tables
-                    .iter()
-                    .any(|&(id, table)| !self.setup.is_current(id, table));
-                Err(if is_migrated {
-                    ReplicationError::Busy("a table has been altered".into())
-                } else {
-                    error
-                })
+                let is_current = |&(id, table): &(_, &Table)| self.backup.is_current(id, table);
+                if tables.iter().all(is_current) {
+                    return Err(error);
+                }
+                Err(ReplicationError::Busy("a table has been altered".into()))
             }
             outcome => outcome,
         }
@@ -94,27 +96,23 @@ impl TableVerifier {
     fn describe_each(
         &self,
         wanted: impl Fn(ObjectId, &Table) -> bool,
-    ) -> Fallible<Vec<(Subject, String)>> {
+    ) -> StoreResult<Vec<(Subject, String)>> {
         let view = self.view_between_frames()?;
-        let tables = view
-            .members
-            .iter()
-            .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?)));
-        let tables: Vec<_> = tables.filter(|&(id, table)| wanted(id, table)).collect();
-        let found = self.look_up(&mut self.setup.connect_as(Role::Beside)?, &tables)?;
-        let describe = |((id, table), found): ((_, &Table), Option<(u64, u64)>)| {
-            let (version, bytes) = found.unwrap_or_default();
-            (
-                Subject {
-                    id,
-                    version,
-                    bytes,
-                    is_suspect: found.is_none(),
-                },
-                table.object_name().to_string(),
-            )
-        };
-        Ok(tables.into_iter().zip(found).map(describe).collect())
+        let mut tables: Vec<_> = view.member_tables().collect();
+        tables.retain(|&(id, table)| wanted(id, table));
+        let found = read_activity(&mut self.backup.connect_as(SessionKind::Beside)?, &tables)?;
+        let mut described = Vec::new();
+        for ((id, table), found) in tables.into_iter().zip(found) {
+            let Activity { version, bytes } = found.unwrap_or_default();
+            let subject = Subject {
+                id,
+                version,
+                bytes,
+                is_suspect: found.is_none(),
+            };
+            described.push((subject, table.object_name().to_string()));
+        }
+        Ok(described)
     }
 }
 
@@ -131,41 +129,36 @@ impl Verifier for TableVerifier {
         DifferenceKind::Rows
     }
 
-    fn subjects(&self, pattern: Option<&Pattern>) -> Fallible<Vec<Subject>> {
-        let found = self.describe_each(|_, table| {
+    fn subjects(&self, pattern: Option<&Pattern>) -> StoreResult<Vec<Subject>> {
+        let mut found = self.describe_each(|_, table| {
             pattern.is_none_or(|pattern| pattern.matches(&table.object_name()))
         })?;
-        let schema = self.schema_subject().filter(|_| pattern.is_none());
-        Ok(found
-            .into_iter()
-            .chain(schema)
-            .map(|(subject, _)| subject)
-            .collect())
+        if pattern.is_none() {
+            found.extend(self.schema_subject());
+        }
+        Ok(found.into_iter().map(|(subject, _)| subject).collect())
     }
 
-    fn describe(&self, ids: &[ObjectId]) -> Fallible<Vec<(Subject, String)>> {
+    fn describe(&self, ids: &[ObjectId]) -> StoreResult<Vec<(Subject, String)>> {
         let mut found = self.describe_each(|id, _| ids.contains(&id))?;
-        found.extend(self.schema_subject().filter(|_| ids.contains(&DEFINITIONS)));
+        if ids.contains(&DEFINITIONS) {
+            found.extend(self.schema_subject());
+        }
         found.sort_by_key(|(subject, _)| ids.iter().position(|&id| id == subject.id));
         Ok(found)
     }
 
-    fn compare(&self, ids: &[ObjectId]) -> Fallible<Vec<Difference>> {
-        let before = self.setup.refreshes.lock().clone();
+    fn compare(&self, ids: &[ObjectId]) -> StoreResult<Vec<Difference>> {
+        let before = self.backup.refreshes.lock().clone();
         let mut found = self.compare_tables(ids)?;
         // A refresh is no finding, though this backup may have yet to hear of it.
-        let catalog = Arc::clone(&self.setup.view.lock().catalog);
-        let is_of_view = |found: &Difference| {
-            catalog
-                .tables
-                .get(&found.id)
-                .is_some_and(|table| table.is_view)
-        };
+        let catalog = self.backup.view().catalog;
+        let is_of_view = |found: &Difference| catalog.has_view(found.id);
         if found.iter().any(is_of_view) && self.applier.capture().journals_changes() {
             self.applier.catch_up()?;
             let flags = self.applier.states().flags();
             let is_refreshed = |id| {
-                self.setup.refreshes.lock().get(&id) != before.get(&id)
+                self.backup.refreshes.lock().get(&id) != before.get(&id)
                     || flags
                         .get(&id)
                         .is_some_and(|flag| flag.cause.calls_for_verification())
@@ -178,64 +171,47 @@ impl Verifier for TableVerifier {
         Ok(found)
     }
 
-    fn differs(&self, id: ObjectId) -> Fallible<bool> {
-        let view = self
-            .setup
-            .view
-            .lock()
-            .catalog
-            .tables
-            .get(&id)
-            .filter(|table| table.is_view)
-            .cloned();
-        if let Some(view) = view {
-            return match self.unless_migrated(
-                &[(id, &view)],
-                fetch_view(&self.setup, &self.applier, id, &view),
-            ) {
-                // A resync meets the same failure, and reports that.
-                Err(ReplicationError::Store(_) | ReplicationError::Unsuitable(_)) => Ok(true),
-                fetched => fetched.map(|()| false),
-            };
-        }
-        if id != DEFINITIONS {
-            return Ok(!self.compare_tables(&[id])?.is_empty());
-        }
-        match self.compare_schema(VERIFICATION_TRIES) {
-            Ok(found) => Ok(found.is_some_and(|found| !found.all().is_empty())),
+    fn differs(&self, id: ObjectId) -> StoreResult<bool> {
+        let catalog = self.backup.view().catalog;
+        let differs = match catalog.tables.get(&id) {
+            // A view is not compared. It is simply fetched.
+            Some(view) if view.is_view => self.fetch_view(id, view).map(|()| false),
+            _ if id != DEFINITIONS => return Ok(!self.compare_tables(&[id])?.is_empty()),
+            _ => self
+                .compare_schema(VERIFICATION_TRIES)
+                .map(|found| found.is_some_and(|found| !found.all().is_empty())),
+        };
+        match differs {
             // Its repair meets the same failure, and reports that.
             Err(ReplicationError::Store(_) | ReplicationError::Unsuitable(_)) => Ok(true),
-            Err(error) => Err(error),
+            differs => differs,
         }
     }
 
     /// Each table's copy has a delete guard of its own, which knows nothing of what the others delete.
-    fn prepare_repair(&self, differences: &[Difference], guard: DeleteGuard) -> Fallible<()> {
+    fn prepare_repair(&self, differences: &[Difference], guard: DeleteGuard) -> StoreResult<()> {
         if differences.len() < 2
             || guard == DeleteGuard::Off
             || !self.applier.capture().journals_changes()
         {
             return Ok(());
         }
-        let view = self.setup.view.lock().clone();
-        let mut connection = self.setup.connect_as(Role::Beside)?;
-        let members = view
-            .members
-            .iter()
-            .filter_map(|&id| Some((id, view.catalog.tables.get(&id)?)));
+        let view = self.backup.view();
+        let mut connection = self.backup.connect_as(SessionKind::Beside)?;
+        let members = view.member_tables();
         let (repaired, others): (Vec<_>, Vec<_>) =
             members.partition(|(id, _)| differences.iter().any(|found| found.id == *id));
         let others = estimate_rows(&mut connection, others.into_iter().map(|(_, table)| table))?;
-        let mut channel = ask(
-            &self.applier,
-            &Question::Counts(repaired.iter().map(|(id, _)| *id).collect()),
-        )?;
+        let ids = repaired.iter().map(|(id, _)| *id).collect();
+        let mut channel = ask(&self.applier, Question::Counts(ids))?;
         let mut before = others;
         let mut after = others;
         for (_, table) in repaired {
-            if let Some((ours, theirs)) =
-                count_rows(&mut connection, table)?.zip(channel.receive::<Option<u64>>()?)
-            {
+            let ours = count_rows(&mut connection, table)?;
+            let ToBackup::Count(theirs) = channel.receive()? else {
+                return Err(Channel::unexpected());
+            };
+            if let Some((ours, theirs)) = ours.zip(theirs) {
                 before += ours;
                 after += theirs;
             }
@@ -243,49 +219,12 @@ impl Verifier for TableVerifier {
         guard.check(StoreKind::Tables, before, after)
     }
 
-    fn resync(&self, lease: &CopyLease) -> Fallible<()> {
+    fn resync(&self, lease: &CopyLease) -> StoreResult<()> {
         if !self.applier.capture().journals_changes() {
             // All tables stay as of one instant.
             self.applier.resync_store("a table differs", lease.guard);
             return Ok(());
         }
-        lease.ids().try_for_each(|id| {
-            if id == DEFINITIONS {
-                return self.mend_schema(lease);
-            }
-            let view = self.view_between_frames()?;
-            let Some(table) = view
-                .catalog
-                .tables
-                .get(&id)
-                .filter(|_| view.members.contains(&id))
-            else {
-                // Its start entry is being applied, or it has just been dropped.
-                return Err(ReplicationError::Busy("the table is not known yet".into()));
-            };
-            if table.is_view {
-                self.unless_migrated(
-                    &[(id, table)],
-                    fetch_view(&self.setup, &self.applier, id, table),
-                )?;
-                lease.copied(id, &Skip::Nothing);
-                return Ok(());
-            }
-            let copied = copy_table(&self.setup, &self.applier, lease, &view, (id, table));
-            let is_changed = copied.as_ref().is_err_and(|error| {
-                error.has_code(code::UNDEFINED_TABLE) || error.has_code(code::UNDEFINED_COLUMN)
-            });
-            match self.unless_migrated(&[(id, table)], copied.map_err(Into::into)) {
-                Err(error @ ReplicationError::Store(_)) if is_changed => {
-                    tracing::warn!(
-                        "group {}: the backup's schema has been changed, and is replaced: {error}",
-                        self.applier.group()
-                    );
-                    self.replace_schema(lease);
-                    Ok(())
-                }
-                copied => copied,
-            }
-        })
+        lease.ids().try_for_each(|id| self.repair(lease, id))
     }
 }

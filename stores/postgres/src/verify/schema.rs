@@ -6,16 +6,16 @@ use std::time::Duration;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{Channel, DEFINITIONS, Difference, DifferenceKind, printable};
 
-use crate::Error;
-use crate::apply::state::Setup;
+use crate::apply::state::BackupGroup;
 use crate::change::SequenceState;
 use crate::client::{Connection, Parameter};
-use crate::dialogue::{Description, receive_parts};
+use crate::dialogue::{Description, ToPrimary, receive_parts};
 use crate::resync::backup::database;
 use crate::resync::backup::definitions::own_definitions;
-use crate::schema::definitions::{Comparison, Definitions, Synonyms, Unlike};
+use crate::schema::definitions::{Comparison, Definitions, ObjectDiff, Synonyms};
 use crate::schema::script::bytes_of;
 use crate::schema::synonyms::{store_synonyms, stored_synonyms};
+use crate::{Error, Result, StoreResult};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 /// These bound the diff of one object.
@@ -24,7 +24,7 @@ const LONGEST_LINE: usize = 200;
 
 #[derive(Default)]
 pub(crate) struct Findings {
-    /// Only a copy of the whole database mends these.
+    /// Only a copy of the whole database repairs these.
     pub(crate) of_schema: Vec<Difference>,
     /// In roles, the database's own properties and sequences. The primary can journal those again.
     pub(crate) of_state: Vec<Difference>,
@@ -32,27 +32,24 @@ pub(crate) struct Findings {
 
 impl Findings {
     pub(crate) fn all(self) -> Vec<Difference> {
-        [self.of_schema, self.of_state]
-            .into_iter()
-            .flatten()
-            .collect()
+        self.of_schema.into_iter().chain(self.of_state).collect()
     }
 }
 
 /// `None` if a migration was in the way each time. `ask` returns once this backup has every statement so far.
 pub(crate) fn compare(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     tries: u32,
-    ask: impl Fn() -> Result<Channel, twinlog_replicator::Error>,
-) -> Result<Option<Findings>, Error> {
+    ask: impl Fn() -> StoreResult<Channel>,
+) -> Result<Option<Findings>> {
     for _ in 0..tries {
         let mut channel = ask()?;
-        let ours = setup
+        let ours = backup
             .audits_schema()
-            .then(|| own_definitions(setup, connection));
+            .then(|| own_definitions(backup, connection));
         let sequences = read_sequences(connection)?;
-        channel.send(&())?;
+        channel.send(&ToPrimary::DefinitionsRead)?;
         let answer: Result<Option<Description>, String> = receive_parts(&mut channel)?;
         let answer = answer.map_err(|reason| Error::Failed(format!("on the primary, {reason}")))?;
         let Some(theirs) = answer else {
@@ -61,23 +58,17 @@ pub(crate) fn compare(
         };
         let mut findings = Findings {
             of_schema: Vec::new(),
-            of_state: compare_sequences(setup, &sequences, &theirs.sequences),
+            of_state: compare_sequences(backup, &sequences, &theirs.sequences),
         };
         // This side's failure counts only now that no migration explains it.
         if let Some((ours, primarys)) = ours.transpose()?.zip(theirs.schema.as_ref()) {
             let tablespaces = database::tablespaces(connection)?;
             findings.of_schema =
                 compare_schemas(connection, primarys, &ours, &theirs.synonyms, &tablespaces)?;
-            findings
-                .of_state
-                .extend(compare_roles(connection, &theirs.roles)?);
-            database::report_unfit(
-                setup,
-                connection,
-                &theirs.locale,
-                &primarys.entries,
-                &tablespaces,
-            )?;
+            let of_roles = compare_roles(connection, &theirs.roles)?;
+            findings.of_state.extend(of_roles);
+            let entries = &primarys.entries;
+            database::report_unfit(backup, connection, &theirs.locale, entries, &tablespaces)?;
         }
         return Ok(Some(findings));
     }
@@ -94,52 +85,47 @@ fn finding(name: String, detail: String) -> Difference {
 }
 
 /// By their names in SQL.
-fn read_sequences(connection: &mut Connection) -> Result<BTreeMap<String, (i64, bool)>, Error> {
+fn read_sequences(connection: &mut Connection) -> Result<BTreeMap<String, SequenceState>> {
     connection.json(
-        "SELECT coalesce(json_object_agg((s ->> 0)::oid::regclass, json_build_array(s -> 2, s -> 3)), '{}') \
+        "SELECT coalesce(json_object_agg((s ->> 0)::oid::regclass, json_build_object('last_value', s -> 2, 'is_called', s -> 3)), '{}') \
          FROM twinlog.sequences(true) AS s",
     )
 }
 
 fn compare_sequences(
-    setup: &Setup,
-    ours: &BTreeMap<String, (i64, bool)>,
-    theirs: &[(ObjectId, SequenceState)],
+    backup: &BackupGroup,
+    ours: &BTreeMap<String, SequenceState>,
+    theirs: &BTreeMap<ObjectId, SequenceState>,
 ) -> Vec<Difference> {
-    let catalog = setup.view.lock().catalog.clone();
-    let compare = |(id, state): &(ObjectId, SequenceState)| {
+    let catalog = backup.view().catalog;
+    let compare = |(id, state): (&ObjectId, &SequenceState)| {
         let name = catalog.others.get(id)?;
-        let &(last_value, is_called) = ours.get(name)?;
-        let words = |value: i64, is_called: bool| {
-            format!("{} {value}", if is_called { "at" } else { "before" })
-        };
-        let own = SequenceState {
-            last_value,
-            is_called,
+        let own = ours.get(name)?;
+        let words = |state: &SequenceState| {
+            let place = if state.is_called { "at" } else { "before" };
+            format!("{place} {}", state.last_value)
         };
         let detail = format!(
             "it is {} on the primary, and {} on the backup",
-            words(state.last_value, state.is_called),
-            words(last_value, is_called)
+            words(state),
+            words(own)
         );
         let name = format!("schema:sequence {}", printable(name.as_bytes()));
-        (own != *state).then(|| finding(name, detail))
+        (own != state).then(|| finding(name, detail))
     };
     theirs.iter().filter_map(compare).collect()
 }
 
-fn compare_roles(connection: &mut Connection, roles: &str) -> Result<Vec<Difference>, Error> {
+fn compare_roles(connection: &mut Connection, roles: &str) -> Result<Vec<Difference>> {
     let rows = connection.execute(
         "SELECT object, string_agg(difference, '; ') FROM twinlog.role_differences($1::jsonb) GROUP BY 1 ORDER BY 1",
-        &[Parameter::Value(Some(roles.as_bytes()))],
+        &[Parameter::text(roles)],
     )?;
     let found = rows.rows.iter().map(|row| {
         let [object, detail] =
             [0, 1].map(|place| printable(row[place].as_deref().unwrap_or_default()));
-        finding(
-            format!("schema:{object}"),
-            format!("on the backup, {detail}"),
-        )
+        let detail = format!("on the backup, {detail}");
+        finding(format!("schema:{object}"), detail)
     });
     Ok(found.collect())
 }
@@ -150,7 +136,7 @@ fn compare_schemas(
     backup: &Definitions,
     primarys_synonyms: &Synonyms,
     tablespaces: &BTreeSet<String>,
-) -> Result<Vec<Difference>, Error> {
+) -> Result<Vec<Difference>> {
     let own = stored_synonyms(connection)?;
     let mut synonyms = own.clone();
     synonyms.extend(primarys_synonyms.clone());
@@ -166,7 +152,7 @@ fn compare_schemas(
     Ok(comparison.differences().iter().map(difference).collect())
 }
 
-fn difference(unlike: &Unlike<'_>) -> Difference {
+fn difference(unlike: &ObjectDiff<'_>) -> Difference {
     let shown = |raw: &str| printable(&bytes_of(raw));
     let name = match unlike.object.strip_prefix("table ") {
         Some(table) => format!("table:{}", shown(&table.replace('"', ""))),

@@ -4,22 +4,21 @@ use std::collections::BTreeSet;
 
 use twinlog_replicator::{DEFINITIONS, FlagCause, first_few, printable};
 
-use crate::Error;
-use crate::apply::state::Setup;
+use crate::apply::state::BackupGroup;
 use crate::catalog::read_locale;
-use crate::client::{Connection, identifier, literal};
+use crate::client::{Connection, identifier, json_literal};
 use crate::dialogue::Manifest;
-use crate::error::protocol;
-use crate::schema::script::{Entry, bytes_of, raw_json};
+use crate::schema::script::{DumpEntry, bytes_of, raw_json};
+use crate::{Error, Result};
 
 /// Returns a connection to the database, which it creates if need be.
-pub(crate) fn connect(setup: &Setup, manifest: &Manifest) -> Result<Connection, Error> {
-    if let Some(connection) = setup.connect_if_exists()? {
+pub(crate) fn connect(backup: &BackupGroup, manifest: &Manifest) -> Result<Connection> {
+    if let Some(connection) = backup.connect_if_exists()? {
         return Ok(connection);
     }
-    let target = &setup.settings.target;
-    let (_, mut neighbour) = Connection::open_beside(target, &setup.interrupt)?;
-    let created = neighbour.run(&format!(
+    let target = &backup.options.target;
+    let (_, mut other_database) = Connection::open_beside(target, &backup.interrupt)?;
+    let created = other_database.run(&format!(
         "CREATE DATABASE {} TEMPLATE template0 {}",
         identifier(&target.database()),
         manifest.locale
@@ -33,22 +32,22 @@ pub(crate) fn connect(setup: &Setup, manifest: &Manifest) -> Result<Connection, 
             ))
         })
     })?;
-    setup.connect()
+    backup.connect()
 }
 
 /// How the database's encoding or locale is not the primary's, if it is not.
 pub(crate) fn other_locale(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     primarys: &str,
-) -> Result<Option<String>, Error> {
+) -> Result<Option<String>> {
     let own = read_locale(connection)?;
     // The C library takes UTF-8 and utf8 for the same.
     let plain = |locale: &str| {
         let locale = locale.to_ascii_lowercase().replace("utf-8", "utf8");
         locale.replace("'posix'", "'c'")
     };
-    let target = &setup.settings.target;
+    let target = &backup.options.target;
     Ok((plain(&own) != plain(primarys)).then(|| {
         format!(
             "the database {target:?} has {own}, and the primary's has {primarys}, so they would \
@@ -58,7 +57,7 @@ pub(crate) fn other_locale(
 }
 
 /// The server's, as SQL writes them.
-pub(crate) fn tablespaces(connection: &mut Connection) -> Result<BTreeSet<String>, Error> {
+pub(crate) fn tablespaces(connection: &mut Connection) -> Result<BTreeSet<String>> {
     raw_json(
         connection,
         "SELECT json_agg(quote_ident(spcname)) FROM pg_tablespace",
@@ -68,12 +67,12 @@ pub(crate) fn tablespaces(connection: &mut Connection) -> Result<BTreeSet<String
 /// Names what the primary has and this server cannot take on, which keeps the pair from being ready.
 /// `present` are the tablespaces as of before the comparison or the copy, so that one made meanwhile is noticed.
 pub(crate) fn report_unfit(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     locale: &str,
-    entries: &[Entry],
+    entries: &[DumpEntry],
     present: &BTreeSet<String>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let missing: BTreeSet<_> = (entries.iter())
         .filter_map(|entry| entry.tablespace.clone())
         .filter(|name| !present.contains(name))
@@ -86,27 +85,29 @@ pub(crate) fn report_unfit(
         )
     };
     let mut findings: Vec<_> = missing.iter().map(lacks).collect();
-    findings.extend(other_locale(setup, connection, locale)?);
+    findings.extend(other_locale(backup, connection, locale)?);
     let found = (!findings.is_empty()).then(|| first_few(findings));
-    let json = serde_json::to_string(&found).map_err(protocol)?;
+
     connection.run(&format!(
         "SELECT twinlog.note('unfit', '', nullif({}::jsonb, 'null'))",
-        literal(&json)
+        json_literal(&found)?
     ))?;
     match found {
-        Some(found) => setup.unprotected.raise(found),
-        None => setup.unprotected.clear(),
+        Some(found) => backup.unprotected.raise(found),
+        None => backup.unprotected.clear(),
     }
-    *setup.missing_tablespaces.lock() = missing;
+    *backup.missing_tablespaces.lock() = missing;
     Ok(())
 }
 
 /// After a start: names what was found before, and has it looked at again.
-pub(crate) fn recall_unfit(setup: &Setup, connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn recall_unfit(backup: &BackupGroup, connection: &mut Connection) -> Result<()> {
     let found: Option<String> = connection.json("SELECT twinlog.noted('unfit', '')")?;
-    if let Some(found) = found.filter(|_| setup.audits_schema()) {
-        setup.unprotected.raise(found);
-        setup.flag(DEFINITIONS, FlagCause::Unverified, "the backup has started");
+    if let Some(found) = found
+        && backup.audits_schema()
+    {
+        backup.unprotected.raise(found);
+        backup.flag(DEFINITIONS, FlagCause::Unverified, "the backup has started");
     }
     Ok(())
 }

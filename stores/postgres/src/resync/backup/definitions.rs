@@ -6,11 +6,11 @@ use std::time::Duration;
 use twinlog_replicator::{DEFINITIONS, FlagCause};
 
 use super::database;
-use crate::Error;
-use crate::apply::state::Setup;
+use crate::Result;
+use crate::apply::state::BackupGroup;
 use crate::client::Connection;
 use crate::dialogue::Manifest;
-use crate::schema::definitions::{Comparison, Definitions, Synonyms, Unlike};
+use crate::schema::definitions::{Comparison, Definitions, ObjectDiff, Synonyms};
 use crate::schema::dump::read_definitions;
 use crate::schema::synonyms::{store_synonyms, stored_synonyms};
 
@@ -18,31 +18,31 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 
 /// It waits while someone keeps a table locked.
 pub(crate) fn own_definitions(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
-) -> Result<Definitions, Error> {
+) -> Result<Definitions> {
     loop {
-        if let Some(definitions) = read_definitions(&setup.settings.target, connection)? {
+        if let Some(definitions) = read_definitions(&backup.options.target, connection)? {
             return Ok(definitions);
         }
-        setup.settings.context.cancel.check()?;
+        backup.context.cancel.check()?;
         std::thread::sleep(BETWEEN_TRIES);
     }
 }
 
 /// Whether a copy can keep the schema that is here. A copy sets the replica identities that twinlog gives.
 pub(crate) fn is_alike(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     manifest: &Manifest,
-) -> Result<bool, Error> {
+) -> Result<bool> {
     let comparison = Comparison {
         primary: &manifest.definitions(),
-        backup: &own_definitions(setup, connection)?,
+        backup: &own_definitions(backup, connection)?,
         synonyms: &stored_synonyms(connection)?,
         tablespaces: &database::tablespaces(connection)?,
     };
-    let is_of_identity = |unlike: &Unlike<'_>| {
+    let is_of_identity = |unlike: &ObjectDiff<'_>| {
         [&unlike.primarys, &unlike.backups].iter().all(|side| {
             side.as_ref().is_some_and(|statements| {
                 (statements.iter()).all(|statement| statement.ends_with(" REPLICA IDENTITY FULL"))
@@ -54,13 +54,13 @@ pub(crate) fn is_alike(
 
 /// To be called just after a copy has replaced the schema.
 pub(crate) fn learn_synonyms(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
     manifest: &Manifest,
-) -> Result<(), Error> {
+) -> Result<()> {
     let comparison = Comparison {
         primary: &manifest.definitions(),
-        backup: &own_definitions(setup, connection)?,
+        backup: &own_definitions(backup, connection)?,
         synonyms: &Synonyms::new(),
         // Another placement is no rewording.
         tablespaces: &BTreeSet::new(),
@@ -70,12 +70,9 @@ pub(crate) fn learn_synonyms(
         synonyms: &synonyms,
         ..comparison
     };
-    if !rest.differences().is_empty() && !setup.settings.takes_snapshots {
-        setup.flag(
-            DEFINITIONS,
-            FlagCause::Unverified,
-            "a copy has left it different",
-        );
+    if !rest.differences().is_empty() && backup.group.capture.journals_changes() {
+        let reason = "a copy has left it different";
+        backup.flag(DEFINITIONS, FlagCause::Unverified, reason);
     }
     store_synonyms(connection, &synonyms)
 }

@@ -3,20 +3,21 @@
 use twinlog_replicator::Channel;
 
 use super::salvage::Saver;
-use crate::Error;
 use crate::apply::owner;
 use crate::catalog::Table;
 use crate::client::{Connection, Parameter, literal};
-use crate::dialogue::Mend;
-use crate::digest::{Buckets, Differing, Total};
+use crate::dialogue::{ToBackup, ToPrimary, unexpected};
+use crate::digest::{Buckets, Total};
 use crate::error::protocol;
+use crate::lines::copy_options;
 use crate::reading::{self, Cursor};
+use crate::{Error, Result, StoreResult};
 
 const HASHES_AT_ONCE: usize = 20_000;
 const DROP_STAGING: &str = "DROP TABLE pg_temp.twinlog_incoming, pg_temp.twinlog_extra CASCADE";
 
 /// Is told of the bytes that arrive, and can end the copy.
-type Count<'a> = &'a mut dyn FnMut(usize) -> Result<(), twinlog_replicator::Error>;
+type Count<'a> = &'a mut dyn FnMut(usize) -> StoreResult<()>;
 
 /// A table whose totals have been compared.
 pub(crate) struct Compared<'a> {
@@ -29,7 +30,7 @@ pub(crate) struct Compared<'a> {
 }
 
 /// A copy that keeps the schema has not compared it.
-pub(crate) fn align_identity(connection: &mut Connection, table: &Table) -> Result<(), Error> {
+pub(crate) fn align_identity(connection: &mut Connection, table: &Table) -> Result<()> {
     if table.is_view {
         return Ok(());
     }
@@ -72,7 +73,7 @@ impl<'a> Compared<'a> {
         connection: &mut Connection,
         table: &'a Table,
         channel: &mut Channel,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         if table.is_view {
             // It has no queue, so nothing else keeps two copies of it apart.
             connection.run(&format!(
@@ -81,57 +82,57 @@ impl<'a> Compared<'a> {
             ))?;
         }
         let buckets = Buckets::read(connection, table)?;
+        let ToBackup::Total(theirs) = channel.receive()? else {
+            return Err(unexpected());
+        };
         Ok(Self {
             ours: buckets.total(),
-            theirs: channel.receive()?,
+            theirs,
             saver: None,
             buckets,
             table,
         })
     }
 
-    pub(crate) fn mend(
+    pub(crate) fn repair(
         self,
         connection: &mut Connection,
         channel: &mut Channel,
         count: Count<'_>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let table = self.table;
         if self.ours == self.theirs {
-            return Ok(channel.send(&None::<()>)?);
+            return Ok(channel.send(&ToPrimary::NoRows)?);
         }
         if self.theirs == Total::UNPOPULATED {
             connection.run(&format!(
                 "REFRESH MATERIALIZED VIEW {} WITH NO DATA",
                 table.sql_name
             ))?;
-            return Ok(channel.send(&None::<()>)?);
+            return Ok(channel.send(&ToPrimary::NoRows)?);
         }
         let fields = table.copied();
         if self.ours.rows == 0 {
             connection.run(&populate(table))?;
-            channel.send(&Some(Vec::<Total>::new()))?;
+            channel.send(&ToPrimary::AllRows)?;
             receive(channel, count, |lines| {
                 owner::load(connection, table, &fields, lines)
             })?;
-            return connection.run(&analyze(table)).map(drop);
+            return connection.run(&analyze(table));
         }
-        channel.send(&Some(self.buckets.digests()))?;
-        let differing: Differing = channel.receive()?;
+        channel.send(&ToPrimary::Digests(self.buckets.digests()))?;
+        let ToBackup::Differing(differing) = channel.receive()? else {
+            return Err(unexpected());
+        };
         // New rows wait until all old ones are gone, since they may have their keys.
         connection.run(&format!(
             "{} CREATE TEMP TABLE twinlog_extra (place tid); GRANT SELECT ON pg_temp.twinlog_extra TO PUBLIC",
             owner::staging(&fields, "twinlog_incoming")
         ))?;
-        let stage = format!(
-            "COPY pg_temp.twinlog_incoming FROM STDIN {}",
-            table.copy_options()
-        );
-        let cursor = Cursor::open(
-            connection,
-            &table.sql_name,
-            &differing.rows(table, "twinlog_place"),
-        )?;
+        let options = copy_options(&table.encoding);
+        let stage = format!("COPY pg_temp.twinlog_incoming FROM STDIN {options}");
+        let query = differing.rows(table, "twinlog_place");
+        let cursor = Cursor::open(connection, &table.sql_name, &query)?;
         loop {
             let mut rows = Vec::new();
             cursor.fetch(connection, HASHES_AT_ONCE, |row| {
@@ -140,17 +141,15 @@ impl<'a> Compared<'a> {
             })?;
             let hash = |row| reading::number(row, 0).map(i64::to_le_bytes);
             let hashes: Option<Vec<_>> = rows.iter().map(hash).collect();
-            channel.send(&hashes.ok_or_else(|| protocol("a malformed hash"))?)?;
+            let hashes = hashes.ok_or_else(|| protocol("a malformed hash"))?;
+            channel.send(&ToPrimary::Hashes(hashes))?;
             let extra = receive(channel, count, |lines| connection.copy_in(&stage, lines))?;
             if rows.is_empty() {
                 break;
             }
-            let places = extra
-                .iter()
-                .map(|&index| Some(rows.get(index as usize)?.get(1)?.as_deref()));
-            let places = places
-                .collect::<Option<Vec<_>>>()
-                .ok_or_else(Channel::unexpected)?;
+            let place = |&index: &u32| Some(rows.get(index as usize)?.get(1)?.as_deref());
+            let places: Option<Vec<_>> = extra.iter().map(place).collect();
+            let places = places.ok_or_else(unexpected)?;
             if !places.is_empty() {
                 connection.execute(
                     "INSERT INTO pg_temp.twinlog_extra SELECT unnest($1::tid[])",
@@ -170,16 +169,10 @@ impl<'a> Compared<'a> {
             }
             saved?;
         }
-        let deletion = format!("DELETE FROM ONLY {} WHERE ctid {is_extra}", table.sql_name);
-        owner::write(connection, table, &deletion, Vec::new())?;
-        owner::insert(
-            connection,
-            table,
-            &fields,
-            "pg_temp.twinlog_incoming",
-            Vec::new(),
-        )?;
-        connection.run(DROP_STAGING).map(drop)
+        owner::delete(connection, table, &format!("WHERE ctid {is_extra}"))?;
+        let incoming = "pg_temp.twinlog_incoming";
+        owner::insert(connection, table, &fields, incoming, Vec::new())?;
+        connection.run(DROP_STAGING)
     }
 }
 
@@ -187,20 +180,20 @@ impl<'a> Compared<'a> {
 fn receive(
     channel: &mut Channel,
     count: Count<'_>,
-    mut load: impl FnMut(&[u8]) -> Result<u64, Error>,
-) -> Result<Vec<u32>, Error> {
+    mut load: impl FnMut(&[u8]) -> Result<u64>,
+) -> Result<Vec<u32>> {
     let mut lines = Vec::new();
     loop {
         match channel.receive()? {
-            Mend::Rows(piece) => {
+            ToBackup::MissingRows(piece) => {
                 count(piece.len())?;
                 lines.extend_from_slice(&piece);
                 if lines.ends_with(b"\n") {
                     load(&std::mem::take(&mut lines))?;
                 }
             }
-            Mend::Extra(places) if lines.is_empty() => return Ok(places),
-            Mend::Extra(_) => return Err(Channel::unexpected().into()),
+            ToBackup::Extra(places) if lines.is_empty() => return Ok(places),
+            _ => return Err(unexpected()),
         }
     }
 }

@@ -8,14 +8,21 @@ use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, Channel};
 
-use crate::Error;
 use crate::apply::owner;
-use crate::apply::state::{Role, Setup};
+use crate::apply::state::{BackupGroup, SessionKind};
 use crate::catalog::Table;
 use crate::client::Connection;
-use crate::dialogue::{Manifest, Piece};
+use crate::dialogue::{MOST_STREAMS, Manifest, ToBackup, unexpected};
+use crate::threads::join;
+use crate::{Error, Result};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
+
+/// How many tables are read and loaded at once.
+pub(crate) fn copy_streams() -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    cores.clamp(2, MOST_STREAMS)
+}
 
 /// For a table's lasting failure within a copy of them all.
 pub(crate) fn cannot_copy(table: &Table) -> impl Fn(Error) -> Error {
@@ -27,11 +34,7 @@ pub(crate) fn cannot_copy(table: &Table) -> impl Fn(Error) -> Error {
 }
 
 /// Returns how many rows that was.
-pub(crate) fn load_rows(
-    connection: &mut Connection,
-    table: &Table,
-    lines: &[u8],
-) -> Result<u64, Error> {
+pub(crate) fn load_rows(connection: &mut Connection, table: &Table, lines: &[u8]) -> Result<u64> {
     owner::load(connection, table, &table.copied(), lines).map_err(cannot_copy(table))
 }
 
@@ -45,8 +48,8 @@ impl<'a> Load<'a> {
     /// Hands `load` whole lines.
     pub(crate) fn receive_rows(
         &mut self,
-        mut load: impl FnMut(&'a Table, Vec<u8>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        mut load: impl FnMut(&'a Table, Vec<u8>) -> Result<()>,
+    ) -> Result<()> {
         let tables = &self.manifest.catalog.tables;
         let mut begun = HashMap::<ObjectId, Vec<u8>>::new();
         let mut bytes = 0;
@@ -54,18 +57,16 @@ impl<'a> Load<'a> {
         self.progress.update("copying rows from the primary");
         loop {
             let (id, piece) = match self.channel.receive()? {
-                Piece::Rows(id, piece) => (id, piece),
-                Piece::End if begun.values().all(Vec::is_empty) => return Ok(()),
-                _ => return Err(Channel::unexpected().into()),
+                ToBackup::Rows(id, piece) => (id, piece),
+                ToBackup::EndOfRows if begun.values().all(Vec::is_empty) => return Ok(()),
+                _ => return Err(unexpected()),
             };
             bytes += piece.len();
             let lines = begun.entry(id).or_default();
             lines.extend_from_slice(&piece);
             if lines.ends_with(b"\n") {
-                load(
-                    tables.get(&id).ok_or_else(Channel::unexpected)?,
-                    std::mem::take(lines),
-                )?;
+                let table = tables.get(&id).ok_or_else(unexpected)?;
+                load(table, std::mem::take(lines))?;
             }
             if shown_at.elapsed() >= PROGRESS_EVERY {
                 shown_at = Instant::now();
@@ -80,14 +81,14 @@ impl<'a> Load<'a> {
         }
     }
 
-    pub(crate) fn load_in_parallel(&mut self, setup: &Setup) -> Result<(), Error> {
-        let streams = setup.settings.copy_streams;
+    pub(crate) fn load_in_parallel(&mut self, backup: &BackupGroup) -> Result<()> {
+        let streams = copy_streams();
         let (pieces, to_load) = sync_channel::<(&Table, Vec<u8>)>(streams);
         // Taken away by the first loader that fails, which ends the others and the receiving.
         let to_load = Mutex::new(Some(to_load));
         let load_all = || {
-            let mut connection = setup.connect()?;
-            setup.enlist(&mut connection, Role::Apply)?;
+            let mut connection = backup.connect()?;
+            backup.register(&mut connection, SessionKind::Apply)?;
             // The copy's last commit makes all of these durable.
             connection.run("SET synchronous_commit = off")?;
             let mut arriving = std::iter::from_fn(|| to_load.lock().as_ref()?.recv().ok());
@@ -100,9 +101,8 @@ impl<'a> Load<'a> {
             let received = self.receive_rows(move |table, lines| {
                 pieces.send((table, lines)).map_err(|_| Error::Interrupted)
             });
-            loaders
-                .into_iter()
-                .try_for_each(|loader| loader.join().unwrap_or(Err(Error::Interrupted)))?;
+            // Rows cannot be handed over only if a loader has failed, so its error comes first.
+            loaders.into_iter().try_for_each(join)?;
             received
         })
     }

@@ -1,6 +1,6 @@
 //! Finds the rows that are lost when a copy replaces the schema, and saves those.
 //!
-//! Such a copy drops every table and loads it whole, so nothing tells it which rows differ. The rows at
+//! Such a copy drops every table and loads it in full, so nothing tells it which rows differ. The rows at
 //! risk are therefore kept as text in a temporary table, and compared with what the copy has left in
 //! their place. That covers a table that is gone, a column that is gone, and rows that no longer fit.
 
@@ -9,15 +9,14 @@ use std::collections::{HashMap, HashSet};
 use twinlog_journal::ObjectId;
 
 use super::salvage::{Saver, StoredColumn, stored_columns};
-use crate::Error;
-use crate::apply::state::Setup;
+use crate::Result;
+use crate::apply::state::BackupGroup;
 use crate::catalog::Catalog;
-use crate::client::{Connection, Row};
-use crate::lines::put_line;
-use crate::reading::Cursor;
+use crate::client::{Connection, Row, joined};
+use crate::lines::{copy_options, put_line};
+use crate::reading::{Cursor, ROWS_AT_ONCE};
 use crate::schema::dump::dump_schema;
 
-const ROWS_AT_ONCE: usize = 4096;
 /// No other role may read these, since they hold the rows of every owner. One pair serves all tables,
 /// because each further one would cost locks.
 const CREATE: &str = "CREATE TEMP TABLE twinlog_old (number int, cells text[]) ON COMMIT DROP; \
@@ -41,11 +40,11 @@ impl OldRows {
     /// Within the copy's transaction, before anything is dropped. Unless it `doubts_all`, it passes over
     /// the tables that hold only what a journal has brought.
     pub(crate) fn keep(
-        setup: &Setup,
+        backup: &BackupGroup,
         connection: &mut Connection,
         doubts_all: bool,
-    ) -> Result<Self, Error> {
-        let journaled = journaled_columns(setup, connection)?;
+    ) -> Result<Self> {
+        let journaled = journaled_columns(backup, connection)?;
         let mut tables = Vec::new();
         let replaced: Vec<String> =
             connection.json(include_str!("../../sql/replaced_tables.sql"))?;
@@ -55,10 +54,7 @@ impl OldRows {
             let is_journaled = |column: &StoredColumn| {
                 (journaled.get(&sql_name)).is_some_and(|known| known.contains(&column.sql_name))
             };
-            if columns
-                .iter()
-                .any(|column| doubts_all || !is_journaled(column))
-            {
+            if !columns.is_empty() && (doubts_all || !columns.iter().all(is_journaled)) {
                 tables.push(OldTable { sql_name, columns });
             }
         }
@@ -66,19 +62,13 @@ impl OldRows {
             return Ok(Self::default());
         }
         // Before any table is locked here, so that the dump cannot come to wait for this transaction.
-        let schema = Some(dump_schema(&setup.settings.target, connection)?);
+        let schema = Some(dump_schema(&backup.options.target, connection)?);
         connection.run(CREATE)?;
         let mut kept = Vec::new();
         for table in tables {
             let cells = table.columns.iter().map(|column| Some(&*column.sql_name));
-            if copy_as_text(
-                connection,
-                &table.sql_name,
-                cells,
-                "twinlog_old",
-                kept.len(),
-            )? > 0
-            {
+            let number = kept.len();
+            if copy_as_text(connection, &table.sql_name, cells, "twinlog_old", number)? > 0 {
                 kept.push(table);
             }
         }
@@ -97,28 +87,26 @@ impl OldRows {
         old: &Catalog,
         new: &Catalog,
         saver: &mut Saver,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let new_names = new_names(old, new);
         for (number, table) in self.tables.iter().enumerate() {
             let successor = *new_names.get(&*table.sql_name).unwrap_or(&&*table.sql_name);
             let present = stored_columns(connection, successor)?;
             connection.run("TRUNCATE pg_temp.twinlog_new")?;
             // A materialized view of that name has no rows yet.
-            let is_view = (new.tables.values()).any(|it| it.is_view && it.sql_name == successor);
+            let is_view = new.by_sql_name(successor).is_some_and(|it| it.is_view);
             if !present.is_empty() && !is_view {
                 let cells = table.columns.iter().map(|column| {
-                    let namesake = present.iter().find(|other| other.name == column.name);
-                    namesake.map(|namesake| &*namesake.sql_name)
+                    let same_name = present.iter().find(|other| other.name == column.name);
+                    same_name.map(|same_name| &*same_name.sql_name)
                 });
                 copy_as_text(connection, successor, cells, "twinlog_new", number)?;
             }
-            let cells: Vec<_> = (1..=table.columns.len())
-                .map(|place| format!("cells[{place}]"))
-                .collect();
+            let cells = (1..=table.columns.len()).map(|place| format!("cells[{place}]"));
             let lost = format!(
                 "SELECT {} FROM (SELECT cells FROM twinlog_source WHERE number OPERATOR(pg_catalog.=) {number} \
                  EXCEPT ALL SELECT cells FROM pg_temp.twinlog_new) AS lost",
-                cells.join(", ")
+                joined(cells, ", ")
             );
             let cursor = Cursor::open(connection, "pg_temp.twinlog_old", &lost)?;
             saver.cursor(connection, cursor, &table.sql_name, &table.columns)?;
@@ -128,7 +116,7 @@ impl OldRows {
 
     /// The definitions go with any rows that are saved. With `is_unexplained` they are saved in any
     /// case, since an index, a trigger or a function may have been made here.
-    pub(crate) fn save_schema(self, saver: &mut Saver, is_unexplained: bool) -> Result<(), Error> {
+    pub(crate) fn save_schema(self, saver: &mut Saver, is_unexplained: bool) -> Result<()> {
         match self.schema {
             Some(script) if is_unexplained || !saver.is_empty() => saver.schema(script),
             _ => Ok(()),
@@ -139,18 +127,18 @@ impl OldRows {
 /// The columns that any group's journal fills, by their tables' names in SQL. What a procedure has put
 /// into a table is not the journal's.
 fn journaled_columns(
-    setup: &Setup,
+    backup: &BackupGroup,
     connection: &mut Connection,
-) -> Result<HashMap<String, HashSet<String>>, Error> {
-    let groups: Vec<(Catalog, Vec<ObjectId>)> = connection.json(
-        "SELECT coalesce(json_agg(json_build_array(catalog, members)), '[]') \
+) -> Result<HashMap<String, HashSet<String>>> {
+    let groups: Vec<(Catalog, Vec<ObjectId>)> = connection.list(
+        "SELECT json_build_array(catalog, members) \
          FROM information_schema.twinlog_groups WHERE catalog IS NOT NULL",
     )?;
     // Only the group that last replaced the schema has the present definitions, also of the others' tables.
     let members: HashSet<_> = groups.iter().flat_map(|(_, members)| members).collect();
     let mut columns = HashMap::<_, HashSet<_>>::new();
     for (id, table) in groups.iter().flat_map(|(catalog, _)| &catalog.tables) {
-        if members.contains(id) && !setup.calls_procedures(table) {
+        if members.contains(id) && !backup.calls_procedures(table) {
             let names = table.columns.iter().map(|column| column.name.clone());
             let known = columns.entry(table.sql_name.clone()).or_default();
             known.extend(names);
@@ -180,22 +168,16 @@ fn copy_as_text<'a>(
     cells: impl Iterator<Item = Option<&'a str>>,
     temporary: &str,
     number: usize,
-) -> Result<u64, Error> {
-    let texts: Vec<_> = cells
-        .map(|cell| match cell {
-            Some(column) => format!("{column}::twinlog.literal::pg_catalog.text COLLATE \"C\""),
-            None => "NULL::pg_catalog.text".into(),
-        })
-        .collect();
-    let query = format!(
-        "SELECT {number}, ARRAY[{}] FROM twinlog_source",
-        texts.join(", ")
-    );
+) -> Result<u64> {
+    let texts = cells.map(|cell| match cell {
+        Some(column) => format!("{column}::twinlog.literal::pg_catalog.text COLLATE \"C\""),
+        None => "NULL::pg_catalog.text".into(),
+    });
+    let texts = joined(texts, ", ");
+    let query = format!("SELECT {number}, ARRAY[{texts}] FROM twinlog_source");
     let cursor = Cursor::open(connection, table, &query)?;
-    let load = format!(
-        "COPY pg_temp.{temporary} FROM STDIN {}",
-        cursor.copy_options()
-    );
+    let options = copy_options(&cursor.encoding);
+    let load = format!("COPY pg_temp.{temporary} FROM STDIN {options}");
     let mut count = 0;
     loop {
         let mut lines = Vec::new();

@@ -5,14 +5,13 @@
 
 use std::path::{Path, PathBuf};
 
-use twinlog_replicator::{Batch, Cause, Error as ReplicationError};
+use twinlog_replicator::{Batch, Cause};
 
-use crate::Error;
-use crate::apply::state::Setup;
-use crate::client::{Connection, Row, literal};
-use crate::reading::Cursor;
+use crate::apply::state::BackupGroup;
+use crate::client::{Connection, Row, bind, joined, literal};
+use crate::reading::{Cursor, ROWS_AT_ONCE};
+use crate::{Error, Result, StoreResult};
 
-const ROWS_AT_ONCE: usize = 4096;
 /// A file's name has at most 255 bytes, and this leaves room for a checksum, a number and the extension.
 const LONGEST_STEM_BYTES: usize = 190;
 
@@ -28,23 +27,24 @@ pub(crate) struct StoredColumn {
 pub(crate) fn stored_columns(
     connection: &mut Connection,
     table: &str,
-) -> Result<Vec<StoredColumn>, Error> {
-    connection.json(&include_str!("../../sql/stored_columns.sql").replace("$1", &literal(table)))
+) -> Result<Vec<StoredColumn>> {
+    let template = include_str!("../../sql/stored_columns.sql");
+    connection.json(&bind(template, &[&literal(table)]))
 }
 
 /// What one copy saves.
 pub(crate) struct Saver {
     batch: Batch,
     /// By the operator's word, a file that has no room is left out. Otherwise it fails with
-    /// [`ReplicationError::Guarded`], which leaves the batch and the connection fit for more.
-    pub(crate) is_waived: bool,
+    /// `Guarded`, which leaves the batch and the connection fit for more.
+    is_waived: bool,
 }
 
 impl Saver {
-    pub(crate) fn new(setup: &Setup, cause: Cause) -> Self {
+    pub(crate) fn new(backup: &BackupGroup, cause: Cause, is_waived: bool) -> Self {
         Self {
-            batch: setup.settings.context.salvage.begin(cause),
-            is_waived: false,
+            batch: backup.context.salvage.begin(cause),
+            is_waived,
         }
     }
 
@@ -55,13 +55,10 @@ impl Saver {
         connection: &mut Connection,
         table: &str,
         condition: &str,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let columns = stored_columns(connection, table)?;
-        let names: Vec<_> = columns.iter().map(|column| &*column.sql_name).collect();
-        let query = format!(
-            "SELECT {} FROM twinlog_source WHERE {condition}",
-            names.join(", ")
-        );
+        let names = joined(columns.iter().map(|column| &column.sql_name), ", ");
+        let query = format!("SELECT {names} FROM twinlog_source WHERE {condition}");
         let cursor = Cursor::open(connection, table, &query)?;
         self.cursor(connection, cursor, table, &columns)
     }
@@ -73,7 +70,7 @@ impl Saver {
         cursor: Cursor,
         table: &str,
         columns: &[StoredColumn],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let mut header = csv_line(columns.iter().map(|column| Some(column.name.as_bytes())));
         let saved = self.file(&csv_path(table), || {
             let mut lines = std::mem::take(&mut header);
@@ -91,22 +88,18 @@ impl Saver {
     }
 
     /// Saves the rows of the tables among `objects`, which is an array in SQL.
-    pub(crate) fn tables(
-        &mut self,
-        connection: &mut Connection,
-        objects: &str,
-    ) -> Result<(), Error> {
-        let tables: Vec<String> = connection.json(&format!(
-            "SELECT coalesce(json_agg(objid::regclass), '[]') FROM twinlog.objects() WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}))"
+    pub(crate) fn tables(&mut self, connection: &mut Connection, objects: &str) -> Result<()> {
+        let tables: Vec<String> = connection.list(&format!(
+            "SELECT objid::regclass FROM twinlog.objects() WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}))"
         ))?;
         tables.iter().try_for_each(|table| {
             connection.run("BEGIN")?;
             self.rows(connection, table, "true")?;
-            connection.run("ROLLBACK").map(drop)
+            connection.run("ROLLBACK")
         })
     }
 
-    pub(crate) fn schema(&mut self, script: Vec<u8>) -> Result<(), Error> {
+    pub(crate) fn schema(&mut self, script: Vec<u8>) -> Result<()> {
         let mut script = Some(script);
         self.file(Path::new("tables/schema.sql"), || Ok(script.take()))
     }
@@ -115,9 +108,9 @@ impl Saver {
     fn file(
         &mut self,
         name: &Path,
-        mut next: impl FnMut() -> Result<Option<Vec<u8>>, Error>,
-    ) -> Result<(), Error> {
-        let mut write = || -> Result<(), Error> {
+        mut next: impl FnMut() -> Result<Option<Vec<u8>>>,
+    ) -> Result<()> {
+        let mut write = || -> Result<()> {
             let Some(mut piece) = next()? else {
                 return Ok(());
             };
@@ -147,7 +140,7 @@ impl Saver {
     }
 
     /// Once this returns, the transaction that destroys the rows may commit.
-    pub(crate) fn commit(self) -> Result<(), ReplicationError> {
+    pub(crate) fn commit(self) -> StoreResult<()> {
         self.batch.commit().map(drop)
     }
 }

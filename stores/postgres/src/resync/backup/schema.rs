@@ -3,34 +3,31 @@
 use twinlog_journal::ObjectId;
 
 use super::database;
-use crate::Error;
 use crate::apply::owner;
 use crate::apply::progress::{NOTE_OBJECTS, REPLAYED};
 use crate::catalog::{Catalog, Fields, Table};
-use crate::client::{Connection, Parameter, literal};
+use crate::client::{Connection, Parameter, literal, text_array};
 use crate::dialogue::Manifest;
 use crate::error::code;
 use crate::fence::{FENCE, OPEN_LARGE_OBJECTS};
 use crate::reading::has_rows;
-use crate::schema::script::Entry;
+use crate::schema::script::DumpEntry;
+use crate::{Error, Result};
 
 /// So that `twinlog uninstall` can set them back on this node too.
-pub(crate) fn note_identities(
-    connection: &mut Connection,
-    manifest: &Manifest,
-) -> Result<(), Error> {
-    let notes = manifest.original_identities.iter().map(|(table, original)| {
-let table = literal(table);
-let original = literal(original);
-        format!("SELECT twinlog.note_identity(id, {original}) FROM to_regclass({table}) AS id WHERE id IS NOT NULL;")
-    });
-    let forget = "SELECT twinlog.note('replica identity', name, NULL) FROM twinlog.notes('replica identity');";
-    connection
-        .run(&(forget.to_owned() + &String::from_iter(notes)))
-        .map(drop)
+pub(crate) fn note_identities(connection: &mut Connection, manifest: &Manifest) -> Result<()> {
+    let mut sql = "SELECT twinlog.note('replica identity', name, NULL) FROM twinlog.notes('replica identity');".to_owned();
+    for (table, original) in &manifest.original_identities {
+        sql += &format!(
+            "SELECT twinlog.note_identity(id, {}) FROM to_regclass({}) AS id WHERE id IS NOT NULL;",
+            literal(original),
+            literal(table)
+        );
+    }
+    connection.run(&sql)
 }
 
-fn restore(connection: &mut Connection, entries: &[Entry]) -> Result<(), Error> {
+fn restore(connection: &mut Connection, entries: &[DumpEntry]) -> Result<()> {
     let tablespaces = database::tablespaces(connection)?;
     let steps: Vec<_> = (entries.iter())
         .flat_map(|entry| entry.steps(&tablespaces))
@@ -48,16 +45,15 @@ fn restore(connection: &mut Connection, entries: &[Entry]) -> Result<(), Error> 
 
 /// Brings the list of the objects that came from the primary up to date with the statements that have
 /// been replayed since the last copy.
-pub(crate) fn note_replayed(connection: &mut Connection) -> Result<(), Error> {
+pub(crate) fn note_replayed(connection: &mut Connection) -> Result<()> {
     let note = format!("{NOTE_OBJECTS} WHERE schema_state = '{REPLAYED}'");
-    connection.run(&note).map(drop)
+    connection.run(&note)
 }
 
 /// Drops the objects on that list, and makes all but the indexes and constraints.
-pub(crate) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
-    let names: Vec<_> = manifest.objects.iter().map(|name| literal(name)).collect();
-    let objects = format!("ARRAY[{}]::text[]", names.join(", "));
-    require_no_namesake(connection, &objects)?;
+pub(crate) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<()> {
+    let objects = text_array(&manifest.objects);
+    require_no_own_table(connection, &objects)?;
     connection.run(&format!(
         "SELECT twinlog.drop_objects((SELECT objects FROM information_schema.twinlog_node) || {objects}); UPDATE information_schema.twinlog_node SET objects = {objects}"
     ))?;
@@ -67,11 +63,11 @@ pub(crate) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<
     connection.run(include_str!("../../sql/reset_rights.sql"))?;
     restore(connection, &manifest.before_rows)?;
     connection.run(NOTE_OBJECTS)?;
-    connection.run(FENCE).map(drop)
+    connection.run(FENCE)
 }
 
 /// An extension may have filled the table.
-pub(crate) fn empty(connection: &mut Connection, table: &Table) -> Result<(), Error> {
+pub(crate) fn empty(connection: &mut Connection, table: &Table) -> Result<()> {
     match connection.run(&format!("DELETE FROM ONLY {}", table.sql_name)) {
         Err(error) if error.has_code(code::UNDEFINED_TABLE) => Err(Error::Unsuitable(format!(
             "{} belongs to an extension whose script does not make it, so no dump has it; on the \
@@ -83,9 +79,9 @@ pub(crate) fn empty(connection: &mut Connection, table: &Table) -> Result<(), Er
     }
 }
 
-pub(crate) fn finish(connection: &mut Connection, manifest: &Manifest) -> Result<(), Error> {
+pub(crate) fn finish(connection: &mut Connection, manifest: &Manifest) -> Result<()> {
     restore(connection, &manifest.after_rows)?;
-    connection.run(NOTE_OBJECTS).map(drop)
+    connection.run(NOTE_OBJECTS)
 }
 
 /// The rows of tables that this copy does not bring, kept as text while the schema is replaced.
@@ -97,22 +93,19 @@ impl<'a> Stash<'a> {
         old: &'a Catalog,
         new: &'a Catalog,
         copied: &[ObjectId],
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let mut kept = Vec::new();
         let is_renumbered = old.origin != new.origin;
-        for (&id, new) in new
-            .tables
-            .iter()
-            .filter(|(id, table)| !copied.contains(id) && !table.is_view)
-        {
-            let namesake = || old.tables.values().find(|old| old.sql_name == new.sql_name);
-            let Some(old) = (if is_renumbered {
-                namesake()
+        for (&id, new) in &new.tables {
+            if copied.contains(&id) || new.is_view {
+                continue;
+            }
+            let old = if is_renumbered {
+                old.by_sql_name(&new.sql_name)
             } else {
                 old.tables.get(&id)
-            }) else {
-                continue;
             };
+            let Some(old) = old else { continue };
             let fields = common_fields(old, new);
             let name = format!("twinlog_stash_{id}");
             let texts: Vec<_> = (fields.columns.iter())
@@ -134,20 +127,13 @@ impl<'a> Stash<'a> {
     }
 
     /// Into the columns that have kept their names.
-    pub(crate) fn restore(self, connection: &mut Connection) -> Result<(), Error> {
+    pub(crate) fn restore(self, connection: &mut Connection) -> Result<()> {
         for (id, old, new) in self.0 {
             let stash = format!("pg_temp.twinlog_stash_{id}");
             tolerating(connection, new, |connection| {
-                let deletion = format!("DELETE FROM ONLY {}", new.sql_name);
-                owner::write(connection, new, &deletion, Vec::new())?;
-                owner::insert(
-                    connection,
-                    new,
-                    &common_fields(old, new),
-                    &stash,
-                    Vec::new(),
-                )
-                .map(drop)
+                owner::delete(connection, new, "")?;
+                let fields = common_fields(old, new);
+                owner::insert(connection, new, &fields, &stash, Vec::new()).map(drop)
             })?;
             connection.run(&format!("DROP TABLE {stash}"))?;
         }
@@ -165,8 +151,8 @@ fn common_fields<'a>(old: &Table, new: &'a Table) -> Fields<'a> {
 fn tolerating(
     connection: &mut Connection,
     table: &Table,
-    work: impl FnOnce(&mut Connection) -> Result<(), Error>,
-) -> Result<bool, Error> {
+    work: impl FnOnce(&mut Connection) -> Result<()>,
+) -> Result<bool> {
     match connection.attempt(work) {
         Err(error) if error.is_rejection() => {
             tracing::warn!(
@@ -180,12 +166,12 @@ fn tolerating(
 }
 
 /// A table that someone has made here must not go because the primary now has one of that name.
-fn require_no_namesake(connection: &mut Connection, objects: &str) -> Result<(), Error> {
-    let namesakes: Vec<String> = connection.json(&format!(
-        "SELECT coalesce(json_agg(objid::regclass), '[]') FROM twinlog.objects(), information_schema.twinlog_node \
+fn require_no_own_table(connection: &mut Connection, objects: &str) -> Result<()> {
+    let same_names: Vec<String> = connection.list(&format!(
+        "SELECT objid::regclass FROM twinlog.objects(), information_schema.twinlog_node \
          WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}) EXCEPT SELECT unnest(objects) FROM information_schema.twinlog_node)"
     ))?;
-    for table in namesakes {
+    for table in same_names {
         if has_rows(connection, &table)? {
             return Err(Error::Refused(format!(
                 "the backup has its own table {}, and the primary now has one of that name; \

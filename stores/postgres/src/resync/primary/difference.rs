@@ -4,23 +4,20 @@ use twinlog_replicator::Channel;
 
 use crate::catalog::Table;
 use crate::client::Connection;
-use crate::dialogue::{Mend, PIECE_BYTES};
-use crate::digest::{Buckets, Total};
+use crate::dialogue::{PIECE_BYTES, ToBackup, ToPrimary, unexpected};
+use crate::digest::Buckets;
 use crate::error::protocol;
 use crate::lines::put_line;
-use crate::{Error, reading};
+use crate::{Result, reading};
 
 /// `reader` must be in a transaction with one snapshot.
 pub(crate) fn send_difference(
     reader: &mut Connection,
     table: &Table,
     channel: &mut Channel,
-) -> Result<(), Error> {
+) -> Result<()> {
     let ours = Buckets::read(reader, table)?;
-    channel.send(&ours.total())?;
-    let Some(theirs) = channel.receive::<Option<Vec<Total>>>()? else {
-        return Ok(());
-    };
+    channel.send(&ToBackup::Total(ours.total()))?;
     let mut merge = Merge {
         channel,
         hashes: Vec::new(),
@@ -28,16 +25,19 @@ pub(crate) fn send_difference(
         extra: Vec::new(),
         lines: Vec::new(),
     };
-    if theirs.is_empty() {
-        reading::each_line(reader, table, |line| merge.send(line))?;
-        return merge.answer();
-    }
-    let differing = ours
-        .differing_from(&theirs)
-        .ok_or_else(Channel::unexpected)?;
-    merge.channel.send(&differing)?;
-    merge.receive()?;
+    let theirs = match merge.channel.receive()? {
+        ToPrimary::NoRows => return Ok(()),
+        ToPrimary::AllRows => {
+            reading::each_line(reader, table, |line| merge.send(line))?;
+            return merge.answer();
+        }
+        ToPrimary::Digests(theirs) => theirs,
+        _ => return Err(unexpected()),
+    };
+    let differing = ours.differing_from(&theirs).ok_or_else(unexpected)?;
     let query = differing.rows(table, &table.copied().names());
+    merge.channel.send(&ToBackup::Differing(differing))?;
+    merge.receive()?;
     let mut line = Vec::new();
     reading::each_row(reader, &table.sql_name, &query, |row| {
         let hash = reading::number(&row, 0).ok_or_else(|| protocol("a malformed hash"))?;
@@ -63,15 +63,17 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
-    fn receive(&mut self) -> Result<(), Error> {
-        let hashes: Vec<[u8; 8]> = self.channel.receive()?;
+    fn receive(&mut self) -> Result<()> {
+        let ToPrimary::Hashes(hashes) = self.channel.receive()? else {
+            return Err(unexpected());
+        };
         self.hashes = hashes.into_iter().map(i64::from_le_bytes).collect();
         self.next = 0;
         Ok(())
     }
 
     /// The backup's hashes before `ours` are extra. True if it has that one.
-    fn pass_to(&mut self, ours: Option<i64>) -> Result<bool, Error> {
+    fn pass_to(&mut self, ours: Option<i64>) -> Result<bool> {
         while !self.hashes.is_empty() {
             match self.hashes.get(self.next).copied() {
                 None => self.answer().and_then(|()| self.receive())?,
@@ -88,26 +90,25 @@ impl Merge<'_> {
         Ok(false)
     }
 
-    fn send(&mut self, line: &[u8]) -> Result<(), Error> {
+    fn send(&mut self, line: &[u8]) -> Result<()> {
         self.lines.extend_from_slice(line);
         if self.lines.len() >= PIECE_BYTES {
-            self.flush()
-        } else {
-            Ok(())
+            self.flush()?;
         }
+        Ok(())
     }
 
-    fn flush(&mut self) -> Result<(), Error> {
-        let lines = std::mem::take(&mut self.lines);
-        Ok(lines
-            .chunks(2 * PIECE_BYTES)
-            .try_for_each(|piece| self.channel.send(&Mend::Rows(piece.to_vec().into())))?)
+    fn flush(&mut self) -> Result<()> {
+        for piece in std::mem::take(&mut self.lines).chunks(2 * PIECE_BYTES) {
+            let rows = ToBackup::MissingRows(piece.to_vec().into());
+            self.channel.send(&rows)?;
+        }
+        Ok(())
     }
 
-    fn answer(&mut self) -> Result<(), Error> {
+    fn answer(&mut self) -> Result<()> {
         self.flush()?;
-        Ok(self
-            .channel
-            .send(&Mend::Extra(std::mem::take(&mut self.extra)))?)
+        let extra = std::mem::take(&mut self.extra);
+        Ok(self.channel.send(&ToBackup::Extra(extra))?)
     }
 }

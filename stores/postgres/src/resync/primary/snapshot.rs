@@ -1,19 +1,21 @@
 //! Reads every table as of one snapshot, several at a time.
 
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{RecvTimeoutError, SyncSender, channel};
+use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::Deserialize;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Channel;
 
 use super::difference::send_difference;
-use crate::capture::state::Shared;
+use crate::capture::state::Capture;
 use crate::catalog::Table;
-use crate::client::{Connection, Interrupt, Purpose, literal};
-use crate::dialogue::{PIECE_BYTES, Piece};
-use crate::{Error, reading};
+use crate::client::{Connection, Interrupt, Purpose, bind, literal, number_array};
+use crate::dialogue::{PIECE_BYTES, ToBackup};
+use crate::threads::{join, watched};
+use crate::{Error, Result, reading};
 
 const WATCH_EVERY: Duration = Duration::from_millis(100);
 /// For this long after DDL, a migration is taken to be under way. It may have a short lock_timeout.
@@ -25,10 +27,10 @@ const LONGEST_BLOCK: &str = "5s";
 const MOST_OVERTAKEN: u32 = 3;
 
 pub(crate) struct Snapshot<'a> {
-    pub(crate) shared: &'a Shared,
+    pub(crate) capture: &'a Capture,
     pub(crate) interrupt: &'a Interrupt,
     /// Its transaction keeps the snapshot alive, and locks no table.
-    pub(crate) keeper: Connection,
+    pub(crate) exporter: Connection,
     pub(crate) name: String,
 }
 
@@ -40,8 +42,8 @@ pub(crate) fn begin_at(snapshot: &str) -> String {
 }
 
 impl Snapshot<'_> {
-    fn connect(&self) -> Result<Connection, Error> {
-        let target = &self.shared.settings().target;
+    fn connect(&self) -> Result<Connection> {
+        let target = self.capture.target();
         let mut connection = Connection::open(target, Purpose::Queries, self.interrupt)?;
         reading::prepare(&mut connection).map(|()| connection)
     }
@@ -50,35 +52,30 @@ impl Snapshot<'_> {
         &mut self,
         mut tables: Vec<(ObjectId, &Table)>,
         streams: usize,
-        pieces: &SyncSender<Piece>,
-    ) -> Result<(), Error> {
-        let shared = self.shared;
+        pieces: &SyncSender<ToBackup>,
+    ) -> Result<()> {
+        let capture = self.capture;
         let snapshot = &*self.name;
-        let connections = (0..streams.min(tables.len()))
-            .map(|_| self.connect())
-            .collect::<Result<Vec<_>, _>>()?;
-        let pids: Vec<_> = connections
-            .iter()
-            .map(|connection| connection.pid)
-            .collect();
+        let mut connections = Vec::new();
+        for _ in 0..streams.min(tables.len()) {
+            connections.push(self.connect()?);
+        }
+        let pids: Vec<_> = connections.iter().map(|reader| reader.pid).collect();
         // Small ones first: those are the ones that are truncated often.
         tables.sort_by_key(|(_, table)| -table.pages);
         let unread = &Mutex::new(tables);
         let read_all = |mut connection: Connection| {
             let mut tables = std::iter::from_fn(|| unread.lock().pop());
-            let read = tables
-                .try_for_each(|table| read_table(shared, &mut connection, snapshot, table, pieces));
+            let read = tables.try_for_each(|table| {
+                read_table(capture, &mut connection, snapshot, table, pieces)
+            });
             read.inspect_err(|_| unread.lock().clear())
         };
-        giving_way(shared, &mut self.keeper, &pids, || {
+        giving_way(capture, &mut self.exporter, &pids, || {
             std::thread::scope(|scope| {
-                let readers: Vec<_> = connections
-                    .into_iter()
-                    .map(|connection| scope.spawn(|| read_all(connection)))
-                    .collect();
-                readers
-                    .into_iter()
-                    .try_for_each(|reader| reader.join().unwrap_or(Err(Error::Interrupted)))
+                let spawn = |connection| scope.spawn(|| read_all(connection));
+                let readers: Vec<_> = connections.into_iter().map(spawn).collect();
+                readers.into_iter().try_for_each(join)
             })
         })
     }
@@ -87,97 +84,72 @@ impl Snapshot<'_> {
         &mut self,
         tables: Vec<(ObjectId, &Table)>,
         channel: &mut Channel,
-    ) -> Result<(), Error> {
-        let shared = self.shared;
+    ) -> Result<()> {
+        let capture = self.capture;
         let mut connection = self.connect()?;
-        giving_way(shared, &mut self.keeper, &[connection.pid], || {
+        giving_way(capture, &mut self.exporter, &[connection.pid], || {
             tables.into_iter().try_for_each(|table| {
-                begin_table(shared, &mut connection, &self.name, table)?;
+                begin_table(capture, &mut connection, &self.name, table)?;
                 send_difference(&mut connection, table.1, channel)?;
-                connection.run("ROLLBACK").map(drop)
+                connection.run("ROLLBACK")
             })
         })?;
-        shared.overtaken_copies.store(0, Ordering::Relaxed);
+        capture.overtaken_copies.store(0, Ordering::Relaxed);
         Ok(())
     }
 }
 
 /// Runs `work`, and meanwhile ends any of the sessions `pids` that keeps the application waiting.
 pub(crate) fn giving_way(
-    shared: &Shared,
+    capture: &Capture,
     watcher: &mut Connection,
     pids: &[i32],
-    work: impl FnOnce() -> Result<(), Error>,
-) -> Result<(), Error> {
-    let pids = pids
-        .iter()
-        .map(i32::to_string)
-        .collect::<Vec<_>>()
-        .join(",");
-    let (working, ended) = channel::<()>();
-    std::thread::scope(|scope| {
-        let watching = scope.spawn(move || {
-            while ended.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
-                let is_migrating = shared
-                    .flow
-                    .lock()
-                    .last_ddl
-                    .is_some_and(|time| time.elapsed() < MIGRATING);
-                give_way(
-                    watcher,
-                    &pids,
-                    if is_migrating { "0s" } else { LONGEST_BLOCK },
-                )?;
-            }
-            Ok(())
-        });
-        let done = work();
-        drop(working);
-        watching.join().unwrap_or(Err(Error::Interrupted)).and(done)
-    })
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let pids = number_array(pids);
+    let give_way = || {
+        let last_ddl = capture.flow.lock().last_ddl;
+        let is_migrating = last_ddl.is_some_and(|time| time.elapsed() < MIGRATING);
+        let longest = literal(if is_migrating { "0s" } else { LONGEST_BLOCK });
+        let sql = bind(include_str!("../../sql/give_way.sql"), &[&pids, &longest]);
+        if watcher.exists(&sql)? {
+            return Err(Error::Failed(
+                "it has given way to a statement that needed a table's lock".into(),
+            ));
+        }
+        Ok(())
+    };
+    watched(WATCH_EVERY, give_way, work)
 }
 
-/// The application comes first.
-fn give_way(keeper: &mut Connection, pids: &str, timeout: &str) -> Result<(), Error> {
-    let ended = keeper.text(&format!(
-        "SELECT pg_terminate_backend(reader) FROM unnest('{{{pids}}}'::int[]) AS reader WHERE EXISTS (SELECT FROM pg_locks \
-         WHERE NOT granted AND waitstart < clock_timestamp() - interval '{timeout}' \
-             AND '{{{pids}}}' && pg_blocking_pids(pid))"
-    ))?;
-    ended.map_or(Ok(()), |_| {
-        Err(Error::Failed(
-            "it has given way to a statement that needed a table's lock".into(),
-        ))
-    })
+#[derive(Deserialize)]
+struct SinceSnapshot {
+    has_new_file: bool,
+    is_renamed: bool,
 }
 
 /// In a transaction of its own, so that the table's lock is held no longer than that.
 fn begin_table(
-    shared: &Shared,
+    capture: &Capture,
     connection: &mut Connection,
     snapshot: &str,
     (id, table): (ObjectId, &Table),
-) -> Result<(), Error> {
-    // No snapshot can see what a later TRUNCATE has removed. And a name means what it does now, as these
-    // functions show, while the catalogs' rows are those of the snapshot.
-    let (has_new_file, is_renamed): (bool, bool) = connection.json(&format!(
-        "{}; {} SELECT json_build_array(relfilenode <> pg_relation_filenode(oid), \
-             to_regclass({}) <> oid OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped \
-                 AND attname::text IS DISTINCT FROM (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum)).object_names[3])) \
-         FROM pg_class WHERE oid = {id}",
-        begin_at(snapshot),
-        reading::lock([table].into_iter()),
-        literal(&table.sql_name)
-    ))?;
-    if is_renamed {
+) -> Result<()> {
+    // No snapshot can see what a later TRUNCATE has removed, and a name means what it does now.
+    let name = literal(&table.sql_name);
+    let check = bind(include_str!("../../sql/since_snapshot.sql"), &[&id, &name]);
+    let lock = reading::lock([table].into_iter());
+    let since: SinceSnapshot =
+        connection.json(&format!("{}; {lock} {check}", begin_at(snapshot)))?;
+    if since.is_renamed {
         return Err(Error::Failed(format!(
             "table:{} or one of its columns was renamed during the copy",
             table.name.escape_debug()
         )));
     }
     let is_overtaken =
-        has_new_file && !table.is_view && !reading::has_rows(connection, &table.sql_name)?;
-    if is_overtaken && shared.overtaken_copies.fetch_add(1, Ordering::Relaxed) < MOST_OVERTAKEN {
+        since.has_new_file && !table.is_view && !reading::has_rows(connection, &table.sql_name)?;
+    if is_overtaken && capture.overtaken_copies.fetch_add(1, Ordering::Relaxed) < MOST_OVERTAKEN {
         return Err(Error::Failed(format!(
             "table:{} was truncated during the copy",
             table.name.escape_debug()
@@ -187,29 +159,30 @@ fn begin_table(
 }
 
 fn read_table(
-    shared: &Shared,
+    capture: &Capture,
     connection: &mut Connection,
     snapshot: &str,
     (id, table): (ObjectId, &Table),
-    pieces: &SyncSender<Piece>,
-) -> Result<(), Error> {
-    begin_table(shared, connection, snapshot, (id, table))?;
+    pieces: &SyncSender<ToBackup>,
+) -> Result<()> {
+    begin_table(capture, connection, snapshot, (id, table))?;
     let mut lines = Vec::new();
     let send = |lines: &mut Vec<u8>| {
-        let sent = lines
-            .chunks(2 * PIECE_BYTES)
-            .all(|piece| pieces.send(Piece::Rows(id, piece.to_vec().into())).is_ok());
+        for piece in lines.chunks(2 * PIECE_BYTES) {
+            let rows = ToBackup::Rows(id, piece.to_vec().into());
+            // The relay has ended, and reports its own error in place of this one.
+            pieces.send(rows).map_err(|_| Error::Interrupted)?;
+        }
         lines.clear();
-        sent.then_some(()).ok_or(Error::Interrupted)
+        Ok::<_, Error>(())
     };
     reading::each_line(connection, table, |line| {
         lines.extend_from_slice(line);
         if lines.len() >= PIECE_BYTES {
-            send(&mut lines)
-        } else {
-            Ok(())
+            send(&mut lines)?;
         }
+        Ok(())
     })?;
     send(&mut lines)?;
-    connection.run("ROLLBACK").map(drop)
+    connection.run("ROLLBACK")
 }
