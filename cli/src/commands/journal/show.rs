@@ -75,7 +75,7 @@ struct Printer<'a> {
     args: &'a Args,
     group: &'a str,
     files: Narrator,
-    tables: twinlog_postgres::Narrator,
+    tables: twinlog_postgres::Describer,
     zone: TimeZone,
     print: &'a mut dyn FnMut(&Line<'_>, &str) -> Result<(), Failure>,
 }
@@ -121,7 +121,7 @@ fn show(
 ) -> Result<Exit, Failure> {
     let directory = existing_journal(local, group)?;
     let mut printer = Printer {
-        tables: twinlog_postgres::Narrator::new(&local.group_directory(group)),
+        tables: twinlog_postgres::Describer::new(&local.group_directory(group)),
         files: prepare_narrator(local, group, &directory),
         zone: TimeZone::system(),
         args,
@@ -185,7 +185,7 @@ impl Printer<'_> {
                 told.detail,
             );
         }
-        if let Some(told) = self.tables.tell(body) {
+        if let Some(told) = self.tables.describe(body) {
             return (
                 told.operation,
                 told.tables.into_iter().map(ObjectName::table).collect(),
