@@ -30,6 +30,10 @@ pub fn own_name(group: &str) -> String {
         .collect()
 }
 
+pub(crate) fn database_oid(connection: &mut Connection) -> Result<u32> {
+    connection.json("SELECT oid FROM pg_database WHERE datname = current_database()")
+}
+
 /// The database's encoding and locale, as a CREATE DATABASE has them.
 pub(crate) fn read_locale(connection: &mut Connection) -> Result<String> {
     connection.string(include_str!("sql/database.sql"))

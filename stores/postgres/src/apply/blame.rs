@@ -6,16 +6,16 @@ use crate::Error;
 use crate::catalog::Table;
 use crate::error::code;
 
-pub(crate) fn misshapen() -> Error {
+pub(super) fn misshapen() -> Error {
     Error::Mismatch("a change does not have its shape on the backup".into())
 }
 
-pub(crate) fn rejected(error: Error) -> Error {
+pub(super) fn rejected(error: Error) -> Error {
     error.on_rejection(|reason| Error::Mismatch(format!("the backup rejects a change ({reason})")))
 }
 
 /// Makes a lasting failure that of one table, which is then held.
-pub(crate) fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
+pub(super) fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
     move |error| {
         let reason = match rejected(error) {
             Error::Mismatch(reason) | Error::Failed(reason) => reason,

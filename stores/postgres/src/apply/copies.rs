@@ -34,7 +34,7 @@ impl CopyCoordinator {
     }
 
     /// DDL has no order against the rows of another group, so only a group that is alone can replay it.
-    pub(crate) fn is_alone(&self) -> bool {
+    pub(super) fn is_alone(&self) -> bool {
         self.groups.len() == 1
     }
 

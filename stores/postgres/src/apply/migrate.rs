@@ -13,7 +13,7 @@ use super::progress::REPLAYED;
 use super::state::{BackupGroup, View};
 use crate::catalog::{Catalog, Table};
 use crate::change::{Doubt, RoleList};
-use crate::client::{Connection, Parameter, identifier, literal, number_array, text_array};
+use crate::client::{Connection, Parameter, bind, identifier, literal, number_array, text_array};
 use crate::error::{code, protocol};
 use crate::fence::{FENCE, OPEN_LARGE_OBJECTS};
 use crate::schema::ddl::{Ddl, Relation};
@@ -35,7 +35,7 @@ pub(crate) fn give_up(backup: &BackupGroup, reason: &str) -> Error {
     twinlog_replicator::Error::Outdated(format!("{reason}, so the database is copied again")).into()
 }
 
-pub(crate) fn doubt_schema(backup: &BackupGroup, reason: &str) {
+pub(super) fn doubt_schema(backup: &BackupGroup, reason: &str) {
     let cause = if backup.context.states.repairs_unasked() {
         FlagCause::Rewrite
     } else {
@@ -124,7 +124,7 @@ pub(crate) fn replay(backup: &BackupGroup, connection: &mut Connection, json: &s
 }
 
 /// What a transaction that has replayed anything must end with.
-pub(crate) fn conclusion(backup: &BackupGroup) -> Result<String> {
+pub(super) fn conclusion(backup: &BackupGroup) -> Result<String> {
     let View { catalog, members } = backup.view();
     Ok(format!(
         "{FENCE} UPDATE information_schema.twinlog_node SET schema_state = '{REPLAYED}'; {}",
@@ -142,7 +142,7 @@ struct Located {
 }
 
 /// A new column.
-#[derive(serde::Deserialize)]
+#[derive(Deserialize)]
 struct Added {
     name: String,
     missing_value: Option<String>,
@@ -383,9 +383,9 @@ impl Replay<'_> {
 
     /// Those past the `width` that it had.
     fn added_columns(&mut self, relation: &Relation, width: &str) -> Result<Vec<Added>> {
-        self.connection.json(&format!("SELECT coalesce(json_agg(json_build_object('name', quote_ident(attname), 'missing_value', attmissingval::text, \
-             'is_built_in', atttypid < 16384)), '[]') FROM pg_attribute \
-             WHERE attrelid = {}::regclass AND attnum > {width} AND NOT attisdropped", literal(&relation.sql_name)))
+        let template = include_str!("../sql/added_columns.sql");
+        let query = bind(template, &[&literal(&relation.sql_name), &width]);
+        self.connection.list(&query)
     }
 
     /// A default such as `now()` is stored once for all old rows, and has another value here.

@@ -7,20 +7,20 @@
 //! effect, and writes the [`rows`] as the table's [`owner`]. DDL is replayed by [`migrate`]. Sessions run with
 //! `session_replication_role = replica`, so triggers and foreign keys do not fire again.
 
-pub(crate) mod blame;
+mod blame;
 pub(crate) mod copies;
 pub(crate) mod migrate;
-pub(crate) mod net;
+mod net;
 pub(crate) mod owner;
 pub(crate) mod ownership;
-pub(crate) mod procedures;
+mod procedures;
 pub(crate) mod progress;
 #[cfg(any(test, feature = "bench"))]
 pub(crate) mod rehearsal;
 pub(crate) mod relations;
 pub(crate) mod renumber;
 pub(crate) mod route;
-pub(crate) mod rows;
+mod rows;
 pub(crate) mod session;
 pub(crate) mod state;
 pub(crate) mod views;

@@ -21,13 +21,13 @@ pub(crate) struct Revision<'a> {
 /// Done in this order, no step can break a constraint that the changes themselves kept.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Plan<'a> {
-    pub(crate) deleted: Vec<RowKey<'a>>,
+    pub(super) deleted: Vec<RowKey<'a>>,
     /// Of a table with no key: full rows, each with how many of it go.
-    pub(crate) removed: Vec<(RowKey<'a>, u64)>,
+    pub(super) removed: Vec<(RowKey<'a>, u64)>,
     /// Their keys stay.
-    pub(crate) updated: Vec<Revision<'a>>,
-    pub(crate) moved: Vec<Revision<'a>>,
-    pub(crate) inserted: Vec<Cells<'a>>,
+    pub(super) updated: Vec<Revision<'a>>,
+    pub(super) moved: Vec<Revision<'a>>,
+    pub(super) inserted: Vec<Cells<'a>>,
 }
 
 /// One row, followed through its changes.
@@ -46,7 +46,7 @@ pub(crate) struct Net<'a> {
     is_keyless: bool,
 }
 
-pub(crate) fn key_of<'a>(table: &Table, cells: &[Cell<'a>]) -> RowKey<'a> {
+pub(super) fn key_of<'a>(table: &Table, cells: &[Cell<'a>]) -> RowKey<'a> {
     table
         .key()
         .filter_map(|(index, _)| cells.get(index).copied())

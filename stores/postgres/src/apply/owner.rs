@@ -19,7 +19,7 @@ fn takes_bytes(table: &Table) -> bool {
 }
 
 /// The expression that makes text of one of a table's values, given as `bytea`.
-pub(crate) fn decoded(table: &Table, bytes: &str) -> String {
+pub(super) fn decoded(table: &Table, bytes: &str) -> String {
     let encoding = match &table.encoding {
         Some(encoding) => literal(encoding),
         None => "pg_catalog.pg_client_encoding()".into(),

@@ -88,7 +88,7 @@ fn row_places(table: &Table) -> Vec<usize> {
 const USERS_PATH: &str = "SET LOCAL search_path TO DEFAULT";
 const OWN_PATH: &str = "SET LOCAL search_path = pg_catalog, pg_temp";
 
-pub(crate) fn as_user_expects<T>(
+pub(super) fn as_user_expects<T>(
     connection: &mut Connection,
     work: impl FnOnce(&mut Connection) -> Result<T>,
 ) -> Result<T> {

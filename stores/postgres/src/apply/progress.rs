@@ -42,7 +42,7 @@ pub(crate) fn read_records(connection: &mut Connection, group: &str) -> Result<V
 }
 
 /// The statement that stores a record. `group` is a literal.
-pub(crate) fn store_record(group: &str, record: &Record) -> String {
+pub(super) fn store_record(group: &str, record: &Record) -> String {
     let taken = record.taken.as_ref().and_then(|all| json_literal(all).ok());
     bind(
         include_str!("../sql/store_record.sql"),

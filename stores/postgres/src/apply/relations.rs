@@ -31,7 +31,7 @@ pub(crate) fn set_sequences(
 }
 
 /// PostgreSQL runs the view's query as its owner.
-pub(crate) fn refresh(connection: &mut Connection, view: &Table, with_data: bool) -> Result<()> {
+pub(super) fn refresh(connection: &mut Connection, view: &Table, with_data: bool) -> Result<()> {
     let sql = format!(
         "REFRESH MATERIALIZED VIEW {} WITH {} DATA",
         view.sql_name,
@@ -42,7 +42,7 @@ pub(crate) fn refresh(connection: &mut Connection, view: &Table, with_data: bool
 
 /// Tables that a foreign key joins can be truncated only together. A key from a table that is not
 /// among them forbids it, and CASCADE would empty that table too.
-pub(crate) fn truncate(connection: &mut Connection, tables: &[(ObjectId, &Table)]) -> Result<()> {
+pub(super) fn truncate(connection: &mut Connection, tables: &[(ObjectId, &Table)]) -> Result<()> {
     if tables.is_empty() {
         return Ok(());
     }

@@ -61,7 +61,7 @@ impl<'a> Arrays<'a> {
     }
 }
 
-pub(crate) fn write_plan(connection: &mut Connection, table: &Table, plan: Plan<'_>) -> Result<()> {
+pub(super) fn write_plan(connection: &mut Connection, table: &Table, plan: Plan<'_>) -> Result<()> {
     Writer { connection, table }.write(plan)
 }
 

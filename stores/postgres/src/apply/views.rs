@@ -16,7 +16,7 @@ fn key(view: &Table) -> String {
     format!("{}::regclass::oid::text", literal(&view.sql_name))
 }
 
-pub(crate) fn note_stale(
+pub(super) fn note_stale(
     backup: &BackupGroup,
     connection: &mut Connection,
     catalog: &Catalog,

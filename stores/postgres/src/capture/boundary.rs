@@ -20,7 +20,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Commit {
-    pub(crate) xid: u32,
+    pub(super) xid: u32,
     pub(crate) lsn: CommitLsn,
     pub(crate) entry: Sequence,
 }
@@ -70,7 +70,7 @@ impl Visible {
 }
 
 /// Forgets the commits that every later snapshot sees.
-pub(crate) fn prune(capture: &Capture, connection: &mut Connection) -> Result<()> {
+pub(super) fn prune(capture: &Capture, connection: &mut Connection) -> Result<()> {
     if !capture.flow.lock().recent.is_empty() {
         let visible = Visible::read(connection, "")?;
         if let Some(_nobody_needs_them) = capture.finding_boundary.try_write() {
@@ -82,7 +82,7 @@ pub(crate) fn prune(capture: &Capture, connection: &mut Connection) -> Result<()
 }
 
 /// An earlier run may have journaled a commit that still waits for a synchronous standby.
-pub(crate) fn note_waiting_commits(capture: &Capture, connection: &mut Connection) -> Result<()> {
+pub(super) fn note_waiting_commits(capture: &Capture, connection: &mut Connection) -> Result<()> {
     let waiting: Vec<u32> = connection.list(
         "SELECT backend_xid::text::bigint FROM pg_stat_activity \
          WHERE wait_event = 'SyncRep' AND backend_xid IS NOT NULL AND datname = current_database()",

@@ -32,7 +32,7 @@ pub(crate) struct Fingerprints {
 }
 
 impl Fingerprints {
-    pub(crate) fn review(
+    pub(super) fn review(
         &mut self,
         capture: &Capture,
         connection: &mut Connection,

@@ -21,7 +21,7 @@ use crate::change::STORE;
 use crate::client::Connection;
 use crate::describe::remember_names;
 
-pub(crate) const FILE: &str = "members.state";
+pub(super) const FILE: &str = "members.state";
 /// How long a start waits for short transactions, before it is left to the next poll.
 const BRIEF: Duration = Duration::from_millis(500);
 /// The token of a table whose entry may or may not have been written.
@@ -99,7 +99,7 @@ impl EarlierWriters {
 }
 
 /// False if some table must still wait for its start.
-pub(crate) fn journal_changes(
+pub(super) fn journal_changes(
     capture: &Capture,
     connection: &mut Connection,
     namespace: &Namespace<'_>,
@@ -171,7 +171,7 @@ pub(crate) fn journal_changes(
     members
         .left
         .retain(|id, _| namespace.tables.iter().any(|table| table.id == *id));
-    capture.require_durable(capture.appender.written())?;
+    capture.sync_journal()?;
     members.save(capture)?;
     Ok(starts.len() == due)
 }

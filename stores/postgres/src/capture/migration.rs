@@ -36,11 +36,11 @@ pub(crate) struct Migration {
     pub(crate) roles: Vec<blake3::Hash>,
     pub(crate) relations: HashSet<ObjectId>,
     /// A backup that rewrites a table may advance any sequence.
-    pub(crate) has_rewritten: bool,
+    pub(super) has_rewritten: bool,
 }
 
 impl Migration {
-    pub(crate) fn journal(&mut self, capture: &Capture, cycle: Cycle, news: News) {
+    pub(super) fn journal(&mut self, capture: &Capture, cycle: Cycle, news: News) {
         let journal = |change: TableChange<'_>| capture.append(ObjectId(0), Some(cycle), &change);
         let mut journal_roles = |all: &str, list| {
             let is_current = list == RoleList::Current;

@@ -11,20 +11,20 @@
 //! ([`poll_catalog`]), and with synchronous delivery one acts as the server's [`standby`].
 
 pub(crate) mod boundary;
-pub(crate) mod fingerprint;
+mod fingerprint;
 pub(crate) mod members;
-pub(crate) mod message;
+mod message;
 pub(crate) mod migration;
 pub(crate) mod namespace;
 pub(crate) mod pgoutput;
-pub(crate) mod poll_catalog;
+mod poll_catalog;
 pub(crate) mod publish;
 pub(crate) mod sequences;
 pub(crate) mod setup;
 pub(crate) mod slot;
 pub(crate) mod standby;
 pub(crate) mod state;
-pub(crate) mod stream;
+mod stream;
 pub(crate) mod wal_bound;
 
 use std::sync::Arc;

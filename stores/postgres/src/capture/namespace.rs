@@ -18,13 +18,13 @@ pub(crate) struct FoundTable {
     name: String,
     partition_of: Vec<String>,
     pub(crate) sql_name: String,
-    pub(crate) is_publishable: bool,
-    pub(crate) lacks_identity: bool,
+    pub(super) is_publishable: bool,
+    pub(super) lacks_identity: bool,
     /// The rules for new tables have been applied to it.
     pub(crate) is_known: bool,
-    pub(crate) last_group: Option<String>,
+    pub(super) last_group: Option<String>,
     /// It has left that group only for as long as it cannot be published.
-    pub(crate) is_suspended: bool,
+    pub(super) is_suspended: bool,
     /// If it was journaled as it was made, the group and the token.
     born: Option<(String, u64)>,
     /// Each by name, with a token.
@@ -33,7 +33,7 @@ pub(crate) struct FoundTable {
 
 impl FoundTable {
     /// It is journaled to a group that has been taken out of the configuration.
-    pub(crate) fn is_orphan(&self, rules: &Rules) -> bool {
+    pub(super) fn is_orphan(&self, rules: &Rules) -> bool {
         let Some(group) = &self.last_group else {
             return false;
         };
@@ -57,7 +57,7 @@ pub(crate) struct Namespace<'a> {
     rules: &'a Rules,
     pub(crate) tables: Vec<FoundTable>,
     /// Each with its table, if it is about one.
-    pub(crate) defects: Vec<(ObjectId, String)>,
+    pub(super) defects: Vec<(ObjectId, String)>,
 }
 
 impl<'a> Namespace<'a> {
@@ -69,12 +69,12 @@ impl<'a> Namespace<'a> {
         })
     }
 
-    pub(crate) fn read_defects(connection: &mut Connection) -> Result<Vec<(ObjectId, String)>> {
+    pub(super) fn read_defects(connection: &mut Connection) -> Result<Vec<(ObjectId, String)>> {
         connection.json(include_str!("../sql/unprotected.sql"))
     }
 
     /// The groups whose publications have it, each with a token. The first is the one that counts.
-    pub(crate) fn published(
+    pub(super) fn published(
         &self,
         table: &'a FoundTable,
     ) -> impl Iterator<Item = (GroupIndex, u64)> {
@@ -86,7 +86,7 @@ impl<'a> Namespace<'a> {
     }
 
     /// For a new table, what it is about to be.
-    pub(crate) fn journaling(&self, table: &FoundTable) -> Journaling {
+    pub(super) fn journaling(&self, table: &FoundTable) -> Journaling {
         let last_group = table.last_group.as_deref();
         let suspended_in = last_group
             .filter(|_| table.is_suspended)
@@ -132,7 +132,7 @@ impl<'a> Namespace<'a> {
         }
     }
 
-    pub(crate) fn listed_as(&self, table: &FoundTable) -> Listed {
+    pub(super) fn listed_as(&self, table: &FoundTable) -> Listed {
         let name = table.name();
         Listed {
             id: table.id,
@@ -159,7 +159,7 @@ impl<'a> Namespace<'a> {
     }
 
     /// What is wrong with the server itself.
-    pub(crate) fn general_defects(&self) -> impl Iterator<Item = String> {
+    pub(super) fn general_defects(&self) -> impl Iterator<Item = String> {
         self.defects
             .iter()
             .filter(|(about, _)| about.0 == 0)

@@ -99,7 +99,7 @@ impl CatalogPoller {
         }
     }
 
-    pub(crate) fn poll_roles(&mut self, capture: &Capture) -> Result<()> {
+    pub(super) fn poll_roles(&mut self, capture: &Capture) -> Result<()> {
         if !capture.mode().journals_changes() {
             return Ok(());
         }
@@ -107,7 +107,7 @@ impl CatalogPoller {
     }
 
     /// Looks, if that is due, at what can change with no commit in the stream.
-    pub(crate) fn poll_unstreamed(&mut self, capture: &Capture) -> Result<()> {
+    pub(super) fn poll_unstreamed(&mut self, capture: &Capture) -> Result<()> {
         let began = Instant::now();
         if began < self.next_look || !capture.mode().journals_changes() {
             return Ok(());

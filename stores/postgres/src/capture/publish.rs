@@ -108,7 +108,7 @@ fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool> {
 }
 
 /// Gives each new table its journal, as far as that needs no waiting. Also says whether that was all.
-pub(crate) fn publish_new<'a>(
+pub(super) fn publish_new<'a>(
     capture: &'a Capture,
     connection: &mut Connection,
 ) -> Result<(Namespace<'a>, bool)> {

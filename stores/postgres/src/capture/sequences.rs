@@ -108,7 +108,7 @@ impl Sequences {
         Ok(())
     }
 
-    pub(crate) fn journal_before(
+    pub(super) fn journal_before(
         &mut self,
         capture: &Capture,
         connection: &mut Connection,
@@ -126,7 +126,7 @@ impl Sequences {
     }
 
     /// What was journaled before a migration may have met no sequence, or been undone by its replay.
-    pub(crate) fn repeat_within(&mut self, capture: &Capture, cycle: Cycle, migration: &Migration) {
+    pub(super) fn repeat_within(&mut self, capture: &Capture, cycle: Cycle, migration: &Migration) {
         let is_affected = |id| migration.has_rewritten || migration.relations.contains(&id);
         for (&id, &(table, state)) in &self.journaled {
             if is_affected(id) || is_affected(table) {

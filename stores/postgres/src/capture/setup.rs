@@ -33,7 +33,7 @@ pub(crate) struct Identity {
 #[derive(Deserialize)]
 pub(crate) struct Server {
     pub(crate) identity: Identity,
-    pub(crate) wal_end: CommitLsn,
+    pub(super) wal_end: CommitLsn,
     /// Tells a server from its clone.
     started: String,
     wal_level: String,
@@ -72,7 +72,7 @@ pub(crate) fn read_server(connection: &mut Connection) -> Result<Server> {
 }
 
 impl Server {
-    fn require_writable(&self, target: &Target) -> Result<()> {
+    pub(crate) fn require_writable(&self, target: &Target) -> Result<()> {
         match self.identity.timeline {
             Some(_) => Ok(()),
             None => Err(Error::Unsuitable(format!(
@@ -80,10 +80,6 @@ impl Server {
             ))),
         }
     }
-}
-
-pub(crate) fn require_writable(connection: &mut Connection, target: &Target) -> Result<()> {
-    read_server(connection)?.require_writable(target)
 }
 
 pub(crate) fn require_no_backup(connection: &mut Connection, target: &Target) -> Result<()> {
@@ -156,14 +152,12 @@ pub(crate) fn connect(capture: &Capture, slot: &mut Slot) -> Result<(Connection,
 /// Changes nothing on the server.
 fn connect_and_check(capture: &Capture, slot: &mut Slot) -> Result<(Connection, Server)> {
     let target = capture.target();
-    let mut connection =
-        capture
-            .connect(Purpose::Queries)
-            .map_err(|error| match slot.identity() {
-                _ if !error.has_code(code::NO_SUCH_DATABASE) => error,
-                Some(_) => refusal(capture, "is gone"),
-                None => no_such_database(target),
-            })?;
+    let connected = capture.connect(Purpose::Queries);
+    let mut connection = connected.map_err(|error| match slot.identity() {
+        _ if !error.has_code(code::NO_SUCH_DATABASE) => error,
+        Some(_) => refusal(capture, "is gone"),
+        None => no_such_database(target),
+    })?;
     let server = read_server(&mut connection)?;
     server.require_writable(target)?;
     require_one_name(capture, &server)?;
@@ -242,7 +236,7 @@ pub(super) fn stand_by(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> R
     Err(Error::Interrupted)
 }
 
-pub(crate) fn install(
+pub(super) fn install(
     capture: &Capture,
     connection: &mut Connection,
     slot: &mut Slot,

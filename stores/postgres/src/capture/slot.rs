@@ -16,7 +16,7 @@ use crate::catalog::own_name;
 use crate::client::Connection;
 use crate::error::protocol;
 
-pub(crate) const FILE: &str = "slot.state";
+pub(super) const FILE: &str = "slot.state";
 
 /// Stored in that file.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -37,11 +37,11 @@ pub(crate) struct Slot {
     file: PathBuf,
     recorded: Recorded,
     prefix: String,
-    pub(crate) may_change_database: bool,
+    pub(super) may_change_database: bool,
     /// Why the last slot was given up, until that has been reported.
-    pub(crate) loss: Option<&'static str>,
+    pub(super) loss: Option<&'static str>,
     /// The server has failed to decode open transactions, so it is asked only for committed ones.
-    pub(crate) commits_only: bool,
+    pub(super) commits_only: bool,
 }
 
 pub(crate) struct Created {
@@ -112,12 +112,12 @@ impl Slot {
         self.recorded.identity.as_ref()
     }
 
-    pub(crate) fn confirmed(&self) -> Option<CommitLsn> {
+    pub(super) fn confirmed(&self) -> Option<CommitLsn> {
         self.recorded.confirmed
     }
 
     /// The operator's word holds for the first database that is reached, and for no later one.
-    pub(crate) fn adopt(&mut self, identity: &Identity, is_another: bool) -> Result<()> {
+    pub(super) fn adopt(&mut self, identity: &Identity, is_another: bool) -> Result<()> {
         self.record(|recorded| {
             recorded.identity = Some(identity.clone());
             if is_another {
@@ -131,7 +131,7 @@ impl Slot {
 
     /// Whether the database lacks commits that it once had. The WAL's position cannot tell that,
     /// since a restored server soon writes past it.
-    pub(crate) fn has_gone_back(&self, connection: &mut Connection) -> Result<bool> {
+    pub(super) fn has_gone_back(&self, connection: &mut Connection) -> Result<bool> {
         let commit_counter = match connection.text("SELECT to_regclass('twinlog.tally')")? {
             Some(_) => connection.json("SELECT last_value FROM twinlog.tally")?,
             None => 0,
@@ -140,7 +140,7 @@ impl Slot {
     }
 
     /// To be called after commits.
-    pub(crate) fn raise_commit_counter(&mut self, connection: &mut Connection) -> Result<()> {
+    pub(super) fn raise_commit_counter(&mut self, connection: &mut Connection) -> Result<()> {
         // The lock keeps another group from setting it back.
         let commit_counter = connection.json("SELECT pg_advisory_xact_lock('twinlog.tally'::regclass::int8); SELECT setval('twinlog.tally', last_value + 1) FROM twinlog.tally")?;
         self.record(|recorded| recorded.commit_counter = commit_counter)
@@ -159,7 +159,7 @@ impl Slot {
     }
 
     /// Gives the slot up unless that publication has been there all along.
-    pub(crate) fn require_publication(&mut self, publication: Option<u32>) -> Result<()> {
+    pub(super) fn require_publication(&mut self, publication: Option<u32>) -> Result<()> {
         if publication.is_none() || publication != self.recorded.publication {
             self.give_up("the publication was dropped")?;
         }
@@ -197,7 +197,7 @@ impl Slot {
         }
     }
 
-    pub(crate) fn renew(
+    pub(super) fn renew(
         &mut self,
         connection: &mut Connection,
         replication: &mut Connection,

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use twinlog_replicator::{Alarm, SyncAcks};
 
 use super::state::Capture;
-use crate::catalog::own_name;
+use crate::catalog::{database_oid, own_name};
 use crate::client::{Connection, Purpose};
 use crate::{Error, Result, fence};
 
@@ -19,9 +19,7 @@ const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
 /// What capture's replication connection is called, which is its slot's name.
 fn name(group: &str, connection: &mut Connection) -> Result<String> {
-    let oid =
-        connection.string("SELECT oid FROM pg_database WHERE datname = current_database()")?;
-    Ok(format!("{}_{oid}", own_name(group)))
+    Ok(format!("{}_{}", own_name(group), database_oid(connection)?))
 }
 
 fn setting(connection: &mut Connection) -> Result<String> {
@@ -92,10 +90,8 @@ pub(crate) fn set(capture: &Capture, connection: &mut Connection, is_wanted: boo
     Ok(())
 }
 
-struct Watch<'a> {
-    capture: &'a Capture,
-    sync_acks: &'a SyncAcks,
-    alarm: &'a Alarm,
+/// What is dropped after any error.
+struct Watch {
     connection: Connection,
     /// Each commit that waits, and since when.
     waiting: HashMap<String, Instant>,
@@ -105,18 +101,9 @@ struct Watch<'a> {
 pub(crate) fn keep(capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) {
     let mut watch = None;
     loop {
-        let open = || {
-            Ok::<_, Error>(Watch {
-                connection: capture.connect(Purpose::Queries)?,
-                waiting: HashMap::new(),
-                capture,
-                sync_acks,
-                alarm,
-            })
-        };
         let was_open = watch.is_some();
-        let opened = watch.take().map_or_else(open, Ok);
-        match opened.and_then(|mut watch| watch.look().map(|()| watch)) {
+        let opened = watch.take().map_or_else(|| Watch::open(capture), Ok);
+        match opened.and_then(|mut watch| watch.look(capture, sync_acks, alarm).map(|()| watch)) {
             Ok(kept) => watch = Some(kept),
             // A server that is shutting down would wait for commits that no backup has.
             Err(error) if error.is_transient() => {
@@ -149,12 +136,19 @@ pub(crate) fn keep(capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) {
     }
 }
 
-impl Watch<'_> {
-    fn look(&mut self) -> Result<()> {
+impl Watch {
+    fn open(capture: &Capture) -> Result<Self> {
+        Ok(Self {
+            connection: capture.connect(Purpose::Queries)?,
+            waiting: HashMap::new(),
+        })
+    }
+
+    fn look(&mut self, capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) -> Result<()> {
         let (waiting, is_caught_up): (Vec<String>, bool) = self.connection.json(&format!(
             "SELECT json_build_array(ARRAY(SELECT pid || ' ' || coalesce(backend_xid::text, '') FROM pg_stat_activity WHERE wait_event = 'SyncRep'), \
              EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming' AND starts_with(application_name, '{}_')))",
-            own_name(self.capture.name())
+            own_name(capture.name())
         ))?;
         let earlier = std::mem::take(&mut self.waiting);
         for commit in waiting {
@@ -162,26 +156,22 @@ impl Watch<'_> {
             self.waiting.insert(commit, since);
         }
         let (was_standby, has_slot) = {
-            let flow = self.capture.flow.lock();
+            let flow = capture.flow.lock();
             (flow.is_standby, flow.has_slot)
         };
         if was_standby
-            && let Some(timeout) = self.sync_acks.timeout()
-            && self
-                .waiting
-                .values()
-                .any(|since| since.elapsed() >= timeout)
+            && let Some(timeout) = sync_acks.timeout()
+            && self.waiting.values().any(|at| at.elapsed() >= timeout)
         {
-            self.sync_acks.degrade();
+            sync_acks.degrade();
         }
         // Making a slot waits for the commits that would be waiting for it.
-        let is_wanted = has_slot && !self.sync_acks.is_degraded() && (was_standby || is_caught_up);
-        set(self.capture, &mut self.connection, is_wanted)?;
-        if is_wanted || self.sync_acks.is_degraded() {
-            self.alarm.clear()
+        let is_wanted = has_slot && !sync_acks.is_degraded() && (was_standby || is_caught_up);
+        set(capture, &mut self.connection, is_wanted)?;
+        if is_wanted || sync_acks.is_degraded() {
+            alarm.clear()
         } else {
-            self.alarm
-                .update("commits do not wait for a backup until table capture has caught up")
+            alarm.update("commits do not wait for a backup until table capture has caught up")
         }
         Ok(())
     }

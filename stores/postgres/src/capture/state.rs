@@ -33,15 +33,15 @@ pub(crate) struct DatabaseCapture {
     /// The operator's word that a database which was replaced is the one to replicate.
     pub(crate) is_accepted: bool,
     /// Held while twinlog's own objects or the publications are being changed.
-    pub(crate) changing: Mutex<()>,
+    pub(super) changing: Mutex<()>,
     /// What each group's journal has said.
     pub(crate) members: Vec<Mutex<Members>>,
     pub(crate) errors: JournalingErrors,
     /// One of the groups has synchronous delivery.
-    pub(crate) has_standby: bool,
+    pub(super) has_standby: bool,
     pub(crate) is_fenced: AtomicBool,
     /// Held while the fence is being raised or lifted.
-    pub(crate) fencing: Mutex<()>,
+    pub(super) fencing: Mutex<()>,
 }
 
 /// How far the stream has got.
@@ -53,7 +53,7 @@ pub(crate) struct Flow {
     /// The journal's last entry by then.
     pub(crate) written: Sequence,
     /// Journaled up to there, and not yet known to be visible.
-    pub(crate) recent: Vec<Commit>,
+    pub(super) recent: Vec<Commit>,
     /// Of the database, and of twinlog's event trigger and the group's publication in it.
     pub(crate) identity: Option<Identity>,
     pub(crate) watcher: Option<u32>,
@@ -66,10 +66,10 @@ pub(crate) struct Flow {
     pub(crate) owes_verification: bool,
     pub(crate) last_ddl: Option<std::time::Instant>,
     /// Commits have been journaled since the last poll of the catalog.
-    pub(crate) has_news: bool,
+    pub(super) has_news: bool,
     /// A poll has found that the set-up must be done again.
     pub(crate) is_stale: bool,
-    pub(crate) has_slot: bool,
+    pub(super) has_slot: bool,
     /// Commits wait for this group.
     pub(crate) is_standby: bool,
     /// They are to go on waiting after a stop.
@@ -88,12 +88,12 @@ pub(crate) struct Capture {
     /// Apart from `flowed`, which would wake a resting thread at every read of the stream.
     stopped: Condvar,
     pub(crate) flow: Mutex<Flow>,
-    pub(crate) flowed: Condvar,
+    pub(super) flowed: Condvar,
     pub(crate) poller: Mutex<CatalogPoller>,
     /// Held from reading them until they are journaled, so that no older state follows a newer one.
     pub(crate) sequences: Mutex<Sequences>,
     /// Shared by those who need every commit in `recent` to stay there.
-    pub(crate) finding_boundary: RwLock<()>,
+    pub(super) finding_boundary: RwLock<()>,
     /// After a promotion, a session that is ready to lift the fence.
     pub(crate) fence_session: Mutex<Option<Connection>>,
     /// Copies in a row that were given up because a table was truncated.
@@ -172,7 +172,7 @@ impl Capture {
         &self.database.settings.groups[self.group.get()].directory
     }
 
-    pub(crate) fn mode_of(&self, group: GroupIndex) -> CaptureMode {
+    pub(super) fn mode_of(&self, group: GroupIndex) -> CaptureMode {
         self.database.settings.groups[group.get()].capture
     }
 
@@ -181,7 +181,7 @@ impl Capture {
     }
 
     /// Whether this group looks after what belongs to the database as a whole.
-    pub(crate) fn is_owner_group(&self) -> bool {
+    pub(super) fn is_owner_group(&self) -> bool {
         self.group == self.rules().steward()
     }
 
@@ -211,8 +211,13 @@ impl Capture {
     }
 
     /// Has the backups compare themselves with this database. Durable on return.
-    pub(crate) fn call_for_verification(&self, doubt: Doubt) -> Result<()> {
+    pub(super) fn call_for_verification(&self, doubt: Doubt) -> Result<()> {
         self.append(ObjectId(0), None, &TableChange::Verify(doubt));
+        self.sync_journal()
+    }
+
+    /// Returns once all that is journaled by now is durable.
+    pub(super) fn sync_journal(&self) -> Result<()> {
         self.require_durable(self.appender.written())
     }
 
@@ -253,7 +258,7 @@ impl Capture {
         Ok(())
     }
 
-    pub(crate) fn is_stopping(&self) -> bool {
+    pub(super) fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Relaxed)
     }
 

@@ -226,12 +226,12 @@ impl Stream<'_> {
             if is_stale {
                 return Err(Error::Stale);
             }
-            let is_caught_up = bytes < WORTH_A_READ_BYTES;
-            let is_awaited = self.await_delivery(if is_caught_up {
-                DELIVERY_WAIT
-            } else {
-                Duration::ZERO
-            });
+            // While more is arriving, reading goes before waiting for a backup.
+            let wait = match bytes {
+                ..WORTH_A_READ_BYTES => DELIVERY_WAIT,
+                _ => Duration::ZERO,
+            };
+            let is_awaited = self.await_delivery(wait);
             // A server that is shutting down waits for this.
             if wants_reply || confirmed_at.elapsed() >= CONFIRM_EVERY {
                 self.note_progress(slot);
@@ -260,8 +260,14 @@ impl Stream<'_> {
                 return Ok(wants_reply);
             }
             StreamEvent::Begin { xid } => self.current = Some(xid),
-            StreamEvent::StreamStart { xid } => (self.current, self.in_chunk) = (Some(xid), true),
-            StreamEvent::StreamStop => (self.current, self.in_chunk) = (None, false),
+            StreamEvent::StreamStart { xid } => {
+                self.current = Some(xid);
+                self.in_chunk = true;
+            }
+            StreamEvent::StreamStop => {
+                self.current = None;
+                self.in_chunk = false;
+            }
             StreamEvent::Commit {
                 xid,
                 end,
@@ -432,8 +438,7 @@ impl Stream<'_> {
     fn confirm(&mut self, slot: &mut Slot) -> Result<()> {
         let position = self.confirmable();
         if slot.confirmed() != Some(position) {
-            self.capture
-                .require_durable(self.capture.appender.written())?;
+            self.capture.sync_journal()?;
             slot.confirm(position)?;
         }
         self.report(position, Reply::Unwanted)

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::Result;
 use crate::client::{Connection, bind, literal};
 
-pub(crate) const WAL_BOUND: &str = "10GB";
+pub(super) const WAL_BOUND: &str = "10GB";
 /// By how much a slot that is past the bound must grow before the daemon drops it.
 const GROWTH_BYTES: u64 = 1 << 30;
 pub(crate) const NOTE_WAL_BOUND: &str =
@@ -49,7 +49,7 @@ pub(crate) fn unbound(connection: &mut Connection) -> Result<()> {
     connection.run("SELECT pg_reload_conf()")
 }
 
-pub(crate) fn review(connection: &mut Connection, earlier: &mut EarlierReviews) -> Result<()> {
+pub(super) fn review(connection: &mut Connection, earlier: &mut EarlierReviews) -> Result<()> {
     let query = bind(include_str!("../sql/wal_bound.sql"), &[&literal(WAL_BOUND)]);
     let found: WalFacts = connection.json(&query)?;
     if found.has_other_slots && found.is_noted {

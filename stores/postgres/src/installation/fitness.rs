@@ -5,7 +5,7 @@ use twinlog_replicator::printable;
 
 use super::Installation;
 use crate::apply::ownership::{require_own_database, stored_token};
-use crate::capture::setup::{no_such_database, require_fit, require_no_backup, require_writable};
+use crate::capture::setup::{no_such_database, read_server, require_fit, require_no_backup};
 use crate::capture::standby;
 use crate::client::{Connection, never};
 use crate::schema::dump::require_dumper;
@@ -121,7 +121,7 @@ impl Installation {
             Some(connection) => (self.target.clone(), connection),
             None => Connection::open_beside(&self.target, &never())?,
         };
-        require_writable(&mut connection, &self.target)?;
+        read_server(&mut connection)?.require_writable(&self.target)?;
         Ok((target, connection, exists))
     }
 

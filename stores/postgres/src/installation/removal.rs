@@ -12,7 +12,7 @@ use super::Installation;
 use crate::apply::ownership::stored_token;
 use crate::apply::state::WRITERS_LOCK;
 use crate::capture::{standby, wal_bound};
-use crate::catalog::own_name;
+use crate::catalog::{database_oid, own_name};
 use crate::client::{Connection, identifier, literal, never, text_array};
 use crate::error::code;
 use crate::installed::Installed;
@@ -32,7 +32,7 @@ pub struct Removal<'a> {
     installed: Option<Installed>,
 }
 
-enum RemovalStep {
+enum Undo {
     StandDown,
     LiftFence,
     Run(String),
@@ -124,30 +124,29 @@ impl Removal<'_> {
         if self.installed.is_some() {
             Installed::update(&mut self.connection)?;
         }
+        let connect = || Connection::open_plain(&self.installation.target);
         for (words, action) in steps {
             announce(words);
             match action {
-                RemovalStep::StandDown => standby::stand_down(&mut self.connection)?,
-                RemovalStep::LiftFence => fence::lift(&mut self.connection, &|| {
-                    Connection::open_plain(&self.installation.target)
-                })?,
-                RemovalStep::Run(sql) => self.run_politely(&sql)?,
-                RemovalStep::UnboundWal => wal_bound::unbound(&mut self.connection)?,
-                RemovalStep::HandOverBound(others) => {
-                    others.iter().for_each(|other| self.hand_over(other))
+                Undo::StandDown => standby::stand_down(&mut self.connection)?,
+                Undo::LiftFence => fence::lift(&mut self.connection, &connect)?,
+                Undo::Run(sql) => self.run_politely(&sql)?,
+                Undo::UnboundWal => wal_bound::unbound(&mut self.connection)?,
+                Undo::HandOverBound(others) => {
+                    for other in others {
+                        // Failing that, the bound stays, which is safe.
+                        let _ = self.hand_over(&other);
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    fn steps(&mut self) -> Result<Vec<(String, RemovalStep)>> {
+    fn steps(&mut self) -> Result<Vec<(String, Undo)>> {
         let mut steps = Vec::new();
         if standby::is_set(&mut self.connection)? {
-            steps.push((
-                "clear synchronous_standby_names".into(),
-                RemovalStep::StandDown,
-            ));
+            steps.push(("clear synchronous_standby_names".into(), Undo::StandDown));
         }
         // A slot outlasts a schema that was dropped by hand.
         let slots = self.slots()?;
@@ -156,7 +155,7 @@ impl Removal<'_> {
         ))? {
             let sql = format!("SELECT pg_drop_replication_slot({})", literal(&slot));
             let words = format!("drop the replication slot {slot}");
-            steps.push((words, RemovalStep::Run(sql)));
+            steps.push((words, Undo::Run(sql)));
         }
         // Before the identities go, or the application's updates would fail.
         let publications = text_array(self.publications()?);
@@ -164,10 +163,7 @@ impl Removal<'_> {
             "SELECT pubname FROM pg_publication WHERE pubname = ANY ({publications})"
         ))? {
             let sql = format!("DROP PUBLICATION {}", identifier(&name));
-            steps.push((
-                format!("drop the publication {name}"),
-                RemovalStep::Run(sql),
-            ));
+            steps.push((format!("drop the publication {name}"), Undo::Run(sql)));
         }
         if self.installed.is_some() {
             self.require_no_dependents()?;
@@ -177,7 +173,7 @@ impl Removal<'_> {
         Ok(steps)
     }
 
-    fn schema_steps(&mut self) -> Result<Vec<(String, RemovalStep)>> {
+    fn schema_steps(&mut self) -> Result<Vec<(String, Undo)>> {
         let mut steps = Vec::new();
         let triggers = self.list(
             "SELECT evtname FROM pg_event_trigger JOIN pg_proc AS p ON p.oid = evtfoid \
@@ -187,10 +183,7 @@ impl Removal<'_> {
             let drop =
                 |name: &String| format!("SELECT twinlog.drop_event_trigger({});", literal(name));
             let sql = triggers.iter().map(drop).collect();
-            steps.push((
-                "drop twinlog's event triggers".into(),
-                RemovalStep::Run(sql),
-            ));
+            steps.push(("drop twinlog's event triggers".into(), Undo::Run(sql)));
         }
         let identities: Vec<(String, String)> = self
             .connection
@@ -198,19 +191,19 @@ impl Removal<'_> {
         for (table, identity) in identities {
             let words = format!("set the replica identity of {table} back to {identity}");
             let sql = format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}");
-            steps.push((words, RemovalStep::Run(sql)));
+            steps.push((words, Undo::Run(sql)));
         }
         if fence::is_begun(&mut self.connection)? {
             let words = "lift the fence, so that it takes writes";
-            steps.push((words.into(), RemovalStep::LiftFence));
+            steps.push((words.into(), Undo::LiftFence));
         }
-        let drop = RemovalStep::Run(include_str!("../sql/drop_schema.sql").into());
+        let drop = Undo::Run(include_str!("../sql/drop_schema.sql").into());
         steps.push(("drop the schema twinlog".into(), drop));
         Ok(steps)
     }
 
     /// None if twinlog did not set the bound, or an administrator has since set another.
-    fn wal_step(&mut self) -> Result<Option<(String, RemovalStep)>> {
+    fn wal_step(&mut self) -> Result<Option<(String, Undo)>> {
         if !wal_bound::is_ours(&mut self.connection)? {
             return Ok(None);
         }
@@ -219,29 +212,23 @@ impl Removal<'_> {
              WHERE slot_name LIKE 'twinlog\\_%' AND database <> current_database()",
         )?;
         if others.is_empty() {
-            return Ok(Some((
-                format!("reset {WAL_SETTING}"),
-                RemovalStep::UnboundWal,
-            )));
+            return Ok(Some((format!("reset {WAL_SETTING}"), Undo::UnboundWal)));
         }
         let words = format!(
             "leave {WAL_SETTING} to the twinlog of {}",
             others.join(", ")
         );
-        Ok(Some((words, RemovalStep::HandOverBound(others))))
+        Ok(Some((words, Undo::HandOverBound(others))))
     }
 
-    /// So that the last twinlog on the server resets it. Failing that, the bound stays, which is safe.
-    fn hand_over(&self, database: &str) {
-        let _ = Connection::open_plain(&self.installation.target.with_database(database)).and_then(
-            |mut other| {
-                // The table could be anyone's, with triggers that would run as the superuser.
-                match Installed::read(&mut other)? {
-                    Some(_) => other.run(wal_bound::NOTE_WAL_BOUND),
-                    None => Ok(()),
-                }
-            },
-        );
+    /// So that the last twinlog on the server resets it.
+    fn hand_over(&self, database: &str) -> Result<()> {
+        let mut other = Connection::open_plain(&self.installation.target.with_database(database))?;
+        // The table could be anyone's, with triggers that would run as the superuser.
+        if Installed::read(&mut other)?.is_some() {
+            other.run(wal_bound::NOTE_WAL_BOUND)?;
+        }
+        Ok(())
     }
 
     fn require_no_dependents(&mut self) -> Result<()> {
@@ -273,9 +260,7 @@ impl Removal<'_> {
 
     /// The names that they would have, as an array in SQL.
     fn slots(&mut self) -> Result<String> {
-        let oid: u32 = self
-            .connection
-            .json("SELECT oid FROM pg_database WHERE datname = current_database()")?;
+        let oid = database_oid(&mut self.connection)?;
         let names = self.publications()?.into_iter();
         Ok(text_array(names.map(|name| format!("{name}_{oid}"))))
     }

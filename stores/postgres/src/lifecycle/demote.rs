@@ -33,7 +33,7 @@ pub(crate) fn require_unused(connection: &mut Connection) -> Result<()> {
 type Reached = (BTreeSet<ObjectId>, Sequence);
 
 /// A group that has reached nothing begins with a copy.
-pub(crate) fn become_backup(
+pub(super) fn become_backup(
     target: &Target,
     node_directory: &Path,
     groups: &[(&str, Option<Reached>)],

@@ -1,8 +1,8 @@
 //! A database's life cycle, as the store contract has it. Each change of role happens behind the fence,
 //! and can be cut short and done again.
 
-pub(crate) mod demote;
-pub(crate) mod promote;
+mod demote;
+mod promote;
 
 use std::sync::Arc;
 
@@ -67,14 +67,6 @@ impl Database {
     fn is_synchronous(&self) -> bool {
         (self.settings.groups.iter()).any(|group| group.delivery != Delivery::Asynchronous)
     }
-
-    fn open_capture(
-        &self,
-        contexts: &[CaptureContext],
-        start: &Start,
-    ) -> Result<Vec<Arc<Capture>>> {
-        Capture::open(&self.settings, self.target(), start, contexts)
-    }
 }
 
 impl Store for Database {
@@ -87,7 +79,7 @@ impl Store for Database {
         contexts: &[CaptureContext],
         start: &Start,
     ) -> StoreResult<Vec<Box<dyn Source>>> {
-        let all = self.open_capture(contexts, start)?;
+        let all = Capture::open(&self.settings, self.target(), start, contexts)?;
         Ok(TableSource::start(all, contexts, self.was_promoted)?)
     }
 
@@ -159,7 +151,7 @@ impl Store for Database {
     }
 
     fn promote(&mut self, contexts: &[CaptureContext], is_complete: bool) -> StoreResult<()> {
-        let all = self.open_capture(contexts, &Start::default())?;
+        let all = Capture::open(&self.settings, self.target(), &Start::default(), contexts)?;
         promote::promote(&all, self.reservation.take(), is_complete)?;
         self.was_promoted = true;
         Ok(())

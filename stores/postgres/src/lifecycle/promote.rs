@@ -36,7 +36,7 @@ pub(crate) struct Reservation {
 
 impl Reservation {
     /// `None` if a transaction stays open for too long. It also brings twinlog's own objects up to date for `groups`.
-    pub(crate) fn make(mut connection: Connection, groups: &[StoreGroup]) -> Result<Option<Self>> {
+    pub(super) fn make(mut connection: Connection, groups: &[StoreGroup]) -> Result<Option<Self>> {
         let name = format!("twinlog_reserved_{}", connection.pid);
         connection.run(&format!(
             "SET statement_timeout = {}",
@@ -59,7 +59,7 @@ impl Reservation {
     }
 
     /// Reads what a promotion will, while production still runs. That is several times as fast the second time.
-    pub(crate) fn rehearse(mut self, rules: &Rules) -> Result<Self> {
+    pub(super) fn rehearse(mut self, rules: &Rules) -> Result<Self> {
         let session = &mut self.session;
         session.run("SET statement_timeout = 0")?;
         Namespace::read(rules, session)?;
@@ -70,7 +70,7 @@ impl Reservation {
 }
 
 /// Unless `is_complete`, the journal gets a gap.
-pub(crate) fn promote(
+pub(super) fn promote(
     all: &[Arc<Capture>],
     mut reservation: Option<Reservation>,
     is_complete: bool,

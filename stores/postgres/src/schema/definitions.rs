@@ -147,7 +147,7 @@ impl<'a> Comparison<'a> {
     }
 
     /// The same for two statements that differ only in their wording.
-    pub(crate) fn meaning(&self, statement: &str) -> String {
+    pub(super) fn meaning(&self, statement: &str) -> String {
         let is_across_versions = self.primary.version / 10_000 != self.backup.version / 10_000;
         let is_reworded = may_have_expression(statement) && !has_quoted_body(statement);
         let statement = if is_across_versions {

@@ -53,12 +53,12 @@ pub(crate) struct DumpFacts {
     /// It is a backup's own, and did not come from the primary.
     pub(crate) is_own: bool,
     /// For an inheritance child, makes a parent that puts its columns in their order.
-    pub(crate) scaffold: Option<String>,
+    pub(super) scaffold: Option<String>,
     pub(crate) sequel: Option<String>,
     /// For an enum, gives its values their oids.
-    pub(crate) numbering: Option<String>,
+    pub(super) numbering: Option<String>,
     /// Those oids decide which partition a row is in.
-    pub(crate) is_hashed: bool,
+    pub(super) is_hashed: bool,
     /// Of an extension.
     version: Option<String>,
     /// For a foreign key, its table if that is partitioned.

@@ -136,7 +136,7 @@ pub(crate) fn split(source: &str, backslash: Backslash) -> Option<Vec<Statement>
 }
 
 /// Splits a dump just before each comment that `is_boundary`. What looks like one within quotes is none.
-pub(crate) fn split_at_comments(
+pub(super) fn split_at_comments(
     dump: &str,
     is_boundary: impl Fn(&str) -> bool,
 ) -> Option<Vec<&str>> {
@@ -173,7 +173,7 @@ impl Statement {
     }
 
     /// The text before a token, and the rest.
-    pub(crate) fn split_before(&self, index: usize) -> (&str, &str) {
+    pub(super) fn split_before(&self, index: usize) -> (&str, &str) {
         let start = |index: usize| self.tokens.get(index).map_or(0, |(_, place)| place.start);
         (
             &self.text[start(0).min(start(index))..start(index)],
@@ -182,11 +182,11 @@ impl Statement {
     }
 
     /// Where one token is followed by another. Parentheses and what they hold are the token `)`.
-    pub(crate) fn position_of_pair(&self, first: &str, second: &str) -> Option<usize> {
+    pub(super) fn position_of_pair(&self, first: &str, second: &str) -> Option<usize> {
         (0..self.tokens.len()).find(|&at| self.word(at) == first && self.word(at + 1) == second)
     }
 
-    pub(crate) fn word(&self, index: usize) -> &str {
+    pub(super) fn word(&self, index: usize) -> &str {
         self.tokens.get(index).map_or("", |(name, _)| name)
     }
 

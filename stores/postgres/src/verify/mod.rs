@@ -5,9 +5,9 @@
 //!
 //! [`serve`] is the primary's half. All else runs on the backup.
 
-pub(crate) mod repair;
-pub(crate) mod rows;
-pub(crate) mod schema;
+mod repair;
+mod rows;
+mod schema;
 pub(crate) mod serve;
 
 use std::sync::Arc;
@@ -28,11 +28,11 @@ use crate::dialogue::{Question, ToBackup};
 use crate::digest::count_rows;
 use crate::resync::backup::table::{ask, estimate_rows};
 
-pub(super) type Tables<'a> = [(ObjectId, &'a Table)];
+type Tables<'a> = [(ObjectId, &'a Table)];
 
 /// For a schema that is being migrated: in an audit, and where the primary will call for another comparison.
-pub(super) const AUDIT_TRIES: u32 = 20;
-pub(super) const VERIFICATION_TRIES: u32 = 3;
+const AUDIT_TRIES: u32 = 20;
+const VERIFICATION_TRIES: u32 = 3;
 
 pub(crate) struct TableVerifier {
     applier: StoreApplier,

@@ -111,7 +111,7 @@ impl TableVerifier {
         Ok(found)
     }
 
-    pub(crate) fn compare_tables(&self, ids: &[ObjectId]) -> StoreResult<Vec<Difference>> {
+    pub(super) fn compare_tables(&self, ids: &[ObjectId]) -> StoreResult<Vec<Difference>> {
         let view = self.backup.view();
         let mut connection = self.backup.connect_as(SessionKind::Beside)?;
         let tables: Vec<_> = ids
@@ -145,14 +145,14 @@ impl TableVerifier {
     }
 
     /// `None` if it keeps changing.
-    pub(crate) fn compare_schema(&self, tries: u32) -> StoreResult<Option<Findings>> {
+    pub(super) fn compare_schema(&self, tries: u32) -> StoreResult<Option<Findings>> {
         let with_schema = self.backup.audits_schema();
         let request = || ask(&self.applier, Question::Definitions { with_schema });
         let connection = &mut self.backup.connect_as(SessionKind::Beside)?;
         Ok(schema::compare(&self.backup, connection, tries, request)?)
     }
 
-    pub(crate) fn audit_schema(&self) -> StoreResult<Findings> {
+    pub(super) fn audit_schema(&self) -> StoreResult<Findings> {
         let reason = "it keeps changing, or a migration keeps it locked";
         Ok((self.compare_schema(AUDIT_TRIES)?).ok_or_else(|| Error::Failed(reason.into()))?)
     }
@@ -165,7 +165,7 @@ pub(crate) struct Activity {
 }
 
 /// For each table, or `None` if it is missing.
-pub(crate) fn read_activity(
+pub(super) fn read_activity(
     connection: &mut Connection,
     tables: &Tables<'_>,
 ) -> Result<Vec<Option<Activity>>> {

@@ -25,9 +25,9 @@ const LONGEST_LINE: usize = 200;
 #[derive(Default)]
 pub(crate) struct Findings {
     /// Only a copy of the whole database repairs these.
-    pub(crate) of_schema: Vec<Difference>,
+    pub(super) of_schema: Vec<Difference>,
     /// In roles, the database's own properties and sequences. The primary can journal those again.
-    pub(crate) of_state: Vec<Difference>,
+    pub(super) of_state: Vec<Difference>,
 }
 
 impl Findings {

@@ -36,7 +36,7 @@ pub(crate) fn connect(backup: &BackupGroup, manifest: &Manifest) -> Result<Conne
 }
 
 /// How the database's encoding or locale is not the primary's, if it is not.
-pub(crate) fn other_locale(
+pub(super) fn other_locale(
     backup: &BackupGroup,
     connection: &mut Connection,
     primarys: &str,

@@ -53,7 +53,7 @@ pub(crate) fn is_alike(
 }
 
 /// To be called just after a copy has replaced the schema.
-pub(crate) fn learn_synonyms(
+pub(super) fn learn_synonyms(
     backup: &BackupGroup,
     connection: &mut Connection,
     manifest: &Manifest,

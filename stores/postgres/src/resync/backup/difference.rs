@@ -26,11 +26,11 @@ pub(crate) struct Compared<'a> {
     pub(crate) ours: Total,
     pub(crate) theirs: Total,
     /// Takes the rows that are deleted. If it has no room for them, the table stays as it was.
-    pub(crate) saver: Option<&'a mut Saver>,
+    pub(super) saver: Option<&'a mut Saver>,
 }
 
 /// A copy that keeps the schema has not compared it.
-pub(crate) fn align_identity(connection: &mut Connection, table: &Table) -> Result<()> {
+pub(super) fn align_identity(connection: &mut Connection, table: &Table) -> Result<()> {
     if table.is_view {
         return Ok(());
     }
@@ -61,7 +61,7 @@ fn populate(table: &Table) -> String {
 }
 
 /// It evaluates indexes' expressions, as the table's owner. If those fail, that costs only statistics.
-pub(crate) fn analyze(table: &Table) -> String {
+pub(super) fn analyze(table: &Table) -> String {
     let statement = literal(&format!("ANALYZE {}", table.sql_name));
     let name = literal(&table.sql_name);
     format!("SELECT twinlog.try({statement}) WHERE twinlog.is_safe_as_owner({name});")

@@ -75,6 +75,7 @@ pub(crate) fn fetch(
         "the primary is taking a snapshot of its tables, for which it waits out open transactions",
     );
     let manifest: Manifest = receive_parts(channel)?;
+    // Nothing is loaded until this node's journal has every commit that the snapshot sees.
     await_span(manifest.span)?;
     let mut connection = database::connect(backup, &manifest)?;
     let installed = backup.require_own_database(&mut connection)?;
@@ -85,6 +86,7 @@ pub(crate) fn fetch(
     {
         return Err(Error::Unsuitable(finding));
     }
+    // From here on, no earlier session of this group can still commit.
     backup.end_sessions(&mut connection, &[SessionKind::Apply, SessionKind::Beside])?;
     backup.register(&mut connection, SessionKind::Apply)?;
     Installed::add_group(&mut connection, &backup.group.name)?;
@@ -442,6 +444,7 @@ impl Fetch<'_> {
             note_known(&group, catalog.tables.values()),
             restart_progress(&group, Some(&record))
         ))?;
+        // The saved rows are durable before the transaction that destroys them.
         saver.commit()?;
         connection.run("COMMIT")
     }

@@ -19,13 +19,13 @@ use crate::{Error, Result};
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
 /// How many tables are read and loaded at once.
-pub(crate) fn copy_streams() -> usize {
+pub(super) fn copy_streams() -> usize {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     cores.clamp(2, MOST_STREAMS)
 }
 
 /// For a table's lasting failure within a copy of them all.
-pub(crate) fn cannot_copy(table: &Table) -> impl Fn(Error) -> Error {
+pub(super) fn cannot_copy(table: &Table) -> impl Fn(Error) -> Error {
     move |error| {
         error.on_rejection(|reason| {
             Error::Failed(format!("cannot copy {} ({reason})", table.object_name()))
@@ -34,7 +34,7 @@ pub(crate) fn cannot_copy(table: &Table) -> impl Fn(Error) -> Error {
 }
 
 /// Returns how many rows that was.
-pub(crate) fn load_rows(connection: &mut Connection, table: &Table, lines: &[u8]) -> Result<u64> {
+pub(super) fn load_rows(connection: &mut Connection, table: &Table, lines: &[u8]) -> Result<u64> {
     owner::load(connection, table, &table.copied(), lines).map_err(cannot_copy(table))
 }
 
@@ -46,7 +46,7 @@ pub(crate) struct Load<'a> {
 
 impl<'a> Load<'a> {
     /// Hands `load` whole lines.
-    pub(crate) fn receive_rows(
+    pub(super) fn receive_rows(
         &mut self,
         mut load: impl FnMut(&'a Table, Vec<u8>) -> Result<()>,
     ) -> Result<()> {
@@ -81,7 +81,7 @@ impl<'a> Load<'a> {
         }
     }
 
-    pub(crate) fn load_in_parallel(&mut self, backup: &BackupGroup) -> Result<()> {
+    pub(super) fn load_in_parallel(&mut self, backup: &BackupGroup) -> Result<()> {
         let streams = copy_streams();
         let (pieces, to_load) = sync_channel::<(&Table, Vec<u8>)>(streams);
         // Taken away by the first loader that fails, which ends the others and the receiving.

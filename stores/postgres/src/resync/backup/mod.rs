@@ -2,10 +2,10 @@
 
 pub(crate) mod database;
 pub(crate) mod definitions;
-pub(crate) mod difference;
+mod difference;
 pub(crate) mod fetch;
-pub(crate) mod load;
-pub(crate) mod old_rows;
-pub(crate) mod salvage;
-pub(crate) mod schema;
+mod load;
+mod old_rows;
+mod salvage;
+mod schema;
 pub(crate) mod table;

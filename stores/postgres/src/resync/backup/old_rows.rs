@@ -81,7 +81,7 @@ impl OldRows {
 
     /// Once the tables have their new rows. A column that is gone counts as NULL, so a row is saved
     /// only if it had a value there.
-    pub(crate) fn save_lost(
+    pub(super) fn save_lost(
         &self,
         connection: &mut Connection,
         old: &Catalog,
@@ -116,7 +116,7 @@ impl OldRows {
 
     /// The definitions go with any rows that are saved. With `is_unexplained` they are saved in any
     /// case, since an index, a trigger or a function may have been made here.
-    pub(crate) fn save_schema(self, saver: &mut Saver, is_unexplained: bool) -> Result<()> {
+    pub(super) fn save_schema(self, saver: &mut Saver, is_unexplained: bool) -> Result<()> {
         match self.schema {
             Some(script) if is_unexplained || !saver.is_empty() => saver.schema(script),
             _ => Ok(()),

@@ -24,7 +24,7 @@ pub(crate) struct StoredColumn {
 }
 
 /// None if there is no such table.
-pub(crate) fn stored_columns(
+pub(super) fn stored_columns(
     connection: &mut Connection,
     table: &str,
 ) -> Result<Vec<StoredColumn>> {

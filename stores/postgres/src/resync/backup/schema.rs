@@ -15,7 +15,7 @@ use crate::schema::script::DumpEntry;
 use crate::{Error, Result};
 
 /// So that `twinlog uninstall` can set them back on this node too.
-pub(crate) fn note_identities(connection: &mut Connection, manifest: &Manifest) -> Result<()> {
+pub(super) fn note_identities(connection: &mut Connection, manifest: &Manifest) -> Result<()> {
     let mut sql = "SELECT twinlog.note('replica identity', name, NULL) FROM twinlog.notes('replica identity');".to_owned();
     for (table, original) in &manifest.original_identities {
         sql += &format!(
@@ -45,7 +45,7 @@ fn restore(connection: &mut Connection, entries: &[DumpEntry]) -> Result<()> {
 
 /// Brings the list of the objects that came from the primary up to date with the statements that have
 /// been replayed since the last copy.
-pub(crate) fn note_replayed(connection: &mut Connection) -> Result<()> {
+pub(super) fn note_replayed(connection: &mut Connection) -> Result<()> {
     let note = format!("{NOTE_OBJECTS} WHERE schema_state = '{REPLAYED}'");
     connection.run(&note)
 }
@@ -67,7 +67,7 @@ pub(crate) fn begin(connection: &mut Connection, manifest: &Manifest) -> Result<
 }
 
 /// An extension may have filled the table.
-pub(crate) fn empty(connection: &mut Connection, table: &Table) -> Result<()> {
+pub(super) fn empty(connection: &mut Connection, table: &Table) -> Result<()> {
     match connection.run(&format!("DELETE FROM ONLY {}", table.sql_name)) {
         Err(error) if error.has_code(code::UNDEFINED_TABLE) => Err(Error::Unsuitable(format!(
             "{} belongs to an extension whose script does not make it, so no dump has it; on the \
@@ -75,7 +75,7 @@ pub(crate) fn empty(connection: &mut Connection, table: &Table) -> Result<()> {
             table.object_name(),
             table.sql_name.escape_debug()
         ))),
-        emptied => emptied.map(drop),
+        emptied => emptied,
     }
 }
 
@@ -116,10 +116,11 @@ impl<'a> Stash<'a> {
                 texts.join(", "),
                 old.sql_name
             );
-            if tolerating(connection, new, |connection| {
+            let take = |connection: &mut Connection| {
                 connection.run(&owner::staging(&fields, &name))?;
                 owner::write(connection, old, &stash, Vec::new()).map(drop)
-            })? {
+            };
+            if tolerating(connection, new, take)? {
                 kept.push((id, old, new));
             }
         }
@@ -127,7 +128,7 @@ impl<'a> Stash<'a> {
     }
 
     /// Into the columns that have kept their names.
-    pub(crate) fn restore(self, connection: &mut Connection) -> Result<()> {
+    pub(super) fn restore(self, connection: &mut Connection) -> Result<()> {
         for (id, old, new) in self.0 {
             let stash = format!("pg_temp.twinlog_stash_{id}");
             tolerating(connection, new, |connection| {

@@ -120,7 +120,9 @@ fn take_snapshot<'a>(
         drop(poller);
         capture.require_durable(as_of)?;
         let lsn = match capture.mode() {
-            CaptureMode::Journal => begin_at_a_commit(&mut exporter, connect(Purpose::Replication)?)?,
+            CaptureMode::Journal => {
+                begin_at_a_commit(&mut exporter, connect(Purpose::Replication)?)?
+            }
             CaptureMode::Snapshot { .. } => exporter.json(
                 "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_current_wal_lsn() - '0/0'",
             )?,

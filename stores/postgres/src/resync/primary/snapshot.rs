@@ -30,11 +30,11 @@ pub(crate) struct Snapshot<'a> {
     pub(crate) capture: &'a Capture,
     pub(crate) interrupt: &'a Interrupt,
     /// Its transaction keeps the snapshot alive, and locks no table.
-    pub(crate) exporter: Connection,
+    pub(super) exporter: Connection,
     pub(crate) name: String,
 }
 
-pub(crate) fn begin_at(snapshot: &str) -> String {
+pub(super) fn begin_at(snapshot: &str) -> String {
     format!(
         "BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}",
         literal(snapshot)
@@ -48,7 +48,7 @@ impl Snapshot<'_> {
         reading::prepare(&mut connection).map(|()| connection)
     }
 
-    pub(crate) fn read_tables(
+    pub(super) fn read_tables(
         &mut self,
         mut tables: Vec<(ObjectId, &Table)>,
         streams: usize,
@@ -80,7 +80,7 @@ impl Snapshot<'_> {
         })
     }
 
-    pub(crate) fn send_differences(
+    pub(super) fn send_differences(
         &mut self,
         tables: Vec<(ObjectId, &Table)>,
         channel: &mut Channel,
