@@ -19,9 +19,11 @@ pub struct Level {
     pub position: Sequence,
 }
 
-/// Commits past the level that were applied ahead of their turn, for an audit.
+/// Commits past the level that were applied ahead of their turn, for an audit. A store may keep it as JSON,
+/// so the names of its fields are stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Taken {
+    #[serde(rename = "stamps")]
     pub(super) lsns: Vec<CommitLsn>,
     /// These were spilled at the time, and their changes were left out.
     pub(super) except: Vec<ObjectId>,
@@ -128,6 +130,12 @@ mod tests {
             needed_after: Sequence(lsn * 10),
             position: Sequence(lsn * 10),
         }
+    }
+
+    #[test]
+    fn out_of_order_commits_are_read_as_the_first_release_stored_them() {
+        let stored: Taken = serde_json::from_str(r#"{"stamps":[7],"except":[3]}"#).unwrap();
+        assert_eq!((stored.lsns, stored.except), (vec![CommitLsn(7)], vec![ObjectId(3)]));
     }
 
     #[test]
