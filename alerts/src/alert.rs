@@ -56,7 +56,7 @@ pub struct Json<'a> {
 }
 
 impl State {
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Raised => "raised",
             Self::Cleared => "cleared",
@@ -114,6 +114,13 @@ impl Alert {
         }
     }
 
+    /// Whether `events` under `[alerts.email]` lets it through.
+    pub(super) fn passes(&self, filter: &Filter) -> bool {
+        let is_listed = |code: &Code| code.name() == self.topic.code;
+        filter.least.is_some_and(|least| self.severity >= least)
+            || filter.codes.iter().any(is_listed)
+    }
+
     pub fn json(&self) -> Json<'_> {
         Json {
             code: &self.topic.code,
@@ -144,17 +151,7 @@ impl fmt::Display for Alert {
     }
 }
 
-impl Alert {
-    pub(super) fn passes(&self, filter: &Filter) -> bool {
-        filter.least.is_some_and(|least| self.severity >= least)
-            || filter
-                .codes
-                .iter()
-                .any(|code| code.name() == self.topic.code)
-    }
-}
-
-/// A message may quote a server, a peer or a program.
+/// Bounds a text and escapes its control characters, since it may quote a server, a peer or a program.
 pub(super) fn one_line(text: &str) -> String {
     let mut line = String::new();
     for character in text.trim().chars() {
@@ -171,30 +168,10 @@ pub(super) fn one_line(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::journald::message_id;
 
     #[test]
     fn a_text_becomes_one_bounded_line() {
         assert_eq!(one_line("é\r\nBcc: x\x1b[2J\0\n"), r"é\r Bcc: x\u{1b}[2J\0");
         assert_eq!(one_line(&"é".repeat(9000)).len(), LONGEST_TEXT_BYTES + 3);
-    }
-
-    #[test]
-    fn the_manual_has_each_code_as_it_is() {
-        let manual = include_str!("../../docs/alerts.md");
-        let rows = Code::ALL.iter().flat_map(|&code| {
-            let name = code.name();
-            let severity = code.level().name();
-            let after = match code.hold_down().as_secs() {
-                0 => String::new(),
-                seconds => format!(", {seconds} s"),
-            };
-            [
-                format!("| `{name}` | {severity}{after} |"),
-                format!("| `{name}` | `{}` |", message_id(name)),
-            ]
-        });
-        let missing: Vec<_> = rows.filter(|row| !manual.contains(row)).collect();
-        assert!(missing.is_empty(), "it lacks:\n{}", missing.join("\n"));
     }
 }

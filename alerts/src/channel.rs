@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 use twinlog_config::{AlertConfig, LocalNode, Run};
 use twinlog_problems::Code;
 
-use super::alert::{Alert, one_line};
+use super::alert::Alert;
+use super::outcome::Outcome;
 use super::{journald, mail};
 
 /// It is stored: add variants at the end.
@@ -14,31 +15,6 @@ pub enum Channel {
     Journald,
     Email,
     Command,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Outcome {
-    Sent,
-    /// To some recipients. Trying again would not help the others.
-    Partly(String),
-    Failed(String),
-    /// The channel is not configured, or this machine has none.
-    Absent,
-}
-
-impl From<Result<(), String>> for Outcome {
-    fn from(result: Result<(), String>) -> Self {
-        result.map_or_else(Self::Failed, |()| Self::Sent)
-    }
-}
-
-impl Outcome {
-    pub fn fault(&self) -> Option<String> {
-        match self {
-            Self::Partly(fault) | Self::Failed(fault) => Some(one_line(fault)),
-            Self::Sent | Self::Absent => None,
-        }
-    }
 }
 
 impl Channel {
@@ -52,7 +28,7 @@ impl Channel {
         }
     }
 
-    /// The problem that it is while it fails.
+    /// The problem that is raised while this channel fails.
     pub(super) fn failure(self) -> Code {
         match self {
             Self::Journald => Code::JournaldFailed,
@@ -71,10 +47,11 @@ impl Channel {
 
     /// A channel is not told of its own failure, which could then feed itself.
     pub(super) fn wants(self, alert: &Alert, config: &AlertConfig) -> bool {
-        let filter = config.email.as_ref().filter(|_| self == Self::Email);
-        self.is_configured(config)
-            && alert.topic.code != self.failure().name()
-            && filter.is_none_or(|email| alert.passes(&email.events))
+        let passes = match (self, &config.email) {
+            (Self::Email, Some(email)) => alert.passes(&email.events),
+            _ => self.is_configured(config),
+        };
+        passes && alert.topic.code != self.failure().name()
     }
 
     pub(super) fn runs_program(self, config: &AlertConfig) -> bool {
@@ -113,12 +90,8 @@ impl Channel {
             (Self::Email, _, Some(email), _) => mail::send(email, alerts, run, local),
             (Self::Command, [alert], _, Some(program)) => {
                 let input = format!("{}\n", serde_json::json!(alert.json()));
-                Run {
-                    input: input.as_bytes(),
-                    ..run
-                }
-                .of(program, local)
-                .into()
+                let input = input.as_bytes();
+                Run { input, ..run }.of(program, local).into()
             }
             _ => Outcome::Absent,
         }

@@ -13,7 +13,7 @@ use twinlog_config::LocalNode;
 use twinlog_problems::{ALERTED, AlertLevel};
 
 use super::alert::{Alert, State};
-use super::channel::Outcome;
+use super::outcome::Outcome;
 
 const SOCKET: &str = "/run/systemd/journal/socket";
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ impl Entry {
     }
 }
 
-/// The same in every release.
+/// journald's `MESSAGE_ID` for a code. Users filter by it, so it is the same in every release.
 pub(super) fn message_id(code: &str) -> String {
     blake3::hash(format!("twinlog alert {code}").as_bytes()).to_hex()[..32].to_owned()
 }
@@ -62,11 +62,8 @@ pub(super) fn send(alert: &Alert) -> Outcome {
         (_, AlertLevel::Error) => Priority::Error,
         (_, AlertLevel::Critical) => Priority::Critical,
     };
-    let mut entry = Entry::new(
-        &alert.node,
-        priority,
-        &format!("{alert}: {}", alert.message),
-    );
+    let message = format!("{alert}: {}", alert.message);
+    let mut entry = Entry::new(&alert.node, priority, &message);
     entry.add("MESSAGE_ID", &message_id(&alert.topic.code));
     entry.add("TWINLOG_CODE", &alert.topic.code);
     entry.add("TWINLOG_STATE", alert.state.name());
@@ -76,7 +73,9 @@ pub(super) fn send(alert: &Alert) -> Outcome {
         ("TWINLOG_PEER", &alert.topic.peer),
         ("TWINLOG_OBJECT", &alert.object),
     ] {
-        value.iter().for_each(|value| entry.add(name, value));
+        if let Some(value) = value {
+            entry.add(name, value);
+        }
     }
     let sent = UnixDatagram::unbound().and_then(|socket| {
         socket.set_write_timeout(Some(TIMEOUT))?;
@@ -105,7 +104,9 @@ impl Log {
     pub fn in_place_of_stderr(local: &LocalNode) -> Option<Self> {
         let stderr = nix::sys::stat::fstat(io::stderr()).ok()?;
         let stream = std::env::var("JOURNAL_STREAM").ok()?;
-        (stream == format!("{}:{}", stderr.st_dev, stderr.st_ino)).then_some(())?;
+        if stream != format!("{}:{}", stderr.st_dev, stderr.st_ino) {
+            return None;
+        }
         let socket = UnixDatagram::unbound().ok()?;
         socket.set_nonblocking(true).ok()?;
         Some(Self {
@@ -121,10 +122,8 @@ impl Log {
             self.socket
                 .send_to(&Entry::new(&self.node, priority, line).0, SOCKET)
         };
-        match send(
-            priority,
-            &line[..line.floor_char_boundary(LONGEST_LINE_BYTES)],
-        ) {
+        let shortened = &line[..line.floor_char_boundary(LONGEST_LINE_BYTES)];
+        match send(priority, shortened) {
             Ok(_) => {
                 let dropped = self.dropped_lines.swap(0, Ordering::Relaxed);
                 let gap = || format!("{dropped} lines of this log are lost: journald had no room");
@@ -159,6 +158,7 @@ impl<'a> MakeWriter<'a> for Log {
 
     fn make_writer_for(&'a self, event: &Metadata<'_>) -> Line<'a> {
         let priority = match *event.level() {
+            // The alert for this problem reaches journald, so the line would repeat it.
             _ if self.has_alerts && event.target() == ALERTED => None,
             Level::ERROR => Some(Priority::Error),
             Level::WARN => Some(Priority::Warning),
@@ -182,5 +182,31 @@ impl Write for Line<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use twinlog_problems::Code;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_has_each_code_as_it_is() {
+        let manual = include_str!("../../docs/alerts.md");
+        let rows = Code::ALL.iter().flat_map(|&code| {
+            let name = code.name();
+            let severity = code.level().name();
+            let after = match code.hold_down().as_secs() {
+                0 => String::new(),
+                seconds => format!(", {seconds} s"),
+            };
+            [
+                format!("| `{name}` | {severity}{after} |"),
+                format!("| `{name}` | `{}` |", message_id(name)),
+            ]
+        });
+        let missing: Vec<_> = rows.filter(|row| !manual.contains(row)).collect();
+        assert!(missing.is_empty(), "it lacks:\n{}", missing.join("\n"));
     }
 }

@@ -2,11 +2,15 @@
 //!
 //! ```text
 //! problems ─► monitor ─► tracker ─► outbox ─► a sender for each channel
-//!                                      └────► writer ─► alerts.state
+//!                                      └────► persist ─► alerts.state
 //! ```
 //!
-//! The monitor, the writer and each sender have a thread of their own, and do no I/O under the one
-//! lock that they share. So whatever hangs holds up nothing else.
+//! The monitor polls the node's problems, and the tracker decides which of them raise or clear an
+//! alert. Each alert waits in the outbox until every channel that wants it has taken it. The outbox is
+//! stored, so that a restart neither loses an alert nor raises it again.
+//!
+//! The monitor, `persist` and each sender have a thread of their own, and do no I/O under the one
+//! lock that they share. So a disk or a mail server that hangs holds up nothing else.
 
 mod alert;
 mod channel;
@@ -14,6 +18,7 @@ pub mod journald;
 mod mail;
 mod monitor;
 mod outbox;
+mod outcome;
 mod pace;
 mod persist;
 mod role_change;
@@ -30,9 +35,10 @@ use serde::{Deserialize, Serialize};
 use twinlog_config::LocalNode;
 
 pub use self::alert::Alert;
-pub use self::channel::{Channel, Outcome};
+pub use self::channel::Channel;
 pub use self::monitor::Watched;
 use self::outbox::Outbox;
+pub use self::outcome::Outcome;
 use self::pace::Pace;
 
 /// How long a stop waits for alerts to be sent, and then again for that to be recorded.
@@ -48,8 +54,9 @@ struct Shared {
     outbox: Outbox,
     /// Counts the changes of the outbox that must be stored.
     version: u64,
-    /// The last version that the writer has stored, or has failed to.
+    /// The last version that `persist` has tried to store, with or without success.
     written: u64,
+    /// One for each configured channel.
     paces: BTreeMap<Channel, Pace>,
     stage: Stage,
     /// The channels that are sending, and since when.
@@ -60,8 +67,9 @@ struct Shared {
 enum Stage {
     Unstarted,
     Running,
-    /// The monitor has had its last look.
+    /// The monitor has ended, and the senders send what is left without gathering more.
     Stopping,
+    /// The senders end, and kill any program that they are running.
     Stopped,
 }
 
@@ -82,6 +90,7 @@ pub struct ChannelState {
     pub failure: Option<String>,
 }
 
+/// How a test alert fared on each channel.
 pub type Trial = Vec<(Channel, Outcome)>;
 
 /// Sends a test alert through every channel at once, whatever the filter says. Blocks.
@@ -137,18 +146,19 @@ impl Alerts {
         let alerts = Arc::clone(self);
         thread::spawn(move || alerts.keep_storing());
         let alerts = Arc::clone(self);
-        thread::spawn(move || monitor::keep(&alerts, &*node));
+        thread::spawn(move || monitor::run(&alerts, &*node));
     }
 
     /// To be called once the daemon has stopped. What is still unsent goes out after the next start.
     pub fn finish(&self) {
         let mut shared = self.shared.lock();
         self.changed.notify_all();
+        // First the monitor ends, and the senders get a moment for the last alerts.
         let has_work = |shared: &mut Shared| {
             let is_under_way = |&channel: &Channel| match shared.sending.get(&channel) {
-                // Under systemd the application waits out a restart, so one that hangs gets no time.
+                // Under systemd the application waits out a restart, so a send that hangs is not awaited.
                 Some(since) => since.elapsed() < SHUTDOWN_GRACE,
-                None => shared.wait(channel) == Some(Duration::ZERO),
+                None => shared.due_in(channel) == Some(Duration::ZERO),
             };
             shared.stage == Stage::Running || shared.paces.keys().any(is_under_way)
         };
@@ -156,13 +166,14 @@ impl Alerts {
             self.changed
                 .wait_while_for(&mut shared, has_work, SHUTDOWN_GRACE);
         }
+        // Then their programs are killed, and what has been sent is recorded.
         shared.stage = Stage::Stopped;
-        let has_loose_ends = |shared: &mut Shared| {
+        let is_unfinished = |shared: &mut Shared| {
             let awaits_kill = |channel: &Channel| channel.runs_program(&self.local.config.alerts);
             shared.sending.keys().any(awaits_kill) || shared.written < shared.version
         };
         self.changed
-            .wait_while_for(&mut shared, has_loose_ends, SHUTDOWN_GRACE);
+            .wait_while_for(&mut shared, is_unfinished, SHUTDOWN_GRACE);
     }
 
     pub fn overview(&self) -> Overview {
@@ -179,7 +190,7 @@ impl Alerts {
         }
     }
 
-    /// As `try_channels`. One that works again no longer waits out its back-off.
+    /// As `try_channels`. A channel that works again no longer waits out its back-off.
     pub fn test(&self) -> Trial {
         let trial = try_channels(&self.local);
         let mut shared = self.shared.lock();
@@ -193,7 +204,7 @@ impl Alerts {
         trial
     }
 
-    /// To be called after a change of the outbox.
+    /// Wakes the senders and `persist`. To be called after each change of the outbox.
     fn announce(&self, shared: &mut Shared) {
         shared.version += 1;
         self.changed.notify_all();
@@ -201,8 +212,8 @@ impl Alerts {
 }
 
 impl Shared {
-    /// Until the channel is to send. `None` if it has nothing to.
-    fn wait(&self, channel: Channel) -> Option<Duration> {
+    /// How long until the channel sends next. `None` if it has nothing to send.
+    fn due_in(&self, channel: Channel) -> Option<Duration> {
         self.outbox.unsent(channel).next()?;
         Some(self.paces[&channel].wait(Instant::now(), self.stage >= Stage::Stopping))
     }

@@ -32,8 +32,8 @@ struct Monitor<'a> {
     channel_alarms: [(Channel, Alarm); 3],
 }
 
-/// Runs until the daemon begins to stop: what a stop breaks is no news.
-pub(super) fn keep(alerts: &Alerts, node: &dyn Watched) {
+/// Runs until the daemon begins to stop: problems that the stop itself causes must not alert.
+pub(super) fn run(alerts: &Alerts, node: &dyn Watched) {
     let mut monitor = Monitor {
         tracker: Tracker::new(&alerts.local.name, Instant::now()),
         problems: Vec::new(),
@@ -52,11 +52,11 @@ pub(super) fn keep(alerts: &Alerts, node: &dyn Watched) {
             break;
         }
         monitor.record(look);
-        alerts.changed.wait_while_for(
-            &mut alerts.shared.lock(),
-            |_| !node.is_stopping(),
-            LOOK_EVERY,
-        );
+        let shared = &mut alerts.shared.lock();
+        let is_running = |_: &mut _| !node.is_stopping();
+        alerts
+            .changed
+            .wait_while_for(shared, is_running, LOOK_EVERY);
     }
     let mut shared = alerts.shared.lock();
     shared.stage = shared.stage.max(Stage::Stopping);
@@ -64,6 +64,7 @@ pub(super) fn keep(alerts: &Alerts, node: &dyn Watched) {
 }
 
 impl Monitor<'_> {
+    /// A failing channel is a problem too, so that `status` and the other channels report it.
     fn show_channel_failures(&self) {
         let failures = self.alerts.shared.lock().outbox.failures.clone();
         for (channel, alarm) in &self.channel_alarms {
@@ -76,10 +77,12 @@ impl Monitor<'_> {
         }
     }
 
+    /// The problems that have begun since the last look, and those that last.
     fn look(&mut self) -> Look {
         let mut all = self.node.problems().look();
         let problems = self.node.group_problems();
         if problems != self.problems {
+            // The role has changed, so the groups are new and have yet to find their problems again.
             let former = std::mem::replace(&mut self.problems, problems);
             all.begun
                 .extend(former.iter().flat_map(|problems| problems.look().begun));
@@ -92,6 +95,7 @@ impl Monitor<'_> {
         all
     }
 
+    /// Queues the alerts that follow from a look, or from a change of role.
     fn record(&mut self, mut look: Look) {
         let alerts = self.alerts;
         let local = &alerts.local;

@@ -25,7 +25,7 @@ struct Entry {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Outbox {
     pub(super) active: Active,
-    /// Oldest first. It is both the history and every channel's outbox.
+    /// Oldest first. It is both the recent history and every channel's queue.
     entries: Vec<Entry>,
     next_number: u64,
     /// Why each failing channel fails.
@@ -44,6 +44,7 @@ impl Outbox {
             alert,
             unsent,
         });
+        // An entry that is no longer recent stays only while some channel has yet to take it.
         let mut older = self.entries.len().saturating_sub(MOST_RECENT);
         self.entries.retain(|entry| {
             let is_recent = older == 0;
@@ -53,10 +54,8 @@ impl Outbox {
         if self.entries.len() <= MOST_ENTRIES {
             return None;
         }
-        let older = self.entries[..self.entries.len() - MOST_RECENT]
-            .iter()
-            .enumerate();
-        let (index, _) = older.min_by_key(|(_, entry)| entry.alert.severity)?;
+        let older = &self.entries[..self.entries.len() - MOST_RECENT];
+        let index = (0..older.len()).min_by_key(|&index| older[index].alert.severity)?;
         Some(self.entries.remove(index).alert)
     }
 

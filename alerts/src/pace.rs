@@ -1,4 +1,5 @@
-//! When a channel sends next. It does no I/O.
+//! When a channel sends next: back-off after a failure, and batching and a rate limit for mail.
+//! It does no I/O.
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,8 @@ pub(super) struct Pace {
     channel: Channel,
     /// When the first and the last of the waiting alerts came.
     gathering: Option<(Instant, Instant)>,
-    /// When the mails so far would have been done, had each kept its spacing.
+    /// The rate limit: each mail moves this on by `MAIL_SPACING`, and the next mail waits until it is
+    /// less than a burst ahead of the clock.
     spaced_until: Instant,
     failures: u32,
     retry_at: Instant,
@@ -41,7 +43,7 @@ impl Pace {
         self.gathering = Some((self.gathering.map_or(now, |(first, _)| first), now));
     }
 
-    /// A daemon that is stopping gathers no more.
+    /// How long until the next send. A daemon that is stopping waits only for the back-off.
     pub(super) fn wait(&self, now: Instant, is_stopping: bool) -> Duration {
         let retry = self.retry_at.saturating_duration_since(now);
         if self.channel != Channel::Email || is_stopping {

@@ -19,7 +19,7 @@ pub(super) fn load(local: &LocalNode) -> Outbox {
     let file = file(local);
     let stored = state_file::load(&file).unwrap_or_else(|error| {
         let reason = match error {
-            // Its own words advise starting the whole node afresh.
+            // The error's own message advises resetting the node, which this file does not call for.
             state_file::Error::Damaged(_) => format!("{} is damaged", file.display()),
             error => error.to_string(),
         };
@@ -32,7 +32,7 @@ pub(super) fn load(local: &LocalNode) -> Outbox {
 }
 
 impl Alerts {
-    /// Runs until the process ends.
+    /// Stores the outbox after each change, and retries while that fails. Runs until the process ends.
     pub(super) fn keep_storing(&self) {
         let file = file(&self.local);
         let mut has_failed = false;
@@ -47,11 +47,11 @@ impl Alerts {
             let outbox = shared.outbox.clone();
             let version = shared.version;
             has_failed = MutexGuard::unlocked(&mut shared, || {
-                let failure = state_file::save(&file, &outbox).err();
-                if let Some(error) = failure.as_ref().filter(|_| !has_failed) {
+                let saved = state_file::save(&file, &outbox);
+                if !has_failed && let Err(error) = &saved {
                     tracing::warn!("{error}; alerts go on, but a restart may repeat some");
                 }
-                failure.is_some()
+                saved.is_err()
             });
             shared.written = version;
             self.changed.notify_all();

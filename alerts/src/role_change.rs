@@ -1,4 +1,4 @@
-//! As much of a node's role as `role-changed` is about.
+//! The part of a node's role that the `role-changed` alert reports.
 
 use serde::{Deserialize, Serialize};
 use twinlog_cluster::{Phase, Role};
@@ -21,7 +21,7 @@ pub(super) struct AnnouncedRole {
 }
 
 impl AnnouncedRole {
-    /// `None` on the way from one to another.
+    /// `None` while the node is between two roles.
     pub(super) fn of(role: &Role) -> Option<Self> {
         let part = match role.phase {
             Phase::Primary(_) => Part::Primary,
@@ -43,15 +43,15 @@ impl AnnouncedRole {
             object: None,
             message: format!(
                 "{node} is now {}, in epoch {}; it was {}",
-                self.words(),
+                self.describe(),
                 self.epoch.number.0,
-                before.words()
+                before.describe()
             ),
             is_routine: false,
         }
     }
 
-    fn words(&self) -> String {
+    fn describe(&self) -> String {
         match self.part {
             Part::Primary => "the primary".into(),
             Part::Backup => format!("a backup of {}", self.epoch.primary),

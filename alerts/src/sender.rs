@@ -1,4 +1,4 @@
-//! Carries the outbox's alerts through one channel, in order.
+//! Sends the outbox's alerts through one channel, in order.
 
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,11 @@ use super::{Alerts, Channel, Outcome, Pace, Shared, Stage};
 const DISK_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Alerts {
+    /// The thread of one channel. Runs until the daemon has stopped.
     pub(super) fn keep_sending(&self, channel: Channel) {
         let mut shared = self.shared.lock();
         while shared.stage != Stage::Stopped {
-            match shared.wait(channel) {
+            match shared.due_in(channel) {
                 None => self.changed.wait(&mut shared),
                 Some(Duration::ZERO) => self.send(channel, &mut shared),
                 Some(wait) => _ = self.changed.wait_for(&mut shared, wait),
@@ -37,26 +38,28 @@ impl Alerts {
             channel.send(&self.local, &alerts, &is_called_off)
         });
         shared.sending.remove(&channel);
-        let is_given_up = shared.take_in(
-            channel,
-            numbers.last().copied().unwrap_or_default(),
-            &outcome,
-        );
+        let last_number = numbers.last().copied().unwrap_or_default();
+        let is_given_up = shared.record_outcome(channel, last_number, &outcome);
         self.announce(shared);
-        for alert in alerts.iter().filter(|_| is_given_up) {
+        if is_given_up {
             let name = channel.name();
             MutexGuard::unlocked(shared, || {
-                tracing::warn!("the {name} keeps failing, and goes without this alert: {alert}")
+                for alert in &alerts {
+                    tracing::warn!(
+                        "the {name} keeps failing, and goes without this alert: {alert}"
+                    );
+                }
             });
         }
     }
 }
 
 impl Shared {
-    /// True if the alerts are given up.
-    fn take_in(&mut self, channel: Channel, through_number: u64, outcome: &Outcome) -> bool {
+    /// Takes the alerts out of the channel's queue, unless they are to be retried. True if they are
+    /// given up unsent.
+    fn record_outcome(&mut self, channel: Channel, through_number: u64, outcome: &Outcome) -> bool {
         let has_failed = matches!(outcome, Outcome::Failed(_));
-        // The stop may be the cause.
+        // The stop may have killed the program. The alerts stay queued for the next start.
         if has_failed && self.stage == Stage::Stopped {
             return false;
         }
@@ -78,6 +81,6 @@ impl Shared {
     fn pace(&mut self, channel: Channel) -> &mut Pace {
         self.paces
             .get_mut(&channel)
-            .expect("only a configured channel has a courier")
+            .expect("only a configured channel has a sender")
     }
 }

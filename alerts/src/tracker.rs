@@ -12,12 +12,13 @@ use twinlog_problems::{Code, Condition, Look};
 
 use super::alert::{Alert, Topic};
 
-/// How long problems take to be found again, unless something hides them.
+/// How long after a start or a change of role a problem takes to be found again, unless another
+/// one hides it.
 const REDISCOVERY: Duration = Duration::from_secs(5);
 /// The least hold-down of a problem that every start has, such as a link that is not up yet.
 const ROUTINE: Duration = Duration::from_secs(10);
 
-/// The alerts that are raised, each with its problem's latest words.
+/// The alerts that are raised, each with its problem's latest message.
 pub(super) type Active = BTreeMap<Topic, Alert>;
 
 pub(super) struct Tracker {
@@ -30,6 +31,7 @@ pub(super) struct Tracker {
     confirmed: BTreeSet<Topic>,
 }
 
+/// How long a problem must last before it alerts.
 fn hold_down(condition: &Condition) -> Duration {
     let least = if condition.is_routine {
         ROUTINE
@@ -39,7 +41,7 @@ fn hold_down(condition: &Condition) -> Duration {
     condition.code.hold_down().max(least)
 }
 
-/// Whether `other` keeps a problem from being found.
+/// Whether `other` keeps the problem of `topic` from being found, as a lost peer hides its lag.
 fn hides(other: &Condition, topic: &Topic) -> bool {
     use Code::*;
     let hiding: &[Code] = match Code::named(&topic.code) {
@@ -55,7 +57,7 @@ fn hides(other: &Condition, topic: &Topic) -> bool {
         && (topic.peer.is_none() || other.peer == topic.peer)
 }
 
-/// One condition for each topic, with the words of all.
+/// One condition for each topic, with the messages of all.
 fn merged(conditions: &[Condition]) -> BTreeMap<Topic, Condition> {
     let mut merged = BTreeMap::new();
     for condition in conditions {
@@ -94,8 +96,9 @@ impl Tracker {
         let mut alerts = Vec::new();
         let lasting = merged(&look.lasting);
         self.pending.retain(|topic, _| lasting.contains_key(topic));
-        // Whatever is held down is judged by what lasts alone. A link that keeps failing
-        // therefore alerts, even if it is up for moments between two looks.
+        // A problem with no hold-down alerts even if it is over already. One with a hold-down is
+        // timed from the first look that found it, so a link that keeps failing alerts even if it
+        // is up for moments between two looks.
         let at_once = look.begun.iter().filter(|begun| hold_down(begun).is_zero());
         for condition in at_once.chain(lasting.values()) {
             let alert = Alert::raised(&self.node, condition, time);
@@ -115,6 +118,7 @@ impl Tracker {
                 alerts.push(alert);
             }
         }
+        // An alert from before the start is cleared only once its problem could have been found again.
         let is_over = |topic: &Topic| {
             let is_hidden = || look.lasting.iter().any(|other| hides(other, topic));
             !lasting.contains_key(topic)

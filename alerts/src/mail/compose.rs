@@ -1,4 +1,4 @@
-//! The words of a mail: one alert, or a digest of several.
+//! The subject and body of a mail: one alert, or a digest of several.
 
 use std::cmp::Reverse;
 

@@ -9,7 +9,7 @@ use lettre::Message;
 use twinlog_config::{Email, LocalNode, Program, Run};
 
 use super::alert::Alert;
-use super::channel::Outcome;
+use super::outcome::Outcome;
 
 /// All of them in one mail. `run` has the limits of time.
 pub(super) fn send(email: &Email, alerts: &[Alert], run: Run<'_>, local: &LocalNode) -> Outcome {

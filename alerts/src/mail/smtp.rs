@@ -16,7 +16,7 @@ use lettre::transport::smtp::commands::{Data, Mail, Rcpt};
 use lettre::transport::smtp::extension::ClientId;
 use twinlog_config::{Login, Smtp, Tls};
 
-use crate::channel::Outcome;
+use crate::outcome::Outcome;
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
@@ -28,14 +28,14 @@ pub(super) fn send(server: &Smtp, mail: &Message, timeout: Duration) -> Outcome 
             "not all mail goes {through}: {}",
             refusals.join("; ")
         )),
-        Err(cause) if is_silence(&*cause) => Outcome::Failed(format!(
+        Err(cause) if is_timeout(&*cause) => Outcome::Failed(format!(
             "cannot mail {through}: it has not answered for {timeout:?}"
         )),
         Err(cause) => Outcome::Failed(format!("cannot mail {through}: {cause}")),
     }
 }
 
-fn is_silence(error: &(dyn Error + 'static)) -> bool {
+fn is_timeout(error: &(dyn Error + 'static)) -> bool {
     std::iter::successors(Some(error), |&error| error.source())
         .filter_map(|error| error.downcast_ref::<std::io::Error>())
         .any(|error| error.kind() == std::io::ErrorKind::WouldBlock)
@@ -47,7 +47,10 @@ fn connect(server: &Smtp, timeout: Duration) -> Fallible<SmtpConnection> {
     let is_local = addresses.iter().all(|address| address.ip().is_loopback());
     let own_name = ClientId::default();
     let tls = || tls_parameters(server, is_local);
-    let wrapper = (server.tls == Tls::FromTheStart).then(tls).transpose()?;
+    let wrapper = match server.tls {
+        Tls::FromTheStart => Some(tls()?),
+        _ => None,
+    };
     let mut connection = SmtpConnection::connect(
         &addresses[..],
         Some(timeout),
@@ -71,20 +74,13 @@ fn connect(server: &Smtp, timeout: Duration) -> Fallible<SmtpConnection> {
 }
 
 /// The file is read each time, so a new password needs no restart.
-fn credentials(
-    Login {
-        user,
-        password_file,
-    }: &Login,
-) -> Fallible<Credentials> {
-    let text = fs::read_to_string(password_file)
-        .map_err(|cause| format!("cannot read {}: {cause}", password_file.display()))?;
-    let password = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .next()
-        .unwrap_or_default();
-    Ok(Credentials::new(user.clone(), password.to_owned()))
+fn credentials(login: &Login) -> Fallible<Credentials> {
+    let file = &login.password_file;
+    let text = fs::read_to_string(file)
+        .map_err(|cause| format!("cannot read {}: {cause}", file.display()))?;
+    let password = text.trim_start_matches('\u{feff}').lines().next();
+    let password = password.unwrap_or_default().to_owned();
+    Ok(Credentials::new(login.user.clone(), password))
 }
 
 fn tls_parameters(server: &Smtp, is_local: bool) -> Fallible<TlsParameters> {
