@@ -1,11 +1,10 @@
 //! The `twinlog` command: its verbs, how their results are shown, and the stores that they work on.
 
 mod commands;
-mod key_file;
+mod global;
 mod offline;
 mod output;
-mod page;
-mod progress;
+
 mod stores;
 
 pub use commands::{Args, dispatch};

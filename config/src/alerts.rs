@@ -7,7 +7,8 @@ use lettre::Address;
 use lettre::message::{Mailbox, Mailboxes};
 use twinlog_problems::{AlertLevel, Code};
 
-use super::document::{Fault, Table, Value};
+use super::document::{Fault, Value};
+use super::section::section;
 use super::values::suggestion;
 use super::{Program, check_address};
 
@@ -24,19 +25,10 @@ pub struct AlertConfig {
 }
 
 /// Passes what is at least as severe as `least`, and whatever has one of `codes`.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Filter {
     pub least: Option<AlertLevel>,
     pub codes: Vec<Code>,
-}
-
-impl Default for Filter {
-    fn default() -> Self {
-        Self {
-            least: Some(AlertLevel::Warning),
-            codes: Vec::new(),
-        }
-    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -71,39 +63,43 @@ pub struct Login {
     pub password_file: PathBuf,
 }
 
+section! { AlertKeys, "under [alerts]": command, timeout, lag, journald, email }
+
+section! {
+    EmailKeys, "under [alerts.email]":
+    to, from, events, smtp, starttls, ca_file, user, password_file
+}
+
 impl AlertConfig {
     pub(super) fn read(
-        alerts: Option<&Table<'_>>,
-        email: Option<&Table<'_>>,
+        keys: &AlertKeys<'_>,
+        email: Option<&EmailKeys<'_>>,
         base: &Path,
     ) -> Result<Self, Fault> {
-        let get = |key| alerts.and_then(|alerts| alerts.get(key));
-        let command = get("command").map(|value| Program::read(&value, base));
         Ok(Self {
-            command: command.transpose()?,
-            timeout: get("timeout").map_or(Ok(TIMEOUT), |value| value.interval())?,
-            journald: get("journald").map_or(Ok(true), |value| value.truth())?,
-            lag: get("lag").map_or(Ok(LAG), |value| value.interval())?,
+            command: keys.command.read(|value| Program::read(value, base))?,
+            timeout: keys.timeout.read(Value::interval)?.unwrap_or(TIMEOUT),
+            journald: keys.journald.read(Value::truth)?.unwrap_or(true),
+            lag: keys.lag.read(Value::interval)?.unwrap_or(LAG),
             email: email.map(|email| Email::read(email, base)).transpose()?,
         })
     }
 }
 
 impl Email {
-    fn read(table: &Table<'_>, base: &Path) -> Result<Self, Fault> {
-        let from = match table.get("from") {
-            None => own_mailbox(),
-            Some(value) => match <[_; 1]>::try_from(mailboxes(&value)?) {
-                Ok([only]) => only,
-                Err(_) => return Err(value.fault("has several addresses; give one")),
-            },
-        };
-        let events = table.get("events").map(|value| filter(&value));
+    fn read(keys: &EmailKeys<'_>, base: &Path) -> Result<Self, Fault> {
+        let from = keys.from.read(|value| match &mailboxes(value)?[..] {
+            [only] => Ok(only.clone()),
+            _ => Err(value.fault("has several addresses; give one")),
+        })?;
         Ok(Self {
-            to: mailboxes(&table.require("to", "to = [\"ops@example.org\"]")?)?,
-            from,
-            events: events.transpose()?.unwrap_or_default(),
-            smtp: Smtp::read(table, base)?,
+            to: mailboxes(keys.to.require("to = [\"ops@example.org\"]")?)?,
+            from: from.unwrap_or_else(own_mailbox),
+            events: keys.events.read(filter)?.unwrap_or(Filter {
+                least: Some(AlertLevel::Warning),
+                codes: Vec::new(),
+            }),
+            smtp: Smtp::read(keys, base)?,
         })
     }
 }
@@ -142,10 +138,7 @@ fn mailboxes(value: &Value<'_>) -> Result<Vec<Mailbox>, Fault> {
 }
 
 fn filter(value: &Value<'_>) -> Result<Filter, Fault> {
-    let mut filter = Filter {
-        least: None,
-        codes: Vec::new(),
-    };
+    let mut filter = Filter::default();
     let items = value.one_or_more()?;
     if items.is_empty() {
         return Err(value.fault("is empty, so nothing would be mailed; give codes or a severity"));
@@ -161,13 +154,8 @@ fn filter(value: &Value<'_>) -> Result<Filter, Fault> {
             filter.codes.push(code);
         } else {
             let codes = Code::ALL.iter().map(|code| code.name());
-            let advice = suggestion(
-                &word,
-                AlertLevel::ALL
-                    .map(AlertLevel::name)
-                    .into_iter()
-                    .chain(codes),
-            );
+            let levels = AlertLevel::ALL.into_iter().map(AlertLevel::name);
+            let advice = suggestion(&word, levels.chain(codes));
             return Err(item.fault(format!(
                 "has {word:?}, which is no severity or code; {advice}"
             )));
@@ -177,18 +165,23 @@ fn filter(value: &Value<'_>) -> Result<Filter, Fault> {
 }
 
 impl Smtp {
-    fn read(table: &Table<'_>, base: &Path) -> Result<Option<Self>, Fault> {
-        let Some(url) = table.get("smtp") else {
-            let mut strays = ["starttls", "ca_file", "user", "password_file"].into_iter();
-            return match strays.find_map(|key| table.get(key)) {
+    fn read(keys: &EmailKeys<'_>, base: &Path) -> Result<Option<Self>, Fault> {
+        let Some(url) = &keys.smtp.value else {
+            let strays = [
+                &keys.starttls,
+                &keys.ca_file,
+                &keys.user,
+                &keys.password_file,
+            ];
+            return match strays.iter().find_map(|key| key.value.as_ref()) {
                 Some(stray) => Err(stray.fault(
                     "needs a server; add a line such as: smtp = \"smtp://mail.example.org:587\"",
                 )),
                 None => Ok(None),
             };
         };
-        let (is_wrapped, host, port) = server(&url)?;
-        let tls = match (table.get("starttls"), is_wrapped) {
+        let (is_smtps, host, port) = server(url)?;
+        let tls = match (&keys.starttls.value, is_smtps) {
             (None, true) => Tls::FromTheStart,
             (None, false) => Tls::WhereOffered,
             (Some(value), true) => return Err(value.fault("does not go with smtps://; remove it")),
@@ -198,23 +191,16 @@ impl Smtp {
                 _ => Tls::WhereOffered,
             },
         };
-        let login = match (table.get("user"), table.get("password_file")) {
-            (None, None) => None,
-            _ => Some(Login {
-                user: table
-                    .require("user", "user = \"twinlog\"")?
-                    .text()?
-                    .trim()
-                    .to_owned(),
-                password_file: table
-                    .require("password_file", "password_file = \"smtp.password\"")?
-                    .path(base)?,
-            }),
-        };
-        let ca_file = table
-            .get("ca_file")
-            .map(|value| value.path(base))
-            .transpose()?;
+        let mut login = None;
+        if keys.user.value.is_some() || keys.password_file.value.is_some() {
+            let user = keys.user.require("user = \"twinlog\"")?.text()?;
+            let example = "password_file = \"smtp.password\"";
+            login = Some(Login {
+                user: user.trim().to_owned(),
+                password_file: keys.password_file.require(example)?.path(base)?,
+            });
+        }
+        let ca_file = keys.ca_file.read(|value| value.path(base))?;
         Ok(Some(Self {
             host,
             port,
@@ -234,21 +220,17 @@ fn server(url: &Value<'_>) -> Result<(bool, String, u16), Fault> {
         );
     }
     let parse = || {
-        let (is_wrapped, address, usual_port) =
-            match text.trim_end_matches('/').split_once("://")? {
-                ("smtp", address) => (false, address, 25),
-                ("smtps", address) => (true, address, 465),
-                _ => return None,
-            };
+        let (is_smtps, address, usual_port) = match text.trim_end_matches('/').split_once("://")? {
+            ("smtp", address) => (false, address, 25),
+            ("smtps", address) => (true, address, 465),
+            _ => return None,
+        };
         let address = [address.to_owned(), format!("{address}:{usual_port}")]
             .into_iter()
             .find(|address| check_address(address).is_ok())?;
         let (host, port) = address.rsplit_once(':')?;
-        Some((
-            is_wrapped,
-            host.trim_matches(['[', ']']).to_owned(),
-            port.parse().ok()?,
-        ))
+        let host = host.trim_matches(['[', ']']).to_owned();
+        Some((is_smtps, host, port.parse().ok()?))
     };
     parse().ok_or_else(|| {
         url.fault(

@@ -1,11 +1,11 @@
-//! A group's database. Only its store can read the text that names it, so that is asked.
+//! A group's database. The PostgreSQL store parses connection strings, through [`DatabaseSyntax`].
 
 use std::fmt;
 
 /// What the configuration needs of that store.
 #[derive(Clone, Copy)]
 pub struct DatabaseSyntax {
-    /// An error goes on from the setting's name.
+    /// An error is shown after the setting's name.
     pub read: fn(&str) -> Result<Database, String>,
     /// What the store calls a group. No two in one database may be called the same.
     pub own_name: fn(&str) -> String,

@@ -11,26 +11,11 @@ pub(super) struct Fault {
     message: String,
 }
 
-pub(super) struct LocatedFault {
-    line: usize,
-    column: usize,
-    message: String,
-}
-
-impl fmt::Display for LocatedFault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "line {}, column {}: {}",
-            self.line, self.column, self.message
-        )
-    }
-}
-
+/// An error begins with the line and column of the fault.
 pub(super) fn read<T>(
     bytes: &[u8],
     interpret: impl FnOnce(&Table<'_>) -> Result<T, Fault>,
-) -> Result<T, LocatedFault> {
+) -> Result<T, String> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let parse = || {
         let text = str::from_utf8(bytes).map_err(|error| Fault {
@@ -58,11 +43,9 @@ pub(super) fn read<T>(
     };
     parse().map_err(|Fault { offset, message }| {
         let before = String::from_utf8_lossy(&bytes[..offset.min(bytes.len())]);
-        LocatedFault {
-            line: before.matches('\n').count() + 1,
-            column: before.chars().rev().take_while(|&c| c != '\n').count() + 1,
-            message,
-        }
+        let line = before.matches('\n').count() + 1;
+        let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
+        format!("line {line}, column {column}: {message}")
     })
 }
 
@@ -119,21 +102,49 @@ impl<'a> Table<'a> {
         self.values().into_iter().find(|value| value.key == key)
     }
 
+    pub(super) fn key(&self, name: &'static str) -> Key<'a> {
+        Key {
+            name,
+            value: self.get(name),
+            table_title: self.title.clone(),
+            table_offset: self.offset,
+        }
+    }
+}
+
+/// A key that a table may have, with its value if the file gives one.
+#[derive(Default)]
+pub(super) struct Key<'a> {
+    pub(super) name: &'static str,
+    pub(super) value: Option<Value<'a>>,
+    table_title: String,
+    table_offset: usize,
+}
+
+impl<'a> Key<'a> {
+    pub(super) fn read<T>(
+        &self,
+        read: impl FnOnce(&Value<'a>) -> Result<T, Fault>,
+    ) -> Result<Option<T>, Fault> {
+        self.value.as_ref().map(read).transpose()
+    }
+
     /// `example` is a line that would do.
-    pub(super) fn require(&self, key: &str, example: &str) -> Result<Value<'a>, Fault> {
-        let whole = match &*self.title {
+    pub(super) fn require(&self, example: &str) -> Result<&Value<'a>, Fault> {
+        let key = self.name;
+        let table = match &*self.table_title {
             "" => "the file".to_owned(),
             title => format!("[{title}]"),
         };
-        self.get(key).ok_or_else(|| Fault {
-            offset: self.offset,
-            message: format!("{whole} lacks `{key}`; add a line such as: {example}"),
+        self.value.as_ref().ok_or_else(|| Fault {
+            offset: self.table_offset,
+            message: format!("{table} lacks `{key}`; add a line such as: {example}"),
         })
     }
 }
 
 impl<'a> Value<'a> {
-    /// `complaint` goes on from the value's name.
+    /// The message is the value's name, followed by `complaint`.
     pub(super) fn fault(&self, complaint: impl fmt::Display) -> Fault {
         Fault {
             offset: self.value.span().start,

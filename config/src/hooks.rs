@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::document::{Fault, Table, Value};
+use super::document::{Fault, Key, Value};
+use super::section::section;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -21,19 +22,16 @@ pub struct Program {
     pub arguments: Vec<String>,
 }
 
+section! { HookKeys, "under [hooks]": stop, start, fence, timeout }
+
 impl Hooks {
-    pub(super) fn read(table: Option<&Table<'_>>, base: &Path) -> Result<Self, Fault> {
-        let get = |key| table.and_then(|table| table.get(key));
-        let program = |key| {
-            get(key)
-                .map(|value| Program::read(&value, base))
-                .transpose()
-        };
+    pub(super) fn read(keys: &HookKeys<'_>, base: &Path) -> Result<Self, Fault> {
+        let program = |key: &Key<'_>| key.read(|value| Program::read(value, base));
         Ok(Self {
-            stop: program("stop")?,
-            start: program("start")?,
-            fence: program("fence")?,
-            timeout: get("timeout").map_or(Ok(TIMEOUT), |value| value.interval())?,
+            stop: program(&keys.stop)?,
+            start: program(&keys.start)?,
+            fence: program(&keys.fence)?,
+            timeout: keys.timeout.read(Value::interval)?.unwrap_or(TIMEOUT),
         })
     }
 }
@@ -48,12 +46,9 @@ impl Program {
             text if text.contains('\0') => Err(item.fault("holds a NUL character; remove it")),
             text => Ok(text.to_owned()),
         };
+        let is_bare = !program.text()?.contains('/');
         Ok(Self {
-            path: program.path(if program.text()?.contains('/') {
-                base
-            } else {
-                Path::new("")
-            })?,
+            path: program.path(if is_bare { Path::new("") } else { base })?,
             arguments: arguments.iter().map(argument).collect::<Result<_, _>>()?,
         })
     }

@@ -1,17 +1,17 @@
-//! The configuration file: one for all nodes, checked whole before anything is started.
+//! The configuration file: one for all nodes, checked in full before anything is started.
 
 mod alerts;
 mod database;
 mod document;
 mod group;
 mod hooks;
+pub mod key_file;
 mod program;
 mod read;
-mod selection;
-mod sharing;
+mod section;
 mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +24,7 @@ pub use self::alerts::{AlertConfig, Email, Filter, Login, Smtp, Tls};
 pub use self::database::{Database, DatabaseSyntax, Procedures};
 pub use self::hooks::{Hooks, Program};
 pub use self::program::Run;
+use self::values::listed;
 pub use self::values::{check_address, check_name, parse_duration};
 
 pub struct Config {
@@ -37,7 +38,7 @@ pub struct Config {
     pub groups: BTreeMap<String, BTreeMap<String, GroupConfig>>,
     /// The groups as the file lists them. Where several would take an object, the first does.
     group_order: Vec<String>,
-    /// Of all that the nodes must agree on. Addresses may differ, as through a tunnel.
+    /// A hash of the settings that all nodes must agree on. Addresses may differ, as through a tunnel.
     pub digest: [u8; 32],
 }
 
@@ -122,6 +123,18 @@ impl Config {
         }
     }
 
+    /// The nodes that carry any of `groups`, sorted by name.
+    pub fn carriers<'a>(&self, groups: impl IntoIterator<Item = &'a str>) -> Vec<&str> {
+        let nodes = groups.into_iter().flat_map(|name| self.groups[name].keys());
+        let nodes: BTreeSet<_> = nodes.map(String::as_str).collect();
+        nodes.into_iter().collect()
+    }
+
+    /// Every group's settings on every node.
+    pub fn all_groups(&self) -> impl Iterator<Item = &GroupConfig> {
+        self.groups.values().flat_map(BTreeMap::values)
+    }
+
     /// A group that applies or copies at intervals is behind by that much on purpose.
     pub fn lag_limit(&self, group: &str) -> Duration {
         let intervals = self.groups[group]
@@ -138,11 +151,10 @@ impl Config {
                 .as_deref()
                 .filter(|next| *next != primary && self.groups[group].contains_key(*next))
         };
-        let chain = || std::iter::successors(next(&node), next);
         // Nodes may follow each other in a ring, as long as one of them is the primary.
-        chain()
-            .next()
-            .filter(|_| chain().nth(self.nodes.len()).is_none())
+        let mut chain = std::iter::successors(next(&node), next);
+        let is_ring = chain.nth(self.nodes.len()).is_some();
+        if is_ring { None } else { next(&node) }
     }
 
     /// With no name, the node is known by its host name, with or without the domain.
@@ -165,13 +177,11 @@ impl Config {
                 "{given} is not a node in {file}; give --node with one of: {nodes}"
             )));
         };
-        let NodeConfig {
-            address, state_dir, ..
-        } = node.clone();
+
         Ok(LocalNode {
             name: name.clone(),
-            address,
-            state_dir,
+            address: node.address.clone(),
+            state_dir: node.state_dir.clone(),
             config: Arc::new(self),
             primary: None,
         })
@@ -186,11 +196,10 @@ impl GroupConfig {
     pub fn shares(&self, other: &Self, kind: StoreKind) -> bool {
         match kind {
             StoreKind::Files => self.path.is_some() && self.path == other.path,
-            StoreKind::Tables => self
-                .postgres
-                .as_ref()
-                .zip(other.postgres.as_ref())
-                .is_some_and(|(own, other)| own.is(other)),
+            StoreKind::Tables => match (&self.postgres, &other.postgres) {
+                (Some(own), Some(other)) => own.is(other),
+                _ => false,
+            },
         }
     }
 }
@@ -198,28 +207,20 @@ impl GroupConfig {
 impl LocalNode {
     /// The groups that this node carries.
     pub fn groups(&self) -> impl Iterator<Item = (&str, &GroupConfig)> {
-        let is_served = |name: &&String| {
-            self.primary
-                .iter()
-                .all(|primary| self.config.groups[*name].contains_key(primary))
-        };
-        let names = self.config.group_order.iter().filter(is_served);
-        names.filter_map(|name| Some((name.as_str(), self.config.groups[name].get(&self.name)?)))
+        self.config.group_order.iter().filter_map(|name| {
+            let carriers = &self.config.groups[name];
+            match &self.primary {
+                Some(primary) if !carriers.contains_key(primary) => None,
+                _ => Some((name.as_str(), carriers.get(&self.name)?)),
+            }
+        })
     }
 
     /// The other nodes that carry any of those.
     pub fn partners(&self) -> Vec<&str> {
-        let shares_a_group = |node: &&String| {
-            self.groups()
-                .any(|(group, _)| self.config.groups[group].contains_key(*node))
-        };
-        self.config
-            .nodes
-            .keys()
-            .filter(|node| **node != self.name)
-            .filter(shares_a_group)
-            .map(String::as_str)
-            .collect()
+        let mut nodes = self.config.carriers(self.groups().map(|(name, _)| name));
+        nodes.retain(|node| *node != self.name);
+        nodes
     }
 
     /// For each directory or database, the groups that name it.
@@ -288,14 +289,6 @@ impl LocalNode {
     pub fn group_directory(&self, group: &str) -> PathBuf {
         self.state_dir.join("groups").join(group)
     }
-}
-
-fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
-    names
-        .into_iter()
-        .map(|name| name.to_string())
-        .collect::<Vec<_>>()
-        .join(", ")
 }
 
 #[cfg(test)]

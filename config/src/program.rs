@@ -24,6 +24,7 @@ pub struct Run<'a> {
     pub variables: &'a [(&'a str, &'a str)],
     pub input: &'a [u8],
     pub timeout: Duration,
+    /// Polled while the program runs. Once it is true, the program is killed.
     pub is_called_off: &'a dyn Fn() -> bool,
 }
 
@@ -35,11 +36,8 @@ impl Run<'_> {
             Ok(Some(fault)) => fault,
             Err(cause) => format!("cannot be run: {cause}"),
         };
-        Err(format!(
-            "{}, {}, {fault}",
-            self.title,
-            program.path.display()
-        ))
+        let path = program.path.display();
+        Err(format!("{}, {path}, {fault}", self.title))
     }
 
     fn fault(&self, program: &Program, local: &LocalNode) -> io::Result<Option<String>> {
@@ -76,7 +74,7 @@ impl Run<'_> {
                 }
             }
         };
-        Ok(Some(match last_words(output).unwrap_or_default() {
+        Ok(Some(match output_tail(output).unwrap_or_default() {
             said if said.is_empty() => verdict,
             said => format!("{verdict}, saying {said:?}"),
         }))
@@ -87,7 +85,7 @@ fn memory_file() -> io::Result<File> {
     Ok(memfd_create("twinlog", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
-fn last_words(mut output: File) -> io::Result<String> {
+fn output_tail(mut output: File) -> io::Result<String> {
     let mut said = Vec::new();
     let end = output.seek(SeekFrom::End(0))?;
     output.seek(SeekFrom::Start(end.saturating_sub(QUOTED_BYTES)))?;

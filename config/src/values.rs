@@ -1,5 +1,6 @@
 //! The kinds of value that a setting can have, in all their accepted spellings.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -7,8 +8,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
+use super::NodeConfig;
 use super::document::{Fault, Value};
-use super::listed;
+
+pub(super) type Nodes = BTreeMap<String, NodeConfig>;
 
 const LONGEST_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
 const LONGEST_NAME: usize = 64;
@@ -54,18 +57,21 @@ pub fn check_address(address: &str) -> Result<(), String> {
 
 /// A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let seconds = text
-        .trim()
-        .parse()
-        .ok()
-        .and_then(|s| Duration::try_from_secs_f64(s).ok());
+    let text = text.trim();
+    let seconds = text.parse().ok();
+    let seconds = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     // `M` is months to the parser, and nobody means those.
-    let spelt = || humantime::parse_duration(&text.trim().to_lowercase()).ok();
+    let spelt = || humantime::parse_duration(&text.to_lowercase()).ok();
     let form = "write a duration such as 90s, 10m or 1h 30m";
     seconds
         .or_else(spelt)
         .filter(|time| *time <= LONGEST_DURATION)
         .ok_or_else(|| form.into())
+}
+
+pub(super) fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
+    let names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
+    names.join(", ")
 }
 
 /// `did you mean …?`, or else the list of all choices.
@@ -85,6 +91,15 @@ pub(super) fn suggestion<'a>(given: &str, choices: impl IntoIterator<Item = &'a 
 }
 
 impl Value<'_> {
+    /// Checks `name`, which is this value's text or its key.
+    pub(super) fn node_name(&self, name: &str, nodes: &Nodes) -> Result<String, Fault> {
+        if nodes.contains_key(name) {
+            return Ok(name.to_owned());
+        }
+        let advice = suggestion(name, nodes.keys().map(String::as_str));
+        Err(self.fault(format!("names {name:?}, which is not a node; {advice}")))
+    }
+
     pub(super) fn address(&self) -> Result<String, Fault> {
         let address = self.text()?.trim();
         check_address(address).map_err(|reason| self.fault(format!("is wrong: {reason}")))?;
@@ -140,14 +155,14 @@ impl Value<'_> {
         self.bytes(self.as_text(), least_bytes, "a size, such as \"64MiB\"")
     }
 
-    /// Bytes a second, or `None` for no limit.
-    pub(super) fn rate(&self, least_bytes: u64) -> Result<Option<u64>, Fault> {
+    /// Bytes a second, or 0 for no limit.
+    pub(super) fn rate(&self, least_bytes: u64) -> Result<u64, Fault> {
         let text = self.as_text().map(|text| text.trim().to_lowercase());
         let size = text.as_deref().map(|t| t.strip_suffix("/s").unwrap_or(t));
         let form = "bytes a second, such as \"10MiB\", or \"unlimited\"";
         match size {
-            Some("unlimited") => Ok(None),
-            _ => self.bytes(size, least_bytes, form).map(Some),
+            Some("unlimited") => Ok(0),
+            _ => self.bytes(size, least_bytes, form),
         }
     }
 

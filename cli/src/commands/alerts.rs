@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::task::block_in_place;
+use tokio::time::timeout;
 use twinlog_alerts::{Alert, Outcome, Overview, Trial, try_channels};
 use twinlog_config::LocalNode;
 use twinlog_daemon::Client;
-use twinlog_daemon::protocol::{Job, Work};
+use twinlog_daemon::protocol::Work;
 use twinlog_problems::{Code, Exit, Failure, counted};
 
-use crate::commands::Global;
+use crate::global::Global;
 use crate::output::{Output, local_time, table, warn};
 
 /// It is run when nodes are in trouble, so it waits only briefly for each.
@@ -38,27 +39,15 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     }
 }
 
-async fn ask<T: serde::de::DeserializeOwned>(
-    local: &LocalNode,
-    node: &str,
-    work: Work,
-) -> Result<T, Failure> {
-    let job = Job { group: None, work };
-    let mut items = Vec::new();
-    Client(local).run(node, job, &mut items, drop).await?;
-    items
-        .pop()
-        .ok_or_else(|| Failure::failed(format!("{node} has given no answer")))
-}
-
 async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
     // So that a daemon which is absent or stuck is reported as by every other command.
-    Client(local).status().await?;
+    let client = Client(local);
+    client.status().await?;
     let mut overviews = Vec::<(&str, Overview)>::new();
     let mut unreachable = Vec::new();
     for node in local.partners() {
         let silence = Failure::new(Exit::Unreachable, "it does not answer").because(node);
-        let answer = tokio::time::timeout(PEER_TIMEOUT, ask(local, node, Work::Alerts)).await;
+        let answer = timeout(PEER_TIMEOUT, client.request(node, Work::Alerts, drop)).await;
         match answer.unwrap_or(Err(silence)) {
             Ok(overview) => overviews.push((node, overview)),
             Err(failure) => {
@@ -68,15 +57,10 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
         }
     }
     // Last, so that it is not stale by the wait for a peer.
-    overviews.insert(
-        0,
-        (&local.name, ask(local, &local.name, Work::Alerts).await?),
-    );
+    let own = client.request(&local.name, Work::Alerts, drop).await?;
+    overviews.insert(0, (&local.name, own));
     let gather = |part: fn(&Overview) -> &Vec<Alert>| {
-        let mut alerts: Vec<_> = overviews
-            .iter()
-            .flat_map(|(_, overview)| part(overview))
-            .collect();
+        let mut alerts: Vec<_> = overviews.iter().flat_map(|(_, all)| part(all)).collect();
         alerts.sort_by_key(|alert| alert.time);
         alerts
     };
@@ -90,53 +74,52 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
         0 => "no alert is active".to_owned(),
         count => counted(count as u64, "alert is active:", "alerts are active:"),
     };
-    text.extend(
-        active
-            .iter()
-            .map(|alert| format!("\n  {}\n    {}", headline(alert), alert.message)),
-    );
+    for alert in &active {
+        text += &format!("\n  {}\n    {}", headline(alert), alert.message);
+    }
     let mut channels = Vec::new();
     for (node, outbox) in outboxes {
         let channel = outbox.channel.name();
         let unsent = outbox.unsent;
         let failure = &outbox.failure;
-        channels
-            .push(json!({ "node": node, "channel": channel, "unsent": unsent, "error": failure }));
-        text.extend(
-            failure.as_ref().map(|fault| {
-                format!("\n\n{channel} fails on {node}, with {unsent} unsent: {fault}")
-            }),
-        );
+        let state = json!({ "node": node, "channel": channel, "unsent": unsent, "error": failure });
+        channels.push(state);
+        if let Some(fault) = failure {
+            text += &format!("\n\n{channel} fails on {node}, with {unsent} unsent: {fault}");
+        }
     }
     if !recent.is_empty() {
         let shown = &recent[recent.len().saturating_sub(RECENT_SHOWN)..];
         text += "\n\nRecent:";
         text.extend(shown.iter().map(|alert| format!("\n  {}", headline(alert))));
     }
-    let [active, recent] =
-        [active, recent].map(|alerts| alerts.into_iter().map(Alert::json).collect::<Vec<_>>());
+    let active: Vec<_> = active.into_iter().map(Alert::json).collect();
+    let recent: Vec<_> = recent.into_iter().map(Alert::json).collect();
     let all = json!({ "active": active, "recent": recent, "channels": channels, "unreachable": unreachable });
     output.conclude(Exit::Fine, &all, &text)
 }
 
 fn headline(alert: &Alert) -> String {
-    let mut line = format!("{}  {alert}", local_time(alert.time.instant()));
+    let line = format!("{}  {alert}", local_time(alert.time.instant()));
     // An event is never active, so its message would be shown nowhere else.
     let is_event = Code::named(&alert.topic.code).is_some_and(Code::is_event);
-    let subject = alert
-        .object
-        .as_ref()
-        .or(alert.topic.peer.as_ref())
-        .or(is_event.then_some(&alert.message));
-    line.extend(subject.map(|subject| format!(": {subject}")));
-    line
+    match alert.object.as_ref().or(alert.topic.peer.as_ref()) {
+        Some(subject) => format!("{line}: {subject}"),
+        None if is_event => format!("{line}: {}", alert.message),
+        None => line,
+    }
 }
 
 /// A daemon that runs does the sending, since it is its user, its environment and its settings that count.
 async fn test(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
-    let (sender, trial): (_, Trial) = if Client(local).is_running().await {
-        Client(local).status().await?;
-        ("daemon", ask(local, &local.name, Work::TestAlerts).await?)
+    let client = Client(local);
+    let node = &local.name;
+    let (sender, trial): (_, Trial) = if client.is_running().await {
+        client.status().await?;
+        (
+            "daemon",
+            client.request(node, Work::TestAlerts, drop).await?,
+        )
     } else {
         ("command", block_in_place(|| try_channels(local)))
     };
@@ -167,14 +150,8 @@ async fn test(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
         "daemon" => "The daemon sent it, with the configuration that it was started with.",
         _ => "This command sent it, since no daemon is running.",
     };
-    let text = format!(
-        "{}: {verdict}\n\n{}\n\n{how}",
-        local.name,
-        table(["CHANNEL", "RESULT"], rows)
-    );
-    output.conclude(
-        exit,
-        &json!({ "node": local.name, "sender": sender, "channels": channels }),
-        &text,
-    )
+    let table = table(["CHANNEL", "RESULT"], rows);
+    let text = format!("{node}: {verdict}\n\n{table}\n\n{how}");
+    let result = json!({ "node": node, "sender": sender, "channels": channels });
+    output.conclude(exit, &result, &text)
 }

@@ -1,19 +1,12 @@
 //! The command line.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-
 use clap::{Parser, Subcommand};
-use twinlog_config::{Config, LocalNode};
-use twinlog_daemon::{Setup, Stores};
-use twinlog_problems::Failure;
 
 use crate::commands::{
     alerts, audit, demo, init, journal, journaling, keygen, manuals, nodes, objects, pause,
     release, run, saved, spill, status, switch, uninstall, wait,
 };
-use crate::key_file;
-use crate::offline::DATABASE_SYNTAX;
+use crate::global::Global;
 use crate::output::Output;
 
 const EXIT_CODES: &str = "\
@@ -28,21 +21,6 @@ pub struct Args {
     pub(crate) command: Command,
     #[command(flatten)]
     pub(crate) global: Global,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Options of every command")]
-pub(crate) struct Global {
-    /// The configuration file, the same on every node
-    #[arg(long, global = true, value_name = "FILE", env = "TWINLOG_CONFIG")]
-    #[arg(default_value = "/etc/twinlog/twinlog.toml")]
-    pub(crate) config: PathBuf,
-    /// This node's name in that file [default: the host name]
-    #[arg(long, global = true, value_name = "NAME", env = "TWINLOG_NODE")]
-    node: Option<String>,
-    /// Print JSON
-    #[arg(long, global = true)]
-    json: bool,
 }
 
 #[derive(Subcommand)]
@@ -109,26 +87,5 @@ pub(crate) enum Command {
 impl Args {
     pub fn output(&self) -> Output {
         self.global.output()
-    }
-}
-
-impl Global {
-    pub(crate) fn output(&self) -> Output {
-        if self.json {
-            Output::Json
-        } else {
-            Output::Text
-        }
-    }
-
-    /// All that a daemon is given.
-    pub(crate) fn setup(&self, stores: Arc<dyn Stores>) -> Result<Setup, Failure> {
-        let local = self.local_node()?;
-        let key = key_file::load(&local.config.key_file)?;
-        Ok(Setup { local, key, stores })
-    }
-
-    pub(crate) fn local_node(&self) -> Result<LocalNode, Failure> {
-        Config::load(&self.config, DATABASE_SYNTAX)?.into_local(self.node.as_deref())
     }
 }

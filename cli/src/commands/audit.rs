@@ -3,14 +3,15 @@
 use std::collections::HashSet;
 
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use twinlog_auditor::{Finding, Request};
 use twinlog_config::LocalNode;
 use twinlog_daemon::protocol::{Audited, Work};
 use twinlog_problems::{Exit, Failure, counted};
 use twinlog_replicator::{DifferenceKind, Pattern};
 
-use super::nodes::{Answers, Nodes, Scope, report};
-use crate::commands::Global;
+use super::nodes::{Nodes, Scope, report};
+use crate::global::Global;
 use crate::output::table;
 
 #[derive(Default, clap::Args)]
@@ -66,9 +67,8 @@ impl Args {
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     let (exit, outcome) = audit(args, &global.local_node()?).await?;
-    global
-        .output()
-        .conclude(exit, &outcome, &outcome.text(args))
+    let text = outcome.text(args);
+    global.output().conclude(exit, &outcome, &text)
 }
 
 pub(super) async fn audit(args: &Args, local: &LocalNode) -> Result<(Exit, Outcome), Failure> {
@@ -80,20 +80,18 @@ pub(super) async fn audit(args: &Args, local: &LocalNode) -> Result<(Exit, Outco
         repair,
     };
     let nodes = Nodes::find(local, &args.scope).await?;
-    let Answers { items, failures } = nodes
-        .ask_backups(&Work::Audit(request))
-        .await
-        .require_any()?;
+    let work = Work::Audit(request);
+    let answers = nodes.ask_backups(&work).await.require_any()?;
     let mut outcome = Outcome::default();
-    let mut failures: Vec<_> = failures.into_iter().map(|(_, failure)| failure).collect();
+    let mut failures = answers.failures;
     let mut unjournaled = HashSet::new();
-    for (node, item) in items {
+    for (node, item) in answers.items {
         match item {
             Audited::Counts { audited, skipped } => {
                 outcome.audited += audited;
                 outcome.skipped += skipped;
             }
-            // That is found on the primary, and so by each backup.
+            // A fault in journaling lies on the primary, so every backup reports it. One is enough.
             Audited::Finding { finding, .. }
                 if finding.kind == DifferenceKind::Journaling
                     && !unjournaled.insert(finding.object.clone()) => {}
@@ -112,31 +110,27 @@ pub(super) async fn audit(args: &Args, local: &LocalNode) -> Result<(Exit, Outco
         && outcome.audited + outcome.skipped == 0
         && outcome.findings.is_empty()
         && failures.is_empty()
-        && nodes
-            .ask_primary::<serde::de::IgnoredAny>(Work::List(args.pattern.clone()))
-            .await?
-            .is_empty()
     {
-        return Err(Failure::usage(format!(
-            "no object matches {pattern}; `twinlog objects` lists them"
-        )));
+        let work = Work::List(args.pattern.clone());
+        if nodes.ask_primary::<IgnoredAny>(work).await?.is_empty() {
+            return Err(Failure::usage(format!(
+                "no object matches {pattern}; `twinlog objects` lists them"
+            )));
+        }
     }
-    let failed;
-    (failed, outcome.errors) = report(failures);
-    let verdict = if outcome.unrepaired() > 0 {
-        Exit::Degraded
-    } else {
-        Exit::Fine
+    let (failed, errors) = report(failures);
+    outcome.errors = errors;
+    let verdict = match outcome.unrepaired() {
+        0 => Exit::Fine,
+        _ => Exit::Degraded,
     };
     Ok((failed.unwrap_or(verdict), outcome))
 }
 
 impl Outcome {
     fn unrepaired(&self) -> usize {
-        self.findings
-            .iter()
-            .filter(|found| !found.finding.repaired)
-            .count()
+        let findings = self.findings.iter();
+        findings.filter(|found| !found.finding.repaired).count()
     }
 
     pub(super) fn text(&self, args: &Args) -> String {
@@ -156,10 +150,8 @@ impl Outcome {
             }
         };
         if self.skipped > 0 {
-            text += &format!(
-                "\n{} left out, not being active",
-                counted(self.skipped, "object was", "objects were")
-            );
+            let skipped = counted(self.skipped, "object was", "objects were");
+            text += &format!("\n{skipped} left out, not being active");
         }
         let row = |Found { finding, node, .. }: &Found| {
             let result = if finding.repaired {
@@ -167,21 +159,11 @@ impl Outcome {
             } else {
                 "differs"
             };
-            [
-                finding.object.clone(),
-                node.clone(),
-                result.into(),
-                finding.detail.clone(),
-            ]
+            [&finding.object, node, result, &finding.detail].map(String::from)
         };
         if !self.findings.is_empty() {
-            text += &format!(
-                "\n\n{}",
-                table(
-                    ["OBJECT", "BACKUP", "RESULT", "DIFFERENCE"],
-                    self.findings.iter().map(row)
-                )
-            );
+            let header = ["OBJECT", "BACKUP", "RESULT", "DIFFERENCE"];
+            text += &format!("\n\n{}", table(header, self.findings.iter().map(row)));
         }
         text
     }

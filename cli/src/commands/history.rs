@@ -6,7 +6,7 @@ use twinlog_problems::{Exit, Failure};
 use twinlog_state::EventKind;
 
 use super::nodes::{Nodes, Scope, report};
-use crate::commands::Global;
+use crate::global::Global;
 use crate::output::{local_time, table};
 
 /// Its JSON fields are a promise to users' programs.
@@ -23,47 +23,41 @@ struct Line<'a> {
 
 pub(super) async fn run(scope: &Scope, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
-    let mut answers = Nodes::find(&local, scope)
-        .await?
+    let nodes = Nodes::find(&local, scope).await?;
+    let mut answers = nodes
         .ask_all::<Happened>(&Work::History)
         .await
         .require_any()?;
-    let (exit, _) = report(answers.failures.into_iter().map(|(_, failure)| failure));
-    answers
-        .items
-        .sort_by_key(|(_, happened)| happened.event.time);
-    let lines: Vec<_> = answers
-        .items
-        .iter()
-        .map(|(node, Happened { group, event })| Line {
-            time: event.time.instant().to_string(),
+    let exit = match report(answers.failures) {
+        (None | Some(Exit::Unreachable), _) => Exit::Fine,
+        (Some(exit), _) => exit,
+    };
+    answers.items.sort_by_key(|(_, item)| item.event.time);
+    let mut lines = Vec::new();
+    let mut rows = Vec::new();
+    for (node, Happened { group, event }) in &answers.items {
+        let time = event.time.instant();
+        let group = group.as_deref();
+        lines.push(Line {
+            time: time.to_string(),
+            node,
+            group,
             kind: event.kind,
             summary: &event.summary,
             objects: &event.objects,
-            node,
-            group: group.as_deref(),
-        })
-        .collect();
-    let rows = answers
-        .items
-        .iter()
-        .map(|(node, Happened { group, event })| {
-            [
-                local_time(event.time.instant()),
-                node.to_string(),
-                group.clone().unwrap_or("-".into()),
-                event.summary.clone(),
-            ]
         });
+        let row = [
+            &local_time(time),
+            *node,
+            group.unwrap_or("-"),
+            &event.summary,
+        ];
+        rows.push(row.map(String::from));
+    }
     let text = if lines.is_empty() {
         "nothing has been switched, copied or audited yet".into()
     } else {
         table(["TIME", "NODE", "GROUP", "EVENT"], rows)
     };
-    global.output().conclude(
-        exit.filter(|&exit| exit != Exit::Unreachable)
-            .unwrap_or(Exit::Fine),
-        &lines,
-        &text,
-    )
+    global.output().conclude(exit, &lines, &text)
 }

@@ -6,7 +6,7 @@ use twinlog_problems::{Exit, Failure, counted, first_few};
 use twinlog_replicator::{Action, JournalingCommand, Pattern};
 
 use super::nodes::{Nodes, Scope};
-use crate::commands::Global;
+use crate::global::Global;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -30,14 +30,14 @@ pub(crate) struct Options {
 }
 
 pub(super) async fn run(action: Action, args: &Args, global: &Global) -> Result<Exit, Failure> {
-    give(action, Some(args.object.clone()), &args.options, global).await
+    execute(action, Some(args.object.clone()), &args.options, global).await
 }
 
 pub(super) async fn deploy(options: &Options, global: &Global) -> Result<Exit, Failure> {
-    give(Action::Deploy, None, options, global).await
+    execute(Action::Deploy, None, options, global).await
 }
 
-async fn give(
+async fn execute(
     action: Action,
     pattern: Option<Pattern>,
     options: &Options,
@@ -78,11 +78,12 @@ async fn give(
         (false, true) => format!("journaling would be {verb} for {count}: {names}"),
         (false, false) => format!("journaling is {verb} for {count}: {names}\n{next}"),
     };
-    let idle = objects
-        .iter()
-        .filter(|_| action != Action::End)
-        .filter_map(|object| Some(format!("{} ({})", object.object, object.reason.as_ref()?)));
-    if let Some(idle) = Some(first_few(idle)).filter(|idle| !idle.is_empty()) {
+    let idle = first_few(
+        objects
+            .iter()
+            .filter_map(|each| Some(format!("{} ({})", each.object, each.reason.as_ref()?))),
+    );
+    if action != Action::End && !idle.is_empty() {
         text += &format!("\nNot replicated: {idle}");
     }
     let result = json!({ "changed": changed.len(), "dry_run": dry_run, "objects": objects });

@@ -6,8 +6,7 @@ use serde_json::json;
 use twinlog_config::{Config, default_key_file};
 use twinlog_problems::{Exit, Failure};
 
-use crate::commands::Global;
-use crate::key_file;
+use crate::global::{Global, ensure_key};
 use crate::offline::DATABASE_SYNTAX;
 
 #[derive(clap::Args)]
@@ -22,7 +21,7 @@ pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
         None if global.config.exists() => Config::load(&global.config, DATABASE_SYNTAX)?.key_file,
         None => default_key_file(&global.config),
     };
-    let created = key_file::ensure(&file)?;
+    let created = ensure_key(&file)?;
     let shown = file.display().to_string();
     let text = if created {
         format!("wrote {shown}; copy it to every other node, and keep it secret")

@@ -30,13 +30,11 @@ use twinlog_daemon::Stores;
 use twinlog_problems::{Exit, Failure};
 
 pub use self::args::Args;
-use self::args::{Command, Global};
+use self::args::Command;
 pub(crate) use self::journal::show::save as save_journal;
 
-pub async fn dispatch(
-    Args { command, global }: Args,
-    stores: Arc<dyn Stores>,
-) -> Result<Exit, Failure> {
+pub async fn dispatch(args: Args, stores: Arc<dyn Stores>) -> Result<Exit, Failure> {
+    let Args { command, global } = args;
     match command {
         Command::Demo(args) => demo::run(&args, global.output()).await,
         Command::Init(args) => init::run(args, &global),

@@ -27,7 +27,10 @@ impl FromStr for Moment {
         let now = ZonedDateTime::now();
         let position = || {
             // With a leading zero it is a time of day.
-            let (epoch, sequence) = text.split_once(':').filter(|_| !text.starts_with('0'))?;
+            if text.starts_with('0') {
+                return None;
+            }
+            let (epoch, sequence) = text.split_once(':')?;
             let epoch = EpochNumber(epoch.parse().ok()?);
             let sequence = Sequence(sequence.parse().ok()?);
             Some(Self::Position(Position { epoch, sequence }))
@@ -41,15 +44,10 @@ impl FromStr for Moment {
             let age = humantime::parse_duration(text.trim_end_matches("ago").trim()).ok()?;
             now.timestamp().checked_sub(age).ok()
         };
-        let time = || {
-            text.parse()
-                .ok()
-                .or_else(local)
-                .or_else(age)
-                .map(Self::Time)
-        };
+        let time = || text.parse().ok().or_else(local).or_else(age);
         let sequence = text.parse().ok().map(Sequence).map(Self::Sequence);
-        sequence.or_else(position).or_else(time).ok_or(FORMS)
+        let place = sequence.or_else(position);
+        place.or_else(|| time().map(Self::Time)).ok_or(FORMS)
     }
 }
 

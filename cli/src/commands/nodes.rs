@@ -7,8 +7,8 @@ use twinlog_daemon::protocol::{Description, Job, Owners, Peers, Work};
 use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::{Cancel, Key};
 
+use crate::output::progress::Bar;
 use crate::output::warn;
-use crate::progress::Bar;
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Scope {
@@ -27,29 +27,19 @@ pub(super) struct Nodes<'a> {
     backups: Vec<&'a str>,
 }
 
-/// What the backups have answered.
+/// What the nodes have answered.
 pub(super) struct Answers<'a, T> {
     pub(super) items: Vec<(&'a str, T)>,
-    pub(super) failures: Vec<(&'a str, Failure)>,
+    pub(super) failures: Vec<Failure>,
+    pub(super) failed_nodes: Vec<&'a str>,
 }
 
 impl<'a> Nodes<'a> {
     pub(super) async fn find(local: &'a LocalNode, scope: &'a Scope) -> Result<Self, Failure> {
         let groups = local.config.choose_groups(scope.group.as_deref())?;
-        let primary = Client(local).status().await?.primary.as_str().to_owned();
-        let carries = |node: &&str| {
-            groups
-                .iter()
-                .any(|group| local.config.groups[*group].contains_key(*node))
-        };
-        let mut backups: Vec<_> = local
-            .config
-            .nodes
-            .keys()
-            .map(String::as_str)
-            .filter(|node| *node != primary)
-            .filter(carries)
-            .collect();
+        let primary = Client(local).status().await?.primary;
+        let mut backups = local.config.carriers(groups);
+        backups.retain(|node| *node != primary);
         if let Some(wanted) = scope.backup.as_deref() {
             if !backups.contains(&wanted) {
                 return Err(Failure::usage(format!(
@@ -70,10 +60,8 @@ impl<'a> Nodes<'a> {
     /// Those that carry the group.
     pub(super) fn backups_of(&self, group: &str) -> impl Iterator<Item = &'a str> {
         let carriers = self.local.config.groups.get(group);
-        self.backups
-            .iter()
-            .copied()
-            .filter(move |node| carriers.is_some_and(|carriers| carriers.contains_key(*node)))
+        let carries = move |node: &&str| carriers.is_some_and(|all| all.contains_key(*node));
+        self.backups.iter().copied().filter(carries)
     }
 
     async fn run<T: DeserializeOwned>(
@@ -97,66 +85,54 @@ impl<'a> Nodes<'a> {
         work: Work,
     ) -> Result<Vec<T>, Failure> {
         let mut items = Vec::new();
-        self.run(&self.primary, work, &mut items)
-            .await
-            .map(|()| items)
+        self.run(&self.primary, work, &mut items).await?;
+        Ok(items)
     }
 
-    /// One that fails does not keep the others from their work.
+    /// A node that fails does not keep the others from their work.
     pub(super) async fn ask_backups<T: DeserializeOwned>(&self, work: &Work) -> Answers<'a, T> {
-        self.ask_each(self.backups.clone(), work).await
+        self.ask_each(&self.backups, work).await
     }
 
     /// The primary too, unless one backup is asked for.
     pub(super) async fn ask_all<T: DeserializeOwned>(&self, work: &Work) -> Answers<'a, T> {
-        let primary = self
-            .local
-            .config
-            .nodes
-            .get_key_value(&self.primary)
-            .filter(|_| self.scope.backup.is_none());
-        self.ask_each(
-            primary
-                .map(|(name, _)| &**name)
-                .into_iter()
-                .chain(self.backups.clone())
-                .collect(),
-            work,
-        )
-        .await
+        let mut nodes = self.backups.clone();
+        if self.scope.backup.is_none()
+            && let Some((primary, _)) = self.local.config.nodes.get_key_value(&self.primary)
+        {
+            nodes.insert(0, primary);
+        }
+        self.ask_each(&nodes, work).await
     }
 
     async fn ask_each<T: DeserializeOwned>(
         &self,
-        nodes: Vec<&'a str>,
+        nodes: &[&'a str],
         work: &Work,
     ) -> Answers<'a, T> {
         let mut answers = Answers {
             items: Vec::new(),
             failures: Vec::new(),
+            failed_nodes: Vec::new(),
         };
-        for node in nodes {
+        for &node in nodes {
             let mut items = Vec::new();
-            answers.failures.extend(
-                self.run(node, work.clone(), &mut items)
-                    .await
-                    .err()
-                    .map(|failure| (node, failure)),
-            );
-            answers
-                .items
-                .extend(items.into_iter().map(|item| (node, item)));
+            if let Err(failure) = self.run(node, work.clone(), &mut items).await {
+                answers.failures.push(failure);
+                answers.failed_nodes.push(node);
+            }
+            let items = items.into_iter().map(|item| (node, item));
+            answers.items.extend(items);
         }
         answers
     }
 }
 
 pub(super) async fn describe_own(local: &LocalNode) -> Result<Description, Failure> {
-    // A job has no time limit, and this has.
+    // A job has no time limit, so a stuck daemon is found by `status`, which has one.
     Client(local).status().await?;
-    Client(local)
-        .request(&local.name, Work::Describe(Owners::default()), drop)
-        .await
+    let work = Work::Describe(Owners::default());
+    Client(local).request(&local.name, work, drop).await
 }
 
 /// Blocks. It dials the peer itself, since this node may have no daemon.
@@ -174,25 +150,20 @@ pub(super) fn describe_peer(
     peers.request(peer, Work::Describe(owners.clone()))
 }
 
-/// Tells the user of each failure. The first one decides the exit code.
-pub(super) fn report(failures: impl IntoIterator<Item = Failure>) -> (Option<Exit>, Vec<String>) {
-    let failures: Vec<_> = failures.into_iter().collect();
-    failures.iter().for_each(|failure| warn(&failure.message));
-    (
-        failures.first().map(|first| first.exit),
-        failures
-            .into_iter()
-            .map(|failure| failure.message)
-            .collect(),
-    )
+/// Tells the user of each failure. Returns the exit code of the first, and the messages of all.
+pub(super) fn report(failures: Vec<Failure>) -> (Option<Exit>, Vec<String>) {
+    let exit = failures.first().map(|first| first.exit);
+    let messages: Vec<_> = failures.into_iter().map(|each| each.message).collect();
+    messages.iter().for_each(|message| warn(message));
+    (exit, messages)
 }
 
 impl<T> Answers<'_, T> {
     /// Fails if there is nothing to show but failures.
     pub(super) fn require_any(mut self) -> Result<Self, Failure> {
         if self.items.is_empty() && !self.failures.is_empty() {
-            let (_, first) = self.failures.remove(0);
-            report(self.failures.into_iter().map(|(_, failure)| failure));
+            let first = self.failures.remove(0);
+            report(self.failures);
             return Err(first);
         }
         Ok(self)

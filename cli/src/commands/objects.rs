@@ -9,7 +9,7 @@ use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::{ObjectState, Pattern, StoreKind};
 
 use super::nodes::{Answers, Nodes, Scope};
-use crate::commands::Global;
+use crate::global::Global;
 use crate::output::{Output, local_time, table, warn};
 
 #[derive(clap::Args)]
@@ -54,51 +54,47 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         Ok(all) => all,
         Err(failure) if answers.items.is_empty() => return Err(failure),
         Err(failure) => {
-            warn(&format!(
-                "{}. Only what the backups have is listed",
-                failure.message
-            ));
+            let reason = failure.message;
+            warn(&format!("{reason}. Only what the backups have is listed"));
             as_backups_know(&answers)
         }
     };
-    for (_, failure) in &answers.failures {
+    for failure in &answers.failures {
         warn(&format!("{}. Its own states are left out", failure.message));
     }
-    let index = HashMap::from_iter(answers.items.iter().map(|(node, known)| {
-        (
-            (*node, known.group.as_deref(), known.store, known.id),
-            known,
-        )
-    }));
+    let mut index = HashMap::new();
+    for (node, known) in &answers.items {
+        let key = (*node, known.group.as_deref(), known.store, known.id);
+        index.insert(key, known);
+    }
     let objects: Vec<_> = all
         .into_iter()
         .map(|known| merge(known, &nodes, &index, &answers))
         .collect();
-    let text = if global.output() == Output::Text {
-        text(&objects)
-    } else {
-        String::new()
+    // There may be millions, so no table is made for JSON.
+    let text = match global.output() {
+        Output::Text => text(&objects),
+        Output::Json => String::new(),
     };
     global.output().conclude(Exit::Fine, &objects, &text)
 }
 
+/// The list of objects as the backups have it, for when the primary does not answer.
 fn as_backups_know(answers: &Answers<'_, Known>) -> Vec<Known> {
-    let named = answers
-        .items
-        .iter()
-        .filter(|(_, known)| known.name.is_some());
-    let mut all: Vec<_> = named
-        .map(|(_, known)| Known {
+    let mut all = Vec::new();
+    for (_, known) in answers.items.iter().filter(|(_, it)| it.name.is_some()) {
+        all.push(Known {
             state: ObjectState::Active,
             reason: None,
             ..known.clone()
-        })
-        .collect();
+        });
+    }
     all.sort_by(|a, b| (&a.name, &a.group).cmp(&(&b.name, &b.group)));
     all.dedup_by(|a, b| (&a.name, &a.group) == (&b.name, &b.group));
     all
 }
 
+/// Adds each backup's view of an object to the primary's.
 fn merge<'a>(
     known: Known,
     nodes: &Nodes<'a>,
@@ -109,20 +105,18 @@ fn merge<'a>(
     let mut reason = known.reason;
     let mut audits = Vec::new();
     let mut backups = Vec::new();
-    let carried_by = known
-        .group
-        .as_deref()
-        .filter(|_| known.state == ObjectState::Active);
-    for node in carried_by
-        .into_iter()
-        .flat_map(|group| nodes.backups_of(group))
-    {
-        let there = match index.get(&(node, carried_by, known.store, known.id)) {
+    let group = known.group.as_deref();
+    let carriers = match group {
+        Some(group) if known.state == ObjectState::Active => nodes.backups_of(group).collect(),
+        _ => Vec::new(),
+    };
+    for node in carriers {
+        let there = match index.get(&(node, group, known.store, known.id)) {
             Some(there) => {
                 audits.extend(there.last_audit);
                 Some((there.state, there.reason.clone()))
             }
-            None if answers.failures.iter().any(|(failed, _)| *failed == node) => None,
+            None if answers.failed_nodes.contains(&node) => None,
             None => Some((
                 ObjectState::Syncing,
                 Some(format!("it has yet to reach {node}")),
@@ -136,10 +130,11 @@ fn merge<'a>(
             (state, reason) = worse;
         }
     }
+    // An audit that found a difference outranks a later one that found none.
+    audits.sort_by_key(|&(time, differed)| (differed, time));
     let audited = audits
-        .into_iter()
-        .max_by_key(|&(time, differed)| (differed, time));
-    let audited = audited.map(|(time, differed)| (time.instant(), differed));
+        .pop()
+        .map(|(time, differed)| (time.instant(), differed));
     Object {
         object: known.name.unwrap_or_default(),
         last_audit: audited.map(|(time, _)| time.to_string()),
@@ -163,17 +158,10 @@ fn text(objects: &[Object<'_>]) -> String {
             None if object.backups.iter().any(|backup| backup.state.is_none()) => "?".into(),
             None => "never".into(),
         };
-        let group = object.group.clone().unwrap_or("-".into());
-        [
-            object.object.clone(),
-            group,
-            object.state.name().into(),
-            audit,
-            object.reason.clone().unwrap_or_default(),
-        ]
+        let group = object.group.as_deref().unwrap_or("-");
+        let reason = object.reason.as_deref().unwrap_or_default();
+        [&object.object, group, object.state.name(), &audit, reason].map(String::from)
     };
-    table(
-        ["OBJECT", "GROUP", "STATE", "LAST AUDIT", ""],
-        objects.iter().map(row),
-    )
+    let header = ["OBJECT", "GROUP", "STATE", "LAST AUDIT", ""];
+    table(header, objects.iter().map(row))
 }

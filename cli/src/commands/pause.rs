@@ -4,7 +4,7 @@ use serde_json::json;
 use twinlog_daemon::Client;
 use twinlog_problems::{Exit, Failure};
 
-use crate::commands::Global;
+use crate::global::Global;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -6,7 +6,7 @@ use twinlog_daemon::Stores;
 use twinlog_daemon::systemd::{self, Record};
 use twinlog_problems::{Exit, Failure};
 
-use crate::commands::Global;
+use crate::global::Global;
 use crate::offline::DATABASE_SYNTAX;
 use crate::output::Output;
 
@@ -30,25 +30,20 @@ pub(super) async fn run(
     let output = global.output();
     match said {
         // The unit asks at every restart.
-        None if matches!(output, Output::Text) => Ok(Exit::Fine),
+        None if output == Output::Text => Ok(Exit::Fine),
         said => output.conclude(Exit::Fine, &result, &said.unwrap_or_default()),
     }
 }
 
 async fn release_unit(unit: &str, stores: &dyn Stores) -> Result<Option<String>, Failure> {
     let record = Record::of(unit)?;
-    let Some(local) = record
-        .local_node(DATABASE_SYNTAX)?
-        .filter(|_| systemd::stays_down(unit, record.down_for()))
-    else {
-        return Ok(None);
+    let local = match record.local_node(DATABASE_SYNTAX)? {
+        Some(local) if systemd::stays_down(unit, record.down_for()) => local,
+        _ => return Ok(None),
     };
     let said = match release(local, stores).await {
         // Another daemon has the node.
-        Err(Failure {
-            exit: Exit::Refused,
-            ..
-        }) => None,
+        Err(failure) if failure.exit == Exit::Refused => None,
         other => Some(other?),
     };
     record.remove();

@@ -7,7 +7,7 @@ use twinlog_daemon::{StartOptions, Stores};
 use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::StoreKind;
 
-use crate::commands::Global;
+use crate::global::Global;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -41,8 +41,7 @@ pub(super) async fn run(
     twinlog_daemon::run(setup, options).await?;
     let result = json!({ "node": name, "stopped": true });
     // The terminal may be long gone, and the stop was clean all the same.
-    let _ = global
-        .output()
-        .print(&result, &format!("{name} has stopped"));
+    let text = format!("{name} has stopped");
+    let _ = global.output().print(&result, &text);
     Ok(Exit::Fine)
 }

@@ -1,13 +1,13 @@
 //! `twinlog saved`
 //!
-//! It reads the folders themselves, so it needs no daemon. One that runs notices the room by itself.
+//! It reads the folders themselves, so it needs no daemon. A daemon that runs notices the freed
+//! space by itself.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use bytesize::ByteSize;
 use serde::Serialize;
 use twinlog_config::LocalNode;
 use twinlog_problems::{Context, Exit, Failure, counted};
@@ -16,8 +16,8 @@ use twinlog_replicator::{
 };
 use walkdir::WalkDir;
 
-use crate::commands::Global;
-use crate::output::{Output, confirm, local_time, table};
+use crate::global::Global;
+use crate::output::{Output, confirm, local_time, size, table};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -128,10 +128,6 @@ fn files(folder: &SavedFolder) -> impl Iterator<Item = walkdir::DirEntry> {
         .filter(|entry| !entry.file_type().is_dir())
 }
 
-fn size(bytes: u64) -> String {
-    ByteSize(bytes).display().iec().to_string()
-}
-
 impl<'a> FolderLine<'a> {
     fn of(folder: &'a SavedFolder) -> Self {
         Self {
@@ -166,10 +162,8 @@ fn list_folders(
     let text = if lines.is_empty() {
         format!("nothing is saved on {}", local.name)
     } else {
-        table(
-            ["NAME", "TIME", "CAUSE", "GROUP", "FILES", "SIZE", "PATH"],
-            rows,
-        )
+        let header = ["NAME", "TIME", "CAUSE", "GROUP", "FILES", "SIZE", "PATH"];
+        table(header, rows)
     };
     output.conclude(Exit::Fine, &lines, &text)
 }
@@ -201,15 +195,10 @@ fn discard(
     output: Output,
 ) -> Result<Exit, Failure> {
     let lines: Vec<_> = folders.iter().map(FolderLine::of).collect();
-    let amount = format!(
-        "{} ({})",
-        counted(
-            lines.iter().map(|line| line.files).sum(),
-            "saved file",
-            "saved files"
-        ),
-        size(lines.iter().map(|line| line.bytes).sum())
-    );
+    let files = lines.iter().map(|line| line.files).sum();
+    let files = counted(files, "saved file", "saved files");
+    let bytes = size(lines.iter().map(|line| line.bytes).sum());
+    let amount = format!("{files} ({bytes})");
     if !is_confirmed {
         confirm(&format!(
             "this deletes {amount}, of which there may be no other copy"

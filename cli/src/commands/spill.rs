@@ -10,7 +10,7 @@ use twinlog_replicator::{ObjectState, Pattern};
 
 use super::moment::Moment;
 use super::nodes::{Answers, Nodes, Scope, report};
-use crate::commands::Global;
+use crate::global::Global;
 use crate::output::confirm;
 
 /// More than this many failures of single objects are only counted.
@@ -71,12 +71,12 @@ struct Object<'a> {
 }
 
 impl<'a> Object<'a> {
-    fn new((node, steered): &'a (&str, ObjectOutcome)) -> Self {
+    fn new((node, outcome): &'a (&str, ObjectOutcome)) -> Self {
         Self {
-            object: &steered.object,
-            group: &steered.group,
-            state: steered.state,
-            reason: steered.reason.as_deref(),
+            object: &outcome.object,
+            group: &outcome.group,
+            state: outcome.state,
+            reason: outcome.reason.as_deref(),
             node,
         }
     }
@@ -86,10 +86,8 @@ impl<'a> Object<'a> {
 fn by_state(objects: &[Object<'_>]) -> String {
     let mut names = BTreeMap::<_, Vec<_>>::new();
     for object in objects {
-        names
-            .entry((object.node, object.state))
-            .or_default()
-            .push(object.object.to_owned());
+        let list = names.entry((object.node, object.state)).or_default();
+        list.push(object.object.to_owned());
     }
     let line = |((node, state), names): ((_, ObjectState), _)| {
         format!("{} on {node}: {}", state.name(), first_few(names))
@@ -98,14 +96,8 @@ fn by_state(objects: &[Object<'_>]) -> String {
 }
 
 pub(super) async fn spill(args: &SpillArgs, global: &Global) -> Result<Exit, Failure> {
-    steer(
-        &args.target,
-        ObjectCommand::Spill {
-            discard: args.discard,
-        },
-        global,
-    )
-    .await
+    let discard = args.discard;
+    execute(&args.target, ObjectCommand::Spill { discard }, global).await
 }
 
 pub(super) async fn activate(args: &ActivateArgs, global: &Global) -> Result<Exit, Failure> {
@@ -116,34 +108,22 @@ pub(super) async fn activate(args: &ActivateArgs, global: &Global) -> Result<Exi
             "--from is {time}, which is in the future; give the time of what was restored"
         )));
     }
-    steer(
-        &args.target,
-        ObjectCommand::Activate {
-            from: args.from.map(Moment::skip),
-        },
-        global,
-    )
-    .await
+    let from = args.from.map(Moment::skip);
+    execute(&args.target, ObjectCommand::Activate { from }, global).await
 }
 
 pub(super) async fn resync(args: &ResyncArgs, global: &Global) -> Result<Exit, Failure> {
-    steer(
-        &args.target,
-        ObjectCommand::Resync { force: args.force },
-        global,
-    )
-    .await
+    let force = args.force;
+    execute(&args.target, ObjectCommand::Resync { force }, global).await
 }
 
 pub(super) async fn refresh(scope: &Scope, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
     let nodes = Nodes::find(&local, scope).await?;
-    let Answers { items, failures } = nodes.ask_backups(&Work::Refresh).await.require_any()?;
-    let (failed, errors) = report(failures.into_iter().map(|(_, failure)| failure));
-    let behind: Vec<_> = items.iter().map(Object::new).collect();
-    let is_held = behind
-        .iter()
-        .any(|object| object.state == ObjectState::Held);
+    let answers = nodes.ask_backups(&Work::Refresh).await.require_any()?;
+    let (failed, errors) = report(answers.failures);
+    let behind: Vec<_> = answers.items.iter().map(Object::new).collect();
+    let is_held = behind.iter().any(|each| each.state == ObjectState::Held);
     let exit = failed.unwrap_or(if is_held { Exit::Degraded } else { Exit::Fine });
     let text = match &behind[..] {
         [] => "the backups have taken up every change so far".into(),
@@ -156,76 +136,51 @@ pub(super) async fn refresh(scope: &Scope, global: &Global) -> Result<Exit, Fail
     global.output().conclude(exit, &result, &text)
 }
 
-async fn ask<'a>(
-    nodes: &Nodes<'a>,
-    pattern: &Pattern,
-    how: &ObjectCommand,
-    dry_run: bool,
-) -> Result<Answers<'a, ObjectOutcome>, Failure> {
-    let work = Work::Objects {
-        pattern: pattern.clone(),
-        how: how.clone(),
-        dry_run,
-    };
-    let answers = nodes.ask_backups(&work).await.require_any()?;
-    if answers.items.is_empty() {
-        Err(Failure::usage(format!(
-            "no replicated object matches {pattern}; `twinlog objects` lists them"
-        )))
-    } else {
-        Ok(answers)
-    }
-}
-
-async fn steer(target: &Target, how: ObjectCommand, global: &Global) -> Result<Exit, Failure> {
+async fn execute(target: &Target, how: ObjectCommand, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
-    let Target {
-        object: pattern,
-        dry_run,
-        ..
-    } = target;
+    let pattern = &target.object;
+    let dry_run = target.dry_run;
     let nodes = Nodes::find(&local, &target.scope).await?;
+    let ask = async |dry_run| {
+        let work = Work::Objects {
+            pattern: pattern.clone(),
+            how: how.clone(),
+            dry_run,
+        };
+        let answers: Answers<'_, ObjectOutcome> = nodes.ask_backups(&work).await.require_any()?;
+        if answers.items.is_empty() {
+            return Err(Failure::usage(format!(
+                "no replicated object matches {pattern}; `twinlog objects` lists them"
+            )));
+        }
+        Ok(answers)
+    };
     if matches!(how, ObjectCommand::Spill { discard: true }) && !dry_run && !target.yes {
-        let chosen = ask(&nodes, pattern, &how, true).await?.items;
-        let names = first_few(
-            chosen
-                .iter()
-                .map(|(node, steered)| format!("{} on {node}", steered.object)),
-        );
+        let chosen = ask(true).await?.items.into_iter();
+        let names = first_few(chosen.map(|(node, each)| format!("{} on {node}", each.object)));
         confirm(&format!(
             "--discard drops the unapplied changes of {names}, which then needs a resync"
         ))?;
     }
-    let Answers {
-        mut items,
-        failures,
-    } = ask(&nodes, pattern, &how, *dry_run).await?;
-    let of_objects = items
-        .iter_mut()
-        .filter_map(|(node, steered)| Some(steered.failure.take()?.because(node)));
-    let (exit, errors) = report(
-        failures
-            .into_iter()
-            .map(|(_, failure)| failure)
-            .chain(of_objects.take(MOST_FAILURES)),
-    );
-    let objects: Vec<_> = items.iter().map(Object::new).collect();
-    let mut lines = vec![by_state(&objects)];
-    let is_underway = objects
-        .iter()
-        .any(|object| object.state != ObjectState::Active);
-    lines.extend(match how {
-        _ if *dry_run => Some("Nothing was changed".into()),
+    let mut answers = ask(dry_run).await?;
+    let outcomes = answers.items.iter_mut();
+    let of_objects = outcomes.filter_map(|(node, each)| Some(each.failure.take()?.because(node)));
+    answers.failures.extend(of_objects.take(MOST_FAILURES));
+    let (failed, errors) = report(answers.failures);
+    let objects: Vec<_> = answers.items.iter().map(Object::new).collect();
+    let is_underway = objects.iter().any(|each| each.state != ObjectState::Active);
+    let next = match how {
+        _ if dry_run => "\nNothing was changed",
         ObjectCommand::Spill { .. } => {
-            Some("Changes are queued until `twinlog activate` or `twinlog resync`".into())
+            "\nChanges are queued until `twinlog activate` or `twinlog resync`"
         }
-        _ if exit.is_none() && is_underway => {
-            Some("It goes on when apply does; see `twinlog status`".into())
+        _ if failed.is_none() && is_underway => {
+            "\nIt goes on when apply does; see `twinlog status`"
         }
-        _ => None,
-    });
+        _ => "",
+    };
+    let text = by_state(&objects) + next;
     let result = json!({ "objects": objects, "dry_run": dry_run, "errors": errors });
-    global
-        .output()
-        .conclude(exit.unwrap_or(Exit::Fine), &result, &lines.join("\n"))
+    let exit = failed.unwrap_or(Exit::Fine);
+    global.output().conclude(exit, &result, &text)
 }

@@ -9,7 +9,7 @@ use twinlog_daemon::{Client, StandIn, Stores};
 use twinlog_journal::EpochNumber;
 use twinlog_problems::{Exit, Failure};
 
-use super::Global;
+use crate::global::Global;
 use crate::output::{Output, confirm};
 
 #[derive(clap::Args)]
@@ -45,20 +45,13 @@ pub(crate) struct FailoverArgs {
 
 pub(super) async fn switchover(args: &SwitchoverArgs, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
-    if let Some(to) = args
-        .to
-        .as_ref()
-        .filter(|to| !local.config.nodes.contains_key(*to))
+    let nodes: Vec<_> = local.config.nodes.keys().cloned().collect();
+    if let Some(to) = &args.to
+        && !nodes.contains(to)
     {
-        let nodes = local
-            .config
-            .nodes
-            .keys()
-            .cloned()
-            .collect::<Vec<_>>()
-            .join(", ");
         return Err(Failure::usage(format!(
-            "there is no node named {to:?}; give --to with one of: {nodes}"
+            "there is no node named {to:?}; give --to with one of: {}",
+            nodes.join(", ")
         )));
     }
     let status = Client(&local).status().await?;
@@ -67,51 +60,23 @@ pub(super) async fn switchover(args: &SwitchoverArgs, global: &Global) -> Result
         epoch: EpochNumber(status.epoch),
         dry_run,
     };
-    args.options
-        .run(global.output(), async |dry_run| {
-            send(
-                &local,
-                status.primary.as_str(),
-                request(dry_run),
-                global.output(),
-            )
-            .await
-        })
-        .await
+    run_on(&status.primary, request, &args.options, &local, global).await
 }
 
 pub(super) async fn failover(args: &FailoverArgs, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
-    let &FailoverArgs {
-        force,
-        accept_incomplete,
-        ..
-    } = args;
     let request = |dry_run| Request::Failover {
-        force,
-        accept_incomplete,
+        force: args.force,
+        accept_incomplete: args.accept_incomplete,
         dry_run,
     };
-    args.options
-        .run(global.output(), async |dry_run| {
-            send(&local, &local.name, request(dry_run), global.output()).await
-        })
-        .await
+    run_on(&local.name, request, &args.options, &local, global).await
 }
 
 pub(super) async fn demote(options: &Options, global: &Global) -> Result<Exit, Failure> {
     let local = global.local_node()?;
-    options
-        .run(global.output(), async |dry_run| {
-            send(
-                &local,
-                &local.name,
-                Request::Demote { dry_run },
-                global.output(),
-            )
-            .await
-        })
-        .await
+    let request = |dry_run| Request::Demote { dry_run };
+    run_on(&local.name, request, options, &local, global).await
 }
 
 pub(super) async fn rejoin(
@@ -121,18 +86,13 @@ pub(super) async fn rejoin(
 ) -> Result<Exit, Failure> {
     let local = global.local_node()?;
     let output = global.output();
+    let request = |dry_run| Request::Rejoin { dry_run };
     if Client(&local).is_running().await {
-        return options
-            .run(output, async |dry_run| {
-                send(&local, &local.name, Request::Rejoin { dry_run }, output).await
-            })
-            .await;
+        return run_on(&local.name, request, options, &local, global).await;
     }
     let stand_in = StandIn::open(global.setup(stores)?).await?;
     let rejoin = async |dry_run| {
-        let answer = stand_in.answer(Request::Rejoin { dry_run }, &mut |step| {
-            _ = output.narrate(step)
-        });
+        let answer = stand_in.answer(request(dry_run), &mut |step| _ = output.narrate(step));
         let mut outcome = outcome(answer?)?;
         if !dry_run {
             outcome.summary += ". Start its daemon now";
@@ -143,6 +103,19 @@ pub(super) async fn rejoin(
     stand_in.stop().and(exit)
 }
 
+/// Has the daemon of `node` carry out a switch. `request` is told whether it is a dry run.
+async fn run_on(
+    node: &str,
+    request: impl Fn(bool) -> Request,
+    options: &Options,
+    local: &LocalNode,
+    global: &Global,
+) -> Result<Exit, Failure> {
+    let output = global.output();
+    let ask = async |dry_run| send(local, node, request(dry_run), output).await;
+    options.run(output, ask).await
+}
+
 pub(super) async fn send(
     local: &LocalNode,
     node: &str,
@@ -150,11 +123,8 @@ pub(super) async fn send(
     output: Output,
 ) -> Result<Outcome, Failure> {
     let tell = |step: Progress| _ = output.narrate(&step.task);
-    outcome(
-        Client(local)
-            .request(node, Work::Switch(request), tell)
-            .await?,
-    )
+    let work = Work::Switch(request);
+    outcome(Client(local).request(node, work, tell).await?)
 }
 
 fn outcome(answer: Answer) -> Result<Outcome, Failure> {
@@ -176,37 +146,26 @@ impl Options {
         if self.dry_run || !self.yes {
             let plan = ask(true).await?;
             if self.dry_run {
-                let steps = String::from_iter(
-                    plan.steps
-                        .iter()
-                        .zip(1..)
-                        .map(|(step, number)| format!("\n{number}. {step}")),
-                );
-                let note = if plan.changed {
-                    ". Nothing was done; the steps would be:"
-                } else {
-                    ""
-                };
-                return output.conclude(
-                    Exit::Fine,
-                    &plan,
-                    &format!("{}{note}{steps}", plan.summary),
-                );
+                let mut text = plan.summary.clone();
+                if plan.changed {
+                    text += ". Nothing was done; the steps would be:";
+                }
+                for (step, number) in plan.steps.iter().zip(1..) {
+                    text += &format!("\n{number}. {step}");
+                }
+                return output.conclude(Exit::Fine, &plan, &text);
             } else if plan.changed {
                 confirm(&plan.summary)?;
             }
         }
         let outcome = ask(false).await?;
-        let incomplete = outcome.incomplete.iter().map(|one| {
-            format!(
+        let mut text = outcome.summary.clone();
+        for one in &outcome.incomplete {
+            text += &format!(
                 "\n  not whole: {} in group {}: {}",
                 one.object, one.group, one.reason
-            )
-        });
-        output.conclude(
-            Exit::Fine,
-            &outcome,
-            &format!("{}{}", outcome.summary, String::from_iter(incomplete)),
-        )
+            );
+        }
+        output.conclude(Exit::Fine, &outcome, &text)
     }
 }

@@ -8,8 +8,8 @@ use twinlog_config::parse_duration;
 use twinlog_daemon::Client;
 use twinlog_problems::{Exit, Failure};
 
-use crate::commands::Global;
 use crate::commands::status::text;
+use crate::global::Global;
 
 /// How long after the timeout the daemon may take to say what is in the way.
 const EXPLANATION: Duration = Duration::from_millis(500);
@@ -36,12 +36,10 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         let text = "every change so far is applied on every backup";
         return global.output().conclude(Exit::Fine, &result, text);
     }
-    let mut everywhere = local
+    let has_intervals = local
         .config
-        .groups
-        .values()
-        .flat_map(|nodes| nodes.values());
-    let has_intervals = everywhere.any(|group| group.apply_every.is_some());
+        .all_groups()
+        .any(|group| group.apply_every.is_some());
     let reason = match timeout(EXPLANATION, client.status()).await {
         Ok(Ok(status)) if status.exit() == Exit::Fine && has_intervals => {
             " nothing is wrong, but apply_every has a backup wait for its next round".into()
@@ -54,8 +52,6 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         Err(_) => format!(" the daemon of {} does not answer; see its log", local.name),
     };
     let limit = humantime::format_duration(args.timeout);
-    Err(Failure::new(
-        Exit::Degraded,
-        format!("timed out after {limit}:{reason}"),
-    ))
+    let message = format!("timed out after {limit}:{reason}");
+    Err(Failure::new(Exit::Degraded, message))
 }

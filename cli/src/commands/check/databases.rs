@@ -9,14 +9,11 @@ use crate::offline;
 
 pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
     for (installation, groups) in offline::databases(subject.local) {
+        let configs = || groups.iter().map(|(_, group)| group);
         let usage = Usage {
             is_primary: subject.is_primary,
-            streams: groups
-                .iter()
-                .any(|(_, group)| group.capture.journals_changes()),
-            is_synchronous: groups
-                .iter()
-                .any(|(_, group)| group.delivery != Delivery::Asynchronous),
+            streams: configs().any(|group| group.capture.journals_changes()),
+            is_synchronous: configs().any(|group| group.delivery != Delivery::Asynchronous),
         };
         for (requirement, outcome) in installation.test(usage) {
             let (check, is_for_primaries) = match requirement {
@@ -26,25 +23,23 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
                 Requirement::Programs => ("pg_dump", false),
                 Requirement::Neighbours => ("neighbours", false),
             };
-            match outcome {
-                Ok(found) => report.add(check, Grade::Ok, found),
+            let verdict = match outcome {
+                Ok(found) => Grade::Ok.with(found),
                 Err(error) if requirement == Requirement::Neighbours => {
-                    report.add(check, Grade::Warning, error.to_string())
+                    Grade::Warning.with(error.to_string())
                 }
-                Err(error) if is_for_primaries && subject.is_primary == Some(false) => {
-                    report.add(
-                        check,
-                        Grade::Degraded,
-                        format!("this backup could not take over: {}", with_fix(&error)),
-                    );
+                Err(error) if is_for_primaries && subject.is_backup() => {
+                    let reason = with_fix(&error);
+                    Grade::Degraded.with(format!("this backup could not take over: {reason}"))
                 }
-                Err(error) => report.add(check, Grade::Fault, with_fix(&error)),
-            }
+                Err(error) => Grade::Fault.with(with_fix(&error)),
+            };
+            report.add(check, verdict);
         }
     }
 }
 
-/// twinlog's own findings come with theirs.
+/// Adds the fix to an error from the server or a program. The store's own errors name theirs.
 fn with_fix(error: &Error) -> String {
     let fix = match error {
         Error::Unreachable { .. } => "; start the server, or correct `postgres`",

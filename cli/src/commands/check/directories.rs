@@ -11,7 +11,7 @@ use twinlog_replicator::printable_path;
 use walkdir::WalkDir;
 
 use super::Subject;
-use super::report::{Grade, Report};
+use super::report::{Grade, Report, Verdict};
 use crate::offline;
 
 /// Of each directory. A tree has few owners, and a check must not take minutes.
@@ -24,18 +24,14 @@ const UNFIT_FILE_SYSTEMS: [&str; 9] = [
 pub(super) fn check(subject: &Subject<'_>, report: &mut Report) -> Owners {
     let mut owners = Owners::default();
     for (path, _) in offline::directories(subject.local) {
-        let (grade, message) =
-            examine(subject, path, &mut owners).unwrap_or_else(|fault| (Grade::Fault, fault));
-        report.add("directory", grade, message);
+        let verdict = examine(subject, path, &mut owners);
+        let verdict = verdict.unwrap_or_else(|fault| Grade::Fault.with(fault));
+        report.add("directory", verdict);
     }
     owners
 }
 
-fn examine(
-    subject: &Subject<'_>,
-    path: &Path,
-    owners: &mut Owners,
-) -> Result<(Grade, String), String> {
+fn examine(subject: &Subject<'_>, path: &Path, owners: &mut Owners) -> Result<Verdict, String> {
     let shown = path.display();
     let placement = Placement::of(path).map_err(|error| error.to_string())?;
     // Any call on it would fail, or wait for the next daemon.
@@ -46,7 +42,7 @@ fn examine(
         ));
     }
     require_outside(path, &subject.local.own_files()).map_err(|error| error.to_string())?;
-    let is_backup = subject.is_primary == Some(false);
+    let is_backup = subject.is_backup();
     let listing = match fs::read_dir(path) {
         Ok(listing) => Some(listing),
         Err(cause) if cause.kind() == ErrorKind::NotFound && is_backup => None,
@@ -56,12 +52,12 @@ fn examine(
             ));
         }
     };
-    let mut names = listing
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name());
-    if let Some(name) = names.find(|name| subject.is_new && is_backup && name != "lost+found") {
+    let entries = listing.into_iter().flatten().flatten();
+    let mut names = entries.map(|entry| entry.file_name());
+    if subject.is_new
+        && is_backup
+        && let Some(name) = names.find(|name| name != "lost+found")
+    {
         return Err(format!(
             "{shown} holds {}, and a new backup starts empty; correct `path`, move everything \
              away, or run `twinlog rejoin` to adopt it",
@@ -82,20 +78,12 @@ fn examine(
         owners.groups.insert(found.gid());
     }
     let found = format!("{shown} is on {}", placement.file_system);
-    Ok(
-        if UNFIT_FILE_SYSTEMS
-            .iter()
-            .any(|unfit| placement.file_system.starts_with(unfit))
-        {
-            (
-                Grade::Warning,
-                format!(
-                    "{found}, where changes or inodes may escape twinlog; use a local disk, such \
+    let is_on = |unfit| placement.file_system.starts_with(unfit);
+    if UNFIT_FILE_SYSTEMS.into_iter().any(is_on) {
+        return Ok(Grade::Warning.with(format!(
+            "{found}, where changes or inodes may escape twinlog; use a local disk, such \
                  as one with ext4"
-                ),
-            )
-        } else {
-            (Grade::Ok, found)
-        },
-    )
+        )));
+    }
+    Ok(Grade::Ok.with(found))
 }

@@ -6,12 +6,12 @@ use twinlog_journal::ReadMethod;
 
 use super::Subject;
 use super::programs::can_run;
-use super::report::{Grade, Report};
+use super::report::{Grade, Report, Verdict};
 use crate::offline;
 
-/// It brought the call that makes a backup's mount read-only.
+/// The release that added the call that makes a backup's mount read-only.
 const OLDEST: (u32, u32) = (5, 12);
-/// It can send a new daemon the requests that the last one left unanswered.
+/// From this release on, the kernel can send a new daemon the requests that the last one left unanswered.
 const RESENDS: (u32, u32) = (6, 9);
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 
@@ -22,91 +22,78 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
         .any(|(_, groups)| groups[0].1.capture.journals_changes());
     if is_journaled {
         let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-        let (grade, message) = judge_release(release.trim());
-        report.add("kernel", grade, message);
+        report.add("kernel", judge_release(release.trim()));
         // A backup needs it only once it takes over.
-        let lack = if subject.is_primary == Some(false) {
+        let lack = if subject.is_backup() {
             Grade::Degraded
         } else {
             Grade::Fault
         };
-        let (grade, message) = mounts(lack);
-        report.add("fuse", grade, message);
-        let (grade, message) = syncfs();
-        report.add("syncfs", grade, message);
+        report.add("fuse", mounts(lack));
+        report.add("syncfs", syncfs());
         if is_selinux_enforcing() {
             report.add(
                 "selinux",
-                Grade::Warning,
-                "SELinux is enforcing, and files have the type fusefs_t on twinlog's mount instead \
+                Grade::Warning.with("SELinux is enforcing, and files have the type fusefs_t on twinlog's mount instead \
                  of their own labels, so a confined application is denied them; allow it that type \
-                 (for httpd, `setsebool -P httpd_use_fusefs on`), or write `capture = \"snapshot\"`",
-            );
+                 (for httpd, `setsebool -P httpd_use_fusefs on`), or write `capture = \"snapshot\"`"));
         }
     }
-    match ReadMethod::detect() {
-        ReadMethod::IoUring => report.add("io_uring", Grade::Ok, "it reads the journals"),
-        ReadMethod::Pread => report.add(
-            "io_uring",
-            Grade::Warning,
+    let verdict = match ReadMethod::detect() {
+        ReadMethod::IoUring => Grade::Ok.with("it reads the journals"),
+        ReadMethod::Pread => Grade::Warning.with(
             "it is forbidden here, so pread reads the journals; to allow it, see \
              `sysctl kernel.io_uring_disabled` and any seccomp filter",
         ),
-    }
+    };
+    report.add("io_uring", verdict);
 }
 
-fn judge_release(release: &str) -> (Grade, String) {
+fn judge_release(release: &str) -> Verdict {
     let mut numbers = release
         .split(|c: char| !c.is_ascii_digit())
         .map(|number| number.parse().unwrap_or(0));
     let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
-    let (grade, verdict) = if version < OLDEST {
-        (
-            Grade::Fault,
-            "is too old for a directory; install 5.12 or later",
-        )
+    if version < OLDEST {
+        Grade::Fault.with(format!(
+            "Linux {release} is too old for a directory; install 5.12 or later"
+        ))
     } else if version < RESENDS {
-        (
-            Grade::Warning,
-            "fails the application's file calls when the daemon restarts; install 6.9 or later to \
-             have them wait",
-        )
+        Grade::Warning.with(format!(
+            "Linux {release} fails the application's file calls when the daemon restarts; install \
+             6.9 or later to have them wait"
+        ))
     } else {
-        (Grade::Ok, "lets the mount outlive the daemon")
-    };
-    (grade, format!("Linux {release} {verdict}"))
+        Grade::Ok.with(format!("Linux {release} lets the mount outlive the daemon"))
+    }
 }
 
-fn mounts(lack: Grade) -> (Grade, String) {
+fn mounts(lack: Grade) -> Verdict {
     if let Err(cause) = File::options().read(true).write(true).open("/dev/fuse") {
         let fix = "run twinlog as root after `modprobe fuse`, give a container that device, or \
                    write `capture = \"snapshot\"`";
-        return (lack, format!("cannot open /dev/fuse: {cause}; {fix}"));
+        return lack.with(format!("cannot open /dev/fuse: {cause}; {fix}"));
     }
     let has_helper = can_run("fusermount3".as_ref()) || can_run("fusermount".as_ref());
-    let (grade, message) = match (may_mount(), has_helper) {
-        (true, _) => (Grade::Ok, "/dev/fuse opens, and this user may mount"),
-        (false, true) => (
-            Grade::Warning,
+    match (may_mount(), has_helper) {
+        (true, _) => Grade::Ok.with("/dev/fuse opens, and this user may mount"),
+        (false, true) => Grade::Warning.with(
             "this user mounts through fusermount, so only its own files are served, and a backup \
              stays writable; run twinlog as root",
         ),
-        (false, false) => (
-            lack,
+        (false, false) => lack.with(
             "this user may not mount; run twinlog as root with CAP_SYS_ADMIN, or `apt install \
              fuse3`",
         ),
-    };
-    (grade, message.into())
+    }
 }
 
 /// A user who may not mount cannot ask the kernel, and that user's daemon would be refused anyway.
-fn syncfs() -> (Grade, &'static str) {
+fn syncfs() -> Verdict {
     if twinlog_files::passes_syncfs_on().unwrap_or(false) {
-        return (Grade::Ok, "the kernel passes it on to twinlog's mount");
+        return Grade::Ok.with("the kernel passes it on to twinlog's mount");
     }
-    (
-        Grade::Warning,
+    Grade::Warning.with(
         "the kernel does not pass it on to twinlog's mount, so `sync -f` there succeeds before \
          the data is durable; if the application relies on it, have it use `fsync` or plain \
          `sync`, or write `capture = \"snapshot\"`",
@@ -138,7 +125,7 @@ mod tests {
             ("6.9-rc1", Grade::Ok),
             ("6.12.43+deb13", Grade::Ok),
         ] {
-            assert!(judge_release(release).0 == grade, "{release}");
+            assert!(judge_release(release).result == grade, "{release}");
         }
     }
 }

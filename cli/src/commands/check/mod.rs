@@ -13,7 +13,7 @@ use twinlog_config::LocalNode;
 use twinlog_problems::{Exit, Failure};
 
 use self::report::Report;
-use crate::commands::Global;
+use crate::global::Global;
 
 /// The node, as far as the checks of its stores and peers depend on it.
 struct Subject<'a> {
@@ -23,6 +23,12 @@ struct Subject<'a> {
     is_new: bool,
     /// `None` if that cannot be told, or is changing.
     is_primary: Option<bool>,
+}
+
+impl Subject<'_> {
+    fn is_backup(&self) -> bool {
+        self.is_primary == Some(false)
+    }
 }
 
 pub(super) async fn run(global: &Global) -> Result<Exit, Failure> {

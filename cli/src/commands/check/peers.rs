@@ -1,6 +1,5 @@
 //! The other nodes: whether they answer to this key, and agree with this one.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
@@ -11,7 +10,7 @@ use twinlog_problems::first_few;
 use twinlog_replicator::Key;
 
 use super::Subject;
-use super::report::{Grade, Report};
+use super::report::{Grade, Report, Verdict};
 use crate::commands::nodes::describe_peer;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -22,27 +21,30 @@ pub(super) fn check(subject: &Subject<'_>, key: &Key, owners: &Owners, report: &
     let local = subject.local;
     for peer in local.partners() {
         let address = &local.config.nodes[peer].address;
-        if let Err(cause) = knock(address) {
-            let (grade, message) = absence(subject, peer, address, &cause);
-            report.add("peer", grade, message);
+        if let Err(cause) = connect(address) {
+            report.add("peer", absence(subject, peer, address, &cause));
             continue;
         }
         let asked = Timestamp::now();
         match describe_peer(local, key, peer, owners) {
             Ok(theirs) => {
                 let skew = skew(asked, theirs.time, Timestamp::now());
-                let (grade, message) = agreement(subject, peer, &theirs);
-                report.add("peer", grade, message);
-                clock(peer, skew, report);
-                compare_owners(peer, owners, &theirs, report);
+                report.add("peer", agreement(subject, peer, &theirs));
+                report.add("clock", clock(peer, skew));
+                if !owners.users.is_empty() {
+                    report.add("owners", compare_owners(peer, owners, &theirs));
+                }
             }
-            Err(failure) => report.add("peer", Grade::Unreachable, failure.because(peer).message),
+            Err(failure) => report.add(
+                "peer",
+                Grade::Unreachable.with(failure.because(peer).message),
+            ),
         }
     }
 }
 
 /// Tells a machine with no daemon from one that cannot be reached.
-fn knock(address: &str) -> io::Result<()> {
+fn connect(address: &str) -> io::Result<()> {
     let mut outcome = Err(ErrorKind::NotFound.into());
     for socket in address.to_socket_addrs()? {
         outcome = outcome.or_else(|_| TcpStream::connect_timeout(&socket, TIMEOUT).map(drop));
@@ -50,50 +52,36 @@ fn knock(address: &str) -> io::Result<()> {
     outcome
 }
 
-fn absence(subject: &Subject<'_>, peer: &str, address: &str, cause: &io::Error) -> (Grade, String) {
+fn absence(subject: &Subject<'_>, peer: &str, address: &str, cause: &io::Error) -> Verdict {
     let again = "run this again once it is, to compare keys, settings, clocks and owners";
     match cause.kind() {
-        ErrorKind::ConnectionRefused if subject.is_new => (
-            Grade::Warning,
-            format!("the daemon of {peer} is not started yet at {address}; {again}"),
-        ),
-        ErrorKind::ConnectionRefused => (
-            Grade::Unreachable,
-            format!(
-                "the daemon of {peer} is not running at {address}; start it there, as with \
+        ErrorKind::ConnectionRefused if subject.is_new => Grade::Warning.with(format!(
+            "the daemon of {peer} is not started yet at {address}; {again}"
+        )),
+        ErrorKind::ConnectionRefused => Grade::Unreachable.with(format!(
+            "the daemon of {peer} is not running at {address}; start it there, as with \
                  `systemctl start twinlog`"
-            ),
-        ),
-        _ => (
-            Grade::Unreachable,
-            format!(
-                "{peer} cannot be reached at {address}: {cause}; check that address, and open its \
+        )),
+        _ => Grade::Unreachable.with(format!(
+            "{peer} cannot be reached at {address}: {cause}; check that address, and open its \
                  port in any firewall"
-            ),
-        ),
+        )),
     }
 }
 
-fn agreement(subject: &Subject<'_>, peer: &str, theirs: &Description) -> (Grade, String) {
+fn agreement(subject: &Subject<'_>, peer: &str, theirs: &Description) -> Verdict {
     if theirs.config_digest != subject.local.config.digest {
         let fix = "copy one file to all nodes, and restart them";
-        (
-            Grade::Degraded,
-            format!("{peer} runs with another configuration; {fix}"),
-        )
+        Grade::Degraded.with(format!("{peer} runs with another configuration; {fix}"))
     } else if theirs.version != env!("CARGO_PKG_VERSION") {
-        (
-            Grade::Warning,
-            format!(
-                "{peer} runs release {}; upgrade the older node",
-                theirs.version
-            ),
-        )
+        Grade::Warning.with(format!(
+            "{peer} runs release {}; upgrade the older node",
+            theirs.version
+        ))
     } else {
-        (
-            Grade::Ok,
-            format!("{peer} answers, with the same key and configuration"),
-        )
+        Grade::Ok.with(format!(
+            "{peer} answers, with the same key and configuration"
+        ))
     }
 }
 
@@ -102,58 +90,39 @@ fn skew(asked: Timestamp, theirs: Timestamp, answered: Timestamp) -> Duration {
     asked.since(theirs).max(theirs.since(answered))
 }
 
-fn clock(peer: &str, skew: Duration, report: &mut Report) {
+fn clock(peer: &str, skew: Duration) -> Verdict {
     if skew > CLOCK_TOLERANCE {
-        report.add(
-            "clock",
-            Grade::Degraded,
-            format!(
-                "that of {peer} differs by {} s; run `timedatectl set-ntp true` on both",
-                skew.as_secs()
-            ),
-        )
+        Grade::Degraded.with(format!(
+            "that of {peer} differs by {} s; run `timedatectl set-ntp true` on both",
+            skew.as_secs()
+        ))
     } else {
-        report.add("clock", Grade::Ok, format!("that of {peer} agrees"))
+        Grade::Ok.with(format!("that of {peer} agrees"))
     }
 }
 
-fn compare_owners(peer: &str, owners: &Owners, theirs: &Description, report: &mut Report) {
-    if owners.users.is_empty() {
-        return;
-    }
+fn compare_owners(peer: &str, owners: &Owners, theirs: &Description) -> Verdict {
     let ours = owners.names();
-    let differing = |kind: &str, ours: &BTreeMap<u32, String>, theirs: &BTreeMap<u32, String>| {
-        let differs = ours
-            .iter()
-            .filter(|(id, name)| theirs.get(id) != Some(name));
-        differs
-            .map(|(id, name)| {
+    let mut found = Vec::new();
+    for (kind, ours, theirs) in [
+        ("user", &ours.users, &theirs.names.users),
+        ("group", &ours.groups, &theirs.names.groups),
+    ] {
+        for (id, name) in ours {
+            if theirs.get(id) != Some(name) {
                 let there = theirs.get(id).map_or("unknown", String::as_str);
-                format!("{kind} {id} is {name} here and {there} on {peer}")
-            })
-            .collect::<Vec<_>>()
-    };
-    let found = [
-        differing("user", &ours.users, &theirs.names.users),
-        differing("group", &ours.groups, &theirs.names.groups),
-    ]
-    .concat();
+                found.push(format!("{kind} {id} is {name} here and {there} on {peer}"));
+            }
+        }
+    }
     if found.is_empty() {
-        report.add(
-            "owners",
-            Grade::Ok,
-            format!("the files' owners have the same names on {peer}"),
-        )
+        Grade::Ok.with(format!("the files' owners have the same names on {peer}"))
     } else {
-        report.add(
-            "owners",
-            Grade::Degraded,
-            format!(
-                "{}. Owners travel as numbers, so make them agree with `usermod -u` and `groupmod \
+        Grade::Degraded.with(format!(
+            "{}. Owners travel as numbers, so make them agree with `usermod -u` and `groupmod \
              -g`, or add what is missing",
-                first_few(found)
-            ),
-        )
+            first_few(found)
+        ))
     }
 }
 

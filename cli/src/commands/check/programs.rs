@@ -4,9 +4,9 @@ use std::path::Path;
 
 use nix::unistd::{AccessFlags, eaccess};
 use twinlog_config::Config;
+use twinlog_config::key_file::is_open_to_all;
 
 use super::report::{Grade, Report};
-use crate::key_file::is_open_to_all;
 
 pub(super) fn check(config: &Config, report: &mut Report) {
     let hooks = &config.hooks;
@@ -19,42 +19,34 @@ pub(super) fn check(config: &Config, report: &mut Report) {
     ] {
         let Some(program) = program else { continue };
         let named = format!("{role}, {},", program.path.display());
-        if can_run(&program.path) {
-            report.add(check, Grade::Ok, format!("{named} can be run"))
+        let verdict = if can_run(&program.path) {
+            Grade::Ok.with(format!("{named} can be run"))
         } else {
-            report.add(
-                check,
-                Grade::Degraded,
-                format!(
-                    "{named} cannot be run; install it, make it executable, or correct its path"
-                ),
-            )
-        }
-    }
-    let login = alerts
-        .email
-        .as_ref()
-        .and_then(|email| email.smtp.as_ref()?.login.as_ref());
-    if let Some(file) = login.map(|login| &login.password_file) {
-        let shown = file.display();
-        let (grade, message) = match eaccess(file, AccessFlags::R_OK) {
-            Err(cause) => (
-                Grade::Degraded,
-                format!(
-                    "cannot read {shown}: {}; correct password_file",
-                    cause.desc()
-                ),
-            ),
-            Ok(()) if is_open_to_all(file) => (
-                Grade::Fault,
-                format!("every user can read the mail password; run `chmod 600 {shown}`"),
-            ),
-            Ok(()) => (
-                Grade::Ok,
-                "the mail password can be read; `twinlog alerts test` tries it".into(),
-            ),
+            Grade::Degraded.with(format!(
+                "{named} cannot be run; install it, make it executable, or correct its path"
+            ))
         };
-        report.add("alerts", grade, message);
+        report.add(check, verdict);
+    }
+    if let Some(email) = &alerts.email
+        && let Some(smtp) = &email.smtp
+        && let Some(login) = &smtp.login
+    {
+        let file = &login.password_file;
+        let shown = file.display();
+        let verdict = match eaccess(file, AccessFlags::R_OK) {
+            Err(cause) => Grade::Degraded.with(format!(
+                "cannot read {shown}: {}; correct password_file",
+                cause.desc()
+            )),
+            Ok(()) if is_open_to_all(file) => Grade::Fault.with(format!(
+                "every user can read the mail password; run `chmod 600 {shown}`"
+            )),
+            Ok(()) => {
+                Grade::Ok.with("the mail password can be read; `twinlog alerts test` tries it")
+            }
+        };
+        report.add("alerts", verdict);
     }
 }
 

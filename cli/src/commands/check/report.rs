@@ -5,7 +5,7 @@ use serde_json::json;
 use twinlog_problems::{Exit, Failure, counted};
 
 use crate::output::Output;
-use crate::page::{BAD, DOUBTFUL, GOOD, Page, Span};
+use crate::output::page::{BAD, DOUBTFUL, GOOD, Page, Span};
 
 const RESULT_COLUMNS: usize = 9;
 const CHECK_COLUMNS: usize = 11;
@@ -27,24 +27,34 @@ pub(super) enum Grade {
 }
 
 #[derive(Serialize)]
-struct Finding {
-    check: &'static str,
-    result: Grade,
+pub(super) struct Verdict {
+    pub(super) result: Grade,
     /// Unless it is ok, this ends with the fix.
     message: String,
+}
+
+impl Grade {
+    pub(super) fn with(self, message: impl Into<String>) -> Verdict {
+        Verdict {
+            result: self,
+            message: message.into(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    #[serde(flatten)]
+    verdict: Verdict,
 }
 
 #[derive(Default)]
 pub(super) struct Report(Vec<Finding>);
 
 impl Report {
-    pub(super) fn add(&mut self, check: &'static str, result: Grade, message: impl Into<String>) {
-        let message = message.into();
-        self.0.push(Finding {
-            check,
-            result,
-            message,
-        });
+    pub(super) fn add(&mut self, check: &'static str, verdict: Verdict) {
+        self.0.push(Finding { check, verdict });
     }
 
     /// Adds a fault for a failure.
@@ -54,12 +64,12 @@ impl Report {
         outcome: Result<T, Failure>,
     ) -> Option<T> {
         outcome
-            .map_err(|failure| self.add(check, Grade::Fault, failure.message))
+            .map_err(|failure| self.add(check, Grade::Fault.with(failure.message)))
             .ok()
     }
 
     pub(super) fn present(&self, node: &str, output: Output) -> Result<Exit, Failure> {
-        let worst = self.0.iter().map(|finding| finding.result).max();
+        let worst = self.grades().max();
         let exit = match worst {
             None | Some(Grade::Ok | Grade::Warning) => Exit::Fine,
             Some(Grade::Degraded) => Exit::Degraded,
@@ -70,43 +80,35 @@ impl Report {
         output.present(exit, &result, &self.page(node))
     }
 
+    fn grades(&self) -> impl Iterator<Item = Grade> {
+        self.0.iter().map(|finding| finding.verdict.result)
+    }
+
     fn page(&self, node: &str) -> Page {
-        let count = |fits: fn(Grade) -> bool| {
-            self.0.iter().filter(|finding| fits(finding.result)).count() as u64
-        };
-        let faults = count(|grade| grade > Grade::Warning);
-        let warnings = count(|grade| grade == Grade::Warning);
-        let (verdict, mut tally) = match faults {
+        let faults = self.grades().filter(|&it| it > Grade::Warning).count() as u64;
+        let warnings = self.grades().filter(|&it| it == Grade::Warning).count() as u64;
+        let (headline, mut counts) = match faults {
             0 => (Span::new(GOOD, "ok:"), format!("{node} has no fault")),
             _ => (
                 Span::new(BAD, "not ready:"),
                 format!("{node} has {}", counted(faults, "fault", "faults")),
             ),
         };
-        tally.extend(
-            (warnings > 0).then(|| format!(", and {}", counted(warnings, "warning", "warnings"))),
-        );
+        if warnings > 0 {
+            counts += &format!(", and {}", counted(warnings, "warning", "warnings"));
+        }
         let mut page = Page::default();
-        page.paragraph(0, &[verdict, Span::plain(tally)]);
+        page.paragraph(0, &[headline, Span::plain(counts)]);
         page.gap();
-        for Finding {
-            check,
-            result,
-            message,
-        } in &self.0
-        {
-            let result = match result {
+        for Finding { check, verdict } in &self.0 {
+            let result = match verdict.result {
                 Grade::Ok => Span::new(GOOD, "ok"),
                 Grade::Warning => Span::new(DOUBTFUL, "warning"),
                 _ => Span::new(BAD, "fault"),
             };
-            page.item(
-                &[
-                    (result, RESULT_COLUMNS),
-                    (Span::plain(check), CHECK_COLUMNS),
-                ],
-                &[Span::plain(message)],
-            );
+            let check = Span::plain(check);
+            let labels = [(result, RESULT_COLUMNS), (check, CHECK_COLUMNS)];
+            page.item(&labels, &verdict.message);
         }
         page
     }

@@ -36,14 +36,12 @@ struct Facts {
 
 /// A difference is a failure.
 pub(super) fn compare(primary: &Path, backup: &Path) -> Result<Compared, Failure> {
-    let ours = survey(primary)?;
-    let theirs = survey(backup)?;
+    let ours = scan(primary)?;
+    let theirs = scan(backup)?;
     let mut names = ours.keys().chain(theirs.keys());
     if let Some(name) = names.find(|name| ours.get(*name) != theirs.get(*name)) {
-        return Err(Failure::failed(format!(
-            "the trees differ at {}",
-            ObjectName::File(name.clone())
-        )));
+        let name = ObjectName::File(name.clone());
+        return Err(Failure::failed(format!("the trees differ at {name}")));
     }
     let sizes = ours.values().filter_map(|facts| Some(facts.content?.0));
     Ok(Compared {
@@ -54,7 +52,7 @@ pub(super) fn compare(primary: &Path, backup: &Path) -> Result<Compared, Failure
     })
 }
 
-fn survey(top: &Path) -> Result<BTreeMap<PathBuf, Facts>, Failure> {
+fn scan(top: &Path) -> Result<BTreeMap<PathBuf, Facts>, Failure> {
     let mut all = BTreeMap::new();
     let mut first_names = HashMap::new();
     for entry in WalkDir::new(top).sort_by_file_name() {
@@ -69,12 +67,17 @@ fn survey(top: &Path) -> Result<BTreeMap<PathBuf, Facts>, Failure> {
 
 fn facts(path: &Path, first_name: impl FnOnce(u64) -> PathBuf) -> io::Result<Facts> {
     let found = fs::symlink_metadata(path)?;
-    let hash = || {
-        Ok(blake3::Hasher::new()
-            .update_reader(File::open(path)?)?
-            .finalize())
+    let mut content = None;
+    if found.is_file() {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(File::open(path)?)?;
+        content = Some((found.len(), hasher.finalize()));
+    }
+    let target = if found.is_symlink() {
+        Some(fs::read_link(path)?)
+    } else {
+        None
     };
-    let content: Option<io::Result<_>> = found.is_file().then(hash);
     let names = xattr::list(path).into_iter().flatten();
     // A FUSE mount has one label for all its files.
     let names = names.filter(|name| name != "security.selinux");
@@ -86,11 +89,8 @@ fn facts(path: &Path, first_name: impl FnOnce(u64) -> PathBuf) -> io::Result<Fac
         device: found.rdev(),
         xattrs: xattrs.collect::<io::Result<_>>()?,
         same_as: first_name(found.ino()),
-        target: found
-            .is_symlink()
-            .then(|| fs::read_link(path))
-            .transpose()?,
-        content: content.transpose()?.map(|hash| (found.len(), hash)),
+        target,
+        content,
     })
 }
 

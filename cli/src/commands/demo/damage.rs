@@ -12,10 +12,13 @@ use super::servers::Servers;
 use crate::commands::audit::{Args, audit};
 use crate::output::Output;
 
-/// A backup's directory, opened before its daemon made it read-only.
-pub(super) struct Beneath(File);
+const DAMAGE: &str = "SET twinlog.unfenced = on; SET transaction_read_only = off; \
+                      UPDATE orders SET paid = false WHERE id = 7";
 
-impl Beneath {
+/// A backup's directory, opened before its daemon made it read-only.
+pub(super) struct WritableTree(File);
+
+impl WritableTree {
     pub(super) fn open(tree: &Path) -> Result<Self, Failure> {
         File::open(tree).map(Self).context("open", tree)
     }
@@ -23,9 +26,8 @@ impl Beneath {
     /// Keeps the size and the modification time, as a failing disk would.
     fn change_one_byte(&self, file: &str) -> Result<(), Failure> {
         let change = || {
-            let file = File::options()
-                .write(true)
-                .open(format!("/proc/self/fd/{}/{file}", self.0.as_raw_fd()))?;
+            let path = format!("/proc/self/fd/{}/{file}", self.0.as_raw_fd());
+            let file = File::options().write(true).open(path)?;
             let modified = file.metadata()?.modified()?;
             file.write_all_at(b"9", 0)?;
             file.set_modified(modified)
@@ -36,35 +38,29 @@ impl Beneath {
 
 pub(super) async fn show(
     pair: &Pair,
-    beneath: &Beneath,
+    tree: &WritableTree,
     file: &str,
     servers: Option<&Servers>,
     output: Output,
 ) -> Result<(), Failure> {
     let mut damaged = vec![format!("file:{file}")];
-    beneath.change_one_byte(file)?;
-    output.narrate(&format!(
+    tree.change_one_byte(file)?;
+    output.narrate(format!(
         "   One byte of {file} changes, and its size and time do not"
     ))?;
     if let Some(servers) = servers {
-        servers
-            .backup
-            .sql("SET twinlog.unfenced = on; SET transaction_read_only = off; UPDATE orders SET paid = false WHERE id = 7")
-            .await?;
+        servers.backup.sql(DAMAGE).await?;
         output.narrate("   One row of orders changes")?;
         damaged.push("table:public.orders".into());
     }
     let args = Args::repair_all();
     let (exit, outcome) = audit(&args, &pair.primary.local).await?;
-    let mut found: Vec<_> = outcome
-        .findings
-        .iter()
-        .map(|found| found.finding.object.clone())
-        .collect();
+    let findings = outcome.findings.iter();
+    let mut found: Vec<_> = findings.map(|found| found.finding.object.clone()).collect();
     found.sort();
     let text = outcome.text(&args);
     if exit == Exit::Fine && found == damaged {
-        output.narrate(&format!("\n$ twinlog audit --all --repair\n{text}"))
+        output.narrate(format!("\n$ twinlog audit --all --repair\n{text}"))
     } else {
         Err(Failure::failed(format!(
             "the audit did not repair exactly what was damaged: {text}"

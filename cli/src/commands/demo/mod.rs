@@ -5,14 +5,17 @@ mod compare;
 mod damage;
 mod pair;
 mod servers;
-mod story;
+mod steps;
 mod switch;
 mod tables;
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::time::Instant;
 
+use tempfile::TempDir;
 use tokio::signal::unix::{SignalKind, signal};
-use twinlog_problems::{Exit, Failure};
+use twinlog_problems::{Context, Exit, Failure};
 
 use self::pair::Pair;
 use self::servers::Servers;
@@ -26,16 +29,12 @@ pub(crate) struct Args {
 }
 
 pub(super) async fn run(args: &Args, output: Output) -> Result<Exit, Failure> {
-    let kinds = [
-        SignalKind::interrupt(),
-        SignalKind::terminate(),
-        SignalKind::hangup(),
-    ];
-    let caught = |cause| Failure::failed(format!("cannot catch signals: {cause}"));
-    let [interrupt, terminate, hangup] = kinds.map(|kind| signal(kind).map_err(caught));
-    let mut interrupt = interrupt?;
-    let mut terminate = terminate?;
-    let mut hangup = hangup?;
+    let catch = |kind| {
+        signal(kind).map_err(|cause| Failure::failed(format!("cannot catch signals: {cause}")))
+    };
+    let mut interrupt = catch(SignalKind::interrupt())?;
+    let mut terminate = catch(SignalKind::terminate())?;
+    let mut hangup = catch(SignalKind::hangup())?;
     let interrupted = async {
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -47,13 +46,13 @@ pub(super) async fn run(args: &Args, output: Output) -> Result<Exit, Failure> {
     let servers = Servers::start().await;
     let show = async {
         let mut pair = Pair::lay_out(servers.as_ref().ok())?;
-        let told = tokio::select! {
+        let outcome = tokio::select! {
             biased;
             () = interrupted => Err(Failure::failed("the demo was interrupted")),
-            told = story::tell(&mut pair, servers.as_ref(), args.path.as_deref(), output) => told,
+            outcome = steps::run(&mut pair, servers.as_ref(), args.path.as_deref(), output) => outcome,
         };
         let removed = pair.remove().await;
-        told.and_then(|compared| removed.map(|()| compared))
+        outcome.and_then(|compared| removed.map(|()| compared))
     };
     let shown = show.await;
     if let Ok(servers) = servers {
@@ -63,4 +62,20 @@ pub(super) async fn run(args: &Args, output: Output) -> Result<Exit, Failure> {
     let text = "\nEverything is stopped, and the scratch folders are removed.\n\
                 For a real pair, begin with `twinlog init --help`.";
     output.conclude(Exit::Fine, &compared, text)
+}
+
+fn since(began: Instant) -> String {
+    match began.elapsed().as_secs_f64() {
+        seconds if seconds < 1.0 => format!("{:.0} ms", seconds * 1000.0),
+        seconds => format!("{seconds:.1} s"),
+    }
+}
+
+/// A private folder that is removed when dropped.
+fn scratch_folder() -> Result<TempDir, Failure> {
+    let folder = tempfile::Builder::new()
+        .prefix("twinlog-demo-")
+        .permissions(PermissionsExt::from_mode(0o700))
+        .tempdir();
+    folder.context("make a scratch folder in", &std::env::temp_dir())
 }

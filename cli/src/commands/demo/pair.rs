@@ -15,8 +15,8 @@ use twinlog_config::{Config, LocalNode};
 use twinlog_daemon::Client;
 use twinlog_problems::{Context, Failure};
 
-use super::child;
 use super::servers::Servers;
+use super::{child, scratch_folder};
 use crate::commands::init::{self, NodeAddress};
 use crate::commands::status::text;
 use crate::offline::DATABASE_SYNTAX;
@@ -39,28 +39,22 @@ pub(super) struct Member {
 
 impl Pair {
     pub(super) fn lay_out(servers: Option<&Servers>) -> Result<Self, Failure> {
-        let scratch = tempfile::Builder::new()
-            .prefix("twinlog-demo-")
-            .permissions(PermissionsExt::from_mode(0o700))
-            .tempdir();
-        let scratch = scratch.context("make a scratch folder in", &std::env::temp_dir())?;
+        let scratch = scratch_folder()?;
         let top = scratch.path();
         let names = ["alpha", "beta"];
         let ports = names.map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)));
         let node = |index: usize| {
-            let address = ports[index]
-                .as_ref()
-                .ok()
-                .and_then(|port| port.local_addr().ok());
+            let port = ports[index].as_ref().ok();
+            let address = port.and_then(|port| port.local_addr().ok());
             let address = address.ok_or(Failure::failed("cannot listen on 127.0.0.1"))?;
             let name = names[index].to_owned();
             let address = address.to_string();
             Ok::<_, Failure>(NodeAddress { name, address })
         };
         let each = |suffix| names.map(|name| format!("{name}={}/{name}{suffix}", top.display()));
-        let layout = init::Layout {
-            primary: node(0)?,
-            backups: vec![node(1)?],
+        let args = init::Args {
+            primary: Some(node(0)?),
+            backup: vec![node(1)?],
             path: each("").into(),
             state_dir: each("-state").into(),
             postgres: servers
@@ -70,7 +64,7 @@ impl Pair {
                 .collect(),
             group: "demo".into(),
         };
-        let file = init::write(&layout, &top.join("twinlog.toml"))?.file;
+        let file = init::write(&args, &top.join("twinlog.toml"))?.file;
         // Or else the daemon might repair the damage before the audit could show it.
         add_to_group(&file, "auto_repair = false")?;
         // The damage that the demo does must not page anyone.
@@ -107,10 +101,8 @@ impl Pair {
             started => started.map(|()| None)?,
         };
         if reason.is_some() {
-            add_to_group(
-                &self.primary.local.config.file,
-                "capture = \"snapshot\"\nrefresh_every = \"1h\"",
-            )?;
+            let lines = "capture = \"snapshot\"\nrefresh_every = \"1h\"";
+            add_to_group(&self.primary.local.config.file, lines)?;
             self.takes_snapshots = true;
             self.primary.start().await?;
         }
@@ -119,10 +111,7 @@ impl Pair {
 
     /// Returns once the backup has all that was written, however long a large tree takes.
     pub(super) async fn catch_up(&mut self) -> Result<(), Failure> {
-        let Self {
-            primary, backup, ..
-        } = self;
-        let client = Client(&primary.local);
+        let client = Client(&self.primary.local);
         let failed = async {
             loop {
                 sleep(Duration::from_secs(1)).await;
@@ -136,7 +125,7 @@ impl Pair {
         tokio::select! {
             waited = client.wait(None) => waited,
             failure = failed => Err(failure),
-            failure = backup.until_exit() => Err(failure),
+            failure = self.backup.until_exit() => Err(failure),
         }
     }
 
@@ -184,9 +173,8 @@ impl Member {
     fn spawn(&self) -> io::Result<Child> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["run", "--node", &self.local.name, "--config"]);
-        command
-            .arg(&self.local.config.file)
-            .stderr(File::create(&self.log)?);
+        command.arg(&self.local.config.file);
+        command.stderr(File::create(&self.log)?);
         child::spawn(&mut command, Signal::SIGTERM)
     }
 
@@ -197,28 +185,22 @@ impl Member {
         let log = fs::read(&self.log).unwrap_or_default();
         let name = &self.local.name;
         let log = String::from_utf8_lossy(&log);
-        Failure::failed(format!(
-            "the daemon of {name} has stopped:\n{}",
-            log.trim_end()
-        ))
+        let log = log.trim_end();
+        Failure::failed(format!("the daemon of {name} has stopped:\n{log}"))
     }
 
     pub(super) async fn kill(&mut self) -> Result<(), Failure> {
-        let Some(daemon) = &mut self.daemon else {
-            return Ok(());
-        };
-        daemon
-            .kill()
-            .await
-            .context("kill the daemon of", &self.tree)
+        if let Some(daemon) = &mut self.daemon {
+            let killed = daemon.kill().await;
+            killed.context("kill the daemon of", &self.tree)?;
+        }
+        Ok(())
     }
 
     /// A daemon that was killed has left its mount, which a start and a clean stop clear.
     async fn stop(&mut self) -> Result<(), Failure> {
-        let Some(daemon) = &mut self.daemon else {
-            return Ok(());
-        };
-        if let Ok(Some(exit)) = daemon.try_wait()
+        if let Some(daemon) = &mut self.daemon
+            && let Ok(Some(exit)) = daemon.try_wait()
             && exit.code().is_none()
         {
             self.start().await?;

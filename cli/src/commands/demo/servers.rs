@@ -1,7 +1,7 @@
 //! Two throwaway PostgreSQL servers, each with only a socket in a private folder.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use twinlog_problems::{Context, Failure};
 
-use super::child;
+use super::{child, scratch_folder};
 
 const OLDEST_VERSION: u32 = 15;
 const START_POLL: Duration = Duration::from_millis(20);
@@ -79,15 +79,12 @@ impl Servers {
 impl Server {
     fn new(programs: &Path) -> Result<Self, Failure> {
         let named = |name| User::from_name(name).ok().flatten();
-        let owner = Uid::effective()
-            .is_root()
-            .then(|| named("postgres").or_else(|| named("nobody")))
-            .flatten();
-        let home = tempfile::Builder::new()
-            .prefix("twinlog-demo-")
-            .permissions(PermissionsExt::from_mode(0o700))
-            .tempdir();
-        let home = home.context("make a scratch folder in", &std::env::temp_dir())?;
+        let owner = if Uid::effective().is_root() {
+            named("postgres").or_else(|| named("nobody"))
+        } else {
+            None
+        };
+        let home = scratch_folder()?;
         chown(&home, owner.as_ref().map(|user| user.uid.as_raw()), None)
             .context("hand over", home.path())?;
         Ok(Self {
@@ -99,13 +96,8 @@ impl Server {
     }
 
     pub(super) fn connection_string(&self) -> String {
-        let host = self
-            .home
-            .path()
-            .display()
-            .to_string()
-            .replace('\\', "\\\\")
-            .replace('\'', "\\'");
+        let home = self.home.path().to_string_lossy();
+        let host = home.replace('\\', "\\\\").replace('\'', "\\'");
         format!("host='{host}' port=5432 dbname=postgres user=postgres")
     }
 
@@ -121,59 +113,45 @@ impl Server {
     async fn run(&self, program: &str, arguments: &[&str]) -> Result<String, Failure> {
         let output = self.command(program).args(arguments).output().await;
         let output = output.context("run", &self.programs.join(program))?;
+        let text = |bytes| String::from_utf8_lossy(bytes).trim_end().to_owned();
         if output.status.success() {
-            Ok(String::from_utf8_lossy(&output.stdout)
-                .trim_end()
-                .to_owned())
+            Ok(text(&output.stdout))
         } else {
-            Err(Failure::failed(
-                String::from_utf8_lossy(&output.stderr).trim_end(),
-            ))
+            Err(Failure::failed(text(&output.stderr)))
         }
     }
 
     pub(super) async fn sql(&self, sql: &str) -> Result<String, Failure> {
-        self.run(
-            "psql",
-            &["-XqAt", "-d", &self.connection_string(), "-c", sql],
-        )
-        .await
+        let database = self.connection_string();
+        let arguments = ["-XqAt", "-d", &database, "-c", sql];
+        self.run("psql", &arguments).await
     }
 
     async fn start(&mut self) -> Result<(), Failure> {
-        self.run(
-            "initdb",
-            &[
-                "-Ddata",
-                "-Upostgres",
-                "-Atrust",
-                "-EUTF8",
-                "--no-locale",
-                "--no-sync",
-            ],
-        )
-        .await?;
+        let arguments = [
+            "-Ddata",
+            "-Upostgres",
+            "-Atrust",
+            "-EUTF8",
+            "--no-locale",
+            "--no-sync",
+        ];
+        self.run("initdb", &arguments).await?;
         let mut postgres = self.command("postgres");
         let log = self.home.path().join("log");
         postgres
             .args(["-Ddata", "-h", "", "-cwal_level=logical", "-k"])
             .arg(self.home.path());
         postgres.stderr(File::create(&log).context("create", &log)?);
-        self.process = Some(
-            child::spawn(&mut postgres, Signal::SIGQUIT)
-                .context("start PostgreSQL in", self.home.path())?,
-        );
+        let spawned = child::spawn(&mut postgres, Signal::SIGQUIT);
+        self.process = Some(spawned.context("start PostgreSQL in", self.home.path())?);
         while self.sql("SELECT").await.is_err() {
-            if self
-                .process
-                .as_mut()
-                .is_some_and(|process| !matches!(process.try_wait(), Ok(None)))
+            if let Some(process) = &mut self.process
+                && !matches!(process.try_wait(), Ok(None))
             {
                 let log = fs::read_to_string(&log).unwrap_or_default();
-                return Err(Failure::failed(format!(
-                    "PostgreSQL does not start:\n{}",
-                    log.trim_end()
-                )));
+                let message = format!("PostgreSQL does not start:\n{}", log.trim_end());
+                return Err(Failure::failed(message));
             }
             tokio::time::sleep(START_POLL).await;
         }

@@ -25,19 +25,13 @@ pub(super) async fn show(
 ) -> Result<(), Failure> {
     output.narrate("\n$ twinlog switchover")?;
     let old = &pair.primary.local;
-    let epoch = EpochNumber(Client(&pair.primary.local).status().await?.epoch);
-    let outcome = send(
-        old,
-        &old.name,
-        Request::Switchover {
-            to: None,
-            epoch,
-            dry_run: false,
-        },
-        output,
-    )
-    .await?;
-    output.narrate(&format!("{}\n", outcome.summary))?;
+    let request = Request::Switchover {
+        to: None,
+        epoch: EpochNumber(Client(old).status().await?.epoch),
+        dry_run: false,
+    };
+    let outcome = send(old, &old.name, request, output).await?;
+    output.narrate(format!("{}\n", outcome.summary))?;
     std::mem::swap(&mut pair.primary, &mut pair.backup);
 
     let here = pair.primary.tree.join(file);

@@ -6,7 +6,7 @@ use twinlog_problems::Failure;
 
 use super::pair::Pair;
 use super::servers::Servers;
-use super::story::since;
+use super::since;
 use crate::output::Output;
 
 pub(super) const SAMPLE_ROWS: usize = 10_000;
@@ -36,7 +36,7 @@ pub(super) async fn change(
         pair.catch_up().await?;
         let took = since(began);
         compare(servers).await?;
-        output.narrate(&format!("   {statement:<42} applied after {took}"))?;
+        output.narrate(format!("   {statement:<42} applied after {took}"))?;
     }
     match servers.backup.sql("DELETE FROM orders").await {
         Err(refusal) if refusal.message.contains("read-only") => {

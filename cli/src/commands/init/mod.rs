@@ -7,11 +7,10 @@ use std::path::Path;
 use std::str::FromStr;
 
 use serde_json::json;
-use twinlog_config::{Config, check_address, check_name};
+use twinlog_config::{Config, check_address, check_name, key_file};
 use twinlog_problems::{Context, Exit, Failure};
 
-use crate::commands::Global;
-use crate::key_file;
+use crate::global::{Global, ensure_key};
 use crate::offline::DATABASE_SYNTAX;
 
 const DEFAULT_PORT: u16 = 7450;
@@ -26,31 +25,21 @@ Example:
 pub(crate) struct Args {
     /// The node that has the data now. The port is 7450 unless given
     #[arg(long, value_name = "NAME=ADDRESS")]
-    primary: Option<NodeAddress>,
+    pub(super) primary: Option<NodeAddress>,
     /// A node that is to keep a copy; repeat it for more
     #[arg(long, value_name = "NAME=ADDRESS")]
-    backup: Vec<NodeAddress>,
+    pub(super) backup: Vec<NodeAddress>,
     /// The directory to replicate; repeat it as NAME=DIR where nodes differ
     #[arg(long, value_name = "[NAME=]DIR")]
-    path: Vec<String>,
+    pub(super) path: Vec<String>,
     /// The database to replicate, such as 'postgresql:///shop?user=postgres', likewise
     #[arg(long, value_name = "[NAME=]CONNECTION")]
-    postgres: Vec<String>,
+    pub(super) postgres: Vec<String>,
     /// Where journals and state are kept, likewise [default: /var/lib/twinlog]
     #[arg(long, value_name = "[NAME=]DIR")]
-    state_dir: Vec<String>,
+    pub(super) state_dir: Vec<String>,
     /// The group's name
     #[arg(long, value_name = "NAME", default_value = "main", value_parser = name)]
-    group: String,
-}
-
-/// The flags, once none is missing.
-pub(super) struct Layout {
-    pub(super) primary: NodeAddress,
-    pub(super) backups: Vec<NodeAddress>,
-    pub(super) path: Vec<String>,
-    pub(super) postgres: Vec<String>,
-    pub(super) state_dir: Vec<String>,
     pub(super) group: String,
 }
 
@@ -92,28 +81,21 @@ pub(super) fn run(args: Args, global: &Global) -> Result<Exit, Failure> {
     global.output().conclude(Exit::Fine, &result, &text)
 }
 
-/// Writes the configuration and its key. Neither ever replaces another.
-pub(super) fn write(layout: &Layout, file: &Path) -> Result<Config, Failure> {
-    let text = layout.render()?;
-    let config = Config::parse(file, text.as_bytes(), DATABASE_SYNTAX).map_err(|failure| {
-        Failure::usage(format!(
-            "nothing was written, since it would be wrong: {}",
-            failure.message
-        ))
-    })?;
+/// Writes the configuration and its key. Neither ever replaces an existing file.
+pub(super) fn write(args: &Args, file: &Path) -> Result<Config, Failure> {
+    let text = args.render()?;
+    let config = Config::parse(file, text.as_bytes(), DATABASE_SYNTAX)
+        .map_err(|failure| failure.because("nothing was written, since it would be wrong"))?;
     let exists = file.try_exists().context("read", file)?;
     if exists && fs::read(file).context("read", file)? != text.as_bytes() {
         return Err(already_exists(file));
     }
-    key_file::ensure(&config.key_file)?;
+    ensure_key(&config.key_file)?;
     if !exists {
         // A connection string may hold a password.
-        let mode = if layout.postgres.is_empty() {
-            0o644
-        } else {
-            0o600
-        };
-        key_file::create_whole(file, &text, mode)?;
+        let is_secret = !args.postgres.is_empty();
+        let mode = if is_secret { 0o600 } else { 0o644 };
+        key_file::create_atomically(file, &text, mode)?;
     }
     Ok(config)
 }
@@ -137,9 +119,9 @@ fn key(name: &str) -> String {
     }
 }
 
-impl Layout {
+impl Args {
     fn nodes(&self) -> impl Iterator<Item = &NodeAddress> {
-        std::iter::once(&self.primary).chain(&self.backups)
+        self.primary.iter().chain(&self.backup)
     }
 
     /// What `--flag` gives to a node, as a TOML value.
@@ -176,12 +158,8 @@ impl Layout {
                 let absolute = std::path::absolute(path).ok();
                 let unusable =
                     || Failure::usage(format!("--{flag} cannot be {path:?}; give a full path"));
-                Ok(Some(quoted(
-                    absolute
-                        .as_deref()
-                        .and_then(Path::to_str)
-                        .ok_or_else(unusable)?,
-                )))
+                let text = absolute.as_deref().and_then(Path::to_str);
+                Ok(Some(quoted(text.ok_or_else(unusable)?)))
             }
             other => Ok(other.map(|text| quoted(text))),
         }
@@ -195,28 +173,26 @@ impl Layout {
         let mut values = Vec::new();
         for NodeAddress { name, .. } in self.nodes() {
             let lacking = || Failure::usage(format!("{name} has no {flag}; add --{flag} {name}=…"));
-            values.push((
-                key(name),
-                self.value(flag, given, name)?.ok_or_else(lacking)?,
-            ));
+            let value = self.value(flag, given, name)?.ok_or_else(lacking)?;
+            values.push((key(name), value));
         }
         if values.iter().all(|(_, value)| *value == values[0].1) {
             return Ok(format!("{flag} = {}\n", values[0].1));
         }
-        let each = values
-            .iter()
-            .map(|(node, value)| format!("{node} = {value}"));
-        Ok(format!(
-            "{flag} = {{ {} }}\n",
-            each.collect::<Vec<_>>().join(", ")
-        ))
+        let pair = |(node, value)| format!("{node} = {value}");
+        let pairs: Vec<_> = values.into_iter().map(pair).collect();
+        Ok(format!("{flag} = {{ {} }}\n", pairs.join(", ")))
     }
 
     fn render(&self) -> Result<String, Failure> {
+        let primary = self
+            .primary
+            .as_ref()
+            .expect("the prompts have asked for it");
         let mut text = format!(
             "# The same file on every node. A change takes effect at a restart.\n\
              first_primary = {}\n",
-            quoted(&self.primary.name)
+            quoted(&primary.name)
         );
         for NodeAddress { name, address } in self.nodes() {
             if self.nodes().filter(|other| other.name == *name).count() > 1 {

@@ -6,10 +6,10 @@ use std::path::Path;
 use twinlog_postgres::Target;
 use twinlog_problems::Failure;
 
-use super::{Args, Layout, NodeAddress, already_exists, name};
+use super::{Args, NodeAddress, already_exists, name};
 use crate::output::{ask, warn};
 
-pub(super) fn complete(args: Args, file: &Path) -> Result<Layout, Failure> {
+pub(super) fn complete(mut args: Args, file: &Path) -> Result<Args, Failure> {
     let has_store = !(args.path.is_empty() && args.postgres.is_empty());
     let lacking = [
         (args.primary.is_none(), "--primary NAME=ADDRESS"),
@@ -28,28 +28,17 @@ pub(super) fn complete(args: Args, file: &Path) -> Result<Layout, Failure> {
     } else if !lacking.is_empty() && file.exists() {
         return Err(already_exists(file));
     }
-    let primary = match args.primary {
-        Some(given) => given,
-        None => node("the primary, which has the data now", host_name(), None)?,
-    };
-    let backups = if args.backup.is_empty() {
-        vec![node("the backup", None, Some(&primary))?]
-    } else {
-        args.backup
-    };
-    let (path, postgres) = if has_store {
-        (args.path, args.postgres)
-    } else {
-        stores()?
-    };
-    Ok(Layout {
-        primary,
-        backups,
-        path,
-        postgres,
-        state_dir: args.state_dir,
-        group: args.group,
-    })
+    if args.primary.is_none() {
+        let role = "the primary, which has the data now";
+        args.primary = Some(node(role, host_name(), None)?);
+    }
+    if args.backup.is_empty() {
+        args.backup = vec![node("the backup", None, args.primary.as_ref())?];
+    }
+    if !has_store {
+        (args.path, args.postgres) = stores()?;
+    }
+    Ok(args)
 }
 
 /// Asks until `read` takes the answer.
@@ -91,10 +80,8 @@ fn node(
 fn stores() -> Result<(Vec<String>, Vec<String>), Failure> {
     loop {
         let path = until_valid("Directory to replicate [none]:", directory)?;
-        let postgres = until_valid(
-            "Database to replicate, as a name or a connection string [none]:",
-            database,
-        )?;
+        let question = "Database to replicate, as a name or a connection string [none]:";
+        let postgres = until_valid(question, database)?;
         if path.is_some() || postgres.is_some() {
             return Ok((path.into_iter().collect(), postgres.into_iter().collect()));
         }

@@ -10,7 +10,7 @@ use twinlog_problems::{Context, Exit, Failure};
 use twinlog_replicator::{Action, journal_directory};
 
 use super::journaling;
-use crate::commands::Global;
+use crate::global::Global;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

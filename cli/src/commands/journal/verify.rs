@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::json;
 use twinlog_config::LocalNode;
@@ -10,7 +9,7 @@ use twinlog_journal::{Error, Inspector};
 use twinlog_problems::{Exit, Failure, counted};
 
 use super::existing_journal;
-use crate::output::Output;
+use crate::output::{Output, size};
 
 const ADVICE: &str = "Damaged entries are never applied. A daemon that needs them fetches them \
                       again, or resyncs. Check this node's disk.";
@@ -48,7 +47,9 @@ pub(super) fn run(args: &Args, local: &LocalNode, output: Output) -> Result<Exit
     }
     let is_sound = verdicts.iter().all(|verdict| verdict.damage.is_empty());
     let mut lines: Vec<_> = verdicts.iter().map(Verdict::text).collect();
-    lines.extend((!is_sound).then(|| ADVICE.to_owned()));
+    if !is_sound {
+        lines.push(ADVICE.to_owned());
+    }
     let exit = if is_sound { Exit::Fine } else { Exit::Degraded };
     let result = json!({ "ok": is_sound, "groups": verdicts });
     output.conclude(exit, &result, &lines.join("\n"))
@@ -92,13 +93,11 @@ impl Verdict<'_> {
             self.name,
             counted(self.entries, "sound entry", "sound entries"),
             counted(self.segments, "segment", "segments"),
-            ByteSize(self.bytes).display().iec()
+            size(self.bytes)
         );
-        text.extend(
-            self.damage
-                .iter()
-                .map(|found| format!("\n  {}", found.message)),
-        );
+        for found in &self.damage {
+            text += &format!("\n  {}", found.message);
+        }
         text
     }
 }

@@ -11,7 +11,7 @@ use twinlog_config::{LocalNode, parse_duration};
 use twinlog_daemon::Client;
 use twinlog_problems::{Exit, Failure};
 
-use crate::commands::Global;
+use crate::global::Global;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -26,8 +26,10 @@ pub(crate) struct Args {
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
-    let interval = Some(parse_duration(text)?).filter(|interval| *interval >= SHORTEST_INTERVAL);
-    interval.ok_or(format!("give at least {SHORTEST_INTERVAL:?}"))
+    match parse_duration(text)? {
+        interval if interval >= SHORTEST_INTERVAL => Ok(interval),
+        _ => Err(format!("give at least {SHORTEST_INTERVAL:?}")),
+    }
 }
 
 pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {

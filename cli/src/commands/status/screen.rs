@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use anstream::{AutoStream, ColorChoice};
 
-use crate::page::Page;
+use crate::output::page::Page;
 
 /// These also hide the cursor, and have long lines cut rather than wrapped.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
@@ -25,7 +25,11 @@ impl Screen {
     /// `None` unless the output is a terminal that can move its cursor.
     pub(super) fn enter() -> Option<Self> {
         let is_able = std::env::var_os("TERM").is_some_and(|name| name != "dumb");
-        (is_able && io::stdout().is_terminal() && send(ENTER).is_ok()).then(|| Self(()))
+        if !is_able || !io::stdout().is_terminal() {
+            return None;
+        }
+        send(ENTER).ok()?;
+        Some(Self(()))
     }
 
     /// What does not fit is left out, so that the verdict stays in view.
@@ -36,13 +40,9 @@ impl Screen {
         };
         let (rows, _) = console::Term::stdout().size();
         let shown = text.lines().take(usize::from(rows).saturating_sub(2));
-        let lines = shown
-            .chain(["", footer])
-            .map(|line| CLEAR_LINE.to_owned() + line);
-        send(&format!(
-            "{HOME}{}{CLEAR_BELOW}",
-            lines.collect::<Vec<_>>().join("\n")
-        ))
+        let lines: Vec<_> = shown.chain(["", footer]).collect();
+        let body = lines.join(&format!("\n{CLEAR_LINE}"));
+        send(&format!("{HOME}{CLEAR_LINE}{body}{CLEAR_BELOW}"))
     }
 }
 

@@ -1,12 +1,12 @@
 //! A status for people: the verdict, the nodes, the groups, and then what to do.
 
 use anstyle::Style;
-use bytesize::ByteSize;
 use twinlog_daemon::status::{Group, Health, Problem, Role, Status};
 use twinlog_replicator::{BackupStatus, CycleState};
 
-use crate::page::Align::{Left, Right};
-use crate::page::{BAD, BOLD, DOUBTFUL, FAINT, GOOD, PLAIN, Page, Span};
+use crate::output::page::Align::{Left, Right};
+use crate::output::page::{BAD, BOLD, DOUBTFUL, FAINT, GOOD, PLAIN, Page, Span};
+use crate::output::size;
 
 fn style(health: Health) -> Style {
     match health {
@@ -50,7 +50,7 @@ pub(super) fn page_around(status: &Status, groups: impl FnOnce(&mut Page)) -> Pa
     });
     let cycles: Vec<_> = status.groups.iter().flat_map(cycle_lines).collect();
     section(&mut page, "Open transactions:", &cycles, |page, line| {
-        page.item(&[(Span::plain("  -"), 4)], &[Span::plain(line)]);
+        page.item(&[(Span::plain("  -"), 4)], line);
     });
     page
 }
@@ -63,12 +63,13 @@ fn verdict(status: &Status, page: &mut Page) {
         ([only], []) if status.notices.is_empty() => format!("not ready to switch: {only}"),
         _ => "not ready to switch, because of what is listed below".to_owned(),
     };
-    page.paragraph(0, &[Span::plain(readiness)]);
+    page.text(0, PLAIN, readiness);
     if let Some(loss) = status.failover_loss_seconds {
         let mut outlook = format!("a failover now would lose {} of changes", seconds(loss));
-        let drain = status.drain_seconds.map(seconds);
-        outlook.extend(drain.map(|drain| format!(", and need {drain} to drain")));
-        page.paragraph(0, &[Span::plain(outlook)]);
+        if let Some(drain) = status.drain_seconds {
+            outlook += &format!(", and need {} to drain", seconds(drain));
+        }
+        page.text(0, PLAIN, outlook);
     }
 }
 
@@ -101,11 +102,8 @@ fn link(status: &Status, node: &str) -> Span {
     };
     let all = status.groups.iter().flat_map(|group| &group.backups);
     let links: Vec<_> = all.filter(|backup| backup.node == fed).collect();
-    let feeder = links.iter().find_map(|link| {
-        link.fed_by
-            .as_ref()
-            .filter(|feeder| **feeder != status.primary)
-    });
+    let mut feeders = links.iter().filter_map(|link| link.fed_by.as_ref());
+    let feeder = feeders.find(|feeder| **feeder != status.primary);
     match feeder {
         _ if node == status.node => Span::new(FAINT, "this node"),
         _ if links.is_empty() => Span::plain("?"),
@@ -123,7 +121,7 @@ fn groups_table(status: &Status, page: &mut Page) {
             Span::plain(figure(backup, |backup| backup.unshipped_entries.map(count))),
             Span::plain(figure(backup, |backup| backup.unapplied_entries.map(count))),
             Span::plain(figure(backup, |backup| backup.lag_seconds.map(seconds))),
-            Span::plain(ByteSize(group.journal_bytes).display().iec().to_string()),
+            Span::plain(size(group.journal_bytes)),
             Span::plain(&group.reader),
         ]
     });
@@ -142,7 +140,7 @@ fn groups_table(status: &Status, page: &mut Page) {
 fn section<T>(page: &mut Page, heading: &str, items: &[T], add: impl Fn(&mut Page, &T)) {
     if !items.is_empty() {
         page.gap();
-        page.paragraph(0, &[Span::new(BOLD, heading)]);
+        page.text(0, BOLD, heading);
         items.iter().for_each(|item| add(page, item));
     }
 }
@@ -197,14 +195,9 @@ fn cycle_lines(group: &Group) -> impl Iterator<Item = String> {
 }
 
 fn describe(problem: &Problem, page: &mut Page, style: Style) {
-    page.paragraph(
-        2,
-        &[
-            Span::new(style, &problem.code),
-            Span::plain(problem.place()),
-        ],
-    );
-    page.paragraph(4, &[Span::plain(&problem.message)]);
+    let code = Span::new(style, &problem.code);
+    page.paragraph(2, &[code, Span::plain(problem.place())]);
+    page.text(4, PLAIN, &problem.message);
 }
 
 /// A message that names its own command knows the case better than its code does.
@@ -220,7 +213,9 @@ fn advise(problem: &Problem, page: &mut Page, reader: &str) {
         "journal-damaged" => ("journal verify", true),
         _ => ("check", true),
     };
-    let place = (is_local && problem.node != reader).then(|| format!(" on {}", problem.node));
-    let advice = format!("next: `twinlog {command}`{}", place.unwrap_or_default());
-    page.paragraph(4, &[Span::plain(advice)]);
+    let mut advice = format!("next: `twinlog {command}`");
+    if is_local && problem.node != reader {
+        advice += &format!(" on {}", problem.node);
+    }
+    page.text(4, PLAIN, advice);
 }

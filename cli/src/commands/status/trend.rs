@@ -8,8 +8,8 @@ use twinlog_daemon::status::{Group, Status};
 use twinlog_replicator::BackupStatus;
 
 use super::text::{backup_name, count, figure, page_around, seconds};
-use crate::page::Align::{Left, Right};
-use crate::page::{Page, Span};
+use crate::output::page::Align::{Left, Right};
+use crate::output::page::{Page, Span};
 
 const SAMPLES: usize = 20;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -63,11 +63,8 @@ impl Trend {
 
     /// The newest is on the right, and one that is unknown is a dot.
     fn sparkline(&self) -> String {
-        let top = self
-            .lags
-            .iter()
-            .flatten()
-            .fold(FULL_SCALE_SECONDS, |top, lag| top.max(*lag));
+        let known = self.lags.iter().flatten().copied();
+        let top = known.fold(FULL_SCALE_SECONDS, f64::max);
         let bar = |lag: f64| BARS[(lag / top * (BARS.len() - 1) as f64).round() as usize];
         self.lags.iter().map(|lag| lag.map_or('·', bar)).collect()
     }
@@ -85,7 +82,7 @@ impl Trends {
     /// `None` while the daemon does not answer. The other methods take the status that was noted last.
     pub(crate) fn note(&mut self, now: Instant, status: Option<&Status>) {
         let rows = status.into_iter().flat_map(Status::rows);
-        let rows = BTreeMap::from_iter(rows.map(|row| (key(row.0, row.1), row)));
+        let rows: BTreeMap<_, _> = rows.map(|row| (key(row.0, row.1), row)).collect();
         for key in rows.keys() {
             self.0.entry(key.clone()).or_default();
         }
@@ -98,15 +95,9 @@ impl Trends {
         let rows = status.rows().map(|(group, backup)| {
             let [written, applied, behind, lag] = self.figures(group, backup).map(Span::plain);
             let line = Span::plain(self.0[&key(group, backup)].sparkline());
-            [
-                Span::plain(&group.name),
-                backup_name(backup),
-                written,
-                applied,
-                behind,
-                lag,
-                line,
-            ]
+            let group = Span::plain(&group.name);
+            let backup = backup_name(backup);
+            [group, backup, written, applied, behind, lag, line]
         });
         let columns = [
             ("GROUP", Left),
@@ -120,25 +111,17 @@ impl Trends {
         page_around(status, |page| page.table(columns, rows))
     }
 
-    /// For a log: the headline, and then a line for each group's each backup.
-    pub(crate) fn lines(&self, status: &Status) -> Vec<String> {
-        let line = |(group, backup): (&Group, Option<&BackupStatus>)| {
+    /// For a log: the headline, and then a line for each backup of each group.
+    pub(crate) fn text(&self, status: &Status) -> String {
+        let mut text = status.headline();
+        for (group, backup) in status.rows() {
             let [written, applied, behind, lag] = self.figures(group, backup);
-            let progress = backup.map(|backup| {
-                format!(
-                    "; {}: {applied}/s applied, {behind} behind, lag {lag}",
-                    backup.node
-                )
-            });
-            format!(
-                "  {}: {written}/s written{}",
-                group.name,
-                progress.unwrap_or_default()
-            )
-        };
-        std::iter::once(status.headline())
-            .chain(status.rows().map(line))
-            .collect()
+            text += &format!("\n  {}: {written}/s written", group.name);
+            if let Some(BackupStatus { node, .. }) = backup {
+                text += &format!("; {node}: {applied}/s applied, {behind} behind, lag {lag}");
+            }
+        }
+        text
     }
 
     /// The status, with the rates added.
@@ -146,11 +129,8 @@ impl Trends {
         let mut document = json!(status);
         for (index, group) in status.groups.iter().enumerate() {
             let entry = &mut document["groups"][index];
-            entry["written_per_second"] = json!(
-                self.0[&key(group, group.backups.first())]
-                    .written
-                    .per_second
-            );
+            let trend = &self.0[&key(group, group.backups.first())];
+            entry["written_per_second"] = json!(trend.written.per_second);
             for (index, backup) in group.backups.iter().enumerate() {
                 entry["backups"][index]["applied_per_second"] =
                     json!(self.0[&key(group, Some(backup))].applied.per_second);

@@ -11,8 +11,8 @@ use twinlog_problems::{Exit, Failure};
 
 use super::screen::Screen;
 use super::trend::Trends;
+use crate::output::page::{BAD, Page, Span};
 use crate::output::{Output, failure_json, local_time, written};
-use crate::page::{BAD, Page, Span};
 
 pub(super) async fn run(
     client: &Client<'_>,
@@ -29,7 +29,10 @@ pub(super) async fn run(
     let mut suspend = catch(Signal::SIGTSTP)?;
     let mut trends = Trends::default();
     loop {
-        let screen = (output == Output::Text).then(Screen::enter).flatten();
+        let screen = match output {
+            Output::Text => Screen::enter(),
+            Output::Json => None,
+        };
         tokio::select! {
             failure = follow(client, every, output, screen.as_ref(), &mut trends) => return Err(failure),
             _ = interrupt.recv() => return Ok(Exit::Fine),
@@ -74,20 +77,15 @@ async fn follow(
 }
 
 fn page(answer: &Result<Status, Failure>, trends: &Trends) -> Page {
-    answer.as_ref().map_or_else(
-        |failure| {
+    match answer {
+        Ok(status) => trends.page(status),
+        Err(failure) => {
             let mut page = Page::default();
-            page.paragraph(
-                0,
-                &[
-                    Span::new(BAD, "unreachable:"),
-                    Span::plain(&failure.message),
-                ],
-            );
+            let verdict = Span::new(BAD, "unreachable:");
+            page.paragraph(0, &[verdict, Span::plain(&failure.message)]);
             page
-        },
-        |status| trends.page(status),
-    )
+        }
+    }
 }
 
 fn log(
@@ -97,7 +95,7 @@ fn log(
     output: Output,
 ) -> Result<(), Failure> {
     let (document, text) = match answer {
-        Ok(status) => (trends.json(status), trends.lines(status).join("\n")),
+        Ok(status) => (trends.json(status), trends.text(status)),
         Err(failure) => (
             failure_json(failure),
             format!("unreachable: {}", failure.message),

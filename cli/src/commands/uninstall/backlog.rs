@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
 use twinlog_cluster::Role;
-use twinlog_config::LocalNode;
+use twinlog_config::{LocalNode, key_file};
 use twinlog_daemon::Client;
 use twinlog_daemon::protocol::Owners;
 use twinlog_files::Remains;
@@ -18,7 +18,7 @@ use walkdir::WalkDir;
 
 use super::in_database;
 use crate::commands::nodes::describe_peer;
-use crate::{key_file, offline};
+use crate::offline;
 
 /// Progress is recorded about once a second, so an idle pair shows no backlog after this long.
 const SETTLING: Duration = Duration::from_secs(3);
@@ -40,13 +40,14 @@ impl Backlog {
         let Some(role) = role else {
             return Ok(Self::default());
         };
-        let mut warnings = match is_running {
-            true => reported(local, role.is_backup()).await?,
-            false if role.is_backup() => block_in_place(|| stored(local))?,
-            false if role.epoch.primary == local.name && !local.partners().is_empty() => {
-                vec!["the daemon is not running, so the backups may lack the latest changes".into()]
-            }
-            false => Vec::new(),
+        let mut warnings = if is_running {
+            reported(local, role.is_backup()).await?
+        } else if role.is_backup() {
+            block_in_place(|| stored(local))?
+        } else if role.epoch.primary == local.name && !local.partners().is_empty() {
+            vec!["the daemon is not running, so the backups may lack the latest changes".into()]
+        } else {
+            Vec::new()
         };
         warnings.extend(spilled(local));
         let primary = &role.epoch.primary;
@@ -63,14 +64,14 @@ impl Backlog {
     }
 
     pub(super) fn require_dispensable(&self, force: bool) -> Result<(), Failure> {
-        match self.missing_primary.as_ref().filter(|_| !force) {
-            Some(primary) => Err(Failure::refused(format!(
+        match &self.missing_primary {
+            Some(primary) if !force => Err(Failure::refused(format!(
                 "{}. The primary, {primary}, does not answer or has failed, so this may be the \
                  only copy. Let this node's daemon apply it, as `twinlog resume`, `activate` or \
                  `failover` does, or add --force to lose it",
                 self.warnings.join("; ")
             ))),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 }
@@ -80,42 +81,38 @@ fn entries(count: u64) -> String {
 }
 
 fn unapplied(group: &str, count: u64) -> String {
-    format!(
-        "group {group} has {} received and not applied",
-        entries(count)
-    )
+    let entries = entries(count);
+    format!("group {group} has {entries} received and not applied")
 }
 
-/// As the daemon has it.
+/// The backlog that a running daemon reports.
 async fn reported(local: &LocalNode, is_backup: bool) -> Result<Vec<String>, Failure> {
     let began = Instant::now();
     loop {
         let status = Client(local).status().await?;
         let mut warnings = Vec::new();
         let mut may_settle = false;
-        for (group, backup) in status
-            .backups()
-            .filter(|(_, backup)| !is_backup || backup.node == local.name)
-        {
+        for (group, backup) in status.backups() {
             let node = &backup.node;
+            if is_backup && *node != local.name {
+                continue;
+            }
             let count = if is_backup {
                 backup.unapplied_entries
             } else {
                 backup.unshipped_entries
             };
             may_settle |= count > Some(0) && (is_backup || backup.connected);
-            warnings.extend(match count {
-                Some(0) => None,
-                Some(count) if is_backup => Some(unapplied(group, count)),
-                Some(count) => Some(format!(
-                    "group {group} has {} not shipped to {node}",
-                    entries(count)
-                )),
-                None => (!is_backup).then(|| {
-                    format!(
-                        "{node} has not reported on group {group}, and may lack any of its changes"
-                    )
-                }),
+            warnings.push(match count {
+                Some(0) => continue,
+                Some(count) if is_backup => unapplied(group, count),
+                Some(count) => {
+                    format!("group {group} has {} not shipped to {node}", entries(count))
+                }
+                None if is_backup => continue,
+                None => format!(
+                    "{node} has not reported on group {group}, and may lack any of its changes"
+                ),
             });
         }
         if !may_settle || began.elapsed() > SETTLING {
@@ -125,7 +122,7 @@ async fn reported(local: &LocalNode, is_backup: bool) -> Result<Vec<String>, Fai
     }
 }
 
-/// As a backup's journals and stores have it.
+/// The backlog of a backup with no daemon, read from its journals and stores.
 fn stored(local: &LocalNode) -> Result<Vec<String>, Failure> {
     let mut warnings = Vec::new();
     for (group, config) in local.groups() {
@@ -135,22 +132,23 @@ fn stored(local: &LocalNode) -> Result<Vec<String>, Failure> {
             && let Some(remains) = Remains::of(path, &local.group_directory(group))?
         {
             files = Some(remains.applied);
-            warnings.extend(
-                remains
-                    .stage
-                    .map(|_| format!("a copy of the files of group {group} is unfinished")),
-            );
+            if remains.stage.is_some() {
+                warnings.push(format!(
+                    "a copy of the files of group {group} is unfinished"
+                ));
+            }
         }
-        for (installation, _) in offline::databases(local)
-            .iter()
-            .filter(|(found, _)| found.groups.iter().any(|name| name == group))
-        {
-            if let Some(mut removal) = installation.removal().map_err(in_database)? {
+        for (installation, _) in offline::databases(local) {
+            if installation.groups.iter().any(|name| name == group)
+                && let Some(mut removal) = installation.removal().map_err(in_database)?
+            {
                 tables = removal.applied(group).map_err(in_database)?;
             }
         }
         let count = count_after(local, group, files, tables)?;
-        warnings.extend((count > 0).then(|| unapplied(group, count)));
+        if count > 0 {
+            warnings.push(unapplied(group, count));
+        }
     }
     Ok(warnings)
 }
@@ -185,10 +183,8 @@ fn count_after(
 
 fn spilled(local: &LocalNode) -> impl Iterator<Item = String> {
     let has_queues = |(group, _): &(&str, _)| {
-        let mut found = WalkDir::new(local.group_directory(group).join("spill"))
-            .into_iter()
-            .flatten();
-        found.any(|entry| entry.file_type().is_file())
+        let mut found = WalkDir::new(local.group_directory(group).join("spill")).into_iter();
+        found.any(|entry| entry.is_ok_and(|entry| entry.file_type().is_file()))
     };
     local
         .groups()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::process::Command;
 use twinlog_config::LocalNode;
 use twinlog_daemon::Client;
-use twinlog_daemon::protocol::{Job, Work};
+use twinlog_daemon::protocol::Work;
 use twinlog_daemon::systemd::Record;
 use twinlog_problems::{Exit, Failure};
 
@@ -52,10 +52,10 @@ impl Presence {
     }
 
     pub(super) fn step(&self) -> String {
-        let what = self.unit.as_ref().map_or("stop the daemon".into(), |unit| {
-            format!("stop and disable {unit}")
-        });
-        format!("{what}, and with it any mount")
+        match &self.unit {
+            Some(unit) => format!("stop and disable {unit}, and with it any mount"),
+            None => "stop the daemon, and with it any mount".into(),
+        }
     }
 
     pub(super) fn warning(&self, local: &LocalNode) -> Option<String> {
@@ -69,14 +69,8 @@ impl Presence {
         match &self.unit {
             Some(unit) => disable(unit).await?,
             None => {
-                let job = Job {
-                    group: None,
-                    work: Work::Stop,
-                };
-                // It may be gone before it has answered. The lock tells.
-                let _ = Client(local)
-                    .run::<()>(&local.name, job, &mut Vec::new(), drop)
-                    .await;
+                // It may be gone before it has answered. The lock shows when it has stopped.
+                let _: Result<(), _> = Client(local).request(&local.name, Work::Stop, drop).await;
             }
         }
         let began = Instant::now();
@@ -97,11 +91,8 @@ impl Presence {
 
 /// Or else systemd would start it again, at the next boot if not before.
 async fn disable(unit: &str) -> Result<(), Failure> {
-    let reason = match Command::new("systemctl")
-        .args(["disable", "--now", unit])
-        .output()
-        .await
-    {
+    let mut systemctl = Command::new("systemctl");
+    let reason = match systemctl.args(["disable", "--now", unit]).output().await {
         Ok(output) if output.status.success() => return Ok(()),
         Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
         Err(cause) => cause.to_string(),

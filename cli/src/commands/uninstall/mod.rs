@@ -17,10 +17,10 @@ use self::backlog::Backlog;
 use self::daemon::Presence;
 use self::state::State;
 use super::switch::Options;
-use crate::commands::Global;
+use crate::global::Global;
 use crate::offline;
+use crate::output::page::{BOLD, DOUBTFUL, PLAIN, Page, Span};
 use crate::output::{Output, confirm, warn};
-use crate::page::{BOLD, DOUBTFUL, Page, Span};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -47,8 +47,8 @@ struct Outcome {
 /// One pass over the node, which either takes its steps or only lists them.
 struct Pass<'a> {
     local: &'a LocalNode,
-    /// Where each step is told as it is taken. `None` for a dry run.
-    voice: Option<Output>,
+    /// Where each step is printed as it is taken. `None` for a dry run.
+    output: Option<Output>,
     steps: Vec<String>,
 }
 
@@ -72,13 +72,13 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         outcome.warnings.iter().for_each(|warning| warn(warning));
     }
     if !args.options.yes {
-        output.narrate(&outcome.plan().plain())?;
+        output.narrate(outcome.plan().plain())?;
         confirm(&format!("{} will no longer be replicated", local.name))?;
     }
 
     let mut pass = Pass {
         local: &local,
-        voice: Some(output),
+        output: Some(output),
         steps: Vec::new(),
     };
     if let Some(daemon) = &daemon {
@@ -97,15 +97,15 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         .await
         .map_err(|failure| failure.because(verdict))?;
     block_in_place(|| pass.remove(false)).map_err(|failure| {
+        let reason = failure.message;
         Failure::failed(format!(
-            "{}. Then run `twinlog uninstall` again, to finish",
-            failure.message
+            "{reason}. Then run `twinlog uninstall` again, to finish"
         ))
     })?;
     drop(lock);
     outcome.steps = pass.steps;
     outcome.kept = State::kept(&local);
-    output.present(Exit::Fine, &outcome, &outcome.farewell(&local))
+    output.present(Exit::Fine, &outcome, &outcome.summary(&local))
 }
 
 fn is_running(daemon: Option<&Presence>) -> bool {
@@ -121,8 +121,8 @@ async fn plan(
     warnings.extend(daemon.and_then(|daemon| daemon.warning(local)));
     let mut pass = Pass {
         local,
-        voice: None,
-        steps: daemon.map(Presence::step).into_iter().collect::<Vec<_>>(),
+        output: None,
+        steps: daemon.map(Presence::step).into_iter().collect(),
     };
     block_in_place(|| pass.remove(is_running(daemon)))?;
     Ok(Outcome {
@@ -164,9 +164,9 @@ fn require_own_databases(
         let Some(mut removal) = installation.removal().map_err(down)? else {
             continue;
         };
-        is_primary
-            .map_or(Ok(()), |is_primary| removal.require_own(is_primary))
-            .map_err(in_database)?;
+        if let Some(is_primary) = is_primary {
+            removal.require_own(is_primary).map_err(in_database)?;
+        }
         if !is_running {
             removal.require_unused().map_err(in_database)?;
         }
@@ -177,12 +177,12 @@ fn require_own_databases(
 impl Pass<'_> {
     /// Notes a step before it is taken. False in a dry run.
     fn step(&mut self, step: String) -> bool {
-        if let Some(output) = self.voice {
+        if let Some(output) = self.output {
             // The work goes on if nobody reads this.
             let _ = output.narrate(&step);
         }
         self.steps.push(step);
-        self.voice.is_some()
+        self.output.is_some()
     }
 
     /// The directories come first, since the application may be waiting for them.
@@ -195,22 +195,18 @@ impl Pass<'_> {
                 continue;
             };
             let name = installation.target.database();
-            let dry_run = self.voice.is_none();
-            let mut tell = |step| _ = self.step(format!("in the database {name}, {step}"));
+            let dry_run = self.output.is_none();
+            let mut note = |step| _ = self.step(format!("in the database {name}, {step}"));
             if dry_run {
-                removal.plan().map(|steps| steps.into_iter().for_each(tell))
+                removal.plan().map(|steps| steps.into_iter().for_each(note))
             } else {
-                removal.run(&mut tell)
+                removal.run(&mut note)
             }
             .map_err(in_database)?;
         }
         let state = State::of(self.local)?;
-        if !state.is_empty()
-            && self.step(format!(
-                "delete the journals and state in {}",
-                self.local.state_dir.display()
-            ))
-        {
+        let shown = self.local.state_dir.display();
+        if !state.is_empty() && self.step(format!("delete the journals and state in {shown}")) {
             state.remove()?;
         }
         Ok(())
@@ -234,10 +230,9 @@ impl Pass<'_> {
             }
             for (group, _) in groups {
                 let remains = Remains::of(path, &self.local.group_directory(group))?;
-                let stage = remains.and_then(|remains| remains.stage);
-                if let Some(stage) = stage.filter(|stage| {
-                    self.step(format!("delete the unfinished copy {}", stage.display()))
-                }) {
+                if let Some(stage) = remains.and_then(|remains| remains.stage)
+                    && self.step(format!("delete the unfinished copy {}", stage.display()))
+                {
                     remove_stage(&stage).map_err(in_directory)?;
                 }
             }
@@ -249,45 +244,29 @@ impl Pass<'_> {
 impl Outcome {
     fn plan(&self) -> Page {
         let mut page = Page::default();
+        let node = &self.node;
         let verdict = if self.changed {
-            format!(
-                "Nothing is done yet. The data stays, and removing twinlog from {} would:",
-                self.node
-            )
+            format!("Nothing is done yet. The data stays, and removing twinlog from {node} would:")
         } else {
-            format!("twinlog has nothing to remove from {}", self.node)
+            format!("twinlog has nothing to remove from {node}")
         };
-        page.paragraph(0, &[Span::plain(verdict)]);
+        page.text(0, PLAIN, verdict);
         for (step, number) in self.steps.iter().zip(1..) {
-            page.item(
-                &[(Span::plain(format!("{number:3}.")), 5)],
-                &[Span::plain(step)],
-            );
+            page.item(&[(Span::plain(format!("{number:3}.")), 5)], step);
         }
         for warning in &self.warnings {
-            page.item(
-                &[(Span::new(DOUBTFUL, "warning:"), 9)],
-                &[Span::plain(warning)],
-            );
+            page.item(&[(Span::new(DOUBTFUL, "warning:"), 9)], warning);
         }
         page
     }
 
-    fn farewell(&self, local: &LocalNode) -> Page {
+    fn summary(&self, local: &LocalNode) -> Page {
         let mut page = Page::default();
         page.gap();
-        page.paragraph(
-            0,
-            &[Span::new(
-                BOLD,
-                format!("twinlog is removed from {}, and the data stays.", self.node),
-            )],
-        );
+        let verdict = format!("twinlog is removed from {}, and the data stays.", self.node);
+        page.text(0, BOLD, verdict);
         for path in &self.kept {
-            page.paragraph(
-                0,
-                &[Span::plain(format!("Kept, for you to look at: {path}"))],
-            );
+            page.text(0, PLAIN, format!("Kept, for you to look at: {path}"));
         }
         let file = local.config.file.display();
         let key = local.config.key_file.display();
@@ -295,7 +274,7 @@ impl Outcome {
             "Delete {file} and {key} too, and disable whatever starts the daemon, or it begins \
              anew."
         );
-        page.paragraph(0, &[Span::plain(rest)]);
+        page.text(0, PLAIN, rest);
         page
     }
 }

@@ -63,11 +63,8 @@ impl<'a> State<'a> {
 
     pub(super) fn of(local: &'a LocalNode) -> Result<Self, Failure> {
         let groups = list(&local.state_dir.join("groups"))?;
-        if !groups.is_empty()
-            && groups
-                .iter()
-                .all(|group| !local.config.groups.contains_key(group))
-        {
+        let is_configured = |group| local.config.groups.contains_key(group);
+        if !groups.is_empty() && !groups.iter().any(is_configured) {
             return Err(Failure::refused(format!(
                 "{} holds the state of other groups ({}); correct --config or state_dir",
                 local.state_dir.display(),
@@ -95,10 +92,8 @@ impl<'a> State<'a> {
 
     pub(super) fn kept(local: &LocalNode) -> Vec<String> {
         let saved = saved_directory(&local.state_dir);
-        list(&saved)
-            .unwrap_or_default()
-            .iter()
-            .map(|name| saved.join(name).display().to_string())
-            .collect()
+        let names = list(&saved).unwrap_or_default();
+        let path = |name| saved.join(name).display().to_string();
+        names.iter().map(path).collect()
     }
 }

@@ -5,7 +5,7 @@
 use anstyle::{AnsiColor, Style};
 use console::measure_text_width;
 
-use crate::output::harmless_line;
+use super::escape::harmless_line;
 
 const COLUMNS: usize = 80;
 const GUTTER: usize = 2;
@@ -42,7 +42,7 @@ impl Span {
         format!("{0}{1}{0:#}", self.style, self.text)
     }
 
-    /// What a line may break between. A command in backticks is bold, and stays whole if it fits `room`.
+    /// What a line may break between. A command in backticks is bold, and stays unsplit if it fits `room`.
     fn words(&self, room: usize) -> Vec<Self> {
         let mut words = Vec::new();
         let mut rest = self.text.trim_start_matches(' ');
@@ -78,21 +78,30 @@ impl Page {
         self.lines.push(String::new());
     }
 
+    /// A paragraph in one style.
+    pub(crate) fn text(&mut self, indent: usize, style: Style, text: impl AsRef<str>) {
+        self.paragraph(indent, &[Span::new(style, text)]);
+    }
+
     /// Spans with a space between them, wrapped.
     pub(crate) fn paragraph(&mut self, indent: usize, spans: &[Span]) {
         self.wrap(" ".repeat(indent), indent, spans);
     }
 
     /// A paragraph that hangs beside labels, each padded to its width.
-    pub(crate) fn item(&mut self, labels: &[(Span, usize)], spans: &[Span]) {
+    pub(crate) fn item(&mut self, labels: &[(Span, usize)], text: &str) {
         let pad = |(label, width): &(Span, usize)| {
             label.styled() + &" ".repeat(width.saturating_sub(label.width()))
         };
         let indent = labels.iter().map(|(_, width)| width).sum();
-        self.wrap(labels.iter().map(pad).collect(), indent, spans);
+        self.wrap(
+            labels.iter().map(pad).collect(),
+            indent,
+            &[Span::plain(text)],
+        );
     }
 
-    /// A word that is longer than a line, such as a path, stays whole so that it can be copied.
+    /// A word that is longer than a line, such as a path, stays unsplit so that it can be copied.
     fn wrap(&mut self, mut margin: String, indent: usize, spans: &[Span]) {
         let room = COLUMNS.saturating_sub(indent);
         let mut words = spans.iter().flat_map(|span| span.words(room)).peekable();
@@ -107,8 +116,8 @@ impl Page {
                 }
             }
             let margin = std::mem::replace(&mut margin, " ".repeat(indent));
-            self.lines
-                .push(margin + &line.iter().map(Span::styled).collect::<Vec<_>>().join(" "));
+            let line: Vec<_> = line.iter().map(Span::styled).collect();
+            self.lines.push(margin + &line.join(" "));
         }
     }
 
@@ -119,19 +128,8 @@ impl Page {
     ) {
         let header = columns.map(|(title, _)| Span::new(FAINT, title));
         let rows: Vec<_> = std::iter::once(header).chain(rows).collect();
-        let widths: [usize; N] = std::array::from_fn(|index| {
-            rows.iter().map(|row| row[index].width()).max().unwrap_or(0)
-        });
-        for row in &rows {
-            let mut line = String::new();
-            for ((cell, width), (_, align)) in row.iter().zip(widths).zip(columns) {
-                let slack = width - cell.width();
-                let before = if align == Align::Right { slack } else { 0 };
-                line +=
-                    &(" ".repeat(before) + &cell.styled() + &" ".repeat(slack - before + GUTTER));
-            }
-            self.lines.push(line.trim_end().to_owned());
-        }
+        self.lines
+            .extend(aligned(&rows, columns.map(|(_, align)| align)));
     }
 
     pub(crate) fn styled(&self) -> String {
@@ -141,6 +139,31 @@ impl Page {
     pub(crate) fn plain(&self) -> String {
         anstream::adapter::strip_str(&self.styled()).to_string()
     }
+}
+
+/// Columns that line up, with no borders and no styles.
+pub(crate) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut cells = vec![header.map(Span::plain)];
+    cells.extend(rows.into_iter().map(|row| row.map(Span::plain)));
+    aligned(&cells, [Align::Left; N]).join("\n")
+}
+
+/// A line for each row, with each column as wide as its widest cell.
+fn aligned<const N: usize>(rows: &[[Span; N]], aligns: [Align; N]) -> Vec<String> {
+    let mut lines = vec![String::new(); rows.len()];
+    for (column, align) in aligns.into_iter().enumerate() {
+        let cells = rows.iter().map(|row| &row[column]);
+        let width = cells.clone().map(Span::width).max().unwrap_or(0);
+        for (line, cell) in lines.iter_mut().zip(cells) {
+            let slack = width - cell.width();
+            let before = if align == Align::Right { slack } else { 0 };
+            *line += &(" ".repeat(before) + &cell.styled() + &" ".repeat(slack - before + GUTTER));
+        }
+    }
+    lines.iter().map(|line| line.trim_end().into()).collect()
 }
 
 #[cfg(test)]

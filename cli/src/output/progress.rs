@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use twinlog_daemon::protocol::Progress;
+
+use crate::output::size;
 
 const TICK: Duration = Duration::from_millis(200);
 
@@ -17,11 +18,8 @@ impl Bar {
         let style = style
             .unwrap_or_else(|_| ProgressStyle::default_bar())
             .progress_chars("=> ");
-        Self(
-            ProgressBar::no_length()
-                .with_style(style)
-                .with_finish(ProgressFinish::AndClear),
-        )
+        let bar = ProgressBar::no_length().with_style(style);
+        Self(bar.with_finish(ProgressFinish::AndClear))
     }
 
     pub(crate) fn show(&self, node: &str, news: &Progress) {
@@ -34,7 +32,7 @@ impl Bar {
             .set_prefix(format!("{node}: {}", news.task.escape_debug()));
         self.0.set_message(match news.copied_bytes {
             0 => String::new(),
-            bytes => format!("{} copied,", ByteSize(bytes).display().iec()),
+            bytes => format!("{} copied,", size(bytes)),
         });
     }
 }

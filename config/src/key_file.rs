@@ -8,16 +8,7 @@ use std::path::Path;
 use twinlog_problems::{Context, Failure};
 use twinlog_replicator::Key;
 
-use crate::output::warn;
-
-/// As `read`, and warns of a key that others can read.
-pub(crate) fn load(path: &Path) -> Result<Key, Failure> {
-    let key = read(path)?;
-    exposure(path).iter().for_each(|exposure| warn(exposure));
-    Ok(key)
-}
-
-pub(crate) fn read(path: &Path) -> Result<Key, Failure> {
+pub fn read(path: &Path) -> Result<Key, Failure> {
     let shown = path.display();
     let pem = fs::read(path).map_err(|cause| {
         let advice = match cause.kind() {
@@ -36,11 +27,12 @@ pub(crate) fn read(path: &Path) -> Result<Key, Failure> {
     })
 }
 
-pub(crate) fn is_open_to_all(path: &Path) -> bool {
+pub fn is_open_to_all(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| file.permissions().mode() & 0o006 != 0)
 }
 
-pub(crate) fn exposure(path: &Path) -> Option<String> {
+/// The warning for a key that other users can read.
+pub fn exposure(path: &Path) -> Option<String> {
     let shown = path.display();
     is_open_to_all(path).then(|| {
         format!(
@@ -49,17 +41,8 @@ pub(crate) fn exposure(path: &Path) -> Option<String> {
     })
 }
 
-/// Writes a key unless one is there, because the other nodes depend on that. True if it wrote one.
-pub(crate) fn ensure(path: &Path) -> Result<bool, Failure> {
-    if path.try_exists().context("read", path)? {
-        return load(path).map(|_| false);
-    }
-    let pem = Key::generate().context("make a key for", path)?;
-    create_whole(path, &pem, 0o600).map(|()| true)
-}
-
 /// The file appears complete or not at all, and never in place of another.
-pub(crate) fn create_whole(path: &Path, content: &str, mode: u32) -> Result<(), Failure> {
+pub fn create_atomically(path: &Path, content: &str, mode: u32) -> Result<(), Failure> {
     let create = || {
         let path = std::path::absolute(path)?;
         let directory = path.parent().ok_or(io::ErrorKind::IsADirectory)?;

@@ -5,20 +5,20 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use bytesize::ByteSize;
 use tokio::process::Command;
 use tokio::time::sleep;
 use twinlog_daemon::Client;
 use twinlog_problems::{Context, Failure};
 
 use super::compare::{Compared, compare};
-use super::damage::{self, Beneath};
+use super::damage::{self, WritableTree};
 use super::pair::Pair;
 use super::servers::Servers;
+use super::since;
 use super::tables::{self, SAMPLE_ROWS};
 use crate::commands::journal::show;
 use crate::commands::status::text;
-use crate::output::Output;
+use crate::output::{Output, size};
 
 const SAMPLE_FILES: usize = 500;
 const FILES_WHILE_DOWN: usize = 200;
@@ -68,7 +68,7 @@ const STEPS: [Step; 6] = [
     },
 ];
 
-pub(super) async fn tell(
+pub(super) async fn run(
     pair: &mut Pair,
     servers: Result<&Servers, &Failure>,
     own_tree: Option<&Path>,
@@ -76,41 +76,35 @@ pub(super) async fn tell(
 ) -> Result<Compared, Failure> {
     let primary = pair.primary.tree.clone();
     let backup = pair.backup.tree.clone();
-    output.narrate(&format!(
-        "A pair on loopback, in {}",
-        pair.scratch().display()
-    ))?;
+    let scratch = pair.scratch().display();
+    output.narrate(format!("A pair on loopback, in {scratch}"))?;
     match own_tree {
         Some(tree) => {
-            output.narrate(&format!(
-                "\n1. The primary, alpha, gets a copy of {}",
-                tree.display()
-            ))?;
+            let shown = tree.display();
+            output.narrate(format!("\n1. The primary, alpha, gets a copy of {shown}"))?;
             copy_tree(tree, &primary).await?;
         }
         None => {
-            output.narrate(&format!(
-                "\n1. The primary, alpha, has {SAMPLE_FILES} files"
-            ))?;
+            output.narrate(format!("\n1. The primary, alpha, has {SAMPLE_FILES} files"))?;
             write_files(&primary.join("products"), SAMPLE_FILES)?;
         }
     }
     match servers {
         Ok(servers) => {
             tables::fill(servers).await?;
-            output.narrate(&format!(
+            output.narrate(format!(
                 "   It also has a PostgreSQL table of {SAMPLE_ROWS} rows"
             ))?;
         }
-        Err(reason) => output.narrate(&format!("   Tables are left out: {}", reason.message))?,
+        Err(reason) => output.narrate(format!("   Tables are left out: {}", reason.message))?,
     }
     let began = Instant::now();
-    let beneath = Beneath::open(&backup)?;
+    let writable = WritableTree::open(&backup)?;
     if let Some(reason) = pair.start().await? {
-        output.narrate(&format!("   This user cannot mount FUSE, so the pair uses capture = \"snapshot\": no change is\n   journaled, and each step below takes a snapshot. The daemon said:\n   {reason}"))?;
+        output.narrate(format!("   This user cannot mount FUSE, so the pair uses capture = \"snapshot\": no change is\n   journaled, and each step below takes a snapshot. The daemon said:\n   {reason}"))?;
     }
     pair.catch_up().await?;
-    output.narrate(&format!(
+    output.narrate(format!(
         "   Both daemons started, and beta had its first copy after {}",
         since(began)
     ))?;
@@ -120,6 +114,7 @@ pub(super) async fn tell(
     let here = primary.join(&folder);
     let there = backup.join(&folder);
     for step in STEPS {
+        let shown = step.shown;
         let began = Instant::now();
         (step.make)(&here).context("change", &here)?;
         if pair.takes_snapshots {
@@ -128,33 +123,24 @@ pub(super) async fn tell(
         while !(step.has_arrived)(&there) {
             if began.elapsed() > ARRIVAL_TIMEOUT {
                 let status = text::plain(&Client(&pair.primary.local).status().await?);
-                return Err(Failure::failed(format!(
-                    "`{}` did not arrive\n{status}",
-                    step.shown
-                )));
+                let message = format!("`{shown}` did not arrive\n{status}");
+                return Err(Failure::failed(message));
             }
             sleep(ARRIVAL_POLL).await;
         }
-        output.narrate(&format!(
-            "   {:<42} seen after {}",
-            step.shown,
-            since(began)
-        ))?;
+        output.narrate(format!("   {shown:<42} seen after {}", since(began)))?;
     }
     if let Ok(servers) = servers {
         tables::change(pair, servers, output).await?;
     }
     if output == Output::Text && !pair.takes_snapshots {
         let object = format!("file:{folder}/orders");
-        output.narrate(&format!("\n$ twinlog journal show {object}"))?;
-        show::run(
-            &show::Args::of_object(object.parse().ok()),
-            &pair.primary.local,
-            output,
-        )?;
+        output.narrate(format!("\n$ twinlog journal show {object}"))?;
+        let args = show::Args::of_object(object.parse().ok());
+        show::run(&args, &pair.primary.local, output)?;
     }
 
-    output.narrate(&format!(
+    output.narrate(format!(
         "\n3. beta's daemon gets kill -9, and alpha takes {FILES_WHILE_DOWN} more files"
     ))?;
     pair.backup.kill().await?;
@@ -162,47 +148,32 @@ pub(super) async fn tell(
     let began = Instant::now();
     pair.backup.start().await?;
     pair.catch_up().await?;
-    output.narrate(&format!(
-        "   Restarted, beta had caught up after {}",
-        since(began)
-    ))?;
+    let took = since(began);
+    output.narrate(format!("   Restarted, beta had caught up after {took}"))?;
     let status = Client(&pair.primary.local).status().await?;
-    output.narrate(&format!("\n$ twinlog status\n{}", text::plain(&status)))?;
+    output.narrate(format!("\n$ twinlog status\n{}", text::plain(&status)))?;
 
     output.narrate("\n4. beta is damaged behind its daemon's back")?;
-    damage::show(
-        pair,
-        &beneath,
-        &format!("{folder}/orders/1001"),
-        servers.ok(),
-        output,
-    )
-    .await?;
+    let file = format!("{folder}/orders/1001");
+    damage::show(pair, &writable, &file, servers.ok(), output).await?;
 
-    drop(beneath);
+    drop(writable);
 
     output.narrate("\n5. Both sides are read and compared")?;
     let compared = tokio::task::spawn_blocking(move || compare(&primary, &backup)).await;
     let mut compared = compared.context("compare the trees in", pair.scratch())??;
-    output.narrate(&format!(
+    output.narrate(format!(
         "   Equal: {} objects and {}, with their owners, modes, times, links and xattrs",
         compared.objects,
-        ByteSize(compared.bytes).display().iec()
+        size(compared.bytes)
     ))?;
     if let Ok(servers) = servers {
         let rows = compared.rows.insert(tables::compare(servers).await?);
-        output.narrate(&format!("   Equal: {rows} rows"))?;
+        output.narrate(format!("   Equal: {rows} rows"))?;
     }
     output.narrate("\n6. Production moves to beta")?;
     super::switch::show(pair, &format!("{folder}/orders/1002"), servers.ok(), output).await?;
     Ok(compared)
-}
-
-pub(super) fn since(began: Instant) -> String {
-    match began.elapsed().as_secs_f64() {
-        seconds if seconds < 1.0 => format!("{:.0} ms", seconds * 1000.0),
-        seconds => format!("{seconds:.1} s"),
-    }
 }
 
 fn write_files(directory: &Path, count: usize) -> Result<(), Failure> {
@@ -236,11 +207,8 @@ async fn copy_tree(from: &Path, to: &Path) -> Result<(), Failure> {
     }
     let mut copy = Command::new("cp");
     copy.args(["-a", "--"]).arg(source.join(".")).arg(to);
-    let copied = copy
-        .kill_on_drop(true)
-        .output()
-        .await
-        .context("run cp on", from)?;
+    let copied = copy.kill_on_drop(true).output().await;
+    let copied = copied.context("run cp on", from)?;
     if !copied.status.success() {
         let complaints = String::from_utf8_lossy(&copied.stderr);
         return Err(Failure::failed(format!(

@@ -1,5 +1,8 @@
 //! A group's settings on each node.
 
+mod selection;
+mod sharing;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
@@ -7,10 +10,10 @@ use std::time::Duration;
 use bytesize::{GIB, KIB, MIB};
 use twinlog_replicator::{CaptureMode, Delivery};
 
-use super::document::{Fault, Table, Value};
-use super::read::{Groups, Nodes, node_name};
-use super::values::suggestion;
-use super::{DatabaseSyntax, GroupConfig, Procedures};
+use crate::document::{Fault, Key, Value};
+use crate::section::section;
+use crate::values::{Nodes, suggestion};
+use crate::{DatabaseSyntax, GroupConfig, Procedures};
 
 const MOST_WORKERS: usize = 256;
 pub(super) const BATCH_SIZE: usize = 10_000;
@@ -18,6 +21,16 @@ const LARGEST_BATCH: usize = 1_000_000;
 const REFRESH_EVERY: Duration = Duration::from_secs(60);
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 const AUDIT_EVERY: Duration = Duration::from_secs(3600);
+
+section! {
+    GroupKeys, "under [groups.NAME]":
+    path, postgres, nodes, journal_limit, copy_rate, workers, work_log_size, commit_mode,
+    batch_size, apply_every, procedures, delivery, sync_timeout, capture, refresh_every, select,
+    entries, types, start_journaling, exclude, saved_limit, spill_limit, spill_segment_size,
+    audit_every, auto_repair
+}
+
+pub(super) type Groups = BTreeMap<String, BTreeMap<String, GroupConfig>>;
 
 pub(super) struct GroupReader<'a> {
     pub(super) base: &'a Path,
@@ -29,63 +42,77 @@ pub(super) struct GroupReader<'a> {
 }
 
 /// A group's table, as one node sees it.
-pub(super) struct OnNode<'a, 'v> {
-    pub(super) table: &'a Table<'v>,
+struct OnNode<'a, 'v> {
+    keys: &'a GroupKeys<'v>,
     nodes: &'a Nodes,
     node: &'a str,
     /// Each value that is given, in one spelling.
-    pub(super) given: Vec<String>,
+    given: Vec<String>,
 }
 
 impl<'v> OnNode<'_, 'v> {
     /// A value is for all nodes, or is a table with one for each node that is to have it.
-    pub(super) fn get(&self, key: &str) -> Result<Option<Value<'v>>, Fault> {
-        let Some((value, Ok(per_node))) = self.table.get(key).map(|v| (v.clone(), v.table()))
-        else {
-            return Ok(self.table.get(key));
+    fn get(&self, key: &Key<'v>) -> Result<Option<Value<'v>>, Fault> {
+        let Some(Ok(per_node)) = key.value.as_ref().map(Value::table) else {
+            return Ok(key.value.clone());
         };
-        let each = per_node.values();
-        if key == "procedures" && !each.iter().all(|each| self.nodes.contains_key(each.key)) {
-            return Ok(Some(value));
+        let all = per_node.values();
+        // `procedures` is itself a table. It is by node only if all its keys name nodes.
+        let is_node = |each: &Value<'_>| self.nodes.contains_key(each.key);
+        if key.name == self.keys.procedures.name && !all.iter().all(is_node) {
+            return Ok(key.value.clone());
         }
-        for each in each {
-            node_name(&each, each.key, self.nodes)?;
+        for each in all {
+            each.node_name(each.key, self.nodes)?;
         }
         Ok(per_node.get(self.node))
     }
 
     /// A store that any node has, all of the group's nodes must have.
-    fn store(&self, key: &str) -> Result<Option<Value<'v>>, Fault> {
-        match (self.get(key)?, self.table.get(key)) {
+    fn store(&self, key: &Key<'v>) -> Result<Option<Value<'v>>, Fault> {
+        match (self.get(key)?, &key.value) {
             (None, Some(all)) => Err(all.fault(format!("lacks {0}; add: {0} = \"…\"", self.node))),
             (value, _) => Ok(value),
         }
     }
 
-    pub(super) fn agreed<T: ToString>(
+    /// Reads a value that the nodes must agree on, and adds it to the digest.
+    fn agreed<T: ToString>(
         &mut self,
-        key: &str,
+        key: &Key<'v>,
         read: impl FnOnce(&Value<'v>) -> Result<T, Fault>,
     ) -> Result<Option<T>, Fault> {
         let value = self.get(key)?.as_ref().map(read).transpose()?;
-        self.given.extend(
-            value
-                .iter()
-                .map(|value| format!("{key}={}", value.to_string())),
-        );
+        if let Some(value) = &value {
+            let given = format!("{}={}", key.name, value.to_string());
+            self.given.push(given);
+        }
         Ok(value)
     }
 
-    fn interval(&mut self, key: &str) -> Result<Option<Duration>, Fault> {
-        let interval = self.agreed(key, |value| {
-            Ok(humantime::Duration::from(value.interval()?))
-        })?;
-        Ok(interval.map(Into::into))
+    fn interval(&mut self, key: &Key<'v>) -> Result<Option<Duration>, Fault> {
+        let read = |value: &Value<'_>| value.interval().map(humantime::Duration::from);
+        Ok(self.agreed(key, read)?.map(Into::into))
+    }
+
+    fn keyword(
+        &mut self,
+        key: &Key<'v>,
+        choices: &[&'static str],
+    ) -> Result<Option<&'static str>, Fault> {
+        self.agreed(key, |value| value.keyword(choices))
+    }
+
+    fn size(&mut self, key: &Key<'v>, least_bytes: u64, default_bytes: u64) -> Result<u64, Fault> {
+        let bytes = self.agreed(key, |value| value.size(least_bytes))?;
+        Ok(bytes.unwrap_or(default_bytes))
     }
 
     fn capture(&mut self) -> Result<CaptureMode, Fault> {
-        let capture = self.agreed("capture", |value| value.keyword(&["journal", "snapshot"]))?;
-        let every = self.interval("refresh_every")?.unwrap_or(REFRESH_EVERY);
+        let capture = self.keyword(&self.keys.capture, &["journal", "snapshot"])?;
+        let every = self
+            .interval(&self.keys.refresh_every)?
+            .unwrap_or(REFRESH_EVERY);
         Ok(match capture {
             Some("snapshot") => CaptureMode::Snapshot { every },
             _ => CaptureMode::Journal,
@@ -93,15 +120,18 @@ impl<'v> OnNode<'_, 'v> {
     }
 
     fn delivery(&mut self) -> Result<Delivery, Fault> {
-        let is_synchronous =
-            self.agreed("delivery", |value| value.keyword(&["async", "sync"]))? == Some("sync");
-        let timeout = match self.get("sync_timeout")? {
+        let is_synchronous = self.keyword(&self.keys.delivery, &["async", "sync"])? == Some("sync");
+        let timeout = match self.get(&self.keys.sync_timeout)? {
             Some(value) if value.keyword(&["never"]).is_ok() => {
-                self.agreed("sync_timeout", |_| Ok("never")).map(|_| None)?
+                self.keyword(&self.keys.sync_timeout, &["never"])?;
+                None
             }
-            _ => Some(self.interval("sync_timeout")?.unwrap_or(SYNC_TIMEOUT)),
+            _ => Some(
+                self.interval(&self.keys.sync_timeout)?
+                    .unwrap_or(SYNC_TIMEOUT),
+            ),
         };
-        match self.get("capture")? {
+        match self.get(&self.keys.capture)? {
             _ if !is_synchronous => Ok(Delivery::Asynchronous),
             Some(value) if value.keyword(&["snapshot"]).is_ok() => Err(value.fault(
                 "journals no change that `delivery = \"sync\"` could wait for; remove one of them",
@@ -112,10 +142,10 @@ impl<'v> OnNode<'_, 'v> {
 
     fn procedures(&mut self) -> Result<BTreeMap<String, Procedures>, Fault> {
         let mut all = BTreeMap::new();
-        let Some(value) = self.get("procedures")? else {
+        let Some(value) = self.get(&self.keys.procedures)? else {
             return Ok(all);
         };
-        if self.table.get("postgres").is_none() {
+        if self.keys.postgres.value.is_none() {
             return Err(
                 value.key_fault("`procedures` needs `postgres`; add that, or remove this".into())
             );
@@ -147,31 +177,26 @@ impl<'v> OnNode<'_, 'v> {
 }
 
 impl GroupReader<'_> {
-    pub(super) fn read(&mut self, group: &Value<'_>, table: &Table<'_>) -> Result<(), Fault> {
+    pub(super) fn read(&mut self, group: &Value<'_>, keys: &GroupKeys<'_>) -> Result<(), Fault> {
         let name = group.key;
-        if table.get("postgres").is_none() {
-            table.require(
-                "path",
-                "path = \"/srv/shop/uploads\", or postgres = \"postgresql:///shop\"",
-            )?;
+        if keys.postgres.value.is_none() {
+            let example = "path = \"/srv/shop/uploads\", or postgres = \"postgresql:///shop\"";
+            keys.path.require(example)?;
         }
         let mut carried = BTreeMap::new();
-        let carriers = self.carriers(table)?;
+        let carriers = self.carriers(&keys.nodes)?;
         let has_backups = carriers.len() > 1;
         for node in carriers {
             let mut values = OnNode {
-                table,
+                keys,
                 nodes: self.nodes,
                 node: &node,
                 given: Vec::new(),
             };
             let settings = self.settings(name, has_backups, &mut values)?;
-            self.agreed.extend(
-                values
-                    .given
-                    .iter()
-                    .map(|given| format!("{name}/{node}/{given}")),
-            );
+            for given in values.given {
+                self.agreed.push(format!("{name}/{node}/{given}"));
+            }
             carried.insert(node, settings);
         }
         self.check_sharing(group, &carried)?;
@@ -180,15 +205,15 @@ impl GroupReader<'_> {
         Ok(())
     }
 
-    fn carriers(&self, table: &Table<'_>) -> Result<Vec<String>, Fault> {
-        let Some(value) = table.get("nodes") else {
+    fn carriers(&self, key: &Key<'_>) -> Result<Vec<String>, Fault> {
+        let Some(value) = &key.value else {
             return Ok(self.nodes.keys().cloned().collect());
         };
         let items = value.list()?;
         if items.is_empty() {
             return Err(value.fault("is empty; list the nodes, or remove it to mean all"));
         }
-        let name = |item: &Value<'_>| node_name(item, item.text()?, self.nodes);
+        let name = |item: &Value<'_>| item.node_name(item.text()?, self.nodes);
         let mut names = items.iter().map(name).collect::<Result<Vec<_>, _>>()?;
         names.sort();
         names.dedup();
@@ -201,57 +226,51 @@ impl GroupReader<'_> {
         has_backups: bool,
         values: &mut OnNode<'_, '_>,
     ) -> Result<GroupConfig, Fault> {
+        let keys = values.keys;
         let mut path = None;
         let mut postgres = None;
-        if let Some(value) = values.store("path")? {
+        if let Some(value) = values.store(&keys.path)? {
             self.check_directory(&value, path.insert(value.path(self.base)?), values.node)?;
-            values
-                .given
-                .push(format!("path={}", value.path(Path::new(""))?.display()));
+            let as_written = value.path(Path::new(""))?;
+            values.given.push(format!("path={}", as_written.display()));
         }
-        if let Some(value) = values.store("postgres")? {
+        if let Some(value) = values.store(&keys.postgres)? {
             let database = (self.syntax.read)(value.text()?);
             postgres = Some(database.map_err(|reason| value.fault(reason))?);
             // Not its text, since each node's file may hold only that node's password.
             values.given.push("postgres".into());
         }
 
-        let delayed = values.agreed("commit_mode", |v| v.keyword(&["immediate", "delayed"]))?
-            == Some("delayed");
-        let workers = values.agreed("workers", |value| match value.count(1..=MOST_WORKERS)? {
-            2.. if delayed => {
-                Err(value.fault("must be 1 when commit_mode is \"delayed\"; remove it"))
+        let delayed =
+            values.keyword(&keys.commit_mode, &["immediate", "delayed"])? == Some("delayed");
+        let workers = values.agreed(&keys.workers, |value| {
+            match value.count(1..=MOST_WORKERS)? {
+                2.. if delayed => {
+                    Err(value.fault("must be 1 when commit_mode is \"delayed\"; remove it"))
+                }
+                count => Ok(count),
             }
-            count => Ok(count),
         })?;
-        let copy_rate = values.agreed("copy_rate", |v| Ok(v.rate(KIB)?.unwrap_or(0)))?;
+        let copy_rate = values.agreed(&keys.copy_rate, |value| value.rate(KIB))?;
         Ok(GroupConfig {
             procedures: values.procedures()?,
             delivery: values.delivery()?,
             workers: workers.or(delayed.then_some(1)),
             batch_size: values
-                .agreed("batch_size", |v| v.count(1..=LARGEST_BATCH))?
+                .agreed(&keys.batch_size, |v| v.count(1..=LARGEST_BATCH))?
                 .unwrap_or(BATCH_SIZE),
-            apply_every: values.interval("apply_every")?,
+            apply_every: values.interval(&keys.apply_every)?,
             selection: values.selection(name, has_backups)?,
             capture: values.capture()?,
-            saved_limit_bytes: values
-                .agreed("saved_limit", |v| v.size(64 * KIB))?
-                .unwrap_or(10 * GIB),
-            spill_limit_bytes: values
-                .agreed("spill_limit", |v| v.size(64 * KIB))?
-                .unwrap_or(10 * GIB),
-            spill_segment_bytes: values
-                .agreed("spill_segment_size", |v| v.size(KIB))?
-                .unwrap_or(64 * MIB),
-            audit_every: values.interval("audit_every")?.unwrap_or(AUDIT_EVERY),
-            auto_repair: values.agreed("auto_repair", Value::truth)?.unwrap_or(true),
-            work_log_bytes: values
-                .agreed("work_log_size", |v| v.size(MIB))?
-                .unwrap_or(64 * MIB),
-            journal_limit_bytes: values
-                .agreed("journal_limit", |v| v.size(MIB))?
-                .unwrap_or(10 * GIB),
+            saved_limit_bytes: values.size(&keys.saved_limit, 64 * KIB, 10 * GIB)?,
+            spill_limit_bytes: values.size(&keys.spill_limit, 64 * KIB, 10 * GIB)?,
+            spill_segment_bytes: values.size(&keys.spill_segment_size, KIB, 64 * MIB)?,
+            audit_every: values.interval(&keys.audit_every)?.unwrap_or(AUDIT_EVERY),
+            auto_repair: values
+                .agreed(&keys.auto_repair, Value::truth)?
+                .unwrap_or(true),
+            work_log_bytes: values.size(&keys.work_log_size, MIB, 64 * MIB)?,
+            journal_limit_bytes: values.size(&keys.journal_limit, MIB, 10 * GIB)?,
             copy_bytes_per_second: copy_rate.filter(|&rate| rate > 0),
             path,
             postgres,

@@ -6,9 +6,9 @@ use std::path::{Component, Path};
 
 use twinlog_replicator::{Delivery, GroupIndex, StoreKind};
 
-use super::GroupConfig;
-use super::document::{Fault, Value};
-use super::group::GroupReader;
+use super::GroupReader;
+use crate::GroupConfig;
+use crate::document::{Fault, Value};
 
 impl GroupReader<'_> {
     pub(super) fn check_directory(
@@ -48,12 +48,9 @@ impl GroupReader<'_> {
         group: &Value<'_>,
         carried: &BTreeMap<String, GroupConfig>,
     ) -> Result<(), Fault> {
-        let server = |config: &GroupConfig| {
-            config
-                .postgres
-                .as_ref()
-                .filter(|_| config.delivery != Delivery::Asynchronous)
-                .map(|database| database.server.clone())
+        let server = |config: &GroupConfig| match config.delivery {
+            Delivery::Asynchronous => None,
+            _ => Some(config.postgres.as_ref()?.server.clone()),
         };
         for (other, theirs) in &self.groups {
             let clashes = |(node, own): &(&String, &GroupConfig)| {
@@ -77,18 +74,15 @@ impl GroupReader<'_> {
         carried: &BTreeMap<String, GroupConfig>,
     ) -> Result<(), Fault> {
         let name = group.key;
-        let own_name = self.syntax.own_name;
+        let own_name = (self.syntax.own_name)(name);
         for (kind, key) in [(StoreKind::Files, "path"), (StoreKind::Tables, "postgres")] {
             let mut sharers = 1;
             for (other, theirs) in &self.groups {
-                let pairs: Vec<_> = carried
+                let (same, different): (Vec<_>, Vec<_>) = carried
                     .iter()
                     .filter_map(|(node, own)| Some((node, own, theirs.get(node)?)))
-                    .collect();
-                let Some((shared_on, ..)) = pairs
-                    .iter()
-                    .find(|(_, own, theirs)| own.shares(theirs, kind))
-                else {
+                    .partition(|(_, own, theirs)| own.shares(theirs, kind));
+                let Some((shared_on, ..)) = same.first() else {
                     continue;
                 };
                 let refuse = |rest: String| {
@@ -96,25 +90,19 @@ impl GroupReader<'_> {
                         "groups {other} and {name} have the same `{key}` on {shared_on}, {rest}"
                     )))
                 };
-                if let Some((node, ..)) = pairs
-                    .iter()
-                    .find(|(_, own, theirs)| !own.shares(theirs, kind))
-                {
+                if let Some((node, ..)) = different.first() {
                     return refuse(format!(
                         "but not on {node}; make it the same on every node, or on none"
                     ));
                 }
-                let differ_in_capture = pairs.iter().any(|(_, own, theirs)| {
+                let differ_in_capture = same.iter().any(|(_, own, theirs)| {
                     discriminant(&own.capture) != discriminant(&theirs.capture)
                 });
                 if kind == StoreKind::Files && differ_in_capture {
                     return refuse("but not the same `capture`; give both the same".into());
                 }
-                if kind == StoreKind::Tables && own_name(name) == own_name(other) {
-                    return refuse(format!(
-                        "where both would be called {}; rename one",
-                        own_name(name)
-                    ));
+                if kind == StoreKind::Tables && own_name == (self.syntax.own_name)(other) {
+                    return refuse(format!("where both would be called {own_name}; rename one"));
                 }
                 sharers += 1;
                 if sharers > GroupIndex::LIMIT {

@@ -2,14 +2,14 @@
 
 use twinlog_replicator::{Pattern, Selection, StoreKind};
 
-use super::document::{Fault, Value};
-use super::group::OnNode;
+use super::OnNode;
+use crate::document::{Fault, Key, Value};
 
-impl OnNode<'_, '_> {
+impl<'v> OnNode<'_, 'v> {
     pub(super) fn selection(&mut self, group: &str, has_backups: bool) -> Result<Selection, Fault> {
-        let by_entries = self.agreed("select", |value| value.keyword(&["journal", "entries"]))?
-            == Some("entries");
-        match (self.get("select")?, self.get("entries")?) {
+        let keys = self.keys;
+        let by_entries = self.keyword(&keys.select, &["journal", "entries"])? == Some("entries");
+        match (self.get(&keys.select)?, self.get(&keys.entries)?) {
             (Some(select), None) if by_entries => {
                 return Err(select.fault(
                     "needs a line such as: entries = [\"file:orders\", \"table:public.*\"]",
@@ -23,12 +23,13 @@ impl OnNode<'_, '_> {
             _ => {}
         }
         let types = self.types()?;
-        let usable = |this: &Self, item: &Value<'_>, pattern: &Pattern| {
+        let usable = |item: &Value<'_>, pattern: &Pattern| {
             let key = match pattern.store() {
-                StoreKind::Files => "path",
-                StoreKind::Tables => "postgres",
+                StoreKind::Files => &keys.path,
+                StoreKind::Tables => &keys.postgres,
             };
-            if this.table.get(key).is_none() {
+            if key.value.is_none() {
+                let key = key.name;
                 return Err(item.fault(format!(
                     "has {pattern}, but the group has no `{key}`; add that, or remove this"
                 )));
@@ -43,10 +44,10 @@ impl OnNode<'_, '_> {
         };
         Ok(Selection {
             group: group.to_owned(),
-            entries: self.patterns("entries", usable)?,
-            start_journaling: self.patterns("start_journaling", usable)?,
+            entries: self.patterns(&keys.entries, usable)?,
+            start_journaling: self.patterns(&keys.start_journaling, usable)?,
             exclude: self
-                .patterns("exclude", |_, _, _| Ok(()))?
+                .patterns(&keys.exclude, |_, _| Ok(()))?
                 .unwrap_or_default(),
             types,
             has_backups,
@@ -55,7 +56,7 @@ impl OnNode<'_, '_> {
 
     fn types(&mut self) -> Result<Vec<StoreKind>, Fault> {
         let mut types = vec![("file", StoreKind::Files), ("table", StoreKind::Tables)];
-        if let Some(value) = self.get("types")? {
+        if let Some(value) = self.get(&self.keys.types)? {
             let given = value
                 .list()?
                 .iter()
@@ -75,19 +76,20 @@ impl OnNode<'_, '_> {
 
     fn patterns(
         &mut self,
-        key: &str,
-        check: impl Fn(&Self, &Value<'_>, &Pattern) -> Result<(), Fault>,
+        key: &Key<'v>,
+        check: impl Fn(&Value<'_>, &Pattern) -> Result<(), Fault>,
     ) -> Result<Option<Vec<Pattern>>, Fault> {
         let Some(value) = self.get(key)? else {
             return Ok(None);
         };
+        let key = key.name;
         let mut patterns = Vec::new();
         for item in value.list()? {
             let text = item.text()?;
             let pattern = text
                 .parse()
                 .map_err(|form| item.fault(format!("has {text:?}, which is no pattern; {form}")))?;
-            check(self, &item, &pattern)?;
+            check(&item, &pattern)?;
             self.given.push(format!("{key}={pattern}"));
             patterns.push(pattern);
         }

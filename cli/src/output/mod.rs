@@ -1,12 +1,19 @@
 //! A command's results and failures, as text for people or as JSON for programs.
 
+mod escape;
+pub(crate) mod page;
+pub(crate) mod progress;
+
 use std::io::{self, IsTerminal, Write};
 
+use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::json;
 use twinlog_problems::{Exit, Failure};
 
-use crate::page::Page;
+use self::escape::{harmless, harmless_json};
+use self::page::Page;
+pub(crate) use self::page::table;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Output {
@@ -36,7 +43,7 @@ impl Output {
         value: &impl Serialize,
         text: &str,
     ) -> Result<Exit, Failure> {
-        holding(exit, self.print(value, text))
+        keep_exit(exit, self.print(value, text))
     }
 
     /// As `conclude`, for text that is laid out.
@@ -46,13 +53,13 @@ impl Output {
         value: &impl Serialize,
         page: &Page,
     ) -> Result<Exit, Failure> {
-        holding(exit, self.emit(value, || page.styled()))
+        keep_exit(exit, self.emit(value, || page.styled()))
     }
 
     /// Text along the way, which JSON leaves out.
-    pub(crate) fn narrate(self, text: &str) -> Result<(), Failure> {
+    pub(crate) fn narrate(self, text: impl AsRef<str>) -> Result<(), Failure> {
         match self {
-            Self::Text => self.print(&(), text),
+            Self::Text => self.print(&(), text.as_ref()),
             Self::Json => Ok(()),
         }
     }
@@ -85,66 +92,15 @@ pub(crate) fn written(outcome: io::Result<()>) -> Result<(), Failure> {
     })
 }
 
-fn holding(exit: Exit, printed: Result<(), Failure>) -> Result<Exit, Failure> {
+fn keep_exit(exit: Exit, printed: Result<(), Failure>) -> Result<Exit, Failure> {
     match printed {
         Err(failure) if failure.exit != Exit::Fine => Err(failure),
         _ => Ok(exit),
     }
 }
 
-/// Text may hold paths, configuration and a peer's words. None of it may drive the terminal, or
-/// turn the rest of its line around.
-fn escaped(text: &str, escape: fn(char) -> String) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control()
-            || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-        {
-            shown += &escape(character)
-        } else {
-            shown.push(character)
-        }
-    }
-    shown
-}
-
-pub(crate) fn harmless_line(text: &str) -> String {
-    escaped(text, |character| character.escape_default().to_string())
-}
-
-fn harmless(text: &str) -> String {
-    text.split('\n')
-        .map(harmless_line)
-        .collect::<Vec<_>>()
-        .join("\n")
-}
-
-/// JSON itself escapes only the first 32 characters.
-fn harmless_json(value: &impl Serialize) -> Result<String, Failure> {
-    let line = serde_json::to_string(value)
-        .map_err(|cause| Failure::failed(format!("cannot print JSON: {cause}")))?;
-    Ok(escaped(&line, |character| {
-        format!("\\u{:04x}", u32::from(character))
-    }))
-}
-
-/// Columns that line up, with no borders.
-pub(crate) fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> String {
-    let mut table = comfy_table::Table::new();
-    table
-        .load_style(comfy_table::presets::NOTHING)
-        .set_header(header)
-        .add_rows(
-            rows.into_iter()
-                .map(|row| row.map(|cell| harmless_line(&cell))),
-        );
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+pub(crate) fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
 }
 
 pub(crate) fn local_time(time: jiff::Timestamp) -> String {
@@ -172,23 +128,5 @@ pub(crate) fn confirm(consequence: &str) -> Result<(), Failure> {
     match &*answer.unwrap_or_default().to_lowercase() {
         "y" | "yes" => Ok(()),
         _ => Err(Failure::refused("nothing was done")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_line_ends_reach_the_terminal_as_control_characters() {
-        assert_eq!(harmless("é\x1b[2J\r\n\u{9b}"), "é\\u{1b}[2J\\r\n\\u{9b}");
-    }
-
-    #[test]
-    fn json_escapes_them_all_and_means_the_same() {
-        let name = "a\n\u{7f}\u{9b}\u{202e}é";
-        let line = harmless_json(&name).unwrap();
-        assert_eq!(line, r#""a\n\u007f\u009b\u202eé""#);
-        assert_eq!(serde_json::from_str::<String>(&line).unwrap(), name);
     }
 }
