@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use twinlog_config::Filter;
 use twinlog_journal::Timestamp;
 use twinlog_problems::{AlertLevel, Code, Condition};
@@ -26,7 +27,7 @@ pub struct Topic {
     pub group: Option<String>,
     pub peer: Option<String>,
     /// A table can stay unprotected for good, and must not hide that the whole directory has become so.
-    pub is_of_directory: bool,
+    pub(crate) is_of_directory: bool,
 }
 
 /// Each text is one line with no control character. It is stored: add no fields.
@@ -39,20 +40,6 @@ pub struct Alert {
     pub object: Option<String>,
     pub message: String,
     pub time: Timestamp,
-}
-
-/// Its fields are a promise to users' programs.
-#[derive(Serialize)]
-pub struct Json<'a> {
-    code: &'a str,
-    group: Option<&'a str>,
-    peer: Option<&'a str>,
-    severity: AlertLevel,
-    state: State,
-    node: &'a str,
-    object: Option<&'a str>,
-    message: &'a str,
-    time: String,
 }
 
 impl State {
@@ -121,18 +108,19 @@ impl Alert {
             || filter.codes.iter().any(is_listed)
     }
 
-    pub fn json(&self) -> Json<'_> {
-        Json {
-            code: &self.topic.code,
-            group: self.topic.group.as_deref(),
-            peer: self.topic.peer.as_deref(),
-            severity: self.severity,
-            state: self.state,
-            node: &self.node,
-            object: self.object.as_deref(),
-            message: &self.message,
-            time: self.time.instant().to_string(),
-        }
+    /// The fields are a promise to users' programs, unlike those of the stored form.
+    pub fn json(&self) -> serde_json::Value {
+        json!({
+            "code": self.topic.code,
+            "group": self.topic.group,
+            "peer": self.topic.peer,
+            "severity": self.severity,
+            "state": self.state,
+            "node": self.node,
+            "object": self.object,
+            "message": self.message,
+            "time": self.time.instant().to_string(),
+        })
     }
 }
 

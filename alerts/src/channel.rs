@@ -89,7 +89,7 @@ impl Channel {
             (Self::Journald, [alert], ..) if config.journald => journald::send(alert),
             (Self::Email, _, Some(email), _) => mail::send(email, alerts, run, local),
             (Self::Command, [alert], _, Some(program)) => {
-                let input = format!("{}\n", serde_json::json!(alert.json()));
+                let input = format!("{}\n", alert.json());
                 let input = input.as_bytes();
                 Run { input, ..run }.of(program, local).into()
             }

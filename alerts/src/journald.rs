@@ -139,7 +139,7 @@ impl Log {
     }
 }
 
-/// It is given one whole line in one write.
+/// It is given one complete line in each write.
 pub struct Line<'a> {
     log: &'a Log,
     /// Absent for a line that is left out.

@@ -108,14 +108,14 @@ impl Monitor<'_> {
             look.begun.insert(0, role.change_from(&before, &local.name));
         }
         let now = Instant::now();
-        let news = self
-            .tracker
-            .observe(&mut shared.outbox.active, &look, now, Timestamp::now());
-        if moved_to.is_some() || !news.is_empty() {
+        let new_alerts =
+            self.tracker
+                .observe(&mut shared.outbox.active, &look, now, Timestamp::now());
+        if moved_to.is_some() || !new_alerts.is_empty() {
             alerts.announce(&mut shared);
         }
         let mut dropped = Vec::new();
-        for alert in news {
+        for alert in new_alerts {
             let mut unsent = BTreeSet::new();
             for (&channel, pace) in &mut shared.paces {
                 if channel.wants(&alert, &local.config.alerts) {

@@ -3,7 +3,6 @@
 //! Each is raised once and cleared once. A daemon that has just started or changed its role has yet
 //! to find its problems again, so it does not take their absence for their end.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -59,16 +58,15 @@ fn hides(other: &Condition, topic: &Topic) -> bool {
 
 /// One condition for each topic, with the messages of all.
 fn merged(conditions: &[Condition]) -> BTreeMap<Topic, Condition> {
-    let mut merged = BTreeMap::new();
+    let mut merged = BTreeMap::<Topic, Condition>::new();
     for condition in conditions {
-        match merged.entry(Topic::of(condition)) {
-            Entry::Vacant(entry) => _ = entry.insert(condition.clone()),
-            Entry::Occupied(mut entry) => {
-                let first = entry.get_mut();
-                first.message = format!("{}. Also: {}", first.message, condition.message);
-                first.object = first.object.take().or(condition.object.clone());
-                first.is_routine &= condition.is_routine;
-            }
+        let topic = Topic::of(condition);
+        if let Some(first) = merged.get_mut(&topic) {
+            first.message = format!("{}. Also: {}", first.message, condition.message);
+            first.object = first.object.take().or(condition.object.clone());
+            first.is_routine &= condition.is_routine;
+        } else {
+            merged.insert(topic, condition.clone());
         }
     }
     merged

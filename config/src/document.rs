@@ -73,7 +73,8 @@ pub(super) struct Table<'a> {
 #[derive(Clone)]
 pub(super) struct Value<'a> {
     pub(super) key: &'a str,
-    title: String,
+    /// Its dotted keys from the top.
+    pub(super) title: String,
     key_offset: usize,
     value: &'a Spanned<DeValue<'a>>,
 }
@@ -155,10 +156,6 @@ impl<'a> Value<'a> {
     pub(super) fn key_fault(&self, message: String) -> Fault {
         let offset = self.key_offset;
         Fault { offset, message }
-    }
-
-    pub(super) fn title(&self) -> &str {
-        &self.title
     }
 
     fn mismatch(&self, wanted: &str) -> Fault {

@@ -34,11 +34,12 @@ pub fn is_open_to_all(path: &Path) -> bool {
 /// The warning for a key that other users can read.
 pub fn exposure(path: &Path) -> Option<String> {
     let shown = path.display();
-    is_open_to_all(path).then(|| {
-        format!(
-            "every user can read {shown}, and with it all replicated data; run `chmod 600 {shown}`"
-        )
-    })
+    if !is_open_to_all(path) {
+        return None;
+    }
+    Some(format!(
+        "every user can read {shown}, and with it all replicated data; run `chmod 600 {shown}`"
+    ))
 }
 
 /// The file appears complete or not at all, and never in place of another.

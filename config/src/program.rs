@@ -42,7 +42,7 @@ impl Run<'_> {
 
     fn fault(&self, program: &Program, local: &LocalNode) -> io::Result<Option<String>> {
         // Files, since a pipe would block on what is not read, and be kept open by what the program
-        // leaves running. Neither may depend on room on a disk.
+        // leaves running. Neither may depend on free disk space.
         let input = memory_file()?;
         input.write_all_at(self.input, 0)?;
         let output = tempfile::tempfile_in(&local.state_dir)
@@ -75,8 +75,8 @@ impl Run<'_> {
             }
         };
         Ok(Some(match output_tail(output).unwrap_or_default() {
-            said if said.is_empty() => verdict,
-            said => format!("{verdict}, saying {said:?}"),
+            tail if tail.is_empty() => verdict,
+            tail => format!("{verdict}, saying {tail:?}"),
         }))
     }
 }
@@ -86,9 +86,9 @@ fn memory_file() -> io::Result<File> {
 }
 
 fn output_tail(mut output: File) -> io::Result<String> {
-    let mut said = Vec::new();
+    let mut tail = Vec::new();
     let end = output.seek(SeekFrom::End(0))?;
     output.seek(SeekFrom::Start(end.saturating_sub(QUOTED_BYTES)))?;
-    output.take(QUOTED_BYTES).read_to_end(&mut said)?;
-    Ok(String::from_utf8_lossy(&said).trim().to_owned())
+    output.take(QUOTED_BYTES).read_to_end(&mut tail)?;
+    Ok(String::from_utf8_lossy(&tail).trim().to_owned())
 }

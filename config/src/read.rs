@@ -39,7 +39,7 @@ fn checked<'a, S: Section<'a>>(table: &Table<'a>) -> Result<S, Fault> {
         Some((place, _)) => format!("`{key}` does not belong here; put it {place}"),
         None => {
             let advice = suggestion(key, S::KEYS.iter().copied());
-            format!("unknown key `{}`; {advice}", stray.title())
+            format!("unknown key `{}`; {advice}", stray.title)
         }
     };
     Err(stray.key_fault(message))

@@ -76,7 +76,7 @@ impl<'a> Nodes<'a> {
         };
         let bar = Bar::new();
         Client(self.local)
-            .run(node, job, items, |news| bar.show(node, &news))
+            .run(node, job, items, |progress| bar.show(node, &progress))
             .await
     }
 

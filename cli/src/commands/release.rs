@@ -22,16 +22,16 @@ pub(super) async fn run(
     global: &Global,
     stores: &dyn Stores,
 ) -> Result<Exit, Failure> {
-    let said = match &args.unit {
+    let text = match &args.unit {
         None => Some(release(global.local_node()?, stores).await?),
         Some(unit) => release_unit(unit, stores).await?,
     };
-    let result = json!({ "released": said.is_some() });
+    let result = json!({ "released": text.is_some() });
     let output = global.output();
-    match said {
+    match text {
         // The unit asks at every restart.
         None if output == Output::Text => Ok(Exit::Fine),
-        said => output.conclude(Exit::Fine, &result, &said.unwrap_or_default()),
+        text => output.conclude(Exit::Fine, &result, text.unwrap_or_default()),
     }
 }
 
@@ -41,13 +41,13 @@ async fn release_unit(unit: &str, stores: &dyn Stores) -> Result<Option<String>,
         Some(local) if systemd::stays_down(unit, record.down_for()) => local,
         _ => return Ok(None),
     };
-    let said = match release(local, stores).await {
+    let text = match release(local, stores).await {
         // Another daemon has the node.
         Err(failure) if failure.exit == Exit::Refused => None,
         other => Some(other?),
     };
     record.remove();
-    Ok(said)
+    Ok(text)
 }
 
 async fn release(local: LocalNode, stores: &dyn Stores) -> Result<String, Failure> {

@@ -185,7 +185,7 @@ fn list_files(folders: &[SavedFolder], output: Output) -> Result<Exit, Failure> 
     let rows = lines
         .iter()
         .map(|line| [size(line.bytes), line.path.clone()]);
-    output.conclude(Exit::Fine, &lines, &table(["SIZE", "PATH"], rows))
+    output.conclude(Exit::Fine, &lines, table(["SIZE", "PATH"], rows))
 }
 
 fn discard(
@@ -209,7 +209,7 @@ fn discard(
         // It stays while another group has data in it.
         let _ = fs::remove_dir(saved_directory(&local.state_dir).join(&folder.name));
     }
-    output.conclude(Exit::Fine, &lines, &format!("discarded {amount}"))
+    output.conclude(Exit::Fine, &lines, format!("discarded {amount}"))
 }
 
 /// Saved directories keep their modes, and only root can empty one that is read-only.

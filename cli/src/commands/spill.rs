@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
 use serde_json::json;
 use twinlog_daemon::protocol::{ObjectCommand, ObjectOutcome, Work};
 use twinlog_problems::{Exit, Failure, first_few};
@@ -60,34 +59,23 @@ pub(crate) struct ResyncArgs {
     force: bool,
 }
 
-/// Its JSON fields are a promise to users' programs.
-#[derive(Serialize)]
-struct Object<'a> {
-    object: &'a str,
-    group: &'a str,
-    node: &'a str,
-    state: ObjectState,
-    reason: Option<&'a str>,
-}
-
-impl<'a> Object<'a> {
-    fn new((node, outcome): &'a (&str, ObjectOutcome)) -> Self {
-        Self {
-            object: &outcome.object,
-            group: &outcome.group,
-            state: outcome.state,
-            reason: outcome.reason.as_deref(),
-            node,
-        }
-    }
+/// The fields are a promise to users' programs.
+fn to_json((node, outcome): &(&str, ObjectOutcome)) -> serde_json::Value {
+    json!({
+        "object": outcome.object,
+        "group": outcome.group,
+        "node": node,
+        "state": outcome.state,
+        "reason": outcome.reason,
+    })
 }
 
 /// A line for each state on each node.
-fn by_state(objects: &[Object<'_>]) -> String {
+fn by_state(objects: &[(&str, ObjectOutcome)]) -> String {
     let mut names = BTreeMap::<_, Vec<_>>::new();
-    for object in objects {
-        let list = names.entry((object.node, object.state)).or_default();
-        list.push(object.object.to_owned());
+    for (node, outcome) in objects {
+        let list = names.entry((node, outcome.state)).or_default();
+        list.push(outcome.object.clone());
     }
     let line = |((node, state), names): ((_, ObjectState), _)| {
         format!("{} on {node}: {}", state.name(), first_few(names))
@@ -122,10 +110,11 @@ pub(super) async fn refresh(scope: &Scope, global: &Global) -> Result<Exit, Fail
     let nodes = Nodes::find(&local, scope).await?;
     let answers = nodes.ask_backups(&Work::Refresh).await.require_any()?;
     let (failed, errors) = report(answers.failures);
-    let behind: Vec<_> = answers.items.iter().map(Object::new).collect();
-    let is_held = behind.iter().any(|each| each.state == ObjectState::Held);
+    let behind: Vec<_> = answers.items.iter().map(to_json).collect();
+    let mut states = answers.items.iter().map(|(_, outcome)| outcome.state);
+    let is_held = states.any(|state| state == ObjectState::Held);
     let exit = failed.unwrap_or(if is_held { Exit::Degraded } else { Exit::Fine });
-    let text = match &behind[..] {
+    let text = match &answers.items[..] {
         [] => "the backups have taken up every change so far".into(),
         behind => format!(
             "the backups have taken up every change so far, but for these:\n{}",
@@ -167,8 +156,9 @@ async fn execute(target: &Target, how: ObjectCommand, global: &Global) -> Result
     let of_objects = outcomes.filter_map(|(node, each)| Some(each.failure.take()?.because(node)));
     answers.failures.extend(of_objects.take(MOST_FAILURES));
     let (failed, errors) = report(answers.failures);
-    let objects: Vec<_> = answers.items.iter().map(Object::new).collect();
-    let is_underway = objects.iter().any(|each| each.state != ObjectState::Active);
+    let objects: Vec<_> = answers.items.iter().map(to_json).collect();
+    let mut states = answers.items.iter().map(|(_, outcome)| outcome.state);
+    let is_underway = states.any(|state| state != ObjectState::Active);
     let next = match how {
         _ if dry_run => "\nNothing was changed",
         ObjectCommand::Spill { .. } => {
@@ -179,7 +169,7 @@ async fn execute(target: &Target, how: ObjectCommand, global: &Global) -> Result
         }
         _ => "",
     };
-    let text = by_state(&objects) + next;
+    let text = by_state(&answers.items) + next;
     let result = json!({ "objects": objects, "dry_run": dry_run, "errors": errors });
     let exit = failed.unwrap_or(Exit::Fine);
     global.output().conclude(exit, &result, &text)

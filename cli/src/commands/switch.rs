@@ -122,9 +122,9 @@ pub(super) async fn send(
     request: Request,
     output: Output,
 ) -> Result<Outcome, Failure> {
-    let tell = |step: Progress| _ = output.narrate(&step.task);
+    let narrate = |step: Progress| _ = output.narrate(&step.task);
     let work = Work::Switch(request);
-    outcome(Client(local).request(node, work, tell).await?)
+    outcome(Client(local).request(node, work, narrate).await?)
 }
 
 fn outcome(answer: Answer) -> Result<Outcome, Failure> {

@@ -3,8 +3,8 @@
 use serde::Serialize;
 use twinlog_problems::Failure;
 
-/// Text may hold paths, configuration and a peer's words. None of it may drive the terminal, or
-/// turn the rest of its line around.
+/// Text may hold paths, configuration and a peer's messages. None of it may drive the terminal, or
+/// reverse the rest of its line with a bidirectional override.
 fn escaped(text: &str, escape: fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {

@@ -22,18 +22,17 @@ pub enum Output {
 }
 
 impl Output {
-    /// A command's result. As JSON it is one line.
-    pub(crate) fn print(self, value: &impl Serialize, text: &str) -> Result<(), Failure> {
-        self.emit(value, || harmless(text))
-    }
-
-    /// `text` may have styles, which are dropped unless a terminal wants them.
-    fn emit(self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<(), Failure> {
-        let line = match self {
-            Self::Text => text(),
+    /// A command's result. As JSON it is one line. Styles are dropped unless a terminal wants them.
+    pub(crate) fn print(
+        self,
+        value: &impl Serialize,
+        text: impl Into<Page>,
+    ) -> Result<(), Failure> {
+        let shown = match self {
+            Self::Text => text.into().styled(),
             Self::Json => harmless_json(value)?,
         };
-        written(writeln!(anstream::stdout(), "{line}"))
+        written(writeln!(anstream::stdout(), "{shown}"))
     }
 
     /// As `print`, for a result whose exit code must hold even if nobody reads it.
@@ -41,25 +40,18 @@ impl Output {
         self,
         exit: Exit,
         value: &impl Serialize,
-        text: &str,
+        text: impl Into<Page>,
     ) -> Result<Exit, Failure> {
-        keep_exit(exit, self.print(value, text))
+        match self.print(value, text) {
+            Err(failure) if failure.exit != Exit::Fine => Err(failure),
+            _ => Ok(exit),
+        }
     }
 
-    /// As `conclude`, for text that is laid out.
-    pub(crate) fn present(
-        self,
-        exit: Exit,
-        value: &impl Serialize,
-        page: &Page,
-    ) -> Result<Exit, Failure> {
-        keep_exit(exit, self.emit(value, || page.styled()))
-    }
-
-    /// Text along the way, which JSON leaves out.
-    pub(crate) fn narrate(self, text: impl AsRef<str>) -> Result<(), Failure> {
+    /// Text about work in progress, which JSON leaves out.
+    pub(crate) fn narrate(self, text: impl Into<Page>) -> Result<(), Failure> {
         match self {
-            Self::Text => self.print(&(), text.as_ref()),
+            Self::Text => self.print(&(), text),
             Self::Json => Ok(()),
         }
     }
@@ -90,13 +82,6 @@ pub(crate) fn written(outcome: io::Result<()>) -> Result<(), Failure> {
         io::ErrorKind::BrokenPipe => Failure::new(Exit::Fine, ""),
         _ => Failure::failed(format!("cannot print: {cause}")),
     })
-}
-
-fn keep_exit(exit: Exit, printed: Result<(), Failure>) -> Result<Exit, Failure> {
-    match printed {
-        Err(failure) if failure.exit != Exit::Fine => Err(failure),
-        _ => Ok(exit),
-    }
 }
 
 pub(crate) fn size(bytes: u64) -> String {

@@ -5,7 +5,7 @@
 use anstyle::{AnsiColor, Style};
 use console::measure_text_width;
 
-use super::escape::harmless_line;
+use super::escape::{harmless, harmless_line};
 
 const COLUMNS: usize = 80;
 const GUTTER: usize = 2;
@@ -42,13 +42,13 @@ impl Span {
         format!("{0}{1}{0:#}", self.style, self.text)
     }
 
-    /// What a line may break between. A command in backticks is bold, and stays unsplit if it fits `room`.
-    fn words(&self, room: usize) -> Vec<Self> {
+    /// What a line may break between. A command in backticks is bold, and stays unsplit if it fits `columns`.
+    fn words(&self, columns: usize) -> Vec<Self> {
         let mut words = Vec::new();
         let mut rest = self.text.trim_start_matches(' ');
         while !rest.is_empty() {
             let command = rest.strip_prefix('`').and_then(|inner| inner.find('`'));
-            let command = command.filter(|length| length + 3 <= room);
+            let command = command.filter(|length| length + 3 <= columns);
             let from = command.map_or(0, |length| length + 1);
             let end = rest[from..].find(' ').map_or(rest.len(), |at| from + at);
             words.push(Self {
@@ -70,6 +70,14 @@ pub(crate) enum Align {
 #[derive(Default)]
 pub(crate) struct Page {
     lines: Vec<String>,
+}
+
+/// Text that is shown as it is, with its own line breaks.
+impl<T: AsRef<str>> From<T> for Page {
+    fn from(text: T) -> Self {
+        let lines = vec![harmless(text.as_ref())];
+        Self { lines }
+    }
 }
 
 impl Page {
@@ -103,12 +111,12 @@ impl Page {
 
     /// A word that is longer than a line, such as a path, stays unsplit so that it can be copied.
     fn wrap(&mut self, mut margin: String, indent: usize, spans: &[Span]) {
-        let room = COLUMNS.saturating_sub(indent);
-        let mut words = spans.iter().flat_map(|span| span.words(room)).peekable();
+        let columns = COLUMNS.saturating_sub(indent);
+        let mut words = spans.iter().flat_map(|span| span.words(columns)).peekable();
         while let Some(first) = words.next() {
             let mut used = first.width();
             let mut line = vec![first];
-            while let Some(word) = words.next_if(|word| used + 1 + word.width() <= room) {
+            while let Some(word) = words.next_if(|word| used + 1 + word.width() <= columns) {
                 used += 1 + word.width();
                 match line.last_mut().filter(|last| last.style == word.style) {
                     Some(last) => last.text += &format!(" {}", word.text),

@@ -12,7 +12,7 @@ const TICK: Duration = Duration::from_millis(200);
 pub(crate) struct Bar(ProgressBar);
 
 impl Bar {
-    /// Nothing is drawn before the first news, and it is cleared when dropped.
+    /// Nothing is drawn before the first report, and it is cleared when dropped.
     pub(crate) fn new() -> Self {
         let style = ProgressStyle::with_template("{prefix} [{bar:24}] {pos}/{len} {msg} {elapsed}");
         let style = style
@@ -22,15 +22,15 @@ impl Bar {
         Self(bar.with_finish(ProgressFinish::AndClear))
     }
 
-    pub(crate) fn show(&self, node: &str, news: &Progress) {
+    pub(crate) fn show(&self, node: &str, progress: &Progress) {
         if self.0.length().is_none() {
             self.0.enable_steady_tick(TICK);
         }
-        self.0.set_length(news.total);
-        self.0.set_position(news.done);
+        self.0.set_length(progress.total);
+        self.0.set_position(progress.done);
         self.0
-            .set_prefix(format!("{node}: {}", news.task.escape_debug()));
-        self.0.set_message(match news.copied_bytes {
+            .set_prefix(format!("{node}: {}", progress.task.escape_debug()));
+        self.0.set_message(match progress.copied_bytes {
             0 => String::new(),
             bytes => format!("{} copied,", size(bytes)),
         });

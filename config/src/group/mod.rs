@@ -46,7 +46,7 @@ struct OnNode<'a, 'v> {
     keys: &'a GroupKeys<'v>,
     nodes: &'a Nodes,
     node: &'a str,
-    /// Each value that is given, in one spelling.
+    /// For the digest: each value that the file gives, in a normal spelling.
     given: Vec<String>,
 }
 
@@ -120,18 +120,16 @@ impl<'v> OnNode<'_, 'v> {
     }
 
     fn delivery(&mut self) -> Result<Delivery, Fault> {
-        let is_synchronous = self.keyword(&self.keys.delivery, &["async", "sync"])? == Some("sync");
-        let timeout = match self.get(&self.keys.sync_timeout)? {
+        let keys = self.keys;
+        let is_synchronous = self.keyword(&keys.delivery, &["async", "sync"])? == Some("sync");
+        let timeout = match self.get(&keys.sync_timeout)? {
             Some(value) if value.keyword(&["never"]).is_ok() => {
-                self.keyword(&self.keys.sync_timeout, &["never"])?;
+                self.keyword(&keys.sync_timeout, &["never"])?;
                 None
             }
-            _ => Some(
-                self.interval(&self.keys.sync_timeout)?
-                    .unwrap_or(SYNC_TIMEOUT),
-            ),
+            _ => Some(self.interval(&keys.sync_timeout)?.unwrap_or(SYNC_TIMEOUT)),
         };
-        match self.get(&self.keys.capture)? {
+        match self.get(&keys.capture)? {
             _ if !is_synchronous => Ok(Delivery::Asynchronous),
             Some(value) if value.keyword(&["snapshot"]).is_ok() => Err(value.fault(
                 "journals no change that `delivery = \"sync\"` could wait for; remove one of them",
@@ -162,8 +160,8 @@ impl<'v> OnNode<'_, 'v> {
                     "delete" => &mut procedures.delete,
                     other => {
                         let advice = suggestion(other, ["insert", "update", "delete"]);
-                        return Err(function
-                            .key_fault(format!("unknown key `{}`; {advice}", function.title())));
+                        let message = format!("unknown key `{}`; {advice}", function.title);
+                        return Err(function.key_fault(message));
                     }
                 };
                 let name = slot.insert(function.text()?.trim().to_owned());

@@ -11,9 +11,13 @@ use crate::offline;
 
 /// The release that added the call that makes a backup's mount read-only.
 const OLDEST: (u32, u32) = (5, 12);
-/// From this release on, the kernel can send a new daemon the requests that the last one left unanswered.
+/// The first release that sends a new daemon the requests that the last one left unanswered.
 const RESENDS: (u32, u32) = (6, 9);
 const CAP_SYS_ADMIN: u64 = 1 << 21;
+const SELINUX: &str = "\
+    SELinux is enforcing, and files have the type fusefs_t on twinlog's mount instead \
+    of their own labels, so a confined application is denied them; allow it that type \
+    (for httpd, `setsebool -P httpd_use_fusefs on`), or write `capture = \"snapshot\"`";
 
 pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
     let directories = offline::directories(subject.local);
@@ -32,11 +36,7 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
         report.add("fuse", mounts(lack));
         report.add("syncfs", syncfs());
         if is_selinux_enforcing() {
-            report.add(
-                "selinux",
-                Grade::Warning.with("SELinux is enforcing, and files have the type fusefs_t on twinlog's mount instead \
-                 of their own labels, so a confined application is denied them; allow it that type \
-                 (for httpd, `setsebool -P httpd_use_fusefs on`), or write `capture = \"snapshot\"`"));
+            report.add("selinux", Grade::Warning.with(SELINUX));
         }
     }
     let verdict = match ReadMethod::detect() {

@@ -77,7 +77,7 @@ impl Report {
             Some(Grade::Fault) => Exit::Failed,
         };
         let result = json!({ "node": node, "ok": exit == Exit::Fine, "checks": self.0 });
-        output.present(exit, &result, &self.page(node))
+        output.conclude(exit, &result, self.page(node))
     }
 
     fn grades(&self) -> impl Iterator<Item = Grade> {

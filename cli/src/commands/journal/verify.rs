@@ -1,7 +1,5 @@
 //! `twinlog journal verify`
 
-use std::path::Path;
-
 use serde::Serialize;
 use serde_json::json;
 use twinlog_config::LocalNode;
@@ -21,17 +19,6 @@ pub(crate) struct Args {
     group: Option<String>,
 }
 
-/// The counts are of what could be read.
-#[derive(Serialize)]
-struct Verdict<'a> {
-    name: &'a str,
-    segments: u64,
-    frames: u64,
-    entries: u64,
-    bytes: u64,
-    damage: Vec<Damage>,
-}
-
 #[derive(Serialize)]
 struct Damage {
     file: String,
@@ -40,28 +27,48 @@ struct Damage {
 }
 
 pub(super) fn run(args: &Args, local: &LocalNode, output: Output) -> Result<Exit, Failure> {
-    let mut verdicts = Vec::new();
-    for group in local.choose_groups(args.group.as_deref())? {
-        let verdict = verify(group, &existing_journal(local, group)?);
-        verdicts.push(verdict.map_err(twinlog_replicator::Error::from)?);
+    let mut groups = Vec::new();
+    let mut lines = Vec::new();
+    let mut exit = Exit::Fine;
+    for name in local.choose_groups(args.group.as_deref())? {
+        let mut inspector = Inspector::new(&existing_journal(local, name)?);
+        let damage = find_damage(&mut inspector).map_err(twinlog_replicator::Error::from)?;
+        // The counts are of what could be read.
+        let read = inspector.summary();
+        let verdict = if damage.is_empty() { "ok" } else { "damaged" };
+        lines.push(format!(
+            "{verdict}: group {name} has {} in {}, {}",
+            counted(read.entries, "sound entry", "sound entries"),
+            counted(read.segments, "segment", "segments"),
+            size(read.bytes)
+        ));
+        for found in &damage {
+            lines.push(format!("  {}", found.message));
+            exit = Exit::Degraded;
+        }
+        groups.push(json!({
+            "name": name,
+            "segments": read.segments,
+            "frames": read.frames,
+            "entries": read.entries,
+            "bytes": read.bytes,
+            "damage": damage,
+        }));
     }
-    let is_sound = verdicts.iter().all(|verdict| verdict.damage.is_empty());
-    let mut lines: Vec<_> = verdicts.iter().map(Verdict::text).collect();
-    if !is_sound {
+    if exit != Exit::Fine {
         lines.push(ADVICE.to_owned());
     }
-    let exit = if is_sound { Exit::Fine } else { Exit::Degraded };
-    let result = json!({ "ok": is_sound, "groups": verdicts });
-    output.conclude(exit, &result, &lines.join("\n"))
+    let result = json!({ "ok": exit == Exit::Fine, "groups": groups });
+    output.conclude(exit, &result, lines.join("\n"))
 }
 
-fn verify<'a>(name: &'a str, directory: &Path) -> Result<Verdict<'a>, Error> {
-    let mut inspector = Inspector::new(directory);
+/// Reads the journal to its end.
+fn find_damage(inspector: &mut Inspector) -> Result<Vec<Damage>, Error> {
     let mut damage = Vec::new();
     loop {
         match inspector.next_entries(|_, _| ()) {
             Ok(true) => {}
-            Ok(false) => break,
+            Ok(false) => return Ok(damage),
             Err(Error::Damaged(found)) => damage.push(Damage {
                 file: found.file.display().to_string(),
                 offset: found.offset,
@@ -69,35 +76,5 @@ fn verify<'a>(name: &'a str, directory: &Path) -> Result<Verdict<'a>, Error> {
             }),
             Err(error) => return Err(error),
         }
-    }
-    let summary = inspector.summary();
-    Ok(Verdict {
-        name,
-        segments: summary.segments,
-        frames: summary.frames,
-        entries: summary.entries,
-        bytes: summary.bytes,
-        damage,
-    })
-}
-
-impl Verdict<'_> {
-    fn text(&self) -> String {
-        let verdict = if self.damage.is_empty() {
-            "ok"
-        } else {
-            "damaged"
-        };
-        let mut text = format!(
-            "{verdict}: group {} has {} in {}, {}",
-            self.name,
-            counted(self.entries, "sound entry", "sound entries"),
-            counted(self.segments, "segment", "segments"),
-            size(self.bytes)
-        );
-        for found in &self.damage {
-            text += &format!("\n  {}", found.message);
-        }
-        text
     }
 }

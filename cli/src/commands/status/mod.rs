@@ -40,7 +40,7 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     }
     let status = Client(&local).status().await;
     let status = status.map_err(|failure| naming_stranded(failure, &local))?;
-    output.present(status.exit(), &status, &text::page(&status))
+    output.conclude(status.exit(), &status, text::page(&status))
 }
 
 /// A daemon that has stopped may have left processes with files that fail.

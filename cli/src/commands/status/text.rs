@@ -182,15 +182,12 @@ fn cycle_lines(group: &Group) -> impl Iterator<Item = String> {
             CycleState::Open => "open",
             CycleState::Deadlocked => "deadlocked",
         };
-        let holder = open.holder.as_ref().map(|holder| format!("; {holder}"));
-        let applied = open.applied_entries;
-        let all = open.entries;
-        format!(
-            "{} ({}): {state}, {applied} of {all} entries applied{}",
-            open.id,
-            group.name,
-            holder.unwrap_or_default()
-        )
+        let mut line = format!(
+            "{} ({}): {state}, {} of {} entries applied",
+            open.id, group.name, open.applied_entries, open.entries
+        );
+        line.extend(open.holder.as_ref().map(|holder| format!("; {holder}")));
+        line
     })
 }
 

@@ -101,5 +101,5 @@ fn log(
             format!("unreachable: {}", failure.message),
         ),
     };
-    output.print(&document, &format!("{time} {text}"))
+    output.print(&document, format!("{time} {text}"))
 }

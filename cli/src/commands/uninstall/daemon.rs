@@ -61,7 +61,8 @@ impl Presence {
     pub(super) fn warning(&self, local: &LocalNode) -> Option<String> {
         let warning = "files that the application has open will fail; stop it first, or restart \
                        it afterwards";
-        (self.takes_writes && !offline::directories(local).is_empty()).then(|| warning.into())
+        let has_mounts = self.takes_writes && !offline::directories(local).is_empty();
+        has_mounts.then(|| warning.into())
     }
 
     /// Returns the lock that the daemon had.

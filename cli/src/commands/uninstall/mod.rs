@@ -65,7 +65,7 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
         .await
         .map_err(|failure| failure.because("nothing was done"))?;
     if outcome.dry_run || !outcome.changed {
-        return output.present(Exit::Fine, &outcome, &outcome.plan());
+        return output.conclude(Exit::Fine, &outcome, outcome.plan());
     }
     // With JSON there is no plan to show them.
     if args.options.yes || output == Output::Json {
@@ -105,7 +105,7 @@ pub(super) async fn run(args: &Args, global: &Global) -> Result<Exit, Failure> {
     drop(lock);
     outcome.steps = pass.steps;
     outcome.kept = State::kept(&local);
-    output.present(Exit::Fine, &outcome, &outcome.summary(&local))
+    output.conclude(Exit::Fine, &outcome, outcome.summary(&local))
 }
 
 fn is_running(daemon: Option<&Presence>) -> bool {
