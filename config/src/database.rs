@@ -28,13 +28,6 @@ pub struct Procedures {
     pub delete: Option<String>,
 }
 
-impl Database {
-    /// Whether the two are plainly one database.
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        self.server == other.server && self.name == other.name
-    }
-}
-
 impl fmt::Debug for Database {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.name, self.server)

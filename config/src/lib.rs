@@ -193,11 +193,12 @@ impl GroupConfig {
         self.shares(self, kind)
     }
 
+    /// Whether the two plainly name one directory, or one database.
     pub fn shares(&self, other: &Self, kind: StoreKind) -> bool {
         match kind {
             StoreKind::Files => self.path.is_some() && self.path == other.path,
             StoreKind::Tables => match (&self.postgres, &other.postgres) {
-                (Some(own), Some(other)) => own.is(other),
+                (Some(own), Some(other)) => own.server == other.server && own.name == other.name,
                 _ => false,
             },
         }

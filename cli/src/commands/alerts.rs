@@ -95,7 +95,12 @@ async fn list(local: &LocalNode, output: Output) -> Result<Exit, Failure> {
     }
     let active: Vec<_> = active.into_iter().map(Alert::json).collect();
     let recent: Vec<_> = recent.into_iter().map(Alert::json).collect();
-    let all = json!({ "active": active, "recent": recent, "channels": channels, "unreachable": unreachable });
+    let all = json!({
+        "active": active,
+        "recent": recent,
+        "channels": channels,
+        "unreachable": unreachable,
+    });
     output.conclude(Exit::Fine, &all, &text)
 }
 

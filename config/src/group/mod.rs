@@ -3,7 +3,7 @@
 mod selection;
 mod sharing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
@@ -203,7 +203,7 @@ impl GroupReader<'_> {
         Ok(())
     }
 
-    fn carriers(&self, key: &Key<'_>) -> Result<Vec<String>, Fault> {
+    fn carriers(&self, key: &Key<'_>) -> Result<BTreeSet<String>, Fault> {
         let Some(value) = &key.value else {
             return Ok(self.nodes.keys().cloned().collect());
         };
@@ -212,10 +212,7 @@ impl GroupReader<'_> {
             return Err(value.fault("is empty; list the nodes, or remove it to mean all"));
         }
         let name = |item: &Value<'_>| item.node_name(item.text()?, self.nodes);
-        let mut names = items.iter().map(name).collect::<Result<Vec<_>, _>>()?;
-        names.sort();
-        names.dedup();
-        Ok(names)
+        items.iter().map(name).collect()
     }
 
     fn settings(

@@ -21,9 +21,7 @@ pub(super) fn configuration(local: &LocalNode, report: &mut Report) {
     let config = &local.config;
     let node = &local.name;
     let file = config.file.display();
-    let mut databases = config
-        .all_groups()
-        .filter_map(|group| group.postgres.as_ref());
+    let mut databases = config.all_groups().flat_map(|group| &group.postgres);
     let has_password = databases.any(|database| database.has_password);
     let verdict = match local.groups().count() as u64 {
         0 => Grade::Fault.with(format!(

@@ -15,36 +15,28 @@ use crate::output::Output;
 const DAMAGE: &str = "SET twinlog.unfenced = on; SET transaction_read_only = off; \
                       UPDATE orders SET paid = false WHERE id = 7";
 
-/// A backup's directory, opened before its daemon made it read-only.
-pub(super) struct WritableTree(File);
-
-impl WritableTree {
-    pub(super) fn open(tree: &Path) -> Result<Self, Failure> {
-        File::open(tree).map(Self).context("open", tree)
-    }
-
-    /// Keeps the size and the modification time, as a failing disk would.
-    fn change_one_byte(&self, file: &str) -> Result<(), Failure> {
-        let change = || {
-            let path = format!("/proc/self/fd/{}/{file}", self.0.as_raw_fd());
-            let file = File::options().write(true).open(path)?;
-            let modified = file.metadata()?.modified()?;
-            file.write_all_at(b"9", 0)?;
-            file.set_modified(modified)
-        };
-        change().context("damage", Path::new(file))
-    }
+/// Keeps the size and the modification time, as a failing disk would.
+fn change_one_byte(tree: &File, file: &str) -> Result<(), Failure> {
+    let change = || {
+        let path = format!("/proc/self/fd/{}/{file}", tree.as_raw_fd());
+        let file = File::options().write(true).open(path)?;
+        let modified = file.metadata()?.modified()?;
+        file.write_all_at(b"9", 0)?;
+        file.set_modified(modified)
+    };
+    change().context("damage", Path::new(file))
 }
 
+/// `tree` is the backup's directory, opened before its daemon made it read-only.
 pub(super) async fn show(
     pair: &Pair,
-    tree: &WritableTree,
+    tree: &File,
     file: &str,
     servers: Option<&Servers>,
     output: Output,
 ) -> Result<(), Failure> {
     let mut damaged = vec![format!("file:{file}")];
-    tree.change_one_byte(file)?;
+    change_one_byte(tree, file)?;
     output.narrate(format!(
         "   One byte of {file} changes, and its size and time do not"
     ))?;

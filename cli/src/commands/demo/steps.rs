@@ -11,11 +11,10 @@ use twinlog_daemon::Client;
 use twinlog_problems::{Context, Failure};
 
 use super::compare::{Compared, compare};
-use super::damage::{self, WritableTree};
 use super::pair::Pair;
 use super::servers::Servers;
-use super::since;
 use super::tables::{self, SAMPLE_ROWS};
+use super::{damage, since};
 use crate::commands::journal::show;
 use crate::commands::status::text;
 use crate::output::{Output, size};
@@ -99,9 +98,12 @@ pub(super) async fn run(
         Err(reason) => output.narrate(format!("   Tables are left out: {}", reason.message))?,
     }
     let began = Instant::now();
-    let writable = WritableTree::open(&backup)?;
+    let writable = fs::File::open(&backup).context("open", &backup)?;
     if let Some(reason) = pair.start().await? {
-        output.narrate(format!("   This user cannot mount FUSE, so the pair uses capture = \"snapshot\": no change is\n   journaled, and each step below takes a snapshot. The daemon said:\n   {reason}"))?;
+        output.narrate(format!(
+            "   This user cannot mount FUSE, so the pair uses capture = \"snapshot\": no change is\n   \
+             journaled, and each step below takes a snapshot. The daemon said:\n   {reason}"
+        ))?;
     }
     pair.catch_up().await?;
     output.narrate(format!(

@@ -198,11 +198,11 @@ impl Pass<'_> {
             let dry_run = self.output.is_none();
             let mut note = |step| _ = self.step(format!("in the database {name}, {step}"));
             if dry_run {
-                removal.plan().map(|steps| steps.into_iter().for_each(note))
+                let steps = removal.plan().map_err(in_database)?;
+                steps.into_iter().for_each(note);
             } else {
-                removal.run(&mut note)
+                removal.run(&mut note).map_err(in_database)?;
             }
-            .map_err(in_database)?;
         }
         let state = State::of(self.local)?;
         let shown = self.local.state_dir.display();
