@@ -156,7 +156,8 @@ impl Alerts {
         // First the monitor ends, and the senders get a moment for the last alerts.
         let has_work = |shared: &mut Shared| {
             let is_under_way = |&channel: &Channel| match shared.sending.get(&channel) {
-                // Under systemd the application waits out a restart, so a send that hangs is not awaited.
+                // Under systemd the application is blocked during a restart, so a send that
+                // already hangs is not awaited.
                 Some(since) => since.elapsed() < SHUTDOWN_GRACE,
                 None => shared.due_in(channel) == Some(Duration::ZERO),
             };

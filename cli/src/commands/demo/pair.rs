@@ -27,7 +27,7 @@ pub(super) struct Pair {
     pub(super) primary: Member,
     pub(super) backup: Member,
     pub(super) takes_snapshots: bool,
-    scratch: TempDir,
+    pub(super) scratch: TempDir,
 }
 
 pub(super) struct Member {
@@ -86,10 +86,6 @@ impl Pair {
             takes_snapshots: false,
             scratch,
         })
-    }
-
-    pub(super) fn scratch(&self) -> &Path {
-        self.scratch.path()
     }
 
     /// Falls back to snapshots for a user who cannot mount, and then gives the reason.

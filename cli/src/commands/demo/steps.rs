@@ -75,7 +75,7 @@ pub(super) async fn run(
 ) -> Result<Compared, Failure> {
     let primary = pair.primary.tree.clone();
     let backup = pair.backup.tree.clone();
-    let scratch = pair.scratch().display();
+    let scratch = pair.scratch.path().display();
     output.narrate(format!("A pair on loopback, in {scratch}"))?;
     match own_tree {
         Some(tree) => {
@@ -163,7 +163,7 @@ pub(super) async fn run(
 
     output.narrate("\n5. Both sides are read and compared")?;
     let compared = tokio::task::spawn_blocking(move || compare(&primary, &backup)).await;
-    let mut compared = compared.context("compare the trees in", pair.scratch())??;
+    let mut compared = compared.context("compare the trees in", pair.scratch.path())??;
     output.narrate(format!(
         "   Equal: {} objects and {}, with their owners, modes, times, links and xattrs",
         compared.objects,

@@ -205,8 +205,8 @@ impl Pass<'_> {
             }
         }
         let state = State::of(self.local)?;
-        let shown = self.local.state_dir.display();
-        if !state.is_empty() && self.step(format!("delete the journals and state in {shown}")) {
+        let top = self.local.state_dir.display();
+        if !state.own.is_empty() && self.step(format!("delete the journals and state in {top}")) {
             state.remove()?;
         }
         Ok(())

@@ -27,7 +27,8 @@ const OWN: [&str; 10] = [
 
 pub(super) struct State<'a> {
     local: &'a LocalNode,
-    own: Vec<&'static str>,
+    /// Those of `OWN` that exist.
+    pub(super) own: Vec<&'static str>,
 }
 
 fn list(directory: &Path) -> Result<Vec<String>, Failure> {
@@ -74,10 +75,6 @@ impl<'a> State<'a> {
         let is_there = |name: &&str| local.state_dir.join(name).symlink_metadata().is_ok();
         let own = OWN.into_iter().filter(is_there).collect();
         Ok(Self { local, own })
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.own.is_empty()
     }
 
     /// Files that someone put on a backup exist nowhere else, so they stay with the saved data.
