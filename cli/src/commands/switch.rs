@@ -123,7 +123,7 @@ pub(super) async fn send(
     output: Output,
 ) -> Result<Outcome, Failure> {
     let narrate = |step: Progress| _ = output.narrate(&step.task);
-    let work = Work::Switch(request);
+    let work = Work::Cluster(request);
     outcome(Client(local).request(node, work, narrate).await?)
 }
 

@@ -130,7 +130,7 @@ fn answer(job: &Job, daemon: &Daemon, sink: &mut Sink<'_>) -> Result<(), Failure
         Work::Audit(request) => on_groups(&|task, sink| {
             task.each_store(request.pattern.as_ref(), |it| audit::run(it, request, sink))
         })?,
-        Work::Switch(request) => {
+        Work::Cluster(request) => {
             let answer = switch::answer(daemon, request.clone(), &mut |step| sink.step(step))?;
             sink.item(&answer)?;
         }

@@ -38,7 +38,7 @@ pub enum Work {
     History,
     Alerts,
     TestAlerts,
-    Switch(twinlog_cluster::Request),
+    Cluster(twinlog_cluster::Request),
     /// One node's report, for the other's.
     Report(Report),
     /// To the primary, for each group's timeline history.

@@ -96,7 +96,7 @@ impl<'a> Executor<'a> {
             return answer(self.daemon, request, &mut |_| {})
                 .map_err(|failure| failure.because(node));
         }
-        peers(self.daemon).ask(node, Work::Switch(request))
+        peers(self.daemon).ask(node, Work::Cluster(request))
     }
 
     fn hook(&self, kind: HookKind) -> Option<&Program> {
@@ -185,7 +185,7 @@ impl Runtime for Executor<'_> {
             Effect::PollSoon => daemon.news.notify_one(),
             Effect::Ask(node, request) => return self.ask(&node, request),
             Effect::AskInBackground(node, request) => {
-                self.asking = Some(in_background(daemon, node, Work::Switch(request)));
+                self.asking = Some(in_background(daemon, node, Work::Cluster(request)));
             }
             Effect::AwaitAnswer => return self.asking.take().map_or(Ok(Answer::Done), join),
             Effect::RunHook(hook) => self.run_hook(&hook)?,

@@ -135,7 +135,10 @@ mod tests {
     #[test]
     fn out_of_order_commits_are_read_as_the_first_release_stored_them() {
         let stored: Taken = serde_json::from_str(r#"{"stamps":[7],"except":[3]}"#).unwrap();
-        assert_eq!((stored.lsns, stored.except), (vec![CommitLsn(7)], vec![ObjectId(3)]));
+        assert_eq!(
+            (stored.lsns, stored.except),
+            (vec![CommitLsn(7)], vec![ObjectId(3)])
+        );
     }
 
     #[test]
