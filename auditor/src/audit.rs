@@ -14,98 +14,72 @@ use crate::{Auditor, Finding, Progress, Report, Request, priority};
 
 const POLL: Duration = Duration::from_millis(100);
 
-struct Audit<'a> {
-    auditor: &'a Auditor,
-    request: &'a Request,
-    report: Report,
-    differences: Vec<Difference>,
-    /// Those that were not active, or could not be compared.
-    passed_over: BTreeSet<ObjectId>,
-    /// The first few, for the history.
-    names: Vec<String>,
-}
-
-fn requests(
-    objects: impl Iterator<Item = (ObjectId, String)>,
-    reason: &str,
-    guard: DeleteGuard,
-) -> impl Iterator<Item = Resync> {
-    objects.map(move |(id, name)| {
-        Resync::of_object(id, name, ResyncCause::Differs(reason.into())).guarded(guard)
-    })
+fn resync_request((id, name): (ObjectId, String), reason: &str, guard: DeleteGuard) -> Resync {
+    Resync::of_object(id, name, ResyncCause::Differs(reason.into())).guarded(guard)
 }
 
 impl Auditor {
     /// At the operator's word. It covers every change that was made before the call.
     pub fn audit(&self, request: &Request, progress: Progress<'_>) -> Result<Report, Error> {
         let applier = &self.applier;
-        let _waiver = (request.force).then(|| applier.states().waive_saving([Waived::Store]));
-        let is_forced =
-            request.force && matches!(applier.require_flowing(), Err(Error::Guarded(_)));
+        let states = applier.states();
+        let _waiver = request.force.then(|| states.waive_saving([Waived::Store]));
+        let is_refused = matches!(applier.require_flowing(), Err(Error::Guarded(_)));
+        let is_forced = request.force && is_refused;
         if is_forced {
             applier.resync_store("`twinlog audit --force` was run", DeleteGuard::Off);
         }
-        if applier.capture().journals_changes() {
-            applier.catch_up()?;
+        applier.catch_up_on_journal()?;
+        while states.awaits_verification() {
+            progress(0, 0)?;
+            applier.retrying(|| applier.require_flowing())?;
+            states.wait(POLL);
         }
-        while applier.states().awaits_verification() {
-            progress(0, 0).and_then(|()| applier.retrying(|| applier.require_flowing()))?;
-            applier.states().wait(POLL);
-        }
-        applier.until_settled(&applier.states().diverted(), |_| progress(0, 0))?;
+        applier.until_settled(&states.diverted(), |_, _| progress(0, 0))?;
         let why = if request.all { "full audit" } else { "audit" };
-        let outcome = self.audit_due(why, request, progress);
-        if request.repair && outcome.is_ok() {
+        let mut report = match self.audit_due(why, request, progress) {
+            // The audit itself has shown the primary that most of its objects are gone.
+            Err(Error::Guarded(_)) if request.force => return self.audit(request, progress),
+            outcome => outcome?,
+        };
+        if request.repair {
             // A repair flags what it meets on its way. If this fails, the flags stay for their own thread.
             let _ = applier.retrying(|| progress(0, 0).and_then(|()| self.audit_flagged()));
         }
-        match outcome {
-            // The audit itself has shown the primary that most of its files are gone.
-            Err(Error::Guarded(_)) if request.force => self.audit(request, progress),
-            Ok(mut report) if is_forced => {
-                let object = applier.kind().facts().everything.into();
-                let detail = "most of what the backup had is gone on the primary".into();
-                report.findings.push(Finding {
-                    object,
-                    kind: DifferenceKind::Existence,
-                    detail,
-                    repaired: true,
-                });
-                Ok(report)
-            }
-            outcome => outcome,
+        if is_forced {
+            report.findings.push(Finding {
+                object: applier.kind().facts().everything.into(),
+                kind: DifferenceKind::Existence,
+                detail: "most of what the backup had is gone on the primary".into(),
+                repaired: true,
+            });
         }
+        Ok(report)
     }
 
-    /// At the operator's word. It only begins the copies, which [`StoreApplier::until_settled`] awaits.
-    ///
-    /// [`StoreApplier::until_settled`]: twinlog_replicator::Applier::until_settled
+    /// At the operator's word. It only begins the copies, which the applier's `until_settled` awaits.
     pub fn resync(
         &self,
         objects: &[(ObjectId, ObjectName)],
         guard: DeleteGuard,
     ) -> Result<(), Error> {
+        let applier = &self.applier;
         // Several objects are a subtree, which may have gained or lost names.
-        let kind = if objects.len() > 1 {
-            DifferenceKind::Existence
-        } else {
-            DifferenceKind::Content
+        let kind = match objects.len() {
+            0 | 1 => DifferenceKind::Content,
+            _ => DifferenceKind::Existence,
         };
         let named = || objects.iter().map(|(id, name)| (*id, name.to_string()));
-        let differences: Vec<_> = named()
-            .map(|(id, name)| Difference {
-                id,
-                name,
-                kind,
-                detail: String::new(),
-            })
-            .collect();
-        self.applier
-            .retrying(|| self.verifier.prepare_repair(&differences, guard))?;
-        self.applier.retrying(|| {
-            self.applier
-                .resync(requests(named(), "`twinlog resync` was run", guard))
-        })
+        let difference = |(id, name)| Difference {
+            id,
+            name,
+            kind,
+            detail: String::new(),
+        };
+        let differences: Vec<_> = named().map(difference).collect();
+        applier.retrying(|| self.verifier.prepare_repair(&differences, guard))?;
+        let request = |object| resync_request(object, "`twinlog resync` was run", guard);
+        applier.retrying(|| applier.resync(named().map(request)))
     }
 
     /// As `resync`, but what the operator has spilled stays as it is.
@@ -115,8 +89,10 @@ impl Auditor {
         reason: &str,
         guard: DeleteGuard,
     ) -> Result<(), Error> {
-        let is_due = |(id, _): &(ObjectId, _)| !self.applier.states().stays_out(*id);
-        (self.applier).resync(requests(objects.into_iter().filter(is_due), reason, guard))
+        let applier = &self.applier;
+        let is_due = |(id, _): &(ObjectId, _)| !applier.states().stays_out(*id);
+        let due = objects.into_iter().filter(is_due);
+        applier.resync(due.map(|object| resync_request(object, reason, guard)))
     }
 
     pub(crate) fn audit_due(
@@ -125,48 +101,44 @@ impl Auditor {
         request: &Request,
         progress: Progress<'_>,
     ) -> Result<Report, Error> {
-        let mut subjects = self
-            .applier
-            .retrying(|| self.verifier.subjects(request.pattern.as_ref()))?;
-        if request.pattern.is_none() {
+        let pattern = request.pattern.as_ref();
+        let mut subjects = self.applier.retrying(|| self.verifier.subjects(pattern))?;
+        if pattern.is_none() {
             self.records.keep_only(&subjects)?;
         }
         let states = self.applier.states();
-        let flags = self.applier.states().flags();
+        let flags = states.flags();
         for subject in &mut subjects {
             subject.is_suspect |= flags.contains_key(&subject.id) || states.diverts(subject.id);
         }
-        let now = (!request.all && request.pattern.is_none()).then(Timestamp::now);
-        let records = self
-            .records
-            .get(subjects.iter().map(|subject| subject.id))?;
+        let now = (!request.all && pattern.is_none()).then(Timestamp::now);
+        let records = self.records.get(subjects.iter().map(|it| it.id))?;
         let subjects = priority::order(subjects.into_iter().zip(records), now);
-        let mut audit = Audit::new(self, request, AuditTotals::of(self, &subjects, progress)?);
-        audit.repair(progress)?;
-        audit.check_journaling(progress)?;
-        Ok(audit.conclude(why))
+        let mut totals = AuditTotals::of(self, &subjects, progress)?;
+        let repairs = self.begin_repairs(request, &mut totals)?;
+        self.await_repairs(repairs, &mut totals, progress)?;
+        self.check_journaling(request, &mut totals.report, progress)?;
+        Ok(self.conclude(why, totals))
     }
 
     /// A difference there is to be expected, and is no finding. The flags that remain call for an audit.
     fn verify(&self, flags: &mut BTreeMap<ObjectId, Flag>) -> Result<(), Error> {
-        let applier = &self.applier;
+        let states = self.applier.states();
         let mut outcome = Ok(());
-        let due: Vec<_> = flags
-            .extract_if(.., |_, flag| flag.cause.calls_for_verification())
-            .collect();
-        for (id, flag) in due {
+        let due = flags.extract_if(.., |_, flag| flag.cause.calls_for_verification());
+        for (id, flag) in due.collect::<Vec<_>>() {
             let verify = || {
                 if let Some((_, name)) = self.verifier.describe(&[id])?.pop()
-                    && (applier.states().diverts(id) || self.verifier.differs(id)?)
+                    && (states.diverts(id) || self.verifier.differs(id)?)
                 {
-                    if flag.cause == FlagCause::Unverified && !applier.states().repairs_unasked() {
+                    if flag.cause == FlagCause::Unverified && !states.repairs_unasked() {
                         flags.insert(id, flag);
                         return Ok(());
                     }
                     self.repair([(id, name)], &flag.reason, DeleteGuard::Off)?;
                 }
-                applier.states().unflag(id);
-                applier.states().sync()
+                states.unflag(id);
+                states.sync()
             };
             // The migration may still be going on.
             outcome = outcome.and(verify().map_err(|error| Error::Busy(error.to_string())));
@@ -176,198 +148,141 @@ impl Auditor {
 
     pub(crate) fn audit_flagged(&self) -> Result<Report, Error> {
         let _alone = self.auditing_flags.lock();
-        let request = &self.unasked();
-        if !self.applier.states().has_flags() {
+        let states = self.applier.states();
+        if !states.has_flags() {
             return Ok(Report::default());
         }
-        let states = self.applier.states();
-        let mut flags = self.applier.states().begin_audit_of_flags();
+        let mut flags = states.begin_audit_of_flags();
         self.verify(&mut flags)?;
         let ids: Vec<_> = flags.keys().copied().collect();
-        let subjects: Vec<_> = self
-            .verifier
-            .describe(&ids)?
-            .into_iter()
-            .map(|(subject, _)| subject)
-            .collect();
-        let mut audit = Audit::new(
-            self,
-            request,
-            AuditTotals::of(self, &subjects, &mut |_, _| Ok(()))?,
-        );
-        audit.hand_over()?;
-        ids.iter()
-            .filter(|id| !audit.passed_over.contains(id))
-            .for_each(|&id| states.unflag(id));
+        let described = self.verifier.describe(&ids)?.into_iter();
+        let subjects: Vec<_> = described.map(|(subject, _)| subject).collect();
+        let mut totals = AuditTotals::of(self, &subjects, &mut |_, _| Ok(()))?;
+        // Each repair is recorded before its flag goes, so that no crash loses both.
+        let repairs = self.begin_repairs(&self.unasked(), &mut totals)?;
+        for &id in ids.iter().filter(|id| !totals.passed_over.contains(id)) {
+            states.unflag(id);
+        }
         states.sync()?;
-        audit.await_repairs(&mut |_, _| Ok(()))?;
-        let reasons = BTreeSet::from_iter(flags.into_values().map(|flag| flag.reason));
-        Ok(audit.conclude(&format!(
-            "audit of flagged objects ({})",
-            first_few(reasons)
-        )))
+        self.await_repairs(repairs, &mut totals, &mut |_, _| Ok(()))?;
+        let reasons: BTreeSet<_> = flags.into_values().map(|flag| flag.reason).collect();
+        let why = format!("audit of flagged objects ({})", first_few(reasons));
+        Ok(self.conclude(&why, totals))
     }
-}
 
-impl<'a> Audit<'a> {
-    fn new(auditor: &'a Auditor, request: &'a Request, totals: AuditTotals) -> Self {
-        Self {
-            auditor,
-            request,
-            report: Report {
-                audited: totals.audited,
-                skipped: totals.skipped,
-                failures: totals.failures,
-                ..Report::default()
-            },
-            differences: totals.differences,
-            passed_over: totals.passed_over,
-            names: totals.names,
+    /// Returns the objects whose resyncs it has asked for, in the order of their ids.
+    fn begin_repairs(
+        &self,
+        request: &Request,
+        totals: &mut AuditTotals,
+    ) -> Result<Vec<ObjectId>, Error> {
+        let applier = &self.applier;
+        let differences = &totals.differences;
+        if !request.repair || differences.is_empty() {
+            return Ok(Vec::new());
         }
-    }
-
-    fn repair(&mut self, progress: Progress<'_>) -> Result<(), Error> {
-        self.hand_over()?;
-        self.await_repairs(progress)
-    }
-
-    fn is_repairing(&self) -> bool {
-        self.request.repair && !self.differences.is_empty() && self.report.refusal.is_none()
-    }
-
-    fn hand_over(&mut self) -> Result<(), Error> {
-        if !self.is_repairing() {
-            return Ok(());
-        }
-        let Auditor {
-            applier, verifier, ..
-        } = self.auditor;
-        let guard = self.request.guard();
-        match applier.retrying(|| verifier.prepare_repair(&self.differences, guard)) {
-            Err(Error::Guarded(reason)) => self.report.refusal = Some(reason),
-            prepared => {
-                prepared?;
-                let ids: Vec<_> =
-                    BTreeSet::from_iter(self.differences.iter().map(|found| found.id))
-                        .into_iter()
-                        .collect();
-                let objects = applier.retrying(|| verifier.describe(&ids))?;
-                let objects = || {
-                    objects
-                        .iter()
-                        .map(|(subject, name)| (subject.id, name.clone()))
-                };
-                applier.retrying(|| {
-                    self.auditor
-                        .repair(objects(), "an audit found it different", guard)
-                })?;
+        let guard = DeleteGuard::unless(request.force);
+        match applier.retrying(|| self.verifier.prepare_repair(differences, guard)) {
+            Err(Error::Guarded(reason)) => {
+                totals.report.refusal = Some(reason);
+                return Ok(Vec::new());
             }
+            prepared => prepared?,
         }
-        Ok(())
+        let mut ids: Vec<_> = differences.iter().map(|found| found.id).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        let objects = applier.retrying(|| self.verifier.describe(&ids))?;
+        let named = || objects.iter().map(|(it, name)| (it.id, name.clone()));
+        applier.retrying(|| self.repair(named(), "an audit found it different", guard))?;
+        Ok(ids)
     }
 
-    fn await_repairs(&mut self, progress: Progress<'_>) -> Result<(), Error> {
-        let is_repairing = self.is_repairing();
-        let mut repaired_ids = BTreeSet::new();
-        if is_repairing {
-            repaired_ids.extend(self.differences.iter().map(|found| found.id));
-            let ids: Vec<_> = repaired_ids.iter().copied().collect();
-            for (id, error) in self
-                .auditor
-                .applier
-                .until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?
-            {
-                repaired_ids.remove(&id);
+    /// Turns the differences into findings, each of which says whether it is repaired.
+    fn await_repairs(
+        &self,
+        mut ids: Vec<ObjectId>,
+        totals: &mut AuditTotals,
+        progress: Progress<'_>,
+    ) -> Result<(), Error> {
+        let report = &mut totals.report;
+        if !ids.is_empty() {
+            let failures = self.applier.until_settled(&ids, progress)?;
+            ids.retain(|id| !failures.contains_key(id));
+            for error in failures.into_values() {
                 match error {
-                    Error::Guarded(reason) => self.report.refusal = Some(reason),
-                    error => self.report.failures.push(format!("cannot repair {error}")),
+                    Error::Guarded(reason) => report.refusal = Some(reason),
+                    error => report.failures.push(format!("cannot repair {error}")),
                 }
             }
-            self.auditor
-                .records
-                .note_repaired(repaired_ids.iter().copied())?;
+            self.records.note_repaired(ids.iter().copied())?;
         }
-        let finding = |Difference {
-                           id,
-                           name,
-                           kind,
-                           detail,
-                       }| Finding {
-            object: name,
-            kind,
-            detail,
-            repaired: repaired_ids.contains(&id),
-        };
-        self.report
-            .findings
-            .extend(self.differences.drain(..).map(finding));
+        for found in totals.differences.drain(..) {
+            report.findings.push(Finding {
+                object: found.name,
+                kind: found.kind,
+                detail: found.detail,
+                repaired: ids.binary_search(&found.id).is_ok(),
+            });
+        }
         Ok(())
     }
 
     /// An object that only `start_journaling` names is no error, but a repair starts it too.
-    fn check_journaling(&mut self, progress: Progress<'_>) -> Result<(), Error> {
-        let applier = &self.auditor.applier;
-        let repaired = self.request.repair;
-        let order = JournalingCommand {
+    fn check_journaling(
+        &self,
+        request: &Request,
+        report: &mut Report,
+        progress: Progress<'_>,
+    ) -> Result<(), Error> {
+        let applier = &self.applier;
+        let repaired = request.repair;
+        let command = JournalingCommand {
             action: Action::Repair,
-            pattern: self.request.pattern.clone(),
+            pattern: request.pattern.clone(),
             dry_run: !repaired,
         };
-        let mut found = applier.retrying(|| applier.order(&order))?;
+        let mut found = applier.retrying(|| applier.change_journaling(&command))?;
         found.retain(|listed| repaired || listed.standing.state == ObjectState::JournalingError);
         if repaired && !found.is_empty() {
             applier.catch_up()?;
             let ids: Vec<_> = found.iter().map(|listed| listed.id).collect();
-            let failures =
-                applier.until_settled(&ids, |done| progress(done as u64, ids.len() as u64))?;
-            self.report.failures.extend(
-                failures
-                    .into_iter()
-                    .map(|(_, error)| format!("cannot copy {error}")),
-            );
+            for error in applier.until_settled(&ids, progress)?.into_values() {
+                report.failures.push(format!("cannot copy {error}"));
+            }
         }
-        self.report
-            .findings
-            .extend(found.into_iter().map(|listed| Finding {
+        for listed in found {
+            report.findings.push(Finding {
                 object: listed.name,
                 kind: DifferenceKind::Journaling,
                 detail: listed.standing.reason.unwrap_or_default(),
                 repaired,
-            }));
+            });
+        }
         Ok(())
     }
 
-    fn conclude(self, why: &str) -> Report {
-        let applier = &self.auditor.applier;
-        let mut report = self.report;
+    fn conclude(&self, why: &str, totals: AuditTotals) -> Report {
+        let applier = &self.applier;
+        let mut report = totals.report;
+        let findings = &mut report.findings;
         // An object that has been replaced is also extraneous in its directory.
         let mut seen = BTreeSet::new();
-        report
-            .findings
-            .retain(|finding| seen.insert((finding.object.clone(), finding.kind)));
-        self.auditor.totals.lock().add(&report);
-        let found = report.findings.len();
+        findings.retain(|finding| seen.insert((finding.object.clone(), finding.kind)));
+        let audited = report.audited;
+        let found = findings.len();
         let objects = applier.kind().objects();
-        let mut summary = format!(
-            "{why}: {} {objects} audited, {found} found different",
-            report.audited
-        );
+        let mut summary = format!("{why}: {audited} {objects} audited, {found} found different");
         if found > 0 {
-            let repaired = report
-                .findings
-                .iter()
-                .filter(|finding| finding.repaired)
-                .count();
-            let each = report.findings.iter().map(|finding| {
-                format!("{} ({})", finding.object, finding.detail.replace('\n', " "))
-            });
-            summary += &format!(", {repaired} repaired: {}", first_few(each));
+            let repaired = findings.iter().filter(|finding| finding.repaired).count();
+            let words = |it: &Finding| format!("{} ({})", it.object, it.detail.replace('\n', " "));
+            let each = first_few(findings.iter().map(words));
+            summary += &format!(", {repaired} repaired: {each}");
             tracing::warn!("group {}: {summary}", applier.group());
         }
-        if report.audited > 0 || found > 0 {
-            applier
-                .event_log()
-                .record(EventKind::Audit, summary, self.names);
+        self.counters.lock().add(&report);
+        if audited > 0 || found > 0 {
+            (applier.event_log()).record(EventKind::Audit, summary, totals.names);
         }
         report
     }

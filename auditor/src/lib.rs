@@ -31,7 +31,7 @@ pub struct AuditSettings {
 
 pub struct Auditor {
     records: Records,
-    totals: Mutex<Counters>,
+    counters: Mutex<Counters>,
     /// The table of sync states knows of only one audit of its flags at a time.
     auditing_flags: Mutex<()>,
     verifier: Box<dyn Verifier>,
@@ -59,7 +59,7 @@ impl Auditor {
         let file = settings.state_directory.join(records_file(applier.kind()));
         let auditor = Arc::new(Self {
             records: Records::open(file, problems)?,
-            totals: Mutex::default(),
+            counters: Mutex::default(),
             auditing_flags: Mutex::default(),
             applier,
             verifier,
@@ -92,8 +92,8 @@ impl Auditor {
         self.auditing_flags.is_locked()
     }
 
-    pub fn totals(&self) -> Counters {
-        *self.totals.lock()
+    pub fn counters(&self) -> Counters {
+        *self.counters.lock()
     }
 
     /// How many were found to differ, and await a repair.

@@ -19,51 +19,38 @@ impl Auditor {
     pub(crate) fn keep_repairing(&self) {
         let states = self.applier.states();
         while !self.applier.is_stopping() {
-            let lease = self
-                .applier
-                .require_flowing()
-                .and_then(|()| CopyLease::take(states, self.verifier.batch().copied));
-            match lease {
+            let most = self.verifier.batch().copied;
+            let flowing = self.applier.require_flowing();
+            match flowing.and_then(|()| CopyLease::take(states, most)) {
                 Ok(Some(lease)) => self.repair_leased(&lease),
-                _ => states.wait(if states.is_empty() {
-                    IDLE_POLL
-                } else {
-                    BUSY_POLL
-                }),
+                _ if states.is_empty() => states.wait(IDLE_POLL),
+                _ => states.wait(BUSY_POLL),
             }
         }
     }
 
     fn repair_leased(&self, lease: &CopyLease) {
+        let group = self.applier.group();
         match (self.verifier.resync(lease), &lease.objects[..]) {
             (Ok(()) | Err(Error::Busy(_) | Error::Cancelled), _) => {}
             (Err(Error::Unavailable(_)), _)
                 if lease.failures < PASSING_FAULTS || self.applier.require_flowing().is_err() => {}
             (Err(error), [(id, ..)]) if !error.is_unreachable() => lease.failed(*id, &error),
-            (Err(error), _) => {
-                tracing::info!("group {}: a copy is put off: {error}", self.applier.group())
-            }
+            (Err(error), _) => tracing::info!("group {group}: a copy is put off: {error}"),
         }
-        let copied: Vec<_> = lease
-            .objects
-            .iter()
-            .filter(|(id, ..)| lease.has_copied(*id))
-            .collect();
+        let mut copied = lease.objects.clone();
+        copied.retain(|(id, ..)| lease.has_copied(*id));
         if copied.is_empty() {
             return;
         }
-        if let Err(error) = self
-            .records
-            .note_repaired(copied.iter().map(|(id, ..)| *id))
-        {
+        let ids = copied.iter().map(|(id, ..)| *id);
+        if let Err(error) = self.records.note_repaired(ids) {
             tracing::warn!("{error}");
         }
         let names = || copied.iter().map(|(_, name, _)| name.clone());
-        let reasons = BTreeSet::from_iter(copied.iter().map(|(.., reason)| reason.clone()));
+        let reasons: BTreeSet<_> = copied.iter().map(|(.., reason)| reason.clone()).collect();
         let summary = format!("resynced {}: {}", first_few(names()), first_few(reasons));
-        tracing::info!("group {}: {summary}", self.applier.group());
-        self.applier
-            .event_log()
-            .record(EventKind::Copy, summary, names());
+        tracing::info!("group {group}: {summary}");
+        (self.applier.event_log()).record(EventKind::Copy, summary, names());
     }
 }

@@ -1,7 +1,7 @@
 //! What an audit is asked, and what it answers.
 
 use serde::{Deserialize, Serialize};
-use twinlog_replicator::{DeleteGuard, DifferenceKind, Error, Pattern};
+use twinlog_replicator::{DifferenceKind, Error, Pattern};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
@@ -10,16 +10,6 @@ pub struct Request {
     pub pattern: Option<Pattern>,
     pub repair: bool,
     pub force: bool,
-}
-
-impl Request {
-    pub(crate) fn guard(&self) -> DeleteGuard {
-        if self.force {
-            DeleteGuard::Off
-        } else {
-            DeleteGuard::On
-        }
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

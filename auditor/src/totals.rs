@@ -1,13 +1,15 @@
 //! Compares objects batch by batch, and adds up what that finds.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{DEFINITIONS, Difference, DifferenceKind, Error, ObjectState, Subject};
 
-use crate::{Auditor, Progress};
+use crate::{Auditor, Progress, Report};
 
 /// Bounds what one batch reads, and so how long it keeps a snapshot or a lock.
 const BATCH_BYTES: u64 = 256 << 20;
@@ -15,10 +17,9 @@ const MOST_NAMES: usize = 20;
 
 #[derive(Default)]
 pub(crate) struct AuditTotals {
-    pub(crate) audited: u64,
-    pub(crate) skipped: u64,
+    /// It has no findings yet.
+    pub(crate) report: Report,
     pub(crate) differences: Vec<Difference>,
-    pub(crate) failures: Vec<String>,
     /// Those that were not active, or could not be compared.
     pub(crate) passed_over: BTreeSet<ObjectId>,
     /// The first few, for the history.
@@ -44,59 +45,45 @@ impl AuditTotals {
         progress: Progress<'_>,
     ) -> Result<Self, Error> {
         let size = auditor.verifier.batch();
-        let waiting = Mutex::new(VecDeque::from_iter(
-            batches(subjects, size.compared).enumerate(),
-        ));
+        let waiting: VecDeque<_> = batches(subjects, size.compared).enumerate().collect();
         // The rate is kept for each line to the primary.
-        let has_helper =
-            size.overlaps && waiting.lock().len() > 1 && !auditor.applier.is_throttled();
-        let all_totals = Mutex::new(Vec::new());
-        let done = Mutex::new(0);
-        let work = |progress: Progress<'_>| -> Result<(), Error> {
-            let mut step = || {
-                let Some((index, batch)) = waiting.lock().pop_front() else {
-                    return Ok(false);
-                };
-                let so_far = *done.lock();
-                progress(so_far, subjects.len() as u64)?;
+        let has_helper = size.overlaps && waiting.len() > 1 && !auditor.applier.is_throttled();
+        let waiting = Mutex::new(waiting);
+        let compared = Mutex::new(BTreeMap::new());
+        let done = AtomicU64::new(0);
+        let work = |progress: Progress<'_>| {
+            for (index, batch) in std::iter::from_fn(|| waiting.lock().pop_front()) {
+                let ids: Vec<_> = batch.iter().map(|subject| subject.id).collect();
                 let mut totals = Self::default();
-                totals.compare_or_split(
-                    auditor,
-                    &batch.iter().map(|subject| subject.id).collect::<Vec<_>>(),
-                )?;
-                all_totals.lock().push((index, totals));
-                *done.lock() += batch.len() as u64;
-                Ok::<_, Error>(true)
-            };
-            while step().inspect_err(|_| waiting.lock().clear())? {}
-            Ok(())
+                progress(done.load(Relaxed), subjects.len() as u64)
+                    .and_then(|()| totals.compare_or_split(auditor, &ids))
+                    // That stops the other thread too.
+                    .inspect_err(|_| waiting.lock().clear())?;
+                compared.lock().insert(index, totals);
+                done.fetch_add(batch.len() as u64, Relaxed);
+            }
+            Ok::<_, Error>(())
         };
         let runtime = Handle::current();
+        let mut helped = Ok(());
         std::thread::scope(|scope| {
-            let helper = has_helper.then(|| {
+            if has_helper {
                 scope.spawn(|| {
                     let _within = runtime.enter();
-                    work(&mut |_, _| Ok(()))
-                })
-            });
-            work(progress).and(helper.map_or(Ok(()), |helper| {
-                helper
-                    .join()
-                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            }))
+                    helped = work(&mut |_, _| Ok(()));
+                });
+            }
+            work(progress)
         })?;
-        let mut all_totals = all_totals.into_inner();
-        all_totals.sort_by_key(|&(index, _)| index);
-        Ok(all_totals
-            .into_iter()
-            .fold(Self::default(), |sum, (_, totals)| sum.plus(totals)))
+        let compared = compared.into_inner().into_values();
+        helped.map(|()| compared.fold(Self::default(), Self::plus))
     }
 
     fn plus(mut self, other: Self) -> Self {
-        self.audited += other.audited;
-        self.skipped += other.skipped;
+        self.report.audited += other.report.audited;
+        self.report.skipped += other.report.skipped;
         self.differences.extend(other.differences);
-        self.failures.extend(other.failures);
+        self.report.failures.extend(other.report.failures);
         self.passed_over.extend(other.passed_over);
         self.names.extend(other.names);
         self.names.truncate(MOST_NAMES);
@@ -115,11 +102,9 @@ impl AuditTotals {
                 .try_for_each(|half| self.compare_or_split(auditor, half)),
             Err(error) => {
                 self.passed_over.extend(ids);
-                let name = auditor.verifier.describe(ids)?.pop().map(|(_, name)| name);
-                self.failures.push(format!(
-                    "cannot audit {}: {error}",
-                    name.unwrap_or_default()
-                ));
+                let described = auditor.verifier.describe(ids)?;
+                let name = described.last().map_or("", |(_, name)| name);
+                (self.report.failures).push(format!("cannot audit {name}: {error}"));
                 Ok(())
             }
             Ok(()) => Ok(()),
@@ -127,19 +112,15 @@ impl AuditTotals {
     }
 
     fn compare(&mut self, auditor: &Auditor, ids: &[ObjectId]) -> Result<(), Error> {
-        let Auditor {
-            applier,
-            verifier,
-            records,
-            ..
-        } = auditor;
+        let verifier = &auditor.verifier;
+        let records = &auditor.records;
         let mut audited = Vec::new();
         let mut active = Vec::new();
         let mut found = Vec::new();
         let mut skipped = 0;
         let comparison = records.begin_comparison();
         for subject in verifier.name(ids)? {
-            match applier.states().state(subject.id) {
+            match auditor.applier.states().state(subject.id) {
                 None => active.push(subject.id),
                 Some((ObjectState::Held, reason)) => {
                     let kind = match subject.id {
@@ -166,8 +147,8 @@ impl AuditTotals {
         }
         records.note_audited(comparison, &audited, &found)?;
         audited.retain(|subject| subject.id != DEFINITIONS);
-        self.audited += audited.len() as u64;
-        self.skipped += skipped;
+        self.report.audited += audited.len() as u64;
+        self.report.skipped += skipped;
         let room = MOST_NAMES.saturating_sub(self.names.len());
         self.names
             .extend(audited.into_iter().take(room).map(|subject| subject.name));

@@ -274,7 +274,7 @@ impl Scrape {
     fn store(&mut self, auditor: &Auditor) {
         use ObjectState::{CatchingUp, Held, HeldRetry, Spilling, Syncing};
         let applier = auditor.applier();
-        let totals = auditor.totals();
+        let counters = auditor.counters();
         let group = ("group", applier.group());
         let store = ("store", applier.kind().objects());
         let census = applier.states().census();
@@ -297,21 +297,21 @@ impl Scrape {
                 "What copies of single objects have brought.",
                 applier.states().copied_bytes(),
             )
-            .counter("audits_total", "Audits that have ended.", totals.audits)
+            .counter("audits_total", "Audits that have ended.", counters.audits)
             .counter(
                 "audited_objects_total",
                 "Objects that were compared.",
-                totals.audited,
+                counters.audited,
             )
             .counter(
                 "audit_findings_total",
                 "Differences that were found.",
-                totals.findings,
+                counters.findings,
             )
             .counter(
                 "audit_repairs_total",
                 "Differences that were repaired.",
-                totals.repaired,
+                counters.repaired,
             )
             .gauge(
                 "differing_objects",

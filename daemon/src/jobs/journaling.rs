@@ -3,28 +3,11 @@
 use std::collections::HashSet;
 
 use twinlog_problems::Failure;
-use twinlog_replicator::{Action, JournalingCommand, Listed, Pattern, Source};
+use twinlog_replicator::{Action, JournalingCommand, Listed, ObjectState, Pattern, Source};
 
 use super::{Captured, Sink, Task};
+use crate::active_role::in_group;
 use crate::protocol::JournalingOutcome;
-
-fn execute(
-    (group, source): (&str, &dyn Source),
-    command: &JournalingCommand,
-) -> Result<Vec<Listed>, Failure> {
-    source
-        .execute(command)
-        .map_err(|error| Failure::from(error).in_group(group))
-}
-
-impl Captured<'_> {
-    fn objects(&self, pattern: &Pattern) -> Result<Vec<Listed>, Failure> {
-        let (group, source) = self.groups[0];
-        source
-            .objects(Some(pattern))
-            .map_err(|error| Failure::from(error).in_group(group))
-    }
-}
 
 impl<'a> Task<'a> {
     pub(super) fn change_journaling(
@@ -36,28 +19,19 @@ impl<'a> Task<'a> {
             return self.deploy(command, sink);
         };
         let store = self.store_with(pattern)?;
-        let groups: Vec<_> = store
-            .groups
-            .iter()
-            .filter(|(name, _)| self.wants(name))
-            .copied()
-            .collect();
+        let mut groups = store.groups.clone();
+        groups.retain(|(name, _)| self.wants(name));
         let receiver = match groups[..] {
             _ if command.action == Action::End => None,
             [(only, _)] => Some(only),
-            _ => {
-                return Err(ambiguous(
-                    "could go to",
-                    groups.iter().map(|(name, _)| *name),
-                    pattern,
-                ));
-            }
+            _ => return Err(ambiguous("could go to", groups.iter(), pattern)),
         };
         let mut changed = HashSet::new();
-        for &group in &groups {
-            changed.extend(execute(group, command)?.into_iter().map(|listed| listed.id));
+        for (group, source) in groups {
+            let listed = source.execute(command).map_err(in_group(group))?;
+            changed.extend(listed.into_iter().map(|listed| listed.id));
         }
-        let after = store.objects(pattern)?;
+        let after = store.objects(Some(pattern))?;
         let has_arrived = |Listed { standing, .. }: &Listed| {
             standing.is_journaled && standing.group.as_deref() == receiver
         };
@@ -72,9 +46,7 @@ impl<'a> Task<'a> {
                          it to {receiver}"
                     )
                 }
-                (_, Some(reason))
-                    if standing.state == twinlog_replicator::ObjectState::Unprotected =>
-                {
+                (_, Some(reason)) if standing.state == ObjectState::Unprotected => {
                     format!("{name} cannot be journaled: {reason}")
                 }
                 _ => format!(
@@ -85,14 +57,12 @@ impl<'a> Task<'a> {
         }
         for Listed { id, name, standing } in after {
             let changed = changed.contains(&id);
-            let (group, reason) = if command.dry_run && changed {
-                (receiver.map(String::from), None)
-            } else {
-                (
-                    standing.group.filter(|_| standing.is_journaled),
-                    standing.reason,
-                )
-            };
+            let mut group = standing.group.filter(|_| standing.is_journaled);
+            let mut reason = standing.reason;
+            if command.dry_run && changed {
+                group = receiver.map(String::from);
+                reason = None;
+            }
             sink.item(&JournalingOutcome {
                 object: name,
                 group,
@@ -104,16 +74,12 @@ impl<'a> Task<'a> {
     }
 
     fn deploy(&self, command: &JournalingCommand, sink: &mut Sink<'_>) -> Result<(), Failure> {
-        for group in self
-            .captured(None)
-            .into_iter()
-            .flat_map(|store| store.groups)
-            .filter(|(name, _)| self.wants(name))
-        {
-            for listed in execute(group, command)? {
+        let groups = self.captured(None).into_iter().flat_map(|it| it.groups);
+        for (group, source) in groups.filter(|(name, _)| self.wants(name)) {
+            for listed in source.execute(command).map_err(in_group(group))? {
                 sink.item(&JournalingOutcome {
                     object: listed.name,
-                    group: Some(group.0.to_owned()),
+                    group: Some(group.to_owned()),
                     changed: true,
                     reason: None,
                 })?;
@@ -126,28 +92,26 @@ impl<'a> Task<'a> {
     fn store_with(&self, pattern: &Pattern) -> Result<Captured<'a>, Failure> {
         let mut stores = Vec::new();
         for store in self.captured(Some(pattern)) {
-            if !store.objects(pattern)?.is_empty() {
+            if !store.objects(Some(pattern))?.is_empty() {
                 stores.push(store);
             }
         }
         if stores.len() > 1 {
-            let names = stores
-                .iter()
-                .flat_map(|store| &store.groups)
-                .map(|(name, _)| *name);
-            return Err(ambiguous("matches in", names, pattern));
+            let groups = stores.iter().flat_map(|store| &store.groups);
+            return Err(ambiguous("matches in", groups, pattern));
         }
-        stores.pop().ok_or_else(|| {
-            Failure::usage(format!(
-                "no object matches {pattern}; `twinlog objects` lists them"
-            ))
-        })
+        let none = format!("no object matches {pattern}; `twinlog objects` lists them");
+        stores.pop().ok_or(Failure::usage(none))
     }
 }
 
-fn ambiguous<'a>(how: &str, groups: impl Iterator<Item = &'a str>, pattern: &Pattern) -> Failure {
+fn ambiguous<'a>(
+    how: &str,
+    groups: impl Iterator<Item = &'a (&'a str, &'a dyn Source)>,
+    pattern: &Pattern,
+) -> Failure {
+    let names = groups.map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
     Failure::usage(format!(
-        "{pattern} {how} several groups; give --group with one of: {}",
-        groups.collect::<Vec<_>>().join(", ")
+        "{pattern} {how} several groups; give --group with one of: {names}"
     ))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use twinlog_auditor::Auditor;
 use twinlog_problems::Failure;
 use twinlog_replicator::{Error, Listed, ObjectState, Pattern};
-use twinlog_state::{Event, EventLog};
+use twinlog_state::EventLog;
 
 use super::{Sink, Task};
 use crate::Daemon;
@@ -18,26 +18,15 @@ impl Task<'_> {
         sink: &mut Sink<'_>,
     ) -> Result<(), Failure> {
         for store in self.captured(pattern) {
-            let (first, source) = store.groups[0];
-            for Listed { id, name, standing } in source
-                .objects(pattern)
-                .map_err(|error| Failure::from(error).in_group(first))?
-            {
-                if standing
-                    .group
-                    .as_deref()
-                    .is_none_or(|group| self.wants(group))
-                {
-                    let group = standing.group;
-                    let state = standing.state;
-                    let reason = standing.reason;
+            for Listed { id, name, standing } in store.objects(pattern)? {
+                if standing.group.iter().all(|group| self.wants(group)) {
                     sink.item(&Known {
                         store: store.kind,
                         id,
                         name: Some(name),
-                        group,
-                        state,
-                        reason,
+                        group: standing.group,
+                        state: standing.state,
+                        reason: standing.reason,
                         last_audit: None,
                     })?;
                 }
@@ -52,24 +41,18 @@ pub(super) fn history(
     wanted: Option<&str>,
     sink: &mut Sink<'_>,
 ) -> Result<(), Failure> {
-    let mut send = |group: Option<&str>, events: Vec<Event>| {
-        events.into_iter().try_for_each(|event| {
-            sink.item(&Happened {
-                group: group.map(String::from),
-                event,
-            })
+    let mut send = |group: Option<&str>, log: &EventLog| {
+        log.events().into_iter().try_for_each(|event| {
+            let group = group.map(String::from);
+            sink.item(&Happened { group, event })
         })
     };
-    send(None, daemon.event_log.events())?;
-    for (group, _) in daemon
-        .local
-        .groups()
-        .filter(|(group, _)| wanted.is_none_or(|wanted| wanted == *group))
-    {
-        send(
-            Some(group),
-            EventLog::open(&daemon.local.group_directory(group)).events(),
-        )?;
+    send(None, &daemon.event_log)?;
+    let local = &daemon.local;
+    for (group, _) in local.groups() {
+        if wanted.is_none_or(|wanted| wanted == group) {
+            send(Some(group), &EventLog::open(&local.group_directory(group)))?;
+        }
     }
     Ok(())
 }
@@ -85,20 +68,15 @@ fn list_applier(
         Err(Error::Busy(_)) => Vec::new(),
         named => named?,
     };
-    let mut nameless = BTreeSet::from_iter(applier.states().diverted());
-    named.iter().for_each(|(id, _)| _ = nameless.remove(id));
-    let named = named
-        .into_iter()
-        .map(|(id, name)| (id, Some(name.to_string())));
-    let copying = (!applier.is_consistent()).then(|| {
-        (
-            ObjectState::Syncing,
-            format!("all {} await a copy", applier.kind().objects()),
-        )
-    });
-    let objects: Vec<_> = named
-        .chain(nameless.into_iter().map(|id| (id, None)))
-        .collect();
+    let mut nameless: BTreeSet<_> = applier.states().diverted().into_iter().collect();
+    let mut objects = Vec::new();
+    for (id, name) in named {
+        nameless.remove(&id);
+        objects.push((id, Some(name.to_string())));
+    }
+    objects.extend(nameless.into_iter().map(|id| (id, None)));
+    let reason = format!("all {} await a copy", applier.kind().objects());
+    let copying = (!applier.is_consistent()).then_some((ObjectState::Syncing, reason));
     let last_audits = auditor.last_audits(objects.iter().map(|(id, _)| *id))?;
     for ((id, name), last_audit) in objects.into_iter().zip(last_audits) {
         let (state, reason) = applier.states().state(id).or(copying.clone()).unzip();

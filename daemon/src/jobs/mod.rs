@@ -16,9 +16,9 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use twinlog_auditor::Auditor;
 use twinlog_problems::Failure;
-use twinlog_replicator::{Error, Group, Pattern, Source, StoreApplier, StoreKind};
+use twinlog_replicator::{Error, Listed, Pattern, Source, StoreApplier, StoreKind};
 
-use crate::active_role::ActiveRole;
+use crate::active_role::{ActiveRole, in_group};
 use crate::protocol::{Job, Progress, Reply, Work};
 use crate::{Daemon, switch};
 
@@ -46,13 +46,12 @@ impl<'a> Sink<'a> {
     }
 
     fn item(&mut self, item: &impl Serialize) -> Result<(), Error> {
-        self.part
-            .push(serde_json::to_value(item).map_err(|cause| Error::Store(cause.into()))?);
+        let item = serde_json::to_value(item).map_err(|cause| Error::Store(cause.into()))?;
+        self.part.push(item);
         if self.part.len() >= ITEMS_PER_PART {
-            self.flush()
-        } else {
-            Ok(())
+            self.flush()?;
         }
+        Ok(())
     }
 
     fn flush(&mut self) -> Result<(), Error> {
@@ -203,11 +202,19 @@ fn run_as_task(
     })
 }
 
-/// A primary's directory or database.
+/// One of a primary's stores.
 struct Captured<'a> {
     kind: StoreKind,
     /// Each group that names it, with its part in it.
     groups: Vec<(&'a str, &'a dyn Source)>,
+}
+
+impl Captured<'_> {
+    /// Those of all its groups.
+    fn objects(&self, pattern: Option<&Pattern>) -> Result<Vec<Listed>, Failure> {
+        let (group, source) = self.groups[0];
+        source.objects(pattern).map_err(in_group(group))
+    }
 }
 
 fn fits(pattern: Option<&Pattern>, kind: StoreKind) -> bool {
@@ -219,70 +226,48 @@ impl<'a> Task<'a> {
         self.group.is_none_or(|wanted| wanted == group)
     }
 
-    /// One that fails does not keep the others from their work.
+    /// On a backup. One that fails does not keep the others from their work.
     fn each_store(
         &self,
         pattern: Option<&Pattern>,
         mut work: impl FnMut(&Arc<Auditor>) -> Result<(), Error>,
     ) -> Result<(), Failure> {
-        let node = &self.active.node;
+        let name = &self.active.node.name;
+        let primary = &self.active.node.primary.name;
+        let explain = |error: Error| match error {
+            Error::Cancelled => Failure::failed(format!(
+                "apply is paused or stopping; run `twinlog resume` on {name}, and then this again"
+            )),
+            _ if error.is_unreachable() => {
+                Failure::from(error).because(&format!("the primary, {primary}, cannot be reached"))
+            }
+            _ => error.into(),
+        };
         let mut outcome = Ok(());
         for auditor in &self.active.auditors {
             let group = auditor.applier().group();
-            let kind = auditor.applier().kind();
-            if self.wants(group) && fits(pattern, kind) {
-                outcome = outcome.and(work(auditor).map_err(|error| {
-                    match error {
-                        Error::Cancelled => Failure::failed(format!(
-                            "apply is paused or stopping; run `twinlog resume` on {}, and then \
-                             this again",
-                            node.name
-                        )),
-                        error if error.is_unreachable() => Failure::from(error).because(&format!(
-                            "the primary, {}, cannot be reached",
-                            node.primary.name
-                        )),
-                        error => error.into(),
-                    }
-                    .in_group(group)
-                }));
+            if self.wants(group) && fits(pattern, auditor.applier().kind()) {
+                outcome = outcome.and(work(auditor).map_err(|it| explain(it).in_group(group)));
             }
         }
         outcome
     }
 
-    /// Those that the job's group and the pattern leave.
+    /// On the primary, the stores that the job's group and the pattern leave.
     fn captured(&self, pattern: Option<&Pattern>) -> Vec<Captured<'a>> {
-        let source = |name: &'a str, kind| match self
-            .active
-            .groups
-            .iter()
-            .find(|group| group.name() == name)?
-        {
-            Group::Primary(primary) => Some((
-                name,
-                &**primary
-                    .sources()
-                    .iter()
-                    .find(|source| source.kind() == kind)?,
-            )),
-            Group::Backup(_) => None,
-        };
-        let kinds = StoreKind::ALL
-            .into_iter()
-            .filter(|&kind| fits(pattern, kind));
-        let stores = kinds.flat_map(|kind| {
-            let captured = move |groups: Vec<(&'a str, _)>| Captured {
-                groups: groups
-                    .iter()
-                    .filter_map(|(name, _)| source(name, kind))
-                    .collect(),
-                kind,
+        let mut all = Vec::new();
+        for kind in StoreKind::ALL {
+            let source = |(name, _): (&'a str, _)| {
+                let primary = self.active.primaries().find(|it| it.name() == name)?;
+                Some((name, primary.source(kind)?))
             };
-            self.active.local.stores(kind).into_iter().map(captured)
-        });
-        stores
-            .filter(|store| store.groups.iter().any(|(name, _)| self.wants(name)))
-            .collect()
+            for groups in self.active.local.stores(kind) {
+                let groups: Vec<_> = groups.into_iter().filter_map(source).collect();
+                if fits(pattern, kind) && groups.iter().any(|(name, _)| self.wants(name)) {
+                    all.push(Captured { kind, groups });
+                }
+            }
+        }
+        all
     }
 }

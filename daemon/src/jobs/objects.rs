@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use twinlog_auditor::Auditor;
-use twinlog_journal::ObjectId;
 use twinlog_problems::Failure;
 use twinlog_replicator::{
     DeleteGuard, Error, Flag, FlagCause, ObjectState, Pattern, StoreApplier, Waived,
@@ -21,20 +20,15 @@ pub(super) fn run(
 ) -> Result<(), Error> {
     let applier = auditor.applier();
     let states = auditor.applier().states();
-    let guard = if matches!(how, ObjectCommand::Resync { force: true }) {
-        DeleteGuard::Off
-    } else {
-        DeleteGuard::On
-    };
+    let guard = DeleteGuard::unless(matches!(how, ObjectCommand::Resync { force: true }));
     let is_forced = guard == DeleteGuard::Off && !dry_run;
-    let _whole_waiver = is_forced.then(|| states.waive_saving([Waived::Store]));
+    let _store_waiver = is_forced.then(|| states.waive_saving([Waived::Store]));
     if !dry_run {
         prepare(applier, how, guard)?;
     }
     let objects = applier.retrying(|| applier.objects(Some(pattern)))?;
-    let ids: Vec<_> = BTreeSet::from_iter(objects.iter().map(|(id, _)| *id))
-        .into_iter()
-        .collect();
+    let ids: BTreeSet<_> = objects.iter().map(|(id, _)| *id).collect();
+    let ids: Vec<_> = ids.into_iter().collect();
     let mut failures = BTreeMap::new();
     match how {
         _ if dry_run || ids.is_empty() => {}
@@ -53,7 +47,7 @@ pub(super) fn run(
             if from.is_some() && applier.require_flowing().is_ok() {
                 applier.catch_up()?;
             }
-            failures = match until_active(applier, &ids, sink) {
+            failures = match applier.until_settled(&ids, sink.progress(applier)) {
                 // It goes on when apply does.
                 Err(Error::Cancelled) => BTreeMap::new(),
                 settled => settled?,
@@ -63,7 +57,7 @@ pub(super) fn run(
             let _waiver =
                 is_forced.then(|| states.waive_saving(ids.iter().copied().map(Waived::Object)));
             auditor.resync(&objects, guard)?;
-            failures = until_active(applier, &ids, sink)?;
+            failures = applier.until_settled(&ids, sink.progress(applier))?;
         }
     }
     for (id, name) in objects {
@@ -96,40 +90,21 @@ pub(super) fn refresh(applier: &StoreApplier, sink: &mut Sink<'_>) -> Result<(),
 
 /// Applies what came before the command, so that an object which was just made is known.
 fn prepare(applier: &StoreApplier, how: &ObjectCommand, guard: DeleteGuard) -> Result<(), Error> {
-    let catch_up = || {
-        if !applier.capture().journals_changes() {
-            Ok(())
-        } else {
-            applier.catch_up()
-        }
-    };
     match how {
-        ObjectCommand::Resync { .. } => match applier
-            .retrying(|| applier.require_flowing())
-            .and_then(|()| catch_up())
-        {
-            Err(Error::Guarded(_)) if guard == DeleteGuard::Off => {
-                applier.resync_store("`twinlog resync --force` was run", guard);
-                applier.catch_up()
+        ObjectCommand::Resync { .. } => {
+            let flowing = applier.retrying(|| applier.require_flowing());
+            match flowing.and_then(|()| applier.catch_up_on_journal()) {
+                Err(Error::Guarded(_)) if guard == DeleteGuard::Off => {
+                    applier.resync_store("`twinlog resync --force` was run", guard);
+                    applier.catch_up()
+                }
+                prepared => prepared,
             }
-            prepared => prepared,
-        },
+        }
         // A spill also works while apply is paused, or the primary is away.
         ObjectCommand::Spill { discard: false } if applier.require_flowing().is_ok() => {
-            catch_up().or(Ok(()))
+            applier.catch_up_on_journal().or(Ok(()))
         }
         ObjectCommand::Spill { .. } | ObjectCommand::Activate { .. } => Ok(()),
     }
-}
-
-fn until_active(
-    applier: &StoreApplier,
-    ids: &[ObjectId],
-    sink: &mut Sink<'_>,
-) -> Result<BTreeMap<ObjectId, Error>, Error> {
-    let mut progress = sink.progress(applier);
-    Ok(applier
-        .until_settled(ids, |done| progress(done as u64, ids.len() as u64))?
-        .into_iter()
-        .collect())
 }

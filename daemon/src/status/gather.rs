@@ -11,11 +11,8 @@ impl Status {
     pub(crate) fn of(daemon: &Daemon) -> Self {
         let active = daemon.active();
         let stored = daemon.role();
-        let mut groups: Vec<_> = active
-            .iter()
-            .flat_map(|active| &active.groups)
-            .map(twinlog_replicator::Group::status)
-            .collect();
+        let running = active.iter().flat_map(|active| &active.groups);
+        let mut groups: Vec<_> = running.map(|group| group.status()).collect();
         let mut found = daemon.problems.list();
         found.extend(groups.iter_mut().flat_map(|group| group.problems.drain(..)));
         found.sort_by_key(|problem| std::cmp::Reverse(problem.severity));
@@ -26,49 +23,34 @@ impl Status {
         };
         let node = stored.node;
         let primary = stored.epoch.primary;
+        let has = |node: &str, code| found.iter().any(|it| it.node == node && it.is(code));
+        // What is not being journaled is of an unknown age.
+        if has(&primary, Code::StoreDown) || has(&primary, Code::CaptureFailed) {
+            for backup in groups.iter_mut().flat_map(|group| &mut group.backups) {
+                backup.failover_loss_seconds = None;
+            }
+        }
         let role = match &active {
             Some(active) if active.writes() == Writes::Taken => Role::Primary,
-            _ if node != primary
-                && found.iter().any(|p| p.is(Code::Diverged) && p.node == node) =>
-            {
-                Role::Diverged
-            }
+            _ if node != primary && has(&node, Code::Diverged) => Role::Diverged,
             Some(active) if !active.is_primary() => Role::Backup,
             _ => Role::Fenced,
         };
         let notices = found.split_off(found.partition_point(|p| p.severity > Severity::Notice));
-        let blocking = found
-            .iter()
-            .chain(notices.iter().filter(|p| p.is(Code::NotPromotable)));
-        let mut switch_blockers: Vec<_> =
-            blocking.map(|p| Problem::from(p.clone()).line()).collect();
+        let unfit = notices.iter().filter(|it| it.is(Code::NotPromotable));
+        let blocking = found.iter().chain(unfit).cloned();
+        let mut switch_blockers: Vec<_> = blocking.map(|it| Problem::from(it).line()).collect();
         if role == Role::Fenced && switch_blockers.is_empty() {
             switch_blockers.push("a switch is under way".into());
         } else if active.is_some() && groups.iter().all(|group| group.backups.is_empty()) {
             switch_blockers.push("there is no backup".into());
-        }
-        // What is not being journaled is of an unknown age.
-        let is_blind = found.iter().any(|p| {
-            p.node == primary
-                && [Code::StoreDown, Code::CaptureFailed]
-                    .into_iter()
-                    .any(|code| p.is(code))
-        });
-        for backup in groups
-            .iter_mut()
-            .flat_map(|group| &mut group.backups)
-            .filter(|_| is_blind)
-        {
-            backup.failover_loss_seconds = None;
         }
         let candidates = if node == primary {
             daemon.local.partners()
         } else {
             vec![&*node]
         };
-        let outlooks = candidates
-            .into_iter()
-            .map(|candidate| outlook(&groups, candidate));
+        let outlooks = candidates.into_iter().map(|it| outlook(&groups, it));
         let loss = |(loss, _): &(Option<f64>, _)| loss.unwrap_or(f64::INFINITY);
         let (failover_loss_seconds, drain_seconds) = outlooks
             .min_by(|one, other| loss(one).total_cmp(&loss(other)))
@@ -94,14 +76,9 @@ impl Status {
 /// What a failover to a node would lose and need, by its worst group.
 fn outlook(groups: &[GroupStatus], node: &str) -> (Option<f64>, Option<f64>) {
     let worst = |figure: fn(&BackupStatus) -> Option<f64>| {
-        let own = groups
-            .iter()
-            .flat_map(|group| &group.backups)
-            .filter(|backup| backup.node == node);
-        own.map(figure)
-            .collect::<Option<Vec<_>>>()?
-            .into_iter()
-            .reduce(f64::max)
+        let backups = groups.iter().flat_map(|group| &group.backups);
+        let figures: Option<Vec<_>> = backups.filter(|it| it.node == node).map(figure).collect();
+        figures?.into_iter().reduce(f64::max)
     };
     (
         worst(|backup| backup.failover_loss_seconds),

@@ -1,5 +1,7 @@
 //! What the operator and the auditor can do to a store's objects. All of these calls block.
 
+use std::collections::BTreeMap;
+
 use twinlog_journal::{ObjectId, Sequence};
 
 use super::StoreApplier;
@@ -42,20 +44,21 @@ impl StoreApplier {
     }
 
     /// Returns once none of the objects is on its way any more, with the errors of those that are
-    /// not active. `progress` is told how many are done.
+    /// not active. `progress` is told how many are done, of how many.
     pub fn until_settled(
         &self,
         ids: &[ObjectId],
-        mut progress: impl FnMut(usize) -> Result<(), Error>,
-    ) -> Result<Vec<(ObjectId, Error)>, Error> {
-        let mut failures = Vec::new();
-        for (done, &id) in ids.iter().enumerate() {
+        mut progress: impl FnMut(u64, u64) -> Result<(), Error>,
+    ) -> Result<BTreeMap<ObjectId, Error>, Error> {
+        let mut failures = BTreeMap::new();
+        for (done, &id) in (0..).zip(ids) {
             let outcome = self.retrying(|| {
                 loop {
                     if let Some(outcome) = self.states().outcome(id) {
                         return Ok(outcome);
                     }
-                    progress(done).and_then(|()| self.require_flowing())?;
+                    progress(done, ids.len() as u64)?;
+                    self.require_flowing()?;
                     self.states().wait(RECHECK);
                 }
             })?;

@@ -209,10 +209,10 @@ impl StoreApplier {
     }
 
     /// Has the primary change what is journaled.
-    pub fn order(&self, order: &JournalingCommand) -> Result<Vec<Listed>, Error> {
+    pub fn change_journaling(&self, command: &JournalingCommand) -> Result<Vec<Listed>, Error> {
         let mut channel = self.call(Purpose::JournalingCommand(self.kind()))?;
         let mut changed = Vec::new();
-        channel.send(order)?;
+        channel.send(command)?;
         loop {
             match channel.receive::<Vec<Listed>>()? {
                 part if part.is_empty() => return Ok(changed),
@@ -245,6 +245,14 @@ impl StoreApplier {
             self.hold_after(end)?
                 .checkpoint(AfterCheckpoint::MoreChanges)
         })
+    }
+
+    /// As `catch_up`, unless that would have a snapshot taken.
+    pub fn catch_up_on_journal(&self) -> Result<(), Error> {
+        match self.capture() {
+            CaptureMode::Journal => self.catch_up(),
+            CaptureMode::Snapshot { .. } => Ok(()),
+        }
     }
 
     /// Repeats `work` while it is merely put off, as by a copy of the whole store.

@@ -98,9 +98,9 @@ impl Primary {
         ];
         let rate = rates.into_iter().flatten().filter(|&rate| rate > 0).min();
         let mut channel = Channel::new(connection, self.cancel.clone(), rate);
-        let source = self.sources.iter().find(|source| source.kind() == kind);
+        let source = self.source(kind);
         let source = source.ok_or_else(|| Error::Refused(config_mismatch("the backup")));
-        let outcome = match block_in_place(|| talk(&**source?, &mut channel)) {
+        let outcome = match block_in_place(|| talk(source?, &mut channel)) {
             Ok(last) => last,
             Err(Error::Link(_) | Error::Cancelled) => return,
             Err(error) => {

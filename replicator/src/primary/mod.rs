@@ -18,7 +18,7 @@ use crate::ship::DamageAlarm;
 use crate::status::Watermarks;
 use crate::{
     Alarm, BackupStatus, Cancel, CaptureContext, CaptureMode, Code, CycleState, Delivery, Error,
-    GroupSettings, GroupStatus, Node, Problem, Problems, Salvage, Source, SyncAcks,
+    GroupSettings, GroupStatus, Node, Problem, Problems, Salvage, Source, StoreKind, SyncAcks,
     journal_directory, state_file,
 };
 
@@ -145,6 +145,13 @@ impl Primary {
 
     pub fn sources(&self) -> &[Box<dyn Source>] {
         &self.sources
+    }
+
+    pub fn source(&self, kind: StoreKind) -> Option<&dyn Source> {
+        self.sources
+            .iter()
+            .map(Box::as_ref)
+            .find(|it| it.kind() == kind)
     }
 
     /// A gap has the backups take a copy, which is all that a snapshot is.

@@ -1,12 +1,9 @@
 //! Keeps a copy or a repair from emptying a backup, as rsync's `--max-delete` does. An unmounted disk on
 //! the primary looks like that.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Error, StoreKind};
 
-/// It is stored: add variants at the end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeleteGuard {
     On,
     /// By the operator's word, or because the journal itself asks for the copy.
@@ -14,6 +11,10 @@ pub enum DeleteGuard {
 }
 
 impl DeleteGuard {
+    pub fn unless(is_forced: bool) -> Self {
+        if is_forced { Self::Off } else { Self::On }
+    }
+
     /// `before` and `after` count all that a group has in the store.
     pub fn check(self, store: StoreKind, before: u64, after: u64) -> Result<(), Error> {
         let (unit, least) = store.facts().guarded;

@@ -50,17 +50,11 @@ impl CopyLease {
         let mut guard = DeleteGuard::Off;
         let mut failures = 0;
         // One that has failed goes last and alone, so that it cannot take others with it.
-        let has_fresh = inner
-            .spills
-            .values()
-            .any(|live| is_due(live) && live.failures == 0);
-        let is_chosen = |live: &Live| is_due(live) && (live.failures == 0 || !has_fresh);
-        for (&id, live) in inner
-            .spills
-            .iter_mut()
-            .filter(|(_, live)| is_chosen(live))
-            .take(if has_fresh { most } else { 1 })
-        {
+        let is_fresh = |live: &Live| is_due(live) && live.failures == 0;
+        let has_fresh = inner.spills.values().any(is_fresh);
+        let is_chosen = |live: &Live| is_fresh(live) || (is_due(live) && !has_fresh);
+        let chosen = inner.spills.iter_mut().filter(|(_, live)| is_chosen(live));
+        for (&id, live) in chosen.take(if has_fresh { most } else { 1 }) {
             live.lease = Some(token);
             live.copier = Some(token);
             failures = failures.max(live.failures);
@@ -92,10 +86,7 @@ impl CopyLease {
 
     pub fn holds(&self, id: ObjectId) -> bool {
         let inner = self.states.inner.lock();
-        inner
-            .spills
-            .get(&id)
-            .is_some_and(|live| live.lease == Some(self.token))
+        inner.spills.get(&id).and_then(|live| live.lease) == Some(self.token)
     }
 
     /// Fails once the copy is of no more use.
@@ -112,10 +103,9 @@ impl CopyLease {
 
     fn edit(&self, id: ObjectId, change: impl FnOnce(&mut Live)) {
         let mut inner = self.states.inner.lock();
-        inner
-            .edit(id)
-            .filter(|live| live.lease == Some(self.token))
-            .map(change);
+        if let Some(live) = inner.edit(id).filter(|it| it.lease == Some(self.token)) {
+            change(live);
+        }
     }
 
     /// To be called before an object is overwritten, if its changes must not be applied twice.
@@ -185,11 +175,8 @@ impl Drop for CopyLease {
     fn drop(&mut self) {
         let mut inner = self.states.inner.lock();
         for id in self.ids() {
-            let Some(live) = inner
-                .spills
-                .get_mut(&id)
-                .filter(|live| live.copier == Some(self.token))
-            else {
+            let live = inner.spills.get_mut(&id);
+            let Some(live) = live.filter(|live| live.copier == Some(self.token)) else {
                 continue;
             };
             let is_overtaken = live.spill.step == Step::Retrying

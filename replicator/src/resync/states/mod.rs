@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 use std::{fs, io};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::watch;
 use twinlog_journal::{ObjectId, Sequence};
 
@@ -114,6 +114,11 @@ impl Inner {
         })
     }
 
+    /// For an object that has just been entered.
+    fn live(&mut self, id: ObjectId) -> &mut Live {
+        self.edit(id).expect("the lock has been kept since")
+    }
+
     fn edit(&mut self, id: ObjectId) -> Option<&mut Live> {
         let live = self.spills.get_mut(&id)?;
         self.unsaved.insert(id);
@@ -155,60 +160,44 @@ impl SyncStates {
             settings,
             node,
         };
-        let mut inner = states.inner.lock();
-        inner.flags.extend(
-            states
-                .flags_file
-                .load()?
-                .into_iter()
-                .map(|(id, flag)| (ObjectId(id), flag)),
-        );
-        for (id, spill) in states.spills_file.load()? {
+        states.load().map(|()| states)
+    }
+
+    /// A queue that is not all there is given up.
+    fn load(&self) -> Result<(), Error> {
+        let inner = &mut *self.inner.lock();
+        for (id, flag) in self.flags_file.load()? {
+            inner.flags.insert(ObjectId(id), flag);
+        }
+        for (id, spill) in self.spills_file.load()? {
             inner.enter(ObjectId(id), spill);
         }
         inner.unsaved.clear();
-        for entry in fs::read_dir(states.queues_directory())
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
-            let Some(id) = entry
-                .file_name()
-                .to_str()
-                .and_then(|name| name.parse().ok())
-                .map(ObjectId)
-            else {
+        let queues = fs::read_dir(self.queues_directory()).into_iter();
+        for entry in queues.flatten().flatten() {
+            let Ok(id) = entry.file_name().to_string_lossy().parse().map(ObjectId) else {
                 continue;
             };
             require_known_format(&entry.path())?;
-            match inner
-                .spills
-                .get_mut(&id)
-                .filter(|live| live.spill.has_stored_queue())
-            {
-                Some(live) => live.queue = Some(states.new_queue(id)),
-                None => inner.stale_queues.push(id),
+            match inner.spills.get_mut(&id) {
+                Some(live) if live.spill.has_stored_queue() => {
+                    live.queue = Some(self.new_queue(id))
+                }
+                _ => inner.stale_queues.push(id),
             }
             inner.with_queue(id, Queue::recover);
         }
-        let lacks_segments = |Live { spill, queue, .. }: &Live| {
+        for id in inner.spills.keys().copied().collect::<Vec<_>>() {
+            let Live { spill, queue, .. } = &inner.spills[&id];
             let found = queue.as_ref().map_or(0..0, |queue| queue.segments());
-            !spill.segments.is_empty()
-                && (found.start > spill.segments.start || found.end < spill.segments.end)
-        };
-        for id in inner
-            .spills
-            .iter()
-            .filter(|(_, live)| lacks_segments(live))
-            .map(|(&id, _)| id)
-            .collect::<Vec<_>>()
-        {
-            inner.give_up_queue(id, "a segment of its spill queue is missing");
+            let expected = &spill.segments;
+            if !expected.is_empty() && (found.start > expected.start || found.end < expected.end) {
+                inner.give_up_queue(id, "a segment of its spill queue is missing");
+            }
         }
-        states.save(&mut inner)?;
-        states.review(&inner);
-        drop(inner);
-        Ok(states)
+        self.save(inner)?;
+        self.review(inner);
+        Ok(())
     }
 
     pub(crate) fn store(&self) -> StoreKind {
@@ -247,34 +236,29 @@ impl SyncStates {
             .is_some_and(|applied| applied < handover.end)
     }
 
-    fn enter(&self, id: ObjectId, new: Spill, change: impl FnOnce(&mut Inner, Spill)) {
+    /// Takes the object out of `active`, as `new` has it. One that is out already stays as it is.
+    fn enter(&self, id: ObjectId, new: &Spill) -> MutexGuard<'_, Inner> {
         let mut inner = self.inner.lock();
         self.is_empty.store(false, Ordering::Relaxed);
         inner.enter(id, new.clone());
-        change(&mut inner, new);
+        inner
     }
 
     /// For an object whose apply has failed. `keeps_queue` if it has every change up to the failed
     /// one, which will be diverted.
     pub fn hold(&self, id: ObjectId, name: String, reason: String, keeps_queue: bool) {
-        self.enter(
-            id,
-            Spill::new(name, reason, Step::Held, Continuity::Contiguous),
-            |inner, new| {
-                if let Some(Live { spill, .. }) = inner
-                    .edit(id)
-                    .filter(|live| live.spill.step == Step::CatchingUp)
-                {
-                    spill.step = Step::Held;
-                    spill.name = new.name;
-                    spill.reason = new.reason;
-                    spill.was_held = true;
-                }
-                if !keeps_queue {
-                    inner.drop_queue(id);
-                }
-            },
-        );
+        let new = Spill::new(name, reason, Step::Held, Continuity::Contiguous);
+        let mut inner = self.enter(id, &new);
+        let spill = &mut inner.live(id).spill;
+        if spill.step == Step::CatchingUp {
+            spill.step = Step::Held;
+            spill.name = new.name;
+            spill.reason = new.reason;
+            spill.was_held = true;
+        }
+        if !keeps_queue {
+            inner.drop_queue(id);
+        }
     }
 
     /// The changes up to `discarded` are never applied.
@@ -284,23 +268,17 @@ impl SyncStates {
         name: String,
         discarded: Option<Sequence>,
     ) -> Result<(), Error> {
-        let new = Spill::new(
-            name,
-            "`twinlog spill` was run".into(),
-            Step::Spilling,
-            Continuity::Contiguous,
-        );
-        self.enter(id, new, |inner, new| {
-            if discarded.is_some() {
-                inner.drop_queue(id);
-            }
-            if let Some(live) = inner.edit(id) {
-                live.spill.step = Step::Spilling;
-                live.spill.reason = new.reason;
-                live.lease = None;
-            }
-        });
-        let mut inner = self.inner.lock();
+        let reason = "`twinlog spill` was run".into();
+        let new = Spill::new(name, reason, Step::Spilling, Continuity::Contiguous);
+        let mut inner = self.enter(id, &new);
+        if discarded.is_some() {
+            inner.drop_queue(id);
+        }
+        let live = inner.live(id);
+        live.spill.step = Step::Spilling;
+        live.spill.reason = new.reason;
+        live.lease = None;
+        // The old queue's files must be gone before a new one is begun.
         if !inner.stale_queues.is_empty() {
             self.save(&mut inner)?;
         }
@@ -330,20 +308,22 @@ impl SyncStates {
     /// Carries what is known of an object over to the id that a new primary has for it. Its queue is
     /// given up. The old id stays until it is released.
     pub(crate) fn renumber(&self, pairs: &[(ObjectId, ObjectId)]) {
+        // All is read first, since one object's new id may be another's old one.
         let inner = self.inner.lock();
-        let name = |id| Some(inner.spills.get(id)?.spill.name.clone());
-        let known: Vec<_> = pairs
-            .iter()
-            .map(|(old, new)| (*old, *new, name(old), inner.flags.get(old).cloned()))
-            .collect();
-        drop(inner);
-        for (old, new, name, flag) in known {
-            for (id, name) in name.iter().flat_map(|name| [(old, name), (new, name)]) {
-                let cause = ResyncCause::Outdated("another node has become the primary".into());
-                self.request(Resync::of_object(id, name, cause));
+        let mut outdated = Vec::new();
+        let mut flags = Vec::new();
+        for &(old, new) in pairs {
+            if let Some(live) = inner.spills.get(&old) {
+                outdated.extend([old, new].map(|id| (id, live.spill.name.clone())));
             }
-            flag.iter().for_each(|flag| self.flag(new, flag));
+            flags.extend(inner.flags.get(&old).map(|flag| (new, flag.clone())));
         }
+        drop(inner);
+        let cause = ResyncCause::Outdated("another node has become the primary".into());
+        for (id, name) in outdated {
+            self.request(Resync::of_object(id, name, cause.clone()));
+        }
+        flags.iter().for_each(|(id, flag)| self.flag(*id, flag));
     }
 
     /// For an object that is active again, is gone, or has left the namespace.
@@ -376,19 +356,11 @@ impl SyncStates {
             return Ok(());
         }
         // The spills go first: an object that a flag's audit has spilled must not lose both.
-        self.spills_file.store(
-            inner
-                .unsaved
-                .iter()
-                .map(|id| (id.0, inner.spills.get(id).map(|live| &live.spill))),
-        )?;
+        let spill = |id: &ObjectId| (id.0, inner.spills.get(id).map(|live| &live.spill));
+        self.spills_file.store(inner.unsaved.iter().map(spill))?;
         inner.unsaved.clear();
-        self.flags_file.store(
-            inner
-                .unsaved_flags
-                .iter()
-                .map(|id| (id.0, inner.flags.get(id))),
-        )?;
+        let flag = |id: &ObjectId| (id.0, inner.flags.get(id));
+        (self.flags_file).store(inner.unsaved_flags.iter().map(flag))?;
         inner.unsaved_flags.clear();
         while let Some(id) = inner.stale_queues.last() {
             let directory = self.queues_directory().join(id.to_string());

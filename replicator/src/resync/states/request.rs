@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
-use super::{Live, SyncStates};
+use super::SyncStates;
 use crate::resync::state::{Continuity, Spill, Step};
 use crate::{DEFINITIONS, DeleteGuard, Error, Handover, state_file};
 
@@ -149,63 +149,48 @@ impl SyncStates {
                     }
                     None => "its journaling has started".into(),
                 };
-                self.begin_anew(
-                    id,
-                    Spill {
-                        after,
-                        ..wanted(reason, Continuity::Off)
-                    },
-                );
+                let mut new = wanted(reason, Continuity::Off);
+                new.after = after;
+                self.begin_anew(id, new);
             }
         }
     }
 
     fn copy_again(&self, id: ObjectId, new: Spill) {
-        self.enter(id, new, |inner, new| {
-            let Some(live) = inner.edit(id) else { return };
-            if live.spill.step != Step::Held && live.spill.after.is_empty() {
-                live.spill.reason = new.reason;
-            }
-            live.spill.step = Step::Wanted;
-            live.not_before = None;
-            if new.is_forced {
-                // A copy that is under way still has its guard on.
-                live.spill.is_forced = true;
-                live.lease = None;
-            }
-        });
+        let mut inner = self.enter(id, &new);
+        let live = inner.live(id);
+        if live.spill.step != Step::Held && live.spill.after.is_empty() {
+            live.spill.reason = new.reason;
+        }
+        live.spill.step = Step::Wanted;
+        live.not_before = None;
+        if new.is_forced {
+            // A copy that is under way still has its guard on.
+            live.spill.is_forced = true;
+            live.lease = None;
+        }
     }
 
     fn outdate(&self, id: ObjectId, new: Spill) {
-        self.enter(id, new, |inner, new| {
-            inner.drop_queue(id);
-            if let Some(Live { spill, .. }) = inner.edit(id) {
-                spill.name = new.name;
-                spill.reason = new.reason;
-                spill.is_forced |= new.is_forced;
-            }
-        });
+        let mut inner = self.enter(id, &new);
+        inner.drop_queue(id);
+        let spill = &mut inner.live(id).spill;
+        spill.name = new.name;
+        spill.reason = new.reason;
+        spill.is_forced |= new.is_forced;
     }
 
     /// Forgets the object's queue, and whatever state it was in.
     fn begin_anew(&self, id: ObjectId, new: Spill) {
-        self.enter(id, new, |inner, new| {
-            inner.drop_queue(id);
-            if let Some(live) = inner.edit(id) {
-                live.spill = new;
-            }
-        });
+        let mut inner = self.enter(id, &new);
+        inner.drop_queue(id);
+        inner.live(id).spill = new;
     }
 
     /// The guard for the store's resync, if one is requested.
     pub(crate) fn store_resync(&self) -> Option<DeleteGuard> {
-        self.store_resync
-            .pending
-            .lock()
-            .map(|licence| match licence {
-                Licence::None => DeleteGuard::On,
-                Licence::Journal | Licence::Forced => DeleteGuard::Off,
-            })
+        let licence = (*self.store_resync.pending.lock())?;
+        Some(DeleteGuard::unless(licence > Licence::None))
     }
 
     pub(crate) fn is_store_resync_forced(&self) -> bool {
