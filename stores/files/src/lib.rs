@@ -1,40 +1,51 @@
 //! Replicates a directory tree.
 //!
-//! On the primary, [`Capture`] covers the directory with a FUSE mount and journals each change in
-//! the order in which it took effect. On a backup, [`Mirror`] applies those changes.
+//! On the primary, `capture` journals each change in the order in which it took effect. On a backup,
+//! `apply` makes the same changes. `resync` copies what the journal cannot deliver, and `verify` compares
+//! the two trees. `source`, `replica` and `lifecycle` put these behind the replicator's store contract.
 //!
-//! Both keep a *catalog*: every object's id, names, inode and *version*, which is the number of
+//! Both sides keep a *catalog*: every object's id, names, inode and *version*, which is the number of
 //! the last entry that changed it. Two nodes that have the same version of an object have the
 //! same object, so a resync copies just the objects whose versions differ, and of those just the blocks
 //! that differ.
 //!
 //! Several groups can share a tree. The primary then has one mount and one catalog for them all. A
-//! backup has a catalog for each, with the objects that it carries and the directories on the way
-//! to them, which are its *scaffold*.
+//! backup has a catalog for each, with the objects that the group *carries* (journals), and the
+//! *implied directories* on the way to them, of which it replicates only the names.
+//!
+//! # Lock order
+//!
+//! A thread takes these from left to right. Any lock that is not named is a leaf.
+//!
+//! - On the primary: the checkpointer, the schedule of `Bypasses`, an object's lock, and then the tree's
+//!   `names`, `state` and `kernel`.
+//! - On a backup: `names_lock`, the changes that groups have yet to take, and the owners of inodes.
+//! - The fanotify reader's lock comes after the schedule and after those changes. It comes before `state`,
+//!   the owners of inodes, and the monitor's own lock.
 
-mod blocks;
+mod apply;
 mod bypass;
 mod capture;
 mod catalog;
-mod catalog_file;
 mod change;
-mod conversion;
-mod copy;
+mod describe;
+mod dialogue;
 mod disk;
 mod error;
-mod installation;
-mod membership;
+mod lifecycle;
 mod memory;
-mod mirror;
-mod narrator;
 mod pace;
 mod processes;
+mod replica;
+mod resync;
+mod source;
+mod verify;
 mod watch;
 
-pub use capture::{passes_syncfs_on, stranded_processes};
-pub use conversion::{Directory, require_outside};
+pub use capture::{LockingAllocator, passes_syncfs_on, stranded_processes};
+pub use describe::{Narrator, Told};
 pub use disk::claim::{end_unclaimed_mounts, real_path};
 pub use disk::depot::{Depot, keep_mounts_in};
 pub use error::Error;
-pub use installation::{Placement, Remains, is_covered, remove_mounts, remove_stage};
-pub use narrator::{Narrator, Told};
+pub use lifecycle::installation::{Placement, Remains, is_covered, remove_mounts, remove_stage};
+pub use lifecycle::{Directory, require_outside};

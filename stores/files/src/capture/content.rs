@@ -15,9 +15,9 @@ use twinlog_replicator::{GroupIndex, SyncAcks};
 
 use super::caller::Caller;
 use super::tree::Tree;
+use crate::catalog::membership::Groups;
 use crate::change::{ContentChange, Time};
 use crate::disk::{ACCESS_ACL, DEFAULT_ACL, Handle, Stat, is_portable_xattr};
-use crate::membership::Groups;
 
 const BUSY_SPACING: Duration = Duration::from_millis(10);
 
@@ -98,9 +98,9 @@ impl Tree {
 
     /// Has the journals gather for longer, so that their syncs leave the disk and the cores to the writer.
     pub(super) fn expect_more_writes(&self) {
-        for (group, _) in self.journals.rules.all() {
-            if self.journals.sync_acks[group.get()].is_none() {
-                self.journals.of(group).take_time(BUSY_SPACING);
+        for context in &self.journals.contexts {
+            if context.sync_acks.is_none() {
+                context.appender.take_time(BUSY_SPACING);
             }
         }
     }
@@ -113,15 +113,11 @@ impl Tree {
         release: impl FnOnce(io::Result<()>) + Send + 'static,
     ) {
         let awaited = |group: GroupIndex| {
-            Some((
-                self.journals.sync_acks[group.get()].clone()?,
-                self.journals.of(group).written(),
-            ))
+            let context = &self.journals.contexts[group.get()];
+            Some((context.sync_acks.clone()?, context.appender.written()))
         };
-        after_each(
-            groups.iter().filter_map(awaited).collect(),
-            Box::new(release),
-        );
+        let awaited = groups.iter().filter_map(awaited).collect();
+        after_each(awaited, Box::new(release));
     }
 }
 

@@ -14,7 +14,7 @@ const BATCH: usize = 1024;
 
 impl Tree {
     /// Each name for which `wanted` holds, with the object's journaling.
-    pub(super) fn listed(&self, wanted: impl Fn(&ObjectName, Journaling) -> bool) -> Vec<Listed> {
+    pub(crate) fn listed(&self, wanted: impl Fn(&ObjectName, Journaling) -> bool) -> Vec<Listed> {
         let ids: Vec<_> = self.state.lock().catalog.iter().map(|(id, _)| id).collect();
         let rules = &self.journals.rules;
         let mut listed = Vec::new();
@@ -44,7 +44,7 @@ impl Tree {
         listed
     }
 
-    pub(super) fn execute(
+    pub(crate) fn execute(
         &self,
         group: GroupIndex,
         order: &JournalingCommand,
@@ -73,7 +73,7 @@ impl Tree {
             else {
                 continue;
             };
-            if self.journals.takes_snapshots {
+            if !self.journals.mode.journals_changes() {
                 // The next survey works out the rest.
                 object.membership.journaling = journaling;
                 object.membership.is_carried = false;

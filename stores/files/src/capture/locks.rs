@@ -26,7 +26,7 @@ struct Hold {
     since: Timestamp,
 }
 
-pub(super) struct ObjectGuard<'a> {
+pub(crate) struct ObjectGuard<'a> {
     locks: &'a ObjectLocks,
     id: ObjectId,
 }

@@ -60,13 +60,9 @@ impl Tree {
 
     /// The child's sync waits for a backup, or for the next daemon, as any other does.
     fn answers_syncs(&self) -> bool {
-        !self.awaits_restart()
-            && !self
-                .journals
-                .sync_acks
-                .iter()
-                .flatten()
-                .any(|sync_acks| sync_acks.is_stalled())
+        let contexts = self.journals.contexts.iter();
+        let mut acks = contexts.filter_map(|context| context.sync_acks.as_ref());
+        !self.awaits_restart() && !acks.any(|acks| acks.is_stalled())
     }
 
     /// A file that is renamed or deleted meanwhile is not found under its old path, which is no failure.

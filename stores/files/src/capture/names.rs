@@ -6,12 +6,12 @@ use std::sync::Arc;
 use rustix::fs::RenameFlags;
 use twinlog_journal::ObjectId;
 
+use super::handoff::{Note, Request};
 use super::regroup::{OldCopy, Plan};
-use super::survival::{Note, Request};
 use super::tree::{Node, Tree};
+use crate::catalog::membership::Groups;
 use crate::change::{ContentChange, Kind, Link, NameChange, Place};
 use crate::disk::{Handle, NewNode, Stat};
-use crate::membership::Groups;
 
 /// A larger file that is renamed into a group's sight is copied instead, since all other changes
 /// wait while one is journaled.

@@ -9,8 +9,8 @@ use twinlog_journal::{Body, ObjectId};
 use twinlog_replicator::{GroupIndex, Handover, Journaling, ObjectName};
 
 use super::tree::Tree;
+use crate::catalog::membership::{Groups, Joining};
 use crate::change::{FileChange, Kind, Link, NameChange, ROOT, STORE};
-use crate::membership::{Groups, Joining};
 
 /// What is to become of one object.
 struct Step {

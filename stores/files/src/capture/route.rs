@@ -8,9 +8,9 @@ use twinlog_replicator::state_file::encode;
 
 use super::state::State;
 use super::tree::Tree;
+use crate::catalog::membership::{Groups, Joining};
 use crate::change::{ContentChange, FileChange, Kind, Link, Name, NameChange, Place, STORE};
 use crate::disk::{Handle, Stat};
-use crate::membership::{Groups, Joining};
 
 impl State {
     /// A name that the backup is to give or take, though the directory has not changed here.

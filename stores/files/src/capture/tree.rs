@@ -3,8 +3,6 @@
 //! A change is made on disk and then journaled, both under the same lock, so the journal's order
 //! is the disk's. For a change of names that lock is `names`. For an *edit*, which changes one
 //! object's bytes or attributes and can be slow, it is the object's own.
-//!
-//! Lock order: an object's lock, `names`, `state`, `kernel`.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -16,13 +14,14 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs::SeekFrom;
 use twinlog_journal::ObjectId;
 
+use super::handoff::{Handshake, Note, Survival};
 use super::locks::{ObjectGuard, ObjectLocks};
 use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
-use super::survival::{Handshake, Note, Survival};
+use crate::catalog::handles::Handles;
 use crate::change::{Link, Name, ROOT};
 use crate::disk::claim::DirLock;
-use crate::disk::{Handle, Handles, Stat};
+use crate::disk::{Handle, Stat};
 
 /// What the kernel holds on to.
 #[derive(Default)]
@@ -42,21 +41,21 @@ pub(super) struct Kernel {
 }
 
 /// An object as the kernel is told of it.
-pub(super) struct Node {
-    pub(super) id: ObjectId,
+pub(crate) struct Node {
+    pub(crate) id: ObjectId,
     pub(super) stat: Stat,
 }
 
-pub(super) struct Tree {
-    pub(super) claim: DirLock,
-    pub(super) journals: Arc<Journals>,
+pub(crate) struct Tree {
+    pub(crate) claim: DirLock,
+    pub(crate) journals: Arc<Journals>,
     pub(super) handles: Handles,
     /// Shared by every search by name, every new name and every entry for an edit. Held alone to
     /// take a name away, and to see the tree with no change of names half done. An edit may be
-    /// half done even then: see `wait_for_edits`.
-    pub(super) names: RwLock<()>,
+    /// half done even then: see `between_changes`.
+    pub(crate) names: RwLock<()>,
     pub(super) objects: ObjectLocks,
-    pub(super) state: Mutex<State>,
+    pub(crate) state: Mutex<State>,
     pub(super) kernel: Mutex<Kernel>,
     /// Set once the mount is in place.
     pub(super) mount_device: OnceLock<u64>,
@@ -73,7 +72,6 @@ impl Tree {
         claim: DirLock,
         root: Handle,
         state: State,
-        journals: Arc<Journals>,
         survival: Option<Survival>,
     ) -> Self {
         Self {
@@ -81,7 +79,7 @@ impl Tree {
             handshake: OnceLock::new(),
             awaits_restart: AtomicBool::new(false),
             claim,
-            journals,
+            journals: Arc::clone(&state.journals),
             handles: Handles::new(Arc::new(root)),
             names: RwLock::new(()),
             objects: ObjectLocks::default(),
@@ -106,7 +104,7 @@ impl Tree {
         }
     }
 
-    pub(super) fn expect_restart(&self) {
+    pub(crate) fn expect_restart(&self) {
         let is_kept = self
             .survival
             .as_ref()
@@ -129,7 +127,7 @@ impl Tree {
         self.list_unlisted(|| false)?;
         // Looking for writers beneath the mount can wait for the mount, so that is left to another survey.
         let mut state = self.state.lock();
-        state.finish_survey(true);
+        state.finish_survey();
         state.begin_survey();
         notes.retain(|note| matches!(note, Note::Exchange(..)));
         let mut kernel = self.kernel.lock();
@@ -149,13 +147,15 @@ impl Tree {
         let no_name_half_changed = self.names.write();
         self.is_fenced.store(is_fenced, Ordering::Relaxed);
         drop(no_name_half_changed);
-        self.wait_for_edits();
+        self.objects.wait_for_holders();
     }
 
-    /// Returns once every edit that has touched the disk so far is journaled. The caller holds no
-    /// lock, since those edits need `names` to finish.
-    pub(super) fn wait_for_edits(&self) {
+    /// Runs `look` once every change that has touched the disk so far is journaled, and while no change of names
+    /// is half done. The caller holds no lock, since the edits that this waits for need `names` to finish.
+    pub(crate) fn between_changes<T>(&self, look: impl FnOnce() -> T) -> T {
         self.objects.wait_for_holders();
+        let _no_change_half_done = self.names.write();
+        look()
     }
 
     pub(super) fn is_fenced(&self) -> bool {
@@ -193,7 +193,7 @@ impl Tree {
     }
 
     /// Keeps edits of this object out. The caller holds no other lock.
-    pub(super) fn lock_object(&self, id: ObjectId) -> ObjectGuard<'_> {
+    pub(crate) fn lock_object(&self, id: ObjectId) -> ObjectGuard<'_> {
         self.objects.lock(id)
     }
 
@@ -225,7 +225,7 @@ impl Tree {
     }
 
     /// For one reading of an object. A handle that was kept open does not hide a deletion beneath the mount.
-    pub(super) fn open_named(&self, id: ObjectId) -> io::Result<(Arc<Handle>, Stat)> {
+    pub(crate) fn open_named(&self, id: ObjectId) -> io::Result<(Arc<Handle>, Stat)> {
         let _names = self.names.read();
         if let Some(handle) = self.kernel.lock().nameless.get(&id) {
             return Ok((Arc::clone(handle), handle.stat()?));
@@ -255,7 +255,7 @@ impl Tree {
     }
 
     /// The caller holds `names`.
-    pub(super) fn find(&self, directory: &Handle, link: &Link) -> io::Result<Node> {
+    pub(crate) fn find(&self, directory: &Handle, link: &Link) -> io::Result<Node> {
         let stat = directory.stat_child(&link.name)?;
         let id = self.state.lock().observe(link, &stat);
         Ok(Node { id, stat })

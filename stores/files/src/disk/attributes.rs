@@ -81,6 +81,13 @@ impl Handle {
         self.set_times(Time::UNCHANGED, mtime)
     }
 
+    /// Changes the names in a directory, and then puts its modification time back.
+    pub(crate) fn keeping_mtime<T>(&self, change: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let mtime = self.stat()?.mtime;
+        let changed = change();
+        self.set_mtime(mtime).and(changed)
+    }
+
     pub(crate) fn target(&self) -> io::Result<Vec<u8>> {
         Ok(fs::readlinkat(self, "", Vec::new())?.into_bytes())
     }

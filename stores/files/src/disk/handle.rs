@@ -14,9 +14,10 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::ReentrantMutex;
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, RawDir, RenameFlags, SeekFrom};
 use rustix::io::Errno;
+use twinlog_journal::ObjectId;
 
 use super::Stat;
-use crate::change::{Description, Kind, Name};
+use crate::change::{Description, Kind, Link, Name};
 
 /// The most that one piece of a file's data holds.
 const PIECE_BYTES: u64 = 256 << 10;
@@ -203,6 +204,15 @@ impl Handle {
         as_owner(&[self], || Ok(fs::unlinkat(self, name.as_os_str(), flags)?))
     }
 
+    /// Removes a name, with all that it holds.
+    pub(crate) fn remove_tree(&self, name: &Name) -> io::Result<()> {
+        let path = Path::new(&self.proc_path()).join(name.as_os_str());
+        match self.stat_child(name)?.kind {
+            Kind::Directory => std::fs::remove_dir_all(path),
+            other => self.unlink(name, other),
+        }
+    }
+
     /// For a backup. Some file systems refuse `NOREPLACE`, as OpenZFS does before 2.2. Nothing else
     /// writes to a backup's tree, so there it is enough to look first.
     pub(crate) fn rename(
@@ -283,6 +293,12 @@ impl Handle {
             Ok(ControlFlow::Continue(()))
         })?;
         Ok(names)
+    }
+
+    /// As `names`, for the directory whose id is `parent`.
+    pub(crate) fn links(&self, parent: ObjectId) -> io::Result<Vec<Link>> {
+        let names = self.names()?.into_iter();
+        Ok(names.map(|name| Link { parent, name }).collect())
     }
 
     pub(crate) fn is_empty(&self) -> io::Result<bool> {

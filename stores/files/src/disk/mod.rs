@@ -8,8 +8,6 @@ pub(crate) mod claim;
 pub(crate) mod depot;
 pub(crate) mod fence;
 mod handle;
-mod handles;
-pub(crate) mod identity;
 pub(crate) mod mounts;
 pub(crate) mod parcel;
 mod stat;
@@ -17,8 +15,7 @@ pub(crate) mod walk;
 
 pub(crate) use attributes::{ACCESS_ACL, DEFAULT_ACL, SELINUX_LABEL, is_portable_xattr};
 pub(crate) use handle::{Handle, NewNode};
-pub(crate) use handles::{Handles, spare_descriptors};
-pub(crate) use stat::{InodeKey, Stat, file_time_now, is_subvolume};
+pub(crate) use stat::{InodeKey, Stat, file_time_now, is_subvolume, lasting_volume_id};
 
 pub(crate) fn is_root_user() -> bool {
     rustix::process::geteuid().is_root()

@@ -74,7 +74,7 @@ pub(crate) fn is_subvolume(device: u64) -> bool {
 }
 
 /// `None` where the id comes from a device number, as on XFS. A btrfs subvolume has its own.
-pub(super) fn lasting_volume_id(object: impl AsFd) -> io::Result<Option<u64>> {
+pub(crate) fn lasting_volume_id(object: impl AsFd) -> io::Result<Option<u64>> {
     let kind = nix::sys::statfs::fstatfs(&object)?.filesystem_type();
     let lasts = [BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC].contains(&kind);
     Ok(Some(rustix::fs::fstatvfs(object)?.f_fsid).filter(|_| lasts))

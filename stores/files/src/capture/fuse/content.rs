@@ -12,9 +12,9 @@ use super::convert::{errno, send_empty};
 use super::resent::unless_done;
 use crate::capture::caller::Caller;
 use crate::capture::flags::FlagsCall;
-use crate::capture::survival::{Handshake, Request};
+use crate::capture::handoff::{Handshake, Request};
 use crate::capture::tree::Tree;
-use crate::membership::Groups;
+use crate::catalog::membership::Groups;
 
 pub(super) fn read(tree: &Tree, id: ObjectId, offset: u64, size: u32, reply: ReplyData) {
     if tree.kernel.lock().revoked.contains(&id) {

@@ -18,31 +18,30 @@ use fuser::{
 };
 use rustix::fs::XattrFlags;
 
+pub use self::allocator::LockingAllocator;
 use self::content::{SetXattr, Write};
 use self::convert::{caller, errno, id, link, new_attributes, send_empty, send_xattr};
 use self::listings::Cursor;
 pub(super) use self::passthrough::Passthrough;
 use self::passthrough::create_as;
-pub use self::protocol::passes_syncfs_on;
-pub(super) use self::protocol::{MAX_WRITE_BYTES, WANTED};
 use self::replies::{send_absent, send_attributes, send_created, send_entry, send_space};
 use self::resent::{unless_done, unless_gone};
-use self::watch::Watch;
 use super::flags::FlagsCall;
-use super::survival::{self, Handshake};
+use super::handoff::{self, Handshake};
+use super::protocol;
 use super::tree::Node;
 use crate::change::Kind;
 use crate::disk::NewNode;
 
+mod allocator;
+mod busy_poll;
 mod content;
 mod convert;
 mod listings;
 mod passthrough;
-mod protocol;
 mod replies;
 mod resent;
 mod slow;
-mod watch;
 
 impl Filesystem for Passthrough {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
@@ -215,7 +214,7 @@ impl Filesystem for Passthrough {
         let linked = caller(request).assume().and_then(|()| {
             let link = link(parent, name)?;
             let made = self.tree.link(id(node), &link);
-            unless_done(survival::Request::of(request), made, || {
+            unless_done(handoff::Request::of(request), made, || {
                 self.tree.lookup(&link)
             })
         });
@@ -245,7 +244,7 @@ impl Filesystem for Passthrough {
     ) {
         let _serving = self.watch.serve(request.pid());
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
-        let call = survival::Request::of(request);
+        let call = handoff::Request::of(request);
         let renamed = caller(request).assume().and_then(|()| {
             let to = link(new_parent, new_name)?;
             self.tree.rename(&link(parent, name)?, &to, flags, call)
@@ -434,7 +433,7 @@ impl Filesystem for Passthrough {
         let set = SetXattr {
             id: id(node),
             caller: caller(request),
-            request: survival::Request::of(request),
+            request: handoff::Request::of(request),
             name: name.as_bytes().to_vec(),
             value: value.to_vec(),
             flags: XattrFlags::from_bits_retain(flags as u32),
@@ -445,7 +444,7 @@ impl Filesystem for Passthrough {
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _serving = self.watch.serve(request.pid());
         let caller = caller(request);
-        let call = survival::Request::of(request);
+        let call = handoff::Request::of(request);
         let owned = name.as_bytes().to_vec();
         self.change_xattr(node, name, reply, move |tree| {
             let removed = tree.edit(id(node), caller, |edit| edit.remove_xattr(&owned));

@@ -7,14 +7,14 @@ use std::sync::{Arc, OnceLock};
 
 use fuser::{INodeNo, Notifier, ReplyEmpty, ReplyWrite, Request};
 
-use super::Watch;
+use super::busy_poll::Watch;
 use super::content::{self, Write};
 use super::convert::{caller, id, link, send_empty};
 use super::listings::Listings;
 use super::resent::{unless_done, unless_gone};
 use super::slow::SlowCalls;
 use crate::capture::content::acl_behind;
-use crate::capture::survival;
+use crate::capture::handoff;
 use crate::capture::tree::{Node, Tree};
 use crate::change::{Kind, Owner};
 use crate::disk::NewNode;
@@ -110,7 +110,7 @@ impl Passthrough {
         create_as(owner, umask)?;
         let link = link(parent, name)?;
         let made = self.tree.create(&link, node);
-        unless_done(survival::Request::of(request), made, || {
+        unless_done(handoff::Request::of(request), made, || {
             self.tree.lookup(&link)
         })
     }
@@ -124,7 +124,7 @@ impl Passthrough {
     ) -> io::Result<()> {
         caller(request).assume()?;
         let removed = self.tree.unlink(&link(parent, name)?, kind);
-        unless_gone(survival::Request::of(request), removed)
+        unless_gone(handoff::Request::of(request), removed)
     }
 }
 

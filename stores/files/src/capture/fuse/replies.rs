@@ -8,7 +8,7 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::state_file::encode;
 
 use super::convert::{absent, attributes, errno};
-use crate::capture::survival::Handshake;
+use crate::capture::handoff::Handshake;
 use crate::capture::tree::{Node, Tree};
 use crate::change::ROOT;
 

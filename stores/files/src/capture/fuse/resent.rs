@@ -5,7 +5,7 @@
 
 use std::io;
 
-use crate::capture::survival::Request;
+use crate::capture::handoff::Request;
 
 /// For a call that makes something, which `find` then looks up.
 pub(super) fn unless_done<T>(

@@ -6,9 +6,9 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Action, Journaling, ObjectName, Rules};
 
 use super::State;
+use crate::catalog::membership::{Groups, Membership};
 use crate::catalog::{Catalog, Object};
 use crate::change::ROOT;
-use crate::membership::{Groups, Membership};
 
 impl State {
     /// Works out what each group knows. Names, and the configuration, may have changed unseen.

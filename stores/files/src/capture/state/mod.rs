@@ -5,36 +5,51 @@
 
 mod groups;
 mod header;
+mod occupancy;
 mod unexplained;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use twinlog_journal::{Appender, Body, Change, Mark, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::encode;
-use twinlog_replicator::{GroupIndex, Journaling, ObjectName, Rules, SyncAcks};
+use twinlog_replicator::{
+    CaptureContext, CaptureMode, GroupIndex, Journaling, ObjectName, Problems, Rules,
+};
 
 pub(super) use self::header::CLOCK_TICK_NANOS;
 pub(crate) use self::header::Header;
+pub(crate) use self::occupancy::OCCUPIED;
+pub(super) use self::occupancy::Occupancy;
 use self::unexplained::Findings;
-use super::guard::Occupancy;
-use super::survival::{Note, Notes};
+use super::handoff::{Note, Notes};
+use crate::bypass::TreeInodes;
+use crate::catalog::membership::{Groups, Membership};
 use crate::catalog::{Catalog, DenseMap, Object};
 use crate::change::{FileChange, Kind, Link, ROOT, STORE};
 use crate::disk::{InodeKey, Stat, is_root_user};
-use crate::membership::{Groups, Membership};
 
 /// The groups that share the tree.
-pub(super) struct Journals {
-    pub(super) appenders: Vec<Arc<Appender>>,
-    pub(super) sync_acks: Vec<Option<Arc<SyncAcks>>>,
-    pub(super) rules: Rules,
-    pub(super) takes_snapshots: bool,
+pub(crate) struct Journals {
+    /// In the order of `rules`.
+    pub(super) contexts: Vec<CaptureContext>,
+    pub(crate) rules: Rules,
+    pub(crate) mode: CaptureMode,
 }
 
 impl Journals {
-    pub(super) fn of(&self, group: GroupIndex) -> &Appender {
-        &self.appenders[group.get()]
+    pub(crate) fn of(&self, group: GroupIndex) -> &Appender {
+        &self.contexts[group.get()].appender
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Appender> {
+        self.contexts.iter().map(|context| &*context.appender)
+    }
+
+    /// Where problems of the whole tree are reported.
+    pub(super) fn problems(&self) -> &Problems {
+        &self.contexts[self.rules.steward().get()].problems
     }
 }
 
@@ -49,8 +64,8 @@ struct Survey {
     doubted: HashSet<u64>,
 }
 
-pub(super) struct State {
-    pub(super) catalog: Catalog,
+pub(crate) struct State {
+    pub(crate) catalog: Catalog,
     by_inode: DenseMap<InodeKey, ObjectId>,
     header: Header,
     survey: Option<Survey>,
@@ -60,8 +75,8 @@ pub(super) struct State {
     doubted: HashSet<u64>,
     /// Something may have gone around the mount with no event, and only a ctime would show that.
     pub(super) may_have_missed: bool,
-    pub(super) findings: Findings,
-    journals: Arc<Journals>,
+    pub(crate) findings: Findings,
+    pub(super) journals: Arc<Journals>,
     occupancy: Occupancy,
     notes: Option<Arc<Notes>>,
     /// Ids that the last daemon gave out, and did not get to store.
@@ -143,27 +158,26 @@ impl State {
         }
     }
 
-    pub(super) fn is_surveying(&self) -> bool {
+    pub(crate) fn is_surveying(&self) -> bool {
         self.survey.is_some()
     }
 
     /// Whether every change is in the journal, or reflected in a version behind a gap mark.
     pub(super) fn is_protected(&self) -> bool {
-        !self.is_surveying() && !self.bypassed && !self.journals.takes_snapshots
+        !self.is_surveying() && !self.bypassed && self.journals.mode.journals_changes()
     }
 
     /// Whether an object that looks like this has been at `version` ever since it got that.
-    pub(super) fn is_steady(&self, id: ObjectId, stat: &Stat, version: Sequence) -> bool {
-        let is_unchanged = |object: &Object| {
-            if self.journals.takes_snapshots {
-                object.inode == Some(stat.into()) && !self.is_doubted(stat)
-            } else {
-                self.is_protected()
-            }
+    pub(crate) fn is_steady(&self, id: ObjectId, stat: &Stat, version: Sequence) -> bool {
+        let Some(object) = self.catalog.get(id).filter(|it| it.version == version) else {
+            return false;
         };
-        self.catalog
-            .get(id)
-            .is_some_and(|object| object.version == version && is_unchanged(object))
+        match self.journals.mode {
+            CaptureMode::Journal => self.is_protected(),
+            CaptureMode::Snapshot { .. } => {
+                object.inode == Some(stat.into()) && !self.is_doubted(stat)
+            }
+        }
     }
 
     fn is_doubted(&self, stat: &Stat) -> bool {
@@ -195,11 +209,6 @@ impl State {
         self.by_inode.get(&key).copied()
     }
 
-    pub(super) fn keys_numbered(&self, number: u64) -> Vec<InodeKey> {
-        let keys = self.by_inode.keys().filter(|key| key.number == number);
-        keys.copied().collect()
-    }
-
     /// Whether an object's ctime is not the one that the daemon's last change gave it.
     pub(super) fn looks_changed(&self, id: ObjectId, stat: &Stat) -> bool {
         // A daemon that is not root changes the mode of such an object in order to read it.
@@ -214,18 +223,18 @@ impl State {
     }
 
     /// To be called whenever the journal may lack a change. It supersedes a survey under way.
-    pub(super) fn begin_survey(&mut self) {
-        if !self.journals.takes_snapshots {
-            self.begin_survey_at(Mark::Gap(STORE));
+    pub(crate) fn begin_survey(&mut self) {
+        match self.journals.mode {
+            CaptureMode::Journal => self.begin_survey_at(Mark::Gap(STORE)),
+            // Each copy begins its own.
+            CaptureMode::Snapshot { .. } => {}
         }
     }
 
     pub(super) fn begin_survey_at(&mut self, mark: Mark) {
-        let appenders = self.journals.appenders.iter();
+        let append = |journal: &Appender| journal.append(Body::Mark(mark));
         let mut survey = Survey {
-            gaps: appenders
-                .map(|appender| appender.append(Body::Mark(mark)))
-                .collect(),
+            gaps: self.journals.all().map(append).collect(),
             began: Timestamp::now(),
             seen: HashSet::new(),
             unlisted: VecDeque::from([ROOT]),
@@ -254,7 +263,7 @@ impl State {
 
     /// Forgets all that the survey did not find. Returns the objects that it found changed or
     /// gone, or `None` if there are still directories to list.
-    pub(super) fn finish_survey(&mut self, bypassed: bool) -> Option<Vec<ObjectId>> {
+    pub(super) fn finish_survey(&mut self) -> Option<Vec<ObjectId>> {
         let mut survey = self.survey.take_if(|survey| survey.unlisted.is_empty())?;
         let mut gone = self.ids(|id, _| !survey.seen.contains(&id));
         loop {
@@ -279,7 +288,6 @@ impl State {
         }
         self.findings.note(&survey.gaps, &survey.changed);
         self.header.trusted_until = survey.began;
-        self.bypassed |= bypassed;
         self.inherited = HashMap::new();
         self.regroup_all();
         Some(survey.changed)
@@ -494,5 +502,17 @@ impl State {
             self.header.trusted_until = Timestamp::now();
         }
         self.header.clone()
+    }
+}
+
+impl TreeInodes for Mutex<State> {
+    fn contains(&self, key: InodeKey) -> bool {
+        self.lock().by_inode.contains_key(&key)
+    }
+
+    fn with_number(&self, number: u64) -> Vec<InodeKey> {
+        let state = self.lock();
+        let keys = state.by_inode.keys().filter(|key| key.number == number);
+        keys.copied().collect()
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use twinlog_journal::{ObjectId, Sequence};
+use twinlog_journal::{Appender, ObjectId, Sequence};
 use twinlog_replicator::GroupIndex;
 
 use super::Journals;
 use crate::catalog::Catalog;
-use crate::copy::Unexplained;
+use crate::dialogue::Unexplained;
 
 /// Beyond this many, a backup that has missed them is told that anything may have changed.
 const MOST_OBJECTS: usize = 100_000;
@@ -16,7 +16,7 @@ const MOST_OBJECTS: usize = 100_000;
 /// An entry of each group's journal.
 type Entries = Arc<[Sequence]>;
 
-pub(in crate::capture) struct Findings {
+pub(crate) struct Findings {
     /// Nothing is known of the surveys before these entries.
     known_since: Entries,
     /// The newest versions of the stored catalog. A crash may have taken later changes back.
@@ -30,15 +30,14 @@ pub(in crate::capture) struct Findings {
 
 impl Findings {
     pub(super) fn new(catalog: &Catalog, journals: &Journals) -> Self {
-        let mut stored = vec![Sequence::NONE; journals.appenders.len()];
+        let mut stored = vec![Sequence::NONE; journals.contexts.len()];
         for (_, object) in catalog.iter() {
             if let Some(group) = object.membership.carrier() {
                 stored[group.get()] = stored[group.get()].max(object.version);
             }
         }
-        let appenders = journals.appenders.iter();
         Self {
-            known_since: appenders.map(|appender| appender.written()).collect(),
+            known_since: journals.all().map(Appender::written).collect(),
             stored: stored.into(),
             first: None,
             objects: HashMap::new(),
@@ -67,7 +66,7 @@ impl Findings {
     }
 
     /// For a backup that has applied up to `position`.
-    pub(in crate::capture) fn after(&self, group: GroupIndex, position: Sequence) -> Unexplained {
+    pub(crate) fn after(&self, group: GroupIndex, position: Sequence) -> Unexplained {
         let has_missed = |entries: &Entries| position < entries[group.get()];
         let has_missed_first = self.first.as_ref().is_some_and(has_missed);
         let mut unexplained = Unexplained::default();

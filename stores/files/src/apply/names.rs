@@ -1,0 +1,204 @@
+//! Applies changes of names. They run on the reader's own thread, in the journal's order.
+//!
+//! An object that awaits its copy is not on the disk, and its names change in the catalog alone.
+
+use std::io;
+
+use rustix::fs::RenameFlags;
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Error, printable_path};
+
+use super::conflicts::IfExists;
+use super::tree::Tree;
+use crate::catalog::Inode;
+use crate::change::{FileChange, Kind, Link, NameChange, Time};
+use crate::error::{Context, is_drift};
+
+impl Tree {
+    /// The catalog must admit the change. Whatever this cannot do, a recovery does.
+    pub(super) fn change_names(
+        &mut self,
+        sequence: Sequence,
+        id: ObjectId,
+        change: &NameChange,
+    ) -> Result<(), Error> {
+        if !matches!(change, NameChange::Create { .. } | NameChange::Unlink(_)) {
+            // A file that was written and then renamed into place appears whole here too.
+            for moved in [id].into_iter().chain(change.other()) {
+                self.workers.settle(moved)?;
+            }
+        }
+        let site = std::sync::Arc::clone(&self.site);
+        let _turn = site.turn.lock();
+        let mut times: Vec<(ObjectId, Time)> = Vec::new();
+        for place in change
+            .places()
+            .filter(|place| self.is_on_disk(place.link.parent))
+        {
+            let parent = place.link.parent;
+            // The time of a scaffold directory is another group's concern, or nobody's.
+            let mtime = if self.carries(parent) {
+                place.parent_mtime
+            } else {
+                self.open(parent)?
+                    .stat()
+                    .with_path("read", || self.path(parent))?
+                    .mtime
+            };
+            times.push((parent, mtime));
+        }
+        let link = &change
+            .places()
+            .last()
+            .expect("every change has a place")
+            .link;
+        let (created, fault) = match self.change_disk(id, change) {
+            Err(error)
+                if matches!(change, NameChange::Create { .. })
+                    && self.room.is_objects_fault(&error)
+                    && !(is_drift(&error) && self.is_on_disk(link.parent)) =>
+            {
+                (None, Some(error))
+            }
+            Err(error) if self.room.is_objects_fault(&error) => {
+                return Err(Error::Drifted(format!(
+                    "cannot change the name {}: {error}",
+                    printable_path(&self.path_of(link))
+                )));
+            }
+            outcome => (
+                outcome.with_path("change the name", || self.path_of(link))?,
+                None,
+            ),
+        };
+        self.record(sequence, id, &FileChange::Name(change.clone()));
+        if created.is_some() {
+            self.set_inode(id, created);
+        }
+        if let Some(fault) = fault {
+            self.hold(id, format!("it cannot be made here ({fault})"));
+        }
+        for (parent, mtime) in times {
+            let timed = self.open(parent)?.set_mtime(mtime);
+            self.holding_on_fault(parent, timed)
+                .with_path("set the time of", || self.path(parent))?;
+            self.catalog.unsaved().insert(parent);
+        }
+        Ok(())
+    }
+
+    /// Returns the inode that it made, if any.
+    fn change_disk(&mut self, id: ObjectId, change: &NameChange) -> io::Result<Option<Inode>> {
+        let is_here = self.is_on_disk(id);
+        if matches!(
+            change,
+            NameChange::Rename { .. } | NameChange::Exchange { .. }
+        ) {
+            let mut inodes = [id]
+                .into_iter()
+                .chain(change.other())
+                .filter_map(|id| self.catalog.get(id)?.inode);
+            if inodes.any(|inode| self.is_neighbours(inode.key)) {
+                return Err(io::Error::new(
+                    io::ErrorKind::ResourceBusy,
+                    "another group still has it",
+                ));
+            }
+        }
+        match change {
+            NameChange::Create { place, description } => {
+                let made = self.create(id, &place.link, description, IfExists::TakeForeign)?;
+                return Ok(Some(made));
+            }
+            NameChange::Link(place) if is_here => {
+                let object = self.handle(id)?;
+                self.with_free_name(&place.link, |directory| {
+                    directory.link(&place.link.name, &object)
+                })?;
+            }
+            NameChange::Link(_) => {}
+            NameChange::Unlink(place) => self.unlink(id, &place.link)?,
+            NameChange::Rename { from, to, replaced } if is_here => {
+                match replaced.and_then(|id| self.catalog.get(id)?.inode) {
+                    Some(inode) => {
+                        let directory = self.handle(to.link.parent)?;
+                        self.evict_usurper(&directory, &to.link, inode)?;
+                        self.rename(&from.link, &to.link, RenameFlags::empty())?
+                    }
+                    None => self.rename(&from.link, &to.link, RenameFlags::NOREPLACE)?,
+                }
+            }
+            NameChange::Rename { from, to, replaced } => {
+                self.unlink(id, &from.link)?;
+                replaced
+                    .iter()
+                    .try_for_each(|&replaced| self.unlink(replaced, &to.link))?;
+            }
+            NameChange::Exchange { from, to, other } => match (is_here, self.is_on_disk(*other)) {
+                (true, true) => self.rename(&from.link, &to.link, RenameFlags::EXCHANGE)?,
+                (true, false) => self.rename(&from.link, &to.link, RenameFlags::NOREPLACE)?,
+                (false, true) => self.rename(&to.link, &from.link, RenameFlags::NOREPLACE)?,
+                (false, false) => {}
+            },
+        }
+        Ok(None)
+    }
+
+    fn unlink(&self, id: ObjectId, link: &Link) -> io::Result<()> {
+        let Some(object) = self
+            .catalog
+            .get(id)
+            .filter(|_| self.is_on_disk(link.parent))
+        else {
+            return Ok(());
+        };
+        let directory = self.handle(link.parent)?;
+        let Some(inode) = object.inode else {
+            // Its old copy from an earlier time of journaling goes in its place.
+            return match directory.stat_child(&link.name) {
+                Ok(old) if self.site.is_relic(old.key) => self.clear_way(&directory, link),
+                Ok(old) if self.is_neighbours(old.key) => {
+                    self.site.note_outdated(id, link);
+                    Ok(())
+                }
+                _ => Ok(()),
+            };
+        };
+        if self.is_neighbours(inode.key) {
+            // The last group to hear of it removes it.
+            return Ok(());
+        }
+        if self.evict_usurper(&directory, link, inode)? {
+            return Ok(());
+        }
+        match self
+            .room
+            .wait_for(|| directory.unlink(&link.name, object.kind))
+        {
+            Err(error)
+                if error.kind() == io::ErrorKind::DirectoryNotEmpty
+                    && object.kind == Kind::Directory =>
+            {
+                let inner = directory.child(&link.name)?;
+                let is_held = |name| {
+                    inner
+                        .stat_child(name)
+                        .is_ok_and(|stat| self.site.holders(stat.key).has(self.group))
+                };
+                if inner.names()?.iter().any(is_held) {
+                    Err(error)
+                } else {
+                    self.save_and_remove(&directory, std::slice::from_ref(link))
+                }
+            }
+            other => other,
+        }
+    }
+
+    fn rename(&self, from: &Link, to: &Link, flags: RenameFlags) -> io::Result<()> {
+        let source = self.handle(from.parent)?;
+        self.with_free_name(to, |target| {
+            source.rename(&from.name, (target, &to.name), flags)
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! Takes charge of a backup's directory, for all the groups that share it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use twinlog_journal::Sequence;
+use twinlog_replicator::{ApplyContext, Code, Error, Start, StoreSettings};
+
+use super::fence::Fence;
+use super::last_run::Tenure;
+use super::shared_root::Site;
+use super::stage::Stage;
+use super::tree::Tree;
+use super::{Header, Mirror, Phase, guard};
+use crate::bypass::LastScan;
+use crate::catalog::file::{CatalogFile, MIRROR_CATALOG};
+use crate::catalog::identity::{self, Identity};
+use crate::catalog::{Catalog, Object};
+use crate::change::{Name, ROOT};
+use crate::disk::claim::{self, DirLock};
+use crate::error::Context;
+
+pub(super) fn blank_header() -> Header {
+    Header {
+        position: Sequence::NONE,
+        applied: Sequence::NONE,
+        reach: Sequence::NONE,
+        tenure: Tenure::begin(),
+        phase: Phase::Resting,
+        stage: Name::passing(),
+        pending: Default::default(),
+        needs_copy: true,
+        spared: Vec::new(),
+        unswept: Default::default(),
+        is_rejoining: false,
+    }
+}
+
+impl Mirror {
+    /// One for each group, in the order of `rules`. Returns once the directory is read-only.
+    /// Refuses one that holds files of its own.
+    pub(crate) fn open(
+        path: &Path,
+        settings: &StoreSettings,
+        contexts: &[ApplyContext],
+        start: &Start,
+    ) -> Result<Vec<Self>, Error> {
+        let groups = &settings.groups;
+        let mut stored = Vec::new();
+        for group in groups {
+            let mut file = CatalogFile::new(group.directory.join(MIRROR_CATALOG));
+            let blank = || (blank_header(), Catalog::default());
+            let (header, catalog) = file.load()?.unwrap_or_else(blank);
+            stored.push((file, header, catalog));
+        }
+        let headers = || stored.iter().map(|(_, header, _)| header);
+        let is_guarded = !start.is_accepted && headers().any(Header::has_copy);
+        if is_guarded && claim::is_missing(path) {
+            return Err(guard::not_the_copy(path, "is gone"));
+        }
+        std::fs::create_dir_all(path).context("create the directory", path)?;
+        let (claim, root) = DirLock::take(path, &groups[0].directory)?;
+        let stat = root.stat().context("read", path)?;
+        let mut identities = Vec::new();
+        for ((_, header, catalog), group) in stored.iter().zip(groups) {
+            identities.push(if header.has_copy() {
+                identity::identify(&root, catalog, &group.directory)?
+            } else {
+                Identity::Other
+            });
+        }
+        if is_guarded && !identities.contains(&Identity::Same) {
+            let finding = "is not the one that holds this backup's copy";
+            return Err(guard::not_the_copy(path, finding));
+        }
+        let stages: Vec<_> = headers().map(|header| header.stage.clone()).collect();
+        if identities.iter().all(|&it| it == Identity::Other) {
+            guard::require_empty(&claim.path, &root, &stages)?;
+        }
+
+        let problems = &contexts[0].problems;
+        let site = Arc::new(Site::new(claim, root, settings, stages, problems)?);
+        let mut mirrors = Vec::new();
+        for ((group, _), (mut file, mut header, mut catalog)) in site.rules.all().zip(stored) {
+            let own = &groups[group.get()];
+            if identities[group.get()] == Identity::Other {
+                // Nothing that it has known is here.
+                for id in catalog.ids() {
+                    catalog.remove(id);
+                }
+                catalog.insert(ROOT, Object::found(&stat, Sequence::NONE));
+                header.needs_copy = true;
+                header.phase = Phase::Resting;
+            }
+            identity::record(&site.root, &own.directory)?;
+            file.store(&header, &catalog.take_unsaved())?;
+            site.publish(group, &catalog);
+            site.set_recovered(group, header.phase == Phase::Resting);
+            let mut tree = Tree::new(Arc::clone(&site), group, own.apply, &contexts[group.get()]);
+            tree.catalog = catalog;
+            mirrors.push(Self {
+                stage: Stage::new(header.stage.clone(), &tree),
+                fetched: None,
+                failed_fetches: 0,
+                recovered: false,
+                is_regrouping: false,
+                mode: own.capture,
+                watches: Default::default(),
+                last_scan: LastScan::new(),
+                adopted_at: None,
+                rejoin_folder: start.rejoin_folder.clone(),
+                file,
+                header,
+                tree,
+            });
+        }
+        let writable = problems.alarm(Code::BackupWritable);
+        *site.fence.lock() = Some(Fence::raise(&site.claim.path, &writable)?);
+        Ok(mirrors)
+    }
+}

@@ -1,0 +1,188 @@
+//! Makes the disk match the catalog again: after a stop, an error, a copy or an audit.
+
+use std::sync::Arc;
+
+use twinlog_journal::Timestamp;
+use twinlog_replicator::{Backlog, DeleteGuard, Error, Flag, FlagCause};
+
+use super::inspect::{Expected, Inspection, inspect};
+use super::last_run::Tenure;
+use super::reconcile::arrange;
+use super::replay::Replay;
+use super::{EVERYTHING, Mirror, Phase};
+use crate::catalog::Catalog;
+use crate::catalog::membership::Groups;
+use crate::disk::file_time_now;
+
+impl Mirror {
+    pub(crate) fn recover_from(&mut self, backlog: &Backlog) -> Result<(), Error> {
+        self.tree.workers.reset();
+        let site = Arc::clone(&self.tree.site);
+        match site.check_placement() {
+            Err(crate::Error::Unfenced(_)) => {}
+            other => other?,
+        }
+        let _turn = site.turn.lock();
+        self.tree.handles.forget_all();
+        self.stage.forget();
+        self.watches.drop_all();
+        self.fetched = None;
+        self.is_regrouping = false;
+        // First, so that there are never two in memory. Nothing is applied until a recovery has succeeded.
+        self.tree.catalog = Catalog::default();
+        if let Some((header, catalog)) = self.file.load()? {
+            self.header = header;
+            self.tree.catalog = catalog;
+            self.tree.unswept = self.header.unswept.clone();
+        }
+        site.publish(self.tree.group, &self.tree.catalog);
+        site.set_recovered(self.tree.group, self.header.phase == Phase::Resting);
+
+        let phase = self.header.phase;
+        let idle_since = self.header.tenure.idle_since();
+        let expected = match phase {
+            Phase::Resting => Some(Expected::default()),
+            Phase::Applying => Some(Expected::from_backlog(
+                &backlog.up_to(self.header.reach),
+                self.header.position,
+                idle_since,
+            )?),
+            Phase::Arranging => idle_since.map(Expected::anything_before),
+        };
+        let mut rebuilds = phase != Phase::Resting;
+        let is_first = !self.recovered;
+        let mut has_changes = false;
+        let looked_at = self.adopted_at.take().unwrap_or_else(file_time_now);
+        if let Some(expected) = &expected {
+            let mut found = inspect(&mut self.tree, &self.stage, expected, None)?;
+            has_changes = found.has_changes();
+            rebuilds |= has_changes
+                && self.tree.states.repairs_unasked()
+                && found.check_guard(&self.tree, DeleteGuard::On).is_ok();
+            if rebuilds {
+                found = self.keep_what_is_theirs(found, expected, DeleteGuard::On)?;
+            }
+            found.flag(&mut self.tree);
+        }
+        self.header.tenure = Tenure::begin();
+        self.recovered = true;
+        // Apply cannot go on from here, but later entries may delete what is in its way.
+        if !is_first || has_changes {
+            self.header.reach = EVERYTHING;
+        }
+        if rebuilds {
+            self.rebuild(
+                Some(backlog),
+                is_first && phase == Phase::Applying,
+                looked_at,
+            )?
+        } else {
+            self.store(phase)?
+        }
+        if is_first {
+            site.find_silent_writers();
+        }
+        site.set_recovered(self.tree.group, true);
+        crate::memory::give_back();
+        Ok(())
+    }
+
+    /// To be called before an arrangement, which deletes what it does not know.
+    pub(crate) fn keep_what_is_theirs(
+        &mut self,
+        mut found: Inspection,
+        expected: &Expected,
+        guard: DeleteGuard,
+    ) -> Result<Inspection, Error> {
+        if found.has_anything_to_keep() {
+            let again = inspect(&mut self.tree, &self.stage, expected, Some(guard))?;
+            found = found.followed_by(again);
+        }
+        self.header.spared.append(&mut found.spared);
+        Ok(found)
+    }
+
+    /// A stop or a pause waits for this, because meanwhile the tree is torn.
+    fn rebuild(
+        &mut self,
+        backlog: Option<&Backlog>,
+        was_killed: bool,
+        looked_at: Timestamp,
+    ) -> Result<(), Error> {
+        self.store(Phase::Arranging)?;
+        let backlog = backlog
+            .map(|backlog| backlog.up_to(self.header.reach))
+            .filter(|_| !self.header.needs_copy);
+        let replay = backlog
+            .as_ref()
+            .map(|backlog| Replay::plan(&mut self.tree, backlog, self.header.position))
+            .transpose()?;
+        replay
+            .iter()
+            .try_for_each(|replay| replay.run_on_files(&mut self.tree, &mut self.stage))?;
+        let describe = |id| {
+            replay
+                .as_ref()
+                .and_then(|replay| replay.birth(id))
+                .or(self.header.pending.get(&id))
+        };
+        let leftovers = arrange(
+            &mut self.tree,
+            &mut self.stage,
+            &self.header.spared,
+            looked_at,
+            describe,
+        )?;
+        let mut through = self.header.position;
+        if let Some(replay) = replay {
+            replay.run_on_others(&self.tree)?;
+            let flag = Flag {
+                reason: "they were being changed at an unclean stop".into(),
+                cause: FlagCause::Precaution,
+            };
+            replay
+                .edited()
+                .filter(|_| was_killed)
+                .for_each(|id| self.tree.states.flag(id, &flag));
+            through = replay.through;
+            self.header.needs_copy = replay.has_misfit;
+        }
+        if leftovers.has_originals {
+            // Until their copies are in the stored catalog, a recovery goes by these.
+            let changed = self.tree.catalog.unsaved().clone();
+            self.tree.restore_directory_mtimes()?;
+            self.record(through, Phase::Arranging)?;
+            self.tree.catalog.unsaved().extend(changed);
+        }
+        leftovers.remove(&self.tree)?;
+        self.stage.remove()?;
+        self.tree
+            .saved
+            .retain(|&key, _| self.tree.site.holders(key) != Groups::NONE);
+        self.tree.restore_directory_mtimes()?;
+        self.tree.site.publish(self.tree.group, &self.tree.catalog);
+        self.record(through, Phase::Resting)
+    }
+
+    /// Gives every object that is on the disk its names, and holds the rest. The tree must be at
+    /// rest. The inner error is the delete guard's, and leaves all as it was.
+    pub(crate) fn tidy(&mut self, guard: DeleteGuard) -> Result<Result<(), Error>, Error> {
+        let site = Arc::clone(&self.tree.site);
+        let _turn = site.turn.lock();
+        let looked_at = file_time_now();
+        let found = self.inspect_at_rest()?;
+        if let Err(refusal) = found.check_guard(&self.tree, guard) {
+            return Ok(Err(refusal));
+        }
+        let found = self.keep_what_is_theirs(found, &Expected::default(), guard)?;
+        found.flag(&mut self.tree);
+        self.watches.drop_all();
+        self.header.reach = self.header.position;
+        self.rebuild(None, false, looked_at).map(Ok)
+    }
+
+    /// Finds what others have changed, in a tree that apply has not touched since its last checkpoint.
+    pub(crate) fn inspect_at_rest(&mut self) -> Result<Inspection, Error> {
+        inspect(&mut self.tree, &self.stage, &Expected::default(), None)
+    }
+}

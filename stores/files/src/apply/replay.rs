@@ -1,0 +1,228 @@
+//! Replays a backlog over a tree that may already hold any part of it.
+//!
+//! Files get their content first, wherever they are, and their places afterwards. New ones are made in the
+//! stage. So one that was renamed into place is never seen there half written.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use twinlog_journal::{Body, ObjectId, Sequence};
+use twinlog_replicator::{Backlog, Error};
+
+use super::stage::{Stage, replay_name};
+use super::tree::Tree;
+use crate::catalog::Inode;
+use crate::change::{ContentChange, Description, FileChange, Kind, Name, NameChange};
+use crate::disk::walk::walk;
+use crate::disk::{Handle, NewNode};
+use crate::error::Context;
+
+pub(super) struct Replay<'a> {
+    backlog: &'a Backlog,
+    after: Sequence,
+    /// The last entry that is replayed.
+    pub(super) through: Sequence,
+    /// The entry after that does not fit the catalog.
+    pub(super) has_misfit: bool,
+    /// Objects that the backlog creates. They are made anew, whatever a crash left of them.
+    births: HashMap<ObjectId, (Sequence, Description)>,
+    /// Objects whose content or attributes it changes.
+    edited: HashSet<ObjectId>,
+    /// Attributes that it sets or removes.
+    xattrs: HashSet<(ObjectId, Vec<u8>)>,
+}
+
+impl<'a> Replay<'a> {
+    /// Moves the catalog to the backlog's end, or to where journaling next starts or ends. The disk
+    /// is not touched.
+    pub(super) fn plan(
+        tree: &mut Tree,
+        backlog: &'a Backlog,
+        after: Sequence,
+    ) -> Result<Self, Error> {
+        let mut births = HashMap::new();
+        let mut edited = HashSet::new();
+        let mut xattrs = HashSet::new();
+        let mut has_misfit = false;
+        let through = backlog.scan(after, |sequence, entry| {
+            let Body::Change(change) = &entry.body else {
+                return Ok(ControlFlow::Break(()));
+            };
+            let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
+            let id = change.object;
+            if !tree.catalog.admits(id, &decoded) {
+                tracing::warn!("{}, so it resyncs", crate::Error::Misfit(sequence));
+                has_misfit = true;
+                return Ok(ControlFlow::Break(()));
+            }
+            if let Some(gone) = tree.record(sequence, id, &decoded) {
+                births.remove(&gone);
+                edited.remove(&gone);
+            }
+            match decoded {
+                FileChange::Name(NameChange::Create { description, .. }) => {
+                    births.insert(id, (sequence, description));
+                }
+                FileChange::Name(_) => {}
+                FileChange::Content(_) if tree.divert(sequence, entry.time, change) => {}
+                FileChange::Content(content) => {
+                    edited.insert(id);
+                    if let ContentChange::Xattr { name, .. } = content {
+                        xattrs.insert((id, name.to_vec()));
+                    }
+                }
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(Self {
+            through,
+            has_misfit,
+            backlog,
+            after,
+            births,
+            edited,
+            xattrs,
+        })
+    }
+
+    /// The objects whose content it writes.
+    pub(super) fn edited(&self) -> impl Iterator<Item = ObjectId> {
+        self.edited.iter().copied()
+    }
+
+    /// Of an object that the arrangement is to make, which a regular file never is.
+    pub(super) fn birth(&self, id: ObjectId) -> Option<&Description> {
+        let description = self.births.get(&id).map(|(_, description)| description);
+        description.filter(|description| description.kind != Kind::File)
+    }
+
+    /// Brings regular files up to date, before the tree is arranged.
+    pub(super) fn run_on_files(&self, tree: &mut Tree, stage: &mut Stage) -> Result<(), Error> {
+        let is_file = |id: &ObjectId| tree.catalog.get(*id).is_some_and(|o| o.kind == Kind::File);
+        let touched = self.births.keys().chain(&self.edited).copied();
+        let files = HashSet::<_>::from_iter(touched.filter(is_file));
+        if files.is_empty() {
+            return Ok(());
+        }
+        let places = self.gather(tree, stage, files)?;
+        let root = Arc::clone(tree.handles.root());
+        let mut last: Option<(ObjectId, Arc<Handle>)> = None;
+        self.run(tree, &places.keys().copied().collect(), |id| {
+            let handle = match last.take().filter(|(open, _)| *open == id) {
+                Some((_, handle)) => handle,
+                None => {
+                    let step = |at: Arc<Handle>, name| at.child(name).map(Arc::new);
+                    places[&id].iter().try_fold(Arc::clone(&root), step)?
+                }
+            };
+            Ok(Arc::clone(&last.insert((id, handle)).1))
+        })
+    }
+
+    /// Brings all other objects up to date, once the tree is arranged.
+    pub(super) fn run_on_others(&self, tree: &Tree) -> Result<(), Error> {
+        let is_due = |id: &ObjectId| {
+            let object = tree.catalog.get(*id);
+            object.is_some_and(|object| object.kind != Kind::File && object.inode.is_some())
+        };
+        let others = self.edited.iter().copied().filter(is_due).collect();
+        self.run(tree, &others, |id| tree.handle(id))
+    }
+
+    /// Returns the files that it could find or make, each with the names that lead to it from the root.
+    fn gather(
+        &self,
+        tree: &mut Tree,
+        stage: &mut Stage,
+        files: HashSet<ObjectId>,
+    ) -> Result<HashMap<ObjectId, Vec<Name>>, Error> {
+        let stage_name = stage.name().clone();
+        let stage = stage.open().context("open the stage in", &tree.root_path)?;
+        let mut places = HashMap::new();
+        let mut sought = HashMap::new();
+        for id in files {
+            let name = replay_name(id);
+            let inode = tree.catalog.get(id).and_then(|object| object.inode);
+            let left = stage.stat_child(&name).ok().map(|stat| stat.key);
+            if left.is_some() && left != inode.map(|inode| inode.key) {
+                let removed = stage.unlink(&name, Kind::File);
+                removed.with_path("stage", || tree.path(id))?;
+            }
+            if let Some((_, description)) = self.births.get(&id) {
+                let create = || {
+                    let node = NewNode::private(description);
+                    let handle = tree.room.wait_for(|| stage.create(&name, node))?;
+                    tree.room.wait_for(|| handle.conform(description))?;
+                    handle.stat()
+                };
+                match create() {
+                    Ok(stat) => {
+                        tree.catalog.set_inode(id, Some(Inode::from(&stat)));
+                        places.insert(id, vec![stage_name.clone(), name]);
+                    }
+                    Err(error) => tree
+                        .holding_on_fault(id, Err(error))
+                        .with_path("create", || tree.path(id))?,
+                }
+            } else if let Some(inode) = inode {
+                sought.insert(inode.key, id);
+            }
+        }
+        if !sought.is_empty() {
+            // The walk goes depth first, so this is the way to the name that it is at.
+            let mut way = Vec::new();
+            walk(tree.handles.root(), 0, |found| {
+                way.truncate(found.within);
+                way.push(found.name.clone());
+                if let Some(id) = sought.remove(&found.stat.key) {
+                    places.insert(id, way.clone());
+                }
+                let is_others = !tree.site.holders(found.stat.key).has(tree.group)
+                    && tree.is_foreign(found.stat.key);
+                Ok((!sought.is_empty() && !is_others).then_some(way.len()))
+            })?;
+        }
+        Ok(places)
+    }
+
+    fn run(
+        &self,
+        tree: &Tree,
+        objects: &HashSet<ObjectId>,
+        mut open: impl FnMut(ObjectId) -> io::Result<Arc<Handle>>,
+    ) -> Result<(), Error> {
+        if objects.is_empty() {
+            return Ok(());
+        }
+        // An inode has little room for these. Early ones and late ones might not fit together.
+        for (id, name) in &self.xattrs {
+            if objects.contains(id) && !self.births.contains_key(id) {
+                let removed = open(*id).and_then(|handle| handle.ensure_no_xattr(name));
+                tree.holding_on_fault(*id, removed)
+                    .with_path("change", || tree.path(*id))?;
+            }
+        }
+        let reached = self.backlog.scan(self.after, |sequence, entry| {
+            let (Body::Change(change), true) = (&entry.body, sequence <= self.through) else {
+                return Ok(ControlFlow::Break(()));
+            };
+            let id = change.object;
+            let born = self.births.get(&id).map_or(self.after, |birth| birth.0);
+            if born < sequence
+                && objects.contains(&id)
+                && let Some(FileChange::Content(content)) = FileChange::of(change)
+            {
+                tree.change_content(id, open(id), &content)?;
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
+        tree.workers.drain()?;
+        if reached < self.through {
+            Err(crate::Error::Misfit(reached.next()).into())
+        } else {
+            Ok(())
+        }
+    }
+}

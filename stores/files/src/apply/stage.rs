@@ -1,0 +1,174 @@
+//! A hidden directory in the tree's root, for objects that are on their way into place.
+//!
+//! It exists only during a resync or a recovery. Being on the same file system, it lets a copy
+//! take an old one's place by a rename.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::sync::Arc;
+
+use rustix::fs::RenameFlags;
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{DeleteGuard, Error};
+
+use super::disk_space::Room;
+use super::shared_root::Site;
+use super::tree::Tree;
+use crate::catalog::Catalog;
+use crate::change::{Description, Kind, Name};
+use crate::dialogue::Unexplained;
+use crate::disk::walk::{Found, walk};
+use crate::disk::{Handle, NewNode};
+use crate::error::Context;
+
+/// A copy of the whole tree that waits in the stage to be adopted.
+pub(crate) struct Fetched {
+    /// The primary's catalog, with the inodes that its objects have here.
+    pub(crate) catalog: Catalog,
+    pub(crate) descriptions: Descriptions,
+    /// These still exist, but are no longer the group's.
+    pub(crate) left: Vec<ObjectId>,
+    pub(crate) unexplained: Unexplained,
+    /// Off by the operator's word.
+    pub(crate) guard: DeleteGuard,
+    /// Those that could not be copied, each with the reason.
+    pub(crate) failed: HashMap<ObjectId, String>,
+    /// Those that were spilled, and for which the copy now stands in.
+    pub(crate) renewed: Vec<ObjectId>,
+}
+
+/// Objects that a resync has yet to make, or to give their attributes. None is a regular file.
+pub(crate) type Descriptions = BTreeMap<ObjectId, Description>;
+
+pub(crate) struct Stage {
+    name: Name,
+    site: Arc<Site>,
+    root: Arc<Handle>,
+    room: Arc<Room>,
+    directory: Option<Arc<Handle>>,
+    /// Exact copies that are not yet known to be durable.
+    unsealed: Vec<(ObjectId, Sequence)>,
+}
+
+/// The name of a copy that may be partial.
+pub(crate) fn draft_name(id: ObjectId) -> Name {
+    Name::own(&format!("{id}.part"))
+}
+
+/// The name of a durable and exact copy, which a later attempt can use.
+pub(crate) fn sealed_name(id: ObjectId, version: Sequence) -> Name {
+    Name::own(&format!("{id}.{version}"))
+}
+
+/// The name under which a recovery makes a file anew.
+pub(super) fn replay_name(id: ObjectId) -> Name {
+    Name::own(&format!("{id}.replay"))
+}
+
+impl Stage {
+    pub(super) fn new(name: Name, tree: &Tree) -> Self {
+        Self {
+            name,
+            site: Arc::clone(&tree.site),
+            root: Arc::clone(tree.handles.root()),
+            room: Arc::clone(&tree.room),
+            directory: None,
+            unsealed: Vec::new(),
+        }
+    }
+
+    pub(super) fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub(super) fn exists(&self) -> bool {
+        self.root.stat_child(&self.name).is_ok()
+    }
+
+    /// Makes it, if need be.
+    pub(crate) fn open(&mut self) -> io::Result<Arc<Handle>> {
+        if let Some(directory) = &self.directory {
+            return Ok(Arc::clone(directory));
+        }
+        let create = || (self.root).create(&self.name, NewNode::plain(Kind::Directory, 0o700));
+        let directory = match self
+            .site
+            .keeping_mtime(&self.root, || self.room.wait_for(create))
+        {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                self.root.child(&self.name)
+            }
+            other => other,
+        };
+        Ok(Arc::clone(self.directory.insert(Arc::new(directory?))))
+    }
+
+    /// Moves an object here from anywhere in the tree. Returns its new name.
+    pub(super) fn take<T>(&mut self, found: &Found<'_, T>) -> io::Result<Name> {
+        let stage = self.open()?;
+        let name = Name::passing();
+        let rename =
+            || (found.directory).rename(found.name, (&stage, &name), RenameFlags::NOREPLACE);
+        self.room.wait_for(rename)?;
+        Ok(name)
+    }
+
+    pub(crate) fn note_exact(&mut self, id: ObjectId, version: Sequence) {
+        self.unsealed.push((id, version));
+    }
+
+    /// Keeps the exact copies so far from being fetched again, even after a crash.
+    pub(crate) fn seal(&mut self) -> io::Result<()> {
+        let unsealed = std::mem::take(&mut self.unsealed);
+        if unsealed.is_empty() {
+            return Ok(());
+        }
+        let stage = self.open()?;
+        stage.sync_file_system()?;
+        for (id, version) in unsealed {
+            let from = draft_name(id);
+            let to = sealed_name(id, version);
+            self.room
+                .wait_for(|| stage.rename(&from, (&stage, &to), RenameFlags::empty()))?;
+        }
+        Ok(())
+    }
+
+    /// To be called before anything is taken from it, or when it may have been tampered with.
+    pub(super) fn forget(&mut self) {
+        self.unsealed.clear();
+        self.directory = None;
+    }
+
+    /// Deletes it, and all that is left in it.
+    pub(crate) fn remove(&mut self) -> Result<(), Error> {
+        if !self.exists() {
+            return Ok(());
+        }
+        let path = self
+            .root
+            .path()
+            .unwrap_or_default()
+            .join(self.name.as_os_str());
+        let stage = self.open().context("open", &path)?;
+        // Directories come up to the top and are emptied there, so depth costs nothing.
+        walk(&stage, true, |found| {
+            match found.stat.kind {
+                Kind::Directory if found.within => {}
+                Kind::Directory => drop(self.take(found)?),
+                other => found.directory.unlink(found.name, other)?,
+            }
+            Ok(Some(false))
+        })?;
+        let remove = || {
+            for name in stage.names()? {
+                stage.unlink(&name, Kind::Directory)?;
+            }
+            self.site
+                .keeping_mtime(&self.root, || self.root.unlink(&self.name, Kind::Directory))
+        };
+        remove().context("remove", &path)?;
+        self.forget();
+        Ok(())
+    }
+}

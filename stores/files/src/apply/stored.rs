@@ -1,0 +1,77 @@
+//! A group's mirror as it is stored, for a change of role.
+
+use std::path::Path;
+
+use twinlog_journal::Sequence;
+use twinlog_replicator::state_table::StateTable;
+use twinlog_replicator::{Error, state_file};
+
+use super::open::blank_header;
+use super::{Header, Phase};
+use crate::catalog::Catalog;
+use crate::catalog::file::{CatalogFile, MIRROR_CATALOG};
+use crate::change::Name;
+use crate::disk::InodeKey;
+
+pub(crate) const RELICS: &str = "relics.redb";
+
+pub(crate) struct Stored {
+    /// Empty before the first copy.
+    pub(crate) catalog: Catalog,
+    pub(crate) relics: Vec<InodeKey>,
+    pub(crate) stage: Name,
+    pub(crate) applied: Sequence,
+    /// The disk holds just the catalog.
+    pub(crate) is_at_rest: bool,
+}
+
+impl Stored {
+    pub(crate) fn load(directory: &Path) -> Result<Option<Self>, Error> {
+        let Some((header, catalog)) =
+            CatalogFile::new(directory.join(MIRROR_CATALOG)).load::<Header>()?
+        else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            catalog: if header.position > Sequence::NONE || header.is_rejoining {
+                catalog
+            } else {
+                Catalog::default()
+            },
+            relics: StateTable::new(directory.join(RELICS))
+                .load()?
+                .into_iter()
+                .map(|(_, key)| key)
+                .collect(),
+            is_at_rest: header.phase == Phase::Resting
+                && !header.needs_copy
+                && header.unswept.is_empty(),
+            stage: header.stage,
+            applied: header.applied,
+        }))
+    }
+
+    /// With no `applied` entry, the node is rejoining.
+    pub(crate) fn create(
+        directory: &Path,
+        mut catalog: Catalog,
+        relics: &[InodeKey],
+        applied: Option<Sequence>,
+    ) -> Result<(), Error> {
+        state_file::remove(directory, [MIRROR_CATALOG, RELICS])?;
+        StateTable::new(directory.join(RELICS))
+            .store(relics.iter().map(|key| (key.number, Some(key))))?;
+        let position = applied.unwrap_or_default();
+        let is_rejoining = applied.is_none();
+        let header = Header {
+            position,
+            applied: position,
+            reach: position,
+            needs_copy: is_rejoining,
+            is_rejoining,
+            ..blank_header()
+        };
+        Ok(CatalogFile::new(directory.join(MIRROR_CATALOG))
+            .store(&header, &catalog.take_unsaved())?)
+    }
+}

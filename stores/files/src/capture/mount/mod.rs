@@ -1,0 +1,277 @@
+//! Capture by a FUSE mount over the directory, which journals each change as it makes it.
+//!
+//! A thread looks after it. Twice a second that checks that the mount is in place, looks for changes that
+//! have gone around it, rescans the tree if there were any, and takes a checkpoint if one is due.
+
+pub(super) mod bypasses;
+mod flags;
+mod placement;
+mod session;
+pub(super) mod stranded;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use twinlog_replicator::{Alarm, Code, StoreCondition};
+
+use self::bypasses::{Bypasses, WHOLE_TREE};
+use self::placement::PlacementCheck;
+use self::session::Mounted;
+use self::stranded::{StrandedNotice, Users};
+use super::checkpoints::Checkpoints;
+use super::handoff::Inheritance;
+use super::method::CaptureMethod;
+use super::scanner::Scanner;
+use crate::Error;
+use crate::bypass::Effort;
+use crate::capture::state::CLOCK_TICK_NANOS;
+use crate::capture::tree::Tree;
+
+const ROUND: Duration = Duration::from_millis(500);
+/// After a crash, all that changed in about this long is copied again.
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
+
+pub(super) struct MountCapture {
+    scanner: Arc<Scanner>,
+    tree: Arc<Tree>,
+    mounted: Mounted,
+    bypasses: Bypasses,
+    placement: PlacementCheck,
+    /// Stores to mappings may have been cut off by the fence.
+    has_unflushed: AtomicBool,
+    unflushed: Alarm,
+    unreadable: Alarm,
+    unrecorded: Alarm,
+}
+
+impl MountCapture {
+    /// Mounts, or serves the mount that the last daemon has left.
+    pub(super) fn start(
+        scanner: &Arc<Scanner>,
+        bypasses: Bypasses,
+        inheritance: Option<Inheritance>,
+        state_directory: PathBuf,
+    ) -> Result<Arc<Self>, Error> {
+        let tree = &scanner.tree;
+        let problems = tree.journals.problems();
+        let mounted = match inheritance {
+            // A search for holders could wait for a process which waits for another kept mount, and that one is
+            // served only once this returns.
+            Some(inheritance) => Mounted::resume(tree, inheritance)?,
+            None => {
+                let mounted = Mounted::over(tree)?;
+                // So that the first `status` already names them.
+                bypasses.find_holders();
+                mounted
+            }
+        };
+        let capture = Arc::new(Self {
+            scanner: Arc::clone(scanner),
+            tree: Arc::clone(tree),
+            mounted,
+            bypasses,
+            placement: PlacementCheck::new(problems),
+            has_unflushed: AtomicBool::new(false),
+            unflushed: problems.alarm(Code::Unprotected),
+            unreadable: problems.alarm(Code::Unprotected),
+            unrecorded: problems.alarm(Code::CheckpointFailed),
+        });
+        capture.placement.check_namespace(tree);
+        let worker = Arc::clone(&capture);
+        std::thread::spawn(move || worker.run(&state_directory));
+        Ok(capture)
+    }
+
+    fn run(&self, state_directory: &Path) {
+        let mut stranded = StrandedNotice::new(self.tree.journals.problems());
+        if let Err(error) = stranded::record_mount(state_directory, self.tree.mount_device()) {
+            tracing::warn!("{error}");
+        }
+        while !self.scanner.is_stopping() {
+            stranded.review(&self.tree.claim.path, state_directory);
+            self.round();
+            std::thread::sleep(ROUND);
+        }
+    }
+
+    fn round(&self) {
+        let Self { scanner, tree, .. } = self;
+        let mut checkpoints = scanner.checkpoints.lock();
+        if scanner.is_stopping() || !self.is_working() {
+            return;
+        }
+        self.placement.is_uncovered(tree, &self.mounted);
+        self.placement.check_namespace(tree);
+        self.look_for_bypasses(Effort::Paced);
+        let has_surveyed = self.survey_if_due();
+        if let Some(survival) = &tree.survival {
+            survival.bag.sweep();
+        }
+        scanner.review_if_due();
+        let is_due = has_surveyed || checkpoints.last.elapsed() >= CHECKPOINT_EVERY;
+        if is_due && !scanner.is_stopping() && !tree.state.lock().catalog.unsaved().is_empty() {
+            // A checkpoint vouches for the time up to now.
+            self.take_changes();
+            match checkpoints.take(tree) {
+                // That has an alarm of its own.
+                Ok(()) | Err(Error::DiskFailed { .. }) => self.unrecorded.clear(),
+                Err(error) => self.unrecorded.raise(format!(
+                    "{error}. Nothing is lost, but a restart would copy more; check the space in \
+                     state_dir"
+                )),
+            }
+        }
+    }
+
+    /// False if none was.
+    fn survey_if_due(&self) -> bool {
+        let state = self.tree.state.lock();
+        let is_protected = state.is_protected();
+        let has_begun = state.is_surveying();
+        drop(state);
+        if !has_begun {
+            if is_protected || !self.bypasses.is_survey_due() {
+                return false;
+            }
+            self.bypasses.begin_survey();
+        }
+        let changed = self.scanner.survey(|| {
+            self.bypasses.find_holders();
+            self.take_changes();
+        });
+        match changed {
+            Ok(Some(changed)) => {
+                let cached = changed
+                    .into_iter()
+                    .filter(|&id| self.tree.is_remembered(id));
+                cached.for_each(|id| self.mounted.invalidate(id));
+                self.bypasses.end_survey();
+                self.unreadable.clear();
+            }
+            Ok(None) => self.unreadable.clear(),
+            Err(error) => {
+                let message = format!("{error}; the backup waits until that can be read");
+                self.unreadable.raise_about(WHOLE_TREE, message);
+            }
+        }
+        true
+    }
+
+    fn look_for_bypasses(&self, effort: Effort) {
+        let is_stopping = || self.scanner.is_stopping();
+        self.bypasses.look(&self.mounted, effort, is_stopping);
+    }
+
+    fn take_changes(&self) {
+        self.bypasses.take_changes(&self.mounted);
+    }
+
+    /// Once the daemon is gone, the kernel would go on taking stores to the pages that it has, and could
+    /// never write them. So those are written and dropped now, and none is read again: a later store faults.
+    fn cut_off_users(&self) {
+        let device = self.tree.mount_device();
+        let users = Users::find(|hold| hold.device == device);
+        let Some(advice) = users.advice(&self.tree.claim.path) else {
+            return;
+        };
+        tracing::warn!("{advice}");
+        self.tree.kernel.lock().revoked = users.written.iter().copied().collect();
+        for &id in &users.objects {
+            if users.written.contains(&id) {
+                self.mounted.invalidate(id);
+            } else {
+                // No other file can then be opened from this directory.
+                self.mounted.invalidate_attributes(id);
+            }
+        }
+    }
+}
+
+impl CaptureMethod for MountCapture {
+    fn before_comparison(&self) {
+        self.tree.flush_mappings();
+        self.take_changes();
+    }
+
+    fn is_working(&self) -> bool {
+        self.placement.is_in_place(&self.tree, &self.mounted)
+    }
+
+    fn settle(&self) -> bool {
+        let is_protected = || self.tree.state.lock().is_protected();
+        let may_be_settled = self.is_working()
+            && self.placement.is_uncovered(&self.tree, &self.mounted)
+            && !self.has_unflushed.load(Ordering::Relaxed)
+            && self.tree.flush_mappings()
+            && is_protected();
+        if may_be_settled {
+            self.look_for_bypasses(Effort::Complete);
+        }
+        may_be_settled && is_protected()
+    }
+
+    fn condition(&self) -> StoreCondition {
+        if self.mounted.is_in_place() {
+            StoreCondition::Working
+        } else if self.tree.holders().all.is_empty() {
+            StoreCondition::Failed
+        } else {
+            StoreCondition::OutOfReach
+        }
+    }
+
+    fn set_fenced(&self, is_fenced: bool) -> Result<(), twinlog_replicator::Error> {
+        // The fence goes up whatever fails. A switchover sees the alarm, and is undone.
+        if !is_fenced {
+            self.has_unflushed.store(false, Ordering::Relaxed);
+            self.unflushed.clear();
+        } else if !self.tree.flush_mappings() {
+            self.has_unflushed.store(true, Ordering::Relaxed);
+            let message = format!(
+                "stores to mapped files in {} could not be written before the fence; stop the \
+                 processes that map them, and check the disk",
+                self.tree.claim.path.display()
+            );
+            self.unflushed.raise_about(WHOLE_TREE, message);
+        }
+        self.tree.set_fenced(is_fenced);
+        if self.mounted.is_in_place() {
+            return Ok(());
+        }
+        self.tree.set_plain_fence(is_fenced)
+    }
+
+    fn stop(&self, checkpoints: &mut Checkpoints) -> Result<(), Error> {
+        let Self { tree, mounted, .. } = self;
+        let mut recorded = Ok(());
+        if self.is_working() {
+            tree.flush_mappings();
+            if !tree.awaits_restart() && !tree.is_fenced() {
+                self.cut_off_users();
+            }
+            // Lets the clock move on, so that the last changes do not look recent at the next start.
+            std::thread::sleep(Duration::from_nanos(CLOCK_TICK_NANOS as u64));
+            self.take_changes();
+            recorded = checkpoints.take(tree);
+        }
+        // Whatever changes from here on is newer than the checkpoint, so the next rescan finds it.
+        checkpoints.file.close();
+        if tree.awaits_restart() {
+            // The mount is served until the process ends.
+            return Ok(());
+        }
+        let stopped = if tree.is_fenced() {
+            // A handover relies on the checkpoint.
+            mounted.give_way(tree.handles.root()).and(recorded)
+        } else {
+            if let Err(error) = recorded {
+                tracing::warn!("{error}; the next start copies recent changes again");
+            }
+            mounted.detach()
+        };
+        tree.claim.release();
+        stopped
+    }
+}

@@ -1,0 +1,112 @@
+//! Checks that the application's paths still lead to the mount.
+
+use parking_lot::Mutex;
+use twinlog_replicator::{Alarm, Code, Problems};
+
+use super::bypasses::WHOLE_TREE;
+use super::session::Mounted;
+use crate::capture::tree::Tree;
+use crate::disk::claim;
+use crate::disk::mounts::{MountTable, TableWatch};
+use crate::processes::Process;
+
+struct Findings {
+    table: TableWatch,
+    has_inner_mount: bool,
+    /// True until a look says otherwise.
+    may_be_hidden: bool,
+}
+
+pub(super) struct PlacementCheck {
+    findings: Mutex<Findings>,
+    unmounted: Alarm,
+    inner_mount: Alarm,
+    hidden: Alarm,
+}
+
+impl PlacementCheck {
+    pub(super) fn new(problems: &Problems) -> Self {
+        let findings = Findings {
+            table: TableWatch::new(),
+            has_inner_mount: false,
+            may_be_hidden: true,
+        };
+        Self {
+            findings: Mutex::new(findings),
+            unmounted: problems.alarm(Code::Unprotected),
+            inner_mount: problems.alarm(Code::Unprotected),
+            hidden: problems.alarm(Code::Unprotected),
+        }
+    }
+
+    /// While the mount is out of place, changes can go around it.
+    pub(super) fn is_in_place(&self, tree: &Tree, mounted: &Mounted) -> bool {
+        if mounted.is_in_place() {
+            self.unmounted.clear();
+            return true;
+        }
+        let mut state = tree.state.lock();
+        if !state.is_surveying() {
+            state.begin_survey();
+        }
+        self.unmounted.raise_about(
+            WHOLE_TREE,
+            format!(
+                "twinlog's mount on {} was removed or covered, so changes are not captured; \
+                 restart the daemon",
+                tree.claim.path.display()
+            ),
+        );
+        false
+    }
+
+    /// False while something is mounted within the directory. What is written there is on another disk.
+    pub(super) fn is_uncovered(&self, tree: &Tree, mounted: &Mounted) -> bool {
+        let mut findings = self.findings.lock();
+        if let Some(table) = findings.table.if_changed() {
+            mounted.follow_flags();
+            let found = claim::require_one_file_system(&table, &tree.claim.path);
+            findings.has_inner_mount = found.is_err();
+            match found {
+                Ok(()) => self.inner_mount.clear(),
+                Err(error) => self.inner_mount.raise_about(WHOLE_TREE, error.to_string()),
+            }
+        }
+        !findings.has_inner_mount
+    }
+
+    pub(super) fn check_namespace(&self, tree: &Tree) {
+        let mut findings = self.findings.lock();
+        findings.may_be_hidden = findings.may_be_hidden && is_hidden(tree.mount_device());
+        if !findings.may_be_hidden {
+            return self.hidden.clear();
+        }
+        self.hidden.raise_about(
+            WHOLE_TREE,
+            format!(
+                "the daemon has a mount namespace of its own, so no other process sees its mount \
+                 on {}. Start it without one: in its unit, remove settings such as PrivateTmp=, \
+                 ProtectSystem= and ReadWritePaths=",
+                tree.claim.path.display()
+            ),
+        );
+    }
+}
+
+/// Whether the daemon is alone in its namespace, and whoever started it lacks its mount.
+fn is_hidden(mount_device: u64) -> bool {
+    let own = Process::own();
+    let Some((namespace, parent)) = own.mount_namespace().zip(own.parent()) else {
+        return false;
+    };
+    // A namespace that is kept in a file is there for others to enter.
+    let has_access = |table: MountTable| {
+        (table.0.iter()).any(|mount| mount.device == mount_device || mount.root == namespace)
+    };
+    let shares_it =
+        |process: Process| process.has_thread_in(&namespace) && process.parent() != Some(own);
+    !parent.has_thread_in(&namespace)
+        && parent.mount_namespace().is_some()
+        && !parent.mounts().is_none_or(has_access)
+        && !Process::others().any(shares_it)
+}

@@ -1,0 +1,188 @@
+//! The FUSE mount over the directory.
+//!
+//! The daemon never opens anything through its own mount. If it were killed while waiting for its
+//! own answer, it could not die.
+
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
+use twinlog_journal::ObjectId;
+
+use super::flags::MountFlags;
+use crate::Error;
+use crate::capture::caller;
+use crate::capture::fuse::Passthrough;
+use crate::capture::handoff::Inheritance;
+use crate::capture::tree::Tree;
+use crate::change::Name;
+use crate::disk::claim::DirLock;
+use crate::disk::mounts::{self, MountTable};
+use crate::disk::{Handle, depot, fence, is_root_user};
+use crate::error::Context;
+
+/// Enough that several slow calls at once need no extra threads.
+const FEWEST_THREADS: usize = 8;
+const MOST_THREADS: usize = 32;
+
+pub(super) struct Mounted {
+    path: PathBuf,
+    device: u64,
+    notifier: Notifier,
+    flags: MountFlags,
+    session: JoinHandle<std::io::Result<()>>,
+}
+
+fn threads() -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    cores.clamp(FEWEST_THREADS, MOST_THREADS)
+}
+
+fn config(claim: &DirLock) -> Result<Config, Error> {
+    let beneath = &claim.mount;
+    caller::check().context("take on other users' identities to serve", &claim.path)?;
+    let mut config = Config::default();
+    config.n_threads = Some(threads());
+    config.mount_options = vec![
+        MountOption::FSName(claim.source.clone()),
+        MountOption::DefaultPermissions,
+    ];
+    // The directory allows neither more nor less than it did. `follow_flags` sets the other flags,
+    // but these must hold from the first moment, and in every namespace that the mount spreads to.
+    let mut options = vec![(MountOption::NoExec, beneath.has_option("noexec"))];
+    if is_root_user() {
+        config.acl = SessionACL::All;
+        options.push((MountOption::Suid, !beneath.has_option("nosuid")));
+        options.push((MountOption::Dev, !beneath.has_option("nodev")));
+    }
+    let options = options.into_iter().filter(|(_, wanted)| *wanted);
+    config
+        .mount_options
+        .extend(options.map(|(option, _)| option));
+
+    Ok(config)
+}
+
+impl Mounted {
+    pub(super) fn over(tree: &Arc<Tree>) -> Result<Self, Error> {
+        let path = &tree.claim.path;
+        Self::serve(tree, |passthrough| {
+            let session = Session::new(passthrough, path, &config(&tree.claim)?);
+            let session = session.map_err(|cause| Error::Mount {
+                path: path.clone(),
+                cause,
+            })?;
+            if let Some((survival, &handshake)) = tree.survival.as_ref().zip(tree.handshake.get()) {
+                survival.deposit(handshake, tree.handles.root(), session.as_fd());
+            }
+            Ok(session)
+        })
+    }
+
+    /// Serves the mount that the last daemon has left.
+    pub(super) fn resume(
+        tree: &Arc<Tree>,
+        Inheritance {
+            device,
+            handshake,
+            notes,
+            nameless,
+        }: Inheritance,
+    ) -> Result<Self, Error> {
+        let path = &tree.claim.path;
+        tree.inherit(notes, nameless)?;
+        // What the first daemon agreed on holds, whatever this one would ask for.
+        tree.handshake.get_or_init(|| handshake);
+        Self::serve(tree, |passthrough| {
+            let session = device
+                .resume(passthrough, handshake, config(&tree.claim)?)
+                .context("take over the mount on", path)?;
+            depot::accept(path);
+            tracing::info!("serving the mount that was kept on {}", path.display());
+            Ok(session)
+        })
+    }
+
+    fn serve(
+        tree: &Arc<Tree>,
+        connect: impl FnOnce(Passthrough) -> Result<Session<Passthrough>, Error>,
+    ) -> Result<Self, Error> {
+        let passthrough = Passthrough::new(tree, threads());
+        let watch = Arc::clone(&passthrough.watch);
+        let notifier = Arc::clone(&passthrough.notifier);
+        let session = connect(passthrough)?;
+        watch.begin(session.as_fd());
+        notifier.get_or_init(|| session.notifier());
+        let path = tree.claim.path.clone();
+        let device = MountTable::own()?
+            .holding(&path)
+            .map_or(0, |mount| mount.device);
+        tree.mount_device.get_or_init(|| device);
+        let mounted = Self {
+            notifier: session.notifier(),
+            flags: MountFlags::new(tree.handles.root()),
+            session: std::thread::spawn(|| session.run()),
+            device,
+            path,
+        };
+        mounted.follow_flags();
+        Ok(mounted)
+    }
+
+    /// Gives the mount the flags of the one beneath, such as `ro` and `noexec`. To be called
+    /// whenever the mount table changes. It does nothing unless those flags have changed.
+    pub(super) fn follow_flags(&self) {
+        // Only root may change a mount's flags.
+        if is_root_user()
+            && self.is_on_top()
+            && let Err(error) = self.flags.follow(&self.path)
+        {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// False if someone has unmounted or covered it.
+    pub(super) fn is_in_place(&self) -> bool {
+        !self.session.is_finished() && self.is_on_top()
+    }
+
+    fn is_on_top(&self) -> bool {
+        mounts::device_at(&self.path) == Some(self.device)
+    }
+
+    /// Makes the kernel drop the attributes and pages that it has of an object.
+    pub(super) fn invalidate(&self, id: ObjectId) {
+        // It fails only if the kernel has nothing to drop.
+        let _ = self.notifier.inval_inode(INodeNo(id.0), 0, 0);
+    }
+
+    /// As `invalidate`, but the pages stay.
+    pub(super) fn invalidate_attributes(&self, id: ObjectId) {
+        let _ = self.notifier.inval_inode(INodeNo(id.0), -1, 0);
+    }
+
+    pub(super) fn invalidate_name(&self, directory: ObjectId, name: &Name) {
+        let _ = (self.notifier).inval_entry(INodeNo(directory.0), name.as_os_str());
+    }
+
+    /// Leaves a fence in its place.
+    pub(super) fn give_way(&self, root: &Handle) -> Result<(), Error> {
+        depot::withdraw(&self.path);
+        if self.is_on_top() {
+            fence::replace_mount(&self.path, Some(root))
+        } else {
+            fence::raise(&self.path).map(drop)
+        }
+    }
+
+    /// Descriptors that are still open keep working until the daemon exits.
+    pub(super) fn detach(&self) -> Result<(), Error> {
+        depot::withdraw(&self.path);
+        if self.is_on_top() {
+            mounts::detach(&self.path)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! Makes a primary's catalog of what is on the disk, with the ids and versions that are known for it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Error, GroupIndex, Journaling, ObjectName, Rules};
+
+use crate::catalog::membership::Membership;
+use crate::catalog::{Catalog, Object};
+use crate::change::{Link, ROOT};
+use crate::disk::walk::walk;
+use crate::disk::{Handle, InodeKey, Stat};
+use crate::error::Context;
+
+pub(super) struct Rescan<'a> {
+    pub(super) rules: &'a Rules,
+    /// These stay out of the namespace.
+    pub(super) relics: &'a HashSet<InodeKey>,
+    pub(super) next_id: ObjectId,
+    /// Whether an object that looks unchanged may keep its version.
+    pub(super) is_trusted: &'a dyn Fn(GroupIndex, &Object) -> bool,
+    pub(super) new_version: &'a dyn Fn(GroupIndex) -> Sequence,
+}
+
+impl Rescan<'_> {
+    pub(super) fn run(mut self, root: &Arc<Handle>, old: &Catalog) -> Result<Catalog, Error> {
+        let mut ids = old.by_inode();
+        let mut new = Catalog::default();
+        let stat = root
+            .stat()
+            .with_path("read", || root.path().unwrap_or_default())?;
+        new.insert(
+            ROOT,
+            self.object(
+                old.get(ROOT),
+                &stat,
+                &new.name(ROOT),
+                self.rules.default_journal(),
+            ),
+        );
+        walk(root, ROOT, |found| {
+            let link = Link {
+                parent: found.within,
+                name: found.name.clone(),
+            };
+            let id = *ids.entry(found.stat.key).or_insert_with(|| {
+                self.next_id.0 += 1;
+                self.next_id
+            });
+            if new.get(id).is_none() {
+                let name = ObjectName::File(new.path_of(&link));
+                new.insert(
+                    id,
+                    self.object(
+                        old.get(id),
+                        &found.stat,
+                        &name,
+                        new.membership(link.parent).journaling,
+                    ),
+                );
+            }
+            new.get_mut(id)
+                .into_iter()
+                .for_each(|object| object.links.push(link.clone()));
+            Ok(Some(id))
+        })?;
+        Ok(new)
+    }
+
+    fn object(
+        &self,
+        known: Option<&Object>,
+        stat: &Stat,
+        name: &ObjectName,
+        inherited: Journaling,
+    ) -> Object {
+        let ruled = self.rules.for_new(name, inherited);
+        let is_out = known.is_some() || self.relics.contains(&stat.key);
+        let journaling = match known.filter(|known| known.membership.is_carried) {
+            Some(known) => known.membership.journaling,
+            // No rule keeps it out, so the operator has.
+            None if is_out && self.rules.carrier(ruled, name).is_some() => Journaling::Ended,
+            None => ruled,
+        };
+        let carrier = self.rules.carrier(journaling, name);
+        let version = carrier.map_or(Sequence::NONE, |group| {
+            let is_unchanged = |known: &&Object| {
+                known.membership.is_carried
+                    && known.inode == Some(stat.into())
+                    && (self.is_trusted)(group, known)
+            };
+            known
+                .filter(is_unchanged)
+                .map_or((self.new_version)(group), |known| known.version)
+        });
+        Object {
+            membership: Membership {
+                journaling,
+                is_carried: carrier.is_some(),
+                ..Membership::default()
+            },
+            ..Object::found(stat, version)
+        }
+    }
+}

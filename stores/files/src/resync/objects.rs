@@ -1,0 +1,233 @@
+//! Copies single objects beside apply, and puts them in place between two of its frames.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use twinlog_journal::{ObjectId, Sequence, Timestamp};
+use twinlog_replicator::{
+    AfterCheckpoint, CaptureMode, Cause, CopyLease, DeleteGuard, Error, Hold, ReplicaAccess,
+    Salvage, Skip, StoreApplier,
+};
+
+use super::draft::{Draft, Drafter, Receiver};
+use super::install::install;
+use crate::apply::Mirror;
+use crate::apply::disk_space::Room;
+use crate::apply::salvage::Loss;
+use crate::apply::tree::Tree;
+use crate::change::Kind;
+use crate::dialogue::{Goal, Round};
+use crate::disk::Handle;
+use crate::error::Context;
+
+/// A draft that waited for room would keep apply waiting too.
+const TIMEOUT: Duration = Duration::ZERO;
+
+/// What the applier's thread hands over as a copy begins.
+struct Work {
+    root: Arc<Handle>,
+    room: Arc<Room>,
+    salvage: Arc<Salvage>,
+    /// Each object with its version, and the old file that its copy can go on from.
+    objects: Vec<(ObjectId, Sequence, Option<Arc<Handle>>)>,
+    old_copies: HashMap<ObjectId, OldFile>,
+}
+
+/// A file that a copy is going to replace.
+struct OldFile {
+    cause: Cause,
+    loss: Loss,
+    /// The ctime at which an inspection has already saved it.
+    saved_at: Option<Timestamp>,
+}
+
+/// Its drafts have no name, so nothing is left of them after a crash.
+struct Intake<'a> {
+    lease: &'a CopyLease,
+    root: &'a Handle,
+    room: &'a Room,
+    drafts: HashMap<ObjectId, Result<Draft, String>>,
+}
+
+impl Receiver for Intake<'_> {
+    fn create_file(&self, _: ObjectId, _: u32) -> io::Result<Handle> {
+        let create = || self.root.create_unnamed(0o600);
+        self.room.wait_at_most(TIMEOUT, create)
+    }
+
+    fn out_of_space(&self) -> Error {
+        let reason = "the backup's disk has no room for a second copy of it; free space";
+        Error::Unavailable(reason.into())
+    }
+
+    fn count(&mut self, bytes: usize) -> Result<(), Error> {
+        self.lease.count_bytes(bytes)
+    }
+
+    fn take(&mut self, id: ObjectId, draft: Result<Draft, String>) -> Result<(), Error> {
+        self.drafts.insert(id, draft);
+        Ok(())
+    }
+}
+
+pub(crate) fn resync_objects(
+    applier: &StoreApplier,
+    mirror: &ReplicaAccess<Mirror>,
+    lease: &CopyLease,
+) -> Result<(), Error> {
+    let ids = lease.ids().collect();
+    let begin = |replica: &mut Mirror| Work::gather(&replica.tree, ids);
+    let work = applier.hold()?.visit(mirror, begin)?;
+    let mut old_copies = work.old_copies;
+    let mut objects = work.objects.into_iter();
+    let mut channel = applier.compare()?;
+    let mut drafter = Drafter::new(&work.room, TIMEOUT);
+    loop {
+        let round = Round::gather(Goal::Copy, || {
+            let want = |(id, version, base)| drafter.want(id, version, base, &channel);
+            objects.next().map(want).transpose()
+        })?;
+        let Some(round) = round else { return Ok(()) };
+        let mut intake = Intake {
+            lease,
+            root: &work.root,
+            room: &work.room,
+            drafts: HashMap::new(),
+        };
+        let span = drafter.run(&round, &mut channel, &mut intake)?;
+        save_losses(&work.salvage, &mut old_copies, &intake)?;
+        // No name may lead to a copy that a power cut could take back.
+        let synced = work.root.sync_file_system();
+        synced.map_err(|error| Error::Unavailable(format!("cannot sync a copy: {error}")))?;
+
+        // From here on, the queue can make the copy exact with no primary.
+        let hold = hold_after_span(applier, span.end)?;
+        hold.checkpoint(AfterCheckpoint::MoreChanges)?;
+        let ids = round.wants.iter().map(|want| want.id);
+        let ids = ids.filter(|&id| lease.holds(id));
+        let lacking = || Err("the primary does not have it".into());
+        let drafts = ids.map(|id| (id, intake.drafts.remove(&id).unwrap_or_else(lacking)));
+        let drafts = drafts.collect();
+        let outcomes;
+        (outcomes, old_copies) = hold.visit(mirror, move |Mirror { tree, stage, .. }| {
+            let outcomes = install(tree, stage, drafts)?;
+            for (id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
+                if let Some(OldFile { cause, loss, .. }) = old_copies.remove(id)
+                    && cause == Cause::Stray
+                {
+                    tree.orphans.keep(loss.handle, loss.path, &loss.stat);
+                }
+            }
+            Ok((outcomes, old_copies))
+        })?;
+        // The new inodes are stored before the lease says that the copies are in place.
+        hold.checkpoint(AfterCheckpoint::MoreChanges)?;
+        for (id, outcome) in outcomes {
+            match outcome {
+                Ok(()) => lease.copied(id, &Skip::Through(span.as_of, Vec::new())),
+                Err(reason) => lease.failed(id, &Error::Unavailable(reason)),
+            }
+        }
+        hold.checkpoint(AfterCheckpoint::MoreChanges)?;
+        drop(hold);
+    }
+}
+
+/// Holds apply once it has read every change that the primary may have seen, the last of which is `end`.
+pub(crate) fn hold_after_span(applier: &StoreApplier, end: Sequence) -> Result<Hold, Error> {
+    applier.hold_after(match applier.capture() {
+        CaptureMode::Journal => end,
+        CaptureMode::Snapshot { .. } => Sequence::NONE,
+    })
+}
+
+impl Work {
+    fn gather(tree: &Tree, ids: Vec<ObjectId>) -> Result<Self, Error> {
+        // No worker may still be writing what is about to be hashed.
+        tree.workers.drain()?;
+        let mut objects = Vec::new();
+        let mut old_copies = HashMap::new();
+        for id in ids {
+            let Some(object) = tree.catalog.get(id) else {
+                tree.states.release(id);
+                continue;
+            };
+            let base = match object.kind {
+                Kind::File => tree.file_at(&tree.catalog.path(id)),
+                _ => None,
+            };
+            if let Some(old) = base.clone().and_then(|base| OldFile::of(tree, id, base)) {
+                old_copies.insert(id, old);
+            }
+            objects.push((id, object.version, base));
+        }
+        Ok(Self {
+            root: Arc::clone(tree.handles.root()),
+            room: Arc::clone(&tree.room),
+            salvage: Arc::clone(&tree.salvage),
+            objects,
+            old_copies,
+        })
+    }
+}
+
+impl OldFile {
+    /// `None` if something else has the object's name. That is saved when it is in the way.
+    fn of(tree: &Tree, id: ObjectId, file: Arc<Handle>) -> Option<Self> {
+        let loss = Loss::whole(file, tree.catalog.path(id)).ok()?;
+        let cause = if tree.disputed.contains(&id) {
+            Cause::Disputed
+        } else if tree.suspects.contains(&id) {
+            Cause::Stray
+        } else {
+            Cause::Replaced
+        };
+        let saved_at = tree.is_saved(&loss.stat).then_some(loss.stat.ctime);
+        let is_old_copy = tree.is_old_copy(id, loss.stat.key);
+        is_old_copy.then_some(Self {
+            cause,
+            loss,
+            saved_at,
+        })
+    }
+}
+
+/// It runs beside apply, which leaves these files alone meanwhile. One that cannot be saved is not replaced,
+/// except at the operator's word.
+fn save_losses(
+    salvage: &Arc<Salvage>,
+    old_copies: &mut HashMap<ObjectId, OldFile>,
+    intake: &Intake<'_>,
+) -> Result<(), Error> {
+    for cause in [Cause::Disputed, Cause::Stray, Cause::Replaced] {
+        let mut batch = salvage.begin(cause.clone());
+        for (&id, draft) in &intake.drafts {
+            let new = draft.as_ref().ok().and_then(|draft| draft.file.as_ref());
+            let old = old_copies.get_mut(&id).filter(|old| old.cause == cause);
+            let Some((new, OldFile { loss, saved_at, .. })) = new.zip(old) else {
+                continue;
+            };
+            // Someone may have gone on writing it.
+            loss.stat = loss.handle.stat().context("save", &loss.path)?;
+            if *saved_at == Some(loss.stat.ctime) {
+                continue;
+            }
+            let old = loss.clone();
+            let loss = match cause {
+                Cause::Disputed => Some(old).filter(|old| !old.is_same_as(new)),
+                Cause::Stray => old.against(new, u64::MAX),
+                _ => old.against(new, batch.limit_bytes()),
+            };
+            if let Some(loss) = loss
+                && let Err(error) = loss.save(&mut batch)
+                && intake.lease.guard == DeleteGuard::On
+            {
+                intake.lease.failed(id, &error);
+            }
+        }
+        batch.commit()?;
+    }
+    Ok(())
+}

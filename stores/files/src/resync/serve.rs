@@ -1,0 +1,274 @@
+//! The primary's half of a resync or an audit. The application keeps writing throughout.
+
+use std::io;
+use std::time::Duration;
+
+use twinlog_journal::{Appender, Body, Mark, ObjectId, Sequence};
+use twinlog_replicator::{CaptureMode, Channel, CopySpan, Error, GroupIndex};
+
+use crate::capture::tree::Tree;
+use crate::change::{Kind, Link};
+use crate::dialogue::blocks::Blocks;
+use crate::dialogue::{
+    Batches, FromBackup, FromPrimary, Goal, ITEM_BYTES, Listed, Piece, Round, Want,
+};
+use crate::disk::Handle;
+
+const POLL: Duration = Duration::from_millis(10);
+const CHILDREN_AT_ONCE: usize = 1024;
+
+/// Serves a copy of the whole tree. `is_accepted` if the operator has accepted the directory as it is.
+pub(crate) fn serve_copy(
+    tree: &Tree,
+    group: GroupIndex,
+    is_accepted: bool,
+    channel: &mut Channel,
+) -> Result<CopySpan, Error> {
+    let FromBackup::Position(position) = channel.receive()? else {
+        return Err(Channel::unexpected());
+    };
+    let (as_of, listing) = loop {
+        match listing(tree, group) {
+            Some(listed) => break listed,
+            None => channel.idle(POLL)?,
+        }
+    };
+    let appender = tree.journals.of(group);
+    until_durable(appender, as_of, channel)?;
+    let unexplained = tree.state.lock().findings.after(group, position);
+    Batches::new(channel, FromPrimary::Listing).send_all(listing)?;
+    channel.send(&FromPrimary::ListingEnd {
+        is_accepted,
+        unexplained,
+    })?;
+    answer_unlisted(tree, channel)?;
+    crate::memory::give_back();
+    serve_rounds(tree, group, channel)?;
+    if !tree.journals.mode.journals_changes() {
+        return Ok(CopySpan { as_of, end: as_of });
+    }
+    // Every change that the copy may have seen is journaled before this.
+    let end = tree.between_changes(|| appender.append(Body::Mark(Mark::Barrier)));
+    until_durable(appender, end, channel)?;
+    Ok(CopySpan { as_of, end })
+}
+
+/// Tells the backup which of its unlisted objects still exist, so that it keeps those.
+fn answer_unlisted(tree: &Tree, channel: &mut Channel) -> Result<(), Error> {
+    let mut surviving = Vec::new();
+    loop {
+        let batch = match channel.receive()? {
+            FromBackup::Unlisted(batch) => batch,
+            FromBackup::UnlistedEnd => break,
+            _ => return Err(Channel::unexpected()),
+        };
+        for (id, link) in batch {
+            // An id alone proves nothing, since a crash can have it given out again.
+            if tree.state.lock().catalog.links(id).contains(&link) {
+                surviving.push(id);
+            }
+        }
+    }
+    Batches::new(channel, FromPrimary::Surviving).send_all(surviving)?;
+    channel.send(&FromPrimary::SurvivingEnd)
+}
+
+/// No number leaves this node while a crash could still have it given out again.
+fn until_durable(appender: &Appender, entry: Sequence, channel: &Channel) -> Result<(), Error> {
+    while !appender.wait_durable(entry, POLL) {
+        channel.require_open()?;
+    }
+    Ok(())
+}
+
+/// Names come from the catalog as of one entry, since a walk would miss what moves under it.
+/// `None` during a survey.
+fn listing(tree: &Tree, group: GroupIndex) -> Option<(Sequence, Vec<Listed>)> {
+    let _no_change_half_done = tree.names.write();
+    let mut state = tree.state.lock();
+    if !state.is_surveying() && state.catalog.contradicts_itself() {
+        state.begin_survey();
+    }
+    if state.is_surveying() {
+        return None;
+    }
+    let mut listing = Vec::new();
+    for (id, object) in state.catalog.iter() {
+        if !object.membership.known_to().has(group) {
+            continue;
+        }
+        let links = object.links.iter().cloned().map(Some);
+        let links = links.chain(object.links.is_empty().then_some(None));
+        listing.extend(links.map(|link| Listed {
+            id,
+            kind: object.kind,
+            version: object.version,
+            mtime: object.mtime,
+            is_carried: object.membership.carrier() == Some(group),
+            link,
+        }));
+    }
+    let as_of = tree.journals.of(group).append(Body::Mark(Mark::Barrier));
+    Some((as_of, listing))
+}
+
+/// Answers rounds until the backup is done, or has gone.
+pub(crate) fn serve_rounds(
+    tree: &Tree,
+    group: GroupIndex,
+    channel: &mut Channel,
+) -> Result<(), Error> {
+    let appender = tree.journals.of(group);
+    loop {
+        let Round { goal, wants } = match channel.receive()? {
+            FromBackup::Round(round) => round.into_owned(),
+            FromBackup::Done => return Ok(()),
+            _ => return Err(Channel::unexpected()),
+        };
+        let as_of = appender.written();
+        let mut sender = Sender {
+            tree,
+            group,
+            goal,
+            batches: Batches::new(channel, FromPrimary::Pieces),
+        };
+        let compared = wants.iter().filter(|want| want.blocks.is_some());
+        for (handle, _) in compared.filter_map(|want| tree.open_named(want.id).ok()) {
+            handle.expect_reading();
+        }
+        for want in &wants {
+            match sender.send(want)? {
+                // Deleted, which the journal says; or moved unseen, which has just caused a gap mark.
+                Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {}
+                Err(error) => {
+                    let reason = format!("the primary cannot read it ({error})");
+                    sender
+                        .batches
+                        .push(Piece::Failed(want.id, reason), ITEM_BYTES)?;
+                }
+                Ok(()) => {}
+            }
+        }
+        sender.batches.flush()?;
+        let end = tree.between_changes(|| appender.written());
+        until_durable(appender, end, channel)?;
+        channel.send(&FromPrimary::RoundEnd(CopySpan { as_of, end }))?;
+    }
+}
+
+struct Sender<'a> {
+    tree: &'a Tree,
+    group: GroupIndex,
+    goal: Goal,
+    batches: Batches<'a, Piece, FromPrimary>,
+}
+
+/// The outer error is the link's, and the inner one the object's.
+type Sent = Result<io::Result<()>, Error>;
+
+impl Sender<'_> {
+    fn send(&mut self, want: &Want) -> Sent {
+        let tree = self.tree;
+        let id = want.id;
+        let read = || {
+            let (handle, stat) = tree.open_named(id)?;
+            let is_listed = stat.kind == Kind::Directory && self.goal == Goal::Audit;
+            let children = if is_listed {
+                self.children(id, &handle)?
+            } else {
+                Vec::new()
+            };
+            io::Result::Ok((handle.describe(&stat)?, children, stat, handle))
+        };
+        let (description, children, stat, handle) = match read() {
+            Ok(found) => found,
+            Err(error) => return Ok(Err(error)),
+        };
+        let xattrs = description
+            .xattrs
+            .iter()
+            .map(|(name, value)| name.len() + value.len());
+        let bytes = ITEM_BYTES + xattrs.sum::<usize>() + description.target.len();
+        self.batches.push(Piece::Begin(id, description), bytes)?;
+        for some in children.chunks(CHILDREN_AT_ONCE) {
+            self.batches
+                .push(Piece::Children(some.to_vec()), size_of_val(some))?;
+        }
+        // What lies past this size was written later, and comes with the journal.
+        let size = stat.size;
+        if stat.kind == Kind::File
+            && let Err(error) = self.send_content(&handle, size, want.blocks.as_ref())?
+        {
+            return Ok(Err(error));
+        }
+        let steady = {
+            let _no_write_half_done = tree.lock_object(id);
+            // Only snapshots go by the disk, and not by the journal.
+            let now = match tree.journals.mode {
+                CaptureMode::Journal => Ok(stat),
+                CaptureMode::Snapshot { .. } => handle.stat(),
+            };
+            now.is_ok_and(|now| tree.state.lock().is_steady(id, &now, want.version))
+        };
+        self.batches.push(Piece::End { size, steady }, 0).map(Ok)
+    }
+
+    /// A name that the catalog lacks begins a survey.
+    fn children(&self, parent: ObjectId, directory: &Handle) -> io::Result<Vec<ObjectId>> {
+        let tree = self.tree;
+        let mut children = Vec::new();
+        if !tree.journals.mode.journals_changes() {
+            return Ok(children);
+        }
+        for names in directory.names()?.chunks(CHILDREN_AT_ONCE / 8) {
+            let _no_change_half_done = tree.names.write();
+            for name in names.iter().cloned() {
+                match tree.find(directory, &Link { parent, name }) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    node => children.push(node?.id),
+                }
+            }
+        }
+        let catalog = &tree.state.lock().catalog;
+        children.retain(|&id| catalog.membership(id).carrier() == Some(self.group));
+        Ok(children)
+    }
+
+    fn send_content(&mut self, file: &Handle, size: u64, theirs: Option<&Blocks>) -> Sent {
+        let mut shared = Vec::new();
+        if let Some(theirs) = theirs {
+            // The rate is for what a copy sends, and for what an audit reads.
+            let pace = |bytes| {
+                self.batches
+                    .pace(if self.goal == Goal::Copy { 0 } else { bytes })
+            };
+            match Blocks::read(file, theirs.size(), self.goal.holes(), pace)? {
+                Ok(ours) if self.goal == Goal::Audit => {
+                    let bytes = ITEM_BYTES + ours.len() * size_of::<u128>();
+                    return self.batches.push(Piece::Digests(ours), bytes).map(Ok);
+                }
+                Ok(ours) => shared = ours.shared_with(theirs),
+                Err(error) => return Ok(Err(error)),
+            }
+        } else if self.goal == Goal::Audit {
+            return Ok(Ok(()));
+        }
+        let mut offset = 0;
+        for same in shared.into_iter().chain(std::iter::once(size..size)) {
+            for piece in file.pieces(offset..same.start.min(size)) {
+                let (offset, data) = match piece {
+                    Ok(piece) => piece,
+                    Err(error) => return Ok(Err(error)),
+                };
+                let bytes = ITEM_BYTES + data.len();
+                let data = data.into();
+                self.batches.push(Piece::Data { offset, data }, bytes)?;
+            }
+            offset = same.end;
+            if !same.is_empty() {
+                self.batches.push(Piece::Same(same), ITEM_BYTES)?;
+            }
+        }
+        Ok(Ok(()))
+    }
+}
