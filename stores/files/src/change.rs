@@ -190,6 +190,11 @@ impl NameChange {
         std::iter::once(first).chain(second)
     }
 
+    /// The name that is given, or for an unlink the one that is taken.
+    pub(crate) fn target(&self) -> &Place {
+        self.places().last().expect("every change has a place")
+    }
+
     /// The second object whose names change.
     pub(crate) fn other(&self) -> Option<ObjectId> {
         match *self {
@@ -201,6 +206,11 @@ impl NameChange {
 }
 
 impl ContentChange<'_> {
+    /// States the mode and the modification time, and leaves the owner alone.
+    pub(crate) fn mode_and_time(mode: u32, mtime: Time) -> Self {
+        let owner = None;
+        Self::Attributes { owner, mode, mtime }
+    }
     pub(crate) fn mtime(&self) -> Option<Time> {
         match *self {
             Self::Write { mtime, .. }

@@ -12,7 +12,7 @@ use twinlog_replicator::state_file::decode;
 
 use crate::catalog::file::{CAPTURE_CATALOG, MIRROR_CATALOG, peek};
 use crate::catalog::membership::Joining;
-use crate::change::{ContentChange, FileChange, Kind, Link, NameChange, ROOT, STORE};
+use crate::change::{ContentChange, FileChange, Kind, Link, NameChange, Place, ROOT, STORE};
 
 pub struct Told {
     pub operation: &'static str,
@@ -32,21 +32,30 @@ pub struct Narrator {
 }
 
 /// One object gains or loses one name.
-enum Naming<'a> {
-    Gains(ObjectId, &'a Link),
-    Loses(ObjectId, &'a Link),
+struct Naming<'a> {
+    id: ObjectId,
+    link: &'a Link,
+    is_gained: bool,
 }
 
-fn namings(id: ObjectId, change: &NameChange) -> Vec<Naming<'_>> {
-    use Naming::{Gains, Loses};
+fn namings<'a>(id: ObjectId, change: &'a NameChange) -> Vec<Naming<'a>> {
+    let gains = |id, place: &'a Place| Naming {
+        id,
+        link: &place.link,
+        is_gained: true,
+    };
+    let loses = |id, place| Naming {
+        is_gained: false,
+        ..gains(id, place)
+    };
     match change {
-        NameChange::Create { place, .. } | NameChange::Link(place) => vec![Gains(id, &place.link)],
-        NameChange::Unlink(place) => vec![Loses(id, &place.link)],
+        NameChange::Create { place, .. } | NameChange::Link(place) => vec![gains(id, place)],
+        NameChange::Unlink(place) => vec![loses(id, place)],
         NameChange::Rename { from, to, .. } | NameChange::Exchange { from, to, .. } => {
-            let mut all = vec![Loses(id, &from.link), Gains(id, &to.link)];
-            all.extend(change.other().map(|other| Loses(other, &to.link)));
+            let mut all = vec![loses(id, from), gains(id, to)];
+            all.extend(change.other().map(|other| loses(other, to)));
             if let NameChange::Exchange { other, .. } = change {
-                all.push(Gains(*other, &from.link));
+                all.push(gains(*other, from));
             }
             all
         }
@@ -79,9 +88,8 @@ impl Narrator {
             return;
         };
         for naming in namings(id, &change) {
-            let (Naming::Gains(id, link) | Naming::Loses(id, link)) = naming;
-            if self.previewed.insert((id, link.clone())) {
-                self.set_name(id, link, matches!(naming, Naming::Loses(..)));
+            if self.previewed.insert((naming.id, naming.link.clone())) {
+                self.set_name(naming.id, naming.link, !naming.is_gained);
             }
         }
     }
@@ -100,8 +108,7 @@ impl Narrator {
                 let paths = links.map(|link| self.path(link.parent).join(link.name.as_os_str()));
                 let paths = paths.collect();
                 for naming in namings(id, change) {
-                    let (Naming::Gains(id, link) | Naming::Loses(id, link)) = naming;
-                    self.set_name(id, link, matches!(naming, Naming::Gains(..)));
+                    self.set_name(naming.id, naming.link, naming.is_gained);
                 }
                 (describe_name(change), paths)
             }
@@ -179,7 +186,9 @@ impl Narrator {
             steps.push(link.name.as_os_str().to_owned());
             at = link.parent;
         }
-        steps.extend((at != ROOT).then(|| format!("#{at}").into()));
+        if at != ROOT {
+            steps.push(format!("#{at}").into());
+        }
         steps.into_iter().rev().collect()
     }
 }

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// How long to rest between two turns of some work.
+/// How long to rest between two runs of some work.
 #[derive(Clone, Copy)]
 pub(crate) struct Rest {
     shortest: Duration,
-    /// Times the processor time that the last turn took.
+    /// Times the processor time that the last run took.
     factor: u32,
 }
 
@@ -28,13 +28,13 @@ pub(crate) const IDLE: Rest = Rest {
     factor: 1000,
 };
 
-/// Measures one turn, on one thread.
+/// Measures one run, on one thread.
 pub(crate) struct Stopwatch {
     began: Instant,
     processor_time: Duration,
 }
 
-/// The last turn.
+/// The last run.
 #[derive(Clone, Copy)]
 pub(crate) struct Pace {
     ended: Instant,
@@ -60,6 +60,13 @@ impl Stopwatch {
             took: self.began.elapsed(),
             processor_time: processor_time().saturating_sub(self.processor_time),
         }
+    }
+}
+
+/// As if the work had just been done, at no cost.
+impl Default for Pace {
+    fn default() -> Self {
+        Stopwatch::start().stop()
     }
 }
 

@@ -10,6 +10,7 @@ use std::{fmt, fs};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, StatxFlags, makedev};
 use twinlog_replicator::{printable, printable_path};
 
+use crate::disk::device_of;
 use crate::disk::mounts::MountTable;
 
 /// The kernel gives the first PID namespace this number.
@@ -76,12 +77,10 @@ impl fmt::Display for Hold {
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match fs::read(self.file("comm")) {
-            Ok(name) => write!(
-                f,
-                "process {} ({})",
-                self.0,
-                printable(name.trim_ascii_end())
-            ),
+            Ok(name) => {
+                let name = printable(name.trim_ascii_end());
+                write!(f, "process {} ({name})", self.0)
+            }
             Err(_) => write!(f, "process {}, which has ended", self.0),
         }
     }
@@ -107,10 +106,23 @@ impl Process {
         format!("/proc/{}/{name}", self.0).into()
     }
 
+    /// Empty if it cannot be read.
+    fn text(self, name: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.file(name)).unwrap_or_default()).into_owned()
+    }
+
+    fn status_field(self, label: &str) -> Option<String> {
+        let status = self.text("status");
+        Some(status.lines().find_map(|it| it.strip_prefix(label))?.into())
+    }
+
+    pub(crate) fn has_supplementary_group(self, gid: u32) -> bool {
+        let groups = self.status_field("Groups:").unwrap_or_default();
+        groups.split_whitespace().any(|it| it.parse() == Ok(gid))
+    }
+
     pub(crate) fn parent(self) -> Option<Self> {
-        let status = fs::read(self.file("status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let pid = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+        let pid = self.status_field("PPid:")?;
         pid.trim().parse().ok().filter(|&pid| pid != 0).map(Self)
     }
 
@@ -162,15 +174,12 @@ impl Process {
                 link: self.file(&format!("map_files/{:x}-{:x}", hex(start)?, hex(end)?)),
             })
         };
-        let maps = fs::read(self.file("maps")).unwrap_or_default();
-        let maps = String::from_utf8_lossy(&maps);
-        maps.lines().filter_map(parse).collect()
+        self.text("maps").lines().filter_map(parse).collect()
     }
 
     /// Whether it has a unix socket that is bound to a file of this name, in whatever directory.
     pub(crate) fn has_socket_named(self, name: &std::ffi::OsStr) -> bool {
-        let table = fs::read(self.file("net/unix")).unwrap_or_default();
-        let table = String::from_utf8_lossy(&table);
+        let table = self.text("net/unix");
         let bound = |line: &str| {
             let mut fields = line.split_whitespace().skip(6);
             let inode = fields.next()?;
@@ -198,7 +207,7 @@ fn hold_through(link: PathBuf) -> Option<Hold> {
     Some(Hold {
         kind: if is_path_only { Use::PathOnly } else { kind },
         is_writable: kind == Use::File && access.contains(Mode::WUSR),
-        device: makedev(stat.stx_dev_major, stat.stx_dev_minor),
+        device: device_of(&stat),
         inode: stat.stx_ino,
         link,
     })

@@ -9,7 +9,6 @@ use twinlog_replicator::{Cause, Error, ObjectName, Resync, ResyncCause, Waived};
 use super::salvage::save_tree;
 use super::tree::Tree;
 use crate::catalog::Inode;
-use crate::catalog::membership::Groups;
 use crate::change::{Description, Kind, Link, Name};
 use crate::disk::{Handle, NewNode, Stat};
 use crate::error::Context;
@@ -26,7 +25,7 @@ pub(super) enum IfExists {
 }
 
 impl Tree {
-    /// Runs a step that needs a free name. If the name is taken, the way is cleared.
+    /// Runs a step that needs a free name. Whatever has the name is removed, and saved unless it is an old copy.
     pub(super) fn with_free_name<T>(
         &self,
         link: &Link,
@@ -45,11 +44,9 @@ impl Tree {
     pub(crate) fn clear_way(&self, directory: &Handle, link: &Link) -> io::Result<()> {
         let stat = directory.stat_child(&link.name)?;
         if self.is_neighbours(stat.key) {
-            Err(io::Error::new(
-                io::ErrorKind::ResourceBusy,
-                "another group still has its name on this backup",
-            ))
-        } else if self.site.holders(stat.key).has(self.group) {
+            let reason = "another group still has its name on this backup";
+            Err(io::Error::new(io::ErrorKind::ResourceBusy, reason))
+        } else if self.is_own(stat.key) {
             Err(io::ErrorKind::AlreadyExists.into())
         } else if self.site.is_relic(stat.key) && stat.kind != Kind::Directory {
             self.site
@@ -57,6 +54,10 @@ impl Tree {
         } else {
             self.save_and_remove(directory, std::slice::from_ref(link))
         }
+    }
+
+    pub(super) fn add_link(&self, link: &Link, object: &Handle) -> io::Result<()> {
+        self.with_free_name(link, |directory| directory.link(&link.name, object))
     }
 
     /// Makes an object with no content, and keeps it open.
@@ -143,7 +144,7 @@ impl Tree {
         own: Inode,
     ) -> io::Result<bool> {
         let key = directory.stat_child(&link.name)?.key;
-        let is_usurper = key != own.key && self.site.holders(key) == Groups::NONE;
+        let is_usurper = key != own.key && self.is_unowned(key);
         if is_usurper {
             self.save_and_remove(directory, std::slice::from_ref(link))?;
         }

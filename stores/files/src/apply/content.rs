@@ -12,7 +12,7 @@ use twinlog_journal::{Change, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::{decode, encode};
 use twinlog_replicator::{Error, ObjectName, SpillKey, Spilled};
 
-use super::tree::Tree;
+use super::tree::{Tree, cannot_change};
 use crate::change::{ContentChange, FileChange, Kind};
 use crate::disk::Handle;
 use crate::error::Context;
@@ -27,7 +27,7 @@ impl Tree {
         handle: io::Result<Arc<Handle>>,
         change: &ContentChange<'_>,
     ) -> Result<(), Error> {
-        let kind = self.catalog.get(id).map_or(Kind::File, |known| known.kind);
+        let kind = self.catalog.kind(id).unwrap_or(Kind::File);
         let handle = match handle {
             Ok(handle) if kind == Kind::File => handle,
             // A directory's mtime must keep its place among the changes to its names.
@@ -35,9 +35,7 @@ impl Tree {
                 let _turn = self.site.turn.lock();
                 let edited =
                     other.and_then(|handle| self.room.wait_for(|| edit(&handle, kind, change)));
-                return Ok(self
-                    .holding_on_fault(id, edited)
-                    .with_path("change", || self.path(id))?);
+                return self.holding_on_fault(id, "change", edited);
             }
         };
         let room = Arc::clone(&self.room);
@@ -49,17 +47,10 @@ impl Tree {
             let path = || handle.path().unwrap_or(PathBuf::from(format!("#{id}")));
             match room.wait_for(|| edit(&handle, kind, &change)) {
                 Err(error) if room.is_objects_fault(&error) => {
-                    let name = ObjectName::File(
-                        path()
-                            .strip_prefix(&site.claim.path)
-                            .map_or(path(), PathBuf::from),
-                    );
-                    states.hold(
-                        id,
-                        name.to_string(),
-                        format!("it cannot be changed here ({error})"),
-                        false,
-                    );
+                    let path = path();
+                    let relative = path.strip_prefix(&site.claim.path).unwrap_or(&path);
+                    let name = ObjectName::File(relative.into()).to_string();
+                    states.hold(id, name, cannot_change(&error), false);
                 }
                 edited => edited.with_path("change", path)?,
             }
@@ -69,23 +60,20 @@ impl Tree {
 
     /// False if the object is active, and the change is to be applied.
     pub(super) fn divert(&self, sequence: Sequence, time: Timestamp, change: &Change<'_>) -> bool {
-        let is_diverted = self.states.diverts(change.object);
-        if is_diverted {
-            let key = SpillKey {
+        if !self.states.diverts(change.object) {
+            return false;
+        }
+        let spilled = Spilled {
+            key: SpillKey {
                 commit: sequence.0,
                 index: 0,
-            };
-            self.states.divert(
-                change.object,
-                &Spilled {
-                    key,
-                    sequence,
-                    time,
-                    payload: change.payload.into(),
-                },
-            );
-        }
-        is_diverted
+            },
+            sequence,
+            time,
+            payload: change.payload.into(),
+        };
+        self.states.divert(change.object, &spilled);
+        true
     }
 
     /// Applies changes from the object's spill queue, durably.
@@ -107,15 +95,14 @@ impl Tree {
             match object.kind {
                 Kind::File => handle.writer()?.sync_all(),
                 // Its names have gone on changing.
-                Kind::Directory => handle
-                    .set_mtime(object.mtime)
-                    .and_then(|()| handle.reader()?.sync_all()),
+                Kind::Directory => {
+                    handle.set_mtime(object.mtime)?;
+                    handle.reader()?.sync_all()
+                }
                 _ => self.handles.root().sync_file_system(),
             }
         };
-        Ok(self
-            .holding_on_fault(id, apply())
-            .with_path("change", || self.path(id))?)
+        self.holding_on_fault(id, "change", apply())
     }
 }
 
@@ -137,12 +124,7 @@ fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> io::Result<(
             offset,
             length,
             ..
-        } => allocate(
-            file()?,
-            FallocateFlags::from_bits_retain(flags),
-            offset,
-            length,
-        )?,
+        } => allocate(file()?, flags, offset, length)?,
         ContentChange::Attributes { owner, mode, .. } => {
             if let Some(owner) = owner {
                 handle.set_owner(Some(owner.uid), Some(owner.gid))?;
@@ -163,7 +145,8 @@ fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> io::Result<(
 }
 
 /// The backup's file system may lack a mode that the primary's has. The bytes still end the same.
-fn allocate(file: &File, flags: FallocateFlags, offset: u64, length: u64) -> io::Result<()> {
+fn allocate(file: &File, flags: u32, offset: u64, length: u64) -> io::Result<()> {
+    let flags = FallocateFlags::from_bits_retain(flags);
     match fallocate(file, flags, offset, length) {
         Err(Errno::OPNOTSUPP) => {}
         other => return Ok(other?),

@@ -29,7 +29,7 @@ impl Fence {
         Ok(Self {
             path: path.to_owned(),
             is_raised,
-            table: TableWatch::new(),
+            table: TableWatch::default(),
         })
     }
 
@@ -45,6 +45,6 @@ impl Fence {
         if kept.is_ok() && self.is_raised && table.fence_on(&self.path).is_none() {
             kept = fence::raise(&self.path).and(Err(Error::Unfenced(self.path.clone())));
         }
-        kept.inspect_err(|_| self.table = TableWatch::new())
+        kept.inspect_err(|_| self.table = TableWatch::default())
     }
 }

@@ -12,11 +12,11 @@ use std::sync::Arc;
 use rustix::fs::IFlags;
 use twinlog_journal::{Body, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Backlog, Batch, Cause, DeleteGuard, Error, Flag, FlagCause, StoreKind};
+use twinlog_replicator::{Backlog, Batch, Cause, DeleteGuard, Error, StoreKind};
 
 use super::salvage::save_tree;
 use super::stage::Stage;
-use super::strays::TAMPERED;
+use super::strays::{TAMPERED, precaution};
 use super::tree::Tree;
 use crate::catalog::membership::Joining;
 use crate::catalog::{DenseMap, Inode};
@@ -148,10 +148,8 @@ impl Inspection {
             tree.catalog.name(example)
         );
         if let Some(folder) = &self.kept_in {
-            reason += &format!(
-                ". What they added or rewrote is kept in {}",
-                folder.display()
-            );
+            let folder = folder.display();
+            reason += &format!(". What they added or rewrote is kept in {folder}");
         }
         tree.flag_as_tampered(&news, reason);
     }
@@ -187,7 +185,7 @@ pub(super) fn inspect(
     let mut spilled = HashMap::new();
     let mut unsettled = HashSet::new();
     for id in tree.states.diverted() {
-        let links = tree.catalog.get(id).map_or(&[][..], |object| &object.links);
+        let links = tree.catalog.links(id);
         spilled.extend(links.iter().map(|link| (link.clone(), id)));
         unsettled.extend(links.iter().map(|link| link.parent).chain([id, ROOT]));
     }
@@ -228,12 +226,10 @@ pub(super) fn inspect(
     for (id, inode) in unlocked {
         tree.set_inode(id, Some(inode));
     }
-    let is_missing = |id: &ObjectId| {
-        !seen.contains(id) && !expected.has_object(*id) && !tree.states.diverts(*id)
-    };
-    found
-        .changed
-        .extend(tree.catalog.iter().map(|(id, _)| id).filter(is_missing));
+    let is_missing =
+        |id| !seen.contains(&id) && !expected.has_object(id) && !tree.states.diverts(id);
+    let missing = tree.catalog.ids_where(|id, _| is_missing(id));
+    found.changed.extend(missing);
     for (id, inode) in replaced.into_iter().filter(|(id, _)| !seen.contains(id)) {
         tree.handles.forget(id);
         tree.set_inode(id, Some(inode));
@@ -246,7 +242,7 @@ impl Tree {
     pub(crate) fn looks_changed(&self, id: ObjectId, stat: &Stat) -> bool {
         let is_shared =
             stat.kind == Kind::Directory && (self.site.is_shared() || !self.carries(id));
-        !is_shared && self.catalog.get(id).and_then(|known| known.inode) != Some(Inode::from(stat))
+        !is_shared && self.catalog.inode(id) != Some(Inode::from(stat))
     }
 }
 
@@ -271,21 +267,17 @@ impl Inspector<'_> {
             self.found.strangers += 1;
             return Ok(Some(None));
         };
-        let link = || Link {
+        let link = Link {
             parent,
             name: found.name.clone(),
         };
         if let Some(&id) = self.by_inode.get(&stat.key) {
             if self.seen.insert(id) && self.is_changed(id, stat) {
                 self.found.changed.insert(id);
-                if stat.kind == Kind::File
-                    && tree
-                        .catalog
-                        .get(id)
-                        .is_some_and(|known| known.mtime != stat.mtime)
-                {
+                let known = tree.catalog.get(id);
+                if stat.kind == Kind::File && known.is_some_and(|known| known.mtime != stat.mtime) {
                     self.found.has_rewritten = true;
-                    self.save(found, &link())?;
+                    self.save(found, &link)?;
                 }
             }
             if stat.is_locked {
@@ -296,11 +288,9 @@ impl Inspector<'_> {
         if (parent == ROOT && tree.site.is_stage(found.name)) || tree.is_foreign(stat.key) {
             return Ok(None);
         }
-        let link = link();
         let expected = self.expected;
         let is_successor = |id: &&ObjectId| {
-            stat.kind != Kind::Directory
-                && tree.catalog.get(**id).is_some_and(|o| o.kind == stat.kind)
+            stat.kind != Kind::Directory && tree.catalog.kind(**id) == Some(stat.kind)
         };
         if let Some(&id) = self.spilled.get(&link).filter(is_successor) {
             self.replaced.push((id, stat.into()));
@@ -318,14 +308,8 @@ impl Inspector<'_> {
         {
             self.found.spared.push(stat.key);
             if tree.answers_for(&link) && !expected.started.contains(&link) {
-                let reason = "another group was being recovered beside them".into();
-                tree.states.flag(
-                    parent,
-                    &Flag {
-                        reason,
-                        cause: FlagCause::Precaution,
-                    },
-                );
+                let flag = precaution("another group was being recovered beside them");
+                tree.states.flag(parent, &flag);
             }
             return Ok(None);
         }

@@ -9,8 +9,8 @@ use twinlog_replicator::{Error, Resync, ResyncCause};
 use super::conflicts::IfExists;
 use super::tree::Tree;
 use crate::catalog::Object;
-use crate::catalog::membership::Joining;
-use crate::change::{Description, ROOT};
+use crate::catalog::membership::{Joining, Membership};
+use crate::change::{Description, Kind, Link, ROOT};
 use crate::error::{Context, is_drift};
 
 /// A recovery stops short of these entries, so it would never see that one does not fit.
@@ -26,67 +26,46 @@ impl Tree {
         id: ObjectId,
         joining: Joining,
     ) -> Result<(), Error> {
-        let Joining {
-            kind,
-            links,
-            is_carried,
-            description,
-            after,
-        } = joining;
-        let has_parents = links.iter().all(|link| {
-            self.catalog
-                .get(link.parent)
-                .is_some_and(Object::is_directory)
-        });
+        let Joining { kind, links, .. } = joining;
+        let has_parent = |link: &Link| self.catalog.kind(link.parent) == Some(Kind::Directory);
         let known = self.catalog.get(id);
-        if !has_parents
+        if !links.iter().all(has_parent)
             || links.is_empty() != (id == ROOT)
             || known.is_some_and(|known| known.kind != kind || *known.links != *links)
         {
             return Err(misfit(sequence));
         }
-        let mtime = description
-            .as_ref()
-            .map(|description| description.mtime)
-            .unwrap_or_default();
-        let inode = known.and_then(|known| known.inode);
-        self.catalog.insert(
-            id,
-            Object {
-                links: links.into(),
-                inode,
-                ..Object::awaited(kind, sequence, mtime, is_carried)
-            },
-        );
-        if let Some(description) = description.filter(|_| inode.is_none()) {
+        let mtime = joining.description.as_ref().map(|it| it.mtime);
+        let membership = Membership::on_backup(joining.is_carried);
+        let mut object = Object::awaited(kind, sequence, mtime.unwrap_or_default(), membership);
+        object.links = links.into();
+        object.inode = self.catalog.inode(id);
+        self.catalog.insert(id, object);
+        if !self.is_on_disk(id)
+            && let Some(description) = joining.description
+        {
+            let has_directory = self
+                .catalog
+                .parent(id)
+                .is_some_and(|it| self.is_on_disk(it));
             match self.place_directory(id, &description) {
                 Ok(()) => {}
                 Err(error) if self.room.is_objects_fault(&error) && !is_drift(&error) => {
                     self.hold(id, format!("it cannot be made here ({error})"))
                 }
-                Err(error)
-                    if !self
-                        .catalog
-                        .get(id)
-                        .is_some_and(|o| self.is_on_disk(o.links[0].parent)) =>
-                {
+                Err(error) if !has_directory => {
                     self.hold(id, format!("its directory is missing ({error})"))
                 }
                 Err(error) => Err(error).with_path("make", || self.path(id))?,
             }
         }
-        if is_carried {
-            self.states.request(Resync::of_object(
-                id,
-                self.catalog.name(id),
-                ResyncCause::Joined(after),
-            ));
-            self.unswept.extend(
-                self.catalog
-                    .get(id)
-                    .filter(|object| object.is_directory())
-                    .map(|_| id),
-            );
+        if joining.is_carried {
+            let cause = ResyncCause::Joined(joining.after);
+            let resync = Resync::of_object(id, self.catalog.name(id), cause);
+            self.states.request(resync);
+            if kind == Kind::Directory {
+                self.unswept.insert(id);
+            }
         } else if self.is_on_disk(id) {
             self.forget(id);
         }
@@ -112,55 +91,45 @@ impl Tree {
 
     /// Whether a directory has anything in it that is not this group's.
     pub(crate) fn holds_others(&self, id: ObjectId) -> bool {
-        let look = || {
-            let directory = self.handle(id)?;
-            let is_own = |name| {
-                directory
-                    .stat_child(name)
-                    .is_ok_and(|stat| self.site.holders(stat.key).has(self.group))
-            };
-            io::Result::Ok(!directory.names()?.iter().all(is_own))
+        let Ok(directory) = self.handle(id) else {
+            return true;
         };
-        look().unwrap_or(true)
+        let is_own = |name| self.owns_child(&directory, name);
+        let names = directory.names();
+        !names.as_ref().is_ok_and(|names| names.iter().all(is_own))
     }
 
     /// The copy stays, unless it is mere scaffold or its new group has seen its name go.
     pub(super) fn end(&mut self, sequence: Sequence, id: ObjectId) -> Result<(), Error> {
         self.workers.settle(id)?;
         let is_bare_scaffold = !self.carries(id) && !self.holds_others(id);
-        let object = (id != ROOT)
-            .then(|| self.catalog.remove(id))
-            .flatten()
-            .ok_or_else(|| misfit(sequence))?;
+        if id == ROOT {
+            return Err(misfit(sequence));
+        }
+        let object = self.catalog.remove(id).ok_or_else(|| misfit(sequence))?;
         if let Some(inode) = object.inode {
             self.site.abandon(self.group, inode.key);
         }
         self.forget(id);
         let _turn = self.site.turn.lock();
-        for link in object
-            .links
-            .iter()
-            .filter(|link| self.site.take_outdated(id, link) || is_bare_scaffold)
-        {
+        for link in &object.links {
+            self.catalog.unsaved().insert(link.parent);
+            if !self.site.take_outdated(id, link) && !is_bare_scaffold {
+                continue;
+            }
             let directory = self.open(link.parent)?;
-            if directory
-                .stat_child(&link.name)
-                .is_ok_and(|found| self.site.is_relic(found.key))
-            {
-                self.site
-                    .keeping_mtime(&directory, || {
-                        if is_bare_scaffold {
-                            directory.unlink(&link.name, object.kind)
-                        } else {
-                            self.clear_way(&directory, link)
-                        }
-                    })
-                    .with_path("remove", || self.path_of(link))?;
+            let found = directory.stat_child(&link.name);
+            if found.is_ok_and(|found| self.site.is_relic(found.key)) {
+                let removed = self.site.keeping_mtime(&directory, || {
+                    if is_bare_scaffold {
+                        directory.unlink(&link.name, object.kind)
+                    } else {
+                        self.clear_way(&directory, link)
+                    }
+                });
+                removed.with_path("remove", || self.path_of(link))?;
             }
         }
-        self.catalog
-            .unsaved()
-            .extend(object.links.iter().map(|link| link.parent));
         Ok(())
     }
 }

@@ -65,7 +65,7 @@ pub(crate) enum Phase {
     Arranging,
 }
 
-/// Stored with the catalog.
+/// It is stored with the catalog: add no fields.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Header {
     /// The entry that the catalog is at. `NONE` until the first copy is adopted.
@@ -85,6 +85,25 @@ pub(crate) struct Header {
     unswept: BTreeSet<ObjectId>,
     /// The catalog is of this node's own data, so the first copy saves what it replaces.
     pub(crate) is_rejoining: bool,
+}
+
+/// For a backup that has nothing yet.
+impl Default for Header {
+    fn default() -> Self {
+        Self {
+            position: Sequence::NONE,
+            applied: Sequence::NONE,
+            reach: Sequence::NONE,
+            tenure: Tenure::begin(),
+            phase: Phase::Resting,
+            stage: Name::passing(),
+            pending: Descriptions::new(),
+            needs_copy: true,
+            spared: Vec::new(),
+            unswept: BTreeSet::new(),
+            is_rejoining: false,
+        }
+    }
 }
 
 impl Header {
@@ -166,8 +185,9 @@ impl Mirror {
         }
     }
 
-    /// Says on the disk that the tree is about to change.
-    fn reach(&mut self, sequence: Sequence) -> Result<(), Error> {
+    /// Records that entries up to `sequence` may touch the disk, before any does. A recovery can then tell
+    /// apply's own changes from someone else's.
+    fn record_intent(&mut self, sequence: Sequence) -> Result<(), Error> {
         if self.header.phase != Phase::Applying || sequence > self.header.reach {
             self.header.phase = Phase::Applying;
             self.header.reach = Sequence(sequence.0 + STRIDE);
@@ -187,7 +207,7 @@ impl Mirror {
         }
         let id = change.object;
         let decoded = FileChange::of(change).ok_or(Error::UnknownEntry(sequence))?;
-        self.reach(sequence)?;
+        self.record_intent(sequence)?;
         if !self.tree.catalog.admits(id, &decoded) {
             return Err(crate::Error::Misfit(sequence).into());
         }
@@ -195,11 +215,10 @@ impl Mirror {
             self.tree.take_changes();
         }
         self.tree.save_if_stray(id);
-        if let FileChange::Name(change) = &decoded {
-            change
-                .other()
-                .into_iter()
-                .for_each(|other| self.tree.save_if_stray(other));
+        if let FileChange::Name(change) = &decoded
+            && let Some(other) = change.other()
+        {
+            self.tree.save_if_stray(other);
         }
         if self.tree.site.monitor.may_have_missed(&self.last_scan) {
             self.tree.check_before_change(id);
@@ -224,15 +243,12 @@ impl Mirror {
         id: ObjectId,
         joining: Option<Joining>,
     ) -> Result<(), Error> {
-        self.reach(sequence)?;
+        self.record_intent(sequence)?;
         self.is_regrouping = true;
         self.watches.drop_object(id);
         let known = self.tree.catalog.get(id).map(|object| &*object.links);
-        for link in known
-            .or(joining.as_ref().map(|joining| &*joining.links))
-            .into_iter()
-            .flatten()
-        {
+        let links = known.or(joining.as_ref().map(|joining| &*joining.links));
+        for link in links.unwrap_or_default() {
             self.watches.note_names_in(link.parent);
         }
         match joining {

@@ -11,7 +11,7 @@ use twinlog_replicator::{Error, printable_path};
 use super::conflicts::IfExists;
 use super::tree::Tree;
 use crate::catalog::Inode;
-use crate::change::{FileChange, Kind, Link, NameChange, Time};
+use crate::change::{FileChange, Link, NameChange, Time};
 use crate::error::{Context, is_drift};
 
 impl Tree {
@@ -31,34 +31,30 @@ impl Tree {
         let site = std::sync::Arc::clone(&self.site);
         let _turn = site.turn.lock();
         let mut times: Vec<(ObjectId, Time)> = Vec::new();
-        for place in change
-            .places()
-            .filter(|place| self.is_on_disk(place.link.parent))
-        {
+        for place in change.places() {
             let parent = place.link.parent;
-            // The time of a scaffold directory is another group's concern, or nobody's.
+            if !self.is_on_disk(parent) {
+                continue;
+            }
+            // The time of an implied directory is another group's concern, or nobody's.
             let mtime = if self.carries(parent) {
                 place.parent_mtime
             } else {
-                self.open(parent)?
-                    .stat()
-                    .with_path("read", || self.path(parent))?
-                    .mtime
+                let stat = self.open(parent)?.stat();
+                stat.with_path("read", || self.path(parent))?.mtime
             };
             times.push((parent, mtime));
         }
-        let link = &change
-            .places()
-            .last()
-            .expect("every change has a place")
-            .link;
-        let (created, fault) = match self.change_disk(id, change) {
+        let link = &change.target().link;
+        let mut created = None;
+        let mut fault = None;
+        match self.change_disk(id, change) {
             Err(error)
                 if matches!(change, NameChange::Create { .. })
                     && self.room.is_objects_fault(&error)
                     && !(is_drift(&error) && self.is_on_disk(link.parent)) =>
             {
-                (None, Some(error))
+                fault = Some(error)
             }
             Err(error) if self.room.is_objects_fault(&error) => {
                 return Err(Error::Drifted(format!(
@@ -66,11 +62,8 @@ impl Tree {
                     printable_path(&self.path_of(link))
                 )));
             }
-            outcome => (
-                outcome.with_path("change the name", || self.path_of(link))?,
-                None,
-            ),
-        };
+            outcome => created = outcome.with_path("change the name", || self.path_of(link))?,
+        }
         self.record(sequence, id, &FileChange::Name(change.clone()));
         if created.is_some() {
             self.set_inode(id, created);
@@ -80,8 +73,7 @@ impl Tree {
         }
         for (parent, mtime) in times {
             let timed = self.open(parent)?.set_mtime(mtime);
-            self.holding_on_fault(parent, timed)
-                .with_path("set the time of", || self.path(parent))?;
+            self.holding_on_fault(parent, "set the time of", timed)?;
             self.catalog.unsaved().insert(parent);
         }
         Ok(())
@@ -90,19 +82,12 @@ impl Tree {
     /// Returns the inode that it made, if any.
     fn change_disk(&mut self, id: ObjectId, change: &NameChange) -> io::Result<Option<Inode>> {
         let is_here = self.is_on_disk(id);
-        if matches!(
-            change,
-            NameChange::Rename { .. } | NameChange::Exchange { .. }
-        ) {
-            let mut inodes = [id]
-                .into_iter()
-                .chain(change.other())
-                .filter_map(|id| self.catalog.get(id)?.inode);
+        if let NameChange::Rename { .. } | NameChange::Exchange { .. } = change {
+            let moved = [id].into_iter().chain(change.other());
+            let mut inodes = moved.filter_map(|id| self.catalog.inode(id));
             if inodes.any(|inode| self.is_neighbours(inode.key)) {
-                return Err(io::Error::new(
-                    io::ErrorKind::ResourceBusy,
-                    "another group still has it",
-                ));
+                let reason = "another group still has it";
+                return Err(io::Error::new(io::ErrorKind::ResourceBusy, reason));
             }
         }
         match change {
@@ -112,14 +97,12 @@ impl Tree {
             }
             NameChange::Link(place) if is_here => {
                 let object = self.handle(id)?;
-                self.with_free_name(&place.link, |directory| {
-                    directory.link(&place.link.name, &object)
-                })?;
+                self.add_link(&place.link, &object)?;
             }
             NameChange::Link(_) => {}
             NameChange::Unlink(place) => self.unlink(id, &place.link)?,
             NameChange::Rename { from, to, replaced } if is_here => {
-                match replaced.and_then(|id| self.catalog.get(id)?.inode) {
+                match replaced.and_then(|id| self.catalog.inode(id)) {
                     Some(inode) => {
                         let directory = self.handle(to.link.parent)?;
                         self.evict_usurper(&directory, &to.link, inode)?;
@@ -130,9 +113,9 @@ impl Tree {
             }
             NameChange::Rename { from, to, replaced } => {
                 self.unlink(id, &from.link)?;
-                replaced
-                    .iter()
-                    .try_for_each(|&replaced| self.unlink(replaced, &to.link))?;
+                if let Some(replaced) = *replaced {
+                    self.unlink(replaced, &to.link)?;
+                }
             }
             NameChange::Exchange { from, to, other } => match (is_here, self.is_on_disk(*other)) {
                 (true, true) => self.rename(&from.link, &to.link, RenameFlags::EXCHANGE)?,
@@ -145,13 +128,12 @@ impl Tree {
     }
 
     fn unlink(&self, id: ObjectId, link: &Link) -> io::Result<()> {
-        let Some(object) = self
-            .catalog
-            .get(id)
-            .filter(|_| self.is_on_disk(link.parent))
-        else {
+        let Some(object) = self.catalog.get(id) else {
             return Ok(());
         };
+        if !self.is_on_disk(link.parent) {
+            return Ok(());
+        }
         let directory = self.handle(link.parent)?;
         let Some(inode) = object.inode else {
             // Its old copy from an earlier time of journaling goes in its place.
@@ -171,25 +153,17 @@ impl Tree {
         if self.evict_usurper(&directory, link, inode)? {
             return Ok(());
         }
-        match self
-            .room
-            .wait_for(|| directory.unlink(&link.name, object.kind))
-        {
+        let unlink = || directory.unlink(&link.name, object.kind);
+        match self.room.wait_for(unlink) {
             Err(error)
-                if error.kind() == io::ErrorKind::DirectoryNotEmpty
-                    && object.kind == Kind::Directory =>
+                if error.kind() == io::ErrorKind::DirectoryNotEmpty && object.is_directory() =>
             {
+                // What others have put there is saved. Anything of our own means that the tree has drifted.
                 let inner = directory.child(&link.name)?;
-                let is_held = |name| {
-                    inner
-                        .stat_child(name)
-                        .is_ok_and(|stat| self.site.holders(stat.key).has(self.group))
-                };
-                if inner.names()?.iter().any(is_held) {
-                    Err(error)
-                } else {
-                    self.save_and_remove(&directory, std::slice::from_ref(link))
+                if inner.names()?.iter().any(|it| self.owns_child(&inner, it)) {
+                    return Err(error);
                 }
+                self.save_and_remove(&directory, std::slice::from_ref(link))
             }
             other => other,
         }

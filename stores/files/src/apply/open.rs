@@ -7,34 +7,17 @@ use twinlog_journal::Sequence;
 use twinlog_replicator::{ApplyContext, Code, Error, Start, StoreSettings};
 
 use super::fence::Fence;
-use super::last_run::Tenure;
 use super::shared_root::Site;
 use super::stage::Stage;
 use super::tree::Tree;
 use super::{Header, Mirror, Phase, guard};
 use crate::bypass::LastScan;
+use crate::catalog::Object;
 use crate::catalog::file::{CatalogFile, MIRROR_CATALOG};
 use crate::catalog::identity::{self, Identity};
-use crate::catalog::{Catalog, Object};
-use crate::change::{Name, ROOT};
+use crate::change::ROOT;
 use crate::disk::claim::{self, DirLock};
 use crate::error::Context;
-
-pub(super) fn blank_header() -> Header {
-    Header {
-        position: Sequence::NONE,
-        applied: Sequence::NONE,
-        reach: Sequence::NONE,
-        tenure: Tenure::begin(),
-        phase: Phase::Resting,
-        stage: Name::passing(),
-        pending: Default::default(),
-        needs_copy: true,
-        spared: Vec::new(),
-        unswept: Default::default(),
-        is_rejoining: false,
-    }
-}
 
 impl Mirror {
     /// One for each group, in the order of `rules`. Returns once the directory is read-only.
@@ -49,8 +32,7 @@ impl Mirror {
         let mut stored = Vec::new();
         for group in groups {
             let mut file = CatalogFile::new(group.directory.join(MIRROR_CATALOG));
-            let blank = || (blank_header(), Catalog::default());
-            let (header, catalog) = file.load()?.unwrap_or_else(blank);
+            let (header, catalog) = file.load::<Header>()?.unwrap_or_default();
             stored.push((file, header, catalog));
         }
         let headers = || stored.iter().map(|(_, header, _)| header);
@@ -106,7 +88,7 @@ impl Mirror {
                 is_regrouping: false,
                 mode: own.capture,
                 watches: Default::default(),
-                last_scan: LastScan::new(),
+                last_scan: LastScan::default(),
                 adopted_at: None,
                 rejoin_folder: start.rejoin_folder.clone(),
                 file,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
-use twinlog_replicator::{Cause, Salvage};
+use twinlog_replicator::Salvage;
 
 use super::salvage::Loss;
 use crate::change::{Kind, Time};
@@ -73,11 +73,10 @@ impl Orphan {
         if !self.has_changed() {
             return;
         }
-        let mut batch = salvage.begin(Cause::Stray);
         let Ok(loss) = Loss::whole(self.handle, self.path) else {
             return;
         };
-        if let Err(error) = loss.save(&mut batch).and_then(|()| batch.commit()) {
+        if let Err(error) = loss.save_alone(salvage) {
             let path = twinlog_replicator::printable_path(&loss.path);
             tracing::error!("what was written to {path} after its repair is lost: {error}");
         }

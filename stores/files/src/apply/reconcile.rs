@@ -1,7 +1,9 @@
 //! Gives every object on the disk the names that the catalog has for it, and removes all else.
 //!
 //! Objects are known by their inodes, and none that is wanted ever leaves the tree. So this can be
-//! cut short anywhere and begun again.
+//! cut short anywhere and begun again. There are two passes. The first walks the disk, and moves each object
+//! that is under a wrong name into the stage. The second goes through the catalog, parents first, and gives
+//! each object the names that it lacks.
 //!
 //! No inode can cross the edge of a btrfs subvolume or an XFS project. One that cannot reach the stage
 //! waits under a passing name where it is, and one that cannot reach its place is copied there.
@@ -24,6 +26,7 @@ use crate::disk::{Handle, InodeKey, NewNode, Stat};
 use crate::error::{Context, is_drift};
 
 const MISSING: &str = "it is missing on this backup";
+const FOREIGN_DIRECTORY: &str = "its directory was made by another group";
 
 /// The kind of directory that a name was found in.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -122,10 +125,8 @@ pub(super) fn arrange<'d>(
 impl Tree {
     /// So that the arrangement leaves it as it was.
     fn note_scaffold_mtime(&mut self, id: ObjectId, stat: &Stat) {
-        if let Some(object) = self
-            .catalog
-            .get_mut_quietly(id)
-            .filter(|object| !object.membership.is_carried)
+        if !self.carries(id)
+            && let Some(object) = self.catalog.get_mut_quietly(id)
         {
             object.mtime = stat.mtime;
         }
@@ -249,9 +250,9 @@ impl Arrangement<'_> {
         let mut missing = Vec::new();
         for (index, link) in object.links.iter().enumerate() {
             if self.placed.contains(&(id, index)) && !self.vacated.contains(&link.parent) {
-                placed = Some(link)
+                placed = Some(link);
             } else {
-                missing.push(link.clone())
+                missing.push(link.clone());
             }
         }
         if missing.is_empty() && description.is_none() {
@@ -274,13 +275,12 @@ impl Arrangement<'_> {
             return Ok(());
         }
         let handle = match named {
-            Some(link) => Arc::new(self.directory(&link)?.child(&link.name)?),
+            Some(link) => Arc::new(self.tree.handle(link.parent)?.child(&link.name)?),
             None => Arc::clone(self.tree.handles.root()),
         };
         let room = &self.tree.room;
         for link in missing {
-            self.tree
-                .with_free_name(&link, |directory| directory.link(&link.name, &handle))?;
+            self.tree.add_link(&link, &handle)?;
         }
         attributes.map_or(Ok(()), |wanted| room.wait_for(|| handle.conform(wanted)))
     }
@@ -350,10 +350,9 @@ impl Arrangement<'_> {
     }
 
     fn neighbours_directory(&self, link: &Link) -> Option<Handle> {
-        let found = self.directory(link).ok()?.child(&link.name).ok()?;
+        let found = self.tree.handle(link.parent).ok()?.child(&link.name).ok()?;
         let Stat { kind, key, .. } = found.stat().ok()?;
-        let is_free =
-            self.tree.is_neighbours(key) && !self.tree.site.holders(key).has(self.tree.group);
+        let is_free = self.tree.is_neighbours(key) && !self.tree.is_own(key);
         (kind == Kind::Directory && is_free).then_some(found)
     }
 
@@ -376,15 +375,9 @@ impl Arrangement<'_> {
         match description {
             _ if !self.tree.carries(id) => {}
             Some(description) => self.tree.room.wait_for(|| theirs.conform(description))?,
-            None => self
-                .tree
-                .hold(id, "its directory was made by another group".into()),
+            None => self.tree.hold(id, FOREIGN_DIRECTORY.into()),
         }
         Ok(())
-    }
-
-    fn directory(&self, link: &Link) -> io::Result<Arc<Handle>> {
-        self.tree.handle(link.parent)
     }
 
     /// Leaves the object to a copy. Any of it that is in place stays known as ours.
@@ -397,19 +390,16 @@ impl Arrangement<'_> {
             };
             self.tree.hold(id, reason);
         }
-        let catalog = &mut self.tree.catalog;
-        let known = catalog.get(id).and_then(|object| object.inode);
-        let is_right = |link: &Link| {
-            let directory = self.tree.handles.open(catalog, link.parent);
-            let stat = directory.and_then(|directory| directory.stat_child(&link.name));
-            stat.is_ok_and(|stat| known.is_some_and(|inode| inode.key == stat.key))
-        };
-        let links = catalog.get(id).map_or(&[][..], |object| &object.links);
-        let right = links.iter().position(is_right);
         if id == ROOT {
             return;
         }
-        if let Some(object) = catalog.get_mut(id) {
+        let is_right = |link: &Link| {
+            let directory = self.tree.handle(link.parent);
+            let stat = directory.and_then(|directory| directory.stat_child(&link.name));
+            stat.is_ok_and(|stat| self.tree.catalog.has_inode(id, stat.key))
+        };
+        let right = self.tree.catalog.links(id).iter().position(is_right);
+        if let Some(object) = self.tree.catalog.get_mut(id) {
             match right {
                 Some(index) => object.links.swap(0, index),
                 None => {

@@ -1,18 +1,31 @@
 //! Makes the disk match the catalog again: after a stop, an error, a copy or an audit.
+//!
+//! Reconciling deletes what the catalog does not know, so an inspection first saves what others have put
+//! there. The phase `Arranging` is stored before anything is moved, and stays until all is in place.
 
 use std::sync::Arc;
 
 use twinlog_journal::Timestamp;
-use twinlog_replicator::{Backlog, DeleteGuard, Error, Flag, FlagCause};
+use twinlog_replicator::{Backlog, DeleteGuard, Error};
 
 use super::inspect::{Expected, Inspection, inspect};
 use super::last_run::Tenure;
 use super::reconcile::arrange;
 use super::replay::Replay;
+use super::strays::precaution;
 use super::{EVERYTHING, Mirror, Phase};
 use crate::catalog::Catalog;
 use crate::catalog::membership::Groups;
 use crate::disk::file_time_now;
+
+/// What a rebuild replays.
+#[derive(Clone, Copy)]
+enum Rebuild<'a> {
+    NamesOnly,
+    WithBacklog(&'a Backlog),
+    /// The objects that it writes are also flagged for an audit.
+    AfterKill(&'a Backlog),
+}
 
 impl Mirror {
     pub(crate) fn recover_from(&mut self, backlog: &Backlog) -> Result<(), Error> {
@@ -42,11 +55,14 @@ impl Mirror {
         let idle_since = self.header.tenure.idle_since();
         let expected = match phase {
             Phase::Resting => Some(Expected::default()),
-            Phase::Applying => Some(Expected::from_backlog(
-                &backlog.up_to(self.header.reach),
-                self.header.position,
-                idle_since,
-            )?),
+            Phase::Applying => {
+                let begun = backlog.up_to(self.header.reach);
+                Some(Expected::from_backlog(
+                    &begun,
+                    self.header.position,
+                    idle_since,
+                )?)
+            }
             Phase::Arranging => idle_since.map(Expected::anything_before),
         };
         let mut rebuilds = phase != Phase::Resting;
@@ -71,13 +87,14 @@ impl Mirror {
             self.header.reach = EVERYTHING;
         }
         if rebuilds {
-            self.rebuild(
-                Some(backlog),
-                is_first && phase == Phase::Applying,
-                looked_at,
-            )?
+            let source = if is_first && phase == Phase::Applying {
+                Rebuild::AfterKill(backlog)
+            } else {
+                Rebuild::WithBacklog(backlog)
+            };
+            self.rebuild(source, looked_at)?;
         } else {
-            self.store(phase)?
+            self.store(phase)?;
         }
         if is_first {
             site.find_silent_writers();
@@ -103,47 +120,34 @@ impl Mirror {
     }
 
     /// A stop or a pause waits for this, because meanwhile the tree is torn.
-    fn rebuild(
-        &mut self,
-        backlog: Option<&Backlog>,
-        was_killed: bool,
-        looked_at: Timestamp,
-    ) -> Result<(), Error> {
+    fn rebuild(&mut self, source: Rebuild<'_>, looked_at: Timestamp) -> Result<(), Error> {
         self.store(Phase::Arranging)?;
-        let backlog = backlog
-            .map(|backlog| backlog.up_to(self.header.reach))
-            .filter(|_| !self.header.needs_copy);
-        let replay = backlog
-            .as_ref()
-            .map(|backlog| Replay::plan(&mut self.tree, backlog, self.header.position))
-            .transpose()?;
-        replay
-            .iter()
-            .try_for_each(|replay| replay.run_on_files(&mut self.tree, &mut self.stage))?;
-        let describe = |id| {
-            replay
-                .as_ref()
-                .and_then(|replay| replay.birth(id))
-                .or(self.header.pending.get(&id))
-        };
-        let leftovers = arrange(
-            &mut self.tree,
-            &mut self.stage,
-            &self.header.spared,
-            looked_at,
-            describe,
-        )?;
+        let Self {
+            tree,
+            stage,
+            header,
+            ..
+        } = self;
+        let mut replay = None;
+        if let Rebuild::WithBacklog(backlog) | Rebuild::AfterKill(backlog) = source
+            && !header.needs_copy
+        {
+            let planned = Replay::plan(tree, backlog.up_to(header.reach), header.position)?;
+            planned.run_on_files(tree, stage)?;
+            replay = Some(planned);
+        }
+        let birth = |id| replay.as_ref()?.birth(id);
+        let describe = |id| birth(id).or(header.pending.get(&id));
+        let leftovers = arrange(tree, stage, &header.spared, looked_at, describe)?;
         let mut through = self.header.position;
         if let Some(replay) = replay {
             replay.run_on_others(&self.tree)?;
-            let flag = Flag {
-                reason: "they were being changed at an unclean stop".into(),
-                cause: FlagCause::Precaution,
-            };
-            replay
-                .edited()
-                .filter(|_| was_killed)
-                .for_each(|id| self.tree.states.flag(id, &flag));
+            if let Rebuild::AfterKill(_) = source {
+                let flag = precaution("they were being changed at an unclean stop");
+                replay
+                    .edited()
+                    .for_each(|id| self.tree.states.flag(id, &flag));
+            }
             through = replay.through;
             self.header.needs_copy = replay.has_misfit;
         }
@@ -178,7 +182,7 @@ impl Mirror {
         found.flag(&mut self.tree);
         self.watches.drop_all();
         self.header.reach = self.header.position;
-        self.rebuild(None, false, looked_at).map(Ok)
+        self.rebuild(Rebuild::NamesOnly, looked_at).map(Ok)
     }
 
     /// Finds what others have changed, in a tree that apply has not touched since its last checkpoint.

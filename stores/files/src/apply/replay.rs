@@ -19,8 +19,8 @@ use crate::disk::walk::walk;
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
-pub(super) struct Replay<'a> {
-    backlog: &'a Backlog,
+pub(super) struct Replay {
+    backlog: Backlog,
     after: Sequence,
     /// The last entry that is replayed.
     pub(super) through: Sequence,
@@ -34,14 +34,10 @@ pub(super) struct Replay<'a> {
     xattrs: HashSet<(ObjectId, Vec<u8>)>,
 }
 
-impl<'a> Replay<'a> {
+impl Replay {
     /// Moves the catalog to the backlog's end, or to where journaling next starts or ends. The disk
     /// is not touched.
-    pub(super) fn plan(
-        tree: &mut Tree,
-        backlog: &'a Backlog,
-        after: Sequence,
-    ) -> Result<Self, Error> {
+    pub(super) fn plan(tree: &mut Tree, backlog: Backlog, after: Sequence) -> Result<Self, Error> {
         let mut births = HashMap::new();
         let mut edited = HashSet::new();
         let mut xattrs = HashSet::new();
@@ -100,9 +96,8 @@ impl<'a> Replay<'a> {
 
     /// Brings regular files up to date, before the tree is arranged.
     pub(super) fn run_on_files(&self, tree: &mut Tree, stage: &mut Stage) -> Result<(), Error> {
-        let is_file = |id: &ObjectId| tree.catalog.get(*id).is_some_and(|o| o.kind == Kind::File);
         let touched = self.births.keys().chain(&self.edited).copied();
-        let files = HashSet::<_>::from_iter(touched.filter(is_file));
+        let files: HashSet<_> = touched.filter(|&id| tree.catalog.is_file(id)).collect();
         if files.is_empty() {
             return Ok(());
         }
@@ -123,10 +118,7 @@ impl<'a> Replay<'a> {
 
     /// Brings all other objects up to date, once the tree is arranged.
     pub(super) fn run_on_others(&self, tree: &Tree) -> Result<(), Error> {
-        let is_due = |id: &ObjectId| {
-            let object = tree.catalog.get(*id);
-            object.is_some_and(|object| object.kind != Kind::File && object.inode.is_some())
-        };
+        let is_due = |&id: &ObjectId| !tree.catalog.is_file(id) && tree.is_on_disk(id);
         let others = self.edited.iter().copied().filter(is_due).collect();
         self.run(tree, &others, |id| tree.handle(id))
     }
@@ -144,7 +136,7 @@ impl<'a> Replay<'a> {
         let mut sought = HashMap::new();
         for id in files {
             let name = replay_name(id);
-            let inode = tree.catalog.get(id).and_then(|object| object.inode);
+            let inode = tree.catalog.inode(id);
             let left = stage.stat_child(&name).ok().map(|stat| stat.key);
             if left.is_some() && left != inode.map(|inode| inode.key) {
                 let removed = stage.unlink(&name, Kind::File);
@@ -162,16 +154,14 @@ impl<'a> Replay<'a> {
                         tree.catalog.set_inode(id, Some(Inode::from(&stat)));
                         places.insert(id, vec![stage_name.clone(), name]);
                     }
-                    Err(error) => tree
-                        .holding_on_fault(id, Err(error))
-                        .with_path("create", || tree.path(id))?,
+                    Err(error) => tree.holding_on_fault(id, "create", Err(error))?,
                 }
             } else if let Some(inode) = inode {
                 sought.insert(inode.key, id);
             }
         }
         if !sought.is_empty() {
-            // The walk goes depth first, so this is the way to the name that it is at.
+            // The walk goes depth first, so this is the path to the name that it is at.
             let mut way = Vec::new();
             walk(tree.handles.root(), 0, |found| {
                 way.truncate(found.within);
@@ -179,8 +169,7 @@ impl<'a> Replay<'a> {
                 if let Some(id) = sought.remove(&found.stat.key) {
                     places.insert(id, way.clone());
                 }
-                let is_others = !tree.site.holders(found.stat.key).has(tree.group)
-                    && tree.is_foreign(found.stat.key);
+                let is_others = !tree.is_own(found.stat.key) && tree.is_foreign(found.stat.key);
                 Ok((!sought.is_empty() && !is_others).then_some(way.len()))
             })?;
         }
@@ -200,8 +189,7 @@ impl<'a> Replay<'a> {
         for (id, name) in &self.xattrs {
             if objects.contains(id) && !self.births.contains_key(id) {
                 let removed = open(*id).and_then(|handle| handle.ensure_no_xattr(name));
-                tree.holding_on_fault(*id, removed)
-                    .with_path("change", || tree.path(*id))?;
+                tree.holding_on_fault(*id, "change", removed)?;
             }
         }
         let reached = self.backlog.scan(self.after, |sequence, entry| {
@@ -220,9 +208,8 @@ impl<'a> Replay<'a> {
         })?;
         tree.workers.drain()?;
         if reached < self.through {
-            Err(crate::Error::Misfit(reached.next()).into())
-        } else {
-            Ok(())
+            return Err(crate::Error::Misfit(reached.next()).into());
         }
+        Ok(())
     }
 }

@@ -7,9 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use twinlog_replicator::{Batch, Error};
+use twinlog_replicator::{Batch, Cause, Error, Salvage};
 
 use crate::change::{Kind, Name};
+use crate::dialogue::blocks::push_range;
 use crate::disk::walk::walk;
 use crate::disk::{Handle, NewNode, Stat};
 use crate::error::Context;
@@ -80,6 +81,13 @@ impl Loss {
         batch.save(&name, self.bytes(), |to| self.copy_to(to))
     }
 
+    /// Saves it as a stray, in a folder of its own.
+    pub(super) fn save_alone(&self, salvage: &Arc<Salvage>) -> Result<(), Error> {
+        let mut batch = salvage.begin(Cause::Stray);
+        self.save(&mut batch)?;
+        batch.commit().map(drop)
+    }
+
     fn copy_to(&self, to: &Path) -> io::Result<()> {
         let name = to.file_name().and_then(|name| Name::new(name.as_bytes()));
         let name = name.ok_or(io::ErrorKind::InvalidInput)?;
@@ -88,8 +96,8 @@ impl Loss {
         let copy = directory.create(&name, NewNode::private(&description))?;
         if self.stat.kind == Kind::File {
             copy.writer()?.set_len(self.stat.size)?;
-            let whole = std::slice::from_ref(&(0..self.stat.size)).to_vec();
-            for range in self.ranges.as_ref().unwrap_or(&whole) {
+            let all = 0..self.stat.size;
+            for range in self.ranges.as_deref().unwrap_or(std::slice::from_ref(&all)) {
                 copy_readable(&self.handle, &copy, range.clone())?;
             }
         }
@@ -126,7 +134,9 @@ pub(super) fn save_tree(batch: &mut Batch, top: Handle, path: PathBuf) -> Result
             failure = Some(error);
             return Err(io::ErrorKind::Interrupted.into());
         }
-        directories.extend((loss.stat.kind == Kind::Directory).then_some(loss.path));
+        if loss.stat.kind == Kind::Directory {
+            directories.push(loss.path);
+        }
         Ok(Some(directories.len() - 1))
     });
     failure.map_or(walked, Err)
@@ -145,10 +155,7 @@ fn overwritten(old: &Handle, size: u64, new: &Handle) -> io::Result<Vec<Range<u6
             }
             let start = offset + at as u64;
             let end = start + chunk.len() as u64;
-            match ranges.last_mut().filter(|last| last.end == start) {
-                Some(last) => last.end = end,
-                None => ranges.push(start..end),
-            }
+            push_range(&mut ranges, start..end);
         }
     }
     Ok(ranges)

@@ -1,7 +1,7 @@
 //! A backup's directory, as the groups that share it see one another.
 //!
 //! Each group has its own catalog and goes at its own pace. None moves or removes an inode that
-//! another holds, or a *relic*: the copy of an object whose journaling has ended.
+//! another holds, or one that is *detached*: the copy of an object whose journaling has ended.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -153,15 +153,13 @@ impl Site {
             *groups != Groups::NONE
         });
         for inode in catalog.iter().filter_map(|(_, object)| object.inode) {
-            let groups = holders.entry(inode.key).or_default();
-            *groups = *groups | group.into();
+            holders.entry(inode.key).or_default().add(group);
         }
     }
 
     pub(super) fn hold(&self, group: GroupIndex, key: InodeKey) {
         let mut inodes = self.inodes.lock();
-        let groups = inodes.holders.entry(key).or_default();
-        *groups = *groups | group.into();
+        inodes.holders.entry(key).or_default().add(group);
         if inodes.relics.remove(&key.number).is_some() {
             inodes.unsaved_relics.push(key.number);
         }
@@ -194,12 +192,8 @@ impl Site {
     }
 
     pub(super) fn holders(&self, key: InodeKey) -> Groups {
-        self.inodes
-            .lock()
-            .holders
-            .get(&key)
-            .copied()
-            .unwrap_or_default()
+        let holders = &self.inodes.lock().holders;
+        holders.get(&key).copied().unwrap_or_default()
     }
 
     pub(crate) fn is_relic(&self, key: InodeKey) -> bool {
@@ -209,12 +203,8 @@ impl Site {
     pub(super) fn save_relics(&self) -> Result<(), Error> {
         let mut inodes = self.inodes.lock();
         for file in &self.relic_files {
-            file.store(
-                inodes
-                    .unsaved_relics
-                    .iter()
-                    .map(|number| (*number, inodes.relics.get(number))),
-            )?;
+            let numbers = inodes.unsaved_relics.iter();
+            file.store(numbers.map(|number| (*number, inodes.relics.get(number))))?;
         }
         inodes.unsaved_relics.clear();
         Ok(())

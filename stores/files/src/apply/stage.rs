@@ -43,7 +43,6 @@ pub(crate) type Descriptions = BTreeMap<ObjectId, Description>;
 pub(crate) struct Stage {
     name: Name,
     site: Arc<Site>,
-    root: Arc<Handle>,
     room: Arc<Room>,
     directory: Option<Arc<Handle>>,
     /// Exact copies that are not yet known to be durable.
@@ -70,7 +69,6 @@ impl Stage {
         Self {
             name,
             site: Arc::clone(&tree.site),
-            root: Arc::clone(tree.handles.root()),
             room: Arc::clone(&tree.room),
             directory: None,
             unsealed: Vec::new(),
@@ -82,7 +80,7 @@ impl Stage {
     }
 
     pub(super) fn exists(&self) -> bool {
-        self.root.stat_child(&self.name).is_ok()
+        self.site.root.stat_child(&self.name).is_ok()
     }
 
     /// Makes it, if need be.
@@ -90,14 +88,10 @@ impl Stage {
         if let Some(directory) = &self.directory {
             return Ok(Arc::clone(directory));
         }
-        let create = || (self.root).create(&self.name, NewNode::plain(Kind::Directory, 0o700));
-        let directory = match self
-            .site
-            .keeping_mtime(&self.root, || self.room.wait_for(create))
-        {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                self.root.child(&self.name)
-            }
+        let root = &self.site.root;
+        let create = || root.create(&self.name, NewNode::plain(Kind::Directory, 0o700));
+        let directory = match self.site.keeping_mtime(root, || self.room.wait_for(create)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => root.child(&self.name),
             other => other,
         };
         Ok(Arc::clone(self.directory.insert(Arc::new(directory?))))
@@ -145,27 +139,25 @@ impl Stage {
         if !self.exists() {
             return Ok(());
         }
-        let path = self
-            .root
-            .path()
-            .unwrap_or_default()
-            .join(self.name.as_os_str());
+        let root = Arc::clone(&self.site.root);
+        let path = root.path().unwrap_or_default().join(self.name.as_os_str());
         let stage = self.open().context("open", &path)?;
         // Directories come up to the top and are emptied there, so depth costs nothing.
-        walk(&stage, true, |found| {
+        walk(&stage, 0, |found| {
+            let depth = found.within;
             match found.stat.kind {
-                Kind::Directory if found.within => {}
+                Kind::Directory if depth == 0 => {}
                 Kind::Directory => drop(self.take(found)?),
                 other => found.directory.unlink(found.name, other)?,
             }
-            Ok(Some(false))
+            Ok(Some(depth + 1))
         })?;
         let remove = || {
             for name in stage.names()? {
                 stage.unlink(&name, Kind::Directory)?;
             }
-            self.site
-                .keeping_mtime(&self.root, || self.root.unlink(&self.name, Kind::Directory))
+            let unlink = || root.unlink(&self.name, Kind::Directory);
+            self.site.keeping_mtime(&root, unlink)
         };
         remove().context("remove", &path)?;
         self.forget();

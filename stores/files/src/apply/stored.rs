@@ -1,4 +1,4 @@
-//! A group's mirror as it is stored, for a change of role.
+//! What a backup has stored of one group, as a change of role reads and writes it.
 
 use std::path::Path;
 
@@ -6,7 +6,6 @@ use twinlog_journal::Sequence;
 use twinlog_replicator::state_table::StateTable;
 use twinlog_replicator::{Error, state_file};
 
-use super::open::blank_header;
 use super::{Header, Phase};
 use crate::catalog::Catalog;
 use crate::catalog::file::{CatalogFile, MIRROR_CATALOG};
@@ -27,22 +26,17 @@ pub(crate) struct Stored {
 
 impl Stored {
     pub(crate) fn load(directory: &Path) -> Result<Option<Self>, Error> {
-        let Some((header, catalog)) =
-            CatalogFile::new(directory.join(MIRROR_CATALOG)).load::<Header>()?
-        else {
+        let mut file = CatalogFile::new(directory.join(MIRROR_CATALOG));
+        let Some((header, mut catalog)) = file.load::<Header>()? else {
             return Ok(None);
         };
+        if !header.has_copy() {
+            catalog = Catalog::default();
+        }
+        let relics = StateTable::new(directory.join(RELICS)).load()?;
         Ok(Some(Self {
-            catalog: if header.position > Sequence::NONE || header.is_rejoining {
-                catalog
-            } else {
-                Catalog::default()
-            },
-            relics: StateTable::new(directory.join(RELICS))
-                .load()?
-                .into_iter()
-                .map(|(_, key)| key)
-                .collect(),
+            catalog,
+            relics: relics.into_iter().map(|(_, key)| key).collect(),
             is_at_rest: header.phase == Phase::Resting
                 && !header.needs_copy
                 && header.unswept.is_empty(),
@@ -69,7 +63,7 @@ impl Stored {
             reach: position,
             needs_copy: is_rejoining,
             is_rejoining,
-            ..blank_header()
+            ..Header::default()
         };
         Ok(CatalogFile::new(directory.join(MIRROR_CATALOG))
             .store(&header, &catalog.take_unsaved())?)

@@ -3,16 +3,14 @@
 use std::collections::{BTreeSet, HashSet};
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Cause, Error, Flag, FlagCause, ObjectName, first_few};
+use twinlog_replicator::{Error, Flag, FlagCause, first_few};
 
 use super::Mirror;
 use super::inspect::{Expected, inspect};
 use super::salvage::Loss;
 use super::tree::Tree;
 use crate::bypass::{Changes, Culprit, Effort};
-use crate::catalog::DenseMap;
 use crate::change::{Kind, Link};
-use crate::disk::InodeKey;
 
 /// How the reason of every such flag begins.
 pub(super) const TAMPERED: &str = "someone else has changed this backup's files";
@@ -49,10 +47,7 @@ impl Tree {
             self.flag_changes(&changes);
         }
         if let Some(since) = changes.lost_since {
-            let flag = Flag {
-                reason: "they were being changed while events were lost".into(),
-                cause: FlagCause::Precaution,
-            };
+            let flag = precaution("they were being changed while events were lost");
             for (id, object) in self.catalog.iter() {
                 let is_recent = object.inode.is_some_and(|inode| inode.ctime >= since);
                 if is_recent || self.catalog.is_unsaved(id) {
@@ -74,8 +69,7 @@ impl Tree {
         let Some(loss) = loss.ok().filter(|loss| !self.is_saved(&loss.stat)) else {
             return;
         };
-        let mut batch = self.salvage.begin(Cause::Stray);
-        if let Err(error) = loss.save(&mut batch).and_then(|()| batch.commit()) {
+        if let Err(error) = loss.save_alone(&self.salvage) {
             let name = self.catalog.name(id);
             tracing::error!("what someone else wrote to {name} is not saved: {error}");
         }
@@ -92,12 +86,7 @@ impl Tree {
 
     /// To be called before apply first changes an object, which would hide an earlier change from a scan.
     pub(super) fn check_before_change(&mut self, id: ObjectId) {
-        let is_checked = !self.catalog.is_unsaved(id) && !self.states.diverts(id);
-        if is_checked
-            && self
-                .stat(id)
-                .is_ok_and(|stat| self.looks_changed(id, &stat))
-        {
+        if !self.states.diverts(id) && self.was_changed_by_others(id) {
             let reason = format!("{TAMPERED}: {}", self.catalog.name(id));
             self.flag_as_tampered(&[id].into(), reason);
         }
@@ -107,7 +96,7 @@ impl Tree {
     /// object has no content, so its ctime shows any real change, unless apply has just moved that too.
     fn was_only_used(&self, id: ObjectId) -> bool {
         let is_stream = |kind| matches!(kind, Kind::Fifo | Kind::CharDevice | Kind::BlockDevice);
-        self.catalog.get(id).is_some_and(|it| is_stream(it.kind))
+        self.catalog.kind(id).is_some_and(is_stream)
             && !self.catalog.is_unsaved(id)
             && (self.stat(id)).is_ok_and(|stat| !self.looks_changed(id, &stat))
     }
@@ -137,34 +126,26 @@ impl Tree {
         names.retain(|link| self.answers_for(link) || self.carries(link.parent));
         changed.extend(names.iter().map(|link| link.parent));
         changed.retain(|&id| !self.states.diverts(id));
-        let is_file = |id: &&ObjectId| {
-            let object = self.catalog.get(**id);
-            object.is_some_and(|it| {
-                it.kind == Kind::File
-                    && it.inode.is_some_and(|it| changes.objects.contains(&it.key))
-            })
-        };
-        let written: Vec<_> = changed.iter().filter(is_file).copied().collect();
+        let written = changes.objects.iter().filter_map(|key| by_inode.get(key));
+        let written = written.filter(|id| changed.contains(id) && self.catalog.is_file(**id));
         self.unsaved_strays.extend(written);
         if !changed.is_empty() {
-            let deeds = changes.culprits.iter();
-            let deeds = first_few(deeds.map(|culprit| self.deed(culprit, &by_inode)));
+            let deed = |culprit: &Culprit| match by_inode.get(&culprit.object) {
+                Some(&id) => culprit.describe(self.catalog.path(id)),
+                None => format!("a file was changed by {}", culprit.process),
+            };
+            let deeds = first_few(changes.culprits.iter().map(deed));
             let reason =
                 format!("{TAMPERED}: {deeds}. A repair saves what it wrote; see `twinlog saved`");
             self.flag_as_tampered(&changed, reason);
         }
     }
+}
 
-    fn deed(&self, culprit: &Culprit, by_inode: &DenseMap<InodeKey, ObjectId>) -> String {
-        let Some(&id) = by_inode.get(&culprit.object) else {
-            return format!("a file was changed by {}", culprit.process);
-        };
-        let mut path = self.catalog.path(id);
-        path.extend(culprit.name.iter().map(|name| name.as_os_str()));
-        format!(
-            "{} was changed by {}",
-            ObjectName::File(path),
-            culprit.process
-        )
+/// Has an audit look at objects which may be fine.
+pub(super) fn precaution(reason: &str) -> Flag {
+    Flag {
+        reason: reason.into(),
+        cause: FlagCause::Precaution,
     }
 }

@@ -22,11 +22,8 @@ impl Ranges {
         if start >= end {
             return;
         }
-        while let Some((&from, &to)) = self
-            .0
-            .range(..=end)
-            .next_back()
-            .filter(|&(_, &to)| to >= start)
+        while let Some((&from, &to)) = self.0.range(..=end).next_back()
+            && to >= start
         {
             self.0.remove(&from);
             start = start.min(from);
@@ -38,11 +35,8 @@ impl Ranges {
     /// The first offset that `other` lacks.
     pub(crate) fn first_outside(&self, other: &Self) -> Option<u64> {
         self.0.iter().find_map(|(&start, &end)| {
-            let covered_to = other
-                .0
-                .range(..=start)
-                .next_back()
-                .map_or(start, |(_, &to)| to.max(start));
+            let before = other.0.range(..=start).next_back();
+            let covered_to = before.map_or(start, |(_, &to)| to.max(start));
             (covered_to < end).then_some(covered_to)
         })
     }
@@ -106,43 +100,40 @@ pub(crate) struct Watches(Vec<Weak<Mutex<HashMap<ObjectId, Touches>>>>);
 
 impl Watches {
     pub(crate) fn begin(&mut self, ids: &[ObjectId]) -> Watch {
-        let watch = Arc::new(Mutex::new(
-            ids.iter().map(|&id| (id, Touches::default())).collect(),
-        ));
+        let untouched = ids.iter().map(|&id| (id, Touches::default()));
+        let watch = Arc::new(Mutex::new(untouched.collect()));
         self.0.push(Arc::downgrade(&watch));
         watch
     }
 
     fn each(&mut self, change: impl Fn(&mut HashMap<ObjectId, Touches>)) {
-        self.0.retain(|watch| {
-            watch
-                .upgrade()
-                .map(|watch| change(&mut watch.lock()))
-                .is_some()
+        self.0.retain(|watch| watch.strong_count() > 0);
+        for watch in self.0.iter().filter_map(Weak::upgrade) {
+            change(&mut watch.lock());
+        }
+    }
+
+    fn touch(&mut self, id: ObjectId, change: impl Fn(&mut Touches)) {
+        self.each(|watch| {
+            if let Some(touches) = watch.get_mut(&id) {
+                change(touches);
+            }
         });
     }
 
     pub(super) fn note(&mut self, id: ObjectId, change: &FileChange<'_>) {
         match change {
-            FileChange::Content(change) => self.each(|watch| {
-                watch
-                    .get_mut(&id)
-                    .into_iter()
-                    .for_each(|touches| touches.note(change))
-            }),
-            FileChange::Name(change) => change
-                .places()
-                .for_each(|place| self.note_names_in(place.link.parent)),
+            FileChange::Content(change) => self.touch(id, |touches| touches.note(change)),
+            FileChange::Name(change) => {
+                for place in change.places() {
+                    self.note_names_in(place.link.parent);
+                }
+            }
         }
     }
 
     pub(super) fn note_names_in(&mut self, directory: ObjectId) {
-        self.each(|watch| {
-            watch
-                .get_mut(&directory)
-                .into_iter()
-                .for_each(|touches| touches.is_changed = true)
-        });
+        self.touch(directory, |touches| touches.is_changed = true);
     }
 
     /// For an object that gets its content some other way than from the journal.

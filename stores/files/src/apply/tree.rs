@@ -115,7 +115,7 @@ impl Tree {
 
     /// Whether an inode has no right to a name that this group answers for.
     pub(crate) fn is_stranger(&self, key: InodeKey, link: &Link) -> bool {
-        let is_known = self.site.holders(key) != Groups::NONE
+        let is_known = !self.is_unowned(key)
             || self.site.is_relic(key)
             || (link.parent == ROOT && self.site.is_stage(&link.name));
         !is_known && self.answers_for(link)
@@ -125,14 +125,21 @@ impl Tree {
         self.saved.get(&stat.key) == Some(&stat.ctime)
     }
 
-    /// For an object that only a copy can mend.
+    /// Whether the name in `directory` leads to one of this group's inodes.
+    pub(super) fn owns_child(&self, directory: &Handle, name: &Name) -> bool {
+        directory
+            .stat_child(name)
+            .is_ok_and(|it| self.is_own(it.key))
+    }
+
+    /// For an object that only a copy can repair.
     pub(crate) fn hold(&self, id: ObjectId, reason: String) {
         self.states
             .hold(id, self.catalog.name(id).to_string(), reason, false);
     }
 
     pub(crate) fn set_inode(&mut self, id: ObjectId, inode: Option<Inode>) {
-        if let Some(old) = self.catalog.get(id).and_then(|object| object.inode) {
+        if let Some(old) = self.catalog.inode(id) {
             self.site.release(self.group, old.key);
         }
         if let Some(new) = inode {
@@ -206,7 +213,7 @@ impl Tree {
     /// The objects that were changed since the last checkpoint, and are on the disk.
     fn changed(&mut self) -> Vec<ObjectId> {
         let mut ids: Vec<_> = self.catalog.unsaved().iter().copied().collect();
-        ids.retain(|&id| self.catalog.get(id).is_some_and(|o| o.inode.is_some()));
+        ids.retain(|&id| self.is_on_disk(id));
         // Neighbours have neighbouring ids, and share open directories.
         ids.sort_unstable();
         ids
@@ -228,37 +235,43 @@ impl Tree {
     pub(crate) fn stat(&self, id: ObjectId) -> io::Result<Stat> {
         let object = self.catalog.get(id).ok_or(io::ErrorKind::NotFound)?;
         let stat = match object.links.first() {
-            Some(link) => (self.handle(link.parent)?).stat_child(&link.name),
-            None => self.handles.root().stat(),
-        }?;
-        if object.inode.is_some_and(|inode| inode.key == stat.key) {
-            Ok(stat)
-        } else {
-            Err(io::Error::new(
-                io::ErrorKind::NotFound,
-                "someone else has replaced it",
-            ))
+            Some(link) => self.handle(link.parent)?.stat_child(&link.name)?,
+            None => self.handles.root().stat()?,
+        };
+        if !self.catalog.has_inode(id, stat.key) {
+            let reason = "someone else has replaced it";
+            return Err(io::Error::new(io::ErrorKind::NotFound, reason));
         }
+        Ok(stat)
     }
 
-    pub(super) fn restore_directory_mtimes(&mut self) -> Result<(), Error> {
+    /// Whether the ctime of an object that apply has not touched since the last checkpoint has moved.
+    pub(crate) fn was_changed_by_others(&self, id: ObjectId) -> bool {
+        !self.catalog.is_unsaved(id) && self.stat(id).is_ok_and(|it| self.looks_changed(id, &it))
+    }
+
+    pub(super) fn restore_directory_mtimes(&mut self) -> Result<(), ReplicationError> {
         for id in self.changed() {
             if let Some(object) = self.catalog.get(id).filter(|o| o.is_directory()) {
                 let restored = self.open(id)?.set_mtime(object.mtime);
-                self.holding_on_fault(id, restored)
-                    .with_path("set the time of", || self.path(id))?;
+                self.holding_on_fault(id, "set the time of", restored)?;
             }
         }
         Ok(())
     }
 
     /// A fault of this one object holds it, and is no error.
-    pub(super) fn holding_on_fault(&self, id: ObjectId, outcome: io::Result<()>) -> io::Result<()> {
+    pub(super) fn holding_on_fault(
+        &self,
+        id: ObjectId,
+        action: &'static str,
+        outcome: io::Result<()>,
+    ) -> Result<(), ReplicationError> {
         match outcome {
             Err(error) if self.room.is_objects_fault(&error) => {
-                self.hold(id, format!("it cannot be changed here ({error})"))
+                self.hold(id, cannot_change(&error))
             }
-            other => other?,
+            other => other.with_path(action, || self.path(id))?,
         }
         Ok(())
     }
@@ -267,4 +280,8 @@ impl Tree {
         let synced = self.handles.root().sync_file_system();
         synced.context("sync", &self.root_path)
     }
+}
+
+pub(super) fn cannot_change(error: &io::Error) -> String {
+    format!("it cannot be changed here ({error})")
 }

@@ -138,7 +138,7 @@ impl Search<'_> {
         let Some(table) = process.mounts() else {
             return;
         };
-        for mount in table.0.iter() {
+        for mount in table.iter() {
             if shows_beneath(mount, &table, self.claim) {
                 let mut words = format!("{} is a bind mount", printable_path(&mount.point));
                 if process != Process::own() {

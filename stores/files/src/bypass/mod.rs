@@ -11,11 +11,12 @@ mod holders;
 mod loops;
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use twinlog_journal::Timestamp;
-use twinlog_replicator::{Alarm, Code, Problems};
+use twinlog_replicator::{Alarm, Code, ObjectName, Problems};
 
 pub(crate) use self::holders::{Holders, find_holders};
 use crate::change::Name;
@@ -46,6 +47,14 @@ pub(crate) struct Culprit {
     pub(crate) object: InodeKey,
     /// If the change is to a name in that directory.
     pub(crate) name: Option<Name>,
+}
+
+impl Culprit {
+    /// `path` is that of its object.
+    pub(crate) fn describe(&self, mut path: PathBuf) -> String {
+        path.extend(self.name.iter().map(Name::as_os_str));
+        format!("{} was changed by {}", ObjectName::File(path), self.process)
+    }
 }
 
 /// What others have changed.
@@ -84,6 +93,7 @@ pub(crate) enum Effort {
     Complete,
 }
 
+#[derive(Default)]
 struct Heard {
     changes: Changes,
     /// Files that others have opened since the last search for holders began.
@@ -98,19 +108,11 @@ struct Heard {
 }
 
 /// The last scan of one catalog. Groups that share a backup's directory have one each.
+#[derive(Default)]
 pub(crate) struct LastScan {
     pace: Pace,
     /// How many had been before it began.
     blind_spells: u64,
-}
-
-impl LastScan {
-    pub(crate) fn new() -> Self {
-        Self {
-            pace: Stopwatch::start().stop(),
-            blind_spells: 0,
-        }
-    }
 }
 
 struct Inbox {
@@ -134,16 +136,7 @@ impl Monitor {
         inodes: Box<dyn TreeInodes>,
         problems: &Problems,
     ) -> Self {
-        let heard = Heard {
-            changes: Changes::default(),
-            opened: HashSet::new(),
-            searched: HashSet::new(),
-            has_readers: false,
-            has_writers: false,
-            blind_spells: 0,
-            last_search: Stopwatch::start().stop(),
-        };
-        let heard = Mutex::new(heard);
+        let heard = Mutex::default();
         let inbox = Arc::new(Inbox { inodes, heard });
         let unwatched = problems.alarm(Code::Unwatched);
         let watcher = Watcher::start(root, &claim.mount, Arc::clone(&inbox) as _);
@@ -194,8 +187,7 @@ impl Monitor {
 
     /// Whether a search that repeats the last one would cost little.
     pub(crate) fn may_search_again(&self) -> bool {
-        let last = self.inbox.heard.lock().last_search;
-        last.has_rested(PROMPT)
+        self.inbox.heard.lock().last_search.has_rested(PROMPT)
     }
 
     pub(crate) fn search(&self, claim: &DirLock) -> Holders {

@@ -20,6 +20,7 @@ use rustix::thread::{
 
 use crate::change::Owner;
 use crate::disk::{Stat, is_root_user};
+use crate::processes::Process;
 
 #[derive(Clone, Copy)]
 pub(super) struct Caller {
@@ -52,18 +53,7 @@ impl Caller {
 
     /// Whether it may keep a set-group-id bit for this group.
     pub(super) fn acts_for(self, gid: u32) -> bool {
-        self.is_root() || self.gid == Some(gid) || self.has_supplementary_group(gid)
-    }
-
-    fn has_supplementary_group(self, gid: u32) -> bool {
-        let status = std::fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-        let status = String::from_utf8_lossy(&status);
-        let groups = status.lines().find_map(|line| line.strip_prefix("Groups:"));
-        groups.is_some_and(|groups| {
-            groups
-                .split_whitespace()
-                .any(|group| group.parse() == Ok(gid))
-        })
+        self.is_root() || self.gid == Some(gid) || Process(self.pid).has_supplementary_group(gid)
     }
 }
 

@@ -31,6 +31,13 @@ pub(super) struct NewAttributes {
     pub(super) times: Option<(Time, Time)>,
 }
 
+/// Whether the caller asked for `fdatasync` or for `fsync`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum SyncDepth {
+    Data,
+    All,
+}
+
 /// One object, locked for a change.
 pub(super) struct Edit<'a> {
     pub(super) tree: &'a Tree,
@@ -67,16 +74,14 @@ impl Tree {
 
     /// Linux reports a failed write once to each descriptor, and all callers share the daemon's. So each
     /// is told once here, for as long as the kernel knows the file.
-    pub(super) fn sync(&self, id: ObjectId, data_only: bool, caller: u32) -> io::Result<()> {
+    pub(super) fn sync(&self, id: ObjectId, depth: SyncDepth, caller: u32) -> io::Result<()> {
         let handle = self.open(id)?;
-        let synced = self.sync_beneath(id, handle.reader()?, data_only);
+        let synced = self.sync_beneath(id, handle.reader()?, depth);
         let mut kernel = self.kernel.lock();
         if synced.is_err() {
             kernel.unsynced.insert(id, [caller].into());
-        } else if kernel
-            .unsynced
-            .get_mut(&id)
-            .is_some_and(|told| told.insert(caller))
+        } else if let Some(told) = kernel.unsynced.get_mut(&id)
+            && told.insert(caller)
         {
             return Err(io::Error::from_raw_os_error(libc::EIO));
         }
@@ -85,7 +90,8 @@ impl Tree {
 
     /// A survey finds changes by ctime, so data must not become durable without it. The first
     /// sync of a file after each checkpoint is therefore a full one.
-    fn sync_beneath(&self, id: ObjectId, file: &File, data_only: bool) -> io::Result<()> {
+    fn sync_beneath(&self, id: ObjectId, file: &File, depth: SyncDepth) -> io::Result<()> {
+        let data_only = depth == SyncDepth::Data;
         if data_only && self.kernel.lock().synced.contains(&id) {
             return file.sync_data();
         }
@@ -156,12 +162,8 @@ impl Edit<'_> {
         Ok(())
     }
 
-    fn journal_attributes(&self, with_owner: bool) -> io::Result<Stat> {
-        self.journal(|stat| ContentChange::Attributes {
-            owner: with_owner.then_some(stat.owner),
-            mode: stat.mode,
-            mtime: stat.mtime,
-        })
+    fn journal_attributes(&self) -> io::Result<Stat> {
+        self.journal(|stat| ContentChange::mode_and_time(stat.mode, stat.mtime))
     }
 
     fn journal_size(&self) -> io::Result<Stat> {
@@ -184,7 +186,7 @@ impl Edit<'_> {
             }
         }
         match &data[..done] {
-            [] => self.journal_attributes(false)?,
+            [] => self.journal_attributes()?,
             data => self.journal(|&Stat { mtime, .. }| ContentChange::Write {
                 offset,
                 data,
@@ -226,7 +228,7 @@ impl Edit<'_> {
         }
         if dropped != 0 {
             self.handle.set_mode(stat.mode & !dropped)?;
-            self.journal_attributes(false)?;
+            self.journal_attributes()?;
         }
         Ok(())
     }
@@ -240,14 +242,14 @@ impl Edit<'_> {
         if let Some((uid, gid)) = new.owner {
             self.handle.set_owner(uid, gid)?;
         }
-        let outcome = new
-            .mode
-            .map_or(Ok(()), |mode| self.handle.set_mode(mode))
-            .and_then(|()| {
-                new.times
-                    .map_or(Ok(()), |(atime, mtime)| self.handle.set_times(atime, mtime))
-            });
-        let stat = self.journal_attributes(new.owner.is_some())?;
+        let set_times = |(atime, mtime)| self.handle.set_times(atime, mtime);
+        let outcome = new.mode.map_or(Ok(()), |mode| self.handle.set_mode(mode));
+        let outcome = outcome.and_then(|()| new.times.map_or(Ok(()), set_times));
+        let stat = self.journal(|stat| ContentChange::Attributes {
+            owner: new.owner.is_some().then_some(stat.owner),
+            mode: stat.mode,
+            mtime: stat.mtime,
+        })?;
         outcome.map(|()| stat)
     }
 
@@ -270,7 +272,7 @@ impl Edit<'_> {
                 mtime,
             }),
             Err(libc::EOPNOTSUPP | libc::EINVAL | libc::EFBIG | libc::EPERM) => {
-                self.journal_attributes(false)
+                self.journal_attributes()
             }
             Err(_) if !mode.intersects(zeroing) => self.journal_size(),
             // Any part of the range may have been zeroed.
@@ -284,14 +286,13 @@ impl Edit<'_> {
         if !is_portable_xattr(name) {
             return self.after_private_xattr(name);
         }
-        let value = Some(value);
-        let stat = self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
+        let stat = self.journal_xattr(name, Some(value))?;
         if name == ACCESS_ACL
             && stat.mode & libc::S_ISGID != 0
             && !self.caller.acts_for(stat.owner.gid)
         {
             self.handle.set_mode(stat.mode & !libc::S_ISGID)?;
-            self.journal_attributes(false)?;
+            self.journal_attributes()?;
         }
         Ok(())
     }
@@ -301,9 +302,7 @@ impl Edit<'_> {
         if !is_portable_xattr(name) {
             return self.after_private_xattr(name);
         }
-        let value = None;
-        self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
-        Ok(())
+        self.journal_xattr(name, None).map(drop)
     }
 
     /// An attribute that is private to the file system is not journaled, but an ACL that was
@@ -325,8 +324,11 @@ impl Edit<'_> {
             // mode, so the ACL is set again in the usual way, which makes them agree.
             self.tree.or_gap(self.handle.ensure_xattr(name, acl))?;
         }
-        self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })?;
-        Ok(())
+        self.journal_xattr(name, value).map(drop)
+    }
+
+    fn journal_xattr(&self, name: &[u8], value: Option<&[u8]>) -> io::Result<Stat> {
+        self.journal(|&Stat { mode, .. }| ContentChange::Xattr { name, value, mode })
     }
 }
 

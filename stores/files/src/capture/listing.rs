@@ -15,7 +15,7 @@ const BATCH: usize = 1024;
 impl Tree {
     /// Each name for which `wanted` holds, with the object's journaling.
     pub(crate) fn listed(&self, wanted: impl Fn(&ObjectName, Journaling) -> bool) -> Vec<Listed> {
-        let ids: Vec<_> = self.state.lock().catalog.iter().map(|(id, _)| id).collect();
+        let ids = self.state.lock().catalog.ids();
         let rules = &self.journals.rules;
         let mut listed = Vec::new();
         for batch in ids.chunks(BATCH) {
@@ -24,19 +24,15 @@ impl Tree {
                 let journaling = catalog.membership(id).journaling;
                 let names: Vec<_> = catalog.names(id).collect();
                 // One name that is admitted has a file carried under all of them.
-                let admitted = names
-                    .iter()
-                    .find(|name| rules.carrier(journaling, name).is_some());
-                listed.extend(
-                    names
-                        .iter()
-                        .filter(|name| wanted(name, journaling))
-                        .map(|name| Listed {
-                            id,
-                            name: name.to_string(),
-                            standing: rules.standing(journaling, admitted.unwrap_or(name)),
-                        }),
-                );
+                let is_admitted = |name: &&ObjectName| rules.carrier(journaling, name).is_some();
+                let admitted = names.iter().find(is_admitted);
+                for name in names.iter().filter(|name| wanted(name, journaling)) {
+                    listed.push(Listed {
+                        id,
+                        name: name.to_string(),
+                        standing: rules.standing(journaling, admitted.unwrap_or(name)),
+                    });
+                }
             }
         }
         // A directory comes before all that it holds.
@@ -50,25 +46,23 @@ impl Tree {
         order: &JournalingCommand,
     ) -> io::Result<Vec<Listed>> {
         let decide = |name: &ObjectName, now| {
-            self.journals
-                .rules
-                .decide(order.action, group, name, now)
-                .filter(|_| order.covers(name))
+            let decided = self.journals.rules.decide(order.action, group, name, now);
+            decided.filter(|_| order.covers(name))
         };
         let chosen = self.listed(|name, now| decide(name, now).is_some());
+        if order.dry_run {
+            return Ok(chosen);
+        }
         let mut done = HashSet::<ObjectId>::new();
-        for &Listed { id, .. } in chosen.iter().filter(|_| !order.dry_run) {
+        for &Listed { id, .. } in &chosen {
             if done.contains(&id) {
                 continue;
             }
             let _names = self.names.write();
             let mut state = self.state.lock();
             let now = state.catalog.membership(id).journaling;
-            let found = state
-                .catalog
-                .names(id)
-                .enumerate()
-                .find_map(|(index, name)| Some((index, decide(&name, now)?)));
+            let decided = |(index, name)| Some((index, decide(&name, now)?));
+            let found = state.catalog.names(id).enumerate().find_map(decided);
             let (Some((index, journaling)), Some(object)) = (found, state.catalog.get_mut(id))
             else {
                 continue;

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::fs::RenameFlags;
+use rustix::io::Errno;
 use twinlog_journal::ObjectId;
 
 use super::handoff::{Note, Request};
@@ -73,27 +74,22 @@ impl Tree {
     pub(super) fn create(&self, link: &Link, node: NewNode<'_>) -> io::Result<Node> {
         let _names = self.for_change(self.names.read())?;
         let spot = self.spot(link)?;
-        let handle = spot
-            .directory
-            .create(&link.name, node)
-            .inspect_err(|error| {
-                // The object may exist all the same, if only opening it failed.
-                let taken = error.kind() == io::ErrorKind::AlreadyExists;
-                if !taken && spot.directory.stat_child(&link.name).is_ok() {
-                    self.state.lock().begin_survey();
-                }
-            })?;
+        let created = spot.directory.create(&link.name, node);
+        // The object may exist all the same, if only opening it failed.
+        if let Err(error) = &created
+            && error.kind() != io::ErrorKind::AlreadyExists
+            && spot.directory.stat_child(&link.name).is_ok()
+        {
+            self.state.lock().begin_survey();
+        }
+        let handle = created?;
         let stat = self.or_gap(handle.stat())?;
         let description = self.or_gap(handle.describe(&stat))?;
         let (place, parent) = self.or_gap(spot.after())?;
         let id = self.state.lock().new_id();
         self.state.lock().enter_created(id, link, &stat);
-        self.commit_name(
-            id,
-            &NameChange::Create { place, description },
-            None,
-            &[(id, stat), parent],
-        )?;
+        let create = NameChange::Create { place, description };
+        self.commit_name(id, &create, None, &[(id, stat), parent])?;
         self.handles.keep(id, handle);
         self.remember(id);
         Ok(Node { id, stat })
@@ -108,9 +104,9 @@ impl Tree {
         self.remember(id);
         self.hold_nameless(id, &handle);
         self.state.lock().note(Note::Given(id, None));
-        self.survival
-            .iter()
-            .for_each(|survival| survival.hold(id, &handle));
+        if let Some(survival) = &self.survival {
+            survival.hold(id, &handle);
+        }
         Ok(Node { id, stat })
     }
 
@@ -121,12 +117,10 @@ impl Tree {
         self.check_before_change(id, &handle);
         self.require_same_group(id, link)?;
         let is_known = self.state.lock().catalog.get(id).is_some();
-        let mut plan = if is_known {
-            self.plan_naming(id, None, link)?
+        let mut plan = Plan::default();
+        if is_known {
+            plan = self.plan_naming(id, None, link)?;
         } else {
-            Plan::default()
-        };
-        if !is_known {
             let key = handle.stat()?.key;
             self.state.lock().note(Note::Given(id, Some(key)));
         }
@@ -166,12 +160,8 @@ impl Tree {
         unlinked.inspect_err(|_| self.state.lock().note_occupancy())?;
         let stat = self.or_gap(victim.handle.stat())?;
         let (place, parent) = self.or_gap(spot.after())?;
-        self.commit_name(
-            victim.id,
-            &NameChange::Unlink(place),
-            None,
-            &[(victim.id, stat), parent],
-        )?;
+        let after = [(victim.id, stat), parent];
+        self.commit_name(victim.id, &NameChange::Unlink(place), None, &after)?;
         self.lost_a_name(&victim, &stat);
         Ok(())
     }
@@ -215,23 +205,19 @@ impl Tree {
         let mut plan = self.plan_move(moved.id, from, to)?;
         let is_plain_exchange = match exchanged {
             Some(other) => {
-                let known_to = |id| self.state.lock().catalog.membership(id).known_to();
                 let other_plan = self.plan_move(other.id, to, from)?;
-                known_to(other.id) == known_to(moved.id)
-                    && known_to(other.id).iter().count() <= 1
+                let known_to = self.known_to(other.id);
+                known_to == self.known_to(moved.id)
+                    && known_to.iter().count() <= 1
                     && !self.is_changed_by(&plan)
                     && !self.is_changed_by(&other_plan)
             }
             None => false,
         };
-        let victim = other
-            .as_ref()
-            .filter(|other| exchanged.is_none() && other.id != moved.id);
-        self.take_name(victim, || {
-            source
-                .directory
-                .rename_exactly(&from.name, (&target.directory, &to.name), flags)
-        })?;
+        let is_victim = |other: &&Named| exchanged.is_none() && other.id != moved.id;
+        let destination = (&*target.directory, &to.name);
+        let rename = || (source.directory).rename_exactly(&from.name, destination, flags);
+        self.take_name(other.as_ref().filter(is_victim), rename)?;
         if other.as_ref().is_some_and(|other| other.id == moved.id) {
             // Two names of one file: nothing has changed.
             return Ok(());
@@ -252,22 +238,18 @@ impl Tree {
             let exchange = NameChange::Exchange { from, to, other };
             self.commit_name(moved.id, &exchange, None, &after)?;
             if is_between_directories {
-                let exchanged = after
-                    .iter()
-                    .filter(|(id, _)| [moved.id, other].contains(id));
-                exchanged.for_each(|(id, stat)| self.journal_time_after_exchange(*id, stat));
+                // The first two are the parents.
+                for (id, stat) in &after[2..] {
+                    self.journal_time_after_exchange(*id, stat);
+                }
             }
             return Ok(());
         }
         self.expel(&mut plan, OldCopy::Goes);
         let built_at = self.or_gap(self.journal_newcomer(&moved, &plan, &to))?;
         let replaced = other.as_ref().map(|other| other.id);
-        self.commit_name(
-            moved.id,
-            &NameChange::Rename { from, to, replaced },
-            built_at,
-            &after,
-        )?;
+        let rename = NameChange::Rename { from, to, replaced };
+        self.commit_name(moved.id, &rename, built_at, &after)?;
         self.or_gap(self.admit(plan))?;
         if let Some((other, (_, stat))) = other.as_ref().zip(after.last()) {
             self.lost_a_name(other, stat);
@@ -279,11 +261,7 @@ impl Tree {
     /// btrfs do not. A backup may be on either kind, so it is told the time even if that has not changed here.
     fn journal_time_after_exchange(&self, id: ObjectId, stat: &Stat) {
         if stat.kind == Kind::Directory {
-            let attributes = ContentChange::Attributes {
-                owner: None,
-                mode: stat.mode,
-                mtime: stat.mtime,
-            };
+            let attributes = ContentChange::mode_and_time(stat.mode, stat.mtime);
             self.commit_content(id, attributes, stat);
         }
     }
@@ -292,13 +270,10 @@ impl Tree {
     fn plan_move(&self, id: ObjectId, from: &Link, to: &Link) -> io::Result<Plan> {
         self.require_same_group(id, to)?;
         let plan = self.plan_naming(id, Some(from), to)?;
-        match (self.state.lock().catalog.membership(id).known_to() & plan.known_to())
-            .iter()
-            .count()
-        {
-            0 | 1 => Ok(plan),
-            _ => Err(io::Error::from_raw_os_error(libc::EXDEV)),
+        if (self.known_to(id) & plan.known_to()).iter().count() > 1 {
+            return Err(Errno::XDEV.into());
         }
+        Ok(plan)
     }
 
     /// A file that was written under a name which is not carried keeps its place in the order, as
@@ -309,8 +284,8 @@ impl Tree {
         plan: &Plan,
         to: &Place,
     ) -> io::Result<Option<Place>> {
-        let is_known = self.state.lock().catalog.membership(moved.id).known_to() != Groups::NONE;
-        let Some(group) = plan.known_to().iter().next().filter(|_| !is_known) else {
+        let (Groups::NONE, Some(group)) = (self.known_to(moved.id), plan.known_to().iter().next())
+        else {
             return Ok(None);
         };
         let stat = moved.handle.stat()?;

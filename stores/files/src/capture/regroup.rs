@@ -5,6 +5,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use rustix::io::Errno;
 use twinlog_journal::{Body, ObjectId};
 use twinlog_replicator::{GroupIndex, Handover, Journaling, ObjectName};
 
@@ -35,12 +36,16 @@ pub(super) enum OldCopy {
     Goes,
 }
 
+impl Step {
+    fn known_to(&self) -> Groups {
+        self.needed_by | self.carrier.into()
+    }
+}
+
 impl Plan {
     /// The groups that will know its top.
     pub(super) fn known_to(&self) -> Groups {
-        self.0
-            .first()
-            .map_or(Groups::NONE, |top| top.needed_by | top.carrier.into())
+        self.0.first().map_or(Groups::NONE, Step::known_to)
     }
 
     pub(super) fn ids(&self) -> impl Iterator<Item = ObjectId> {
@@ -85,13 +90,11 @@ impl Tree {
             let journaling = decide(&name, state.catalog.membership(id).journaling, inherited);
             let others = state
                 .catalog
-                .get(id)
-                .into_iter()
-                .flat_map(|object| &object.links)
-                .filter(|other| Some(*other) != link);
-            let mut names = [name]
-                .into_iter()
-                .chain(others.map(|other| ObjectName::File(state.catalog.path_of(other))));
+                .links(id)
+                .iter()
+                .filter(|it| Some(*it) != link);
+            let others = others.map(|other| ObjectName::File(state.catalog.path_of(other)));
+            let mut names = [name].into_iter().chain(others);
             let carrier = names.find_map(|name| self.journals.rules.carrier(journaling, &name));
             Step {
                 id,
@@ -102,42 +105,32 @@ impl Tree {
                 handover: None,
             }
         };
-        let (path, inherited, is_directory) = {
-            let catalog = &self.state.lock().catalog;
-            let inherited = to.map_or(Journaling::Never, |to| {
-                catalog.membership(to.parent).journaling
-            });
-            let is_directory = catalog.get(top).is_some_and(|object| object.is_directory());
-            (
-                to.map_or(PathBuf::new(), |to| catalog.path_of(to)),
-                inherited,
-                is_directory,
-            )
-        };
+        let state = self.state.lock();
+        let path = to.map_or(PathBuf::new(), |to| state.catalog.path_of(to));
+        let parent = to.map(|to| state.catalog.membership(to.parent));
+        let inherited = parent.map_or(Journaling::Never, |parent| parent.journaling);
+        let mut unlisted = Vec::new();
+        if state.catalog.kind(top) == Some(Kind::Directory) {
+            unlisted.push((0, path.clone()));
+        }
+        drop(state);
         let mut steps = vec![step(top, from, &path, None, inherited)];
-        let mut unlisted: Vec<_> = is_directory.then_some((0, path)).into_iter().collect();
         while let Some((index, path)) = unlisted.pop() {
-            let parent = steps[index].id;
-            let inherited = steps[index].journaling;
-            let directory = self.open_locked(parent)?;
-            for name in directory.names()? {
-                let path = path.join(name.as_os_str());
-                let link = Link { parent, name };
+            let Step { id, journaling, .. } = steps[index];
+            let directory = self.open_locked(id)?;
+            for link in directory.links(id)? {
+                let path = path.join(link.name.as_os_str());
                 let node = self.find(&directory, &link)?;
-                steps.push(step(node.id, Some(&link), &path, Some(index), inherited));
-                unlisted
-                    .extend((node.stat.kind == Kind::Directory).then_some((steps.len() - 1, path)));
+                steps.push(step(node.id, Some(&link), &path, Some(index), journaling));
+                if node.stat.kind == Kind::Directory {
+                    unlisted.push((steps.len() - 1, path));
+                }
             }
         }
         for index in (0..steps.len()).rev() {
-            let Step {
-                parent,
-                needed_by,
-                carrier,
-                ..
-            } = steps[index];
-            if let Some(parent) = parent {
-                steps[parent].needed_by = steps[parent].needed_by | needed_by | carrier.into();
+            let known_to = steps[index].known_to();
+            if let Some(parent) = steps[index].parent {
+                steps[parent].needed_by.add(known_to);
             }
         }
         Ok(Plan(steps))
@@ -156,48 +149,34 @@ impl Tree {
     pub(super) fn expel(&self, plan: &mut Plan, old_copy: OldCopy) {
         let mut state = self.state.lock();
         for step in plan.0.iter_mut().rev() {
-            let (id, Some(object)) = (step.id, state.catalog.get(step.id)) else {
+            let id = step.id;
+            let Some(object) = state.catalog.get(id).cloned() else {
                 continue;
             };
             let old = object.membership;
-            let kind = object.kind;
-            let links = object.links.to_vec();
             let mut new = old;
             let stays_carried = old.carrier() == step.carrier;
             for group in old.known_to().iter() {
                 let was_carrier = old.carrier() == Some(group);
-                let is_needed =
-                    id == ROOT || step.needed_by.has(group) || step.carrier == Some(group);
-                let end = match (is_needed, was_carrier) {
-                    (true, true) if !stays_carried => {
-                        new.scaffold_for = new.scaffold_for | group.into();
-                        self.append_start(
-                            group,
-                            id,
-                            &Joining {
-                                kind,
-                                links: links.clone(),
-                                is_carried: false,
-                                description: None,
-                                after: Vec::new(),
-                            },
-                        )
-                    }
-                    (true, _) => continue,
-                    (false, true) if old_copy == OldCopy::Goes => {
-                        for link in &links {
-                            let unlink = FileChange::Name(NameChange::Unlink(state.place(link)));
-                            state.journal(group, id, &unlink);
-                        }
+                let end = if id == ROOT || step.known_to().has(group) {
+                    if !was_carrier || stays_carried {
                         continue;
                     }
-                    (false, _) => {
-                        new.scaffold_for = new.scaffold_for.without(group);
-                        self.journals.of(group).append(Body::End {
-                            store: STORE,
-                            object: id,
-                        })
+                    // The group still needs it, for what it holds.
+                    new.scaffold_for.add(group);
+                    self.append_start(group, id, &Joining::implied(&object, None))
+                } else if was_carrier && old_copy == OldCopy::Goes {
+                    for link in &object.links {
+                        let unlink = FileChange::Name(NameChange::Unlink(state.place(link)));
+                        state.journal(group, id, &unlink);
                     }
+                    continue;
+                } else {
+                    new.scaffold_for = new.scaffold_for.without(group);
+                    self.journals.of(group).append(Body::End {
+                        store: STORE,
+                        object: id,
+                    })
                 };
                 if was_carrier {
                     step.handover = Some(Handover {
@@ -219,41 +198,27 @@ impl Tree {
 
     /// The second half. The catalog must have the new names.
     pub(super) fn admit(&self, plan: Plan) -> io::Result<()> {
-        for Step {
-            id,
-            carrier,
-            handover,
-            ..
-        } in plan.0
-        {
-            let newcomer = self
-                .state
-                .lock()
-                .catalog
-                .get(id)
-                .filter(|object| !object.membership.is_carried)
-                .cloned();
-            let Some((object, group)) = newcomer.zip(carrier) else {
+        for step in plan.0 {
+            let id = step.id;
+            let object = self.state.lock().catalog.get(id).cloned();
+            let newcomer = object.filter(|object| !object.membership.is_carried);
+            let Some((object, group)) = newcomer.zip(step.carrier) else {
                 continue;
             };
-            object
-                .links
-                .iter()
-                .try_for_each(|link| self.announce(link.parent, group))?;
-            let describe = || {
-                let handle = self.open_locked(id)?;
-                handle.describe(&handle.stat()?)
+            for link in &object.links {
+                self.announce(link.parent, group)?;
+            }
+            let description = match object.kind {
+                Kind::Directory => Some(self.describe(id)?),
+                _ => None,
             };
-            let description = object.is_directory().then(describe).transpose()?;
-            let mtime = description
-                .as_ref()
-                .map_or(object.mtime, |description| description.mtime);
+            let mtime = description.as_ref().map_or(object.mtime, |it| it.mtime);
             let joining = Joining {
                 kind: object.kind,
                 links: object.links.into_vec(),
                 is_carried: true,
                 description,
-                after: handover.into_iter().collect::<Vec<_>>(),
+                after: step.handover.into_iter().collect(),
             };
             let mut state = self.state.lock();
             let version = self.append_start(group, id, &joining);
@@ -275,13 +240,10 @@ impl Tree {
             return Ok(());
         };
         let mut homes = object.links.iter().filter_map(|link| group(link.parent));
-        let is_foreign = group(id)
-            .or(homes.clone().next())
-            .is_some_and(|own| own != target);
-        if is_foreign && !homes.any(|home| home == target) {
-            Err(io::Error::from_raw_os_error(libc::EXDEV))
-        } else {
-            Ok(())
+        let own = group(id).or(homes.clone().next());
+        if own.is_some_and(|own| own != target) && !homes.any(|home| home == target) {
+            return Err(Errno::XDEV.into());
         }
+        Ok(())
     }
 }

@@ -6,7 +6,7 @@ use twinlog_journal::ObjectId;
 
 use super::tree::Tree;
 use crate::Error;
-use crate::change::{Kind, Link, ROOT};
+use crate::change::{Kind, ROOT};
 use crate::error::Context;
 
 /// How many names are looked at before the application's changes are let through.
@@ -34,9 +34,7 @@ impl Tree {
     /// Fails with the first object that is not as the daemon left it. A name that has come or gone begins a
     /// survey by itself.
     pub(super) fn scan(&self, is_stopping: impl Fn() -> bool) -> Result<(), ObjectId> {
-        let mut ids: Vec<_> = self.state.lock().catalog.iter().map(|(id, _)| id).collect();
-        // Neighbours have neighbouring ids, and share open directories.
-        ids.sort_unstable();
+        let ids = self.state.lock().catalog.ids();
         for id in ids {
             let is_changed = self.is_changed(id);
             if is_stopping() {
@@ -74,11 +72,11 @@ impl Tree {
             let stat = directory.stat()?;
             self.state.lock().sight(ROOT, &stat);
         }
-        for batch in directory.names()?.chunks(BATCH) {
+        for batch in directory.links(parent)?.chunks(BATCH) {
             // An object that is being created must not be taken for an unknown one.
             let _no_change_half_done = self.names.write();
-            for name in batch.iter().cloned() {
-                match self.find(&directory, &Link { parent, name }) {
+            for link in batch {
+                match self.find(&directory, link) {
                     Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                     _ if is_stopping() => return Ok(()),
                     _ => {}

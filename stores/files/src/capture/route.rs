@@ -9,20 +9,18 @@ use twinlog_replicator::state_file::encode;
 use super::state::State;
 use super::tree::Tree;
 use crate::catalog::membership::{Groups, Joining};
-use crate::change::{ContentChange, FileChange, Kind, Link, Name, NameChange, Place, STORE};
+use crate::change::{
+    ContentChange, Description, FileChange, Kind, Link, Name, NameChange, Place, STORE,
+};
 use crate::disk::{Handle, Stat};
 
 impl State {
     /// A name that the backup is to give or take, though the directory has not changed here.
     pub(super) fn place(&self, link: &Link) -> Place {
-        let parent_mtime = self
-            .catalog
-            .get(link.parent)
-            .map(|parent| parent.mtime)
-            .unwrap_or_default();
+        let parent = self.catalog.get(link.parent);
         Place {
             link: link.clone(),
-            parent_mtime,
+            parent_mtime: parent.map(|parent| parent.mtime).unwrap_or_default(),
         }
     }
 }
@@ -48,26 +46,27 @@ impl Tree {
         built_at: Option<Place>,
         after: &[(ObjectId, Stat)],
     ) -> io::Result<()> {
-        let known = self.state.lock().catalog.membership(id).known_to();
-        let target = change.places().last().expect("every change has a place");
+        let known = self.known_to(id);
+        let target = change.target();
         let announced = known
             .iter()
             .try_for_each(|group| self.announce(target.link.parent, group));
         let mut state = self.state.lock();
-        let replaced = change
-            .other()
-            .filter(|_| matches!(change, NameChange::Rename { .. }));
-        let knows_replaced =
-            replaced.map_or(Groups::NONE, |id| state.catalog.membership(id).known_to());
-        if let Some(replaced) = replaced {
+        let mut knows_replaced = Groups::NONE;
+        if let NameChange::Rename {
+            replaced: Some(replaced),
+            ..
+        } = *change
+        {
+            // To a group that knows only the replaced object, that is simply deleted.
+            knows_replaced = state.catalog.membership(replaced).known_to();
             let unlink = FileChange::Name(NameChange::Unlink(target.clone()));
-            knows_replaced
-                .without(known)
-                .iter()
-                .for_each(|group| state.journal(group, replaced, &unlink));
+            for group in knows_replaced.without(known).iter() {
+                state.journal(group, replaced, &unlink);
+            }
         }
         for group in known.iter() {
-            let replaced = replaced.filter(|_| knows_replaced.has(group));
+            let replaced = change.other().filter(|_| knows_replaced.has(group));
             let seen = match (change, &built_at) {
                 (_, Some(from)) | (NameChange::Rename { from, .. }, None) => NameChange::Rename {
                     from: from.clone(),
@@ -81,24 +80,14 @@ impl Tree {
         state.catalog.rename(id, change);
         state.note_inodes(after);
         // A directory's own group hears of its new time, even if it does not know the object.
-        for &(parent, Stat { mode, mtime, .. }) in after
-            .iter()
-            .filter(|(id, _)| change.places().any(|place| place.link.parent == *id))
-        {
-            let directory = state
-                .catalog
-                .get(parent)
-                .filter(|directory| directory.mtime != mtime);
-            if let Some(group) = directory.and_then(|directory| directory.membership.carrier()) {
-                state.journal(
-                    group,
-                    parent,
-                    &FileChange::Content(ContentChange::Attributes {
-                        owner: None,
-                        mode,
-                        mtime,
-                    }),
-                );
+        for &(id, Stat { mode, mtime, .. }) in after {
+            if change.places().any(|place| place.link.parent == id)
+                && let Some(directory) = state.catalog.get(id)
+                && directory.mtime != mtime
+                && let Some(group) = directory.membership.carrier()
+            {
+                let time = FileChange::Content(ContentChange::mode_and_time(mode, mtime));
+                state.journal(group, id, &time);
             }
         }
         drop(state);
@@ -107,44 +96,32 @@ impl Tree {
 
     /// Makes a directory, and all above it, known to a group.
     pub(super) fn announce(&self, directory: ObjectId, group: GroupIndex) -> io::Result<()> {
-        let unknown = {
-            let state = self.state.lock();
-            // Backups skip whatever is journaled during a survey, which works this out at its end.
-            let catalog = &state.catalog;
-            let is_due = !state.is_surveying();
-            let upward = std::iter::successors(Some(directory), |&id| {
-                Some(catalog.get(id)?.links.first()?.parent)
-            });
-            upward
-                .take(catalog.len())
-                .take_while(|&id| is_due && !catalog.membership(id).known_to().has(group))
-                .collect::<Vec<_>>()
-        };
+        let is_unknown = |state: &State, id| !state.catalog.membership(id).known_to().has(group);
+        let state = self.state.lock();
+        // Backups skip whatever is journaled during a survey, which works this out at its end.
+        if state.is_surveying() {
+            return Ok(());
+        }
+        let upward = state.catalog.upward(directory);
+        let unknown: Vec<_> = upward.take_while(|&id| is_unknown(&state, id)).collect();
+        drop(state);
         for id in unknown.into_iter().rev() {
-            let handle = self.open_locked(id)?;
-            let description = Some(handle.describe(&handle.stat()?)?);
+            let description = self.describe(id)?;
             let mut state = self.state.lock();
-            if let Some(object) = state
-                .catalog
-                .get(id)
-                .filter(|object| !object.membership.known_to().has(group))
+            // Another thread that shares `names` may have announced it meanwhile.
+            if is_unknown(&state, id)
+                && let Some(object) = state.catalog.get(id)
             {
-                let links = object.links.to_vec();
-                self.append_start(
-                    group,
-                    id,
-                    &Joining {
-                        kind: Kind::Directory,
-                        links,
-                        is_carried: false,
-                        description,
-                        after: Vec::new(),
-                    },
-                );
+                self.append_start(group, id, &Joining::implied(object, Some(description)));
                 state.add_scaffold(id, group.into());
             }
         }
         Ok(())
+    }
+
+    pub(super) fn describe(&self, id: ObjectId) -> io::Result<Description> {
+        let handle = self.open_locked(id)?;
+        handle.describe(&handle.stat()?)
     }
 
     pub(super) fn append_start(
@@ -171,46 +148,32 @@ impl Tree {
     ) -> io::Result<Place> {
         self.announce(to.link.parent, group)?;
         let stat = handle.stat()?;
-        let size = stat.size;
-        let mode = stat.mode;
-        let mtime = stat.mtime;
+        let Stat { mode, mtime, .. } = stat;
         let description = handle.describe(&stat)?;
         let xattrs = description.xattrs.clone();
         let mut place = to.clone();
         place.link.name = Name::passing();
-        self.state.lock().journal(
-            group,
-            id,
-            &FileChange::Name(NameChange::Create {
-                place: place.clone(),
-                description,
-            }),
-        );
+        let create = FileChange::Name(NameChange::Create {
+            place: place.clone(),
+            description,
+        });
+        self.state.lock().journal(group, id, &create);
         if stat.kind == Kind::File {
+            let size = stat.size;
             for piece in handle.pieces(0..size) {
-                let (offset, data) = &piece?;
-                self.commit_content(
-                    id,
-                    ContentChange::Write {
-                        offset: *offset,
-                        data,
-                        mtime,
-                    },
-                    &stat,
-                );
+                let (offset, data) = piece?;
+                let write = ContentChange::Write {
+                    offset,
+                    data: &data,
+                    mtime,
+                };
+                self.commit_content(id, write, &stat);
             }
             self.commit_content(id, ContentChange::Truncate { size, mtime }, &stat);
             // Writing has dropped any file capabilities.
             for (name, value) in &xattrs {
-                self.commit_content(
-                    id,
-                    ContentChange::Xattr {
-                        name,
-                        value: Some(value),
-                        mode,
-                    },
-                    &stat,
-                );
+                let value = Some(&value[..]);
+                self.commit_content(id, ContentChange::Xattr { name, value, mode }, &stat);
             }
         }
         Ok(place)

@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 use twinlog_journal::ObjectId;
 
 use super::handoff::{Handshake, Note, Survival};
@@ -19,6 +20,7 @@ use super::locks::{ObjectGuard, ObjectLocks};
 use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
 use crate::catalog::handles::Handles;
+use crate::catalog::membership::Groups;
 use crate::change::{Link, Name, ROOT};
 use crate::disk::claim::DirLock;
 use crate::disk::{Handle, Stat};
@@ -105,10 +107,7 @@ impl Tree {
     }
 
     pub(crate) fn expect_restart(&self) {
-        let is_kept = self
-            .survival
-            .as_ref()
-            .is_some_and(|survival| survival.notes.are_kept());
+        let is_kept = self.survival.as_ref().is_some_and(|it| it.notes.are_kept());
         self.awaits_restart.store(is_kept, Ordering::SeqCst);
     }
 
@@ -137,9 +136,7 @@ impl Tree {
     }
 
     fn is_inherited(&self) -> bool {
-        self.survival
-            .as_ref()
-            .is_some_and(|survival| survival.is_inherited)
+        self.survival.as_ref().is_some_and(|it| it.is_inherited)
     }
 
     /// Returns when no change is under way.
@@ -165,10 +162,9 @@ impl Tree {
     /// Every change passes its hold on `names` through this.
     pub(super) fn for_change<G>(&self, names: G) -> io::Result<G> {
         if self.is_fenced() {
-            Err(io::Error::from_raw_os_error(libc::EROFS))
-        } else {
-            Ok(names)
+            return Err(Errno::ROFS.into());
         }
+        Ok(names)
     }
 
     pub(super) fn mount_device(&self) -> u64 {
@@ -197,6 +193,10 @@ impl Tree {
         self.objects.lock(id)
     }
 
+    pub(super) fn known_to(&self, id: ObjectId) -> Groups {
+        self.state.lock().catalog.membership(id).known_to()
+    }
+
     pub(super) fn path(&self, id: ObjectId) -> PathBuf {
         self.claim.path.join(self.state.lock().catalog.path(id))
     }
@@ -207,16 +207,14 @@ impl Tree {
             return Ok(Arc::clone(handle));
         }
         let route = self.handles.route(&self.state.lock().catalog, id)?;
-        self.handles
-            .follow(route)
-            .inspect_err(|error| self.survey_if_moved(error))
+        self.survey_if_moved(self.handles.follow(route))
     }
 
-    fn survey_if_moved(&self, error: &io::Error) {
-        let mut state = self.state.lock();
-        if error.kind() == io::ErrorKind::StaleNetworkFileHandle && !state.is_surveying() {
-            state.begin_survey();
+    fn survey_if_moved<T>(&self, opened: io::Result<T>) -> io::Result<T> {
+        if matches!(&opened, Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle) {
+            self.state.lock().ensure_survey();
         }
+        opened
     }
 
     pub(super) fn open(&self, id: ObjectId) -> io::Result<Arc<Handle>> {
@@ -231,22 +229,13 @@ impl Tree {
             return Ok((Arc::clone(handle), handle.stat()?));
         }
         let route = self.handles.route(&self.state.lock().catalog, id)?;
-        let (handle, stat) = self
-            .handles
-            .follow_once(route)
-            .inspect_err(|error| self.survey_if_moved(error))?;
+        let (handle, stat) = self.survey_if_moved(self.handles.follow_once(route))?;
         let mut state = self.state.lock();
-        if state
-            .catalog
-            .get(id)
-            .is_none_or(|object| object.links.len() <= stat.links as usize)
-        {
-            return Ok((handle, stat));
+        if state.catalog.links(id).len() > stat.links as usize {
+            state.ensure_survey();
+            return Err(Errno::STALE.into());
         }
-        if !state.is_surveying() {
-            state.begin_survey();
-        }
-        Err(io::Error::from_raw_os_error(libc::ESTALE))
+        Ok((handle, stat))
     }
 
     /// For a step between a change on disk and its entry: if it fails, the journal has a gap.
@@ -297,12 +286,7 @@ impl Tree {
 
     /// Not found for the root, and for a directory that has been removed.
     pub(super) fn parent_of(&self, directory: ObjectId) -> io::Result<ObjectId> {
-        let state = self.state.lock();
-        let link = state
-            .catalog
-            .get(directory)
-            .and_then(|known| known.links.first());
-        let parent = link.map(|link| link.parent);
+        let parent = self.state.lock().catalog.parent(directory);
         parent.ok_or(io::Error::from_raw_os_error(libc::ENOENT))
     }
 
@@ -317,22 +301,18 @@ impl Tree {
 
     pub(super) fn forget(&self, id: ObjectId, count: u64) {
         let mut kernel = self.kernel.lock();
-        let left = kernel
-            .lookups
-            .remove(&id)
-            .unwrap_or(0)
-            .saturating_sub(count);
-        if left > 0 {
-            kernel.lookups.insert(id, left);
+        let known = kernel.lookups.remove(&id).unwrap_or(0);
+        if known > count {
+            kernel.lookups.insert(id, known - count);
             return;
         }
         kernel.unsynced.remove(&id);
         let last_reference = kernel.nameless.remove(&id);
         // Closing it frees the file, which can take long.
         drop(kernel);
-        self.survival
-            .iter()
-            .for_each(|survival| survival.bag.let_go(id));
+        if let Some(survival) = &self.survival {
+            survival.bag.let_go(id);
+        }
         drop(last_reference);
     }
 
@@ -350,8 +330,8 @@ impl Tree {
 
     pub(super) fn release_nameless(&self, id: ObjectId) {
         self.kernel.lock().nameless.remove(&id);
-        self.survival
-            .iter()
-            .for_each(|survival| survival.bag.let_go(id));
+        if let Some(survival) = &self.survival {
+            survival.bag.let_go(id);
+        }
     }
 }

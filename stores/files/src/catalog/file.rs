@@ -13,7 +13,7 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::state_file::{decode, encode};
 use twinlog_replicator::state_table::{DAMAGED, Failure, builder, with_database};
 
-use super::{Catalog, Rows};
+use super::{Catalog, DenseMap, Rows};
 use crate::Error;
 
 pub(crate) const CAPTURE_CATALOG: &str = "capture.redb";
@@ -43,10 +43,8 @@ impl CatalogFile {
             let Some(header) = read_header(&transaction)? else {
                 return Ok(None);
             };
-            Ok(Some((
-                decode(&header).ok_or(DAMAGED)?,
-                read_rows(&transaction)?,
-            )))
+            let header = decode(&header).ok_or(DAMAGED)?;
+            Ok(Some((header, read_rows(&transaction)?)))
         })
     }
 
@@ -127,5 +125,6 @@ fn read_rows(transaction: &ReadTransaction) -> Result<Catalog, Failure> {
         let (id, object) = row?;
         Ok((ObjectId(id.value()), decode(object.value()).ok_or(DAMAGED)?))
     });
-    rows.collect()
+    rows.collect::<Result<DenseMap<_, _>, _>>()
+        .map(Catalog::from)
 }

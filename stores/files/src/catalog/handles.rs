@@ -60,12 +60,11 @@ impl Handles {
         let mut cache = self.cache.lock();
         let mut steps = Vec::new();
         while steps.len() <= catalog.len() {
-            if let Some(start) = if id == ROOT {
-                Some(&self.root)
-            } else {
-                cache.get(&id)
-            } {
-                let start = Arc::clone(start);
+            let open = match id {
+                ROOT => Some(&self.root),
+                _ => cache.get(&id),
+            };
+            if let Some(start) = open.cloned() {
                 return Ok(Route { start, steps });
             }
             let object = catalog.get(id).ok_or_else(stale)?;
@@ -94,18 +93,17 @@ impl Handles {
     /// For a copy or an audit, which read each file once. A file is not kept open, so it displaces none
     /// that is in use.
     pub(crate) fn follow_once(&self, mut route: Route) -> io::Result<(Arc<Handle>, Stat)> {
-        let Some((id, name, key)) = (!route.steps.is_empty()).then(|| route.steps.remove(0)) else {
+        if route.steps.is_empty() {
             return route.start.stat().map(|stat| (route.start, stat));
-        };
+        }
+        let (id, name, key) = route.steps.remove(0);
         let start = self.follow(route)?;
         let seen = start.stat_child(&name).ok().filter(|seen| seen.key == key);
         if let Some(opened) = seen.and_then(|seen| start.open_seen(&name, &seen)) {
             return Ok(opened);
         }
-        let handle = self.follow(Route {
-            start,
-            steps: vec![(id, name, key)],
-        })?;
+        let steps = vec![(id, name, key)];
+        let handle = self.follow(Route { start, steps })?;
         handle.stat().map(|stat| (handle, stat))
     }
 

@@ -6,12 +6,12 @@
 use std::io;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, StatxFlags, makedev};
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 use twinlog_replicator::{Error, state_file};
 
 use super::Catalog;
 use crate::change::ROOT;
-use crate::disk::{Handle, lasting_volume_id};
+use crate::disk::{Handle, device_of, lasting_volume_id};
 use crate::error::Context;
 
 pub(crate) const VOLUME: &str = "volume.state";
@@ -33,8 +33,7 @@ pub(crate) fn identify(
 ) -> Result<Identity, Error> {
     let path = || root.path().unwrap_or_default();
     let key = root.stat().with_path("read", path)?.key;
-    let known = catalog.get(ROOT).and_then(|known| known.inode);
-    if known.is_none_or(|inode| inode.key != key) {
+    if !catalog.has_inode(ROOT, key) {
         return Ok(Identity::Other);
     }
     let recorded: Option<u64> = state_file::load(&state_directory.join(VOLUME))?.flatten();
@@ -59,7 +58,7 @@ pub(crate) fn record(root: &Handle, state_directory: &Path) -> Result<(), Error>
 pub(crate) fn require_at(path: &Path, root: &Handle) -> Result<(), crate::Error> {
     let number = root.stat().context("read", path)?.key.number;
     let found = rustix::fs::statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::INO);
-    let found = found.map(|it| (makedev(it.stx_dev_major, it.stx_dev_minor), it.stx_ino));
+    let found = found.map(|it| (device_of(&it), it.stx_ino));
     match found.map_err(io::Error::from) {
         Ok(found) if found == (root.device(), number) => Ok(()),
         Err(error) if !crate::error::is_drift(&error) => Err(error).context("read", path),

@@ -5,6 +5,7 @@ use std::ops::{BitAnd, BitOr};
 use serde::{Deserialize, Serialize};
 use twinlog_replicator::{GroupIndex, Handover, Journaling, Rules};
 
+use super::Object;
 use crate::change::{Description, Kind, Link};
 
 /// Some of the groups that share a tree.
@@ -115,4 +116,17 @@ pub(crate) struct Joining {
     /// Of a directory, unless it only goes from carried to scaffold.
     pub(crate) description: Option<Description>,
     pub(crate) after: Vec<Handover>,
+}
+
+impl Joining {
+    /// For a directory that a group is to know only for the sake of what it holds.
+    pub(crate) fn implied(object: &Object, description: Option<Description>) -> Self {
+        Self {
+            kind: object.kind,
+            links: object.links.to_vec(),
+            is_carried: false,
+            description,
+            after: Vec::new(),
+        }
+    }
 }

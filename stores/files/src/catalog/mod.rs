@@ -17,7 +17,7 @@ use twinlog_replicator::ObjectName;
 use twinlog_replicator::state_file::encode;
 
 use self::membership::Membership;
-use crate::change::{FileChange, Kind, Link, NameChange, ROOT, Time};
+use crate::change::{Description, FileChange, Kind, Link, NameChange, ROOT, Time};
 use crate::disk::{InodeKey, Stat};
 
 /// The version of what a node that rejoins may have changed by itself. No primary has it.
@@ -72,23 +72,24 @@ impl Object {
     }
 
     /// One that is not yet on a backup's disk.
-    pub(crate) fn awaited(kind: Kind, version: Sequence, mtime: Time, is_carried: bool) -> Self {
+    pub(crate) fn awaited(
+        kind: Kind,
+        version: Sequence,
+        mtime: Time,
+        membership: Membership,
+    ) -> Self {
         Self {
             kind,
             version,
             mtime,
             links: Links::new(),
             inode: None,
-            membership: Membership::on_backup(is_carried),
+            membership,
         }
     }
 
     pub(crate) fn is_directory(&self) -> bool {
         self.kind == Kind::Directory
-    }
-
-    pub(crate) fn remove_link(&mut self, link: &Link) {
-        self.links.retain(|known| *known != *link);
     }
 }
 
@@ -112,13 +113,6 @@ pub(crate) struct Catalog {
     objects: DenseMap<ObjectId, Object>,
     /// Changed or removed since the catalog was last stored.
     unsaved: HashSet<ObjectId>,
-}
-
-impl FromIterator<(ObjectId, Object)> for Catalog {
-    /// A catalog as it is stored.
-    fn from_iter<T: IntoIterator<Item = (ObjectId, Object)>>(rows: T) -> Self {
-        DenseMap::from_iter(rows).into()
-    }
 }
 
 impl From<DenseMap<ObjectId, Object>> for Catalog {
@@ -296,24 +290,16 @@ impl Catalog {
 
     /// Takes on another's objects. Those that differ count as unsaved.
     pub(crate) fn replace(&mut self, new: Self) {
-        let differing = self
-            .iter()
-            .chain(new.iter())
-            .map(|(id, _)| id)
-            .filter(|&id| self.get(id) != new.get(id));
-        let differing: Vec<_> = differing.collect();
+        let differs = |id, _: &Object| self.get(id) != new.get(id);
+        let differing = [self.ids_where(differs), new.ids_where(differs)].concat();
         self.unsaved.extend(differing);
         self.objects = new.objects;
     }
 
     /// One of the object's paths, from the root. As much of it as is known.
     pub(crate) fn path(&self, id: ObjectId) -> PathBuf {
-        let link = |id| self.get(id)?.links.first();
-        let links = std::iter::successors(link(id), |child| link(child.parent));
-        let names: Vec<_> = links
-            .take(self.len())
-            .map(|link| link.name.as_os_str())
-            .collect();
+        let links = self.upward(id).filter_map(|id| self.links(id).first());
+        let names: Vec<_> = links.map(|link| link.name.as_os_str()).collect();
         names.into_iter().rev().collect()
     }
 
@@ -326,11 +312,9 @@ impl Catalog {
     }
 
     pub(crate) fn names(&self, id: ObjectId) -> impl Iterator<Item = ObjectName> {
-        let links = self.get(id).into_iter().flat_map(|object| &object.links);
-        links
-            .map(|link| self.path_of(link))
-            .chain((id == ROOT).then(PathBuf::new))
-            .map(ObjectName::File)
+        let paths = self.links(id).iter().map(|link| self.path_of(link));
+        let root = (id == ROOT).then(PathBuf::new);
+        paths.chain(root).map(ObjectName::File)
     }
 
     /// Whether a change makes sense here. One that does not must not be applied or recorded.
@@ -338,7 +322,7 @@ impl Catalog {
         let FileChange::Name(change) = change else {
             return self.get(id).is_some();
         };
-        let has = |id, link| self.get(id).is_some_and(|o| o.links.contains(link));
+        let has = |id, link| self.links(id).contains(link);
         let mut parents = change.places().map(|place| self.get(place.link.parent));
         parents.all(|parent| parent.is_some_and(Object::is_directory))
             && match change {
@@ -370,9 +354,9 @@ impl Catalog {
         match change {
             FileChange::Content(change) => advance(id, change.mtime()),
             FileChange::Name(change) => {
-                change
-                    .places()
-                    .for_each(|place| advance(place.link.parent, Some(place.parent_mtime)));
+                for place in change.places() {
+                    advance(place.link.parent, Some(place.parent_mtime));
+                }
                 if let NameChange::Create { description, .. } = change {
                     advance(id, Some(description.mtime));
                 }
@@ -408,10 +392,12 @@ impl Catalog {
         change: &FileChange<'_>,
     ) -> Option<(ObjectId, Object)> {
         if let FileChange::Name(NameChange::Create { description, .. }) = change {
-            self.insert(
-                id,
-                Object::awaited(description.kind, sequence, description.mtime, true),
-            );
+            let Description { kind, mtime, .. } = *description;
+            let carried = Membership {
+                is_carried: true,
+                ..Membership::default()
+            };
+            self.insert(id, Object::awaited(kind, sequence, mtime, carried));
         }
         self.lsn(sequence, id, change, |membership| membership.is_carried);
         let FileChange::Name(change) = change else {
@@ -424,9 +410,9 @@ impl Catalog {
 
     fn relink(&mut self, id: ObjectId, old: Option<&Link>, new: Option<&Link>) {
         if let Some(object) = self.get_mut(id) {
-            for link in old.into_iter().chain(new) {
-                object.remove_link(link);
-            }
+            object
+                .links
+                .retain(|link| ![old, new].contains(&Some(link)));
             object.links.extend(new.cloned());
         }
     }

@@ -51,12 +51,8 @@ impl Chunk {
     }
 
     fn take_hash(&mut self, holes: Holes) -> u128 {
-        let hash = hash(
-            self.offset,
-            &self.bytes,
-            std::mem::take(&mut self.sectors),
-            holes,
-        );
+        let sectors = std::mem::take(&mut self.sectors);
+        let hash = hash(self.offset, &self.bytes, sectors, holes);
         self.bytes.fill(0);
         hash
     }
@@ -65,20 +61,18 @@ impl Chunk {
 fn hash(offset: u64, chunk: &[u8], sectors: u32, holes: Holes) -> u128 {
     let layout = if holes == Holes::Distinct { sectors } else { 0 };
     // Leaving out the zeros at its end makes a small file cheap, and is the same wherever the holes are.
-    let Some(last) = chunk
-        .chunks(SECTOR_BYTES as usize)
-        .rposition(|sector| sector.iter().fold(0, |all, byte| all | byte) != 0)
-        .or((layout != 0).then_some(0))
-    else {
-        return 0;
+    let has_data = |sector: &[u8]| sector.iter().fold(0, |all, byte| all | byte) != 0;
+    let last = match chunk.chunks(SECTOR_BYTES as usize).rposition(has_data) {
+        Some(last) => last,
+        None if layout != 0 => 0,
+        None => return 0,
     };
     let mut key = [0; 32];
     let mut hash = [0; 16];
     key[..8].copy_from_slice(&offset.to_le_bytes());
     key[8..12].copy_from_slice(&layout.to_le_bytes());
-    hash.copy_from_slice(
-        &blake3::keyed_hash(&key, &chunk[..(last + 1) * SECTOR_BYTES as usize]).as_bytes()[..16],
-    );
+    let data = &chunk[..(last + 1) * SECTOR_BYTES as usize];
+    hash.copy_from_slice(&blake3::keyed_hash(&key, data).as_bytes()[..16]);
     u128::from_le_bytes(hash)
 }
 
@@ -152,12 +146,17 @@ impl Blocks {
         let pairs = (0_u64..).zip(self.digests.iter().zip(&other.digests));
         for (index, _) in pairs.filter(|(_, (ours, theirs))| ours == theirs) {
             let block = index * block_bytes..self.size.min((index + 1) * block_bytes);
-            match runs.last_mut().filter(|run| run.end == block.start) {
-                Some(run) => run.end = block.end,
-                None => runs.push(block),
-            }
+            push_range(&mut runs, block);
         }
         runs
+    }
+}
+
+/// Appends a range, or extends the last one if they meet.
+pub(crate) fn push_range(ranges: &mut Vec<Range<u64>>, next: Range<u64>) {
+    match ranges.last_mut() {
+        Some(last) if last.end == next.start => last.end = next.end,
+        _ => ranges.push(next),
     }
 }
 

@@ -168,18 +168,17 @@ impl Handle {
                 value => xattrs.push((ByteBuf::from(name), ByteBuf::from(value?))),
             }
         }
-        let is_symlink = stat.kind == Kind::Symlink;
+        let target = match stat.kind {
+            Kind::Symlink => self.target()?,
+            _ => Vec::new(),
+        };
         Ok(Description {
             kind: stat.kind,
             mode: stat.mode,
             owner: stat.owner,
             mtime: stat.mtime,
             device: stat.device,
-            target: ByteBuf::from(if is_symlink {
-                self.target()?
-            } else {
-                Vec::new()
-            }),
+            target: target.into(),
             xattrs,
         })
     }
@@ -196,11 +195,7 @@ impl Handle {
             self.set_owner(Some(description.owner.uid), Some(description.owner.gid))?;
         }
         for name in names {
-            let wanted = description
-                .xattrs
-                .iter()
-                .any(|(wanted, _)| **wanted == name);
-            if !wanted {
+            if !description.xattrs.iter().any(|(kept, _)| **kept == name) {
                 self.ensure_no_xattr(&name)?;
             }
         }

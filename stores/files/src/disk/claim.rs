@@ -19,11 +19,8 @@ const RELEASE: Duration = Duration::from_secs(2);
 
 /// As `fs::canonicalize`, but it asks nothing of a mount on `path` itself, which may be waiting for us.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
-    let found = rustix::fs::open(
-        PathBuf::from_iter(path.components()),
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-    )?;
+    let path: PathBuf = path.components().collect();
+    let found = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd()))
 }
 
@@ -54,9 +51,8 @@ impl DirLock {
         let shown = path.display();
         if state.starts_with(&path) {
             let advice = "would have to replicate itself; move state_dir out of it";
-            return Err(
-                Error::Unsuitable(format!("state_dir lies within {shown}, and {advice}")).into(),
-            );
+            let message = format!("state_dir lies within {shown}, and {advice}");
+            return Err(Error::Unsuitable(message).into());
         }
         let deadline = Instant::now() + RELEASE;
         let (lock, table) = loop {
@@ -72,34 +68,29 @@ impl DirLock {
             std::thread::sleep(RELEASE / 100);
         };
         require_one_file_system(&table, &path)?;
-        let mount = table
-            .beneath_ours(&path)
-            .cloned()
-            .ok_or(io::ErrorKind::NotFound)
-            .context("find the mount of", &path)?;
+        let mount = table.beneath_ours(&path).ok_or(io::ErrorKind::NotFound);
+        let mount = mount.context("find the mount of", &path)?.clone();
         let root = match table.holding(&path) {
             Some(top) if *top != mount && !mount.has_option("ro") => fence::open_through(&path),
             _ => Handle::open_root(&path),
         };
         let root = root.context("open the directory", &path)?;
-        Ok((
-            Self {
-                path,
-                mount,
-                source,
-                lock,
-            },
-            root,
-        ))
+        let taken = Self {
+            path,
+            mount,
+            source,
+            lock,
+        };
+        Ok((taken, root))
     }
 
     /// For a kept mount, which stays. `None` unless that is this node's, and still covers `root`.
     pub(crate) fn take_kept(path: &Path, state: &Path, root: &Handle) -> Option<Self> {
         let table = MountTable::own().ok()?;
         let source = mounts::capture_source(state);
-        table
-            .capture_on(path)
-            .filter(|top| top.is_capture_from(&source))?;
+        if !table.capture_on(path)?.is_capture_from(&source) {
+            return None;
+        }
         let lock = root.reopen(OFlags::RDONLY | OFlags::DIRECTORY).ok()?;
         lock.try_lock().ok()?;
         Some(Self {
@@ -120,7 +111,7 @@ pub(crate) fn require_one_file_system(table: &MountTable, path: &Path) -> Result
     let shown = path.display();
     let within = |mount: &&Mount| mount.point != path && mount.point.starts_with(path);
     let visible = |mount: &&Mount| table.holding(&mount.point) == Some(mount);
-    if let Some(inner) = table.0.iter().filter(within).find(visible) {
+    if let Some(inner) = table.iter().filter(within).find(visible) {
         return Err(Error::Unsuitable(format!(
             "{} is a mount point within {shown}; a group's directory must be on one file \
                  system, so unmount it or replicate it as a group of its own",
@@ -159,12 +150,10 @@ fn end_inherited(path: &Path) -> Result<(), Error> {
 /// `takes_writes`, leaves fences in their place.
 pub fn end_unclaimed_mounts(takes_writes: bool) -> Result<(), twinlog_replicator::Error> {
     let end = if takes_writes { uncover } else { end_inherited };
-    for mount in MountTable::own()?
-        .0
-        .iter()
-        .filter(|mount| depot::is_inherited(&mount.point))
-    {
-        end(&mount.point)?;
+    for mount in MountTable::own()?.iter() {
+        if depot::is_inherited(&mount.point) {
+            end(&mount.point)?;
+        }
     }
     depot::withdraw_inherited();
     Ok(())

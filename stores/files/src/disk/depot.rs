@@ -62,24 +62,21 @@ pub(crate) fn exists() -> bool {
 /// `root` travels the other way through the bag. Held open by the depot, it would be a way around the mount.
 pub(crate) fn put(path: &Path, root: &Handle, deposit: Deposit<BorrowedFd<'_>>) -> io::Result<()> {
     let depot = DEPOT.get().ok_or(io::ErrorKind::Unsupported)?;
-    let Deposit {
-        notes,
-        bag: [bag_in, bag_out],
-        device,
-    } = deposit;
+    let Deposit { notes, bag, device } = deposit;
+    let [bag_in, bag_out] = bag;
     parcel::send(bag_out, ROOT, root)?;
     withdraw(path);
-    names(path)
-        .iter()
-        .zip([notes, bag_in, bag_out, device])
-        .try_for_each(|(name, descriptor)| depot.put(name, descriptor))
+    for (name, descriptor) in names(path).iter().zip([notes, bag_in, bag_out, device]) {
+        depot.put(name, descriptor)?;
+    }
+    Ok(())
 }
 
 /// The mount then ends with this process.
 pub(crate) fn withdraw(path: &Path) {
     accept(path);
     for name in names(path).iter().rev() {
-        DEPOT.get().inspect(|depot| depot.remove(name));
+        remove(name);
     }
 }
 
@@ -109,6 +106,12 @@ pub(crate) fn accept(path: &Path) {
 
 pub(crate) fn withdraw_inherited() {
     for name in std::mem::take(&mut *INHERITED.lock()).into_keys() {
-        DEPOT.get().inspect(|depot| depot.remove(&name));
+        remove(&name);
+    }
+}
+
+fn remove(name: &str) {
+    if let Some(depot) = DEPOT.get() {
+        depot.remove(name);
     }
 }

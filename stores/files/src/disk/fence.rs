@@ -7,11 +7,12 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::CWD;
+use libc::MOUNT_ATTR_RDONLY;
+use rustix::fs::{AtFlags, CWD};
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::Handle;
-use super::mounts::{self, MountTable};
+use super::mounts::{self, MountTable, mount_setattr};
 use crate::Error;
 use crate::error::Context;
 
@@ -31,31 +32,28 @@ pub(crate) fn is_on_top(path: &Path) -> Result<bool, Error> {
 /// leave a writable one.
 pub(crate) fn raise(path: &Path) -> Result<bool, Error> {
     let _alone = CHANGING.lock();
+    if is_on_top(path)? {
+        return Ok(true);
+    }
     let mount = || {
         let copy = open_tree(CWD, path, CLONE)?;
-        set_read_only(&copy, true)?;
-        io::Result::Ok(move_mount(
-            &copy,
-            "",
-            CWD,
-            path,
-            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-        )?)
+        change_flags(&copy, MOUNT_ATTR_RDONLY, 0)?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+        io::Result::Ok(move_mount(&copy, "", CWD, path, flags)?)
     };
-    match if is_on_top(path)? { Ok(()) } else { mount() } {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
-        other => other
-            .context("put a read-only mount on", path)
-            .map(|()| true),
+    match mount() {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(false),
+        other => other.context("put a read-only mount on", path)?,
     }
+    Ok(true)
 }
 
 /// Puts a fence in the place of the primary's mount, and breaks what is open on that. Given the
 /// directory that it covers, and Linux 6.5, there is no moment in between.
 pub(crate) fn replace_mount(path: &Path, root: Option<&Handle>) -> Result<(), Error> {
-    if let Some(Err(error)) = root
-        .filter(|_| super::is_root_user())
-        .map(|root| raise_beneath(path, root))
+    if let Some(root) = root
+        && super::is_root_user()
+        && let Err(error) = raise_beneath(path, root)
     {
         tracing::info!(
             "{} is plain for a moment, since this kernel cannot mount beneath a mount: {error}",
@@ -71,7 +69,7 @@ fn raise_beneath(path: &Path, root: &Handle) -> io::Result<()> {
         return Ok(());
     }
     let copy = open_tree(root.as_fd(), "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
-    set_read_only(&copy, true)?;
+    change_flags(&copy, MOUNT_ATTR_RDONLY, 0)?;
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_BENEATH;
     Ok(move_mount(&copy, "", CWD, path, flags)?)
 }
@@ -87,40 +85,17 @@ pub(crate) fn lift(path: &Path) -> Result<(), Error> {
 /// Opens a fenced directory for writing, through a copy of the fence that is mounted nowhere.
 pub(super) fn open_through(path: &Path) -> io::Result<Handle> {
     let copy = open_tree(CWD, path, CLONE)?;
-    set_read_only(&copy, false)?;
+    change_flags(&copy, 0, MOUNT_ATTR_RDONLY)?;
     Handle::open_root(format!("/proc/self/fd/{}", copy.as_raw_fd()).as_ref())
 }
 
 /// It also makes the mount private.
-#[expect(unsafe_code, reason = "no crate of ours wraps mount_setattr")]
-fn set_read_only(mount: &OwnedFd, is_read_only: bool) -> io::Result<()> {
-    let flag = |is_wanted| {
-        if is_wanted {
-            libc::MOUNT_ATTR_RDONLY
-        } else {
-            0
-        }
-    };
-    let attributes = libc::mount_attr {
-        attr_set: flag(is_read_only),
-        attr_clr: flag(!is_read_only),
+fn change_flags(mount: &OwnedFd, set: u64, clear: u64) -> io::Result<()> {
+    let change = libc::mount_attr {
+        attr_set: set,
+        attr_clr: clear,
         propagation: libc::MS_PRIVATE as _,
         userns_fd: 0,
     };
-    // SAFETY: the kernel only reads the path and the attributes, which outlive the call, and it
-    // is given their true size.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            mount.as_raw_fd(),
-            c"".as_ptr(),
-            libc::AT_EMPTY_PATH,
-            &raw const attributes,
-            size_of_val(&attributes),
-        )
-    };
-    match result {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    mount_setattr(mount.as_fd(), "".as_ref(), AtFlags::EMPTY_PATH, &change)
 }

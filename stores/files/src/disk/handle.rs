@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
+use std::num::NonZeroU64;
 use std::ops::{ControlFlow, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -33,13 +34,11 @@ pub(crate) struct NewNode<'a> {
 
 impl<'a> NewNode<'a> {
     pub(crate) fn plain(kind: Kind, mode: u32) -> Self {
-        let device = 0;
-        let target = &[][..];
         Self {
             kind,
             mode,
-            device,
-            target,
+            device: 0,
+            target: &[],
         }
     }
 
@@ -145,13 +144,13 @@ impl Handle {
     pub(crate) fn open_seen(&self, name: &Name, seen: &Stat) -> Option<(Arc<Self>, Stat)> {
         let flags =
             OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::NOATIME;
-        let opened = (seen.kind == Kind::File).then(|| self.open_at(name.as_os_str(), flags, 0));
-        let file = Self::new(self.home, opened?.ok()?, Access::Read);
-        let stat = file
-            .stat()
-            .ok()
-            .filter(|stat| (stat.key, stat.kind) == (seen.key, seen.kind))?;
-        Some((Arc::new(file), stat))
+        if seen.kind != Kind::File {
+            return None;
+        }
+        let opened = self.open_at(name.as_os_str(), flags, 0).ok()?;
+        let file = Self::new(self.home, opened, Access::Read);
+        let stat = file.stat().ok()?;
+        (stat.key == seen.key && stat.kind == seen.kind).then(|| (Arc::new(file), stat))
     }
 
     fn open_at(&self, name: &OsStr, flags: OFlags, mode: u32) -> io::Result<OwnedFd> {
@@ -165,11 +164,8 @@ impl Handle {
         let path = name.as_os_str();
         let mode = Mode::from_raw_mode(node.mode);
         if node.kind == Kind::File {
-            let fd = self.open_at(
-                path,
-                OFlags::CREATE | OFlags::EXCL | OFlags::RDWR,
-                node.mode,
-            )?;
+            let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR;
+            let fd = self.open_at(path, flags, node.mode)?;
             return Ok(Self::new(self.home, fd, Access::Write));
         }
         as_owner(&[self], || {
@@ -305,11 +301,10 @@ impl Handle {
         let mut empty = true;
         self.list(0, |entry| {
             empty = Name::new(entry.name).is_none();
-            Ok(if empty {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
-            })
+            if !empty {
+                return Ok(ControlFlow::Break(()));
+            }
+            Ok(ControlFlow::Continue(()))
         })?;
         Ok(empty)
     }
@@ -323,10 +318,10 @@ impl Handle {
     }
 
     pub(super) fn already_open(&self) -> Option<&File> {
-        (self.access > Access::Path)
-            .then_some(&self.file)
-            .or(self.writer.get())
-            .or(self.reader.get())
+        match self.access {
+            Access::Path => self.writer.get().or(self.reader.get()),
+            Access::Read | Access::Write => Some(&self.file),
+        }
     }
 
     /// Fails unless it is a regular file.
@@ -357,10 +352,8 @@ impl Handle {
     pub(crate) fn reopen(&self, flags: OFlags) -> io::Result<File> {
         let path = self.proc_path();
         let flags = flags | OFlags::CLOEXEC;
-        as_owner(
-            &[self],
-            || Ok(fs::open(&path, flags, Mode::empty())?.into()),
-        )
+        let open = || Ok(fs::open(&path, flags, Mode::empty())?.into());
+        as_owner(&[self], open)
     }
 
     /// Reads `length` bytes, or up to the end of the file.
@@ -423,34 +416,23 @@ impl Handle {
 
     /// Has the disk begin to read its start, so that it works on a whole batch of files at once.
     pub(crate) fn expect_reading(&self) {
-        const START_BYTES: u64 = 128 << 10;
+        const START_BYTES: Option<NonZeroU64> = NonZeroU64::new(128 << 10);
         if let Ok(file) = self.reader() {
-            let _ = fs::fadvise(
-                file,
-                0,
-                std::num::NonZero::new(START_BYTES),
-                fs::Advice::WillNeed,
-            );
+            let _ = fs::fadvise(file, 0, START_BYTES, fs::Advice::WillNeed);
         }
     }
 
     /// Takes a range from a file on the same file system, which may then share its blocks.
     pub(crate) fn copy_from(&self, other: &Self, range: Range<u64>) -> io::Result<()> {
         for extent in other.extents(range) {
-            let Range {
-                start: mut from,
-                end,
-            } = extent?;
-            while from < end {
+            let extent = extent?;
+            let mut from = extent.start;
+            while from < extent.end {
                 let mut to = from;
-                let length = (end - from) as usize;
-                if fs::copy_file_range(
-                    other.reader()?,
-                    Some(&mut from),
-                    self.writer()?,
-                    Some(&mut to),
-                    length,
-                )? == 0
+                let length = (extent.end - from) as usize;
+                let source = other.reader()?;
+                let target = self.writer()?;
+                if fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), length)? == 0
                 {
                     return Err(io::ErrorKind::UnexpectedEof.into());
                 }
@@ -462,15 +444,9 @@ impl Handle {
     /// Has the disk begin with what is written so far, so that a later sync has less to wait for.
     #[expect(unsafe_code, reason = "no crate of ours wraps sync_file_range")]
     pub(crate) fn begin_writeback(&self) -> io::Result<()> {
+        let file = self.writer()?.as_raw_fd();
         // SAFETY: it is given only numbers. Its errors come again at the sync.
-        unsafe {
-            libc::sync_file_range(
-                self.writer()?.as_raw_fd(),
-                0,
-                0,
-                libc::SYNC_FILE_RANGE_WRITE,
-            )
-        };
+        unsafe { libc::sync_file_range(file, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
         Ok(())
     }
 

@@ -15,7 +15,7 @@ pub(crate) mod walk;
 
 pub(crate) use attributes::{ACCESS_ACL, DEFAULT_ACL, SELINUX_LABEL, is_portable_xattr};
 pub(crate) use handle::{Handle, NewNode};
-pub(crate) use stat::{InodeKey, Stat, file_time_now, is_subvolume, lasting_volume_id};
+pub(crate) use stat::{InodeKey, Stat, device_of, file_time_now, is_subvolume, lasting_volume_id};
 
 pub(crate) fn is_root_user() -> bool {
     rustix::process::geteuid().is_root()

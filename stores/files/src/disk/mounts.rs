@@ -1,6 +1,7 @@
 //! The mount table, and unmounting.
 
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,6 +12,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
+use super::device_of;
 use crate::Error;
 use crate::error::Context;
 
@@ -21,10 +23,8 @@ const SOURCE_PREFIX: &str = "twinlog-";
 pub(crate) fn capture_source(group_directory: &Path) -> String {
     let groups = group_directory.parent().unwrap_or(group_directory);
     let groups = groups.canonicalize().unwrap_or_else(|_| groups.to_owned());
-    format!(
-        "{SOURCE_PREFIX}{}",
-        &blake3::hash(groups.as_os_str().as_bytes()).to_hex()[..8]
-    )
+    let digest = blake3::hash(groups.as_os_str().as_bytes()).to_hex();
+    format!("{SOURCE_PREFIX}{}", &digest[..8])
 }
 
 /// One line of `mountinfo`.
@@ -64,12 +64,8 @@ impl Mount {
     }
 
     pub(crate) fn is_capture(&self) -> bool {
-        self.file_system == "fuse"
-            && self
-                .source
-                .as_os_str()
-                .as_bytes()
-                .starts_with(SOURCE_PREFIX.as_bytes())
+        let source = self.source.as_os_str().as_bytes();
+        self.file_system == "fuse" && source.starts_with(SOURCE_PREFIX.as_bytes())
     }
 
     pub(crate) fn is_capture_from(&self, source: &str) -> bool {
@@ -95,9 +91,17 @@ fn unescape(mut field: &[u8]) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
-pub(crate) struct MountTable(pub(crate) Vec<Mount>);
+pub(crate) struct MountTable(Vec<Mount>);
 
 impl MountTable {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Mount> {
+        self.0.iter()
+    }
+
+    fn parent_of(&self, mount: &Mount) -> Option<&Mount> {
+        self.iter()
+            .find(|it| it.id == mount.parent && it.id != mount.id)
+    }
     /// `process` is a directory under `/proc`.
     pub(crate) fn of(process: &Path) -> io::Result<Self> {
         let table = fs::read(process.join("mountinfo"))?;
@@ -112,7 +116,7 @@ impl MountTable {
 
     /// The mount that `path` leads to.
     pub(crate) fn holding(&self, path: &Path) -> Option<&Mount> {
-        let on_the_way = || self.0.iter().filter(|mount| path.starts_with(&mount.point));
+        let on_the_way = || self.iter().filter(|mount| path.starts_with(&mount.point));
         let is_top = |mount: &&Mount| !on_the_way().any(|up| up.id == mount.parent && up != *mount);
         let next = |above: &&Mount| {
             let children = on_the_way().filter(|m| m.parent == above.id && m.id != above.id);
@@ -129,42 +133,32 @@ impl MountTable {
 
     /// The mount that `path` would lead to without ours.
     pub(crate) fn beneath_ours(&self, path: &Path) -> Option<&Mount> {
-        let parent = |mount: &&Mount| {
-            self.0
-                .iter()
-                .find(|beneath| beneath.id == mount.parent && beneath.id != mount.id)
-        };
-        std::iter::successors(self.holding(path), parent)
+        std::iter::successors(self.holding(path), |mount| self.parent_of(mount))
             .find(|mount| mount.point != path || !(mount.is_capture() || self.is_fence(mount)))
     }
 
     pub(crate) fn fence_on(&self, path: &Path) -> Option<&Mount> {
-        self.0
-            .iter()
+        self.iter()
             .find(|mount| mount.point == path && self.is_fence(mount))
     }
 
     /// Whether `mount` shows its own mount point again, read-only, as a backup's fence does.
     pub(super) fn is_fence(&self, mount: &Mount) -> bool {
-        let beneath = self.0.iter().find(|beneath| beneath.id == mount.parent);
-        mount.has_option("ro")
-            && beneath.is_some_and(|beneath| {
-                let same_place = beneath.locate(&mount.point).as_ref() == Some(&mount.root);
-                beneath.id != mount.id && beneath.device == mount.device && same_place
-            })
+        let is_same_place = |beneath: &Mount| {
+            beneath.device == mount.device
+                && beneath.locate(&mount.point).as_ref() == Some(&mount.root)
+        };
+        mount.has_option("ro") && self.parent_of(mount).is_some_and(is_same_place)
     }
 }
 
 /// Tells when the daemon's mount table has changed. On a host with many mounts, the table is slow to read.
+#[derive(Default)]
 pub(crate) struct TableWatch {
     file: Option<fs::File>,
 }
 
 impl TableWatch {
-    pub(crate) fn new() -> Self {
-        Self { file: None }
-    }
-
     /// The first call counts as a change, and so does the one after a failure.
     pub(crate) fn if_changed(&mut self) -> Option<MountTable> {
         if let Some(file) = &self.file {
@@ -182,11 +176,34 @@ impl TableWatch {
 pub(crate) fn device_at(path: &Path) -> Option<u64> {
     let flags = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT | AtFlags::SYMLINK_NOFOLLOW;
     match rustix::fs::statx(CWD, path, flags, StatxFlags::empty()) {
-        Ok(found) => Some(rustix::fs::makedev(
-            found.stx_dev_major,
-            found.stx_dev_minor,
-        )),
+        Ok(found) => Some(device_of(&found)),
         Err(_) => Some(MountTable::own().ok()?.holding(path)?.device),
+    }
+}
+
+#[expect(unsafe_code, reason = "no crate of ours wraps mount_setattr")]
+pub(crate) fn mount_setattr(
+    at: BorrowedFd<'_>,
+    path: &Path,
+    flags: AtFlags,
+    attributes: &libc::mount_attr,
+) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    // SAFETY: the kernel only reads the path and the attributes, which outlive the call, and it
+    // is given their true size.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            at.as_raw_fd(),
+            path.as_ptr(),
+            flags.bits(),
+            std::ptr::from_ref(attributes),
+            size_of_val(attributes),
+        )
+    };
+    match result {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 
@@ -215,12 +232,10 @@ fn detach_as_user(path: &Path) -> io::Result<()> {
     };
     let output = run("fusermount3").or_else(|_| run("fusermount"))?;
     if output.status.success() {
-        Ok(())
-    } else {
-        Err(io::Error::other(
-            String::from_utf8_lossy(&output.stderr).trim(),
-        ))
+        return Ok(());
     }
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(complaint.trim()))
 }
 
 #[cfg(test)]
@@ -254,7 +269,7 @@ mod tests {
     #[test]
     fn only_a_read_only_bind_of_a_directory_onto_itself_is_a_fence() {
         let table = table();
-        let fences = table.0.iter().filter(|mount| table.is_fence(mount));
+        let fences = table.iter().filter(|mount| table.is_fence(mount));
         assert_eq!(fences.map(|mount| mount.id).collect::<Vec<_>>(), [23]);
     }
 }

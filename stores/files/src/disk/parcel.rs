@@ -23,12 +23,9 @@ pub(crate) fn send(socket: BorrowedFd<'_>, id: ObjectId, handle: &Handle) -> io:
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut attached = SendAncillaryBuffer::new(&mut room);
     attached.push(SendAncillaryMessage::ScmRights(&descriptors));
-    rustix::net::sendmsg(
-        socket,
-        &[IoSlice::new(&id.0.to_le_bytes())],
-        &mut attached,
-        SendFlags::DONTWAIT,
-    )?;
+    let id = id.0.to_le_bytes();
+    let message = [IoSlice::new(&id)];
+    rustix::net::sendmsg(socket, &message, &mut attached, SendFlags::DONTWAIT)?;
     Ok(())
 }
 
@@ -37,20 +34,14 @@ pub(crate) fn peek(socket: BorrowedFd<'_>) -> io::Result<(ObjectId, OwnedFd)> {
     let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut attached = RecvAncillaryBuffer::new(&mut room);
     let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    rustix::net::recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut id)],
-        &mut attached,
-        flags,
-    )?;
+    let mut message = [IoSliceMut::new(&mut id)];
+    rustix::net::recvmsg(socket, &mut message, &mut attached, flags)?;
     let descriptor = attached.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    Ok((
-        ObjectId(u64::from_le_bytes(id)),
-        descriptor.ok_or(io::ErrorKind::InvalidData)?,
-    ))
+    let descriptor = descriptor.ok_or(io::ErrorKind::InvalidData)?;
+    Ok((ObjectId(u64::from_le_bytes(id)), descriptor))
 }
 
 /// The kernel closes a descriptor that the receiver has no room for.

@@ -39,7 +39,7 @@ impl InodeKey {
         if found.stx_ino != number {
             return Err(io::ErrorKind::NotFound.into());
         }
-        let volume = if makedev(found.stx_dev_major, found.stx_dev_minor) == home {
+        let volume = if device_of(&found) == home {
             0
         } else {
             rustix::fs::statvfs(link)?.f_fsid
@@ -77,7 +77,7 @@ pub(crate) fn is_subvolume(device: u64) -> bool {
 pub(crate) fn lasting_volume_id(object: impl AsFd) -> io::Result<Option<u64>> {
     let kind = nix::sys::statfs::fstatfs(&object)?.filesystem_type();
     let lasts = [BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC].contains(&kind);
-    Ok(Some(rustix::fs::fstatvfs(object)?.f_fsid).filter(|_| lasts))
+    Ok(lasts.then_some(rustix::fs::fstatvfs(object)?.f_fsid))
 }
 
 fn volume_of(at: BorrowedFd<'_>, name: &OsStr, device: u64) -> io::Result<u64> {
@@ -117,7 +117,7 @@ impl Stat {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT;
         let found =
             rustix::fs::statx(at, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
-        let device = makedev(found.stx_dev_major, found.stx_dev_minor);
+        let device = device_of(&found);
         let volume = if device == home {
             0
         } else {
@@ -145,22 +145,26 @@ impl Stat {
     }
 }
 
+pub(crate) fn device_of(found: &Statx) -> u64 {
+    makedev(found.stx_dev_major, found.stx_dev_minor)
+}
+
 /// No file that changes later gets an earlier time than this.
 pub(crate) fn file_time_now() -> Timestamp {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
     Timestamp(now.tv_sec * 1_000_000_000 + now.tv_nsec)
 }
 
-fn time(lsn: StatxTimestamp) -> Time {
+fn time(time: StatxTimestamp) -> Time {
     Time {
-        seconds: lsn.tv_sec,
-        nanos: lsn.tv_nsec,
+        seconds: time.tv_sec,
+        nanos: time.tv_nsec,
     }
 }
 
-fn nanos(lsn: StatxTimestamp) -> i64 {
-    let whole = lsn.tv_sec.saturating_mul(1_000_000_000);
-    whole.saturating_add(lsn.tv_nsec.into())
+fn nanos(time: StatxTimestamp) -> i64 {
+    let whole = time.tv_sec.saturating_mul(1_000_000_000);
+    whole.saturating_add(time.tv_nsec.into())
 }
 
 impl Kind {

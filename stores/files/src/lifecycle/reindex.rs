@@ -27,18 +27,11 @@ impl Rescan<'_> {
     pub(super) fn run(mut self, root: &Arc<Handle>, old: &Catalog) -> Result<Catalog, Error> {
         let mut ids = old.by_inode();
         let mut new = Catalog::default();
-        let stat = root
-            .stat()
-            .with_path("read", || root.path().unwrap_or_default())?;
-        new.insert(
-            ROOT,
-            self.object(
-                old.get(ROOT),
-                &stat,
-                &new.name(ROOT),
-                self.rules.default_journal(),
-            ),
-        );
+        let path = || root.path().unwrap_or_default();
+        let stat = root.stat().with_path("read", path)?;
+        let journaling = self.rules.default_journal();
+        let top = self.object(old.get(ROOT), &stat, &new.name(ROOT), journaling);
+        new.insert(ROOT, top);
         walk(root, ROOT, |found| {
             let link = Link {
                 parent: found.within,
@@ -50,19 +43,12 @@ impl Rescan<'_> {
             });
             if new.get(id).is_none() {
                 let name = ObjectName::File(new.path_of(&link));
-                new.insert(
-                    id,
-                    self.object(
-                        old.get(id),
-                        &found.stat,
-                        &name,
-                        new.membership(link.parent).journaling,
-                    ),
-                );
+                let inherited = new.membership(link.parent).journaling;
+                new.insert(id, self.object(old.get(id), &found.stat, &name, inherited));
             }
-            new.get_mut(id)
-                .into_iter()
-                .for_each(|object| object.links.push(link.clone()));
+            if let Some(object) = new.get_mut(id) {
+                object.links.push(link);
+            }
             Ok(Some(id))
         })?;
         Ok(new)
@@ -84,22 +70,19 @@ impl Rescan<'_> {
             None => ruled,
         };
         let carrier = self.rules.carrier(journaling, name);
-        let version = carrier.map_or(Sequence::NONE, |group| {
-            let is_unchanged = |known: &&Object| {
-                known.membership.is_carried
-                    && known.inode == Some(stat.into())
-                    && (self.is_trusted)(group, known)
-            };
-            known
-                .filter(is_unchanged)
-                .map_or((self.new_version)(group), |known| known.version)
-        });
+        let is_unchanged =
+            |known: &Object| known.membership.is_carried && known.inode == Some(stat.into());
+        let version = match (carrier, known) {
+            (None, _) => Sequence::NONE,
+            (Some(group), Some(known))
+                if is_unchanged(known) && (self.is_trusted)(group, known) =>
+            {
+                known.version
+            }
+            (Some(group), _) => (self.new_version)(group),
+        };
         Object {
-            membership: Membership {
-                journaling,
-                is_carried: carrier.is_some(),
-                ..Membership::default()
-            },
+            membership: Membership::on_primary(journaling, carrier),
             ..Object::found(stat, version)
         }
     }

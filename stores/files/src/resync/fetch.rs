@@ -18,6 +18,7 @@ use super::draft::{Draft, Drafter, Receiver};
 use crate::apply::Mirror;
 use crate::apply::stage::{Descriptions, Fetched, Stage, draft_name, sealed_name};
 use crate::apply::tree::Tree;
+use crate::catalog::membership::Membership;
 use crate::catalog::{Catalog, DenseMap, Inode, Object};
 use crate::change::{Kind, ROOT};
 use crate::dialogue::{Batches, FromBackup, FromPrimary, Goal, Round, Unexplained};
@@ -70,7 +71,8 @@ fn exchange_listings(
             _ => return Err(Channel::unexpected()),
         };
         for row in batch {
-            let new = Object::awaited(row.kind, row.version, row.mtime, row.is_carried);
+            let membership = Membership::on_backup(row.is_carried);
+            let new = Object::awaited(row.kind, row.version, row.mtime, membership);
             objects.entry(row.id).or_insert(new).links.extend(row.link);
         }
     };

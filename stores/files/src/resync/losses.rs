@@ -104,9 +104,8 @@ impl<'a> Comparison<'a> {
         let left: HashSet<_> = fetched.left.iter().collect();
         // Where the delete guard would have held, the primary's word is not taken for what is obsolete.
         let after = (new.len() + left.len()) as u64;
-        let is_mostly_gone = DeleteGuard::On
-            .check(StoreKind::Files, tree.catalog.len() as u64, after)
-            .is_err();
+        let before = tree.catalog.len() as u64;
+        let is_mostly_gone = (DeleteGuard::On.check(StoreKind::Files, before, after)).is_err();
         let is_candidate = |id: ObjectId, object: &Object| {
             let Some(inode) = object.inode.filter(|_| object.membership.is_carried) else {
                 return false;
@@ -128,8 +127,10 @@ impl<'a> Comparison<'a> {
     /// `None` if it is not on the disk, so that there is nothing to lose.
     fn whole(&self, id: ObjectId) -> io::Result<Option<Loss>> {
         let tree = self.tree;
-        let opened = tree.handle(id);
-        match opened.and_then(|handle| Loss::whole(handle, tree.catalog.path(id))) {
+        match tree
+            .handle(id)
+            .and_then(|handle| Loss::whole(handle, tree.catalog.path(id)))
+        {
             Err(error) if crate::error::is_drift(&error) => Ok(None),
             loss => Ok(Some(loss?).filter(|loss| !tree.is_saved(&loss.stat))),
         }

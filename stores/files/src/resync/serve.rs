@@ -7,7 +7,7 @@ use twinlog_journal::{Appender, Body, Mark, ObjectId, Sequence};
 use twinlog_replicator::{CaptureMode, Channel, CopySpan, Error, GroupIndex};
 
 use crate::capture::tree::Tree;
-use crate::change::{Kind, Link};
+use crate::change::Kind;
 use crate::dialogue::blocks::Blocks;
 use crate::dialogue::{
     Batches, FromBackup, FromPrimary, Goal, ITEM_BYTES, Listed, Piece, Round, Want,
@@ -184,10 +184,8 @@ impl Sender<'_> {
             Ok(found) => found,
             Err(error) => return Ok(Err(error)),
         };
-        let xattrs = description
-            .xattrs
-            .iter()
-            .map(|(name, value)| name.len() + value.len());
+        let xattrs = description.xattrs.iter();
+        let xattrs = xattrs.map(|(name, value)| name.len() + value.len());
         let bytes = ITEM_BYTES + xattrs.sum::<usize>() + description.target.len();
         self.batches.push(Piece::Begin(id, description), bytes)?;
         for some in children.chunks(CHILDREN_AT_ONCE) {
@@ -220,10 +218,10 @@ impl Sender<'_> {
         if !tree.journals.mode.journals_changes() {
             return Ok(children);
         }
-        for names in directory.names()?.chunks(CHILDREN_AT_ONCE / 8) {
+        for links in directory.links(parent)?.chunks(CHILDREN_AT_ONCE / 8) {
             let _no_change_half_done = tree.names.write();
-            for name in names.iter().cloned() {
-                match tree.find(directory, &Link { parent, name }) {
+            for link in links {
+                match tree.find(directory, link) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     node => children.push(node?.id),
                 }
@@ -238,10 +236,8 @@ impl Sender<'_> {
         let mut shared = Vec::new();
         if let Some(theirs) = theirs {
             // The rate is for what a copy sends, and for what an audit reads.
-            let pace = |bytes| {
-                self.batches
-                    .pace(if self.goal == Goal::Copy { 0 } else { bytes })
-            };
+            let is_paced = self.goal != Goal::Copy;
+            let pace = |bytes| self.batches.pace(if is_paced { bytes } else { 0 });
             match Blocks::read(file, theirs.size(), self.goal.holes(), pace)? {
                 Ok(ours) if self.goal == Goal::Audit => {
                     let bytes = ITEM_BYTES + ours.len() * size_of::<u128>();

@@ -1,4 +1,8 @@
 //! Compares some objects with the primary's, while both nodes go on changing them.
+//!
+//! Apply notes what the journal touches from the moment that the backup looks, and the verdict waits until it
+//! has read all that the primary may have seen. A block that differs and was partly written meanwhile gets
+//! a second round, byte by byte.
 
 use std::collections::HashMap;
 use std::io;
@@ -8,14 +12,16 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Difference, DifferenceKind as Finding, Error, ObjectName};
 
 use super::FileVerifier;
-use super::ask::{Ours, Theirs, ask};
+use super::ask::{Ours, Theirs, ask, unreadable};
 use crate::apply::Mirror;
 use crate::apply::touches::Touches;
 use crate::apply::tree::Tree;
 use crate::bypass::Effort;
+use crate::catalog::Object;
 use crate::change::{Description, Kind, Link};
 use crate::dialogue::Goal;
-use crate::disk::{Handle, SELINUX_LABEL};
+use crate::disk::SELINUX_LABEL;
+use crate::error::is_drift;
 use crate::resync::hold_after_span;
 
 const CAPABILITIES: &[u8] = b"security.capability";
@@ -29,12 +35,22 @@ pub(super) struct Comparison {
 
 impl Comparison {
     fn add(&mut self, tree: &Tree, id: ObjectId, kind: Finding, detail: String) {
+        self.add_under(tree.catalog.name(id), id, kind, detail);
+    }
+
+    fn add_under(&mut self, name: ObjectName, id: ObjectId, kind: Finding, detail: String) {
         self.differences.push(Difference {
             id,
-            name: tree.catalog.name(id).to_string(),
+            name: name.to_string(),
             kind,
             detail,
         });
+    }
+
+    /// For a name that is missing, wrong or extra. `id` is the object whose resync repairs that.
+    fn add_name(&mut self, tree: &Tree, id: ObjectId, link: &Link, detail: &str) {
+        let name = ObjectName::File(tree.catalog.path_of(link));
+        self.add_under(name, id, Finding::Existence, detail.into());
     }
 
     pub(super) fn run(verifier: &FileVerifier, ids: &[ObjectId]) -> Result<Self, Error> {
@@ -48,10 +64,8 @@ impl Comparison {
             mirror.look_for_strays(Effort::Paced)?;
             let _names = mirror.tree.site.turn.lock();
             let mut found = Self::default();
-            let looks = ids
-                .iter()
-                .filter_map(|&id| Some((id, found.look(&mirror.tree, id)?)));
-            let ours: HashMap<_, _> = looks.collect();
+            let look = |&id| Some((id, found.look(&mirror.tree, id)?));
+            let ours: HashMap<_, _> = ids.iter().filter_map(look).collect();
             Ok((found, mirror.watches.begin(&ids), ours))
         })?;
         let mut channel = applier.compare()?;
@@ -77,10 +91,8 @@ impl Comparison {
                     match theirs.remove(&id) {
                         Some(Err(reason)) => found.add(tree, id, Finding::Content, reason),
                         // It has changed since the snapshot, and the next one copies it.
-                        None
-                        | Some(Ok(Theirs {
-                            is_steady: false, ..
-                        })) if is_snapshot => {}
+                        None if is_snapshot => {}
+                        Some(Ok(theirs)) if is_snapshot && !theirs.is_steady => {}
                         Some(Ok(theirs))
                             if goal == Goal::Audit
                                 && touches.is_changed
@@ -107,101 +119,66 @@ impl Comparison {
     /// Checks the disk against the catalog. `None` if the primary need not be asked.
     fn look(&mut self, tree: &Tree, id: ObjectId) -> Option<Ours> {
         let object = tree.catalog.get(id).filter(|_| !tree.states.diverts(id))?;
-        let mut look = || {
-            let before = self.differences.len();
-            let mut opened = None;
-            for link in &object.links {
-                let directory = tree.handle(link.parent);
-                let detail = match directory
-                    .and_then(|directory| Ok((directory.stat_child(&link.name)?, directory)))
-                {
-                    Ok((stat, directory))
-                        if object.inode.is_some_and(|inode| inode.key == stat.key) =>
-                    {
-                        opened = opened.or_else(|| directory.open_seen(&link.name, &stat));
-                        continue;
-                    }
-                    Ok(_) if object.links.len() > 1 => {
-                        "it is no longer a hard link to the same file"
-                    }
-                    Ok(_) => "it has been replaced on the backup",
-                    Err(error) if crate::error::is_drift(&error) => "it is missing on the backup",
-                    Err(error) => return Err(error),
-                };
-                let name = ObjectName::File(tree.catalog.path_of(link)).to_string();
-                self.differences.push(Difference {
-                    id,
-                    name,
-                    kind: Finding::Existence,
-                    detail: detail.into(),
-                });
-            }
-            if self.differences.len() > before {
-                return Ok(None);
-            }
-            let (handle, stat) = match opened {
-                Some(opened) => opened,
-                None => tree
-                    .handles
-                    .follow_once(tree.handles.route(&tree.catalog, id)?)?,
-            };
-            if object.is_directory() {
-                self.look_for_strangers(tree, id, &handle)?;
-            } else if stat.links as usize > object.links.len() {
-                self.add(
-                    tree,
-                    id,
-                    Finding::Existence,
-                    "it has an extra hard link on the backup".into(),
-                );
-            }
-            let has_strangers = self.differences.len() > before;
-            let is_compared =
-                object.membership.is_carried && (object.is_directory() || !has_strangers);
-            let description = is_compared.then(|| handle.describe(&stat)).transpose()?;
-            Ok(description.map(|description| Ours {
-                version: object.version,
-                handle,
-                stat,
-                description,
-                has_strangers,
-            }))
-        };
-        look().unwrap_or_else(|error: io::Error| {
-            self.add(
-                tree,
-                id,
-                Finding::Content,
-                format!("it cannot be read on the backup ({error})"),
-            );
+        self.look_on_disk(tree, id, object).unwrap_or_else(|error| {
+            self.add(tree, id, Finding::Content, unreadable(&error));
             None
         })
     }
 
-    fn look_for_strangers(
+    fn look_on_disk(
         &mut self,
         tree: &Tree,
         id: ObjectId,
-        directory: &Handle,
-    ) -> io::Result<()> {
-        for link in directory
-            .names()?
-            .into_iter()
-            .map(|name| Link { parent: id, name })
-        {
-            if tree.is_stranger(directory.stat_child(&link.name)?.key, &link) {
-                let name = ObjectName::File(tree.catalog.path_of(&link)).to_string();
-                self.differences.push(Difference {
-                    id,
-                    name,
-                    kind: Finding::Existence,
-                    detail: "it did not come from the primary".into(),
-                });
-            }
+        object: &Object,
+    ) -> io::Result<Option<Ours>> {
+        let before = self.differences.len();
+        let mut opened = None;
+        for link in &object.links {
+            let directory = tree.handle(link.parent);
+            let detail = match directory.and_then(|it| Ok((it.stat_child(&link.name)?, it))) {
+                Ok((stat, directory)) if tree.catalog.has_inode(id, stat.key) => {
+                    opened = opened.or_else(|| directory.open_seen(&link.name, &stat));
+                    continue;
+                }
+                Ok(_) if object.links.len() > 1 => "it is no longer a hard link to the same file",
+                Ok(_) => "it has been replaced on the backup",
+                Err(error) if is_drift(&error) => "it is missing on the backup",
+                Err(error) => return Err(error),
+            };
+            self.add_name(tree, id, link, detail);
         }
-        Ok(())
+        if self.differences.len() > before {
+            return Ok(None);
+        }
+        let handles = &tree.handles;
+        let (handle, stat) = match opened {
+            Some(opened) => opened,
+            None => handles.follow_once(handles.route(&tree.catalog, id)?)?,
+        };
+        if object.is_directory() {
+            for link in handle.links(id)? {
+                if tree.is_stranger(handle.stat_child(&link.name)?.key, &link) {
+                    self.add_name(tree, id, &link, "it did not come from the primary");
+                }
+            }
+        } else if stat.links as usize > object.links.len() {
+            let detail = "it has an extra hard link on the backup";
+            self.add(tree, id, Finding::Existence, detail.into());
+            return Ok(None);
+        }
+        if !object.membership.is_carried {
+            return Ok(None);
+        }
+        Ok(Some(Ours {
+            version: object.version,
+            description: handle.describe(&stat)?,
+            has_strangers: self.differences.len() > before,
+            handle,
+            stat,
+        }))
     }
 
+    /// Reports the first way in which the two differ that the journal does not explain.
     fn judge(
         &mut self,
         tree: &mut Tree,
@@ -212,25 +189,18 @@ impl Comparison {
     ) {
         let before = self.differences.len();
         let size = ours.stat.size;
+        let is_unknown = |&child: &ObjectId| tree.catalog.get(child).is_none();
         if ours.description.target != theirs.description.target {
             self.add(tree, id, Finding::Content, "its target differs".into());
         } else if ours.stat.kind == Kind::File && !touches.explains_sizes(size, theirs.size) {
-            self.add(
-                tree,
-                id,
-                Finding::Content,
-                format!(
-                    "it has {} bytes on the primary, and {size} on the backup",
-                    theirs.size
-                ),
-            );
+            let theirs = theirs.size;
+            let detail = format!("it has {theirs} bytes on the primary, and {size} on the backup");
+            self.add(tree, id, Finding::Content, detail);
         } else if let Some(offset) = theirs.differing.first_outside(&touches.bytes) {
+            // With no sign of a change on either node, nobody can tell which copy has rotted.
             let has_reason = tree.suspects.contains(&id)
                 || tree.states.is_flagged(id)
-                || (!tree.catalog.is_unsaved(id)
-                    && tree
-                        .stat(id)
-                        .is_ok_and(|stat| tree.looks_changed(id, &stat)))
+                || tree.was_changed_by_others(id)
                 || (!touches.is_changed
                     && (!theirs.is_steady || ours.stat.mtime != theirs.description.mtime));
             if has_reason {
@@ -238,30 +208,14 @@ impl Comparison {
             } else {
                 tree.disputed.insert(id);
             }
-            self.add(
-                tree,
-                id,
-                Finding::Content,
-                format!("its bytes differ, at or after offset {offset}"),
-            );
+            let detail = format!("its bytes differ, at or after offset {offset}");
+            self.add(tree, id, Finding::Content, detail);
         } else if let Some(which) = differing_attribute(ours, &theirs.description, touches) {
-            self.add(
-                tree,
-                id,
-                Finding::Attributes,
-                format!("its {which} differs"),
-            );
-        } else if !touches.is_changed
-            && theirs
-                .children
-                .iter()
-                .any(|&child| tree.catalog.get(child).is_none())
-        {
-            self.misfit(
-                tree,
-                id,
-                "it holds objects that the backup has not heard of",
-            );
+            let detail = format!("its {which} differs");
+            self.add(tree, id, Finding::Attributes, detail);
+        } else if !touches.is_changed && theirs.children.iter().any(is_unknown) {
+            let detail = "it holds objects that the backup has not heard of";
+            self.misfit(tree, id, detail);
         }
         if self.differences.len() > before || ours.has_strangers {
             return;
@@ -275,14 +229,12 @@ impl Comparison {
 }
 
 fn differing_attribute(
-    Ours {
-        description: ours,
-        has_strangers,
-        ..
-    }: &Ours,
+    ours: &Ours,
     theirs: &Description,
     touches: &Touches,
 ) -> Option<&'static str> {
+    let has_own_mtime = !touches.is_changed && !ours.has_strangers;
+    let ours = &ours.description;
     let xattrs = |description: &Description| {
         let mut xattrs = description.xattrs.clone();
         xattrs.retain(|(name, _)| crate::disk::is_portable_xattr(name));
@@ -294,22 +246,17 @@ fn differing_attribute(
         xattrs
     };
     let is_still = !touches.has_new_attributes;
-    let each = [
-        (
-            "type",
-            (ours.kind, ours.device) != (theirs.kind, theirs.device),
-        ),
-        ("owner", is_still && ours.owner != theirs.owner),
-        ("mode", is_still && ours.mode != theirs.mode),
-        (
-            "set of extended attributes",
-            is_still && xattrs(ours) != xattrs(theirs),
-        ),
-        (
-            "modification time",
-            !touches.is_changed && !has_strangers && ours.mtime != theirs.mtime,
-        ),
-    ];
-    each.into_iter()
-        .find_map(|(which, differs)| differs.then_some(which))
+    if (ours.kind, ours.device) != (theirs.kind, theirs.device) {
+        Some("type")
+    } else if is_still && ours.owner != theirs.owner {
+        Some("owner")
+    } else if is_still && ours.mode != theirs.mode {
+        Some("mode")
+    } else if is_still && xattrs(ours) != xattrs(theirs) {
+        Some("set of extended attributes")
+    } else if has_own_mtime && ours.mtime != theirs.mtime {
+        Some("modification time")
+    } else {
+        None
+    }
 }

@@ -118,15 +118,11 @@ impl Watch {
 impl Drop for Serving<'_> {
     fn drop(&mut self) {
         let watch = self.0;
-        let mut state = self.0.state.lock();
+        let mut state = watch.state.lock();
         let now = Instant::now();
         state.serving -= 1;
         state.answered_at = now;
-        let Some(device) = watch
-            .device
-            .get()
-            .filter(|_| state.calls_in_a_row >= RUN_FROM)
-        else {
+        let (Some(device), RUN_FROM..) = (watch.device.get(), state.calls_in_a_row) else {
             return;
         };
         if state.resting + 1 < watch.threads {

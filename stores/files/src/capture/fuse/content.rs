@@ -11,6 +11,7 @@ use twinlog_journal::ObjectId;
 use super::convert::{errno, send_empty};
 use super::resent::unless_done;
 use crate::capture::caller::Caller;
+use crate::capture::content::SyncDepth;
 use crate::capture::flags::FlagsCall;
 use crate::capture::handoff::{Handshake, Request};
 use crate::capture::tree::Tree;
@@ -20,10 +21,7 @@ pub(super) fn read(tree: &Tree, id: ObjectId, offset: u64, size: u32, reply: Rep
     if tree.kernel.lock().revoked.contains(&id) {
         return reply.error(fuser::Errno::ENOTCONN);
     }
-    let data = tree
-        .open(id)
-        .and_then(|handle| handle.read(offset, size as usize));
-    match data {
+    match tree.open(id).and_then(|it| it.read(offset, size as usize)) {
         Ok(data) => reply.data(&data),
         Err(error) => reply.error(errno(error)),
     }
@@ -78,16 +76,15 @@ pub(super) fn seek(tree: &Tree, id: ObjectId, offset: i64, whence: i32, reply: R
     }
 }
 
-pub(super) fn sync(tree: &Arc<Tree>, id: ObjectId, data_only: bool, pid: u32, reply: ReplyEmpty) {
-    let synced = tree.sync(id, data_only, pid);
-    let groups = tree.state.lock().catalog.membership(id).known_to();
+pub(super) fn sync(tree: &Arc<Tree>, id: ObjectId, depth: SyncDepth, pid: u32, reply: ReplyEmpty) {
+    let synced = tree.sync(id, depth, pid);
+    let groups = tree.known_to(id);
     send_once_delivered(tree, groups, synced, reply);
 }
 
 pub(super) fn sync_file_system(tree: &Arc<Tree>, reply: ReplyEmpty) {
     let synced = tree.handles.root().sync_file_system();
-    let groups = tree.journals.rules.all();
-    let groups = groups.fold(Groups::NONE, |all, (group, _)| all | group.into());
+    let groups = Groups::all(&tree.journals.rules);
     send_once_delivered(tree, groups, synced, reply);
 }
 

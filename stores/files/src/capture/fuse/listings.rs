@@ -118,8 +118,10 @@ impl Listings {
         cursor: Cursor,
         mut visit: impl FnMut(&[u8], u64, &Node) -> ControlFlow<()>,
     ) -> io::Result<()> {
-        let snapshot = (cursor.handle != NO_HANDLE).then(|| self.snapshot(cursor));
-        let snapshot = snapshot.transpose()?;
+        let snapshot = match cursor.handle {
+            NO_HANDLE => None,
+            _ => Some(self.snapshot(cursor)?),
+        };
         let _names = self.tree.names.read();
         let directory = self.tree.open_locked(cursor.directory)?;
         let mut offer =

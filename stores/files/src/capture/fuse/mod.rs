@@ -26,6 +26,7 @@ pub(super) use self::passthrough::Passthrough;
 use self::passthrough::create_as;
 use self::replies::{send_absent, send_attributes, send_created, send_entry, send_space};
 use self::resent::{unless_done, unless_gone};
+use super::content::SyncDepth;
 use super::flags::FlagsCall;
 use super::handoff::{self, Handshake};
 use super::protocol;
@@ -348,7 +349,13 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let _serving = self.watch.serve(request.pid());
-        self.sync(request, node, data_only, reply);
+        let depth = if data_only {
+            SyncDepth::Data
+        } else {
+            SyncDepth::All
+        };
+        let pid = request.pid();
+        self.run_slow(move |tree| content::sync(tree, id(node), depth, pid, reply));
     }
 
     fn fsyncdir(
@@ -360,7 +367,8 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let _serving = self.watch.serve(request.pid());
-        self.sync(request, node, false, reply);
+        let pid = request.pid();
+        self.run_slow(move |tree| content::sync(tree, id(node), SyncDepth::All, pid, reply));
     }
 
     fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {

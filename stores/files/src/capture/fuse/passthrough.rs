@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use fuser::{INodeNo, Notifier, ReplyEmpty, ReplyWrite, Request};
 
 use super::busy_poll::Watch;
-use super::content::{self, Write};
+use super::content::Write;
 use super::convert::{caller, id, link, send_empty};
 use super::listings::Listings;
 use super::resent::{unless_done, unless_gone};
@@ -57,17 +57,6 @@ impl Passthrough {
         let tree = Arc::clone(&self.tree);
         let data = data.to_vec();
         self.slow.hand_over(move || write.run(&tree, &data, reply));
-    }
-
-    pub(super) fn sync(
-        &self,
-        request: &Request,
-        node: INodeNo,
-        data_only: bool,
-        reply: ReplyEmpty,
-    ) {
-        let pid = request.pid();
-        self.run_slow(move |tree| content::sync(tree, id(node), data_only, pid, reply));
     }
 
     /// The kernel checks permissions by the ACLs that it has cached. It does not know that one of

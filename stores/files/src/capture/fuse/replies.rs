@@ -31,12 +31,8 @@ pub(super) fn ttl(tree: &Tree) -> &'static Duration {
 /// The way it is worked out must never change: the kernel breaks an open file whose generation
 /// does. For the same reason it stays 0 on a mount that was made by a release without handles.
 pub(super) fn generation(tree: &Tree, node: &Node) -> Generation {
-    if node.id == ROOT
-        || !tree
-            .handshake
-            .get()
-            .is_some_and(Handshake::has_file_handles)
-    {
+    let handshake = tree.handshake.get();
+    if node.id == ROOT || !handshake.is_some_and(Handshake::has_file_handles) {
         return Generation(0);
     }
     // The kernel keeps 32 bits.
@@ -77,10 +73,7 @@ pub(super) fn send_attributes(tree: &Tree, reply: ReplyAttr, found: io::Result<N
 
 /// The disk is asked about the object itself, since a project quota gives a subtree its own size.
 pub(super) fn send_space(tree: &Tree, reply: ReplyStatfs, id: ObjectId) {
-    let space = tree
-        .open(id)
-        .and_then(|handle| Ok(rustix::fs::fstatvfs(&*handle)?));
-    match space {
+    match tree.open(id).and_then(|it| Ok(rustix::fs::fstatvfs(&*it)?)) {
         Ok(disk) => reply.statfs(
             disk.f_blocks,
             disk.f_bfree,

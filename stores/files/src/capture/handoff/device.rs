@@ -98,12 +98,8 @@ impl Handshake {
             flags as u32,
             (flags >> 32) as u32,
         ];
-        let mut bytes: Vec<_> = header
-            .into_iter()
-            .chain(no_caller)
-            .chain(body)
-            .flat_map(u32::to_ne_bytes)
-            .collect();
+        let words = [&header[..], &no_caller, &body].concat();
+        let mut bytes: Vec<_> = words.into_iter().flat_map(u32::to_ne_bytes).collect();
         bytes.resize(INIT_BYTES, 0);
         bytes
     }
@@ -123,10 +119,8 @@ impl Device {
     /// Whether the kernel has an object in memory.
     pub(super) fn knows(&self, id: ObjectId) -> bool {
         // A negative offset has it drop just the attributes, which waits for nothing.
-        let asked = self.notify(
-            NOTIFY_INVALIDATE_INODE,
-            &[id.0.to_ne_bytes(), (-1i64).to_ne_bytes(), [0; 8]].concat(),
-        );
+        let body = [id.0.to_ne_bytes(), (-1i64).to_ne_bytes(), [0; 8]];
+        let asked = self.notify(NOTIFY_INVALIDATE_INODE, body.as_flattened());
         !asked.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
@@ -144,15 +138,9 @@ impl Device {
         let (kernel, daemon) = UnixDatagram::pair()?;
         kernel.send(&handshake.request())?;
         let session = Session::from_fd(filesystem, daemon.into(), config.acl, config)?;
+        let socket = session.as_fd().as_raw_fd();
         // SAFETY: both descriptors are open, and each keeps its one owner. No thread uses the session's yet.
-        if unsafe {
-            libc::dup3(
-                self.0.as_raw_fd(),
-                session.as_fd().as_raw_fd(),
-                libc::O_CLOEXEC,
-            )
-        } < 0
-        {
+        if unsafe { libc::dup3(self.0.as_raw_fd(), socket, libc::O_CLOEXEC) } < 0 {
             return Err(io::Error::last_os_error());
         }
         self.notify(NOTIFY_RESEND, &[])?;

@@ -93,15 +93,12 @@ impl Notes {
         let notes = (head.first..end)
             .map(|index| read_slot(&file, index))
             .collect::<Option<_>>()?;
-        Some((
-            Self {
-                path: path.to_owned(),
-                file,
-                extent: Mutex::new(Extent { head, end }),
-            },
-            handshake,
-            notes,
-        ))
+        let log = Self {
+            path: path.to_owned(),
+            file,
+            extent: Mutex::new(Extent { head, end }),
+        };
+        Some((log, handshake, notes))
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -150,12 +147,8 @@ impl Notes {
         // After a failure they merely take up room.
         if self.write_slot(0, head).is_ok() {
             let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = rustix::fs::fallocate(
-                &self.file,
-                punch,
-                SLOT_BYTES as u64,
-                (end - 1) * SLOT_BYTES as u64,
-            );
+            let slot = SLOT_BYTES as u64;
+            let _ = rustix::fs::fallocate(&self.file, punch, slot, (end - 1) * slot);
         }
     }
 

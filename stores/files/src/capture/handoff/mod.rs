@@ -118,16 +118,12 @@ impl Survival {
         let put = || {
             handshake.require_resend()?;
             self.notes.begin(handshake)?;
-            depot::put(
-                path,
-                root,
-                Deposit {
-                    notes: self.notes.as_fd(),
-                    bag: self.bag.ends(),
-
-                    device,
-                },
-            )
+            let deposit = Deposit {
+                notes: self.notes.as_fd(),
+                bag: self.bag.ends(),
+                device,
+            };
+            depot::put(path, root, deposit)
         };
         if let Err(cause) = put() {
             self.notes.give_up(&cause);

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use twinlog_journal::ObjectId;
 
 use crate::disk::{Handle, parcel};
@@ -38,32 +38,29 @@ pub(in crate::capture) struct Bag {
 
 impl Bag {
     pub(super) fn new() -> io::Result<Self> {
-        let (sender, receiver) = rustix::net::socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            SocketFlags::CLOEXEC,
-            None,
-        )?;
+        let flags = SocketFlags::CLOEXEC;
+        let (sender, receiver) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         sockopt::set_socket_send_buffer_size_force(&sender, ROOM_BYTES)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&sender, ROOM_BYTES))?;
-        Ok(Self {
+        Ok(Self::from_ends([sender, receiver]))
+    }
+
+    fn from_ends([sender, receiver]: [OwnedFd; 2]) -> Self {
+        Self {
             sender,
             receiver,
             contents: Mutex::default(),
-        })
+        }
     }
 
     /// Another daemon's. Returns what stays in it.
     pub(super) fn open(
-        [sender, receiver]: [OwnedFd; 2],
+        ends: [OwnedFd; 2],
         root: &Handle,
         is_wanted: impl Fn(ObjectId, &Handle) -> bool,
     ) -> io::Result<(Self, Held)> {
-        let bag = Self {
-            sender,
-            receiver,
-            contents: Mutex::default(),
-        };
+        let bag = Self::from_ends(ends);
         let mut held = Held::new();
         for _ in 0..parcel::count(bag.receiver.as_fd())? {
             let (id, descriptor) = parcel::peek(bag.receiver.as_fd())?;
@@ -108,13 +105,10 @@ impl Bag {
     pub(in crate::capture) fn sweep(&self) {
         let mut contents = self.contents.lock();
         for _ in 0..contents.order.len() {
-            let Some(&id) = contents
-                .order
-                .front()
-                .filter(|_| contents.order.len() > contents.needed.len())
-            else {
+            if contents.order.len() <= contents.needed.len() {
                 break;
-            };
+            }
+            let id = contents.order[0];
             if let Some(handle) = contents.needed.get(&id) {
                 if parcel::send(self.sender.as_fd(), id, handle).is_err() {
                     break;

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use twinlog_replicator::{Alarm, Code, ObjectName, first_few, printable_path};
+use twinlog_replicator::{Alarm, Code, first_few, printable_path};
 
 use super::session::Mounted;
 use crate::bypass::{Changes, Culprit, Effort, LastScan, Monitor, TreeInodes};
 use crate::capture::tree::Tree;
+use crate::catalog::Object;
 use crate::change::Kind;
 use crate::disk::{Handle, InodeKey};
 use crate::processes::Process;
@@ -61,7 +62,7 @@ impl Bypasses {
             changed_at: None,
             surveyed_at: None,
             pause: FIRST_PAUSE,
-            last_scan: LastScan::new(),
+            last_scan: LastScan::default(),
         };
         Self {
             monitor: Monitor::start(&tree.claim, tree.handles.root(), inodes, problems),
@@ -90,17 +91,15 @@ impl Bypasses {
         self.distrust(changes, mounted, &mut schedule);
         if is_protected() {
             let scan = || self.tree.scan(&is_stopping);
-            if let Err(id) = self
-                .monitor
-                .scan_if_due(&mut schedule.last_scan, effort, scan)
-            {
+            let last = &mut schedule.last_scan;
+            if let Err(id) = self.monitor.scan_if_due(last, effort, scan) {
                 let name = self.tree.state.lock().catalog.name(id);
                 self.raise(&format!("{name} was changed"), &mut schedule);
             }
         }
         let may_have_missed = self.monitor.may_have_missed(&schedule.last_scan);
         self.tree.state.lock().may_have_missed = may_have_missed;
-        self.mend(&mut schedule);
+        self.clear_if_covered(&mut schedule);
     }
 
     /// As `look`, for just what the watch has seen.
@@ -123,10 +122,7 @@ impl Bypasses {
         state.doubt(changes.objects.iter().map(|key| key.number));
         let deed = |culprit: &Culprit| {
             let id = state.id_of(culprit.object);
-            let mut path = id.map(|id| state.catalog.path(id)).unwrap_or_default();
-            path.extend(culprit.name.iter().map(|name| name.as_os_str()));
-            let name = ObjectName::File(path);
-            format!("{name} was changed by {}", culprit.process)
+            culprit.describe(id.map(|id| state.catalog.path(id)).unwrap_or_default())
         };
         let deeds = first_few(changes.culprits.iter().map(deed));
         let names: Vec<_> = (changes.names.into_iter())
@@ -183,11 +179,11 @@ impl Bypasses {
     pub(super) fn end_survey(&self) {
         let mut schedule = self.schedule.lock();
         schedule.surveyed_at = Some(Instant::now());
-        self.mend(&mut schedule);
+        self.clear_if_covered(&mut schedule);
     }
 
     /// A survey that began for another reason covers the changes too.
-    fn mend(&self, schedule: &mut Schedule) {
+    fn clear_if_covered(&self, schedule: &mut Schedule) {
         let state = self.tree.state.lock();
         if state.is_protected() {
             schedule.changed_at = None;
@@ -229,12 +225,8 @@ impl Bypasses {
 
     /// A socket that was bound before the mount takes no connection through it.
     fn bound_sockets(&self) -> Vec<String> {
-        let state = self.tree.state.lock();
-        let sockets: Vec<_> = (state.catalog.iter())
-            .filter(|(_, object)| object.kind == Kind::Socket)
-            .map(|(id, _)| id)
-            .collect();
-        drop(state);
+        let is_socket = |_, object: &Object| object.kind == Kind::Socket;
+        let sockets = self.tree.state.lock().catalog.ids_where(is_socket);
         let words = |id| {
             let path = self.tree.path(id);
             let name = path.file_name().unwrap_or_default();

@@ -4,19 +4,17 @@
 //! its disk forbids. Only changes are passed up. A flag that an administrator has set on the FUSE
 //! mount itself stays, as it must where the directory is the disk's own mount point.
 
-use std::ffi::CString;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use libc::{MOUNT_ATTR__ATIME, MOUNT_ATTR_RDONLY};
 use parking_lot::Mutex;
-use rustix::fs::{StatVfsMountFlags, fstatvfs};
+use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, fstatvfs};
 
 use crate::Error;
 use crate::disk::Handle;
-use crate::disk::mounts::{Mount, MountTable};
+use crate::disk::mounts::{Mount, MountTable, mount_setattr};
 use crate::error::Context;
 
 /// As the mount table names them. `relatime` is the value 0 of the bits for access times.
@@ -83,33 +81,17 @@ fn flags_of(mount: &Mount) -> u64 {
 }
 
 /// Makes the `changed` bits as they are in `wanted`. It asks the mount's daemon nothing.
-#[expect(unsafe_code, reason = "no crate of ours wraps mount_setattr")]
 fn set_flags(path: &Path, mut changed: u64, wanted: u64) -> io::Result<()> {
     // The bits for access times are one value, which is replaced whole.
     if changed & MOUNT_ATTR__ATIME != 0 {
         changed |= MOUNT_ATTR__ATIME;
     }
-    let path = CString::new(path.as_os_str().as_bytes())?;
     let attributes = libc::mount_attr {
         attr_set: wanted & changed,
         attr_clr: changed,
         propagation: 0,
         userns_fd: 0,
     };
-    // SAFETY: the kernel only reads the path and the attributes, which outlive the call, and it
-    // is given their true size.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            libc::AT_FDCWD,
-            path.as_ptr(),
-            libc::AT_SYMLINK_NOFOLLOW | libc::AT_NO_AUTOMOUNT,
-            &raw const attributes,
-            size_of_val(&attributes),
-        )
-    };
-    match result {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+    mount_setattr(CWD, path, flags, &attributes)
 }

@@ -27,7 +27,7 @@ pub(super) struct PlacementCheck {
 impl PlacementCheck {
     pub(super) fn new(problems: &Problems) -> Self {
         let findings = Findings {
-            table: TableWatch::new(),
+            table: TableWatch::default(),
             has_inner_mount: false,
             may_be_hidden: true,
         };
@@ -45,10 +45,7 @@ impl PlacementCheck {
             self.unmounted.clear();
             return true;
         }
-        let mut state = tree.state.lock();
-        if !state.is_surveying() {
-            state.begin_survey();
-        }
+        tree.state.lock().ensure_survey();
         self.unmounted.raise_about(
             WHOLE_TREE,
             format!(
@@ -101,7 +98,9 @@ fn is_hidden(mount_device: u64) -> bool {
     };
     // A namespace that is kept in a file is there for others to enter.
     let has_access = |table: MountTable| {
-        (table.0.iter()).any(|mount| mount.device == mount_device || mount.root == namespace)
+        table
+            .iter()
+            .any(|mount| mount.device == mount_device || mount.root == namespace)
     };
     let shares_it =
         |process: Process| process.has_thread_in(&namespace) && process.parent() != Some(own);

@@ -51,16 +51,19 @@ fn config(claim: &DirLock) -> Result<Config, Error> {
     ];
     // The directory allows neither more nor less than it did. `follow_flags` sets the other flags,
     // but these must hold from the first moment, and in every namespace that the mount spreads to.
-    let mut options = vec![(MountOption::NoExec, beneath.has_option("noexec"))];
+    let options = &mut config.mount_options;
+    if beneath.has_option("noexec") {
+        options.push(MountOption::NoExec);
+    }
     if is_root_user() {
         config.acl = SessionACL::All;
-        options.push((MountOption::Suid, !beneath.has_option("nosuid")));
-        options.push((MountOption::Dev, !beneath.has_option("nodev")));
+        if !beneath.has_option("nosuid") {
+            options.push(MountOption::Suid);
+        }
+        if !beneath.has_option("nodev") {
+            options.push(MountOption::Dev);
+        }
     }
-    let options = options.into_iter().filter(|(_, wanted)| *wanted);
-    config
-        .mount_options
-        .extend(options.map(|(option, _)| option));
 
     Ok(config)
 }
@@ -82,23 +85,15 @@ impl Mounted {
     }
 
     /// Serves the mount that the last daemon has left.
-    pub(super) fn resume(
-        tree: &Arc<Tree>,
-        Inheritance {
-            device,
-            handshake,
-            notes,
-            nameless,
-        }: Inheritance,
-    ) -> Result<Self, Error> {
+    pub(super) fn resume(tree: &Arc<Tree>, kept: Inheritance) -> Result<Self, Error> {
         let path = &tree.claim.path;
-        tree.inherit(notes, nameless)?;
+        tree.inherit(kept.notes, kept.nameless)?;
         // What the first daemon agreed on holds, whatever this one would ask for.
-        tree.handshake.get_or_init(|| handshake);
+        tree.handshake.get_or_init(|| kept.handshake);
         Self::serve(tree, |passthrough| {
-            let session = device
-                .resume(passthrough, handshake, config(&tree.claim)?)
-                .context("take over the mount on", path)?;
+            let config = config(&tree.claim)?;
+            let session = kept.device.resume(passthrough, kept.handshake, config);
+            let session = session.context("take over the mount on", path)?;
             depot::accept(path);
             tracing::info!("serving the mount that was kept on {}", path.display());
             Ok(session)

@@ -75,7 +75,7 @@ pub fn stranded_processes(directory: &Path, state_directory: &Path) -> Option<St
     let table = MountTable::own().ok()?;
     let mut devices = recorded(state_directory);
     // The kernel gives a number out again once its mount is gone.
-    devices.retain(|&device| table.0.iter().all(|mount| mount.device != device));
+    devices.retain(|&device| table.iter().all(|mount| mount.device != device));
     if devices.is_empty() {
         return None;
     }

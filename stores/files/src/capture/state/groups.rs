@@ -16,67 +16,48 @@ impl State {
         let journals = Arc::clone(&self.journals);
         let rules = &journals.rules;
         let order = self.catalog.parents_first();
-        let newcomers: Vec<_> = rules
-            .all()
-            .filter(|(_, selection)| !self.header.joined.contains(&selection.group))
-            .collect();
+        let mut newcomers: Vec<_> = rules.all().collect();
+        newcomers.retain(|(_, selection)| !self.header.joined.contains(&selection.group));
         for &id in &order {
-            let (names, Some(object)) = (self.names_for_rules(id), self.catalog.get(id)) else {
-                continue;
-            };
-            let old = object.membership;
-            let mut journaling = object.membership.journaling;
+            let names = self.names_for_rules(id);
+            let old = self.catalog.membership(id);
+            let mut journaling = old.journaling;
             if journaling == Journaling::Never {
-                let inherited = object
-                    .links
-                    .first()
-                    .and_then(|link| self.catalog.membership(link.parent).journaling.group());
-                let join = |claimed: bool| {
-                    let mut groups = newcomers
-                        .iter()
-                        .filter(|(_, selection)| !claimed || selection.claims(&names[0]));
-                    groups.find_map(|(group, _)| {
-                        rules.decide(Action::Join, *group, &names[0], journaling)
-                    })
-                };
-                journaling = join(true)
+                // A new group that names the object comes first, then its directory's group, then any new group.
+                let join =
+                    |(group, _): &(_, _)| rules.decide(Action::Join, *group, &names[0], journaling);
+                let mut claiming = newcomers.iter().filter(|(_, it)| it.claims(&names[0]));
+                let parent = self.catalog.parent(id);
+                let inherited =
+                    parent.and_then(|id| self.catalog.membership(id).journaling.group());
+                journaling = claiming
+                    .find_map(join)
                     .or(inherited.map(Journaling::To))
-                    .or_else(|| join(false))
+                    .or_else(|| newcomers.iter().find_map(join))
                     .unwrap_or(journaling);
             }
-            let carrier = names
-                .iter()
-                .find_map(|name| rules.carrier(journaling, name));
-            let membership = Membership {
-                journaling,
-                is_carried: carrier.is_some(),
-                scaffold_for: Groups::NONE,
-            };
+            let carrier = names.iter().find_map(|it| rules.carrier(journaling, it));
+            let membership = Membership::on_primary(journaling, carrier);
             if (old.journaling, old.is_carried) != (journaling, membership.is_carried) {
                 self.catalog.unsaved().insert(id);
             }
             if let Some(object) = self.catalog.get_mut_quietly(id) {
                 object.membership = membership;
-                if let Some(group) = carrier.filter(|_| old.carrier() != carrier) {
+                if old.carrier() != carrier
+                    && let Some(group) = carrier
+                {
                     object.version = journals.of(group).written();
                 }
             }
         }
         for &id in order.iter().rev() {
             let known = self.catalog.membership(id).known_to();
-            for link in self.catalog.get(id).map_or(Vec::new(), |object| {
-                object
-                    .links
-                    .iter()
-                    .map(|link| link.parent)
-                    .collect::<Vec<_>>()
-            }) {
-                self.add_scaffold(link, known);
+            let parents: Vec<_> = self.catalog.links(id).iter().map(|it| it.parent).collect();
+            for parent in parents {
+                self.add_scaffold(parent, known);
             }
         }
-        rules
-            .all()
-            .for_each(|(group, _)| self.add_scaffold(ROOT, group.into()));
+        self.add_scaffold(ROOT, Groups::all(rules));
         self.header.joined = self.header.groups.clone();
         self.needs_review = true;
         self.catalog.unsaved().insert(ROOT);
@@ -85,8 +66,8 @@ impl State {
 
     pub(in crate::capture) fn add_scaffold(&mut self, id: ObjectId, groups: Groups) {
         if let Some(Object { membership, .. }) = self.catalog.get_mut_quietly(id) {
-            membership.scaffold_for =
-                membership.scaffold_for | groups.without(membership.carrier());
+            let others = groups.without(membership.carrier());
+            membership.scaffold_for.add(others);
         }
     }
 
@@ -103,7 +84,7 @@ impl State {
 
 /// After the configuration has changed. The objects of a group that is gone are not journaled.
 pub(super) fn renumber(catalog: &mut Catalog, old_groups: &[String], rules: &Rules) {
-    for id in catalog.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+    for id in catalog.ids() {
         let Some(old) = catalog.membership(id).journaling.group() else {
             continue;
         };

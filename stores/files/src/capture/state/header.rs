@@ -26,10 +26,7 @@ pub(crate) struct Header {
 impl Header {
     /// For a catalog that is just what is on the disk now.
     pub(crate) fn new(catalog: &Catalog, rules: &Rules) -> Self {
-        let groups: Vec<_> = rules
-            .all()
-            .map(|(_, selection)| selection.group.clone())
-            .collect();
+        let groups = group_names(rules);
         Self {
             last_id: catalog.last_id().0,
             trusted_until: Timestamp::now(),
@@ -40,10 +37,7 @@ impl Header {
 
     /// Makes the catalog's group numbers those of `rules`.
     pub(crate) fn conform(&mut self, catalog: &mut Catalog, rules: &Rules) {
-        let groups: Vec<_> = rules
-            .all()
-            .map(|(_, selection)| selection.group.clone())
-            .collect();
+        let groups = group_names(rules);
         if self.groups != groups {
             renumber(catalog, &std::mem::replace(&mut self.groups, groups), rules);
         }
@@ -68,4 +62,8 @@ impl Header {
             .iter()
             .any(|group| rules.index_of(group).is_some())
     }
+}
+
+fn group_names(rules: &Rules) -> Vec<String> {
+    rules.all().map(|(_, it)| it.group.clone()).collect()
 }

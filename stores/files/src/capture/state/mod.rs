@@ -9,6 +9,7 @@ mod occupancy;
 mod unexplained;
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -25,7 +26,7 @@ pub(super) use self::occupancy::Occupancy;
 use self::unexplained::Findings;
 use super::handoff::{Note, Notes};
 use crate::bypass::TreeInodes;
-use crate::catalog::membership::{Groups, Membership};
+use crate::catalog::membership::Membership;
 use crate::catalog::{Catalog, DenseMap, Object};
 use crate::change::{FileChange, Kind, Link, ROOT, STORE};
 use crate::disk::{InodeKey, Stat, is_root_user};
@@ -96,24 +97,13 @@ impl State {
     ) -> Self {
         let rules = &journals.rules;
         header.conform(&mut catalog, rules);
-        let known = catalog.get(ROOT);
-        if known
-            .and_then(|known| known.inode)
-            .is_none_or(|inode| inode.key != root.key)
-        {
-            let new = || rules.for_new(&catalog.name(ROOT), rules.default_journal());
-            let journaling = known.map_or_else(new, |known| known.membership.journaling);
-            let membership = Membership {
-                journaling,
-                ..Membership::default()
+        if !catalog.has_inode(ROOT, root.key) {
+            let mut object = Object::found(root, Sequence::NONE);
+            object.membership.journaling = match catalog.get(ROOT) {
+                Some(known) => known.membership.journaling,
+                None => rules.for_new(&catalog.name(ROOT), rules.default_journal()),
             };
-            catalog.insert(
-                ROOT,
-                Object {
-                    membership,
-                    ..Object::found(root, Sequence::NONE)
-                },
-            );
+            catalog.insert(ROOT, object);
         }
         header.last_id = header.last_id.max(ROOT.0);
         Self {
@@ -142,18 +132,9 @@ impl State {
             }
         }
         // A file system that reuses inode numbers can do so within one tick of its clock.
-        let is_outdated = |(key, id): (&InodeKey, &ObjectId)| {
-            self.by_inode
-                .get(key)
-                .copied()
-                .filter(|stored| stored != id)
-        };
-        for stored in self
-            .inherited
-            .iter()
-            .filter_map(is_outdated)
-            .collect::<Vec<_>>()
-        {
+        let outdated = |(key, id): (&InodeKey, &ObjectId)| self.id_of(*key).filter(|it| it != id);
+        let outdated: Vec<_> = self.inherited.iter().filter_map(outdated).collect();
+        for stored in outdated {
             self.remove(stored);
         }
     }
@@ -212,10 +193,9 @@ impl State {
     /// Whether an object's ctime is not the one that the daemon's last change gave it.
     pub(super) fn looks_changed(&self, id: ObjectId, stat: &Stat) -> bool {
         // A daemon that is not root changes the mode of such an object in order to read it.
-        let needed = if stat.kind == Kind::Directory {
-            0o500
-        } else {
-            0o400
+        let needed = match stat.kind {
+            Kind::Directory => 0o500,
+            _ => 0o400,
         };
         let is_lent = stat.mode & needed != needed && !is_root_user();
         let known = self.catalog.get(id);
@@ -249,6 +229,13 @@ impl State {
         self.survey = Some(survey);
     }
 
+    /// For a sign of a change that went unseen. A rescan that is under way will find that by itself.
+    pub(super) fn ensure_survey(&mut self) {
+        if !self.is_surveying() {
+            self.begin_survey();
+        }
+    }
+
     /// The directory that the survey is to list next. It stays queued until it is `listed`.
     pub(super) fn unlisted(&self) -> Option<(ObjectId, Sequence)> {
         let survey = self.survey.as_ref()?;
@@ -265,23 +252,18 @@ impl State {
     /// gone, or `None` if there are still directories to list.
     pub(super) fn finish_survey(&mut self) -> Option<Vec<ObjectId>> {
         let mut survey = self.survey.take_if(|survey| survey.unlisted.is_empty())?;
-        let mut gone = self.ids(|id, _| !survey.seen.contains(&id));
+        let mut gone = self.catalog.ids_where(|id, _| !survey.seen.contains(&id));
         loop {
             gone.iter().for_each(|&id| self.remove(id));
             survey.changed.append(&mut gone);
             let dangles = |link: &Link| self.catalog.get(link.parent).is_none();
-            for id in self.ids(|_, object| object.links.iter().any(dangles)) {
-                let mut links = self
-                    .catalog
-                    .get(id)
-                    .map(|o| o.links.clone())
-                    .unwrap_or_default();
-                links.retain(|link| self.catalog.get(link.parent).is_some());
-                if let Some(object) = self.catalog.get_mut(id) {
-                    object.links = links;
-                }
+            for id in self
+                .catalog
+                .ids_where(|_, object| object.links.iter().any(dangles))
+            {
+                self.catalog.drop_dangling_links(id);
             }
-            gone = self.ids(|id, _| self.catalog.is_nameless(id));
+            gone = self.catalog.ids_where(|id, _| self.catalog.is_nameless(id));
             if gone.is_empty() {
                 break;
             }
@@ -296,27 +278,18 @@ impl State {
     /// Enters a new object. If it is carried, the caller gives it its version.
     pub(super) fn enter(&mut self, id: ObjectId, link: &Link, stat: &Stat) -> Option<GroupIndex> {
         let rules = &self.journals.rules;
-        let name = ObjectName::File(if rules.reads_names() {
-            self.catalog.path_of(link)
-        } else {
-            Default::default()
-        });
+        let mut path = PathBuf::new();
+        if rules.reads_names() {
+            path = self.catalog.path_of(link);
+        }
+        let name = ObjectName::File(path);
         let journaling = rules.for_new(&name, self.catalog.membership(link.parent).journaling);
         let carrier = rules.carrier(journaling, &name);
         self.needs_review |= journaling == Journaling::Never && rules.has_entry_groups();
-        let membership = Membership {
-            journaling,
-            is_carried: carrier.is_some(),
-            scaffold_for: Groups::NONE,
-        };
-        self.catalog.insert(
-            id,
-            Object {
-                membership,
-                links: [link.clone()].into(),
-                ..Object::found(stat, Sequence::NONE)
-            },
-        );
+        let mut object = Object::found(stat, Sequence::NONE);
+        object.membership = Membership::on_primary(journaling, carrier);
+        object.links.push(link.clone());
+        self.catalog.insert(id, object);
         self.by_inode.insert(stat.key, id);
         self.note(Note::Given(id, Some(stat.key)));
         self.occupancy.set(true);
@@ -336,21 +309,10 @@ impl State {
         self.enter(id, link, stat)
     }
 
-    pub(super) fn known(&self, stat: &Stat) -> Option<ObjectId> {
-        let same_kind = |id: &ObjectId| self.catalog.get(*id).is_some_and(|o| o.kind == stat.kind);
-        self.by_inode.get(&stat.key).copied().filter(same_kind)
-    }
-
-    fn ids(&self, wanted: impl Fn(ObjectId, &Object) -> bool) -> Vec<ObjectId> {
-        let found = self
-            .catalog
-            .iter()
-            .filter(|&(id, object)| wanted(id, object));
-        found.map(|(id, _)| id).collect()
-    }
-
     pub(super) fn note(&self, note: Note) {
-        self.notes.iter().for_each(|notes| notes.add(note));
+        if let Some(notes) = &self.notes {
+            notes.add(note);
+        }
     }
 
     pub(super) fn new_id(&mut self) -> ObjectId {
@@ -360,31 +322,24 @@ impl State {
 
     /// The id of the object that was just found under a name. A surprise begins a survey.
     pub(super) fn observe(&mut self, link: &Link, stat: &Stat) -> ObjectId {
-        let known = self.known(stat);
+        let known = self.id_of(stat.key);
+        let known = known.filter(|&id| self.catalog.kind(id) == Some(stat.kind));
         if !self.is_surveying() {
-            let named = |id: &ObjectId| {
-                self.catalog
-                    .get(*id)
-                    .is_some_and(|o| o.links.contains(link))
-            };
-            match known.filter(named) {
-                Some(id) => return id,
-                None => self.begin_survey(),
+            match known {
+                Some(id) if self.catalog.links(id).contains(link) => return id,
+                _ => self.begin_survey(),
             }
         }
         let id = known.unwrap_or_else(|| {
-            let id = self
-                .inherited
-                .remove(&stat.key)
-                .unwrap_or_else(|| self.new_id());
+            let inherited = self.inherited.remove(&stat.key);
+            let id = inherited.unwrap_or_else(|| self.new_id());
             self.enter(id, link, stat);
             // So that it counts as changed.
             self.catalog.set_inode(id, None);
             id
         });
         // A demotion takes the stored names as they are. A new name does not always move the ctime.
-        let names = self.catalog.get(id).map(|object| &object.links[..]);
-        if names != Some(std::slice::from_ref(link)) {
+        if self.catalog.links(id) != std::slice::from_ref(link) {
             self.catalog.unsaved().insert(id);
         }
         self.sight(id, stat);
@@ -436,11 +391,9 @@ impl State {
         change: &FileChange<'_>,
         payload: &[u8],
     ) {
-        let store = STORE;
-        let scope = change.scope();
         let sequence = self.journals.of(group).append(Body::Change(Change {
-            store,
-            scope,
+            store: STORE,
+            scope: change.scope(),
             cycle: None,
             object,
             payload,
