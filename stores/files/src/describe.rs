@@ -10,24 +10,24 @@ use twinlog_journal::{Body, Mark, ObjectId};
 use twinlog_replicator::printable;
 use twinlog_replicator::state_file::decode;
 
-use crate::catalog::file::{CAPTURE_CATALOG, MIRROR_CATALOG, peek};
+use crate::catalog::file::{CAPTURE_CATALOG, REPLICA_CATALOG, peek};
 use crate::catalog::membership::Joining;
 use crate::change::{ContentChange, FileChange, Kind, Link, NameChange, Place, ROOT, STORE};
 
-pub struct Told {
+pub struct EntryDescription {
     pub operation: &'static str,
     /// From the top of the tree. A rename has two. An object of unknown name is `#ID`.
     pub paths: Vec<PathBuf>,
     pub detail: String,
 }
 
-pub struct Narrator {
+pub struct Describer {
     state_directories: Vec<PathBuf>,
     /// Each object's names at the entry that is told next.
     names: HashMap<ObjectId, Vec<Link>>,
     /// The names that the previewed entries give or take.
     previewed: HashSet<(ObjectId, Link)>,
-    /// A survey may have entered objects in the catalog since it was read.
+    /// A rescan may have entered objects in the catalog since it was read.
     outdated: bool,
 }
 
@@ -69,17 +69,17 @@ fn file_change<'a>(body: &Body<'a>) -> Option<(ObjectId, FileChange<'a>)> {
     }
 }
 
-impl Narrator {
+impl Describer {
     /// It is given the directories of all groups that share the tree.
     pub fn new(state_directories: Vec<PathBuf>) -> Self {
-        let mut narrator = Self {
+        let mut describer = Self {
             state_directories,
             names: HashMap::new(),
             previewed: HashSet::new(),
             outdated: false,
         };
-        narrator.read_catalog();
-        narrator
+        describer.read_catalog();
+        describer
     }
 
     /// Winds names back to the journal's beginning. To be given all entries before any is told.
@@ -95,10 +95,10 @@ impl Narrator {
     }
 
     /// `None` unless the entry changes a file. To be given all entries, in order.
-    pub fn tell(&mut self, body: &Body<'_>) -> Option<Told> {
+    pub fn describe(&mut self, body: &Body<'_>) -> Option<EntryDescription> {
         self.outdated |= *body == Body::Mark(Mark::Gap(STORE));
-        if let Some(told) = self.tell_membership(body) {
-            return Some(told);
+        if let Some(description) = self.describe_membership(body) {
+            return Some(description);
         }
         let (id, change) = file_change(body)?;
         let ((operation, detail), paths) = match &change {
@@ -113,14 +113,14 @@ impl Narrator {
                 (describe_name(change), paths)
             }
         };
-        Some(Told {
+        Some(EntryDescription {
             operation,
             paths,
             detail,
         })
     }
 
-    fn tell_membership(&mut self, body: &Body<'_>) -> Option<Told> {
+    fn describe_membership(&mut self, body: &Body<'_>) -> Option<EntryDescription> {
         let (id, operation, detail) = match *body {
             Body::End {
                 store: STORE,
@@ -141,7 +141,7 @@ impl Narrator {
             }
             _ => return None,
         };
-        Some(Told {
+        Some(EntryDescription {
             operation,
             paths: vec![self.path(id)],
             detail: detail.into(),
@@ -160,7 +160,7 @@ impl Narrator {
 
     fn read_catalog(&mut self) {
         let files = self.state_directories.iter().flat_map(|directory| {
-            [CAPTURE_CATALOG, MIRROR_CATALOG].map(|name| directory.join(name))
+            [CAPTURE_CATALOG, REPLICA_CATALOG].map(|name| directory.join(name))
         });
         for catalog in files.filter_map(|file| peek(&file)) {
             for (id, object) in catalog.iter() {

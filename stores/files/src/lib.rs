@@ -43,9 +43,9 @@ mod verify;
 mod watch;
 
 pub use capture::{LockingAllocator, passes_syncfs_on, stranded_processes};
-pub use describe::{Narrator, Told};
-pub use disk::claim::{end_unclaimed_mounts, real_path};
-pub use disk::depot::{Depot, keep_mounts_in};
+pub use describe::{Describer, EntryDescription};
+pub use disk::dir_lock::{end_unclaimed_mounts, real_path};
+pub use disk::fd_store::{FdStore, keep_mounts_in};
 pub use error::Error;
 pub use lifecycle::installation::{Placement, Remains, is_covered, remove_mounts, remove_stage};
 pub use lifecycle::{Directory, require_outside};

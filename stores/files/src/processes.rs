@@ -37,7 +37,7 @@ pub(crate) enum Use {
 }
 
 /// An object that a process keeps in use.
-pub(crate) struct Hold {
+pub(crate) struct ObjectInUse {
     pub(crate) kind: Use,
     pub(crate) is_writable: bool,
     /// For a mapping it is that of the whole file system, even in a btrfs subvolume.
@@ -47,7 +47,7 @@ pub(crate) struct Hold {
     pub(crate) link: PathBuf,
 }
 
-impl Hold {
+impl ObjectInUse {
     /// As its process sees it.
     pub(crate) fn path(&self) -> PathBuf {
         fs::read_link(&self.link).unwrap_or_default()
@@ -60,7 +60,7 @@ impl Hold {
 }
 
 /// As in "process 812 (gitea) has …".
-impl fmt::Display for Hold {
+impl fmt::Display for ObjectInUse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let how = match self.kind {
             Use::WorkingDirectory => "as its working directory",
@@ -147,17 +147,17 @@ impl Process {
         MountTable::of(&self.file("")).ok()
     }
 
-    pub(crate) fn holds(self) -> impl Iterator<Item = Hold> {
+    pub(crate) fn holds(self) -> impl Iterator<Item = ObjectInUse> {
         let directories = [("cwd", Use::WorkingDirectory), ("root", Use::RootDirectory)];
         let directories = directories.into_iter().filter_map(move |(name, kind)| {
             let hold = hold_through(self.file(name))?;
-            Some(Hold { kind, ..hold })
+            Some(ObjectInUse { kind, ..hold })
         });
         let descriptors = entries(&self.file("fd")).filter_map(hold_through);
         directories.chain(descriptors).chain(self.shared_mappings())
     }
 
-    pub(crate) fn shared_mappings(self) -> Vec<Hold> {
+    pub(crate) fn shared_mappings(self) -> Vec<ObjectInUse> {
         let parse = |line: &str| {
             let fields: Vec<_> = line.splitn(6, ' ').collect();
             let [range, rights, _, device, inode, ..] = fields[..] else {
@@ -166,7 +166,7 @@ impl Process {
             let (major, minor) = device.split_once(':').filter(|_| rights.ends_with('s'))?;
             let (start, end) = range.split_once('-')?;
             let hex = |digits| u64::from_str_radix(digits, 16).ok();
-            Some(Hold {
+            Some(ObjectInUse {
                 kind: Use::SharedMapping,
                 is_writable: rights.contains('w'),
                 device: makedev(hex(major)? as u32, hex(minor)? as u32),
@@ -192,7 +192,7 @@ impl Process {
     }
 }
 
-fn hold_through(link: PathBuf) -> Option<Hold> {
+fn hold_through(link: PathBuf) -> Option<ObjectInUse> {
     let wanted = StatxFlags::TYPE | StatxFlags::INO;
     let stat = rustix::fs::statx(CWD, &link, AtFlags::STATX_DONT_SYNC, wanted).ok()?;
     let kind = match FileType::from_raw_mode(stat.stx_mode.into()) {
@@ -204,7 +204,7 @@ fn hold_through(link: PathBuf) -> Option<Hold> {
     // The link's own mode says what the descriptor was opened for.
     let access = Mode::from_raw_mode(fs::symlink_metadata(&link).ok()?.mode());
     let is_path_only = kind != Use::Directory && access.is_empty();
-    Some(Hold {
+    Some(ObjectInUse {
         kind: if is_path_only { Use::PathOnly } else { kind },
         is_writable: kind == Use::File && access.contains(Mode::WUSR),
         device: device_of(&stat),

@@ -9,11 +9,11 @@ use twinlog_replicator::{
     Replica, Spilled,
 };
 
-use crate::apply::Mirror;
+use crate::apply::FileReplica;
 use crate::bypass::Effort;
 use crate::resync::{adopt_copy, fetch_copy};
 
-impl Replica for Mirror {
+impl Replica for FileReplica {
     fn applied(&self) -> Sequence {
         self.header.applied
     }
@@ -39,7 +39,7 @@ impl Replica for Mirror {
     }
 
     fn catch_up(&mut self, id: ObjectId, changes: Vec<Spilled>) -> Result<(), Error> {
-        self.watches.drop_object(id);
+        self.touch_logs.drop_object(id);
         self.tree.catch_up(id, &changes)
     }
 

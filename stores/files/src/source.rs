@@ -8,7 +8,7 @@ use twinlog_replicator::{
 };
 
 use crate::capture::Capture;
-use crate::capture::tree::Tree;
+use crate::capture::tree::CapturedTree;
 use crate::error::Context;
 use crate::resync::{serve_copy, serve_rounds};
 
@@ -22,12 +22,12 @@ pub(crate) struct FileSource {
 }
 
 impl FileSource {
-    fn tree(&self) -> &Tree {
+    fn tree(&self) -> &CapturedTree {
         &self.capture.scanner.tree
     }
 
-    fn until_surveyed(&self) -> Result<(), Error> {
-        while self.tree().state.lock().is_surveying() {
+    fn until_rescanned(&self) -> Result<(), Error> {
+        while self.tree().state.lock().is_rescanning() {
             if self.capture.scanner.is_stopping() || !self.capture.method.is_working() {
                 let reason = "the primary's files are not being captured; run `twinlog status`";
                 return Err(Error::Unavailable(reason.into()));
@@ -59,7 +59,7 @@ impl Source for FileSource {
 
     fn objects(&self, pattern: Option<&Pattern>) -> Result<Vec<Listed>, Error> {
         self.capture.method.refresh()?;
-        self.until_surveyed()?;
+        self.until_rescanned()?;
         let matches = |name: &ObjectName, _| pattern.is_none_or(|pattern| pattern.matches(name));
         Ok(self.tree().listed(matches))
     }
@@ -74,11 +74,11 @@ impl Source for FileSource {
         if order.action != Action::Repair {
             method.refresh()?;
         }
-        self.until_surveyed()?;
+        self.until_rescanned()?;
         let changed = tree.execute(self.group, order);
-        let changed = changed.context("change the journaling in", &tree.claim.path)?;
+        let changed = changed.context("change the journaling in", &tree.dir_lock.path)?;
         if !order.dry_run && !changed.is_empty() && !scanner.is_stopping() {
-            scanner.checkpoints.lock().take(tree)?;
+            scanner.checkpointer.lock().take(tree)?;
             scanner.review();
         }
         Ok(changed)
@@ -102,9 +102,9 @@ impl Source for FileSource {
     fn stop(&self) -> Result<(), Error> {
         // Each group that shares the tree asks for this. The later ones only wait for the first.
         let is_first = self.capture.scanner.begin_stop();
-        let mut checkpoints = self.capture.scanner.checkpoints.lock();
+        let mut checkpointer = self.capture.scanner.checkpointer.lock();
         if is_first {
-            self.capture.method.stop(&mut checkpoints)?;
+            self.capture.method.stop(&mut checkpointer)?;
         }
         Ok(())
     }

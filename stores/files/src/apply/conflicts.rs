@@ -7,7 +7,7 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Cause, Error, ObjectName, Resync, ResyncCause, Waived};
 
 use super::salvage::save_tree;
-use super::tree::Tree;
+use super::tree::ReplicaTree;
 use crate::catalog::Inode;
 use crate::change::{Description, Kind, Link, Name};
 use crate::disk::{Handle, NewNode, Stat};
@@ -24,7 +24,7 @@ pub(super) enum IfExists {
     KeepAny,
 }
 
-impl Tree {
+impl ReplicaTree {
     /// Runs a step that needs a free name. Whatever has the name is removed, and saved unless it is an old copy.
     pub(super) fn with_free_name<T>(
         &self,
@@ -32,24 +32,24 @@ impl Tree {
         step: impl Fn(&Handle) -> io::Result<T>,
     ) -> io::Result<T> {
         let directory = self.handle(link.parent)?;
-        match self.room.wait_for(|| step(&directory)) {
+        match self.space.wait_for(|| step(&directory)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                self.clear_way(&directory, link)?
+                self.free_name(&directory, link)?
             }
             other => return other,
         }
-        self.room.wait_for(|| step(&directory))
+        self.space.wait_for(|| step(&directory))
     }
 
-    pub(crate) fn clear_way(&self, directory: &Handle, link: &Link) -> io::Result<()> {
+    pub(crate) fn free_name(&self, directory: &Handle, link: &Link) -> io::Result<()> {
         let stat = directory.stat_child(&link.name)?;
-        if self.is_neighbours(stat.key) {
+        if self.is_other_groups(stat.key) {
             let reason = "another group still has its name on this backup";
             Err(io::Error::new(io::ErrorKind::ResourceBusy, reason))
         } else if self.is_own(stat.key) {
             Err(io::ErrorKind::AlreadyExists.into())
-        } else if self.site.is_relic(stat.key) && stat.kind != Kind::Directory {
-            self.site
+        } else if self.shared.is_detached(stat.key) && stat.kind != Kind::Directory {
+            self.shared
                 .keeping_mtime(directory, || directory.unlink(&link.name, stat.kind))
         } else {
             self.save_and_remove(directory, std::slice::from_ref(link))
@@ -84,7 +84,9 @@ impl Tree {
         };
         let (handle, taken) = self.with_free_name(link, make)?;
         let sets_attributes = taken.is_none() || if_exists != IfExists::KeepAny;
-        if sets_attributes && let Err(error) = self.room.wait_for(|| handle.conform(description)) {
+        if sets_attributes
+            && let Err(error) = self.space.wait_for(|| handle.set_description(description))
+        {
             if taken.is_none()
                 && let Ok(directory) = self.handle(link.parent)
             {
@@ -93,7 +95,7 @@ impl Tree {
             }
             return Err(error);
         }
-        if sets_attributes && taken.is_some_and(|key| self.site.is_relic(key)) {
+        if sets_attributes && taken.is_some_and(|key| self.shared.is_detached(key)) {
             // It still holds old files, which its own resync clears out.
             self.unswept.insert(id);
             let name = ObjectName::File(self.catalog.path_of(link));
@@ -123,7 +125,7 @@ impl Tree {
             Err(Error::Guarded(_)) if self.states.is_saving_waived(Waived::Store) => {}
             saved => drop(saved.map_err(io::Error::other)?),
         }
-        self.site.keeping_mtime(directory, || {
+        self.shared.keeping_mtime(directory, || {
             for (index, link) in links.iter().enumerate() {
                 let object = Arc::new(directory.child(&link.name)?);
                 directory.remove_tree(&link.name)?;
@@ -137,18 +139,18 @@ impl Tree {
 
     /// Saves and removes whatever has taken the name of one of our inodes, as an editor's new file does.
     /// False if the name is still that inode's.
-    pub(super) fn evict_usurper(
+    pub(super) fn remove_replacement(
         &self,
         directory: &Handle,
         link: &Link,
         own: Inode,
     ) -> io::Result<bool> {
         let key = directory.stat_child(&link.name)?.key;
-        let is_usurper = key != own.key && self.is_unowned(key);
-        if is_usurper {
+        let is_replaced = key != own.key && self.is_unowned(key);
+        if is_replaced {
             self.save_and_remove(directory, std::slice::from_ref(link))?;
         }
-        Ok(is_usurper)
+        Ok(is_replaced)
     }
 }
 
@@ -159,11 +161,11 @@ pub(crate) fn duplicate(old: &Handle, directory: &Handle, name: &Name) -> io::Re
     let description = old.describe(&stat)?;
     if stat.kind != Kind::File {
         let new = directory.create(name, NewNode::private(&description))?;
-        return new.conform(&description).map(|()| new);
+        return new.set_description(&description).map(|()| new);
     }
     let new = directory.create_unnamed(0o600)?;
     new.writer()?.set_len(stat.size)?;
     new.copy_from(old, 0..stat.size)?;
-    new.conform(&description)?;
+    new.set_description(&description)?;
     directory.link(name, &new).map(|()| new)
 }

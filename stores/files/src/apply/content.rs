@@ -12,14 +12,14 @@ use twinlog_journal::{Change, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::state_file::{decode, encode};
 use twinlog_replicator::{Error, ObjectName, SpillKey, Spilled};
 
-use super::tree::{Tree, cannot_change};
+use super::tree::{ReplicaTree, cannot_change};
 use crate::change::{ContentChange, FileChange, Kind};
 use crate::disk::Handle;
 use crate::error::Context;
 
 static ZEROS: [u8; 64 << 10] = [0; _];
 
-impl Tree {
+impl ReplicaTree {
     /// The object must be in the catalog. If the change fails, it is held.
     pub(super) fn change_content(
         &self,
@@ -32,23 +32,23 @@ impl Tree {
             Ok(handle) if kind == Kind::File => handle,
             // A directory's mtime must keep its place among the changes to its names.
             other => {
-                let _turn = self.site.turn.lock();
+                let _names = self.shared.names_lock.lock();
                 let edited =
-                    other.and_then(|handle| self.room.wait_for(|| edit(&handle, kind, change)));
+                    other.and_then(|handle| self.space.wait_for(|| edit(&handle, kind, change)));
                 return self.holding_on_fault(id, "change", edited);
             }
         };
-        let room = Arc::clone(&self.room);
+        let space = Arc::clone(&self.space);
         let states = Arc::clone(&self.states);
         let encoded = encode(change);
-        let site = Arc::clone(&self.site);
+        let shared = Arc::clone(&self.shared);
         self.workers.submit(id, encoded.len(), move || {
             let change = decode(&encoded).expect("it was encoded just above");
             let path = || handle.path().unwrap_or(PathBuf::from(format!("#{id}")));
-            match room.wait_for(|| edit(&handle, kind, &change)) {
-                Err(error) if room.is_objects_fault(&error) => {
+            match space.wait_for(|| edit(&handle, kind, &change)) {
+                Err(error) if space.is_objects_fault(&error) => {
                     let path = path();
-                    let relative = path.strip_prefix(&site.claim.path).unwrap_or(&path);
+                    let relative = path.strip_prefix(&shared.dir_lock.path).unwrap_or(&path);
                     let name = ObjectName::File(relative.into()).to_string();
                     states.hold(id, name, cannot_change(&error), false);
                 }
@@ -86,11 +86,11 @@ impl Tree {
             _ => Err(Error::UnknownEntry(change.sequence)),
         });
         let decoded = decoded.collect::<Result<Vec<_>, _>>()?;
-        let _turn = object.is_directory().then(|| self.site.turn.lock());
+        let _names = object.is_directory().then(|| self.shared.names_lock.lock());
         let apply = || {
             let handle = self.handle(id)?;
             for change in &decoded {
-                self.room.wait_for(|| edit(&handle, object.kind, change))?;
+                self.space.wait_for(|| edit(&handle, object.kind, change))?;
             }
             match object.kind {
                 Kind::File => handle.writer()?.sync_all(),

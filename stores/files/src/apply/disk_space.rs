@@ -10,7 +10,7 @@ use twinlog_replicator::{Alarm, ApplyContext, Cancel, Code};
 const RETRY: Duration = Duration::from_millis(250);
 const AMPLE_BYTES: u64 = 1 << 30;
 
-pub(crate) struct Room {
+pub(crate) struct DiskSpace {
     path: PathBuf,
     pub(crate) cancel: Cancel,
     full: Alarm,
@@ -22,7 +22,7 @@ pub(crate) fn is_full<T>(outcome: &io::Result<T>) -> bool {
     matches!(outcome, Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded))
 }
 
-impl Room {
+impl DiskSpace {
     pub(super) fn new(path: PathBuf, context: &ApplyContext) -> Self {
         Self {
             path,
@@ -32,7 +32,7 @@ impl Room {
         }
     }
 
-    pub(crate) fn has_room(&self) -> bool {
+    pub(crate) fn has_space(&self) -> bool {
         rustix::fs::statvfs(&self.path).is_ok_and(|disk| {
             let has_inodes = disk.f_files == 0 || disk.f_favail > 0;
             has_inodes && disk.f_bavail.saturating_mul(disk.f_frsize) > AMPLE_BYTES
@@ -43,7 +43,7 @@ impl Room {
     pub(crate) fn is_objects_fault(&self, error: &io::Error) -> bool {
         use libc::{EDQUOT, EINTR, EIO, EMFILE, ENFILE, ENOMEM, ENOSPC, EROFS, ESHUTDOWN, EUCLEAN};
         match error.raw_os_error() {
-            Some(ENOSPC) => self.has_room(),
+            Some(ENOSPC) => self.has_space(),
             Some(EDQUOT | EINTR | EIO | EMFILE | ENFILE | ENOMEM | EROFS | ESHUTDOWN | EUCLEAN) => {
                 false
             }
@@ -65,12 +65,12 @@ impl Room {
         if !is_full(&outcome) {
             return outcome;
         }
-        if self.has_room() {
+        if self.has_space() {
             // As with an xattr that is too large for this file system. Waiting would not help.
             outcome = step();
             let is_quota =
                 matches!(&outcome, Err(error) if error.kind() == io::ErrorKind::QuotaExceeded);
-            if !is_full(&outcome) || (!is_quota && self.has_room()) {
+            if !is_full(&outcome) || (!is_quota && self.has_space()) {
                 return outcome;
             }
         }

@@ -7,7 +7,7 @@ use twinlog_replicator::Alarm;
 use crate::Error;
 use crate::catalog::identity;
 use crate::disk::mounts::TableWatch;
-use crate::disk::{Handle, claim, fence};
+use crate::disk::{Handle, dir_lock, fence};
 
 pub(super) struct Fence {
     path: PathBuf,
@@ -41,7 +41,7 @@ impl Fence {
         let Some(table) = self.table.if_changed() else {
             return Ok(());
         };
-        let mut kept = claim::require_one_file_system(&table, &self.path);
+        let mut kept = dir_lock::require_one_file_system(&table, &self.path);
         if kept.is_ok() && self.is_raised && table.fence_on(&self.path).is_none() {
             kept = fence::raise(&self.path).and(Err(Error::Unfenced(self.path.clone())));
         }

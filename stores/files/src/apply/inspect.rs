@@ -17,7 +17,7 @@ use twinlog_replicator::{Backlog, Batch, Cause, DeleteGuard, Error, StoreKind};
 use super::salvage::save_tree;
 use super::stage::Stage;
 use super::strays::{TAMPERED, precaution};
-use super::tree::Tree;
+use super::tree::ReplicaTree;
 use crate::catalog::membership::Joining;
 use crate::catalog::{DenseMap, Inode};
 use crate::change::{FileChange, Kind, Link, Name, ROOT};
@@ -96,9 +96,9 @@ pub(crate) struct Inspection {
     /// Changed or missing, or a directory with a stranger in it.
     changed: BTreeSet<ObjectId>,
     /// With all that they hold.
-    strangers: u64,
+    extraneous: u64,
     has_rewritten: bool,
-    /// What no group knows, and this one does not answer for. An arrangement must leave it alone.
+    /// What no group knows, and this one does not answer for. A reconciliation must leave it alone.
     pub(super) spared: Vec<InodeKey>,
     /// One folder for all, since the alert names it.
     kept_in: Option<PathBuf>,
@@ -112,7 +112,7 @@ impl Inspection {
     }
 
     pub(super) fn has_anything_to_keep(&self) -> bool {
-        self.strangers > 0 || self.has_rewritten
+        self.extraneous > 0 || self.has_rewritten
     }
 
     /// For the same tree, looked at again in order to keep things.
@@ -125,13 +125,13 @@ impl Inspection {
         }
     }
 
-    pub(super) fn check_guard(&self, tree: &Tree, guard: DeleteGuard) -> Result<(), Error> {
+    pub(super) fn check_guard(&self, tree: &ReplicaTree, guard: DeleteGuard) -> Result<(), Error> {
         let own = tree.catalog.len() as u64;
-        guard.check(StoreKind::Files, own + self.strangers, own)
+        guard.check(StoreKind::Files, own + self.extraneous, own)
     }
 
     /// What is known already keeps its reason, which may name a process.
-    pub(crate) fn flag(&self, tree: &mut Tree) {
+    pub(crate) fn flag(&self, tree: &mut ReplicaTree) {
         // Their own resync tries again until there is room, and says why it cannot.
         for &id in &self.uncleared {
             tree.unswept.insert(id);
@@ -156,7 +156,7 @@ impl Inspection {
 }
 
 struct Inspector<'a> {
-    tree: &'a Tree,
+    tree: &'a ReplicaTree,
     expected: &'a Expected,
     /// Present if things are to be saved.
     saving: Option<(Batch, DeleteGuard)>,
@@ -173,10 +173,10 @@ struct Inspector<'a> {
     found: Inspection,
 }
 
-/// With `saving`, strangers and rewritten files are saved, so that an arrangement may follow. A stranger
+/// With `saving`, strangers and rewritten files are saved, so that a reconciliation may follow. A stranger
 /// that cannot be saved is spared, unless that delete guard is off.
 pub(super) fn inspect(
-    tree: &mut Tree,
+    tree: &mut ReplicaTree,
     stage: &Stage,
     expected: &Expected,
     saving: Option<DeleteGuard>,
@@ -237,11 +237,11 @@ pub(super) fn inspect(
     Ok(found)
 }
 
-impl Tree {
+impl ReplicaTree {
     /// Whether the ctime says that someone else has changed an object.
     pub(crate) fn looks_changed(&self, id: ObjectId, stat: &Stat) -> bool {
         let is_shared =
-            stat.kind == Kind::Directory && (self.site.is_shared() || !self.carries(id));
+            stat.kind == Kind::Directory && (self.shared.is_shared() || !self.carries(id));
         !is_shared && self.catalog.inode(id) != Some(Inode::from(stat))
     }
 }
@@ -264,7 +264,7 @@ impl Inspector<'_> {
             return Err(io::ErrorKind::Interrupted.into());
         }
         let Some(parent) = found.within else {
-            self.found.strangers += 1;
+            self.found.extraneous += 1;
             return Ok(Some(None));
         };
         let link = Link {
@@ -285,7 +285,7 @@ impl Inspector<'_> {
             }
             return Ok(Some(Some(id)));
         }
-        if (parent == ROOT && tree.site.is_stage(found.name)) || tree.is_foreign(stat.key) {
+        if (parent == ROOT && tree.shared.is_stage(found.name)) || tree.is_foreign(stat.key) {
             return Ok(None);
         }
         let expected = self.expected;
@@ -299,12 +299,12 @@ impl Inspector<'_> {
         let is_own_work =
             (expected.anything && tree.answers_for(&link)) || expected.names.contains(found.name);
         if is_own_work && !expected.is_too_late(stat) && !expected.started.contains(&link) {
-            // The arrangement deletes it. What it holds may be someone else's all the same.
+            // The reconciliation deletes it. What it holds may be someone else's all the same.
             return Ok(tree.carries(parent).then_some(Some(parent)));
         }
         if expected.started.contains(&link)
             || !tree.answers_for(&link)
-            || tree.site.has_unrecovered_besides(tree.group)
+            || tree.shared.has_unrecovered_besides(tree.group)
         {
             self.found.spared.push(stat.key);
             if tree.answers_for(&link) && !expected.started.contains(&link) {
@@ -314,7 +314,7 @@ impl Inspector<'_> {
             return Ok(None);
         }
         self.found.changed.insert(parent);
-        self.found.strangers += 1;
+        self.found.extraneous += 1;
         if !self.save(found, &link)? {
             self.found.spared.push(stat.key);
             self.found.uncleared.insert(parent);

@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::Timestamp;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) enum Tenure {
+pub(super) enum LastRun {
     /// It is running, or was killed. In that case its fence has stayed, unless the node rebooted.
     Began(Timestamp),
     Ended(Timestamp),
 }
 
-impl Tenure {
+impl LastRun {
     pub(super) fn begin() -> Self {
         Self::Began(Timestamp::now())
     }

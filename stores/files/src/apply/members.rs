@@ -7,7 +7,7 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Error, Resync, ResyncCause};
 
 use super::conflicts::IfExists;
-use super::tree::Tree;
+use super::tree::ReplicaTree;
 use crate::catalog::Object;
 use crate::catalog::membership::{Joining, Membership};
 use crate::change::{Description, Kind, Link, ROOT};
@@ -18,7 +18,7 @@ fn misfit(sequence: Sequence) -> Error {
     Error::Mismatch(crate::Error::Misfit(sequence).to_string())
 }
 
-impl Tree {
+impl ReplicaTree {
     /// A directory is put in place at once, for the sake of what it holds. All else awaits its copy.
     pub(super) fn start(
         &mut self,
@@ -50,7 +50,7 @@ impl Tree {
                 .is_some_and(|it| self.is_on_disk(it));
             match self.place_directory(id, &description) {
                 Ok(()) => {}
-                Err(error) if self.room.is_objects_fault(&error) && !is_drift(&error) => {
+                Err(error) if self.space.is_objects_fault(&error) && !is_drift(&error) => {
                     self.hold(id, format!("it cannot be made here ({error})"))
                 }
                 Err(error) if !has_directory => {
@@ -80,11 +80,11 @@ impl Tree {
     ) -> io::Result<()> {
         let link = self.catalog.links(id).first().cloned();
         let link = link.ok_or(io::ErrorKind::NotFound)?;
-        let site = Arc::clone(&self.site);
+        let shared = Arc::clone(&self.shared);
         let parent = self.handle(link.parent)?;
         self.catalog.unsaved().insert(link.parent);
         let create = || self.create(id, &link, description, IfExists::KeepAny);
-        let inode = site.keeping_mtime(&parent, create)?;
+        let inode = shared.keeping_mtime(&parent, create)?;
         self.set_inode(id, Some(inode));
         Ok(())
     }
@@ -102,29 +102,29 @@ impl Tree {
     /// The copy stays, unless it is mere scaffold or its new group has seen its name go.
     pub(super) fn end(&mut self, sequence: Sequence, id: ObjectId) -> Result<(), Error> {
         self.workers.settle(id)?;
-        let is_bare_scaffold = !self.carries(id) && !self.holds_others(id);
+        let is_bare_implied = !self.carries(id) && !self.holds_others(id);
         if id == ROOT {
             return Err(misfit(sequence));
         }
         let object = self.catalog.remove(id).ok_or_else(|| misfit(sequence))?;
         if let Some(inode) = object.inode {
-            self.site.abandon(self.group, inode.key);
+            self.shared.detach_inode(self.group, inode.key);
         }
         self.forget(id);
-        let _turn = self.site.turn.lock();
+        let _names = self.shared.names_lock.lock();
         for link in &object.links {
             self.catalog.unsaved().insert(link.parent);
-            if !self.site.take_outdated(id, link) && !is_bare_scaffold {
+            if !self.shared.take_outdated(id, link) && !is_bare_implied {
                 continue;
             }
             let directory = self.open(link.parent)?;
             let found = directory.stat_child(&link.name);
-            if found.is_ok_and(|found| self.site.is_relic(found.key)) {
-                let removed = self.site.keeping_mtime(&directory, || {
-                    if is_bare_scaffold {
+            if found.is_ok_and(|found| self.shared.is_detached(found.key)) {
+                let removed = self.shared.keeping_mtime(&directory, || {
+                    if is_bare_implied {
                         directory.unlink(&link.name, object.kind)
                     } else {
-                        self.clear_way(&directory, link)
+                        self.free_name(&directory, link)
                     }
                 });
                 removed.with_path("remove", || self.path_of(link))?;

@@ -7,9 +7,9 @@
 //! |---|---|---|
 //! | `Resting` | Just the catalog | Any difference is someone else's |
 //! | `Applying` | Also any part of the backlog | So is any that the backlog does not explain |
-//! | `Arranging` | Every object, but anywhere | Only one that is newer than the last daemon is |
+//! | `Reconciling` | Every object, but anywhere | Only one that is newer than the last daemon is |
 //!
-//! It then moves the catalog's names to the backlog's end, replays only content, and arranges the
+//! It then moves the catalog's names to the backlog's end, replays only content, and reconciles the
 //! disk to match. So no name operation is ever replayed, and the primary is not needed.
 //!
 //! No start or end of journaling is replayed either. A checkpoint follows each run of them.
@@ -42,11 +42,11 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::{Change, Entry, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::{AfterCheckpoint, CaptureMode, Error};
 
-use self::last_run::Tenure;
-use self::stage::{Descriptions, Fetched, Stage};
-pub(crate) use self::stored::{RELICS, Stored};
-use self::touches::Watches;
-use self::tree::Tree;
+use self::last_run::LastRun;
+use self::stage::{Descriptions, Stage, StagedCopy};
+pub(crate) use self::stored::{DETACHED_INODES, Stored};
+use self::touches::TouchLogs;
+use self::tree::ReplicaTree;
 use crate::bypass::{Effort, LastScan};
 use crate::catalog::Rows;
 use crate::catalog::file::CatalogFile;
@@ -62,25 +62,25 @@ pub(crate) const EVERYTHING: Sequence = Sequence(u64::MAX);
 pub(crate) enum Phase {
     Resting,
     Applying,
-    Arranging,
+    Reconciling,
 }
 
 /// It is stored with the catalog: add no fields.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Header {
+pub(crate) struct ReplicaHeader {
     /// The entry that the catalog is at. `NONE` until the first copy is adopted.
     pub(crate) position: Sequence,
     /// The same, but behind while an adopted copy is not yet in place.
     pub(crate) applied: Sequence,
     /// No later entry has touched the disk.
-    pub(crate) reach: Sequence,
-    tenure: Tenure,
+    pub(crate) high_water: Sequence,
+    last_run: LastRun,
     phase: Phase,
     stage: Name,
     pub(crate) pending: Descriptions,
     /// Only a copy of the whole tree can go on from here.
     pub(crate) needs_copy: bool,
-    /// What an arrangement that is under way must leave alone.
+    /// What a reconciliation that is under way must leave alone.
     spared: Vec<InodeKey>,
     unswept: BTreeSet<ObjectId>,
     /// The catalog is of this node's own data, so the first copy saves what it replaces.
@@ -88,13 +88,13 @@ pub(crate) struct Header {
 }
 
 /// For a backup that has nothing yet.
-impl Default for Header {
+impl Default for ReplicaHeader {
     fn default() -> Self {
         Self {
             position: Sequence::NONE,
             applied: Sequence::NONE,
-            reach: Sequence::NONE,
-            tenure: Tenure::begin(),
+            high_water: Sequence::NONE,
+            last_run: LastRun::begin(),
             phase: Phase::Resting,
             stage: Name::passing(),
             pending: Descriptions::new(),
@@ -106,7 +106,7 @@ impl Default for Header {
     }
 }
 
-impl Header {
+impl ReplicaHeader {
     /// Whether the catalog describes files that this node has.
     fn has_copy(&self) -> bool {
         self.position > Sequence::NONE || self.is_rejoining
@@ -114,12 +114,12 @@ impl Header {
 }
 
 /// One group's copy of the tree.
-pub(crate) struct Mirror {
+pub(crate) struct FileReplica {
     file: CatalogFile,
-    pub(crate) header: Header,
-    pub(crate) tree: Tree,
+    pub(crate) header: ReplicaHeader,
+    pub(crate) tree: ReplicaTree,
     pub(crate) stage: Stage,
-    pub(crate) fetched: Option<Fetched>,
+    pub(crate) staged: Option<StagedCopy>,
     /// How many copies of the whole tree have failed in a row.
     pub(crate) failed_fetches: u32,
     /// A recovery has been tried, so any further one follows an error.
@@ -127,17 +127,17 @@ pub(crate) struct Mirror {
     /// Journaling has started or ended since the last checkpoint.
     is_regrouping: bool,
     pub(crate) mode: CaptureMode,
-    pub(crate) watches: Watches,
+    pub(crate) touch_logs: TouchLogs,
     last_scan: LastScan,
     /// When the tree was last inspected before a copy was adopted, until that is in place.
     pub(crate) adopted_at: Option<Timestamp>,
     pub(crate) rejoin_folder: Option<String>,
 }
 
-impl Mirror {
+impl FileReplica {
     pub(crate) fn store(&mut self, phase: Phase) -> Result<(), Error> {
         self.tree.states.sync()?;
-        self.tree.site.save_relics()?;
+        self.tree.shared.save_detached()?;
         self.header.phase = phase;
         self.header.unswept = self.tree.unswept.clone();
         let rows = self.tree.catalog.take_unsaved();
@@ -159,10 +159,10 @@ impl Mirror {
         let before = self.header.applied;
         self.header.position = through;
         self.header.applied = through;
-        self.header.reach = Sequence(through.0 + STRIDE);
+        self.header.high_water = Sequence(through.0 + STRIDE);
         self.is_regrouping = false;
         self.header.pending.clear();
-        if phase != Phase::Arranging {
+        if phase != Phase::Reconciling {
             self.header.spared.clear();
         }
         self.store(phase)
@@ -188,9 +188,9 @@ impl Mirror {
     /// Records that entries up to `sequence` may touch the disk, before any does. A recovery can then tell
     /// apply's own changes from someone else's.
     fn record_intent(&mut self, sequence: Sequence) -> Result<(), Error> {
-        if self.header.phase != Phase::Applying || sequence > self.header.reach {
+        if self.header.phase != Phase::Applying || sequence > self.header.high_water {
             self.header.phase = Phase::Applying;
-            self.header.reach = Sequence(sequence.0 + STRIDE);
+            self.header.high_water = Sequence(sequence.0 + STRIDE);
             self.file.store(&self.header, &Rows::default())?;
         }
         Ok(())
@@ -211,7 +211,7 @@ impl Mirror {
         if !self.tree.catalog.admits(id, &decoded) {
             return Err(crate::Error::Misfit(sequence).into());
         }
-        if self.tree.site.has_changes(self.tree.group) {
+        if self.tree.shared.has_changes(self.tree.group) {
             self.tree.take_changes();
         }
         self.tree.save_if_stray(id);
@@ -220,10 +220,10 @@ impl Mirror {
         {
             self.tree.save_if_stray(other);
         }
-        if self.tree.site.monitor.may_have_missed(&self.last_scan) {
+        if self.tree.shared.monitor.may_have_missed(&self.last_scan) {
             self.tree.check_before_change(id);
         }
-        self.watches.note(id, &decoded);
+        self.touch_logs.note(id, &decoded);
         match &decoded {
             FileChange::Name(change) => return self.tree.change_names(sequence, id, change),
             FileChange::Content(_) if self.tree.divert(sequence, entry.time, change) => {}
@@ -245,11 +245,11 @@ impl Mirror {
     ) -> Result<(), Error> {
         self.record_intent(sequence)?;
         self.is_regrouping = true;
-        self.watches.drop_object(id);
+        self.touch_logs.drop_object(id);
         let known = self.tree.catalog.get(id).map(|object| &*object.links);
         let links = known.or(joining.as_ref().map(|joining| &*joining.links));
         for link in links.unwrap_or_default() {
-            self.watches.note_names_in(link.parent);
+            self.touch_logs.note_names_in(link.parent);
         }
         match joining {
             Some(joining) => self.tree.start(sequence, id, joining),
@@ -258,17 +258,17 @@ impl Mirror {
     }
 }
 
-impl Drop for Mirror {
+impl Drop for FileReplica {
     fn drop(&mut self) {
         self.tree.workers.reset();
         // What is in memory may be ahead of the disk.
-        let ended = self.file.update(|header: &mut Header| {
-            if header.phase == Phase::Arranging {
+        let ended = self.file.update(|header: &mut ReplicaHeader| {
+            if header.phase == Phase::Reconciling {
                 let path = self.tree.root_path.display();
                 tracing::error!("{path} is half recovered, and unfit for use until the next start");
             }
-            if header.tenure.idle_since().is_none() {
-                header.tenure = Tenure::end();
+            if header.last_run.idle_since().is_none() {
+                header.last_run = LastRun::end();
             }
         });
         if let Err(error) = ended {

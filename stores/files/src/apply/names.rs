@@ -9,12 +9,12 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Error, printable_path};
 
 use super::conflicts::IfExists;
-use super::tree::Tree;
+use super::tree::ReplicaTree;
 use crate::catalog::Inode;
 use crate::change::{FileChange, Link, NameChange, Time};
 use crate::error::{Context, is_drift};
 
-impl Tree {
+impl ReplicaTree {
     /// The catalog must admit the change. Whatever this cannot do, a recovery does.
     pub(super) fn change_names(
         &mut self,
@@ -28,8 +28,8 @@ impl Tree {
                 self.workers.settle(moved)?;
             }
         }
-        let site = std::sync::Arc::clone(&self.site);
-        let _turn = site.turn.lock();
+        let shared = std::sync::Arc::clone(&self.shared);
+        let _names = shared.names_lock.lock();
         let mut times: Vec<(ObjectId, Time)> = Vec::new();
         for place in change.places() {
             let parent = place.link.parent;
@@ -51,12 +51,12 @@ impl Tree {
         match self.change_disk(id, change) {
             Err(error)
                 if matches!(change, NameChange::Create { .. })
-                    && self.room.is_objects_fault(&error)
+                    && self.space.is_objects_fault(&error)
                     && !(is_drift(&error) && self.is_on_disk(link.parent)) =>
             {
                 fault = Some(error)
             }
-            Err(error) if self.room.is_objects_fault(&error) => {
+            Err(error) if self.space.is_objects_fault(&error) => {
                 return Err(Error::Drifted(format!(
                     "cannot change the name {}: {error}",
                     printable_path(&self.path_of(link))
@@ -85,7 +85,7 @@ impl Tree {
         if let NameChange::Rename { .. } | NameChange::Exchange { .. } = change {
             let moved = [id].into_iter().chain(change.other());
             let mut inodes = moved.filter_map(|id| self.catalog.inode(id));
-            if inodes.any(|inode| self.is_neighbours(inode.key)) {
+            if inodes.any(|inode| self.is_other_groups(inode.key)) {
                 let reason = "another group still has it";
                 return Err(io::Error::new(io::ErrorKind::ResourceBusy, reason));
             }
@@ -105,7 +105,7 @@ impl Tree {
                 match replaced.and_then(|id| self.catalog.inode(id)) {
                     Some(inode) => {
                         let directory = self.handle(to.link.parent)?;
-                        self.evict_usurper(&directory, &to.link, inode)?;
+                        self.remove_replacement(&directory, &to.link, inode)?;
                         self.rename(&from.link, &to.link, RenameFlags::empty())?
                     }
                     None => self.rename(&from.link, &to.link, RenameFlags::NOREPLACE)?,
@@ -138,23 +138,23 @@ impl Tree {
         let Some(inode) = object.inode else {
             // Its old copy from an earlier time of journaling goes in its place.
             return match directory.stat_child(&link.name) {
-                Ok(old) if self.site.is_relic(old.key) => self.clear_way(&directory, link),
-                Ok(old) if self.is_neighbours(old.key) => {
-                    self.site.note_outdated(id, link);
+                Ok(old) if self.shared.is_detached(old.key) => self.free_name(&directory, link),
+                Ok(old) if self.is_other_groups(old.key) => {
+                    self.shared.note_outdated(id, link);
                     Ok(())
                 }
                 _ => Ok(()),
             };
         };
-        if self.is_neighbours(inode.key) {
+        if self.is_other_groups(inode.key) {
             // The last group to hear of it removes it.
             return Ok(());
         }
-        if self.evict_usurper(&directory, link, inode)? {
+        if self.remove_replacement(&directory, link, inode)? {
             return Ok(());
         }
         let unlink = || directory.unlink(&link.name, object.kind);
-        match self.room.wait_for(unlink) {
+        match self.space.wait_for(unlink) {
             Err(error)
                 if error.kind() == io::ErrorKind::DirectoryNotEmpty && object.is_directory() =>
             {

@@ -73,7 +73,7 @@ impl Orphan {
         if !self.has_changed() {
             return;
         }
-        let Ok(loss) = Loss::whole(self.handle, self.path) else {
+        let Ok(loss) = Loss::full(self.handle, self.path) else {
             return;
         };
         if let Err(error) = loss.save_alone(salvage) {

@@ -18,7 +18,7 @@ use twinlog_replicator::Error;
 
 use super::conflicts::{IfExists, duplicate};
 use super::stage::Stage;
-use super::tree::Tree;
+use super::tree::ReplicaTree;
 use crate::catalog::{DenseMap, Inode};
 use crate::change::{Description, Kind, Link, Name, ROOT};
 use crate::disk::walk::{Found, walk};
@@ -38,8 +38,8 @@ enum Within {
     Foreign,
 }
 
-struct Arrangement<'a> {
-    tree: &'a mut Tree,
+struct Reconciler<'a> {
+    tree: &'a mut ReplicaTree,
     stage: &'a mut Stage,
     by_inode: DenseMap<InodeKey, ObjectId>,
     /// Names that are right, each by its place among its object's links.
@@ -54,7 +54,7 @@ struct Arrangement<'a> {
     spared: HashSet<InodeKey>,
 }
 
-/// What is to go once the arrangement is recorded, besides the stage.
+/// What is to go once the reconciliation is recorded, besides the stage.
 #[derive(Default)]
 pub(super) struct Leftovers {
     /// Each comes after the directory that holds it.
@@ -64,9 +64,9 @@ pub(super) struct Leftovers {
 }
 
 impl Leftovers {
-    pub(super) fn remove(self, tree: &Tree) -> Result<(), crate::Error> {
+    pub(super) fn remove(self, tree: &ReplicaTree) -> Result<(), crate::Error> {
         for (directory, name) in self.names.iter().rev() {
-            match (tree.site).keeping_mtime(directory, || directory.remove_tree(name)) {
+            match (tree.shared).keeping_mtime(directory, || directory.remove_tree(name)) {
                 // It has gone on to its place.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 removed => removed.context("remove what is left over in", &tree.root_path)?,
@@ -78,8 +78,8 @@ impl Leftovers {
 
 /// An object that is not on the disk is made from its description. With none it is held.
 /// Every object that is touched counts as unsaved.
-pub(super) fn arrange<'d>(
-    tree: &mut Tree,
+pub(super) fn reconcile<'d>(
+    tree: &mut ReplicaTree,
     stage: &mut Stage,
     spared: &[InodeKey],
     looked_at: Timestamp,
@@ -87,10 +87,10 @@ pub(super) fn arrange<'d>(
 ) -> Result<Leftovers, Error> {
     tree.handles.forget_all();
     tree.catalog.unsaved().insert(ROOT);
-    tree.site.publish(tree.group, &tree.catalog);
+    tree.shared.publish(tree.group, &tree.catalog);
     let root = Arc::clone(tree.handles.root());
-    tree.note_scaffold_mtime(ROOT, &root.stat().context("read", &tree.root_path)?);
-    let mut arrangement = Arrangement {
+    tree.note_implied_mtime(ROOT, &root.stat().context("read", &tree.root_path)?);
+    let mut reconciler = Reconciler {
         by_inode: tree.catalog.by_inode(),
         placed: HashSet::new(),
         vacated: HashSet::new(),
@@ -101,30 +101,30 @@ pub(super) fn arrange<'d>(
         tree,
         stage,
     };
-    if arrangement.stage.exists() {
-        let opened = arrangement.stage.open();
-        let stage = opened.context("open the stage in", &arrangement.tree.root_path)?;
-        walk(&stage, Within::Stage, |found| arrangement.detach(found))?;
+    if reconciler.stage.exists() {
+        let opened = reconciler.stage.open();
+        let stage = opened.context("open the stage in", &reconciler.tree.root_path)?;
+        walk(&stage, Within::Stage, |found| reconciler.detach(found))?;
     }
     walk(&root, Within::Object(ROOT), |found| {
-        arrangement.detach(found)
+        reconciler.detach(found)
     })?;
 
-    for id in arrangement.tree.catalog.parents_first() {
-        match arrangement.attach(id, describe(id)) {
+    for id in reconciler.tree.catalog.parents_first() {
+        match reconciler.attach(id, describe(id)) {
             // Writes beneath the primary's mount can make its listing contradict itself.
-            Err(error) if arrangement.tree.room.is_objects_fault(&error) => {
-                arrangement.give_up(id, &error)
+            Err(error) if reconciler.tree.space.is_objects_fault(&error) => {
+                reconciler.give_up(id, &error)
             }
-            other => other.with_path("put in place", || arrangement.tree.path(id))?,
+            other => other.with_path("put in place", || reconciler.tree.path(id))?,
         }
     }
-    Ok(arrangement.leftovers)
+    Ok(reconciler.leftovers)
 }
 
-impl Tree {
-    /// So that the arrangement leaves it as it was.
-    fn note_scaffold_mtime(&mut self, id: ObjectId, stat: &Stat) {
+impl ReplicaTree {
+    /// So that the reconciliation leaves it as it was.
+    fn note_implied_mtime(&mut self, id: ObjectId, stat: &Stat) {
         if !self.carries(id)
             && let Some(object) = self.catalog.get_mut_quietly(id)
         {
@@ -133,7 +133,7 @@ impl Tree {
     }
 }
 
-impl Arrangement<'_> {
+impl Reconciler<'_> {
     fn is_others(&self, key: InodeKey) -> bool {
         self.spared.contains(&key) || self.tree.is_foreign(key)
     }
@@ -155,21 +155,21 @@ impl Arrangement<'_> {
 
     /// Leaves a name that is right. Otherwise it stages the object, or deletes an unwanted one.
     fn detach(&mut self, found: &Found<'_, Within>) -> io::Result<Option<Within>> {
-        if found.within == Within::Object(ROOT) && self.tree.site.is_stage(found.name) {
+        if found.within == Within::Object(ROOT) && self.tree.shared.is_stage(found.name) {
             return Ok(None);
         }
         let key = found.stat.key;
         let is_in_tree = matches!(found.within, Within::Object(_) | Within::Foreign);
         let id = self.by_inode.get(&key).copied();
         match id {
-            Some(id) => self.tree.note_scaffold_mtime(id, &found.stat),
+            Some(id) => self.tree.note_implied_mtime(id, &found.stat),
             None if found.within == Within::Foreign || (is_in_tree && self.is_others(key)) => {
-                return Ok(self.tree.site.is_shared().then_some(Within::Foreign));
+                return Ok(self.tree.shared.is_shared().then_some(Within::Foreign));
             }
             None if is_in_tree && self.holds_others(found)? => return Ok(Some(Within::Foreign)),
             None => {}
         }
-        let is_shared = found.stat.kind == Kind::Directory && self.tree.is_neighbours(key);
+        let is_shared = found.stat.kind == Kind::Directory && self.tree.is_other_groups(key);
         let catalog = &mut self.tree.catalog;
         let wanted = id.and_then(|id| Some((id, catalog.get(id)?)));
         let wanted = wanted.filter(|(_, object)| object.kind == found.stat.kind);
@@ -198,10 +198,10 @@ impl Arrangement<'_> {
         if id.is_none() && found.stat.kind != Kind::Directory {
             return self.remove(found).map(|()| None);
         }
-        let site = Arc::clone(&self.tree.site);
+        let shared = Arc::clone(&self.tree.shared);
         let place = match found.within {
             Within::Stage => (Arc::clone(found.directory), found.name.clone()),
-            Within::Foreign => site.keeping_mtime(found.directory, || self.take_away(found))?,
+            Within::Foreign => shared.keeping_mtime(found.directory, || self.take_away(found))?,
             _ => self.take_away(found)?,
         };
         self.staged.extend(id.map(|id| (id, place)));
@@ -211,8 +211,8 @@ impl Arrangement<'_> {
     /// For an unwanted object that is not a directory.
     fn remove(&self, found: &Found<'_, Within>) -> io::Result<()> {
         let Stat { key, mtime, .. } = found.stat;
-        let whole_nanos = mtime.seconds.saturating_mul(1_000_000_000);
-        let written_at = Timestamp(whole_nanos.saturating_add(mtime.nanos.into()));
+        let nanos = mtime.seconds.saturating_mul(1_000_000_000);
+        let written_at = Timestamp(nanos.saturating_add(mtime.nanos.into()));
         // An old copy may bear any modification time, but none that is later than its last change.
         let is_new = key.birth() >= self.looked_at
             || (self.looked_at..=found.stat.ctime).contains(&written_at);
@@ -278,11 +278,13 @@ impl Arrangement<'_> {
             Some(link) => Arc::new(self.tree.handle(link.parent)?.child(&link.name)?),
             None => Arc::clone(self.tree.handles.root()),
         };
-        let room = &self.tree.room;
+        let space = &self.tree.space;
         for link in missing {
             self.tree.add_link(&link, &handle)?;
         }
-        attributes.map_or(Ok(()), |wanted| room.wait_for(|| handle.conform(wanted)))
+        attributes.map_or(Ok(()), |wanted| {
+            space.wait_for(|| handle.set_description(wanted))
+        })
     }
 
     /// Gives an object its first name.
@@ -294,7 +296,7 @@ impl Arrangement<'_> {
         description: Option<&Description>,
     ) -> io::Result<()> {
         if kind == Kind::Directory
-            && let Some(theirs) = self.neighbours_directory(link)
+            && let Some(theirs) = self.other_groups_directory(link)
         {
             return self.join(id, &theirs, description);
         }
@@ -349,10 +351,10 @@ impl Arrangement<'_> {
         Ok(())
     }
 
-    fn neighbours_directory(&self, link: &Link) -> Option<Handle> {
+    fn other_groups_directory(&self, link: &Link) -> Option<Handle> {
         let found = self.tree.handle(link.parent).ok()?.child(&link.name).ok()?;
         let Stat { kind, key, .. } = found.stat().ok()?;
-        let is_free = self.tree.is_neighbours(key) && !self.tree.is_own(key);
+        let is_free = self.tree.is_other_groups(key) && !self.tree.is_own(key);
         (kind == Kind::Directory && is_free).then_some(found)
     }
 
@@ -371,10 +373,13 @@ impl Arrangement<'_> {
         self.vacated.insert(id);
         self.tree.handles.forget(id);
         self.tree.set_inode(id, Some(Inode::from(&stat)));
-        self.tree.note_scaffold_mtime(id, &stat);
+        self.tree.note_implied_mtime(id, &stat);
         match description {
             _ if !self.tree.carries(id) => {}
-            Some(description) => self.tree.room.wait_for(|| theirs.conform(description))?,
+            Some(description) => self
+                .tree
+                .space
+                .wait_for(|| theirs.set_description(description))?,
             None => self.tree.hold(id, FOREIGN_DIRECTORY.into()),
         }
         Ok(())

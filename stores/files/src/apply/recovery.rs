@@ -1,7 +1,7 @@
 //! Makes the disk match the catalog again: after a stop, an error, a copy or an audit.
 //!
 //! Reconciling deletes what the catalog does not know, so an inspection first saves what others have put
-//! there. The phase `Arranging` is stored before anything is moved, and stays until all is in place.
+//! there. The phase `Reconciling` is stored before anything is moved, and stays until all is in place.
 
 use std::sync::Arc;
 
@@ -9,11 +9,11 @@ use twinlog_journal::Timestamp;
 use twinlog_replicator::{Backlog, DeleteGuard, Error};
 
 use super::inspect::{Expected, Inspection, inspect};
-use super::last_run::Tenure;
-use super::reconcile::arrange;
+use super::last_run::LastRun;
+use super::reconcile::reconcile;
 use super::replay::Replay;
 use super::strays::precaution;
-use super::{EVERYTHING, Mirror, Phase};
+use super::{EVERYTHING, FileReplica, Phase};
 use crate::catalog::Catalog;
 use crate::catalog::membership::Groups;
 use crate::disk::file_time_now;
@@ -27,19 +27,19 @@ enum Rebuild<'a> {
     AfterKill(&'a Backlog),
 }
 
-impl Mirror {
+impl FileReplica {
     pub(crate) fn recover_from(&mut self, backlog: &Backlog) -> Result<(), Error> {
         self.tree.workers.reset();
-        let site = Arc::clone(&self.tree.site);
-        match site.check_placement() {
+        let shared = Arc::clone(&self.tree.shared);
+        match shared.check_placement() {
             Err(crate::Error::Unfenced(_)) => {}
             other => other?,
         }
-        let _turn = site.turn.lock();
+        let _names = shared.names_lock.lock();
         self.tree.handles.forget_all();
         self.stage.forget();
-        self.watches.drop_all();
-        self.fetched = None;
+        self.touch_logs.drop_all();
+        self.staged = None;
         self.is_regrouping = false;
         // First, so that there are never two in memory. Nothing is applied until a recovery has succeeded.
         self.tree.catalog = Catalog::default();
@@ -48,22 +48,22 @@ impl Mirror {
             self.tree.catalog = catalog;
             self.tree.unswept = self.header.unswept.clone();
         }
-        site.publish(self.tree.group, &self.tree.catalog);
-        site.set_recovered(self.tree.group, self.header.phase == Phase::Resting);
+        shared.publish(self.tree.group, &self.tree.catalog);
+        shared.set_recovered(self.tree.group, self.header.phase == Phase::Resting);
 
         let phase = self.header.phase;
-        let idle_since = self.header.tenure.idle_since();
+        let idle_since = self.header.last_run.idle_since();
         let expected = match phase {
             Phase::Resting => Some(Expected::default()),
             Phase::Applying => {
-                let begun = backlog.up_to(self.header.reach);
+                let begun = backlog.up_to(self.header.high_water);
                 Some(Expected::from_backlog(
                     &begun,
                     self.header.position,
                     idle_since,
                 )?)
             }
-            Phase::Arranging => idle_since.map(Expected::anything_before),
+            Phase::Reconciling => idle_since.map(Expected::anything_before),
         };
         let mut rebuilds = phase != Phase::Resting;
         let is_first = !self.recovered;
@@ -76,15 +76,15 @@ impl Mirror {
                 && self.tree.states.repairs_unasked()
                 && found.check_guard(&self.tree, DeleteGuard::On).is_ok();
             if rebuilds {
-                found = self.keep_what_is_theirs(found, expected, DeleteGuard::On)?;
+                found = self.save_foreign_changes(found, expected, DeleteGuard::On)?;
             }
             found.flag(&mut self.tree);
         }
-        self.header.tenure = Tenure::begin();
+        self.header.last_run = LastRun::begin();
         self.recovered = true;
         // Apply cannot go on from here, but later entries may delete what is in its way.
         if !is_first || has_changes {
-            self.header.reach = EVERYTHING;
+            self.header.high_water = EVERYTHING;
         }
         if rebuilds {
             let source = if is_first && phase == Phase::Applying {
@@ -97,15 +97,15 @@ impl Mirror {
             self.store(phase)?;
         }
         if is_first {
-            site.find_silent_writers();
+            shared.find_silent_writers();
         }
-        site.set_recovered(self.tree.group, true);
+        shared.set_recovered(self.tree.group, true);
         crate::memory::give_back();
         Ok(())
     }
 
-    /// To be called before an arrangement, which deletes what it does not know.
-    pub(crate) fn keep_what_is_theirs(
+    /// To be called before a reconciliation, which deletes what it does not know.
+    pub(crate) fn save_foreign_changes(
         &mut self,
         mut found: Inspection,
         expected: &Expected,
@@ -121,7 +121,7 @@ impl Mirror {
 
     /// A stop or a pause waits for this, because meanwhile the tree is torn.
     fn rebuild(&mut self, source: Rebuild<'_>, looked_at: Timestamp) -> Result<(), Error> {
-        self.store(Phase::Arranging)?;
+        self.store(Phase::Reconciling)?;
         let Self {
             tree,
             stage,
@@ -132,13 +132,13 @@ impl Mirror {
         if let Rebuild::WithBacklog(backlog) | Rebuild::AfterKill(backlog) = source
             && !header.needs_copy
         {
-            let planned = Replay::plan(tree, backlog.up_to(header.reach), header.position)?;
+            let planned = Replay::plan(tree, backlog.up_to(header.high_water), header.position)?;
             planned.run_on_files(tree, stage)?;
             replay = Some(planned);
         }
         let birth = |id| replay.as_ref()?.birth(id);
         let describe = |id| birth(id).or(header.pending.get(&id));
-        let leftovers = arrange(tree, stage, &header.spared, looked_at, describe)?;
+        let leftovers = reconcile(tree, stage, &header.spared, looked_at, describe)?;
         let mut through = self.header.position;
         if let Some(replay) = replay {
             replay.run_on_others(&self.tree)?;
@@ -155,33 +155,35 @@ impl Mirror {
             // Until their copies are in the stored catalog, a recovery goes by these.
             let changed = self.tree.catalog.unsaved().clone();
             self.tree.restore_directory_mtimes()?;
-            self.record(through, Phase::Arranging)?;
+            self.record(through, Phase::Reconciling)?;
             self.tree.catalog.unsaved().extend(changed);
         }
         leftovers.remove(&self.tree)?;
         self.stage.remove()?;
         self.tree
             .saved
-            .retain(|&key, _| self.tree.site.holders(key) != Groups::NONE);
+            .retain(|&key, _| self.tree.shared.holders(key) != Groups::NONE);
         self.tree.restore_directory_mtimes()?;
-        self.tree.site.publish(self.tree.group, &self.tree.catalog);
+        self.tree
+            .shared
+            .publish(self.tree.group, &self.tree.catalog);
         self.record(through, Phase::Resting)
     }
 
     /// Gives every object that is on the disk its names, and holds the rest. The tree must be at
     /// rest. The inner error is the delete guard's, and leaves all as it was.
     pub(crate) fn tidy(&mut self, guard: DeleteGuard) -> Result<Result<(), Error>, Error> {
-        let site = Arc::clone(&self.tree.site);
-        let _turn = site.turn.lock();
+        let shared = Arc::clone(&self.tree.shared);
+        let _names = shared.names_lock.lock();
         let looked_at = file_time_now();
         let found = self.inspect_at_rest()?;
         if let Err(refusal) = found.check_guard(&self.tree, guard) {
             return Ok(Err(refusal));
         }
-        let found = self.keep_what_is_theirs(found, &Expected::default(), guard)?;
+        let found = self.save_foreign_changes(found, &Expected::default(), guard)?;
         found.flag(&mut self.tree);
-        self.watches.drop_all();
-        self.header.reach = self.header.position;
+        self.touch_logs.drop_all();
+        self.header.high_water = self.header.position;
         self.rebuild(Rebuild::NamesOnly, looked_at).map(Ok)
     }
 

@@ -12,7 +12,7 @@ use twinlog_journal::{Body, ObjectId, Sequence};
 use twinlog_replicator::{Backlog, Error};
 
 use super::stage::{Stage, replay_name};
-use super::tree::Tree;
+use super::tree::ReplicaTree;
 use crate::catalog::Inode;
 use crate::change::{ContentChange, Description, FileChange, Kind, Name, NameChange};
 use crate::disk::walk::walk;
@@ -37,7 +37,11 @@ pub(super) struct Replay {
 impl Replay {
     /// Moves the catalog to the backlog's end, or to where journaling next starts or ends. The disk
     /// is not touched.
-    pub(super) fn plan(tree: &mut Tree, backlog: Backlog, after: Sequence) -> Result<Self, Error> {
+    pub(super) fn plan(
+        tree: &mut ReplicaTree,
+        backlog: Backlog,
+        after: Sequence,
+    ) -> Result<Self, Error> {
         let mut births = HashMap::new();
         let mut edited = HashSet::new();
         let mut xattrs = HashSet::new();
@@ -88,14 +92,18 @@ impl Replay {
         self.edited.iter().copied()
     }
 
-    /// Of an object that the arrangement is to make, which a regular file never is.
+    /// Of an object that the reconciliation is to make, which a regular file never is.
     pub(super) fn birth(&self, id: ObjectId) -> Option<&Description> {
         let description = self.births.get(&id).map(|(_, description)| description);
         description.filter(|description| description.kind != Kind::File)
     }
 
-    /// Brings regular files up to date, before the tree is arranged.
-    pub(super) fn run_on_files(&self, tree: &mut Tree, stage: &mut Stage) -> Result<(), Error> {
+    /// Brings regular files up to date, before the tree is reconciled.
+    pub(super) fn run_on_files(
+        &self,
+        tree: &mut ReplicaTree,
+        stage: &mut Stage,
+    ) -> Result<(), Error> {
         let touched = self.births.keys().chain(&self.edited).copied();
         let files: HashSet<_> = touched.filter(|&id| tree.catalog.is_file(id)).collect();
         if files.is_empty() {
@@ -116,8 +124,8 @@ impl Replay {
         })
     }
 
-    /// Brings all other objects up to date, once the tree is arranged.
-    pub(super) fn run_on_others(&self, tree: &Tree) -> Result<(), Error> {
+    /// Brings all other objects up to date, once the tree is reconciled.
+    pub(super) fn run_on_others(&self, tree: &ReplicaTree) -> Result<(), Error> {
         let is_due = |&id: &ObjectId| !tree.catalog.is_file(id) && tree.is_on_disk(id);
         let others = self.edited.iter().copied().filter(is_due).collect();
         self.run(tree, &others, |id| tree.handle(id))
@@ -126,7 +134,7 @@ impl Replay {
     /// Returns the files that it could find or make, each with the names that lead to it from the root.
     fn gather(
         &self,
-        tree: &mut Tree,
+        tree: &mut ReplicaTree,
         stage: &mut Stage,
         files: HashSet<ObjectId>,
     ) -> Result<HashMap<ObjectId, Vec<Name>>, Error> {
@@ -145,8 +153,9 @@ impl Replay {
             if let Some((_, description)) = self.births.get(&id) {
                 let create = || {
                     let node = NewNode::private(description);
-                    let handle = tree.room.wait_for(|| stage.create(&name, node))?;
-                    tree.room.wait_for(|| handle.conform(description))?;
+                    let handle = tree.space.wait_for(|| stage.create(&name, node))?;
+                    tree.space
+                        .wait_for(|| handle.set_description(description))?;
                     handle.stat()
                 };
                 match create() {
@@ -162,15 +171,15 @@ impl Replay {
         }
         if !sought.is_empty() {
             // The walk goes depth first, so this is the path to the name that it is at.
-            let mut way = Vec::new();
+            let mut path = Vec::new();
             walk(tree.handles.root(), 0, |found| {
-                way.truncate(found.within);
-                way.push(found.name.clone());
+                path.truncate(found.within);
+                path.push(found.name.clone());
                 if let Some(id) = sought.remove(&found.stat.key) {
-                    places.insert(id, way.clone());
+                    places.insert(id, path.clone());
                 }
                 let is_others = !tree.is_own(found.stat.key) && tree.is_foreign(found.stat.key);
-                Ok((!sought.is_empty() && !is_others).then_some(way.len()))
+                Ok((!sought.is_empty() && !is_others).then_some(path.len()))
             })?;
         }
         Ok(places)
@@ -178,7 +187,7 @@ impl Replay {
 
     fn run(
         &self,
-        tree: &Tree,
+        tree: &ReplicaTree,
         objects: &HashSet<ObjectId>,
         mut open: impl FnMut(ObjectId) -> io::Result<Arc<Handle>>,
     ) -> Result<(), Error> {

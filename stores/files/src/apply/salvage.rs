@@ -32,7 +32,7 @@ pub(crate) struct Loss {
 }
 
 impl Loss {
-    pub(crate) fn whole(handle: Arc<Handle>, path: PathBuf) -> io::Result<Self> {
+    pub(crate) fn full(handle: Arc<Handle>, path: PathBuf) -> io::Result<Self> {
         Ok(Self {
             stat: handle.stat()?,
             ranges: None,
@@ -103,7 +103,7 @@ impl Loss {
         }
         if self.stat.kind != Kind::Directory {
             // The content is what matters, and this file system may lack what some attributes need.
-            let _ = copy.conform(&description);
+            let _ = copy.set_description(&description);
         }
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Loss {
 
 /// Saves an object, and if it is a directory all that it holds. `path` is from the top of the tree.
 pub(super) fn save_tree(batch: &mut Batch, top: Handle, path: PathBuf) -> Result<(), Error> {
-    let top = Loss::whole(Arc::new(top), path.clone()).context("read", &path)?;
+    let top = Loss::full(Arc::new(top), path.clone()).context("read", &path)?;
     if top.stat.kind != Kind::Directory {
         return top.save(batch);
     }
@@ -129,7 +129,7 @@ pub(super) fn save_tree(batch: &mut Batch, top: Handle, path: PathBuf) -> Result
     let mut failure = None;
     let walked = walk(&top.handle, 0, |found| {
         let path = directories[found.within].join(found.name.as_os_str());
-        let loss = Loss::whole(Arc::new(found.directory.child(found.name)?), path)?;
+        let loss = Loss::full(Arc::new(found.directory.child(found.name)?), path)?;
         if let Err(error) = loss.save(batch) {
             failure = Some(error);
             return Err(io::ErrorKind::Interrupted.into());

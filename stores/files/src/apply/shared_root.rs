@@ -14,28 +14,28 @@ use twinlog_replicator::{
     Alarm, Code, Error, GroupIndex, Problems, Rules, StoreGroup, StoreSettings, first_few,
 };
 
-use super::RELICS;
+use super::DETACHED_INODES;
 use super::fence::Fence;
-use crate::bypass::{Changes, Effort, Monitor, TreeInodes};
+use crate::bypass::{BypassMonitor, Changes, Effort, TreeInodes};
 use crate::catalog::membership::Groups;
 use crate::catalog::{Catalog, DenseMap};
 use crate::change::{Link, Name};
-use crate::disk::claim::DirLock;
+use crate::disk::dir_lock::DirLock;
 use crate::disk::{Handle, InodeKey};
 
 #[derive(Default)]
-struct Inodes {
+struct InodeOwners {
     holders: DenseMap<InodeKey, Groups>,
     /// By inode number, which is how they are stored.
-    relics: HashMap<u64, InodeKey>,
-    unsaved_relics: Vec<u64>,
+    detached: HashMap<u64, InodeKey>,
+    unsaved_detached: Vec<u64>,
     /// Names that an object has lost in its new group, while its old group has yet to let it go.
     outdated: HashSet<(ObjectId, Link)>,
     /// These may have made inodes that they do not know of yet.
     unrecovered: Groups,
 }
 
-impl TreeInodes for Arc<Mutex<Inodes>> {
+impl TreeInodes for Arc<Mutex<InodeOwners>> {
     fn contains(&self, key: InodeKey) -> bool {
         self.lock().holders.contains_key(&key)
     }
@@ -47,51 +47,56 @@ impl TreeInodes for Arc<Mutex<Inodes>> {
     }
 }
 
-pub(crate) struct Site {
+pub(crate) struct SharedRoot {
     pub(super) rules: Rules,
     pub(super) root: Arc<Handle>,
     /// Held for every change of names, and every walk.
-    pub(crate) turn: ReentrantMutex<()>,
+    pub(crate) names_lock: ReentrantMutex<()>,
     pub(super) fence: Mutex<Option<Fence>>,
-    pub(super) monitor: Monitor,
+    pub(super) monitor: BypassMonitor,
     /// What others have changed, for each group that has yet to hear of it.
     changes: Mutex<Vec<Changes>>,
     silent_writers: Alarm,
     stages: Vec<Name>,
-    inodes: Arc<Mutex<Inodes>>,
+    inodes: Arc<Mutex<InodeOwners>>,
     /// One in each group's directory, so that any can be taken out of the configuration.
-    relic_files: Vec<StateTable<InodeKey>>,
-    pub(super) claim: DirLock,
+    detached_files: Vec<StateTable<InodeKey>>,
+    pub(super) dir_lock: DirLock,
 }
 
-impl Site {
+impl SharedRoot {
     pub(super) fn new(
-        claim: DirLock,
+        dir_lock: DirLock,
         root: Handle,
         settings: &StoreSettings,
         stages: Vec<Name>,
         problems: &Problems,
     ) -> Result<Self, Error> {
-        let table = |group: &StoreGroup| StateTable::new(group.directory.join(RELICS));
-        let relic_files: Vec<_> = settings.groups.iter().map(table).collect();
-        let mut inodes = Inodes::default();
-        for file in &relic_files {
-            inodes.relics.extend(file.load()?);
+        let table = |group: &StoreGroup| StateTable::new(group.directory.join(DETACHED_INODES));
+        let detached_files: Vec<_> = settings.groups.iter().map(table).collect();
+        let mut inodes = InodeOwners::default();
+        for file in &detached_files {
+            inodes.detached.extend(file.load()?);
         }
         let root = Arc::new(root);
         let inodes = Arc::new(Mutex::new(inodes));
         Ok(Self {
-            monitor: Monitor::start(&claim, &root, Box::new(Arc::clone(&inodes)), problems),
+            monitor: BypassMonitor::start(
+                &dir_lock,
+                &root,
+                Box::new(Arc::clone(&inodes)),
+                problems,
+            ),
             changes: Mutex::new(vec![Changes::default(); stages.len()]),
             silent_writers: problems.alarm(Code::BackupChanged),
-            turn: ReentrantMutex::new(()),
+            names_lock: ReentrantMutex::new(()),
             inodes,
             fence: Mutex::new(None),
             rules: settings.rules.clone(),
             root,
             stages,
-            relic_files,
-            claim,
+            detached_files,
+            dir_lock,
         })
     }
 
@@ -124,7 +129,7 @@ impl Site {
 
     /// What they change is heard of only when they close the file.
     pub(super) fn find_silent_writers(&self) {
-        match first_few(self.monitor.search(&self.claim).silent_writers) {
+        match first_few(self.monitor.search(&self.dir_lock).silent_writers) {
             all if all.is_empty() => self.silent_writers.clear(),
             all => self.silent_writers.raise(format!(
                 "this backup's files can be changed unseen, by a way around its read-only mount: \
@@ -133,8 +138,8 @@ impl Site {
         }
     }
 
-    pub(crate) fn has_relics(&self) -> bool {
-        !self.inodes.lock().relics.is_empty()
+    pub(crate) fn has_detached(&self) -> bool {
+        !self.inodes.lock().detached.is_empty()
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -160,8 +165,8 @@ impl Site {
     pub(super) fn hold(&self, group: GroupIndex, key: InodeKey) {
         let mut inodes = self.inodes.lock();
         inodes.holders.entry(key).or_default().add(group);
-        if inodes.relics.remove(&key.number).is_some() {
-            inodes.unsaved_relics.push(key.number);
+        if inodes.detached.remove(&key.number).is_some() {
+            inodes.unsaved_detached.push(key.number);
         }
     }
 
@@ -174,12 +179,12 @@ impl Site {
     }
 
     /// The inode stays where it is, and is nobody's concern.
-    pub(crate) fn abandon(&self, group: GroupIndex, key: InodeKey) {
+    pub(crate) fn detach_inode(&self, group: GroupIndex, key: InodeKey) {
         self.release(group, key);
         let mut inodes = self.inodes.lock();
         if !inodes.holders.contains_key(&key) {
-            inodes.relics.insert(key.number, key);
-            inodes.unsaved_relics.push(key.number);
+            inodes.detached.insert(key.number, key);
+            inodes.unsaved_detached.push(key.number);
         }
     }
 
@@ -196,17 +201,17 @@ impl Site {
         holders.get(&key).copied().unwrap_or_default()
     }
 
-    pub(crate) fn is_relic(&self, key: InodeKey) -> bool {
-        self.inodes.lock().relics.get(&key.number) == Some(&key)
+    pub(crate) fn is_detached(&self, key: InodeKey) -> bool {
+        self.inodes.lock().detached.get(&key.number) == Some(&key)
     }
 
-    pub(super) fn save_relics(&self) -> Result<(), Error> {
+    pub(super) fn save_detached(&self) -> Result<(), Error> {
         let mut inodes = self.inodes.lock();
-        for file in &self.relic_files {
-            let numbers = inodes.unsaved_relics.iter();
-            file.store(numbers.map(|number| (*number, inodes.relics.get(number))))?;
+        for file in &self.detached_files {
+            let numbers = inodes.unsaved_detached.iter();
+            file.store(numbers.map(|number| (*number, inodes.detached.get(number))))?;
         }
-        inodes.unsaved_relics.clear();
+        inodes.unsaved_detached.clear();
         Ok(())
     }
 
@@ -233,7 +238,7 @@ impl Site {
         directory: &Handle,
         change: impl FnOnce() -> io::Result<T>,
     ) -> io::Result<T> {
-        let _turn = self.turn.lock();
+        let _names = self.names_lock.lock();
         directory.keeping_mtime(change)
     }
 }

@@ -11,9 +11,9 @@ use rustix::fs::RenameFlags;
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{DeleteGuard, Error};
 
-use super::disk_space::Room;
-use super::shared_root::Site;
-use super::tree::Tree;
+use super::disk_space::DiskSpace;
+use super::shared_root::SharedRoot;
+use super::tree::ReplicaTree;
 use crate::catalog::Catalog;
 use crate::change::{Description, Kind, Name};
 use crate::dialogue::Unexplained;
@@ -22,7 +22,7 @@ use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
 /// A copy of the whole tree that waits in the stage to be adopted.
-pub(crate) struct Fetched {
+pub(crate) struct StagedCopy {
     /// The primary's catalog, with the inodes that its objects have here.
     pub(crate) catalog: Catalog,
     pub(crate) descriptions: Descriptions,
@@ -42,8 +42,8 @@ pub(crate) type Descriptions = BTreeMap<ObjectId, Description>;
 
 pub(crate) struct Stage {
     name: Name,
-    site: Arc<Site>,
-    room: Arc<Room>,
+    shared: Arc<SharedRoot>,
+    space: Arc<DiskSpace>,
     directory: Option<Arc<Handle>>,
     /// Exact copies that are not yet known to be durable.
     unsealed: Vec<(ObjectId, Sequence)>,
@@ -65,11 +65,11 @@ pub(super) fn replay_name(id: ObjectId) -> Name {
 }
 
 impl Stage {
-    pub(super) fn new(name: Name, tree: &Tree) -> Self {
+    pub(super) fn new(name: Name, tree: &ReplicaTree) -> Self {
         Self {
             name,
-            site: Arc::clone(&tree.site),
-            room: Arc::clone(&tree.room),
+            shared: Arc::clone(&tree.shared),
+            space: Arc::clone(&tree.space),
             directory: None,
             unsealed: Vec::new(),
         }
@@ -80,7 +80,7 @@ impl Stage {
     }
 
     pub(super) fn exists(&self) -> bool {
-        self.site.root.stat_child(&self.name).is_ok()
+        self.shared.root.stat_child(&self.name).is_ok()
     }
 
     /// Makes it, if need be.
@@ -88,9 +88,12 @@ impl Stage {
         if let Some(directory) = &self.directory {
             return Ok(Arc::clone(directory));
         }
-        let root = &self.site.root;
+        let root = &self.shared.root;
         let create = || root.create(&self.name, NewNode::plain(Kind::Directory, 0o700));
-        let directory = match self.site.keeping_mtime(root, || self.room.wait_for(create)) {
+        let directory = match self
+            .shared
+            .keeping_mtime(root, || self.space.wait_for(create))
+        {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => root.child(&self.name),
             other => other,
         };
@@ -103,7 +106,7 @@ impl Stage {
         let name = Name::passing();
         let rename =
             || (found.directory).rename(found.name, (&stage, &name), RenameFlags::NOREPLACE);
-        self.room.wait_for(rename)?;
+        self.space.wait_for(rename)?;
         Ok(name)
     }
 
@@ -122,7 +125,7 @@ impl Stage {
         for (id, version) in unsealed {
             let from = draft_name(id);
             let to = sealed_name(id, version);
-            self.room
+            self.space
                 .wait_for(|| stage.rename(&from, (&stage, &to), RenameFlags::empty()))?;
         }
         Ok(())
@@ -139,7 +142,7 @@ impl Stage {
         if !self.exists() {
             return Ok(());
         }
-        let root = Arc::clone(&self.site.root);
+        let root = Arc::clone(&self.shared.root);
         let path = root.path().unwrap_or_default().join(self.name.as_os_str());
         let stage = self.open().context("open", &path)?;
         // Directories come up to the top and are emptied there, so depth costs nothing.
@@ -157,7 +160,7 @@ impl Stage {
                 stage.unlink(&name, Kind::Directory)?;
             }
             let unlink = || root.unlink(&self.name, Kind::Directory);
-            self.site.keeping_mtime(&root, unlink)
+            self.shared.keeping_mtime(&root, unlink)
         };
         remove().context("remove", &path)?;
         self.forget();

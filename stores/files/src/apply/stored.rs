@@ -6,18 +6,18 @@ use twinlog_journal::Sequence;
 use twinlog_replicator::state_table::StateTable;
 use twinlog_replicator::{Error, state_file};
 
-use super::{Header, Phase};
+use super::{Phase, ReplicaHeader};
 use crate::catalog::Catalog;
-use crate::catalog::file::{CatalogFile, MIRROR_CATALOG};
+use crate::catalog::file::{CatalogFile, REPLICA_CATALOG};
 use crate::change::Name;
 use crate::disk::InodeKey;
 
-pub(crate) const RELICS: &str = "relics.redb";
+pub(crate) const DETACHED_INODES: &str = "relics.redb";
 
 pub(crate) struct Stored {
     /// Empty before the first copy.
     pub(crate) catalog: Catalog,
-    pub(crate) relics: Vec<InodeKey>,
+    pub(crate) detached: Vec<InodeKey>,
     pub(crate) stage: Name,
     pub(crate) applied: Sequence,
     /// The disk holds just the catalog.
@@ -26,17 +26,17 @@ pub(crate) struct Stored {
 
 impl Stored {
     pub(crate) fn load(directory: &Path) -> Result<Option<Self>, Error> {
-        let mut file = CatalogFile::new(directory.join(MIRROR_CATALOG));
-        let Some((header, mut catalog)) = file.load::<Header>()? else {
+        let mut file = CatalogFile::new(directory.join(REPLICA_CATALOG));
+        let Some((header, mut catalog)) = file.load::<ReplicaHeader>()? else {
             return Ok(None);
         };
         if !header.has_copy() {
             catalog = Catalog::default();
         }
-        let relics = StateTable::new(directory.join(RELICS)).load()?;
+        let detached = StateTable::new(directory.join(DETACHED_INODES)).load()?;
         Ok(Some(Self {
             catalog,
-            relics: relics.into_iter().map(|(_, key)| key).collect(),
+            detached: detached.into_iter().map(|(_, key)| key).collect(),
             is_at_rest: header.phase == Phase::Resting
                 && !header.needs_copy
                 && header.unswept.is_empty(),
@@ -49,23 +49,23 @@ impl Stored {
     pub(crate) fn create(
         directory: &Path,
         mut catalog: Catalog,
-        relics: &[InodeKey],
+        detached: &[InodeKey],
         applied: Option<Sequence>,
     ) -> Result<(), Error> {
-        state_file::remove(directory, [MIRROR_CATALOG, RELICS])?;
-        StateTable::new(directory.join(RELICS))
-            .store(relics.iter().map(|key| (key.number, Some(key))))?;
+        state_file::remove(directory, [REPLICA_CATALOG, DETACHED_INODES])?;
+        StateTable::new(directory.join(DETACHED_INODES))
+            .store(detached.iter().map(|key| (key.number, Some(key))))?;
         let position = applied.unwrap_or_default();
         let is_rejoining = applied.is_none();
-        let header = Header {
+        let header = ReplicaHeader {
             position,
             applied: position,
-            reach: position,
+            high_water: position,
             needs_copy: is_rejoining,
             is_rejoining,
-            ..Header::default()
+            ..ReplicaHeader::default()
         };
-        Ok(CatalogFile::new(directory.join(MIRROR_CATALOG))
+        Ok(CatalogFile::new(directory.join(REPLICA_CATALOG))
             .store(&header, &catalog.take_unsaved())?)
     }
 }

@@ -5,44 +5,46 @@ use std::collections::{BTreeSet, HashSet};
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{Error, Flag, FlagCause, first_few};
 
-use super::Mirror;
+use super::FileReplica;
 use super::inspect::{Expected, inspect};
 use super::salvage::Loss;
-use super::tree::Tree;
+use super::tree::ReplicaTree;
 use crate::bypass::{Changes, Culprit, Effort};
 use crate::change::{Kind, Link};
 
 /// How the reason of every such flag begins.
 pub(super) const TAMPERED: &str = "someone else has changed this backup's files";
 
-impl Mirror {
+impl FileReplica {
     /// Fails if the path no longer leads to the tree.
     pub(crate) fn look_for_strays(&mut self, effort: Effort) -> Result<(), Error> {
-        let site = std::sync::Arc::clone(&self.tree.site);
-        site.check_placement()?;
-        if !site.is_recovered(self.tree.group) {
+        let shared = std::sync::Arc::clone(&self.tree.shared);
+        shared.check_placement()?;
+        if !shared.is_recovered(self.tree.group) {
             return Ok(());
         }
-        site.search_if_due(effort);
+        shared.search_if_due(effort);
         self.tree.take_changes();
         self.tree.orphans.save_closed();
         // Change times say nothing while the disk is ahead of the catalog.
         if self.tree.catalog.unsaved().is_empty() && !self.header.needs_copy {
-            site.monitor.scan_if_due(&mut self.last_scan, effort, || {
-                let _turn = site.turn.lock();
-                let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
-                found.flag(&mut self.tree);
-                Ok::<_, Error>(())
-            })?;
+            shared
+                .monitor
+                .scan_if_due(&mut self.last_scan, effort, || {
+                    let _names = shared.names_lock.lock();
+                    let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
+                    found.flag(&mut self.tree);
+                    Ok::<_, Error>(())
+                })?;
         }
         self.tree.states.sync()
     }
 }
 
-impl Tree {
+impl ReplicaTree {
     /// Flags all that the watch has seen up to now.
     pub(super) fn take_changes(&mut self) {
-        let changes = self.site.take_changes(self.group);
+        let changes = self.shared.take_changes(self.group);
         if !changes.culprits.is_empty() {
             self.flag_changes(&changes);
         }
@@ -65,7 +67,7 @@ impl Tree {
         }
         let path = self.catalog.path(id);
         let loss = self.handle(id);
-        let loss = loss.and_then(|handle| Loss::whole(handle, path));
+        let loss = loss.and_then(|handle| Loss::full(handle, path));
         let Some(loss) = loss.ok().filter(|loss| !self.is_saved(&loss.stat)) else {
             return;
         };
@@ -130,13 +132,14 @@ impl Tree {
         let written = written.filter(|id| changed.contains(id) && self.catalog.is_file(**id));
         self.unsaved_strays.extend(written);
         if !changed.is_empty() {
-            let deed = |culprit: &Culprit| match by_inode.get(&culprit.object) {
+            let describe = |culprit: &Culprit| match by_inode.get(&culprit.object) {
                 Some(&id) => culprit.describe(self.catalog.path(id)),
                 None => format!("a file was changed by {}", culprit.process),
             };
-            let deeds = first_few(changes.culprits.iter().map(deed));
-            let reason =
-                format!("{TAMPERED}: {deeds}. A repair saves what it wrote; see `twinlog saved`");
+            let changed_by = first_few(changes.culprits.iter().map(describe));
+            let reason = format!(
+                "{TAMPERED}: {changed_by}. A repair saves what it wrote; see `twinlog saved`"
+            );
             self.flag_as_tampered(&changed, reason);
         }
     }

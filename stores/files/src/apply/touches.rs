@@ -93,29 +93,29 @@ impl Touches {
 }
 
 /// It is emptied if apply does anything that it cannot follow.
-pub(super) type Watch = Arc<Mutex<HashMap<ObjectId, Touches>>>;
+pub(super) type TouchLog = Arc<Mutex<HashMap<ObjectId, Touches>>>;
 
 #[derive(Default)]
-pub(crate) struct Watches(Vec<Weak<Mutex<HashMap<ObjectId, Touches>>>>);
+pub(crate) struct TouchLogs(Vec<Weak<Mutex<HashMap<ObjectId, Touches>>>>);
 
-impl Watches {
-    pub(crate) fn begin(&mut self, ids: &[ObjectId]) -> Watch {
+impl TouchLogs {
+    pub(crate) fn begin(&mut self, ids: &[ObjectId]) -> TouchLog {
         let untouched = ids.iter().map(|&id| (id, Touches::default()));
-        let watch = Arc::new(Mutex::new(untouched.collect()));
-        self.0.push(Arc::downgrade(&watch));
-        watch
+        let log = Arc::new(Mutex::new(untouched.collect()));
+        self.0.push(Arc::downgrade(&log));
+        log
     }
 
     fn each(&mut self, change: impl Fn(&mut HashMap<ObjectId, Touches>)) {
-        self.0.retain(|watch| watch.strong_count() > 0);
-        for watch in self.0.iter().filter_map(Weak::upgrade) {
-            change(&mut watch.lock());
+        self.0.retain(|log| log.strong_count() > 0);
+        for log in self.0.iter().filter_map(Weak::upgrade) {
+            change(&mut log.lock());
         }
     }
 
     fn touch(&mut self, id: ObjectId, change: impl Fn(&mut Touches)) {
-        self.each(|watch| {
-            if let Some(touches) = watch.get_mut(&id) {
+        self.each(|log| {
+            if let Some(touches) = log.get_mut(&id) {
                 change(touches);
             }
         });
@@ -138,7 +138,7 @@ impl Watches {
 
     /// For an object that gets its content some other way than from the journal.
     pub(crate) fn drop_object(&mut self, id: ObjectId) {
-        self.each(|watch| drop(watch.remove(&id)));
+        self.each(|log| drop(log.remove(&id)));
     }
 
     pub(super) fn drop_all(&mut self) {

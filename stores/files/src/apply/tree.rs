@@ -11,9 +11,9 @@ use twinlog_replicator::{
     Salvage, SyncStates, Workers,
 };
 
-use super::disk_space::Room;
+use super::disk_space::DiskSpace;
 use super::orphans::Orphans;
-use super::shared_root::Site;
+use super::shared_root::SharedRoot;
 use crate::Error;
 use crate::catalog::handles::Handles;
 use crate::catalog::membership::Groups;
@@ -22,12 +22,12 @@ use crate::change::{FileChange, Kind, Link, Name, ROOT};
 use crate::disk::{Handle, InodeKey, Stat};
 use crate::error::Context;
 
-pub(crate) struct Tree {
+pub(crate) struct ReplicaTree {
     pub(crate) root_path: PathBuf,
     pub(crate) catalog: Catalog,
     pub(crate) handles: Handles,
     pub(crate) workers: Workers,
-    pub(crate) room: Arc<Room>,
+    pub(crate) space: Arc<DiskSpace>,
     pub(crate) cancel: Cancel,
     pub(crate) states: Arc<SyncStates>,
     pub(crate) group: GroupIndex,
@@ -43,22 +43,22 @@ pub(crate) struct Tree {
     pub(super) saved: HashMap<InodeKey, Timestamp>,
     /// Directories that were taken over with what they held. Their resync clears that out.
     pub(crate) unswept: BTreeSet<ObjectId>,
-    pub(crate) site: Arc<Site>,
+    pub(crate) shared: Arc<SharedRoot>,
 }
 
-impl Tree {
+impl ReplicaTree {
     pub(super) fn new(
-        site: Arc<Site>,
+        shared: Arc<SharedRoot>,
         group: GroupIndex,
         settings: ApplySettings,
         context: &ApplyContext,
     ) -> Self {
-        let root_path = site.claim.path.clone();
+        let root_path = shared.dir_lock.path.clone();
         Self {
             catalog: Catalog::default(),
-            handles: Handles::new(Arc::clone(&site.root)),
+            handles: Handles::new(Arc::clone(&shared.root)),
             workers: Workers::start(settings.workers, settings.work_log_bytes),
-            room: Arc::new(Room::new(root_path.clone(), context)),
+            space: Arc::new(DiskSpace::new(root_path.clone(), context)),
             cancel: context.cancel.clone(),
             states: Arc::clone(&context.states),
             salvage: Arc::clone(&context.salvage),
@@ -70,7 +70,7 @@ impl Tree {
             unswept: BTreeSet::new(),
             root_path,
             group,
-            site,
+            shared,
         }
     }
 
@@ -84,40 +84,40 @@ impl Tree {
 
     /// Whether this group's catalog has the inode.
     pub(super) fn is_own(&self, key: InodeKey) -> bool {
-        self.site.holders(key).has(self.group)
+        self.shared.holders(key).has(self.group)
     }
 
     /// Whether no group's catalog has the inode.
     pub(crate) fn is_unowned(&self, key: InodeKey) -> bool {
-        self.site.holders(key) == Groups::NONE
+        self.shared.holders(key) == Groups::NONE
     }
 
     /// Whether the inode is the object's present one, or is left from an earlier time of journaling.
     pub(crate) fn is_old_copy(&self, id: ObjectId, key: InodeKey) -> bool {
-        self.catalog.has_inode(id, key) || self.site.is_relic(key)
+        self.catalog.has_inode(id, key) || self.shared.is_detached(key)
     }
 
-    pub(super) fn is_neighbours(&self, key: InodeKey) -> bool {
-        self.site.holders(key).without(self.group) != Groups::NONE
+    pub(super) fn is_other_groups(&self, key: InodeKey) -> bool {
+        self.shared.holders(key).without(self.group) != Groups::NONE
     }
 
     /// Whether an inode that this group does not know has a right to be there.
     pub(super) fn is_foreign(&self, key: InodeKey) -> bool {
-        self.is_neighbours(key) || self.site.is_relic(key)
+        self.is_other_groups(key) || self.shared.is_detached(key)
     }
 
     /// Whether anything under this name would be this group's.
     pub(crate) fn answers_for(&self, link: &Link) -> bool {
-        let selection = self.site.rules.get(self.group);
+        let selection = self.shared.rules.get(self.group);
         let name = ObjectName::File(self.catalog.path_of(link));
         selection.admits(&name) && (self.carries(link.parent) || selection.claims(&name))
     }
 
     /// Whether an inode has no right to a name that this group answers for.
-    pub(crate) fn is_stranger(&self, key: InodeKey, link: &Link) -> bool {
+    pub(crate) fn is_extraneous(&self, key: InodeKey, link: &Link) -> bool {
         let is_known = !self.is_unowned(key)
-            || self.site.is_relic(key)
-            || (link.parent == ROOT && self.site.is_stage(&link.name));
+            || self.shared.is_detached(key)
+            || (link.parent == ROOT && self.shared.is_stage(&link.name));
         !is_known && self.answers_for(link)
     }
 
@@ -140,10 +140,10 @@ impl Tree {
 
     pub(crate) fn set_inode(&mut self, id: ObjectId, inode: Option<Inode>) {
         if let Some(old) = self.catalog.inode(id) {
-            self.site.release(self.group, old.key);
+            self.shared.release(self.group, old.key);
         }
         if let Some(new) = inode {
-            self.site.hold(self.group, new.key);
+            self.shared.hold(self.group, new.key);
         }
         self.catalog.set_inode(id, inode);
     }
@@ -172,7 +172,7 @@ impl Tree {
             found = Arc::new(found.child(&Name::new(name.as_encoded_bytes())?).ok()?);
         }
         let stat = found.stat().ok()?;
-        (stat.kind == Kind::File && !self.is_neighbours(stat.key)).then_some(found)
+        (stat.kind == Kind::File && !self.is_other_groups(stat.key)).then_some(found)
     }
 
     /// Enters a change that has been applied, or that a recovery is to apply. Returns the object
@@ -189,7 +189,7 @@ impl Tree {
         }
         let (gone, object) = gone?;
         if let Some(inode) = object.inode {
-            self.site.release(self.group, inode.key);
+            self.shared.release(self.group, inode.key);
         }
         self.forget(gone);
         Some(gone)
@@ -199,12 +199,12 @@ impl Tree {
     pub(super) fn forget(&mut self, id: ObjectId) {
         self.handles.forget(id);
         self.unswept.remove(&id);
-        self.acquit(id);
+        self.clear_suspicion(id);
         self.states.release(id);
     }
 
     /// For an object that has proved equal to the primary's, or has been replaced.
-    pub(crate) fn acquit(&mut self, id: ObjectId) {
+    pub(crate) fn clear_suspicion(&mut self, id: ObjectId) {
         self.suspects.remove(&id);
         self.unsaved_strays.remove(&id);
         self.disputed.remove(&id);
@@ -268,7 +268,7 @@ impl Tree {
         outcome: io::Result<()>,
     ) -> Result<(), ReplicationError> {
         match outcome {
-            Err(error) if self.room.is_objects_fault(&error) => {
+            Err(error) if self.space.is_objects_fault(&error) => {
                 self.hold(id, cannot_change(&error))
             }
             other => other.with_path(action, || self.path(id))?,

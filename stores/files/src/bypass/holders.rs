@@ -11,10 +11,10 @@ use twinlog_replicator::printable_path;
 
 use super::TreeInodes;
 use super::loops::loop_devices;
-use crate::disk::claim::DirLock;
+use crate::disk::dir_lock::DirLock;
 use crate::disk::mounts::{Mount, MountTable};
 use crate::disk::{Handle, InodeKey, is_subvolume};
-use crate::processes::{Hold, Process, Use};
+use crate::processes::{ObjectInUse, Process, Use};
 
 #[derive(Default)]
 pub(crate) struct Holders {
@@ -31,15 +31,15 @@ pub(crate) struct Holders {
 }
 
 struct Search<'a> {
-    claim: &'a DirLock,
+    dir_lock: &'a DirLock,
     root: &'a Handle,
     inodes: &'a dyn TreeInodes,
     found: Holders,
 }
 
-pub(crate) fn find_holders(claim: &DirLock, root: &Handle, inodes: &dyn TreeInodes) -> Holders {
+pub(crate) fn find_holders(dir_lock: &DirLock, root: &Handle, inodes: &dyn TreeInodes) -> Holders {
     let mut search = Search {
-        claim,
+        dir_lock,
         root,
         inodes,
         found: Holders::default(),
@@ -61,7 +61,7 @@ pub(crate) fn find_holders(claim: &DirLock, root: &Handle, inodes: &dyn TreeInod
 impl Search<'_> {
     /// Names one hold of each process, the one that matters most.
     fn look_at(&mut self, process: Process) {
-        let mut named: Option<Hold> = None;
+        let mut named: Option<ObjectInUse> = None;
         for hold in process.holds() {
             let Some(key) = self.key_in_tree(&hold) else {
                 continue;
@@ -89,7 +89,7 @@ impl Search<'_> {
                 self.found.silent_writers.push(words);
                 self.found.written_silently.insert(key);
             }
-            let is_graver = |named: &Hold| hold.is_writable && !named.is_writable;
+            let is_graver = |named: &ObjectInUse| hold.is_writable && !named.is_writable;
             if matters && named.as_ref().is_none_or(is_graver) {
                 named = Some(hold);
             }
@@ -99,8 +99,8 @@ impl Search<'_> {
     }
 
     /// It goes by the inode, since a hard link or a container has other paths.
-    fn key_in_tree(&self, hold: &Hold) -> Option<InodeKey> {
-        let is_on_disk = [self.root.device(), self.claim.mount.device].contains(&hold.device);
+    fn key_in_tree(&self, hold: &ObjectInUse) -> Option<InodeKey> {
+        let is_on_disk = [self.root.device(), self.dir_lock.mount.device].contains(&hold.device);
         if !is_on_disk && !is_subvolume(hold.device) {
             return None;
         }
@@ -111,17 +111,17 @@ impl Search<'_> {
             }
             other => other.ok()?,
         };
-        // The catalog lacks what the first survey has yet to reach.
+        // The catalog lacks what the first rescan has yet to reach.
         (self.inodes.contains(key) || self.has_its_path(hold, key)).then_some(key)
     }
 
     /// A directory under another path is most likely a backup program's. A fence keeps one read-only.
-    fn can_write_by_path(&self, directory: &Hold, key: InodeKey) -> bool {
+    fn can_write_by_path(&self, directory: &ObjectInUse, key: InodeKey) -> bool {
         self.has_its_path(directory, key) && is_on_writable_mount(&directory.link)
     }
 
     /// Whether the process knows the object by the path that it has in the tree.
-    fn has_its_path(&self, hold: &Hold, key: InodeKey) -> bool {
+    fn has_its_path(&self, hold: &ObjectInUse, key: InodeKey) -> bool {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
         let is_there = |relative| {
             rustix::fs::statat(self.root, relative, flags).is_ok_and(|found| {
@@ -130,7 +130,7 @@ impl Search<'_> {
             })
         };
         hold.path()
-            .strip_prefix(&self.claim.path)
+            .strip_prefix(&self.dir_lock.path)
             .is_ok_and(is_there)
     }
 
@@ -139,7 +139,7 @@ impl Search<'_> {
             return;
         };
         for mount in table.iter() {
-            if shows_beneath(mount, &table, self.claim) {
+            if shows_beneath(mount, &table, self.dir_lock) {
                 let mut words = format!("{} is a bind mount", printable_path(&mount.point));
                 if process != Process::own() {
                     words += &format!(" of {process}");
@@ -177,11 +177,11 @@ fn is_on_writable_mount(link: &Path) -> bool {
 }
 
 /// Whether `mount` shows part of the tree somewhere else, writable and not covered.
-fn shows_beneath(mount: &Mount, table: &MountTable, claim: &DirLock) -> bool {
+fn shows_beneath(mount: &Mount, table: &MountTable, dir_lock: &DirLock) -> bool {
     let within = |tree| mount.root.starts_with(tree);
-    mount.device == claim.mount.device
-        && mount.point != claim.path
+    mount.device == dir_lock.mount.device
+        && mount.point != dir_lock.path
         && !mount.has_option("ro")
-        && claim.mount.locate(&claim.path).is_some_and(within)
+        && dir_lock.mount.locate(&dir_lock.path).is_some_and(within)
         && table.holding(&mount.point) == Some(mount)
 }

@@ -20,11 +20,11 @@ use twinlog_replicator::{Alarm, Code, ObjectName, Problems};
 
 pub(crate) use self::holders::{Holders, find_holders};
 use crate::change::Name;
-use crate::disk::claim::DirLock;
+use crate::disk::dir_lock::DirLock;
 use crate::disk::{Handle, InodeKey};
 use crate::pace::{IDLE, PROMPT, Pace, STEADY, Stopwatch};
 use crate::processes::Process;
-use crate::watch::{Event, Listener, Watcher};
+use crate::watch::{Listener, WatchEvent, Watcher};
 
 /// Beyond these, a scan costs less memory than a list.
 const MOST_NAMES: usize = 10_000;
@@ -120,7 +120,7 @@ struct Inbox {
     heard: Mutex<Heard>,
 }
 
-pub(crate) struct Monitor {
+pub(crate) struct BypassMonitor {
     watcher: Option<Watcher>,
     inbox: Arc<Inbox>,
     root: Arc<Handle>,
@@ -128,10 +128,10 @@ pub(crate) struct Monitor {
     _unwatched: Alarm,
 }
 
-impl Monitor {
+impl BypassMonitor {
     /// What changed before this call is left to the caller.
     pub(crate) fn start(
-        claim: &DirLock,
+        dir_lock: &DirLock,
         root: &Arc<Handle>,
         inodes: Box<dyn TreeInodes>,
         problems: &Problems,
@@ -139,13 +139,13 @@ impl Monitor {
         let heard = Mutex::default();
         let inbox = Arc::new(Inbox { inodes, heard });
         let unwatched = problems.alarm(Code::Unwatched);
-        let watcher = Watcher::start(root, &claim.mount, Arc::clone(&inbox) as _);
+        let watcher = Watcher::start(root, &dir_lock.mount, Arc::clone(&inbox) as _);
         if let Err(error) = &watcher {
             unwatched.raise(format!(
                 "fanotify cannot watch the file system of {} ({error}), so changes that go around \
                  twinlog are found by scans, later and without their process. Run the daemon as \
                  root, on a local file system",
-                claim.path.display()
+                dir_lock.path.display()
             ));
         }
         Self {
@@ -190,7 +190,7 @@ impl Monitor {
         self.inbox.heard.lock().last_search.has_rested(PROMPT)
     }
 
-    pub(crate) fn search(&self, claim: &DirLock) -> Holders {
+    pub(crate) fn search(&self, dir_lock: &DirLock) -> Holders {
         let stopwatch = Stopwatch::start();
         self.catch_up();
         let opened = {
@@ -198,7 +198,7 @@ impl Monitor {
             heard.searched.extend(&heard.opened);
             std::mem::take(&mut heard.opened)
         };
-        let holders = find_holders(claim, &self.root, &*self.inbox.inodes);
+        let holders = find_holders(dir_lock, &self.root, &*self.inbox.inodes);
         // A file that was closed during the search must still count as opened when that is heard of.
         self.catch_up();
         let mut heard = self.inbox.heard.lock();
@@ -249,7 +249,7 @@ impl Monitor {
 }
 
 impl Listener for Inbox {
-    fn hear(&self, event: Event) {
+    fn hear(&self, event: WatchEvent) {
         // The tree's lock is taken before ours, and never within it.
         let place = event.place.filter(|(key, _)| self.inodes.contains(*key));
         // A file that the daemon has only just made is known by its directory.

@@ -14,7 +14,7 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{GroupIndex, SyncAcks};
 
 use super::caller::Caller;
-use super::tree::Tree;
+use super::tree::CapturedTree;
 use crate::catalog::membership::Groups;
 use crate::change::{ContentChange, Time};
 use crate::disk::{ACCESS_ACL, DEFAULT_ACL, Handle, Stat, is_portable_xattr};
@@ -40,13 +40,13 @@ pub(super) enum SyncDepth {
 
 /// One object, locked for a change.
 pub(super) struct Edit<'a> {
-    pub(super) tree: &'a Tree,
+    pub(super) tree: &'a CapturedTree,
     pub(super) id: ObjectId,
     pub(super) handle: &'a Handle,
     caller: Caller,
 }
 
-impl Tree {
+impl CapturedTree {
     /// `names` is not held while the disk works. A rename would wait for that, and every lookup
     /// for the rename.
     pub(super) fn edit<T>(
@@ -88,7 +88,7 @@ impl Tree {
         synced
     }
 
-    /// A survey finds changes by ctime, so data must not become durable without it. The first
+    /// A rescan finds changes by ctime, so data must not become durable without it. The first
     /// sync of a file after each checkpoint is therefore a full one.
     fn sync_beneath(&self, id: ObjectId, file: &File, depth: SyncDepth) -> io::Result<()> {
         let data_only = depth == SyncDepth::Data;
@@ -154,7 +154,7 @@ impl Edit<'_> {
         Ok(stat)
     }
 
-    /// For a change that is not replicated. The next survey would otherwise copy the object for it.
+    /// For a change that is not replicated. The next rescan would otherwise copy the object for it.
     pub(super) fn note_ctime(&self) -> io::Result<()> {
         let _names = self.tree.names.read();
         let stat = self.handle.stat()?;

@@ -17,7 +17,7 @@ use crate::catalog::Catalog;
 use crate::catalog::handles::Handles;
 use crate::catalog::identity::{self, Identity};
 use crate::change::ROOT;
-use crate::disk::{Handle, claim};
+use crate::disk::{Handle, dir_lock};
 use crate::error::Context;
 
 /// Going back in time undoes the latest changes first, so only this many objects are looked at.
@@ -37,7 +37,7 @@ pub(super) fn require_directory(
     start: &Start,
     catalog: &Catalog,
 ) -> Result<(), ReplicationError> {
-    if !claim::is_missing(path) {
+    if !dir_lock::is_missing(path) {
         return Ok(());
     }
     if catalog.get(ROOT).is_some() && !start.is_accepted {

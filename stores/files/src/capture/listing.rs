@@ -7,12 +7,12 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{GroupIndex, Journaling, JournalingCommand, Listed, ObjectName};
 
 use super::regroup::OldCopy;
-use super::tree::Tree;
+use super::tree::CapturedTree;
 
 /// How many objects are looked at before the application's changes are let through.
 const BATCH: usize = 1024;
 
-impl Tree {
+impl CapturedTree {
     /// Each name for which `wanted` holds, with the object's journaling.
     pub(crate) fn listed(&self, wanted: impl Fn(&ObjectName, Journaling) -> bool) -> Vec<Listed> {
         let ids = self.state.lock().catalog.ids();
@@ -68,7 +68,7 @@ impl Tree {
                 continue;
             };
             if !self.journals.mode.journals_changes() {
-                // The next survey works out the rest.
+                // The next rescan works out the rest.
                 object.membership.journaling = journaling;
                 object.membership.is_carried = false;
                 continue;

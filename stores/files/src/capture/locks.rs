@@ -9,18 +9,18 @@ use twinlog_journal::{ObjectId, Timestamp};
 
 #[derive(Default)]
 pub(super) struct ObjectLocks {
-    table: Mutex<Table>,
+    table: Mutex<LockTable>,
     released: Condvar,
 }
 
 #[derive(Default)]
-struct Table {
-    held: HashMap<ObjectId, Hold>,
+struct LockTable {
+    held: HashMap<ObjectId, HeldLock>,
     /// How many locks have ever been taken.
     taken: u64,
 }
 
-struct Hold {
+struct HeldLock {
     /// Its place in the order in which locks were taken.
     number: u64,
     since: Timestamp,
@@ -37,7 +37,7 @@ impl ObjectLocks {
         self.released
             .wait_while(&mut table, |table| table.held.contains_key(&id));
         table.taken += 1;
-        let hold = Hold {
+        let hold = HeldLock {
             number: table.taken,
             since: Timestamp::now(),
         };

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 
-use super::tree::Tree;
+use super::tree::CapturedTree;
 use crate::processes::Process;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -44,7 +44,7 @@ impl RecentlyMapped {
     }
 }
 
-impl Tree {
+impl CapturedTree {
     /// False if some may be left.
     pub(super) fn flush_mappings(&self) -> bool {
         // The fence would refuse them, and the kernel would then drop them.

@@ -2,8 +2,8 @@
 
 use twinlog_replicator::{Error, StoreCondition, first_few};
 
-use super::checkpoints::Checkpoints;
-use super::tree::Tree;
+use super::checkpointer::Checkpointer;
+use super::tree::CapturedTree;
 use crate::bypass::{Holders, find_holders};
 use crate::disk::fence;
 
@@ -34,18 +34,18 @@ pub(crate) trait CaptureMethod: Send + Sync {
     fn set_fenced(&self, is_fenced: bool) -> Result<(), Error>;
 
     /// Closes the catalog's file, and releases the directory. It is called once.
-    fn stop(&self, checkpoints: &mut Checkpoints) -> Result<(), crate::Error>;
+    fn stop(&self, checkpointer: &mut Checkpointer) -> Result<(), crate::Error>;
 }
 
-impl Tree {
+impl CapturedTree {
     /// What has a hold on the directory itself, beneath any mount of ours.
     pub(super) fn holders(&self) -> Holders {
-        find_holders(&self.claim, self.handles.root(), &self.state)
+        find_holders(&self.dir_lock, self.handles.root(), &self.state)
     }
 
     /// Fences a directory that no capture mount covers. Fails if something can still write to it.
     pub(super) fn set_plain_fence(&self, is_fenced: bool) -> Result<(), Error> {
-        let path = &self.claim.path;
+        let path = &self.dir_lock.path;
         if !is_fenced {
             return Ok(fence::lift(path)?);
         }

@@ -7,7 +7,7 @@
 //! and [`Capture::start`] chooses it.
 
 mod caller;
-mod checkpoints;
+mod checkpointer;
 mod content;
 mod flags;
 mod fuse;
@@ -34,7 +34,7 @@ use std::sync::Arc;
 use twinlog_replicator::{CaptureContext, CaptureMode, Error, Start, StoreSettings};
 
 pub use self::fuse::LockingAllocator;
-use self::handoff::Taken;
+use self::handoff::LockedRoot;
 use self::method::CaptureMethod;
 use self::mount::MountCapture;
 use self::mount::bypasses::Bypasses;
@@ -43,9 +43,9 @@ pub use self::mount::stranded::stranded_processes;
 pub use self::protocol::passes_syncfs_on;
 use self::scanner::Scanner;
 use self::snapshot::SnapshotCapture;
-pub(crate) use self::state::{Header, OCCUPIED};
+pub(crate) use self::state::{CaptureHeader, OCCUPIED};
 use self::state::{Journals, Occupancy, State};
-use self::tree::Tree;
+use self::tree::CapturedTree;
 use crate::catalog::file::{CAPTURE_CATALOG, CatalogFile};
 use crate::catalog::identity;
 use crate::error::Context;
@@ -78,12 +78,12 @@ impl Capture {
         let mode = settings.groups[0].capture;
         let directory = &catalog_directory(settings)?;
         let mut file = CatalogFile::new(directory.join(CAPTURE_CATALOG));
-        let (header, catalog) = file.load::<Header>()?.unwrap_or_default();
+        let (header, catalog) = file.load::<CaptureHeader>()?.unwrap_or_default();
         let occupancy = Occupancy::open(directory)?;
         guard::require_directory(path, start, &catalog)?;
         let taken = match mode {
-            CaptureMode::Journal => Taken::for_mount(path, directory, header.last_id())?,
-            CaptureMode::Snapshot { .. } => Taken::plain(path, directory)?,
+            CaptureMode::Journal => LockedRoot::for_mount(path, directory, header.last_id())?,
+            CaptureMode::Snapshot { .. } => LockedRoot::plain(path, directory)?,
         };
         let root = taken.root.stat().context("read", path)?;
         if !start.is_accepted {
@@ -96,16 +96,21 @@ impl Capture {
             rules: settings.rules.clone(),
             mode,
         });
-        let notes = taken.survival.as_ref().map(|kept| Arc::clone(&kept.notes));
-        let mut state = State::new(catalog, header, &root, journals, occupancy, notes);
+        let id_log = taken.handoff.as_ref().map(|kept| Arc::clone(&kept.id_log));
+        let mut state = State::new(catalog, header, &root, journals, occupancy, id_log);
         match stored {
             StoredCatalog::Exact => state.regroup_all(),
-            StoredCatalog::MayBeStale => state.begin_survey(),
+            StoredCatalog::MayBeStale => state.begin_rescan(),
         }
         if start.is_accepted {
             state.findings.accept();
         }
-        let tree = Arc::new(Tree::new(taken.claim, taken.root, state, taken.survival));
+        let tree = Arc::new(CapturedTree::new(
+            taken.dir_lock,
+            taken.root,
+            state,
+            taken.handoff,
+        ));
         tree.set_fenced(start.is_fenced);
         let scanner = Arc::new(Scanner::new(tree, file));
         let method: Arc<dyn CaptureMethod> = match mode {
@@ -114,7 +119,7 @@ impl Capture {
                 if stored == StoredCatalog::Exact {
                     bypasses.owe_scan();
                 }
-                MountCapture::start(&scanner, bypasses, taken.inheritance, directory.clone())?
+                MountCapture::start(&scanner, bypasses, taken.kept_mount, directory.clone())?
             }
             CaptureMode::Snapshot { .. } => SnapshotCapture::start(&scanner)?,
         };
@@ -131,7 +136,7 @@ fn catalog_directory(settings: &StoreSettings) -> Result<PathBuf, crate::Error> 
         return Ok(directory.clone());
     }
     let is_of_this_tree = |directory: &&PathBuf| {
-        let stored = CatalogFile::new(directory.join(CAPTURE_CATALOG)).load::<Header>();
+        let stored = CatalogFile::new(directory.join(CAPTURE_CATALOG)).load::<CaptureHeader>();
         matches!(stored, Ok(Some((header, _))) if header.has_any_of(&settings.rules))
     };
     let mut former = settings.former_directories.iter().filter(has_catalog);

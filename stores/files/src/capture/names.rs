@@ -7,9 +7,9 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 use twinlog_journal::ObjectId;
 
-use super::handoff::{Note, Request};
+use super::handoff::{LogRecord, RequestId};
 use super::regroup::{OldCopy, Plan};
-use super::tree::{Node, Tree};
+use super::tree::{CapturedTree, Node};
 use crate::catalog::membership::Groups;
 use crate::change::{ContentChange, Kind, Link, NameChange, Place};
 use crate::disk::{Handle, NewNode, Stat};
@@ -19,12 +19,12 @@ use crate::disk::{Handle, NewNode, Stat};
 const LARGEST_JOURNALED_BYTES: u64 = 64 << 20;
 
 /// A name, with its directory open.
-struct Spot<'a> {
+struct OpenLink<'a> {
     link: &'a Link,
     directory: Arc<Handle>,
 }
 
-impl Spot<'_> {
+impl OpenLink<'_> {
     /// The place for an entry, and the directory as the change left it.
     fn after(&self) -> io::Result<(Place, (ObjectId, Stat))> {
         let stat = self.directory.stat()?;
@@ -37,55 +37,56 @@ impl Spot<'_> {
 }
 
 /// An object that is about to lose a name.
-struct Named {
+struct OpenObject {
     id: ObjectId,
     handle: Arc<Handle>,
     before: Stat,
 }
 
-impl Tree {
-    fn spot<'a>(&self, link: &'a Link) -> io::Result<Spot<'a>> {
+impl CapturedTree {
+    fn open_link<'a>(&self, link: &'a Link) -> io::Result<OpenLink<'a>> {
         let directory = self.open_locked(link.parent)?;
-        Ok(Spot { link, directory })
+        Ok(OpenLink { link, directory })
     }
 
-    fn named(&self, spot: &Spot<'_>) -> io::Result<Named> {
-        let Node { id, stat: before } = self.find(&spot.directory, spot.link)?;
+    fn open_object(&self, at: &OpenLink<'_>) -> io::Result<OpenObject> {
+        let Node { id, stat: before } = self.find(&at.directory, at.link)?;
         let handle = self.open_locked(id)?;
         self.check_before_change(id, &handle);
-        Ok(Named { id, handle, before })
+        Ok(OpenObject { id, handle, before })
     }
 
     /// Carries out a call that takes a name from `victim`, which must outlast a kill right after that.
     fn take_name(
         &self,
-        victim: Option<&Named>,
+        victim: Option<&OpenObject>,
         call: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<()> {
-        let is_last =
-            |victim: &&Named| victim.before.links <= 1 || victim.before.kind == Kind::Directory;
-        let Some((survival, victim)) = self.survival.as_ref().zip(victim.filter(is_last)) else {
+        let is_last = |victim: &&OpenObject| {
+            victim.before.links <= 1 || victim.before.kind == Kind::Directory
+        };
+        let Some((handoff, victim)) = self.handoff.as_ref().zip(victim.filter(is_last)) else {
             return call();
         };
-        survival.hold(victim.id, &victim.handle);
-        call().inspect_err(|_| survival.bag.let_go(victim.id))
+        handoff.hold(victim.id, &victim.handle);
+        call().inspect_err(|_| handoff.unlinked.let_go(victim.id))
     }
 
     pub(super) fn create(&self, link: &Link, node: NewNode<'_>) -> io::Result<Node> {
         let _names = self.for_change(self.names.read())?;
-        let spot = self.spot(link)?;
-        let created = spot.directory.create(&link.name, node);
+        let at = self.open_link(link)?;
+        let created = at.directory.create(&link.name, node);
         // The object may exist all the same, if only opening it failed.
         if let Err(error) = &created
             && error.kind() != io::ErrorKind::AlreadyExists
-            && spot.directory.stat_child(&link.name).is_ok()
+            && at.directory.stat_child(&link.name).is_ok()
         {
-            self.state.lock().begin_survey();
+            self.state.lock().begin_rescan();
         }
         let handle = created?;
         let stat = self.or_gap(handle.stat())?;
         let description = self.or_gap(handle.describe(&stat))?;
-        let (place, parent) = self.or_gap(spot.after())?;
+        let (place, parent) = self.or_gap(at.after())?;
         let id = self.state.lock().new_id();
         self.state.lock().enter_created(id, link, &stat);
         let create = NameChange::Create { place, description };
@@ -103,16 +104,16 @@ impl Tree {
         let id = self.state.lock().new_id();
         self.remember(id);
         self.hold_nameless(id, &handle);
-        self.state.lock().note(Note::Given(id, None));
-        if let Some(survival) = &self.survival {
-            survival.hold(id, &handle);
+        self.state.lock().log(LogRecord::Given(id, None));
+        if let Some(handoff) = &self.handoff {
+            handoff.hold(id, &handle);
         }
         Ok(Node { id, stat })
     }
 
     pub(super) fn link(&self, id: ObjectId, link: &Link) -> io::Result<Node> {
         let _names = self.for_change(self.names.write())?;
-        let spot = self.spot(link)?;
+        let at = self.open_link(link)?;
         let handle = self.open_locked(id)?;
         self.check_before_change(id, &handle);
         self.require_same_group(id, link)?;
@@ -122,11 +123,11 @@ impl Tree {
             plan = self.plan_naming(id, None, link)?;
         } else {
             let key = handle.stat()?.key;
-            self.state.lock().note(Note::Given(id, Some(key)));
+            self.state.lock().log(LogRecord::Given(id, Some(key)));
         }
-        spot.directory.link(&link.name, &handle)?;
+        at.directory.link(&link.name, &handle)?;
         let stat = self.or_gap(handle.stat())?;
-        let (place, parent) = self.or_gap(spot.after())?;
+        let (place, parent) = self.or_gap(at.after())?;
         let after = [(id, stat), parent];
         let mut built_at = None;
         if is_known {
@@ -134,11 +135,9 @@ impl Tree {
             self.expel(&mut plan, OldCopy::Goes);
         } else {
             let carrier = self.state.lock().enter_created(id, link, &stat);
-            built_at = self.or_gap(
-                carrier
-                    .map(|group| self.journal_whole(group, id, &handle, &place))
-                    .transpose(),
-            )?;
+            if let Some(group) = carrier {
+                built_at = Some(self.or_gap(self.journal_in_full(group, id, &handle, &place))?);
+            }
         }
         self.commit_name(id, &NameChange::Link(place), built_at, &after)?;
         self.or_gap(self.admit(plan))?;
@@ -153,13 +152,13 @@ impl Tree {
         // Declared first, so that a large file is freed after the lock is released.
         let victim;
         let _names = self.for_change(self.names.write())?;
-        let spot = self.spot(link)?;
-        victim = self.named(&spot)?;
+        let at = self.open_link(link)?;
+        victim = self.open_object(&at)?;
         self.state.lock().before_unlink();
-        let unlinked = self.take_name(Some(&victim), || spot.directory.unlink(&link.name, kind));
+        let unlinked = self.take_name(Some(&victim), || at.directory.unlink(&link.name, kind));
         unlinked.inspect_err(|_| self.state.lock().note_occupancy())?;
         let stat = self.or_gap(victim.handle.stat())?;
-        let (place, parent) = self.or_gap(spot.after())?;
+        let (place, parent) = self.or_gap(at.after())?;
         let after = [(victim.id, stat), parent];
         self.commit_name(victim.id, &NameChange::Unlink(place), None, &after)?;
         self.lost_a_name(&victim, &stat);
@@ -171,7 +170,7 @@ impl Tree {
         from: &Link,
         to: &Link,
         flags: RenameFlags,
-        request: Request,
+        request: RequestId,
     ) -> io::Result<()> {
         if !(RenameFlags::NOREPLACE | RenameFlags::EXCHANGE).contains(flags) {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
@@ -179,10 +178,10 @@ impl Tree {
         // As in `unlink`.
         let other;
         let _names = self.for_change(self.names.write())?;
-        let source = self.spot(from)?;
-        let target = self.spot(to)?;
-        let moved = self.named(&source)?;
-        other = match self.named(&target) {
+        let source = self.open_link(from)?;
+        let target = self.open_link(to)?;
+        let moved = self.open_object(&source)?;
+        other = match self.open_object(&target) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             found => Some(found?),
         };
@@ -191,8 +190,8 @@ impl Tree {
             .filter(|_| flags.contains(RenameFlags::EXCHANGE));
         if exchanged.is_some() {
             // Doing it twice would undo it, with no error.
-            let is_done = |note: &Note| match *note {
-                Note::Exchange(noted, key) => noted == request && key != moved.before.key,
+            let is_done = |record: &LogRecord| match *record {
+                LogRecord::Exchange(logged, key) => logged == request && key != moved.before.key,
                 _ => false,
             };
             if self.kernel.lock().exchanges.iter().any(is_done) {
@@ -200,7 +199,7 @@ impl Tree {
             }
             self.state
                 .lock()
-                .note(Note::Exchange(request, moved.before.key));
+                .log(LogRecord::Exchange(request, moved.before.key));
         }
         let mut plan = self.plan_move(moved.id, from, to)?;
         let is_plain_exchange = match exchanged {
@@ -214,7 +213,7 @@ impl Tree {
             }
             None => false,
         };
-        let is_victim = |other: &&Named| exchanged.is_none() && other.id != moved.id;
+        let is_victim = |other: &&OpenObject| exchanged.is_none() && other.id != moved.id;
         let destination = (&*target.directory, &to.name);
         let rename = || (source.directory).rename_exactly(&from.name, destination, flags);
         self.take_name(other.as_ref().filter(is_victim), rename)?;
@@ -229,10 +228,10 @@ impl Tree {
         for object in [&moved].into_iter().chain(&other) {
             after.push((object.id, self.or_gap(object.handle.stat())?));
         }
-        if let Some(&Named { id: other, .. }) = exchanged {
+        if let Some(&OpenObject { id: other, .. }) = exchanged {
             if !is_plain_exchange {
                 // No entry can say this to each group.
-                self.state.lock().begin_survey();
+                self.state.lock().begin_rescan();
             }
             let is_between_directories = from.link.parent != to.link.parent;
             let exchange = NameChange::Exchange { from, to, other };
@@ -280,7 +279,7 @@ impl Tree {
     /// before the row that names it.
     fn journal_newcomer(
         &self,
-        moved: &Named,
+        moved: &OpenObject,
         plan: &Plan,
         to: &Place,
     ) -> io::Result<Option<Place>> {
@@ -295,11 +294,11 @@ impl Tree {
         if let Some(object) = self.state.lock().catalog.get_mut(moved.id) {
             object.membership.is_carried = true;
         }
-        self.journal_whole(group, moved.id, &moved.handle, to)
+        self.journal_in_full(group, moved.id, &moved.handle, to)
             .map(Some)
     }
 
-    fn lost_a_name(&self, object: &Named, stat: &Stat) {
+    fn lost_a_name(&self, object: &OpenObject, stat: &Stat) {
         if self.state.lock().after_unlink(object.id, stat) {
             self.hold_nameless(object.id, &object.handle);
         }

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use twinlog_journal::{Body, ObjectId};
 use twinlog_replicator::{GroupIndex, Handover, Journaling, ObjectName};
 
-use super::tree::Tree;
+use super::tree::CapturedTree;
 use crate::catalog::membership::{Groups, Joining};
 use crate::change::{FileChange, Kind, Link, NameChange, ROOT, STORE};
 
@@ -53,7 +53,7 @@ impl Plan {
     }
 }
 
-impl Tree {
+impl CapturedTree {
     /// For an object that is to have the name `to`, in place of `from`. One that no rule has
     /// reached counts as new there.
     pub(super) fn plan_naming(
@@ -65,7 +65,7 @@ impl Tree {
         let rules = &self.journals.rules;
         let membership = self.state.lock().catalog.membership(id);
         if !rules.reads_names()
-            && membership.scaffold_for == Groups::NONE
+            && membership.implied_for == Groups::NONE
             && membership.journaling != Journaling::Never
         {
             return Ok(Plan::default());
@@ -163,7 +163,7 @@ impl Tree {
                         continue;
                     }
                     // The group still needs it, for what it holds.
-                    new.scaffold_for.add(group);
+                    new.implied_for.add(group);
                     self.append_start(group, id, &Joining::implied(&object, None))
                 } else if was_carrier && old_copy == OldCopy::Goes {
                     for link in &object.links {
@@ -172,7 +172,7 @@ impl Tree {
                     }
                     continue;
                 } else {
-                    new.scaffold_for = new.scaffold_for.without(group);
+                    new.implied_for = new.implied_for.without(group);
                     self.journals.of(group).append(Body::End {
                         store: STORE,
                         object: id,
@@ -226,7 +226,7 @@ impl Tree {
                 object.version = version;
                 object.mtime = mtime;
                 object.membership.is_carried = true;
-                object.membership.scaffold_for = object.membership.scaffold_for.without(group);
+                object.membership.implied_for = object.membership.implied_for.without(group);
             }
         }
         Ok(())

@@ -1,10 +1,10 @@
-//! Reads the whole tree: for a survey, or for a scan, which changes nothing unless it finds something.
+//! Reads the whole tree: for a rescan, or for a scan, which changes nothing unless it finds something.
 
 use std::io;
 
 use twinlog_journal::ObjectId;
 
-use super::tree::Tree;
+use super::tree::CapturedTree;
 use crate::Error;
 use crate::change::{Kind, ROOT};
 use crate::error::Context;
@@ -12,8 +12,8 @@ use crate::error::Context;
 /// How many names are looked at before the application's changes are let through.
 const BATCH: usize = 32;
 
-impl Tree {
-    /// Lists every directory that the survey has yet to, unless it `is_stopping`. True if one was not
+impl CapturedTree {
+    /// Lists every directory that the rescan has yet to, unless it `is_stopping`. True if one was not
     /// where it should be, so that someone must be writing beneath the mount.
     pub(super) fn list_unlisted(&self, is_stopping: impl Fn() -> bool) -> Result<bool, Error> {
         let unlisted = || self.state.lock().unlisted();
@@ -32,7 +32,7 @@ impl Tree {
     }
 
     /// Fails with the first object that is not as the daemon left it. A name that has come or gone begins a
-    /// survey by itself.
+    /// rescan by itself.
     pub(super) fn scan(&self, is_stopping: impl Fn() -> bool) -> Result<(), ObjectId> {
         let ids = self.state.lock().catalog.ids();
         for id in ids {
@@ -41,7 +41,7 @@ impl Tree {
                 // The next start goes by the same change times.
                 break;
             }
-            if is_changed || self.state.lock().is_surveying() {
+            if is_changed || self.state.lock().is_rescanning() {
                 return Err(id);
             }
         }

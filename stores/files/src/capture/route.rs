@@ -7,7 +7,7 @@ use twinlog_replicator::GroupIndex;
 use twinlog_replicator::state_file::encode;
 
 use super::state::State;
-use super::tree::Tree;
+use super::tree::CapturedTree;
 use crate::catalog::membership::{Groups, Joining};
 use crate::change::{
     ContentChange, Description, FileChange, Kind, Link, Name, NameChange, Place, STORE,
@@ -25,7 +25,7 @@ impl State {
     }
 }
 
-impl Tree {
+impl CapturedTree {
     pub(super) fn commit_content(&self, id: ObjectId, change: ContentChange<'_>, after: &Stat) {
         // Only a holder of all of `names` changes this.
         let carrier = self.state.lock().catalog.membership(id).carrier();
@@ -38,7 +38,7 @@ impl Tree {
         state.note_inodes(&[(id, *after)]);
     }
 
-    /// `built_at` is where `journal_whole` has just put the object on the backups.
+    /// `built_at` is where `journal_in_full` has just put the object on the backups.
     pub(super) fn commit_name(
         &self,
         id: ObjectId,
@@ -98,8 +98,8 @@ impl Tree {
     pub(super) fn announce(&self, directory: ObjectId, group: GroupIndex) -> io::Result<()> {
         let is_unknown = |state: &State, id| !state.catalog.membership(id).known_to().has(group);
         let state = self.state.lock();
-        // Backups skip whatever is journaled during a survey, which works this out at its end.
-        if state.is_surveying() {
+        // Backups skip whatever is journaled during a rescan, which works this out at its end.
+        if state.is_rescanning() {
             return Ok(());
         }
         let upward = state.catalog.upward(directory);
@@ -113,7 +113,7 @@ impl Tree {
                 && let Some(object) = state.catalog.get(id)
             {
                 self.append_start(group, id, &Joining::implied(object, Some(description)));
-                state.add_scaffold(id, group.into());
+                state.add_implied(id, group.into());
             }
         }
         Ok(())
@@ -139,7 +139,7 @@ impl Tree {
 
     /// Journals a file that was written out of the group's sight. It is built under a passing name
     /// beside `to`, so that on the backup too it appears whole. Returns that name.
-    pub(super) fn journal_whole(
+    pub(super) fn journal_in_full(
         &self,
         group: GroupIndex,
         id: ObjectId,

@@ -8,15 +8,15 @@ use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{JournalingErrors, ObjectState};
 
-use super::checkpoints::{Checkpoints, DiskHealth};
-use super::tree::Tree;
+use super::checkpointer::{Checkpointer, DiskHealth};
+use super::tree::CapturedTree;
 use crate::Error;
 use crate::catalog::file::CatalogFile;
 
 pub(crate) struct Scanner {
-    pub(crate) tree: Arc<Tree>,
+    pub(crate) tree: Arc<CapturedTree>,
     /// Held throughout each rescan too, so that a stop waits for it.
-    pub(crate) checkpoints: Mutex<Checkpoints>,
+    pub(crate) checkpointer: Mutex<Checkpointer>,
     pub(crate) disk: Arc<DiskHealth>,
     stopping: AtomicBool,
     errors: JournalingErrors,
@@ -25,12 +25,12 @@ pub(crate) struct Scanner {
 }
 
 impl Scanner {
-    pub(super) fn new(tree: Arc<Tree>, file: CatalogFile) -> Self {
+    pub(super) fn new(tree: Arc<CapturedTree>, file: CatalogFile) -> Self {
         let disk = DiskHealth::new(tree.journals.problems());
         let contexts = tree.journals.contexts.iter();
         Self {
             errors: JournalingErrors::new(contexts.map(|context| &context.problems)),
-            checkpoints: Mutex::new(Checkpoints::new(file, Arc::clone(&disk))),
+            checkpointer: Mutex::new(Checkpointer::new(file, Arc::clone(&disk))),
             stopping: AtomicBool::new(false),
             review_at: Mutex::new(Instant::now()),
             disk,
@@ -51,7 +51,7 @@ impl Scanner {
     ///
     /// A writer that ends before the rescan begins is covered by it. Any other is seen by `find_holders`,
     /// before or after the walk, and calls for one more.
-    pub(super) fn survey(&self, find_holders: impl Fn()) -> Result<Option<Vec<ObjectId>>, Error> {
+    pub(super) fn rescan(&self, find_holders: impl Fn()) -> Result<Option<Vec<ObjectId>>, Error> {
         let tree = &*self.tree;
         find_holders();
         let mut has_missed = false;
@@ -63,7 +63,7 @@ impl Scanner {
             find_holders();
             let _no_change_half_done = tree.names.write();
             let mut state = tree.state.lock();
-            if let Some(changed) = state.finish_survey() {
+            if let Some(changed) = state.finish_rescan() {
                 if has_missed {
                     state.distrust();
                 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use twinlog_journal::Mark;
 
-use super::checkpoints::Checkpoints;
+use super::checkpointer::Checkpointer;
 use super::method::CaptureMethod;
 use super::scanner::Scanner;
 use crate::Error;
@@ -19,9 +19,9 @@ impl SnapshotCapture {
     pub(super) fn start(scanner: &Arc<Scanner>) -> Result<Arc<Self>, Error> {
         let tree = &scanner.tree;
         if tree.is_fenced() {
-            fence::raise(&tree.claim.path)?;
+            fence::raise(&tree.dir_lock.path)?;
         } else {
-            fence::lift(&tree.claim.path)?;
+            fence::lift(&tree.dir_lock.path)?;
         }
         let scanner = Arc::clone(scanner);
         Ok(Arc::new(Self { scanner }))
@@ -31,14 +31,14 @@ impl SnapshotCapture {
 impl CaptureMethod for SnapshotCapture {
     fn refresh(&self) -> Result<(), Error> {
         let Scanner { tree, .. } = &*self.scanner;
-        identity::require_at(&tree.claim.path, tree.handles.root())?;
-        let mut checkpoints = self.scanner.checkpoints.lock();
+        identity::require_at(&tree.dir_lock.path, tree.handles.root())?;
+        let mut checkpointer = self.scanner.checkpointer.lock();
         if self.scanner.is_stopping() {
             return Ok(());
         }
-        tree.state.lock().begin_survey_at(Mark::Barrier);
+        tree.state.lock().begin_rescan_at(Mark::Barrier);
         // There is no mount to go around, so all that matters of holders is which ctimes prove nothing.
-        self.scanner.survey(|| {
+        self.scanner.rescan(|| {
             let written = tree.holders().written_silently;
             tree.state
                 .lock()
@@ -48,7 +48,7 @@ impl CaptureMethod for SnapshotCapture {
         if self.scanner.is_stopping() {
             return Ok(());
         }
-        checkpoints.take(tree)
+        checkpointer.take(tree)
     }
 
     fn set_fenced(&self, is_fenced: bool) -> Result<(), twinlog_replicator::Error> {
@@ -56,9 +56,9 @@ impl CaptureMethod for SnapshotCapture {
         self.scanner.tree.set_plain_fence(is_fenced)
     }
 
-    fn stop(&self, checkpoints: &mut Checkpoints) -> Result<(), Error> {
-        checkpoints.file.close();
-        self.scanner.tree.claim.release();
+    fn stop(&self, checkpointer: &mut Checkpointer) -> Result<(), Error> {
+        checkpointer.file.close();
+        self.scanner.tree.dir_lock.release();
         Ok(())
     }
 }

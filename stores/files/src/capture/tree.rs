@@ -15,14 +15,14 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use twinlog_journal::ObjectId;
 
-use super::handoff::{Handshake, Note, Survival};
+use super::handoff::{Handoff, Handshake, LogRecord};
 use super::locks::{ObjectGuard, ObjectLocks};
 use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
 use crate::catalog::handles::Handles;
 use crate::catalog::membership::Groups;
 use crate::change::{Link, Name, ROOT};
-use crate::disk::claim::DirLock;
+use crate::disk::dir_lock::DirLock;
 use crate::disk::{Handle, Stat};
 
 /// What the kernel holds on to.
@@ -39,7 +39,7 @@ pub(super) struct Kernel {
     /// Files that it may no longer read, because the mount is about to end.
     pub(super) revoked: HashSet<ObjectId>,
     /// Those that the last daemon had begun.
-    pub(super) exchanges: Vec<Note>,
+    pub(super) exchanges: Vec<LogRecord>,
 }
 
 /// An object as the kernel is told of it.
@@ -48,8 +48,8 @@ pub(crate) struct Node {
     pub(super) stat: Stat,
 }
 
-pub(crate) struct Tree {
-    pub(crate) claim: DirLock,
+pub(crate) struct CapturedTree {
+    pub(crate) dir_lock: DirLock,
     pub(crate) journals: Arc<Journals>,
     pub(super) handles: Handles,
     /// Shared by every search by name, every new name and every entry for an edit. Held alone to
@@ -62,25 +62,25 @@ pub(crate) struct Tree {
     /// Set once the mount is in place.
     pub(super) mount_device: OnceLock<u64>,
     pub(super) handshake: OnceLock<Handshake>,
-    pub(super) survival: Option<Survival>,
+    pub(super) handoff: Option<Handoff>,
     awaits_restart: AtomicBool,
     mapped: RecentlyMapped,
     /// Changed only while `names` is held alone.
     is_fenced: AtomicBool,
 }
 
-impl Tree {
+impl CapturedTree {
     pub(super) fn new(
-        claim: DirLock,
+        dir_lock: DirLock,
         root: Handle,
         state: State,
-        survival: Option<Survival>,
+        handoff: Option<Handoff>,
     ) -> Self {
         Self {
-            survival,
+            handoff,
             handshake: OnceLock::new(),
             awaits_restart: AtomicBool::new(false),
-            claim,
+            dir_lock,
             journals: Arc::clone(&state.journals),
             handles: Handles::new(Arc::new(root)),
             names: RwLock::new(()),
@@ -99,7 +99,7 @@ impl Tree {
             && let Ok(stat) = handle.stat()
         {
             let mut state = self.state.lock();
-            if !state.is_surveying() && state.looks_changed(id, &stat) {
+            if !state.is_rescanning() && state.looks_changed(id, &stat) {
                 state.doubt([stat.key.number]);
                 state.distrust();
             }
@@ -107,7 +107,7 @@ impl Tree {
     }
 
     pub(crate) fn expect_restart(&self) {
-        let is_kept = self.survival.as_ref().is_some_and(|it| it.notes.are_kept());
+        let is_kept = self.handoff.as_ref().is_some_and(|it| it.id_log.is_kept());
         self.awaits_restart.store(is_kept, Ordering::SeqCst);
     }
 
@@ -119,24 +119,24 @@ impl Tree {
     /// Takes over what the kernel knows from the last daemon. The mount is not being served yet.
     pub(super) fn inherit(
         &self,
-        mut notes: Vec<Note>,
+        mut records: Vec<LogRecord>,
         nameless: Vec<(ObjectId, Arc<Handle>)>,
     ) -> Result<(), crate::Error> {
-        self.state.lock().inherit(&notes);
+        self.state.lock().inherit(&records);
         self.list_unlisted(|| false)?;
-        // Looking for writers beneath the mount can wait for the mount, so that is left to another survey.
+        // Looking for writers beneath the mount can wait for the mount, so that is left to another rescan.
         let mut state = self.state.lock();
-        state.finish_survey();
-        state.begin_survey();
-        notes.retain(|note| matches!(note, Note::Exchange(..)));
+        state.finish_rescan();
+        state.begin_rescan();
+        records.retain(|record| matches!(record, LogRecord::Exchange(..)));
         let mut kernel = self.kernel.lock();
-        kernel.exchanges = notes;
+        kernel.exchanges = records;
         kernel.nameless = nameless.into_iter().collect();
         Ok(())
     }
 
     fn is_inherited(&self) -> bool {
-        self.survival.as_ref().is_some_and(|it| it.is_inherited)
+        self.handoff.as_ref().is_some_and(|it| it.is_inherited)
     }
 
     /// Returns when no change is under way.
@@ -198,7 +198,7 @@ impl Tree {
     }
 
     pub(super) fn path(&self, id: ObjectId) -> PathBuf {
-        self.claim.path.join(self.state.lock().catalog.path(id))
+        self.dir_lock.path.join(self.state.lock().catalog.path(id))
     }
 
     /// The caller holds `names`.
@@ -207,12 +207,12 @@ impl Tree {
             return Ok(Arc::clone(handle));
         }
         let route = self.handles.route(&self.state.lock().catalog, id)?;
-        self.survey_if_moved(self.handles.follow(route))
+        self.rescan_if_moved(self.handles.follow(route))
     }
 
-    fn survey_if_moved<T>(&self, opened: io::Result<T>) -> io::Result<T> {
+    fn rescan_if_moved<T>(&self, opened: io::Result<T>) -> io::Result<T> {
         if matches!(&opened, Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle) {
-            self.state.lock().ensure_survey();
+            self.state.lock().ensure_rescan();
         }
         opened
     }
@@ -229,10 +229,10 @@ impl Tree {
             return Ok((Arc::clone(handle), handle.stat()?));
         }
         let route = self.handles.route(&self.state.lock().catalog, id)?;
-        let (handle, stat) = self.survey_if_moved(self.handles.follow_once(route))?;
+        let (handle, stat) = self.rescan_if_moved(self.handles.follow_once(route))?;
         let mut state = self.state.lock();
         if state.catalog.links(id).len() > stat.links as usize {
-            state.ensure_survey();
+            state.ensure_rescan();
             return Err(Errno::STALE.into());
         }
         Ok((handle, stat))
@@ -240,7 +240,7 @@ impl Tree {
 
     /// For a step between a change on disk and its entry: if it fails, the journal has a gap.
     pub(super) fn or_gap<T>(&self, step: io::Result<T>) -> io::Result<T> {
-        step.inspect_err(|_| self.state.lock().begin_survey())
+        step.inspect_err(|_| self.state.lock().begin_rescan())
     }
 
     /// The caller holds `names`.
@@ -310,8 +310,8 @@ impl Tree {
         let last_reference = kernel.nameless.remove(&id);
         // Closing it frees the file, which can take long.
         drop(kernel);
-        if let Some(survival) = &self.survival {
-            survival.bag.let_go(id);
+        if let Some(handoff) = &self.handoff {
+            handoff.unlinked.let_go(id);
         }
         drop(last_reference);
     }
@@ -330,8 +330,8 @@ impl Tree {
 
     pub(super) fn release_nameless(&self, id: ObjectId) {
         self.kernel.lock().nameless.remove(&id);
-        if let Some(survival) = &self.survival {
-            survival.bag.let_go(id);
+        if let Some(handoff) = &self.handoff {
+            handoff.unlinked.let_go(id);
         }
     }
 }

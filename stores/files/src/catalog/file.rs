@@ -17,7 +17,7 @@ use super::{Catalog, DenseMap, Rows};
 use crate::Error;
 
 pub(crate) const CAPTURE_CATALOG: &str = "capture.redb";
-pub(crate) const MIRROR_CATALOG: &str = "mirror.redb";
+pub(crate) const REPLICA_CATALOG: &str = "mirror.redb";
 
 const FORMAT_VERSION: u16 = 1;
 /// One row, whose key is the format version.

@@ -76,9 +76,9 @@ pub(crate) struct Membership {
     pub(crate) journaling: Journaling,
     /// Its changes are journaled. A backup knows any other object only as scaffold.
     pub(crate) is_carried: bool,
-    /// On the primary, the groups whose backups have it as scaffold. Each survey works that out.
+    /// On the primary, the groups whose backups have it as scaffold. Each rescan works that out.
     #[serde(skip)]
-    pub(crate) scaffold_for: Groups,
+    pub(crate) implied_for: Groups,
 }
 
 impl Membership {
@@ -86,7 +86,7 @@ impl Membership {
         Self {
             journaling,
             is_carried: carrier.is_some(),
-            scaffold_for: Groups::NONE,
+            implied_for: Groups::NONE,
         }
     }
 
@@ -102,7 +102,7 @@ impl Membership {
     }
 
     pub(crate) fn known_to(self) -> Groups {
-        self.scaffold_for | self.carrier().into()
+        self.implied_for | self.carrier().into()
     }
 }
 

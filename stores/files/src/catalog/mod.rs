@@ -336,7 +336,7 @@ impl Catalog {
     }
 
     /// Gives a new version to what an entry changes, where the entry's group carries that.
-    pub(crate) fn lsn(
+    pub(crate) fn advance_versions(
         &mut self,
         sequence: Sequence,
         id: ObjectId,
@@ -399,7 +399,7 @@ impl Catalog {
             };
             self.insert(id, Object::awaited(kind, sequence, mtime, carried));
         }
-        self.lsn(sequence, id, change, |membership| membership.is_carried);
+        self.advance_versions(sequence, id, change, |membership| membership.is_carried);
         let FileChange::Name(change) = change else {
             return None;
         };

@@ -35,7 +35,7 @@ pub(crate) const ITEM_BYTES: usize = 128;
 #[derive(Serialize, Deserialize)]
 pub(crate) enum FromPrimary {
     /// Part of the group's catalog, as of one entry.
-    Listing(Vec<Listed>),
+    Listing(Vec<ListedName>),
     ListingEnd {
         /// The operator has accepted the primary's directory, however much of it is gone.
         is_accepted: bool,
@@ -67,7 +67,7 @@ impl DialogueMessage for FromBackup<'_> {}
 
 /// An object with one of its names, so that a file with many names still fits in a batch.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Listed {
+pub(crate) struct ListedName {
     pub(crate) id: ObjectId,
     pub(crate) kind: Kind,
     pub(crate) version: Sequence,

@@ -186,7 +186,7 @@ impl Handle {
     /// Makes the attributes exactly those described, dropping any that the object inherited.
     ///
     /// The order matters: a new owner clears set-id bits and capabilities, and an ACL sets the mode.
-    pub(crate) fn conform(&self, description: &Description) -> io::Result<()> {
+    pub(crate) fn set_description(&self, description: &Description) -> io::Result<()> {
         let Stat { owner, mode, .. } = self.stat()?;
         let names = self.portable_xattr_names()?;
         let keeps_mode =

@@ -4,12 +4,12 @@
 //! is ever followed. So nothing outside the tree can be touched, and paths may be of any length.
 
 mod attributes;
-pub(crate) mod claim;
-pub(crate) mod depot;
+pub(crate) mod dir_lock;
+pub(crate) mod fd_message;
+pub(crate) mod fd_store;
 pub(crate) mod fence;
 mod handle;
 pub(crate) mod mounts;
-pub(crate) mod parcel;
 mod stat;
 pub(crate) mod walk;
 

@@ -17,7 +17,7 @@ use crate::error::Context;
 #[derive(Default)]
 pub(super) struct Gathered {
     pub(super) catalog: Catalog,
-    pub(super) relics: HashSet<InodeKey>,
+    pub(super) detached: HashSet<InodeKey>,
     /// One group carries all that there is, and the disk holds just that.
     pub(super) is_plain: bool,
 }
@@ -42,8 +42,8 @@ pub(super) fn gather(
             let removed = root.keeping_mtime(|| root.remove_tree(&stored.stage));
             removed.context("remove a staged copy from", path)?;
         }
-        all.is_plain &= stored.is_at_rest && stored.relics.is_empty();
-        all.relics.extend(stored.relics);
+        all.is_plain &= stored.is_at_rest && stored.detached.is_empty();
+        all.detached.extend(stored.detached);
         for (id, object) in stored.catalog.iter() {
             all.is_plain &= object.membership.is_carried;
             if !all.catalog.membership(id).is_carried {
@@ -70,7 +70,7 @@ pub(super) fn scatter(
     let everyone = Groups::all(&settings.rules);
     let mut known_to = HashMap::from([(ROOT, everyone)]);
     let mut catalogs: Vec<_> = everyone.iter().map(|_| Catalog::default()).collect();
-    let mut relics = Vec::new();
+    let mut detached = Vec::new();
     // Children first, so that a directory has heard which groups need it.
     for id in catalog.parents_first().into_iter().rev() {
         let Some(object) = catalog.get(id) else {
@@ -82,7 +82,7 @@ pub(super) fn scatter(
             known_to.entry(link.parent).or_default().add(groups);
         }
         if groups == Groups::NONE {
-            relics.extend(object.inode.map(|inode| inode.key));
+            detached.extend(object.inode.map(|inode| inode.key));
         }
         for group in groups.iter() {
             let mut object = object.clone();
@@ -92,7 +92,7 @@ pub(super) fn scatter(
     }
     for (group, catalog) in everyone.iter().zip(catalogs) {
         let directory = &settings.groups[group.get()].directory;
-        Stored::create(directory, catalog, &relics, applied(group))?;
+        Stored::create(directory, catalog, &detached, applied(group))?;
     }
     Ok(())
 }

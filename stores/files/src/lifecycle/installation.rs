@@ -7,9 +7,9 @@ use twinlog_journal::Sequence;
 
 use crate::Error;
 use crate::apply::Stored;
-use crate::catalog::file::MIRROR_CATALOG;
+use crate::catalog::file::REPLICA_CATALOG;
 use crate::disk::Handle;
-use crate::disk::claim::{self, real_path};
+use crate::disk::dir_lock::{self, real_path};
 use crate::disk::mounts::{self, Mount, MountTable};
 use crate::error::Context;
 
@@ -27,7 +27,7 @@ impl Placement {
     pub fn of(path: &Path) -> Result<Self, Error> {
         let path = resolved(path);
         let table = MountTable::own()?;
-        claim::require_one_file_system(&table, &path)?;
+        dir_lock::require_one_file_system(&table, &path)?;
         let disk = table.beneath_ours(&path);
         Ok(Self {
             file_system: disk
@@ -57,8 +57,8 @@ pub fn remove_mounts(path: &Path, group_directory: &Path) -> Result<(), Error> {
     let source = mounts::capture_source(group_directory);
     match MountTable::own()?.capture_on(&path) {
         Some(top) if !top.is_capture_from(&source) => Ok(()),
-        Some(_) => mounts::sever(&path).and_then(|()| claim::uncover(&path)),
-        None => claim::uncover(&path),
+        Some(_) => mounts::sever(&path).and_then(|()| dir_lock::uncover(&path)),
+        None => dir_lock::uncover(&path),
     }
 }
 
@@ -76,7 +76,7 @@ impl Remains {
         state_directory: &Path,
     ) -> Result<Option<Self>, twinlog_replicator::Error> {
         // Loading would make one.
-        if !state_directory.join(MIRROR_CATALOG).exists() {
+        if !state_directory.join(REPLICA_CATALOG).exists() {
             return Ok(None);
         }
         Ok(Stored::load(state_directory)?.map(|stored| Self {

@@ -18,14 +18,14 @@ use twinlog_replicator::{
 
 use self::convert::{Gathered, gather, scatter};
 use self::installation::remove_mounts;
-use self::reindex::Rescan;
-use crate::apply::{Mirror, RELICS};
-use crate::capture::{Capture, Header, MOUNTS, OCCUPIED, StoredCatalog};
-use crate::catalog::file::{CAPTURE_CATALOG, CatalogFile, MIRROR_CATALOG};
+use self::reindex::Reindex;
+use crate::apply::{DETACHED_INODES, FileReplica};
+use crate::capture::{Capture, CaptureHeader, MOUNTS, OCCUPIED, StoredCatalog};
+use crate::catalog::file::{CAPTURE_CATALOG, CatalogFile, REPLICA_CATALOG};
 use crate::catalog::identity::{self, Identity};
 use crate::catalog::{Catalog, OWN_VERSION, Object};
 use crate::change::ROOT;
-use crate::disk::claim::{self, DirLock, real_path};
+use crate::disk::dir_lock::{self, DirLock, real_path};
 use crate::disk::mounts::{self, Mount, MountTable};
 use crate::disk::{Handle, fence};
 use crate::error::Context;
@@ -70,24 +70,26 @@ impl Directory {
 
     fn take(&self) -> Result<(DirLock, Arc<Handle>), Error> {
         DirLock::take(&self.path, &self.state_directories[0])
-            .map(|(claim, root)| (claim, Arc::new(root)))
+            .map(|(dir_lock, root)| (dir_lock, Arc::new(root)))
     }
 
-    fn catalog_keepers(&self) -> impl Iterator<Item = &PathBuf> {
+    fn catalog_directories(&self) -> impl Iterator<Item = &PathBuf> {
         self.state_directories
             .iter()
             .chain(&self.settings.idle_directories)
             .filter(|directory| directory.exists())
     }
 
-    fn captured(&self) -> Result<Option<(Header, Catalog)>, Error> {
-        let mut files = self.catalog_keepers().map(|it| it.join(CAPTURE_CATALOG));
+    fn captured(&self) -> Result<Option<(CaptureHeader, Catalog)>, Error> {
+        let mut files = self
+            .catalog_directories()
+            .map(|it| it.join(CAPTURE_CATALOG));
         let Some(file) = files.find(|file| file.exists()) else {
             return Ok(None);
         };
-        let mut stored = CatalogFile::new(file).load::<Header>()?;
+        let mut stored = CatalogFile::new(file).load::<CaptureHeader>()?;
         if let Some((header, catalog)) = &mut stored {
-            header.conform(catalog, &self.settings.rules);
+            header.renumber_groups(catalog, &self.settings.rules);
         }
         Ok(stored)
     }
@@ -116,9 +118,9 @@ impl Store for Directory {
     }
 
     fn apply(&self, contexts: &[ApplyContext], start: &Start) -> Result<Vec<OpenReplica>, Error> {
-        let mirrors = Mirror::open(&self.path, &self.settings, contexts, start)?;
-        let open = |mirror| OpenReplica::new(mirror, FileVerifier::new);
-        Ok(mirrors.into_iter().map(open).collect())
+        let replicas = FileReplica::open(&self.path, &self.settings, contexts, start)?;
+        let open = |replica| OpenReplica::new(replica, FileVerifier::new);
+        Ok(replicas.into_iter().map(open).collect())
     }
 
     fn require_apart(&self, own_files: &[(&str, &Path)]) -> Result<(), Error> {
@@ -127,12 +129,12 @@ impl Store for Directory {
 
     /// Leaves the plain directory.
     fn detach(&self) -> Result<(), Error> {
-        Ok(real_path(&self.path).map_or(Ok(()), |path| claim::uncover(&path))?)
+        Ok(real_path(&self.path).map_or(Ok(()), |path| dir_lock::uncover(&path))?)
     }
 
     /// For a node that is neither the primary nor a backup.
     fn fence(&self) -> Result<(), Error> {
-        if !claim::is_missing(&self.path) {
+        if !dir_lock::is_missing(&self.path) {
             fence::raise(&self.take()?.0.path)?;
         }
         Ok(())
@@ -156,10 +158,10 @@ impl Store for Directory {
     }
 
     fn promote(&mut self, contexts: &[CaptureContext], is_complete: bool) -> Result<(), Error> {
-        let (claim, root) = self.take()?;
+        let (dir_lock, root) = self.take()?;
         let Gathered {
             mut catalog,
-            relics,
+            detached,
             is_plain,
         } = gather(&self.path, &self.settings, &root)?;
         // The backup has checked this too, but a reboot or a mount may have come in between.
@@ -168,22 +170,22 @@ impl Store for Directory {
         {
             return Err(crate::Error::Displaced(self.path.clone()).into());
         }
-        let is_intact = is_plain && is_complete && fence::is_on_top(&claim.path)?;
+        let is_intact = is_plain && is_complete && fence::is_on_top(&dir_lock.path)?;
         if !is_intact {
-            let rescan = Rescan {
+            let reindex = Reindex {
                 rules: &self.settings.rules,
                 next_id: ObjectId(catalog.last_id().0 + 1),
                 is_trusted: &|_, _| true,
                 new_version: &|group| contexts[group.get()].appender.written().next(),
-                relics: &relics,
+                detached: &detached,
             };
-            catalog = rescan.run(&root, &catalog)?;
+            catalog = reindex.run(&root, &catalog)?;
             // A stored ctime that a power cut takes back would look like a directory that has gone back.
             root.sync_file_system().context("sync", &self.path)?;
         }
         self.forget_primary()?;
         let mut file = CatalogFile::new(self.state_directories[0].join(CAPTURE_CATALOG));
-        let header = Header::new(&catalog, &self.settings.rules);
+        let header = CaptureHeader::new(&catalog, &self.settings.rules);
         file.store(&header, &catalog.take_unsaved())?;
         self.stored = if is_intact {
             StoredCatalog::Exact
@@ -204,8 +206,8 @@ impl Store for Directory {
     /// shares with the primary: what has not changed since then need not be compared.
     fn rejoin(&self, forks: &[Sequence]) -> Result<(), Error> {
         std::fs::create_dir_all(&self.path).context("create the directory", &self.path)?;
-        let (claim, root) = self.take()?;
-        fence::raise(&claim.path)?;
+        let (dir_lock, root) = self.take()?;
+        fence::raise(&dir_lock.path)?;
         let gathered = gather(&self.path, &self.settings, &root)?;
         let (header, captured) = self.captured()?.unzip();
         let old = captured.unwrap_or(gathered.catalog);
@@ -214,19 +216,19 @@ impl Store for Directory {
             let is_doubted = known.is_some_and(|(header, inode)| header.doubts(inode.ctime));
             object.version <= forks[group.get()] && !is_doubted
         };
-        let rescan = Rescan {
+        let reindex = Reindex {
             rules: &self.settings.rules,
             next_id: FIRST_OWN_ID.max(ObjectId(old.last_id().0 + 1)),
             is_trusted: &is_trusted,
             new_version: &|_| OWN_VERSION,
-            relics: &gathered.relics,
+            detached: &gathered.detached,
         };
-        scatter(&self.settings, &rescan.run(&root, &old)?, |_| None)?;
+        scatter(&self.settings, &reindex.run(&root, &old)?, |_| None)?;
         (self.state_directories.iter()).try_for_each(|directory| identity::record(&root, directory))
     }
 
     fn forget_primary(&self) -> Result<(), Error> {
-        for directory in self.catalog_keepers() {
+        for directory in self.catalog_directories() {
             state_file::remove(directory, [CAPTURE_CATALOG, OCCUPIED, MOUNTS])?;
         }
         Ok(())
@@ -234,7 +236,7 @@ impl Store for Directory {
 
     fn forget_backup(&self) -> Result<(), Error> {
         for directory in &self.state_directories {
-            state_file::remove(directory, [MIRROR_CATALOG, RELICS])?;
+            state_file::remove(directory, [REPLICA_CATALOG, DETACHED_INODES])?;
         }
         Ok(())
     }

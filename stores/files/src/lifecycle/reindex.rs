@@ -13,17 +13,17 @@ use crate::disk::walk::walk;
 use crate::disk::{Handle, InodeKey, Stat};
 use crate::error::Context;
 
-pub(super) struct Rescan<'a> {
+pub(super) struct Reindex<'a> {
     pub(super) rules: &'a Rules,
     /// These stay out of the namespace.
-    pub(super) relics: &'a HashSet<InodeKey>,
+    pub(super) detached: &'a HashSet<InodeKey>,
     pub(super) next_id: ObjectId,
     /// Whether an object that looks unchanged may keep its version.
     pub(super) is_trusted: &'a dyn Fn(GroupIndex, &Object) -> bool,
     pub(super) new_version: &'a dyn Fn(GroupIndex) -> Sequence,
 }
 
-impl Rescan<'_> {
+impl Reindex<'_> {
     pub(super) fn run(mut self, root: &Arc<Handle>, old: &Catalog) -> Result<Catalog, Error> {
         let mut ids = old.by_inode();
         let mut new = Catalog::default();
@@ -62,7 +62,7 @@ impl Rescan<'_> {
         inherited: Journaling,
     ) -> Object {
         let ruled = self.rules.for_new(name, inherited);
-        let is_out = known.is_some() || self.relics.contains(&stat.key);
+        let is_out = known.is_some() || self.detached.contains(&stat.key);
         let journaling = match known.filter(|known| known.membership.is_carried) {
             Some(known) => known.membership.journaling,
             // No rule keeps it out, so the operator has.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Channel, CopySpan, Error};
 
-use crate::apply::disk_space::{Room, is_full};
+use crate::apply::disk_space::{DiskSpace, is_full};
 use crate::change::{Description, Kind};
 use crate::dialogue::blocks::{Blocks, Holes};
 use crate::dialogue::{Piece, Round, Want, receive_pieces};
@@ -27,9 +27,9 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    fn begin(id: ObjectId, description: Description, receiver: &impl Receiver) -> io::Result<Self> {
+    fn begin(id: ObjectId, description: Description, sink: &impl DraftSink) -> io::Result<Self> {
         let file = match description.kind {
-            Kind::File => Some(receiver.create_file(id, description.mode)?),
+            Kind::File => Some(sink.create_file(id, description.mode)?),
             _ => None,
         };
         Ok(Self {
@@ -41,7 +41,7 @@ impl Draft {
 }
 
 /// Where drafts are made, and what becomes of them.
-pub(super) trait Receiver {
+pub(super) trait DraftSink {
     /// Fails if the object was not asked for, or is of another kind.
     fn expect(&self, _id: ObjectId, _kind: Kind) -> Result<(), Error> {
         Ok(())
@@ -59,7 +59,7 @@ pub(super) trait Receiver {
 }
 
 pub(super) struct Drafter {
-    room: Arc<Room>,
+    space: Arc<DiskSpace>,
     /// How long it waits for disk space.
     timeout: Duration,
     /// The old copies that this round goes on from.
@@ -67,9 +67,9 @@ pub(super) struct Drafter {
 }
 
 impl Drafter {
-    pub(super) fn new(room: &Arc<Room>, timeout: Duration) -> Self {
+    pub(super) fn new(space: &Arc<DiskSpace>, timeout: Duration) -> Self {
         Self {
-            room: Arc::clone(room),
+            space: Arc::clone(space),
             timeout,
             bases: HashMap::new(),
         }
@@ -102,7 +102,7 @@ impl Drafter {
         &mut self,
         round: &Round,
         channel: &mut Channel,
-        receiver: &mut impl Receiver,
+        sink: &mut impl DraftSink,
     ) -> Result<CopySpan, Error> {
         round.send(channel)?;
         // The object whose pieces are arriving. After a fault of its own, the rest of them are skipped.
@@ -110,22 +110,22 @@ impl Drafter {
         let span = receive_pieces(channel, |piece| {
             match (piece, current.take()) {
                 (Piece::Begin(id, description), None) => {
-                    receiver.expect(id, description.kind)?;
-                    current = Some((id, Draft::begin(id, description, receiver)));
+                    sink.expect(id, description.kind)?;
+                    current = Some((id, Draft::begin(id, description, sink)));
                 }
-                (Piece::Failed(id, reason), _) => receiver.take(id, Err(reason))?,
+                (Piece::Failed(id, reason), _) => sink.take(id, Err(reason))?,
                 (Piece::End { size, steady }, Some((id, draft))) => {
                     let draft = draft.and_then(|draft| self.end(draft, size, steady));
                     let explain = |error| format!("it cannot be written here ({error})");
-                    receiver.take(id, self.judge(draft, receiver)?.map_err(explain))?;
+                    sink.take(id, self.judge(draft, sink)?.map_err(explain))?;
                 }
                 (piece, Some((id, draft))) => {
                     if let Piece::Data { data, .. } = &piece {
-                        receiver.count(data.len())?;
+                        sink.count(data.len())?;
                     }
                     let draft =
                         draft.and_then(|draft| self.fill(id, &draft, &piece).map(|()| draft));
-                    current = Some((id, self.judge(draft, receiver)?));
+                    current = Some((id, self.judge(draft, sink)?));
                 }
                 _ => return Err(Channel::unexpected()),
             }
@@ -142,14 +142,14 @@ impl Drafter {
     fn judge<T>(
         &self,
         outcome: io::Result<T>,
-        receiver: &impl Receiver,
+        sink: &impl DraftSink,
     ) -> Result<io::Result<T>, Error> {
         match &outcome {
-            _ if is_full(&outcome) && !self.room.has_room() => {
-                self.room.cancel.check()?;
-                Err(receiver.out_of_space())
+            _ if is_full(&outcome) && !self.space.has_space() => {
+                self.space.cancel.check()?;
+                Err(sink.out_of_space())
             }
-            Err(error) if !self.room.is_objects_fault(error) => {
+            Err(error) if !self.space.is_objects_fault(error) => {
                 Err(Error::Unavailable(format!("cannot write a copy: {error}")))
             }
             _ => Ok(outcome),
@@ -157,7 +157,7 @@ impl Drafter {
     }
 
     fn fill(&self, id: ObjectId, draft: &Draft, piece: &Piece) -> io::Result<()> {
-        self.room.wait_at_most(self.timeout, || {
+        self.space.wait_at_most(self.timeout, || {
             match (piece, &draft.file, self.bases.get(&id)) {
                 (Piece::Data { offset, data }, Some(file), _) => {
                     file.writer()?.write_all_at(data, *offset)?;
@@ -175,11 +175,11 @@ impl Drafter {
 
     fn end(&self, draft: Draft, size: u64, is_steady: bool) -> io::Result<Draft> {
         if let Some(file) = &draft.file {
-            self.room.wait_for(|| {
+            self.space.wait_for(|| {
                 if file.stat()?.size != size {
                     file.writer()?.set_len(size)?;
                 }
-                file.conform(&draft.description)
+                file.set_description(&draft.description)
             })?;
         }
         Ok(Draft { is_steady, ..draft })

@@ -14,10 +14,10 @@ use rustix::fs::OFlags;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, CaptureMode, Channel, DeleteGuard, Error, ObjectState, StoreKind};
 
-use super::draft::{Draft, Drafter, Receiver};
-use crate::apply::Mirror;
-use crate::apply::stage::{Descriptions, Fetched, Stage, draft_name, sealed_name};
-use crate::apply::tree::Tree;
+use super::draft::{Draft, DraftSink, Drafter};
+use crate::apply::FileReplica;
+use crate::apply::stage::{Descriptions, Stage, StagedCopy, draft_name, sealed_name};
+use crate::apply::tree::ReplicaTree;
 use crate::catalog::membership::Membership;
 use crate::catalog::{Catalog, DenseMap, Inode, Object};
 use crate::change::{Kind, ROOT};
@@ -35,19 +35,19 @@ const FIRST_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 const STAGING: &str = "stage a copy in";
 
-/// Leaves the copy in `replica.fetched`.
+/// Leaves the copy in `replica.staged`.
 pub(crate) fn fetch_copy(
-    replica: &mut Mirror,
+    replica: &mut FileReplica,
     channel: &mut Channel,
     progress: &Alarm,
     guard: DeleteGuard,
 ) -> Result<(), Error> {
-    replica.fetched = None;
+    replica.staged = None;
     let timeout = FIRST_TIMEOUT.saturating_mul(2_u32.saturating_pow(replica.failed_fetches));
     replica.failed_fetches = replica.failed_fetches.saturating_add(1);
     let listed = exchange_listings(replica, channel, guard)?;
     let timeout = timeout.min(LONGEST_TIMEOUT);
-    replica.fetched = Some(stage_objects(replica, listed, channel, progress, timeout)?);
+    replica.staged = Some(stage_objects(replica, listed, channel, progress, timeout)?);
     replica.failed_fetches = 0;
     Ok(())
 }
@@ -55,10 +55,10 @@ pub(crate) fn fetch_copy(
 /// Learns the primary's catalog, and what has become of the objects that it lacks. Fails if the guard forbids
 /// deleting those.
 fn exchange_listings(
-    replica: &Mirror,
+    replica: &FileReplica,
     channel: &mut Channel,
     guard: DeleteGuard,
-) -> Result<Fetched, Error> {
+) -> Result<StagedCopy, Error> {
     channel.send(&FromBackup::Position(replica.header.position))?;
     let mut objects = DenseMap::default();
     let (is_accepted, unexplained) = loop {
@@ -104,7 +104,7 @@ fn exchange_listings(
         // Replacing files is all that a snapshot does, so that is no reason to save them.
         CaptureMode::Snapshot { .. } => Unexplained::default(),
     };
-    Ok(Fetched {
+    Ok(StagedCopy {
         catalog,
         descriptions: Descriptions::new(),
         left,
@@ -117,25 +117,24 @@ fn exchange_listings(
 
 /// Has the primary send each object of the listing that differs.
 fn stage_objects(
-    replica: &mut Mirror,
-    mut fetched: Fetched,
+    replica: &mut FileReplica,
+    mut staged: StagedCopy,
     channel: &mut Channel,
     progress: &Alarm,
     timeout: Duration,
-) -> Result<Fetched, Error> {
+) -> Result<StagedCopy, Error> {
     let tree = &replica.tree;
     let stage = &mut replica.stage;
     let directory = stage.seal().and_then(|()| stage.open());
     let directory = directory.context(STAGING, &tree.root_path)?;
-    let wanted =
-        choose(tree, &directory, &mut fetched.catalog).context(STAGING, &tree.root_path)?;
+    let wanted = choose(tree, &directory, &mut staged.catalog).context(STAGING, &tree.root_path)?;
     // Linux tells each open file of a write error once. So the descriptor that seals is opened first, and the
     // background sync gets another, which cannot swallow that error.
     let reopened = directory
         .reader()
         .and_then(|_| directory.reopen(OFlags::RDONLY));
     let for_background = reopened.context(STAGING, &tree.root_path)?;
-    let mut intake = Intake {
+    let mut sink = TreeSink {
         unsent: wanted.iter().copied().collect(),
         wanted: wanted.len(),
         bytes: 0,
@@ -145,12 +144,12 @@ fn stage_objects(
         stage,
         directory,
         progress,
-        fetched,
+        staged,
     };
-    let mut drafter = Drafter::new(&tree.room, timeout);
+    let mut drafter = Drafter::new(&tree.space, timeout);
     let mut wanted = wanted.into_iter();
     let take_rounds = || loop {
-        let new = &intake.fetched.catalog;
+        let new = &sink.staged.catalog;
         let round = Round::gather(Goal::Copy, || {
             let next = wanted
                 .next()
@@ -159,7 +158,7 @@ fn stage_objects(
                 .transpose()
         })?;
         match round {
-            Some(round) => drafter.run(&round, channel, &mut intake)?,
+            Some(round) => drafter.run(&round, channel, &mut sink)?,
             None => return channel.send(&FromBackup::Done),
         };
     };
@@ -170,10 +169,10 @@ fn stage_objects(
         // What was not sent has been deleted, and the journal says so.
         CaptureMode::Journal => {}
         CaptureMode::Snapshot { .. } => {
-            leave_out(&mut intake.fetched.catalog, &tree.catalog, intake.unsent)
+            leave_out(&mut sink.staged.catalog, &tree.catalog, sink.unsent)
         }
     }
-    Ok(intake.fetched)
+    Ok(sink.staged)
 }
 
 /// A snapshot lists files that are gone when it comes to them. They stay as they were.
@@ -213,7 +212,7 @@ fn syncing_beside<T>(directory: &File, work: impl FnOnce() -> T) -> (T, io::Resu
 }
 
 /// The old copy that is most likely to be like a file: the one with its path, or else with its id.
-fn base(tree: &Tree, new: &Catalog, id: ObjectId) -> Option<Arc<Handle>> {
+fn base(tree: &ReplicaTree, new: &Catalog, id: ObjectId) -> Option<Arc<Handle>> {
     if !new.is_file(id) {
         return None;
     }
@@ -224,7 +223,7 @@ fn base(tree: &Tree, new: &Catalog, id: ObjectId) -> Option<Arc<Handle>> {
 }
 
 /// Gives each object the inode that already serves for it, and returns those that must be sent.
-fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<ObjectId>> {
+fn choose(tree: &ReplicaTree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<ObjectId>> {
     let mut unused: HashSet<_> = stage.names()?.into_iter().collect();
     let mut wanted = Vec::new();
     for id in new.ids() {
@@ -263,7 +262,7 @@ fn choose(tree: &Tree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<Obje
 }
 
 /// A crash of the primary can have an id given out again, and the operator has not spilled its new bearer.
-fn stays_out(tree: &Tree, id: ObjectId, old: &Object, new: &Object) -> bool {
+fn stays_out(tree: &ReplicaTree, id: ObjectId, old: &Object, new: &Object) -> bool {
     let has_a_name_left = || id == ROOT || old.links.iter().any(|link| new.links.contains(link));
     match tree.states.state(id) {
         Some((ObjectState::Spilling, _)) => has_a_name_left(),
@@ -285,12 +284,12 @@ fn take_over_directories(old: &Catalog, new: &mut Catalog) {
     }
 }
 
-struct Intake<'a> {
-    tree: &'a Tree,
+struct TreeSink<'a> {
+    tree: &'a ReplicaTree,
     stage: &'a mut Stage,
     directory: Arc<Handle>,
     progress: &'a Alarm,
-    fetched: Fetched,
+    staged: StagedCopy,
     unsent: HashSet<ObjectId>,
     wanted: usize,
     bytes: u64,
@@ -298,9 +297,9 @@ struct Intake<'a> {
     shown_at: Instant,
 }
 
-impl Receiver for Intake<'_> {
+impl DraftSink for TreeSink<'_> {
     fn expect(&self, id: ObjectId, kind: Kind) -> Result<(), Error> {
-        if self.unsent.contains(&id) && self.fetched.catalog.kind(id) == Some(kind) {
+        if self.unsent.contains(&id) && self.staged.catalog.kind(id) == Some(kind) {
             return Ok(());
         }
         Err(Channel::unexpected())
@@ -310,7 +309,7 @@ impl Receiver for Intake<'_> {
         // The stage is closed to others, so most drafts can have their mode from the start.
         let node = NewNode::plain(Kind::File, mode & 0o777);
         let create = || self.directory.create(&draft_name(id), node);
-        self.tree.room.wait_for(create)
+        self.tree.space.wait_for(create)
     }
 
     /// The primary may have deleted what does not fit, so the copy is to begin again. The disk's own alarm has
@@ -339,9 +338,9 @@ impl Receiver for Intake<'_> {
     }
 
     fn take(&mut self, id: ObjectId, draft: Result<Draft, String>) -> Result<(), Error> {
-        let Self { tree, fetched, .. } = self;
+        let Self { tree, staged, .. } = self;
         let was_wanted = self.unsent.remove(&id);
-        let (true, Some(object)) = (was_wanted, fetched.catalog.get_mut_quietly(id)) else {
+        let (true, Some(object)) = (was_wanted, staged.catalog.get_mut_quietly(id)) else {
             return Err(Channel::unexpected());
         };
         let draft = match draft {
@@ -349,7 +348,7 @@ impl Receiver for Intake<'_> {
             Err(reason) => {
                 let old = tree.catalog.get(id).filter(|old| old.kind == object.kind);
                 object.inode = old.and_then(|old| old.inode);
-                fetched.failed.insert(id, reason);
+                staged.failed.insert(id, reason);
                 return Ok(());
             }
         };
@@ -360,10 +359,10 @@ impl Receiver for Intake<'_> {
                 self.stage.note_exact(id, object.version);
             }
         } else {
-            fetched.descriptions.insert(id, draft.description);
+            staged.descriptions.insert(id, draft.description);
         }
         if tree.states.diverts(id) && !tree.unswept.contains(&id) {
-            fetched.renewed.push(id);
+            staged.renewed.push(id);
         }
         self.count(0)
     }

@@ -14,7 +14,7 @@ use twinlog_replicator::Error;
 use super::draft::Draft;
 use crate::apply::conflicts::duplicate;
 use crate::apply::stage::Stage;
-use crate::apply::tree::Tree;
+use crate::apply::tree::ReplicaTree;
 use crate::catalog::{Inode, Object};
 use crate::change::{Description, Kind, Link, Name, ROOT};
 use crate::disk::{Handle, NewNode};
@@ -24,12 +24,12 @@ use crate::error::Context;
 pub(super) type Outcomes<T> = Vec<(ObjectId, Result<T, String>)>;
 
 pub(super) fn install(
-    tree: &mut Tree,
+    tree: &mut ReplicaTree,
     stage: &mut Stage,
     mut drafts: Outcomes<Draft>,
 ) -> Result<Outcomes<()>, Error> {
-    let site = Arc::clone(&tree.site);
-    let _turn = site.turn.lock();
+    let shared = Arc::clone(&tree.shared);
+    let _names = shared.names_lock.lock();
     drafts.sort_by_cached_key(|(id, _)| tree.catalog.path(*id));
     // A sweep must leave the names of objects that still await their own copies.
     let mut awaited = HashSet::new();
@@ -54,12 +54,12 @@ pub(super) fn install(
                 let reason = format!("another object has the name of {}", tree.catalog.name(id));
                 return Err(Error::Mismatch(reason));
             }
-            Ok(Err(error)) if tree.room.is_objects_fault(&error) => {
+            Ok(Err(error)) if tree.space.is_objects_fault(&error) => {
                 Err(format!("it cannot be put in place ({error})"))
             }
             Ok(put) => {
                 put.with_path("put in place", || tree.path(id))?;
-                tree.acquit(id);
+                tree.clear_suspicion(id);
                 Ok(())
             }
             Err(reason) => Err(reason),
@@ -73,7 +73,7 @@ pub(super) fn install(
 
 /// A directory keeps its inode, and so what it holds. Only its attributes are replaced.
 fn put_directory(
-    tree: &mut Tree,
+    tree: &mut ReplicaTree,
     id: ObjectId,
     object: &Object,
     description: &Description,
@@ -88,7 +88,7 @@ fn put_directory(
         for link in directory.links(id)? {
             if tree.is_unowned(directory.stat_child(&link.name)?.key)
                 && !awaited.contains(&link)
-                && !tree.site.is_stage(&link.name)
+                && !tree.shared.is_stage(&link.name)
                 && tree.answers_for(&link)
             {
                 unwanted.push(link);
@@ -104,12 +104,13 @@ fn put_directory(
     } else {
         directory.stat()?.mtime
     };
-    tree.room.wait_for(|| directory.conform(&description))
+    tree.space
+        .wait_for(|| directory.set_description(&description))
 }
 
 /// All that can fail for lack of space is done before the first name is switched.
 fn put_other(
-    tree: &mut Tree,
+    tree: &mut ReplicaTree,
     stage: &Handle,
     id: ObjectId,
     object: &Object,
@@ -120,9 +121,10 @@ fn put_other(
         None => {
             let node = NewNode::private(&draft.description);
             let made = tree
-                .room
+                .space
                 .wait_for(|| stage.create(&Name::passing(), node))?;
-            tree.room.wait_for(|| made.conform(&draft.description))?;
+            tree.space
+                .wait_for(|| made.set_description(&draft.description))?;
             made
         }
     };
@@ -132,11 +134,11 @@ fn put_other(
         if let Ok(found) = directory.stat_child(&link.name)
             && (found.kind == Kind::Directory || !tree.is_old_copy(id, found.key))
         {
-            tree.clear_way(&directory, link)?;
+            tree.free_name(&directory, link)?;
         }
 
         let passing = Name::passing();
-        tree.room.wait_for(|| stage.link(&passing, &new))?;
+        tree.space.wait_for(|| stage.link(&passing, &new))?;
         places.push((link, passing));
     }
     // The inode that takes the names if they lie in another subvolume or project than the stage.
@@ -145,8 +147,8 @@ fn put_other(
         let directory = tree.handle(link.parent)?;
         let rename =
             |from: &Handle| from.rename(&passing, (&directory, &link.name), RenameFlags::empty());
-        tree.site.keeping_mtime(&directory, || {
-            match tree.room.wait_for(|| rename(stage)) {
+        tree.shared.keeping_mtime(&directory, || {
+            match tree.space.wait_for(|| rename(stage)) {
                 Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
                 other => return other,
             }

@@ -8,20 +8,20 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Cause, DeleteGuard, Error, StoreKind};
 
 use crate::apply::salvage::Loss;
-use crate::apply::stage::{Fetched, draft_name, sealed_name};
-use crate::apply::tree::Tree;
+use crate::apply::stage::{StagedCopy, draft_name, sealed_name};
+use crate::apply::tree::ReplicaTree;
 use crate::catalog::{OWN_VERSION, Object};
 use crate::change::{Kind, Link, ROOT};
 use crate::disk::{Handle, InodeKey};
 use crate::error::Context;
 
 /// The old tree beside the copy that is to replace it.
-struct Comparison<'a> {
-    tree: &'a Tree,
-    fetched: &'a Fetched,
+struct Replacement<'a> {
+    tree: &'a ReplicaTree,
+    staged: &'a StagedCopy,
     stage: &'a Handle,
     /// Of each old object, the new one under the same path.
-    namesakes: HashMap<ObjectId, ObjectId>,
+    same_name: HashMap<ObjectId, ObjectId>,
     /// The inodes that stay.
     kept: HashSet<InodeKey>,
 }
@@ -29,79 +29,81 @@ struct Comparison<'a> {
 /// `rejoin` names the folder of a node that rejoins. Nothing is saved unless all of it fits, or the
 /// operator has forced the copy.
 pub(super) fn save(
-    tree: &Tree,
+    tree: &ReplicaTree,
     stage: &Handle,
-    fetched: &Fetched,
+    staged: &StagedCopy,
     rejoin: Option<&str>,
 ) -> Result<(), Error> {
-    let comparison = Comparison::new(tree, fetched, stage);
+    let replacement = Replacement::new(tree, staged, stage);
     let cause = rejoin.map_or(Cause::Replaced, |folder| Cause::Rejoin(folder.into()));
     let mut batch = tree.salvage.begin(cause);
     let limit_bytes = batch.limit_bytes();
     let loss = |id| {
         tree.cancel.check()?;
         let loss = match rejoin {
-            Some(_) => comparison.own_change(id),
-            None => comparison.loss(id, limit_bytes),
+            Some(_) => replacement.own_change(id),
+            None => replacement.loss(id, limit_bytes),
         };
         Ok::<_, Error>(loss.with_path("save", || tree.path(id))?)
     };
     // Two passes, since there may be more of them than the daemon has descriptors.
     let mut lost = Vec::new();
     let mut bytes = 0;
-    for id in comparison.candidates(rejoin.is_some()) {
+    for id in replacement.candidates(rejoin.is_some()) {
         if let Some(loss) = loss(id)? {
             bytes += loss.bytes();
             lost.push(id);
         }
     }
-    if !lost.is_empty() && fetched.guard == DeleteGuard::On {
+    if !lost.is_empty() && staged.guard == DeleteGuard::On {
         batch.require_room(bytes)?;
     }
     let mut save = |loss: Loss| match loss.save(&mut batch) {
-        Err(Error::Guarded(_)) if fetched.guard == DeleteGuard::Off => Ok(()),
+        Err(Error::Guarded(_)) if staged.guard == DeleteGuard::Off => Ok(()),
         saved => saved,
     };
     for id in lost {
         loss(id)?.map_or(Ok(()), &mut save)?;
     }
-    comparison.replaced_relics(limit_bytes).try_for_each(save)?;
+    replacement
+        .replaced_detached(limit_bytes)
+        .try_for_each(save)?;
     batch.commit().map(drop)
 }
 
-impl<'a> Comparison<'a> {
-    fn new(tree: &'a Tree, fetched: &'a Fetched, stage: &'a Handle) -> Self {
-        let new = &fetched.catalog;
+impl<'a> Replacement<'a> {
+    fn new(tree: &'a ReplicaTree, staged: &'a StagedCopy, stage: &'a Handle) -> Self {
+        let new = &staged.catalog;
         let by_name: HashMap<&Link, ObjectId> = (new.iter())
             .flat_map(|(id, object)| object.links.iter().map(move |link| (link, id)))
             .collect();
-        let mut namesakes = HashMap::from([(ROOT, ROOT)]);
+        let mut same_name = HashMap::from([(ROOT, ROOT)]);
         for id in tree.catalog.parents_first() {
-            let namesake = || {
+            let find_same_name = || {
                 let object = tree.catalog.get(id)?;
                 let link = object.links.first()?;
-                let parent = *namesakes.get(&link.parent)?;
+                let parent = *same_name.get(&link.parent)?;
                 let name = link.name.clone();
                 let other = *by_name.get(&Link { parent, name })?;
                 (new.get(other)?.kind == object.kind).then_some((id, other))
             };
-            namesakes.extend(namesake());
+            same_name.extend(find_same_name());
         }
         let inodes = new.iter().filter_map(|(_, object)| object.inode);
         Self {
             kept: inodes.map(|inode| inode.key).collect(),
             tree,
-            fetched,
+            staged,
             stage,
-            namesakes,
+            same_name,
         }
     }
 
     /// The objects that may hold something which exists nowhere else, parents first.
     fn candidates(&self, is_rejoining: bool) -> Vec<ObjectId> {
-        let Self { tree, fetched, .. } = self;
-        let new = &fetched.catalog;
-        let left: HashSet<_> = fetched.left.iter().collect();
+        let Self { tree, staged, .. } = self;
+        let new = &staged.catalog;
+        let left: HashSet<_> = staged.left.iter().collect();
         // Where the delete guard would have held, the primary's word is not taken for what is obsolete.
         let after = (new.len() + left.len()) as u64;
         let before = tree.catalog.len() as u64;
@@ -114,7 +116,7 @@ impl<'a> Comparison<'a> {
                 let is_superseded = new.get(id).is_none_or(|new| new.version != object.version);
                 return object.version == OWN_VERSION || (is_mostly_gone && is_superseded);
             }
-            (fetched.unexplained.covers(id, object.version) || tree.suspects.contains(&id))
+            (staged.unexplained.covers(id, object.version) || tree.suspects.contains(&id))
                 && matches!(object.kind, Kind::File | Kind::Symlink)
                 && !self.kept.contains(&inode.key)
                 && !left.contains(&id)
@@ -125,11 +127,11 @@ impl<'a> Comparison<'a> {
     }
 
     /// `None` if it is not on the disk, so that there is nothing to lose.
-    fn whole(&self, id: ObjectId) -> io::Result<Option<Loss>> {
+    fn full(&self, id: ObjectId) -> io::Result<Option<Loss>> {
         let tree = self.tree;
         match tree
             .handle(id)
-            .and_then(|handle| Loss::whole(handle, tree.catalog.path(id)))
+            .and_then(|handle| Loss::full(handle, tree.catalog.path(id)))
         {
             Err(error) if crate::error::is_drift(&error) => Ok(None),
             loss => Ok(Some(loss?).filter(|loss| !tree.is_saved(&loss.stat))),
@@ -137,7 +139,7 @@ impl<'a> Comparison<'a> {
     }
 
     fn draft(&self, id: ObjectId) -> Option<Handle> {
-        let version = self.fetched.catalog.get(id)?.version;
+        let version = self.staged.catalog.get(id)?.version;
         let draft = self.stage.child(&draft_name(id));
         draft
             .or_else(|_| self.stage.child(&sealed_name(id, version)))
@@ -145,51 +147,51 @@ impl<'a> Comparison<'a> {
     }
 
     fn has_target_of(&self, new: ObjectId, old: &Handle) -> bool {
-        let description = self.fetched.descriptions.get(&new);
+        let description = self.staged.descriptions.get(&new);
         description.is_some_and(|new| old.target().is_ok_and(|target| *new.target == target))
     }
 
     /// Of a node that rejoins, everything is saved whole unless the primary has the same under that name.
     fn own_change(&self, id: ObjectId) -> io::Result<Option<Loss>> {
         let is_shared = |loss: &Loss| {
-            (self.namesakes.get(&id)).is_some_and(|&new| match loss.stat.kind {
+            (self.same_name.get(&id)).is_some_and(|&new| match loss.stat.kind {
                 Kind::Symlink => self.has_target_of(new, &loss.handle),
                 Kind::File => self.draft(new).is_some_and(|draft| loss.is_same_as(&draft)),
                 _ => true,
             })
         };
-        Ok(self.whole(id)?.filter(|loss| !is_shared(loss)))
+        Ok(self.full(id)?.filter(|loss| !is_shared(loss)))
     }
 
     fn loss(&self, id: ObjectId, limit_bytes: u64) -> io::Result<Option<Loss>> {
-        let Some(loss) = self.whole(id)? else {
+        let Some(loss) = self.full(id)? else {
             return Ok(None);
         };
         // With no namesake, it has been moved, or else a crash has had its id given out again.
-        let successor = self.namesakes.get(&id).copied().unwrap_or(id);
+        let successor = self.same_name.get(&id).copied().unwrap_or(id);
         if loss.stat.kind == Kind::Symlink {
             return Ok(Some(loss).filter(|loss| !self.has_target_of(successor, &loss.handle)));
         }
         let draft = self.draft(successor);
         let is_renamed = |draft: &Handle| loss.stat.size > 0 && loss.is_same_as(draft);
         Ok(match draft {
-            Some(draft) if self.namesakes.contains_key(&id) => loss.against(&draft, limit_bytes),
+            Some(draft) if self.same_name.contains_key(&id) => loss.against(&draft, limit_bytes),
             Some(draft) if is_renamed(&draft) => None,
             _ => Some(loss),
         })
     }
 
     /// The copies from an earlier time of journaling whose names the new files take.
-    fn replaced_relics(&self, limit_bytes: u64) -> impl Iterator<Item = Loss> {
-        let Self { tree, fetched, .. } = self;
-        let newcomers = (fetched.catalog.iter())
+    fn replaced_detached(&self, limit_bytes: u64) -> impl Iterator<Item = Loss> {
+        let Self { tree, staged, .. } = self;
+        let newcomers = (staged.catalog.iter())
             .filter(|&(id, object)| object.kind == Kind::File && !tree.is_on_disk(id))
-            .filter(|_| tree.site.has_relics());
+            .filter(|_| tree.shared.has_detached());
         newcomers.filter_map(move |(id, _)| {
-            let path = fetched.catalog.path(id);
+            let path = staged.catalog.path(id);
             let old: Arc<Handle> = tree.file_at(&path)?;
-            let loss = Loss::whole(old, path).ok()?;
-            if !tree.site.is_relic(loss.stat.key) {
+            let loss = Loss::full(old, path).ok()?;
+            if !tree.shared.is_detached(loss.stat.key) {
                 return None;
             }
             loss.against(&self.draft(id)?, limit_bytes)

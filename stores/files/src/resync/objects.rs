@@ -11,12 +11,12 @@ use twinlog_replicator::{
     Salvage, Skip, StoreApplier,
 };
 
-use super::draft::{Draft, Drafter, Receiver};
+use super::draft::{Draft, DraftSink, Drafter};
 use super::install::install;
-use crate::apply::Mirror;
-use crate::apply::disk_space::Room;
+use crate::apply::FileReplica;
+use crate::apply::disk_space::DiskSpace;
 use crate::apply::salvage::Loss;
-use crate::apply::tree::Tree;
+use crate::apply::tree::ReplicaTree;
 use crate::change::Kind;
 use crate::dialogue::{Goal, Round};
 use crate::disk::Handle;
@@ -26,9 +26,9 @@ use crate::error::Context;
 const TIMEOUT: Duration = Duration::ZERO;
 
 /// What the applier's thread hands over as a copy begins.
-struct Work {
+struct CopyJob {
     root: Arc<Handle>,
-    room: Arc<Room>,
+    space: Arc<DiskSpace>,
     salvage: Arc<Salvage>,
     /// Each object with its version, and the old file that its copy can go on from.
     objects: Vec<(ObjectId, Sequence, Option<Arc<Handle>>)>,
@@ -44,17 +44,17 @@ struct OldFile {
 }
 
 /// Its drafts have no name, so nothing is left of them after a crash.
-struct Intake<'a> {
+struct ObjectSink<'a> {
     lease: &'a CopyLease,
     root: &'a Handle,
-    room: &'a Room,
+    space: &'a DiskSpace,
     drafts: HashMap<ObjectId, Result<Draft, String>>,
 }
 
-impl Receiver for Intake<'_> {
+impl DraftSink for ObjectSink<'_> {
     fn create_file(&self, _: ObjectId, _: u32) -> io::Result<Handle> {
         let create = || self.root.create_unnamed(0o600);
-        self.room.wait_at_most(TIMEOUT, create)
+        self.space.wait_at_most(TIMEOUT, create)
     }
 
     fn out_of_space(&self) -> Error {
@@ -74,32 +74,32 @@ impl Receiver for Intake<'_> {
 
 pub(crate) fn resync_objects(
     applier: &StoreApplier,
-    mirror: &ReplicaAccess<Mirror>,
+    replica: &ReplicaAccess<FileReplica>,
     lease: &CopyLease,
 ) -> Result<(), Error> {
     let ids = lease.ids().collect();
-    let begin = |replica: &mut Mirror| Work::gather(&replica.tree, ids);
-    let work = applier.hold()?.visit(mirror, begin)?;
-    let mut old_copies = work.old_copies;
-    let mut objects = work.objects.into_iter();
+    let begin = |replica: &mut FileReplica| CopyJob::gather(&replica.tree, ids);
+    let job = applier.hold()?.visit(replica, begin)?;
+    let mut old_copies = job.old_copies;
+    let mut objects = job.objects.into_iter();
     let mut channel = applier.compare()?;
-    let mut drafter = Drafter::new(&work.room, TIMEOUT);
+    let mut drafter = Drafter::new(&job.space, TIMEOUT);
     loop {
         let round = Round::gather(Goal::Copy, || {
             let want = |(id, version, base)| drafter.want(id, version, base, &channel);
             objects.next().map(want).transpose()
         })?;
         let Some(round) = round else { return Ok(()) };
-        let mut intake = Intake {
+        let mut sink = ObjectSink {
             lease,
-            root: &work.root,
-            room: &work.room,
+            root: &job.root,
+            space: &job.space,
             drafts: HashMap::new(),
         };
-        let span = drafter.run(&round, &mut channel, &mut intake)?;
-        save_losses(&work.salvage, &mut old_copies, &intake)?;
+        let span = drafter.run(&round, &mut channel, &mut sink)?;
+        save_losses(&job.salvage, &mut old_copies, &sink)?;
         // No name may lead to a copy that a power cut could take back.
-        let synced = work.root.sync_file_system();
+        let synced = job.root.sync_file_system();
         synced.map_err(|error| Error::Unavailable(format!("cannot sync a copy: {error}")))?;
 
         // From here on, the queue can make the copy exact with no primary.
@@ -108,20 +108,21 @@ pub(crate) fn resync_objects(
         let ids = round.wants.iter().map(|want| want.id);
         let ids = ids.filter(|&id| lease.holds(id));
         let lacking = || Err("the primary does not have it".into());
-        let drafts = ids.map(|id| (id, intake.drafts.remove(&id).unwrap_or_else(lacking)));
+        let drafts = ids.map(|id| (id, sink.drafts.remove(&id).unwrap_or_else(lacking)));
         let drafts = drafts.collect();
         let outcomes;
-        (outcomes, old_copies) = hold.visit(mirror, move |Mirror { tree, stage, .. }| {
-            let outcomes = install(tree, stage, drafts)?;
-            for (id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
-                if let Some(OldFile { cause, loss, .. }) = old_copies.remove(id)
-                    && cause == Cause::Stray
-                {
-                    tree.orphans.keep(loss.handle, loss.path, &loss.stat);
+        (outcomes, old_copies) =
+            hold.visit(replica, move |FileReplica { tree, stage, .. }| {
+                let outcomes = install(tree, stage, drafts)?;
+                for (id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
+                    if let Some(OldFile { cause, loss, .. }) = old_copies.remove(id)
+                        && cause == Cause::Stray
+                    {
+                        tree.orphans.keep(loss.handle, loss.path, &loss.stat);
+                    }
                 }
-            }
-            Ok((outcomes, old_copies))
-        })?;
+                Ok((outcomes, old_copies))
+            })?;
         // The new inodes are stored before the lease says that the copies are in place.
         hold.checkpoint(AfterCheckpoint::MoreChanges)?;
         for (id, outcome) in outcomes {
@@ -143,8 +144,8 @@ pub(crate) fn hold_after_span(applier: &StoreApplier, end: Sequence) -> Result<H
     })
 }
 
-impl Work {
-    fn gather(tree: &Tree, ids: Vec<ObjectId>) -> Result<Self, Error> {
+impl CopyJob {
+    fn gather(tree: &ReplicaTree, ids: Vec<ObjectId>) -> Result<Self, Error> {
         // No worker may still be writing what is about to be hashed.
         tree.workers.drain()?;
         let mut objects = Vec::new();
@@ -165,7 +166,7 @@ impl Work {
         }
         Ok(Self {
             root: Arc::clone(tree.handles.root()),
-            room: Arc::clone(&tree.room),
+            space: Arc::clone(&tree.space),
             salvage: Arc::clone(&tree.salvage),
             objects,
             old_copies,
@@ -175,8 +176,8 @@ impl Work {
 
 impl OldFile {
     /// `None` if something else has the object's name. That is saved when it is in the way.
-    fn of(tree: &Tree, id: ObjectId, file: Arc<Handle>) -> Option<Self> {
-        let loss = Loss::whole(file, tree.catalog.path(id)).ok()?;
+    fn of(tree: &ReplicaTree, id: ObjectId, file: Arc<Handle>) -> Option<Self> {
+        let loss = Loss::full(file, tree.catalog.path(id)).ok()?;
         let cause = if tree.disputed.contains(&id) {
             Cause::Disputed
         } else if tree.suspects.contains(&id) {
@@ -199,11 +200,11 @@ impl OldFile {
 fn save_losses(
     salvage: &Arc<Salvage>,
     old_copies: &mut HashMap<ObjectId, OldFile>,
-    intake: &Intake<'_>,
+    sink: &ObjectSink<'_>,
 ) -> Result<(), Error> {
     for cause in [Cause::Disputed, Cause::Stray, Cause::Replaced] {
         let mut batch = salvage.begin(cause.clone());
-        for (&id, draft) in &intake.drafts {
+        for (&id, draft) in &sink.drafts {
             let new = draft.as_ref().ok().and_then(|draft| draft.file.as_ref());
             let old = old_copies.get_mut(&id).filter(|old| old.cause == cause);
             let Some((new, OldFile { loss, saved_at, .. })) = new.zip(old) else {
@@ -222,9 +223,9 @@ fn save_losses(
             };
             if let Some(loss) = loss
                 && let Err(error) = loss.save(&mut batch)
-                && intake.lease.guard == DeleteGuard::On
+                && sink.lease.guard == DeleteGuard::On
             {
-                intake.lease.failed(id, &error);
+                sink.lease.failed(id, &error);
             }
         }
         batch.commit()?;

@@ -6,11 +6,11 @@ use std::time::Duration;
 use twinlog_journal::{Appender, Body, Mark, ObjectId, Sequence};
 use twinlog_replicator::{CaptureMode, Channel, CopySpan, Error, GroupIndex};
 
-use crate::capture::tree::Tree;
+use crate::capture::tree::CapturedTree;
 use crate::change::Kind;
 use crate::dialogue::blocks::Blocks;
 use crate::dialogue::{
-    Batches, FromBackup, FromPrimary, Goal, ITEM_BYTES, Listed, Piece, Round, Want,
+    Batches, FromBackup, FromPrimary, Goal, ITEM_BYTES, ListedName, Piece, Round, Want,
 };
 use crate::disk::Handle;
 
@@ -19,7 +19,7 @@ const CHILDREN_AT_ONCE: usize = 1024;
 
 /// Serves a copy of the whole tree. `is_accepted` if the operator has accepted the directory as it is.
 pub(crate) fn serve_copy(
-    tree: &Tree,
+    tree: &CapturedTree,
     group: GroupIndex,
     is_accepted: bool,
     channel: &mut Channel,
@@ -54,7 +54,7 @@ pub(crate) fn serve_copy(
 }
 
 /// Tells the backup which of its unlisted objects still exist, so that it keeps those.
-fn answer_unlisted(tree: &Tree, channel: &mut Channel) -> Result<(), Error> {
+fn answer_unlisted(tree: &CapturedTree, channel: &mut Channel) -> Result<(), Error> {
     let mut surviving = Vec::new();
     loop {
         let batch = match channel.receive()? {
@@ -82,14 +82,14 @@ fn until_durable(appender: &Appender, entry: Sequence, channel: &Channel) -> Res
 }
 
 /// Names come from the catalog as of one entry, since a walk would miss what moves under it.
-/// `None` during a survey.
-fn listing(tree: &Tree, group: GroupIndex) -> Option<(Sequence, Vec<Listed>)> {
+/// `None` during a rescan.
+fn listing(tree: &CapturedTree, group: GroupIndex) -> Option<(Sequence, Vec<ListedName>)> {
     let _no_change_half_done = tree.names.write();
     let mut state = tree.state.lock();
-    if !state.is_surveying() && state.catalog.contradicts_itself() {
-        state.begin_survey();
+    if !state.is_rescanning() && state.catalog.contradicts_itself() {
+        state.begin_rescan();
     }
-    if state.is_surveying() {
+    if state.is_rescanning() {
         return None;
     }
     let mut listing = Vec::new();
@@ -99,7 +99,7 @@ fn listing(tree: &Tree, group: GroupIndex) -> Option<(Sequence, Vec<Listed>)> {
         }
         let links = object.links.iter().cloned().map(Some);
         let links = links.chain(object.links.is_empty().then_some(None));
-        listing.extend(links.map(|link| Listed {
+        listing.extend(links.map(|link| ListedName {
             id,
             kind: object.kind,
             version: object.version,
@@ -114,7 +114,7 @@ fn listing(tree: &Tree, group: GroupIndex) -> Option<(Sequence, Vec<Listed>)> {
 
 /// Answers rounds until the backup is done, or has gone.
 pub(crate) fn serve_rounds(
-    tree: &Tree,
+    tree: &CapturedTree,
     group: GroupIndex,
     channel: &mut Channel,
 ) -> Result<(), Error> {
@@ -126,7 +126,7 @@ pub(crate) fn serve_rounds(
             _ => return Err(Channel::unexpected()),
         };
         let as_of = appender.written();
-        let mut sender = Sender {
+        let mut sender = PieceSender {
             tree,
             group,
             goal,
@@ -156,8 +156,8 @@ pub(crate) fn serve_rounds(
     }
 }
 
-struct Sender<'a> {
-    tree: &'a Tree,
+struct PieceSender<'a> {
+    tree: &'a CapturedTree,
     group: GroupIndex,
     goal: Goal,
     batches: Batches<'a, Piece, FromPrimary>,
@@ -166,7 +166,7 @@ struct Sender<'a> {
 /// The outer error is the link's, and the inner one the object's.
 type Sent = Result<io::Result<()>, Error>;
 
-impl Sender<'_> {
+impl PieceSender<'_> {
     fn send(&mut self, want: &Want) -> Sent {
         let tree = self.tree;
         let id = want.id;
@@ -211,7 +211,7 @@ impl Sender<'_> {
         self.batches.push(Piece::End { size, steady }, 0).map(Ok)
     }
 
-    /// A name that the catalog lacks begins a survey.
+    /// A name that the catalog lacks begins a rescan.
     fn children(&self, parent: ObjectId, directory: &Handle) -> io::Result<Vec<ObjectId>> {
         let tree = self.tree;
         let mut children = Vec::new();

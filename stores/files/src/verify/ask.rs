@@ -21,7 +21,7 @@ pub(super) struct Ours {
     pub(super) stat: Stat,
     pub(super) description: Description,
     /// That explains its modification time.
-    pub(super) has_strangers: bool,
+    pub(super) has_extraneous: bool,
 }
 
 /// What the primary has said of it.

@@ -13,9 +13,9 @@ use twinlog_replicator::{Difference, DifferenceKind as Finding, Error, ObjectNam
 
 use super::FileVerifier;
 use super::ask::{Ours, Theirs, ask, unreadable};
-use crate::apply::Mirror;
+use crate::apply::FileReplica;
 use crate::apply::touches::Touches;
-use crate::apply::tree::Tree;
+use crate::apply::tree::ReplicaTree;
 use crate::bypass::Effort;
 use crate::catalog::Object;
 use crate::change::{Description, Kind, Link};
@@ -29,12 +29,12 @@ const CAPABILITIES: &[u8] = b"security.capability";
 #[derive(Default)]
 pub(super) struct Comparison {
     pub(super) differences: Vec<Difference>,
-    /// The catalog itself is not the primary's, which only a copy of the whole tree mends.
+    /// The catalog itself is not the primary's, which only a copy of the whole tree repairs.
     pub(super) has_misfit: bool,
 }
 
 impl Comparison {
-    fn add(&mut self, tree: &Tree, id: ObjectId, kind: Finding, detail: String) {
+    fn add(&mut self, tree: &ReplicaTree, id: ObjectId, kind: Finding, detail: String) {
         self.add_under(tree.catalog.name(id), id, kind, detail);
     }
 
@@ -48,25 +48,25 @@ impl Comparison {
     }
 
     /// For a name that is missing, wrong or extra. `id` is the object whose resync repairs that.
-    fn add_name(&mut self, tree: &Tree, id: ObjectId, link: &Link, detail: &str) {
+    fn add_name(&mut self, tree: &ReplicaTree, id: ObjectId, link: &Link, detail: &str) {
         let name = ObjectName::File(tree.catalog.path_of(link));
         self.add_under(name, id, Finding::Existence, detail.into());
     }
 
     pub(super) fn run(verifier: &FileVerifier, ids: &[ObjectId]) -> Result<Self, Error> {
         let FileVerifier {
-            applier, mirror, ..
+            applier, replica, ..
         } = verifier;
         let ids = ids.to_vec();
-        let (mut found, watch, mut ours) = applier.hold()?.visit(mirror, move |mirror| {
-            mirror.tree.workers.drain()?;
+        let (mut found, log, mut ours) = applier.hold()?.visit(replica, move |replica| {
+            replica.tree.workers.drain()?;
             // So that a change which has just been made is not taken for rot.
-            mirror.look_for_strays(Effort::Paced)?;
-            let _names = mirror.tree.site.turn.lock();
+            replica.look_for_strays(Effort::Paced)?;
+            let _names = replica.tree.shared.names_lock.lock();
             let mut found = Self::default();
-            let look = |&id| Some((id, found.look(&mirror.tree, id)?));
+            let look = |&id| Some((id, found.look(&replica.tree, id)?));
             let ours: HashMap<_, _> = ids.iter().filter_map(look).collect();
-            Ok((found, mirror.watches.begin(&ids), ours))
+            Ok((found, replica.touch_logs.begin(&ids), ours))
         })?;
         let mut channel = applier.compare()?;
         let is_snapshot = !applier.capture().journals_changes();
@@ -76,16 +76,16 @@ impl Comparison {
             }
             let (mut theirs, end) = ask(&mut channel, goal, &ours)?;
             let hold = hold_after_span(applier, end)?;
-            if watch.lock().is_empty() {
+            if log.lock().is_empty() {
                 return Err(Error::Busy("apply was interrupted".into()));
             }
-            let watch = Arc::clone(&watch);
-            (found, ours) = hold.visit(mirror, move |Mirror { tree, .. }| {
-                let watch = watch.lock();
+            let log = Arc::clone(&log);
+            (found, ours) = hold.visit(replica, move |FileReplica { tree, .. }| {
+                let log = log.lock();
                 // Those that stay need a closer look.
                 ours.retain(|&id, ours| {
                     let is_active = tree.carries(id) && !tree.states.diverts(id);
-                    let Some(touches) = watch.get(&id).filter(|_| is_active) else {
+                    let Some(touches) = log.get(&id).filter(|_| is_active) else {
                         return false;
                     };
                     match theirs.remove(&id) {
@@ -111,13 +111,13 @@ impl Comparison {
         Ok(found)
     }
 
-    fn misfit(&mut self, tree: &Tree, id: ObjectId, detail: &str) {
+    fn misfit(&mut self, tree: &ReplicaTree, id: ObjectId, detail: &str) {
         self.has_misfit = true;
         self.add(tree, id, Finding::Existence, detail.into());
     }
 
     /// Checks the disk against the catalog. `None` if the primary need not be asked.
-    fn look(&mut self, tree: &Tree, id: ObjectId) -> Option<Ours> {
+    fn look(&mut self, tree: &ReplicaTree, id: ObjectId) -> Option<Ours> {
         let object = tree.catalog.get(id).filter(|_| !tree.states.diverts(id))?;
         self.look_on_disk(tree, id, object).unwrap_or_else(|error| {
             self.add(tree, id, Finding::Content, unreadable(&error));
@@ -127,7 +127,7 @@ impl Comparison {
 
     fn look_on_disk(
         &mut self,
-        tree: &Tree,
+        tree: &ReplicaTree,
         id: ObjectId,
         object: &Object,
     ) -> io::Result<Option<Ours>> {
@@ -157,7 +157,7 @@ impl Comparison {
         };
         if object.is_directory() {
             for link in handle.links(id)? {
-                if tree.is_stranger(handle.stat_child(&link.name)?.key, &link) {
+                if tree.is_extraneous(handle.stat_child(&link.name)?.key, &link) {
                     self.add_name(tree, id, &link, "it did not come from the primary");
                 }
             }
@@ -172,7 +172,7 @@ impl Comparison {
         Ok(Some(Ours {
             version: object.version,
             description: handle.describe(&stat)?,
-            has_strangers: self.differences.len() > before,
+            has_extraneous: self.differences.len() > before,
             handle,
             stat,
         }))
@@ -181,7 +181,7 @@ impl Comparison {
     /// Reports the first way in which the two differ that the journal does not explain.
     fn judge(
         &mut self,
-        tree: &mut Tree,
+        tree: &mut ReplicaTree,
         id: ObjectId,
         ours: &Ours,
         theirs: &Theirs,
@@ -217,10 +217,10 @@ impl Comparison {
             let detail = "it holds objects that the backup has not heard of";
             self.misfit(tree, id, detail);
         }
-        if self.differences.len() > before || ours.has_strangers {
+        if self.differences.len() > before || ours.has_extraneous {
             return;
         }
-        tree.acquit(id);
+        tree.clear_suspicion(id);
         if tree.looks_changed(id, &ours.stat) {
             // The next checkpoint notes its ctime, which has proved harmless.
             tree.catalog.unsaved().insert(id);
@@ -233,7 +233,7 @@ fn differing_attribute(
     theirs: &Description,
     touches: &Touches,
 ) -> Option<&'static str> {
-    let has_own_mtime = !touches.is_changed && !ours.has_strangers;
+    let has_own_mtime = !touches.is_changed && !ours.has_extraneous;
     let ours = &ours.description;
     let xattrs = |description: &Description| {
         let mut xattrs = description.xattrs.clone();

@@ -15,8 +15,8 @@ use twinlog_replicator::{
 };
 
 use self::compare::Comparison;
-use crate::apply::Mirror;
-use crate::apply::tree::Tree;
+use crate::apply::FileReplica;
+use crate::apply::tree::ReplicaTree;
 use crate::catalog::handles::spare_descriptors;
 use crate::change::Kind;
 use crate::disk::Stat;
@@ -27,15 +27,15 @@ const LOOKED_AT_ONCE: usize = 512;
 
 pub(crate) struct FileVerifier {
     applier: StoreApplier,
-    mirror: ReplicaAccess<Mirror>,
+    replica: ReplicaAccess<FileReplica>,
     has_misfit: AtomicBool,
 }
 
 impl FileVerifier {
-    pub(crate) fn new(applier: StoreApplier, mirror: ReplicaAccess<Mirror>) -> Self {
+    pub(crate) fn new(applier: StoreApplier, replica: ReplicaAccess<FileReplica>) -> Self {
         Self {
             applier,
-            mirror,
+            replica,
             has_misfit: AtomicBool::new(false),
         }
     }
@@ -43,22 +43,22 @@ impl FileVerifier {
     fn each<T: Send + 'static>(
         &self,
         ids: &[ObjectId],
-        look: impl Fn(&Tree, ObjectId) -> Option<T> + Clone + Send + 'static,
+        look: impl Fn(&ReplicaTree, ObjectId) -> Option<T> + Clone + Send + 'static,
     ) -> Result<Vec<T>, Error> {
         let mut found = Vec::new();
         for some in ids.chunks(LOOKED_AT_ONCE).map(<[_]>::to_vec) {
             let look = look.clone();
-            let visit = move |mirror: &mut Mirror| {
-                let found = some.into_iter().filter_map(|id| look(&mirror.tree, id));
+            let visit = move |replica: &mut FileReplica| {
+                let found = some.into_iter().filter_map(|id| look(&replica.tree, id));
                 Ok(found.collect())
             };
-            found.append(&mut self.applier.hold()?.visit(&self.mirror, visit)?);
+            found.append(&mut self.applier.hold()?.visit(&self.replica, visit)?);
         }
         Ok(found)
     }
 }
 
-fn subject(tree: &Tree, id: ObjectId) -> Option<Subject> {
+fn subject(tree: &ReplicaTree, id: ObjectId) -> Option<Subject> {
     let version = tree.catalog.get(id)?.version.0;
     let stat = tree.stat(id);
     let is_suspect = stat.as_ref().map_or(true, |stat| {
@@ -73,7 +73,7 @@ fn subject(tree: &Tree, id: ObjectId) -> Option<Subject> {
 }
 
 /// Whether a directory holds something that matches, and that no group knows.
-fn has_stranger(tree: &Tree, id: ObjectId, pattern: &Pattern) -> bool {
+fn has_extraneous(tree: &ReplicaTree, id: ObjectId, pattern: &Pattern) -> bool {
     if tree.catalog.kind(id) != Some(Kind::Directory) {
         return false;
     }
@@ -82,9 +82,9 @@ fn has_stranger(tree: &Tree, id: ObjectId, pattern: &Pattern) -> bool {
     };
     let path = tree.catalog.path(id);
     directory.links(id).unwrap_or_default().iter().any(|link| {
-        let is_stranger = |stat: Stat| tree.is_stranger(stat.key, link);
+        let is_extraneous = |stat: Stat| tree.is_extraneous(stat.key, link);
         pattern.matches(&ObjectName::File(path.join(link.name.as_os_str())))
-            && directory.stat_child(&link.name).is_ok_and(is_stranger)
+            && directory.stat_child(&link.name).is_ok_and(is_extraneous)
     })
 }
 
@@ -99,13 +99,13 @@ impl Verifier for FileVerifier {
     }
 
     fn subjects(&self, pattern: Option<&Pattern>) -> Result<Vec<Subject>, Error> {
-        let list = |mirror: &mut Mirror| Ok(mirror.tree.catalog.ids());
-        let ids = self.applier.hold()?.visit(&self.mirror, list)?;
+        let list = |replica: &mut FileReplica| Ok(replica.tree.catalog.ids());
+        let ids = self.applier.hold()?.visit(&self.replica, list)?;
         let pattern = pattern.cloned();
         self.each(&ids, move |tree, id| {
             let is_wanted = pattern.as_ref().is_none_or(|pattern| {
                 tree.catalog.names(id).any(|name| pattern.matches(&name))
-                    || has_stranger(tree, id, pattern)
+                    || has_extraneous(tree, id, pattern)
             });
             if is_wanted { subject(tree, id) } else { None }
         })
@@ -147,10 +147,10 @@ impl Verifier for FileVerifier {
         let hold = self.applier.hold()?;
         // That fails if something which apply has just changed is gone, and a recovery follows.
         hold.checkpoint(AfterCheckpoint::Rest)?;
-        hold.visit(&self.mirror, move |mirror| mirror.tidy(guard))?
+        hold.visit(&self.replica, move |replica| replica.tidy(guard))?
     }
 
     fn resync(&self, lease: &CopyLease) -> Result<(), Error> {
-        resync_objects(&self.applier, &self.mirror, lease)
+        resync_objects(&self.applier, &self.replica, lease)
     }
 }

@@ -31,9 +31,9 @@ pub(super) struct RawEvent<'a> {
     pub(super) name: &'a [u8],
 }
 
-pub(super) struct Group(OwnedFd);
+pub(super) struct FanotifyGroup(OwnedFd);
 
-impl AsFd for Group {
+impl AsFd for FanotifyGroup {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -50,7 +50,7 @@ unsafe fn descriptor(result: libc::c_int) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(result) })
 }
 
-impl Group {
+impl FanotifyGroup {
     pub(super) fn new() -> io::Result<Self> {
         let flags = libc::FAN_CLOEXEC
             | libc::FAN_NONBLOCK

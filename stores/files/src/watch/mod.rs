@@ -23,7 +23,7 @@ use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::thread::CapabilitySet;
 use twinlog_journal::Timestamp;
 
-use self::fanotify::{Group, RawEvent};
+use self::fanotify::{FanotifyGroup, RawEvent};
 use crate::change::Name;
 use crate::disk::mounts::Mount;
 use crate::disk::{Handle, InodeKey, file_time_now};
@@ -41,7 +41,7 @@ const BUFFER_BYTES: usize = 64 << 10;
 const REMEMBERED_HANDLES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// What one process has done to one object, or to one name.
-pub(crate) struct Event {
+pub(crate) struct WatchEvent {
     /// Absent for a process outside the daemon's PID namespace.
     pub(crate) pid: Option<u32>,
     /// Absent if it is gone, and where only a name has changed.
@@ -58,24 +58,24 @@ pub(crate) struct Event {
 }
 
 pub(crate) trait Listener: Send + Sync {
-    fn hear(&self, event: Event);
+    fn hear(&self, event: WatchEvent);
 
     /// Some events were lost, so anything may have changed after that file time.
     fn overflow(&self, since: Timestamp);
 }
 
 /// It watches until it is dropped.
-pub(crate) struct Watcher(Arc<Reader>);
+pub(crate) struct Watcher(Arc<EventReader>);
 
-struct Reader {
-    group: Arc<Group>,
+struct EventReader {
+    group: Arc<FanotifyGroup>,
     /// Held while events are taken and passed on, so that `catch_up` overtakes none.
-    inodes: Mutex<Inodes>,
+    inodes: Mutex<HandleResolver>,
     listener: Arc<dyn Listener>,
 }
 
 /// Finds the inodes that handles stand for.
-struct Inodes {
+struct HandleResolver {
     root: Arc<Handle>,
     mount: File,
     /// A handle never comes to mean another inode. `None` for one that is gone.
@@ -96,20 +96,20 @@ impl Watcher {
         if !held.contains(needed) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
-        let group = Arc::new(Group::new()?);
+        let group = Arc::new(FanotifyGroup::new()?);
         match group.mark(root.as_fd()) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
                 group.mark(top_subvolume(mount)?.as_fd())?
             }
             other => other?,
         }
-        let inodes = Inodes {
+        let inodes = HandleResolver {
             root: Arc::clone(root),
             mount: root.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?,
             known: LruCache::new(REMEMBERED_HANDLES),
             read_at: file_time_now(),
         };
-        let reader = Arc::new(Reader {
+        let reader = Arc::new(EventReader {
             group: Arc::clone(&group),
             inodes: Mutex::new(inodes),
             listener,
@@ -137,7 +137,7 @@ fn top_subvolume(mount: &Mount) -> io::Result<OwnedFd> {
     Ok(mount::fsmount(&context, flags, MountAttrFlags::empty())?)
 }
 
-fn keep_reading(group: &Group, reader: &Weak<Reader>) {
+fn keep_reading(group: &FanotifyGroup, reader: &Weak<EventReader>) {
     loop {
         let mut polled = [PollFd::new(group, PollFlags::IN)];
         let is_idle = rustix::event::poll(&mut polled, Some(&IDLE_POLL)) == Ok(0);
@@ -152,7 +152,7 @@ fn keep_reading(group: &Group, reader: &Weak<Reader>) {
     }
 }
 
-impl Reader {
+impl EventReader {
     fn read_queued(&self) {
         let mut inodes = self.inodes.lock();
         let since = std::mem::replace(&mut inodes.read_at, file_time_now());
@@ -163,7 +163,7 @@ impl Reader {
     }
 
     /// It stops at what was queued when it began, since a busy file system never lets the queue run dry.
-    fn pass_on(&self, inodes: &mut Inodes, since: Timestamp) -> io::Result<()> {
+    fn pass_on(&self, inodes: &mut HandleResolver, since: Timestamp) -> io::Result<()> {
         let mut left = self.group.queued_bytes()? as usize / fanotify::EVENT_HEAD_BYTES;
         let mut buffer = vec![0; if left > 0 { BUFFER_BYTES } else { 0 }];
         let own_pid = std::process::id();
@@ -185,12 +185,12 @@ impl Reader {
     }
 }
 
-impl Inodes {
-    fn resolve(&mut self, raw: &RawEvent<'_>) -> io::Result<Event> {
+impl HandleResolver {
+    fn resolve(&mut self, raw: &RawEvent<'_>) -> io::Result<WatchEvent> {
         let file = self.key(raw.file)?;
         let directory = self.key(raw.directory)?;
         let has = |actions| raw.mask & actions != 0;
-        Ok(Event {
+        Ok(WatchEvent {
             pid: Some(raw.pid).filter(|&pid| pid != 0),
             object: if raw.name == b"." { directory } else { file },
             place: directory.zip(Name::new(raw.name)),

@@ -8,11 +8,11 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 
 use crate::capture::protocol::MAX_WRITE_BYTES;
-use crate::disk::depot;
+use crate::disk::fd_store;
 
-const HEADER_ROOM_BYTES: usize = 4096;
+const HEADER_BYTES: usize = 4096;
 /// As the pinned release of fuser has it.
-const BUFFER_BYTES: usize = (16 << 20) + HEADER_ROOM_BYTES;
+const BUFFER_BYTES: usize = (16 << 20) + HEADER_BYTES;
 
 /// The system's allocator, which also locks FUSE's request buffers in memory while mounts are being kept.
 ///
@@ -25,9 +25,9 @@ unsafe impl GlobalAlloc for LockingAllocator {
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller vouches for the layout.
         let memory = unsafe { System.alloc_zeroed(layout) };
-        if layout.size() == BUFFER_BYTES && !memory.is_null() && depot::exists() {
+        if layout.size() == BUFFER_BYTES && !memory.is_null() && fd_store::exists() {
             // SAFETY: the range lies within what was just allocated, and its bytes stay as they are.
-            unsafe { libc::mlock(memory.cast(), MAX_WRITE_BYTES as usize + HEADER_ROOM_BYTES) };
+            unsafe { libc::mlock(memory.cast(), MAX_WRITE_BYTES as usize + HEADER_BYTES) };
         }
         memory
     }

@@ -21,15 +21,15 @@ const LOOKING: Duration = Duration::from_micros(200);
 /// A run ends when nothing has been answered for this long, which is checked as often.
 const STALL: Duration = Duration::from_millis(1);
 
-pub(in crate::capture) struct Watch {
+pub(in crate::capture) struct BusyPoll {
     threads: usize,
     /// Absent until the mount is served, and with one core, which the caller needs.
     device: OnceLock<OwnedFd>,
-    state: Mutex<State>,
+    state: Mutex<PollState>,
     ended: Condvar,
 }
 
-struct State {
+struct PollState {
     caller: u32,
     calls_in_a_row: u32,
     answered_at: Instant,
@@ -41,14 +41,14 @@ struct State {
 }
 
 /// One request. To be dropped after its answer is sent.
-pub(super) struct Serving<'a>(&'a Watch);
+pub(super) struct Serving<'a>(&'a BusyPoll);
 
-impl Watch {
+impl BusyPoll {
     pub(in crate::capture) fn new(threads: usize) -> Self {
         Self {
             threads,
             device: OnceLock::new(),
-            state: Mutex::new(State {
+            state: Mutex::new(PollState {
                 caller: 0,
                 calls_in_a_row: 0,
                 answered_at: Instant::now(),
@@ -89,7 +89,7 @@ impl Watch {
         self.end_run(&mut self.state.lock());
     }
 
-    fn end_run(&self, state: &mut State) {
+    fn end_run(&self, state: &mut PollState) {
         state.calls_in_a_row = 0;
         if std::mem::take(&mut state.resting) > 0 {
             state.run += 1;
@@ -98,7 +98,7 @@ impl Watch {
     }
 
     /// The first to stay behind also sees to it that the run is getting on.
-    fn rest(&self, mut state: MutexGuard<'_, State>) {
+    fn rest(&self, mut state: MutexGuard<'_, PollState>) {
         let run = state.run;
         let is_first = state.resting == 0;
         state.resting += 1;
@@ -117,16 +117,16 @@ impl Watch {
 
 impl Drop for Serving<'_> {
     fn drop(&mut self) {
-        let watch = self.0;
-        let mut state = watch.state.lock();
+        let busy_poll = self.0;
+        let mut state = busy_poll.state.lock();
         let now = Instant::now();
         state.serving -= 1;
         state.answered_at = now;
-        let (Some(device), RUN_FROM..) = (watch.device.get(), state.calls_in_a_row) else {
+        let (Some(device), RUN_FROM..) = (busy_poll.device.get(), state.calls_in_a_row) else {
             return;
         };
-        if state.resting + 1 < watch.threads {
-            return watch.rest(state);
+        if state.resting + 1 < busy_poll.threads {
+            return busy_poll.rest(state);
         }
         drop(state);
         let mut polled = [PollFd::new(device, PollFlags::IN)];
@@ -145,38 +145,38 @@ mod tests {
     use super::*;
 
     /// Of two threads, in the middle of a run of caller 1. No request ever waits at its device.
-    fn in_a_run() -> Watch {
-        let watch = Watch::new(2);
-        watch
+    fn in_a_run() -> BusyPoll {
+        let busy_poll = BusyPoll::new(2);
+        busy_poll
             .device
             .get_or_init(|| UnixDatagram::unbound().unwrap().into());
-        let mut state = watch.state.lock();
+        let mut state = busy_poll.state.lock();
         state.caller = 1;
         state.calls_in_a_row = RUN_FROM;
         // As if a request were being served, so that no pause can end the run.
         state.serving = 1;
         drop(state);
-        watch
+        busy_poll
     }
 
     #[test]
     fn a_thread_that_stays_behind_comes_back_while_a_request_hangs() {
-        let watch = in_a_run();
-        drop(watch.serve(1));
-        let state = watch.state.lock();
+        let busy_poll = in_a_run();
+        drop(busy_poll.serve(1));
+        let state = busy_poll.state.lock();
         assert_eq!((state.run, state.resting, state.calls_in_a_row), (1, 0, 0));
     }
 
     #[test]
     fn the_last_thread_never_stays_behind_and_another_caller_brings_all_back() {
-        let watch = in_a_run();
-        watch.state.lock().resting = 1;
-        drop(watch.serve(1));
-        assert!(watch.is_in_run());
-        assert_eq!(watch.state.lock().resting, 1);
+        let busy_poll = in_a_run();
+        busy_poll.state.lock().resting = 1;
+        drop(busy_poll.serve(1));
+        assert!(busy_poll.is_in_run());
+        assert_eq!(busy_poll.state.lock().resting, 1);
 
-        drop(watch.serve(2));
-        assert!(!watch.is_in_run());
-        assert_eq!(watch.state.lock().resting, 0);
+        drop(busy_poll.serve(2));
+        assert!(!busy_poll.is_in_run());
+        assert_eq!(busy_poll.state.lock().resting, 0);
     }
 }

@@ -13,11 +13,11 @@ use super::resent::unless_done;
 use crate::capture::caller::Caller;
 use crate::capture::content::SyncDepth;
 use crate::capture::flags::FlagsCall;
-use crate::capture::handoff::{Handshake, Request};
-use crate::capture::tree::Tree;
+use crate::capture::handoff::{Handshake, RequestId};
+use crate::capture::tree::CapturedTree;
 use crate::catalog::membership::Groups;
 
-pub(super) fn read(tree: &Tree, id: ObjectId, offset: u64, size: u32, reply: ReplyData) {
+pub(super) fn read(tree: &CapturedTree, id: ObjectId, offset: u64, size: u32, reply: ReplyData) {
     if tree.kernel.lock().revoked.contains(&id) {
         return reply.error(fuser::Errno::ENOTCONN);
     }
@@ -36,14 +36,14 @@ pub(super) struct Write {
 }
 
 impl Write {
-    pub(super) fn run(&self, tree: &Tree, data: &[u8], reply: ReplyWrite) {
+    pub(super) fn run(&self, tree: &CapturedTree, data: &[u8], reply: ReplyWrite) {
         match self.write(tree, data) {
             Ok(bytes) => reply.written(bytes as u32),
             Err(error) => reply.error(errno(error)),
         }
     }
 
-    fn write(&self, tree: &Tree, data: &[u8]) -> io::Result<usize> {
+    fn write(&self, tree: &CapturedTree, data: &[u8]) -> io::Result<usize> {
         let is_mapped = self.flags.contains(WriteFlags::FUSE_WRITE_CACHE);
         // The kernel does not say who stored to mapped pages, so the owner's limits apply.
         let caller = if is_mapped {
@@ -64,7 +64,7 @@ impl Write {
     }
 }
 
-pub(super) fn seek(tree: &Tree, id: ObjectId, offset: i64, whence: i32, reply: ReplyLseek) {
+pub(super) fn seek(tree: &CapturedTree, id: ObjectId, offset: i64, whence: i32, reply: ReplyLseek) {
     let found = match whence {
         libc::SEEK_DATA => tree.seek(id, SeekFrom::Data(offset as u64)),
         libc::SEEK_HOLE => tree.seek(id, SeekFrom::Hole(offset as u64)),
@@ -76,13 +76,19 @@ pub(super) fn seek(tree: &Tree, id: ObjectId, offset: i64, whence: i32, reply: R
     }
 }
 
-pub(super) fn sync(tree: &Arc<Tree>, id: ObjectId, depth: SyncDepth, pid: u32, reply: ReplyEmpty) {
+pub(super) fn sync(
+    tree: &Arc<CapturedTree>,
+    id: ObjectId,
+    depth: SyncDepth,
+    pid: u32,
+    reply: ReplyEmpty,
+) {
     let synced = tree.sync(id, depth, pid);
     let groups = tree.known_to(id);
     send_once_delivered(tree, groups, synced, reply);
 }
 
-pub(super) fn sync_file_system(tree: &Arc<Tree>, reply: ReplyEmpty) {
+pub(super) fn sync_file_system(tree: &Arc<CapturedTree>, reply: ReplyEmpty) {
     let synced = tree.handles.root().sync_file_system();
     let groups = Groups::all(&tree.journals.rules);
     send_once_delivered(tree, groups, synced, reply);
@@ -90,7 +96,7 @@ pub(super) fn sync_file_system(tree: &Arc<Tree>, reply: ReplyEmpty) {
 
 /// No thread waits for the backup, so other calls go on meanwhile.
 fn send_once_delivered(
-    tree: &Arc<Tree>,
+    tree: &Arc<CapturedTree>,
     groups: Groups,
     synced: io::Result<()>,
     reply: ReplyEmpty,
@@ -112,14 +118,14 @@ fn send_once_delivered(
 pub(super) struct SetXattr {
     pub(super) id: ObjectId,
     pub(super) caller: Caller,
-    pub(super) request: Request,
+    pub(super) request: RequestId,
     pub(super) name: Vec<u8>,
     pub(super) value: Vec<u8>,
     pub(super) flags: XattrFlags,
 }
 
 impl SetXattr {
-    pub(super) fn run(&self, tree: &Tree) -> io::Result<()> {
+    pub(super) fn run(&self, tree: &CapturedTree) -> io::Result<()> {
         let set = tree.edit(self.id, self.caller, |edit| {
             edit.set_xattr(&self.name, &self.value, self.flags)
         });
@@ -133,14 +139,24 @@ impl SetXattr {
 }
 
 /// The names, each ending in a zero byte.
-pub(super) fn list_xattrs(tree: &Tree, id: ObjectId, caller: Caller) -> io::Result<Vec<u8>> {
+pub(super) fn list_xattrs(
+    tree: &CapturedTree,
+    id: ObjectId,
+    caller: Caller,
+) -> io::Result<Vec<u8>> {
     let mut names = tree.open(id)?.xattr_names()?;
     names.retain(|name| caller.is_root() || !name.starts_with(b"trusted."));
     let ended = |name: Vec<u8>| name.into_iter().chain([0]);
     Ok(names.into_iter().flat_map(ended).collect())
 }
 
-pub(super) fn flags(tree: &Tree, id: ObjectId, caller: Caller, call: FlagsCall, reply: ReplyIoctl) {
+pub(super) fn flags(
+    tree: &CapturedTree,
+    id: ObjectId,
+    caller: Caller,
+    call: FlagsCall,
+    reply: ReplyIoctl,
+) {
     let is_checked = tree.handshake.get().is_some_and(Handshake::checks_flags);
     let answer = if !call.is_change() {
         tree.open(id).and_then(|handle| call.run(&handle))

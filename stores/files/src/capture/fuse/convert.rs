@@ -140,11 +140,11 @@ pub(super) fn send_empty(reply: ReplyEmpty, outcome: io::Result<()>) {
     }
 }
 
-/// With no `room`, the caller asks only for the size.
-pub(super) fn send_xattr(reply: ReplyXattr, room: u32, value: io::Result<Vec<u8>>) {
+/// With no `space`, the caller asks only for the size.
+pub(super) fn send_xattr(reply: ReplyXattr, space: u32, value: io::Result<Vec<u8>>) {
     match value {
-        Ok(value) if room == 0 => reply.size(value.len() as u32),
-        Ok(value) if value.len() > room as usize => reply.error(Errno::ERANGE),
+        Ok(value) if space == 0 => reply.size(value.len() as u32),
+        Ok(value) if value.len() > space as usize => reply.error(Errno::ERANGE),
         Ok(value) => reply.data(&value),
         Err(error) => reply.error(errno(error)),
     }

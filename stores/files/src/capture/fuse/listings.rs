@@ -19,25 +19,25 @@ use twinlog_journal::ObjectId;
 
 use super::convert::{attributes, errno};
 use super::replies::{generation, ttl};
-use crate::capture::tree::{Node, Tree};
+use crate::capture::tree::{CapturedTree, Node};
 
 /// What the kernel sends for a directory that it has opened without asking.
 const NO_HANDLE: FileHandle = FileHandle(0);
 
 pub(super) struct Listings {
-    tree: Arc<Tree>,
-    snapshots: Mutex<HashMap<u64, Arc<Snapshot>>>,
+    tree: Arc<CapturedTree>,
+    name_lists: Mutex<HashMap<u64, Arc<NameList>>>,
 }
 
 /// One request for part of a directory.
 #[derive(Clone, Copy)]
-pub(super) struct Cursor {
+pub(super) struct ListRequest {
     directory: ObjectId,
     handle: FileHandle,
     offset: u64,
 }
 
-impl Cursor {
+impl ListRequest {
     pub(super) fn new(directory: ObjectId, handle: FileHandle, offset: u64) -> Self {
         Self {
             directory,
@@ -47,20 +47,20 @@ impl Cursor {
     }
 }
 
-struct Snapshot {
+struct NameList {
     start: u64,
     /// Each name with the disk's offset after it. On btrfs those rise.
     entries: Vec<(Box<[u8]>, u64)>,
 }
 
 impl Listings {
-    pub(super) fn new(tree: Arc<Tree>) -> Self {
-        let snapshots = Mutex::default();
-        Self { tree, snapshots }
+    pub(super) fn new(tree: Arc<CapturedTree>) -> Self {
+        let name_lists = Mutex::default();
+        Self { tree, name_lists }
     }
 
     pub(super) fn open(&self, reply: ReplyOpen) {
-        if self.tree.claim.mount.file_system == "btrfs" {
+        if self.tree.dir_lock.mount.file_system == "btrfs" {
             // Random, so that it is none that an earlier daemon gave out. The flags leave the
             // kernel's cache of listings off, which would mix one snapshot with another.
             reply.opened(FileHandle(fastrand::u64(1..)), FopenFlags::empty());
@@ -71,11 +71,11 @@ impl Listings {
     }
 
     pub(super) fn close(&self, handle: FileHandle) {
-        self.snapshots.lock().remove(&handle.0);
+        self.name_lists.lock().remove(&handle.0);
     }
 
-    pub(super) fn send_names(&self, cursor: Cursor, mut reply: ReplyDirectory) {
-        let listed = self.list(cursor, |name, next, found| {
+    pub(super) fn send_names(&self, request: ListRequest, mut reply: ReplyDirectory) {
+        let listed = self.list(request, |name, next, found| {
             let found = attributes(found);
             if reply.add(found.ino, next, found.kind, OsStr::from_bytes(name)) {
                 return ControlFlow::Break(());
@@ -89,10 +89,10 @@ impl Listings {
     }
 
     /// Each entry counts as a lookup.
-    pub(super) fn send_entries(&self, cursor: Cursor, mut reply: ReplyDirectoryPlus) {
+    pub(super) fn send_entries(&self, request: ListRequest, mut reply: ReplyDirectoryPlus) {
         let ttl = ttl(&self.tree);
         let mut added = false;
-        let listed = self.list(cursor, |name, next, found| {
+        let listed = self.list(request, |name, next, found| {
             let attributes = attributes(found);
             let generation = generation(&self.tree, found);
             let shown = OsStr::from_bytes(name);
@@ -115,26 +115,26 @@ impl Listings {
     /// Offers `visit` each entry from the cursor on, with the offset that follows it.
     fn list(
         &self,
-        cursor: Cursor,
+        request: ListRequest,
         mut visit: impl FnMut(&[u8], u64, &Node) -> ControlFlow<()>,
     ) -> io::Result<()> {
-        let snapshot = match cursor.handle {
+        let name_list = match request.handle {
             NO_HANDLE => None,
-            _ => Some(self.snapshot(cursor)?),
+            _ => Some(self.name_list(request)?),
         };
         let _names = self.tree.names.read();
-        let directory = self.tree.open_locked(cursor.directory)?;
+        let directory = self.tree.open_locked(request.directory)?;
         let mut offer =
-            |name: &[u8], next| match self.tree.find_listed(cursor.directory, &directory, name) {
+            |name: &[u8], next| match self.tree.find_listed(request.directory, &directory, name) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
                     Ok(ControlFlow::Continue(()))
                 }
                 found => io::Result::Ok(visit(name, next, &found?)),
             };
-        let Some(Snapshot { entries, .. }) = snapshot.as_deref() else {
-            return directory.list(cursor.offset, |entry| offer(entry.name, entry.next));
+        let Some(NameList { entries, .. }) = name_list.as_deref() else {
+            return directory.list(request.offset, |entry| offer(entry.name, entry.next));
         };
-        let first = entries.partition_point(|&(_, next)| next <= cursor.offset);
+        let first = entries.partition_point(|&(_, next)| next <= request.offset);
         for (name, next) in &entries[first..] {
             if offer(name, *next)?.is_break() {
                 break;
@@ -145,24 +145,24 @@ impl Listings {
 
     /// A new one is taken when a listing begins or is rewound, and when it was begun under an
     /// earlier daemon.
-    fn snapshot(&self, cursor: Cursor) -> io::Result<Arc<Snapshot>> {
-        if let Some(kept) = self.snapshots.lock().get(&cursor.handle.0)
-            && cursor.offset != 0
-            && cursor.offset >= kept.start
+    fn name_list(&self, request: ListRequest) -> io::Result<Arc<NameList>> {
+        if let Some(kept) = self.name_lists.lock().get(&request.handle.0)
+            && request.offset != 0
+            && request.offset >= kept.start
         {
             return Ok(Arc::clone(kept));
         }
         let mut entries = Vec::new();
-        let directory = self.tree.open(cursor.directory)?;
-        directory.list(cursor.offset, |entry| {
+        let directory = self.tree.open(request.directory)?;
+        directory.list(request.offset, |entry| {
             entries.push((entry.name.into(), entry.next));
             Ok(ControlFlow::Continue(()))
         })?;
-        let start = cursor.offset;
-        let snapshot = Arc::new(Snapshot { start, entries });
-        self.snapshots
+        let start = request.offset;
+        let name_list = Arc::new(NameList { start, entries });
+        self.name_lists
             .lock()
-            .insert(cursor.handle.0, Arc::clone(&snapshot));
-        Ok(snapshot)
+            .insert(request.handle.0, Arc::clone(&name_list));
+        Ok(name_list)
     }
 }

@@ -21,16 +21,17 @@ use rustix::fs::XattrFlags;
 pub use self::allocator::LockingAllocator;
 use self::content::{SetXattr, Write};
 use self::convert::{caller, errno, id, link, new_attributes, send_empty, send_xattr};
-use self::listings::Cursor;
+use self::listings::ListRequest;
 pub(super) use self::passthrough::Passthrough;
 use self::passthrough::create_as;
 use self::replies::{send_absent, send_attributes, send_created, send_entry, send_space};
 use self::resent::{unless_done, unless_gone};
 use super::content::SyncDepth;
 use super::flags::FlagsCall;
-use super::handoff::{self, Handshake};
+use super::handoff::Handshake;
 use super::protocol;
 use super::tree::Node;
+use crate::capture::handoff::RequestId;
 use crate::change::Kind;
 use crate::disk::NewNode;
 
@@ -51,7 +52,7 @@ impl Filesystem for Passthrough {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         match self.find(parent, name) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => send_absent(&self.tree, reply),
             found => send_entry(&self.tree, reply, found),
@@ -63,7 +64,7 @@ impl Filesystem for Passthrough {
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let id = id(node);
         let stat = self.tree.open(id).and_then(|handle| handle.stat());
         send_attributes(&self.tree, reply, stat.map(|stat| Node { id, stat }));
@@ -88,7 +89,7 @@ impl Filesystem for Passthrough {
         drop_set_id_bits: bool,
         reply: ReplyAttr,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let new = new_attributes(mode, uid, gid, size, atime, mtime);
         let id = id(node);
         let caller = caller(request);
@@ -104,7 +105,7 @@ impl Filesystem for Passthrough {
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         match self.tree.open(id(node)).and_then(|handle| handle.target()) {
             Ok(target) => reply.data(&target),
             Err(error) => reply.error(errno(error)),
@@ -122,7 +123,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let Some(kind) = Kind::of_mode(mode) else {
             return reply.error(Errno::EINVAL);
         };
@@ -144,7 +145,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let node = NewNode::plain(Kind::Directory, mode);
         let made = self.make(request, parent, name, node, (owner, umask));
         send_entry(&self.tree, reply, made);
@@ -159,7 +160,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let node = NewNode {
             target: target.as_os_str().as_bytes(),
             ..NewNode::plain(Kind::Symlink, 0)
@@ -180,7 +181,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let node = NewNode::plain(Kind::File, mode);
         let made = self.make(request, parent, name, node, (owner, umask));
         send_created(&self.tree, reply, made);
@@ -197,7 +198,7 @@ impl Filesystem for Passthrough {
         owner: fuser::Owner,
         reply: ReplyCreate,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let made =
             create_as(owner, umask).and_then(|()| self.tree.create_unnamed(id(parent), mode));
         send_created(&self.tree, reply, made);
@@ -211,24 +212,22 @@ impl Filesystem for Passthrough {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let linked = caller(request).assume().and_then(|()| {
             let link = link(parent, name)?;
             let made = self.tree.link(id(node), &link);
-            unless_done(handoff::Request::of(request), made, || {
-                self.tree.lookup(&link)
-            })
+            unless_done(RequestId::of(request), made, || self.tree.lookup(&link))
         });
         send_entry(&self.tree, reply, linked);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         send_empty(reply, self.remove(request, parent, name, Kind::File));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         send_empty(reply, self.remove(request, parent, name, Kind::Directory));
     }
 
@@ -243,9 +242,9 @@ impl Filesystem for Passthrough {
         _: Option<fuser::Owner>,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
-        let call = handoff::Request::of(request);
+        let call = RequestId::of(request);
         let renamed = caller(request).assume().and_then(|()| {
             let to = link(new_parent, new_name)?;
             self.tree.rename(&link(parent, name)?, &to, flags, call)
@@ -258,7 +257,7 @@ impl Filesystem for Passthrough {
     }
 
     fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         self.listings.open(reply);
     }
 
@@ -278,7 +277,7 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.watch.need_all_threads();
+        self.busy_poll.need_all_threads();
         self.run_slow(move |tree| content::read(tree, id(node), offset, size, reply));
     }
 
@@ -294,8 +293,8 @@ impl Filesystem for Passthrough {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _serving = self.watch.serve(request.pid());
-        if self.watch.is_in_run() {
+        let _serving = self.busy_poll.serve(request.pid());
+        if self.busy_poll.is_in_run() {
             self.tree.expect_more_writes();
         }
         let write = Write {
@@ -317,7 +316,7 @@ impl Filesystem for Passthrough {
         flags: i32,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let caller = caller(request);
         self.run_slow(move |tree| {
             let allocated = tree.edit(id(node), caller, |edit| {
@@ -336,7 +335,7 @@ impl Filesystem for Passthrough {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         self.run_slow(move |tree| content::seek(tree, id(node), offset, whence, reply));
     }
 
@@ -348,7 +347,7 @@ impl Filesystem for Passthrough {
         data_only: bool,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let depth = if data_only {
             SyncDepth::Data
         } else {
@@ -366,13 +365,13 @@ impl Filesystem for Passthrough {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let pid = request.pid();
         self.run_slow(move |tree| content::sync(tree, id(node), SyncDepth::All, pid, reply));
     }
 
     fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         self.run_slow(move |tree| content::sync_file_system(tree, reply));
     }
 
@@ -384,9 +383,9 @@ impl Filesystem for Passthrough {
         offset: u64,
         reply: ReplyDirectory,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         self.listings
-            .send_names(Cursor::new(id(node), handle, offset), reply);
+            .send_names(ListRequest::new(id(node), handle, offset), reply);
     }
 
     fn readdirplus(
@@ -397,13 +396,13 @@ impl Filesystem for Passthrough {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         self.listings
-            .send_entries(Cursor::new(id(node), handle, offset), reply);
+            .send_entries(ListRequest::new(id(node), handle, offset), reply);
     }
 
     fn statfs(&self, request: &Request, node: INodeNo, reply: ReplyStatfs) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         send_space(&self.tree, reply, id(node));
     }
 
@@ -415,14 +414,14 @@ impl Filesystem for Passthrough {
         size: u32,
         reply: ReplyXattr,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let handle = self.tree.open(id(node));
         let value = handle.and_then(|handle| handle.xattr(name.as_bytes()));
         send_xattr(reply, size, value);
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, size: u32, reply: ReplyXattr) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let list = content::list_xattrs(&self.tree, id(node), caller(request));
         send_xattr(reply, size, list);
     }
@@ -437,11 +436,11 @@ impl Filesystem for Passthrough {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let set = SetXattr {
             id: id(node),
             caller: caller(request),
-            request: handoff::Request::of(request),
+            request: RequestId::of(request),
             name: name.as_bytes().to_vec(),
             value: value.to_vec(),
             flags: XattrFlags::from_bits_retain(flags as u32),
@@ -450,9 +449,9 @@ impl Filesystem for Passthrough {
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let caller = caller(request);
-        let call = handoff::Request::of(request);
+        let call = RequestId::of(request);
         let owned = name.as_bytes().to_vec();
         self.change_xattr(node, name, reply, move |tree| {
             let removed = tree.edit(id(node), caller, |edit| edit.remove_xattr(&owned));
@@ -471,7 +470,7 @@ impl Filesystem for Passthrough {
         _: u32,
         reply: ReplyIoctl,
     ) {
-        let _serving = self.watch.serve(request.pid());
+        let _serving = self.busy_poll.serve(request.pid());
         let Some(call) = FlagsCall::new(command, input) else {
             return reply.error(Errno::ENOTTY);
         };

@@ -7,21 +7,21 @@ use std::sync::{Arc, OnceLock};
 
 use fuser::{INodeNo, Notifier, ReplyEmpty, ReplyWrite, Request};
 
-use super::busy_poll::Watch;
+use super::busy_poll::BusyPoll;
 use super::content::Write;
 use super::convert::{caller, id, link, send_empty};
 use super::listings::Listings;
 use super::resent::{unless_done, unless_gone};
 use super::slow::SlowCalls;
 use crate::capture::content::acl_behind;
-use crate::capture::handoff;
-use crate::capture::tree::{Node, Tree};
+use crate::capture::handoff::RequestId;
+use crate::capture::tree::{CapturedTree, Node};
 use crate::change::{Kind, Owner};
 use crate::disk::NewNode;
 
 pub(in crate::capture) struct Passthrough {
-    pub(super) tree: Arc<Tree>,
-    pub(in crate::capture) watch: Arc<Watch>,
+    pub(super) tree: Arc<CapturedTree>,
+    pub(in crate::capture) busy_poll: Arc<BusyPoll>,
     /// Set once the session exists, and before it is served.
     pub(in crate::capture) notifier: Arc<OnceLock<Notifier>>,
     pub(super) listings: Listings,
@@ -30,10 +30,10 @@ pub(in crate::capture) struct Passthrough {
 
 impl Passthrough {
     /// `threads` is how many read the kernel's requests.
-    pub(in crate::capture) fn new(tree: &Arc<Tree>, threads: usize) -> Self {
+    pub(in crate::capture) fn new(tree: &Arc<CapturedTree>, threads: usize) -> Self {
         Self {
             tree: Arc::clone(tree),
-            watch: Arc::new(Watch::new(threads)),
+            busy_poll: Arc::new(BusyPoll::new(threads)),
             notifier: Arc::default(),
             listings: Listings::new(Arc::clone(tree)),
             slow: SlowCalls::new(threads),
@@ -41,7 +41,7 @@ impl Passthrough {
     }
 
     /// Runs a call that may wait long for the disk, or for an object's lock.
-    pub(super) fn run_slow(&self, call: impl FnOnce(&Arc<Tree>) + Send + 'static) {
+    pub(super) fn run_slow(&self, call: impl FnOnce(&Arc<CapturedTree>) + Send + 'static) {
         if let Some(_slot) = self.slow.take_slot() {
             return call(&self.tree);
         }
@@ -66,7 +66,7 @@ impl Passthrough {
         node: INodeNo,
         name: &OsStr,
         reply: ReplyEmpty,
-        change: impl FnOnce(&Tree) -> io::Result<()> + Send + 'static,
+        change: impl FnOnce(&CapturedTree) -> io::Result<()> + Send + 'static,
     ) {
         let notifier = acl_behind(name.as_bytes()).and_then(|_| self.notifier.get().cloned());
         self.run_slow(move |tree| {
@@ -99,9 +99,7 @@ impl Passthrough {
         create_as(owner, umask)?;
         let link = link(parent, name)?;
         let made = self.tree.create(&link, node);
-        unless_done(handoff::Request::of(request), made, || {
-            self.tree.lookup(&link)
-        })
+        unless_done(RequestId::of(request), made, || self.tree.lookup(&link))
     }
 
     pub(super) fn remove(
@@ -113,7 +111,7 @@ impl Passthrough {
     ) -> io::Result<()> {
         caller(request).assume()?;
         let removed = self.tree.unlink(&link(parent, name)?, kind);
-        unless_gone(handoff::Request::of(request), removed)
+        unless_gone(RequestId::of(request), removed)
     }
 }
 

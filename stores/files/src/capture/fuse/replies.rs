@@ -9,7 +9,7 @@ use twinlog_replicator::state_file::encode;
 
 use super::convert::{absent, attributes, errno};
 use crate::capture::handoff::Handshake;
-use crate::capture::tree::{Node, Tree};
+use crate::capture::tree::{CapturedTree, Node};
 use crate::change::ROOT;
 
 /// How long the kernel may trust an answer. Every change passes through it, so that can be long.
@@ -17,7 +17,7 @@ const PROTECTED_TTL: Duration = Duration::from_secs(60);
 /// The same, while someone may be writing beneath the mount.
 const UNPROTECTED_TTL: Duration = Duration::from_millis(100);
 
-pub(super) fn ttl(tree: &Tree) -> &'static Duration {
+pub(super) fn ttl(tree: &CapturedTree) -> &'static Duration {
     if tree.state.lock().is_protected() {
         &PROTECTED_TTL
     } else {
@@ -30,7 +30,7 @@ pub(super) fn ttl(tree: &Tree) -> &'static Duration {
 ///
 /// The way it is worked out must never change: the kernel breaks an open file whose generation
 /// does. For the same reason it stays 0 on a mount that was made by a release without handles.
-pub(super) fn generation(tree: &Tree, node: &Node) -> Generation {
+pub(super) fn generation(tree: &CapturedTree, node: &Node) -> Generation {
     let handshake = tree.handshake.get();
     if node.id == ROOT || !handshake.is_some_and(Handshake::has_file_handles) {
         return Generation(0);
@@ -40,18 +40,18 @@ pub(super) fn generation(tree: &Tree, node: &Node) -> Generation {
     Generation(u32::from_le_bytes([a, b, c, d]).into())
 }
 
-pub(super) fn send_entry(tree: &Tree, reply: ReplyEntry, found: io::Result<Node>) {
+pub(super) fn send_entry(tree: &CapturedTree, reply: ReplyEntry, found: io::Result<Node>) {
     match found {
         Ok(node) => reply.entry(ttl(tree), &attributes(&node), generation(tree, &node)),
         Err(error) => reply.error(errno(error)),
     }
 }
 
-pub(super) fn send_absent(tree: &Tree, reply: ReplyEntry) {
+pub(super) fn send_absent(tree: &CapturedTree, reply: ReplyEntry) {
     reply.entry(ttl(tree), &absent(), Generation(0));
 }
 
-pub(super) fn send_created(tree: &Tree, reply: ReplyCreate, made: io::Result<Node>) {
+pub(super) fn send_created(tree: &CapturedTree, reply: ReplyCreate, made: io::Result<Node>) {
     match made {
         Ok(node) => reply.created(
             ttl(tree),
@@ -64,7 +64,7 @@ pub(super) fn send_created(tree: &Tree, reply: ReplyCreate, made: io::Result<Nod
     }
 }
 
-pub(super) fn send_attributes(tree: &Tree, reply: ReplyAttr, found: io::Result<Node>) {
+pub(super) fn send_attributes(tree: &CapturedTree, reply: ReplyAttr, found: io::Result<Node>) {
     match found {
         Ok(node) => reply.attr(ttl(tree), &attributes(&node)),
         Err(error) => reply.error(errno(error)),
@@ -72,7 +72,7 @@ pub(super) fn send_attributes(tree: &Tree, reply: ReplyAttr, found: io::Result<N
 }
 
 /// The disk is asked about the object itself, since a project quota gives a subtree its own size.
-pub(super) fn send_space(tree: &Tree, reply: ReplyStatfs, id: ObjectId) {
+pub(super) fn send_space(tree: &CapturedTree, reply: ReplyStatfs, id: ObjectId) {
     match tree.open(id).and_then(|it| Ok(rustix::fs::fstatvfs(&*it)?)) {
         Ok(disk) => reply.statfs(
             disk.f_blocks,

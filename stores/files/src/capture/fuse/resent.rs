@@ -5,11 +5,11 @@
 
 use std::io;
 
-use crate::capture::handoff::Request;
+use crate::capture::handoff::RequestId;
 
 /// For a call that makes something, which `find` then looks up.
 pub(super) fn unless_done<T>(
-    request: Request,
+    request: RequestId,
     made: io::Result<T>,
     find: impl FnOnce() -> io::Result<T>,
 ) -> io::Result<T> {
@@ -20,7 +20,7 @@ pub(super) fn unless_done<T>(
 }
 
 /// For a call that takes something away.
-pub(super) fn unless_gone(request: Request, taken: io::Result<()>) -> io::Result<()> {
+pub(super) fn unless_gone(request: RequestId, taken: io::Result<()>) -> io::Result<()> {
     match taken {
         Err(error)
             if request.is_resent()

@@ -24,9 +24,9 @@ const RESENT: u64 = 1 << 63;
 
 /// One call of the application's.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(in crate::capture) struct Request(u64);
+pub(in crate::capture) struct RequestId(u64);
 
-impl Request {
+impl RequestId {
     pub(in crate::capture) fn of(request: &fuser::Request) -> Self {
         Self(request.request_id().0)
     }
@@ -37,7 +37,7 @@ impl Request {
     }
 }
 
-impl PartialEq for Request {
+impl PartialEq for RequestId {
     fn eq(&self, other: &Self) -> bool {
         self.0 | RESENT == other.0 | RESENT
     }

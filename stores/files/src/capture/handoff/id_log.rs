@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 use twinlog_replicator::state_file::{decode, encode};
 
-use super::{Handshake, Request, warn_of_loss};
-use crate::disk::{InodeKey, depot};
+use super::{Handshake, RequestId, warn_of_loss};
+use crate::disk::{InodeKey, fd_store};
 
 const FORMAT_VERSION: u8 = 1;
 /// A slot is the format version, a length, and that many bytes.
@@ -25,11 +25,11 @@ const SLOT_BYTES: usize = 64;
 
 /// It is stored: add variants at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(in crate::capture) enum Note {
+pub(in crate::capture) enum LogRecord {
     /// An id is about to be given out. A file with no name is not to be found by its inode.
     Given(ObjectId, Option<InodeKey>),
     /// Two names are about to be exchanged, of which the first now has this inode.
-    Exchange(Request, InodeKey),
+    Exchange(RequestId, InodeKey),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +47,7 @@ struct Extent {
     end: u64,
 }
 
-pub(in crate::capture) struct Notes {
+pub(in crate::capture) struct NodeIdLog {
     /// Of the mount.
     path: PathBuf,
     file: File,
@@ -64,7 +64,7 @@ fn read_slot<T: DeserializeOwned>(file: &File, index: u64) -> Option<T> {
     }
 }
 
-impl Notes {
+impl NodeIdLog {
     pub(super) fn new(path: &Path, last_stored_id: ObjectId) -> io::Result<Self> {
         let file = rustix::fs::memfd_create("twinlog-notes", MemfdFlags::CLOEXEC)?.into();
         let head = Head {
@@ -84,13 +84,13 @@ impl Notes {
         file: OwnedFd,
         path: &Path,
         last_stored_id: ObjectId,
-    ) -> Option<(Self, Handshake, Vec<Note>)> {
+    ) -> Option<(Self, Handshake, Vec<LogRecord>)> {
         let file = File::from(file);
         let head =
             read_slot::<Head>(&file, 0).filter(|head| head.last_stored_id <= last_stored_id)?;
         let handshake = head.handshake.filter(Handshake::is_as_wanted)?;
         let end = file.metadata().ok()?.len() / SLOT_BYTES as u64;
-        let notes = (head.first..end)
+        let records = (head.first..end)
             .map(|index| read_slot(&file, index))
             .collect::<Option<_>>()?;
         let log = Self {
@@ -98,7 +98,7 @@ impl Notes {
             file,
             extent: Mutex::new(Extent { head, end }),
         };
-        Some((log, handshake, notes))
+        Some((log, handshake, records))
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -106,7 +106,7 @@ impl Notes {
     }
 
     /// Whether the next daemon will be able to serve the mount.
-    pub(in crate::capture) fn are_kept(&self) -> bool {
+    pub(in crate::capture) fn is_kept(&self) -> bool {
         self.extent.lock().head.handshake.is_some()
     }
 
@@ -118,16 +118,16 @@ impl Notes {
 
     pub(super) fn give_up(&self, cause: &io::Error) {
         self.extent.lock().head.handshake = None;
-        depot::withdraw(&self.path);
+        fd_store::withdraw(&self.path);
         warn_of_loss(&self.path, cause);
     }
 
-    pub(in crate::capture) fn add(&self, note: Note) {
+    pub(in crate::capture) fn add(&self, record: LogRecord) {
         let mut extent = self.extent.lock();
         if extent.head.handshake.is_none() {
             return;
         }
-        let written = self.write_slot(extent.end, &note);
+        let written = self.write_slot(extent.end, &record);
         extent.end += 1;
         drop(extent);
         if let Err(cause) = written {
@@ -164,7 +164,7 @@ impl Notes {
     }
 }
 
-impl AsFd for Notes {
+impl AsFd for NodeIdLog {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }

@@ -16,46 +16,46 @@ use std::sync::Arc;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Error;
 
-pub(super) use self::device::{Device, Handshake, Request};
-pub(super) use self::id_log::{Note, Notes};
-use self::unlinked::Bag;
+pub(super) use self::device::{Device, Handshake, RequestId};
+pub(super) use self::id_log::{LogRecord, NodeIdLog};
+use self::unlinked::UnlinkedFiles;
 use crate::disk::Handle;
-use crate::disk::claim::{DirLock, real_path};
-use crate::disk::depot::{self, Deposit};
+use crate::disk::dir_lock::{DirLock, real_path};
+use crate::disk::fd_store::{self, MountFds};
 
 /// What a daemon keeps up for the next one.
-pub(super) struct Survival {
-    pub(super) notes: Arc<Notes>,
-    pub(super) bag: Bag,
+pub(super) struct Handoff {
+    pub(super) id_log: Arc<NodeIdLog>,
+    pub(super) unlinked: UnlinkedFiles,
     /// The mount is older than this daemon, which so cannot tell what the kernel knows.
     pub(super) is_inherited: bool,
 }
 
 /// A mount that the last daemon has left, with what the kernel may still ask about.
-pub(super) struct Inheritance {
+pub(super) struct KeptMount {
     pub(super) device: Device,
     pub(super) handshake: Handshake,
-    pub(super) notes: Vec<Note>,
+    pub(super) records: Vec<LogRecord>,
     pub(super) nameless: Vec<(ObjectId, Arc<Handle>)>,
 }
 
 /// A directory that this daemon is in charge of.
-pub(super) struct Taken {
-    pub(super) claim: DirLock,
+pub(super) struct LockedRoot {
+    pub(super) dir_lock: DirLock,
     pub(super) root: Handle,
-    pub(super) survival: Option<Survival>,
-    pub(super) inheritance: Option<Inheritance>,
+    pub(super) handoff: Option<Handoff>,
+    pub(super) kept_mount: Option<KeptMount>,
 }
 
-impl Taken {
+impl LockedRoot {
     /// For a directory that is not going to be mounted.
     pub(super) fn plain(path: &Path, state: &Path) -> Result<Self, Error> {
-        let (claim, root) = DirLock::take(path, state)?;
+        let (dir_lock, root) = DirLock::take(path, state)?;
         Ok(Self {
-            claim,
+            dir_lock,
             root,
-            survival: None,
-            inheritance: None,
+            handoff: None,
+            kept_mount: None,
         })
     }
 
@@ -65,10 +65,10 @@ impl Taken {
             return Ok(taken);
         }
         let mut taken = Self::plain(path, state)?;
-        if depot::exists() {
-            match Survival::new(&taken.claim.path, last_id) {
-                Ok(survival) => taken.survival = Some(survival),
-                Err(cause) => warn_of_loss(&taken.claim.path, &cause),
+        if fd_store::exists() {
+            match Handoff::new(&taken.dir_lock.path, last_id) {
+                Ok(handoff) => taken.handoff = Some(handoff),
+                Err(cause) => warn_of_loss(&taken.dir_lock.path, &cause),
             }
         }
         Ok(taken)
@@ -76,66 +76,66 @@ impl Taken {
 
     fn inherit(path: &Path, state: &Path, last_id: ObjectId) -> Option<Self> {
         let path = real_path(path).ok()?;
-        let deposit = depot::inherited(&path)?;
-        let root = deposit.root()?;
-        let device = Device::connected(deposit.device)?;
-        let claim = DirLock::take_kept(&path, state, &root)?;
-        let (kept, handshake, notes) = Notes::open(deposit.notes, &path, last_id)?;
+        let fds = fd_store::inherited(&path)?;
+        let root = fds.root()?;
+        let device = Device::connected(fds.device)?;
+        let dir_lock = DirLock::take_kept(&path, state, &root)?;
+        let (kept, handshake, records) = NodeIdLog::open(fds.id_log, &path, last_id)?;
         let is_wanted = |id, handle: &Handle| {
             handle.stat().is_ok_and(|stat| stat.links == 0) && device.knows(id)
         };
-        let (bag, nameless) = Bag::open(deposit.bag, &root, is_wanted).ok()?;
+        let (unlinked, nameless) = UnlinkedFiles::open(fds.unlinked, &root, is_wanted).ok()?;
         Some(Self {
-            survival: Some(Survival {
-                notes: Arc::new(kept),
-                bag,
+            handoff: Some(Handoff {
+                id_log: Arc::new(kept),
+                unlinked,
                 is_inherited: true,
             }),
-            inheritance: Some(Inheritance {
+            kept_mount: Some(KeptMount {
                 device,
                 handshake,
-                notes,
+                records,
                 nameless,
             }),
-            claim,
+            dir_lock,
             root,
         })
     }
 }
 
-impl Survival {
+impl Handoff {
     fn new(path: &Path, last_id: ObjectId) -> io::Result<Self> {
         Ok(Self {
-            notes: Arc::new(Notes::new(path, last_id)?),
-            bag: Bag::new()?,
+            id_log: Arc::new(NodeIdLog::new(path, last_id)?),
+            unlinked: UnlinkedFiles::new()?,
             is_inherited: false,
         })
     }
 
     /// To be called before a new mount is served.
-    pub(super) fn deposit(&self, handshake: Handshake, root: &Handle, device: BorrowedFd<'_>) {
-        let path = self.notes.path();
+    pub(super) fn store_fds(&self, handshake: Handshake, root: &Handle, device: BorrowedFd<'_>) {
+        let path = self.id_log.path();
         let put = || {
             handshake.require_resend()?;
-            self.notes.begin(handshake)?;
-            let deposit = Deposit {
-                notes: self.notes.as_fd(),
-                bag: self.bag.ends(),
+            self.id_log.begin(handshake)?;
+            let fds = MountFds {
+                id_log: self.id_log.as_fd(),
+                unlinked: self.unlinked.ends(),
                 device,
             };
-            depot::put(path, root, deposit)
+            fd_store::put(path, root, fds)
         };
         if let Err(cause) = put() {
-            self.notes.give_up(&cause);
+            self.id_log.give_up(&cause);
         }
     }
 
     /// To be called before an object loses its last name, or when it is made with none.
     pub(super) fn hold(&self, id: ObjectId, handle: &Arc<Handle>) {
-        if let Err(cause) = self.bag.put(id, handle) {
+        if let Err(cause) = self.unlinked.put(id, handle) {
             tracing::warn!(
                 "a deleted file that is open in {} would break at a restart: {cause}",
-                self.notes.path().display()
+                self.id_log.path().display()
             );
         }
     }

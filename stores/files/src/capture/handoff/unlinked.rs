@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use twinlog_journal::ObjectId;
 
-use crate::disk::{Handle, parcel};
+use crate::disk::{Handle, fd_message};
 
 /// Room for more messages than the daemon may have descriptors. Only what is used takes memory.
-const ROOM_BYTES: usize = 1 << 29;
+const BUFFER_BYTES: usize = 1 << 29;
 /// With up to this many others in the bag, a file's space is freed as soon as it is closed.
 const FEW: usize = 32;
 
@@ -30,19 +30,19 @@ struct Contents {
     spare: Vec<Arc<Handle>>,
 }
 
-pub(in crate::capture) struct Bag {
+pub(in crate::capture) struct UnlinkedFiles {
     sender: OwnedFd,
     receiver: OwnedFd,
     contents: Mutex<Contents>,
 }
 
-impl Bag {
+impl UnlinkedFiles {
     pub(super) fn new() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC;
         let (sender, receiver) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-        sockopt::set_socket_send_buffer_size_force(&sender, ROOM_BYTES)
-            .or_else(|_| sockopt::set_socket_send_buffer_size(&sender, ROOM_BYTES))?;
+        sockopt::set_socket_send_buffer_size_force(&sender, BUFFER_BYTES)
+            .or_else(|_| sockopt::set_socket_send_buffer_size(&sender, BUFFER_BYTES))?;
         Ok(Self::from_ends([sender, receiver]))
     }
 
@@ -60,18 +60,18 @@ impl Bag {
         root: &Handle,
         is_wanted: impl Fn(ObjectId, &Handle) -> bool,
     ) -> io::Result<(Self, Held)> {
-        let bag = Self::from_ends(ends);
+        let unlinked = Self::from_ends(ends);
         let mut held = Held::new();
-        for _ in 0..parcel::count(bag.receiver.as_fd())? {
-            let (id, descriptor) = parcel::peek(bag.receiver.as_fd())?;
+        for _ in 0..fd_message::count(unlinked.receiver.as_fd())? {
+            let (id, descriptor) = fd_message::peek(unlinked.receiver.as_fd())?;
             let handle = Arc::new(root.adopt(descriptor));
             if is_wanted(id, &handle) {
-                bag.put(id, &handle)?;
+                unlinked.put(id, &handle)?;
                 held.push((id, handle));
             }
-            parcel::discard(bag.receiver.as_fd())?;
+            fd_message::discard(unlinked.receiver.as_fd())?;
         }
-        Ok((bag, held))
+        Ok((unlinked, held))
     }
 
     pub(super) fn ends(&self) -> [BorrowedFd<'_>; 2] {
@@ -81,7 +81,7 @@ impl Bag {
     pub(super) fn put(&self, id: ObjectId, handle: &Arc<Handle>) -> io::Result<()> {
         let mut contents = self.contents.lock();
         if !contents.needed.contains_key(&id) {
-            parcel::send(self.sender.as_fd(), id, handle)?;
+            fd_message::send(self.sender.as_fd(), id, handle)?;
             contents.order.push_back(id);
             contents.needed.insert(id, Arc::clone(handle));
         }
@@ -110,12 +110,12 @@ impl Bag {
             }
             let id = contents.order[0];
             if let Some(handle) = contents.needed.get(&id) {
-                if parcel::send(self.sender.as_fd(), id, handle).is_err() {
+                if fd_message::send(self.sender.as_fd(), id, handle).is_err() {
                     break;
                 }
                 contents.order.push_back(id);
             }
-            if parcel::discard(self.receiver.as_fd()).is_err() {
+            if fd_message::discard(self.receiver.as_fd()).is_err() {
                 break;
             }
             contents.order.pop_front();

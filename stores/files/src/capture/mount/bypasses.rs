@@ -1,4 +1,4 @@
-//! What the primary does about the ways around its mount: it names them, and has the tree surveyed.
+//! What the primary does about the ways around its mount: it names them, and has the tree rescanned.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -9,8 +9,8 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use twinlog_replicator::{Alarm, Code, first_few, printable_path};
 
 use super::session::Mounted;
-use crate::bypass::{Changes, Culprit, Effort, LastScan, Monitor, TreeInodes};
-use crate::capture::tree::Tree;
+use crate::bypass::{BypassMonitor, Changes, Culprit, Effort, LastScan, TreeInodes};
+use crate::capture::tree::CapturedTree;
 use crate::catalog::Object;
 use crate::change::Kind;
 use crate::disk::{Handle, InodeKey};
@@ -18,35 +18,35 @@ use crate::processes::Process;
 
 pub(super) const WHOLE_TREE: Option<&str> = Some("file:.");
 
-/// Each survey costs the backups a resync, which the next survey would cut short. So while changes keep
-/// coming, the pause between surveys doubles up to the longest. It ends early once they have ceased.
+/// Each rescan costs the backups a resync, which the next rescan would cut short. So while changes keep
+/// coming, the pause between rescans doubles up to the longest. It ends early once they have ceased.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const QUIET: Duration = Duration::from_secs(2);
 
-impl TreeInodes for Weak<Tree> {
+impl TreeInodes for Weak<CapturedTree> {
     fn contains(&self, key: InodeKey) -> bool {
         self.upgrade().is_some_and(|tree| tree.state.contains(key))
     }
 
     fn with_number(&self, number: u64) -> Vec<InodeKey> {
-        let numbered = |tree: Arc<Tree>| tree.state.with_number(number);
+        let numbered = |tree: Arc<CapturedTree>| tree.state.with_number(number);
         self.upgrade().map(numbered).unwrap_or_default()
     }
 }
 
 struct Schedule {
-    /// Of the last change that no survey covers yet.
+    /// Of the last change that no rescan covers yet.
     changed_at: Option<Instant>,
-    /// When the last survey for such changes ended.
-    surveyed_at: Option<Instant>,
+    /// When the last rescan for such changes ended.
+    rescanned_at: Option<Instant>,
     pause: Duration,
     last_scan: LastScan,
 }
 
 pub(in crate::capture) struct Bypasses {
-    tree: Arc<Tree>,
-    monitor: Monitor,
+    tree: Arc<CapturedTree>,
+    monitor: BypassMonitor,
     /// Held for each look, so that no caller finds the tree protected while another has news of it.
     schedule: Mutex<Schedule>,
     held: Alarm,
@@ -54,18 +54,18 @@ pub(in crate::capture) struct Bypasses {
 }
 
 impl Bypasses {
-    /// To be called before the first survey reads anything.
-    pub(in crate::capture) fn watch(tree: &Arc<Tree>) -> Self {
+    /// To be called before the first rescan reads anything.
+    pub(in crate::capture) fn watch(tree: &Arc<CapturedTree>) -> Self {
         let problems = tree.journals.problems();
         let inodes = Box::new(Arc::downgrade(tree));
         let schedule = Schedule {
             changed_at: None,
-            surveyed_at: None,
+            rescanned_at: None,
             pause: FIRST_PAUSE,
             last_scan: LastScan::default(),
         };
         Self {
-            monitor: Monitor::start(&tree.claim, tree.handles.root(), inodes, problems),
+            monitor: BypassMonitor::start(&tree.dir_lock, tree.handles.root(), inodes, problems),
             tree: Arc::clone(tree),
             schedule: Mutex::new(schedule),
             held: problems.alarm(Code::Unprotected),
@@ -73,7 +73,7 @@ impl Bypasses {
         }
     }
 
-    /// For a promotion that needs no survey. Nothing was watching while the role changed.
+    /// For a promotion that needs no rescan. Nothing was watching while the role changed.
     pub(in crate::capture) fn owe_scan(&self) {
         self.monitor.owe_scan();
         self.tree.state.lock().may_have_missed = true;
@@ -120,89 +120,90 @@ impl Bypasses {
         }
         let mut state = self.tree.state.lock();
         state.doubt(changes.objects.iter().map(|key| key.number));
-        let deed = |culprit: &Culprit| {
+        let describe = |culprit: &Culprit| {
             let id = state.id_of(culprit.object);
             culprit.describe(id.map(|id| state.catalog.path(id)).unwrap_or_default())
         };
-        let deeds = first_few(changes.culprits.iter().map(deed));
+        let changed_by = first_few(changes.culprits.iter().map(describe));
         let names: Vec<_> = (changes.names.into_iter())
             .filter_map(|(directory, name)| Some((state.id_of(directory)?, name)))
             .collect();
         drop(state);
-        self.raise(&deeds, schedule);
+        self.raise(&changed_by, schedule);
         // The kernel remembers what each name leads to, and which names do not exist.
         for (directory, name) in names {
             mounted.invalidate_name(directory, &name);
         }
     }
 
-    fn raise(&self, deeds: &str, schedule: &mut Schedule) {
+    fn raise(&self, changed_by: &str, schedule: &mut Schedule) {
         self.tree.state.lock().distrust();
         schedule.changed_at = Some(Instant::now());
         self.changed.raise_about(
             WHOLE_TREE,
             format!(
-                "{deeds}, around twinlog's mount on {}. The backups are resynced. Have that \
+                "{changed_by}, around twinlog's mount on {}. The backups are resynced. Have that \
                  process use the mount: restart it, or its container",
-                self.tree.claim.path.display()
+                self.tree.dir_lock.path.display()
             ),
         );
     }
 
-    /// For a tree that is not protected. Holders that change nothing get no survey until they are gone.
-    pub(super) fn is_survey_due(&self) -> bool {
+    /// For a tree that is not protected. Holders that change nothing get no rescan until they are gone.
+    pub(super) fn is_rescan_due(&self) -> bool {
         let schedule = self.schedule.lock();
         match schedule.changed_at {
             Some(changed_at) => {
                 changed_at.elapsed() >= QUIET
-                    || (schedule.surveyed_at).is_none_or(|at| at.elapsed() >= schedule.pause)
+                    || (schedule.rescanned_at).is_none_or(|at| at.elapsed() >= schedule.pause)
             }
             None => self.monitor.may_search_again() && !self.find_holders(),
         }
     }
 
-    pub(super) fn begin_survey(&self) {
+    pub(super) fn begin_rescan(&self) {
         let mut schedule = self.schedule.lock();
         if let Some(changed_at) = schedule.changed_at.take() {
             let since_last = |at: Instant| changed_at.saturating_duration_since(at);
             let is_stream = changed_at.elapsed() < QUIET
-                && (schedule.surveyed_at).is_some_and(|at| since_last(at) < schedule.pause + QUIET);
+                && (schedule.rescanned_at)
+                    .is_some_and(|at| since_last(at) < schedule.pause + QUIET);
             schedule.pause = if is_stream {
                 LONGEST_PAUSE.min(schedule.pause * 2)
             } else {
                 FIRST_PAUSE
             };
         }
-        self.tree.state.lock().begin_survey();
+        self.tree.state.lock().begin_rescan();
     }
 
-    pub(super) fn end_survey(&self) {
+    pub(super) fn end_rescan(&self) {
         let mut schedule = self.schedule.lock();
-        schedule.surveyed_at = Some(Instant::now());
+        schedule.rescanned_at = Some(Instant::now());
         self.clear_if_covered(&mut schedule);
     }
 
-    /// A survey that began for another reason covers the changes too.
+    /// A rescan that began for another reason covers the changes too.
     fn clear_if_covered(&self, schedule: &mut Schedule) {
         let state = self.tree.state.lock();
         if state.is_protected() {
             schedule.changed_at = None;
         }
-        if schedule.changed_at.is_none() && !state.is_surveying() {
+        if schedule.changed_at.is_none() && !state.is_rescanning() {
             self.changed.mark_mended();
         }
     }
 
     /// Each in words.
     fn holders(&self) -> Vec<String> {
-        let mut holders = self.monitor.search(&self.tree.claim);
+        let mut holders = self.monitor.search(&self.tree.dir_lock);
         let written = holders.written.iter().map(|key| key.number);
         self.tree.state.lock().doubt(written);
         holders.all.extend(self.bound_sockets());
         holders.all
     }
 
-    /// True if there are any. The tree is then not protected until a survey has followed their end.
+    /// True if there are any. The tree is then not protected until a rescan has followed their end.
     pub(super) fn find_holders(&self) -> bool {
         let holders = self.holders();
         if holders.is_empty() {
@@ -216,7 +217,7 @@ impl Bypasses {
                 "{} is in use by a way around twinlog's mount: {}. Restart or remove that (in a \
                  shell, `cd \"$PWD\"` will do). Until then its locks, pipes and appends do not \
                  meet those of other processes, and not all that it changes is copied",
-                self.tree.claim.path.display(),
+                self.tree.dir_lock.path.display(),
                 first_few(holders)
             ),
         );

@@ -20,14 +20,14 @@ use self::bypasses::{Bypasses, WHOLE_TREE};
 use self::placement::PlacementCheck;
 use self::session::Mounted;
 use self::stranded::{StrandedNotice, Users};
-use super::checkpoints::Checkpoints;
-use super::handoff::Inheritance;
+use super::checkpointer::Checkpointer;
+use super::handoff::KeptMount;
 use super::method::CaptureMethod;
 use super::scanner::Scanner;
 use crate::Error;
 use crate::bypass::Effort;
 use crate::capture::state::CLOCK_TICK_NANOS;
-use crate::capture::tree::Tree;
+use crate::capture::tree::CapturedTree;
 
 const ROUND: Duration = Duration::from_millis(500);
 /// After a crash, all that changed in about this long is copied again.
@@ -35,7 +35,7 @@ const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 
 pub(super) struct MountCapture {
     scanner: Arc<Scanner>,
-    tree: Arc<Tree>,
+    tree: Arc<CapturedTree>,
     mounted: Mounted,
     bypasses: Bypasses,
     placement: PlacementCheck,
@@ -51,15 +51,15 @@ impl MountCapture {
     pub(super) fn start(
         scanner: &Arc<Scanner>,
         bypasses: Bypasses,
-        inheritance: Option<Inheritance>,
+        kept_mount: Option<KeptMount>,
         state_directory: PathBuf,
     ) -> Result<Arc<Self>, Error> {
         let tree = &scanner.tree;
         let problems = tree.journals.problems();
-        let mounted = match inheritance {
+        let mounted = match kept_mount {
             // A search for holders could wait for a process which waits for another kept mount, and that one is
             // served only once this returns.
-            Some(inheritance) => Mounted::resume(tree, inheritance)?,
+            Some(kept_mount) => Mounted::resume(tree, kept_mount)?,
             None => {
                 let mounted = Mounted::over(tree)?;
                 // So that the first `status` already names them.
@@ -90,7 +90,7 @@ impl MountCapture {
             tracing::warn!("{error}");
         }
         while !self.scanner.is_stopping() {
-            stranded.review(&self.tree.claim.path, state_directory);
+            stranded.review(&self.tree.dir_lock.path, state_directory);
             self.round();
             std::thread::sleep(ROUND);
         }
@@ -98,23 +98,23 @@ impl MountCapture {
 
     fn round(&self) {
         let Self { scanner, tree, .. } = self;
-        let mut checkpoints = scanner.checkpoints.lock();
+        let mut checkpointer = scanner.checkpointer.lock();
         if scanner.is_stopping() || !self.is_working() {
             return;
         }
         self.placement.is_uncovered(tree, &self.mounted);
         self.placement.check_namespace(tree);
         self.look_for_bypasses(Effort::Paced);
-        let has_surveyed = self.survey_if_due();
-        if let Some(survival) = &tree.survival {
-            survival.bag.sweep();
+        let has_rescanned = self.rescan_if_due();
+        if let Some(handoff) = &tree.handoff {
+            handoff.unlinked.sweep();
         }
         scanner.review_if_due();
-        let is_due = has_surveyed || checkpoints.last.elapsed() >= CHECKPOINT_EVERY;
+        let is_due = has_rescanned || checkpointer.last.elapsed() >= CHECKPOINT_EVERY;
         if is_due && !scanner.is_stopping() && !tree.state.lock().catalog.unsaved().is_empty() {
             // A checkpoint vouches for the time up to now.
             self.take_changes();
-            match checkpoints.take(tree) {
+            match checkpointer.take(tree) {
                 // That has an alarm of its own.
                 Ok(()) | Err(Error::DiskFailed { .. }) => self.unrecorded.clear(),
                 Err(error) => self.unrecorded.raise(format!(
@@ -126,18 +126,18 @@ impl MountCapture {
     }
 
     /// False if none was.
-    fn survey_if_due(&self) -> bool {
+    fn rescan_if_due(&self) -> bool {
         let state = self.tree.state.lock();
         let is_protected = state.is_protected();
-        let has_begun = state.is_surveying();
+        let has_begun = state.is_rescanning();
         drop(state);
         if !has_begun {
-            if is_protected || !self.bypasses.is_survey_due() {
+            if is_protected || !self.bypasses.is_rescan_due() {
                 return false;
             }
-            self.bypasses.begin_survey();
+            self.bypasses.begin_rescan();
         }
-        let changed = self.scanner.survey(|| {
+        let changed = self.scanner.rescan(|| {
             self.bypasses.find_holders();
             self.take_changes();
         });
@@ -147,7 +147,7 @@ impl MountCapture {
                     .into_iter()
                     .filter(|&id| self.tree.is_remembered(id));
                 cached.for_each(|id| self.mounted.invalidate(id));
-                self.bypasses.end_survey();
+                self.bypasses.end_rescan();
                 self.unreadable.clear();
             }
             Ok(None) => self.unreadable.clear(),
@@ -173,7 +173,7 @@ impl MountCapture {
     fn cut_off_users(&self) {
         let device = self.tree.mount_device();
         let users = Users::find(|hold| hold.device == device);
-        let Some(advice) = users.advice(&self.tree.claim.path) else {
+        let Some(advice) = users.advice(&self.tree.dir_lock.path) else {
             return;
         };
         tracing::warn!("{advice}");
@@ -232,7 +232,7 @@ impl CaptureMethod for MountCapture {
             let message = format!(
                 "stores to mapped files in {} could not be written before the fence; stop the \
                  processes that map them, and check the disk",
-                self.tree.claim.path.display()
+                self.tree.dir_lock.path.display()
             );
             self.unflushed.raise_about(WHOLE_TREE, message);
         }
@@ -243,7 +243,7 @@ impl CaptureMethod for MountCapture {
         self.tree.set_plain_fence(is_fenced)
     }
 
-    fn stop(&self, checkpoints: &mut Checkpoints) -> Result<(), Error> {
+    fn stop(&self, checkpointer: &mut Checkpointer) -> Result<(), Error> {
         let Self { tree, mounted, .. } = self;
         let mut recorded = Ok(());
         if self.is_working() {
@@ -254,10 +254,10 @@ impl CaptureMethod for MountCapture {
             // Lets the clock move on, so that the last changes do not look recent at the next start.
             std::thread::sleep(Duration::from_nanos(CLOCK_TICK_NANOS as u64));
             self.take_changes();
-            recorded = checkpoints.take(tree);
+            recorded = checkpointer.take(tree);
         }
         // Whatever changes from here on is newer than the checkpoint, so the next rescan finds it.
-        checkpoints.file.close();
+        checkpointer.file.close();
         if tree.awaits_restart() {
             // The mount is served until the process ends.
             return Ok(());
@@ -271,7 +271,7 @@ impl CaptureMethod for MountCapture {
             }
             mounted.detach()
         };
-        tree.claim.release();
+        tree.dir_lock.release();
         stopped
     }
 }

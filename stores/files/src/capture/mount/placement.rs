@@ -5,12 +5,12 @@ use twinlog_replicator::{Alarm, Code, Problems};
 
 use super::bypasses::WHOLE_TREE;
 use super::session::Mounted;
-use crate::capture::tree::Tree;
-use crate::disk::claim;
+use crate::capture::tree::CapturedTree;
+use crate::disk::dir_lock;
 use crate::disk::mounts::{MountTable, TableWatch};
 use crate::processes::Process;
 
-struct Findings {
+struct LastCheck {
     table: TableWatch,
     has_inner_mount: bool,
     /// True until a look says otherwise.
@@ -18,7 +18,7 @@ struct Findings {
 }
 
 pub(super) struct PlacementCheck {
-    findings: Mutex<Findings>,
+    last: Mutex<LastCheck>,
     unmounted: Alarm,
     inner_mount: Alarm,
     hidden: Alarm,
@@ -26,13 +26,13 @@ pub(super) struct PlacementCheck {
 
 impl PlacementCheck {
     pub(super) fn new(problems: &Problems) -> Self {
-        let findings = Findings {
+        let last = LastCheck {
             table: TableWatch::default(),
             has_inner_mount: false,
             may_be_hidden: true,
         };
         Self {
-            findings: Mutex::new(findings),
+            last: Mutex::new(last),
             unmounted: problems.alarm(Code::Unprotected),
             inner_mount: problems.alarm(Code::Unprotected),
             hidden: problems.alarm(Code::Unprotected),
@@ -40,42 +40,42 @@ impl PlacementCheck {
     }
 
     /// While the mount is out of place, changes can go around it.
-    pub(super) fn is_in_place(&self, tree: &Tree, mounted: &Mounted) -> bool {
+    pub(super) fn is_in_place(&self, tree: &CapturedTree, mounted: &Mounted) -> bool {
         if mounted.is_in_place() {
             self.unmounted.clear();
             return true;
         }
-        tree.state.lock().ensure_survey();
+        tree.state.lock().ensure_rescan();
         self.unmounted.raise_about(
             WHOLE_TREE,
             format!(
                 "twinlog's mount on {} was removed or covered, so changes are not captured; \
                  restart the daemon",
-                tree.claim.path.display()
+                tree.dir_lock.path.display()
             ),
         );
         false
     }
 
     /// False while something is mounted within the directory. What is written there is on another disk.
-    pub(super) fn is_uncovered(&self, tree: &Tree, mounted: &Mounted) -> bool {
-        let mut findings = self.findings.lock();
-        if let Some(table) = findings.table.if_changed() {
+    pub(super) fn is_uncovered(&self, tree: &CapturedTree, mounted: &Mounted) -> bool {
+        let mut last = self.last.lock();
+        if let Some(table) = last.table.if_changed() {
             mounted.follow_flags();
-            let found = claim::require_one_file_system(&table, &tree.claim.path);
-            findings.has_inner_mount = found.is_err();
+            let found = dir_lock::require_one_file_system(&table, &tree.dir_lock.path);
+            last.has_inner_mount = found.is_err();
             match found {
                 Ok(()) => self.inner_mount.clear(),
                 Err(error) => self.inner_mount.raise_about(WHOLE_TREE, error.to_string()),
             }
         }
-        !findings.has_inner_mount
+        !last.has_inner_mount
     }
 
-    pub(super) fn check_namespace(&self, tree: &Tree) {
-        let mut findings = self.findings.lock();
-        findings.may_be_hidden = findings.may_be_hidden && is_hidden(tree.mount_device());
-        if !findings.may_be_hidden {
+    pub(super) fn check_namespace(&self, tree: &CapturedTree) {
+        let mut last = self.last.lock();
+        last.may_be_hidden = last.may_be_hidden && is_hidden(tree.mount_device());
+        if !last.may_be_hidden {
             return self.hidden.clear();
         }
         self.hidden.raise_about(
@@ -84,7 +84,7 @@ impl PlacementCheck {
                 "the daemon has a mount namespace of its own, so no other process sees its mount \
                  on {}. Start it without one: in its unit, remove settings such as PrivateTmp=, \
                  ProtectSystem= and ReadWritePaths=",
-                tree.claim.path.display()
+                tree.dir_lock.path.display()
             ),
         );
     }

@@ -15,12 +15,12 @@ use super::flags::MountFlags;
 use crate::Error;
 use crate::capture::caller;
 use crate::capture::fuse::Passthrough;
-use crate::capture::handoff::Inheritance;
-use crate::capture::tree::Tree;
+use crate::capture::handoff::KeptMount;
+use crate::capture::tree::CapturedTree;
 use crate::change::Name;
-use crate::disk::claim::DirLock;
+use crate::disk::dir_lock::DirLock;
 use crate::disk::mounts::{self, MountTable};
-use crate::disk::{Handle, depot, fence, is_root_user};
+use crate::disk::{Handle, fd_store, fence, is_root_user};
 use crate::error::Context;
 
 /// Enough that several slow calls at once need no extra threads.
@@ -40,13 +40,13 @@ fn threads() -> usize {
     cores.clamp(FEWEST_THREADS, MOST_THREADS)
 }
 
-fn config(claim: &DirLock) -> Result<Config, Error> {
-    let beneath = &claim.mount;
-    caller::check().context("take on other users' identities to serve", &claim.path)?;
+fn config(dir_lock: &DirLock) -> Result<Config, Error> {
+    let beneath = &dir_lock.mount;
+    caller::check().context("take on other users' identities to serve", &dir_lock.path)?;
     let mut config = Config::default();
     config.n_threads = Some(threads());
     config.mount_options = vec![
-        MountOption::FSName(claim.source.clone()),
+        MountOption::FSName(dir_lock.source.clone()),
         MountOption::DefaultPermissions,
     ];
     // The directory allows neither more nor less than it did. `follow_flags` sets the other flags,
@@ -69,48 +69,48 @@ fn config(claim: &DirLock) -> Result<Config, Error> {
 }
 
 impl Mounted {
-    pub(super) fn over(tree: &Arc<Tree>) -> Result<Self, Error> {
-        let path = &tree.claim.path;
+    pub(super) fn over(tree: &Arc<CapturedTree>) -> Result<Self, Error> {
+        let path = &tree.dir_lock.path;
         Self::serve(tree, |passthrough| {
-            let session = Session::new(passthrough, path, &config(&tree.claim)?);
+            let session = Session::new(passthrough, path, &config(&tree.dir_lock)?);
             let session = session.map_err(|cause| Error::Mount {
                 path: path.clone(),
                 cause,
             })?;
-            if let Some((survival, &handshake)) = tree.survival.as_ref().zip(tree.handshake.get()) {
-                survival.deposit(handshake, tree.handles.root(), session.as_fd());
+            if let Some((handoff, &handshake)) = tree.handoff.as_ref().zip(tree.handshake.get()) {
+                handoff.store_fds(handshake, tree.handles.root(), session.as_fd());
             }
             Ok(session)
         })
     }
 
     /// Serves the mount that the last daemon has left.
-    pub(super) fn resume(tree: &Arc<Tree>, kept: Inheritance) -> Result<Self, Error> {
-        let path = &tree.claim.path;
-        tree.inherit(kept.notes, kept.nameless)?;
+    pub(super) fn resume(tree: &Arc<CapturedTree>, kept: KeptMount) -> Result<Self, Error> {
+        let path = &tree.dir_lock.path;
+        tree.inherit(kept.records, kept.nameless)?;
         // What the first daemon agreed on holds, whatever this one would ask for.
         tree.handshake.get_or_init(|| kept.handshake);
         Self::serve(tree, |passthrough| {
-            let config = config(&tree.claim)?;
+            let config = config(&tree.dir_lock)?;
             let session = kept.device.resume(passthrough, kept.handshake, config);
             let session = session.context("take over the mount on", path)?;
-            depot::accept(path);
+            fd_store::accept(path);
             tracing::info!("serving the mount that was kept on {}", path.display());
             Ok(session)
         })
     }
 
     fn serve(
-        tree: &Arc<Tree>,
+        tree: &Arc<CapturedTree>,
         connect: impl FnOnce(Passthrough) -> Result<Session<Passthrough>, Error>,
     ) -> Result<Self, Error> {
         let passthrough = Passthrough::new(tree, threads());
-        let watch = Arc::clone(&passthrough.watch);
+        let busy_poll = Arc::clone(&passthrough.busy_poll);
         let notifier = Arc::clone(&passthrough.notifier);
         let session = connect(passthrough)?;
-        watch.begin(session.as_fd());
+        busy_poll.begin(session.as_fd());
         notifier.get_or_init(|| session.notifier());
-        let path = tree.claim.path.clone();
+        let path = tree.dir_lock.path.clone();
         let device = MountTable::own()?
             .holding(&path)
             .map_or(0, |mount| mount.device);
@@ -164,7 +164,7 @@ impl Mounted {
 
     /// Leaves a fence in its place.
     pub(super) fn give_way(&self, root: &Handle) -> Result<(), Error> {
-        depot::withdraw(&self.path);
+        fd_store::withdraw(&self.path);
         if self.is_on_top() {
             fence::replace_mount(&self.path, Some(root))
         } else {
@@ -174,7 +174,7 @@ impl Mounted {
 
     /// Descriptors that are still open keep working until the daemon exits.
     pub(super) fn detach(&self) -> Result<(), Error> {
-        depot::withdraw(&self.path);
+        fd_store::withdraw(&self.path);
         if self.is_on_top() {
             mounts::detach(&self.path)?;
         }

@@ -9,7 +9,7 @@ use twinlog_replicator::{Alarm, Code, Error, Problems, first_few, state_file};
 
 use crate::disk::mounts::MountTable;
 use crate::pace::{Pace, STEADY, Stopwatch};
-use crate::processes::{Hold, Process};
+use crate::processes::{ObjectInUse, Process};
 
 /// The device numbers of this node's last mounts. Once a mount is detached, nothing else tells it from any other.
 pub(crate) const MOUNTS: &str = "mounts.state";
@@ -25,7 +25,7 @@ pub(super) struct Users {
 }
 
 impl Users {
-    pub(super) fn find(is_on_mount: impl Fn(&Hold) -> bool) -> Self {
+    pub(super) fn find(is_on_mount: impl Fn(&ObjectInUse) -> bool) -> Self {
         let mut users = Self::default();
         for process in Process::others() {
             let holds: Vec<_> = process.holds().filter(&is_on_mount).collect();
@@ -79,7 +79,7 @@ pub fn stranded_processes(directory: &Path, state_directory: &Path) -> Option<St
     if devices.is_empty() {
         return None;
     }
-    let is_stranded = |hold: &Hold| {
+    let is_stranded = |hold: &ObjectInUse| {
         let has_ended = |error| matches!(error, Errno::NOTCONN | Errno::CONNABORTED);
         devices.contains(&hold.device) && rustix::fs::statfs(&hold.link).is_err_and(has_ended)
     };

@@ -1,4 +1,4 @@
-//! Works out the group of every object at once, at a start and after a survey.
+//! Works out the group of every object at once, at a start and after a rescan.
 
 use std::sync::Arc;
 
@@ -54,20 +54,20 @@ impl State {
             let known = self.catalog.membership(id).known_to();
             let parents: Vec<_> = self.catalog.links(id).iter().map(|it| it.parent).collect();
             for parent in parents {
-                self.add_scaffold(parent, known);
+                self.add_implied(parent, known);
             }
         }
-        self.add_scaffold(ROOT, Groups::all(rules));
+        self.add_implied(ROOT, Groups::all(rules));
         self.header.joined = self.header.groups.clone();
         self.needs_review = true;
         self.catalog.unsaved().insert(ROOT);
         self.note_occupancy();
     }
 
-    pub(in crate::capture) fn add_scaffold(&mut self, id: ObjectId, groups: Groups) {
+    pub(in crate::capture) fn add_implied(&mut self, id: ObjectId, groups: Groups) {
         if let Some(Object { membership, .. }) = self.catalog.get_mut_quietly(id) {
             let others = groups.without(membership.carrier());
-            membership.scaffold_for.add(others);
+            membership.implied_for.add(others);
         }
     }
 

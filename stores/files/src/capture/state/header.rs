@@ -13,7 +13,7 @@ pub(in crate::capture) const CLOCK_TICK_NANOS: i64 = 20_000_000;
 
 /// It is stored: add no fields.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Header {
+pub(crate) struct CaptureHeader {
     pub(super) last_id: u64,
     /// Every change before this time is reflected in the versions.
     pub(in crate::capture) trusted_until: Timestamp,
@@ -23,7 +23,7 @@ pub(crate) struct Header {
     pub(super) joined: Vec<String>,
 }
 
-impl Header {
+impl CaptureHeader {
     /// For a catalog that is just what is on the disk now.
     pub(crate) fn new(catalog: &Catalog, rules: &Rules) -> Self {
         let groups = group_names(rules);
@@ -36,7 +36,7 @@ impl Header {
     }
 
     /// Makes the catalog's group numbers those of `rules`.
-    pub(crate) fn conform(&mut self, catalog: &mut Catalog, rules: &Rules) {
+    pub(crate) fn renumber_groups(&mut self, catalog: &mut Catalog, rules: &Rules) {
         let groups = group_names(rules);
         if self.groups != groups {
             renumber(catalog, &std::mem::replace(&mut self.groups, groups), rules);

@@ -1,6 +1,6 @@
 //! What capture knows of the tree. It touches no file of the tree.
 //!
-//! A survey lists directories by id from a queue, while the application runs. It cannot miss an
+//! A rescan lists directories by id from a queue, while the application runs. It cannot miss an
 //! object that moves meanwhile, because every move observes its object too.
 
 mod groups;
@@ -20,11 +20,11 @@ use twinlog_replicator::{
 };
 
 pub(super) use self::header::CLOCK_TICK_NANOS;
-pub(crate) use self::header::Header;
+pub(crate) use self::header::CaptureHeader;
 pub(crate) use self::occupancy::OCCUPIED;
 pub(super) use self::occupancy::Occupancy;
 use self::unexplained::Findings;
-use super::handoff::{Note, Notes};
+use super::handoff::{LogRecord, NodeIdLog};
 use crate::bypass::TreeInodes;
 use crate::catalog::membership::Membership;
 use crate::catalog::{Catalog, DenseMap, Object};
@@ -54,7 +54,7 @@ impl Journals {
     }
 }
 
-struct Survey {
+struct Rescan {
     /// Its gap mark in each journal, which is the new version of whatever it finds changed.
     gaps: Vec<Sequence>,
     began: Timestamp,
@@ -68,9 +68,9 @@ struct Survey {
 pub(crate) struct State {
     pub(crate) catalog: Catalog,
     by_inode: DenseMap<InodeKey, ObjectId>,
-    header: Header,
-    survey: Option<Survey>,
-    /// Since the last survey began, something has gone around the mount, or has been able to.
+    header: CaptureHeader,
+    rescan: Option<Rescan>,
+    /// Since the last rescan began, something has gone around the mount, or has been able to.
     bypassed: bool,
     /// The numbers of inodes that it may have changed. Their ctime proves nothing.
     doubted: HashSet<u64>,
@@ -79,7 +79,7 @@ pub(crate) struct State {
     pub(crate) findings: Findings,
     pub(super) journals: Arc<Journals>,
     occupancy: Occupancy,
-    notes: Option<Arc<Notes>>,
+    id_log: Option<Arc<NodeIdLog>>,
     /// Ids that the last daemon gave out, and did not get to store.
     inherited: HashMap<InodeKey, ObjectId>,
     /// There may be new journaling errors.
@@ -89,14 +89,14 @@ pub(crate) struct State {
 impl State {
     pub(super) fn new(
         mut catalog: Catalog,
-        mut header: Header,
+        mut header: CaptureHeader,
         root: &Stat,
         journals: Arc<Journals>,
         occupancy: Occupancy,
-        notes: Option<Arc<Notes>>,
+        id_log: Option<Arc<NodeIdLog>>,
     ) -> Self {
         let rules = &journals.rules;
-        header.conform(&mut catalog, rules);
+        header.renumber_groups(&mut catalog, rules);
         if !catalog.has_inode(ROOT, root.key) {
             let mut object = Object::found(root, Sequence::NONE);
             object.membership.journaling = match catalog.get(ROOT) {
@@ -108,14 +108,14 @@ impl State {
         header.last_id = header.last_id.max(ROOT.0);
         Self {
             by_inode: catalog.by_inode(),
-            survey: None,
+            rescan: None,
             bypassed: false,
             doubted: HashSet::new(),
             may_have_missed: false,
             findings: Findings::new(&catalog, &journals),
             needs_review: true,
             inherited: HashMap::new(),
-            notes,
+            id_log,
             header,
             catalog,
             journals,
@@ -123,10 +123,10 @@ impl State {
         }
     }
 
-    /// Has the survey give each object the id that the kernel knows it by.
-    pub(super) fn inherit(&mut self, notes: &[Note]) {
-        for note in notes {
-            if let Note::Given(id, key) = *note {
+    /// Has the rescan give each object the id that the kernel knows it by.
+    pub(super) fn inherit(&mut self, records: &[LogRecord]) {
+        for record in records {
+            if let LogRecord::Given(id, key) = *record {
                 self.header.last_id = self.header.last_id.max(id.0);
                 self.inherited.extend(key.map(|key| (key, id)));
             }
@@ -139,13 +139,13 @@ impl State {
         }
     }
 
-    pub(crate) fn is_surveying(&self) -> bool {
-        self.survey.is_some()
+    pub(crate) fn is_rescanning(&self) -> bool {
+        self.rescan.is_some()
     }
 
     /// Whether every change is in the journal, or reflected in a version behind a gap mark.
     pub(super) fn is_protected(&self) -> bool {
-        !self.is_surveying() && !self.bypassed && self.journals.mode.journals_changes()
+        !self.is_rescanning() && !self.bypassed && self.journals.mode.journals_changes()
     }
 
     /// Whether an object that looks like this has been at `version` ever since it got that.
@@ -165,14 +165,14 @@ impl State {
         let number = &stat.key.number;
         self.header.doubts(stat.ctime)
             || self.doubted.contains(number)
-            || (self.survey.iter()).any(|survey| survey.doubted.contains(number))
+            || (self.rescan.iter()).any(|rescan| rescan.doubted.contains(number))
     }
 
     pub(super) fn doubt(&mut self, inodes: impl IntoIterator<Item = u64>) {
         self.doubted.extend(inodes);
     }
 
-    /// The tree is not protected until a survey that begins later has ended.
+    /// The tree is not protected until a rescan that begins later has ended.
     pub(super) fn distrust(&mut self) {
         self.bypassed = true;
     }
@@ -202,18 +202,18 @@ impl State {
         !is_lent && known.is_some_and(|object| object.inode != Some(stat.into()))
     }
 
-    /// To be called whenever the journal may lack a change. It supersedes a survey under way.
-    pub(crate) fn begin_survey(&mut self) {
+    /// To be called whenever the journal may lack a change. It supersedes a rescan under way.
+    pub(crate) fn begin_rescan(&mut self) {
         match self.journals.mode {
-            CaptureMode::Journal => self.begin_survey_at(Mark::Gap(STORE)),
+            CaptureMode::Journal => self.begin_rescan_at(Mark::Gap(STORE)),
             // Each copy begins its own.
             CaptureMode::Snapshot { .. } => {}
         }
     }
 
-    pub(super) fn begin_survey_at(&mut self, mark: Mark) {
+    pub(super) fn begin_rescan_at(&mut self, mark: Mark) {
         let append = |journal: &Appender| journal.append(Body::Mark(mark));
-        let mut survey = Survey {
+        let mut rescan = Rescan {
             gaps: self.journals.all().map(append).collect(),
             began: Timestamp::now(),
             seen: HashSet::new(),
@@ -221,41 +221,41 @@ impl State {
             changed: Vec::new(),
             doubted: std::mem::take(&mut self.doubted),
         };
-        if let Some(superseded) = self.survey.take() {
-            survey.changed = superseded.changed;
-            survey.doubted.extend(superseded.doubted);
+        if let Some(superseded) = self.rescan.take() {
+            rescan.changed = superseded.changed;
+            rescan.doubted.extend(superseded.doubted);
         }
         self.bypassed = false;
-        self.survey = Some(survey);
+        self.rescan = Some(rescan);
     }
 
     /// For a sign of a change that went unseen. A rescan that is under way will find that by itself.
-    pub(super) fn ensure_survey(&mut self) {
-        if !self.is_surveying() {
-            self.begin_survey();
+    pub(super) fn ensure_rescan(&mut self) {
+        if !self.is_rescanning() {
+            self.begin_rescan();
         }
     }
 
-    /// The directory that the survey is to list next. It stays queued until it is `listed`.
+    /// The directory that the rescan is to list next. It stays queued until it is `listed`.
     pub(super) fn unlisted(&self) -> Option<(ObjectId, Sequence)> {
-        let survey = self.survey.as_ref()?;
-        Some((*survey.unlisted.front()?, survey.gaps[0]))
+        let rescan = self.rescan.as_ref()?;
+        Some((*rescan.unlisted.front()?, rescan.gaps[0]))
     }
 
     pub(super) fn listed(&mut self, gap: Sequence) {
-        if let Some(survey) = self.survey.as_mut().filter(|survey| survey.gaps[0] == gap) {
-            survey.unlisted.pop_front();
+        if let Some(rescan) = self.rescan.as_mut().filter(|rescan| rescan.gaps[0] == gap) {
+            rescan.unlisted.pop_front();
         }
     }
 
-    /// Forgets all that the survey did not find. Returns the objects that it found changed or
+    /// Forgets all that the rescan did not find. Returns the objects that it found changed or
     /// gone, or `None` if there are still directories to list.
-    pub(super) fn finish_survey(&mut self) -> Option<Vec<ObjectId>> {
-        let mut survey = self.survey.take_if(|survey| survey.unlisted.is_empty())?;
-        let mut gone = self.catalog.ids_where(|id, _| !survey.seen.contains(&id));
+    pub(super) fn finish_rescan(&mut self) -> Option<Vec<ObjectId>> {
+        let mut rescan = self.rescan.take_if(|rescan| rescan.unlisted.is_empty())?;
+        let mut gone = self.catalog.ids_where(|id, _| !rescan.seen.contains(&id));
         loop {
             gone.iter().for_each(|&id| self.remove(id));
-            survey.changed.append(&mut gone);
+            rescan.changed.append(&mut gone);
             let dangles = |link: &Link| self.catalog.get(link.parent).is_none();
             for id in self
                 .catalog
@@ -268,11 +268,11 @@ impl State {
                 break;
             }
         }
-        self.findings.note(&survey.gaps, &survey.changed);
-        self.header.trusted_until = survey.began;
+        self.findings.note(&rescan.gaps, &rescan.changed);
+        self.header.trusted_until = rescan.began;
         self.inherited = HashMap::new();
         self.regroup_all();
-        Some(survey.changed)
+        Some(rescan.changed)
     }
 
     /// Enters a new object. If it is carried, the caller gives it its version.
@@ -291,7 +291,7 @@ impl State {
         object.links.push(link.clone());
         self.catalog.insert(id, object);
         self.by_inode.insert(stat.key, id);
-        self.note(Note::Given(id, Some(stat.key)));
+        self.log(LogRecord::Given(id, Some(stat.key)));
         self.occupancy.set(true);
         carrier
     }
@@ -303,15 +303,15 @@ impl State {
         link: &Link,
         stat: &Stat,
     ) -> Option<GroupIndex> {
-        if let Some(survey) = &mut self.survey {
-            survey.seen.insert(id);
+        if let Some(rescan) = &mut self.rescan {
+            rescan.seen.insert(id);
         }
         self.enter(id, link, stat)
     }
 
-    pub(super) fn note(&self, note: Note) {
-        if let Some(notes) = &self.notes {
-            notes.add(note);
+    pub(super) fn log(&self, record: LogRecord) {
+        if let Some(id_log) = &self.id_log {
+            id_log.add(record);
         }
     }
 
@@ -320,14 +320,14 @@ impl State {
         ObjectId(self.header.last_id)
     }
 
-    /// The id of the object that was just found under a name. A surprise begins a survey.
+    /// The id of the object that was just found under a name. A surprise begins a rescan.
     pub(super) fn observe(&mut self, link: &Link, stat: &Stat) -> ObjectId {
         let known = self.id_of(stat.key);
         let known = known.filter(|&id| self.catalog.kind(id) == Some(stat.kind));
-        if !self.is_surveying() {
+        if !self.is_rescanning() {
             match known {
                 Some(id) if self.catalog.links(id).contains(link) => return id,
-                _ => self.begin_survey(),
+                _ => self.begin_rescan(),
             }
         }
         let id = known.unwrap_or_else(|| {
@@ -354,27 +354,27 @@ impl State {
         id
     }
 
-    /// At a survey's first sight of an object, its stored names are dropped and its ctime judged.
+    /// At a rescan's first sight of an object, its stored names are dropped and its ctime judged.
     pub(super) fn sight(&mut self, id: ObjectId, stat: &Stat) {
         let is_doubted = self.is_doubted(stat);
-        let Some((survey, object)) = self.survey.as_mut().zip(self.catalog.get_mut_quietly(id))
+        let Some((rescan, object)) = self.rescan.as_mut().zip(self.catalog.get_mut_quietly(id))
         else {
             return;
         };
-        if !survey.seen.insert(id) {
+        if !rescan.seen.insert(id) {
             return;
         }
         object.links.clear();
         if object.is_directory() && id != ROOT {
-            survey.unlisted.push_back(id);
+            rescan.unlisted.push_back(id);
         }
         if is_doubted || object.inode != Some(stat.into()) {
             object.mtime = stat.mtime;
             object.inode = Some(stat.into());
             if let Some(group) = object.membership.carrier() {
-                object.version = object.version.max(survey.gaps[group.get()]);
+                object.version = object.version.max(rescan.gaps[group.get()]);
             }
-            survey.changed.push(id);
+            rescan.changed.push(id);
             self.catalog.unsaved().insert(id);
         }
     }
@@ -398,9 +398,10 @@ impl State {
             object,
             payload,
         }));
-        self.catalog.lsn(sequence, object, change, |membership| {
-            membership.carrier() == Some(group)
-        });
+        self.catalog
+            .advance_versions(sequence, object, change, |membership| {
+                membership.carrier() == Some(group)
+            });
     }
 
     /// `after` is how a change has left each object that it touched.
@@ -420,7 +421,7 @@ impl State {
     /// To be called before a name is removed, so that a crash never finds the tree empty
     /// while it is recorded as occupied.
     pub(super) fn before_unlink(&mut self) {
-        if self.catalog.len() <= 2 || self.is_surveying() {
+        if self.catalog.len() <= 2 || self.is_rescanning() {
             self.occupancy.set(false);
         }
     }
@@ -429,14 +430,14 @@ impl State {
         self.occupancy.set(self.catalog.len() > 1);
     }
 
-    /// Whether the object has no name left. It is then forgotten, unless a survey may yet find
+    /// Whether the object has no name left. It is then forgotten, unless a rescan may yet find
     /// another of its hard links.
     pub(super) fn after_unlink(&mut self, id: ObjectId, stat: &Stat) -> bool {
         let nameless = self.catalog.is_nameless(id);
-        if nameless && (stat.links == 0 || !self.is_surveying()) {
+        if nameless && (stat.links == 0 || !self.is_rescanning()) {
             self.remove(id);
         }
-        if !self.is_surveying() {
+        if !self.is_rescanning() {
             self.note_occupancy();
         }
         nameless
@@ -450,7 +451,7 @@ impl State {
     }
 
     /// The header for a checkpoint that begins now.
-    pub(super) fn header(&mut self) -> Header {
+    pub(super) fn header(&mut self) -> CaptureHeader {
         if self.is_protected() {
             self.header.trusted_until = Timestamp::now();
         }

@@ -17,13 +17,13 @@ const MOST_OBJECTS: usize = 100_000;
 type Entries = Arc<[Sequence]>;
 
 pub(crate) struct Findings {
-    /// Nothing is known of the surveys before these entries.
+    /// Nothing is known of the rescans before these entries.
     known_since: Entries,
     /// The newest versions of the stored catalog. A crash may have taken later changes back.
     stored: Entries,
-    /// The gaps of this daemon's first survey.
+    /// The gaps of this daemon's first rescan.
     first: Option<Entries>,
-    /// What surveys have found changed or gone, each with the gaps of the last that did.
+    /// What rescans have found changed or gone, each with the gaps of the last that did.
     objects: HashMap<ObjectId, Entries>,
     is_accepted: bool,
 }
@@ -45,7 +45,7 @@ impl Findings {
         }
     }
 
-    /// The operator's word for all that the first survey finds.
+    /// The operator's word for all that the first rescan finds.
     pub(in crate::capture) fn accept(&mut self) {
         self.is_accepted = true;
     }

@@ -20,8 +20,8 @@ pub(crate) fn count(socket: BorrowedFd<'_>) -> io::Result<u64> {
 
 pub(crate) fn send(socket: BorrowedFd<'_>, id: ObjectId, handle: &Handle) -> io::Result<()> {
     let descriptors = [handle.as_fd()];
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut attached = SendAncillaryBuffer::new(&mut room);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attached = SendAncillaryBuffer::new(&mut space);
     attached.push(SendAncillaryMessage::ScmRights(&descriptors));
     let id = id.0.to_le_bytes();
     let message = [IoSlice::new(&id)];
@@ -31,8 +31,8 @@ pub(crate) fn send(socket: BorrowedFd<'_>, id: ObjectId, handle: &Handle) -> io:
 
 pub(crate) fn peek(socket: BorrowedFd<'_>) -> io::Result<(ObjectId, OwnedFd)> {
     let mut id = [0; MESSAGE_BYTES];
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut attached = RecvAncillaryBuffer::new(&mut room);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let mut message = [IoSliceMut::new(&mut id)];
     rustix::net::recvmsg(socket, &mut message, &mut attached, flags)?;

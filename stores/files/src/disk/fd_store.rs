@@ -12,16 +12,16 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::{Handle, parcel};
+use super::{Handle, fd_message};
 use crate::change::ROOT;
 
 /// A process that holds descriptors by name, and hands them to the next daemon.
-pub trait Depot: Send + Sync {
+pub trait FdStore: Send + Sync {
     fn put(&self, name: &str, descriptor: BorrowedFd<'_>) -> io::Result<()>;
     fn remove(&self, name: &str);
 }
 
-static DEPOT: OnceLock<Box<dyn Depot>> = OnceLock::new();
+static FD_STORE: OnceLock<Box<dyn FdStore>> = OnceLock::new();
 /// What the last daemon left, until its mount is served or removed.
 static INHERITED: Mutex<BTreeMap<String, OwnedFd>> = Mutex::new(BTreeMap::new());
 
@@ -29,24 +29,24 @@ static INHERITED: Mutex<BTreeMap<String, OwnedFd>> = Mutex::new(BTreeMap::new())
 const PARTS: [&str; 4] = ["notes", "bag-in", "bag-out", "device"];
 
 /// All that serving a mount again takes.
-pub(crate) struct Deposit<Descriptor> {
-    pub(crate) notes: Descriptor,
-    pub(crate) bag: [Descriptor; 2],
+pub(crate) struct MountFds<Descriptor> {
+    pub(crate) id_log: Descriptor,
+    pub(crate) unlinked: [Descriptor; 2],
     pub(crate) device: Descriptor,
 }
 
-impl Deposit<OwnedFd> {
+impl MountFds<OwnedFd> {
     /// The directory beneath the mount.
     pub(crate) fn root(&self) -> Option<Handle> {
-        parcel::peek(self.bag[0].as_fd())
+        fd_message::peek(self.unlinked[0].as_fd())
             .and_then(|(_, root)| Handle::adopt_root(root))
             .ok()
     }
 }
 
-/// To be called before any store is opened. `inherited` is what `depot` has handed to this process.
-pub fn keep_mounts_in(depot: Box<dyn Depot>, inherited: Vec<(String, OwnedFd)>) {
-    DEPOT.get_or_init(|| depot);
+/// To be called before any store is opened. `inherited` is what `fd_store` has handed to this process.
+pub fn keep_mounts_in(fd_store: Box<dyn FdStore>, inherited: Vec<(String, OwnedFd)>) {
+    FD_STORE.get_or_init(|| fd_store);
     INHERITED.lock().extend(inherited);
 }
 
@@ -56,18 +56,22 @@ fn names(path: &Path) -> [String; 4] {
 }
 
 pub(crate) fn exists() -> bool {
-    DEPOT.get().is_some()
+    FD_STORE.get().is_some()
 }
 
-/// `root` travels the other way through the bag. Held open by the depot, it would be a way around the mount.
-pub(crate) fn put(path: &Path, root: &Handle, deposit: Deposit<BorrowedFd<'_>>) -> io::Result<()> {
-    let depot = DEPOT.get().ok_or(io::ErrorKind::Unsupported)?;
-    let Deposit { notes, bag, device } = deposit;
-    let [bag_in, bag_out] = bag;
-    parcel::send(bag_out, ROOT, root)?;
+/// `root` travels the other way through the bag. Held open by the descriptor store, it would be a way around the mount.
+pub(crate) fn put(path: &Path, root: &Handle, fds: MountFds<BorrowedFd<'_>>) -> io::Result<()> {
+    let fd_store = FD_STORE.get().ok_or(io::ErrorKind::Unsupported)?;
+    let MountFds {
+        id_log,
+        unlinked,
+        device,
+    } = fds;
+    let [sender, receiver] = unlinked;
+    fd_message::send(receiver, ROOT, root)?;
     withdraw(path);
-    for (name, descriptor) in names(path).iter().zip([notes, bag_in, bag_out, device]) {
-        depot.put(name, descriptor)?;
+    for (name, descriptor) in names(path).iter().zip([id_log, sender, receiver, device]) {
+        fd_store.put(name, descriptor)?;
     }
     Ok(())
 }
@@ -87,18 +91,18 @@ pub(crate) fn is_inherited(path: &Path) -> bool {
         .any(|name| INHERITED.lock().contains_key(name))
 }
 
-pub(crate) fn inherited(path: &Path) -> Option<Deposit<OwnedFd>> {
-    let [notes, bag_in, bag_out, device] =
+pub(crate) fn inherited(path: &Path) -> Option<MountFds<OwnedFd>> {
+    let [id_log, sender, receiver, device] =
         names(path).map(|name| INHERITED.lock().get(&name)?.try_clone().ok());
-    Some(Deposit {
-        notes: notes?,
-        bag: [bag_in?, bag_out?],
+    Some(MountFds {
+        id_log: id_log?,
+        unlinked: [sender?, receiver?],
 
         device: device?,
     })
 }
 
-/// The mount is being served again. Its descriptors stay in the depot.
+/// The mount is being served again. Its descriptors stay in the descriptor store.
 pub(crate) fn accept(path: &Path) {
     let names = names(path);
     INHERITED.lock().retain(|name, _| !names.contains(name));
@@ -111,7 +115,7 @@ pub(crate) fn withdraw_inherited() {
 }
 
 fn remove(name: &str) {
-    if let Some(depot) = DEPOT.get() {
-        depot.remove(name);
+    if let Some(fd_store) = FD_STORE.get() {
+        fd_store.remove(name);
     }
 }

@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::mounts::{self, Mount, MountTable, detach};
-use super::{Handle, depot, fence};
+use super::{Handle, fd_store, fence};
 use crate::Error;
 use crate::error::Context;
 
@@ -131,7 +131,7 @@ pub(crate) fn uncover(path: &Path) -> Result<(), Error> {
 
 /// Ends a mount that this process has inherited and is not going to serve. A fence takes its place.
 fn end_inherited(path: &Path) -> Result<(), Error> {
-    if !depot::is_inherited(path) {
+    if !fd_store::is_inherited(path) {
         return Ok(());
     }
     if MountTable::own()?.capture_on(path).is_some() {
@@ -139,10 +139,10 @@ fn end_inherited(path: &Path) -> Result<(), Error> {
             "the mount that was kept on {} cannot be served again, so what is open there breaks",
             path.display()
         );
-        let root = depot::inherited(path).and_then(|deposit| deposit.root());
+        let root = fd_store::inherited(path).and_then(|fds| fds.root());
         fence::replace_mount(path, root.as_ref())?;
     }
-    depot::withdraw(path);
+    fd_store::withdraw(path);
     Ok(())
 }
 
@@ -151,11 +151,11 @@ fn end_inherited(path: &Path) -> Result<(), Error> {
 pub fn end_unclaimed_mounts(takes_writes: bool) -> Result<(), twinlog_replicator::Error> {
     let end = if takes_writes { uncover } else { end_inherited };
     for mount in MountTable::own()?.iter() {
-        if depot::is_inherited(&mount.point) {
+        if fd_store::is_inherited(&mount.point) {
             end(&mount.point)?;
         }
     }
-    depot::withdraw_inherited();
+    fd_store::withdraw_inherited();
     Ok(())
 }
 

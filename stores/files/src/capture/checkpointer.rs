@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use twinlog_journal::Appender;
 use twinlog_replicator::{Alarm, Code, Problems};
 
-use super::tree::Tree;
+use super::tree::CapturedTree;
 use crate::Error;
 use crate::catalog::file::CatalogFile;
 use crate::error::Context;
 
 const JOURNAL_WAIT: Duration = Duration::from_secs(2);
 
-pub(crate) struct Checkpoints {
+pub(crate) struct Checkpointer {
     pub(super) file: CatalogFile,
     pub(super) last: Instant,
     disk: Arc<DiskHealth>,
@@ -27,8 +27,8 @@ impl DiskHealth {
         Arc::new(Self(problems.alarm(Code::DiskFailed)))
     }
 
-    pub(crate) fn sync(&self, tree: &Tree) -> Result<(), Error> {
-        let path = &tree.claim.path;
+    pub(crate) fn sync(&self, tree: &CapturedTree) -> Result<(), Error> {
+        let path = &tree.dir_lock.path;
         let root = tree.handles.root().reader().context("open", path)?;
         rustix::fs::syncfs(root).map_err(|cause| {
             let error = Error::DiskFailed {
@@ -41,7 +41,7 @@ impl DiskHealth {
     }
 }
 
-impl Checkpoints {
+impl Checkpointer {
     pub(super) fn new(file: CatalogFile, disk: Arc<DiskHealth>) -> Self {
         let last = Instant::now();
         Self { file, last, disk }
@@ -49,7 +49,7 @@ impl Checkpoints {
 
     /// The rows are taken first, so that no stored version is newer than what is on disk, or
     /// bears a number that the journal could give out again.
-    pub(crate) fn take(&mut self, tree: &Tree) -> Result<(), Error> {
+    pub(crate) fn take(&mut self, tree: &CapturedTree) -> Result<(), Error> {
         self.last = Instant::now();
         let settled_until = tree.objects.settled_until();
         let no_change_half_done = tree.names.write();
@@ -57,7 +57,10 @@ impl Checkpoints {
         tree.kernel.lock().synced.clear();
         let mut header = state.header();
         let rows = state.catalog.take_unsaved();
-        let noted = tree.survival.as_ref().map(|it| (&it.notes, it.notes.end()));
+        let noted = tree
+            .handoff
+            .as_ref()
+            .map(|it| (&it.id_log, it.id_log.end()));
         drop((state, no_change_half_done));
         // A slow write that is still under way is in no version, whatever ctime the catalog has.
         header.trusted_until = header.trusted_until.min(settled_until);
@@ -70,8 +73,8 @@ impl Checkpoints {
                 }
             }
             self.file.store(&header, &rows)?;
-            if let Some((notes, end)) = noted {
-                notes.discard_before(end, header.last_id());
+            if let Some((id_log, end)) = noted {
+                id_log.discard_before(end, header.last_id());
             }
             Ok(())
         };
