@@ -24,7 +24,7 @@ pub struct RealStores {
 
 struct Systemd;
 
-impl twinlog_files::Depot for Systemd {
+impl twinlog_files::FdStore for Systemd {
     fn put(&self, name: &str, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         fd_store::put(name, descriptor)
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 use twinlog_config::LocalNode;
-use twinlog_files::Narrator;
+use twinlog_files::Describer;
 use twinlog_journal::{Body, CycleId, Entry, Error, Inspector, Mark, Position, Sequence};
 use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::state_file::decode;
@@ -74,7 +74,7 @@ struct Line<'a> {
 struct Printer<'a> {
     args: &'a Args,
     group: &'a str,
-    files: Narrator,
+    files: Describer,
     tables: twinlog_postgres::Describer,
     zone: TimeZone,
     print: &'a mut dyn FnMut(&Line<'_>, &str) -> Result<(), Failure>,
@@ -152,7 +152,7 @@ fn show(
 }
 
 /// Entries name objects by id. A first reading finds the names of those that have since gone.
-fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Narrator {
+fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Describer {
     // One of the groups that share a directory has the catalog for all of them.
     let sharers = local
         .stores(StoreKind::Files)
@@ -167,7 +167,7 @@ fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Narrator 
         .chain(others)
         .map(|name| local.group_directory(name))
         .collect();
-    let mut narrator = Narrator::new(directories);
+    let mut narrator = Describer::new(directories);
     let mut inspector = Inspector::new(journal);
     let mut preview = |_, entry: &Entry<'_>| narrator.preview(&entry.body);
     // The second reading reports any error.
@@ -178,7 +178,7 @@ fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Narrator 
 impl Printer<'_> {
     /// The operation, its objects and a detail.
     fn tell(&mut self, body: &Body<'_>) -> (&'static str, Vec<ObjectName>, String) {
-        if let Some(told) = self.files.tell(body) {
+        if let Some(told) = self.files.describe(body) {
             return (
                 told.operation,
                 told.paths.into_iter().map(ObjectName::File).collect(),
