@@ -59,6 +59,13 @@ pub(crate) struct Link {
     pub(crate) name: Name,
 }
 
+impl Link {
+    pub(crate) fn new(parent: ObjectId, name: &Name) -> Self {
+        let name = name.clone();
+        Self { parent, name }
+    }
+}
+
 /// A name that came or went, and the mtime which that gave its directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Place {

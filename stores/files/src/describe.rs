@@ -1,4 +1,4 @@
-//! Tells a journal's changes to people, with the paths that their objects had at the time.
+//! Describes a journal's changes to people, with the paths that their objects had at the time.
 //!
 //! Entries hold only ids and single names. The rest of a path comes from earlier entries, from
 //! later ones that take an old name away, or from the stored catalog.
@@ -23,7 +23,7 @@ pub struct EntryDescription {
 
 pub struct Describer {
     state_directories: Vec<PathBuf>,
-    /// Each object's names at the entry that is told next.
+    /// Each object's names at the entry that is described next.
     names: HashMap<ObjectId, Vec<Link>>,
     /// The names that the previewed entries give or take.
     previewed: HashSet<(ObjectId, Link)>,
@@ -82,7 +82,7 @@ impl Describer {
         describer
     }
 
-    /// Winds names back to the journal's beginning. To be given all entries before any is told.
+    /// Winds names back to the journal's beginning. To be given all entries before any is described.
     pub fn preview(&mut self, body: &Body<'_>) {
         let Some((id, FileChange::Name(change))) = file_change(body) else {
             return;

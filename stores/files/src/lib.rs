@@ -15,7 +15,7 @@
 //!
 //! # Lock order
 //!
-//! A thread takes these from left to right. Any lock that is not named is a leaf.
+//! A thread takes these from left to right. Any other lock is private to one type, and no caller holds it.
 //!
 //! - On the primary: the checkpointer, the schedule of `Bypasses`, an object's lock, and then the tree's
 //!   `names`, `state` and `kernel`.

@@ -85,7 +85,7 @@ impl Source for FileSource {
     }
 
     fn condition(&self) -> StoreCondition {
-        match self.capture.scanner.disk.sync(self.tree()) {
+        match self.tree().sync_disk() {
             Ok(()) => self.capture.method.condition(),
             Err(_) => StoreCondition::Failed,
         }

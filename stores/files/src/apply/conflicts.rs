@@ -41,6 +41,7 @@ impl ReplicaTree {
         self.space.wait_for(|| step(&directory))
     }
 
+    /// Fails if the name leads to an inode that this group or another still has.
     pub(crate) fn free_name(&self, directory: &Handle, link: &Link) -> io::Result<()> {
         let stat = directory.stat_child(&link.name)?;
         if self.is_other_groups(stat.key) {
@@ -84,9 +85,7 @@ impl ReplicaTree {
         };
         let (handle, taken) = self.with_free_name(link, make)?;
         let sets_attributes = taken.is_none() || if_exists != IfExists::KeepAny;
-        if sets_attributes
-            && let Err(error) = self.space.wait_for(|| handle.set_description(description))
-        {
+        if sets_attributes && let Err(error) = self.set_description(&handle, description) {
             if taken.is_none()
                 && let Ok(directory) = self.handle(link.parent)
             {

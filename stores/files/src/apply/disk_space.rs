@@ -10,6 +10,7 @@ use twinlog_replicator::{Alarm, ApplyContext, Cancel, Code};
 const RETRY: Duration = Duration::from_millis(250);
 const AMPLE_BYTES: u64 = 1 << 30;
 
+/// Shared by all threads that write to one group's tree.
 pub(crate) struct DiskSpace {
     path: PathBuf,
     pub(crate) cancel: Cancel,

@@ -10,10 +10,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::fs::IFlags;
-use twinlog_journal::{Body, ObjectId, Sequence, Timestamp};
+use twinlog_journal::{Body, ObjectId, Timestamp};
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{Backlog, Batch, Cause, DeleteGuard, Error, StoreKind};
 
+use super::ReplicaHeader;
 use super::salvage::save_tree;
 use super::stage::Stage;
 use super::strays::{TAMPERED, precaution};
@@ -46,16 +47,14 @@ impl Expected {
         }
     }
 
-    pub(super) fn from_backlog(
-        backlog: &Backlog,
-        after: Sequence,
-        idle_since: Option<Timestamp>,
-    ) -> Result<Self, Error> {
+    /// For the part of the backlog that may have touched the disk.
+    pub(super) fn from_backlog(backlog: &Backlog, header: &ReplicaHeader) -> Result<Self, Error> {
         let mut expected = Self {
-            idle_since,
+            idle_since: header.last_run.idle_since(),
             ..Self::default()
         };
-        backlog.scan(after, |_, entry| {
+        let begun = backlog.up_to(header.high_water);
+        begun.scan(header.position, |_, entry| {
             match entry.body {
                 Body::Change(change) => {
                     expected.objects.insert(change.object);
@@ -93,38 +92,20 @@ impl Expected {
 
 #[derive(Default)]
 pub(crate) struct Inspection {
-    /// Changed or missing, or a directory with a stranger in it.
-    changed: BTreeSet<ObjectId>,
-    /// With all that they hold.
-    extraneous: u64,
-    has_rewritten: bool,
+    /// Changed or missing, or a directory with an extraneous object in it.
+    pub(super) changed: BTreeSet<ObjectId>,
+    /// How many objects did not come from the primary, counting all that those hold.
+    pub(super) extraneous: u64,
+    pub(super) has_rewritten: bool,
     /// What no group knows, and this one does not answer for. A reconciliation must leave it alone.
     pub(super) spared: Vec<InodeKey>,
     /// One folder for all, since the alert names it.
-    kept_in: Option<PathBuf>,
-    /// The directories that hold a stranger which could not be saved.
-    uncleared: BTreeSet<ObjectId>,
+    pub(super) kept_in: Option<PathBuf>,
+    /// The directories that hold an extraneous object which could not be saved.
+    pub(super) uncleared: BTreeSet<ObjectId>,
 }
 
 impl Inspection {
-    pub(super) fn has_changes(&self) -> bool {
-        !self.changed.is_empty()
-    }
-
-    pub(super) fn has_anything_to_keep(&self) -> bool {
-        self.extraneous > 0 || self.has_rewritten
-    }
-
-    /// For the same tree, looked at again in order to keep things.
-    pub(super) fn followed_by(self, again: Self) -> Self {
-        Self {
-            kept_in: again.kept_in,
-            spared: again.spared,
-            uncleared: again.uncleared,
-            ..self
-        }
-    }
-
     pub(super) fn check_guard(&self, tree: &ReplicaTree, guard: DeleteGuard) -> Result<(), Error> {
         let own = tree.catalog.len() as u64;
         guard.check(StoreKind::Files, own + self.extraneous, own)
@@ -173,8 +154,8 @@ struct Inspector<'a> {
     found: Inspection,
 }
 
-/// With `saving`, strangers and rewritten files are saved, so that a reconciliation may follow. A stranger
-/// that cannot be saved is spared, unless that delete guard is off.
+/// With `saving`, extraneous and rewritten files are saved, so that a reconciliation may follow. An extraneous
+/// one that cannot be saved is spared, unless that delete guard is off.
 pub(super) fn inspect(
     tree: &mut ReplicaTree,
     stage: &Stage,
@@ -253,7 +234,7 @@ impl Inspector<'_> {
             && (!self.expected.has_object(id) || self.expected.is_too_late(stat))
     }
 
-    /// What it is given and returns is the directory's id, or `None` within a stranger.
+    /// What it is given and returns is the directory's id, or `None` within an extraneous directory.
     fn visit(
         &mut self,
         found: &Found<'_, Option<ObjectId>>,
@@ -267,10 +248,7 @@ impl Inspector<'_> {
             self.found.extraneous += 1;
             return Ok(Some(None));
         };
-        let link = Link {
-            parent,
-            name: found.name.clone(),
-        };
+        let link = Link::new(parent, found.name);
         if let Some(&id) = self.by_inode.get(&stat.key) {
             if self.seen.insert(id) && self.is_changed(id, stat) {
                 self.found.changed.insert(id);
@@ -302,15 +280,15 @@ impl Inspector<'_> {
             // The reconciliation deletes it. What it holds may be someone else's all the same.
             return Ok(tree.carries(parent).then_some(Some(parent)));
         }
-        if expected.started.contains(&link)
-            || !tree.answers_for(&link)
-            || tree.shared.has_unrecovered_besides(tree.group)
-        {
+        if expected.started.contains(&link) || !tree.answers_for(&link) {
             self.found.spared.push(stat.key);
-            if tree.answers_for(&link) && !expected.started.contains(&link) {
-                let flag = precaution("another group was being recovered beside them");
-                tree.states.flag(parent, &flag);
-            }
+            return Ok(None);
+        }
+        if tree.shared.has_unrecovered_besides(tree.group) {
+            // That group may have made it before a crash, and not know of it yet.
+            self.found.spared.push(stat.key);
+            let flag = precaution("another group was being recovered beside them");
+            tree.states.flag(parent, &flag);
             return Ok(None);
         }
         self.found.changed.insert(parent);

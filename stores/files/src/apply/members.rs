@@ -44,16 +44,13 @@ impl ReplicaTree {
         if !self.is_on_disk(id)
             && let Some(description) = joining.description
         {
-            let has_directory = self
-                .catalog
-                .parent(id)
-                .is_some_and(|it| self.is_on_disk(it));
+            let parent = self.catalog.parent(id);
             match self.place_directory(id, &description) {
                 Ok(()) => {}
                 Err(error) if self.space.is_objects_fault(&error) && !is_drift(&error) => {
                     self.hold(id, format!("it cannot be made here ({error})"))
                 }
-                Err(error) if !has_directory => {
+                Err(error) if !parent.is_some_and(|parent| self.is_on_disk(parent)) => {
                     self.hold(id, format!("its directory is missing ({error})"))
                 }
                 Err(error) => Err(error).with_path("make", || self.path(id))?,
@@ -99,7 +96,7 @@ impl ReplicaTree {
         !names.as_ref().is_ok_and(|names| names.iter().all(is_own))
     }
 
-    /// The copy stays, unless it is mere scaffold or its new group has seen its name go.
+    /// The copy stays, unless it is an empty implied directory, or its new group has seen its name go.
     pub(super) fn end(&mut self, sequence: Sequence, id: ObjectId) -> Result<(), Error> {
         self.workers.settle(id)?;
         let is_bare_implied = !self.carries(id) && !self.holds_others(id);

@@ -23,7 +23,7 @@ impl ReplicaTree {
         change: &NameChange,
     ) -> Result<(), Error> {
         if !matches!(change, NameChange::Create { .. } | NameChange::Unlink(_)) {
-            // A file that was written and then renamed into place appears whole here too.
+            // A file that was written and then renamed into place appears complete here too.
             for moved in [id].into_iter().chain(change.other()) {
                 self.workers.settle(moved)?;
             }

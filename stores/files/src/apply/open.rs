@@ -78,12 +78,7 @@ impl FileReplica {
             file.store(&header, &catalog.take_unsaved())?;
             shared.publish(group, &catalog);
             shared.set_recovered(group, header.phase == Phase::Resting);
-            let mut tree = ReplicaTree::new(
-                Arc::clone(&shared),
-                group,
-                own.apply,
-                &contexts[group.get()],
-            );
+            let mut tree = ReplicaTree::new(&shared, group, own.apply, &contexts[group.get()]);
             tree.catalog = catalog;
             replicas.push(Self {
                 stage: Stage::new(header.stage.clone(), &tree),

@@ -87,7 +87,7 @@ pub(super) fn reconcile<'d>(
 ) -> Result<Leftovers, Error> {
     tree.handles.forget_all();
     tree.catalog.unsaved().insert(ROOT);
-    tree.shared.publish(tree.group, &tree.catalog);
+    tree.publish();
     let root = Arc::clone(tree.handles.root());
     tree.note_implied_mtime(ROOT, &root.stat().context("read", &tree.root_path)?);
     let mut reconciler = Reconciler {
@@ -104,10 +104,10 @@ pub(super) fn reconcile<'d>(
     if reconciler.stage.exists() {
         let opened = reconciler.stage.open();
         let stage = opened.context("open the stage in", &reconciler.tree.root_path)?;
-        walk(&stage, Within::Stage, |found| reconciler.detach(found))?;
+        walk(&stage, Within::Stage, |found| reconciler.sort_out(found))?;
     }
     walk(&root, Within::Object(ROOT), |found| {
-        reconciler.detach(found)
+        reconciler.sort_out(found)
     })?;
 
     for id in reconciler.tree.catalog.parents_first() {
@@ -154,7 +154,7 @@ impl Reconciler<'_> {
     }
 
     /// Leaves a name that is right. Otherwise it stages the object, or deletes an unwanted one.
-    fn detach(&mut self, found: &Found<'_, Within>) -> io::Result<Option<Within>> {
+    fn sort_out(&mut self, found: &Found<'_, Within>) -> io::Result<Option<Within>> {
         if found.within == Within::Object(ROOT) && self.tree.shared.is_stage(found.name) {
             return Ok(None);
         }
@@ -186,7 +186,10 @@ impl Reconciler<'_> {
         }
 
         let id = wanted.map(|(id, _)| id);
-        if let Some(id) = id.filter(|_| is_shared && is_in_tree) {
+        if is_shared
+            && is_in_tree
+            && let Some(id) = id
+        {
             // Another group has it here. This one makes its own.
             self.tree.set_inode(id, None);
             return Ok(Some(Within::Foreign));
@@ -223,8 +226,7 @@ impl Reconciler<'_> {
             Within::Unwanted if is_new => ROOT,
             _ => return found.directory.unlink(found.name, found.stat.kind),
         };
-        let name = found.name.clone();
-        (self.tree).save_and_remove(found.directory, &[Link { parent, name }])
+        (self.tree).save_and_remove(found.directory, &[Link::new(parent, found.name)])
     }
 
     /// Frees the object's name, and returns where it is now.
@@ -233,9 +235,9 @@ impl Reconciler<'_> {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}
             name => return Ok((self.stage.open()?, name?)),
         }
-        let place = (Arc::clone(found.directory), Name::passing());
-        let to = (&*place.0, &place.1);
-        (found.directory).rename(found.name, to, RenameFlags::NOREPLACE)?;
+        let name = Name::passing();
+        (found.directory).rename(found.name, (found.directory, &name), RenameFlags::NOREPLACE)?;
+        let place = (Arc::clone(found.directory), name);
         self.leftovers.names.push(place.clone());
         Ok(place)
     }
@@ -278,13 +280,10 @@ impl Reconciler<'_> {
             Some(link) => Arc::new(self.tree.handle(link.parent)?.child(&link.name)?),
             None => Arc::clone(self.tree.handles.root()),
         };
-        let space = &self.tree.space;
         for link in missing {
             self.tree.add_link(&link, &handle)?;
         }
-        attributes.map_or(Ok(()), |wanted| {
-            space.wait_for(|| handle.set_description(wanted))
-        })
+        attributes.map_or(Ok(()), |wanted| self.tree.set_description(&handle, wanted))
     }
 
     /// Gives an object its first name.
@@ -338,7 +337,7 @@ impl Reconciler<'_> {
         let inode = if stat.kind == Kind::Directory {
             let description = old.describe(&stat)?;
             let inode = (self.tree).create(id, link, &description, IfExists::TakeForeign)?;
-            walk(old, Within::Foreign, |found| self.detach(found)).map_err(io::Error::other)?;
+            walk(old, Within::Foreign, |found| self.sort_out(found)).map_err(io::Error::other)?;
             self.vacated.insert(id);
             inode
         } else {
@@ -367,7 +366,7 @@ impl Reconciler<'_> {
     ) -> io::Result<()> {
         if let Some((directory, name)) = self.staged.remove(&id) {
             let own = Arc::new(directory.child(&name)?);
-            walk(&own, Within::Foreign, |found| self.detach(found)).map_err(io::Error::other)?;
+            walk(&own, Within::Foreign, |found| self.sort_out(found)).map_err(io::Error::other)?;
         }
         let stat = theirs.stat()?;
         self.vacated.insert(id);
@@ -376,10 +375,7 @@ impl Reconciler<'_> {
         self.tree.note_implied_mtime(id, &stat);
         match description {
             _ if !self.tree.carries(id) => {}
-            Some(description) => self
-                .tree
-                .space
-                .wait_for(|| theirs.set_description(description))?,
+            Some(description) => self.tree.set_description(theirs, description)?,
             None => self.tree.hold(id, FOREIGN_DIRECTORY.into()),
         }
         Ok(())

@@ -13,6 +13,7 @@ use super::last_run::LastRun;
 use super::reconcile::reconcile;
 use super::replay::Replay;
 use super::strays::precaution;
+use super::tree::ReplicaTree;
 use super::{EVERYTHING, FileReplica, Phase};
 use crate::catalog::Catalog;
 use crate::catalog::membership::Groups;
@@ -48,21 +49,14 @@ impl FileReplica {
             self.tree.catalog = catalog;
             self.tree.unswept = self.header.unswept.clone();
         }
-        shared.publish(self.tree.group, &self.tree.catalog);
+        self.tree.publish();
         shared.set_recovered(self.tree.group, self.header.phase == Phase::Resting);
 
         let phase = self.header.phase;
         let idle_since = self.header.last_run.idle_since();
         let expected = match phase {
             Phase::Resting => Some(Expected::default()),
-            Phase::Applying => {
-                let begun = backlog.up_to(self.header.high_water);
-                Some(Expected::from_backlog(
-                    &begun,
-                    self.header.position,
-                    idle_since,
-                )?)
-            }
+            Phase::Applying => Some(Expected::from_backlog(backlog, &self.header)?),
             Phase::Reconciling => idle_since.map(Expected::anything_before),
         };
         let mut rebuilds = phase != Phase::Resting;
@@ -70,19 +64,21 @@ impl FileReplica {
         let mut has_changes = false;
         let looked_at = self.adopted_at.take().unwrap_or_else(file_time_now);
         if let Some(expected) = &expected {
-            let mut found = inspect(&mut self.tree, &self.stage, expected, None)?;
-            has_changes = found.has_changes();
+            let found = inspect(&mut self.tree, &self.stage, expected, None)?;
+            has_changes = !found.changed.is_empty();
             rebuilds |= has_changes
                 && self.tree.states.repairs_unasked()
                 && found.check_guard(&self.tree, DeleteGuard::On).is_ok();
             if rebuilds {
-                found = self.save_foreign_changes(found, expected, DeleteGuard::On)?;
+                self.save_and_flag(found, expected, DeleteGuard::On)?;
+            } else {
+                found.flag(&mut self.tree);
             }
-            found.flag(&mut self.tree);
         }
         self.header.last_run = LastRun::begin();
         self.recovered = true;
-        // Apply cannot go on from here, but later entries may delete what is in its way.
+        // After an error or someone else's change, apply may be stuck at its next entry. Later entries may delete
+        // what is in its way, so the rebuild takes in the whole backlog.
         if !is_first || has_changes {
             self.header.high_water = EVERYTHING;
         }
@@ -104,49 +100,49 @@ impl FileReplica {
         Ok(())
     }
 
-    /// To be called before a reconciliation, which deletes what it does not know.
-    pub(crate) fn save_foreign_changes(
+    /// Saves what others have added or rewritten, and flags it. To be called before a reconciliation, which
+    /// deletes what it does not know.
+    pub(crate) fn save_and_flag(
         &mut self,
         mut found: Inspection,
         expected: &Expected,
         guard: DeleteGuard,
-    ) -> Result<Inspection, Error> {
-        if found.has_anything_to_keep() {
-            let again = inspect(&mut self.tree, &self.stage, expected, Some(guard))?;
-            found = found.followed_by(again);
+    ) -> Result<(), Error> {
+        if found.extraneous > 0 || found.has_rewritten {
+            let saving = inspect(&mut self.tree, &self.stage, expected, Some(guard))?;
+            found = Inspection {
+                changed: found.changed,
+                ..saving
+            };
         }
         self.header.spared.append(&mut found.spared);
-        Ok(found)
+        found.flag(&mut self.tree);
+        Ok(())
     }
 
     /// A stop or a pause waits for this, because meanwhile the tree is torn.
     fn rebuild(&mut self, source: Rebuild<'_>, looked_at: Timestamp) -> Result<(), Error> {
         self.store(Phase::Reconciling)?;
-        let Self {
-            tree,
-            stage,
-            header,
-            ..
-        } = self;
+        let Self { tree, header, .. } = self;
         let mut replay = None;
         if let Rebuild::WithBacklog(backlog) | Rebuild::AfterKill(backlog) = source
             && !header.needs_copy
         {
-            let planned = Replay::plan(tree, backlog.up_to(header.high_water), header.position)?;
-            planned.run_on_files(tree, stage)?;
+            let planned = Replay::plan(tree, backlog, header)?;
+            planned.run_on_files(tree, &mut self.stage)?;
             replay = Some(planned);
         }
         let birth = |id| replay.as_ref()?.birth(id);
         let describe = |id| birth(id).or(header.pending.get(&id));
-        let leftovers = reconcile(tree, stage, &header.spared, looked_at, describe)?;
+        let leftovers = reconcile(tree, &mut self.stage, &header.spared, looked_at, describe)?;
         let mut through = self.header.position;
         if let Some(replay) = replay {
             replay.run_on_others(&self.tree)?;
             if let Rebuild::AfterKill(_) = source {
                 let flag = precaution("they were being changed at an unclean stop");
-                replay
-                    .edited()
-                    .for_each(|id| self.tree.states.flag(id, &flag));
+                for &id in &replay.edited {
+                    self.tree.states.flag(id, &flag);
+                }
             }
             through = replay.through;
             self.header.needs_copy = replay.has_misfit;
@@ -160,13 +156,10 @@ impl FileReplica {
         }
         leftovers.remove(&self.tree)?;
         self.stage.remove()?;
-        self.tree
-            .saved
-            .retain(|&key, _| self.tree.shared.holders(key) != Groups::NONE);
+        let ReplicaTree { saved, shared, .. } = &mut self.tree;
+        saved.retain(|&key, _| shared.holders(key) != Groups::NONE);
         self.tree.restore_directory_mtimes()?;
-        self.tree
-            .shared
-            .publish(self.tree.group, &self.tree.catalog);
+        self.tree.publish();
         self.record(through, Phase::Resting)
     }
 
@@ -180,8 +173,7 @@ impl FileReplica {
         if let Err(refusal) = found.check_guard(&self.tree, guard) {
             return Ok(Err(refusal));
         }
-        let found = self.save_foreign_changes(found, &Expected::default(), guard)?;
-        found.flag(&mut self.tree);
+        self.save_and_flag(found, &Expected::default(), guard)?;
         self.touch_logs.drop_all();
         self.header.high_water = self.header.position;
         self.rebuild(Rebuild::NamesOnly, looked_at).map(Ok)

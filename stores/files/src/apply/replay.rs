@@ -11,6 +11,7 @@ use std::sync::Arc;
 use twinlog_journal::{Body, ObjectId, Sequence};
 use twinlog_replicator::{Backlog, Error};
 
+use super::ReplicaHeader;
 use super::stage::{Stage, replay_name};
 use super::tree::ReplicaTree;
 use crate::catalog::Inode;
@@ -29,7 +30,7 @@ pub(super) struct Replay {
     /// Objects that the backlog creates. They are made anew, whatever a crash left of them.
     births: HashMap<ObjectId, (Sequence, Description)>,
     /// Objects whose content or attributes it changes.
-    edited: HashSet<ObjectId>,
+    pub(super) edited: HashSet<ObjectId>,
     /// Attributes that it sets or removes.
     xattrs: HashSet<(ObjectId, Vec<u8>)>,
 }
@@ -39,14 +40,21 @@ impl Replay {
     /// is not touched.
     pub(super) fn plan(
         tree: &mut ReplicaTree,
-        backlog: Backlog,
-        after: Sequence,
+        backlog: &Backlog,
+        header: &ReplicaHeader,
     ) -> Result<Self, Error> {
-        let mut births = HashMap::new();
-        let mut edited = HashSet::new();
-        let mut xattrs = HashSet::new();
-        let mut has_misfit = false;
-        let through = backlog.scan(after, |sequence, entry| {
+        let after = header.position;
+        let until = header.high_water;
+        let mut plan = Self {
+            backlog: backlog.up_to(until),
+            after,
+            through: after,
+            has_misfit: false,
+            births: HashMap::new(),
+            edited: HashSet::new(),
+            xattrs: HashSet::new(),
+        };
+        plan.through = backlog.up_to(until).scan(after, |sequence, entry| {
             let Body::Change(change) = &entry.body else {
                 return Ok(ControlFlow::Break(()));
             };
@@ -54,42 +62,29 @@ impl Replay {
             let id = change.object;
             if !tree.catalog.admits(id, &decoded) {
                 tracing::warn!("{}, so it resyncs", crate::Error::Misfit(sequence));
-                has_misfit = true;
+                plan.has_misfit = true;
                 return Ok(ControlFlow::Break(()));
             }
             if let Some(gone) = tree.record(sequence, id, &decoded) {
-                births.remove(&gone);
-                edited.remove(&gone);
+                plan.births.remove(&gone);
+                plan.edited.remove(&gone);
             }
             match decoded {
                 FileChange::Name(NameChange::Create { description, .. }) => {
-                    births.insert(id, (sequence, description));
+                    plan.births.insert(id, (sequence, description));
                 }
                 FileChange::Name(_) => {}
                 FileChange::Content(_) if tree.divert(sequence, entry.time, change) => {}
                 FileChange::Content(content) => {
-                    edited.insert(id);
+                    plan.edited.insert(id);
                     if let ContentChange::Xattr { name, .. } = content {
-                        xattrs.insert((id, name.to_vec()));
+                        plan.xattrs.insert((id, name.to_vec()));
                     }
                 }
             }
             Ok(ControlFlow::Continue(()))
         })?;
-        Ok(Self {
-            through,
-            has_misfit,
-            backlog,
-            after,
-            births,
-            edited,
-            xattrs,
-        })
-    }
-
-    /// The objects whose content it writes.
-    pub(super) fn edited(&self) -> impl Iterator<Item = ObjectId> {
-        self.edited.iter().copied()
+        Ok(plan)
     }
 
     /// Of an object that the reconciliation is to make, which a regular file never is.
@@ -138,7 +133,7 @@ impl Replay {
         stage: &mut Stage,
         files: HashSet<ObjectId>,
     ) -> Result<HashMap<ObjectId, Vec<Name>>, Error> {
-        let stage_name = stage.name().clone();
+        let stage_name = stage.name.clone();
         let stage = stage.open().context("open the stage in", &tree.root_path)?;
         let mut places = HashMap::new();
         let mut sought = HashMap::new();
@@ -154,8 +149,7 @@ impl Replay {
                 let create = || {
                     let node = NewNode::private(description);
                     let handle = tree.space.wait_for(|| stage.create(&name, node))?;
-                    tree.space
-                        .wait_for(|| handle.set_description(description))?;
+                    tree.set_description(&handle, description)?;
                     handle.stat()
                 };
                 match create() {
@@ -206,7 +200,7 @@ impl Replay {
                 return Ok(ControlFlow::Break(()));
             };
             let id = change.object;
-            let born = self.births.get(&id).map_or(self.after, |birth| birth.0);
+            let born = self.births.get(&id).map_or(self.after, |&(at, _)| at);
             if born < sequence
                 && objects.contains(&id)
                 && let Some(FileChange::Content(content)) = FileChange::of(change)

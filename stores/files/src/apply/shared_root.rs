@@ -80,13 +80,9 @@ impl SharedRoot {
         }
         let root = Arc::new(root);
         let inodes = Arc::new(Mutex::new(inodes));
+        let watched = Box::new(Arc::clone(&inodes));
         Ok(Self {
-            monitor: BypassMonitor::start(
-                &dir_lock,
-                &root,
-                Box::new(Arc::clone(&inodes)),
-                problems,
-            ),
+            monitor: BypassMonitor::start(&dir_lock, &root, watched, problems),
             changes: Mutex::new(vec![Changes::default(); stages.len()]),
             silent_writers: problems.alarm(Code::BackupChanged),
             names_lock: ReentrantMutex::new(()),

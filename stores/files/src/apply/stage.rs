@@ -41,7 +41,7 @@ pub(crate) struct StagedCopy {
 pub(crate) type Descriptions = BTreeMap<ObjectId, Description>;
 
 pub(crate) struct Stage {
-    name: Name,
+    pub(super) name: Name,
     shared: Arc<SharedRoot>,
     space: Arc<DiskSpace>,
     directory: Option<Arc<Handle>>,
@@ -75,10 +75,6 @@ impl Stage {
         }
     }
 
-    pub(super) fn name(&self) -> &Name {
-        &self.name
-    }
-
     pub(super) fn exists(&self) -> bool {
         self.shared.root.stat_child(&self.name).is_ok()
     }
@@ -90,10 +86,8 @@ impl Stage {
         }
         let root = &self.shared.root;
         let create = || root.create(&self.name, NewNode::plain(Kind::Directory, 0o700));
-        let directory = match self
-            .shared
-            .keeping_mtime(root, || self.space.wait_for(create))
-        {
+        let create = || self.space.wait_for(create);
+        let directory = match self.shared.keeping_mtime(root, create) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => root.child(&self.name),
             other => other,
         };

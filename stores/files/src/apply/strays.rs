@@ -28,14 +28,12 @@ impl FileReplica {
         self.tree.orphans.save_closed();
         // Change times say nothing while the disk is ahead of the catalog.
         if self.tree.catalog.unsaved().is_empty() && !self.header.needs_copy {
-            shared
-                .monitor
-                .scan_if_due(&mut self.last_scan, effort, || {
-                    let _names = shared.names_lock.lock();
-                    let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None)?;
-                    found.flag(&mut self.tree);
-                    Ok::<_, Error>(())
-                })?;
+            let scan = || {
+                let _names = shared.names_lock.lock();
+                let found = inspect(&mut self.tree, &self.stage, &Expected::default(), None);
+                found.map(|found| found.flag(&mut self.tree))
+            };
+            (shared.monitor).scan_if_due(&mut self.last_scan, effort, scan)?;
         }
         self.tree.states.sync()
     }
@@ -59,8 +57,8 @@ impl ReplicaTree {
         }
     }
 
-    /// To be called before an entry changes or removes a file, which may come sooner than its repair. At the
-    /// limit the entry has its way, since it is no repair.
+    /// To be called before an entry changes or removes a file, which may come sooner than its repair. If the
+    /// file cannot be saved, the entry is applied all the same.
     pub(super) fn save_if_stray(&mut self, id: ObjectId) {
         if self.unsaved_strays.is_empty() || !self.unsaved_strays.remove(&id) {
             return;
@@ -107,11 +105,7 @@ impl ReplicaTree {
     fn flag_changes(&mut self, changes: &Changes) {
         let by_inode = self.catalog.by_inode();
         let mut names: HashSet<Link> = (changes.names.iter())
-            .filter_map(|(directory, name)| {
-                let parent = *by_inode.get(directory)?;
-                let name = name.clone();
-                Some(Link { parent, name })
-            })
+            .filter_map(|(directory, name)| Some(Link::new(*by_inode.get(directory)?, name)))
             .collect();
         let mut changed: BTreeSet<ObjectId> = (changes.objects.iter())
             .filter_map(|key| by_inode.get(key).copied())

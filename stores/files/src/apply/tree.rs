@@ -18,7 +18,7 @@ use crate::Error;
 use crate::catalog::handles::Handles;
 use crate::catalog::membership::Groups;
 use crate::catalog::{Catalog, Inode};
-use crate::change::{FileChange, Kind, Link, Name, ROOT};
+use crate::change::{Description, FileChange, Kind, Link, Name, ROOT};
 use crate::disk::{Handle, InodeKey, Stat};
 use crate::error::Context;
 
@@ -48,7 +48,7 @@ pub(crate) struct ReplicaTree {
 
 impl ReplicaTree {
     pub(super) fn new(
-        shared: Arc<SharedRoot>,
+        shared: &Arc<SharedRoot>,
         group: GroupIndex,
         settings: ApplySettings,
         context: &ApplyContext,
@@ -70,7 +70,7 @@ impl ReplicaTree {
             unswept: BTreeSet::new(),
             root_path,
             group,
-            shared,
+            shared: Arc::clone(shared),
         }
     }
 
@@ -214,7 +214,7 @@ impl ReplicaTree {
     fn changed(&mut self) -> Vec<ObjectId> {
         let mut ids: Vec<_> = self.catalog.unsaved().iter().copied().collect();
         ids.retain(|&id| self.is_on_disk(id));
-        // Neighbours have neighbouring ids, and share open directories.
+        // Objects with close ids tend to share open directories.
         ids.sort_unstable();
         ids
     }
@@ -274,6 +274,16 @@ impl ReplicaTree {
             other => other.with_path(action, || self.path(id))?,
         }
         Ok(())
+    }
+
+    /// Waits for disk space if need be.
+    pub(crate) fn set_description(&self, object: &Handle, wanted: &Description) -> io::Result<()> {
+        self.space.wait_for(|| object.set_description(wanted))
+    }
+
+    /// Tells the other groups which inodes this one has.
+    pub(super) fn publish(&self) {
+        self.shared.publish(self.group, &self.catalog);
     }
 
     pub(crate) fn sync(&self) -> Result<(), Error> {

@@ -158,7 +158,9 @@ impl BypassMonitor {
     }
 
     pub(crate) fn catch_up(&self) {
-        self.watcher.iter().for_each(Watcher::catch_up);
+        if let Some(watcher) = &self.watcher {
+            watcher.catch_up();
+        }
     }
 
     /// All that the watch has seen since the last call, up to the present.
@@ -267,7 +269,9 @@ impl Listener for Inbox {
                 heard.changes.blame(event.pid, key, None);
             }
         }
-        if let Some((directory, name)) = place.filter(|_| event.has_changed_name) {
+        if event.has_changed_name
+            && let Some((directory, name)) = place
+        {
             heard.changes.blame(event.pid, directory, Some(&name));
             if heard.changes.names.len() < MOST_NAMES {
                 heard.changes.names.insert((directory, name));

@@ -57,7 +57,7 @@ impl CapturedTree {
     ) -> io::Result<T> {
         caller.assume()?;
         // Taken before the fence is checked, so that whoever raises the fence waits for this edit.
-        let _object = self.lock_object(id);
+        let _object = self.objects.lock(id);
         let handle = &{
             let _names = self.for_change(self.names.read())?;
             let handle = self.open_locked(id)?;
@@ -112,33 +112,25 @@ impl CapturedTree {
     }
 
     /// Calls `release` once a backup has every change so far, in each of `groups` that has
-    /// synchronous delivery.
-    pub(super) fn deliver(
-        &self,
-        groups: Groups,
-        release: impl FnOnce(io::Result<()>) + Send + 'static,
-    ) {
+    /// synchronous delivery. It is told whether that has succeeded.
+    pub(super) fn deliver(&self, groups: Groups, release: Box<dyn FnOnce(bool) + Send>) {
         let awaited = |group: GroupIndex| {
             let context = &self.journals.contexts[group.get()];
             Some((context.sync_acks.clone()?, context.appender.written()))
         };
-        let awaited = groups.iter().filter_map(awaited).collect();
-        after_each(awaited, Box::new(release));
+        after_each(groups.iter().filter_map(awaited).collect(), release);
     }
 }
 
-fn after_each(
-    mut awaited: Vec<(Arc<SyncAcks>, Sequence)>,
-    release: Box<dyn FnOnce(io::Result<()>) + Send>,
-) {
+fn after_each(mut awaited: Vec<(Arc<SyncAcks>, Sequence)>, release: Box<dyn FnOnce(bool) + Send>) {
     let Some((sync_acks, entry)) = awaited.pop() else {
-        return release(Ok(()));
+        return release(true);
     };
     sync_acks.after(entry, move |is_held| {
         if is_held {
             after_each(awaited, release)
         } else {
-            release(Err(io::Error::from_raw_os_error(libc::EIO)))
+            release(false)
         }
     });
 }
@@ -146,7 +138,7 @@ fn after_each(
 impl Edit<'_> {
     /// An object with no name is not on the backup, so its changes are left out.
     fn journal<'a>(&self, change: impl FnOnce(&Stat) -> ContentChange<'a>) -> io::Result<Stat> {
-        // The object may have been renamed, deleted or even journaled whole since the edit began.
+        // The object may have been renamed, deleted or even journaled in full since the edit began.
         // The entry goes to the group that has it now, where repeating a change does no harm.
         let _names = self.tree.names.read();
         let stat = self.tree.or_gap(self.handle.stat())?;

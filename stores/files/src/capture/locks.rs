@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use twinlog_journal::{ObjectId, Timestamp};
 
 #[derive(Default)]
-pub(super) struct ObjectLocks {
+pub(crate) struct ObjectLocks {
     table: Mutex<LockTable>,
     released: Condvar,
 }
@@ -32,7 +32,7 @@ pub(crate) struct ObjectGuard<'a> {
 }
 
 impl ObjectLocks {
-    pub(super) fn lock(&self, id: ObjectId) -> ObjectGuard<'_> {
+    pub(crate) fn lock(&self, id: ObjectId) -> ObjectGuard<'_> {
         let mut table = self.table.lock();
         self.released
             .wait_while(&mut table, |table| table.held.contains_key(&id));

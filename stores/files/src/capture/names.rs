@@ -1,4 +1,7 @@
 //! Changes to which objects exist, and what they are called.
+//!
+//! Each holds `names` throughout, and has three parts: all that can refuse it, the call on the disk, and its
+//! entries. A failure in the last part cannot be undone, so it puts a gap mark in the journal.
 
 use std::io;
 use std::sync::Arc;
@@ -88,7 +91,7 @@ impl CapturedTree {
         let description = self.or_gap(handle.describe(&stat))?;
         let (place, parent) = self.or_gap(at.after())?;
         let id = self.state.lock().new_id();
-        self.state.lock().enter_created(id, link, &stat);
+        self.state.lock().enter_new(id, link, &stat);
         let create = NameChange::Create { place, description };
         self.commit_name(id, &create, None, &[(id, stat), parent])?;
         self.handles.keep(id, handle);
@@ -134,7 +137,7 @@ impl CapturedTree {
             self.state.lock().sight(id, &stat);
             self.expel(&mut plan, OldCopy::Goes);
         } else {
-            let carrier = self.state.lock().enter_created(id, link, &stat);
+            let carrier = self.state.lock().enter_new(id, link, &stat);
             if let Some(group) = carrier {
                 built_at = Some(self.or_gap(self.journal_in_full(group, id, &handle, &place))?);
             }
@@ -185,11 +188,11 @@ impl CapturedTree {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             found => Some(found?),
         };
-        let exchanged = other
-            .as_ref()
-            .filter(|_| flags.contains(RenameFlags::EXCHANGE));
+        let is_exchange = flags.contains(RenameFlags::EXCHANGE);
+        let exchanged = if is_exchange { other.as_ref() } else { None };
         if exchanged.is_some() {
-            // Doing it twice would undo it, with no error.
+            // The kernel may send it again after a restart, and doing it twice would undo it with no error.
+            // So the inode that had the first name is logged beforehand.
             let is_done = |record: &LogRecord| match *record {
                 LogRecord::Exchange(logged, key) => logged == request && key != moved.before.key,
                 _ => false,
@@ -197,9 +200,8 @@ impl CapturedTree {
             if self.kernel.lock().exchanges.iter().any(is_done) {
                 return Ok(());
             }
-            self.state
-                .lock()
-                .log(LogRecord::Exchange(request, moved.before.key));
+            let record = LogRecord::Exchange(request, moved.before.key);
+            self.state.lock().log(record);
         }
         let mut plan = self.plan_move(moved.id, from, to)?;
         let is_plain_exchange = match exchanged {
@@ -275,8 +277,8 @@ impl CapturedTree {
         Ok(plan)
     }
 
-    /// A file that was written under a name which is not carried keeps its place in the order, as
-    /// before the row that names it.
+    /// Journals the content of a file that is renamed into a group from a name that none carries. Copied later
+    /// instead, it could reach a backup after a table's row that refers to it.
     fn journal_newcomer(
         &self,
         moved: &OpenObject,

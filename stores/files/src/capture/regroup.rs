@@ -1,5 +1,8 @@
 //! Changes which groups know a subtree, after an order or a new name.
 //!
+//! A [`Plan`] is made first, and changes nothing. `expel` then journals what leaves each group, and `admit`
+//! what joins, so that a change of names can go in between.
+//!
 //! The caller holds `names` alone. Objects leave with the deepest first, and join from the top.
 
 use std::io;
@@ -88,11 +91,8 @@ impl CapturedTree {
             let state = self.state.lock();
             let name = ObjectName::File(path.clone());
             let journaling = decide(&name, state.catalog.membership(id).journaling, inherited);
-            let others = state
-                .catalog
-                .links(id)
-                .iter()
-                .filter(|it| Some(*it) != link);
+            let links = state.catalog.links(id);
+            let others = links.iter().filter(|other| Some(*other) != link);
             let others = others.map(|other| ObjectName::File(state.catalog.path_of(other)));
             let mut names = [name].into_iter().chain(others);
             let carrier = names.find_map(|name| self.journals.rules.carrier(journaling, &name));

@@ -1,4 +1,5 @@
-//! Reads the whole tree: for a rescan, or for a scan, which changes nothing unless it finds something.
+//! Reads the whole tree, for one of two ends. A *rescan* follows a gap mark, and rebuilds the catalog.
+//! A *scan* only compares change times with the catalog, to find out whether a rescan is needed.
 
 use std::io;
 
@@ -60,7 +61,7 @@ impl CapturedTree {
             return false;
         }
         // That may have been one of the application's own changes, half done.
-        let _object = self.lock_object(id);
+        let _object = self.objects.lock(id);
         let _no_change_half_done = self.names.write();
         (handle.stat()).is_ok_and(|stat| self.state.lock().looks_changed(id, &stat))
     }

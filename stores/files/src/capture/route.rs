@@ -53,10 +53,8 @@ impl CapturedTree {
             .try_for_each(|group| self.announce(target.link.parent, group));
         let mut state = self.state.lock();
         let mut knows_replaced = Groups::NONE;
-        if let NameChange::Rename {
-            replaced: Some(replaced),
-            ..
-        } = *change
+        if let NameChange::Rename { replaced, .. } = *change
+            && let Some(replaced) = replaced
         {
             // To a group that knows only the replaced object, that is simply deleted.
             knows_replaced = state.catalog.membership(replaced).known_to();
@@ -138,7 +136,7 @@ impl CapturedTree {
     }
 
     /// Journals a file that was written out of the group's sight. It is built under a passing name
-    /// beside `to`, so that on the backup too it appears whole. Returns that name.
+    /// beside `to`, so that on the backup too it appears complete. Returns that name.
     pub(super) fn journal_in_full(
         &self,
         group: GroupIndex,

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{JournalingErrors, ObjectState};
 
-use super::checkpointer::{Checkpointer, DiskHealth};
+use super::checkpointer::Checkpointer;
 use super::tree::CapturedTree;
 use crate::Error;
 use crate::catalog::file::CatalogFile;
@@ -17,7 +17,6 @@ pub(crate) struct Scanner {
     pub(crate) tree: Arc<CapturedTree>,
     /// Held throughout each rescan too, so that a stop waits for it.
     pub(crate) checkpointer: Mutex<Checkpointer>,
-    pub(crate) disk: Arc<DiskHealth>,
     stopping: AtomicBool,
     errors: JournalingErrors,
     /// When journaling errors may next be looked for.
@@ -26,14 +25,13 @@ pub(crate) struct Scanner {
 
 impl Scanner {
     pub(super) fn new(tree: Arc<CapturedTree>, file: CatalogFile) -> Self {
-        let disk = DiskHealth::new(tree.journals.problems());
+        let last = Instant::now();
         let contexts = tree.journals.contexts.iter();
         Self {
             errors: JournalingErrors::new(contexts.map(|context| &context.problems)),
-            checkpointer: Mutex::new(Checkpointer::new(file, Arc::clone(&disk))),
+            checkpointer: Mutex::new(Checkpointer { file, last }),
             stopping: AtomicBool::new(false),
             review_at: Mutex::new(Instant::now()),
-            disk,
             tree,
         }
     }

@@ -40,9 +40,7 @@ impl CaptureMethod for SnapshotCapture {
         // There is no mount to go around, so all that matters of holders is which ctimes prove nothing.
         self.scanner.rescan(|| {
             let written = tree.holders().written_silently;
-            tree.state
-                .lock()
-                .doubt(written.iter().map(|key| key.number));
+            tree.state.lock().doubt(written);
         })?;
         self.scanner.review();
         if self.scanner.is_stopping() {

@@ -14,9 +14,10 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use twinlog_journal::ObjectId;
+use twinlog_replicator::{Alarm, Code};
 
 use super::handoff::{Handoff, Handshake, LogRecord};
-use super::locks::{ObjectGuard, ObjectLocks};
+use super::locks::ObjectLocks;
 use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
 use crate::catalog::handles::Handles;
@@ -56,13 +57,16 @@ pub(crate) struct CapturedTree {
     /// take a name away, and to see the tree with no change of names half done. An edit may be
     /// half done even then: see `between_changes`.
     pub(crate) names: RwLock<()>,
-    pub(super) objects: ObjectLocks,
+    /// Each keeps edits of its object out. It is taken with no other lock held.
+    pub(crate) objects: ObjectLocks,
     pub(crate) state: Mutex<State>,
     pub(super) kernel: Mutex<Kernel>,
     /// Set once the mount is in place.
     pub(super) mount_device: OnceLock<u64>,
     pub(super) handshake: OnceLock<Handshake>,
     pub(super) handoff: Option<Handoff>,
+    /// Linux reports a failed write just once, and forgets the data. So this is never cleared.
+    pub(super) disk_failed: Alarm,
     awaits_restart: AtomicBool,
     mapped: RecentlyMapped,
     /// Changed only while `names` is held alone.
@@ -78,6 +82,7 @@ impl CapturedTree {
     ) -> Self {
         Self {
             handoff,
+            disk_failed: state.journals.problems().alarm(Code::DiskFailed),
             handshake: OnceLock::new(),
             awaits_restart: AtomicBool::new(false),
             dir_lock,
@@ -100,7 +105,7 @@ impl CapturedTree {
         {
             let mut state = self.state.lock();
             if !state.is_rescanning() && state.looks_changed(id, &stat) {
-                state.doubt([stat.key.number]);
+                state.doubt([stat.key]);
                 state.distrust();
             }
         }
@@ -159,7 +164,7 @@ impl CapturedTree {
         self.is_fenced.load(Ordering::Relaxed)
     }
 
-    /// Every change passes its hold on `names` through this.
+    /// Fails if the tree is fenced. Every change passes its guard of `names` through this, so none slips by.
     pub(super) fn for_change<G>(&self, names: G) -> io::Result<G> {
         if self.is_fenced() {
             return Err(Errno::ROFS.into());
@@ -186,11 +191,6 @@ impl CapturedTree {
         } else {
             Ok(found?)
         }
-    }
-
-    /// Keeps edits of this object out. The caller holds no other lock.
-    pub(crate) fn lock_object(&self, id: ObjectId) -> ObjectGuard<'_> {
-        self.objects.lock(id)
     }
 
     pub(super) fn known_to(&self, id: ObjectId) -> Groups {

@@ -74,9 +74,9 @@ impl BitAnd for Groups {
 pub(crate) struct Membership {
     /// Known on the primary only.
     pub(crate) journaling: Journaling,
-    /// Its changes are journaled. A backup knows any other object only as scaffold.
+    /// Its changes are journaled. A backup knows any other object only as an implied directory.
     pub(crate) is_carried: bool,
-    /// On the primary, the groups whose backups have it as scaffold. Each rescan works that out.
+    /// On the primary, the groups for which it is an implied directory. Each rescan works that out.
     #[serde(skip)]
     pub(crate) implied_for: Groups,
 }
@@ -113,7 +113,7 @@ pub(crate) struct Joining {
     pub(crate) kind: Kind,
     pub(crate) links: Vec<Link>,
     pub(crate) is_carried: bool,
-    /// Of a directory, unless it only goes from carried to scaffold.
+    /// Of a directory, unless it only goes from carried to implied.
     pub(crate) description: Option<Description>,
     pub(crate) after: Vec<Handover>,
 }

@@ -51,7 +51,7 @@ pub(crate) struct Object {
     pub(crate) kind: Kind,
     /// The last entry that changed its content or attributes. A new name does not.
     pub(crate) version: Sequence,
-    /// Kept for directories, whose mtime a rearrangement disturbs.
+    /// Kept for directories, whose mtime a reconciliation disturbs.
     pub(crate) mtime: Time,
     pub(crate) links: Links,
     /// Absent on a backup that has yet to get a copy.
@@ -237,9 +237,11 @@ impl Catalog {
         let mut subdirectories = HashMap::<ObjectId, Vec<ObjectId>>::new();
         let mut others = Vec::new();
         for (id, object) in self.iter().filter(|&(id, _)| id != ROOT) {
-            match object.links.first().filter(|_| object.is_directory()) {
-                Some(link) => subdirectories.entry(link.parent).or_default().push(id),
-                None => others.push(id),
+            match (object.kind, object.links.first()) {
+                (Kind::Directory, Some(link)) => {
+                    subdirectories.entry(link.parent).or_default().push(id)
+                }
+                _ => others.push(id),
             }
         }
         let mut order = Vec::with_capacity(self.len());

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use twinlog_replicator::Error;
 
 use crate::disk::Handle;
 
@@ -32,6 +33,16 @@ fn block_bytes(size: u64) -> u64 {
     size.div_ceil(MOST_BLOCKS)
         .next_power_of_two()
         .max(CHUNK_BYTES)
+}
+
+/// Why an object could not be read for the other node.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    /// Only this object is affected, and the dialogue goes on.
+    #[error(transparent)]
+    Object(#[from] io::Error),
+    #[error(transparent)]
+    Dialogue(#[from] Error),
 }
 
 /// Gathers one chunk from the pieces that fall into it.
@@ -78,12 +89,12 @@ fn hash(offset: u64, chunk: &[u8], sectors: u32, holes: Holes) -> u128 {
 
 impl Blocks {
     /// Of the first `size` bytes. `pace` is told of each read, and can end the work.
-    pub(crate) fn read<E>(
+    pub(crate) fn read(
         file: &Handle,
         size: u64,
         holes: Holes,
-        mut pace: impl FnMut(u64) -> Result<(), E>,
-    ) -> Result<io::Result<Self>, E> {
+        mut pace: impl FnMut(u64) -> Result<(), Error>,
+    ) -> Result<Self, Fault> {
         let block_bytes = block_bytes(size);
         let mut digests = vec![0_u128; size.div_ceil(block_bytes) as usize];
         let mut chunk = Chunk {
@@ -96,10 +107,7 @@ impl Blocks {
             *digest = digest.wrapping_add(hash);
         };
         for piece in file.pieces(0..size) {
-            let (mut offset, data) = match piece {
-                Ok(piece) => piece,
-                Err(error) => return Ok(Err(error)),
-            };
+            let (mut offset, data) = piece?;
             pace(data.len() as u64)?;
             let mut rest = &data[..];
             while !rest.is_empty() {
@@ -120,7 +128,7 @@ impl Blocks {
         if chunk.sectors != 0 {
             add(chunk.offset, chunk.take_hash(holes));
         }
-        Ok(Ok(Self { size, digests }))
+        Ok(Self { size, digests })
     }
 
     /// Says only how many bytes the other node is to read.
@@ -178,9 +186,7 @@ mod tests {
         for (offset, data) in writes {
             file.writer().unwrap().write_all_at(data, *offset).unwrap();
         }
-        Blocks::read(&file, SIZE, holes, |_| Ok::<_, ()>(()))
-            .unwrap()
-            .unwrap()
+        Blocks::read(&file, SIZE, holes, |_| Ok(())).unwrap()
     }
 
     #[test]

@@ -59,7 +59,8 @@ pub(crate) fn exists() -> bool {
     FD_STORE.get().is_some()
 }
 
-/// `root` travels the other way through the bag. Held open by the descriptor store, it would be a way around the mount.
+/// `root` travels the other way through the sockets of unlinked files. Held open by the descriptor store,
+/// it would be a way around the mount.
 pub(crate) fn put(path: &Path, root: &Handle, fds: MountFds<BorrowedFd<'_>>) -> io::Result<()> {
     let fd_store = FD_STORE.get().ok_or(io::ErrorKind::Unsupported)?;
     let MountFds {

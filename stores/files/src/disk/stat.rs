@@ -163,8 +163,8 @@ fn time(time: StatxTimestamp) -> Time {
 }
 
 fn nanos(time: StatxTimestamp) -> i64 {
-    let whole = time.tv_sec.saturating_mul(1_000_000_000);
-    whole.saturating_add(time.tv_nsec.into())
+    let in_seconds = time.tv_sec.saturating_mul(1_000_000_000);
+    in_seconds.saturating_add(time.tv_nsec.into())
 }
 
 impl Kind {
@@ -180,12 +180,12 @@ impl Kind {
 
     pub(crate) fn of_mode(mode: u32) -> Option<Self> {
         let wanted = FileType::from_raw_mode(mode);
-        let found = Self::FILE_TYPES.iter().find(|pair| pair.1 == wanted);
-        found.map(|pair| pair.0)
+        let found = Self::FILE_TYPES.iter().find(|&&(_, it)| it == wanted);
+        found.map(|&(kind, _)| kind)
     }
 
     pub(super) fn file_type(self) -> FileType {
-        let found = Self::FILE_TYPES.iter().find(|pair| pair.0 == self);
-        found.map_or(FileType::Unknown, |pair| pair.1)
+        let found = Self::FILE_TYPES.iter().find(|&&(kind, _)| kind == self);
+        found.map_or(FileType::Unknown, |&(_, file_type)| file_type)
     }
 }

@@ -1,7 +1,6 @@
 //! Visits what is really on the disk, whatever the catalog says.
 
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use twinlog_replicator::Error;
@@ -17,10 +16,6 @@ pub(crate) struct Found<'a, T> {
     pub(crate) within: T,
     pub(crate) name: &'a Name,
     pub(crate) stat: Stat,
-}
-
-fn path_in(directory: &Handle, name: &Name) -> PathBuf {
-    directory.path().unwrap_or_default().join(name.as_os_str())
 }
 
 /// Visits all below `top`, parents first. A directory is entered if `visit` returns a value for it,
@@ -45,8 +40,10 @@ pub(crate) fn walk<T: Copy>(
         let within = *within;
         let mut step = || {
             let stat = directory.stat_child(name)?;
-            let child = (stat.kind == Kind::Directory).then(|| directory.child(name));
-            let child = child.transpose()?;
+            let child = match stat.kind {
+                Kind::Directory => Some(directory.child(name)?),
+                _ => None,
+            };
             let found = Found {
                 directory,
                 within,
@@ -55,7 +52,8 @@ pub(crate) fn walk<T: Copy>(
             };
             io::Result::Ok(child.zip(visit(&found)?))
         };
-        if let Some((child, within)) = step().with_path("check", || path_in(directory, name))? {
+        let path = || directory.path().unwrap_or_default().join(name.as_os_str());
+        if let Some((child, within)) = step().with_path("check", path)? {
             levels.push(enter(Arc::new(child), within)?);
         }
     }

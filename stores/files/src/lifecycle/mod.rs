@@ -53,7 +53,6 @@ pub fn require_outside(tree: &Path, own_files: &[(&str, &Path)]) -> Result<(), E
 pub struct Directory {
     path: PathBuf,
     settings: StoreSettings,
-    state_directories: Vec<PathBuf>,
     /// What a promotion has found out for the capture that follows it.
     stored: StoredCatalog,
 }
@@ -62,28 +61,26 @@ impl Directory {
     pub fn new(path: PathBuf, settings: StoreSettings) -> Self {
         Self {
             path,
-            state_directories: settings.directories(),
             settings,
             stored: StoredCatalog::default(),
         }
     }
 
     fn take(&self) -> Result<(DirLock, Arc<Handle>), Error> {
-        DirLock::take(&self.path, &self.state_directories[0])
+        DirLock::take(&self.path, &self.settings.groups[0].directory)
             .map(|(dir_lock, root)| (dir_lock, Arc::new(root)))
     }
 
+    /// Those in which a primary may have kept its catalog.
     fn catalog_directories(&self) -> impl Iterator<Item = &PathBuf> {
-        self.state_directories
-            .iter()
-            .chain(&self.settings.idle_directories)
-            .filter(|directory| directory.exists())
+        let running = self.settings.groups.iter().map(|group| &group.directory);
+        let all = running.chain(&self.settings.idle_directories);
+        all.filter(|directory| directory.exists())
     }
 
     fn captured(&self) -> Result<Option<(CaptureHeader, Catalog)>, Error> {
-        let mut files = self
-            .catalog_directories()
-            .map(|it| it.join(CAPTURE_CATALOG));
+        let directories = self.catalog_directories();
+        let mut files = directories.map(|directory| directory.join(CAPTURE_CATALOG));
         let Some(file) = files.find(|file| file.exists()) else {
             return Ok(None);
         };
@@ -135,7 +132,8 @@ impl Store for Directory {
     /// For a node that is neither the primary nor a backup.
     fn fence(&self) -> Result<(), Error> {
         if !dir_lock::is_missing(&self.path) {
-            fence::raise(&self.take()?.0.path)?;
+            let (dir_lock, _root) = self.take()?;
+            fence::raise(&dir_lock.path)?;
         }
         Ok(())
     }
@@ -146,7 +144,7 @@ impl Store for Directory {
         let Ok(path) = real_path(&self.path) else {
             return Ok(());
         };
-        let state = &self.state_directories[0];
+        let state = &self.settings.groups[0].directory;
         if is_writable {
             return Ok(remove_mounts(&path, state)?);
         }
@@ -166,7 +164,8 @@ impl Store for Directory {
         } = gather(&self.path, &self.settings, &root)?;
         // The backup has checked this too, but a reboot or a mount may have come in between.
         if catalog.get(ROOT).is_some()
-            && identity::identify(&root, &catalog, &self.state_directories[0])? != Identity::Same
+            && identity::identify(&root, &catalog, &self.settings.groups[0].directory)?
+                != Identity::Same
         {
             return Err(crate::Error::Displaced(self.path.clone()).into());
         }
@@ -184,7 +183,7 @@ impl Store for Directory {
             root.sync_file_system().context("sync", &self.path)?;
         }
         self.forget_primary()?;
-        let mut file = CatalogFile::new(self.state_directories[0].join(CAPTURE_CATALOG));
+        let mut file = CatalogFile::new(self.settings.groups[0].directory.join(CAPTURE_CATALOG));
         let header = CaptureHeader::new(&catalog, &self.settings.rules);
         file.store(&header, &catalog.take_unsaved())?;
         self.stored = if is_intact {
@@ -224,7 +223,7 @@ impl Store for Directory {
             detached: &gathered.detached,
         };
         scatter(&self.settings, &reindex.run(&root, &old)?, |_| None)?;
-        (self.state_directories.iter()).try_for_each(|directory| identity::record(&root, directory))
+        (self.settings.groups.iter()).try_for_each(|it| identity::record(&root, &it.directory))
     }
 
     fn forget_primary(&self) -> Result<(), Error> {
@@ -235,8 +234,8 @@ impl Store for Directory {
     }
 
     fn forget_backup(&self) -> Result<(), Error> {
-        for directory in &self.state_directories {
-            state_file::remove(directory, [REPLICA_CATALOG, DETACHED_INODES])?;
+        for group in &self.settings.groups {
+            state_file::remove(&group.directory, [REPLICA_CATALOG, DETACHED_INODES])?;
         }
         Ok(())
     }

@@ -33,10 +33,7 @@ impl Reindex<'_> {
         let top = self.object(old.get(ROOT), &stat, &new.name(ROOT), journaling);
         new.insert(ROOT, top);
         walk(root, ROOT, |found| {
-            let link = Link {
-                parent: found.within,
-                name: found.name.clone(),
-            };
+            let link = Link::new(found.within, found.name);
             let id = *ids.entry(found.stat.key).or_insert_with(|| {
                 self.next_id.0 += 1;
                 self.next_id

@@ -23,9 +23,8 @@ pub(crate) fn adopt_copy(replica: &mut FileReplica, as_of: Sequence) -> Result<(
     // The last chance to tell someone else's files from old copies of the primary's.
     let looked_at = file_time_now();
     let found = replica.inspect_at_rest()?;
-    let found = replica.save_foreign_changes(found, &Expected::default(), DeleteGuard::On)?;
+    replica.save_and_flag(found, &Expected::default(), DeleteGuard::On)?;
     let FileReplica { tree, header, .. } = replica;
-    found.flag(tree);
     let stage = replica.stage.open();
     let stage = stage.context("open the stage in", &tree.root_path)?;
     let rejoin = replica.rejoin_folder.as_deref();

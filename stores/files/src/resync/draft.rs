@@ -11,14 +11,14 @@ use twinlog_replicator::{Channel, CopySpan, Error};
 
 use crate::apply::disk_space::{DiskSpace, is_full};
 use crate::change::{Description, Kind};
-use crate::dialogue::blocks::{Blocks, Holes};
+use crate::dialogue::blocks::{Blocks, Fault, Holes};
 use crate::dialogue::{Piece, Round, Want, receive_pieces};
 use crate::disk::{Handle, Stat};
 
 /// A large file goes to the disk in pieces of this size, while the rest is still arriving.
 const WRITEBACK_BYTES: u64 = 16 << 20;
 
-/// An object that has arrived whole.
+/// A new copy that has no place in the tree yet.
 pub(super) struct Draft {
     pub(super) description: Description,
     /// Of a regular file.
@@ -88,7 +88,10 @@ impl Drafter {
                 size: size @ 1.., ..
             }) = base.stat()
         {
-            blocks = Blocks::read(&base, size, Holes::Distinct, |_| channel.require_open())?.ok();
+            match Blocks::read(&base, size, Holes::Distinct, |_| channel.require_open()) {
+                Err(Fault::Dialogue(error)) => return Err(error),
+                read => blocks = read.ok(),
+            }
             self.bases.insert(id, base);
         }
         Ok(Want {

@@ -104,8 +104,7 @@ fn put_directory(
     } else {
         directory.stat()?.mtime
     };
-    tree.space
-        .wait_for(|| directory.set_description(&description))
+    tree.set_description(&directory, &description)
 }
 
 /// All that can fail for lack of space is done before the first name is switched.
@@ -120,11 +119,9 @@ fn put_other(
         Some(file) => file,
         None => {
             let node = NewNode::private(&draft.description);
-            let made = tree
-                .space
-                .wait_for(|| stage.create(&Name::passing(), node))?;
-            tree.space
-                .wait_for(|| made.set_description(&draft.description))?;
+            let create = || stage.create(&Name::passing(), node);
+            let made = tree.space.wait_for(create)?;
+            tree.set_description(&made, &draft.description)?;
             made
         }
     };

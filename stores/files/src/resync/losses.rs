@@ -83,8 +83,7 @@ impl<'a> Replacement<'a> {
                 let object = tree.catalog.get(id)?;
                 let link = object.links.first()?;
                 let parent = *same_name.get(&link.parent)?;
-                let name = link.name.clone();
-                let other = *by_name.get(&Link { parent, name })?;
+                let other = *by_name.get(&Link::new(parent, &link.name))?;
                 (new.get(other)?.kind == object.kind).then_some((id, other))
             };
             same_name.extend(find_same_name());
@@ -109,7 +108,7 @@ impl<'a> Replacement<'a> {
         let before = tree.catalog.len() as u64;
         let is_mostly_gone = (DeleteGuard::On.check(StoreKind::Files, before, after)).is_err();
         let is_candidate = |id: ObjectId, object: &Object| {
-            let Some(inode) = object.inode.filter(|_| object.membership.is_carried) else {
+            let (true, Some(inode)) = (object.membership.is_carried, object.inode) else {
                 return false;
             };
             if is_rejoining {
@@ -151,7 +150,7 @@ impl<'a> Replacement<'a> {
         description.is_some_and(|new| old.target().is_ok_and(|target| *new.target == target))
     }
 
-    /// Of a node that rejoins, everything is saved whole unless the primary has the same under that name.
+    /// Of a node that rejoins, everything is saved in full unless the primary has the same under that name.
     fn own_change(&self, id: ObjectId) -> io::Result<Option<Loss>> {
         let is_shared = |loss: &Loss| {
             (self.same_name.get(&id)).is_some_and(|&new| match loss.stat.kind {
@@ -167,7 +166,7 @@ impl<'a> Replacement<'a> {
         let Some(loss) = self.full(id)? else {
             return Ok(None);
         };
-        // With no namesake, it has been moved, or else a crash has had its id given out again.
+        // If nothing has its name now, it has been moved, or else a crash has had its id given out again.
         let successor = self.same_name.get(&id).copied().unwrap_or(id);
         if loss.stat.kind == Kind::Symlink {
             return Ok(Some(loss).filter(|loss| !self.has_target_of(successor, &loss.handle)));
@@ -184,10 +183,10 @@ impl<'a> Replacement<'a> {
     /// The copies from an earlier time of journaling whose names the new files take.
     fn replaced_detached(&self, limit_bytes: u64) -> impl Iterator<Item = Loss> {
         let Self { tree, staged, .. } = self;
-        let newcomers = (staged.catalog.iter())
-            .filter(|&(id, object)| object.kind == Kind::File && !tree.is_on_disk(id))
-            .filter(|_| tree.shared.has_detached());
-        newcomers.filter_map(move |(id, _)| {
+        let has_detached = tree.shared.has_detached();
+        let is_new = |id| has_detached && staged.catalog.is_file(id) && !tree.is_on_disk(id);
+        let newcomers = staged.catalog.ids_where(|id, _| is_new(id));
+        newcomers.into_iter().filter_map(move |id| {
             let path = staged.catalog.path(id);
             let old: Arc<Handle> = tree.file_at(&path)?;
             let loss = Loss::full(old, path).ok()?;

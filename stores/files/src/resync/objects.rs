@@ -22,7 +22,7 @@ use crate::dialogue::{Goal, Round};
 use crate::disk::Handle;
 use crate::error::Context;
 
-/// A draft that waited for room would keep apply waiting too.
+/// A draft that waited for disk space would keep apply waiting too.
 const TIMEOUT: Duration = Duration::ZERO;
 
 /// What the applier's thread hands over as a copy begins.

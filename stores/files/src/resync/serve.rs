@@ -1,4 +1,7 @@
 //! The primary's half of a resync or an audit. The application keeps writing throughout.
+//!
+//! No entry number is sent before the journal is durable up to it. Each span ends after every change that
+//! the data sent may hold, so replaying the span makes the copy exact.
 
 use std::io;
 use std::time::Duration;
@@ -8,7 +11,7 @@ use twinlog_replicator::{CaptureMode, Channel, CopySpan, Error, GroupIndex};
 
 use crate::capture::tree::CapturedTree;
 use crate::change::Kind;
-use crate::dialogue::blocks::Blocks;
+use crate::dialogue::blocks::{Blocks, Fault};
 use crate::dialogue::{
     Batches, FromBackup, FromPrimary, Goal, ITEM_BYTES, ListedName, Piece, Round, Want,
 };
@@ -137,16 +140,17 @@ pub(crate) fn serve_rounds(
             handle.expect_reading();
         }
         for want in &wants {
-            match sender.send(want)? {
-                // Deleted, which the journal says; or moved unseen, which has just caused a gap mark.
-                Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {}
-                Err(error) => {
-                    let reason = format!("the primary cannot read it ({error})");
-                    sender
-                        .batches
-                        .push(Piece::Failed(want.id, reason), ITEM_BYTES)?;
-                }
+            match sender.send(want) {
                 Ok(()) => {}
+                Err(Fault::Dialogue(error)) => return Err(error),
+                // Deleted, which the journal says; or moved unseen, which has just caused a gap mark.
+                Err(Fault::Object(error))
+                    if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {}
+                Err(Fault::Object(error)) => {
+                    let failed =
+                        Piece::Failed(want.id, format!("the primary cannot read it ({error})"));
+                    sender.batches.push(failed, ITEM_BYTES)?;
+                }
             }
         }
         sender.batches.flush()?;
@@ -163,27 +167,16 @@ struct PieceSender<'a> {
     batches: Batches<'a, Piece, FromPrimary>,
 }
 
-/// The outer error is the link's, and the inner one the object's.
-type Sent = Result<io::Result<()>, Error>;
-
 impl PieceSender<'_> {
-    fn send(&mut self, want: &Want) -> Sent {
+    fn send(&mut self, want: &Want) -> Result<(), Fault> {
         let tree = self.tree;
         let id = want.id;
-        let read = || {
-            let (handle, stat) = tree.open_named(id)?;
-            let is_listed = stat.kind == Kind::Directory && self.goal == Goal::Audit;
-            let children = if is_listed {
-                self.children(id, &handle)?
-            } else {
-                Vec::new()
-            };
-            io::Result::Ok((handle.describe(&stat)?, children, stat, handle))
+        let (handle, stat) = tree.open_named(id)?;
+        let children = match (stat.kind, self.goal) {
+            (Kind::Directory, Goal::Audit) => self.children(id, &handle)?,
+            _ => Vec::new(),
         };
-        let (description, children, stat, handle) = match read() {
-            Ok(found) => found,
-            Err(error) => return Ok(Err(error)),
-        };
+        let description = handle.describe(&stat)?;
         let xattrs = description.xattrs.iter();
         let xattrs = xattrs.map(|(name, value)| name.len() + value.len());
         let bytes = ITEM_BYTES + xattrs.sum::<usize>() + description.target.len();
@@ -194,13 +187,11 @@ impl PieceSender<'_> {
         }
         // What lies past this size was written later, and comes with the journal.
         let size = stat.size;
-        if stat.kind == Kind::File
-            && let Err(error) = self.send_content(&handle, size, want.blocks.as_ref())?
-        {
-            return Ok(Err(error));
+        if stat.kind == Kind::File {
+            self.send_content(&handle, size, want.blocks.as_ref())?;
         }
         let steady = {
-            let _no_write_half_done = tree.lock_object(id);
+            let _no_write_half_done = tree.objects.lock(id);
             // Only snapshots go by the disk, and not by the journal.
             let now = match tree.journals.mode {
                 CaptureMode::Journal => Ok(stat),
@@ -208,7 +199,7 @@ impl PieceSender<'_> {
             };
             now.is_ok_and(|now| tree.state.lock().is_steady(id, &now, want.version))
         };
-        self.batches.push(Piece::End { size, steady }, 0).map(Ok)
+        Ok(self.batches.push(Piece::End { size, steady }, 0)?)
     }
 
     /// A name that the catalog lacks begins a rescan.
@@ -232,30 +223,31 @@ impl PieceSender<'_> {
         Ok(children)
     }
 
-    fn send_content(&mut self, file: &Handle, size: u64, theirs: Option<&Blocks>) -> Sent {
+    /// Sends digests for an audit. Otherwise it sends the data, less the blocks that the backup has.
+    fn send_content(
+        &mut self,
+        file: &Handle,
+        size: u64,
+        theirs: Option<&Blocks>,
+    ) -> Result<(), Fault> {
         let mut shared = Vec::new();
         if let Some(theirs) = theirs {
             // The rate is for what a copy sends, and for what an audit reads.
             let is_paced = self.goal != Goal::Copy;
             let pace = |bytes| self.batches.pace(if is_paced { bytes } else { 0 });
-            match Blocks::read(file, theirs.size(), self.goal.holes(), pace)? {
-                Ok(ours) if self.goal == Goal::Audit => {
-                    let bytes = ITEM_BYTES + ours.len() * size_of::<u128>();
-                    return self.batches.push(Piece::Digests(ours), bytes).map(Ok);
-                }
-                Ok(ours) => shared = ours.shared_with(theirs),
-                Err(error) => return Ok(Err(error)),
+            let ours = Blocks::read(file, theirs.size(), self.goal.holes(), pace)?;
+            if self.goal == Goal::Audit {
+                let bytes = ITEM_BYTES + ours.len() * size_of::<u128>();
+                return Ok(self.batches.push(Piece::Digests(ours), bytes)?);
             }
+            shared = ours.shared_with(theirs);
         } else if self.goal == Goal::Audit {
-            return Ok(Ok(()));
+            return Ok(());
         }
         let mut offset = 0;
         for same in shared.into_iter().chain(std::iter::once(size..size)) {
             for piece in file.pieces(offset..same.start.min(size)) {
-                let (offset, data) = match piece {
-                    Ok(piece) => piece,
-                    Err(error) => return Ok(Err(error)),
-                };
+                let (offset, data) = piece?;
                 let bytes = ITEM_BYTES + data.len();
                 let data = data.into();
                 self.batches.push(Piece::Data { offset, data }, bytes)?;
@@ -265,6 +257,6 @@ impl PieceSender<'_> {
                 self.batches.push(Piece::Same(same), ITEM_BYTES)?;
             }
         }
-        Ok(Ok(()))
+        Ok(())
     }
 }

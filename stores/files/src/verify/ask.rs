@@ -10,7 +10,7 @@ use twinlog_replicator::{Channel, CopySpan, Error};
 
 use crate::apply::touches::Ranges;
 use crate::change::{Description, Kind};
-use crate::dialogue::blocks::{Blocks, Holes};
+use crate::dialogue::blocks::{Blocks, Fault, Holes};
 use crate::dialogue::{Goal, Piece, Round, Want, receive_pieces};
 use crate::disk::{Handle, Stat};
 
@@ -20,7 +20,7 @@ pub(super) struct Ours {
     pub(super) handle: Arc<Handle>,
     pub(super) stat: Stat,
     pub(super) description: Description,
-    /// That explains its modification time.
+    /// It is a directory with extraneous files, which explain its modification time.
     pub(super) has_extraneous: bool,
 }
 
@@ -44,7 +44,7 @@ pub(super) fn ask(
     goal: Goal,
     ours: &HashMap<ObjectId, Ours>,
 ) -> Result<(Answers, Sequence), Error> {
-    // Neighbours have neighbouring ids, and share open directories.
+    // Objects with close ids tend to share open directories.
     let mut unasked: Vec<_> = ours.iter().collect();
     unasked.sort_unstable_by_key(|&(id, _)| std::cmp::Reverse(id));
     let mut answers = Answers::new();
@@ -67,11 +67,10 @@ pub(super) fn ask(
         for Want { id, blocks, .. } in &mut round.wants {
             let Some(blocks) = blocks else { continue };
             let pace = |bytes| channel.pace(bytes);
-            match Blocks::read(&ours[id].handle, blocks.size(), Holes::AsZeros, pace)? {
+            match Blocks::read(&ours[id].handle, blocks.size(), Holes::AsZeros, pace) {
                 Ok(read) => *blocks = read,
-                Err(error) => {
-                    answers.insert(*id, Err(unreadable(&error)));
-                }
+                Err(Fault::Object(error)) => drop(answers.insert(*id, Err(unreadable(&error)))),
+                Err(Fault::Dialogue(error)) => return Err(error),
             }
         }
         if goal != Goal::Audit {
@@ -91,11 +90,8 @@ fn receive_answers(
     ours: &HashMap<ObjectId, Ours>,
     answers: &mut Answers,
 ) -> Result<CopySpan, Error> {
-    let with_blocks = round
-        .wants
-        .iter()
-        .filter_map(|want| Some((want.id, want.blocks.as_ref()?)));
-    let own_blocks: HashMap<_, _> = with_blocks.collect();
+    let wants = round.wants.iter();
+    let own_blocks: HashMap<_, _> = wants.map(|want| (want.id, &want.blocks)).collect();
     let mut current: Option<(ObjectId, &Ours, Theirs)> = None;
     receive_pieces(channel, |piece| {
         match (piece, current.take()) {
@@ -112,7 +108,8 @@ fn receive_answers(
             }
             (Piece::Failed(id, reason), _) => drop(answers.insert(id, Err(reason))),
             (Piece::Digests(digests), Some((id, ours, mut theirs))) => {
-                let own = own_blocks.get(&id).ok_or_else(Channel::unexpected)?;
+                let own = own_blocks.get(&id).and_then(|own| own.as_ref());
+                let own = own.ok_or_else(Channel::unexpected)?;
                 for same in own.shared_with(&digests) {
                     theirs.pass(same, ours, round.goal);
                 }

@@ -85,7 +85,7 @@ impl Comparison {
                 // Those that stay need a closer look.
                 ours.retain(|&id, ours| {
                     let is_active = tree.carries(id) && !tree.states.diverts(id);
-                    let Some(touches) = log.get(&id).filter(|_| is_active) else {
+                    let (true, Some(touches)) = (is_active, log.get(&id)) else {
                         return false;
                     };
                     match theirs.remove(&id) {
@@ -118,7 +118,10 @@ impl Comparison {
 
     /// Checks the disk against the catalog. `None` if the primary need not be asked.
     fn look(&mut self, tree: &ReplicaTree, id: ObjectId) -> Option<Ours> {
-        let object = tree.catalog.get(id).filter(|_| !tree.states.diverts(id))?;
+        let object = tree.catalog.get(id)?;
+        if tree.states.diverts(id) {
+            return None;
+        }
         self.look_on_disk(tree, id, object).unwrap_or_else(|error| {
             self.add(tree, id, Finding::Content, unreadable(&error));
             None

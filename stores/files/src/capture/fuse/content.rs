@@ -5,15 +5,14 @@ use std::io;
 use std::sync::Arc;
 
 use fuser::{ReplyData, ReplyEmpty, ReplyIoctl, ReplyLseek, ReplyWrite, WriteFlags};
-use rustix::fs::{SeekFrom, XattrFlags};
+use rustix::fs::SeekFrom;
 use twinlog_journal::ObjectId;
 
 use super::convert::{errno, send_empty};
-use super::resent::unless_done;
 use crate::capture::caller::Caller;
 use crate::capture::content::SyncDepth;
 use crate::capture::flags::FlagsCall;
-use crate::capture::handoff::{Handshake, RequestId};
+use crate::capture::handoff::Handshake;
 use crate::capture::tree::CapturedTree;
 use crate::catalog::membership::Groups;
 
@@ -105,37 +104,30 @@ fn send_once_delivered(
         return send_empty(reply, synced);
     }
     let kept = Arc::clone(tree);
-    tree.deliver(groups, move |delivered| {
+    let release = move |is_delivered| {
         if kept.awaits_restart() {
             // The journal is closing. The next daemon is asked again.
             std::mem::forget(reply);
+        } else if is_delivered {
+            reply.ok();
         } else {
-            send_empty(reply, delivered);
+            reply.error(fuser::Errno::EIO);
         }
-    });
+    };
+    tree.deliver(groups, Box::new(release));
 }
 
-pub(super) struct SetXattr {
-    pub(super) id: ObjectId,
-    pub(super) caller: Caller,
-    pub(super) request: RequestId,
-    pub(super) name: Vec<u8>,
-    pub(super) value: Vec<u8>,
-    pub(super) flags: XattrFlags,
-}
-
-impl SetXattr {
-    pub(super) fn run(&self, tree: &CapturedTree) -> io::Result<()> {
-        let set = tree.edit(self.id, self.caller, |edit| {
-            edit.set_xattr(&self.name, &self.value, self.flags)
-        });
-        unless_done(self.request, set, || {
-            if tree.open(self.id)?.xattr(&self.name)? == self.value {
-                return Ok(());
-            }
-            Err(io::Error::from_raw_os_error(libc::EEXIST))
-        })
+/// For a `setxattr` that is sent again, and finds that the attribute exists.
+pub(super) fn require_xattr(
+    tree: &CapturedTree,
+    id: ObjectId,
+    name: &[u8],
+    value: &[u8],
+) -> io::Result<()> {
+    if tree.open(id)?.xattr(name)? == value {
+        return Ok(());
     }
+    Err(io::Error::from_raw_os_error(libc::EEXIST))
 }
 
 /// The names, each ending in a zero byte.

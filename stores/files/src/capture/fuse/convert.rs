@@ -75,12 +75,13 @@ fn new_time(time: Option<TimeOrNow>) -> Time {
 
 fn system_time(time: Time) -> SystemTime {
     let seconds = Duration::from_secs(time.seconds.unsigned_abs());
-    let whole = if time.seconds < 0 {
+    let rounded = if time.seconds < 0 {
         UNIX_EPOCH.checked_sub(seconds)
     } else {
         UNIX_EPOCH.checked_add(seconds)
     };
-    let exact = whole.and_then(|whole| whole.checked_add(Duration::from_nanos(time.nanos.into())));
+    let exact =
+        rounded.and_then(|rounded| rounded.checked_add(Duration::from_nanos(time.nanos.into())));
     exact.unwrap_or(UNIX_EPOCH)
 }
 

@@ -3,7 +3,7 @@
 //! A directory is opened anew for each request, at the disk's own offset, so that a listing needs
 //! no state and outlives the daemon. That does not do for btrfs. It puts every new name last, and
 //! ends a listing where the directory ended when it was opened. A program that replaces each file
-//! as it is listed would so never reach the end. There, each open directory has a *snapshot* of
+//! as it is listed would so never reach the end. There, each open directory keeps a list of
 //! its names.
 
 use std::collections::HashMap;
@@ -62,7 +62,7 @@ impl Listings {
     pub(super) fn open(&self, reply: ReplyOpen) {
         if self.tree.dir_lock.mount.file_system == "btrfs" {
             // Random, so that it is none that an earlier daemon gave out. The flags leave the
-            // kernel's cache of listings off, which would mix one snapshot with another.
+            // kernel's cache of listings off, which would mix one list with another.
             reply.opened(FileHandle(fastrand::u64(1..)), FopenFlags::empty());
         } else {
             // The kernel never asks again.
@@ -112,7 +112,7 @@ impl Listings {
         }
     }
 
-    /// Offers `visit` each entry from the cursor on, with the offset that follows it.
+    /// Offers `visit` each entry from the request's offset on, with the offset that follows it.
     fn list(
         &self,
         request: ListRequest,

@@ -19,7 +19,7 @@ use fuser::{
 use rustix::fs::XattrFlags;
 
 pub use self::allocator::LockingAllocator;
-use self::content::{SetXattr, Write};
+use self::content::{Write, require_xattr};
 use self::convert::{caller, errno, id, link, new_attributes, send_empty, send_xattr};
 use self::listings::ListRequest;
 pub(super) use self::passthrough::Passthrough;
@@ -437,24 +437,22 @@ impl Filesystem for Passthrough {
         reply: ReplyEmpty,
     ) {
         let _serving = self.busy_poll.serve(request.pid());
-        let set = SetXattr {
-            id: id(node),
-            caller: caller(request),
-            request: RequestId::of(request),
-            name: name.as_bytes().to_vec(),
-            value: value.to_vec(),
-            flags: XattrFlags::from_bits_retain(flags as u32),
-        };
-        self.change_xattr(node, name, reply, move |tree| set.run(tree));
+        let caller = caller(request);
+        let call = RequestId::of(request);
+        let value = value.to_vec();
+        let flags = XattrFlags::from_bits_retain(flags as u32);
+        self.change_xattr(node, name, reply, move |tree, name| {
+            let set = tree.edit(id(node), caller, |edit| edit.set_xattr(name, &value, flags));
+            unless_done(call, set, || require_xattr(tree, id(node), name, &value))
+        });
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let _serving = self.busy_poll.serve(request.pid());
         let caller = caller(request);
         let call = RequestId::of(request);
-        let owned = name.as_bytes().to_vec();
-        self.change_xattr(node, name, reply, move |tree| {
-            let removed = tree.edit(id(node), caller, |edit| edit.remove_xattr(&owned));
+        self.change_xattr(node, name, reply, move |tree, name| {
+            let removed = tree.edit(id(node), caller, |edit| edit.remove_xattr(name));
             unless_gone(call, removed)
         });
     }

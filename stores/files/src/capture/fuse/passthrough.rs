@@ -66,11 +66,12 @@ impl Passthrough {
         node: INodeNo,
         name: &OsStr,
         reply: ReplyEmpty,
-        change: impl FnOnce(&CapturedTree) -> io::Result<()> + Send + 'static,
+        change: impl FnOnce(&CapturedTree, &[u8]) -> io::Result<()> + Send + 'static,
     ) {
-        let notifier = acl_behind(name.as_bytes()).and_then(|_| self.notifier.get().cloned());
+        let name = name.as_bytes().to_vec();
+        let notifier = acl_behind(&name).and_then(|_| self.notifier.get().cloned());
         self.run_slow(move |tree| {
-            let changed = change(tree);
+            let changed = change(tree, &name);
             if let Some(notifier) = notifier {
                 // A negative offset has it drop just the attributes, which waits for nothing.
                 let _ = notifier.inval_inode(node, -1, 0);

@@ -91,9 +91,10 @@ impl Handshake {
         let flags = self.offered | InitFlags::FUSE_INIT_EXT.bits();
         let header = [INIT_BYTES as u32, INIT];
         let no_caller = [0; 8];
+        let (major, minor) = self.version;
         let body = [
-            self.version.0,
-            self.version.1,
+            major,
+            minor,
             READ_AHEAD_BYTES,
             flags as u32,
             (flags >> 32) as u32,

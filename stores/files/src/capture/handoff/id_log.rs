@@ -79,7 +79,7 @@ impl NodeIdLog {
         })
     }
 
-    /// `None` unless they, and a catalog that has got to `last_stored_id`, have every id.
+    /// `None` unless the log, and a catalog that has got to `last_stored_id`, have every id.
     pub(super) fn open(
         file: OwnedFd,
         path: &Path,

@@ -1,8 +1,8 @@
 //! Lets the next daemon serve this one's mount, so that the application's calls only pause.
 //!
 //! The kernel goes on using the ids that it was told. The stored catalog has those from before the last
-//! checkpoint, and the *notes* have the rest, so listing the tree finds where each of them now is. What
-//! has no name any more is held in the *bag*. Calls that were not answered are sent again.
+//! checkpoint, and the [`NodeIdLog`] has the rest, so listing the tree finds where each of them now is. What
+//! has no name any more is held by [`UnlinkedFiles`]. Calls that were not answered are sent again.
 
 mod device;
 mod id_log;

@@ -14,9 +14,9 @@ use twinlog_journal::ObjectId;
 
 use crate::disk::{Handle, fd_message};
 
-/// Room for more messages than the daemon may have descriptors. Only what is used takes memory.
+/// Space for more messages than the daemon may have descriptors. Only what is used takes memory.
 const BUFFER_BYTES: usize = 1 << 29;
-/// With up to this many others in the bag, a file's space is freed as soon as it is closed.
+/// With up to this many others held, a file's space is freed as soon as it is closed.
 const FEW: usize = 32;
 
 type Held = Vec<(ObjectId, Arc<Handle>)>;
@@ -26,7 +26,7 @@ struct Contents {
     /// One for each message.
     order: VecDeque<ObjectId>,
     needed: HashMap<ObjectId, Arc<Handle>>,
-    /// Still in the bag, and no longer needed.
+    /// Still in the socket, and no longer needed.
     spare: Vec<Arc<Handle>>,
 }
 

@@ -119,7 +119,7 @@ impl Bypasses {
             return;
         }
         let mut state = self.tree.state.lock();
-        state.doubt(changes.objects.iter().map(|key| key.number));
+        state.doubt(changes.objects);
         let describe = |culprit: &Culprit| {
             let id = state.id_of(culprit.object);
             culprit.describe(id.map(|id| state.catalog.path(id)).unwrap_or_default())
@@ -194,18 +194,11 @@ impl Bypasses {
         }
     }
 
-    /// Each in words.
-    fn holders(&self) -> Vec<String> {
-        let mut holders = self.monitor.search(&self.tree.dir_lock);
-        let written = holders.written.iter().map(|key| key.number);
-        self.tree.state.lock().doubt(written);
-        holders.all.extend(self.bound_sockets());
-        holders.all
-    }
-
     /// True if there are any. The tree is then not protected until a rescan has followed their end.
     pub(super) fn find_holders(&self) -> bool {
-        let holders = self.holders();
+        let found = self.monitor.search(&self.tree.dir_lock);
+        self.tree.state.lock().doubt(found.written);
+        let holders = [found.all, self.bound_sockets()].concat();
         if holders.is_empty() {
             self.held.clear();
             return false;

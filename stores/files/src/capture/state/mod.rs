@@ -168,8 +168,10 @@ impl State {
             || (self.rescan.iter()).any(|rescan| rescan.doubted.contains(number))
     }
 
-    pub(super) fn doubt(&mut self, inodes: impl IntoIterator<Item = u64>) {
-        self.doubted.extend(inodes);
+    /// Has the next rescan count these as changed, whatever their ctimes say.
+    pub(super) fn doubt(&mut self, inodes: impl IntoIterator<Item = InodeKey>) {
+        self.doubted
+            .extend(inodes.into_iter().map(|key| key.number));
     }
 
     /// The tree is not protected until a rescan that begins later has ended.
@@ -253,14 +255,13 @@ impl State {
     pub(super) fn finish_rescan(&mut self) -> Option<Vec<ObjectId>> {
         let mut rescan = self.rescan.take_if(|rescan| rescan.unlisted.is_empty())?;
         let mut gone = self.catalog.ids_where(|id, _| !rescan.seen.contains(&id));
+        // Removing a directory can leave what it held with no name, and so on down.
         loop {
             gone.iter().for_each(|&id| self.remove(id));
             rescan.changed.append(&mut gone);
             let dangles = |link: &Link| self.catalog.get(link.parent).is_none();
-            for id in self
-                .catalog
-                .ids_where(|_, object| object.links.iter().any(dangles))
-            {
+            let is_orphaned = |_, object: &Object| object.links.iter().any(dangles);
+            for id in self.catalog.ids_where(is_orphaned) {
                 self.catalog.drop_dangling_links(id);
             }
             gone = self.catalog.ids_where(|id, _| self.catalog.is_nameless(id));
@@ -296,8 +297,8 @@ impl State {
         carrier
     }
 
-    /// As `enter`, for an object that the application has just made.
-    pub(super) fn enter_created(
+    /// As `enter`, for an object that the application has just made. A rescan need not find it.
+    pub(super) fn enter_new(
         &mut self,
         id: ObjectId,
         link: &Link,
@@ -398,10 +399,8 @@ impl State {
             object,
             payload,
         }));
-        self.catalog
-            .advance_versions(sequence, object, change, |membership| {
-                membership.carrier() == Some(group)
-            });
+        let carries = |membership: Membership| membership.carrier() == Some(group);
+        (self.catalog).advance_versions(sequence, object, change, carries);
     }
 
     /// `after` is how a change has left each object that it touched.
