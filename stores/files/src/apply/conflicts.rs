@@ -1,4 +1,7 @@
 //! Gives objects their names on the disk, whatever has those names now.
+//!
+//! An inode that any group still has is never removed. Anything else that is in the way is saved first, unless
+//! it is a detached copy of a file.
 
 use std::io;
 use std::sync::Arc;

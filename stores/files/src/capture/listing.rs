@@ -1,4 +1,4 @@
-//! The tree's objects as commands see them, and orders about their journaling.
+//! The tree's objects as commands see them, and the commands that start or end their journaling.
 
 use std::collections::HashSet;
 use std::io;

@@ -1,4 +1,4 @@
-//! Changes which groups know a subtree, after an order or a new name.
+//! Changes which groups know a subtree, after a journaling command or a new name.
 //!
 //! A [`Plan`] is made first, and changes nothing. `expel` then journals what leaves each group, and `admit`
 //! what joins, so that a change of names can go in between.

@@ -1,5 +1,8 @@
 //! Every object of a tree, by id. Both roles keep it with the same rules, which is what makes
 //! their versions comparable.
+//!
+//! An object that is changed through [`Catalog::get_mut`] counts as *unsaved* until the next checkpoint has
+//! stored it. On a backup that also means that apply may have moved its ctime.
 
 pub(crate) mod file;
 pub(crate) mod handles;

@@ -1,4 +1,6 @@
 //! Builds new copies from what the primary sends and what the old ones already have.
+//!
+//! Old copies are only read, so a copy that fails has changed nothing. A fault of one object fails just that.
 
 use std::collections::HashMap;
 use std::io;

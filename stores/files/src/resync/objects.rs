@@ -1,4 +1,7 @@
 //! Copies single objects beside apply, and puts them in place between two of its frames.
+//!
+//! Meanwhile the objects' changes go to their spill queues. A copy is put in place only when it is durable,
+//! when what it replaces is saved, and when its queue has every change that it may hold.
 
 use std::collections::HashMap;
 use std::io;

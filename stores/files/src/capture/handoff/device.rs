@@ -43,7 +43,8 @@ impl PartialEq for RequestId {
     }
 }
 
-/// What the kernel and the first daemon agreed on. That lasts for as long as the mount. It is stored: add no fields.
+/// What the kernel and the first daemon agreed on. That lasts for as long as the mount.
+/// It is stored: add no fields.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(in crate::capture) struct Handshake {
     version: (u32, u32),

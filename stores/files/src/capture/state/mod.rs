@@ -1,5 +1,8 @@
 //! What capture knows of the tree. It touches no file of the tree.
 //!
+//! The tree is *protected* while every change is either in the journal or reflected in a version behind a gap
+//! mark. Any sign of an unseen change ends that, until a rescan which began later has finished.
+//!
 //! A rescan lists directories by id from a queue, while the application runs. It cannot miss an
 //! object that moves meanwhile, because every move observes its object too.
 
