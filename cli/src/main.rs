@@ -5,7 +5,11 @@ use std::sync::Arc;
 
 use clap::Parser;
 use twinlog::{Args, Output, RealStores, dispatch};
+use twinlog_files::LockingAllocator;
 use twinlog_problems::{Exit, Failure};
+
+#[global_allocator]
+static ALLOCATOR: LockingAllocator = LockingAllocator;
 
 fn main() -> ExitCode {
     let exit = match Args::try_parse() {

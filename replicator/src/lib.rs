@@ -62,8 +62,8 @@ pub use store::{
     OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject, Verifier,
 };
 pub use transactions::{
-    CycleReplica, CycleStore, Item, Level, Record, Route, Session, SessionId, SnapshotBoundary,
-    Taken,
+    CycleReplica, CycleStore, Item, OutOfOrder, Record, Route, Session, SessionId,
+    SnapshotBoundary, Watermark,
 };
 pub use wire::{Channel, CopySpan, DialogueMessage, Key, KeyError};
 pub use workers::Workers;

@@ -43,7 +43,7 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let damaged = || Error::Damaged(path.to_owned());
     let (version, body) = bytes
         .split_last_chunk()
-        .filter(|(covered, checksum)| crc32c::crc32c(covered).to_le_bytes() == **checksum)
+        .filter(|(covered, checksum)| crc_fast::crc32_iscsi(covered).to_le_bytes() == **checksum)
         .and_then(|(covered, _)| covered.strip_prefix(MAGIC)?.split_first_chunk())
         .ok_or_else(damaged)?;
     let version = u16::from_le_bytes(*version);
@@ -57,7 +57,7 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
 /// Durable on return. A crash leaves the old value or the new one.
 pub fn save<T: Serialize>(path: &Path, value: &T) -> Result<(), Error> {
     let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &encode(value)].concat();
-    bytes.extend(crc32c::crc32c(&bytes).to_le_bytes());
+    bytes.extend(crc_fast::crc32_iscsi(&bytes).to_le_bytes());
     let draft = path.with_extension("new");
     let replace = || {
         let mut file = File::create(&draft)?;

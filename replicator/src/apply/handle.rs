@@ -11,7 +11,7 @@ use twinlog_journal::Sequence;
 use super::hold::{Hold, HoldRequest, When};
 use crate::ship::Uplink;
 use crate::status::{ApplyStatus, Blocked};
-use crate::wire::{self, LinkError, Purpose};
+use crate::wire::{self, Changed, LinkError, Purpose};
 use crate::{
     AfterCheckpoint, Cancel, CaptureMode, Channel, Error, EventLog, JournalingCommand, Listed,
     Node, Salvage, StoreKind, SyncStates,
@@ -210,13 +210,13 @@ impl StoreApplier {
 
     /// Has the primary change what is journaled.
     pub fn change_journaling(&self, command: &JournalingCommand) -> Result<Vec<Listed>, Error> {
-        let mut channel = self.call(Purpose::JournalingCommand(self.kind()))?;
+        let mut channel = self.call(Purpose::Journaling(self.kind()))?;
         let mut changed = Vec::new();
         channel.send(command)?;
         loop {
-            match channel.receive::<Vec<Listed>>()? {
-                part if part.is_empty() => return Ok(changed),
-                part => changed.extend(part),
+            match channel.receive()? {
+                Changed(part) if part.is_empty() => return Ok(changed),
+                Changed(part) => changed.extend(part.into_owned()),
             }
         }
     }

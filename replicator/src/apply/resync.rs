@@ -66,8 +66,8 @@ impl Applier {
             Err(error @ Error::Link(LinkError::Failed(_))) => {
                 (self.failed).raise(format!("the primary cannot serve a copy: {error}"));
             }
-            // The receiver reports a lost link.
-            Err(Error::Link(_) | Error::Cancelled) => {}
+            // The receiver reports a lost link, and a store whatever keeps it busy.
+            Err(Error::Link(_) | Error::Busy(_) | Error::Cancelled) => {}
             Err(error @ Error::Guarded(_)) => {
                 self.publish(|status| status.is_adopting = false);
                 self.retry = self.retry.max(began.elapsed() * WAIT_PER_REFUSAL);

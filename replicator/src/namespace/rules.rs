@@ -126,7 +126,7 @@ impl Rules {
     }
 
     /// The group that looks after what belongs to the store as a whole.
-    pub fn steward(&self) -> GroupIndex {
+    pub fn owner_group(&self) -> GroupIndex {
         self.find(|selection| selection.has_backups)
             .unwrap_or(GroupIndex(0))
     }
@@ -166,17 +166,19 @@ impl Rules {
         };
         let picked = self
             .find(|s| s.claims(name) && !parent.as_ref().is_some_and(|parent| s.claims(parent)));
-        let heir = inherited.group();
-        let taker = || match heir {
+        let parents_group = inherited.group();
+        let taker = || match parents_group {
             Some(_) => {
                 self.find(|s| s.claims(name) || (s.takes_all(self.store) && !s.excludes(name)))
             }
             None => self.find(|s| s.claims(name)),
         };
         let chosen = picked
-            .or(heir.filter(|&heir| !self.get(heir).excludes(name)))
+            .or(parents_group.filter(|&parents_group| !self.get(parents_group).excludes(name)))
             .or_else(taker);
-        chosen.or(heir).map_or(Journaling::Never, Journaling::To)
+        chosen
+            .or(parents_group)
+            .map_or(Journaling::Never, Journaling::To)
     }
 
     /// The group whose journal has the object's changes.
@@ -186,7 +188,7 @@ impl Rules {
             .filter(|&group| self.get(group).admits(name))
     }
 
-    /// What an order to `group` makes of an object. `None` leaves it as it is.
+    /// What a command to `group` makes of an object. `None` leaves it as it is.
     pub fn decide(
         &self,
         action: Action,

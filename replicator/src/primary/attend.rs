@@ -7,10 +7,10 @@ use twinlog_journal::{Body, Mark};
 
 use super::Primary;
 use crate::settings::config_mismatch;
-use crate::wire::{Channel, Connection, Hello, Message, Purpose, Refusal, Welcome};
+use crate::wire::{Changed, Channel, Connection, Hello, Message, Purpose, Refusal, Welcome};
 use crate::{Error, Source, StoreKind};
 
-/// Bounds one message of the answer to an order.
+/// Bounds one message of the answer to a journaling command.
 const OBJECTS_AT_ONCE: usize = 1000;
 
 impl Primary {
@@ -77,8 +77,9 @@ impl Primary {
                 };
                 self.converse(kind, &hello, connection, compare).await;
             }
-            Purpose::JournalingCommand(kind) => {
-                self.converse(kind, &hello, connection, serve_order).await
+            Purpose::Journaling(kind) => {
+                self.converse(kind, &hello, connection, serve_journaling)
+                    .await
             }
         }
         Ok(())
@@ -116,10 +117,10 @@ impl Primary {
     }
 }
 
-fn serve_order(source: &dyn Source, channel: &mut Channel) -> Result<Message, Error> {
+fn serve_journaling(source: &dyn Source, channel: &mut Channel) -> Result<Message, Error> {
     let changed = source.execute(&channel.receive()?)?;
     for part in changed.chunks(OBJECTS_AT_ONCE).chain([&[][..]]) {
-        channel.send(&part)?;
+        channel.send(&Changed(part.into()))?;
     }
     Ok(Message::Heartbeat)
 }

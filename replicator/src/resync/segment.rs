@@ -2,7 +2,7 @@
 
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
-use crc32c::crc32c;
+use crc_fast::crc32_iscsi as crc32c;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Sequence, Timestamp};
 

@@ -128,7 +128,7 @@ impl Batch {
         let mut parent = self.directory.join(name.parent().unwrap_or(name));
         let is_too_deep = name.as_os_str().len() > LONGEST_PATH_BYTES;
         if is_too_deep {
-            let digest = crc32c::crc32c(parent.as_os_str().as_bytes());
+            let digest = crc_fast::crc32_iscsi(parent.as_os_str().as_bytes());
             parent = self.directory.join(format!("too-deep/{digest:08x}"));
         }
         // A saved link must not lead what follows out of the folder.

@@ -13,5 +13,5 @@ mod store;
 mod work_log;
 
 pub use self::driver::{CycleReplica, SnapshotBoundary};
-pub use self::progress::{Level, Record, Taken};
+pub use self::progress::{OutOfOrder, Record, Watermark};
 pub use self::store::{CycleStore, Item, Route, Session, SessionId};

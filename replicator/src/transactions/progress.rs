@@ -8,9 +8,9 @@ use twinlog_journal::{CommitLsn, ObjectId, Sequence};
 
 use super::{Item, Route};
 
-/// A point up to which all workers are done.
+/// A place in the commits. As the low-water mark, it is where all workers are done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Level {
+pub struct Watermark {
     /// Every commit up to this one is applied.
     pub lsn: CommitLsn,
     /// No cycle that is still to be applied has an entry up to here.
@@ -19,10 +19,10 @@ pub struct Level {
     pub position: Sequence,
 }
 
-/// Commits past the level that were applied ahead of their turn, for an audit. A store may keep it as JSON,
+/// Commits past the low-water mark that were applied ahead of their turn, for an audit. A store may keep it as JSON,
 /// so the names of its fields are stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Taken {
+pub struct OutOfOrder {
     #[serde(rename = "stamps")]
     pub(super) lsns: Vec<CommitLsn>,
     /// These were spilled at the time, and their changes were left out.
@@ -35,28 +35,28 @@ pub struct Record {
     pub worker: u32,
     pub workers: u32,
     /// This worker has applied its share of every commit up to this one.
-    pub share: CommitLsn,
-    pub level: Level,
-    pub taken: Option<Taken>,
+    pub worker_lsn: CommitLsn,
+    pub low_water: Watermark,
+    pub early: Option<OutOfOrder>,
 }
 
 impl Record {
     /// For a store that has every entry up to `last`, where the next primary's commits begin.
     pub fn after(last: Sequence) -> Self {
-        Self::whole(Level {
+        Self::unsplit(Watermark {
             lsn: CommitLsn::default(),
             needed_after: last,
             position: last,
         })
     }
 
-    pub fn whole(level: Level) -> Self {
+    pub fn unsplit(low_water: Watermark) -> Self {
         Self {
             worker: 0,
             workers: 1,
-            share: level.lsn,
-            level,
-            taken: None,
+            worker_lsn: low_water.lsn,
+            low_water,
+            early: None,
         }
     }
 }
@@ -67,27 +67,30 @@ pub(super) fn worker_of(hash: u32, workers: u32) -> u32 {
 
 #[derive(Default)]
 pub(super) struct Progress {
-    pub(super) level: Level,
-    /// The records that a crash left ahead of the level.
+    pub(super) low_water: Watermark,
+    /// The records that a crash left ahead of the low-water mark.
     ahead: Vec<Record>,
-    pub(super) taken: Taken,
+    pub(super) early: OutOfOrder,
 }
 
 impl Progress {
     /// `None` if there are no records.
     pub(super) fn recover(mut records: Vec<Record>) -> Option<Self> {
-        let mut level = records.iter().map(|record| record.level).max()?;
-        level.position = records.iter().map(|record| record.level.position).max()?;
-        let taken = records
+        let mut low_water = records.iter().map(|record| record.low_water).max()?;
+        low_water.position = records
+            .iter()
+            .map(|record| record.low_water.position)
+            .max()?;
+        let early = records
             .iter_mut()
-            .find_map(|record| record.taken.take())
+            .find_map(|record| record.early.take())
             .unwrap_or_default();
-        records.retain(|record| record.share > level.lsn);
+        records.retain(|record| record.worker_lsn > low_water.lsn);
         let ahead = records;
         Some(Self {
-            level,
+            low_water,
             ahead,
-            taken,
+            early,
         })
     }
 
@@ -95,20 +98,20 @@ impl Progress {
     pub(super) fn is_in_step(&self) -> bool {
         self.ahead
             .iter()
-            .all(|record| record.share <= self.level.lsn)
+            .all(|record| record.worker_lsn <= self.low_water.lsn)
             && self.pending().is_none()
     }
 
-    /// What a record must go on saying, until the level has passed it.
-    pub(super) fn pending(&self) -> Option<&Taken> {
-        Some(&self.taken).filter(|taken| taken.lsns.iter().any(|&lsn| lsn > self.level.lsn))
+    /// What a record must go on saying, until the low-water mark has passed it.
+    pub(super) fn pending(&self) -> Option<&OutOfOrder> {
+        Some(&self.early).filter(|early| early.lsns.iter().any(|&lsn| lsn > self.low_water.lsn))
     }
 
     pub(super) fn has_out_of_order(&self, lsn: CommitLsn, item: &Item) -> bool {
-        self.taken.lsns.contains(&lsn) && !self.taken.except.contains(&item.object)
+        self.early.lsns.contains(&lsn) && !self.early.except.contains(&item.object)
     }
 
-    /// Whether a change of a commit past the level is in the store all the same.
+    /// Whether a change of a commit past the low-water mark is in the store all the same.
     pub(super) fn has(&self, lsn: CommitLsn, route: Route) -> bool {
         let took = |record: &Record| match route {
             Route::Hashed(hash) => worker_of(hash, record.workers) == record.worker,
@@ -116,7 +119,7 @@ impl Progress {
         };
         self.ahead
             .iter()
-            .any(|record| lsn <= record.share && took(record))
+            .any(|record| lsn <= record.worker_lsn && took(record))
     }
 }
 
@@ -124,8 +127,8 @@ impl Progress {
 mod tests {
     use super::*;
 
-    fn level(lsn: u64) -> Level {
-        Level {
+    fn low_water(lsn: u64) -> Watermark {
+        Watermark {
             lsn: CommitLsn(lsn),
             needed_after: Sequence(lsn * 10),
             position: Sequence(lsn * 10),
@@ -134,7 +137,7 @@ mod tests {
 
     #[test]
     fn out_of_order_commits_are_read_as_the_first_release_stored_them() {
-        let stored: Taken = serde_json::from_str(r#"{"stamps":[7],"except":[3]}"#).unwrap();
+        let stored: OutOfOrder = serde_json::from_str(r#"{"stamps":[7],"except":[3]}"#).unwrap();
         assert_eq!(
             (stored.lsns, stored.except),
             (vec![CommitLsn(7)], vec![ObjectId(3)])
@@ -143,16 +146,20 @@ mod tests {
 
     #[test]
     fn only_the_shares_that_were_committed_are_left_out_after_a_crash() {
-        let record = |worker, share, reached| Record {
-            taken: None,
+        let record = |worker, worker_lsn, reached| Record {
+            early: None,
             worker,
             workers: 3,
-            share: CommitLsn(share),
-            level: level(reached),
+            worker_lsn: CommitLsn(worker_lsn),
+            low_water: low_water(reached),
         };
-        let records = vec![Record::whole(level(2)), record(1, 5, 2), record(2, 9, 5)];
+        let records = vec![
+            Record::unsplit(low_water(2)),
+            record(1, 5, 2),
+            record(2, 9, 5),
+        ];
         let mut progress = Progress::recover(records).unwrap();
-        assert_eq!(progress.level, level(5));
+        assert_eq!(progress.low_water, low_water(5));
         assert!(!progress.is_in_step());
         let has = |lsn, hash| progress.has(CommitLsn(lsn), Route::Hashed(hash));
         assert_eq!(
@@ -160,7 +167,7 @@ mod tests {
             [false, true, false, false]
         );
 
-        progress.level = level(9);
+        progress.low_water = low_water(9);
         assert!(progress.is_in_step());
         assert!(Progress::recover(Vec::new()).is_none());
     }

@@ -76,7 +76,7 @@ impl Channel {
         Ok(Self::new(connection, cancel.clone(), None))
     }
 
-    pub fn send<T: Serialize>(&mut self, value: &T) -> Result<(), Error> {
+    pub fn send<T: DialogueMessage + Serialize>(&mut self, value: &T) -> Result<(), Error> {
         let body = encode(value);
         self.pace(body.len() as u64)?;
         let sending = async { Ok(self.connection.send(&Message::Store(body.into())).await?) };
@@ -100,7 +100,7 @@ impl Channel {
         }))
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+    pub fn receive<T: DialogueMessage + DeserializeOwned>(&mut self) -> Result<T, Error> {
         let receiving = async { Ok(self.connection.receive().await?) };
         match self.runtime.block_on(self.cancel.guard(receiving))? {
             Message::Store(body) => decode(&body).ok_or_else(Self::unexpected),

@@ -3,14 +3,16 @@
 //! A backup dials the primary and says [`Hello`]. What follows the [`Welcome`] depends on its
 //! [`Purpose`].
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Epoch, Sequence};
 
-use super::{CopySpan, Refusal};
+use super::{CopySpan, DialogueMessage, Refusal};
 use crate::epochs::{TimelineHistory, Tip};
 use crate::status::Watermarks;
-use crate::{BackupStatus, OpenCycle, Problem, StoreKind};
+use crate::{BackupStatus, JournalingCommand, Listed, OpenCycle, Problem, StoreKind};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -43,8 +45,8 @@ pub(crate) enum Purpose {
     Settle,
     /// `Store` both ways, until the backup goes.
     Compare(StoreKind),
-    /// An order one way, and the objects that it changed the other, as `Store`.
-    JournalingCommand(StoreKind),
+    /// A journaling command one way, and the objects that it changed the other, as `Store`.
+    Journaling(StoreKind),
     /// As `Stream`, but the frames come from the backup that passes this on.
     Watch,
     /// Nothing. The welcome shows that a stream would be served.
@@ -71,6 +73,13 @@ pub(crate) struct Welcome {
     pub(crate) history: TimelineHistory,
     pub(crate) written: Sequence,
 }
+
+/// Some of the objects that a journaling command has changed. An empty part is the last.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Changed<'a>(pub(crate) Cow<'a, [Listed]>);
+
+impl DialogueMessage for Changed<'_> {}
+impl DialogueMessage for JournalingCommand {}
 
 /// The primary's view, for the backup's `status`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

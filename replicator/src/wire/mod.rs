@@ -9,4 +9,4 @@ pub(crate) use crate::error::{LinkError, Refusal};
 pub use channel::{Channel, CopySpan, DialogueMessage};
 pub(crate) use connection::{Connection, Incoming, Outgoing};
 pub use key::{Key, KeyError};
-pub(crate) use message::{Hello, Message, Progress, Purpose, Report, Welcome};
+pub(crate) use message::{Changed, Hello, Message, Progress, Purpose, Report, Welcome};

@@ -57,7 +57,7 @@ pub(super) struct Shared {
     sync_acks: Option<Arc<SyncAcks>>,
     pub(super) flow: Mutex<Flow>,
     flowed: Condvar,
-    pub(super) surveying: Mutex<()>,
+    pub(super) polling: Mutex<()>,
 }
 
 pub(crate) struct Capture {
@@ -94,17 +94,17 @@ impl Capture {
                 sync_acks: context.sync_acks.clone(),
                 flow: Mutex::default(),
                 flowed: Condvar::new(),
-                surveying: Mutex::new(()),
+                polling: Mutex::new(()),
                 group,
             });
             let streamer = Arc::clone(&shared);
-            let surveyor = Arc::clone(&shared);
+            let poller = Arc::clone(&shared);
             let down = context.problems.alarm(Code::StoreDown);
             let threads = vec![
                 std::thread::spawn(move || streamer.keep_streaming(&down)),
                 std::thread::spawn(move || {
-                    while surveyor.rest() {
-                        surveyor.try_survey();
+                    while poller.rest() {
+                        poller.try_poll();
                     }
                 }),
             ];
@@ -147,10 +147,10 @@ impl Shared {
             .timed_out()
     }
 
-    fn try_survey(&self) -> bool {
-        let _alone = self.surveying.lock();
+    fn try_poll(&self) -> bool {
+        let _alone = self.polling.lock();
         let is_streaming = self.flow.lock().is_streaming;
-        is_streaming && self.survey().unwrap_or(false)
+        is_streaming && self.poll().unwrap_or(false)
     }
 
     pub(super) fn until_journaled(&self) -> Result<(), Error> {
@@ -360,7 +360,7 @@ impl Source for Capture {
     }
 
     fn settle(&self) -> bool {
-        self.shared.try_survey() && self.shared.until_journaled().is_ok()
+        self.shared.try_poll() && self.shared.until_journaled().is_ok()
     }
 
     fn serve_copy(&self, channel: &mut Channel) -> Result<CopySpan, Error> {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, CommitLsn, Mark};
-use twinlog_replicator::{Channel, CopySpan, Error, Handover, SnapshotBoundary};
+use twinlog_journal::{Body, CommitLsn, Mark, Sequence};
+use twinlog_replicator::{Channel, CopySpan, DialogueMessage, Error, Handover, SnapshotBoundary};
 
 use super::Rows;
 use super::capture::{Shared, require_durable};
@@ -22,8 +22,22 @@ pub(super) struct Manifest {
     pub(super) lsn: CommitLsn,
 }
 
-/// `None` if there is none to be had just now.
-pub(super) type Snapshot = Option<(SnapshotBoundary, Rows)>;
+#[derive(Serialize, Deserialize)]
+pub(super) enum ToBackup {
+    Copy(Manifest),
+    /// The last entry so far, which the backup applies before it asks for a snapshot.
+    Written(Sequence),
+    Snapshot(SnapshotBoundary, Rows),
+    /// There is none to be had just now.
+    NoSnapshot,
+}
+
+/// The tables that a backup wants a snapshot of.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Wanted(pub(super) Vec<usize>);
+
+impl DialogueMessage for ToBackup {}
+impl DialogueMessage for Wanted {}
 
 impl Shared {
     fn until_streaming(&self, channel: &mut Channel) -> Result<(), Error> {
@@ -36,8 +50,8 @@ impl Shared {
     pub(super) fn serve_copy(&self, channel: &mut Channel) -> Result<CopySpan, Error> {
         self.until_streaming(channel)?;
         let connection = self.connect()?;
-        let alone = self.surveying.lock();
-        self.survey()?;
+        let alone = self.polling.lock();
+        self.poll()?;
         let members = self.common.members.lock()[self.group].tables.clone();
         let as_of = self.appender.append(Body::Mark(Mark::Barrier));
         drop(alone);
@@ -52,21 +66,21 @@ impl Shared {
         let end = self.appender.written();
         require_durable(&self.appender, end)?;
         let span = CopySpan { as_of, end };
-        channel.send(&Manifest {
+        channel.send(&ToBackup::Copy(Manifest {
             origin: connection.machine,
             members,
             rows,
             span,
             lsn,
-        })?;
+        }))?;
         Ok(span)
     }
 
     pub(super) fn serve_snapshot(&self, channel: &mut Channel) -> Result<(), Error> {
         self.until_streaming(channel)?;
         self.until_journaled()?;
-        channel.send(&self.appender.written())?;
-        let tables: Vec<usize> = channel.receive()?;
+        channel.send(&ToBackup::Written(self.appender.written()))?;
+        let Wanted(tables) = channel.receive()?;
         let journaled = self.appender.written();
         // A server may be slow to take it, and commits are made meanwhile.
         kernel::step(Duration::from_millis(300));
@@ -78,18 +92,22 @@ impl Shared {
         let flow = self.flow.lock();
         let is_seen = |lsn: &CommitLsn| *lsn <= end && !unseen.contains(lsn);
         let later = || flow.commits.iter().skip_while(|(lsn, _)| is_seen(lsn));
-        let cut = SnapshotBoundary {
+        let boundary = SnapshotBoundary {
             through: later()
                 .next()
                 .map_or(flow.written, |(_, entry)| entry.previous()),
             out_of_order: later().map(|(lsn, _)| *lsn).filter(is_seen).collect(),
             end: flow.written,
         };
-        let is_usable = cut.through >= journaled
+        let is_usable = boundary.through >= journaled
             && unseen.iter().all(|lsn| *lsn > flow.began_at)
             && tables.iter().all(|&table| publication[table] == self.group);
         drop(flow);
-        require_durable(&self.appender, cut.end)?;
-        channel.send::<Snapshot>(&is_usable.then_some((cut, rows)))
+        require_durable(&self.appender, boundary.end)?;
+        channel.send(&if is_usable {
+            ToBackup::Snapshot(boundary, rows)
+        } else {
+            ToBackup::NoSnapshot
+        })
     }
 }

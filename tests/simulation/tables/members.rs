@@ -66,8 +66,8 @@ impl Shared {
         Ok(())
     }
 
-    /// False if a table must still wait for its start. The caller holds `surveying`.
-    pub(super) fn survey(&self) -> Result<bool, Error> {
+    /// False if a table must still wait for its start. The caller holds `polling`.
+    pub(super) fn poll(&self) -> Result<bool, Error> {
         let connection = self.connect()?;
         let store = STORE;
         let publication = connection.run(|server| server.publication)?;

@@ -8,12 +8,12 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_problems::Alarm;
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    ApplyContext, AwaitSpan, Channel, CycleReplica, CycleStore, DeleteGuard, Error, Item, Level,
+    ApplyContext, AwaitSpan, Channel, CycleReplica, CycleStore, DeleteGuard, Error, Item,
     ObjectName, OpenReplica, Record, Resync, ResyncCause, Route, Session, SessionId, Spilled,
-    StoreGroup,
+    StoreGroup, Watermark,
 };
 
-use super::compare::Manifest;
+use super::compare::{Manifest, ToBackup};
 use super::server::{Applier, Server};
 use super::verifier::TableVerifier;
 use super::{Change, Progress, ROWS, TABLES, group_of, id_on, name_of, progress, table_of};
@@ -230,13 +230,16 @@ impl CycleStore for TableReplica {
         _: DeleteGuard,
         await_span: AwaitSpan<'_>,
     ) -> Result<(), Error> {
-        let Manifest {
+        let ToBackup::Copy(Manifest {
             origin,
             members,
             rows,
             span,
             lsn,
-        } = channel.receive()?;
+        }) = channel.receive()?
+        else {
+            return Err(Channel::unexpected());
+        };
         await_span(span)?;
         self.recover()?;
         let states = &self.context.states;
@@ -260,7 +263,7 @@ impl CycleStore for TableReplica {
             }
         }
         states.drop_queues()?;
-        let record = Record::whole(Level {
+        let record = Record::unsplit(Watermark {
             lsn,
             needed_after: span.as_of,
             position: span.as_of,
@@ -367,7 +370,7 @@ impl Session for Worker {
         if record.worker > 0 {
             tally::count(Event::Share);
         }
-        if record.taken.is_some() {
+        if record.early.is_some() {
             tally::count(Event::Straggler);
         }
         self.conclude(is_durable, |progress| {

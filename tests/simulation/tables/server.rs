@@ -96,7 +96,7 @@ impl Progress {
     pub(super) fn new(origin: usize, members: BTreeSet<usize>, record: Record) -> Self {
         Self {
             origin: Some(origin),
-            members_as_of: record.level.position,
+            members_as_of: record.low_water.position,
             records: [(record.worker, record)].into(),
             drained: BTreeMap::new(),
             members,

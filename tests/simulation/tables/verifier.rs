@@ -7,7 +7,7 @@ use twinlog_replicator::{
     Verifier,
 };
 
-use super::compare::Snapshot;
+use super::compare::{ToBackup, Wanted};
 use super::{Progress, ROWS, Rows, TABLES, id_on, name_of, progress, table_of};
 use crate::tally::{self, Event};
 use crate::world::Connection;
@@ -29,10 +29,12 @@ impl Progress {
 }
 
 fn snapshot(channel: &mut Channel, ids: &[ObjectId]) -> Result<(SnapshotBoundary, Rows), Error> {
-    channel.send(&ids.iter().copied().map(table_of).collect::<Vec<_>>())?;
-    channel
-        .receive::<Snapshot>()?
-        .ok_or_else(|| Error::Busy("the primary has no snapshot".into()))
+    channel.send(&Wanted(ids.iter().copied().map(table_of).collect()))?;
+    match channel.receive()? {
+        ToBackup::Snapshot(boundary, rows) => Ok((boundary, rows)),
+        ToBackup::NoSnapshot => Err(Error::Busy("the primary has no snapshot".into())),
+        _ => Err(Channel::unexpected()),
+    }
 }
 
 impl TableVerifier {
@@ -43,7 +45,10 @@ impl TableVerifier {
     /// Returns once this backup is about where the primary is.
     fn ask(&self) -> Result<Channel, Error> {
         let mut channel = self.applier.compare()?;
-        self.applier.hold_after(channel.receive()?).map(|_| channel)
+        match channel.receive()? {
+            ToBackup::Written(last) => self.applier.hold_after(last).map(|_| channel),
+            _ => Err(Channel::unexpected()),
+        }
     }
 
     fn copy(&self, lease: &CopyLease, id: ObjectId) -> Result<(), Error> {
@@ -56,15 +61,15 @@ impl TableVerifier {
         }
         let connection = Connection::open(self.machine)?;
         let table = table_of(id);
-        let (cut, rows) = snapshot(&mut self.ask()?, &[id])?;
-        let hold = self.applier.hold_after(cut.end)?;
+        let (boundary, rows) = snapshot(&mut self.ask()?, &[id])?;
+        let hold = self.applier.hold_after(boundary.end)?;
         hold.checkpoint(AfterCheckpoint::MoreChanges)?;
         if lease.holds(id) && self.members().contains(&id) {
             lease.overwrite(id)?;
             connection.run(|server| {
                 server.store(true, |contents| contents.replace(table, rows[table]))
             })?;
-            lease.copied(id, &cut.skip());
+            lease.copied(id, &boundary.skip());
             tally::count(Event::TableCopy);
         }
         Ok(())
@@ -128,9 +133,9 @@ impl Verifier for TableVerifier {
         let mut channel = self.ask()?;
         let mut theirs = Rows::default();
         let ask = || {
-            let cut;
-            (cut, theirs) = snapshot(&mut channel, ids)?;
-            Ok(cut)
+            let boundary;
+            (boundary, theirs) = snapshot(&mut channel, ids)?;
+            Ok(boundary)
         };
         let ours = SnapshotBoundary::meet(&self.applier, &self.replica, ask, || {
             if ids

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::{CommitLsn, Sequence};
 
 use super::CycleReplica;
-use crate::transactions::Taken;
+use crate::transactions::OutOfOrder;
 use crate::{AfterCheckpoint, Error, ReplicaAccess, Skip, StoreApplier};
 
 /// The commits that a snapshot sees.
@@ -72,7 +72,7 @@ impl SnapshotBoundary {
 impl CycleReplica {
     fn apply_only(&mut self, out_of_order: Vec<CommitLsn>) -> Result<(), Error> {
         self.park_eager()?;
-        self.progress.taken = Taken {
+        self.progress.early = OutOfOrder {
             lsns: Vec::new(),
             except: self.states.diverted(),
         };

@@ -246,7 +246,7 @@ impl CycleReplica {
         self.last_entry = sequence;
         self.last_commit = lsn;
         if self.out_of_order.is_some() {
-            self.progress.taken.lsns.push(lsn);
+            self.progress.early.lsns.push(lsn);
             self.apply_batch()?;
         }
         if is_alone {

@@ -15,7 +15,7 @@ use super::deadlock::Deadlocks;
 use super::pool::SessionPool;
 use super::progress::Progress;
 use super::work_log::{Limits, Reader, WorkLog};
-use super::{CycleStore, Level, Record};
+use super::{CycleStore, Record, Watermark};
 use crate::{
     AfterCheckpoint, Alarm, ApplyContext, ApplySettings, AwaitSpan, Backlog, Channel, DeleteGuard,
     Error, ObjectName, OpenCycle, Pattern, Replica, Spilled, SyncStates,
@@ -37,11 +37,11 @@ pub struct CycleReplica {
     /// As of the last round that was started.
     progress: Progress,
     /// As of the last checkpoint.
-    durable: Level,
+    durable: Watermark,
     /// The last entry that was taken in full.
     last_entry: Sequence,
     last_commit: CommitLsn,
-    /// While this is present, only these commits are applied, and the level stays where it is.
+    /// While this is present, only these commits are applied, and the low-water mark stays where it is.
     out_of_order: Option<Vec<CommitLsn>>,
     lingering_at: Instant,
     probed_at: Instant,
@@ -74,7 +74,7 @@ impl CycleReplica {
             out_of_order: None,
             backlog: None,
             progress: Progress::default(),
-            durable: Progress::recover(records).unwrap_or_default().level,
+            durable: Progress::recover(records).unwrap_or_default().low_water,
             last_entry: Sequence::NONE,
             last_commit: CommitLsn::default(),
             lingering_at: Instant::now(),
@@ -119,16 +119,16 @@ impl Replica for CycleReplica {
         let found = Progress::recover(self.store.recover()?);
         self.backlog = found.as_ref().map(|_| backlog.clone());
         self.progress = found.unwrap_or_default();
-        let level = self.progress.level;
-        self.last_entry = level.needed_after;
-        self.last_commit = level.lsn;
+        let low_water = self.progress.low_water;
+        self.last_entry = low_water.needed_after;
+        self.last_commit = low_water.lsn;
         if self.is_consistent() {
             self.release_departed();
             // What a killed daemon committed may not be on the store's disk yet.
             self.start_unsplit(None, Vec::new(), true)?;
             self.finish_round()?;
         }
-        self.durable = level;
+        self.durable = low_water;
         Ok(())
     }
 

@@ -10,25 +10,25 @@ use crate::transactions::deadlock::{Cause, Outcome};
 use crate::transactions::pool::{Event, Job};
 use crate::transactions::progress::worker_of;
 use crate::transactions::work_log::{Chunk, Next, Place, Reader};
-use crate::transactions::{Item, Level, Record, Route};
+use crate::transactions::{Item, Record, Route, Watermark};
 
 /// A smaller batch is not worth a transaction for each worker.
 const SPLIT_FROM: usize = 64;
 
 impl CycleReplica {
     /// Where apply stands once the batch is done.
-    pub(super) fn high_water(&self) -> Level {
+    pub(super) fn high_water(&self) -> Watermark {
         if self.out_of_order.is_some() {
-            return self.progress.level;
+            return self.progress.low_water;
         }
         let read = self.last_entry;
-        Level {
+        Watermark {
             lsn: self.last_commit,
             needed_after: self
                 .log
                 .first_open()
                 .map_or(read, |first| first.previous().min(read)),
-            position: self.progress.level.position.max(read),
+            position: self.progress.low_water.position.max(read),
         }
     }
 
@@ -69,10 +69,10 @@ impl CycleReplica {
         items: Vec<Item>,
         durable: bool,
     ) -> Result<(), Error> {
-        self.progress.level = self.high_water();
+        self.progress.low_water = self.high_water();
         let commit = Some(Record {
-            taken: self.progress.pending().cloned(),
-            ..Record::whole(self.progress.level)
+            early: self.progress.pending().cloned(),
+            ..Record::unsplit(self.progress.low_water)
         });
         self.start_round(vec![Job {
             cycle,
@@ -98,15 +98,15 @@ impl CycleReplica {
             return self.start_unsplit(None, items, false);
         }
         let high_water = self.high_water();
-        let level = self.progress.level;
+        let low_water = self.progress.low_water;
         let mut jobs: Vec<_> = (1..=self.workers)
             .map(|worker| Job {
                 commit: Some(Record {
                     worker,
                     workers: self.workers,
-                    share: high_water.lsn,
-                    level,
-                    taken: None,
+                    worker_lsn: high_water.lsn,
+                    low_water,
+                    early: None,
                 }),
                 cycle: None,
                 items: Vec::new(),
@@ -119,7 +119,7 @@ impl CycleReplica {
                 .push(item);
         }
         jobs.retain(|job| !job.items.is_empty());
-        self.progress.level = high_water;
+        self.progress.low_water = high_water;
         self.start_round(jobs)
     }
 

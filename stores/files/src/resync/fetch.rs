@@ -313,9 +313,9 @@ impl DraftSink for TreeSink<'_> {
     }
 
     /// The primary may have deleted what does not fit, so the copy is to begin again. The disk's own alarm has
-    /// said why, and this is the one error after which the applier retries without raising another.
+    /// said why.
     fn out_of_space(&self) -> Error {
-        Error::Cancelled
+        Error::Busy("the disk has no room for the copy".into())
     }
 
     fn count(&mut self, bytes: usize) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 
 use serde::Deserialize;
 use twinlog_journal::{CommitLsn, Sequence};
-use twinlog_replicator::{Level, Record, Taken};
+use twinlog_replicator::{OutOfOrder, Record, Watermark};
 
 use crate::Result;
 use crate::catalog::Table;
@@ -18,7 +18,7 @@ struct AppliedRow {
     level: CommitLsn,
     needed_after: Sequence,
     entry: Sequence,
-    taken: Option<Taken>,
+    taken: Option<OutOfOrder>,
 }
 
 /// `group` is a literal.
@@ -30,30 +30,30 @@ pub(crate) fn read_records(connection: &mut Connection, group: &str) -> Result<V
     let record = |row: AppliedRow| Record {
         worker: row.worker,
         workers: row.workers,
-        share: row.share,
-        level: Level {
+        worker_lsn: row.share,
+        low_water: Watermark {
             lsn: row.level,
             needed_after: row.needed_after,
             position: row.entry,
         },
-        taken: row.taken,
+        early: row.taken,
     };
     Ok(rows.into_iter().map(record).collect())
 }
 
 /// The statement that stores a record. `group` is a literal.
 pub(super) fn store_record(group: &str, record: &Record) -> String {
-    let taken = record.taken.as_ref().and_then(|all| json_literal(all).ok());
+    let taken = record.early.as_ref().and_then(|all| json_literal(all).ok());
     bind(
         include_str!("../sql/store_record.sql"),
         &[
             &group,
             &record.worker,
             &record.workers,
-            &lsn(record.share),
-            &lsn(record.level.lsn),
-            &record.level.needed_after,
-            &record.level.position,
+            &lsn(record.worker_lsn),
+            &lsn(record.low_water.lsn),
+            &record.low_water.needed_after,
+            &record.low_water.position,
             &taken.unwrap_or("NULL".into()),
         ],
     )
@@ -61,7 +61,7 @@ pub(super) fn store_record(group: &str, record: &Record) -> String {
 
 /// The statements that put `record` in place of all that a group has recorded. `group` is a literal.
 pub(crate) fn restart_progress(group: &str, record: Option<&Record>) -> String {
-    let position = record.map(|record| record.level.position);
+    let position = record.map(|record| record.low_water.position);
     let stored = record.map(|record| store_record(group, record));
     format!(
         "DELETE FROM information_schema.twinlog_drained WHERE group_name = {group}; DELETE FROM information_schema.twinlog_applied WHERE group_name = {group}; \

@@ -1,5 +1,6 @@
 //! Decides which changes may be applied side by side, and which must keep their order.
 
+use crc_fast::{CrcAlgorithm, Digest};
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Route;
 use twinlog_replicator::state_file::decode;
@@ -11,9 +12,10 @@ use crate::change::{Cell, TableChange};
 
 /// Rows of one table are independent only if nothing but their keys can make them collide.
 fn route_row(id: ObjectId, table: &Table, old: &[Cell<'_>], new: &[Cell<'_>]) -> Route {
-    let of_table = crc32c::crc32c(&id.0.to_le_bytes());
+    let mut hash = Digest::new(CrcAlgorithm::Crc32Iscsi);
+    hash.update(&id.0.to_le_bytes());
     if table.has_other_unique || !table.key().all(|(_, column)| column.is_plain) {
-        return Route::Hashed(of_table);
+        return Route::Hashed(hash.finalize() as u32);
     }
     let old = key_of(table, old);
     let new = key_of(table, new);
@@ -22,7 +24,8 @@ fn route_row(id: ObjectId, table: &Table, old: &[Cell<'_>], new: &[Cell<'_>]) ->
         return Route::Ordered;
     }
     let texts = old.iter().filter_map(|cell| cell.text());
-    Route::Hashed(texts.fold(of_table, crc32c::crc32c_append))
+    texts.for_each(|text| hash.update(text));
+    Route::Hashed(hash.finalize() as u32)
 }
 
 pub(crate) fn route(

@@ -185,7 +185,7 @@ impl BackupGroup {
 
     /// The second half of the key of the group's lock. Its low bits are the kind, so it is never `WHOLE_DATABASE`.
     pub(crate) fn key(&self, kind: SessionKind) -> u32 {
-        (crc32c::crc32c(self.group.name.as_bytes()) >> 3 << 2) + kind as u32
+        (crc_fast::crc32_iscsi(self.group.name.as_bytes()) >> 3 << 2) + kind as u32
     }
 
     /// Marks a session as this group's, for as long as it lasts. It waits while another group replaces the schema.

@@ -147,8 +147,11 @@ impl<'a> Namespace<'a> {
         let mut listed: Vec<_> = fitting.map(|table| self.listed_as(table)).collect();
         let name = ObjectName::table("pg_catalog.pg_largeobject".into());
         if fits(&name) && self.defects.iter().any(|(id, _)| *id == LARGE_OBJECTS) {
-            let standing =
-                self.standing(LARGE_OBJECTS, Journaling::To(self.rules.steward()), &name);
+            let standing = self.standing(
+                LARGE_OBJECTS,
+                Journaling::To(self.rules.owner_group()),
+                &name,
+            );
             listed.push(Listed {
                 id: LARGE_OBJECTS,
                 name: name.to_string(),

@@ -182,7 +182,7 @@ impl Capture {
 
     /// Whether this group looks after what belongs to the database as a whole.
     pub(super) fn is_owner_group(&self) -> bool {
-        self.group == self.rules().steward()
+        self.group == self.rules().owner_group()
     }
 
     /// What a group's journal has said of its tables.

@@ -53,7 +53,7 @@ impl Journals {
 
     /// Where problems of the whole tree are reported.
     pub(super) fn problems(&self) -> &Problems {
-        &self.contexts[self.rules.steward().get()].problems
+        &self.contexts[self.rules.owner_group().get()].problems
     }
 }
 

@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
-    Alarm, AwaitSpan, Cause, Channel, DeleteGuard, Level, Record, ResyncCause, StoreKind, Waived,
+    Alarm, AwaitSpan, Cause, Channel, DeleteGuard, Record, ResyncCause, StoreKind, Waived,
+    Watermark,
 };
 
 use super::database;
@@ -422,7 +423,7 @@ impl Fetch<'_> {
             .iter()
             .filter(|(.., is_own)| *is_own || !keeps_schema);
         let totals = json_literal(&totals)?;
-        let record = Record::whole(Level {
+        let record = Record::unsplit(Watermark {
             lsn: manifest.lsn,
             needed_after: as_of,
             position: as_of,

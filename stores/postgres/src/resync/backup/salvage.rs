@@ -154,7 +154,7 @@ fn csv_path(sql_name: &str) -> PathBuf {
         while stem.len() > LONGEST_STEM_BYTES {
             stem.pop();
         }
-        stem += &format!("~{:08x}", crc32c::crc32c(sql_name.as_bytes()));
+        stem += &format!("~{:08x}", crc_fast::crc32_iscsi(sql_name.as_bytes()));
     }
     Path::new("tables").join(stem + ".csv")
 }
