@@ -148,10 +148,8 @@ impl Primary {
     }
 
     pub fn source(&self, kind: StoreKind) -> Option<&dyn Source> {
-        self.sources
-            .iter()
-            .map(Box::as_ref)
-            .find(|it| it.kind() == kind)
+        let mut sources = self.sources.iter().map(Box::as_ref);
+        sources.find(|source| source.kind() == kind)
     }
 
     /// A gap has the backups take a copy, which is all that a snapshot is.
@@ -166,43 +164,33 @@ impl Primary {
     pub async fn settle(self: &Arc<Self>) -> Sequence {
         loop {
             let primary = Arc::clone(self);
-            let mark = move || {
-                primary
-                    .sources
-                    .iter()
-                    .all(|source| source.settle())
-                    .then(|| {
-                        if !primary.settings.capture.journals_changes() {
-                            primary.call_for_snapshot();
-                        }
-                        primary.appender.append(Body::Mark(Mark::Barrier))
-                    })
-                    // Until then, a crash could give its number to another entry.
-                    .filter(|&barrier| primary.appender.wait_durable(barrier, BARRIER_WAIT))
-            };
-            match spawn_blocking(mark).await {
+            match spawn_blocking(move || primary.try_to_settle()).await {
                 Ok(Some(barrier)) => return barrier,
                 _ => tokio::time::sleep(SETTLE_RETRY).await,
             }
         }
     }
 
+    fn try_to_settle(&self) -> Option<Sequence> {
+        if !self.sources.iter().all(|source| source.settle()) {
+            return None;
+        }
+        if !self.settings.capture.journals_changes() {
+            self.call_for_snapshot();
+        }
+        let barrier = self.appender.append(Body::Mark(Mark::Barrier));
+        // Until it is durable, a crash could give its number to another entry.
+        Some(barrier).filter(|&it| self.appender.wait_durable(it, BARRIER_WAIT))
+    }
+
     pub(crate) fn status(&self) -> GroupStatus {
         self.review_problems();
         let (backups, problems) = self.view(None);
         let followers = self.followers.borrow();
-        let mut open_cycles: Vec<_> = followers
-            .iter()
-            .flat_map(|known| known.open_cycles.clone())
-            .collect();
+        let open_cycles = followers.iter().flat_map(|known| known.open_cycles.clone());
+        let mut open_cycles: Vec<_> = open_cycles.collect();
         // Each as it is on the backup where it is worst off.
-        open_cycles.sort_by_key(|open| {
-            (
-                open.id,
-                open.state == CycleState::Open,
-                open.applied_entries,
-            )
-        });
+        open_cycles.sort_by_key(|it| (it.id, it.state == CycleState::Open, it.applied_entries));
         open_cycles.dedup_by_key(|open| open.id);
         GroupStatus {
             open_cycles,
@@ -242,20 +230,15 @@ impl Primary {
 
     fn status_of(&self, follower: &Follower) -> BackupStatus {
         let mut status = follower.status(self.appender.written(), &self.journal);
-        status.failover_loss_seconds = status
-            .failover_loss_seconds
-            .map(|seconds| seconds + self.uncaptured_seconds());
+        if let Some(seconds) = &mut status.failover_loss_seconds {
+            *seconds += self.uncaptured_seconds();
+        }
         status
     }
 
     fn uncaptured_seconds(&self) -> f64 {
-        let lag = self
-            .sources
-            .iter()
-            .map(|source| source.lag())
-            .max()
-            .unwrap_or_default();
-        (lag + self.settings.capture.interval()).as_secs_f64()
+        let lag = self.sources.iter().map(|source| source.lag()).max();
+        (lag.unwrap_or_default() + self.settings.capture.interval()).as_secs_f64()
     }
 
     async fn until_followers(&self, done: impl Fn(&Follower) -> bool) {
@@ -278,20 +261,15 @@ impl Primary {
 
     /// Where the backup that is furthest behind has got.
     fn slowest(&self, mark: fn(Watermarks) -> Sequence) -> Sequence {
-        let slowest = self
-            .followers
-            .borrow()
-            .iter()
-            .map(|known| mark(known.marks()))
-            .min();
+        let followers = self.followers.borrow();
+        let slowest = followers.iter().map(|known| mark(known.marks())).min();
+        drop(followers);
         slowest.unwrap_or(self.journal.extent().durable)
     }
 
     fn review(&self) {
-        if let Err(error) = self
-            .journal
-            .release(self.slowest(|marks| marks.needed_after))
-        {
+        let needed_after = self.slowest(|marks| marks.needed_after);
+        if let Err(error) = self.journal.release(needed_after) {
             tracing::warn!("group {}: {error}", self.settings.name);
         }
         self.review_problems();

@@ -63,10 +63,7 @@ impl Inner {
     }
 
     pub(super) fn give_up_queue(&mut self, id: ObjectId, cause: &str) {
-        let was_copying = self
-            .spills
-            .get(&id)
-            .is_some_and(|live| live.lease.is_some());
+        let was_copying = self.spills.get(&id).is_some_and(|it| it.lease.is_some());
         self.drop_queue(id);
         if let Some(Live { spill, .. }) = self.edit(id) {
             spill.reason = format!("{cause}, so it needs a copy");
@@ -182,19 +179,12 @@ impl SyncStates {
         let bookmark = passed.bookmark;
         if let Some(live) = inner.spills.get_mut(&id) {
             live.owed = live.owed.saturating_sub(passed.changes);
+            // A segment is no longer expected before it is deleted.
+            if live.spill.segments.start < bookmark.segment {
+                inner.live(id).spill.segments.start = bookmark.segment;
+                self.save(&mut inner)?;
+            }
         }
-        // A segment is no longer expected before it is deleted.
-        if inner
-            .spills
-            .get(&id)
-            .is_some_and(|live| live.spill.segments.start < bookmark.segment)
-            && let Some(live) = inner.edit(id)
-        {
-            live.spill.segments.start = bookmark.segment;
-            self.save(&mut inner)?;
-        }
-        Ok(inner
-            .with_queue(id, |queue| queue.pass(bookmark))
-            .unwrap_or(false))
+        Ok(inner.with_queue(id, |queue| queue.pass(bookmark)) == Some(true))
     }
 }

@@ -33,15 +33,13 @@ impl SyncStates {
     /// With the reason, unless it is active.
     pub fn state(&self, id: ObjectId) -> Option<(ObjectState, String)> {
         let inner = self.inner.lock();
-        let rewrite = inner
-            .flags
-            .get(&id)
-            .filter(|flag| flag.cause == FlagCause::Rewrite);
-        let spill = inner
-            .spills
-            .get(&id)
-            .map(|live| (live.spill.state(), live.spill.reason.clone()));
-        spill.or_else(|| Some((ObjectState::Syncing, rewrite?.reason.clone())))
+        match (inner.spills.get(&id), inner.flags.get(&id)) {
+            (Some(Live { spill, .. }), _) => Some((spill.state(), spill.reason.clone())),
+            (None, Some(flag)) if flag.cause == FlagCause::Rewrite => {
+                Some((ObjectState::Syncing, flag.reason.clone()))
+            }
+            (None, _) => None,
+        }
     }
 
     /// Each by name, with its state and the reason.
@@ -79,12 +77,10 @@ impl SyncStates {
     }
 
     pub(super) fn review(&self, inner: &Inner) {
+        let spills = || inner.spills.values().map(|live| &live.spill);
+        let flagged = |cause| inner.flags.values().filter(move |flag| flag.cause == cause);
         let named = |wanted: &[ObjectState]| {
-            let spills = inner
-                .spills
-                .values()
-                .map(|live| &live.spill)
-                .filter(|spill| wanted.contains(&spill.state()));
+            let spills = spills().filter(|spill| wanted.contains(&spill.state()));
             let first = spills.clone().next()?;
             let each = spills.map(|spill| format!("{} ({})", spill.name, spill.reason));
             Some((&*first.name, first_few(each)))
@@ -118,34 +114,25 @@ impl SyncStates {
             ),
             None => self.spilled.clear(),
         }
-        let rewrites = inner
-            .flags
-            .values()
-            .filter(|flag| flag.cause == FlagCause::Rewrite);
-        let rewrites =
-            Some(first_few(rewrites.map(|flag| flag.reason.clone()))).filter(|all| !all.is_empty());
-        let syncing = named(&[ObjectState::Syncing, ObjectState::CatchingUp]);
-        match syncing.map(|(_, all)| all).or(rewrites.clone()) {
-            Some(all) => self.syncing.update(&format!(
-                "being brought up to date: {all}; `twinlog wait` returns when that is done"
-            )),
-            None => self.syncing.clear(),
+        let syncing = match named(&[ObjectState::Syncing, ObjectState::CatchingUp]) {
+            Some((_, all)) => all,
+            None => first_few(flagged(FlagCause::Rewrite).map(|flag| flag.reason.clone())),
+        };
+        if syncing.is_empty() {
+            self.syncing.clear();
+        } else {
+            self.syncing.update(&format!(
+                "being brought up to date: {syncing}; `twinlog wait` returns when that is done"
+            ));
         }
-        let change = inner
-            .flags
-            .values()
-            .find(|flag| flag.cause == FlagCause::Tampering);
-        match change {
+        match flagged(FlagCause::Tampering).next() {
             Some(flag) => self.tampered.raise(flag.reason.clone()),
             None if self.settings.auto_repair => self.tampered.mark_mended(),
             // Their audit reports what is left.
             None => self.tampered.clear(),
         }
         let awaits_audit = (inner.flags.values()).any(|flag| flag.cause != FlagCause::Precaution);
-        let is_catching_up = inner
-            .spills
-            .values()
-            .any(|live| live.spill.state() == ObjectState::CatchingUp);
+        let is_catching_up = spills().any(|spill| spill.state() == ObjectState::CatchingUp);
         self.is_catching_up.store(is_catching_up, Ordering::Relaxed);
         self.is_empty
             .store(inner.spills.is_empty(), Ordering::Relaxed);

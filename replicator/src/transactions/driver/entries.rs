@@ -78,11 +78,7 @@ impl CycleReplica {
     }
 
     pub(super) fn discard(&mut self, id: CycleId) -> Result<(), Error> {
-        if self
-            .log
-            .get(id)
-            .is_some_and(|open| open.place == Place::Eager)
-        {
+        if self.place(id) == Some(Place::Eager) {
             self.park(id)?;
         }
         self.close(id, Outcome::Rollback);
@@ -91,10 +87,8 @@ impl CycleReplica {
 
     pub(super) fn abandon(&mut self) -> Result<(), Error> {
         self.log.assembler = Assembler::default();
-        self.log
-            .ids()
-            .into_iter()
-            .try_for_each(|id| self.discard(id))
+        let mut open = self.log.ids().into_iter();
+        open.try_for_each(|id| self.discard(id))
     }
 
     /// `after` is present for a start of journaling, and absent for an end.
@@ -150,15 +144,13 @@ impl CycleReplica {
                 commit: lsn.0,
                 index: sorting.count,
             };
-            self.states.divert(
-                item.object,
-                &Spilled {
-                    key,
-                    sequence,
-                    time,
-                    payload: item.payload,
-                },
-            );
+            let change = Spilled {
+                key,
+                sequence,
+                time,
+                payload: item.payload,
+            };
+            self.states.divert(item.object, &change);
         }
         Ok(None)
     }
@@ -166,12 +158,8 @@ impl CycleReplica {
     pub(super) fn commit(&mut self, commit: Committed, id: CycleId) -> Result<(), Error> {
         let Committed { sequence, lsn, .. } = commit;
         // Capture may journal a commit twice, and a copy holds some that follow its position.
-        if lsn <= self.last_commit
-            || self
-                .out_of_order
-                .as_ref()
-                .is_some_and(|wanted| !wanted.contains(&lsn))
-        {
+        let is_passed_over = self.out_of_order.iter().any(|only| !only.contains(&lsn));
+        if lsn <= self.last_commit || is_passed_over {
             return self.discard(id);
         }
         let Some(open) = self.log.get(id) else {
@@ -183,14 +171,10 @@ impl CycleReplica {
         }
         let changes_schema = open.changes_schema;
         let is_alone = open.place != Place::Waiting;
-        let count = open.unapplied.items.len();
-        let needs_copy = open
-            .unapplied
-            .items
-            .iter()
-            .any(|item| item.route == Route::Copy);
-        if is_alone || needs_copy || self.log.batch.items.len() + count > self.log.limits.batch_size
-        {
+        let items = &open.unapplied.items;
+        let needs_copy = items.iter().any(|item| item.route == Route::Copy);
+        let overflows = self.log.batch.items.len() + items.len() > self.log.limits.batch_size;
+        if is_alone || needs_copy || overflows {
             self.apply_batch()?;
         }
         if is_alone || needs_copy {
@@ -198,10 +182,9 @@ impl CycleReplica {
         }
         if changes_schema {
             // They may hold locks, and their routes would be those of the old schema.
-            self.log
-                .ids()
-                .into_iter()
-                .try_for_each(|id| self.park(id))?;
+            for id in self.log.ids() {
+                self.park(id)?;
+            }
         }
         let Some(mut open) = self.close(id, Outcome::Commit) else {
             return Ok(());
@@ -232,10 +215,9 @@ impl CycleReplica {
                     reason,
                     cause: FlagCause::Precaution,
                 };
-                sorting
-                    .undone
-                    .iter()
-                    .for_each(|&object| self.states.flag(object, &flag));
+                for &object in &sorting.undone {
+                    self.states.flag(object, &flag);
+                }
             }
         }
         if changes_schema {
@@ -261,14 +243,11 @@ impl CycleReplica {
 
     /// An object that is gone, or that the group no longer carries, is not waited for.
     pub(super) fn release_departed(&self) {
-        let has_departed = |&id: &ObjectId| {
-            id != DEFINITIONS && (self.store.ignores(id) || self.store.name(id).is_none())
-        };
-        self.states
-            .diverted()
-            .into_iter()
-            .filter(has_departed)
-            .for_each(|id| self.states.release(id));
+        for id in self.states.diverted() {
+            if id != DEFINITIONS && (self.store.ignores(id) || self.store.name(id).is_none()) {
+                self.states.release(id);
+            }
+        }
     }
 
     fn apply_chunk(&mut self, id: CycleId, chunk: &mut Chunk) -> Result<(), Error> {

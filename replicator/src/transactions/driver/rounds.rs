@@ -22,12 +22,10 @@ impl CycleReplica {
             return self.progress.low_water;
         }
         let read = self.last_entry;
+        let first_open = self.log.first_open();
         Watermark {
             lsn: self.last_commit,
-            needed_after: self
-                .log
-                .first_open()
-                .map_or(read, |first| first.previous().min(read)),
+            needed_after: first_open.map_or(read, |first| first.previous().min(read)),
             position: self.progress.low_water.position.max(read),
         }
     }
@@ -152,21 +150,20 @@ impl CycleReplica {
 
     /// An object may have been spilled, or have left the group, since its change was read.
     fn has_change_set_aside(&self, id: CycleId) -> bool {
-        self.log.get(id).is_some_and(|open| {
-            open.unapplied
-                .items
-                .iter()
-                .any(|item| self.is_aside(item.object))
-        })
+        let items = self.log.get(id).map(|open| &open.unapplied.items);
+        items.is_some_and(|items| items.iter().any(|item| self.is_aside(item.object)))
+    }
+
+    pub(super) fn place(&self, id: CycleId) -> Option<Place> {
+        self.log.get(id).map(|open| open.place)
     }
 
     pub(super) fn park(&mut self, id: CycleId) -> Result<(), Error> {
         self.finish_round()?;
         self.pool.roll_back(id);
         if self
-            .log
-            .get(id)
-            .is_some_and(|open| open.place != Place::Deadlocked)
+            .place(id)
+            .is_some_and(|place| place != Place::Deadlocked)
         {
             self.log.park(id, Place::Parked);
         }
@@ -177,11 +174,7 @@ impl CycleReplica {
     pub(super) fn park_eager(&mut self) -> Result<(), Error> {
         self.finish_round()?;
         let mut ids = self.log.ids();
-        ids.retain(|&id| {
-            self.log
-                .get(id)
-                .is_some_and(|open| open.place == Place::Eager)
-        });
+        ids.retain(|&id| self.place(id) == Some(Place::Eager));
         ids.into_iter().try_for_each(|id| self.park(id))
     }
 
