@@ -5,7 +5,8 @@ use twinlog_problems::Failure;
 
 use crate::machine::{Effects, Event, Machine};
 use crate::{
-    Answer, BackupEffect, Effect, Ends, Hold, Incomplete, Phase, Report, Routine, View, on_reports,
+    Answer, BackupEffect, Effect, Ends, FenceReason, Incomplete, Phase, Report, Routine, View,
+    on_reports,
 };
 
 /// The first four are the requests that it begins with.
@@ -99,10 +100,14 @@ impl Machine for Candidate {
                 effects.push(Effect::Reconcile);
                 (Self::Promoting, effects)
             }
-            (Self::Promoting, _) if view.role.phase == Phase::Primary(Some(Hold::Unconfirmed)) => (
-                Self::Confirming,
-                vec![Effect::Call(Routine::Refresh), Effect::Reconcile],
-            ),
+            (Self::Promoting, _)
+                if view.role.phase == Phase::Primary(Some(FenceReason::Unconfirmed)) =>
+            {
+                (
+                    Self::Confirming,
+                    vec![Effect::Call(Routine::Refresh), Effect::Reconcile],
+                )
+            }
             (Self::Promoting | Self::Confirming, _) => {
                 if !view.role.takes_writes() {
                     return Err(Failure::failed("it is fenced; run `twinlog status` there"));

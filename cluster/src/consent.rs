@@ -4,7 +4,7 @@
 use twinlog_problems::{Failure, StoreCondition};
 
 use crate::machine::{Effects, Event, Machine};
-use crate::{Answer, Consent, Effect, Hold, Phase, PrimaryEffect, Routine, View};
+use crate::{Answer, Consent, Effect, FenceReason, Phase, PrimaryEffect, Routine, View};
 
 pub(crate) struct GiveConsent {
     candidate: String,
@@ -27,7 +27,7 @@ impl Machine for GiveConsent {
                 Ok(effects)
             }
             (Some(stores), Event::Done(Answer::Ends(ends))) => {
-                let is_demoted = view.role.phase == Phase::Primary(Some(Hold::Demoted));
+                let is_demoted = view.role.phase == Phase::Primary(Some(FenceReason::Demoted));
                 let consent = Consent {
                     ends,
                     can_hand_over: stores == StoreCondition::Working && is_demoted,
@@ -61,7 +61,7 @@ impl GiveConsent {
             Phase::Primary(None) => {
                 // If the failover comes to nothing, the application is started here again.
                 let last_ran_on = role.starts_after.clone().unwrap_or(role.node.clone());
-                role.in_phase(Phase::Primary(Some(Hold::Unconfirmed)))
+                role.in_phase(Phase::Primary(Some(FenceReason::Unconfirmed)))
                     .owing_start(Some(last_ran_on))
             }
             Phase::Promoting { .. } => role.in_phase(Phase::Deposed),

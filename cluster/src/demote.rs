@@ -5,9 +5,9 @@ use twinlog_problems::{Failure, StoreCondition};
 use crate::machine::{Effects, Event, Machine};
 use crate::plan::Plan;
 use crate::switchover::stop_and_fence;
-use crate::{Answer, Effect, Hold, Phase, PrimaryEffect, Routine, View};
+use crate::{Answer, Effect, FenceReason, Phase, PrimaryEffect, Routine, View};
 
-const DEMOTED: Phase = Phase::Primary(Some(Hold::Demoted));
+const DEMOTED: Phase = Phase::Primary(Some(FenceReason::Demoted));
 
 pub(crate) struct Demote {
     plan: Plan,
@@ -73,8 +73,11 @@ impl Demote {
 
     fn demote(&mut self, view: &View) -> Vec<Effect> {
         let name = view.name();
+        let role = view.role.clone().in_phase(DEMOTED);
         let effects = [
-            Effect::Record(view.role.clone().in_phase(DEMOTED)),
+            // The fence must stay even if the disk refuses the record.
+            Effect::Assume(role.clone()),
+            Effect::Record(role),
             Effect::Reconcile.attempt(),
             Effect::Primary(PrimaryEffect::AwaitBackups),
         ];

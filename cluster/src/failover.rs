@@ -9,7 +9,7 @@ use twinlog_problems::{Exit, Failure};
 use crate::machine::{Effects, Event, Machine};
 use crate::plan::Plan;
 use crate::{
-    Answer, BackupEffect, Consent, Effect, Ends, Hold, HookKind, Incomplete, Intent, Links,
+    Answer, BackupEffect, Consent, Effect, Ends, FenceReason, HookKind, Incomplete, Intent, Links,
     Outcome, Phase, Report, Request, Routine, View,
 };
 
@@ -43,7 +43,7 @@ enum State {
     TakingOver,
     /// These two are on a node that is the primary already, or is on its way to that.
     Promoting,
-    Confirming(Hold),
+    Confirming(FenceReason),
     Ending,
 }
 
@@ -79,7 +79,7 @@ impl Machine for Failover {
             (State::AskingForHandover(_), Event::Done(outcome)) => {
                 (State::Ending, vec![Effect::Finish(Ok(outcome))])
             }
-            // A failover asks for less than the switchover did.
+            // The switchover was refused or undone. A failover needs less of the primary, so it is tried next.
             (State::AskingForHandover(epoch), Event::Failed(_, failure))
                 if epoch == view.role.epoch =>
             {
@@ -138,8 +138,8 @@ impl Machine for Failover {
             }
 
             (State::Promoting, Event::Done(_)) => self.resume(view),
-            (State::Confirming(hold), Event::Done(Answer::Reports(reports))) => {
-                self.lift_fence(view, hold, &reports)?
+            (State::Confirming(reason), Event::Done(Answer::Reports(reports))) => {
+                self.lift_fence(view, reason, &reports)?
             }
             (_, event) => return event.give_up(),
         };
@@ -291,29 +291,29 @@ impl Failover {
             Phase::Promoting { .. } if !self.plan.dry_run => {
                 (State::Promoting, vec![Effect::Reconcile])
             }
-            Phase::Primary(Some(hold)) => (State::Confirming(hold), vec![Effect::Poll]),
+            Phase::Primary(Some(reason)) => (State::Confirming(reason), vec![Effect::Poll]),
             _ => self.serve(view, &view.role.epoch, Vec::new()),
         }
     }
 
-    fn lift_fence(&mut self, view: &View, hold: Hold, reports: &[Report]) -> Step {
+    fn lift_fence(&mut self, view: &View, reason: FenceReason, reports: &[Report]) -> Step {
         let name = view.name();
         let unconfirmed = view
             .role
             .clone()
-            .in_phase(Phase::Primary(Some(Hold::Unconfirmed)));
+            .in_phase(Phase::Primary(Some(FenceReason::Unconfirmed)));
         let is_confirmed = unconfirmed
             .after_reports(reports, false, &view.partners)
             .takes_writes();
-        let epoch = match hold {
+        let epoch = match reason {
             _ if !is_confirmed && !self.force => {
                 return Err(Failure::refused(format!(
                     "a backup does not answer, and may have taken over from {name}. Make sure that \
                      it has not, and then add --force"
                 )));
             }
-            Hold::Unconfirmed if !is_confirmed => view.role.epoch.overruling(view.now),
-            Hold::Unconfirmed | Hold::Demoted => view.role.epoch.clone(),
+            FenceReason::Unconfirmed if !is_confirmed => view.role.epoch.overruling(view.now),
+            FenceReason::Unconfirmed | FenceReason::Demoted => view.role.epoch.clone(),
         };
         let record = Effect::Record(view.role.clone().taking_over(epoch.clone(), true));
         let effects = self

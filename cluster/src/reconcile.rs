@@ -1,7 +1,7 @@
 //! What a node does about its role unasked. A start, a switch and a recovery from a crash within a switch
 //! all come through here.
 
-use crate::{Effect, Hold, Phase, PrimaryEffect, Report, Role, RoleEffect, Routine, View};
+use crate::{Effect, FenceReason, Phase, PrimaryEffect, Report, Role, RoleEffect, Routine, View};
 
 /// Makes what the node does match the role that it has recorded. After a failure the node takes no writes
 /// that it should not, and this is tried again.
@@ -14,8 +14,8 @@ pub fn reconcile(view: &View) -> Vec<Effect> {
     // A phase that is on the way to another is finished first.
     let conversion = match role.phase.clone() {
         Phase::Promoting { is_complete } => {
-            let hold = view.hold_on_promotion.or(role.hold_after_promotion());
-            Some((RoleEffect::Promote { is_complete }, Phase::Primary(hold)))
+            let reason = view.fence_on_promotion.or(role.fence_after_promotion());
+            Some((RoleEffect::Promote { is_complete }, Phase::Primary(reason)))
         }
         Phase::Demoting => Some((RoleEffect::Demote, Phase::Backup)),
         Phase::Rejoining { folder, forks } => {
@@ -110,11 +110,11 @@ pub fn fence_message(role: &Role) -> Option<String> {
     let node = &role.node;
     let primary = &role.epoch.primary;
     Some(match role.phase {
-        Phase::Primary(Some(Hold::Unconfirmed)) => format!(
+        Phase::Primary(Some(FenceReason::Unconfirmed)) => format!(
             "{node} takes no writes until every backup has said that it has not taken over. If \
              one is gone for good, or is known not to have, run `twinlog failover --force` here"
         ),
-        Phase::Primary(Some(Hold::Demoted)) => format!(
+        Phase::Primary(Some(FenceReason::Demoted)) => format!(
             "{node} was demoted, and takes no writes; run `twinlog failover` on the node that is \
              to take them"
         ),

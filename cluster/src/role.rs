@@ -12,7 +12,7 @@ use twinlog_problems::Failure;
 
 /// Why a primary takes no writes. It goes on feeding its backups. It is stored: add variants at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Hold {
+pub enum FenceReason {
     /// A backup may have taken over. It ends when each has said that it has not.
     Unconfirmed,
     /// At the operator's word.
@@ -27,7 +27,7 @@ pub enum Phase {
     Promoting {
         is_complete: bool,
     },
-    Primary(Option<Hold>),
+    Primary(Option<FenceReason>),
     /// It has handed over, and its state is being turned into a backup's.
     Demoting,
     /// It was the primary when another node took over, so it may have changes that exist nowhere else.
@@ -106,7 +106,7 @@ impl Role {
     #[must_use]
     pub fn restarted(mut self, boot: &str) -> Self {
         if self.phase == Phase::Primary(None) && self.boot != boot {
-            self.phase = Phase::Primary(Some(Hold::Unconfirmed));
+            self.phase = Phase::Primary(Some(FenceReason::Unconfirmed));
         }
         self.was_interrupted |= self.boot != boot
             && (self.offered.is_some() || matches!(self.phase, Phase::Promoting { .. }));
@@ -167,9 +167,9 @@ impl Role {
                     .iter()
                     .any(|backup| intent(backup) == Some(Intent::TakingOver)) =>
             {
-                Phase::Primary(Some(Hold::Unconfirmed))
+                Phase::Primary(Some(FenceReason::Unconfirmed))
             }
-            Phase::Primary(Some(Hold::Unconfirmed))
+            Phase::Primary(Some(FenceReason::Unconfirmed))
                 if backups
                     .iter()
                     .all(|backup| intent(backup) == Some(Intent::None))
@@ -216,8 +216,8 @@ impl Role {
     }
 
     /// Why it takes no writes yet, once its promotion is done.
-    pub fn hold_after_promotion(&self) -> Option<Hold> {
-        self.was_interrupted.then_some(Hold::Unconfirmed)
+    pub fn fence_after_promotion(&self) -> Option<FenceReason> {
+        self.was_interrupted.then_some(FenceReason::Unconfirmed)
     }
 
     /// `epoch` names this node. Only a backup has state to convert.
@@ -269,7 +269,7 @@ mod tests {
 
     use super::*;
 
-    const UNCONFIRMED: Phase = Phase::Primary(Some(Hold::Unconfirmed));
+    const UNCONFIRMED: Phase = Phase::Primary(Some(FenceReason::Unconfirmed));
 
     fn report(role: &Role, intent: Intent) -> Report {
         role.report(false, intent)
@@ -294,28 +294,28 @@ mod tests {
         let next = alpha.epoch.next("beta", Timestamp(1));
         let alpha = alpha.handing_over(next.clone());
         let candidate = beta.clone().accepting(next.clone());
-        for (boot, hold) in [("boot", None), ("another", Some(Hold::Unconfirmed))] {
+        for (boot, reason) in [("boot", None), ("another", Some(FenceReason::Unconfirmed))] {
             assert_eq!(
                 beta.clone()
                     .taking_over(next.clone(), true)
                     .restarted(boot)
-                    .hold_after_promotion(),
-                hold
+                    .fence_after_promotion(),
+                reason
             );
             assert_eq!(
                 on_reports(
                     &candidate.clone().restarted(boot),
                     &[(&alpha, Intent::None)]
                 )
-                .hold_after_promotion(),
-                hold
+                .fence_after_promotion(),
+                reason
             );
         }
         assert_eq!(
             candidate
                 .restarted("another")
                 .taking_over(next, true)
-                .hold_after_promotion(),
+                .fence_after_promotion(),
             None
         );
     }

@@ -8,7 +8,9 @@ use twinlog_problems::{Exit, Failure};
 
 use crate::machine::{Effects, Event, Machine};
 use crate::plan::Plan;
-use crate::{Answer, Effect, Hold, HookKind, Intent, Phase, PrimaryEffect, Request, Routine, View};
+use crate::{
+    Answer, Effect, FenceReason, HookKind, Intent, Phase, PrimaryEffect, Request, Routine, View,
+};
 
 pub(crate) struct Switchover {
     to: Option<String>,
@@ -143,7 +145,7 @@ impl Switchover {
 
     fn choose_candidate<'a>(&'a self, view: &'a View) -> Result<&'a str, Failure> {
         let refusal = match (&view.role.phase, &self.to, &view.partners[..]) {
-            (Phase::Primary(Some(Hold::Unconfirmed)), ..) => format!(
+            (Phase::Primary(Some(FenceReason::Unconfirmed)), ..) => format!(
                 "{} is fenced, because a backup that does not answer may have taken over; run \
                  `twinlog status` there",
                 view.name()

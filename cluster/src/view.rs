@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use twinlog_journal::{Epoch, Timestamp};
 use twinlog_problems::Failure;
 
-use crate::{Hold, HookKind, Report, Role};
+use crate::{FenceReason, HookKind, Report, Role};
 
 /// The node as it is at one event.
 pub struct View {
@@ -16,7 +16,7 @@ pub struct View {
     /// The disk may hold another role, because a write of it has failed half way.
     pub is_in_doubt: bool,
     /// The daemon was started so that a promotion leaves it fenced.
-    pub hold_on_promotion: Option<Hold>,
+    pub fence_on_promotion: Option<FenceReason>,
     /// `None` between two roles, and on a node that is neither the primary nor a backup.
     pub running: Option<Running>,
     pub now: Timestamp,

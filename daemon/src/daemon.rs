@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch::Sender};
 use twinlog_alerts::{Alerts, Watched};
-use twinlog_cluster::{Hold, Intent, Phase, Report, Role};
+use twinlog_cluster::{FenceReason, Intent, Phase, Report, Role};
 use twinlog_config::LocalNode;
 use twinlog_journal::Epoch;
 use twinlog_problems::{Alarm, Code, Failure, Problems};
@@ -61,7 +61,7 @@ pub(crate) struct RoleChange {
     /// These three are for the daemon's first role.
     pub(crate) is_starting: bool,
     pub(crate) accepted: Vec<StoreKind>,
-    pub(crate) hold_on_promotion: Option<Hold>,
+    pub(crate) fence_on_promotion: Option<FenceReason>,
     /// The stores that have prepared for a promotion, and since when.
     pub(crate) reserved: Option<(Instant, Vec<SharedStore>)>,
     /// While it is raised, the start hook runs only at the operator's word.
@@ -81,7 +81,7 @@ impl Daemon {
             is_reconciled: false,
             is_starting: false,
             accepted: Vec::new(),
-            hold_on_promotion: None,
+            fence_on_promotion: None,
             reserved: None,
             hook_failed: problems.alarm(Code::HookFailed),
             diverged: problems.alarm(Code::Diverged),

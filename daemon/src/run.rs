@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 use tokio::task::block_in_place;
-use twinlog_cluster::{Answer, Hold, Phase, Request};
+use twinlog_cluster::{Answer, FenceReason, Phase, Request};
 use twinlog_config::LocalNode;
 use twinlog_problems::Failure;
 use twinlog_replicator::{Delivery, StoreKind};
@@ -103,9 +103,9 @@ async fn listen(local: &LocalNode, address: &str) -> Result<TcpListener, Failure
 fn begin(daemon: &Daemon, options: StartOptions) -> Result<(), Failure> {
     let mut executor = Executor::locked(daemon);
     let mut role = executor.discover_role();
-    let hold = options.is_demoted.then_some(Hold::Demoted);
+    let reason = options.is_demoted.then_some(FenceReason::Demoted);
     if options.is_demoted && matches!(role.phase, Phase::Primary(_)) {
-        role.phase = Phase::Primary(hold);
+        role.phase = Phase::Primary(reason);
     }
     let is_steady = matches!(role.phase, Phase::Primary(_) | Phase::Backup);
     daemon.assume(role.clone());
@@ -114,12 +114,12 @@ fn begin(daemon: &Daemon, options: StartOptions) -> Result<(), Failure> {
     }
     let change = executor.change();
     change.accepted = options.accepted;
-    change.hold_on_promotion = hold;
+    change.fence_on_promotion = reason;
     change.is_starting = is_steady;
     let reconciled = executor.reconcile();
     let change = executor.change();
     change.accepted.clear();
-    change.hold_on_promotion = None;
+    change.fence_on_promotion = None;
     change.is_starting = false;
     match reconciled {
         Err(failure) if is_steady && daemon.active().is_none() => Err(failure),

@@ -87,9 +87,9 @@ impl Order {
     }
 }
 
-fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
+fn fail_over(cluster: &'static Cluster, candidate: usize, random: &mut Rng) {
     let Some(before) = cluster
-        .role(heir)
+        .role(candidate)
         .filter(|role| role.phase == Phase::Backup)
     else {
         return;
@@ -103,7 +103,7 @@ fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
     }
     let is_forced = random.u8(..4) > 0;
     let accepts_incomplete = random.u8(..4) == 0;
-    let others = (0..cluster.setup.machines).filter(|&other| other != heir);
+    let others = (0..cluster.setup.machines).filter(|&other| other != candidate);
     let mut outages = Vec::new();
     for other in others {
         let could_write = cluster
@@ -135,18 +135,18 @@ fn fail_over(cluster: &'static Cluster, heir: usize, random: &mut Rng) {
             .into_iter()
             .filter_map(|(is_given, flag)| is_given.then_some(flag)),
     );
-    if cluster.run(heir, &format!("failover --yes{flags}"), TIMEOUT * 2) != Some(Exit::Fine) {
+    if cluster.run(candidate, &format!("failover --yes{flags}"), TIMEOUT * 2) != Some(Exit::Fine) {
         // Or it might go on once the others are back.
-        drop(cluster.take_down(heir, Part::Daemon));
+        drop(cluster.take_down(candidate, Part::Daemon));
     }
     let is_undone = cluster
-        .role(heir)
+        .role(candidate)
         .is_some_and(|role| role.epoch == before.epoch);
     world::look(|world| {
         world.ledger.is_failing_over = false;
         if is_undone {
             world.ledger.waived = earlier;
-        } else if world.servers[heir].takes_writes {
+        } else if world.servers[candidate].takes_writes {
             world.ledger.waived = Promise::Unacknowledged;
         }
     });

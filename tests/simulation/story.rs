@@ -16,7 +16,7 @@ use super::{NODES, milliseconds, operator, tally, world};
 pub(super) const BUSY_TIME: Duration = Duration::from_secs(15);
 const CLIENTS: usize = 3;
 
-fn lsn(line: &mut Writer<'_>) -> std::fmt::Result {
+fn write_time(line: &mut Writer<'_>) -> std::fmt::Result {
     write!(
         line,
         "{:10.6} {:10}",
@@ -50,7 +50,7 @@ pub(super) fn tell(plot: &'static Plot, seed: u64) -> ! {
     }));
     tracing_subscriber::fmt()
         .with_target(false)
-        .with_timer(lsn as fn(&mut Writer<'_>) -> _)
+        .with_timer(write_time as fn(&mut Writer<'_>) -> _)
         .init();
     kernel::run(
         seed,

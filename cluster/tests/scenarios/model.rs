@@ -296,7 +296,7 @@ impl Runtime for On<'_> {
             role: node.role.clone(),
             is_blank: false,
             is_in_doubt: false,
-            hold_on_promotion: None,
+            fence_on_promotion: None,
             running,
             now: Timestamp(*effects),
             partners: nodes

@@ -190,6 +190,7 @@ impl ActiveRole {
     pub(super) fn salvage_settings(&self, group: &str, config: &GroupConfig) -> SalvageSettings {
         SalvageSettings {
             directory: saved_directory(&self.local.state_dir),
+            folders_lock: Arc::clone(&self.saved_folders_lock),
             group: group.to_owned(),
             limit_bytes: config.saved_limit_bytes,
         }

@@ -35,6 +35,7 @@ pub(crate) struct ActiveRole {
     pub(crate) auditors: Vec<Arc<Auditor>>,
     writes: Mutex<Writes>,
     stores: Arc<dyn Stores>,
+    saved_folders_lock: Arc<Mutex<()>>,
     pub(crate) node: Arc<Node>,
 }
 
@@ -67,6 +68,7 @@ impl ActiveRole {
             auditors: Vec::new(),
             writes: Mutex::new(Writes::Fenced),
             stores: Arc::clone(stores),
+            saved_folders_lock: Arc::default(),
             node: Arc::new(node),
         }
     }

@@ -141,10 +141,10 @@ impl Runtime for Executor<'_> {
         View {
             is_blank: daemon.is_blank(&role),
             is_in_doubt: daemon.is_in_doubt(),
-            hold_on_promotion: self
+            fence_on_promotion: self
                 .lock
                 .as_ref()
-                .and_then(|change| change.hold_on_promotion),
+                .and_then(|change| change.fence_on_promotion),
             running: daemon.active().as_deref().map(running),
             now: Timestamp::now(),
             partners: local.partners().into_iter().map(String::from).collect(),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::block_in_place;
 use twinlog_cluster::{
-    Effect, Hold, Phase, Routine, Runtime, conclude_rejoin, on_reports, perform_all,
+    Effect, FenceReason, Phase, Routine, Runtime, conclude_rejoin, on_reports, perform_all,
 };
 use twinlog_journal::Epoch;
 use twinlog_problems::{Alarm, Code, Exit};
@@ -45,7 +45,7 @@ impl Watch {
             return RETRY;
         };
         let is_in_touch = daemon.active().is_some_and(|active| active.is_in_touch());
-        if is_in_touch && daemon.role().phase != Phase::Primary(Some(Hold::Unconfirmed)) {
+        if is_in_touch && daemon.role().phase != Phase::Primary(Some(FenceReason::Unconfirmed)) {
             self.check_fitness(daemon);
             return ROUND;
         }

@@ -10,7 +10,7 @@ use super::cursor::Step;
 use super::hold::{HoldRequest, interrupted};
 use super::machine::{Applier, IDLE_EVERY, State, Wait};
 use crate::resync::Slice;
-use crate::{Error, ResyncCause};
+use crate::{DeleteGuard, Error};
 
 /// While both have work, spill queues and the journal each get at least this long at a time.
 const SHARE: Duration = Duration::from_millis(100);
@@ -51,7 +51,7 @@ impl Applier {
             _ if !self.is_following() => return Ok(Wait::Nothing),
             Step::Broken => {
                 self.checkpoint(AfterCheckpoint::Rest)?;
-                self.begin_resync(ResyncCause::Differs("the journal lacks changes".into()));
+                self.begin_resync(DeleteGuard::On);
                 return self.publish_progress().map(|()| Wait::Nothing);
             }
             Step::Passed { bytes, barrier } => {

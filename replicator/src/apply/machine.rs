@@ -13,7 +13,7 @@ use super::hold::{HoldRequest, Host};
 use super::schedule::{Pace, Rounds, Schedule};
 use super::{AfterCheckpoint, Backlog, Replica, Shared};
 use crate::status::ApplyStatus;
-use crate::{Alarm, Code, Error, Resync, ResyncCause, ResyncScope, RunState};
+use crate::{Alarm, Code, DeleteGuard, Error, RunState};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 pub(super) const LONGEST_RETRY: Duration = Duration::from_secs(5);
@@ -216,7 +216,7 @@ impl Applier {
         let is_consistent = self.replica().is_consistent();
         if !is_consistent || self.shared.states.store_resync().is_some() {
             self.down.clear();
-            self.begin_resync(ResyncCause::Differs("it is not consistent".into()));
+            self.begin_resync(DeleteGuard::On);
             self.publish_progress()?;
             return Ok(if is_consistent {
                 Wait::Nothing
@@ -231,10 +231,6 @@ impl Applier {
             self.publish(|status| status.blocked = None);
         }
         self.publish_progress().map(|()| Wait::Nothing)
-    }
-
-    pub(super) fn request_resync(&self, cause: ResyncCause) {
-        (self.shared.states).request(Resync::new(ResyncScope::Store, cause));
     }
 
     pub(super) fn back_off(&mut self) -> Wait {

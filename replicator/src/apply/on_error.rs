@@ -1,10 +1,11 @@
-//! The one place that decides whether an error means a retry, a held object, a resync or an alarm.
+//! Decides whether an error means a retry, a held object, a resync or an alarm. A store that can go on past
+//! one object's failure holds that object itself, and returns no error.
 
 use twinlog_journal::Error as JournalError;
 
 use super::machine::{Applier, LONGEST_RETRY, State, Wait};
 use crate::status::Blocked;
-use crate::{Error, ResyncCause};
+use crate::{DeleteGuard, Error};
 
 impl Applier {
     /// Whatever the error, the replica is recovered or resynced before it is used again.
@@ -34,20 +35,20 @@ impl Applier {
             }
             Error::Outdated(reason) => {
                 tracing::info!("group {group}: {reason}");
-                self.begin_resync(ResyncCause::Outdated(reason));
+                self.begin_resync(DeleteGuard::Off);
                 return Wait::Nothing;
             }
             Error::Mismatch(reason) => {
                 let objects = shared.kind.objects();
                 let message = format!("{reason}; the {objects} are copied from the primary again");
                 self.mismatched.raise(message);
-                self.begin_resync(ResyncCause::Differs(reason));
+                self.begin_resync(DeleteGuard::On);
                 return self.back_off();
             }
             Error::Guarded(reason) => {
                 let reason = format!("a resync is refused: {reason}");
                 self.failed.raise(reason.clone());
-                self.request_resync(ResyncCause::Differs(reason.clone()));
+                shared.states.note_store_resync(DeleteGuard::On);
                 self.state = State::Resyncing;
                 self.has_failed = true;
                 Blocked::Guarded(reason)

@@ -9,7 +9,7 @@ use super::Shared;
 use super::machine::{Applier, State, Wait};
 use crate::status::Blocked;
 use crate::wire::{Channel, LinkError, Message, Purpose};
-use crate::{Alarm, Code, CopySpan, DeleteGuard, Error, EventKind, ResyncCause};
+use crate::{Alarm, Code, CopySpan, DeleteGuard, Error, EventKind};
 
 /// How long the receiver may take to find that the journal has room again.
 const ROOM_NOTICED: Duration = Duration::from_millis(500);
@@ -17,10 +17,13 @@ const ROOM_NOTICED: Duration = Duration::from_millis(500);
 const WAIT_PER_REFUSAL: u32 = 10;
 
 impl Applier {
-    pub(super) fn begin_resync(&mut self, cause: ResyncCause) {
-        self.request_resync(cause);
+    pub(super) fn begin_resync(&mut self, guard: DeleteGuard) {
+        self.shared.states.note_store_resync(guard);
         self.state = State::Resyncing;
-        self.publish(|status| status.blocked = Some(Blocked::Copying));
+        self.publish(|status| {
+            status.blocked = Some(Blocked::Copying);
+            status.is_adopting = false;
+        });
         if !self.is_routine_copy() {
             let node = &self.shared.uplink.node;
             self.syncing.raise(format!(
@@ -71,6 +74,8 @@ impl Applier {
             Err(error @ Error::Guarded(_)) => {
                 self.publish(|status| status.is_adopting = false);
                 self.retry = self.retry.max(began.elapsed() * WAIT_PER_REFUSAL);
+                // This backup may have the only good copy, so a restart must leave it able to take over.
+                self.shared.states.forget_stored_resync()?;
                 return Err(error);
             }
             Err(error) => return Err(error),

@@ -29,7 +29,7 @@ impl StoreApplier {
         self.retrying(|| self.hold()?.checkpoint(AfterCheckpoint::Barrier))
     }
 
-    /// Has every spill queue applied, for what it is worth.
+    /// Has every spill queue applied, so that an incomplete takeover loses as little as it can.
     pub fn activate_all(&self) -> Result<(), Error> {
         self.activate(&self.states().diverted(), None)
     }

@@ -1,5 +1,5 @@
-//! The kinds of store that a group can have. All that differs between them outside their own crates is
-//! in this table, and in how their objects are named.
+//! The kinds of store that a group can have. The replicator, the auditor and the daemon tell them apart
+//! only by this table, and by how their objects are named.
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::StoreId;

@@ -103,7 +103,7 @@ impl Selection {
         self.start_journaling.is_none() && self.entries.is_none() && self.types.contains(&store)
     }
 
-    fn lacks(&self, name: &ObjectName) -> bool {
+    fn is_listed_in_entries(&self, name: &ObjectName) -> bool {
         self.entries.is_some() && self.admits(name)
     }
 }
@@ -158,26 +158,24 @@ impl Rules {
             .map_or(Journaling::Never, Journaling::To)
     }
 
-    /// A new object inherits, unless a pattern picks it out from its surroundings.
-    pub fn for_new(&self, name: &ObjectName, inherited: Journaling) -> Journaling {
+    /// Chooses a new object's group, by the first of these that gives one:
+    ///
+    /// 1. A pattern that picks it out from its surroundings.
+    /// 2. The group of its directory or schema, unless that excludes it.
+    /// 3. Any other that claims it, or that takes everything, if its surroundings are journaled at all.
+    /// 4. The group that excludes it. It is then not replicated, until a rename makes it eligible.
+    pub fn for_new(&self, name: &ObjectName, surroundings: Journaling) -> Journaling {
         let parent = match name {
             ObjectName::File(path) => path.parent().map(|parent| ObjectName::File(parent.into())),
             ObjectName::Table { .. } => None,
         };
-        let picked = self
-            .find(|s| s.claims(name) && !parent.as_ref().is_some_and(|parent| s.claims(parent)));
-        let parents_group = inherited.group();
-        let taker = || match parents_group {
-            Some(_) => {
-                self.find(|s| s.claims(name) || (s.takes_all(self.store) && !s.excludes(name)))
-            }
-            None => self.find(|s| s.claims(name)),
-        };
-        let chosen = picked
-            .or(parents_group.filter(|&parents_group| !self.get(parents_group).excludes(name)))
-            .or_else(taker);
-        chosen
-            .or(parents_group)
+        let inherited = surroundings.group();
+        let picks = |it: &Selection| it.claims(name) && !parent.iter().any(|up| it.claims(up));
+        let takes_rest = |it: &Selection| it.takes_all(self.store) && !it.excludes(name);
+        self.find(picks)
+            .or(inherited.filter(|&group| !self.get(group).excludes(name)))
+            .or_else(|| self.find(|it| it.claims(name) || (inherited.is_some() && takes_rest(it))))
+            .or(inherited)
             .map_or(Journaling::Never, Journaling::To)
     }
 
@@ -205,7 +203,7 @@ impl Rules {
             Action::Move => now != to && !selection.excludes(name),
             Action::Start => is_free,
             Action::Deploy => is_free && is_deployed,
-            Action::Repair => is_free && (is_deployed || selection.lacks(name)),
+            Action::Repair => is_free && (is_deployed || selection.is_listed_in_entries(name)),
             Action::Join => {
                 is_free
                     && now == Journaling::Never
@@ -230,7 +228,7 @@ impl Rules {
                 Journaling::Ended => "its journaling was ended",
                 _ => "its journaling was never started",
             };
-            return match self.find(|selection| selection.lacks(name)) {
+            return match self.find(|selection| selection.is_listed_in_entries(name)) {
                 None => of(only, ObjectState::NotJournaled, Some(reason)),
                 lacking => of(
                     lacking,

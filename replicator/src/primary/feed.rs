@@ -61,7 +61,7 @@ impl Primary {
             let earlier = std::mem::replace(&mut needed_after, progress.marks.needed_after);
             self.with_follower(name, |known| known.advance(session, progress));
             if needed_after != earlier {
-                block_in_place(|| self.review());
+                block_in_place(|| self.release_entries());
             }
         }
     }

@@ -122,7 +122,7 @@ impl Primary {
         let reviewed = Arc::clone(&primary);
         primary.node.spawn(async move {
             loop {
-                block_in_place(|| reviewed.review());
+                block_in_place(|| reviewed.release_entries());
                 tokio::time::sleep(REVIEW_EVERY).await;
             }
         });
@@ -267,7 +267,8 @@ impl Primary {
         slowest.unwrap_or(self.journal.extent().durable)
     }
 
-    fn review(&self) {
+    /// Lets the journal delete what no backup needs, and then looks at the problems anew.
+    fn release_entries(&self) {
         let needed_after = self.slowest(|marks| marks.needed_after);
         if let Err(error) = self.journal.release(needed_after) {
             tracing::warn!("group {}: {error}", self.settings.name);

@@ -8,8 +8,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::folders::create_private;
 use super::{Cause, Salvage, SalvageSettings};
 use crate::Error;
@@ -24,23 +22,19 @@ const LONGEST_PATH_BYTES: usize = 3000;
 /// A name has at most 255 bytes, and this leaves room for a number.
 const LONGEST_NUMBERED_STEM_BYTES: usize = 200;
 
-/// Held to make, fill or remove a folder that batches share, of whatever group. Each of those looks at
-/// the folder first, and then acts on what it saw.
-static SHARED_FOLDERS: Mutex<()> = Mutex::new(());
-
 fn unfinished_directory(settings: &SalvageSettings) -> PathBuf {
     settings.directory.join(".unfinished").join(&settings.group)
 }
 
 /// Their originals are untouched, since they were never committed.
 pub(super) fn remove_unfinished(settings: &SalvageSettings) {
-    remove_hidden(&unfinished_directory(settings));
+    remove_hidden(settings, &unfinished_directory(settings));
 }
 
 /// Also removes the hidden folders above it that this leaves empty. What stays goes at the next start.
-fn remove_hidden(directory: &Path) {
+fn remove_hidden(settings: &SalvageSettings, directory: &Path) {
     let _ = fs::remove_dir_all(directory);
-    let _alone = SHARED_FOLDERS.lock();
+    let _alone = settings.folders_lock.lock();
     for above in directory.ancestors().skip(1).take(2) {
         if above.iter().any(|name| name == ".unfinished") {
             let _ = fs::remove_dir(above);
@@ -140,7 +134,7 @@ impl Batch {
         let missing = parent.ancestors().take_while(|above| !above.exists());
         self.reserve(missing.count() as u64 * BLOCK_BYTES)?;
         let prepare = || {
-            let _alone = SHARED_FOLDERS.lock();
+            let _alone = self.salvage.settings.folders_lock.lock();
             create_private(&parent)?;
             if is_too_deep {
                 let original = name.parent().unwrap_or(name).as_os_str().as_bytes();
@@ -167,7 +161,7 @@ impl Batch {
             let disk = File::open(&self.directory)?;
             // First the content, so that a power cut leaves no half file under a name that is listed.
             rustix::fs::syncfs(&disk)?;
-            let alone = SHARED_FOLDERS.lock();
+            let alone = settings.folders_lock.lock();
             create_private(&occasion)?;
             merge(&self.directory, &folder)?;
             drop(alone);
@@ -189,7 +183,7 @@ impl Drop for Batch {
     fn drop(&mut self) {
         if self.reserved_bytes > 0 {
             self.salvage.usage.lock().reserved_bytes -= self.reserved_bytes;
-            remove_hidden(&self.directory);
+            remove_hidden(&self.salvage.settings, &self.directory);
         }
     }
 }

@@ -28,6 +28,9 @@ const WARNING_PERCENT: u64 = 80;
 pub struct SalvageSettings {
     /// The node's [`saved_directory`].
     pub directory: PathBuf,
+    /// All groups of the node have the same. It is held to make, fill or remove a folder that their batches
+    /// share, since each of those looks at the folder first, and then acts on what it saw.
+    pub folders_lock: Arc<Mutex<()>>,
     pub group: String,
     pub limit_bytes: u64,
 }

@@ -6,6 +6,7 @@ fn open(state: &Path, limit_bytes: u64) -> (Arc<Salvage>, Problems) {
     let problems = Problems::of_node("beta");
     let settings = SalvageSettings {
         directory: saved_directory(state),
+        folders_lock: Arc::default(),
         group: "shop".into(),
         limit_bytes,
     };

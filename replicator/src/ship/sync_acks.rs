@@ -21,8 +21,9 @@ struct Waiter {
 #[derive(Default)]
 struct Inner {
     /// The last entry that any backup has received.
-    held: Sequence,
-    /// While delivery is asynchronous, an entry that a backup must soon have for that to end, and when it was the last.
+    received: Sequence,
+    /// Present while delivery is asynchronous. It has the primary's last entry at some moment, and that
+    /// moment. A backup that gets there within `CLOSE_BEHIND` has caught up. At first no entry will do.
     degraded: Option<(Sequence, Instant)>,
     is_closed: bool,
     waiters: Vec<Waiter>,
@@ -38,7 +39,7 @@ pub struct SyncAcks {
 
 impl Inner {
     fn covers(&self, entry: Sequence) -> bool {
-        self.held >= entry || self.degraded.is_some()
+        self.received >= entry || self.degraded.is_some()
     }
 }
 
@@ -91,7 +92,7 @@ impl SyncAcks {
         if inner.covers(entry) {
             entry
         } else {
-            inner.held
+            inner.received
         }
     }
 
@@ -112,7 +113,7 @@ impl SyncAcks {
 
     pub(crate) fn advance(&self, received: Sequence, written: Sequence, now: Instant) {
         self.change(|inner| {
-            inner.held = inner.held.max(received);
+            inner.received = inner.received.max(received);
             match inner.degraded {
                 Some((target, since))
                     if received >= written

@@ -52,16 +52,16 @@ pub(crate) const TWO_FAILOVERS: Plot = Plot {
     act: |cluster, _| {
         cluster.run(0, "wait", 60 * SECOND);
         let _dead = cluster.take_down(0, Part::Power);
-        for (heir, other) in [(1, 2), (2, 1)] {
+        for (candidate, other) in [(1, 2), (2, 1)] {
             let _off = cluster.take_down(other, Part::Power);
             sleep(SECOND);
-            force_failover(cluster, heir);
+            force_failover(cluster, candidate);
             sleep(SECOND);
         }
     },
 };
 
-/// The node that rejoins has received entries, but no copy, from a primary whose heir lacks them.
+/// The node that rejoins has received entries, but no copy, from a primary whose candidate lacks them.
 pub(crate) const FAILOVER_AMID_A_REJOIN: Plot = Plot {
     name: "rejoin",
     suits: |setup| setup.machines == 3 && !setup.has_cascade && !setup.has_huge_transaction,
@@ -146,8 +146,11 @@ pub(crate) const FAILED_SEAL: Plot = Plot {
     },
 };
 
-fn force_failover(cluster: &Cluster, heir: usize) {
+fn force_failover(cluster: &Cluster, candidate: usize) {
     world::look(|world| world.ledger.waived = Promise::Synchronous);
     let command = "failover --yes --force --accept-incomplete";
-    assert_eq!(cluster.run(heir, command, 60 * SECOND), Some(Exit::Fine));
+    assert_eq!(
+        cluster.run(candidate, command, 60 * SECOND),
+        Some(Exit::Fine)
+    );
 }

@@ -121,7 +121,6 @@ impl SyncStates {
 
     /// To be called before a copy of the whole store is committed to. No queue goes on from that.
     pub fn drop_queues(&self) -> Result<(), Error> {
-        self.store_resync.forget_stored()?;
         let mut inner = self.inner.lock();
         for id in inner.spills.keys().copied().collect::<Vec<_>>() {
             inner.drop_queue(id);

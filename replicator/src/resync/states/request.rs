@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
 use super::SyncStates;
@@ -67,50 +66,39 @@ impl Resync {
     }
 }
 
-/// Why the delete guard is off for a store's resync, if it is. The strongest is last. It is stored:
-/// add variants at the end.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Licence {
-    None,
-    Journal,
-    /// It also overrules a refusal. It is not stored, since the primary may be in another state after a restart.
+/// How a resync of the whole store stands with the delete guard. A later request can only raise it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Permission {
+    Guarded,
+    /// The journal explains what the copy removes.
+    Explained,
+    /// It also overrules a refusal.
     Forced,
 }
 
-/// The request for the whole store, if there is one. Later ones are merged into it.
+/// The request for the whole store, if there is one. The file says only that it exists. After a restart the
+/// guard is on again, since the primary may have lost its data meanwhile.
 pub(super) struct StoreResync {
     file: PathBuf,
-    pending: Mutex<Option<Licence>>,
+    pending: Mutex<Option<Permission>>,
 }
 
 impl StoreResync {
     pub(super) fn open(file: PathBuf) -> Result<Self, Error> {
-        let pending = Mutex::new(state_file::load(&file)?);
+        let pending = Mutex::new(state_file::load(&file)?.map(|()| Permission::Guarded));
         Ok(Self { file, pending })
     }
 
-    fn request(&self, cause: &ResyncCause, guard: DeleteGuard) {
-        let (licence, stored) = match (cause, guard) {
-            (_, DeleteGuard::On) => (Licence::None, Licence::None),
-            (ResyncCause::Outdated(_), DeleteGuard::Off) => (Licence::Journal, Licence::Journal),
-            (_, DeleteGuard::Off) => (Licence::Forced, Licence::None),
-        };
+    fn request(&self, guard: DeleteGuard) {
         let mut pending = self.pending.lock();
-        if Some(licence) > *pending {
-            *pending = Some(licence);
-            // It goes on from memory, because the resync may be what frees the disk.
-            if let Err(error) = state_file::save(&self.file, &stored) {
-                tracing::warn!("{error}");
-            }
+        *pending = pending.max(Some(match guard {
+            DeleteGuard::On => Permission::Guarded,
+            DeleteGuard::Off => Permission::Forced,
+        }));
+        // It goes on from memory, because the resync may be what frees the disk.
+        if let Err(error) = state_file::save(&self.file, &()) {
+            tracing::warn!("{error}");
         }
-    }
-
-    /// Comes before the copy is committed to, so that no crash has an unguarded one made twice.
-    pub(super) fn forget_stored(&self) -> Result<(), Error> {
-        Ok(state_file::remove(
-            &self.file.with_file_name("."),
-            [&self.file],
-        )?)
     }
 }
 
@@ -128,7 +116,7 @@ impl SyncStates {
         let (id, name) = match scope {
             ResyncScope::Object { id, name } => (id, name),
             ResyncScope::Definitions => (DEFINITIONS, "the schema".into()),
-            ResyncScope::Store => return self.store_resync.request(&cause, guard),
+            ResyncScope::Store => return self.store_resync.request(guard),
         };
         let is_forced = guard == DeleteGuard::Off;
         let wanted = |reason, continuity| Spill {
@@ -187,20 +175,86 @@ impl SyncStates {
         inner.live(id).spill = new;
     }
 
+    /// For a need that the applier has found itself. Nothing is stored: it would find it again after a
+    /// restart, unless the cause is gone.
+    pub(crate) fn note_store_resync(&self, guard: DeleteGuard) {
+        let mut pending = self.store_resync.pending.lock();
+        *pending = pending.max(Some(match guard {
+            DeleteGuard::On => Permission::Guarded,
+            DeleteGuard::Off => Permission::Explained,
+        }));
+    }
+
     /// The guard for the store's resync, if one is requested.
     pub(crate) fn store_resync(&self) -> Option<DeleteGuard> {
-        let licence = (*self.store_resync.pending.lock())?;
-        Some(DeleteGuard::unless(licence > Licence::None))
+        let permission = (*self.store_resync.pending.lock())?;
+        Some(DeleteGuard::unless(permission > Permission::Guarded))
     }
 
     pub(crate) fn is_store_resync_forced(&self) -> bool {
-        *self.store_resync.pending.lock() == Some(Licence::Forced)
+        *self.store_resync.pending.lock() == Some(Permission::Forced)
+    }
+
+    /// The request then lasts only for as long as the daemon runs.
+    pub(crate) fn forget_stored_resync(&self) -> Result<(), Error> {
+        let file = &self.store_resync.file;
+        Ok(state_file::remove(&file.with_file_name("."), [file])?)
     }
 
     /// To be called once the copy is adopted.
     pub(crate) fn end_store_resync(&self) -> Result<(), Error> {
         let mut pending = self.store_resync.pending.lock();
         *pending = None;
-        self.store_resync.forget_stored()
+        self.forget_stored_resync()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::sync::Arc;
+
+    use twinlog_journal::Epoch;
+
+    use super::*;
+    use crate::resync::SyncStatesSettings;
+    use crate::{Key, Node, Peer, Problems, StoreKind};
+
+    fn start(directory: &Path) -> SyncStates {
+        let key = Key::parse(Key::generate().unwrap().as_bytes()).unwrap();
+        let primary = Peer {
+            name: "alpha".into(),
+            address: String::new(),
+        };
+        let node = Node::new("beta".into(), key, Epoch::first("alpha"), primary, [0; 32]);
+        let settings = SyncStatesSettings {
+            store: StoreKind::Files,
+            directory: directory.into(),
+            limit_bytes: 1 << 20,
+            segment_bytes: 1 << 20,
+            auto_repair: true,
+        };
+        let problems = Problems::of_node("beta");
+        SyncStates::open(settings, Arc::new(node), &problems, Default::default()).unwrap()
+    }
+
+    #[test]
+    fn a_request_for_the_store_outlasts_a_restart_but_no_permission_to_delete_does() {
+        let directory = tempfile::tempdir().unwrap();
+        let restart = || start(directory.path());
+        let states = restart();
+        states.note_store_resync(DeleteGuard::Off);
+        assert_eq!(states.store_resync(), Some(DeleteGuard::Off));
+        assert_eq!(restart().store_resync(), None);
+
+        let cause = ResyncCause::Differs("an audit".into());
+        states.request(Resync::new(ResyncScope::Store, cause).guarded(DeleteGuard::Off));
+        states.note_store_resync(DeleteGuard::On);
+        assert!(states.is_store_resync_forced());
+        assert_eq!(restart().store_resync(), Some(DeleteGuard::On));
+
+        states.end_store_resync().unwrap();
+        assert_eq!(states.store_resync(), None);
+        assert_eq!(restart().store_resync(), None);
     }
 }
