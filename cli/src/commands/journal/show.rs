@@ -122,7 +122,7 @@ fn show(
     let directory = existing_journal(local, group)?;
     let mut printer = Printer {
         tables: twinlog_postgres::Describer::new(&local.group_directory(group)),
-        files: prepare_narrator(local, group, &directory),
+        files: prepare_describer(local, group, &directory),
         zone: TimeZone::system(),
         args,
         group,
@@ -152,7 +152,7 @@ fn show(
 }
 
 /// Entries name objects by id. A first reading finds the names of those that have since gone.
-fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Describer {
+fn prepare_describer(local: &LocalNode, group: &str, journal: &Path) -> Describer {
     // One of the groups that share a directory has the catalog for all of them.
     let sharers = local
         .stores(StoreKind::Files)
@@ -167,12 +167,12 @@ fn prepare_narrator(local: &LocalNode, group: &str, journal: &Path) -> Describer
         .chain(others)
         .map(|name| local.group_directory(name))
         .collect();
-    let mut narrator = Describer::new(directories);
+    let mut describer = Describer::new(directories);
     let mut inspector = Inspector::new(journal);
-    let mut preview = |_, entry: &Entry<'_>| narrator.preview(&entry.body);
+    let mut preview = |_, entry: &Entry<'_>| describer.preview(&entry.body);
     // The second reading reports any error.
     while let Ok(true) | Err(Error::Damaged(_)) = inspector.next_entries(&mut preview) {}
-    narrator
+    describer
 }
 
 impl Printer<'_> {
