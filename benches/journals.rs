@@ -39,7 +39,8 @@ pub(crate) fn append(journal: &Arc<Journal>, content: &[u8]) {
 
 /// Checks and decodes every frame, and returns how many entries there were.
 pub(crate) fn read(journal: &Arc<Journal>) -> usize {
-    let (mut reader, mut count) = (journal.reader(Sequence(1)), 0);
+    let mut reader = journal.reader(Sequence(1));
+    let mut count = 0;
     while let Some(frame) = reader.next_frame().unwrap() {
         count += black_box(frame.unpack().unwrap().decode().unwrap()).len();
     }

@@ -56,10 +56,8 @@ fn planner(criterion: &mut Criterion) {
     for rows in [100, 1_000_000] {
         let mut random = fastrand::Rng::with_seed(1);
         let keys = Vec::from_iter((0..BATCH).map(|_| random.u32(..rows)));
-        let (distinct, batch) = (
-            HashSet::<_>::from_iter(&keys).len(),
-            Rehearsal::of(keys.iter().copied()),
-        );
+        let distinct = HashSet::<_>::from_iter(&keys).len();
+        let batch = Rehearsal::of(keys.iter().copied());
         group.bench_function(format!("updates of {rows} rows"), |bencher| {
             bencher.iter(|| assert_eq!(batch.plan(), Some(distinct)))
         });

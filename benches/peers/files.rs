@@ -20,7 +20,8 @@ const CLOSES: usize = 31;
 const BETWEEN_CLOSES: Duration = Duration::from_millis(100);
 
 fn write_large_file(tree: &Path) {
-    let (mut file, mut piece) = (File::create(tree.join("large")).unwrap(), vec![0; 1 << 20]);
+    let mut file = File::create(tree.join("large")).unwrap();
+    let mut piece = vec![0; 1 << 20];
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..1024 {
         random.fill(&mut piece);
@@ -67,7 +68,8 @@ pub(crate) fn close() {
         |tree, copy| {
             let delay = |_| {
                 std::thread::sleep(BETWEEN_CLOSES);
-                let (name, content) = (fastrand::u64(..).to_string(), noise(4096));
+                let name = fastrand::u64(..).to_string();
+                let content = noise(4096);
                 fs::write(tree.join(&name), &content).unwrap();
                 let closed = Instant::now();
                 watch(|| fs::read(copy.join(&name)).is_ok_and(|found| found == content));
@@ -177,7 +179,8 @@ fn warm_free_memory() {
 
 fn copy_and_audit(fill: fn(&Path)) -> [Duration; 4] {
     let mut pair = Pair::configured("");
-    let (receiver, source) = (Receiver::start(&pair.sandbox), pair.a.tree.clone());
+    let receiver = Receiver::start(&pair.sandbox);
+    let source = pair.a.tree.clone();
     fill(&source);
     warm_free_memory();
     let rsync = time(|| {

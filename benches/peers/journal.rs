@@ -46,11 +46,12 @@ pub(crate) fn reading() {
     for (cache, is_cold) in [("warm", false), ("cold", true)] {
         let [ours, plain, pread] = medians(|| {
             readers.map(|reader| {
-                match is_cold {
-                    true => files(directory).for_each(|file| {
-                        rustix::fs::fadvise(file, 0, None, Advice::DontNeed).unwrap()
-                    }),
-                    false => read_plainly(directory),
+                if is_cold {
+                    for file in files(directory) {
+                        rustix::fs::fadvise(file, 0, None, Advice::DontNeed).unwrap();
+                    }
+                } else {
+                    read_plainly(directory);
                 }
                 time(reader)
             })

@@ -26,7 +26,8 @@ pub(crate) fn large_commit() {
 
 fn one_large_commit(mode: &str) -> Duration {
     let pair = Databases::running(mode, "CREATE TABLE items (id int PRIMARY KEY, note text)");
-    let (mut writer, mut reader) = (pair.primary.session(), pair.backup.session());
+    let mut writer = pair.primary.session();
+    let mut reader = pair.backup.session();
     writer.run(&format!(
         "BEGIN; INSERT INTO items SELECT n, md5(n::text) FROM generate_series(1, {ROWS}) AS n"
     ));

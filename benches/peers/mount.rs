@@ -40,7 +40,8 @@ fn untar(pair: &Pair, tree: &Path) -> Duration {
 }
 
 fn read(_: &Pair, tree: &Path) -> Duration {
-    let (content, mut page) = (noise(PAGES as usize * 4096), [0; 4096]);
+    let content = noise(PAGES as usize * 4096);
+    let mut page = [0; 4096];
     fs::write(tree.join("pages"), &content).unwrap();
     assert!(fs::read(tree.join("pages")).unwrap() == content);
     let file = File::open(tree.join("pages")).unwrap();

@@ -23,10 +23,8 @@ pub(crate) struct Lsyncd {
 
 impl Receiver {
     pub(crate) fn start(sandbox: &Sandbox) -> Self {
-        let (tree, config) = (
-            sandbox.directory("rsync-copy"),
-            sandbox.top().join("rsyncd.conf"),
-        );
+        let tree = sandbox.directory("rsync-copy");
+        let config = sandbox.top().join("rsyncd.conf");
         let module = format!(
             "[copy]\npath = {}\nread only = no\nuid = 0\ngid = 0\n",
             tree.display()

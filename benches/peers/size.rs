@@ -55,9 +55,10 @@ fn evict(directory: &Path) {
             .unwrap()
             .map(|entry| entry.unwrap().path())
         {
-            match path.is_dir() {
-                true => unlisted.push(path),
-                false => fadvise(File::open(path).unwrap(), 0, None, Advice::DontNeed).unwrap(),
+            if path.is_dir() {
+                unlisted.push(path);
+            } else {
+                fadvise(File::open(path).unwrap(), 0, None, Advice::DontNeed).unwrap();
             }
         }
     }

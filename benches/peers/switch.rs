@@ -14,10 +14,8 @@ use crate::table::{Target, apart, compare, medians};
 /// The longest time between two acknowledged rows, under pgbench at 300 transactions a second.
 fn gap_under_load(old: &Server, new: &Server, switch: impl FnOnce()) -> Duration {
     let no_files = Path::new("/nonexistent");
-    let (_load, shop) = (
-        old.pgbench(),
-        Shop::open_on(&[(no_files, old), (no_files, new)]),
-    );
+    let _load = old.pgbench();
+    let shop = Shop::open_on(&[(no_files, old), (no_files, new)]);
     shop.until_more(1000);
     switch();
     shop.until_more(100);

@@ -97,7 +97,8 @@ fn one_wrong_byte_in_1_gib_is_repaired_with_under_1_percent_on_the_wire() {
 
 #[test]
 fn audits_amid_every_kind_of_change_find_nothing_and_resyncs_break_nothing() {
-    let (pair, mut rng) = (Pair::running(), seeded());
+    let pair = Pair::running();
+    let mut rng = seeded();
     let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], &mut rng);
     for round in 0..12 {
         mix.advance(100);

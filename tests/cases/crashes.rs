@@ -72,7 +72,8 @@ fn a_backup_killed_amid_renames_recovers_from_its_own_journal() {
 
 #[test]
 fn either_daemon_may_be_killed_during_the_first_copy() {
-    let (mut pair, mut rng) = (Pair::configured("copy_rate = '4MiB'"), seeded());
+    let mut pair = Pair::configured("copy_rate = '4MiB'");
+    let mut rng = seeded();
     write_small_files(&pair.a.tree, 4000);
     pair.a
         .sh("mkdir a; cp -r d1 a/b; head -c 3M /dev/urandom >c");
@@ -151,7 +152,8 @@ fn either_node_may_lose_power() {
 }
 
 fn sqlite_survives_the_primary(journal_mode: &str) {
-    let (mut pair, mut rng) = (Pair::running(), seeded());
+    let mut pair = Pair::running();
+    let mut rng = seeded();
     let setup = format!(
         "PRAGMA journal_mode = {journal_mode};
          CREATE TABLE orders (id INTEGER PRIMARY KEY, tag, body);

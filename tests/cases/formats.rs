@@ -235,7 +235,8 @@ fn make_a_fixture() {
     pair.b.stop();
     pair.a.stop();
 
-    let (top, folder) = (pair.sandbox.top(), fixture("new"));
+    let top = pair.sandbox.top();
+    let folder = fixture("new");
     fs::create_dir_all(&folder).unwrap();
     for ((node, server), disk) in [(&pair.a, &pair.primary), (&pair.b, &pair.backup)]
         .into_iter()

@@ -47,7 +47,8 @@ pub(crate) fn damage(node: &Node, data: &[u8]) -> String {
 #[test]
 fn a_flipped_bit_on_the_primary_is_reported_and_mended_by_a_resync() {
     for restart in [false, true] {
-        let (mut pair, data) = (Pair::running(), noise(20_000));
+        let mut pair = Pair::running();
+        let data = noise(20_000);
         pair.b.stop();
         fs::write(pair.a.tree.join("file"), &data).unwrap();
         pair.a.sh("echo later >later");
@@ -76,7 +77,8 @@ fn a_flipped_bit_on_the_primary_is_reported_and_mended_by_a_resync() {
 #[test]
 fn a_flipped_bit_on_the_backup_is_reported_and_never_applied() {
     for restart in [false, true] {
-        let (mut pair, data) = (Pair::running(), noise(20_000));
+        let mut pair = Pair::running();
+        let data = noise(20_000);
         pair.b.run("pause").exits(0);
         fs::write(pair.a.tree.join("file"), &data).unwrap();
         until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
@@ -105,7 +107,8 @@ fn a_flipped_bit_on_the_backup_is_reported_and_never_applied() {
 /// The journal's own tests cut at every byte. This shows that the daemons go on from there.
 #[test]
 fn either_journal_may_be_cut_anywhere_in_its_tail() {
-    let (mut pair, mut rng) = (Pair::running(), seeded());
+    let mut pair = Pair::running();
+    let mut rng = seeded();
     for round in 0..24 {
         pair.a.sh(&format!(
             "echo {round} >>log; mv log log2; mv log2 log; mkdir {round}"

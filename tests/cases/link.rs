@@ -19,10 +19,8 @@ use rig::{noise, patience, until_true};
 #[test]
 fn one_4_kib_write_into_1_gib_puts_under_16_kib_on_the_wire() {
     let mut pair = Pair::configured("");
-    let (mut file, block) = (
-        File::create(pair.a.tree.join("big")).unwrap(),
-        noise(1 << 20),
-    );
+    let mut file = File::create(pair.a.tree.join("big")).unwrap();
+    let block = noise(1 << 20);
     (0..1024).for_each(|_| file.write_all(&block).unwrap());
     drop(file);
     pair.start();
@@ -100,11 +98,12 @@ fn connect_with_key(pair: &Pair, show_key: bool) -> impl Read + Write {
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let builder = builder.unwrap().with_root_certificates(roots);
     let secret = PrivateKeyDer::from_pem_slice(&pem).unwrap();
-    let config = match show_key {
-        true => builder
+    let config = if show_key {
+        builder
             .with_client_auth_cert(vec![certificate], secret)
-            .unwrap(),
-        false => builder.with_no_client_auth(),
+            .unwrap()
+    } else {
+        builder.with_no_client_auth()
     };
     let session = ClientConnection::new(Arc::new(config), "twinlog".try_into().unwrap());
     StreamOwned::new(session.unwrap(), connect())
@@ -124,11 +123,9 @@ fn garbage_other_versions_and_oversized_frames_are_refused_and_change_nothing() 
     let pair = Pair::running();
     pair.a.sh("echo x >file");
     let before = pair.assert_equal();
-    let (a, keyed, greeting) = (
-        &pair.a,
-        || connect_with_key(&pair, true),
-        b"twinlog\n\x02\0\x02\0",
-    );
+    let a = &pair.a;
+    let keyed = || connect_with_key(&pair, true);
+    let greeting = b"twinlog\n\x02\0\x02\0";
     assert_refused(
         a,
         connect(),

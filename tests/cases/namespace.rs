@@ -212,14 +212,13 @@ fn what_is_excluded_never_reaches_the_journal_and_follows_its_name() {
 #[test]
 fn two_groups_on_one_directory_converge_amid_changes_moves_and_kills() {
     for with_moves in [false, true] {
-        let (mut pair, mut rng) = (
-            with_second_group("start_journaling = ['file:b', 'file:*/c']"),
-            seeded(),
-        );
+        let mut pair = with_second_group("start_journaling = ['file:b', 'file:*/c']");
+        let mut rng = seeded();
         let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], &mut rng);
         for round in 0..8 {
             mix.advance(150);
-            let (name, group) = (rng.char('a'..='f'), ["shop", "second"][rng.usize(..2)]);
+            let name = rng.char('a'..='f');
+            let group = ["shop", "second"][rng.usize(..2)];
             if with_moves {
                 let moved = pair
                     .a
@@ -240,10 +239,8 @@ fn two_groups_on_one_directory_converge_amid_changes_moves_and_kills() {
             !findings.iter().any(|finding| finding.ends_with(" content")),
             "{findings:?}"
         );
-        let (ours, theirs) = (
-            Tree::read(&pair.a.tree).without_holes(),
-            Tree::read(&pair.b.tree).without_holes(),
-        );
+        let ours = Tree::read(&pair.a.tree).without_holes();
+        let theirs = Tree::read(&pair.b.tree).without_holes();
         // What loses its name in the middle of its move may leave its old copy behind.
         ours.assert_same(&if with_moves {
             theirs.only_names_of(&ours)

@@ -34,10 +34,8 @@ fn pjdfstest_passes_on_the_mount_all_that_it_passes_on_the_disk() {
         assert!(passed.len() > 300, "{report:?}");
         passed
     };
-    let (on_disk, on_mount) = (
-        passes(&pair.sandbox.directory("plain")),
-        passes(&pair.a.tree),
-    );
+    let on_disk = passes(&pair.sandbox.directory("plain"));
+    let on_mount = passes(&pair.a.tree);
     println!(
         "{} pass on the disk, and {} on the mount",
         on_disk.len(),
@@ -135,7 +133,8 @@ fn a_store_through_a_mapping_arrives_without_msync() {
 
 #[test]
 fn stores_that_race_with_writes_and_punches_leave_both_disks_equal() {
-    let (pair, mut rng) = (Pair::running(), rig::seeded());
+    let pair = Pair::running();
+    let mut rng = rig::seeded();
     for _ in 0..5 {
         let mix = Mix::start(&pair.a.tree, &[RACING_STORES], &mut rng);
         mix.advance(1000);

@@ -224,13 +224,15 @@ fn a_discard_asks_first_and_a_queue_past_its_limit_gives_way_to_a_resync() {
 
 #[test]
 fn a_backup_that_is_killed_at_any_moment_of_a_resync_converges() {
-    let (mut pair, mut rng) = (with_large_file(""), rig::seeded());
+    let mut pair = with_large_file("");
+    let mut rng = rig::seeded();
     for round in 0..8 {
         pair.b.run("spill file:large --discard --yes").exits(0);
         pair.a.sh(&format!(
             "dd if=/dev/urandom of=large bs=1M seek={round} count=4 conv=notrunc status=none"
         ));
-        let (old, new) = (pair.b.sh("cksum <large"), pair.a.sh("cksum <large"));
+        let old = pair.b.sh("cksum <large");
+        let new = pair.a.sh("cksum <large");
         let written = |pair: &Pair| {
             pair.b
                 .tree

@@ -41,6 +41,7 @@ pub(crate) fn shortened(text: &str, most: usize) -> String {
     if all.len() <= most {
         return text.to_owned();
     }
-    let (head, tail) = (&all[..most / 2], &all[all.len() - most / 2..]);
+    let head = &all[..most / 2];
+    let tail = &all[all.len() - most / 2..];
     format!("{} … {}", String::from_iter(head), String::from_iter(tail))
 }

@@ -66,10 +66,8 @@ impl Shop {
     }
 
     pub fn open_on(nodes: &[(&Path, &Server)]) -> Self {
-        let (ledger, is_closing) = (
-            Arc::<Mutex<Ledger>>::default(),
-            Arc::<AtomicBool>::default(),
-        );
+        let ledger = Arc::<Mutex<Ledger>>::default();
+        let is_closing = Arc::<AtomicBool>::default();
         let start = |(node, (tree, server)): (usize, &(&Path, &Server))| {
             let mut clerk = Clerk {
                 node,
@@ -78,7 +76,8 @@ impl Shop {
                 session: None,
                 ledger: Arc::clone(&ledger),
             };
-            let (is_closing, prefix) = (Arc::clone(&is_closing), fastrand::u32(..));
+            let is_closing = Arc::clone(&is_closing);
+            let prefix = fastrand::u32(..);
             std::thread::spawn(move || {
                 for number in (0..).take_while(|_| !is_closing.load(Ordering::Relaxed)) {
                     clerk.order(format!("{prefix}-{number}"));
@@ -139,10 +138,8 @@ impl Clerk {
         drop(ledger);
 
         // The database is tried all the same, with a row that names no file.
-        let (name, began) = (
-            if is_filed { name } else { format!("!{name}") },
-            Instant::now(),
-        );
+        let name = if is_filed { name } else { format!("!{name}") };
+        let began = Instant::now();
         match self.insert(&name) {
             Ok(Some(id)) => {
                 let mut ledger = self.ledger.lock().unwrap();

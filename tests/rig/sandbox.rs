@@ -106,10 +106,8 @@ impl Drop for Sandbox {
 /// It holds for this thread and what it starts.
 pub fn forbid_io_uring() {
     let rules = BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]);
-    let (allow, deny) = (
-        SeccompAction::Allow,
-        SeccompAction::Errno(libc::EPERM as u32),
-    );
+    let allow = SeccompAction::Allow;
+    let deny = SeccompAction::Errno(libc::EPERM as u32);
     let filter = SeccompFilter::new(
         rules,
         allow,

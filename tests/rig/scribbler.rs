@@ -21,7 +21,8 @@ impl Scribbler {
     pub fn start(path: &Path) -> Self {
         let (stopping, path, mut rng) =
             (Arc::new(AtomicBool::new(false)), path.to_owned(), seeded());
-        let (is_stopping, size) = (Arc::clone(&stopping), path.metadata().unwrap().len());
+        let is_stopping = Arc::clone(&stopping);
+        let size = path.metadata().unwrap().len();
         let scribble = move || {
             while !is_stopping.load(Relaxed) {
                 let file = File::options().write(true).open(&path);

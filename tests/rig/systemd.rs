@@ -51,7 +51,8 @@ impl Systemd {
             Path::new("/lib/systemd/systemd").exists(),
             "the tests need systemd"
         );
-        let (top, cgroups) = (sandbox.top().to_owned(), sandbox.directory("cgroups"));
+        let top = sandbox.top().to_owned();
+        let cgroups = sandbox.directory("cgroups");
         sh(
             &top,
             r#"mount --rbind "$PWD" "$PWD"; mount --make-shared "$PWD"; mount -t cgroup2 cgroup2 "$PWD/cgroups""#,
@@ -122,7 +123,9 @@ impl Systemd {
     /// Has `unit` run `node`'s daemon. Returns once that is ready.
     #[track_caller]
     pub fn start(&self, unit: &str, node: &Node) {
-        let (name, config, top) = (node.name, node.config.display(), self.top.display());
+        let name = node.name;
+        let config = node.config.display();
+        let top = self.top.display();
         self.sh(&format!(
             "printf 'TWINLOG_NODE={name}\\nTWINLOG_CONFIG={config}\\n' >/etc/default/{unit}
             mkdir -p /etc/systemd/system/service.d

@@ -29,7 +29,8 @@ impl Terminal {
             "stty rows 24 cols 80; exec{}",
             String::from_iter(words.map(quoted))
         );
-        let (mut script, shown) = (command("script"), NamedTempFile::new().unwrap());
+        let mut script = command("script");
+        let shown = NamedTempFile::new().unwrap();
         script
             .args(["-qefc", &line, "/dev/null"])
             .env("TERM", "xterm");

@@ -33,7 +33,8 @@ pub struct Tree(BTreeMap<PathBuf, Facts>);
 impl Tree {
     pub fn read(top: &Path) -> Self {
         syncfs(File::open(top).unwrap()).unwrap();
-        let (mut tree, mut first_names) = (BTreeMap::new(), HashMap::new());
+        let mut tree = BTreeMap::new();
+        let mut first_names = HashMap::new();
         let mut unread = BTreeSet::from([PathBuf::new()]);
         while let Some(name) = unread.pop_first() {
             let path = top.join(&name);
@@ -86,7 +87,8 @@ impl Tree {
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let names = BTreeSet::from_iter(self.0.keys().chain(other.0.keys()));
         let differing = names.into_iter().filter_map(|name| {
-            let (ours, theirs) = (self.0.get(name), other.0.get(name));
+            let ours = self.0.get(name);
+            let theirs = other.0.get(name);
             (ours != theirs).then(|| format!("{name:?}\n  {ours:?}\n  {theirs:?}"))
         });
         differing.collect()
@@ -108,7 +110,8 @@ fn is_compared(xattr: &OsString) -> bool {
 }
 
 fn hash(file: &File) -> u64 {
-    let (mut hasher, mut buffer) = (DefaultHasher::new(), Vec::new());
+    let mut hasher = DefaultHasher::new();
+    let mut buffer = Vec::new();
     while file.take(1 << 20).read_to_end(&mut buffer).unwrap() > 0 {
         hasher.write(&buffer);
         buffer.clear();

@@ -14,7 +14,8 @@ use super::{assert_says, hooked, listed};
 fn a_deadlock_is_mailed_with_its_holder_and_a_table_that_heals_itself_still_alerts() {
     let schema = "CREATE TABLE items (id int PRIMARY KEY, note text); INSERT INTO items VALUES (0)";
     let mut pair = Databases::configured("commit_mode = 'delayed'\nwork_log_size = '1MiB'", schema);
-    let (hook, journald) = (Hook::add(&pair), Journald::start(&pair.sandbox));
+    let hook = Hook::add(&pair);
+    let journald = Journald::start(&pair.sandbox);
     let server = MailServer::start(&pair.sandbox, &["2525:plain"]);
     pair.add_to_config(
         "[alerts.email]\nto = ['ops@example.org']\nfrom = 'twinlog@example.org'\nsmtp = 'smtp://127.0.0.1:2525'",
@@ -196,7 +197,8 @@ fn an_object_that_should_be_journaled_is_named() {
 #[test]
 fn an_audit_names_any_file_as_plain_text_in_every_channel() {
     let mut pair = Pair::configured("auto_repair = false");
-    let (hook, journald) = (Hook::add(&pair), Journald::start(&pair.sandbox));
+    let hook = Hook::add(&pair);
+    let journald = Journald::start(&pair.sandbox);
     let server = MailServer::start(&pair.sandbox, &["2525:plain"]);
     pair.add_to_config("[alerts.email]\nto = 'ops@example.org'\nsmtp = 'smtp://localhost:2525'\nevents = ['audit-differences']");
     let write = |tree: &std::path::Path, byte: u8| {

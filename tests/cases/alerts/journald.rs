@@ -17,7 +17,8 @@ const AS_A_UNIT: &[&str] = &[
 /// The backup runs as a unit, and the primary does not.
 fn pair_with_journald() -> (Journald, Hook, Pair) {
     let mut pair = Pair::configured("");
-    let (hook, journald) = (Hook::add(&pair), Journald::start(&pair.sandbox));
+    let hook = Hook::add(&pair);
+    let journald = Journald::start(&pair.sandbox);
     pair.a.start();
     pair.b.wrapper = AS_A_UNIT;
     pair.b.launch("run");

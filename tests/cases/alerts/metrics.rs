@@ -48,10 +48,8 @@ fn figures_follow_the_pair_and_those_that_are_not_known_are_absent() {
     let mut pair = Pair::configured("auto_repair = false");
     pair.edit_config("'alpha/state'", "'alpha/state', http = '127.0.0.1:8001'");
     pair.edit_config("'beta/state'", "'beta/state', http = '127.0.0.1:8002'");
-    let (lag, entries) = (
-        "lag_seconds,group=shop,backup=beta",
-        "lag_entries,group=shop,backup=beta",
-    );
+    let lag = "lag_seconds,group=shop,backup=beta";
+    let entries = "lag_entries,group=shop,backup=beta";
     pair.a.start();
     let alone = scrape(ALPHA);
     let known = [
@@ -74,7 +72,8 @@ fn figures_follow_the_pair_and_those_that_are_not_known_are_absent() {
     pair.a
         .sh("head -c 100000 /dev/urandom >file; echo 1 >other");
     pair.a.wait();
-    let (alpha, beta) = (scrape(ALPHA), scrape(BETA));
+    let alpha = scrape(ALPHA);
+    let beta = scrape(BETA);
     assert_eq!(
         [
             alpha[lag],

@@ -61,7 +61,8 @@ fn the_package_has_units_that_verify_a_manual_and_a_demo_and_leaves_no_trace() {
 
 #[test]
 fn kills_restarts_and_an_upgrade_only_pause_the_application() {
-    let (mut pair, mut random) = (Pair::configured(""), seeded());
+    let mut pair = Pair::configured("");
+    let mut random = seeded();
     let systemd = supervise(&mut pair);
     systemd.amend(UNIT, "StartLimitBurst=1000");
     let plain = pair.sandbox.directory("plain");

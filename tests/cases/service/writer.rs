@@ -59,7 +59,8 @@ impl Desk {
 
     /// Returns what it has read.
     fn round(&mut self, number: u64) -> io::Result<Vec<u8>> {
-        let (draft, folder) = (self.top.join("draft"), self.top.join(number.to_string()));
+        let draft = self.top.join("draft");
+        let folder = self.top.join(number.to_string());
         fs::create_dir(&draft)?;
         let file = File::options()
             .read(true)
@@ -111,7 +112,8 @@ impl Desk {
         let mut read = fs::read(self.top.join("left"))?;
         read.extend(fs::read_dir(&folder)?.count().to_le_bytes());
         if let Some(old) = number.checked_sub(LIFETIME) {
-            let (file, mut bytes) = (self.deleted.remove(0), [0; 100]);
+            let file = self.deleted.remove(0);
+            let mut bytes = [0; 100];
             file.write_all_at(b"late", 0)?;
             rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
             file.read_exact_at(&mut bytes, 0)?;
@@ -124,17 +126,13 @@ impl Desk {
 
 impl Writer {
     pub(super) fn start(tree: &Path, plain: &Path) -> Self {
-        let (progress, trees) = (
-            Arc::<Progress>::default(),
-            [tree, plain].map(Path::to_owned),
-        );
+        let progress = Arc::<Progress>::default();
+        let trees = [tree, plain].map(Path::to_owned);
         let spawn = |index: usize| {
-            let (progress, mut desks) = (
-                Arc::clone(&progress),
-                trees
-                    .clone()
-                    .map(|tree| Desk::new(tree.join(index.to_string()))),
-            );
+            let progress = Arc::clone(&progress);
+            let mut desks = trees
+                .clone()
+                .map(|tree| Desk::new(tree.join(index.to_string())));
             std::thread::spawn(move || {
                 for number in (0..).take_while(|_| !progress.is_stopping.load(Ordering::Relaxed)) {
                     let [replicated, plain] =

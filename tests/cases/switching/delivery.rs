@@ -87,13 +87,11 @@ fn with_no_timeout_nothing_is_acknowledged_until_a_backup_has_it() {
     pair.a.start();
 
     // A primary that is deposed lets none of those through that it has held.
-    let (psql, sync) = (
-        commit(&pair, "three"),
-        Running::start(&mut shell(
-            &pair.a.tree,
-            "echo lost >lost; exec sync lost 2>/dev/null",
-        )),
-    );
+    let psql = commit(&pair, "three");
+    let sync = Running::start(&mut shell(
+        &pair.a.tree,
+        "echo lost >lost; exec sync lost 2>/dev/null",
+    ));
     until_true("it is written", || pair.a.tree.join("lost").exists());
     pair.sandbox.set_link(false);
     pair.b.start();

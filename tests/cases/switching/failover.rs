@@ -14,20 +14,23 @@ use super::{
 
 /// Each round kills the primary's daemon and server under load, and has them rejoin.
 fn kill_and_fail_over(settings: &str, is_lossless: bool) {
-    let (mut pair, mut rng) = (ledger::pair(settings), seeded());
+    let mut pair = ledger::pair(settings);
+    let mut rng = seeded();
     for round in 0..rig::sized(2, 6) {
         let Databases {
             primary,
             backup,
             pair: nodes,
         } = &mut pair;
-        let (mut old, mut new) = ((&mut nodes.a, primary), (&mut nodes.b, backup));
+        let mut old = (&mut nodes.a, primary);
+        let mut new = (&mut nodes.b, backup);
         if round % 2 == 1 {
             std::mem::swap(&mut old, &mut new);
         }
         old.0.sh("find . -type f -delete");
         old.1.sql("DELETE FROM orders");
-        let (shop, mut open) = (Shop::open_on(&[(&old.0.tree, old.1)]), old.1.session());
+        let shop = Shop::open_on(&[(&old.0.tree, old.1)]);
+        let mut open = old.1.session();
         open.run("BEGIN; INSERT INTO orders (name) SELECT 'open' || n FROM generate_series(1, 2000) AS n");
         shop.until_more(if is_thorough() && round == 0 {
             2500

@@ -27,7 +27,9 @@ fn switchovers_back_and_forth_under_load_lose_nothing_and_copy_nothing() {
                 .unwrap()
                 .count()
         };
-        let (shop, copied, mut early_threads) = (Shop::open(&pair), copies(&pair.b), 0);
+        let shop = Shop::open(&pair);
+        let copied = copies(&pair.b);
+        let mut early_threads = 0;
         for round in 1..=rounds {
             shop.until_more(10);
             let outcome = [&pair.a, &pair.b, &pair.b, &pair.a][round % 4]
@@ -79,7 +81,8 @@ fn a_switchover_cuts_off_what_was_open_and_carries_all_that_was_written() {
     let mut descriptor = File::create(pair.a.tree.join("open")).unwrap();
     let mapping = rig::mapping::Mapping::of(&pair.a.tree.join("mapped"));
     mapping.store(0, b"stored");
-    let (mut writer, mut reader) = (pair.primary.session(), pair.backup.session());
+    let mut writer = pair.primary.session();
+    let mut reader = pair.backup.session();
     writer.run("BEGIN; INSERT INTO orders (name) SELECT n FROM generate_series(1, 3000) AS n");
     reader.run("BEGIN; SELECT count(*) FROM orders");
     pair.until_cycle(|cycle| cycle["applied_entries"].as_u64() > Some(0));
@@ -199,7 +202,8 @@ fn a_kill_at_any_step_and_the_same_command_again_leave_one_primary() {
         "making",
         "the start hook",
     ];
-    let (mut pair, mut rng) = (Databases::configured(PATHS, SCHEMA), seeded());
+    let mut pair = Databases::configured(PATHS, SCHEMA);
+    let mut rng = seeded();
     add_hooks(&pair, &["stop", "start"], "1m");
     set_hook(&pair, "stop", "sleep 0.05");
     set_hook(&pair, "start", "sleep 0.05");
@@ -219,9 +223,8 @@ fn a_kill_at_any_step_and_the_same_command_again_leave_one_primary() {
         } else {
             (&mut pair.b, &mut pair.a)
         };
-        let (arguments, seen) = (format!("switchover --to {} --yes", new.name), || {
-            (old.log() + &new.log()).matches(STEPS[step]).count()
-        });
+        let arguments = format!("switchover --to {} --yes", new.name);
+        let seen = || (old.log() + &new.log()).matches(STEPS[step]).count();
         let before = seen();
         let command = Running::start(
             new.command(&arguments)
@@ -325,7 +328,7 @@ fn a_hook_that_fails_or_hangs_leaves_one_primary() {
     );
     assert_same_files(&pair.a, &pair.b);
 
-    // The application has been stopped by the time that the heir turns out to be gone.
+    // The application has been stopped by the time that the candidate turns out to be gone.
     let kill = format!("kill -9 {}", pair.a.daemon().0.id());
     set_hook(&pair, "stop", &kill);
     pair.b
@@ -414,14 +417,12 @@ fn a_third_node_follows_each_new_primary_with_no_copy() {
     );
     gamma.start();
     pair.start();
-    let (shop, copied) = (
-        Shop::open_on(&[
-            (&pair.a.tree, &pair.primary),
-            (&pair.b.tree, &pair.backup),
-            (&gamma.tree, &server),
-        ]),
-        copies(&gamma),
-    );
+    let shop = Shop::open_on(&[
+        (&pair.a.tree, &pair.primary),
+        (&pair.b.tree, &pair.backup),
+        (&gamma.tree, &server),
+    ]);
+    let copied = copies(&gamma);
     pair.a.run("switchover --yes").exits(2).says("--to");
     for to in ["beta", "gamma", "alpha"] {
         shop.until_more(10);
@@ -510,7 +511,8 @@ fn a_pair_switches_from_one_major_version_to_another_and_back() {
         pair.primary.sql("SHOW server_version"),
         pair.backup.sql("SHOW server_version")
     );
-    let (shop, copied) = (Shop::open(&pair), copies(&pair.b));
+    let shop = Shop::open(&pair);
+    let copied = copies(&pair.b);
     // Each version dumps these in its own words.
     pair.primary.sql(
         r#"CREATE TABLE "User" ("Id" serial, name text NOT NULL); ALTER TABLE "User" RENAME name TO title;

@@ -31,10 +31,8 @@ fn a_changed_missing_or_extra_row_is_found_left_alone_and_then_repaired() {
             pair.backup
                 .tamper(&drift.replace(" T ", &format!(" \"{}\" ", table.replace('"', "\"\""))));
         }
-        let (drifted, expected) = (
-            pair.backup.dump(),
-            tables.map(|table| format!("table:public.{table} rows")),
-        );
+        let drifted = pair.backup.dump();
+        let expected = tables.map(|table| format!("table:public.{table} rows"));
         assert_eq!(pair.b.audit("--all", 3), expected, "{drift}");
         assert!(pair.backup.dump() == drifted);
         assert_eq!(pair.a.audit("--repair", 0), expected);

@@ -320,10 +320,8 @@ fn tcp_works_with_scram_tls_and_each_way_to_give_a_password() {
     let url = |login: &str, host: &str, options: &str| {
         format!("postgresql://{login}@{host}/shop?{options}")
     };
-    let (login, verified) = (
-        "postgres:p%40ss%3Aword",
-        format!("sslmode=verify-full&sslrootcert={root}"),
-    );
+    let login = "postgres:p%40ss%3Aword";
+    let verified = format!("sslmode=verify-full&sslrootcert={root}");
 
     for (primary, code, report) in [
         (url("postgres", "localhost", ""), 2, "asks for a password"),

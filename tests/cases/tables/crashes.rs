@@ -34,7 +34,8 @@ fn pgbench_that_began_before_the_first_copy_arrives() {
 }
 
 fn crash_anything_under_pgbench(mode: &str) {
-    let (mut pair, mut rng) = (Databases::configured(mode, ""), seeded());
+    let mut pair = Databases::configured(mode, "");
+    let mut rng = seeded();
     pair.primary.fill_pgbench();
     let mut load = pair.primary.pgbench();
     pair.a.start();

@@ -55,7 +55,8 @@ fn in_delayed_mode_a_reader_sees_only_whole_transactions() {
     let load = pair.primary.pgbench();
     let sums = "SELECT (SELECT sum(abalance) FROM pgbench_accounts), (SELECT sum(tbalance) FROM pgbench_tellers), \
                 (SELECT sum(bbalance) FROM pgbench_branches), (SELECT coalesce(sum(delta), 0) FROM pgbench_history)";
-    let (mut reader, mut seen) = (pair.backup.session(), std::collections::HashSet::new());
+    let mut reader = pair.backup.session();
+    let mut seen = std::collections::HashSet::new();
     until_true("many states have been read", || {
         let row = reader.run(sums);
         let first = row.split('|').next().unwrap();

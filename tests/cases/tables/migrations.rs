@@ -103,7 +103,8 @@ fn django_migrates_forward_back_and_forward_again() {
             mode,
             "CREATE ROLE root LOGIN; ALTER DATABASE shop OWNER TO root",
         );
-        let (project, server) = (pair.sandbox.directory("project"), &pair.primary);
+        let project = pair.sandbox.directory("project");
+        let server = &pair.primary;
         let python = |arguments: &[&str]| {
             Outcome::of(
                 command(tool("../django/bin/python"))
@@ -139,13 +140,11 @@ fn django_migrates_forward_back_and_forward_again() {
 }
 
 fn random_migrations(mode: &str) {
-    let (mut pair, mut seeds) = (
-        Databases::running(
-            mode,
-            "CREATE ROLE clerk; CREATE SCHEMA spared; CREATE TABLE spared.t ()",
-        ),
-        seeded(),
+    let mut pair = Databases::running(
+        mode,
+        "CREATE ROLE clerk; CREATE SCHEMA spared; CREATE TABLE spared.t ()",
     );
+    let mut seeds = seeded();
     let rounds = std::env::var("TWINLOG_TEST_MIGRATIONS").map_or(4, |count| count.parse().unwrap());
     for round in 0..rounds {
         let mut rng = seeds.fork();

@@ -39,7 +39,8 @@ fn roles_and_their_passwords_follow_the_primary_and_the_backups_own_are_left_alo
 fn a_sequence_is_never_behind_the_rows_that_have_arrived() {
     let schema = "CREATE SEQUENCE down INCREMENT -5; CREATE TABLE items (up serial, down int DEFAULT nextval('down'))";
     let pair = Databases::running("commit_mode = 'delayed'", schema);
-    let (mut writer, mut reader) = (pair.primary.session(), pair.backup.session());
+    let mut writer = pair.primary.session();
+    let mut reader = pair.backup.session();
     for count in 1..=30 {
         writer.run("INSERT INTO items DEFAULT VALUES");
         while reader.run("SELECT count(*) FROM items") != count.to_string() {

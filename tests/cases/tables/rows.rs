@@ -161,9 +161,11 @@ fn a_random_mix_of_transactions_from_four_connections_arrives() {
                   CREATE TABLE two_unique (id int PRIMARY KEY, n int UNIQUE, body text)";
     for mode in MODES {
         let settings = format!("{mode}\nwork_log_size = '1MiB'\nbatch_size = 300");
-        let (pair, mut rng) = (Databases::running(&settings, schema), seeded());
+        let pair = Databases::running(&settings, schema);
+        let mut rng = seeded();
         let mut connection = |_| {
-            let (mut session, mut rng) = (pair.primary.session(), rng.fork());
+            let mut session = pair.primary.session();
+            let mut rng = rng.fork();
             move || {
                 // They collide, and a statement that fails is rolled back to a savepoint.
                 session.run(
@@ -173,7 +175,8 @@ fn a_random_mix_of_transactions_from_four_connections_arrives() {
                     session.run("BEGIN; SAVEPOINT s");
                     for _ in 0..rng.usize(1..6) {
                         let table = ["plain", "keyless", "two_unique"][rng.usize(..3)];
-                        let (first, shift) = (rng.u32(..20_000), rng.i32(-3000..3000));
+                        let first = rng.u32(..20_000);
+                        let shift = rng.i32(-3000..3000);
                         let last = first + [0, 5, 100, 1500][rng.usize(..4)];
                         let some = format!("WHERE id BETWEEN {first} AND {last}");
                         session.run(&match rng.u8(..8) {

@@ -78,7 +78,8 @@ fn kill_in_each_state(mode: &str) {
     let mut pair = with_pgbench_tables(&format!("{mode}\nspill_segment_size = '2KiB'"));
     let load = pair.primary.pgbench();
     // A change that lands twice or never shows in the keyless table.
-    let (both, history) = ("table:public.pgbench_[ah]*", "table:public.pgbench_history");
+    let both = "table:public.pgbench_[ah]*";
+    let history = "table:public.pgbench_history";
     for kills_primary in [false, true] {
         for (command, state) in [
             ("spill", "spilling"),

@@ -61,8 +61,8 @@ pub(super) const FAULTS: &[Fault] = &[
     ("switch over", |x, _| switch_over(x)),
     ("kill a daemon within a switchover", |x, at| {
         x.until_caught_up();
-        let heir = x.machines[1 - x.primary].node.name;
-        x.launch(x.primary, &format!("switchover --yes --to {heir}"));
+        let candidate = x.machines[1 - x.primary].node.name;
+        x.launch(x.primary, &format!("switchover --yes --to {candidate}"));
         let_run(&mut x.rng, 800);
         crash_and_restart(x.machines[at].node, &mut x.rng);
         switch_over(x);
@@ -71,7 +71,8 @@ pub(super) const FAULTS: &[Fault] = &[
 
 /// Only with synchronous delivery may that lose nothing.
 pub(super) const FAILOVER: Fault = ("lose the primary, and fail over", |x, _| {
-    let (old, new) = (x.primary, 1 - x.primary);
+    let old = x.primary;
+    let new = 1 - x.primary;
     until_true("the failover is done", || try_failover(x));
     x.primary = new;
     let claims = |x: &Torture<'_>| {
@@ -92,8 +93,8 @@ pub(super) const FAILOVER: Fault = ("lose the primary, and fail over", |x, _| {
 fn try_failover(x: &mut Torture<'_>) -> bool {
     x.until_caught_up();
     x.cut_power(x.primary);
-    let heir = &x.machines[1 - x.primary].node;
-    let outcome = heir.run("failover --force --yes");
+    let candidate = &x.machines[1 - x.primary].node;
+    let outcome = candidate.run("failover --force --yes");
     if outcome.code == Some(0) {
         return true;
     }
@@ -149,9 +150,9 @@ fn migrate(x: &mut Torture<'_>, _: usize) {
 /// It is refused for as long as the backup is not whole.
 fn switch_over(x: &mut Torture<'_>) {
     x.primary = 1 - x.primary;
-    let heir = &x.machines[x.primary].node;
+    let candidate = &x.machines[x.primary].node;
     until_true("the switchover is done", || {
-        let outcome = heir.run(&format!("switchover --yes --to {}", heir.name));
+        let outcome = candidate.run(&format!("switchover --yes --to {}", candidate.name));
         print!("{}", outcome.stderr);
         // At full speed it would keep the backup from catching up.
         x.mix = None;

@@ -79,10 +79,8 @@ impl Torture<'_> {
     fn suffer(&mut self, (name, fault): Fault) {
         self.machines[1 - self.primary].open_shop();
         self.until_orders_are_taken();
-        let (at, folder) = (
-            self.rng.usize(..2),
-            self.machines[self.primary].node.tree.join("mix"),
-        );
+        let at = self.rng.usize(..2);
+        let folder = self.machines[self.primary].node.tree.join("mix");
         let role = if at == self.primary {
             "primary"
         } else {
@@ -171,7 +169,8 @@ fn torture(settings: &str, faults: &[Fault], length: usize) {
         .iter_mut()
         .for_each(|machine| machine.node.start());
     torture.machines[0].node.wait();
-    let (began, mut faults) = (Instant::now(), faults.to_vec());
+    let began = Instant::now();
+    let mut faults = faults.to_vec();
     loop {
         torture.rng.shuffle(&mut faults);
         faults[..length]

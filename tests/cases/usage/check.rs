@@ -28,7 +28,9 @@ fn finding(node: &Node, code: i32, check: &str, result: &str) -> String {
 #[test]
 fn check_names_each_fault_of_a_new_node_and_changes_nothing() {
     let pair = Pair::configured("");
-    let (a, b, top) = (&pair.a, &pair.b, pair.sandbox.top());
+    let a = &pair.a;
+    let b = &pair.b;
+    let top = pair.sandbox.top();
     sh(top, "rmdir alpha/state beta/tree");
     let text = a
         .run("check")

@@ -91,10 +91,8 @@ fn completions_and_manual_pages_cover_every_command_and_need_no_configuration() 
     twinlog("completions csh").exits(2).says("bash");
 
     twinlog("man new/man1").exits(0);
-    let (pages, help) = (
-        names_in(&sandbox.top().join("new/man1")),
-        twinlog("--help").exits(0).stdout,
-    );
+    let pages = names_in(&sandbox.top().join("new/man1"));
+    let help = twinlog("--help").exits(0).stdout;
     let listed = help
         .split_once("Commands:\n")
         .unwrap()

@@ -53,7 +53,8 @@ fn no_form_of_a_password_is_printed_logged_or_put_in_a_programs_arguments() {
         server.admin(&format!("ALTER ROLE postgres PASSWORD '{SECRET}@'"));
     }
     // The pg_dump that twinlog runs notes its arguments.
-    let (programs, top) = (rig::postgres::programs(), pair.sandbox.top().to_owned());
+    let programs = rig::postgres::programs();
+    let top = pair.sandbox.top().to_owned();
     let script = format!(
         r#"mkdir real; mount --bind {0}/.. real; touch arguments; chmod 666 arguments
            printf '#!/bin/sh\necho "$@" >>%s\nexec %s "$@"\n' $PWD/arguments $PWD/real/bin/pg_dump >pg_dump

@@ -75,7 +75,8 @@ fn after_a_switchover_and_kills_both_nodes_are_left_as_if_twinlog_had_never_run(
     pair.b.kill();
     pair.a.kill();
 
-    let (installed, mounts) = (schema(&pair.backup), pair.sandbox.mounts());
+    let installed = schema(&pair.backup);
+    let mounts = pair.sandbox.mounts();
     let plan = pair
         .b
         .run("uninstall --dry-run")
@@ -235,7 +236,8 @@ fn it_spares_another_node_another_instance_and_the_users_own_objects() {
 #[test]
 fn under_systemd_it_disables_the_unit_even_between_two_daemons() {
     let pair = Pair::configured("");
-    let (systemd, units) = (Systemd::boot(&pair.sandbox), ["twinlog", "twinlog@beta"]);
+    let systemd = Systemd::boot(&pair.sandbox);
+    let units = ["twinlog", "twinlog@beta"];
     pair.a.sh("echo 1 >order");
     systemd.start(units[0], &pair.a);
     systemd.start(units[1], &pair.b);

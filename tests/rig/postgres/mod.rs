@@ -401,7 +401,8 @@ impl Drop for Server {
 
 #[track_caller]
 pub fn assert_same_dumps(primary: &Server, backup: &Server) {
-    let (ours, theirs) = (primary.dump(), backup.dump());
+    let ours = primary.dump();
+    let theirs = backup.dump();
     assert!(ours.iter().any(|entry| entry.starts_with("Data for")));
     let lines = |dump: &BTreeSet<String>, other| {
         let differing = dump
@@ -409,7 +410,8 @@ pub fn assert_same_dumps(primary: &Server, backup: &Server) {
             .flat_map(|entry: &String| entry.lines());
         BTreeSet::from_iter(differing.map(|line| String::from_iter(line.chars().take(300))))
     };
-    let (left, right) = (lines(&ours, &theirs), lines(&theirs, &ours));
+    let left = lines(&ours, &theirs);
+    let right = lines(&theirs, &ours);
     let shown = [(&left, &right), (&right, &left)]
         .map(|(one, other)| Vec::from_iter(one.difference(other).take(8)));
     assert!(

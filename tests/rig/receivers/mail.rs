@@ -33,7 +33,8 @@ impl MailServer {
             python.exists(),
             "this test needs aiosmtpd; run it with tests/run"
         );
-        let (directory, mut server) = (sandbox.top().to_owned(), command(python));
+        let directory = sandbox.top().to_owned();
+        let mut server = command(python);
         server
             .args(["-c", include_str!("mail_server.py")])
             .args(ports)
