@@ -71,10 +71,11 @@ impl Records {
         audited: &[Named],
         differences: &[Difference],
     ) -> Result<(), Error> {
-        let words = BTreeMap::from_iter(differences.iter().map(|found| {
+        let describe = |found: &Difference| {
             let detail = found.detail.replace('\n', " ");
             (found.id, format!("{} ({detail})", found.name))
-        }));
+        };
+        let words: BTreeMap<_, _> = differences.iter().map(describe).collect();
         if let Some(first) = differences.first() {
             self.known.lock().latest = Some((first.id, first.name.clone()));
         }
@@ -132,8 +133,8 @@ impl Records {
 
     /// Forgets the objects that are gone.
     pub(crate) fn keep_only(&self, subjects: &[Subject]) -> Result<(), Error> {
-        let kept =
-            HashSet::<_>::from_iter(subjects.iter().map(|subject| subject.id).chain([SCHEDULE]));
+        let ids = subjects.iter().map(|subject| subject.id);
+        let kept: HashSet<_> = ids.chain([SCHEDULE]).collect();
         let gone = self.file.select(|id, _| !kept.contains(&ObjectId(id)))?;
         self.change(|_| {
             Ok(gone

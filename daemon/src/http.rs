@@ -90,10 +90,10 @@ impl Answer {
     /// Some figures are behind locks that a slow disk keeps. Callers take turns, so that only one
     /// thread waits for those.
     async fn metrics(daemon: Arc<Daemon>) -> Self {
-        static TURN: Semaphore = Semaphore::const_new(1);
-        let turn = TURN.acquire().await;
+        static ONE_SCRAPE: Semaphore = Semaphore::const_new(1);
+        let permit = ONE_SCRAPE.acquire().await;
         let scrape = move || {
-            let _turn = turn;
+            let _permit = permit;
             metrics::scrape(&daemon)
         };
         match tokio::task::spawn_blocking(scrape).await {

@@ -12,10 +12,8 @@ async fn check(bytes: &[u8]) {
         assert_eq!(bytes[bytes.len() - rest.len() - 1], b'\n');
     }
     for store in ["file", "table"] {
-        let (text, mut sent) = (
-            format!("{store}:{}", String::from_utf8_lossy(bytes)),
-            Vec::new(),
-        );
+        let text = format!("{store}:{}", String::from_utf8_lossy(bytes));
+        let mut sent = Vec::new();
         line::send(&mut sent, &text).await.unwrap();
         if let Ok(pattern) = line::receive::<Pattern>(&mut &*sent).await {
             assert_eq!(pattern.to_string().parse(), Ok(pattern));

@@ -160,7 +160,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn commits_that_pass_an_invisible_one_are_stragglers_also_where_ids_wrap() {
+    fn commits_that_pass_an_invisible_one_are_out_of_order_also_where_ids_wrap() {
         let commit = |xid, number| Commit {
             xid,
             lsn: CommitLsn(number),

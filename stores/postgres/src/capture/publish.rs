@@ -156,13 +156,12 @@ pub(crate) fn make_publications(capture: &Capture, connection: &mut Connection) 
             ),
         };
         connection.run(&sql)?;
-        // The default group, which the database notes as `heir`, gets a new table from the very
-        // statement that makes it.
+        // The default group gets a new table from the very statement that makes it.
         let is_default_group = capture.mode_of(group).journals_changes()
             && !rules.reads_names()
             && rules.default_journal() == Journaling::To(group);
         connection.run(&format!(
-            "SELECT twinlog.note('heir', {}, to_jsonb(nullif({is_default_group}, false)))",
+            "SELECT twinlog.note('default group', {}, to_jsonb(nullif({is_default_group}, false)))",
             literal(&selection.group)
         ))?;
     }
@@ -200,7 +199,7 @@ fn retire_groups(capture: &Capture, connection: &mut Connection) -> Result<()> {
             ))?;
         }
         connection.run(&format!(
-            "SELECT twinlog.note(kind, {0}, NULL) FROM unnest(ARRAY['group', 'heir']) AS kind; \
+            "SELECT twinlog.note(kind, {0}, NULL) FROM unnest(ARRAY['group', 'default group']) AS kind; \
              DELETE FROM information_schema.twinlog_groups WHERE name = {0}",
             literal(group)
         ))?;

@@ -61,7 +61,7 @@ pub(super) fn become_backup(
     }
     // Until now these tables were unlogged, and a reader of twinlog.progress may be in the way.
     let sql = format!(
-        "{} {sql} DELETE FROM information_schema.twinlog_own; SELECT twinlog.note(kind, name, NULL) FROM twinlog.groups, unnest(ARRAY['heir', 'fingerprint']) AS kind; \
+        "{} {sql} DELETE FROM information_schema.twinlog_own; SELECT twinlog.note(kind, name, NULL) FROM twinlog.groups, unnest(ARRAY['default group', 'fingerprint']) AS kind; \
          UPDATE information_schema.twinlog_groups SET totals = NULL; {NOTE_OBJECTS}, schema_state = '{REPLAYED}'; \
          SELECT twinlog.rebase_roles(twinlog.roles()::jsonb, false)",
         Installed::as_backup(&token)

@@ -10,7 +10,7 @@ INSERT INTO information_schema.twinlog_groups SELECT name, members, members_as_o
 INSERT INTO information_schema.twinlog_own SELECT DISTINCT * FROM twinlog.own WHERE objid IS NOT NULL;
 INSERT INTO information_schema.twinlog_drained TABLE twinlog.drained;
 INSERT INTO information_schema.twinlog_applied TABLE twinlog.applied_1;
-SELECT twinlog.note('group', name, to_jsonb(publication)), twinlog.note('heir', name, to_jsonb(nullif(is_heir, false))),
+SELECT twinlog.note('group', name, to_jsonb(publication)), twinlog.note('default group', name, to_jsonb(nullif(is_heir, false))),
     -- Format 1 could leave a backup wrong, so all of it is verified once.
     twinlog.note('unverified', name, 'true')
 FROM twinlog.groups_1;

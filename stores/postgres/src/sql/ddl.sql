@@ -152,7 +152,7 @@ $$;
 
 -- Journals the tables that the current statement has made, so that none of their rows is missed.
 -- If that cannot be done at once, the daemon starts their journaling later, and they are copied.
-CREATE OR REPLACE FUNCTION twinlog.bequeath() RETURNS json
+CREATE OR REPLACE FUNCTION twinlog.publish_new_tables() RETURNS json
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms' SET session_replication_role = replica AS $$
 DECLARE
     default_group record;
@@ -160,7 +160,7 @@ DECLARE
         SELECT objid FROM pg_event_trigger_ddl_commands() WHERE command_tag = 'CREATE TABLE')) WHERE is_publishable);
 BEGIN
     SELECT g.name, p.oid, pubname INTO default_group
-    FROM twinlog.groups AS g JOIN pg_publication AS p ON pubname = publication WHERE is_heir;
+    FROM twinlog.groups AS g JOIN pg_publication AS p ON pubname = publication WHERE is_default;
     IF NOT FOUND OR born = '{}' THEN
         RETURN NULL;
     END IF;
@@ -193,7 +193,7 @@ BEGIN
     IF tag IN ('CREATE TABLE AS', 'SELECT INTO') THEN
         SELECT twinlog.create_statement(objid) INTO generated FROM pg_event_trigger_ddl_commands();
     ELSIF tag IN ('CREATE TABLE', 'CREATE SCHEMA') THEN
-        born := twinlog.bequeath();
+        born := twinlog.publish_new_tables();
     END IF;
     -- These two variables are rolled back together with the messages that they stand for.
     IF generated IS NOT NULL OR current_setting(sent, true) = run THEN
@@ -305,7 +305,7 @@ BEGIN
     ELSIF 'members' = ANY (concerns) THEN
         PERFORM twinlog.tell('{"kind": "members"}');
         -- A new table's identity must follow its own statement.
-        IF context !~ '\nPL/pgSQL function twinlog.bequeath' THEN
+        IF context !~ '\nPL/pgSQL function twinlog.publish_new_tables' THEN
             PERFORM twinlog.keep_updatable();
         END IF;
     END IF;

@@ -33,9 +33,9 @@ BEGIN
     END IF;
 END $$;
 
--- `is_heir` marks the default group, to which every new table is journaled, whatever its name.
+-- Every new table is journaled to the default group, whatever its name.
 CREATE OR REPLACE VIEW twinlog.groups AS
-SELECT name, value #>> '{}' AS publication, twinlog.noted('heir', name) IS NOT NULL AS is_heir
+SELECT name, value #>> '{}' AS publication, twinlog.noted('default group', name) IS NOT NULL AS is_default
 FROM twinlog.notes('group');
 
 -- The tables that are not new. One that a group has had, and no publication has, is ended, unless

@@ -1,7 +1,8 @@
 -- The first half of the migration from format 1. Its tables make way for the views of those names.
 DROP VIEW twinlog.progress;
 DROP TABLE twinlog.ddl;
-DROP FUNCTION twinlog.is_superuser, twinlog.tell, twinlog.follow_settings, twinlog.rebase_roles, twinlog.run_as, twinlog.run_as_owner;
+DROP FUNCTION twinlog.is_superuser, twinlog.tell, twinlog.follow_settings, twinlog.rebase_roles, twinlog.run_as,
+    twinlog.run_as_owner, twinlog.bequeath;
 ALTER TABLE twinlog.node RENAME TO node_1;
 ALTER TABLE twinlog.groups RENAME TO groups_1;
 ALTER TABLE twinlog.known RENAME TO known_1;
