@@ -212,7 +212,7 @@ fn a_kill_at_any_step_and_the_same_command_again_leave_one_primary() {
     let all = (0..STEPS.len()).flat_map(|step| (0..3).map(move |victim| (step, victim)));
     let offset = rng.usize(..2);
     for (round, (step, victim)) in all
-        .filter(|(step, victim)| is_thorough() || (step + victim + offset) % 2 == 0)
+        .filter(|(step, victim)| is_thorough() || (step + victim + offset).is_multiple_of(2))
         .enumerate()
     {
         shop.until_more(5);
