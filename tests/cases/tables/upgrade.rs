@@ -117,3 +117,32 @@ fn a_stopped_pair_of_the_last_release_catches_up_from_its_backlog_and_spill_queu
     pair.assert_equal();
     pair.pair.assert_equal();
 }
+
+#[test]
+fn a_primary_that_is_upgraded_before_its_backup_keeps_the_backlog() {
+    let mut pair = Databases::configured(PATHS, LARGE_TABLE);
+    pair.a.binary = released_binary();
+    pair.b.binary = released_binary();
+    pair.a.sh(LARGE_FILE);
+    pair.start();
+    pair.a.wait();
+    pair.a.stop();
+    let before = pair.sandbox.wire_bytes();
+    pair.a.binary = binary();
+    pair.a.start();
+    pair.a.until_logged("upgrade the older node");
+    pair.a
+        .until_problem("peer-lost", "run `twinlog status` there");
+    pair.b.until_problem("peer-lost", "upgrade the older node");
+    pair.a.sh("echo meanwhile >small");
+    pair.primary.sql("INSERT INTO small VALUES (1)");
+
+    pair.b.stop();
+    pair.b.binary = binary();
+    pair.b.start();
+    pair.a.wait();
+    let bytes = pair.sandbox.wire_bytes() - before;
+    assert!(bytes < 1 << 20, "{bytes} bytes on the wire");
+    pair.assert_equal();
+    pair.pair.assert_equal();
+}
