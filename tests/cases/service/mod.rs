@@ -109,14 +109,14 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
 
 #[test]
 fn the_mount_of_a_node_that_has_taken_over_is_kept_too() {
-    const HEIR: &str = "twinlog@beta";
+    const BETA_UNIT: &str = "twinlog@beta";
     let pair = Pair::configured("");
     let systemd = Systemd::boot(&pair.sandbox);
     systemd.start(UNIT, &pair.a);
-    systemd.start(HEIR, &pair.b);
+    systemd.start(BETA_UNIT, &pair.b);
     pair.a.run("switchover --yes").exits(0);
     let writer = Writer::start(&pair.b.tree, &pair.sandbox.directory("plain"));
-    for unit in [HEIR, UNIT, HEIR] {
+    for unit in [BETA_UNIT, UNIT, BETA_UNIT] {
         systemd.until_replaced(unit, &systemd.signal(unit, "KILL"));
         writer.until_progress();
     }

@@ -68,13 +68,18 @@ const LARGE_TABLE: &str = "CREATE TABLE small (n int PRIMARY KEY); CREATE TABLE 
     INSERT INTO large SELECT n, md5(n::text) || md5((-n)::text) FROM generate_series(1, 100000) AS n";
 const LARGE_FILE: &str = "head -c 8M /dev/urandom >large";
 
-#[test]
-fn a_stopped_pair_of_the_last_release_catches_up_from_its_backlog_and_spill_queues_with_no_copy() {
+fn large_pair_of_the_last_release() -> Databases {
     let mut pair = Databases::configured(PATHS, LARGE_TABLE);
     pair.a.binary = released_binary();
     pair.b.binary = released_binary();
     pair.a.sh(LARGE_FILE);
     pair.start();
+    pair
+}
+
+#[test]
+fn a_stopped_pair_of_the_last_release_catches_up_from_its_backlog_and_spill_queues_with_no_copy() {
+    let mut pair = large_pair_of_the_last_release();
     let spilled = ["file:large", "table:public.large"];
     for object in spilled {
         pair.a.run(&format!("spill {object}")).exits(0);
@@ -120,11 +125,7 @@ fn a_stopped_pair_of_the_last_release_catches_up_from_its_backlog_and_spill_queu
 
 #[test]
 fn a_primary_that_is_upgraded_before_its_backup_keeps_the_backlog() {
-    let mut pair = Databases::configured(PATHS, LARGE_TABLE);
-    pair.a.binary = released_binary();
-    pair.b.binary = released_binary();
-    pair.a.sh(LARGE_FILE);
-    pair.start();
+    let mut pair = large_pair_of_the_last_release();
     pair.a.wait();
     pair.a.stop();
     let before = pair.sandbox.wire_bytes();
