@@ -68,8 +68,8 @@ impl Auditor {
             let own = Arc::clone(&auditor);
             auditor.applier.node().spawn_thread(move || work(&own));
         };
-        for _ in 0..repair::THREADS {
-            spawn(Box::new(Self::keep_repairing));
+        for number in 0..=auditor.verifier.copiers() {
+            spawn(Box::new(move |auditor| auditor.keep_repairing(number)));
         }
         let every = settings.every;
         let scheduled = problems.clone();

@@ -3,12 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use twinlog_replicator::{CopyLease, Error, EventKind, first_few};
+use twinlog_replicator::{CopyLease, Error, EventKind, LeaseLimits, first_few};
 
 use crate::Auditor;
 
-/// So that one large copy does not keep a small repair waiting.
-pub(crate) const THREADS: usize = 3;
 /// A fault that seems to be the whole store's is the object's, if it meets more of them while apply goes on.
 const PASSING_FAULTS: u32 = 3;
 /// How soon it sees that a back-off is over, or that another group has let go of an object.
@@ -16,12 +14,18 @@ const BUSY_POLL: Duration = Duration::from_millis(100);
 const IDLE_POLL: Duration = Duration::from_secs(2);
 
 impl Auditor {
-    pub(crate) fn keep_repairing(&self) {
+    /// `number` counts the threads. The first keeps out of a copy of the whole store, so that a repair need not
+    /// wait for that. A rate is kept for each line to the primary, so then only the second takes part.
+    pub(crate) fn keep_repairing(&self, number: usize) {
         let states = self.applier.states();
+        let limits = LeaseLimits {
+            objects: self.verifier.batch().copied,
+            serves_store_copy: number == 1 || (number > 1 && !self.applier.is_throttled()),
+            size: &|id| self.verifier.bytes_to_copy(id),
+        };
         while !self.applier.is_stopping() {
-            let most = self.verifier.batch().copied;
             let flowing = self.applier.require_flowing();
-            match flowing.and_then(|()| CopyLease::take(states, most)) {
+            match flowing.and_then(|()| CopyLease::take(states, &limits)) {
                 Ok(Some(lease)) => self.repair_leased(&lease),
                 _ if states.is_empty() => states.wait(IDLE_POLL),
                 _ => states.wait(BUSY_POLL),
@@ -40,7 +44,8 @@ impl Auditor {
         }
         let mut copied = lease.objects.clone();
         copied.retain(|(id, ..)| lease.has_copied(*id));
-        if copied.is_empty() {
+        // The applier tells of a copy of the whole store once, at its end.
+        if copied.is_empty() || lease.is_of_store_copy {
             return;
         }
         let ids = copied.iter().map(|(id, ..)| *id);

@@ -46,8 +46,8 @@ pub use namespace::{
 pub use node::Node;
 pub use primary::Primary;
 pub use resync::{
-    Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, Resync, ResyncCause, ResyncScope,
-    Skip, SpillKey, Spilled, SyncStates, Waived,
+    Census, CopyLease, CopyProgress, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits,
+    Resync, ResyncCause, ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived,
 };
 pub use salvage::{
     Batch, Cause, Salvage, SalvageSettings, SavedFile, SavedFolder, adopt_set_aside,

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Journal, ReadMethod, Sequence, Timestamp};
 
-use crate::{Problem, RunState};
+use crate::{CopyProgress, Problem, RunState};
 
 pub struct GroupStatus {
     pub name: String,
@@ -36,6 +36,8 @@ pub struct BackupStatus {
     pub failover_loss_seconds: Option<f64>,
     /// How long it would take to apply what it has received, at its recent pace.
     pub drain_seconds: Option<f64>,
+    /// Present while objects are being copied to it.
+    pub copy: Option<CopyProgress>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,6 +125,7 @@ pub(crate) struct Watermarks {
     pub(crate) is_settled: bool,
     /// Of its slowest store, while that was busy.
     pub(crate) entries_per_second: Option<u64>,
+    pub(crate) copy: Option<CopyProgress>,
 }
 
 impl BackupStatus {
@@ -155,6 +158,7 @@ impl BackupStatus {
                 .filter(|(_, marks)| marks.is_consistent)
                 .map(|(written, marks)| age_after(marks.received, written)),
             drain_seconds: marks.and_then(drain),
+            copy: marks.and_then(|marks| marks.copy),
         }
     }
 }

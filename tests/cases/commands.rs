@@ -59,14 +59,14 @@ fn status_gives_the_promised_fields_and_null_for_what_it_cannot_know() {
     assert_eq!(alone["problems"][0]["code"], "peer-lost");
     let unknown = json!({ "node": "beta", "connected": false, "fed_by": null,
         "unshipped_entries": null, "unapplied_entries": null, "lag_seconds": null,
-        "failover_loss_seconds": null, "drain_seconds": null });
+        "failover_loss_seconds": null, "drain_seconds": null, "copy": null });
     assert_eq!(alone["groups"][0]["backups"], json!([unknown]));
 
     pair.b.start();
     pair.b.wait();
     let caught_up = json!({ "node": "beta", "connected": true, "fed_by": "alpha",
         "unshipped_entries": 0, "unapplied_entries": 0, "lag_seconds": 0.0,
-        "failover_loss_seconds": 0.0, "drain_seconds": 0.0 });
+        "failover_loss_seconds": 0.0, "drain_seconds": 0.0, "copy": null });
     for (node, name, role) in [(&pair.a, "alpha", "primary"), (&pair.b, "beta", "backup")] {
         let status = node.run("status --json").exits(0).json();
         let expected = json!({ "/node": name, "/role": role, "/epoch": 1, "/health": "ok",

@@ -223,7 +223,7 @@ fn running(active: &ActiveRole) -> Running {
     Running {
         epoch: active.node.epoch.clone(),
         is_sealed: active.writes() == Writes::Sealed,
-        is_consistent: active.appliers().all(StoreApplier::is_consistent),
+        is_consistent: active.appliers().all(StoreApplier::is_whole),
         links: match active
             .groups
             .iter()

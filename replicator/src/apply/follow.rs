@@ -142,6 +142,9 @@ impl Applier {
         self.checkpoint(AfterCheckpoint::MoreChanges)?;
         let shared = self.shared.clone();
         let states = &shared.states;
+        if let Some(took) = states.take_ended_store_copy() {
+            self.record_store_copy(took);
+        }
         let through = self.replica().applied();
         let began = Instant::now();
         let mut drained = Vec::new();

@@ -151,6 +151,11 @@ impl StoreApplier {
         self.0.status(|status| status.is_consistent)
     }
 
+    /// Whether it has a copy, with no object left out of that.
+    pub fn is_whole(&self) -> bool {
+        self.is_consistent() && self.states().is_empty()
+    }
+
     /// With `apply_every`, the number of rounds so far.
     pub fn rounds(&self) -> Option<u64> {
         let every = self.0.uplink.settings.apply_every;

@@ -51,13 +51,13 @@ impl Applier {
         }
         let began = Instant::now();
         let is_routine = self.is_routine_copy();
-        match self.copy(is_routine) {
+        let copied = self.copy(is_routine);
+        self.shared.states.hide_store_copy();
+        self.has_copy_failed = copied.is_err();
+        match copied {
             Ok(true) => {
-                if !is_routine {
-                    let objects = self.shared.kind.objects();
-                    let seconds = began.elapsed().as_secs_f64();
-                    let summary = format!("copied all {objects} that differed, in {seconds:.1} s");
-                    self.shared.event_log.record(EventKind::Copy, summary, []);
+                if !is_routine && !self.shared.states.is_copying_store() {
+                    self.record_store_copy(began.elapsed());
                 }
                 return Ok(Wait::Nothing);
             }
@@ -81,6 +81,13 @@ impl Applier {
             Err(error) => return Err(error),
         }
         Ok(self.back_off())
+    }
+
+    pub(super) fn record_store_copy(&self, took: Duration) {
+        let objects = self.shared.kind.objects();
+        let seconds = took.as_secs_f64();
+        let summary = format!("copied all {objects} that differed, in {seconds:.1} s");
+        self.shared.event_log.record(EventKind::Copy, summary, []);
     }
 
     /// A copy is adopted only once this node's own journal can make it exact. From then on the

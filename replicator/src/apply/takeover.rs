@@ -126,8 +126,8 @@ impl StoreApplier {
         let reached = || backlog.scan(status.applied, |_, _| Ok(ControlFlow::Continue(())));
         let of_store = |reason: String| (self.kind().facts().everything.to_owned(), reason);
         let mut found = Vec::new();
-        if !status.is_consistent {
-            found.push(of_store("their copy is not finished".into()));
+        if !status.is_consistent || self.states().is_copying_store() {
+            return Ok(vec![of_store("their copy is not finished".into())]);
         } else if self.capture().journals_changes() && (self.awaits_copy() || reached()? < received)
         {
             found.push(of_store(

@@ -1,7 +1,7 @@
 //! What a backup has to copy from the primary, and the changes that wait for that.
 //!
 //! A [`Resync`] asks for a copy of one object, of the definitions, or of the whole store. The applier
-//! makes the last itself. For the others, the object leaves `active`, and its changes go to a spill queue
+//! begins the last itself, and a store may then turn it into one for each object. An object leaves `active`, and its changes go to a spill queue
 //! while one of the auditor's threads holds a [`CopyLease`] on it.
 //!
 //! ```text
@@ -22,7 +22,8 @@ pub use self::delete_guard::DeleteGuard;
 pub use self::segment::{SpillKey, Spilled};
 pub use self::state::Skip;
 pub use self::states::{
-    Census, CopyLease, Flag, FlagCause, Resync, ResyncCause, ResyncScope, SyncStates, Waived,
+    Census, CopyLease, CopyProgress, Flag, FlagCause, LeaseLimits, Resync, ResyncCause,
+    ResyncScope, SyncStates, Waived,
 };
 pub(crate) use self::states::{Slice, SyncStatesSettings};
 

@@ -21,6 +21,8 @@ pub(super) enum Step {
     /// A copy has failed, and is due again.
     Retrying,
     CatchingUp,
+    /// A copy is due, as a part of one of the whole store.
+    InStoreCopy,
 }
 
 /// What the queue is worth.
@@ -97,9 +99,14 @@ impl Spill {
             Step::Spilling => ObjectState::Spilling,
             _ if !self.after.is_empty() => ObjectState::HeldRetry,
             Step::Held | Step::Retrying => ObjectState::Held,
-            Step::Wanted => ObjectState::Syncing,
+            Step::Wanted | Step::InStoreCopy => ObjectState::Syncing,
             Step::CatchingUp => ObjectState::CatchingUp,
         }
+    }
+
+    /// It awaits a copy, and none has failed.
+    pub(super) fn is_syncing(&self) -> bool {
+        matches!(self.step, Step::Wanted | Step::InStoreCopy)
     }
 
     /// If not, any files are an earlier queue's that a power cut has brought back, or else hold
@@ -111,7 +118,7 @@ impl Spill {
     pub(super) fn wants_copy(&self, auto_repair: bool) -> bool {
         self.after.is_empty()
             && match self.step {
-                Step::Wanted | Step::Retrying => true,
+                Step::Wanted | Step::InStoreCopy | Step::Retrying => true,
                 Step::Held => auto_repair,
                 Step::Spilling | Step::CatchingUp => false,
             }
@@ -124,7 +131,7 @@ impl Spill {
             self.skip = from.clone();
         }
         self.step = match (self.step, self.continuity) {
-            (Step::Wanted, _) if from.is_none() => Step::Wanted,
+            (step, _) if self.is_syncing() && from.is_none() => step,
             (_, Continuity::Contiguous) => Step::CatchingUp,
             _ => Step::Wanted,
         };

@@ -170,7 +170,11 @@ impl Uplink {
         let needed_after = least(|status| status.needed_after);
         Watermarks {
             received: self.journal.extent().durable.max(applied),
-            is_consistent: statuses.iter().all(|status| status.is_consistent),
+            is_consistent: statuses.iter().all(|status| status.is_consistent)
+                && !self.states.iter().any(|states| states.is_copying_store()),
+            copy: (self.states.iter())
+                .filter_map(|states| states.copy_progress())
+                .reduce(crate::CopyProgress::beside),
             entries_per_second: statuses
                 .iter()
                 .filter_map(|status| status.entries_per_second)

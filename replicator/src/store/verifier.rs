@@ -85,6 +85,17 @@ pub trait Verifier: Send + Sync {
     /// Mends whatever a resync of single objects would not.
     fn prepare_repair(&self, differences: &[Difference], guard: DeleteGuard) -> Result<(), Error>;
 
+    /// How many threads work on a copy of the whole store, if that goes object by object.
+    fn copiers(&self) -> usize {
+        2
+    }
+
+    /// About what a copy of the object brings, where that is known. `None` while it cannot be copied yet.
+    /// It must not block.
+    fn bytes_to_copy(&self, _id: ObjectId) -> Option<u64> {
+        Some(0)
+    }
+
     /// Copies what differs, and tells the lease how each object fared.
     fn resync(&self, lease: &CopyLease) -> Result<(), Error>;
 }

@@ -1,6 +1,6 @@
 //! What a store with transactions provides. All of these calls block.
 
-use twinlog_journal::{CycleId, ObjectId, Sequence};
+use twinlog_journal::{CommitLsn, CycleId, ObjectId, Sequence};
 
 use super::Record;
 use crate::{Alarm, AwaitSpan, Channel, DeleteGuard, Error, ObjectName, Spilled};
@@ -29,6 +29,8 @@ pub enum Route {
     Schema,
     /// It cannot be applied. A copy from after its commit takes its place.
     Copy,
+    /// The store lacks its object. That is no loss, since the object is copied if it ever joins.
+    Unknown,
 }
 
 /// How the store itself knows a session.
@@ -56,6 +58,12 @@ pub trait CycleStore: Send {
     fn session(&self) -> Result<Box<dyn Session>, Error>;
 
     fn route(&self, object: ObjectId, payload: &[u8]) -> Route;
+
+    /// Called before the commit `lsn` changes the schema, with all earlier commits applied. It may wait a
+    /// moment for other groups on the store.
+    fn await_turn(&mut self, _lsn: CommitLsn) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// Takes note of a change to the schema that a session has applied, and not yet committed.
     fn revise(&mut self);
@@ -94,7 +102,8 @@ pub trait CycleStore: Send {
     /// It fails if the store is down, or has restarted since the last recovery.
     fn blockers(&mut self, waiting: &[SessionId]) -> Result<Vec<SessionId>, Error>;
 
-    /// Replaces the store's content with the source's, and its records with one for the copy.
+    /// Replaces the store's records with one for a place in the journal. It either gives the store the
+    /// source's content as of there, or asks for a resync of each object.
     fn fetch(
         &mut self,
         channel: &mut Channel,

@@ -2,10 +2,10 @@
 //!
 //! It does no I/O. Entries go in, and the driver asks what to do [next](WorkLog::next).
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
 
-use twinlog_journal::{Change, Cycle, CycleId, Scope, Sequence};
+use twinlog_journal::{Change, Cycle, CycleId, ObjectId, Scope, Sequence};
 
 use super::{Item, Route};
 use crate::status::{CycleState, Holder, OpenCycle};
@@ -14,6 +14,8 @@ use crate::status::{CycleState, Holder, OpenCycle};
 const ITEM_BYTES: usize = 96;
 /// Bounds what one statement holds, on both sides of the connection.
 const LARGEST_CHUNK_BYTES: usize = 8 << 20;
+/// A transaction locks each object that it changes, and a server has room for only so many locks.
+const MOST_OBJECTS: usize = 256;
 /// Bounds `status`.
 const MOST_SHOWN: usize = 100;
 
@@ -29,16 +31,19 @@ pub(super) struct Limits {
 pub(super) struct Chunk {
     pub(super) items: Vec<Item>,
     pub(super) bytes: usize,
+    objects: BTreeSet<ObjectId>,
 }
 
 impl Chunk {
     pub(super) fn push(&mut self, item: Item) {
         self.bytes += ITEM_BYTES + item.payload.len();
+        self.objects.insert(item.object);
         self.items.push(item);
     }
 
     pub(super) fn is_full(&self, limits: &Limits) -> bool {
         self.items.len() >= limits.batch_size
+            || self.objects.len() >= MOST_OBJECTS
             || self.bytes >= LARGEST_CHUNK_BYTES.min(limits.bytes / 4)
     }
 }

@@ -15,6 +15,8 @@ use crate::lines::copy_options;
 /// The first version that sends generated columns, and insists on it for an identity that has them.
 pub(crate) const SENDS_GENERATED: u32 = 180_000;
 
+const PAGE_BYTES: u64 = 8192;
+
 /// The publication's name. It needs no quotes.
 pub fn own_name(group: &str) -> String {
     let plain = |c: char| {
@@ -47,6 +49,9 @@ pub(crate) struct Catalog {
     pub(crate) others: BTreeMap<ObjectId, String>,
     /// The database whose oids those are.
     pub(crate) origin: String,
+    /// On a backup, the group's tables that it has yet to make or to find, each with its name for people.
+    #[serde(default)]
+    pub(crate) missing: BTreeMap<ObjectId, String>,
 }
 
 /// The detail of a takeover entry. It is stored: add no fields.
@@ -85,6 +90,10 @@ pub(crate) struct Table {
     /// replaced, so a copy brings the stored values.
     #[serde(default)]
     pub(crate) computed: Vec<(String, String)>,
+    /// On a backup, this is how the table is here, and the primary's may be another by now. It takes no
+    /// changes and no copy until the definitions have been repaired.
+    #[serde(default)]
+    pub(crate) is_outdated: bool,
 }
 
 /// Its names are as SQL writes them.
@@ -117,6 +126,19 @@ impl Catalog {
 
     pub(crate) fn by_sql_name(&self, name: &str) -> Option<&Table> {
         self.tables.values().find(|table| table.sql_name == name)
+    }
+
+    pub(crate) fn object_name(&self, id: ObjectId) -> Option<ObjectName> {
+        let missing = || self.missing.get(&id).cloned().map(ObjectName::table);
+        self.tables
+            .get(&id)
+            .map(Table::object_name)
+            .or_else(missing)
+    }
+
+    /// Whether the table is missing or outdated.
+    pub(crate) fn awaits_definition(&self, id: ObjectId) -> bool {
+        self.tables.get(&id).is_none_or(|table| table.is_outdated)
     }
 
     pub(crate) fn has_view(&self, id: ObjectId) -> bool {
@@ -187,12 +209,22 @@ impl Table {
         }
     }
 
+    /// About what its rows take. Even an empty one takes some time to copy.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.pages.max(1).unsigned_abs() * PAGE_BYTES
+    }
+
     /// Whether rows that were read or queued for the one are right for the other.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
-        self.sql_name == other.sql_name
-            && self.columns == other.columns
+        self.has_layout_of(other)
+            && self.is_outdated == other.is_outdated
             && self.computed == other.computed
             && self.runs_user_code == other.runs_user_code
+    }
+
+    /// Whether the two have the same name, and journaled rows the same cells and key.
+    pub(crate) fn has_layout_of(&self, other: &Self) -> bool {
+        self.sql_name == other.sql_name && self.columns == other.columns
     }
 
     /// For a table that was read on a backup: has its columns in the order of `journaled`, if it has

@@ -36,7 +36,7 @@ pub(crate) enum TableChange<'a> {
     Refresh {
         with_data: bool,
     },
-    /// DDL that cannot be replayed. Its object is 0, as with all that follow.
+    /// DDL of which nothing is known, not even what it has touched. Its object is 0, as with all that follow.
     Schema,
     /// A [`Ddl`](crate::schema::ddl::Ddl), as JSON.
     Ddl(&'a str),
@@ -54,6 +54,8 @@ pub(crate) enum TableChange<'a> {
     },
     /// The backup must compare itself with the primary. It belongs to no cycle.
     Verify(Doubt),
+    /// The transaction has changed this table, and the server could not send how. Its object is 0 too.
+    Unsent(ObjectId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -99,6 +99,9 @@ impl Describer {
             }
             Some(TableChange::Refresh { .. }) => ("refresh", own, size),
             Some(TableChange::Refreshed { view, .. }) => ("refresh", vec![view], String::new()),
+            Some(TableChange::Unsent(table)) => {
+                ("unsent", vec![table], "so backups resync it".into())
+            }
             Some(TableChange::Roles { .. }) => ("roles", Vec::new(), size),
             Some(TableChange::Overlap | TableChange::Verify(_)) => {
                 ("schema", Vec::new(), "so backups audit the schema".into())
@@ -106,7 +109,7 @@ impl Describer {
             Some(TableChange::Schema) => (
                 "schema",
                 Vec::new(),
-                "so backups copy the database again".into(),
+                "so backups compare every table".into(),
             ),
             Some(TableChange::Ddl(json)) => {
                 let Ok(ddl) = serde_json::from_str::<Ddl>(json) else {

@@ -1,13 +1,13 @@
 //! What a backup and the primary say to each other during a copy or an audit. Each direction has one
 //! enum, so a message out of turn is an error, and is never read as something else. Nothing here is stored.
 //!
-//! **A copy of the whole database** is of one instant.
+//! **A copy of the whole database** begins at a place in the journal. With snapshots, it also brings the rows.
 //!
 //! | Backup | Primary |
 //! |---|---|
 //! | `CopyDatabase` | A [`Manifest`], in `Part`s |
-//! | `Wanted` | `Rows` of the tables that are loaded anew, several at a time; then `EndOfRows` |
-//! | `Loaded` | Each of the other tables, by difference |
+//! | `CountRows`, if the delete guard needs that | `Count` |
+//! | With snapshots, table after table; then `EndOfTables` | |
 //!
 //! **A [`Question`]** begins with both sides at about one place, so that no snapshot is kept for long.
 //!
@@ -15,13 +15,16 @@
 //! |---|---|
 //! | `Ask` | `Position` |
 //! | `Applied` | `Ready` |
-//! | `TrySnapshot`, until it has one | `Snapshot`; then `Totals`, or the table by difference |
+//! | `TrySnapshot`, until it has one | `Snapshot`; then `Totals`, or the [`Catalog`] of the tables that it can copy |
+//! | For a copy, table after table; then `EndOfTables` | |
 //!
-//! **By difference.** The primary begins with its `Total`.
+//! **One table.** The primary may end any answer with `Unread`, and the backup may always say `NoRows`.
 //!
 //! | Backup | Primary |
 //! |---|---|
-//! | `NoRows` | |
+//! | `Table`, if it has no rows | `MissingRows`, then `Extra` |
+//! | or `Table` | `Total` |
+//! | and then `NoRows` | |
 //! | or `AllRows` | `MissingRows`, then `Extra` |
 //! | or `Digests` | `Differing` |
 //! | and then `Hashes`, until an empty lot | For each lot `MissingRows`, then `Extra` |
@@ -40,11 +43,8 @@ use crate::catalog::Catalog;
 use crate::change::SequenceState;
 use crate::digest::{Differing, Total};
 use crate::schema::definitions::{Definitions, Synonyms};
-use crate::schema::script::DumpEntry;
 use crate::{Error, Result};
 
-/// More streams than this gain nothing on one disk.
-pub(crate) const MOST_STREAMS: usize = 8;
 pub(crate) const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -53,37 +53,44 @@ pub(crate) struct Manifest {
     pub(crate) span: CopySpan,
     /// The copy has exactly the commits up to this one.
     pub(crate) lsn: CommitLsn,
-    /// Of the primary's server, as `server_version_num` has it.
-    pub(crate) version: u32,
     /// The encoding and the locale, as a CREATE DATABASE has them.
     pub(crate) locale: String,
     /// As [`TableChange::Roles`](crate::change::TableChange::Roles) has them.
     pub(crate) roles: String,
-    pub(crate) before_rows: Vec<DumpEntry>,
-    pub(crate) after_rows: Vec<DumpEntry>,
-    /// What those entries make.
-    pub(crate) objects: Vec<String>,
     pub(crate) catalog: Catalog,
     /// The tables that the group carries, each with the groups that must first let go of it.
     pub(crate) members: BTreeMap<ObjectId, Vec<Handover>>,
-    /// Each with whether the group carries it.
-    pub(crate) sequences: Vec<(ObjectId, SequenceState, bool)>,
     /// The operator has said that this database is the one to replicate.
     pub(crate) is_accepted: bool,
+    /// Present for a group that takes snapshots.
+    pub(crate) snapshot: Option<SnapshotContents>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SnapshotContents {
+    pub(crate) schema: Schema,
+    /// Those that the group carries.
+    pub(crate) sequences: Vec<(ObjectId, SequenceState)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Schema {
+    pub(crate) definitions: Definitions,
+    /// Those that the primary learnt while it was a backup.
+    pub(crate) synonyms: Synonyms,
     /// The replica identities that twinlog has replaced, by each table's name in SQL.
     pub(crate) original_identities: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToPrimary {
-    CopyDatabase {
-        streams: usize,
+    CopyDatabase,
+    CountRows,
+    Table {
+        id: ObjectId,
+        has_rows: bool,
     },
-    Wanted {
-        full: Vec<ObjectId>,
-        by_difference: Vec<ObjectId>,
-    },
-    Loaded,
+    EndOfTables,
     Ask(Question),
     Applied,
     TrySnapshot,
@@ -100,9 +107,6 @@ pub(crate) enum ToPrimary {
 pub(crate) enum ToBackup {
     /// Of a value that may be too large for one message. An empty one ends it.
     Part(ByteBuf),
-    /// In the text format of COPY. A long line goes on in the table's next piece.
-    Rows(ObjectId, ByteBuf),
-    EndOfRows,
     Position(Sequence),
     Ready,
     /// The error is why there is none this time.
@@ -111,10 +115,21 @@ pub(crate) enum ToBackup {
     Totals(Vec<Total>),
     Total(Total),
     Differing(Differing),
-    /// Those that the backup lacks, in the format of `Rows`.
+    /// Those that the backup lacks, in the text format of COPY. A long line goes on in the next piece.
     MissingRows(ByteBuf),
     /// Ends the answer to a lot of hashes, with the places of those that the primary lacks.
     Extra(Vec<u32>),
+    Unread(Unread),
+}
+
+/// Why the primary does not send a table.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Unread {
+    /// It has been dropped or renamed since the snapshot.
+    Gone,
+    Failed(String),
+    /// It has let go of the snapshot, so no other table follows.
+    GaveWay,
 }
 
 impl DialogueMessage for ToPrimary {}
@@ -123,13 +138,15 @@ impl DialogueMessage for ToBackup {}
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Question {
     Totals(Vec<ObjectId>),
-    Copy(ObjectId),
+    Copy(Vec<ObjectId>),
     /// Answered for one table after another, with no snapshot.
     Counts(Vec<ObjectId>),
     /// Answered with a [`Description`] in `Part`s, after `DefinitionsRead`. The answer is `None` if a
-    /// migration is in the way, and the primary then calls for the comparison again later.
+    /// migration is in the way. Unless it is quiet, the primary calls for a comparison again later.
     Definitions {
         with_schema: bool,
+        /// A repair can make use of a description that is not quiet.
+        is_for_repair: bool,
     },
     /// Has the roles and every sequence journaled anew.
     Restate,
@@ -138,22 +155,15 @@ pub(crate) enum Question {
 /// All of a database but its rows.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Description {
-    pub(crate) schema: Option<Definitions>,
-    /// Those that the primary learnt while it was a backup.
-    pub(crate) synonyms: Synonyms,
+    pub(crate) schema: Option<Schema>,
+    pub(crate) catalog: Catalog,
+    /// No statement was committed between the question and this entry.
+    pub(crate) is_quiet: bool,
+    pub(crate) end: Sequence,
     pub(crate) locale: String,
     pub(crate) roles: String,
     /// Those that the group carries, and that have not moved during the comparison.
     pub(crate) sequences: BTreeMap<ObjectId, SequenceState>,
-}
-
-impl Manifest {
-    pub(crate) fn definitions(&self) -> Definitions {
-        Definitions {
-            version: self.version,
-            entries: [&self.before_rows[..], &self.after_rows].concat(),
-        }
-    }
 }
 
 pub(crate) fn unexpected() -> Error {
@@ -171,12 +181,11 @@ pub(crate) fn expect<M: DialogueMessage + DeserializeOwned>(
     Ok(())
 }
 
-pub(crate) fn parts(value: &impl Serialize) -> Vec<ToBackup> {
-    encode(value)
-        .chunks(PIECE_BYTES)
-        .chain([&[][..]])
-        .map(|part| ToBackup::Part(part.to_vec().into()))
-        .collect()
+pub(crate) fn send_parts(channel: &mut Channel, value: &impl Serialize) -> Result<()> {
+    for part in encode(value).chunks(PIECE_BYTES).chain([&[][..]]) {
+        channel.send(&ToBackup::Part(part.to_vec().into()))?;
+    }
+    Ok(())
 }
 
 pub(crate) fn receive_parts<T: DeserializeOwned>(channel: &mut Channel) -> Result<T> {

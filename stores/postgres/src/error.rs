@@ -43,6 +43,9 @@ pub enum Error {
     /// Capture must connect and set itself up again. Nothing has failed, so no alarm is raised.
     #[error("table capture is starting again")]
     Stale,
+    /// A copy or an audit has let go of its snapshot. It is tried again.
+    #[error("it has given way to a statement that needed a table's lock")]
+    GaveWay,
     #[error("interrupted by a pause or a stop")]
     Interrupted,
 }
@@ -53,10 +56,11 @@ pub(crate) mod code {
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
+    pub(crate) const OUT_OF_MEMORY: &str = "53200";
+    pub(crate) const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
     pub(crate) const QUERY_CANCELED: &str = "57014";
     pub(crate) const TOO_MANY_CONNECTIONS: &str = "53300";
     pub(crate) const UNDEFINED_COLUMN: &str = "42703";
-    pub(crate) const UNDEFINED_FILE: &str = "58P01";
     pub(crate) const UNDEFINED_OBJECT: &str = "42704";
     pub(crate) const UNDEFINED_TABLE: &str = "42P01";
     pub(crate) const UNIQUE_VIOLATION: &str = "23505";
@@ -75,7 +79,8 @@ impl Error {
             "40",
             "53",
             "57",
-            "58",
+            "58000",
+            "58030",
             "55006",
             code::LOCK_NOT_AVAILABLE,
         ];
@@ -86,9 +91,26 @@ impl Error {
         }
     }
 
+    /// Whether the server has ended the session, for a reason that lies outside it.
+    pub(crate) fn is_shutdown(&self) -> bool {
+        matches!(self, Self::Server { code, .. } if code.starts_with("57P"))
+    }
+
     /// Whether the server has turned a statement down, and would do so again.
     pub(crate) fn is_rejection(&self) -> bool {
         matches!(self, Self::Server { .. }) && !self.is_transient()
+    }
+
+    /// Whether it concerns only the object that was being worked on, and leaves the connection fit for more.
+    pub(crate) fn is_local(&self) -> bool {
+        self.is_rejection()
+            || self.is_guarded()
+            || matches!(self, Self::Failed(_) | Self::Mismatch(_))
+    }
+
+    /// Whether stored rows break a constraint.
+    pub(crate) fn is_about_rows(&self) -> bool {
+        matches!(self, Self::Server { code, .. } if code.starts_with("23"))
     }
 
     /// Whether the work was refused, because of what it would destroy.
@@ -112,7 +134,7 @@ impl From<Error> for twinlog_replicator::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Interrupted => Self::Cancelled,
-            Error::Stale => Self::Busy(error.to_string()),
+            Error::Stale | Error::GaveWay => Self::Busy(error.to_string()),
             Error::Refused(reason) => Self::Refused(reason),
             Error::Unsuitable(reason) => Self::Unsuitable(reason),
             Error::Mismatch(reason) => Self::Mismatch(reason),

@@ -1,6 +1,6 @@
 //! Keeps everyone but twinlog from writing to a database, and lets them again.
 //!
-//! Both need every table's lock, and neither may wait for an application. So whoever is in the way is
+//! Both need every table's lock, a few at a time, and neither may wait for an application. So whoever is in the way is
 //! disconnected. A session is read-only or not as it began, so both also end the sessions from before.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -8,13 +8,16 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 
-use crate::client::Connection;
+use crate::client::{Connection, MOST_LOCKED, bind};
 use crate::threads::join;
 use crate::{Error, Result};
 
 pub(crate) const FENCE: &str = include_str!("sql/fence.sql");
-/// To be run before a statement that may change the rights to a built-in function, and [`FENCE`] after it.
+/// To be run before a statement that may change the rights to a built-in function, and [`FENCE_CHANGES`] after it.
 pub(crate) const OPEN_LARGE_OBJECTS: &str = "SELECT twinlog.fence_large_objects(false);";
+
+/// What a backup's transaction must end with if it has changed the schema.
+pub(crate) const FENCE_CHANGES: &str = "SELECT twinlog.fence_changed_tables();";
 
 const POLL: Duration = Duration::from_millis(2);
 /// A statement that ends within this time needs no second connection to clear its way.
@@ -42,10 +45,11 @@ fn state(connection: &mut Connection) -> Result<FenceState> {
 /// It ends the application's connections, unless the fence is there already. twinlog's schema must be.
 pub(crate) fn raise(connection: &mut Connection, connect: Connect<'_>) -> Result<()> {
     // A transaction that was open may have made another table meanwhile.
+    let some = format!("{FENCE} SELECT twinlog.fence_tables(NULL, {MOST_LOCKED})");
     while !state(connection)?.is_complete {
         // The application is at work, and each of its statements would queue behind this one.
         let side = connect()?;
-        clearing_way(connection, FENCE, |_| Some(side))?;
+        clearing_way(connection, &some, |_| Some(side))?;
         end_other_sessions(connection)?;
     }
     Ok(())
@@ -59,7 +63,13 @@ pub(crate) fn lift(connection: &mut Connection, connect: Connect<'_>) -> Result<
     if !is_begun(connection)? {
         return Ok(());
     }
-    insist(connection, connect, include_str!("sql/unfence.sql"))?;
+    let some = bind(include_str!("sql/unfence.sql"), &[&MOST_LOCKED]);
+    loop {
+        insist(connection, connect, &some)?;
+        if !connection.exists("SELECT 1 FROM pg_trigger WHERE tgname = 'twinlog_fence' LIMIT 1")? {
+            break;
+        }
+    }
     // A session that is starting has this lock, and may have read its settings though it is not listed yet.
     let starting = "FROM pg_locks WHERE (classid, objid, mode) = \
                     ('pg_database'::regclass, twinlog.this_database(), 'RowExclusiveLock')";

@@ -29,6 +29,7 @@ const OBJECTS: &str = concat!(
     include_str!("sql/reading.sql"),
     include_str!("sql/writing.sql"),
     include_str!("sql/restore.sql"),
+    include_str!("sql/removing.sql"),
     include_str!("sql/rights.sql"),
     include_str!("sql/hide.sql"),
 );
@@ -39,8 +40,8 @@ pub(crate) struct Installed {
     format: u32,
     pub(crate) role: String,
     pub(crate) token: Option<String>,
-    /// Absent until a backup's first copy is complete.
-    pub(crate) schema_state: Option<String>,
+    /// A backup's first copy has begun.
+    pub(crate) has_copy: bool,
 }
 
 impl Installed {
@@ -59,7 +60,7 @@ impl Installed {
             return Ok(None);
         }
         let found: Option<Self> = connection.json(
-            "SELECT jsonb_build_object('format', format, 'role', role, 'token', token, 'schema_state', schema_digest) \
+            "SELECT jsonb_build_object('format', format, 'role', role, 'token', token, 'has_copy', schema_digest IS NOT NULL) \
              FROM twinlog.node",
         )?;
         if let Some(Self { format, .. }) = found
@@ -105,7 +106,7 @@ impl Installed {
         connection.run(OBJECTS)?;
         connection.run(include_str!("sql/carry_over_1.sql"))?;
         if connection.exists("SELECT 1 FROM pg_event_trigger WHERE evtname = 'twinlog_fence'")? {
-            connection.run(FENCE)?;
+            connection.run(&format!("{FENCE} SELECT twinlog.fence_tables(NULL, NULL)"))?;
         }
         let groups: Vec<String> = connection
             .list("SELECT name FROM information_schema.twinlog_groups WHERE catalog IS NOT NULL")?;

@@ -15,7 +15,7 @@
 //! | `lifecycle`, `installation` | The store as a whole: open, promote, demote; check and uninstall |
 //! | `source`, `replica` | The store contract for one group, on the primary and on a backup |
 //! | `verify` | Compares rows and the schema, and chooses a repair |
-//! | `resync` | Copies the whole database, or one table |
+//! | `resync` | Repairs the definitions, and copies tables |
 //! | `capture`, `apply` | From the server to the journal, and from the journal to the server |
 //! | `schema`, `client`, `sql/` and the other files | What both roles use |
 //!
@@ -26,8 +26,8 @@
 //! - On the primary, a group's `Capture` has: `poller`, `fencing` or `changing`, `finding_boundary`,
 //!   `sequences`, and last `members` or `flow`. Only `poller` and `finding_boundary` are held while
 //!   waiting for the stream, whose thread therefore never waits for them.
-//! - On a backup: `copying` or the applier's hold, `missing_tablespaces`, and last `view`, `refreshes`,
-//!   `unexplained` or `replaced_for`.
+//! - On a backup: `mending`, an applier's hold, `turns` or `missing_tablespaces`, and last `view`,
+//!   `refreshes`, `migrated`, `unmade`, `stillborn` or `rejoin_folder`.
 //!
 //! The last ones of each list are never held across a query, or while another is taken.
 

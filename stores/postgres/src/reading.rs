@@ -6,14 +6,16 @@
 
 use crate::Result;
 use crate::catalog::Table;
-use crate::client::{Connection, Row, literal};
+use crate::client::{Connection, Row, literal, number_array};
 use crate::lines::put_line;
 
 pub(crate) const ROWS_AT_ONCE: usize = 4096;
 
-/// For a session that reads in transactions which it then rolls back. To be called before the first.
-pub(crate) fn prepare(connection: &mut Connection) -> Result<()> {
-    connection.run("SELECT twinlog.prepare_reading()")
+/// For a session that reads in transactions which it then rolls back. To be called before the first,
+/// with the oids of what it is to read, if those are known.
+pub(crate) fn prepare(connection: &mut Connection, relations: Option<&[u32]>) -> Result<()> {
+    let oids = relations.map_or("NULL".into(), number_array);
+    connection.run(&format!("SELECT twinlog.prepare_reading({oids})"))
 }
 
 /// A connection has one at a time, within a transaction.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use serde::Deserialize;
-use twinlog_journal::{ObjectId, Sequence};
+use twinlog_journal::{CommitLsn, ObjectId, Sequence};
 use twinlog_replicator::{
     Alarm, AwaitSpan, Channel, Code, CycleReplica, CycleStore, DEFINITIONS, DeleteGuard,
     Error as ReplicationError, FlagCause, ObjectName, OpenReplica, Record, Route, Session,
@@ -17,7 +17,8 @@ use crate::apply::renumber;
 use crate::apply::route::route;
 use crate::apply::session::ApplySession;
 use crate::apply::state::{BackupGroup, SessionKind, View, WRITERS_LOCK};
-use crate::catalog::{Catalog, Table};
+use crate::apply::unmade::Unmade;
+use crate::catalog::Catalog;
 use crate::client::{Connection, bind, number_array};
 use crate::installed::Installed;
 use crate::resync::backup::{database, fetch};
@@ -36,9 +37,8 @@ pub(crate) struct TableReplica {
     backup: Arc<BackupGroup>,
     view: View,
     members_as_of: Sequence,
-
-    /// The last recovery found a copy, from which the journal was then applied.
-    has_followed: bool,
+    /// A recovery has succeeded since the daemon started.
+    has_started: bool,
     /// Open since the last recovery, so that it fails if the server has restarted.
     control: Option<Connection>,
     /// The session that applies spill queues.
@@ -48,17 +48,17 @@ pub(crate) struct TableReplica {
 
 impl TableReplica {
     /// Returns it with its records, unless the server is down. Refuses a database that has tables of its own.
-    pub(crate) fn open(backup: BackupGroup) -> Result<(Self, Vec<Record>)> {
+    pub(crate) fn open(backup: Arc<BackupGroup>) -> Result<(Self, Vec<Record>)> {
         let mut replica = Self {
             blocked: backup.context.problems.alarm(Code::ApplyBlocked),
-            backup: Arc::new(backup),
-            has_followed: false,
+            backup,
+            has_started: false,
             view: View::default(),
             members_as_of: Sequence::NONE,
             control: None,
             drainer: None,
         };
-        match replica.read_state(&[SessionKind::Apply, SessionKind::Beside]) {
+        match replica.read_state(&SessionKind::ALL) {
             Err(error) if error.is_transient() => Ok((replica, Vec::new())),
             records => Ok((replica, records?)),
         }
@@ -99,8 +99,13 @@ impl TableReplica {
         }
         self.backup.end_sessions(&mut connection, ended)?;
         Installed::update(&mut connection)?;
-        database::recall_unfit(&self.backup, &mut connection)?;
-        // Another group may be replacing the schema, after which this one has no records.
+        if !self.has_started && self.backup.is_keeper() {
+            database::recall_unfit(&self.backup, &mut connection)?;
+            let refusals = Unmade::stored(&mut connection)?;
+            let mut unmade = self.backup.unmade.lock();
+            unmade.show(refusals);
+            unmade.plan_retry(false);
+        }
         self.backup.register(&mut connection, SessionKind::Apply)?;
         let group = self.backup.group_literal();
         let (catalog, members) = Catalog::stored(&mut connection, &self.backup.group.name)?;
@@ -111,6 +116,11 @@ impl TableReplica {
             ))?
             .unwrap_or_default();
         let records = read_records(&mut connection, &group)?;
+        if !std::mem::replace(&mut self.has_started, true)
+            && self.view.awaiting_definitions().next().is_some()
+        {
+            self.backup.unmade.lock().plan_retry(true);
+        }
         self.control = Some(connection);
         Ok(records)
     }
@@ -130,11 +140,32 @@ impl TableReplica {
         Ok(())
     }
 
+    /// Has the definitions tried again, if some could not be made.
+    fn retry_definitions(&self) -> Result<()> {
+        if self.backup.unmade.lock().take_due_retry() {
+            let cause = match self.view.awaiting_definitions().next() {
+                Some(_) => FlagCause::Rewrite,
+                None => FlagCause::Unverified,
+            };
+            (self.backup).flag(DEFINITIONS, cause, "what could not be made is tried again");
+            self.backup.context.states.sync()?;
+        }
+        Ok(())
+    }
+
     /// A typing error there would have the table's changes applied plainly, and nobody would know.
     fn require_procedure_tables(&self) -> Result<()> {
-        let tables = &self.view.catalog.tables;
+        let Catalog {
+            tables, missing, ..
+        } = &*self.view.catalog;
+        let known = || {
+            tables
+                .values()
+                .map(|table| &table.name)
+                .chain(missing.values())
+        };
         let mut names = self.backup.options.procedures.keys();
-        match names.find(|name| tables.values().all(|table| table.name != **name)) {
+        match names.find(|name| known().all(|known| known != *name)) {
             Some(name) => Err(Error::Unsuitable(format!(
                 "`procedures` names {name:?}, which is not a replicated table; for a partitioned \
                  table, name each partition"
@@ -147,8 +178,7 @@ impl TableReplica {
 impl CycleStore for TableReplica {
     fn recover(&mut self) -> StoreResult<Vec<Record>> {
         let records = self.read_state(&[SessionKind::Apply])?;
-        self.has_followed = !records.is_empty();
-        if self.has_followed {
+        if !records.is_empty() {
             self.require_procedure_tables()?;
         }
         Ok(records)
@@ -162,6 +192,12 @@ impl CycleStore for TableReplica {
         route(&self.backup, &self.view.catalog, id, payload)
     }
 
+    fn await_turn(&mut self, lsn: CommitLsn) -> StoreResult<()> {
+        let backup = Arc::clone(&self.backup);
+        let mut turns = backup.turns.lock();
+        Ok(turns.wait(&backup.groups, &backup.group.name, self.control()?, lsn)?)
+    }
+
     fn revise(&mut self) {
         self.view = self.backup.view();
     }
@@ -171,14 +207,12 @@ impl CycleStore for TableReplica {
     }
 
     fn members(&self) -> Vec<(ObjectId, ObjectName)> {
-        let tables = self.view.member_tables();
-        tables
-            .map(|(id, table)| (id, table.object_name()))
-            .collect()
+        let named = |&id| Some((id, self.name(id)?));
+        self.view.members.iter().filter_map(named).collect()
     }
 
     fn name(&self, id: ObjectId) -> Option<ObjectName> {
-        self.view.catalog.tables.get(&id).map(Table::object_name)
+        self.view.catalog.object_name(id)
     }
 
     fn members_as_of(&self) -> Sequence {
@@ -186,21 +220,37 @@ impl CycleStore for TableReplica {
     }
 
     fn set_member(&mut self, id: ObjectId, is_member: bool, entry: Sequence) -> StoreResult<()> {
-        let added = number_array(is_member.then_some(id));
         let group = self.backup.group_literal();
-        let known = note_known(&group, self.view.catalog.tables.get(&id));
+        let mut view = self.view.clone();
+        let mut sql = note_known(&group, view.catalog.tables.get(&id));
+        if is_member {
+            Arc::make_mut(&mut view.members).insert(id);
+        } else {
+            Arc::make_mut(&mut view.members).remove(&id);
+        }
+        if is_member && view.catalog.awaits_definition(id) {
+            let reason = "a table has joined whose definition is not known here";
+            self.backup.request_definitions(reason, DeleteGuard::Off)?;
+            self.backup.context.states.sync()?;
+        }
+        // No trigger tells of a table that EXPLAIN ANALYZE has made, for one.
+        if !view.catalog.tables.contains_key(&id) {
+            let missing = &mut Arc::make_mut(&mut view.catalog).missing;
+            if is_member {
+                missing.entry(id).or_insert_with(|| format!("#{id}"));
+            } else {
+                missing.remove(&id);
+            }
+            sql += &view
+                .catalog
+                .store(&self.backup.group.name, &*view.members)?;
+        }
+        let added = number_array(is_member.then_some(id));
         self.control()?.run(&format!(
-            "{known} UPDATE information_schema.twinlog_groups \
+            "{sql} UPDATE information_schema.twinlog_groups \
              SET members = array_remove(members, {id}) || {added}, members_as_of = {entry} \
              WHERE name = {group}"
         ))?;
-        let mut view = self.view.clone();
-        let members = Arc::make_mut(&mut view.members);
-        if is_member {
-            members.insert(id);
-        } else {
-            members.remove(&id);
-        }
         self.set_view(view);
         self.members_as_of = entry;
         Ok(())
@@ -230,9 +280,18 @@ impl CycleStore for TableReplica {
 
     fn blockers(&mut self, waiting: &[SessionId]) -> StoreResult<Vec<SessionId>> {
         self.notice_tablespaces()?;
+        self.retry_definitions()?;
+        if self.backup.context.states.is_empty() {
+            *self.backup.rejoin_folder.lock() = None;
+        }
         let pids = number_array(waiting.iter().map(|id| id.0));
-        let values: [&dyn Display; 3] =
-            [&pids, &WRITERS_LOCK, &self.backup.key(SessionKind::Beside)];
+        // A table of another group's may be in a statement's way too.
+        let keys = |kind| {
+            let others = self.backup.others().map(|other| other.key(kind));
+            number_array(others.chain([self.backup.key(kind)]))
+        };
+        let [copies, audits] = [SessionKind::Copy, SessionKind::Audit].map(keys);
+        let values: [&dyn Display; 4] = [&pids, &WRITERS_LOCK, &copies, &audits];
         let query = bind(include_str!("sql/blockers.sql"), &values);
         let Blockers { all, outsiders } = self.control()?.json(&query)?;
         match outsiders.map(|text| text.replace(char::is_control, " ")) {
@@ -255,11 +314,6 @@ impl CycleStore for TableReplica {
         self.control = None;
         self.drainer = None;
         let backup = &self.backup;
-        // Noted at once, since another group may replace the schema before this one gets to copy.
-        if guard == DeleteGuard::On && self.has_followed && backup.group.capture.journals_changes()
-        {
-            backup.copies.note_unexplained(&backup.group.name);
-        }
         Ok(fetch::fetch(backup, channel, progress, guard, await_span)?)
     }
 }

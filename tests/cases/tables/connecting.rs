@@ -262,33 +262,25 @@ fn each_setting_is_honoured_or_refused_wherever_it_comes_from() {
 }
 
 #[test]
-fn pg_dump_is_given_the_checks_that_twinlog_makes() {
+fn pg_dump_uses_twinlogs_own_connection_and_is_given_no_secret() {
     let mut trials = Trials::new();
     trials.serve(Some("signed"), "hostssl all all all scram-sha-256");
-    // For each dump, the list that twinlog has just read becomes one that revokes the server.
-    let programs = programs();
     trials.sh(&format!(
-        r#"mkdir real; mount --bind {0}/.. real; cp root.crt .postgresql; cp empty.crl .postgresql/root.crl
-           printf '#!/bin/sh\nenv >variables; cp revoked.crl .postgresql/root.crl; exec real/bin/pg_dump "$@"\n' >pg_dump
+        r#"mkdir real; mount --bind {0}/.. real; cp root.crt .postgresql
+           printf '#!/bin/sh\n{{ env; echo "$@"; }} >given; exec real/bin/pg_dump "$@"\n' >pg_dump
            chmod 755 pg_dump; mount --bind pg_dump {0}/pg_dump"#,
-        programs.display()
+        programs().display()
     ));
     let (fault, _) = trials.attempt(
         "password=hunter2 sslmode=verify-full channel_binding=require require_auth=scram-sha-256",
     );
-    let fault = fault.unwrap();
+    assert_eq!(fault, None);
+    let given = trials.sh("cat given");
+    assert!(given.contains("--host @twinlog"), "{given}");
     assert!(
-        fault.contains("pg_dump failed") && fault.contains("certificate verify failed"),
-        "{fault}"
+        !given.contains("hunter2") && !given.contains("PGPASS"),
+        "{given}"
     );
-    let variables = trials.sh("cat variables");
-    for check in [
-        "PGSSLMODE=verify-full",
-        "PGCHANNELBINDING=require",
-        "PGREQUIREAUTH=scram-sha-256",
-    ] {
-        assert!(variables.contains(check), "{variables}");
-    }
 }
 
 #[test]

@@ -3,8 +3,12 @@
 use super::{ITEMS, insert};
 use rig::postgres::{Databases, some_modes};
 
-/// DDL that a backup cannot replay.
-pub(super) const UNREPLAYABLE: &str = "CREATE TEMP TABLE passing (); CREATE TABLE like_it (LIKE passing); DROP TABLE like_it, passing";
+/// A statement that a backup cannot replay, because it comes from a function in SQL.
+pub(super) fn unreplayable(statement: &str) -> String {
+    format!(
+        "CREATE OR REPLACE FUNCTION pg_temp.once() RETURNS void LANGUAGE sql AS $once$ {statement} $once$; SELECT pg_temp.once()"
+    )
+}
 
 #[test]
 fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_application() {
@@ -12,7 +16,8 @@ fn a_change_that_cannot_be_replayed_arrives_by_a_copy_and_never_breaks_the_appli
         let mut pair = Databases::running(mode, include_str!("types.sql"));
         pair.backup.tamper("CREATE TABLE mine AS SELECT 1 AS n");
         pair.primary.script(&format!(
-            "{ITEMS}; INSERT INTO items VALUES (1); ALTER TYPE mood ADD VALUE 'new'; {UNREPLAYABLE}"
+            "{ITEMS}; INSERT INTO items VALUES (1); {}",
+            unreplayable("ALTER TYPE mood ADD VALUE 'new'")
         ));
         pair.a.wait();
         pair.a.stop();
@@ -35,17 +40,23 @@ fn a_new_schema_never_takes_the_backups_own_data_with_it() {
     let pair = Databases::running("", &format!("{ITEMS}; CREATE TYPE mood AS ENUM ('ok')"));
     pair.backup
         .tamper("CREATE TABLE mine AS SELECT 'ok'::mood AS m");
-    pair.primary.sql(UNREPLAYABLE);
+    pair.primary
+        .sql(&unreplayable("ALTER TYPE mood ADD VALUE 'new'"));
     pair.b.until_problem(
-        "apply-failed",
+        "unprotected",
         "table public.mine did not come from the primary",
     );
     pair.backup.tamper("ALTER TABLE mine ALTER m TYPE text");
-    pair.a.wait();
+    pair.until_same_answer("SELECT enum_range(NULL::mood)");
     pair.primary.sql("CREATE TABLE mine (n int)");
     pair.b
-        .until_problem("apply-failed", "has its own table public.mine");
+        .until_problem("object-held", "has its own table public.mine");
+    pair.primary.sql(&insert(1, 1));
+    pair.until_same_answer("TABLE items");
     assert_eq!(pair.backup.sql("TABLE mine"), "ok");
+    pair.backup.tamper("DROP TABLE mine");
+    pair.a.until_state("table:public.mine", "active");
+    pair.assert_equal();
 }
 
 #[test]
@@ -65,8 +76,12 @@ fn a_new_schema_has_exactly_the_primarys_rights_and_any_kind_of_object() {
          CREATE TEXT SEARCH CONFIGURATION c (COPY = simple); CREATE VIEW v0 AS TABLE items"
     );
     let pair = Databases::running("", &schema);
-    pair.primary.sql(&format!(
-        "{UNREPLAYABLE}; REVOKE CREATE ON SCHEMA public FROM reporter; CREATE TABLE more ()"
+    pair.primary.sql(&unreplayable(
+        "REVOKE CREATE ON SCHEMA public FROM reporter; CREATE TABLE more ();
+         ALTER DEFAULT PRIVILEGES IN SCHEMA public REVOKE SELECT ON TABLES FROM reporter;
+         DROP AGGREGATE tally(*), rank2(ORDER BY float8); DROP PROCEDURE p(IN int, IN int); DROP COLLATION c;
+         DROP STATISTICS s; DROP OPERATOR === (int, int); DROP TYPE t CASCADE; DROP FOREIGN DATA WRAPPER w CASCADE;
+         DROP TEXT SEARCH CONFIGURATION c; CREATE OR REPLACE FUNCTION f() RETURNS int AS 'SELECT 2' LANGUAGE sql",
     ));
     for round in 0..15 {
         pair.primary.sql(&format!(
@@ -119,19 +134,17 @@ fn a_migration_never_fails_because_of_the_copy_that_its_first_step_began() {
     let mut migration = pair.primary.session();
     for (round, delay) in [0.05, 0.15, 0.3].into_iter().enumerate() {
         migration.run(&format!(
-            "BEGIN; {UNREPLAYABLE}; COMMIT; SELECT pg_sleep({delay});
-             BEGIN; ALTER TABLE b ADD c{round} int; SELECT pg_sleep(1.5); ALTER TABLE a ADD c{round} int; COMMIT"
+            "BEGIN; {}; COMMIT; SELECT pg_sleep({delay});
+             BEGIN; ALTER TABLE b ADD c{round} int; SELECT pg_sleep(1.5); ALTER TABLE a ADD c{round} int; COMMIT",
+            unreplayable(&format!("CREATE INDEX ON a ((1 + {round}))"))
         ));
         pair.assert_equal();
     }
 }
 
 #[test]
-fn a_slow_copy_gives_way_to_the_application_and_a_truncate_during_one_is_noticed() {
-    let schema = format!(
-        "{ITEMS}; {}; CREATE TABLE stage AS SELECT 1 AS n",
-        insert(1, 300_000)
-    );
+fn a_slow_copy_gives_way_to_the_application() {
+    let schema = format!("{ITEMS}; {}", insert(1, 300_000));
     let mut pair = Databases::configured("copy_rate = '64KiB'", &schema);
     pair.a.start();
     pair.b.start();
@@ -144,39 +157,45 @@ fn a_slow_copy_gives_way_to_the_application_and_a_truncate_during_one_is_noticed
     pair.b.stop();
     pair.b.start();
     pair.assert_equal();
-
-    // A reader holds the backup between the snapshot and the rows.
-    let mut reader = pair.backup.session();
-    reader.run("BEGIN; TABLE stage");
-    pair.primary.sql(UNREPLAYABLE);
-    pair.b.until_problem("syncing", "readers");
-    pair.primary
-        .script("UPDATE stage SET n = 2; TRUNCATE stage; INSERT INTO stage VALUES (3)");
-    reader.run("COMMIT");
-    pair.assert_equal();
     assert!(!pair.b.log().contains("backup-changed"));
 }
 
 #[test]
-fn a_table_or_a_column_that_is_renamed_during_a_copy_keeps_its_values() {
+fn a_table_that_is_renamed_or_truncated_while_it_awaits_its_repair_keeps_its_values() {
     let pair = Databases::running(
         "",
         "CREATE TABLE events AS SELECT 1 AS n; CREATE TABLE notes AS SELECT 'kept' AS note",
     );
-    for renaming in [
-        "ALTER TABLE events RENAME TO old_events; CREATE TABLE events (n int)",
-        "ALTER TABLE notes RENAME note TO old_note; ALTER TABLE notes ADD note text",
-    ] {
-        // A reader holds the backup between the snapshot and the rows.
+    for (round, (table, change)) in [
+        (
+            "events",
+            "UPDATE events SET n = 2; TRUNCATE events; INSERT INTO events VALUES (3)",
+        ),
+        (
+            "events",
+            "ALTER TABLE events RENAME TO old_events; CREATE TABLE events (n int)",
+        ),
+        (
+            "notes",
+            "ALTER TABLE notes RENAME note TO old_note; ALTER TABLE notes ADD note text",
+        ),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        // A reader keeps the repair waiting.
         let mut reader = pair.backup.session();
-        reader.run("BEGIN; TABLE notes");
-        pair.primary.sql(&format!(
-            "{UNREPLAYABLE}; CREATE TABLE more_{} ()",
-            renaming.len()
-        ));
-        pair.b.until_problem("syncing", "readers");
-        pair.primary.sql(renaming);
+        reader.run(&format!("BEGIN; TABLE {table}"));
+        pair.primary.sql(&unreplayable(&format!(
+            "ALTER TABLE {table} ADD more_{round} int"
+        )));
+        pair.b.until_problem("object-held", "locked");
+        pair.primary.script(change);
         reader.run("COMMIT");
+        pair.backup.until_sql(
+            &format!("SELECT count(*) FROM pg_attribute WHERE attname = 'more_{round}'"),
+            "1",
+        );
         pair.assert_equal();
     }
 }

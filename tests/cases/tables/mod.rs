@@ -10,8 +10,11 @@ mod database;
 mod definitions;
 mod differences;
 mod fence;
+mod first_copy;
+mod isolation;
 mod migrations;
 mod namespace;
+mod regression;
 mod rights;
 mod rows;
 mod saved;
@@ -32,4 +35,13 @@ fn insert(first: u32, last: u32) -> String {
     format!(
         "INSERT INTO items SELECT n, repeat(md5(n::text), 4) FROM generate_series({first}, {last}) AS n"
     )
+}
+
+/// Makes changes on the primary that reach no journal.
+fn in_a_gap(pair: &mut rig::postgres::Databases, sql: &str) {
+    pair.a.stop();
+    let drop_slot = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots";
+    pair.primary.sql(drop_slot);
+    pair.primary.sql(sql);
+    pair.a.start();
 }

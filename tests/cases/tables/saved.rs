@@ -8,8 +8,8 @@ use rig::postgres::Databases;
 use rig::process::sh;
 use serde_json::json;
 
-use super::copies::UNREPLAYABLE;
-use super::{ITEMS, insert};
+use super::copies::unreplayable;
+use super::{ITEMS, in_a_gap, insert};
 
 /// The content of each saved table by its file's name. The folders are then discarded.
 #[track_caller]
@@ -45,15 +45,6 @@ fn assert_saved(node: &Node, expected: &[(&str, &str)]) {
     assert_eq!(saved, expected);
 }
 
-/// Makes changes on the primary that reach no journal.
-fn in_a_gap(pair: &mut Databases, sql: &str) {
-    pair.a.stop();
-    let drop_slot = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots";
-    pair.primary.sql(drop_slot);
-    pair.primary.sql(sql);
-    pair.a.start();
-}
-
 #[test]
 fn a_copy_saves_just_the_rows_that_neither_the_journal_nor_the_operator_accounts_for() {
     let schema = format!(
@@ -67,13 +58,13 @@ fn a_copy_saves_just_the_rows_that_neither_the_journal_nor_the_operator_accounts
     let mut pair = Databases::running("", &schema);
     pair.a.run("journal end table:public.ended").exits(0);
 
-    // Ordinary DDL, whether it is replayed or has everything copied.
+    // Ordinary DDL, whether it is replayed or not.
     pair.primary.sql(
         "ALTER TABLE items ADD r float DEFAULT random(); INSERT INTO items VALUES (3); REFRESH MATERIALIZED VIEW total",
     );
     pair.a.wait();
-    pair.primary.sql(&format!(
-        "{UNREPLAYABLE}; ALTER TABLE items DROP r; DELETE FROM items WHERE id = 3"
+    pair.primary.sql(&unreplayable(
+        "ALTER TABLE items DROP r; DELETE FROM items WHERE id = 3",
     ));
     pair.a.wait();
     pair.b
@@ -92,9 +83,8 @@ fn a_copy_saves_just_the_rows_that_neither_the_journal_nor_the_operator_accounts
     // The journal asks for this copy, but says nothing of the column or of the ended table's row.
     pair.backup
         .tamper("ALTER TABLE items ADD own text; UPDATE items SET own = 'mine' WHERE id = 2");
-    pair.primary.sql(&format!(
-        "{UNREPLAYABLE}; ALTER TABLE ended ALTER n TYPE int USING 0"
-    ));
+    pair.primary
+        .sql(&unreplayable("ALTER TABLE ended ALTER n TYPE int USING 0"));
     pair.a.wait();
     let expected = [
         ("public.ended.csv", "n\nword\n"),
@@ -116,7 +106,6 @@ fn a_copy_saves_just_the_rows_that_neither_the_journal_nor_the_operator_accounts
     assert_saved(&pair.b, &expected);
 }
 
-/// With two groups every statement has the schema replaced, by whichever of them comes first.
 #[test]
 fn ddl_in_a_shared_database_saves_nothing_and_saved_rows_keep_their_bytes() {
     let mut pair = Databases::configured("", "");
@@ -130,12 +119,6 @@ fn ddl_in_a_shared_database_saves_nothing_and_saved_rows_keep_their_bytes() {
     ));
     pair.add_to_config("[groups.second]\nSTORES\nstart_journaling = ['table:public.two']");
     pair.start();
-    // The second to come has found the schema alike, row security included, and has kept it.
-    assert_eq!(
-        pair.backup
-            .sql("SELECT schema_state FROM information_schema.twinlog_node"),
-        "replayed"
-    );
     pair.primary
         .sql("ALTER TABLE two DROP b; UPDATE two SET a = 3; DROP TABLE one");
     pair.a.wait();
@@ -166,12 +149,11 @@ fn what_procedures_have_made_is_saved_and_at_the_limit_stays_until_there_is_room
     let count_kept = "SELECT count(*) FROM items WHERE note = 'kept'";
 
     add_row(&pair, 1);
-    pair.primary.sql(UNREPLAYABLE);
+    in_a_gap(&mut pair, "SELECT");
     pair.a.wait();
     let expected = [
         ("public.calls.csv", "id\n1\n"),
         ("public.items.csv", "id,note\n1,kept\n"),
-        ("schema.sql", ""),
     ];
     assert_saved(&pair.b, &expected);
 
@@ -188,16 +170,18 @@ fn what_procedures_have_made_is_saved_and_at_the_limit_stays_until_there_is_room
     );
     pair.b.run("status").exits(0).says("saved-limit");
 
-    // A new schema is all or nothing.
+    // A table that DDL has outdated waits like any other.
     add_row(&pair, 3);
-    pair.primary.sql(UNREPLAYABLE);
+    pair.primary.sql(&unreplayable(
+        "ALTER TABLE items ALTER note SET STATISTICS 5",
+    ));
     pair.b
-        .until_problem("apply-failed", "saved_limit is reached");
+        .until_problem("object-held", "saved_limit is reached");
     assert_eq!(pair.backup.sql(count_kept), "1");
     pair.a.run("resync table:public.items --force").exits(0);
     assert_eq!(pair.backup.sql(count_kept), "0");
 
-    // A copy by difference leaves out only the tables that would lose rows.
+    // A copy of them all leaves out only the tables that would lose rows.
     add_row(&pair, 4);
     in_a_gap(&mut pair, "INSERT INTO others VALUES (1)");
     pair.b

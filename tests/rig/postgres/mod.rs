@@ -14,6 +14,7 @@ pub use self::pair::Databases;
 use crate::process::{Outcome, Running, command, command_as, from_runner, sh, tool};
 use crate::sandbox::Sandbox;
 use crate::until_true;
+use crate::versions::Version;
 
 pub const MODES: [&str; 2] = [
     "commit_mode = 'immediate'\nworkers = 2",
@@ -71,6 +72,16 @@ impl Client {
 impl Server {
     pub fn create(sandbox: &Sandbox, port: u16, settings: &str) -> Self {
         Self::create_from(programs(), sandbox, port, settings, Self::initialise)
+    }
+
+    pub fn create_on(version: Version, sandbox: &Sandbox, port: u16, settings: &str) -> Self {
+        Self::create_from(
+            version.programs(),
+            sandbox,
+            port,
+            settings,
+            Self::initialise,
+        )
     }
 
     /// `fill` makes the folder `data` in its home.

@@ -65,7 +65,7 @@ impl TableVerifier {
         let hold = self.applier.hold_after(boundary.end)?;
         hold.checkpoint(AfterCheckpoint::MoreChanges)?;
         if lease.holds(id) && self.members().contains(&id) {
-            lease.overwrite(id)?;
+            lease.overwrite(&[id])?;
             connection.run(|server| {
                 server.store(true, |contents| contents.replace(table, rows[table]))
             })?;

@@ -8,6 +8,8 @@ use crate::output::page::Align::{Left, Right};
 use crate::output::page::{BAD, BOLD, DOUBTFUL, FAINT, GOOD, PLAIN, Page, Span};
 use crate::output::size;
 
+const BAR_WIDTH: usize = 20;
+
 fn style(health: Health) -> Style {
     match health {
         Health::Ok => GOOD,
@@ -40,6 +42,10 @@ pub(super) fn page_around(status: &Status, groups: impl FnOnce(&mut Page)) -> Pa
         page.gap();
         groups(&mut page);
     }
+    let copies: Vec<_> = status.rows().filter_map(copy_line).collect();
+    section(&mut page, "Copying:", &copies, |page, line| {
+        page.text(2, PLAIN, line);
+    });
     // Before the open transactions, of which there may be screens.
     section(&mut page, "Problems:", &status.problems, |page, problem| {
         describe(problem, page, style(status.health));
@@ -53,6 +59,27 @@ pub(super) fn page_around(status: &Status, groups: impl FnOnce(&mut Page)) -> Pa
         page.item(&[(Span::plain("  -"), 4)], line);
     });
     page
+}
+
+fn copy_line((group, backup): (&Group, Option<&BackupStatus>)) -> Option<String> {
+    let backup = backup?;
+    let copy = backup.copy?;
+    let share = |whole: u64| {
+        let share = u128::from(copy.done_bytes) * u128::from(whole);
+        (share / u128::from(copy.total_bytes.max(1))).min(whole.into()) as usize
+    };
+    let mut line = format!(
+        "{} to {} [{:-<BAR_WIDTH$}] {}% of {}",
+        group.name,
+        backup.node,
+        "#".repeat(share(BAR_WIDTH as u64)),
+        share(100),
+        size(copy.total_bytes)
+    );
+    if let Some(remaining) = copy.remaining_seconds {
+        line += &format!(", about {} left", seconds(remaining as f64));
+    }
+    Some(line)
 }
 
 fn verdict(status: &Status, page: &mut Page) {

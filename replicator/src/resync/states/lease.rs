@@ -8,8 +8,20 @@ use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 
 use super::{Live, SyncStates};
-use crate::resync::state::{Continuity, Skip, Step, back_off};
-use crate::{DeleteGuard, Error};
+use crate::resync::state::{Continuity, Skip, Spill, Step, back_off};
+use crate::{DEFINITIONS, DeleteGuard, Error};
+
+/// Objects share a lease only up to this size, so that an interruption undoes little.
+const SHARED_BYTES: u64 = 16 << 20;
+
+/// What one lease may take.
+pub struct LeaseLimits<'a> {
+    pub objects: usize,
+    /// If not, it passes over the parts of a copy of the whole store.
+    pub serves_store_copy: bool,
+    /// As [`Verifier::bytes_to_copy`](crate::Verifier::bytes_to_copy).
+    pub size: &'a dyn Fn(ObjectId) -> Option<u64>,
+}
 
 pub struct CopyLease {
     states: Arc<SyncStates>,
@@ -20,12 +32,14 @@ pub struct CopyLease {
     pub guard: DeleteGuard,
     /// How many earlier copies have come to nothing.
     pub failures: u32,
+    /// Its objects are parts of a copy of the whole store.
+    pub is_of_store_copy: bool,
     copied: Mutex<Vec<ObjectId>>,
 }
 
 impl CopyLease {
     /// Takes objects that are due for a copy. From here on, their changes are queued.
-    pub fn take(states: &Arc<SyncStates>, most: usize) -> Result<Option<Self>, Error> {
+    pub fn take(states: &Arc<SyncStates>, limits: &LeaseLimits<'_>) -> Result<Option<Self>, Error> {
         static NEXT_TOKEN: AtomicU64 = AtomicU64::new(0);
         let token = NEXT_TOKEN.fetch_add(1, Ordering::Relaxed);
         let began = Instant::now();
@@ -41,41 +55,58 @@ impl CopyLease {
         }
         // That also removes the files of an earlier queue.
         states.save(inner)?;
-        let is_due = |live: &Live| {
-            live.copier.is_none()
+        let mut due = Vec::new();
+        for (&id, live) in &mut inner.spills {
+            if live.copier.is_none()
                 && live.spill.wants_copy(states.settings.auto_repair)
-                && live.not_before.is_none_or(|time| time <= began)
+                && let Some(size) = (limits.size)(id)
+            {
+                live.size_bytes = size;
+                if live.not_before.is_none_or(|time| time <= began)
+                    && (limits.serves_store_copy || live.spill.step != Step::InStoreCopy)
+                {
+                    due.push((id, live));
+                }
+            }
+        }
+        // The others may be waiting for the definitions. One that has failed goes last.
+        due.sort_by_key(|(id, live)| (*id != DEFINITIONS, live.failures > 0));
+        let Some((first, live)) = due.first() else {
+            return Ok(None);
         };
+        // What has failed goes alone, so that it cannot take others with it.
+        let is_alone = *first == DEFINITIONS || live.failures > 0;
+        let kind = |spill: &Spill| (spill.is_forced, spill.step == Step::InStoreCopy);
+        let (is_forced, is_of_store_copy) = kind(&live.spill);
+        let failures = live.failures;
         let mut objects = Vec::new();
-        let mut guard = DeleteGuard::Off;
-        let mut failures = 0;
-        // One that has failed goes last and alone, so that it cannot take others with it.
-        let is_fresh = |live: &Live| is_due(live) && live.failures == 0;
-        let has_fresh = inner.spills.values().any(is_fresh);
-        let is_chosen = |live: &Live| is_fresh(live) || (is_due(live) && !has_fresh);
-        let chosen = inner.spills.iter_mut().filter(|(_, live)| is_chosen(live));
-        for (&id, live) in chosen.take(if has_fresh { most } else { 1 }) {
+        let mut bytes = 0;
+        for (id, live) in due {
+            let fits = !is_alone
+                && objects.len() < limits.objects
+                && bytes + live.size_bytes <= SHARED_BYTES
+                && live.failures == 0
+                && kind(&live.spill) == (is_forced, is_of_store_copy);
+            if !objects.is_empty() && !fits {
+                continue;
+            }
+            bytes += live.size_bytes;
             live.lease = Some(token);
             live.copier = Some(token);
-            failures = failures.max(live.failures);
             if live.spill.continuity == Continuity::Off {
                 live.spill.continuity = Continuity::Partial;
             }
-            if !live.spill.is_forced {
-                guard = DeleteGuard::On;
-            }
             objects.push((id, live.spill.name.clone(), live.spill.reason.clone()));
         }
-        if objects.is_empty() {
-            return Ok(None);
-        }
+        states.measure_copies(inner);
         Ok(Some(Self {
             states: Arc::clone(states),
             token,
             began,
             objects,
-            guard,
+            guard: DeleteGuard::unless(is_forced),
             failures,
+            is_of_store_copy,
             copied: Mutex::default(),
         }))
     }
@@ -94,11 +125,20 @@ impl CopyLease {
         self.states
             .copied_bytes
             .fetch_add(bytes as u64, Ordering::Relaxed);
-        if self.ids().any(|id| self.holds(id)) {
-            Ok(())
-        } else {
-            Err(Error::Busy("the copy has been overtaken".into()))
+        let Some(id) = self.ids().find(|&id| self.holds(id)) else {
+            return Err(Error::Busy("the copy has been overtaken".into()));
+        };
+        // A small object counts once it is done.
+        let mut inner = self.states.inner.lock();
+        if let Some(live) = inner
+            .spills
+            .get_mut(&id)
+            .filter(|it| it.size_bytes > SHARED_BYTES)
+        {
+            live.received_bytes += bytes as u64;
+            self.states.measure_copies(&mut inner);
         }
+        Ok(())
     }
 
     fn edit(&self, id: ObjectId, change: impl FnOnce(&mut Live)) {
@@ -108,15 +148,19 @@ impl CopyLease {
         }
     }
 
-    /// To be called before an object is overwritten, if its changes must not be applied twice.
-    pub fn overwrite(&self, id: ObjectId) -> Result<(), Error> {
-        self.edit(id, |live| live.spill.continuity = Continuity::Partial);
+    /// To be called before objects are overwritten, if their changes must not be applied twice.
+    pub fn overwrite(&self, ids: &[ObjectId]) -> Result<(), Error> {
+        for &id in ids {
+            self.edit(id, |live| live.spill.continuity = Continuity::Partial);
+        }
         self.states.sync()
     }
 
     /// The copy is durably in place, and has the changes that `skip` covers.
     pub fn copied(&self, id: ObjectId, skip: &Skip) {
+        let mut size = 0;
         self.edit(id, |live| {
+            size = live.size_bytes;
             let spill = &mut live.spill;
             spill.step = Step::CatchingUp;
             spill.continuity = Continuity::Contiguous;
@@ -125,6 +169,12 @@ impl CopyLease {
             live.spill.is_forced = false;
             self.copied.lock().push(id);
         });
+        self.states.inner.lock().finished_bytes += size;
+    }
+
+    /// Its copy has not been tried, and is due again at once.
+    pub fn put_back(&self, id: ObjectId) {
+        self.edit(id, |live| live.lease = None);
     }
 
     pub fn has_copied(&self, id: ObjectId) -> bool {
@@ -158,6 +208,7 @@ impl CopyLease {
         self.edit(id, |live| {
             live.spill.step = Step::Retrying;
             live.spill.reason = format!("its copy has failed: {error}");
+            live.has_failed = true;
             live.is_guarded = matches!(error, Error::Guarded(_));
             self.put_off(live);
             live.lease = None;
@@ -185,6 +236,7 @@ impl Drop for CopyLease {
                 self.put_off(live);
             }
             live.copier = None;
+            live.received_bytes = 0;
         }
         self.states.changed.notify_all();
         drop(inner);

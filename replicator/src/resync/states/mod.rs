@@ -3,6 +3,7 @@
 
 mod flags;
 mod lease;
+mod progress;
 mod queues;
 mod report;
 mod request;
@@ -20,7 +21,9 @@ use tokio::sync::watch;
 use twinlog_journal::{ObjectId, Sequence};
 
 pub use self::flags::{Flag, FlagCause};
-pub use self::lease::CopyLease;
+pub use self::lease::{CopyLease, LeaseLimits};
+pub use self::progress::CopyProgress;
+use self::progress::Meter;
 pub(crate) use self::queues::Slice;
 pub use self::report::Census;
 use self::request::StoreResync;
@@ -54,6 +57,11 @@ struct Live {
     not_before: Option<Instant>,
     /// How many queued changes must be applied before the journal goes on.
     owed: usize,
+    /// About what its copy has to bring, and what the one under way has brought.
+    size_bytes: u64,
+    received_bytes: u64,
+    /// A copy has failed since it was last active, so it counts as held until it is active again.
+    has_failed: bool,
 }
 
 #[derive(Default)]
@@ -69,6 +77,10 @@ struct Inner {
     stale_queues: Vec<ObjectId>,
     queued_bytes: u64,
     unwritten_bytes: u64,
+    /// The sizes of the objects that have been copied while others still await that.
+    finished_bytes: u64,
+    /// Of a copy of the whole store that goes object by object, until its end has been told.
+    store_copy_began: Option<Instant>,
     /// The applier is stopping, so nobody waits.
     is_closed: bool,
 }
@@ -80,12 +92,15 @@ pub struct SyncStates {
     /// Spares the reader the lock.
     is_empty: AtomicBool,
     is_catching_up: AtomicBool,
+    is_copying_store: AtomicBool,
     changed: Condvar,
     /// Whether all is active, and no known change awaits its audit.
     is_settled: AtomicBool,
     /// Wakes the task that reports progress to the primary.
     news: watch::Sender<()>,
     copied_bytes: AtomicU64,
+    store_meter: Mutex<Option<Meter>>,
+    objects_meter: Mutex<Option<Meter>>,
     /// Each object once for every [`waiver::Waiver`] that names it.
     waived: Mutex<Vec<Waived>>,
     spills_file: StateTable<Spill>,
@@ -111,6 +126,9 @@ impl Inner {
             failures: 0,
             not_before: None,
             owed: 0,
+            size_bytes: 0,
+            received_bytes: 0,
+            has_failed: false,
         })
     }
 
@@ -147,10 +165,13 @@ impl SyncStates {
             inner: Mutex::default(),
             is_empty: AtomicBool::new(false),
             is_catching_up: AtomicBool::new(false),
+            is_copying_store: AtomicBool::new(false),
             changed: Condvar::new(),
             is_settled: AtomicBool::new(false),
             news,
             copied_bytes: AtomicU64::new(0),
+            store_meter: Mutex::default(),
+            objects_meter: Mutex::default(),
             tampered: problems.alarm(Code::BackupChanged),
             waived: Mutex::default(),
             held: problems.alarm(Code::ObjectHeld),
@@ -294,7 +315,7 @@ impl SyncStates {
         if let Some(live) = self.inner.lock().edit(id) {
             live.spill.activate(from);
             live.spill.horizon = live.spill.horizon.max(horizon);
-            live.lease = live.lease.filter(|_| live.spill.step == Step::Wanted);
+            live.lease = live.lease.filter(|_| live.spill.is_syncing());
             live.not_before = None;
         }
     }
@@ -302,6 +323,26 @@ impl SyncStates {
     pub fn rename(&self, id: ObjectId, name: String) {
         if let Some(live) = self.inner.lock().edit(id) {
             live.spill.name = name;
+        }
+    }
+
+    /// Says why an object that awaits a copy cannot have one. It is held until [`Self::unblock`].
+    pub fn block(&self, id: ObjectId, reason: String) {
+        let mut inner = self.inner.lock();
+        if let Some(live) = inner.edit(id).filter(|it| it.spill.wants_copy(true)) {
+            live.spill.step = Step::Retrying;
+            live.spill.reason = reason;
+            live.has_failed = true;
+        }
+    }
+
+    /// Has the copy of an object tried at once, since what was in its way has gone.
+    pub fn unblock(&self, id: ObjectId) {
+        if let Some(live) = self.inner.lock().edit(id) {
+            live.not_before = None;
+            if live.spill.step == Step::Retrying {
+                live.spill.step = Step::Wanted;
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use twinlog_journal::ObjectId;
 
@@ -76,7 +76,14 @@ impl SyncStates {
         }
     }
 
-    pub(super) fn review(&self, inner: &Inner) {
+    pub(super) fn review(&self, inner: &mut Inner) {
+        self.measure_copies(inner);
+        let is_in_store_copy = |live: &&Live| live.spill.step == Step::InStoreCopy;
+        let uncopied = inner.spills.values().filter(is_in_store_copy).count();
+        if uncopied > 0 {
+            inner.store_copy_began.get_or_insert_with(Instant::now);
+        }
+        (self.is_copying_store).store(uncopied > 0, Ordering::SeqCst);
         let spills = || inner.spills.values().map(|live| &live.spill);
         let flagged = |cause| inner.flags.values().filter(move |flag| flag.cause == cause);
         let named = |wanted: &[ObjectState]| {
@@ -85,8 +92,9 @@ impl SyncStates {
             let each = spills.map(|spill| format!("{} ({})", spill.name, spill.reason));
             Some((&*first.name, first_few(each)))
         };
-        let is_being_repaired =
-            |Live { spill, .. }: &Live| spill.was_held && spill.step != Step::Spilling;
+        let is_being_repaired = |live: &Live| {
+            (live.spill.was_held || live.has_failed) && live.spill.step != Step::Spilling
+        };
         let next = if self.settings.auto_repair {
             "It is repaired from the primary, and retried if that fails"
         } else {
@@ -115,6 +123,10 @@ impl SyncStates {
             None => self.spilled.clear(),
         }
         let syncing = match named(&[ObjectState::Syncing, ObjectState::CatchingUp]) {
+            _ if uncopied > 0 => {
+                let objects = self.settings.store.objects();
+                format!("all {objects}, with {uncopied} to go")
+            }
             Some((_, all)) => all,
             None => first_few(flagged(FlagCause::Rewrite).map(|flag| flag.reason.clone())),
         };
@@ -140,6 +152,18 @@ impl SyncStates {
             .store(inner.spills.is_empty() && !awaits_audit, Ordering::SeqCst);
         self.news.send_replace(());
         self.changed.notify_all();
+    }
+
+    /// Whether some object has yet to have its part of a copy of the whole store.
+    pub fn is_copying_store(&self) -> bool {
+        self.is_copying_store.load(Ordering::SeqCst)
+    }
+
+    /// How long such a copy has taken, if it has ended since the last call.
+    pub(crate) fn take_ended_store_copy(&self) -> Option<Duration> {
+        let mut inner = self.inner.lock();
+        let began = inner.store_copy_began.take_if(|_| !self.is_copying_store());
+        began.map(|began| began.elapsed())
     }
 
     pub(crate) fn is_settled(&self) -> bool {

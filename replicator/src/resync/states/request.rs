@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 
-use super::SyncStates;
+use super::{SyncStates, Waived};
 use crate::resync::state::{Continuity, Spill, Step};
 use crate::{DEFINITIONS, DeleteGuard, Error, Handover, state_file};
 
@@ -35,6 +35,8 @@ pub enum ResyncCause {
     Joined(Vec<Handover>),
     /// A copy of the whole store has had to leave the object as it was.
     LeftOut(String),
+    /// The whole store is copied, object by object. What the operator has spilled stays so.
+    StoreCopy,
 }
 
 impl Resync {
@@ -129,6 +131,16 @@ impl SyncStates {
             }
             ResyncCause::Outdated(reason) => self.outdate(id, wanted(reason, Continuity::Off)),
             ResyncCause::LeftOut(reason) => self.begin_anew(id, wanted(reason, Continuity::Off)),
+            ResyncCause::StoreCopy => {
+                let reason = format!("all {} are being copied", self.store().objects());
+                let mut new = wanted(reason, Continuity::Off);
+                new.step = Step::InStoreCopy;
+                if self.stays_out(id) {
+                    self.enter(id, &new).drop_queue(id);
+                } else {
+                    self.begin_anew(id, new);
+                }
+            }
             ResyncCause::Joined(mut after) => {
                 after.retain(|handover| self.awaits(handover));
                 let reason = match after.first() {
@@ -150,7 +162,9 @@ impl SyncStates {
         if live.spill.step != Step::Held && live.spill.after.is_empty() {
             live.spill.reason = new.reason;
         }
-        live.spill.step = Step::Wanted;
+        if !live.spill.is_syncing() {
+            live.spill.step = Step::Wanted;
+        }
         live.not_before = None;
         if new.is_forced {
             // A copy that is under way still has its guard on.
@@ -164,8 +178,11 @@ impl SyncStates {
         inner.drop_queue(id);
         let spill = &mut inner.live(id).spill;
         spill.name = new.name;
-        spill.reason = new.reason;
-        spill.is_forced |= new.is_forced;
+        // The journal explains only this change, and not what a copy of the whole store makes up for.
+        if spill.step != Step::InStoreCopy {
+            spill.reason = new.reason;
+            spill.is_forced |= new.is_forced;
+        }
     }
 
     /// Forgets the object's queue, and whatever state it was in.
@@ -199,6 +216,20 @@ impl SyncStates {
     pub(crate) fn forget_stored_resync(&self) -> Result<(), Error> {
         let file = &self.store_resync.file;
         Ok(state_file::remove(&file.with_file_name("."), [file])?)
+    }
+
+    /// Puts the guard back on a request that is still there.
+    pub(super) fn withdraw_force(&self, copy: Waived) {
+        if let Waived::Object(id) = copy {
+            if let Some(live) = self.inner.lock().edit(id) {
+                live.spill.is_forced = false;
+            }
+            return;
+        }
+        let mut pending = self.store_resync.pending.lock();
+        if *pending == Some(Permission::Forced) {
+            *pending = Some(Permission::Guarded);
+        }
     }
 
     /// To be called once the copy is adopted.

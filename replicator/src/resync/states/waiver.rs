@@ -1,6 +1,6 @@
 //! Tells the operator's `--force` from the journal's own call for a copy.
 //!
-//! Both take the [`DeleteGuard`](crate::Delete guard) off. But the journal says nothing of what a backup has made by
+//! Both take the [`DeleteGuard`](crate::DeleteGuard) off. But the journal says nothing of what a backup has made by
 //! itself, so only the operator can let that go unsaved.
 
 use std::collections::HashSet;
@@ -15,7 +15,8 @@ pub enum Waived {
     Store,
 }
 
-/// Lasts for as long as the command runs. A copy that begins later is refused at `saved_limit` again.
+/// Lasts for as long as the command runs. A copy that begins later may meet a primary that has lost its data
+/// since, so it is guarded again, and is refused at `saved_limit`.
 pub struct Waiver<'a> {
     states: &'a SyncStates,
     copies: Vec<Waived>,
@@ -42,5 +43,8 @@ impl Drop for Waiver<'_> {
         // One pass, since a resync may name millions of files.
         let mut own: HashSet<_> = self.copies.iter().collect();
         self.states.waived.lock().retain(|copy| !own.remove(copy));
+        for &copy in &self.copies {
+            self.states.withdraw_force(copy);
+        }
     }
 }

@@ -104,7 +104,8 @@ impl CycleReplica {
         self.checkpoint(sequence.previous(), AfterCheckpoint::Barrier)?;
         let is_start = after.is_some();
         if let Some(after) = after {
-            let name = self.store.name(object).ok_or_else(new_schema)?;
+            let name = self.store.name(object);
+            let name = name.map_or_else(|| format!("#{object}"), |name| name.to_string());
             self.states
                 .request(Resync::of_object(object, name, ResyncCause::Joined(after)));
             self.states.sync()?;
@@ -134,10 +135,11 @@ impl CycleReplica {
             return Ok(None);
         }
         if item.route == Route::Copy {
-            return Err(new_schema());
+            let reason = "the primary has made a change that it could not journal";
+            return Err(Error::Outdated(reason.into()));
         }
         if !self.states.diverts(item.object) {
-            return Ok(Some(item));
+            return Ok(Some(item).filter(|item| item.route != Route::Unknown));
         }
         if self.out_of_order.is_none() {
             let key = SpillKey {
@@ -185,6 +187,7 @@ impl CycleReplica {
             for id in self.log.ids() {
                 self.park(id)?;
             }
+            self.store.await_turn(lsn)?;
         }
         let Some(mut open) = self.close(id, Outcome::Commit) else {
             return Ok(());
@@ -298,8 +301,4 @@ impl CycleReplica {
             ))
         }
     }
-}
-
-fn new_schema() -> Error {
-    Error::Outdated("the schema has changed on the primary".into())
 }

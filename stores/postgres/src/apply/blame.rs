@@ -4,7 +4,6 @@ use twinlog_journal::ObjectId;
 
 use crate::Error;
 use crate::catalog::Table;
-use crate::error::code;
 
 pub(super) fn misshapen() -> Error {
     Error::Mismatch("a change does not have its shape on the backup".into())
@@ -19,7 +18,6 @@ pub(super) fn blame(id: ObjectId, table: &Table) -> impl Fn(Error) -> Error {
     move |error| {
         let reason = match rejected(error) {
             Error::Mismatch(reason) | Error::Failed(reason) => reason,
-            error if error.has_code(code::UNDEFINED_FILE) => error.to_string(),
             other => return other,
         };
         let name = table.object_name().to_string();

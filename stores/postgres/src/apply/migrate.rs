@@ -1,21 +1,20 @@
 //! Replays the primary's DDL within its own transaction, and checks what that has made.
 //!
-//! Whatever goes wrong here has the whole database copied, which is always right.
+//! A statement that fails, or that leaves anything other than it did on the primary, is undone and skipped.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::Ordering;
 
 use serde::Deserialize;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{DEFINITIONS, FlagCause, ResyncCause};
 
-use super::progress::REPLAYED;
+use super::skip;
 use super::state::{BackupGroup, View};
 use crate::catalog::{Catalog, Table};
 use crate::change::{Doubt, RoleList};
 use crate::client::{Connection, Parameter, bind, identifier, literal, number_array, text_array};
 use crate::error::{code, protocol};
-use crate::fence::{FENCE, OPEN_LARGE_OBJECTS};
+use crate::fence::{FENCE_CHANGES, OPEN_LARGE_OBJECTS};
 use crate::schema::ddl::{Ddl, Relation};
 use crate::{Error, Result};
 
@@ -28,12 +27,6 @@ const FAR_REACHING: [&str; 6] = [
     "ALTER OPERATOR",
     "DROP OWNED",
 ];
-
-/// Has the schema replaced.
-pub(crate) fn give_up(backup: &BackupGroup, reason: &str) -> Error {
-    backup.trusts_schema.store(false, Ordering::Relaxed);
-    twinlog_replicator::Error::Outdated(format!("{reason}, so the database is copied again")).into()
-}
 
 pub(super) fn doubt_schema(backup: &BackupGroup, reason: &str) {
     let cause = if backup.context.states.repairs_unasked() {
@@ -51,7 +44,7 @@ pub(crate) fn verify(
 ) -> Result<()> {
     match doubt {
         Doubt::Replay => backup.flag(DEFINITIONS, FlagCause::Unverified, "the schema has changed"),
-        Doubt::Unjournaled if backup.audits_schema() => doubt_schema(
+        Doubt::Unjournaled if backup.is_keeper() => doubt_schema(
             backup,
             "the schema has changed in a way that fires no trigger",
         ),
@@ -103,33 +96,54 @@ pub(crate) fn replay(backup: &BackupGroup, connection: &mut Connection, json: &s
     for (name, value) in [("check_function_bodies", "off"), ("row_security", "on")] {
         ddl.settings.insert(name.into(), value.into());
     }
-    let view = backup.view();
-    let replayed = Replay {
-        backup,
-        connection,
-        ddl: &ddl,
-        old: &view,
+    if let Some(migrated) = &mut *backup.migrated.lock() {
+        migrated.note(&ddl);
     }
-    .run();
-    *backup.view.lock() = replayed.map_err(|error| {
-        let fail =
-            |reason: &str| give_up(backup, &format!("{} cannot be replayed: {reason}", ddl.tag));
-        match error {
-            Error::Mismatch(reason) => fail(&reason),
-            error if error.has_code(code::UNDEFINED_FILE) => fail(&error.to_string()),
-            error => error.on_rejection(fail),
-        }
-    })?;
+    let view = match backup.groups.replayer(&ddl) {
+        Some(group) if group != backup.group.name => skip::pass_over(backup, connection, &ddl)?,
+        None => skip::skip(
+            backup,
+            connection,
+            &ddl,
+            "it is about the tables of several groups",
+        )?,
+        Some(_) => match try_replay(backup, connection, &ddl) {
+            Err(Error::Mismatch(reason)) => skip::skip(backup, connection, &ddl, &reason)?,
+            replayed => replayed?,
+        },
+    };
+    *backup.view.lock() = view;
     Ok(())
+}
+
+/// After a `Mismatch`, nothing of the statement is left.
+fn try_replay(backup: &BackupGroup, connection: &mut Connection, ddl: &Ddl) -> Result<View> {
+    if ddl.statement.is_empty() {
+        let reason = "its text is not in what the client has sent";
+        return Err(Error::Mismatch(reason.into()));
+    }
+    let old = &backup.view();
+    connection.attempt(|connection| {
+        let mut replay = Replay {
+            backup,
+            connection,
+            ddl,
+            old,
+        };
+        replay.run().map_err(|error| match error {
+            // The primary may have room for more locks.
+            Error::Server { code, message } if code == code::OUT_OF_MEMORY => {
+                Error::Mismatch(message)
+            }
+            error => error.on_rejection(|reason| Error::Mismatch(reason.into())),
+        })
+    })
 }
 
 /// What a transaction that has replayed anything must end with.
 pub(super) fn conclusion(backup: &BackupGroup) -> Result<String> {
     let View { catalog, members } = backup.view();
-    Ok(format!(
-        "{FENCE} UPDATE information_schema.twinlog_node SET schema_state = '{REPLAYED}'; {}",
-        catalog.store(&backup.group.name, &*members)?
-    ))
+    Ok(FENCE_CHANGES.to_owned() + &catalog.store(&backup.group.name, &*members)?)
 }
 
 /// A relation that has been looked up by its name.
@@ -171,6 +185,7 @@ impl Replay<'_> {
                 widths.extend(value.map(|width| (id, width)));
             }
         }
+        let of_others = self.tables_of_others()?;
         self.execute()?;
 
         let mut touched =
@@ -178,7 +193,14 @@ impl Replay<'_> {
         let names = ddl.relations.iter().map(|relation| &*relation.sql_name);
         let found = self.look_up("twinlog.shape(found)", names)?;
         for (relation, found) in ddl.relations.iter().zip(found) {
-            let fitting = found.filter(|found| found.value.as_ref() == Some(&relation.shape));
+            // Its name may stand for another table here, after a statement that was skipped.
+            let is_meant = |oid| match ids.get(&oid) {
+                Some(id) => *id == relation.id || !self.old.members.contains(id),
+                None => !self.old.members.contains(&relation.id),
+            };
+            let fitting = found.filter(|found| {
+                found.value.as_ref() == Some(&relation.shape) && is_meant(found.oid)
+            });
             let Located { oid, .. } = fitting.ok_or_else(|| {
                 Error::Mismatch(format!(
                     "it has left {} unlike the primary's",
@@ -195,13 +217,15 @@ impl Replay<'_> {
             touched.push(oid);
         }
         if FAR_REACHING.iter().any(|tag| ddl.tag.starts_with(tag)) {
-            touched.extend(ids.keys());
+            touched.extend(ids.keys().chain(of_others.keys()));
         }
+        self.require_unchanged(of_others, &touched)?;
         let view = self.revise(&ids, touched)?;
         // As after a REASSIGN OWNED, of which no trigger tells.
         let is_meant = |id: &ObjectId| {
             view.catalog.tables.contains_key(id)
                 || old.tables[id].is_view
+                || !self.old.members.contains(id)
                 || ddl.dropped.contains(id)
                 || ddl.relations.iter().any(|named| named.id == *id)
         };
@@ -217,6 +241,46 @@ impl Replay<'_> {
         self.doubt_side_effects(&ids, &view)?;
         self.outdate_rows(&view, &widths)?;
         Ok(view)
+    }
+
+    /// The tables that other groups carry, by their oids here.
+    fn tables_of_others(&mut self) -> Result<BTreeMap<u32, Table>> {
+        let mut all = BTreeMap::new();
+        for other in self.backup.others() {
+            let view = other.view();
+            let tables = || view.member_tables().map(|(_, table)| table);
+            let found = self.look_up("NULL", tables().map(|table| &*table.sql_name))?;
+            for (table, found) in tables().zip(found) {
+                if let Some(found) = found.filter(|_| !table.is_view && !table.is_outdated) {
+                    all.insert(found.oid, table.clone());
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// Another group's rows have no order against this statement, so only a repair may change its tables.
+    fn require_unchanged(
+        &mut self,
+        mut tables: BTreeMap<u32, Table>,
+        touched: &[u32],
+    ) -> Result<()> {
+        tables.retain(|oid, _| touched.contains(oid));
+        if tables.is_empty() {
+            return Ok(());
+        }
+        let oids: Vec<_> = tables.keys().copied().collect();
+        let here = Catalog::read_some(self.connection, Some(&oids), self.ddl.version)?;
+        for (oid, table) in tables {
+            let now = here.tables.get(&ObjectId(oid.into()));
+            if !now.is_some_and(|now| now.has_layout_of(&table)) {
+                let name = table.object_name();
+                return Err(Error::Mismatch(format!(
+                    "it changes {name}, which another group carries"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Runs the statement as its role, among the objects that it met on the primary.
@@ -271,7 +335,8 @@ impl Replay<'_> {
 
     fn revise(&mut self, ids: &BTreeMap<u32, ObjectId>, mut touched: Vec<u32>) -> Result<View> {
         touched.retain(|oid| ids.contains_key(oid));
-        if touched.is_empty() {
+        let is_known = |id: &ObjectId| self.old.catalog.missing.contains_key(id);
+        if touched.is_empty() && !self.ddl.dropped.iter().any(is_known) {
             return Ok(self.old.clone());
         }
         let mut here = Catalog::read_some(self.connection, Some(&touched), self.ddl.version)?;
@@ -288,6 +353,7 @@ impl Replay<'_> {
                 table.encoding.clone_from(&self.ddl.row_encoding);
                 // The order of a table that the statement has named was checked with its shape.
                 let is_named = self.ddl.relations.iter().any(|named| named.id == id);
+                table.is_outdated = earlier.as_ref().is_some_and(|earlier| earlier.is_outdated);
                 if let Some(earlier) = earlier
                     && !is_named
                 {
@@ -299,13 +365,13 @@ impl Replay<'_> {
                 catalog.others.insert(id, name);
             }
         }
-        if let Some((group, born)) = &self.ddl.born
-            && *group == self.backup.group.name
-        {
-            members.extend(born);
+        members.retain(|id| catalog.tables.contains_key(id) || catalog.missing.contains_key(id));
+        let mut view = self.backup.view_of(catalog, members);
+        view.admit_born(self.ddl, &self.backup.group.name);
+        for &id in &self.ddl.dropped {
+            view.forget(id);
         }
-        members.retain(|id| catalog.tables.contains_key(id));
-        Ok(self.backup.view_of(catalog, members))
+        Ok(view)
     }
 
     /// An extension's script, or a default, may write rows that the journal has too.
@@ -351,6 +417,9 @@ impl Replay<'_> {
         }
         for relation in &self.ddl.relations {
             let id = relation.id;
+            if self.backup.stillborn.lock().contains(&id) && !old.tables.contains_key(&id) {
+                stale.insert(id, "it has refused the rows that it was made with".into());
+            }
             let added = match widths.get(&id) {
                 Some(width) if new.members.contains(&id) => self.added_columns(relation, width)?,
                 _ => Vec::new(),
@@ -372,7 +441,7 @@ impl Replay<'_> {
         }
         for (id, reason) in stale {
             if let Some(table) = new.member(id)
-                && !self.backup.has_procedures(table)
+                && !(self.backup.has_procedures(table) && old.tables.contains_key(&id))
             {
                 self.backup
                     .request_resync(id, table, ResyncCause::Outdated(reason));

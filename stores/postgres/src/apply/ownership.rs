@@ -41,8 +41,14 @@ pub(crate) fn require_own_database(
         if token.is_some() && installed.token.as_deref() == token {
             return Ok(Some(installed));
         }
-        let role = installed.role;
-        return Err(refusal(format!("is or was another node's twinlog {role}")));
+        // A stop may have come between making the schema and giving it the token.
+        let is_unused = installed.token.is_none()
+            && !connection
+                .exists("SELECT 1 FROM pg_publication WHERE pubname LIKE 'twinlog\\_%'")?;
+        if !is_unused {
+            let role = installed.role;
+            return Err(refusal(format!("is or was another node's twinlog {role}")));
+        }
     }
     // An extension's tables come with it.
     let own = connection.text(

@@ -1,4 +1,4 @@
-//! What a backup records of its progress and its schema. Each statement here runs in the transaction whose
+//! What a backup records of its progress. Each statement here runs in the transaction whose
 //! work it records, so the records are never ahead of the rows, nor behind them.
 
 use serde::Deserialize;
@@ -70,15 +70,6 @@ pub(crate) fn restart_progress(group: &str, record: Option<&Record>) -> String {
         stored.unwrap_or_default()
     )
 }
-
-/// By their names here, since the primary's may have changed while it listed them.
-pub(crate) const NOTE_OBJECTS: &str = "UPDATE information_schema.twinlog_node SET objects = \
-    ARRAY(SELECT name FROM twinlog.objects() WHERE (classid, objid) NOT IN (TABLE information_schema.twinlog_own))";
-
-/// The schema is as a copy has made it, and has the objects that were noted then.
-pub(crate) const COPIED: &str = "copied";
-
-pub(crate) const REPLAYED: &str = "replayed";
 
 /// The statement that keeps tables from counting as new, should this node become the primary. One
 /// that no group carries then stays so. `group` is a literal.

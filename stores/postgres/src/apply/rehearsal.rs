@@ -31,6 +31,7 @@ pub(crate) fn table(key_operator: Option<&str>) -> Table {
         is_view: false,
         encoding: None,
         computed: Vec::new(),
+        is_outdated: false,
     }
 }
 

@@ -3,11 +3,10 @@
 use std::collections::HashMap;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::Record;
 use twinlog_replicator::state_file::decode;
+use twinlog_replicator::{DeleteGuard, Record, Resync, ResyncCause};
 
-use super::migrate;
-use super::progress::{REPLAYED, restart_progress};
+use super::progress::restart_progress;
 use super::state::BackupGroup;
 use crate::Result;
 use crate::catalog::{Catalog, Takeover};
@@ -53,6 +52,7 @@ pub(crate) fn renumber(
         if let Some(earlier) = earlier.get(&table.sql_name) {
             table.order_like(earlier);
             table.encoding.clone_from(&earlier.encoding);
+            table.is_outdated = earlier.is_outdated;
         }
         if let Some(&id) = ids.get(&table.sql_name) {
             catalog.tables.insert(id, table);
@@ -63,14 +63,22 @@ pub(crate) fn renumber(
             catalog.others.insert(id, name);
         }
     }
-    if let Some(lacking) = members.iter().find(|id| !catalog.tables.contains_key(id)) {
-        let name = takeover.names.get(lacking).map_or("", |name| name);
-        let name = name.escape_debug();
-        let reason = format!("the new primary has the table {name}, and this backup has not");
-        return Err(migrate::give_up(backup, &reason));
+    for &id in members.iter().filter(|id| !catalog.tables.contains_key(id)) {
+        let name = takeover.names.get(&id).map_or("", |name| name);
+        catalog.missing.insert(id, name.replace('"', ""));
     }
+    let reason = "the new primary has another definition of it";
+    for &id in members.iter().filter(|id| catalog.awaits_definition(**id)) {
+        if let Some(name) = catalog.object_name(id) {
+            let cause = ResyncCause::Outdated(reason.into());
+            (backup.context.states).request(Resync::of_object(id, name, cause));
+        }
+        backup.request_definitions(reason, DeleteGuard::Off)?;
+    }
+    backup.context.states.sync()?;
+    *backup.turns.lock() = Default::default();
     connection.run(&format!(
-        "{} {} UPDATE information_schema.twinlog_node SET schema_state = '{REPLAYED}'; SELECT twinlog.rebase_roles({}, true)",
+        "{} {} SELECT twinlog.rebase_roles({}, true)",
         catalog.store(&backup.group.name, members)?,
         restart_progress(&backup.group_literal(), Some(record)),
         literal(&takeover.roles)

@@ -37,7 +37,6 @@ pub(crate) fn route(
     let Some(change) = decode(payload) else {
         return Route::Copy;
     };
-    let is_known = |id| catalog.tables.contains_key(id);
     let (old, new) = match &change {
         TableChange::Insert(row) | TableChange::Delete(row) => (row, row),
         TableChange::Update { old, new } => (old.as_ref().unwrap_or(new), new),
@@ -46,12 +45,14 @@ pub(crate) fn route(
         | TableChange::Refreshed { .. }
         | TableChange::Roles { .. }
         | TableChange::Overlap => return Route::Exclusive,
-        TableChange::Truncate(all) if all.iter().all(is_known) => return Route::Exclusive,
-        TableChange::Ddl(_) if backup.copies.is_alone() => return Route::Schema,
-        TableChange::Truncate(_) | TableChange::Ddl(_) | TableChange::Schema => return Route::Copy,
+        TableChange::Truncate(_) if catalog.awaits_definition(id) => return Route::Unknown,
+        TableChange::Truncate(_) => return Route::Exclusive,
+        TableChange::Ddl(_) | TableChange::Unsent(_) => return Route::Schema,
+        TableChange::Schema => return Route::Copy,
     };
     match catalog.tables.get(&id) {
-        None => Route::Copy,
+        None => Route::Unknown,
+        Some(table) if table.is_outdated => Route::Unknown,
         // A procedure may touch anything.
         Some(table) if backup.has_procedures(table) => Route::Ordered,
         Some(table) => route_row(id, table, old, new),

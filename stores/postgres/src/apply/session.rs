@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use twinlog_journal::{CommitLsn, ObjectId};
 use twinlog_replicator::state_file::decode;
-use twinlog_replicator::{Item, Record, Session, SessionId, SpillKey, Spilled};
+use twinlog_replicator::{Item, Record, ResyncCause, Session, SessionId, SpillKey, Spilled};
 
 use super::blame::{blame, misshapen, rejected};
 use super::net::Net;
@@ -93,6 +93,13 @@ impl ApplySession {
                 TableChange::Overlap => {
                     migrate::doubt_schema(&backup, "two migrations have run at once")
                 }
+                TableChange::Unsent(id) => {
+                    if let Some(table) = backup.view().member(id) {
+                        let reason = "its transaction had a row too large for PostgreSQL to send";
+                        backup.request_resync(id, table, ResyncCause::Outdated(reason.into()));
+                    }
+                }
+                TableChange::Roles { .. } if !backup.is_keeper() => {}
                 TableChange::Roles { all, is_current } => {
                     let list = if is_current {
                         RoleList::Current
@@ -187,9 +194,11 @@ impl Session for ApplySession {
         }
         let applied = self.apply_all(items.iter().map(|item| (item.object, &*item.payload)));
         Ok(applied.map_err(|error| match (&error, &self.before_ddl) {
-            // It could not be held, since it goes with this transaction.
+            // It cannot be held, since it goes with this transaction. That is applied again without its rows.
             (Error::Table { id, .. }, Some(before)) if !before.tables.contains_key(id) => {
-                migrate::give_up(&self.backup, &error.to_string())
+                tracing::info!("group {}: {error}", self.backup.group.name);
+                self.backup.stillborn.lock().insert(*id);
+                Error::Interrupted
             }
             _ => error,
         })?)

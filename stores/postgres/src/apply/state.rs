@@ -1,42 +1,51 @@
 //! What all of one group's sessions on the backup share, and how they are opened and ended.
 //!
-//! Each session holds a share of two advisory locks: one for the database, and one for its group
-//! and kind. That is how a recovery finds those of a killed daemon, which may be about to commit.
+//! Each session holds a share of an advisory lock for its group and kind. That is how a recovery finds
+//! those of a killed daemon, which may be about to commit.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
     Alarm, ApplyContext, Code, Error as ReplicationError, Flag, FlagCause, Resync, ResyncCause,
-    Start, StoreGroup, StoreSettings,
+    Start, StoreApplier, StoreGroup, StoreSettings,
 };
 
-use super::copies::CopyCoordinator;
+use super::groups::{DatabaseGroups, Turns};
+use super::outdated::Migrated;
 use super::ownership;
+use super::unmade::Unmade;
 use crate::Result;
 use crate::catalog::{Catalog, Table};
 use crate::client::{Connection, Interrupt, Purpose, bind, literal};
 use crate::installed::Installed;
 use crate::options::GroupOptions;
+use crate::schema::ddl::Ddl;
 
 /// The first half of those locks' keys.
 pub(crate) const WRITERS_LOCK: u32 = 0x7477_696e;
-const WHOLE_DATABASE: u32 = 0;
 
 #[derive(Clone, Copy)]
 pub(crate) enum SessionKind {
+    /// A repair of the definitions. Apply waits for its locks, as it would for a statement that it replays.
+    Definitions = 0,
     Apply = 1,
-    /// An audit, or one table's copy. It outlasts a recovery.
-    Beside = 2,
+    /// It outlasts a recovery, as the next does.
+    Audit = 2,
+    /// A copy of tables. It is ended as soon as it keeps apply waiting.
+    Copy = 3,
+}
+
+impl SessionKind {
+    pub(crate) const ALL: [Self; 4] = [Self::Definitions, Self::Apply, Self::Audit, Self::Copy];
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct View {
-    /// Every table that the schema has, whichever group carries it.
+    /// With the group's own tables, it has the others as far as the group has followed them.
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) members: Arc<BTreeSet<ObjectId>>,
 }
@@ -50,23 +59,57 @@ impl View {
     pub(crate) fn member_tables(&self) -> impl Iterator<Item = (ObjectId, &Table)> {
         self.members.iter().filter_map(|&id| self.catalog.entry(id))
     }
+
+    /// For a table that the primary has dropped.
+    pub(crate) fn forget(&mut self, id: ObjectId) {
+        let catalog = Arc::make_mut(&mut self.catalog);
+        catalog.tables.remove(&id);
+        catalog.missing.remove(&id);
+        Arc::make_mut(&mut self.members).remove(&id);
+    }
+
+    /// Adds the tables that a statement has journaled to the group as it made them.
+    pub(super) fn admit_born(&mut self, ddl: &Ddl, group: &str) {
+        let Some((_, born)) = ddl.born.as_ref().filter(|(to, _)| to == group) else {
+            return;
+        };
+        Arc::make_mut(&mut self.members).extend(born);
+        for made in ddl.relations.iter().filter(|it| born.contains(&it.id)) {
+            if !self.catalog.tables.contains_key(&made.id) {
+                let name = made.sql_name.replace('"', "");
+                (Arc::make_mut(&mut self.catalog).missing).insert(made.id, name);
+            }
+        }
+    }
+
+    /// The members that are missing or outdated.
+    pub(crate) fn awaiting_definitions(&self) -> impl Iterator<Item = ObjectId> {
+        let ids = self.members.iter().copied();
+        ids.filter(|&id| self.catalog.awaits_definition(id))
+    }
 }
 
 /// One group's part in a backup's database.
 pub(crate) struct BackupGroup {
     pub(crate) group: StoreGroup,
     pub(crate) options: GroupOptions,
-    pub(crate) start: Start,
+    /// While the node rejoins, the saved folder that takes whatever a copy destroys.
+    pub(crate) rejoin_folder: Mutex<Option<String>>,
     pub(crate) context: ApplyContext,
     pub(crate) token: String,
     pub(crate) interrupt: Interrupt,
     pub(crate) view: Mutex<View>,
-    /// False if the backup's schema may have been tampered with.
-    pub(crate) trusts_schema: AtomicBool,
-    pub(crate) copies: Arc<CopyCoordinator>,
-    /// The first group on a database looks after its schema and its materialized views.
-    is_first: bool,
-    /// How many refreshes of each of those have been applied.
+    pub(crate) groups: Arc<DatabaseGroups>,
+    /// Set once, as the groups start.
+    pub(crate) others: OnceLock<Vec<Weak<Self>>>,
+    pub(crate) applier: OnceLock<StoreApplier>,
+    pub(crate) turns: Mutex<Turns>,
+    /// Present while the definitions are being repaired.
+    pub(crate) migrated: Mutex<Option<Migrated>>,
+    pub(crate) unmade: Mutex<Unmade>,
+    /// Tables that have refused rows in the transaction that made them. They are copied instead.
+    pub(super) stillborn: Mutex<BTreeSet<ObjectId>>,
+    /// How many refreshes of each materialized view have been applied.
     pub(crate) refreshes: Mutex<BTreeMap<ObjectId, u64>>,
     pub(crate) unprotected: Alarm,
     /// The primary's that this server lacked at the last comparison.
@@ -81,20 +124,24 @@ impl BackupGroup {
         options: &GroupOptions,
         start: &Start,
         context: &ApplyContext,
-        copies: &Arc<CopyCoordinator>,
+        groups: &Arc<DatabaseGroups>,
     ) -> Result<Self> {
         let cancel = context.cancel.clone();
         Ok(Self {
             group: settings.groups[index].clone(),
             options: options.clone(),
-            start: start.clone(),
+            rejoin_folder: Mutex::new(start.rejoin_folder.clone()),
             context: context.clone(),
             token: ownership::token(&settings.node_directory)?,
             interrupt: Arc::new(move || cancel.check().is_err()),
             view: Mutex::default(),
-            trusts_schema: AtomicBool::new(true),
-            copies: Arc::clone(copies),
-            is_first: index == 0,
+            groups: Arc::clone(groups),
+            others: OnceLock::new(),
+            applier: OnceLock::new(),
+            turns: Mutex::default(),
+            migrated: Mutex::default(),
+            unmade: Mutex::new(Unmade::new(&context.problems)),
+            stillborn: Mutex::default(),
             refreshes: Mutex::default(),
             unprotected: context.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
@@ -131,8 +178,32 @@ impl BackupGroup {
         ))
     }
 
-    pub(crate) fn audits_schema(&self) -> bool {
-        self.is_first
+    pub(crate) fn is_rejoining(&self) -> bool {
+        self.rejoin_folder.lock().is_some()
+    }
+
+    pub(crate) fn is_keeper(&self) -> bool {
+        self.groups.keeper == self.group.name
+    }
+
+    /// The other groups on the database that journal changes.
+    pub(crate) fn others(&self) -> impl Iterator<Item = Arc<Self>> {
+        let others = self
+            .others
+            .get()
+            .into_iter()
+            .flatten()
+            .filter_map(Weak::upgrade);
+        others.filter(|other| other.group.capture.journals_changes())
+    }
+
+    pub(crate) fn other_keeper(&self) -> Option<Arc<Self>> {
+        self.others().find(|other| other.is_keeper())
+    }
+
+    pub(crate) fn applier(&self) -> Result<&StoreApplier> {
+        let starting = || ReplicationError::Busy("a group is still starting".into()).into();
+        self.applier.get().ok_or_else(starting)
     }
 
     /// Whether the table's rows here are made by procedures, so that the primary may never have had them.
@@ -145,9 +216,9 @@ impl BackupGroup {
         &self,
         catalog: &'a Catalog,
     ) -> impl Iterator<Item = ObjectId> + use<'a> {
-        let is_first = self.is_first;
+        let is_keeper = self.is_keeper();
         let ids = catalog.tables.keys().copied();
-        ids.filter(move |&id| is_first && catalog.has_view(id))
+        ids.filter(move |&id| is_keeper && catalog.has_view(id))
     }
 
     /// `members` are the tables that the group's journal has.
@@ -183,29 +254,22 @@ impl BackupGroup {
         Connection::open_if_exists(&self.options.target, &self.interrupt)
     }
 
-    /// The second half of the key of the group's lock. Its low bits are the kind, so it is never `WHOLE_DATABASE`.
+    /// The second half of the key of the group's lock. Its low bits are the kind.
     pub(crate) fn key(&self, kind: SessionKind) -> u32 {
         (crc_fast::crc32_iscsi(self.group.name.as_bytes()) >> 3 << 2) + kind as u32
     }
 
-    /// Marks a session as this group's, for as long as it lasts. It waits while another group replaces the schema.
+    /// Marks a session as this group's, for as long as it lasts.
     pub(crate) fn register(&self, connection: &mut Connection, kind: SessionKind) -> Result<()> {
         let key = self.key(kind);
-        let locks = format!(
-            "SELECT pg_advisory_lock_shared({WRITERS_LOCK}, {WHOLE_DATABASE}), pg_advisory_lock_shared({WRITERS_LOCK}, {key})"
-        );
-        connection.run(&locks)
+        connection.run(&format!(
+            "SELECT pg_advisory_lock_shared({WRITERS_LOCK}, {key})"
+        ))
     }
 
-    /// For a session that relies on the group's last copy.
     pub(crate) fn connect_as(&self, kind: SessionKind) -> Result<Connection> {
         let mut connection = self.connect()?;
-        self.register(&mut connection, kind)?;
-        if !self.has_copy(&mut connection)? {
-            let reason = "another group has replaced the schema";
-            return Err(ReplicationError::Unavailable(reason.into()).into());
-        }
-        Ok(connection)
+        self.register(&mut connection, kind).map(|()| connection)
     }
 
     pub(crate) fn end_sessions(
@@ -216,11 +280,6 @@ impl BackupGroup {
         kinds
             .iter()
             .try_for_each(|&kind| self.take_alone(connection, self.key(kind)))
-    }
-
-    /// Within a transaction, it keeps every group out until that ends.
-    pub(crate) fn end_all_sessions(&self, connection: &mut Connection) -> Result<()> {
-        self.take_alone(connection, WHOLE_DATABASE)
     }
 
     fn take_alone(&self, connection: &mut Connection, key: u32) -> Result<()> {

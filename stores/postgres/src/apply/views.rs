@@ -42,9 +42,9 @@ pub(crate) fn note_fresh(view: &Table) -> String {
     format!("SELECT twinlog.note('stale view', {}, NULL);", key(view))
 }
 
-/// The same, for a copy of the whole database.
+/// The same, for a snapshot.
 pub(crate) fn note_all_fresh(backup: &BackupGroup) -> &'static str {
-    if backup.audits_schema() {
+    if backup.is_keeper() {
         "SELECT twinlog.note('stale view', name, NULL) FROM twinlog.notes('stale view');"
     } else {
         ""

@@ -92,9 +92,11 @@ impl Migration {
         }
         let ordinal = facts.ordinal.unwrap_or(0);
         let chosen = || choose(self.sources.get(&facts.run)?, ordinal, &ddl.tag);
-        ddl.statement = facts.generated.or_else(chosen)?;
-        if let Some(sequel) = facts.sequel {
-            ddl.statement += &format!("; {sequel}");
+        if let Some(statement) = facts.generated.or_else(chosen) {
+            ddl.statement = match facts.sequel {
+                Some(sequel) => format!("{statement}; {sequel}"),
+                None => statement,
+            };
         }
         Some(ddl)
     }

@@ -53,11 +53,14 @@ pub(crate) struct Alarms {
 }
 
 impl Alarms {
-    fn clear(&self) {
+    fn note_start(&self) {
         self.gap.mark_mended();
-        for alarm in [&self.starting, &self.down, &self.failed] {
-            alarm.clear();
-        }
+        self.starting.clear();
+    }
+
+    fn clear_failures(&self) {
+        self.down.clear();
+        self.failed.clear();
     }
 }
 

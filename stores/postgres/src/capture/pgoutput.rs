@@ -140,7 +140,8 @@ fn row<'a>(data: &mut &'a [u8]) -> Option<Cells<'a>> {
         cells.push(match data.try_get_u8().ok()? {
             b'n' => Cell::Null,
             b'u' => Cell::Unchanged,
-            b't' => {
+            // A value comes in binary only where its row is not journaled.
+            b't' | b'b' => {
                 let length = data.try_get_u32().ok()?;
                 Cell::Text(take(data, length as usize)?)
             }

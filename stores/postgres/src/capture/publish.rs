@@ -7,7 +7,7 @@ use twinlog_replicator::{CaptureMode, GroupIndex, Journaling, JournalingCommand,
 use super::namespace::{FoundTable, Namespace};
 use super::state::Capture;
 use crate::catalog::{Catalog, SENDS_GENERATED, own_name};
-use crate::client::{Connection, Interrupt, Purpose, bind, literal, text_array};
+use crate::client::{Connection, Interrupt, MOST_LOCKED, Purpose, bind, literal, text_array};
 use crate::describe::remember_names;
 use crate::error::code;
 use crate::{Error, Result};
@@ -90,9 +90,15 @@ pub(crate) fn pending(capture: &Capture, namespace: &Namespace<'_>) -> Vec<Strin
 /// False if a table's lock could not be had.
 fn run_each(connection: &mut Connection, all: &[String]) -> Result<bool> {
     let mut is_done = true;
-    for statements in all {
+    for (place, statements) in all.iter().enumerate() {
+        // The last commit makes those before it durable.
+        let wait = if place + 1 < all.len() {
+            "off"
+        } else {
+            "local"
+        };
         match connection.run(&format!(
-            "SET LOCAL lock_timeout = '{LOCK_WAIT}'; {statements}"
+            "SET LOCAL lock_timeout = '{LOCK_WAIT}'; SET LOCAL synchronous_commit = {wait}; {statements}"
         )) {
             // It has just been dropped or renamed.
             Err(error)
@@ -183,6 +189,17 @@ pub(crate) fn publish(
     remember_names(capture.state_directory(), &Catalog::read(connection)?)
 }
 
+/// Dropping a publication takes a lock for each of its tables. While it has too many for that, this gives the
+/// statement that takes some out.
+pub(crate) fn thin_out(connection: &mut Connection, publication: &str) -> Result<Option<String>> {
+    connection.text(&format!(
+        "SELECT format('ALTER PUBLICATION %I DROP TABLE %s', {0}, string_agg('ONLY ' || prrelid::regclass, ', ')) \
+         FROM (SELECT prrelid FROM pg_publication_rel JOIN pg_publication AS p ON p.oid = prpubid WHERE pubname = {0} LIMIT {MOST_LOCKED}) AS some_tables \
+         HAVING count(*) = {MOST_LOCKED}",
+        literal(publication)
+    ))
+}
+
 /// The slot of a group that has been taken out of the configuration would keep WAL.
 fn retire_groups(capture: &Capture, connection: &mut Connection) -> Result<()> {
     let _alone = capture.database.changing.lock();
@@ -192,6 +209,9 @@ fn retire_groups(capture: &Capture, connection: &mut Connection) -> Result<()> {
     for group in &retired {
         let name = own_name(group);
         if rules.all().all(|(_, other)| own_name(&other.group) != name) {
+            while let Some(some) = thin_out(connection, &name)? {
+                connection.run(&some)?;
+            }
             connection.run(&format!(
                 "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots \
                  WHERE slot_name = '{name}_' || datoid AND database = current_database(); \

@@ -12,7 +12,7 @@ use super::migration::Migration;
 use super::state::Capture;
 use crate::Result;
 use crate::change::{SequenceState, TableChange};
-use crate::client::Connection;
+use crate::client::{Connection, MOST_LOCKED};
 
 /// As `sql/sequences.sql` gives it, which is as an array in this order.
 #[derive(Deserialize)]
@@ -33,8 +33,42 @@ impl SequenceRow {
     }
 }
 
-const ALL: &str = "SELECT twinlog.sequences(skip_locked => false)";
-const UNLOCKED: &str = "SELECT twinlog.sequences(skip_locked => true)";
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfLocked {
+    Skip,
+    Fail,
+}
+
+/// `read` gives those that follow an oid. Each call must be a transaction, so that few are locked at once.
+fn in_pages(mut read: impl FnMut(u64) -> Result<Vec<SequenceRow>>) -> Result<Vec<SequenceRow>> {
+    let mut all = Vec::<SequenceRow>::new();
+    loop {
+        let page = read(all.last().map_or(0, |last| last.id.0))?;
+        let is_last = page.len() < MOST_LOCKED;
+        all.extend(page);
+        if is_last {
+            return Ok(all);
+        }
+    }
+}
+
+fn read(connection: &mut Connection, if_locked: IfLocked) -> Result<Vec<SequenceRow>> {
+    let skips = if_locked == IfLocked::Skip;
+    in_pages(|after| {
+        connection.list(&format!(
+            "SELECT twinlog.sequences({skips}, {after}, {MOST_LOCKED})"
+        ))
+    })
+}
+
+/// On either node, by this server's own oids. Those that are locked are left out.
+pub(crate) fn read_states(
+    connection: &mut Connection,
+) -> Result<BTreeMap<ObjectId, SequenceState>> {
+    let rows = read(connection, IfLocked::Skip)?;
+    let state = |row: &SequenceRow| Some((row.id, row.state()?));
+    Ok(rows.iter().filter_map(state).collect())
+}
 
 #[derive(Default)]
 pub(crate) struct Sequences {
@@ -54,13 +88,14 @@ fn is_carried(capture: &Capture, table: ObjectId) -> bool {
     carrier.map_or(capture.is_owner_group(), |group| group == capture.group)
 }
 
-/// Each with whether this group carries it. It fails if one is locked, as by an open restart.
+/// Those that this group carries. It fails if one is locked, as by an open restart.
 pub(crate) fn read_all(
     capture: &Capture,
     connection: &mut Connection,
-) -> Result<Vec<(ObjectId, SequenceState, bool)>> {
-    let rows: Vec<SequenceRow> = connection.list(ALL)?;
-    let state = |row: &SequenceRow| Some((row.id, row.state()?, is_carried(capture, row.table)));
+) -> Result<Vec<(ObjectId, SequenceState)>> {
+    let mut rows = read(connection, IfLocked::Fail)?;
+    rows.retain(|row| is_carried(capture, row.table));
+    let state = |row: &SequenceRow| Some((row.id, row.state()?));
     Ok(rows.iter().filter_map(state).collect())
 }
 
@@ -69,7 +104,7 @@ pub(crate) fn read_carried(
     capture: &Capture,
     connection: &mut Connection,
 ) -> Result<BTreeMap<ObjectId, SequenceState>> {
-    let mut rows: Vec<SequenceRow> = connection.list(UNLOCKED)?;
+    let mut rows = read(connection, IfLocked::Skip)?;
     rows.retain(|row| is_carried(capture, row.table));
     let state = |row: &SequenceRow| Some((row.id, row.state()?));
     Ok(rows.iter().filter_map(state).collect())
@@ -98,8 +133,9 @@ impl Sequences {
         capture: &Capture,
         connection: &mut Connection,
     ) -> Result<()> {
-        let rows: Vec<SequenceRow> = connection.list(UNLOCKED)?;
-        let present: HashSet<_> = rows.iter().map(|row| row.id).collect();
+        let rows = read(connection, IfLocked::Skip)?;
+        let readable = rows.iter().filter(|row| row.last_value.is_some());
+        let present: HashSet<_> = readable.map(|row| row.id).collect();
         let restates = std::mem::take(&mut self.restates);
         self.journaled
             .retain(|id, _| present.contains(id) && !restates);
@@ -117,8 +153,14 @@ impl Sequences {
     ) -> Result<()> {
         self.is_empty &= !is_migration;
         if commit > self.read_after && !self.is_empty {
-            let rows: Vec<SequenceRow>;
-            (self.read_after, rows) = connection.json("SELECT twinlog.used_sequences()")?;
+            let mut read_after = None;
+            let rows = in_pages(|after| {
+                let query = format!("SELECT twinlog.used_sequences({after}, {MOST_LOCKED})");
+                let (now, rows) = connection.json(&query)?;
+                read_after.get_or_insert(now);
+                Ok(rows)
+            })?;
+            self.read_after = read_after.unwrap_or_default();
             self.is_empty = rows.is_empty();
             self.journal(capture, rows);
         }

@@ -228,7 +228,8 @@ pub(super) fn stand_by(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> R
     slot.remove(&mut connection)?;
     publish(capture, &mut connection, &capture.interrupt())?;
     capture.appender.append(Body::Mark(Mark::Gap(STORE)));
-    alarms.clear();
+    alarms.note_start();
+    alarms.clear_failures();
     capture.update_flow(|flow| flow.is_streaming = true);
     while capture.rest(PROBE_EVERY) {
         capture.follow_fence(&mut connection)?;

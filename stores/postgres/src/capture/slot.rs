@@ -40,8 +40,21 @@ pub(crate) struct Slot {
     pub(super) may_change_database: bool,
     /// Why the last slot was given up, until that has been reported.
     pub(super) loss: Option<&'static str>,
-    /// The server has failed to decode open transactions, so it is asked only for committed ones.
-    pub(super) commits_only: bool,
+    pub(super) decoding: Decoding,
+    /// How far the stream had got when the server last failed in it.
+    pub(super) stuck_at: Option<CommitLsn>,
+}
+
+/// What the server is asked for. Where it fails at one, it would do so at every retry, so it gets the next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Decoding {
+    /// Open transactions too.
+    Everything,
+    /// Until the stream has caught up. The server can trip over DDL in an open transaction.
+    Commits,
+    /// Just the next commit, with its values in binary, since as text they pass the 1 GiB that a message can
+    /// have. That shows which tables it has changed, and those are resynced.
+    NextCommitsTables,
 }
 
 pub(crate) struct Created {
@@ -80,7 +93,8 @@ impl Slot {
             prefix: own_name(capture.name()),
             may_change_database: capture.database.is_accepted,
             loss: None,
-            commits_only: false,
+            decoding: Decoding::Everything,
+            stuck_at: None,
             file,
         })
     }

@@ -16,8 +16,8 @@ use super::message::{MessageKey, News};
 use super::migration::{Migration, Overlaps, read_roles};
 use super::pgoutput::{self, StreamEvent};
 use super::publish::publish;
-use super::slot::Slot;
-use super::state::Capture;
+use super::slot::{Decoding, Slot};
+use super::state::{Capture, Flow};
 use super::{Alarms, boundary, setup};
 use crate::catalog::own_name;
 use crate::change::{STORE, TableChange};
@@ -78,10 +78,11 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
     replication.run("SELECT set_config('client_encoding', getdatabaseencoding(), false)")?;
     replication.send_query(&format!(
         "START_REPLICATION SLOT {} LOGICAL {} \
-         (proto_version '2', streaming '{}', messages 'true', publication_names '{}')",
+         (proto_version '2', streaming '{}', binary '{}', messages 'true', publication_names '{}')",
         slot.name(),
         lsn(from),
-        !slot.commits_only,
+        slot.decoding == Decoding::Everything,
+        slot.decoding == Decoding::NextCommitsTables,
         own_name(capture.name())
     ))?;
     // An earlier connection has journaled these commits, and a backup may still lack them.
@@ -108,30 +109,37 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         lag: Duration::ZERO,
         has_news: true,
         has_uncounted_commits: false,
+        unsent: (slot.decoding == Decoding::NextCommitsTables).then(HashSet::new),
     };
-    let commits_only_until = slot.commits_only.then_some(server.wal_end);
-    let Err(mut error) = stream.follow(slot, alarms, commits_only_until);
-    capture.flow.lock().recent.append(&mut stream.commits);
+    let Err(mut error) = stream.follow(slot, alarms, server.wal_end);
+    stream.publish_flow(|_| {});
     match error {
         Error::Interrupted | Error::Stale => {
             stream.note_progress(slot);
             drop(stream.confirm(slot));
         }
-        // The server can trip over DDL in an open transaction, and would do so at every retry.
-        _ if error.has_code(code::INTERNAL_ERROR) => {
+        _ if error.has_code(code::INTERNAL_ERROR)
+            || error.has_code(code::PROGRAM_LIMIT_EXCEEDED) =>
+        {
             tracing::warn!(
                 "group {}: logical decoding has failed: {error}",
                 capture.name()
             );
-            if std::mem::replace(&mut slot.commits_only, true) {
-                slot.give_up("PostgreSQL cannot decode its own WAL")?;
-            }
+            slot.decoding = match slot.decoding {
+                Decoding::Everything => Decoding::Commits,
+                Decoding::Commits => Decoding::NextCommitsTables,
+                Decoding::NextCommitsTables => {
+                    slot.give_up("PostgreSQL cannot decode its own WAL")?;
+                    Decoding::Everything
+                }
+            };
             error = Error::Stale;
         }
         // The publication is looked up as of each change, so no retry can get past that.
         _ if error.has_code(code::UNDEFINED_OBJECT) => {
             slot.give_up("the publication or the slot was dropped")?
         }
+        Error::Server { .. } if !error.is_shutdown() => slot.stuck_at = Some(stream.reached),
         _ => {}
     }
     // The server sends open transactions again from their start, and may never send their abort.
@@ -164,6 +172,8 @@ struct Stream<'a> {
     has_news: bool,
     /// Commits have been journaled since the commit counter was raised.
     has_uncounted_commits: bool,
+    /// Present where rows are not journaled: the tables that have been named in their place.
+    unsent: Option<HashSet<ObjectId>>,
 }
 
 /// Whether the server is to answer a report at once, as the protocol encodes that.
@@ -185,11 +195,12 @@ impl Stream<'_> {
         &mut self,
         slot: &mut Slot,
         alarms: &Alarms,
-        commits_only_until: Option<CommitLsn>,
+        wal_end: CommitLsn,
     ) -> Result<Infallible> {
         let capture = self.capture;
         let mut confirmed_at = Instant::now();
         let mut has_begun = false;
+        let mut is_failing = true;
         self.report(slot.confirmed().unwrap_or_default(), Reply::Wanted)?;
         loop {
             let bytes = self.replication.fill()?;
@@ -198,26 +209,35 @@ impl Stream<'_> {
                 if !std::mem::replace(&mut has_begun, true) {
                     // For what a daemon that was killed has left open.
                     capture.appender.append(Body::Mark(Mark::Abandon(STORE)));
-                    alarms.clear();
+                    alarms.note_start();
                 }
                 let event = pgoutput::parse(&data, self.in_chunk);
-                wants_reply |= self.take(event.ok_or_else(|| protocol("a malformed change"))?)?;
+                let event = event.ok_or_else(|| protocol("a malformed change"))?;
+                let is_commit = matches!(event, StreamEvent::Commit { .. });
+                wants_reply |= self.take(event)?;
+                if is_commit && self.unsent.is_some() {
+                    slot.decoding = Decoding::Commits;
+                    return Err(Error::Stale);
+                }
+            }
+            // Not at each retry, but only once the stream has got past the place of its failure.
+            let is_past = |place| self.reached > place || self.reached >= wal_end;
+            if is_failing && has_begun && slot.stuck_at.is_none_or(is_past) {
+                is_failing = false;
+                alarms.clear_failures();
             }
             if bytes > 0 && self.lag > FAR_BEHIND && self.capture.sync_acks.is_none() {
                 self.capture.appender.take_time(BACKLOG_SPACING);
             }
             let mut is_stale = false;
-            self.capture.update_flow(|flow| {
+            let lag = if bytes == 0 { Duration::ZERO } else { self.lag };
+            self.publish_flow(|flow| {
                 flow.is_streaming = has_begun;
-                flow.reached = self.reached;
+                flow.lag = lag;
                 is_stale = flow.is_stale;
-                flow.has_news |= std::mem::take(&mut self.has_news);
-                flow.recent.append(&mut self.commits);
-                flow.written = self.capture.appender.written();
-                flow.lag = if bytes == 0 { Duration::ZERO } else { self.lag };
             });
-            if commits_only_until.is_some_and(|end| self.reached >= end) {
-                slot.commits_only = false;
+            if slot.decoding != Decoding::Everything && self.reached >= wal_end {
+                slot.decoding = Decoding::Everything;
                 is_stale = true;
             }
             if self.capture.is_stopping() {
@@ -243,6 +263,17 @@ impl Stream<'_> {
                 std::thread::sleep(GATHER);
             }
         }
+    }
+
+    /// Tells the other threads how far the stream has got, and makes the change `also`.
+    fn publish_flow(&mut self, also: impl FnOnce(&mut Flow)) {
+        self.capture.update_flow(|flow| {
+            flow.reached = self.reached;
+            flow.has_news |= std::mem::take(&mut self.has_news);
+            flow.recent.append(&mut self.commits);
+            flow.written = self.capture.appender.written();
+            also(flow);
+        });
     }
 
     /// True if the server wants a reply.
@@ -307,6 +338,12 @@ impl Stream<'_> {
                         for id in all {
                             let change = TableChange::Truncate(vec![id]);
                             self.capture.append(id, Some(cycle), &change);
+                        }
+                    }
+                    _ if let Some(unsent) = &mut self.unsent => {
+                        if unsent.insert(object) {
+                            let change = TableChange::Unsent(object);
+                            self.capture.append(ObjectId(0), Some(cycle), &change);
                         }
                     }
                     change => self.capture.append(object, Some(cycle), &change),

@@ -7,7 +7,7 @@ mod authentication;
 mod keywords;
 mod login;
 mod passfile;
-mod programs;
+mod relay;
 mod service;
 mod socket;
 mod sql_text;
@@ -39,6 +39,10 @@ pub(crate) use self::sql_text::{bind, joined, json_literal, number_array, text_a
 pub use self::target::Target;
 use crate::error::protocol;
 use crate::{Error, Result};
+
+/// How many tables or sequences one transaction of twinlog's takes on. A server has room for about 6,000
+/// locks unless it is told otherwise, and the application needs some.
+pub(crate) const MOST_LOCKED: usize = 500;
 
 const READ_BYTES: usize = 256 << 10;
 /// A buffer that one huge row has grown past this is not kept.
@@ -88,7 +92,7 @@ pub(crate) struct Connection {
     input: BytesMut,
     output: BytesMut,
     scratch: Box<[u8]>,
-    interrupt: Interrupt,
+    pub(crate) interrupt: Interrupt,
     deadline: Option<Instant>,
     server: String,
     pub(crate) pid: i32,
@@ -116,7 +120,7 @@ impl Connection {
         let done = work(self);
         match &done {
             Ok(_) => self.run("RELEASE attempt").and(done),
-            Err(error) if error.is_rejection() => {
+            Err(error) if error.is_local() || matches!(error, Error::GaveWay) => {
                 self.run("ROLLBACK TO attempt; RELEASE attempt").and(done)
             }
             Err(_) => done,

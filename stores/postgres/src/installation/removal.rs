@@ -11,6 +11,7 @@ use twinlog_journal::Sequence;
 use super::Installation;
 use crate::apply::ownership::stored_token;
 use crate::apply::state::WRITERS_LOCK;
+use crate::capture::publish::thin_out;
 use crate::capture::{standby, wal_bound};
 use crate::catalog::{database_oid, own_name};
 use crate::client::{Connection, identifier, literal, never, text_array};
@@ -35,6 +36,7 @@ pub struct Removal<'a> {
 enum Undo {
     StandDown,
     LiftFence,
+    DropPublication(String),
     Run(String),
     UnboundWal,
     /// The databases that still rely on the bound.
@@ -130,6 +132,12 @@ impl Removal<'_> {
             match action {
                 Undo::StandDown => standby::stand_down(&mut self.connection)?,
                 Undo::LiftFence => fence::lift(&mut self.connection, &connect)?,
+                Undo::DropPublication(name) => {
+                    while let Some(some) = thin_out(&mut self.connection, &name)? {
+                        self.run_politely(&some)?;
+                    }
+                    self.run_politely(&format!("DROP PUBLICATION {}", identifier(&name)))?
+                }
                 Undo::Run(sql) => self.run_politely(&sql)?,
                 Undo::UnboundWal => wal_bound::unbound(&mut self.connection)?,
                 Undo::HandOverBound(others) => {
@@ -162,8 +170,8 @@ impl Removal<'_> {
         for name in self.list(&format!(
             "SELECT pubname FROM pg_publication WHERE pubname = ANY ({publications})"
         ))? {
-            let sql = format!("DROP PUBLICATION {}", identifier(&name));
-            steps.push((format!("drop the publication {name}"), Undo::Run(sql)));
+            let words = format!("drop the publication {name}");
+            steps.push((words, Undo::DropPublication(name)));
         }
         if self.installed.is_some() {
             self.require_no_dependents()?;

@@ -7,10 +7,11 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::Record;
 
 use crate::apply::ownership;
-use crate::apply::progress::{NOTE_OBJECTS, REPLAYED, restart_progress};
+use crate::apply::progress::restart_progress;
+use crate::capture::publish::thin_out;
 use crate::capture::standby;
 use crate::catalog::Catalog;
-use crate::client::{Connection, literal};
+use crate::client::{Connection, identifier, literal};
 use crate::installed::Installed;
 use crate::{Result, Target, fence};
 
@@ -51,8 +52,14 @@ pub(super) fn become_backup(
     connection.run(&format!(
         "SELECT pg_drop_replication_slot(slot_name) {OWN_SLOTS}"
     ))?;
-    let publications = "SELECT string_agg(format('DROP PUBLICATION %I;', pubname), '') FROM pg_publication WHERE pubname IN (SELECT publication FROM twinlog.groups)";
-    let mut sql = connection.string(publications)?;
+    let mut sql = String::new();
+    let publications = "SELECT pubname FROM pg_publication WHERE pubname IN (SELECT publication FROM twinlog.groups)";
+    for name in connection.list::<String>(publications)? {
+        while let Some(some) = thin_out(&mut connection, &name)? {
+            fence::insist(&mut connection, connect, &some)?;
+        }
+        sql += &format!("DROP PUBLICATION {};", identifier(&name));
+    }
     let catalog = Catalog::read(&mut connection)?;
     for (group, state) in groups {
         sql += &catalog.store(group, state.iter().flat_map(|(members, _)| members))?;
@@ -62,7 +69,7 @@ pub(super) fn become_backup(
     // Until now these tables were unlogged, and a reader of twinlog.progress may be in the way.
     let sql = format!(
         "{} {sql} DELETE FROM information_schema.twinlog_own; SELECT twinlog.note(kind, name, NULL) FROM twinlog.groups, unnest(ARRAY['default group', 'fingerprint']) AS kind; \
-         UPDATE information_schema.twinlog_groups SET totals = NULL; {NOTE_OBJECTS}, schema_state = '{REPLAYED}'; \
+         UPDATE information_schema.twinlog_groups SET totals = NULL; UPDATE information_schema.twinlog_node SET has_copy = true; SELECT twinlog.note('unmade', '', NULL); \
          SELECT twinlog.rebase_roles(twinlog.roles()::jsonb, false)",
         Installed::as_backup(&token)
     );

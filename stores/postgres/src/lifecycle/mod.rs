@@ -14,7 +14,7 @@ use twinlog_replicator::{
 
 use self::demote::{become_backup, require_unused};
 use self::promote::Reservation;
-use crate::apply::copies::CopyCoordinator;
+use crate::apply::groups::DatabaseGroups;
 use crate::apply::state::BackupGroup;
 use crate::capture::members::Members;
 use crate::capture::setup::require_fit;
@@ -84,11 +84,17 @@ impl Store for Database {
     }
 
     fn apply(&self, contexts: &[ApplyContext], start: &Start) -> StoreResult<Vec<OpenReplica>> {
-        let copies = Arc::new(CopyCoordinator::new(&self.settings.groups, &self.options));
-        let mut replicas = Vec::new();
+        let groups = Arc::new(DatabaseGroups::new(&self.settings.groups, &self.options));
+        let mut all = Vec::new();
         for (index, (options, context)) in self.options.iter().zip(contexts).enumerate() {
-            let backup = BackupGroup::new(&self.settings, index, options, start, context, &copies)?;
-            replicas.push(TableReplica::open(backup)?);
+            let backup = BackupGroup::new(&self.settings, index, options, start, context, &groups)?;
+            all.push(Arc::new(backup));
+        }
+        let mut replicas = Vec::new();
+        for backup in &all {
+            let others = all.iter().filter(|other| !Arc::ptr_eq(other, backup));
+            (backup.others).get_or_init(|| others.map(Arc::downgrade).collect());
+            replicas.push(TableReplica::open(Arc::clone(backup))?);
         }
         // No worker starts until every group has accepted the database.
         let start = |(replica, records): (TableReplica, _)| replica.into_replica(records);

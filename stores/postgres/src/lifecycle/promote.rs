@@ -13,13 +13,13 @@ use twinlog_replicator::{Rules, StoreGroup};
 use crate::capture::members::Members;
 use crate::capture::migration::read_roles;
 use crate::capture::namespace::Namespace;
-use crate::capture::publish::make_publications;
+use crate::capture::publish::{make_publications, thin_out};
 use crate::capture::setup;
 use crate::capture::slot::Slot;
 use crate::capture::state::Capture;
 use crate::catalog::{Catalog, Takeover, own_name};
 use crate::change::STORE;
-use crate::client::{Connection, Purpose, literal, text_array};
+use crate::client::{Connection, MOST_LOCKED, Purpose, literal, text_array};
 use crate::describe::remember_names;
 use crate::error::code;
 use crate::installed::Installed;
@@ -91,7 +91,17 @@ pub(super) fn promote(
         if reserved.is_none() {
             Installed::add_group(&mut connection, capture.name())?;
         }
-        sql += &publication(capture, &mut connection)?;
+        let name = own_name(capture.name());
+        while let Some(some) = thin_out(&mut connection, &name)? {
+            fence::insist(&mut connection, &connect, &some)?;
+        }
+        sql += &format!("DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name};");
+        for (place, some) in publishing(capture, &mut connection)?.iter().enumerate() {
+            if place > 0 {
+                fence::insist(&mut connection, &connect, &std::mem::take(&mut sql))?;
+            }
+            sql += some;
+        }
     }
     sql += " UPDATE information_schema.twinlog_node SET role = 'primary'";
     fence::insist(&mut connection, &connect, &sql)?;
@@ -159,23 +169,26 @@ pub(super) fn promote(
     Ok(())
 }
 
-/// The statements that journal to a group just the tables that it has been applying.
-fn publication(capture: &Capture, connection: &mut Connection) -> Result<String> {
+/// The statements that journal to a group just the tables that it has been applying, in parts that each lock few.
+fn publishing(capture: &Capture, connection: &mut Connection) -> Result<Vec<String>> {
     let (catalog, members) = Catalog::stored(connection, capture.name())?;
     let tables = members.iter().filter_map(|id| catalog.tables.get(id));
     let tables = tables.filter(|table| !table.is_view);
-    let names = text_array(tables.map(|table| &table.sql_name));
-    let present = format!(
-        "FROM unnest({names}) AS name, to_regclass(name) AS relation WHERE \
-         relation IS NOT NULL"
-    );
-    let tables = connection.string(&format!(
-        "SELECT 'FOR TABLE ' || string_agg('ONLY ' || relation::text, ', ') {present}"
+    let present: Vec<String> = connection.list(&format!(
+        "SELECT DISTINCT name FROM unnest({}) AS name JOIN pg_class ON oid = to_regclass(name) \
+         WHERE (relkind, relpersistence) = ('r', 'p')",
+        text_array(tables.map(|table| &table.sql_name))
     ))?;
     let name = own_name(capture.name());
     let group = literal(capture.name());
-    Ok(format!(
-        "DROP PUBLICATION IF EXISTS {name}; CREATE PUBLICATION {name} {tables}; \
-         SELECT twinlog.note('table', relation::oid::text, jsonb_build_object('group', {group})) {present};"
-    ))
+    let add = |some: &[String]| {
+        format!(
+            "ALTER PUBLICATION {name} ADD TABLE ONLY {}; \
+             SELECT twinlog.note('table', relation::oid::text, jsonb_build_object('group', {group})) \
+             FROM unnest({}::regclass[]) AS relation;",
+            some.join(", ONLY "),
+            text_array(some)
+        )
+    };
+    Ok(present.chunks(MOST_LOCKED).map(add).collect())
 }

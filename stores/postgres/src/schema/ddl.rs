@@ -1,6 +1,6 @@
 //! One DDL statement, with all that a backup needs to replay it and to check the result.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
@@ -9,13 +9,17 @@ use twinlog_journal::ObjectId;
 pub(crate) struct Ddl {
     /// Such as `CREATE TABLE`.
     pub(crate) tag: String,
+    /// Empty if it could not be found in what the client has sent.
     #[serde(default)]
     pub(crate) statement: String,
     pub(crate) role: String,
     pub(crate) settings: BTreeMap<String, String>,
     pub(crate) relations: Vec<Relation>,
-    /// The tables that it has dropped.
+    /// The tables and materialized views that it has dropped.
     pub(crate) dropped: Vec<ObjectId>,
+    /// Where groups share the database, the publications that have the tables which it is about.
+    #[serde(default)]
+    pub(crate) carriers: BTreeSet<String>,
     /// The group that the new tables were journaled to as they were made, and those tables.
     pub(crate) born: Option<(String, Vec<ObjectId>)>,
     /// The primary's.
@@ -38,6 +42,8 @@ pub(crate) struct Relation {
     pub(crate) id: ObjectId,
     pub(crate) sql_name: String,
     pub(crate) shape: String,
+    #[serde(default)]
+    pub(crate) is_sequence: bool,
     pub(crate) is_rewritten: bool,
     /// The replica identity that twinlog has replaced, as `twinlog.altered` has it.
     pub(crate) original_identity: Option<String>,

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::script::DumpEntry;
+use super::script::{DumpEntry, bytes_of};
 
 const WITH_QUERIES: [&str; 7] = [
     "CREATE VIEW ",
@@ -28,9 +28,32 @@ pub(crate) struct Definitions {
     /// As `server_version_num` has it.
     pub(crate) version: u32,
     pub(crate) entries: Vec<DumpEntry>,
+    /// It lacks the relations that were locked, and whatever a dump leaves out with those.
+    pub(crate) is_partial: bool,
+}
+
+/// The entries of each object, in their order.
+pub(crate) type ByObject<'a> = BTreeMap<&'a str, Vec<&'a DumpEntry>>;
+
+impl Definitions {
+    pub(crate) fn by_object(&self) -> ByObject<'_> {
+        let mut all = ByObject::new();
+        for entry in &self.entries {
+            all.entry(&entry.object).or_default().push(entry);
+        }
+        all
+    }
+
+    /// For people to read.
+    pub(crate) fn script(&self) -> Vec<u8> {
+        let statements = self.entries.iter().flat_map(|entry| &entry.statements);
+        let terminated = |statement| bytes_of(&format!("{statement};\n\n"));
+        statements.flat_map(terminated).collect()
+    }
 }
 
 /// The statements of one object that only one side has.
+#[derive(Hash)]
 pub(crate) struct ObjectDiff<'a> {
     pub(crate) object: &'a str,
     /// Each is `None` if that side lacks the object.
@@ -38,21 +61,25 @@ pub(crate) struct ObjectDiff<'a> {
     pub(crate) backups: Option<Vec<String>>,
 }
 
-pub(crate) struct Comparison<'a> {
+pub(crate) struct Comparison<'a, 's> {
     pub(crate) primary: &'a Definitions,
     pub(crate) backup: &'a Definitions,
-    pub(crate) synonyms: &'a Synonyms,
+    pub(crate) synonyms: &'s Synonyms,
     /// Those that the backup's server has. Placement in any other is no difference.
-    pub(crate) tablespaces: &'a BTreeSet<String>,
+    pub(crate) tablespaces: &'s BTreeSet<String>,
 }
 
-impl<'a> Comparison<'a> {
+impl<'a> Comparison<'a, '_> {
     pub(crate) fn differences(&self) -> Vec<ObjectDiff<'a>> {
-        let primarys = self.by_object(self.primary);
-        let mut backups = self.by_object(self.backup);
+        let statements = |entries: Vec<&DumpEntry>| -> Vec<_> {
+            let each = entries.into_iter().map(|entry| self.statements(entry));
+            each.flatten().collect()
+        };
+        let mut backups = self.backup.by_object();
         let mut found = Vec::new();
-        for (object, theirs) in primarys {
-            let Some(ours) = backups.remove(object) else {
+        for (object, theirs) in self.primary.by_object() {
+            let theirs = statements(theirs);
+            let Some(ours) = backups.remove(object).map(statements) else {
                 found.push(ObjectDiff {
                     object,
                     primarys: Some(theirs),
@@ -77,27 +104,29 @@ impl<'a> Comparison<'a> {
                 found.push(ObjectDiff {
                     object: &entry.object,
                     primarys: None,
-                    backups: Some(ours),
+                    backups: Some(statements(ours)),
                 });
             }
         }
         found
     }
 
-    /// To be called just after a copy. An expression that differs then has only been reworded.
-    pub(crate) fn rewordings(&self) -> Synonyms {
+    /// For objects that have just been made as the primary has them. An expression that differs then has only
+    /// been reworded.
+    pub(crate) fn rewordings(&self, differences: &[&ObjectDiff<'_>]) -> Synonyms {
         let mut found = Synonyms::new();
         let mut learn = |one: &str, other: &str| {
             if one != other {
                 found.insert(one.max(other).to_owned(), one.min(other).to_owned());
             }
         };
-        for unlike in self.differences() {
-            let (theirs, ours) = unlike.primarys.zip(unlike.backups).unwrap_or_default();
+        for unlike in differences {
+            let [theirs, ours] =
+                [&unlike.primarys, &unlike.backups].map(|all| all.as_deref().unwrap_or_default());
             if theirs.len() != ours.len() {
                 continue;
             }
-            for (theirs, ours) in theirs.iter().zip(&ours) {
+            for (theirs, ours) in theirs.iter().zip(ours) {
                 if !may_have_expression(theirs) {
                     continue;
                 }
@@ -113,29 +142,24 @@ impl<'a> Comparison<'a> {
         found
     }
 
-    fn by_object(&self, side: &'a Definitions) -> BTreeMap<&'a str, Vec<String>> {
-        let mut all = BTreeMap::<_, Vec<_>>::new();
-        for entry in &side.entries {
-            let facts = &entry.facts;
-            let statements = all.entry(&*entry.object).or_default();
-            let tablespace =
-                (entry.tablespace.as_ref()).filter(|name| self.tablespaces.contains(*name));
-            for (place, statement) in entry.statements.iter().enumerate() {
-                statements.push(match tablespace {
-                    Some(name) if place == 0 => format!("{statement}\nTABLESPACE {name}"),
-                    _ => statement.clone(),
-                });
-            }
-            statements.extend(facts.scaffold.iter().chain(&facts.sequel).cloned());
-            if facts.is_hashed {
-                statements.extend(facts.numbering.clone());
-            }
+    /// All that is compared of an entry.
+    pub(crate) fn statements(&self, entry: &DumpEntry) -> Vec<String> {
+        let facts = &entry.facts;
+        let mut statements = entry.statements.clone();
+        if let Some(name) = (entry.tablespace.as_ref()).filter(|it| self.tablespaces.contains(*it))
+            && let Some(first) = statements.first_mut()
+        {
+            *first += &format!("\nTABLESPACE {name}");
         }
-        all
+        statements.extend(facts.scaffold.iter().chain(&facts.sequel).cloned());
+        if facts.is_hashed {
+            statements.extend(facts.numbering.clone());
+        }
+        statements
     }
 
     /// Those of `statements` that mean none of `others`.
-    fn without(&self, statements: &[String], others: &[String]) -> Vec<String> {
+    pub(crate) fn without(&self, statements: &[String], others: &[String]) -> Vec<String> {
         if statements == others {
             return Vec::new();
         }
@@ -242,18 +266,13 @@ fn as_any_version_has_it(statement: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::schema::script::DumpFacts;
 
     fn side(version: u32, statement: &str) -> Definitions {
-        let entry = DumpEntry {
-            object: "table public.t".into(),
-            statements: vec![statement.into()],
-            tablespace: None,
-            facts: DumpFacts::default(),
-        };
+        let entry = DumpEntry::beside_dump("table public.t", vec![statement.into()]);
         Definitions {
             version,
             entries: vec![entry],
+            is_partial: false,
         }
     }
 
@@ -269,7 +288,11 @@ mod tests {
             synonyms,
             tablespaces: &BTreeSet::new(),
         };
-        (comparison.differences().is_empty(), comparison.rewordings())
+        let differences = comparison.differences();
+        (
+            differences.is_empty(),
+            comparison.rewordings(&differences.iter().collect::<Vec<_>>()),
+        )
     }
 
     fn are_alike(one: &str, other: &str) -> bool {

@@ -3,9 +3,10 @@
 //! A schema may hold text that UTF-8 lacks. So its text is *raw* here: each `char` is one byte of the
 //! database's encoding. Every encoding that a server can have leaves ASCII as it is.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
+use twinlog_journal::ObjectId;
 
 use super::statements::{Backslash, Statement, split, split_at_comments};
 use crate::Result;
@@ -34,11 +35,18 @@ pub(crate) fn raw_json<T: serde::de::DeserializeOwned>(
     serde_json::from_str(&raw(json.unwrap_or(b"null"))).map_err(protocol)
 }
 
+/// The oids of a catalog and of a row in it, on the server that was dumped.
+pub(crate) type Address = (u32, u32);
+
 /// One object, or one part of one.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct DumpEntry {
-    /// What it is or is a part of, by the words that drop that.
+    /// What it is or is a part of, by its kind and its name.
     pub(crate) object: String,
+    /// Tells it from that object's other entries.
+    pub(crate) title: String,
+    /// Absent for what cannot be dropped, such as a comment or rights.
+    pub(crate) address: Option<Address>,
     /// Each without its semicolon.
     pub(crate) statements: Vec<String>,
     /// As SQL writes it.
@@ -50,6 +58,12 @@ pub(crate) struct DumpEntry {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct DumpFacts {
     object: Option<String>,
+    /// The oid of that object, if it is a relation.
+    pub(crate) relation: Option<ObjectId>,
+    /// It can be dropped and made anew by itself, as an index can.
+    pub(crate) is_part: bool,
+    /// It was dropped during the dump.
+    is_gone: bool,
     /// It is a backup's own, and did not come from the primary.
     pub(crate) is_own: bool,
     /// For an inheritance child, makes a parent that puts its columns in their order.
@@ -130,20 +144,11 @@ impl Defaults {
     }
 }
 
-/// The objects that a dump has had so far, each with whether it is a backup's own, by their headings' names.
-/// The sections of one schema share it, since a table's row security is in another section than the table.
-#[derive(Default)]
-pub(crate) struct SeenObjects(HashMap<String, (String, bool)>);
-
 /// `dump` is the output of `pg_dump --verbose`, and `connection` sees the same schema. The entries
 /// of twinlog's own publications are left out.
-pub(crate) fn entries(
-    connection: &mut Connection,
-    dump: &[u8],
-    named: &mut SeenObjects,
-) -> Result<Vec<DumpEntry>> {
+pub(crate) fn entries(connection: &mut Connection, dump: Vec<u8>) -> Result<Vec<DumpEntry>> {
     let malformed = || protocol("a dump that twinlog cannot read");
-    let dump = raw(dump);
+    let dump = raw(&{ dump });
     let is_boundary = |comment: &str| {
         comment.starts_with("-- TOC entry ") || comment.starts_with("-- Completed on ")
     };
@@ -159,22 +164,40 @@ pub(crate) fn entries(
     for line in preamble.lines() {
         defaults.take(line.trim_end_matches(';'));
     }
-    let mut by_number = HashMap::new();
-    let mut entries = Vec::new();
+    // The places of the entries so far.
+    let mut by_number = HashMap::<&str, usize>::new();
+    let mut by_name = HashMap::<(&str, &str), usize>::new();
+    let mut gone = HashSet::new();
+    let mut entries = Vec::with_capacity(bodies.len() + 2);
+    // No dump says whether this schema is there.
+    let public =
+        "SELECT to_json(ARRAY[tableoid, oid]::bigint[]) FROM pg_namespace WHERE nspname = 'public'";
+    if let address @ Some(_) = connection.json(public)? {
+        let entry = DumpEntry::beside_dump("schema public", vec!["CREATE SCHEMA public".into()]);
+        entries.push(DumpEntry { address, ..entry });
+    }
     for ((body, heading), mut facts) in bodies.iter().zip(&headings).zip(facts) {
         // What is no object belongs to the one that it depends on, or to the one that has its name.
-        let name = format!("{}.{}", heading.schema, heading.name);
-        let parent = match facts.object.take() {
-            Some(object) => Some((object, facts.is_own)),
-            None => (heading.dependency.and_then(|number| by_number.get(number)))
-                .or_else(|| named.0.get(&name))
-                .cloned(),
+        let name = (heading.schema, heading.name);
+        let title = format!("{} {}", heading.kind.to_ascii_lowercase(), heading.name);
+        let whole = (heading.dependency.and_then(|number| by_number.get(number)))
+            .or_else(|| by_name.get(&name))
+            .map(|&place| &entries[place]);
+        let object = match (facts.object.take(), whole) {
+            (Some(object), _) => object,
+            (None, Some(whole)) if !facts.is_gone || facts.is_part => {
+                facts.is_own = whole.facts.is_own;
+                facts.relation = whole.facts.relation;
+                whole.object.clone()
+            }
+            (None, _) if heading.schema == "-" => title.clone(),
+            (None, _) => format!("{title} in {}", heading.schema),
         };
-        let title = || format!("{} {}", heading.kind.to_ascii_lowercase(), heading.name);
-        let (object, is_own) = parent.unwrap_or_else(|| (title(), false));
-        facts.is_own = is_own;
-        by_number.insert(heading.number.to_owned(), (object.clone(), is_own));
-        named.0.entry(name).or_insert((object.clone(), is_own));
+        if facts.is_gone {
+            gone.insert(object.clone());
+        }
+        by_number.insert(heading.number, entries.len());
+        by_name.entry(name).or_insert(entries.len());
 
         let tablespace = (defaults.tablespace.clone()).filter(|_| heading.has_tablespace);
         let mut statements = Vec::new();
@@ -183,21 +206,21 @@ pub(crate) fn entries(
                 statements.extend(amend(&statement, &facts, &defaults));
             }
         }
-        if !object.starts_with("publication twinlog_") {
-            entries.push(DumpEntry {
-                object,
-                statements,
-                tablespace,
-                facts,
-            });
-        }
+        let is_droppable = heading.oid != 0 && heading.kind != "DEFAULT ACL";
+        entries.push(DumpEntry {
+            address: is_droppable.then_some((heading.catalog, heading.oid)),
+            object,
+            title,
+            statements,
+            tablespace,
+            facts,
+        });
     }
-    entries.push(DumpEntry {
-        object: "language sql".into(),
-        statements: raw_json(connection, include_str!("../sql/language_rights.sql"))?,
-        tablespace: None,
-        facts: DumpFacts::default(),
+    entries.retain(|DumpEntry { object, .. }| {
+        !object.starts_with("publication twinlog_") && !gone.contains(object)
     });
+    let rights = raw_json(connection, include_str!("../sql/language_rights.sql"))?;
+    entries.push(DumpEntry::beside_dump("language sql", rights));
     Ok(entries)
 }
 
@@ -233,12 +256,31 @@ fn amend(statement: &Statement, facts: &DumpFacts, defaults: &Defaults) -> Vec<S
 }
 
 /// Statements for `twinlog.restore`, which treats each by its kind.
+#[derive(Clone)]
 pub(crate) struct Step {
     pub(crate) kind: &'static str,
     pub(crate) sql: Vec<u8>,
 }
 
 impl DumpEntry {
+    pub(crate) fn beside_dump(object: &str, statements: Vec<String>) -> Self {
+        Self {
+            object: object.into(),
+            title: String::new(),
+            address: None,
+            statements,
+            tablespace: None,
+            facts: DumpFacts::default(),
+        }
+    }
+
+    /// For a statement about this entry's object.
+    pub(crate) fn step_of(&self, text: &str) -> Option<Step> {
+        let (kind, sql) = self.step(&split(text, Backslash::Plain)?.pop()?);
+        let sql = bytes_of(&sql);
+        Some(Step { kind, sql })
+    }
+
     /// An object whose tablespace is not among `tablespaces` is made in the database's own.
     pub(crate) fn steps(&self, tablespaces: &BTreeSet<String>) -> Vec<Step> {
         let other = |sql: &String| ("", sql.clone());
@@ -271,8 +313,7 @@ impl DumpEntry {
         let inherits = statement.position_of_pair("INHERITS", ")");
         match (statement.word(0), statement.word(1)) {
             ("RESET", "SESSION") => ("", "RESET ROLE".to_owned()),
-            // The backup may keep objects of its own in a schema, which is then not dropped.
-            ("CREATE", "SCHEMA") => ("", text.replacen("SCHEMA", "SCHEMA IF NOT EXISTS", 1)),
+            ("CREATE", "OR") if statement.word(3) == "FUNCTION" => ("FUNCTION", text.to_owned()),
             ("CREATE", "INDEX" | "UNIQUE") => ("INDEX", text.to_owned()),
             (_, "FUNCTION") => ("FUNCTION", text.to_owned()),
             (_, "DOMAIN") => ("DOMAIN", text.to_owned()),

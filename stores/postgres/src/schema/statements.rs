@@ -173,7 +173,7 @@ impl Statement {
     }
 
     /// The text before a token, and the rest.
-    pub(super) fn split_before(&self, index: usize) -> (&str, &str) {
+    pub(crate) fn split_before(&self, index: usize) -> (&str, &str) {
         let start = |index: usize| self.tokens.get(index).map_or(0, |(_, place)| place.start);
         (
             &self.text[start(0).min(start(index))..start(index)],
@@ -182,11 +182,11 @@ impl Statement {
     }
 
     /// Where one token is followed by another. Parentheses and what they hold are the token `)`.
-    pub(super) fn position_of_pair(&self, first: &str, second: &str) -> Option<usize> {
+    pub(crate) fn position_of_pair(&self, first: &str, second: &str) -> Option<usize> {
         (0..self.tokens.len()).find(|&at| self.word(at) == first && self.word(at + 1) == second)
     }
 
-    pub(super) fn word(&self, index: usize) -> &str {
+    pub(crate) fn word(&self, index: usize) -> &str {
         self.tokens.get(index).map_or("", |(name, _)| name)
     }
 
@@ -194,7 +194,7 @@ impl Statement {
         self.tokens.last().map_or("", |(name, _)| name)
     }
 
-    fn position(&self, wanted: &str) -> Option<usize> {
+    pub(crate) fn position(&self, wanted: &str) -> Option<usize> {
         self.tokens.iter().position(|(name, _)| name == wanted)
     }
 

@@ -9,10 +9,8 @@ CREATE UNLOGGED TABLE IF NOT EXISTS information_schema.twinlog_node (
     role text NOT NULL,
     -- Ties this database to one state directory.
     token text,
-    -- 'copied', or 'replayed' once the schema has changed since. NULL until a copy is complete.
-    schema_state text,
-    -- What came from the primary, as twinlog.objects() listed it at the last copy.
-    objects text[] NOT NULL DEFAULT '{}',
+    -- A first copy has begun, so all that twinlog_own does not list has come from the primary.
+    has_copy boolean NOT NULL DEFAULT false,
     -- The primary's, by their oids there.
     roles jsonb,
     -- Pairs of lines that a copy has shown to mean the same, though their words differ.
@@ -80,14 +78,14 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT coalesce((SELECT role FROM information_schema.twinlog_node), 'primary')
 $$;
 
-CREATE OR REPLACE FUNCTION twinlog.backup_state(OUT token text, OUT schema_state text)
+CREATE OR REPLACE FUNCTION twinlog.backup_state(OUT token text, OUT has_copy boolean)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT token, schema_state FROM information_schema.twinlog_node
+    SELECT token, has_copy FROM information_schema.twinlog_node
 $$;
 
 -- Every release reads these four columns, and goes by the first.
 CREATE OR REPLACE VIEW twinlog.node AS
-SELECT 2 AS format, twinlog.role() AS role, token, schema_state AS schema_digest FROM twinlog.backup_state();
+SELECT 2 AS format, twinlog.role() AS role, token, CASE WHEN has_copy THEN 'copied' END AS schema_digest FROM twinlog.backup_state();
 
 CREATE OR REPLACE FUNCTION twinlog.applied()
 RETURNS TABLE (group_name text, worker int, level pg_lsn, needed_after bigint, entry bigint, updated_at timestamptz)

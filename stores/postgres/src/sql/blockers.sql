@@ -1,5 +1,5 @@
 -- All who block the sessions $1, also through others; and, after a while, those that are not ours.
--- A copy of one table, which holds the lock $3, may itself be waiting for apply. It is ended.
+-- A copy of tables, which holds the lock $3, is ended. So is an audit, with the lock $4, that may be waiting for apply.
 WITH RECURSIVE chain (pid) AS (
     SELECT unnest($1::int[])
     UNION
@@ -15,4 +15,4 @@ SELECT json_build_object(
             AND EXISTS (TABLE waited)),
     'ended', (SELECT count(pg_terminate_backend(pid))
         FROM chain JOIN pg_stat_activity USING (pid) JOIN pg_locks USING (pid)
-        WHERE (locktype, classid, objid) = ('advisory', $2, $3) AND state = 'idle in transaction'));
+        WHERE (locktype, classid) = ('advisory', $2) AND (objid = ANY ($3) OR objid = ANY ($4) AND state = 'idle in transaction')));

@@ -1,9 +1,6 @@
 -- The second half of the migration from format 1.
 SELECT twinlog.set_logged(role = 'backup') FROM twinlog.node_1;
-INSERT INTO information_schema.twinlog_node (role, token, schema_state, objects)
-SELECT role, token, CASE WHEN schema_digest <> 'replayed' THEN 'copied' ELSE schema_digest END,
-    ARRAY(SELECT name FROM unnest(objects) AS name WHERE NOT starts_with(name, 'event trigger twinlog_'))
-FROM twinlog.node_1;
+INSERT INTO information_schema.twinlog_node (role, token, has_copy) SELECT role, token, schema_digest IS NOT NULL FROM twinlog.node_1;
 SELECT twinlog.rebase_roles(jsonb_build_object('roles', roles), true) FROM twinlog.node_1 WHERE roles IS NOT NULL;
 -- The totals were of rows with their columns in another order.
 INSERT INTO information_schema.twinlog_groups SELECT name, members, members_as_of, NULL, catalog FROM twinlog.groups_1;

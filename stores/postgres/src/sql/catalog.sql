@@ -2,7 +2,7 @@
 WITH RECURSIVE tables AS MATERIALIZED (
     SELECT relid, key, is_publishable FROM twinlog.tables($1)
     UNION ALL
-    SELECT r, NULL, true FROM twinlog.relations('{m}') AS r WHERE $1 IS NULL OR r = ANY ($1)
+    SELECT r, NULL, true FROM twinlog.relations('{m}', $1) AS r
 ), domains (oid, base) AS (
     SELECT oid, typbasetype FROM pg_type WHERE typtype = 'd'
     UNION ALL
@@ -63,7 +63,7 @@ SELECT json_build_object(
                 OR EXISTS (SELECT FROM pg_constraint WHERE (conrelid, contype, convalidated) = (t.relid, 'n', false))
                 OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.relid AND tgenabled IN ('A', 'R')
                     AND tgfoid <> 'twinlog.fence_rows'::regproc),
-            'pages', c.relpages,
+            'pages', coalesce(twinlog.pages(c.oid), 0),
             'has_other_unique', EXISTS (SELECT FROM pg_index WHERE indrelid = t.relid
                 AND (indisunique OR indisexclusion) AND indexrelid IS DISTINCT FROM t.key)
         )), '{}')
@@ -74,6 +74,5 @@ SELECT json_build_object(
         WHERE t.is_publishable),
     'origin', (SELECT system_identifier FROM pg_control_system()) || '/' || (SELECT oid FROM pg_database WHERE datname = current_database()),
     'others', (
-        SELECT coalesce(json_object_agg(r, r::regclass), '{}') FROM twinlog.relations('{S}') AS r
-        WHERE $1 IS NULL OR r = ANY ($1))
+        SELECT coalesce(json_object_agg(r, r::regclass), '{}') FROM twinlog.relations('{S}', $1) AS r)
 );

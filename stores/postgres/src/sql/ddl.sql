@@ -82,6 +82,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         'id', c.oid::bigint,
         'sql_name', c.oid::regclass,
         'shape', twinlog.shape(c.oid),
+        'is_sequence', relkind = 'S',
         'is_rewritten', c.oid = ANY (rewritten),
         'original_identity', twinlog.original_identity(c.oid),
         'missing_values', coalesce(missing, '{}'))), '[]')
@@ -91,6 +92,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
                         FROM pg_attribute WHERE attrelid = c.oid AND atthasmissing) AS columns (missing)
     WHERE relpersistence <> 't' AND relkind NOT IN ('i', 'I', 't') AND (missing IS NOT NULL OR c.oid IN (TABLE named)
         OR EXISTS (SELECT FROM pg_attrdef WHERE (adrelid, adnum) = (c.oid, relnatts)))
+$$;
+
+-- twinlog's publications that journal a table which the current statement has named, or a part of which it has.
+-- Where there is but one, nobody needs to know.
+CREATE OR REPLACE FUNCTION twinlog.carriers() RETURNS text[]
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    WITH RECURSIVE family (oid) AS (
+        SELECT coalesce(refobjid, command.objid) FROM pg_event_trigger_ddl_commands() AS command
+        LEFT JOIN pg_depend AS d ON (d.classid, d.objid, refclassid) = (command.classid, command.objid, 'pg_class'::regclass) AND deptype IN ('a', 'i')
+            AND command.object_type NOT LIKE 'table%'
+        WHERE command.classid = 'pg_class'::regclass OR refobjid IS NOT NULL
+        UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = oid
+    )
+    SELECT ARRAY(SELECT DISTINCT pubname::text FROM family JOIN pg_publication_rel ON prrelid = family.oid JOIN pg_publication AS p ON p.oid = prpubid
+        WHERE starts_with(pubname, 'twinlog_') AND (SELECT count(*) > 1 FROM pg_publication WHERE starts_with(pubname, 'twinlog_')))
 $$;
 
 -- For a table that a query has made. Its rows are copied, since the query might give others.
@@ -173,8 +189,8 @@ EXCEPTION WHEN lock_not_available THEN
     RETURN NULL;
 END $$;
 
--- Sends the current statement. `context` is empty unless it is nested.
-CREATE OR REPLACE FUNCTION twinlog.send_statement(tag text, ordinal int, context text, rewritten oid[], dropped bigint[])
+-- Sends the current statement. `context` is empty unless it is nested. `carriers` had the tables that it has dropped.
+CREATE OR REPLACE FUNCTION twinlog.send_statement(tag text, ordinal int, context text, rewritten oid[], dropped bigint[], carriers text[])
 RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -210,6 +226,7 @@ BEGIN
         'pid', pg_backend_pid(), 'began', twinlog.microseconds(statement_timestamp()),
         'tag', tag, 'run', run, 'ordinal', ordinal, 'is_nested', context <> '', 'generated', generated,
         'role', caller, 'settings', settings, 'relations', twinlog.affected(rewritten), 'born', born, 'dropped', dropped,
+        'carriers', carriers || twinlog.carriers(),
         'sequel', CASE WHEN tag = 'ALTER TABLE' AND current_query() ~* 'concurrently|finalize' THEN twinlog.detached_check() END,
         'stand_ins', CASE WHEN tag IN ('GRANT', 'REVOKE') AND pg_my_temp_schema() <> 0 THEN twinlog.stand_ins() ELSE '[]' END,
         'enums', CASE WHEN tag LIKE '% TYPE' THEN twinlog.enums() ELSE '{}' END, 'row_encoding', twinlog.row_encoding(),
@@ -268,7 +285,8 @@ BEGIN
     ELSIF tg_event = 'sql_drop' THEN
         PERFORM set_config('twinlog.dropped' || level, concat(current_setting('twinlog.dropped' || level, true), ' ',
             string_agg(DISTINCT twinlog.concern(object_type, object_identity), ' ') FILTER (WHERE original OR tg_tag = 'ALTER PUBLICATION'),
-            ' ', string_agg(objid::text, ' ') FILTER (WHERE object_type = 'table')), true)
+            ' ', string_agg(objid::text, ' ') FILTER (WHERE object_type IN ('table', 'materialized view')),
+            ' ', string_agg(DISTINCT address_args[1], ' ') FILTER (WHERE object_type = 'publication relation' AND address_args[1] ~ '^twinlog_\w+$')), true)
         FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary;
         RETURN;
     ELSIF tg_event = 'ddl_command_start' THEN
@@ -297,11 +315,15 @@ BEGIN
             PERFORM twinlog.note_identity(objid, NULL) FROM pg_event_trigger_ddl_commands();
         END IF;
         PERFORM twinlog.send_statement(tg_tag, ordinal, context, rewritten,
-            ARRAY(SELECT word::bigint FROM unnest(concerns) AS word WHERE word ~ '^\d+$'));
+            ARRAY(SELECT word::bigint FROM unnest(concerns) AS word WHERE word ~ '^\d+$'),
+            ARRAY(SELECT word FROM unnest(concerns) AS word WHERE starts_with(word, 'twinlog_')));
         IF tg_tag = 'ALTER TABLE' AND ordinal IS NOT NULL THEN
             PERFORM twinlog.restore_identity();
         END IF;
-        PERFORM twinlog.keep_updatable();
+        -- Whoever gives a table its identity sees to the others too.
+        IF context !~ '\nPL/pgSQL function twinlog.give_identity' THEN
+            PERFORM twinlog.keep_updatable();
+        END IF;
     ELSIF 'members' = ANY (concerns) THEN
         PERFORM twinlog.tell('{"kind": "members"}');
         -- A new table's identity must follow its own statement.
@@ -315,7 +337,7 @@ BEGIN
         WHERE c.relkind = 'm';
     END IF;
 EXCEPTION WHEN OTHERS THEN
-    RAISE LOG 'twinlog cannot send a statement, so backups copy the database again: %', SQLERRM;
+    RAISE LOG 'twinlog cannot send a statement, so backups compare every table: %', SQLERRM;
     -- If either fails, the daemon finds that out for itself.
     PERFORM twinlog.try($tell$SELECT twinlog.tell('{"kind": "schema"}')$tell$);
     PERFORM twinlog.try('SELECT twinlog.keep_updatable()');

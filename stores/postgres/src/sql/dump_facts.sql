@@ -52,8 +52,12 @@ WITH entries AS (
     ) AS undone (change)
     GROUP BY inhrelid
 )
-SELECT coalesce(json_agg(json_build_object(
+SELECT coalesce(json_agg(json_strip_nulls(json_build_object(
     'object', objects.name,
+    'relation', CASE objects.classid WHEN 'pg_class'::regclass THEN objects.objid::bigint END,
+    'is_part', whole IS NOT NULL,
+    'is_gone', CASE WHEN objects.name IS NULL AND e.classid <> 0 AND e.objid >= 16384
+        THEN (pg_identify_object(e.classid, e.objid, 0)).identity IS NULL END IS TRUE,
     'is_own', objects.is_own IS TRUE,
     'scaffold', scaffold,
     'sequel', CASE
@@ -61,7 +65,7 @@ SELECT coalesce(json_agg(json_build_object(
             concat('ALTER TABLE ' || misordered.relation::regclass || ' NO INHERIT twinlog.scaffold; DROP TABLE twinlog.scaffold; ', changes)
         -- Making an extension gives it a comment.
         WHEN e.classid = 'pg_extension'::regclass AND obj_description(e.objid, 'pg_extension') IS NULL THEN
-            format('COMMENT ON %s IS NULL;', objects.name)
+            'COMMENT ON ' || objects.name || ' IS NULL;'
         -- A dump leaves out the type of an identity column's sequence, which need not be the column's.
         WHEN e.classid = 'pg_class'::regclass AND whole IS NOT NULL THEN (
             SELECT format('ALTER SEQUENCE %s AS %s MINVALUE %s MAXVALUE %s;', seqrelid::regclass, seqtypid::regtype, seqmin, seqmax)
@@ -74,7 +78,7 @@ SELECT coalesce(json_agg(json_build_object(
     'version', (SELECT extversion FROM pg_extension AS x WHERE (x.tableoid, x.oid) = (e.classid, e.objid)),
     'partitioned', (SELECT conrelid::regclass FROM pg_constraint AS k JOIN pg_class AS c ON c.oid = conrelid
         WHERE (k.tableoid, k.oid, contype, relkind) = (e.classid, e.objid, 'f', 'p'))
-) ORDER BY place), '[]')
+)) ORDER BY place), '[]')
 FROM entries AS e
 LEFT JOIN parts ON (parts.classid, parts.objid) = (e.classid, e.objid)
 LEFT JOIN objects ON (objects.classid, objects.objid) = (coalesce(whole_class, e.classid), coalesce(whole, e.objid))

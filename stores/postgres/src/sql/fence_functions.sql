@@ -21,6 +21,34 @@ END $$;
 CREATE OR REPLACE FUNCTION twinlog.fence_rows() RETURNS trigger
 LANGUAGE plpgsql AS $$ BEGIN PERFORM twinlog.require_unfenced(); RETURN NULL; END $$;
 
+-- A session may make itself writable again, so statement triggers stop DML, COPY and TRUNCATE, also a
+-- superuser's. Each partition needs its own. This gives one to the `most` of the tables that lack it, or to all.
+CREATE OR REPLACE FUNCTION twinlog.fence_tables(among oid[], most int) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    unfenced regclass;
+BEGIN
+    FOR unfenced IN SELECT r FROM twinlog.relations('{r,p}', among) AS r WHERE NOT EXISTS (
+        SELECT FROM pg_trigger WHERE tgrelid = r AND tgname = 'twinlog_fence' AND tgenabled = 'A'
+            AND tgfoid = 'twinlog.fence_rows'::regproc) LIMIT most
+    LOOP
+        UPDATE pg_trigger SET tgisinternal = false WHERE (tgrelid, tgname) = (unfenced, 'twinlog_fence');
+        EXECUTE format('CREATE OR REPLACE TRIGGER twinlog_fence BEFORE INSERT OR UPDATE OR DELETE '
+            'OR TRUNCATE ON %s FOR EACH STATEMENT EXECUTE FUNCTION twinlog.fence_rows()', unfenced);
+        EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER twinlog_fence', unfenced);
+    END LOOP;
+    -- pg_dump leaves out an internal trigger.
+    UPDATE pg_trigger SET tgisinternal = true WHERE tgname = 'twinlog_fence' AND NOT tgisinternal;
+END $$;
+
+-- The same, for the tables that this transaction has made or altered.
+CREATE OR REPLACE FUNCTION twinlog.fence_changed_tables() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT twinlog.fence_tables(ARRAY(SELECT DISTINCT relation FROM pg_locks
+        WHERE (pid, locktype) = (pg_backend_pid(), 'relation') AND mode IN ('ShareRowExclusiveLock', 'AccessExclusiveLock')), NULL),
+        twinlog.fence_large_objects(true)
+$$;
+
 CREATE OR REPLACE FUNCTION twinlog.fence_ddl() RETURNS event_trigger
 LANGUAGE plpgsql AS $$ BEGIN PERFORM twinlog.require_unfenced(); END $$;
 

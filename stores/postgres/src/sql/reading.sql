@@ -2,11 +2,11 @@
 -- table's indexes and statistics, as whoever plans. Fetching the rows then calls none.
 
 -- For a session that commits nothing afterwards. It can then read without writing, and so with no
--- transaction id, for which a new replication slot would wait.
-CREATE OR REPLACE FUNCTION twinlog.prepare_reading() RETURNS void
+-- transaction id, for which a new replication slot would wait. It is to read the relations `among`, or with NULL any.
+CREATE OR REPLACE FUNCTION twinlog.prepare_reading(among oid[]) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT twinlog.define_runner('twinlog_reader_' || relowner, relowner)
-    FROM (SELECT DISTINCT relowner FROM pg_class WHERE oid IN (SELECT twinlog.relations('{r,m}'))) AS owners
+    FROM (SELECT DISTINCT relowner FROM pg_class WHERE oid IN (SELECT twinlog.relations('{r,m}', among))) AS owners
     WHERE pg_get_userbyid(relowner) <> current_user
 $$;
 

@@ -1,11 +1,16 @@
 -- The database's tables, and what publishing one takes.
 -- twinlog's own DDL runs as a replica, so that no event trigger of a user's fires for it, as the superuser.
 
-CREATE OR REPLACE FUNCTION twinlog.relations(kinds "char"[]) RETURNS SETOF oid
+-- Those `among`, or with NULL all.
+CREATE OR REPLACE FUNCTION twinlog.relations(kinds "char"[], among oid[]) RETURNS SETOF oid
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT oid FROM pg_class
+    SELECT oid FROM (
+        SELECT oid, relkind, relpersistence, relnamespace FROM pg_class WHERE among IS NULL
+        UNION ALL
+        SELECT oid, relkind, relpersistence, relnamespace FROM pg_class WHERE oid = ANY (among)
+    ) AS c
     WHERE relkind = ANY (kinds) AND relpersistence <> 't' AND oid >= 16384
-        AND relnamespace::regnamespace::text NOT IN ('twinlog', 'information_schema')
+        AND relnamespace NOT IN (SELECT oid FROM pg_namespace WHERE nspname IN ('twinlog', 'information_schema'))
 $$;
 
 CREATE OR REPLACE FUNCTION twinlog.partition_of(table_oid oid) RETURNS text[]
@@ -26,14 +31,20 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
             (i.indexrelid IS NULL OR c.relreplident = 'f')
             AND EXISTS (SELECT FROM pg_attribute
                 WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped))
-    FROM twinlog.relations('{r}') AS r (oid)
+    FROM twinlog.relations('{r}', among) AS r (oid)
     JOIN pg_class AS c USING (oid)
     LEFT JOIN pg_index AS i ON i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
         AND NOT i.indisexclusion
         AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false ELSE i.indisprimary END
         AND NOT EXISTS (SELECT FROM pg_attribute
             WHERE attrelid = c.oid AND attgenerated <> '' AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))
-    WHERE among IS NULL OR c.oid = ANY (among)
+$$;
+
+-- About how many pages a relation's rows take. It needs no statistics, and takes no lock.
+CREATE OR REPLACE FUNCTION twinlog.pages(relation oid) RETURNS bigint
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT sum(greatest(relpages, (pg_stat_file(pg_relation_filepath(oid), true)).size / current_setting('block_size')::int))::bigint
+    FROM pg_class WHERE oid IN (relation, (SELECT reltoastrelid FROM pg_class WHERE oid = relation))
 $$;
 
 -- The identity that twinlog has replaced on a table: relreplident, and then any index's name.
@@ -46,6 +57,15 @@ $$;
 CREATE OR REPLACE FUNCTION twinlog.note_identity(relid oid, earlier text) RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT twinlog.note('replica identity', relid::text, to_jsonb(earlier))
+$$;
+
+-- On a backup: takes on those that the primary has recorded, which are given by their tables' names.
+CREATE OR REPLACE FUNCTION twinlog.note_identities(originals json) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT twinlog.note_identity(relid, theirs.value)
+    FROM (SELECT to_regclass(key)::oid, value FROM json_each_text(originals)) AS theirs (relid, value)
+    FULL JOIN (SELECT name::oid FROM twinlog.notes('replica identity')) AS own (relid) USING (relid)
+    WHERE relid IS NOT NULL
 $$;
 
 -- Without an identity, the application's own UPDATE and DELETE would fail on a published table.
@@ -80,7 +100,7 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     unfit record;
 BEGIN
-    -- One at a time, because each statement here comes back to this function.
+    -- One at a time, because a statement here may come back to this function.
     LOOP
         SELECT t.* INTO unfit
         FROM twinlog.tables() AS t

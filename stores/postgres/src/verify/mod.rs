@@ -5,6 +5,7 @@
 //!
 //! [`serve`] is the primary's half. All else runs on the backup.
 
+mod definitions;
 mod repair;
 mod rows;
 mod schema;
@@ -12,34 +13,33 @@ pub(crate) mod serve;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
     BatchSizes, Channel, CopyLease, CycleReplica, DEFINITIONS, DeleteGuard, Difference,
-    DifferenceKind, Error as ReplicationError, Pattern, ReplicaAccess, StoreApplier, StoreKind,
-    Subject, Verifier,
+    DifferenceKind, Error as ReplicationError, FlagCause, Pattern, ReplicaAccess, StoreApplier,
+    StoreKind, Subject, Verifier,
 };
 
 use self::rows::{Activity, read_activity};
-use crate::StoreResult;
 use crate::apply::state::{BackupGroup, SessionKind, View};
 use crate::catalog::Table;
 use crate::dialogue::{Question, ToBackup};
 use crate::digest::count_rows;
-use crate::resync::backup::table::{ask, estimate_rows};
+use crate::resync::backup::tables::{ask, estimate_rows};
+use crate::{Error, StoreResult};
 
 type Tables<'a> = [(ObjectId, &'a Table)];
 
 /// For a schema that is being migrated: in an audit, and where the primary will call for another comparison.
 const AUDIT_TRIES: u32 = 20;
 const VERIFICATION_TRIES: u32 = 3;
+/// More copies at once than this gain nothing on one disk.
+const MOST_COPIERS: usize = 8;
 
 pub(crate) struct TableVerifier {
     applier: StoreApplier,
     replica: ReplicaAccess<CycleReplica>,
     backup: Arc<BackupGroup>,
-    /// The differences for which the schema was last replaced.
-    replaced_for: Mutex<String>,
 }
 
 impl TableVerifier {
@@ -48,8 +48,8 @@ impl TableVerifier {
         replica: ReplicaAccess<CycleReplica>,
         backup: Arc<BackupGroup>,
     ) -> Self {
+        backup.applier.get_or_init(|| applier.clone());
         Self {
-            replaced_for: Mutex::default(),
             applier,
             replica,
             backup,
@@ -100,7 +100,7 @@ impl TableVerifier {
         let view = self.view_between_frames()?;
         let mut tables: Vec<_> = view.member_tables().collect();
         tables.retain(|&(id, table)| wanted(id, table));
-        let found = read_activity(&mut self.backup.connect_as(SessionKind::Beside)?, &tables)?;
+        let found = read_activity(&mut self.backup.connect_as(SessionKind::Audit)?, &tables)?;
         let mut described = Vec::new();
         for ((id, table), found) in tables.into_iter().zip(found) {
             let Activity { version, bytes } = found.unwrap_or_default();
@@ -120,9 +120,24 @@ impl Verifier for TableVerifier {
     fn batch(&self) -> BatchSizes {
         BatchSizes {
             compared: 64,
-            copied: 1,
+            copied: 100,
             overlaps: false,
         }
+    }
+
+    fn copiers(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        cores.clamp(2, MOST_COPIERS)
+    }
+
+    fn bytes_to_copy(&self, id: ObjectId) -> Option<u64> {
+        if id == DEFINITIONS {
+            return Some(0);
+        }
+        let view = self.backup.view.lock();
+        view.member(id)
+            .filter(|table| !table.is_outdated)
+            .map(Table::bytes)
     }
 
     fn kind_of_content(&self) -> DifferenceKind {
@@ -166,7 +181,14 @@ impl Verifier for TableVerifier {
             found.retain(|found| !is_of_view(found) || !is_refreshed(found.id));
         }
         if ids.contains(&DEFINITIONS) {
-            found.extend(self.audit_schema()?.all());
+            let unsteady =
+                || Error::Failed("it keeps changing, or a migration keeps it locked".into());
+            let findings = self.compare_schema(AUDIT_TRIES)?.ok_or_else(unsteady)?;
+            found.extend(findings.differences);
+            if findings.has_chores && self.applier.states().repairs_unasked() {
+                (self.backup).flag(DEFINITIONS, FlagCause::Unverified, "an audit has been run");
+                self.applier.states().sync()?;
+            }
         }
         Ok(found)
     }
@@ -177,9 +199,8 @@ impl Verifier for TableVerifier {
             // A view is not compared. It is simply fetched.
             Some(view) if view.is_view => self.fetch_view(id, view).map(|()| false),
             _ if id != DEFINITIONS => return Ok(!self.compare_tables(&[id])?.is_empty()),
-            _ => self
-                .compare_schema(VERIFICATION_TRIES)
-                .map(|found| found.is_some_and(|found| !found.all().is_empty())),
+            _ => (self.compare_schema(VERIFICATION_TRIES).map_err(Into::into))
+                .map(|found| found.is_some_and(|it| it.has_chores || !it.differences.is_empty())),
         };
         match differs {
             // Its repair meets the same failure, and reports that.
@@ -197,7 +218,7 @@ impl Verifier for TableVerifier {
             return Ok(());
         }
         let view = self.backup.view();
-        let mut connection = self.backup.connect_as(SessionKind::Beside)?;
+        let mut connection = self.backup.connect_as(SessionKind::Audit)?;
         let members = view.member_tables();
         let (repaired, others): (Vec<_>, Vec<_>) =
             members.partition(|(id, _)| differences.iter().any(|found| found.id == *id));
@@ -225,6 +246,9 @@ impl Verifier for TableVerifier {
             self.applier.resync_store("a table differs", lease.guard);
             return Ok(());
         }
-        lease.ids().try_for_each(|id| self.repair(lease, id))
+        if lease.holds(DEFINITIONS) {
+            return Ok(self.repair_definitions(lease)?);
+        }
+        self.repair_tables(lease)
     }
 }

@@ -1,86 +1,100 @@
-//! Chooses the copy that repairs a difference: of one table, of one materialized view, or of the whole database.
-
-use std::sync::atomic::Ordering;
+//! Copies the tables and materialized views of one lease. Each that fails is held by itself.
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{
-    CopyLease, DEFINITIONS, Difference, Error as ReplicationError, Skip, first_few,
-};
+use twinlog_replicator::{CopyLease, DeleteGuard, Error as ReplicationError, Skip};
 
 use super::TableVerifier;
-use super::schema::Findings;
+use crate::apply::state::SessionKind;
 use crate::catalog::Table;
-use crate::dialogue::Question;
 use crate::error::code;
-use crate::resync::backup::table::{self, ask, copy_table};
-use crate::{Error, StoreResult};
+use crate::resync::backup::tables::{self, Leftovers, TablesCopy};
+use crate::{Result, StoreResult};
 
 impl TableVerifier {
-    pub(crate) fn repair(&self, lease: &CopyLease, id: ObjectId) -> StoreResult<()> {
-        if id == DEFINITIONS {
-            return self.repair_schema(lease);
-        }
+    pub(super) fn repair_tables(&self, lease: &CopyLease) -> StoreResult<()> {
+        let backup = &*self.backup;
         let view = self.view_between_frames()?;
-        let Some(table) = view.member(id) else {
-            // Its start entry is being applied, or it has just been dropped.
-            return Err(ReplicationError::Busy("the table is not known yet".into()));
-        };
-        if table.is_view {
-            self.fetch_view(id, table)?;
-            lease.copied(id, &Skip::Nothing);
+        let mut due = Vec::new();
+        for id in lease.ids() {
+            match view.member(id).filter(|table| !table.is_outdated) {
+                // It has just been dropped or outdated.
+                None => {}
+                Some(table) if table.is_view => {
+                    let fetched = self.fetch_view(id, table);
+                    settle(
+                        lease,
+                        id,
+                        fetched.map(|()| lease.copied(id, &Skip::Nothing)),
+                    )?;
+                }
+                // A copy would put plain rows in place of whatever the procedures have made.
+                Some(table) if backup.has_procedures(table) && lease.guard == DeleteGuard::On => {
+                    match lease.replay(id) {
+                        Ok(false) => due.push((id, table)),
+                        replayed => settle(lease, id, replayed.map(drop))?,
+                    }
+                }
+                Some(table) => due.push((id, table)),
+            }
+        }
+        if due.is_empty() {
             return Ok(());
         }
-        let copied = copy_table(&self.backup, &self.applier, lease, &view, (id, table));
-        let is_changed = copied.as_ref().is_err_and(|error| {
-            error.has_code(code::UNDEFINED_TABLE) || error.has_code(code::UNDEFINED_COLUMN)
-        });
-        match self.unless_migrated(&[(id, table)], copied.map_err(Into::into)) {
-            Err(error @ ReplicationError::Store(_)) if is_changed => {
-                tracing::warn!(
-                    "group {}: the backup's schema has been changed, and is replaced: {error}",
-                    self.applier.group()
-                );
-                self.replace_schema(lease);
-                Ok(())
-            }
-            copied => copied,
+        let copy = TablesCopy {
+            applier: &self.applier,
+            view: &view,
+            backup,
+            lease,
+        };
+        let copied = copy.run(&due).map_err(Into::into);
+        let Leftovers { failed, mut unlike } = self.unless_migrated(&due, copied)?;
+        if failed.is_empty() && unlike.is_empty() {
+            return Ok(());
         }
-    }
-
-    pub(crate) fn fetch_view(&self, id: ObjectId, view: &Table) -> StoreResult<()> {
-        let fetched = table::fetch_view(&self.backup, &self.applier, id, view);
-        self.unless_migrated(&[(id, view)], fetched)
-    }
-
-    /// Only a copy of the whole database repairs a definition. It is leased again after that.
-    fn repair_schema(&self, lease: &CopyLease) -> StoreResult<()> {
-        ask(&self.applier, Question::Restate)?;
+        // DDL may explain any of them, though this backup may have yet to replay that.
         self.applier.catch_up()?;
-        let Findings {
-            of_schema,
-            of_state,
-        } = self.audit_schema()?;
-        let [of_schema, of_state] = [of_schema, of_state].map(|all| {
-            let words =
-                |found: Difference| format!("{}: {}", found.name, found.detail.replace('\n', " "));
-            first_few(all.into_iter().map(words))
-        });
-        let replaced_for = std::mem::replace(&mut *self.replaced_for.lock(), of_schema.clone());
-        if of_schema.is_empty() && of_state.is_empty() {
-            lease.copied(DEFINITIONS, &Skip::Nothing);
-        } else if of_schema.is_empty() {
-            let reason = format!("the backup's server does not take it: {of_state}");
-            return Err(Error::Failed(reason).into());
-        } else if of_schema == replaced_for {
-            return Err(Error::Failed(format!("a copy has left it different: {of_schema}")).into());
-        } else {
-            self.replace_schema(lease);
+        let is_current = |id: &ObjectId| backup.is_current(*id, &view.catalog.tables[id]);
+        for (id, error) in failed.into_iter().filter(|(id, _)| is_current(id)) {
+            if error.has_code(code::UNDEFINED_TABLE) || error.has_code(code::UNDEFINED_COLUMN) {
+                unlike.push(id);
+            } else {
+                lease.failed(id, &error.into());
+            }
         }
-        Ok(())
+        unlike.retain(is_current);
+        Ok(self.outdate(&unlike, lease.guard)?)
     }
 
-    fn replace_schema(&self, lease: &CopyLease) {
-        self.backup.trusts_schema.store(false, Ordering::Relaxed);
-        self.applier.resync_store("the schema differs", lease.guard);
+    /// Has the definitions of some tables repaired before they are copied.
+    fn outdate(&self, ids: &[ObjectId], guard: DeleteGuard) -> Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let backup = &*self.backup;
+        let reason = "a table's definition is not the primary's";
+        let connection = &mut backup.connect_as(SessionKind::Audit)?;
+        let edited = backup.edit_view(connection, |view| {
+            ids.iter()
+                .for_each(|&id| backup.outdate(view, id, reason, guard));
+            backup.request_definitions(reason, guard).map(|()| true)
+        });
+        edited.map(drop)
     }
+
+    pub(super) fn fetch_view(&self, id: ObjectId, view: &Table) -> StoreResult<()> {
+        let fetched = tables::fetch_view(&self.backup, &self.applier, id, view);
+        self.unless_migrated(&[(id, view)], fetched.map_err(Into::into))
+    }
+}
+
+/// Holds one object for its own failure, and passes on any other.
+fn settle(lease: &CopyLease, id: ObjectId, outcome: StoreResult<()>) -> StoreResult<()> {
+    match outcome {
+        Err(ReplicationError::Busy(_)) => {}
+        Err(error @ (ReplicationError::Store(_) | ReplicationError::Guarded(_))) => {
+            lease.failed(id, &error)
+        }
+        outcome => outcome?,
+    }
+    Ok(())
 }

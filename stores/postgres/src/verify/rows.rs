@@ -9,15 +9,14 @@ use twinlog_replicator::{
     CaptureMode, Channel, Difference, DifferenceKind, Error as ReplicationError, SnapshotBoundary,
 };
 
-use super::schema::{self, Findings};
-use super::{AUDIT_TRIES, TableVerifier, Tables};
+use super::{TableVerifier, Tables};
 use crate::apply::state::SessionKind;
 use crate::catalog::Table;
 use crate::client::{Connection, bind, text_array};
 use crate::dialogue::{Question, ToBackup};
 use crate::digest::Total;
-use crate::resync::backup::table::{ask, ask_for_boundary, retry_snapshot};
-use crate::{Error, Result, StoreResult, reading};
+use crate::resync::backup::tables::{ask, ask_for_boundary, retry_snapshot};
+use crate::{Result, StoreResult, reading};
 
 fn difference((id, table): (ObjectId, &Table), kind: DifferenceKind, detail: String) -> Difference {
     Difference {
@@ -67,7 +66,7 @@ impl TableVerifier {
         connection: &mut Connection,
         tables: &Tables<'_>,
     ) -> StoreResult<Vec<Difference>> {
-        reading::prepare(connection)?;
+        reading::prepare(connection, None)?;
         let mut recorded = BTreeMap::<ObjectId, Total>::new();
         let mut channel = None;
         match self.applier.capture() {
@@ -113,7 +112,7 @@ impl TableVerifier {
 
     pub(super) fn compare_tables(&self, ids: &[ObjectId]) -> StoreResult<Vec<Difference>> {
         let view = self.backup.view();
-        let mut connection = self.backup.connect_as(SessionKind::Beside)?;
+        let mut connection = self.backup.connect_as(SessionKind::Audit)?;
         let tables: Vec<_> = ids
             .iter()
             .filter_map(|&id| view.catalog.entry(id))
@@ -142,19 +141,6 @@ impl TableVerifier {
             return Err(ReplicationError::Busy("a table has been altered".into()));
         }
         Ok(found)
-    }
-
-    /// `None` if it keeps changing.
-    pub(super) fn compare_schema(&self, tries: u32) -> StoreResult<Option<Findings>> {
-        let with_schema = self.backup.audits_schema();
-        let request = || ask(&self.applier, Question::Definitions { with_schema });
-        let connection = &mut self.backup.connect_as(SessionKind::Beside)?;
-        Ok(schema::compare(&self.backup, connection, tries, request)?)
-    }
-
-    pub(super) fn audit_schema(&self) -> StoreResult<Findings> {
-        let reason = "it keeps changing, or a migration keeps it locked";
-        Ok((self.compare_schema(AUDIT_TRIES)?).ok_or_else(|| Error::Failed(reason.into()))?)
     }
 }
 

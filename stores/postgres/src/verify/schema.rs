@@ -1,21 +1,25 @@
 //! Compares all of the backup's database but its rows with the primary's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Channel, DEFINITIONS, Difference, DifferenceKind, printable};
+use twinlog_replicator::{DEFINITIONS, Difference, DifferenceKind, printable};
 
-use crate::apply::state::BackupGroup;
+use super::TableVerifier;
+use crate::apply::groups::is_behind;
+use crate::apply::state::{BackupGroup, SessionKind};
+use crate::capture::sequences::read_states;
 use crate::change::SequenceState;
 use crate::client::{Connection, Parameter};
-use crate::dialogue::{Description, ToPrimary, receive_parts};
+use crate::dialogue::{Description, Question, ToPrimary, receive_parts};
 use crate::resync::backup::database;
-use crate::resync::backup::definitions::own_definitions;
-use crate::schema::definitions::{Comparison, Definitions, ObjectDiff, Synonyms};
+use crate::resync::backup::definitions::pairing::is_paired;
+use crate::resync::backup::definitions::{own_definitions, synonyms_with};
+use crate::resync::backup::tables::ask;
+use crate::schema::definitions::{Comparison, Definitions, ObjectDiff};
 use crate::schema::script::bytes_of;
-use crate::schema::synonyms::{store_synonyms, stored_synonyms};
-use crate::{Error, Result, StoreResult};
+use crate::{Error, Result};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 /// These bound the diff of one object.
@@ -23,56 +27,117 @@ const MOST_LINES: usize = 12;
 const LONGEST_LINE: usize = 200;
 
 #[derive(Default)]
-pub(crate) struct Findings {
-    /// Only a copy of the whole database repairs these.
-    pub(super) of_schema: Vec<Difference>,
-    /// In roles, the database's own properties and sequences. The primary can journal those again.
-    pub(super) of_state: Vec<Difference>,
+pub(super) struct Findings {
+    pub(super) differences: Vec<Difference>,
+    /// A repair has work to do that is no finding: it is named as unprotected, or is only in the group's catalog.
+    pub(super) has_chores: bool,
 }
 
-impl Findings {
-    pub(crate) fn all(self) -> Vec<Difference> {
-        self.of_schema.into_iter().chain(self.of_state).collect()
-    }
+/// Both nodes' answers to one question.
+pub(super) struct Sides {
+    pub(super) theirs: Description,
+    /// Only the keeper has a schema to compare.
+    pub(super) ours: Option<Definitions>,
+    /// By their names in SQL.
+    pub(super) sequences: BTreeMap<String, SequenceState>,
+    /// A table is locked on the primary, or another group has statements to replay.
+    pub(super) is_partial: bool,
 }
 
-/// `None` if a migration was in the way each time. `ask` returns once this backup has every statement so far.
-pub(crate) fn compare(
-    backup: &BackupGroup,
-    connection: &mut Connection,
-    tries: u32,
-    ask: impl Fn() -> StoreResult<Channel>,
-) -> Result<Option<Findings>> {
-    for _ in 0..tries {
-        let mut channel = ask()?;
-        let ours = backup
-            .audits_schema()
-            .then(|| own_definitions(backup, connection));
+impl TableVerifier {
+    /// `None` if a migration was in the way.
+    pub(super) fn read_sides(
+        &self,
+        connection: &mut Connection,
+        is_for_repair: bool,
+    ) -> Result<Option<Sides>> {
+        let backup = &*self.backup;
+        let with_schema = backup.is_keeper();
+        let mut channel = ask(
+            &self.applier,
+            Question::Definitions {
+                with_schema,
+                is_for_repair,
+            },
+        )?;
+        let mut is_partial = false;
+        for other in backup.others().filter(|_| with_schema) {
+            let applier = other.applier()?;
+            if applier
+                .require_flowing()
+                .and_then(|()| applier.catch_up())
+                .is_err()
+            {
+                let last = backup.turns.lock().last;
+                is_partial |= is_behind(connection, &other.group.name, last)?;
+            }
+        }
+        let ours = with_schema.then(|| own_definitions(backup, connection));
         let sequences = read_sequences(connection)?;
         channel.send(&ToPrimary::DefinitionsRead)?;
         let answer: Result<Option<Description>, String> = receive_parts(&mut channel)?;
         let answer = answer.map_err(|reason| Error::Failed(format!("on the primary, {reason}")))?;
-        let Some(theirs) = answer else {
-            std::thread::sleep(BETWEEN_TRIES);
-            continue;
+        // This side's failure counts only if no migration explains it.
+        let Some(theirs) = answer.filter(|it| it.is_quiet || !matches!(ours, Some(Err(_)))) else {
+            return Ok(None);
         };
-        let mut findings = Findings {
-            of_schema: Vec::new(),
-            of_state: compare_sequences(backup, &sequences, &theirs.sequences),
-        };
-        // This side's failure counts only now that no migration explains it.
-        if let Some((ours, primarys)) = ours.transpose()?.zip(theirs.schema.as_ref()) {
-            let tablespaces = database::tablespaces(connection)?;
-            findings.of_schema =
-                compare_schemas(connection, primarys, &ours, &theirs.synonyms, &tablespaces)?;
-            let of_roles = compare_roles(connection, &theirs.roles)?;
-            findings.of_state.extend(of_roles);
-            let entries = &primarys.entries;
-            database::report_unfit(backup, connection, &theirs.locale, entries, &tablespaces)?;
-        }
-        return Ok(Some(findings));
+        Ok(Some(Sides {
+            is_partial: is_partial || theirs.schema.iter().any(|it| it.definitions.is_partial),
+            ours: ours.transpose()?,
+            theirs,
+            sequences,
+        }))
     }
-    Ok(None)
+
+    /// `None` if a migration was in the way each time.
+    pub(super) fn compare_schema(&self, tries: u32) -> Result<Option<Findings>> {
+        let connection = &mut self.backup.connect_as(SessionKind::Audit)?;
+        for _ in 0..tries {
+            match self.read_sides(connection, false)? {
+                Some(sides) if !sides.is_partial => {
+                    return findings(&self.backup, connection, &sides).map(Some);
+                }
+                _ => std::thread::sleep(BETWEEN_TRIES),
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn findings(backup: &BackupGroup, connection: &mut Connection, sides: &Sides) -> Result<Findings> {
+    let theirs = &sides.theirs;
+    let mut findings = Findings {
+        differences: Vec::new(),
+        has_chores: !is_paired(backup, &theirs.catalog),
+    };
+    if let Some((ours, schema)) = sides.ours.as_ref().zip(theirs.schema.as_ref()) {
+        let tablespaces = &database::tablespaces(connection)?;
+        let comparison = Comparison {
+            primary: &schema.definitions,
+            backup: ours,
+            synonyms: &synonyms_with(connection, &schema.synonyms)?,
+            tablespaces,
+        };
+        let refusals = backup.unmade.lock().refusals().clone();
+        findings.has_chores |= !refusals.is_empty();
+        let unnamed = |unlike: &&ObjectDiff<'_>| !refusals.contains_key(unlike.object);
+        (findings.differences).extend(
+            comparison
+                .differences()
+                .iter()
+                .filter(unnamed)
+                .map(difference),
+        );
+        findings
+            .differences
+            .extend(compare_roles(connection, &theirs.roles)?);
+        let entries = &schema.definitions.entries;
+        database::report_unfit(backup, connection, &theirs.locale, entries, tablespaces)?;
+    }
+    findings
+        .differences
+        .extend(compare_sequences(backup, sides));
+    Ok(findings)
 }
 
 fn finding(name: String, detail: String) -> Difference {
@@ -84,19 +149,17 @@ fn finding(name: String, detail: String) -> Difference {
     }
 }
 
-/// By their names in SQL.
 fn read_sequences(connection: &mut Connection) -> Result<BTreeMap<String, SequenceState>> {
-    connection.json(
-        "SELECT coalesce(json_object_agg((s ->> 0)::oid::regclass, json_build_object('last_value', s -> 2, 'is_called', s -> 3)), '{}') \
-         FROM twinlog.sequences(true) AS s",
-    )
+    let names: Vec<(ObjectId, String)> = connection
+        .list("SELECT json_build_array(seqrelid::bigint, seqrelid::regclass) FROM pg_sequence")?;
+    let states = read_states(connection)?;
+    let named = |(id, name)| Some((name, *states.get(&id)?));
+    Ok(names.into_iter().filter_map(named).collect())
 }
 
-fn compare_sequences(
-    backup: &BackupGroup,
-    ours: &BTreeMap<String, SequenceState>,
-    theirs: &BTreeMap<ObjectId, SequenceState>,
-) -> Vec<Difference> {
+pub(super) fn compare_sequences(backup: &BackupGroup, sides: &Sides) -> Vec<Difference> {
+    let ours = &sides.sequences;
+    let theirs = &sides.theirs.sequences;
     let catalog = backup.view().catalog;
     let compare = |(id, state): (&ObjectId, &SequenceState)| {
         let name = catalog.others.get(id)?;
@@ -116,7 +179,7 @@ fn compare_sequences(
     theirs.iter().filter_map(compare).collect()
 }
 
-fn compare_roles(connection: &mut Connection, roles: &str) -> Result<Vec<Difference>> {
+pub(super) fn compare_roles(connection: &mut Connection, roles: &str) -> Result<Vec<Difference>> {
     let rows = connection.execute(
         "SELECT object, string_agg(difference, '; ') FROM twinlog.role_differences($1::jsonb) GROUP BY 1 ORDER BY 1",
         &[Parameter::text(roles)],
@@ -128,28 +191,6 @@ fn compare_roles(connection: &mut Connection, roles: &str) -> Result<Vec<Differe
         finding(format!("schema:{object}"), detail)
     });
     Ok(found.collect())
-}
-
-fn compare_schemas(
-    connection: &mut Connection,
-    primary: &Definitions,
-    backup: &Definitions,
-    primarys_synonyms: &Synonyms,
-    tablespaces: &BTreeSet<String>,
-) -> Result<Vec<Difference>> {
-    let own = stored_synonyms(connection)?;
-    let mut synonyms = own.clone();
-    synonyms.extend(primarys_synonyms.clone());
-    if synonyms != own {
-        store_synonyms(connection, &synonyms)?;
-    }
-    let comparison = Comparison {
-        primary,
-        backup,
-        synonyms: &synonyms,
-        tablespaces,
-    };
-    Ok(comparison.differences().iter().map(difference).collect())
 }
 
 fn difference(unlike: &ObjectDiff<'_>) -> Difference {

@@ -1,20 +1,19 @@
-//! The primary's half of an audit, or of one table's resync.
+//! The primary's half of an audit, or of the resync of some tables.
 
-use twinlog_journal::Sequence;
+use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::Channel;
 
 use crate::capture::migration::{read_roles, send_roles};
 use crate::capture::state::Capture;
 use crate::capture::{boundary, sequences};
 use crate::catalog::{Catalog, read_locale};
-use crate::client::{Connection, Purpose};
-use crate::dialogue::{Description, Question, ToBackup, ToPrimary, expect, parts, unexpected};
+use crate::client::{Connection, Purpose, number_array};
+use crate::dialogue::{Description, Question, ToBackup, ToPrimary, expect, send_parts, unexpected};
 use crate::digest::{Total, count_rows};
 use crate::error::code;
-use crate::resync::primary::difference::send_difference;
-use crate::resync::primary::snapshot::giving_way;
-use crate::schema::dump::read_definitions;
-use crate::schema::synonyms::stored_synonyms;
+use crate::resync::primary::serve::read_schema;
+use crate::resync::primary::tables::{giving_way, serve_locked_tables};
+use crate::schema::dump::is_locked;
 use crate::{Error, Result, reading};
 
 pub(crate) fn serve_comparison(capture: &Capture, channel: &mut Channel) -> Result<()> {
@@ -24,11 +23,11 @@ pub(crate) fn serve_comparison(capture: &Capture, channel: &mut Channel) -> Resu
     capture.await_streaming(channel)?;
     let mut side = capture.connect(Purpose::Queries)?;
     let ids = match &question {
-        Question::Totals(ids) | Question::Counts(ids) => &ids[..],
-        Question::Copy(id) => std::slice::from_ref(id),
-        Question::Definitions { with_schema } => {
-            return serve_description(capture, &mut side, channel, *with_schema);
-        }
+        Question::Totals(ids) | Question::Counts(ids) | Question::Copy(ids) => ids,
+        &Question::Definitions {
+            with_schema,
+            is_for_repair,
+        } => return serve_description(capture, &mut side, channel, with_schema, is_for_repair),
         Question::Restate => {
             capture.flow.lock().roles = None;
             capture.sequences.lock().restate();
@@ -37,29 +36,38 @@ pub(crate) fn serve_comparison(capture: &Capture, channel: &mut Channel) -> Resu
             return Ok(channel.send(&ToBackup::Ready)?);
         }
     };
+    let oids: Vec<u32> = ids.iter().filter_map(|id| id.0.try_into().ok()).collect();
     let mut reader = capture.connect(Purpose::Queries)?;
-    reading::prepare(&mut reader)?;
+    reading::prepare(&mut reader, Some(&oids))?;
     boundary::until_journaled(capture, &mut side, None)?;
     until_applied(capture, channel)?;
-    let oids: Vec<u32> = ids.iter().filter_map(|id| id.0.try_into().ok()).collect();
     let version = side.version;
-    let catalog = Catalog::read_some(&mut side, Some(&oids), version)?;
-    let tables: Option<Vec<_>> = ids.iter().map(|id| catalog.tables.get(id)).collect();
-    let tables = tables.ok_or_else(|| Error::Failed("the table is gone".into()))?;
-    let locks = reading::lock(tables.iter().copied());
+    let mut catalog = Catalog::read_some(&mut side, Some(&oids), version)?;
+    let is_copy = matches!(question, Question::Copy(_));
+    if !is_copy && ids.iter().any(|id| !catalog.tables.contains_key(id)) {
+        return Err(Error::Failed("the table is gone".into()));
+    }
     channel.send(&ToBackup::Ready)?;
     if let Question::Counts(_) = question {
-        for table in tables {
-            channel.send(&ToBackup::Count(count_rows(&mut reader, table)?))?;
+        for id in ids {
+            let count = count_rows(&mut reader, &catalog.tables[id])?;
+            channel.send(&ToBackup::Count(count))?;
         }
         return Ok(());
     }
     loop {
         expect(channel, ToPrimary::TrySnapshot)?;
+        if is_copy {
+            leave_out_busy(&mut side, &mut catalog)?;
+        }
+        let locks = reading::lock(catalog.tables.values());
         let taken = match boundary::take(capture, &mut reader, &mut side, &locks) {
             Err(Error::Failed(reason)) => Err(reason),
             Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => {
                 Err("a table is locked on the primary".into())
+            }
+            Err(error) if is_copy && error.has_code(code::UNDEFINED_TABLE) => {
+                Err(error.to_string())
             }
             taken => Ok(taken?),
         };
@@ -70,15 +78,27 @@ pub(crate) fn serve_comparison(capture: &Capture, channel: &mut Channel) -> Resu
         }
         reader.run("ROLLBACK")?;
     }
-
-    let pid = reader.pid;
-    giving_way(capture, &mut side, &[pid], || match question {
-        Question::Copy(_) => send_difference(&mut reader, tables[0], channel),
-        _ => {
-            let totals = tables.iter().map(|table| Total::read(&mut reader, table));
-            Ok(channel.send(&ToBackup::Totals(totals.collect::<Result<_>>()?))?)
-        }
+    if is_copy {
+        return serve_locked_tables(capture, &mut reader, &mut side, &catalog, channel);
+    }
+    giving_way(capture, &mut side, reader.pid, || {
+        let totals = (ids.iter()).map(|id| Total::read(&mut reader, &catalog.tables[id]));
+        Ok(channel.send(&ToBackup::Totals(totals.collect::<Result<_>>()?))?)
     })
+}
+
+/// A table that is locked, or has just been dropped or renamed, must not keep the others from being copied.
+fn leave_out_busy(connection: &mut Connection, catalog: &mut Catalog) -> Result<()> {
+    let free: Vec<(ObjectId, String)> = connection.list(&format!(
+        "SELECT json_build_array(oid::bigint, oid::regclass) FROM pg_class WHERE oid = ANY ({}) AND oid NOT IN (\
+         SELECT relation FROM pg_locks WHERE (locktype, database, mode) = ('relation', twinlog.this_database(), 'AccessExclusiveLock'))",
+        number_array(catalog.tables.keys())
+    ))?;
+    (catalog.tables).retain(|id, table| {
+        free.iter()
+            .any(|it| (it.0, &it.1) == (*id, &table.sql_name))
+    });
+    Ok(())
 }
 
 /// Returns once the journal has the roles, the sequences and every statement so far, with the last
@@ -101,6 +121,7 @@ fn serve_description(
     connection: &mut Connection,
     channel: &mut Channel,
     with_schema: bool,
+    is_for_repair: bool,
 ) -> Result<()> {
     let earlier = sequences::read_carried(capture, connection)?;
     let before = journal_state(capture, connection)?;
@@ -108,31 +129,44 @@ fn serve_description(
     channel.send(&ToBackup::Ready)?;
     expect(channel, ToPrimary::DefinitionsRead)?;
     let mut describe = || {
-        let mut schema = None;
-        if with_schema {
-            schema = read_definitions(capture.target(), connection)?;
-            if schema.is_none() {
-                return Ok(None);
-            }
+        if with_schema && !is_for_repair && is_locked(connection)? {
+            return Ok(None);
         }
+        let mut reader = capture.connect(Purpose::Queries)?;
+        reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ")?;
+        let schema = match with_schema.then(|| read_schema(capture, &mut reader)) {
+            Some(Ok(None)) => return Ok(None),
+            schema => schema.transpose()?.flatten(),
+        };
         let mut sequences = sequences::read_carried(capture, connection)?;
         sequences.retain(|id, state| earlier.get(id) == Some(state));
         Ok(Some(Description {
             schema,
             sequences,
-            synonyms: stored_synonyms(connection)?,
+            catalog: Catalog::read(&mut reader)?,
+            is_quiet: false,
+            end: Sequence::NONE,
             locale: read_locale(connection)?,
             roles: read_roles(connection)?,
         }))
     };
     let mut answer = describe().map_err(|error: Error| error.to_string());
-    // Only a change that was committed meanwhile excuses a failure.
-    if journal_state(capture, connection)? != before {
-        answer = Ok(None);
+    let is_quiet = journal_state(capture, connection)? == before;
+    match &mut answer {
+        Ok(Some(description)) if is_quiet || is_for_repair => {
+            description.is_quiet = is_quiet;
+            description.end = capture.appender.written();
+        }
+        // Only a change that was committed meanwhile excuses a failure.
+        Err(_) if is_quiet => {}
+        _ => answer = Ok(None),
     }
-    capture.flow.lock().owes_verification |= matches!(answer, Ok(None));
-    for part in parts(&answer) {
-        channel.send(&part)?;
-    }
-    Ok(())
+    let is_partial = |description: &Description| {
+        (description.schema.iter()).any(|schema| schema.definitions.is_partial)
+    };
+    let is_conclusive = |answer: &Option<Description>| {
+        is_quiet && answer.as_ref().is_some_and(|it| !is_partial(it))
+    };
+    capture.flow.lock().owes_verification |= answer.as_ref().is_ok_and(|it| !is_conclusive(it));
+    send_parts(channel, &answer)
 }

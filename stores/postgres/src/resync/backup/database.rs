@@ -103,9 +103,7 @@ pub(crate) fn report_unfit(
 /// After a start: names what was found before, and has it looked at again.
 pub(crate) fn recall_unfit(backup: &BackupGroup, connection: &mut Connection) -> Result<()> {
     let found: Option<String> = connection.json("SELECT twinlog.noted('unfit', '')")?;
-    if let Some(found) = found
-        && backup.audits_schema()
-    {
+    if let Some(found) = found {
         backup.unprotected.raise(found);
         backup.flag(DEFINITIONS, FlagCause::Unverified, "the backup has started");
     }

@@ -1,12 +1,13 @@
 //! Makes one table equal to the primary's, by deleting and inserting just the rows that differ.
 
+use twinlog_journal::ObjectId;
 use twinlog_replicator::Channel;
 
 use super::salvage::Saver;
 use crate::apply::owner;
 use crate::catalog::Table;
 use crate::client::{Connection, Parameter, literal};
-use crate::dialogue::{ToBackup, ToPrimary, unexpected};
+use crate::dialogue::{ToBackup, ToPrimary, Unread, unexpected};
 use crate::digest::{Buckets, Total};
 use crate::error::protocol;
 use crate::lines::copy_options;
@@ -14,39 +15,32 @@ use crate::reading::{self, Cursor};
 use crate::{Error, Result, StoreResult};
 
 const HASHES_AT_ONCE: usize = 20_000;
-const DROP_STAGING: &str = "DROP TABLE pg_temp.twinlog_incoming, pg_temp.twinlog_extra CASCADE";
+/// From this size on, building an index after the rows is quicker than keeping it up as they come.
+const INDEX_LATER_FROM_PAGES: i64 = 128;
 
-/// Is told of the bytes that arrive, and can end the copy.
-type Count<'a> = &'a mut dyn FnMut(usize) -> StoreResult<()>;
-
-/// A table whose totals have been compared.
-pub(crate) struct Compared<'a> {
-    table: &'a Table,
-    buckets: Buckets,
-    pub(crate) ours: Total,
-    pub(crate) theirs: Total,
-    /// Takes the rows that are deleted. If it has no room for them, the table stays as it was.
-    pub(super) saver: Option<&'a mut Saver>,
+/// Whose move it is in the talk about one table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Backups,
+    /// The primary's answer is followed by the backup's move.
+    Primarys,
+    /// The primary's answer ends the talk.
+    PrimarysLast,
+    Over,
 }
 
-/// A copy that keeps the schema has not compared it.
-pub(super) fn align_identity(connection: &mut Connection, table: &Table) -> Result<()> {
-    if table.is_view {
-        return Ok(());
-    }
-    let is_full = table.has_full_identity;
-    let name = literal(&table.sql_name);
-    if connection.json::<bool>(&format!(
-        "SELECT to_json(relreplident = 'f') FROM pg_class WHERE oid = {name}::regclass"
-    ))? != is_full
-    {
-        let identity = if is_full { "FULL" } else { "DEFAULT" };
-        connection.run(&format!(
-            "ALTER TABLE ONLY {} REPLICA IDENTITY {identity}",
-            table.sql_name
-        ))?;
-    }
-    Ok(())
+/// The copy of one table, within a transaction during which nobody else may change it.
+pub(super) struct TableCopy<'a> {
+    channel: &'a mut Channel,
+    id: ObjectId,
+    table: &'a Table,
+    turn: Turn,
+    /// Takes the rows that are deleted.
+    pub(super) saver: Option<&'a mut Saver>,
+    /// Is told of the bytes that arrive, and can end the copy.
+    pub(super) count: &'a dyn Fn(usize) -> StoreResult<()>,
+    /// The primary has dropped or renamed the table since its snapshot.
+    pub(super) is_gone: bool,
 }
 
 /// The statement that lets a materialized view be read, with the rows that it has. For a table there is none.
@@ -61,19 +55,32 @@ fn populate(table: &Table) -> String {
 }
 
 /// It evaluates indexes' expressions, as the table's owner. If those fail, that costs only statistics.
-pub(super) fn analyze(table: &Table) -> String {
+fn analyze(table: &Table) -> String {
     let statement = literal(&format!("ANALYZE {}", table.sql_name));
     let name = literal(&table.sql_name);
     format!("SELECT twinlog.try({statement}) WHERE twinlog.is_safe_as_owner({name});")
 }
 
-impl<'a> Compared<'a> {
-    /// Within a transaction, during which nobody else may change the table.
-    pub(crate) fn read(
+impl<'a> TableCopy<'a> {
+    pub(super) fn new(channel: &'a mut Channel, id: ObjectId, table: &'a Table) -> Self {
+        Self {
+            channel,
+            id,
+            table,
+            turn: Turn::Over,
+            saver: None,
+            count: &|_| Ok(()),
+            is_gone: false,
+        }
+    }
+
+    /// Returns whether it has changed anything. `check` can refuse, given how many rows each side has.
+    pub(super) fn run(
+        &mut self,
         connection: &mut Connection,
-        table: &'a Table,
-        channel: &mut Channel,
-    ) -> Result<Self> {
+        check: impl FnOnce(&mut Connection, u64, u64) -> Result<()>,
+    ) -> Result<bool> {
+        let table = self.table;
         if table.is_view {
             // It has no queue, so nothing else keeps two copies of it apart.
             connection.run(&format!(
@@ -81,47 +88,113 @@ impl<'a> Compared<'a> {
                 literal(&table.sql_name)
             ))?;
         }
+        let id = self.id;
+        let has_rows = table.is_view || reading::has_rows(connection, &table.sql_name)?;
+        if !has_rows {
+            self.send(&ToPrimary::Table { id, has_rows }, Turn::PrimarysLast)?;
+            return self.load(connection);
+        }
+        self.send(&ToPrimary::Table { id, has_rows }, Turn::Primarys)?;
         let buckets = Buckets::read(connection, table)?;
-        let ToBackup::Total(theirs) = channel.receive()? else {
+        let ours = buckets.total();
+        let ToBackup::Total(theirs) = self.receive()? else {
             return Err(unexpected());
         };
-        Ok(Self {
-            ours: buckets.total(),
-            theirs,
-            saver: None,
-            buckets,
-            table,
-        })
+        check(connection, ours.rows, theirs.rows)?;
+        if ours == theirs {
+            return self.send(&ToPrimary::NoRows, Turn::Over).map(|()| false);
+        }
+        if theirs == Total::UNPOPULATED {
+            self.send(&ToPrimary::NoRows, Turn::Over)?;
+            let name = &table.sql_name;
+            connection.run(&format!("REFRESH MATERIALIZED VIEW {name} WITH NO DATA"))?;
+        } else if ours.rows == 0 {
+            connection.run(&populate(table))?;
+            self.send(&ToPrimary::AllRows, Turn::PrimarysLast)?;
+            self.load(connection)?;
+        } else {
+            self.repair(connection, &buckets)?;
+        }
+        Ok(true)
     }
 
-    pub(crate) fn repair(
-        self,
-        connection: &mut Connection,
-        channel: &mut Channel,
-        count: Count<'_>,
-    ) -> Result<()> {
+    /// After a failure here, leaves the line fit for another table.
+    pub(super) fn abandon(&mut self) -> Result<()> {
+        loop {
+            match self.turn {
+                Turn::Over => return Ok(()),
+                Turn::Backups => self.send(&ToPrimary::NoRows, Turn::Over)?,
+                Turn::Primarys | Turn::PrimarysLast => match self.receive() {
+                    Ok(_) | Err(Error::Failed(_)) => {}
+                    Err(error) => return Err(error),
+                },
+            }
+        }
+    }
+
+    fn send(&mut self, message: &ToPrimary, next: Turn) -> Result<()> {
+        self.turn = next;
+        Ok(self.channel.send(message)?)
+    }
+
+    fn receive(&mut self) -> Result<ToBackup> {
+        let message = self.channel.receive()?;
+        self.turn = match (&message, self.turn) {
+            (ToBackup::MissingRows(_), turn) => turn,
+            (ToBackup::Unread(_), _) | (_, Turn::PrimarysLast) => Turn::Over,
+            _ => Turn::Backups,
+        };
+        match message {
+            ToBackup::Unread(Unread::Gone) => {
+                self.is_gone = true;
+                Err(Error::Failed("it is gone on the primary".into()))
+            }
+            ToBackup::Unread(Unread::Failed(reason)) => Err(Error::Failed(format!(
+                "the primary cannot send it: {reason}"
+            ))),
+            ToBackup::Unread(Unread::GaveWay) => Err(Error::GaveWay),
+            message => Ok(message),
+        }
+    }
+
+    /// Fills a table that is empty, and says whether it has any rows now.
+    fn load(&mut self, connection: &mut Connection) -> Result<bool> {
         let table = self.table;
-        if self.ours == self.theirs {
-            return Ok(channel.send(&ToPrimary::NoRows)?);
-        }
-        if self.theirs == Total::UNPOPULATED {
-            connection.run(&format!(
-                "REFRESH MATERIALIZED VIEW {} WITH NO DATA",
-                table.sql_name
-            ))?;
-            return Ok(channel.send(&ToPrimary::NoRows)?);
-        }
         let fields = table.copied();
-        if self.ours.rows == 0 {
-            connection.run(&populate(table))?;
-            channel.send(&ToPrimary::AllRows)?;
-            receive(channel, count, |lines| {
-                owner::load(connection, table, &fields, lines)
-            })?;
-            return connection.run(&analyze(table));
+        let name = literal(&table.sql_name);
+        let set_ready = |is_ready| {
+            format!(
+                "UPDATE pg_index SET indisready = {is_ready} WHERE indrelid = {name}::regclass AND indisvalid;"
+            )
+        };
+        // A build would run a user's code as the table's owner, who may be a superuser.
+        let indexes_later = table.pages >= INDEX_LATER_FROM_PAGES && !table.runs_user_code;
+        if indexes_later {
+            connection.run(&set_ready(false))?;
         }
-        channel.send(&ToPrimary::Digests(self.buckets.digests()))?;
-        let ToBackup::Differing(differing) = channel.receive()? else {
+        let mut rows = 0;
+        self.receive_rows(|lines| {
+            owner::load(connection, table, &fields, lines).map(|more| rows += more)
+        })?;
+        if indexes_later {
+            connection.run(&format!(
+                "{} SELECT twinlog.run_each(ARRAY(SELECT 'REINDEX INDEX ' || indexrelid::regclass \
+                 FROM pg_index WHERE indrelid = {name}::regclass AND indisvalid))",
+                set_ready(true)
+            ))?;
+        }
+        // Apply's plans rely on statistics.
+        if rows > 0 {
+            connection.run(&analyze(table))?;
+        }
+        Ok(rows > 0)
+    }
+
+    fn repair(&mut self, connection: &mut Connection, buckets: &Buckets) -> Result<()> {
+        let table = self.table;
+        let fields = table.copied();
+        self.send(&ToPrimary::Digests(buckets.digests()), Turn::Primarys)?;
+        let ToBackup::Differing(differing) = self.receive()? else {
             return Err(unexpected());
         };
         // New rows wait until all old ones are gone, since they may have their keys.
@@ -133,7 +206,7 @@ impl<'a> Compared<'a> {
         let stage = format!("COPY pg_temp.twinlog_incoming FROM STDIN {options}");
         let query = differing.rows(table, "twinlog_place");
         let cursor = Cursor::open(connection, &table.sql_name, &query)?;
-        loop {
+        while self.turn != Turn::Over {
             let mut rows = Vec::new();
             cursor.fetch(connection, HASHES_AT_ONCE, |row| {
                 rows.push(row);
@@ -142,11 +215,13 @@ impl<'a> Compared<'a> {
             let hash = |row| reading::number(row, 0).map(i64::to_le_bytes);
             let hashes: Option<Vec<_>> = rows.iter().map(hash).collect();
             let hashes = hashes.ok_or_else(|| protocol("a malformed hash"))?;
-            channel.send(&ToPrimary::Hashes(hashes))?;
-            let extra = receive(channel, count, |lines| connection.copy_in(&stage, lines))?;
-            if rows.is_empty() {
-                break;
-            }
+            let next = if rows.is_empty() {
+                Turn::PrimarysLast
+            } else {
+                Turn::Primarys
+            };
+            self.send(&ToPrimary::Hashes(hashes), next)?;
+            let extra = self.receive_rows(|lines| connection.copy_in(&stage, lines).map(drop))?;
             let place = |&index: &u32| Some(rows.get(index as usize)?.get(1)?.as_deref());
             let places: Option<Vec<_>> = extra.iter().map(place).collect();
             let places = places.ok_or_else(unexpected)?;
@@ -160,40 +235,31 @@ impl<'a> Compared<'a> {
         cursor.close(connection)?;
         connection.run("ANALYZE pg_temp.twinlog_extra")?;
         let is_extra = "IN (TABLE pg_temp.twinlog_extra)";
-        if let Some(saver) = self.saver {
+        if let Some(saver) = &mut self.saver {
             let condition = format!("twinlog_place {is_extra}");
-            let saved = saver.rows(connection, &table.sql_name, &condition);
-            if saved.as_ref().is_err_and(Error::is_guarded) {
-                // The transaction may go on with another table.
-                connection.run(DROP_STAGING)?;
-            }
-            saved?;
+            saver.rows(connection, &table.sql_name, &condition)?;
         }
         owner::delete(connection, table, &format!("WHERE ctid {is_extra}"))?;
         let incoming = "pg_temp.twinlog_incoming";
         owner::insert(connection, table, &fields, incoming, Vec::new())?;
-        connection.run(DROP_STAGING)
+        connection.run("DROP TABLE pg_temp.twinlog_incoming, pg_temp.twinlog_extra CASCADE")
     }
-}
 
-/// Loads the rows of one answer, and returns the places of the extra ones.
-fn receive(
-    channel: &mut Channel,
-    count: Count<'_>,
-    mut load: impl FnMut(&[u8]) -> Result<u64>,
-) -> Result<Vec<u32>> {
-    let mut lines = Vec::new();
-    loop {
-        match channel.receive()? {
-            ToBackup::MissingRows(piece) => {
-                count(piece.len())?;
-                lines.extend_from_slice(&piece);
-                if lines.ends_with(b"\n") {
-                    load(&std::mem::take(&mut lines))?;
+    /// Loads the rows of one answer, and returns the places of the extra ones.
+    fn receive_rows(&mut self, mut load: impl FnMut(&[u8]) -> Result<()>) -> Result<Vec<u32>> {
+        let mut lines = Vec::new();
+        loop {
+            match self.receive()? {
+                ToBackup::MissingRows(piece) => {
+                    (self.count)(piece.len())?;
+                    lines.extend_from_slice(&piece);
+                    if lines.ends_with(b"\n") {
+                        load(&std::mem::take(&mut lines))?;
+                    }
                 }
+                ToBackup::Extra(places) if lines.is_empty() => return Ok(places),
+                _ => return Err(unexpected()),
             }
-            ToBackup::Extra(places) if lines.is_empty() => return Ok(places),
-            _ => return Err(unexpected()),
         }
     }
 }

@@ -16,10 +16,12 @@ use crate::{Error, Result, StoreResult};
 const LONGEST_STEM_BYTES: usize = 190;
 
 /// A column, as the backup has it now.
-#[derive(serde::Deserialize)]
+#[derive(PartialEq, serde::Deserialize)]
 pub(crate) struct StoredColumn {
     pub(crate) name: String,
     pub(crate) sql_name: String,
+    /// With its modifier.
+    pub(crate) type_name: String,
     pub(crate) is_generated: bool,
 }
 
@@ -37,11 +39,13 @@ pub(crate) struct Saver {
     batch: Batch,
     /// By the operator's word, a file that has no room is left out. Otherwise it fails with
     /// `Guarded`, which leaves the batch and the connection fit for more.
-    is_waived: bool,
+    pub(super) is_waived: bool,
 }
 
 impl Saver {
-    pub(crate) fn new(backup: &BackupGroup, cause: Cause, is_waived: bool) -> Self {
+    pub(crate) fn new(backup: &BackupGroup, is_waived: bool) -> Self {
+        let rejoin_folder = backup.rejoin_folder.lock().clone();
+        let cause = rejoin_folder.map_or(Cause::Replaced, Cause::Rejoin);
         Self {
             batch: backup.context.salvage.begin(cause),
             is_waived,
@@ -87,18 +91,6 @@ impl Saver {
         saved
     }
 
-    /// Saves the rows of the tables among `objects`, which is an array in SQL.
-    pub(crate) fn tables(&mut self, connection: &mut Connection, objects: &str) -> Result<()> {
-        let tables: Vec<String> = connection.list(&format!(
-            "SELECT objid::regclass FROM twinlog.objects() WHERE name LIKE 'table %' AND name IN (SELECT unnest({objects}))"
-        ))?;
-        tables.iter().try_for_each(|table| {
-            connection.run("BEGIN")?;
-            self.rows(connection, table, "true")?;
-            connection.run("ROLLBACK")
-        })
-    }
-
     pub(crate) fn schema(&mut self, script: Vec<u8>) -> Result<()> {
         let mut script = Some(script);
         self.file(Path::new("tables/schema.sql"), || Ok(script.take()))
@@ -128,7 +120,9 @@ impl Saver {
         };
         match write() {
             Err(error) if error.is_guarded() && self.is_waived => {
-                tracing::warn!("there is no room to save {name:?}, and --force goes on without it");
+                tracing::warn!(
+                    "there is no room to save {name:?}, and the copy goes on without it"
+                );
                 Ok(())
             }
             written => written,

@@ -10,27 +10,29 @@ use crate::error::protocol;
 use crate::lines::put_line;
 use crate::{Result, reading};
 
-/// `reader` must be in a transaction with one snapshot.
-pub(crate) fn send_difference(
+/// `reader` must be in a transaction with one snapshot. `has_rows` is the backup's word on its copy.
+pub(super) fn send_difference(
     reader: &mut Connection,
     table: &Table,
+    has_rows: bool,
     channel: &mut Channel,
 ) -> Result<()> {
-    let ours = Buckets::read(reader, table)?;
-    channel.send(&ToBackup::Total(ours.total()))?;
     let mut merge = Merge {
         channel,
         hashes: Vec::new(),
         next: 0,
         extra: Vec::new(),
         lines: Vec::new(),
+        is_abandoned: false,
     };
+    if !has_rows {
+        return merge.send_all(reader, table);
+    }
+    let ours = Buckets::read(reader, table)?;
+    merge.channel.send(&ToBackup::Total(ours.total()))?;
     let theirs = match merge.channel.receive()? {
         ToPrimary::NoRows => return Ok(()),
-        ToPrimary::AllRows => {
-            reading::each_line(reader, table, |line| merge.send(line))?;
-            return merge.answer();
-        }
+        ToPrimary::AllRows => return merge.send_all(reader, table),
         ToPrimary::Digests(theirs) => theirs,
         _ => return Err(unexpected()),
     };
@@ -41,7 +43,7 @@ pub(crate) fn send_difference(
     let mut line = Vec::new();
     reading::each_row(reader, &table.sql_name, &query, |row| {
         let hash = reading::number(&row, 0).ok_or_else(|| protocol("a malformed hash"))?;
-        if merge.pass_to(Some(hash))? {
+        if merge.pass_to(Some(hash))? || merge.is_abandoned {
             return Ok(());
         }
         line.clear();
@@ -60,12 +62,24 @@ struct Merge<'a> {
     next: usize,
     extra: Vec<u32>,
     lines: Vec<u8>,
+    /// The backup has failed at this table, and awaits no answer.
+    is_abandoned: bool,
 }
 
 impl Merge<'_> {
+    fn send_all(&mut self, reader: &mut Connection, table: &Table) -> Result<()> {
+        reading::each_line(reader, table, |line| self.send(line))?;
+        self.answer()
+    }
+
     fn receive(&mut self) -> Result<()> {
-        let ToPrimary::Hashes(hashes) = self.channel.receive()? else {
-            return Err(unexpected());
+        let hashes = match self.channel.receive()? {
+            ToPrimary::Hashes(hashes) => hashes,
+            ToPrimary::NoRows => {
+                self.is_abandoned = true;
+                Vec::new()
+            }
+            _ => return Err(unexpected()),
         };
         self.hashes = hashes.into_iter().map(i64::from_le_bytes).collect();
         self.next = 0;
@@ -107,6 +121,9 @@ impl Merge<'_> {
     }
 
     fn answer(&mut self) -> Result<()> {
+        if self.is_abandoned {
+            return Ok(());
+        }
         self.flush()?;
         let extra = std::mem::take(&mut self.extra);
         Ok(self.channel.send(&ToBackup::Extra(extra))?)

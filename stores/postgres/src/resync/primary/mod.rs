@@ -1,5 +1,6 @@
 //! The primary's half of a copy. It reads from snapshots, and gives way to the application's locks.
 
-pub(crate) mod difference;
+mod difference;
 pub(crate) mod serve;
-pub(crate) mod snapshot;
+mod snapshot;
+pub(crate) mod tables;

@@ -1,18 +1,17 @@
-//! The primary's half of a copy. The application keeps writing throughout.
+//! The primary's half of a copy of the whole database. The application keeps writing throughout.
 //!
-//! The snapshot comes from a slot of its own, which makes it exactly a place in the order of
-//! commits. Making that slot waits out every open transaction, so none straddles the copy.
+//! With a journal, it only says where the backup is to begin, and which tables there are at that place. The
+//! place comes from a slot of its own. Making that waits out every open transaction, so none straddles it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
-use twinlog_journal::{Body, CommitLsn, Mark, ObjectId, Sequence};
+use twinlog_journal::{Body, CommitLsn, Mark, Sequence};
 use twinlog_replicator::{CaptureMode, Channel, CopySpan};
 
-use super::snapshot::{Snapshot, begin_at};
+use super::snapshot::{begin_at, serve_snapshot};
 use crate::capture::boundary::until_journaled;
 use crate::capture::migration::read_roles;
 use crate::capture::namespace::Namespace;
@@ -21,94 +20,83 @@ use crate::capture::state::Capture;
 use crate::capture::{sequences, setup, slot};
 use crate::catalog::{Catalog, read_locale};
 use crate::client::{Connection, Interrupt, Purpose};
-use crate::dialogue::{MOST_STREAMS, Manifest, ToBackup, ToPrimary, expect, parts, unexpected};
-use crate::schema::dump::Dumper;
-use crate::schema::script::SeenObjects;
-use crate::threads::join;
+use crate::dialogue::{
+    Manifest, Schema, SnapshotContents, ToBackup, ToPrimary, expect, send_parts,
+};
+use crate::digest::count_rows;
+use crate::schema::dump::read_definitions;
+use crate::schema::synonyms::stored_synonyms;
+use crate::threads::watched;
 use crate::{Error, Result, StoreResult};
 
 const POLL: Duration = Duration::from_millis(20);
-/// A migration that is under way makes `pg_dump` give up, or outdates its snapshot.
-const DUMP_TRIES: u32 = 8;
+/// A migration that is under way may be in the way of `pg_dump`, or may have made another table.
+const TRIES: u32 = 8;
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 pub(crate) fn serve_copy(capture: &Capture, channel: &mut Channel) -> StoreResult<CopySpan> {
-    let ToPrimary::CopyDatabase { streams } = channel.receive()? else {
-        return Err(Channel::unexpected());
-    };
+    expect(channel, ToPrimary::CopyDatabase)?;
     capture.await_streaming(channel)?;
     let abandoned = Arc::new(AtomicBool::new(false));
     let flag = Arc::clone(&abandoned);
     let stopping = capture.interrupt();
     let interrupt: Interrupt = Arc::new(move || flag.load(Ordering::Relaxed) || stopping());
-    let (manifest, mut snapshot) = relay(channel, &abandoned, |pieces| {
-        let mut tries = 1..DUMP_TRIES;
-        let (manifest, snapshot) = loop {
+    let notice_departure = || {
+        let is_open = channel.require_open();
+        Ok(is_open.inspect_err(|_| abandoned.store(true, Ordering::Relaxed))?)
+    };
+    let (manifest, mut exporter) = watched(POLL, notice_departure, || {
+        let mut tries = 1..TRIES;
+        loop {
             match take_snapshot(capture, &interrupt) {
                 Err(Error::Failed(_) | Error::Stale)
                     if tries.next().is_some() && capture.rest(BETWEEN_TRIES) && !interrupt() => {}
-                described => break described?,
+                described => return described,
             }
-        };
-        for part in parts(&manifest) {
-            pieces.send(part).map_err(|_| Error::Interrupted)?;
         }
-        Ok((manifest, snapshot))
     })?;
-    // No table is locked until the backup can take its rows.
-    let ToPrimary::Wanted {
-        full,
-        by_difference,
-    } = channel.receive()?
-    else {
-        return Err(Channel::unexpected());
-    };
-    let tables = |ids: Vec<ObjectId>| {
-        let table = |id| manifest.catalog.entry(id).ok_or_else(unexpected);
-        ids.into_iter().map(table).collect::<Result<Vec<_>>>()
-    };
-    relay(channel, &abandoned, |pieces| {
-        snapshot.read_tables(tables(full)?, streams.clamp(1, MOST_STREAMS), pieces)
-    })?;
-    channel.send(&ToBackup::EndOfRows)?;
-    expect(channel, ToPrimary::Loaded)?;
-    snapshot.send_differences(tables(by_difference)?, channel)?;
+    send_parts(channel, &manifest)?;
+    let mut request = channel.receive()?;
+    if let ToPrimary::CountRows = request {
+        let mut reader = Connection::open(capture.target(), Purpose::Queries, &interrupt)?;
+        let mut rows = 0;
+        for table in (manifest.members.keys()).filter_map(|id| manifest.catalog.tables.get(id)) {
+            channel.require_open()?;
+            rows += count_rows(&mut reader, table)?.unwrap_or(0);
+        }
+        channel.send(&ToBackup::Count(Some(rows)))?;
+        request = channel.receive()?;
+    }
+    if !matches!(request, ToPrimary::EndOfTables) {
+        serve_snapshot(capture, &mut exporter, &manifest.catalog, request, channel)?;
+    }
     Ok(manifest.span)
 }
 
-/// Reads the database on another thread, so that this one notices if the backup goes.
-fn relay<T: Send>(
-    channel: &mut Channel,
-    abandoned: &AtomicBool,
-    read: impl FnOnce(&SyncSender<ToBackup>) -> Result<T> + Send,
-) -> StoreResult<T> {
-    let (pieces, to_send) = sync_channel(2);
-    std::thread::scope(|scope| {
-        let reading = scope.spawn(move || read(&pieces));
-        let sent = loop {
-            let step = match to_send.recv_timeout(POLL) {
-                Ok(piece) => channel.send(&piece),
-                Err(RecvTimeoutError::Timeout) => channel.require_open(),
-                Err(RecvTimeoutError::Disconnected) => break Ok(()),
-            };
-            if step.is_err() {
-                abandoned.store(true, Ordering::Relaxed);
-                break step;
-            }
-        };
-        drop(to_send);
-        sent.and(join(reading).map_err(Into::into))
-    })
+/// As of the snapshot of `connection`. `None` if a lock is in the way.
+pub(crate) fn read_schema(
+    capture: &Capture,
+    connection: &mut Connection,
+) -> Result<Option<Schema>> {
+    let Some(definitions) = read_definitions(capture.target(), connection)? else {
+        return Ok(None);
+    };
+    Ok(Some(Schema {
+        definitions,
+        synonyms: stored_synonyms(connection)?,
+        original_identities: connection.json(
+            "SELECT coalesce(json_object_agg(relation, original), '{}') \
+             FROM twinlog.altered JOIN pg_class ON oid = relation",
+        )?,
+    }))
 }
 
-fn take_snapshot<'a>(
-    capture: &'a Capture,
-    interrupt: &'a Interrupt,
-) -> Result<(Manifest, Snapshot<'a>)> {
+/// The connection is left in a transaction that has the manifest's snapshot.
+fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, Connection)> {
     let connect = |purpose| Connection::open(capture.target(), purpose, interrupt);
     let mut exporter = connect(Purpose::Queries)?;
     setup::require_same_database(capture, &mut exporter)?;
-    let mut tries = 1..DUMP_TRIES;
+    let mut tries = 1..TRIES;
     let (as_of, mut members, lsn) = loop {
         publish(capture, &mut exporter, interrupt)?;
         // No start or end of journaling comes between the members and the entry.
@@ -141,41 +129,33 @@ fn take_snapshot<'a>(
         }
         exporter.run("ROLLBACK")?;
     };
-    let name = exporter.string("SELECT pg_export_snapshot()")?;
-    let dumper = Dumper::new(capture.target(), &mut exporter)?;
     let catalog = Catalog::read(&mut exporter)?;
     let mut side = connect(Purpose::Queries)?;
-
+    let mut snapshot = None;
+    if !capture.mode().journals_changes() {
+        let schema = read_schema(capture, &mut exporter)?;
+        let schema = schema.filter(|schema| !schema.definitions.is_partial);
+        snapshot = Some(SnapshotContents {
+            schema: schema
+                .ok_or_else(|| Error::Failed("a migration keeps a table locked".into()))?,
+            sequences: sequences::read_all(capture, &mut side)?,
+        });
+    }
     members.retain(|id, _| catalog.tables.contains_key(id));
-    let mut named = SeenObjects::default();
     let manifest = Manifest {
         members: members
             .into_iter()
             .map(|(id, (_, after))| (id, after))
             .collect(),
         is_accepted: capture.database.is_accepted,
-        before_rows: dumper.section(&mut exporter, "pre-data", &name, &mut named)?,
-        after_rows: dumper.section(&mut exporter, "post-data", &name, &mut named)?,
-        objects: exporter.list("SELECT name FROM twinlog.objects()")?,
         catalog,
-        sequences: sequences::read_all(capture, &mut side)?,
+        snapshot,
         roles: read_roles(&mut exporter)?,
-        original_identities: exporter.json(
-            "SELECT coalesce(json_object_agg(relation, original), '{}') \
-             FROM twinlog.altered JOIN pg_class ON oid = relation",
-        )?,
         span: span_from(as_of, capture, &mut side)?,
         lsn,
-        version: exporter.version,
         locale: read_locale(&mut exporter)?,
     };
-    let snapshot = Snapshot {
-        capture,
-        interrupt,
-        exporter,
-        name,
-    };
-    Ok((manifest, snapshot))
+    Ok((manifest, exporter))
 }
 
 /// It ends where the journal has every commit that was made before the call.

@@ -1,38 +1,22 @@
-//! Reads every table as of one snapshot, several at a time.
+//! Reads table after table as of one exported snapshot, for a group that takes snapshots.
 
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::SyncSender;
-use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::Deserialize;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Channel;
 
 use super::difference::send_difference;
+use super::tables::serve_tables;
 use crate::capture::state::Capture;
-use crate::catalog::Table;
-use crate::client::{Connection, Interrupt, Purpose, bind, literal, number_array};
-use crate::dialogue::{PIECE_BYTES, ToBackup};
-use crate::threads::{join, watched};
+use crate::catalog::{Catalog, Table};
+use crate::client::{Connection, Purpose, bind, literal};
+use crate::dialogue::ToPrimary;
 use crate::{Error, Result, reading};
 
-const WATCH_EVERY: Duration = Duration::from_millis(100);
-/// For this long after DDL, a migration is taken to be under way. It may have a short lock_timeout.
-const MIGRATING: Duration = Duration::from_secs(10);
-/// How long a table's copy may keep a TRUNCATE or a migration waiting, and all that queues behind it.
-const LONGEST_BLOCK: &str = "5s";
 /// After this many copies in a row were overtaken by a TRUNCATE, one is taken as it is. Until the
-/// backup gets to that TRUNCATE, the table is then empty there.
+/// next snapshot, the table is then empty on the backup.
 const MOST_OVERTAKEN: u32 = 3;
-
-pub(crate) struct Snapshot<'a> {
-    pub(crate) capture: &'a Capture,
-    pub(crate) interrupt: &'a Interrupt,
-    /// Its transaction keeps the snapshot alive, and locks no table.
-    pub(super) exporter: Connection,
-    pub(crate) name: String,
-}
 
 pub(super) fn begin_at(snapshot: &str) -> String {
     format!(
@@ -41,85 +25,40 @@ pub(super) fn begin_at(snapshot: &str) -> String {
     )
 }
 
-impl Snapshot<'_> {
-    fn connect(&self) -> Result<Connection> {
-        let target = self.capture.target();
-        let mut connection = Connection::open(target, Purpose::Queries, self.interrupt)?;
-        reading::prepare(&mut connection).map(|()| connection)
-    }
-
-    pub(super) fn read_tables(
-        &mut self,
-        mut tables: Vec<(ObjectId, &Table)>,
-        streams: usize,
-        pieces: &SyncSender<ToBackup>,
-    ) -> Result<()> {
-        let capture = self.capture;
-        let snapshot = &*self.name;
-        let mut connections = Vec::new();
-        for _ in 0..streams.min(tables.len()) {
-            connections.push(self.connect()?);
-        }
-        let pids: Vec<_> = connections.iter().map(|reader| reader.pid).collect();
-        // Small ones first: those are the ones that are truncated often.
-        tables.sort_by_key(|(_, table)| -table.pages);
-        let unread = &Mutex::new(tables);
-        let read_all = |mut connection: Connection| {
-            let mut tables = std::iter::from_fn(|| unread.lock().pop());
-            let read = tables.try_for_each(|table| {
-                read_table(capture, &mut connection, snapshot, table, pieces)
-            });
-            read.inspect_err(|_| unread.lock().clear())
-        };
-        giving_way(capture, &mut self.exporter, &pids, || {
-            std::thread::scope(|scope| {
-                let spawn = |connection| scope.spawn(|| read_all(connection));
-                let readers: Vec<_> = connections.into_iter().map(spawn).collect();
-                readers.into_iter().try_for_each(join)
-            })
-        })
-    }
-
-    pub(super) fn send_differences(
-        &mut self,
-        tables: Vec<(ObjectId, &Table)>,
-        channel: &mut Channel,
-    ) -> Result<()> {
-        let capture = self.capture;
-        let mut connection = self.connect()?;
-        giving_way(capture, &mut self.exporter, &[connection.pid], || {
-            tables.into_iter().try_for_each(|table| {
-                begin_table(capture, &mut connection, &self.name, table)?;
-                send_difference(&mut connection, table.1, channel)?;
-                connection.run("ROLLBACK")
-            })
-        })?;
-        capture.overtaken_copies.store(0, Ordering::Relaxed);
-        Ok(())
-    }
-}
-
-/// Runs `work`, and meanwhile ends any of the sessions `pids` that keeps the application waiting.
-pub(crate) fn giving_way(
+/// The transaction of `exporter` keeps the snapshot alive, and locks no table. `request` is the backup's first.
+pub(super) fn serve_snapshot(
     capture: &Capture,
-    watcher: &mut Connection,
-    pids: &[i32],
-    work: impl FnOnce() -> Result<()>,
+    exporter: &mut Connection,
+    catalog: &Catalog,
+    request: ToPrimary,
+    channel: &mut Channel,
 ) -> Result<()> {
-    let pids = number_array(pids);
-    let give_way = || {
-        let last_ddl = capture.flow.lock().last_ddl;
-        let is_migrating = last_ddl.is_some_and(|time| time.elapsed() < MIGRATING);
-        let longest = literal(if is_migrating { "0s" } else { LONGEST_BLOCK });
-        let sql = bind(include_str!("../../sql/give_way.sql"), &[&pids, &longest]);
-        if watcher.exists(&sql)? {
-            return Err(Error::Failed(
-                "it has given way to a statement that needed a table's lock".into(),
-            ));
-        }
-        Ok(())
-    };
-    watched(WATCH_EVERY, give_way, work)
+    let snapshot = exporter.string("SELECT pg_export_snapshot()")?;
+    let mut reader = capture.connect(Purpose::Queries)?;
+    reading::prepare(&mut reader, None)?;
+    let overtaken = capture.overtaken_copies.load(Ordering::Relaxed);
+    let pid = reader.pid;
+    serve_tables(
+        capture,
+        exporter,
+        pid,
+        catalog,
+        request,
+        channel,
+        |table, has_rows, channel| {
+            let sent = begin_table(capture, &mut reader, &snapshot, table)
+                .and_then(|()| send_difference(&mut reader, table.1, has_rows, channel));
+            if !matches!(sent, Err(Error::Replication(_))) {
+                reader.run("ROLLBACK")?;
+            }
+            sent
+        },
+    )?;
+    if capture.overtaken_copies.load(Ordering::Relaxed) == overtaken || overtaken >= MOST_OVERTAKEN
+    {
+        capture.overtaken_copies.store(0, Ordering::Relaxed);
+    }
+    Ok(())
 }
 
 #[derive(Deserialize)]
@@ -156,33 +95,4 @@ fn begin_table(
         )));
     }
     Ok(())
-}
-
-fn read_table(
-    capture: &Capture,
-    connection: &mut Connection,
-    snapshot: &str,
-    (id, table): (ObjectId, &Table),
-    pieces: &SyncSender<ToBackup>,
-) -> Result<()> {
-    begin_table(capture, connection, snapshot, (id, table))?;
-    let mut lines = Vec::new();
-    let send = |lines: &mut Vec<u8>| {
-        for piece in lines.chunks(2 * PIECE_BYTES) {
-            let rows = ToBackup::Rows(id, piece.to_vec().into());
-            // The relay has ended, and reports its own error in place of this one.
-            pieces.send(rows).map_err(|_| Error::Interrupted)?;
-        }
-        lines.clear();
-        Ok::<_, Error>(())
-    };
-    reading::each_line(connection, table, |line| {
-        lines.extend_from_slice(line);
-        if lines.len() >= PIECE_BYTES {
-            send(&mut lines)?;
-        }
-        Ok(())
-    })?;
-    send(&mut lines)?;
-    connection.run("ROLLBACK")
 }

@@ -1,0 +1,113 @@
+//! Goes on past a statement that this group does not replay. It costs only the tables that it is about.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use twinlog_journal::ObjectId;
+use twinlog_replicator::{DeleteGuard, FlagCause};
+
+use super::state::{BackupGroup, View};
+use crate::Result;
+use crate::client::{Connection, bind, text_array};
+use crate::schema::ddl::Ddl;
+use crate::schema::statements::{Backslash, split};
+
+/// Whether it has two words in a row, outside quotes.
+fn says(ddl: &Ddl, first: &str, second: &str) -> bool {
+    let all = split(&ddl.statement, Backslash::Plain).unwrap_or_default();
+    (all.iter()).any(|statement| statement.position_of_pair(first, second).is_some())
+}
+
+/// Whether later rows still fit the tables that it names, and no stored row has changed.
+fn spares_rows(ddl: &Ddl) -> bool {
+    matches!(&*ddl.tag, "CREATE INDEX" | "COMMENT" | "SECURITY LABEL")
+        || says(ddl, "ATTACH", "PARTITION")
+        || says(ddl, "DETACH", "PARTITION")
+}
+
+/// Nobody replays it, or its replay has failed. A repair of the definitions takes its place.
+pub(super) fn skip(
+    backup: &BackupGroup,
+    connection: &mut Connection,
+    ddl: &Ddl,
+    reason: &str,
+) -> Result<View> {
+    let reason = format!("{} cannot be replayed: {reason}", ddl.tag);
+    tracing::info!("group {}: {reason}", backup.group.name);
+    backup.request_definitions(&reason, DeleteGuard::Off)?;
+    revise(backup, connection, ddl, &reason)
+}
+
+/// Another group replays it.
+pub(super) fn pass_over(
+    backup: &BackupGroup,
+    connection: &mut Connection,
+    ddl: &Ddl,
+) -> Result<View> {
+    let reason = format!("another group has replayed {}", ddl.tag);
+    let mut view = revise(backup, connection, ddl, &reason)?;
+    let is_named = |id: &ObjectId| ddl.relations.iter().any(|named| named.id == *id);
+    let members = &view.members;
+    if (members.iter()).any(|id| is_named(id) && view.catalog.awaits_definition(*id)) {
+        backup.request_pairing(&reason, DeleteGuard::Off);
+    }
+    // Nothing here could keep their entries right.
+    let catalog = Arc::make_mut(&mut view.catalog);
+    (catalog.tables).retain(|id, _| members.contains(id) || !is_named(id));
+    Ok(view)
+}
+
+fn revise(
+    backup: &BackupGroup,
+    connection: &mut Connection,
+    ddl: &Ddl,
+    reason: &str,
+) -> Result<View> {
+    let mut view = backup.view();
+    for id in &ddl.dropped {
+        // The journal accounts for its rows. If something needs it, the repair drops it.
+        if let Some(table) = view.member(*id).filter(|table| !table.is_view) {
+            let statement = format!("DROP TABLE IF EXISTS {}", table.sql_name);
+            match connection.attempt(|connection| connection.run(&statement)) {
+                Err(error) if !error.is_rejection() => return Err(error),
+                _ => {}
+            }
+        }
+        view.forget(*id);
+    }
+    view.admit_born(ddl, &backup.group.name);
+    let catalog = Arc::make_mut(&mut view.catalog);
+    for sequence in ddl.relations.iter().filter(|named| named.is_sequence) {
+        (catalog.others).insert(sequence.id, sequence.sql_name.clone());
+    }
+    if !spares_rows(ddl) {
+        for id in family(connection, &view, ddl)? {
+            backup.outdate(&mut view, id, reason, DeleteGuard::Off);
+        }
+    }
+    // Rows from before may have been applied after it, or the other way round.
+    if ddl.tag == "ALTER TYPE" && (ddl.statement.is_empty() || says(ddl, "RENAME", "VALUE")) {
+        for (id, table) in view.member_tables() {
+            if (table.columns.iter()).any(|column| column.type_name.contains('.')) {
+                backup.flag(id, FlagCause::Rewrite, reason);
+            }
+        }
+    }
+    Ok(view)
+}
+
+/// The relations that it names, with their children and partitions.
+fn family(connection: &mut Connection, view: &View, ddl: &Ddl) -> Result<BTreeSet<ObjectId>> {
+    let names = ddl.relations.iter().map(|named| {
+        let here = view.catalog.tables.get(&named.id);
+        here.map_or(&named.sql_name, |table| &table.sql_name)
+    });
+    let mut ids: BTreeSet<_> = ddl.relations.iter().map(|named| named.id).collect();
+    if ddl.tag == "ALTER TABLE" {
+        let query = bind(include_str!("../sql/family.sql"), &[&text_array(names)]);
+        let names: BTreeSet<String> = connection.list(&query)?.into_iter().collect();
+        let tables = view.catalog.tables.iter();
+        ids.extend(tables.filter_map(|(id, table)| names.contains(&table.sql_name).then_some(id)));
+    }
+    Ok(ids)
+}

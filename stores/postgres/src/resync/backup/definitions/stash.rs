@@ -1,0 +1,129 @@
+//! Keeps a table's rows while the table is dropped and made anew, so that it has its last state until its
+//! copy ends. What does not fit the new definition is saved.
+
+use super::super::salvage::{Saver, StoredColumn, stored_columns};
+use crate::Result;
+use crate::apply::owner;
+use crate::catalog::Catalog;
+use crate::client::{Connection, Row, joined, literal};
+use crate::lines::{copy_options, put_line};
+use crate::reading::{Cursor, ROWS_AT_ONCE};
+
+pub(super) struct Stash<'a> {
+    table: &'a str,
+    /// Without the generated ones, which follow from the others.
+    columns: Vec<StoredColumn>,
+    /// The temporary table that has the rows, as text in the columns `v0`, `v1`…
+    name: String,
+}
+
+impl<'a> Stash<'a> {
+    /// `None` if the table has no rows. `number` tells the stashes of one transaction apart.
+    pub(super) fn take(
+        connection: &mut Connection,
+        table: &'a str,
+        number: usize,
+    ) -> Result<Option<Self>> {
+        let mut columns = stored_columns(connection, table)?;
+        columns.retain(|column| !column.is_generated);
+        let name = format!("pg_temp.twinlog_stash_{number}");
+        let cells = joined(
+            (0..columns.len()).map(|place| format!("v{place} text")),
+            ", ",
+        );
+        connection.run(&format!(
+            "CREATE TEMP TABLE {name} ({cells}) ON COMMIT DROP; GRANT SELECT ON {name} TO PUBLIC"
+        ))?;
+        // The rows pass through this process, because only a cursor reads them without running a user's code
+        // as the superuser.
+        let names = joined(columns.iter().map(|column| &column.sql_name), ", ");
+        let cursor = Cursor::open(
+            connection,
+            table,
+            &format!("SELECT {names} FROM twinlog_source"),
+        )?;
+        let load = format!("COPY {name} FROM STDIN {}", copy_options(&cursor.encoding));
+        let mut rows = 0;
+        loop {
+            let mut lines = Vec::new();
+            let add = |row: Row| {
+                put_line(&mut lines, row.iter().map(Option::as_deref));
+                Ok(())
+            };
+            if cursor.fetch(connection, ROWS_AT_ONCE, add)? == 0 {
+                cursor.close(connection)?;
+                return Ok((rows > 0).then_some(Self {
+                    table,
+                    columns,
+                    name,
+                }));
+            }
+            rows += connection.copy_in(&load, &lines)?;
+        }
+    }
+
+    /// Into the columns that have kept their names. False if the rows do not fit.
+    pub(super) fn restore(&self, connection: &mut Connection) -> Result<bool> {
+        let oid = connection.json(&format!("SELECT {}::regclass::oid", literal(self.table)))?;
+        let version = connection.version;
+        let here = Catalog::read_some(connection, Some(&[oid]), version)?;
+        let Some(mut table) = here.tables.into_values().next() else {
+            return Ok(false);
+        };
+        // The default of a new column is the owner's code.
+        table.runs_user_code = true;
+        let place = |name: &str| self.columns.iter().position(|old| old.sql_name == name);
+        let mut fields = table.journaled();
+        fields.columns.retain(|(name, _)| place(name).is_some());
+        let places = fields.columns.iter().filter_map(|(name, _)| place(name));
+        let cells = places
+            .zip(1..)
+            .map(|(old, new)| format!("v{old} AS v{new}"));
+        let source = format!(
+            "(SELECT {} FROM {}) AS stash",
+            joined(cells, ", "),
+            self.name
+        );
+        let restored = connection.attempt(|connection| {
+            // An extension may have filled it.
+            owner::delete(connection, &table, "")?;
+            owner::insert(connection, &table, &fields, &source, Vec::new())
+        });
+        match restored {
+            Err(error) if error.is_rejection() => Ok(false),
+            restored => restored.map(|_| true),
+        }
+    }
+
+    /// Saves the rows that had a value in a column which is gone or has another type, if that `is_at_risk`.
+    pub(super) fn save_lost_values(
+        &self,
+        connection: &mut Connection,
+        saver: &mut Saver,
+        is_at_risk: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let now = stored_columns(connection, self.table)?;
+        let lost = (self.columns.iter().enumerate())
+            .filter(|(_, old)| !now.contains(old) && is_at_risk(&old.sql_name))
+            .map(|(place, _)| format!("v{place} IS NOT NULL"));
+        match joined(lost, " OR ") {
+            condition if condition.is_empty() => Ok(()),
+            condition => self.save(connection, saver, &condition),
+        }
+    }
+
+    pub(super) fn save(
+        &self,
+        connection: &mut Connection,
+        saver: &mut Saver,
+        condition: &str,
+    ) -> Result<()> {
+        let cells = joined(
+            (0..self.columns.len()).map(|place| format!("v{place}")),
+            ", ",
+        );
+        let query = format!("SELECT {cells} FROM twinlog_source WHERE {condition}");
+        let cursor = Cursor::open(connection, &self.name, &query)?;
+        saver.cursor(connection, cursor, self.table, &self.columns)
+    }
+}

@@ -1,0 +1,86 @@
+-- On a backup: drops an object, or a part of one, so that it can be made as the primary has it.
+
+-- The statement for that. NULL if it is gone already.
+CREATE OR REPLACE FUNCTION twinlog.removal(catalog regclass, object oid) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(
+        (SELECT format('ALTER %s DROP CONSTRAINT %I CASCADE',
+            CASE conrelid WHEN 0 THEN 'DOMAIN ' || contypid::regtype ELSE 'TABLE ' || conrelid::regclass END, conname)
+         FROM pg_constraint WHERE (tableoid, oid) = (catalog, object)),
+        (SELECT format('ALTER TABLE ONLY %s ALTER %I DROP DEFAULT', adrelid::regclass, attname)
+         FROM pg_attrdef AS d JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE (d.tableoid, d.oid) = (catalog, object)),
+        (SELECT format('ALTER TABLE %s ALTER %I DROP IDENTITY', refobjid::regclass, attname)
+         FROM pg_depend JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)
+         WHERE (classid, objid, deptype, named.type) = (catalog, object, 'i', 'sequence')),
+        (SELECT format('ALTER PUBLICATION %I DROP TABLE ONLY %s', pubname, prrelid::regclass)
+         FROM pg_publication_rel AS r JOIN pg_publication AS p ON p.oid = prpubid WHERE (r.tableoid, r.oid) = (catalog, object)),
+        (SELECT format('ALTER PUBLICATION %I DROP TABLES IN SCHEMA %s', pubname, pnnspid::regnamespace)
+         FROM pg_publication_namespace AS n JOIN pg_publication AS p ON p.oid = pnpubid WHERE (n.tableoid, n.oid) = (catalog, object)),
+        (SELECT format('DROP TRANSFORM FOR %s LANGUAGE %I CASCADE', trftype::regtype, lanname)
+         FROM pg_transform AS t JOIN pg_language AS l ON l.oid = trflang WHERE (t.tableoid, t.oid) = (catalog, object)),
+        -- Without their modes, its arguments could also be another procedure's, output ones included.
+        (SELECT format('DROP ROUTINE %s.%I(%s) CASCADE', pronamespace::regnamespace, proname,
+            (SELECT string_agg('IN ' || format_type(type, NULL), ', ' ORDER BY place) FROM unnest(proargtypes) WITH ORDINALITY AS a (type, place)))
+         FROM pg_proc WHERE (tableoid, oid) = (catalog, object)),
+        -- What a schema holds is dropped one by one.
+        'DROP ' || replace(replace(type, '-', ' '), ' object', '') || ' ' || identity || CASE type WHEN 'schema' THEN '' ELSE ' CASCADE' END)
+    FROM pg_identify_object(catalog, object, 0) AS named
+$$;
+
+-- It takes along whatever depends on it. A table or a type that would lose a column goes as a whole.
+CREATE OR REPLACE FUNCTION twinlog.remove(catalog regclass, object oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    statement text := twinlog.removal(catalog, object);
+BEGIN
+    WHILE statement IS NOT NULL LOOP
+        EXECUTE statement;
+        SELECT CASE relkind WHEN 'c' THEN twinlog.removal('pg_type', reltype) ELSE twinlog.removal('pg_class', c.oid) END
+        INTO statement FROM pg_locks JOIN pg_class AS c ON c.oid = relation
+        WHERE (pid, mode) = (pg_backend_pid(), 'AccessExclusiveLock') AND relpersistence <> 't'
+            AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attisdropped AND age(xmin) <= 0)
+        ORDER BY c.oid LIMIT 1;
+    END LOOP;
+END $$;
+
+-- All that twinlog.remove would take. PostgreSQL locks whatever it drops, so a trial that is undone shows that.
+CREATE OR REPLACE FUNCTION twinlog.casualties(catalog regclass, object oid) RETURNS SETOF json
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    catalogs oid[];
+    objects oid[];
+BEGIN
+    BEGIN
+        PERFORM twinlog.remove(catalog, object);
+        SELECT array_agg(classid), array_agg(objid) INTO catalogs, objects
+        FROM (SELECT DISTINCT coalesce(classid, 'pg_class'::regclass), coalesce(relation, objid) FROM pg_locks
+              WHERE (pid, mode) = (pg_backend_pid(), 'AccessExclusiveLock') AND locktype IN ('relation', 'object')) AS locked (classid, objid)
+        WHERE (pg_identify_object(classid, objid, 0)).identity IS NULL;
+        RAISE SQLSTATE 'TL000';
+    EXCEPTION WHEN SQLSTATE 'TL000' THEN
+    END;
+    RETURN QUERY SELECT json_build_object(
+        'address', ARRAY[classid, objid]::bigint[],
+        'own', CASE WHEN (classid, objid) IN (TABLE information_schema.twinlog_own) AND (c.relkind IN ('i', 'I')) IS NOT TRUE
+                AND (classid, objid) IN (SELECT o.classid, o.objid FROM twinlog.objects() AS o)
+            OR ('pg_class'::regclass, k.conrelid) IN (TABLE information_schema.twinlog_own) THEN pg_describe_object(classid, objid, 0) END,
+        'table', CASE WHEN relkind IN ('r', 'm') THEN c.oid::regclass END,
+        'is_view', relkind IS NOT DISTINCT FROM 'm',
+        'is_foreign_key', (contype, conparentid) IS NOT DISTINCT FROM ('f', 0),
+        'sequence', CASE relkind WHEN 'S' THEN c.oid::regclass END)
+    FROM unnest(catalogs, objects) AS lost (classid, objid)
+    LEFT JOIN pg_class AS c ON (c.tableoid, c.oid) = (classid, objid)
+    LEFT JOIN pg_constraint AS k ON (k.tableoid, k.oid) = (classid, objid);
+END $$;
+
+-- Gives a table another name, which may be in a schema that is not there yet.
+CREATE OR REPLACE FUNCTION twinlog.rename_table(relation regclass, name text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    parts CONSTANT text[] := parse_ident(name);
+BEGIN
+    EXECUTE format('CREATE SCHEMA IF NOT EXISTS %I; ALTER TABLE %s SET SCHEMA %1$I', parts[1], relation);
+    IF relation::text <> name THEN
+        EXECUTE format('ALTER TABLE %s RENAME TO %I', relation, parts[2]);
+    END IF;
+END $$;
