@@ -4,6 +4,7 @@
 
 mod backlog;
 mod files;
+mod first_copy;
 mod journal;
 #[path = "../journals.rs"]
 mod journals;
@@ -33,6 +34,9 @@ const COMPARISONS: &[(&str, fn())] = &[
     ("many-files", size::files),
     ("many-transactions", size::transactions),
     ("many-tables", size::tables),
+    ("first-copy", first_copy::against_a_dump),
+    ("ten-thousand-tables", first_copy::ten_thousand_tables),
+    ("unreplayable", latency::unreplayable_statements),
     ("million", size::million_files),
     ("idle", size::idle),
 ];

@@ -23,12 +23,15 @@ const IDLE: Duration = Duration::from_secs(20);
 /// For what follows a first copy to end.
 const SETTLING: Duration = Duration::from_secs(12);
 
-fn peak_mebibytes(pair: &mut Pair) -> f64 {
+pub(crate) fn peak_mebibytes(pair: &mut Pair) -> f64 {
     (pair.a.peak_bytes().max(pair.b.peak_bytes()) >> 20) as f64
 }
 
 /// `work` is given a factor, and returns its times and the larger daemon's memory.
-fn tenfold<const N: usize>(names: [&str; N], work: impl Fn(usize) -> ([Duration; N], f64) + Sync) {
+pub(crate) fn tenfold<const N: usize>(
+    names: [&str; N],
+    work: impl Fn(usize) -> ([Duration; N], f64) + Sync,
+) {
     let [(small, _), (large, mebibytes)] = [1, 10].map(|factor| apart(|| work(factor)));
     for ((name, small), large) in names.into_iter().zip(small).zip(large) {
         compare(

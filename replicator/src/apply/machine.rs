@@ -55,8 +55,8 @@ pub(super) struct Applier {
     pub(super) retry: Duration,
     /// Apply has stopped, and has not yet got past that place.
     pub(super) has_failed: bool,
-    /// The last copy of the whole store has failed, so a recovery does not show that the cause has gone.
-    pub(super) has_copy_failed: bool,
+    /// The store was unavailable to the last copy of it all. A recovery does not show that the cause has gone.
+    pub(super) is_down_for_copy: bool,
     /// Where the store was last found to have drifted.
     pub(super) drifted_at: Option<Sequence>,
     pub(super) syncing: Alarm,
@@ -83,7 +83,7 @@ pub(crate) fn spawn(shared: Arc<Shared>, host: Box<dyn Host>, inbox: UnboundedRe
         reviewed_at: Instant::now(),
         retry: FIRST_RETRY,
         has_failed: false,
-        has_copy_failed: false,
+        is_down_for_copy: false,
         drifted_at: None,
         syncing: uplink.problems.alarm(Code::Syncing),
         failed: uplink.problems.alarm(Code::ApplyFailed),
@@ -218,7 +218,7 @@ impl Applier {
         self.schedule = Schedule::default();
         let is_consistent = self.replica().is_consistent();
         if !is_consistent || self.shared.states.store_resync().is_some() {
-            if !self.has_copy_failed {
+            if !self.is_down_for_copy {
                 self.down.clear();
             }
             self.begin_resync(DeleteGuard::On);

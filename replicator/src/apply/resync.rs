@@ -53,7 +53,10 @@ impl Applier {
         let is_routine = self.is_routine_copy();
         let copied = self.copy(is_routine);
         self.shared.states.hide_store_copy();
-        self.has_copy_failed = copied.is_err();
+        self.is_down_for_copy = matches!(copied, Err(Error::Unavailable(_)));
+        if !self.is_down_for_copy {
+            self.down.clear();
+        }
         match copied {
             Ok(true) => {
                 if !is_routine && !self.shared.states.is_copying_store() {

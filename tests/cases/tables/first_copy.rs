@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rig::postgres::Databases;
-use rig::{is_thorough, until, until_true};
+use rig::{is_thorough, sized, until, until_true};
 
 /// Statements for each number below `count`, which stands in place of `#`.
 fn for_each(count: u32, statements: &str) -> String {
@@ -17,7 +17,7 @@ const SMALL_TABLE: &str =
 /// A quick run has fewer tables, and servers with the least room for locks that PostgreSQL allows.
 #[test]
 fn more_tables_than_a_server_has_locks_for_are_copied_fenced_and_switched() {
-    let count = if is_thorough() { 3500 } else { 1200 };
+    let count = sized(1200, 3500);
     let mut pair = Databases::configured("", &for_each(count, SMALL_TABLE));
     if !is_thorough() {
         let cramped = "max_locks_per_transaction = 10\nmax_connections = 40";
@@ -53,7 +53,7 @@ fn more_tables_than_a_server_has_locks_for_are_copied_fenced_and_switched() {
 
 #[test]
 fn a_first_copy_ends_while_tables_come_and_go() {
-    let count = if is_thorough() { 1000 } else { 300 };
+    let count = sized(300, 1000);
     let mut pair = Databases::configured("", &for_each(count, SMALL_TABLE));
     let is_over = AtomicBool::new(false);
     let mut session = pair.primary.session();
@@ -64,7 +64,7 @@ fn a_first_copy_ends_while_tables_come_and_go() {
             for number in (0..).take_while(|_| !is_over.load(Ordering::Relaxed)) {
                 session.run(&SMALL_TABLE.replace('#', &(count + number).to_string()));
                 session.run(&format!(
-                    "GRANT SELECT ON t{} TO PUBLIC; DROP TABLE t{number}; SELECT pg_sleep(0.3)",
+                    "GRANT SELECT ON t{} TO PUBLIC; DROP TABLE t{number}; SELECT pg_sleep(0.9)",
                     count + number
                 ));
             }

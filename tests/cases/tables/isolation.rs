@@ -46,7 +46,7 @@ const UNREPLAYABLE: [(&str, &str); 13] = [
     ),
     (
         "ALTER TABLE log ATTACH PARTITION log_loose FOR VALUES FROM ('2001-01-01') TO (now() - interval '1 day')",
-        "",
+        "log_loose",
     ),
     (
         "EXPLAIN ANALYZE CREATE TABLE explained AS SELECT 1 AS n",
@@ -164,7 +164,7 @@ fn groups_that_share_a_database_each_replay_what_is_about_their_own_tables() {
         ),
         ("DROP TABLE one_more, two_more", ""),
         ("CREATE TABLE two_new (id serial); INSERT INTO two_new DEFAULT VALUES", "two_new"),
-        ("DROP TYPE mood CASCADE; INSERT INTO two DEFAULT VALUES", "two"),
+        ("DROP TYPE mood CASCADE; UPDATE two SET id = 1 WHERE id = 1", "two"),
     ] {
         assert_eq!(resynced_by(&pair, || pair.primary.script(statements)), tables, "{statements}");
         pair.assert_equal();
@@ -207,7 +207,7 @@ fn what_the_backup_cannot_make_is_named_for_as_long_as_that_lasts_and_the_rest_g
     until_true("it is no longer named", || {
         pair.a.run("status").code == Some(0)
     });
-    pair.primary.sql("CREATE FUNCTION tidy() RETURNS void LANGUAGE sql AS 'DROP TRANSFORM FOR int LANGUAGE sql; DROP PROCEDURE p(IN int, IN int)'; SELECT tidy()");
+    pair.primary.sql("CREATE FUNCTION tidy() RETURNS void LANGUAGE sql AS 'DROP PROCEDURE p(IN int, IN int); DROP TRANSFORM FOR int LANGUAGE sql CASCADE'; SELECT tidy()");
     pair.assert_equal();
     assert_eq!(pair.b.copies(), 1);
 }
@@ -263,7 +263,9 @@ fn force_holds_only_for_the_command_that_gave_it() {
         Some(0)
     );
     pair.backup.start();
-    pair.b.run("resync table:public.items").exits(5);
+    until_true("the brake is on again", || {
+        pair.b.run("resync table:public.items").code == Some(5)
+    });
     assert_eq!(pair.backup.sql("SELECT count(*) FROM items"), "1000");
     pair.b.run("resync table:public.items --force").exits(0);
     pair.assert_equal();

@@ -182,6 +182,8 @@ fn files_and_tables_share_one_journal_in_their_order() {
         .filter_map(|line| line.split_whitespace().nth(3));
     let operations =
         operations.filter(|operation| ["create", "insert", "commit"].contains(operation));
+    // The first copy has had the roles journaled.
+    let operations = operations.skip_while(|operation| *operation == "commit");
     assert_eq!(
         Vec::from_iter(operations),
         ["create", "insert", "commit"].repeat(3)

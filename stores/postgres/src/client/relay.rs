@@ -4,15 +4,19 @@
 //! dropped just then, and can take all the room that a server has for locks. twinlog has no use for those
 //! locks, since the journal tells it what has changed meanwhile. So the program talks to this relay, which
 //! passes on all but its `LOCK` statements. It thereby needs no password or certificate either.
+//!
+//! The program reads the catalogs as of its snapshot, but the functions that print a definition read them as
+//! they are now. So the relay also keeps a relation that is dropped meanwhile from failing the whole dump.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 
 use bytes::BufMut;
-use postgres_protocol::message::frontend;
+use postgres_protocol::message::backend::Message;
 
-use super::{Connection, complete_message};
-use crate::error::{code, protocol};
+use super::{Connection, complete_message, joined, server_error};
+use crate::error::protocol;
 use crate::{Error, Result};
 
 /// What libpq expects to be told as it connects.
@@ -23,6 +27,10 @@ const REPORTED: &str = "SELECT json_build_array(name, current_setting(name)) FRO
 const BEFORE_PRINTING: &str = "SAVEPOINT printing; SET LOCAL lock_timeout = '500ms'";
 const AFTER_PRINTING: &str = "ROLLBACK TO printing; RELEASE printing";
 const IN_TRANSACTION: u8 = b'T';
+/// How the query for a view's definition begins. The program gives up if that is NULL.
+const OF_VIEW: &[u8] = b"SELECT pg_catalog.pg_get_viewdef(";
+/// What a query about many tables has before and after their oids.
+const AROUND_OIDS: [&[u8]; 2] = [b"unnest('{", b"}'::pg_catalog.oid[])"];
 
 fn put_message(out: &mut Vec<u8>, tag: u8, body: &[u8]) {
     out.put_u8(tag);
@@ -43,11 +51,19 @@ fn read_body(program: &mut UnixStream) -> io::Result<Vec<u8>> {
 fn next_query(program: &mut UnixStream) -> Option<Vec<u8>> {
     let mut tag = [0];
     program.read_exact(&mut tag).ok()?;
-    (tag == *b"Q").then(|| read_body(program).ok())?
+    let mut query = (tag == *b"Q").then(|| read_body(program).ok())??;
+    query.pop_if(|last| *last == 0);
+    Some(query)
 }
 
-fn contains(text: &[u8], word: &[u8]) -> bool {
-    text.windows(word.len()).any(|window| window == word)
+fn find(text: &[u8], word: &[u8]) -> Option<usize> {
+    text.windows(word.len()).position(|window| window == word)
+}
+
+fn place_of_oids(query: &[u8]) -> Option<Range<usize>> {
+    let [before, after] = AROUND_OIDS;
+    let start = find(query, before)? + before.len();
+    Some(start..start + find(&query[start..], after)?)
 }
 
 impl Connection {
@@ -64,54 +80,85 @@ impl Connection {
 
         let mut status = b'I';
         while let Some(query) = next_query(&mut program) {
-            let prints = status == IN_TRANSACTION
-                && (query.starts_with(b"EXECUTE ") || contains(&query, b"pg_get_"));
-            let mut message = Vec::new();
+            let prints = query.starts_with(b"EXECUTE ") || find(&query, b"pg_get_").is_some();
+            let mut answer = Vec::new();
             if query.starts_with(b"LOCK TABLE ") {
-                put_message(&mut message, b'C', b"LOCK TABLE\0");
-                put_message(&mut message, b'Z', &[status]);
-                program.write_all(&message).map_err(protocol)?;
-                continue;
+                put_message(&mut answer, b'C', b"LOCK TABLE\0");
+                put_message(&mut answer, b'Z', &[status]);
+            } else if prints && status == IN_TRANSACTION {
+                answer = self.print(query)?;
+            } else {
+                self.put_query(&query);
+                answer = self.raw_answer()?;
             }
-            put_message(&mut message, b'Q', &query);
-            if prints {
-                frontend::query(BEFORE_PRINTING, &mut self.output).map_err(protocol)?;
-            }
-            self.output.extend_from_slice(&message);
-            if prints {
-                frontend::query(AFTER_PRINTING, &mut self.output).map_err(protocol)?;
-            }
-            self.flush()?;
-            if prints {
-                self.pass_answer(io::sink())?;
-            }
-            status = self.pass_answer(BufWriter::new(&program))?;
-            if prints {
-                self.pass_answer(io::sink())?;
-            }
+            status = answer.last().copied().unwrap_or(status);
+            program.write_all(&answer).map_err(protocol)?;
         }
         Ok(())
     }
 
-    /// Returns the status of the transaction after it.
-    fn pass_answer(&mut self, mut to: impl Write) -> Result<u8> {
+    /// Answers a query that prints definitions, and lets go of the locks which that takes.
+    fn print(&mut self, mut query: Vec<u8>) -> Result<Vec<u8>> {
+        if query.starts_with(OF_VIEW) {
+            let start = b"SELECT coalesce(viewdef, 'SELECT;') AS viewdef FROM (";
+            query = [start, &query[..], b") AS view"].concat();
+        }
+        loop {
+            for part in [
+                BEFORE_PRINTING.as_bytes(),
+                &query,
+                AFTER_PRINTING.as_bytes(),
+            ] {
+                self.put_query(part);
+            }
+            self.raw_answer()?;
+            let answer = self.raw_answer();
+            self.raw_answer()?;
+            let is_stale = answer.as_ref().is_err_and(Error::is_rejection);
+            let Some(place) = place_of_oids(&query).filter(|_| is_stale) else {
+                return answer;
+            };
+            let asked = String::from_utf8_lossy(&query[place.clone()]).into_owned();
+            let left: Vec<u32> = self.list(&format!(
+                "SELECT id::bigint FROM unnest({}::oid[]) AS id WHERE id::regclass::text <> id::text",
+                super::literal(&format!("{{{asked}}}"))
+            ))?;
+            let left = joined(left, ",");
+            if left == asked {
+                return answer;
+            }
+            query.splice(place, left.into_bytes());
+        }
+    }
+
+    fn put_query(&mut self, query: &[u8]) {
+        self.output.put_u8(b'Q');
+        self.output.put_u32(query.len() as u32 + 5);
+        self.output.put_slice(query);
+        self.output.put_u8(0);
+    }
+
+    /// All the messages of one answer, as they are. The last byte is the status of the transaction.
+    fn raw_answer(&mut self) -> Result<Vec<u8>> {
+        self.flush()?;
+        let mut answer = Ok(Vec::new());
         loop {
             let Some((tag, length)) = complete_message(&self.input)? else {
                 self.fill()?;
                 continue;
             };
-            let message = self.input.split_to(length);
-            let locked = format!("\0C{}\0", code::LOCK_NOT_AVAILABLE);
-            if tag == b'E' && contains(&message, locked.as_bytes()) {
-                return Err(Error::Server {
-                    code: code::LOCK_NOT_AVAILABLE.into(),
-                    message: "a table is locked".into(),
-                });
+            let mut message = self.input.split_to(length);
+            if tag == b'E'
+                && let Some(Message::ErrorResponse(body)) =
+                    Message::parse(&mut message).map_err(protocol)?
+            {
+                answer = Err(server_error(&body));
             }
-            to.write_all(&message).map_err(protocol)?;
+            if let Ok(answer) = &mut answer {
+                answer.extend_from_slice(&message);
+            }
             if tag == b'Z' {
-                to.flush().map_err(protocol)?;
-                return Ok(message[length - 1]);
+                return answer;
             }
         }
     }

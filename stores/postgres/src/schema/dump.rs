@@ -162,7 +162,9 @@ pub(crate) fn read_definitions(
     arguments.extend(locked.iter().map(exclude));
     let dump = match run(target, connection, &arguments) {
         Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => return Ok(None),
-        dump => dump?,
+        dump => dump.map_err(|error| {
+            error.on_rejection(|reason| Error::Failed(format!("pg_dump failed: {reason}")))
+        })?,
     };
     Ok(Some(Definitions {
         entries: script::entries(connection, dump)?,

@@ -19,6 +19,10 @@ BEGIN
     END LOOP;
 END $$;
 
+-- A function is recorded as needing any transform for its types, though none of these uses one. Dropping that must not take them along.
+DELETE FROM pg_depend WHERE (classid, refclassid) = ('pg_proc'::regclass, 'pg_transform'::regclass)
+    AND objid IN (SELECT oid FROM pg_proc WHERE pronamespace = 'twinlog'::regnamespace);
+
 -- A dump has an object's rights unless they are its initial ones. That of pg_upgrade also has initial
 -- rights that an extension has given, so these are recorded as initdb's are.
 DELETE FROM pg_init_privs WHERE objoid >= 16384 AND ((classoid, objoid) = ('pg_namespace'::regclass, 'twinlog'::regnamespace)

@@ -18,7 +18,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{DeleteGuard, FlagCause, Waived, printable};
+use twinlog_replicator::{DeleteGuard, FlagCause, Waived, first_few, printable};
 
 use self::plan::{Action, Planner};
 use super::database;
@@ -295,6 +295,13 @@ impl<'a> Mender<'a> {
                 };
                 batch.push(next);
             }
+            // A table that has been dropped since the dump would only have to be dropped again.
+            if let Some(migrated) = &*self.backup.migrated.lock() {
+                batch.retain(|(_, action)| {
+                    !matches!(action, Action::Make(entry)
+                        if entry.facts.relation.is_some_and(|id| migrated.relations.contains(&id)))
+                });
+            }
             for (object, outcome) in self.perform_all(sight, &batch)? {
                 match outcome {
                     Ok(effort) => drop(efforts.entry(object).or_insert(effort)),
@@ -318,6 +325,7 @@ impl<'a> Mender<'a> {
                 || error.has_code(code::OUT_OF_MEMORY)
         };
         let done = match batch {
+            [] => return Ok(Vec::new()),
             [(object, action)] => self.perform(sight, object, action),
             _ => {
                 let entries = batch.iter().filter_map(|(_, action)| match action {
@@ -429,6 +437,11 @@ impl<'a> Mender<'a> {
             );
         }
         if !efforts.is_empty() {
+            let names = first_few(efforts.keys().map(|object| printable(&bytes_of(object))));
+            tracing::info!(
+                "group {}: made as the primary has them: {names}",
+                self.backup.group.name
+            );
             note_identities(&mut self.connection, sight.primary)?;
         }
         Ok(())

@@ -3,15 +3,16 @@
 //! That is one transaction, so a failure changes nothing. A table among those keeps its rows as far as they
 //! fit, and is resynced afterwards. It has left the stream by then, so apply does not wait for it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde::Deserialize;
-use twinlog_replicator::{DeleteGuard, Waived};
+use twinlog_replicator::{DeleteGuard, FlagCause, Waived};
 
 use super::super::salvage::Saver;
 use super::plan::attach_late;
 use super::stash::Stash;
 use super::{Mender, Sight, restore};
+use crate::apply::state::BackupGroup;
 use crate::client::{Connection, literal};
 use crate::schema::script::{Address, DumpEntry};
 use crate::{Error, Result};
@@ -33,11 +34,25 @@ fn remove(connection: &mut Connection, (catalog, oid): Address) -> Result<()> {
     connection.run(&format!("SELECT twinlog.remove({catalog}, {oid})"))
 }
 
+/// A value of a type such as `regclass` is an oid, and an object that is made anew has another.
+fn doubt_references(group: &BackupGroup) -> Result<()> {
+    for (id, table) in group.view().member_tables() {
+        if (table.columns.iter()).any(|column| column.base_type.starts_with("reg")) {
+            group.flag(
+                id,
+                FlagCause::Rewrite,
+                "an object that its rows may name has been replaced",
+            );
+        }
+    }
+    Ok(group.context.states.sync()?)
+}
+
 struct Replacement<'a> {
     address: Address,
     /// What is made afterwards, each with whether the replacement fails without it.
     entries: Vec<(&'a DumpEntry, bool)>,
-    tablespaces: &'a std::collections::BTreeSet<String>,
+    tablespaces: &'a BTreeSet<String>,
 }
 
 impl Replacement<'_> {
@@ -160,7 +175,10 @@ impl Mender<'_> {
             saver.commit()?;
             Ok(saves_schema)
         })?;
-        Ok(())
+        if lost.is_empty() {
+            return Ok(());
+        }
+        self.each_group(doubt_references).into_iter().collect()
     }
 
     /// The columns whose values a journal has brought, if it accounts for this repair. What a procedure has
