@@ -277,8 +277,9 @@ impl Failover {
                 "{name} is the primary, in epoch {number}, after a failover from {old}{lacking}"
             )
         };
+        let not_whole = self.incomplete.iter().filter(|it| !it.is_consistent);
         let outcome = Outcome {
-            incomplete: self.incomplete.clone(),
+            incomplete: not_whole.cloned().collect(),
             ..self.plan.outcome(old, &next, summary)
         };
         (State::TakingOver, outcome.after(effects))
@@ -361,7 +362,7 @@ impl Failover {
     }
 
     fn require_accepted(&self, view: &View) -> Result<(), Failure> {
-        if self.incomplete.is_empty() || self.accept_incomplete {
+        if self.incomplete.iter().all(|it| it.is_consistent) || self.accept_incomplete {
             return Ok(());
         }
         Err(Failure::refused(format!(

@@ -95,6 +95,10 @@ pub struct Incomplete {
     pub group: String,
     pub object: String,
     pub reason: String,
+    /// The group is a state that the primary passed through all the same, so a failover needs no
+    /// `--accept-incomplete`.
+    #[serde(skip)]
+    pub is_consistent: bool,
 }
 
 impl Incomplete {
@@ -103,6 +107,7 @@ impl Incomplete {
             group: group.into(),
             object: "*".into(),
             reason,
+            is_consistent: false,
         }
     }
 

@@ -59,8 +59,8 @@ impl SharedStore {
 }
 
 /// The stores of the groups in `local`. What is captured, and how, is for the configuration of `primary`
-/// to say. They come in the order in which they are started: databases first, so that a refusal leaves no
-/// directory covered.
+/// to say. They come in the order in which a backup starts them: databases first, so that a refusal leaves
+/// no directory covered.
 pub(crate) fn make_all(stores: &dyn Stores, local: &LocalNode, primary: &str) -> Vec<SharedStore> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let on_primary = |group: &str| &local.config.groups[group][primary];

@@ -71,6 +71,9 @@ pub enum Mark {
     Resumed,
     /// Every open cycle is void. Those that are still going are journaled again from their start.
     Abandon(StoreId),
+    /// A gap that follows a clean stop. The journal lacks only what has changed since that, so a backup
+    /// which stands here can still take over.
+    Downtime { store: StoreId, since: Timestamp },
 }
 
 /// What an entry says.
@@ -119,7 +122,7 @@ impl Body<'_> {
     pub fn store(&self) -> Option<StoreId> {
         match *self {
             Self::Change(Change { store, .. })
-            | Self::Mark(Mark::Gap(store) | Mark::Abandon(store))
+            | Self::Mark(Mark::Gap(store) | Mark::Abandon(store) | Mark::Downtime { store, .. })
             | Self::Start { store, .. }
             | Self::End { store, .. }
             | Self::Commit { store, .. }

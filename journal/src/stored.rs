@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Body, Change, CommitLsn, Cycle, CycleId, Mark, ObjectId, StoreId};
+use crate::{Body, Change, CommitLsn, Cycle, CycleId, Mark, ObjectId, StoreId, Timestamp};
 
 /// The first release had one store with transactions, and left it out of the entries that end a cycle.
 const IMPLIED: StoreId = StoreId(1);
@@ -14,6 +14,7 @@ pub(crate) enum StoredMark {
     Resumed,
     ImpliedAbandon,
     Abandon(StoreId),
+    Downtime(StoreId, Timestamp),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +40,9 @@ impl<'a> From<Body<'a>> for StoredBody<'a> {
             Body::Mark(Mark::Barrier) => Self::Mark(StoredMark::Barrier),
             Body::Mark(Mark::Resumed) => Self::Mark(StoredMark::Resumed),
             Body::Mark(Mark::Abandon(store)) => Self::Mark(StoredMark::Abandon(store)),
+            Body::Mark(Mark::Downtime { store, since }) => {
+                Self::Mark(StoredMark::Downtime(store, since))
+            }
             Body::Start {
                 store,
                 object,
@@ -66,6 +70,9 @@ impl<'a> From<StoredBody<'a>> for Body<'a> {
             Stored::Mark(StoredMark::Barrier) => Self::Mark(Mark::Barrier),
             Stored::Mark(StoredMark::Resumed) => Self::Mark(Mark::Resumed),
             Stored::Mark(StoredMark::Abandon(store)) => Self::Mark(Mark::Abandon(store)),
+            Stored::Mark(StoredMark::Downtime(store, since)) => {
+                Self::Mark(Mark::Downtime { store, since })
+            }
             Stored::Start(store, object, detail) => Self::Start {
                 store,
                 object,

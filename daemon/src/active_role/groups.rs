@@ -42,7 +42,9 @@ impl ActiveRole {
         let mut primaries = Primaries::new();
         let mut capture = || {
             self.open_primaries(&mut primaries)?;
-            for shared in &mut stores {
+            // Directories come first. If one has changed while no daemon ran, its mark must come before the
+            // rows of that time.
+            for shared in stores.iter_mut().rev() {
                 let start = start(shared.store.kind());
                 let contexts = contexts(&primaries, shared);
                 let sources = shared.store.capture(&contexts, &start);

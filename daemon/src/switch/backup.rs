@@ -287,11 +287,12 @@ fn require_copies(active: &ActiveRole) -> Result<(), Failure> {
 fn incomplete(active: &ActiveRole) -> Result<Vec<Incomplete>, Failure> {
     let mut all = Vec::new();
     for applier in active.appliers() {
-        for (object, reason) in applier.incomplete()? {
+        for shortfall in applier.incomplete()? {
             all.push(Incomplete {
                 group: applier.group().into(),
-                object,
-                reason,
+                object: shortfall.object,
+                reason: shortfall.reason,
+                is_consistent: shortfall.is_consistent,
             });
         }
     }

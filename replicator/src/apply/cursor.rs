@@ -2,10 +2,12 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Instant;
 
 use twinlog_journal::{Body, Entry, Journal, Mark, Reader, Sequence, StoreId};
 
 use crate::Error;
+use crate::status::Downtime;
 
 /// How a step of the cursor went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +19,8 @@ pub(crate) enum Step {
     },
     /// The visitor has declined the next entry.
     Held,
+    /// The next entry is another store's downtime mark, and that store is waited for.
+    Waiting,
     CaughtUp,
     /// The next entry is a gap mark, or is missing.
     Broken,
@@ -27,6 +31,8 @@ pub(crate) struct Cursor {
     store: StoreId,
     reader: Reader,
     position: Sequence,
+    /// The last downtime mark that it has met, and when it began to wait there.
+    downtime: Option<(Downtime, Instant)>,
 }
 
 impl Cursor {
@@ -35,9 +41,17 @@ impl Cursor {
         self.position
     }
 
-    /// Hands `visit` each entry of the next frame that concerns the store.
+    /// The downtime mark that it has stopped at.
+    pub(crate) fn downtime(&self) -> Option<Downtime> {
+        let met = self.downtime.map(|(downtime, _)| downtime);
+        met.filter(|downtime| downtime.mark == self.position.next())
+    }
+
+    /// Hands `visit` each entry of the next frame that concerns the store. `waits` is asked about another
+    /// store's downtime mark, and keeps the time at which the wait began.
     pub(crate) fn step(
         &mut self,
+        waits: impl Fn(Sequence, &mut Instant) -> bool,
         mut visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Step, Error> {
         let durable = self.journal.extent().durable;
@@ -59,6 +73,21 @@ impl Cursor {
             match entry.body {
                 _ if sequence <= self.position => continue,
                 Body::Mark(Mark::Barrier) => barrier = true,
+                Body::Mark(Mark::Downtime { store, since }) => {
+                    let met = Downtime {
+                        mark: sequence,
+                        since,
+                    };
+                    self.downtime.take_if(|(last, _)| *last != met);
+                    let (_, began) = self.downtime.get_or_insert((met, Instant::now()));
+                    if store == self.store {
+                        return Ok(Step::Broken);
+                    }
+                    if waits(sequence, began) {
+                        self.reader = self.journal.reader(sequence);
+                        return Ok(Step::Waiting);
+                    }
+                }
                 body if body.store() != Some(self.store) => {}
                 Body::Mark(Mark::Gap(_)) => return Ok(Step::Broken),
                 _ => {
@@ -113,6 +142,7 @@ impl Backlog {
             journal: Arc::clone(&self.journal),
             store: self.store,
             reader: self.journal.reader(position.next()),
+            downtime: None,
             position,
         }
     }
@@ -121,12 +151,21 @@ impl Backlog {
     pub fn scan(
         &self,
         after: Sequence,
-        mut visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
+        visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Sequence, Error> {
+        Ok(self.walk(after, visit)?.position)
+    }
+
+    /// As `scan`, but it returns the cursor where that has stopped.
+    pub(crate) fn walk(
+        &self,
+        after: Sequence,
+        mut visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
+    ) -> Result<Cursor, Error> {
         let mut cursor = self.cursor_after(after);
         while cursor.position < self.limit
-            && matches!(cursor.step(&mut visit)?, Step::Passed { .. })
+            && matches!(cursor.step(|_, _| false, &mut visit)?, Step::Passed { .. })
         {}
-        Ok(cursor.position)
+        Ok(cursor)
     }
 }

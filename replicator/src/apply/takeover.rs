@@ -7,14 +7,48 @@ use twinlog_journal::Sequence;
 
 use super::handle::{Message, RECHECK};
 use super::hold::When;
-use super::{AfterCheckpoint, Backlog, StoreApplier};
-use crate::status::Blocked;
-use crate::{DEFINITIONS, Error, Flag, FlagCause, ObjectState};
+use super::{AfterCheckpoint, Backlog, Shared, StoreApplier};
+use crate::status::{ApplyStatus, Blocked};
+use crate::{DEFINITIONS, Delivery, Error, Flag, FlagCause, ObjectState};
 
 /// The applier tries again within this time, so a failure that lasts longer is still there.
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(6);
 /// The sync states announce no change to the wait for a drain, so it also looks this often.
 const DRAIN_POLL: Duration = Duration::from_millis(2);
+
+/// How long one store's resync may keep the group's other stores at its downtime mark.
+const DOWNTIME_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Something of which a takeover would have less than the journal.
+pub struct Shortfall {
+    pub object: String,
+    pub reason: String,
+    /// The group is a state that the primary passed through all the same, as after a lost link.
+    pub is_consistent: bool,
+}
+
+impl Shared {
+    /// Whether a takeover may go back to a downtime mark. That would lose synchronous writes.
+    fn may_end_at_downtime(&self) -> bool {
+        !matches!(self.uplink.settings.delivery, Delivery::Synchronous { .. })
+    }
+
+    fn are_all_before(&self, mark: Sequence) -> bool {
+        let statuses = self.uplink.statuses.borrow();
+        statuses.iter().all(|status| status.applied < mark)
+    }
+
+    /// Whether apply stops at another store's downtime mark. While all stores stand there, the group can take
+    /// over, and has no row whose file is missing. Only the time in which a resync can get on counts.
+    pub(super) fn waits_at_downtime(&self, mark: Sequence, began: &mut Instant) -> bool {
+        if !self.uplink.is_connected() {
+            *began = Instant::now();
+        }
+        self.may_end_at_downtime()
+            && self.are_all_before(mark)
+            && began.elapsed() < DOWNTIME_TIMEOUT
+    }
+}
 
 impl StoreApplier {
     /// Whether it has yet to find out how its store stands.
@@ -101,8 +135,10 @@ impl StoreApplier {
                 Some(Blocked::Guarded(_)) => true,
                 Some(Blocked::Copying) => status.needs_primary,
                 None => {
+                    let is_stopped =
+                        status.before_downtime().is_some() && !self.0.uplink.is_connected();
                     status.is_consistent
-                        && status.applied >= end
+                        && (status.applied >= end || is_stopped)
                         && !status.is_adopting
                         && !self.states().is_catching_up()
                 }
@@ -117,33 +153,64 @@ impl StoreApplier {
 
     /// Each object that would be incomplete once all that has been received is applied, with the reason.
     /// It reads the backlog.
-    pub fn incomplete(&self) -> Result<Vec<(String, String)>, Error> {
+    pub fn incomplete(&self) -> Result<Vec<Shortfall>, Error> {
         self.verify_untouched()?;
-        let journal = &self.0.uplink.journal;
-        let received = journal.extent().durable;
-        let backlog = Backlog::new(journal, self.kind().id());
         let status = self.0.status(Clone::clone);
-        let reached = || backlog.scan(status.applied, |_, _| Ok(ControlFlow::Continue(())));
-        let of_store = |reason: String| (self.kind().facts().everything.to_owned(), reason);
         let mut found = Vec::new();
         if !status.is_consistent {
-            found.push(of_store("their copy is not finished".into()));
-        } else if self.capture().journals_changes() && (self.awaits_copy() || reached()? < received)
-        {
-            found.push(of_store(
-                "they await a resync, and are as they were before that".into(),
-            ));
+            found.push(self.of_store("their copy is not finished".into()));
+        } else if self.capture().journals_changes() {
+            found.extend(self.break_in_journal(&status)?);
         }
-        for (name, state, reason) in self.states().inactive() {
+        for (object, state, reason) in self.states().inactive() {
             if state != ObjectState::CatchingUp {
-                found.push((name, format!("it is {}: {reason}", state.name())));
+                found.push(Shortfall {
+                    object,
+                    reason: format!("it is {}: {reason}", state.name()),
+                    is_consistent: false,
+                });
             }
         }
         let flags = self.states().flags().into_values();
         let doubts = flags.filter(|flag| flag.cause.blocks_takeover());
         let mut doubts: Vec<_> = doubts.map(|flag| flag.reason).collect();
         doubts.dedup();
-        found.extend(doubts.into_iter().map(of_store));
+        found.extend(doubts.into_iter().map(|reason| self.of_store(reason)));
         Ok(found)
+    }
+
+    /// `None` if apply can get to the end of what has been received.
+    fn break_in_journal(&self, status: &ApplyStatus) -> Result<Option<Shortfall>, Error> {
+        let downtime = if self.awaits_copy() {
+            status.before_downtime()
+        } else {
+            let journal = &self.0.uplink.journal;
+            let received = journal.extent().durable;
+            let backlog = Backlog::new(journal, self.kind().id());
+            let end = backlog.walk(status.applied, |_, _| Ok(ControlFlow::Continue(())))?;
+            if end.position() >= received {
+                return Ok(None);
+            }
+            end.downtime()
+        };
+        let is_consistent = self.0.may_end_at_downtime()
+            && downtime.is_some_and(|downtime| self.0.are_all_before(downtime.mark));
+        let reason = if is_consistent {
+            "what has changed since the primary's daemon was last stopped"
+        } else {
+            "they await a resync, and are as they were before that"
+        };
+        Ok(Some(Shortfall {
+            is_consistent,
+            ..self.of_store(reason.into())
+        }))
+    }
+
+    fn of_store(&self, reason: String) -> Shortfall {
+        Shortfall {
+            object: self.kind().facts().everything.to_owned(),
+            reason,
+            is_consistent: false,
+        }
     }
 }

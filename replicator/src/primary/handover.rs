@@ -17,7 +17,9 @@ impl Primary {
     /// Ends capture and the journal, and returns its last entry. The backups are still fed.
     pub fn seal(&self) -> Result<Sequence, Error> {
         self.cancel.set(RunState::Stop);
-        let stopped: Vec<_> = self.sources.iter().map(|source| source.stop()).collect();
+        // The directory is the last, so that no row is journaled whose file was written after that.
+        let sources = self.sources.iter().rev();
+        let stopped: Vec<_> = sources.map(|source| source.stop()).collect();
         self.appender.close();
         let synced = self.journal.sync_marks();
         stopped.into_iter().collect::<Result<(), _>>()?;

@@ -99,6 +99,7 @@ impl Uplink {
             BackupStatus::measure(&self.node.name, fed_by, written, Some(marks), &self.journal);
         own.failover_loss_seconds = match &report {
             _ if !marks.is_consistent => None,
+            _ if marks.behind_since.is_some() => marks.seconds_behind(),
             Some(report) if report.written <= marks.received => Some(report.uncaptured_seconds),
             Some(report) => report.loss_seconds,
             None => self
@@ -171,6 +172,9 @@ impl Uplink {
         Watermarks {
             received: self.journal.extent().durable.max(applied),
             is_consistent: statuses.iter().all(|status| status.is_consistent),
+            behind_since: (statuses.iter())
+                .filter_map(|status| Some(status.before_downtime()?.since))
+                .min(),
             entries_per_second: statuses
                 .iter()
                 .filter_map(|status| status.entries_per_second)

@@ -96,7 +96,10 @@ impl Describer {
 
     /// `None` unless the entry changes a file. To be given all entries, in order.
     pub fn describe(&mut self, body: &Body<'_>) -> Option<EntryDescription> {
-        self.outdated |= *body == Body::Mark(Mark::Gap(STORE));
+        self.outdated |= matches!(
+            body,
+            Body::Mark(Mark::Gap(STORE) | Mark::Downtime { store: STORE, .. })
+        );
         if let Some(description) = self.describe_membership(body) {
             return Some(description);
         }

@@ -37,6 +37,26 @@ pub(crate) struct StagedCopy {
     pub(crate) renewed: Vec<ObjectId>,
 }
 
+impl StagedCopy {
+    /// Nothing is staged yet.
+    pub(crate) fn new(
+        catalog: Catalog,
+        left: Vec<ObjectId>,
+        unexplained: Unexplained,
+        guard: DeleteGuard,
+    ) -> Self {
+        Self {
+            catalog,
+            descriptions: Descriptions::new(),
+            left,
+            unexplained,
+            guard,
+            failed: HashMap::new(),
+            renewed: Vec::new(),
+        }
+    }
+}
+
 /// Objects that a resync has yet to make, or to give their attributes. None is a regular file.
 pub(crate) type Descriptions = BTreeMap<ObjectId, Description>;
 

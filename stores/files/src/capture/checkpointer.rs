@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use twinlog_journal::Appender;
+use twinlog_journal::{Appender, Timestamp};
 
 use super::tree::CapturedTree;
 use crate::Error;
@@ -17,6 +17,8 @@ const JOURNAL_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct Checkpointer {
     pub(super) file: CatalogFile,
     pub(super) last: Instant,
+    /// That of the header which it last stored.
+    pub(super) trusted_until: Timestamp,
 }
 
 impl CapturedTree {
@@ -59,6 +61,7 @@ impl Checkpointer {
                 }
             }
             self.file.store(&header, &rows)?;
+            self.trusted_until = header.trusted_until;
             if let Some((id_log, end)) = logged {
                 id_log.discard_before(end, header.last_id());
             }

@@ -56,6 +56,7 @@ impl CapturedTree {
         change: impl FnOnce(&Edit<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         caller.assume()?;
+        let _change = self.begin_change();
         // Taken before the fence is checked, so that whoever raises the fence waits for this edit.
         let _object = self.objects.lock(id);
         let handle = &{

@@ -60,6 +60,9 @@ impl CapturedTree {
             }
             let _names = self.names.write();
             let mut state = self.state.lock();
+            if state.is_closed {
+                return Err(io::Error::other("the daemon is stopping"));
+            }
             let now = state.catalog.membership(id).journaling;
             let decided = |(index, name)| Some((index, decide(&name, now)?));
             let found = state.catalog.names(id).enumerate().find_map(decided);

@@ -1,7 +1,8 @@
 //! The primary's side: keeps the catalog, and gets every change into the journal or behind a gap mark.
 //!
-//! After any stop the tree is the truth. So each start appends a gap mark, and *rescans* the tree
-//! while the application runs, to give a new version to whatever changed unseen.
+//! After any stop the tree is the truth. A start that follows a clean stop, and finds the tree as that left
+//! it, just goes on. Any other appends a gap mark, and *rescans* the tree while the application runs, to give
+//! a new version to whatever changed unseen.
 //!
 //! How changes are noticed after that is up to a [`CaptureMethod`]. There is one for each [`CaptureMode`],
 //! and [`Capture::start`] chooses it.
@@ -43,8 +44,8 @@ pub use self::mount::stranded::stranded_processes;
 pub use self::protocol::passes_syncfs_on;
 use self::scanner::Scanner;
 use self::snapshot::SnapshotCapture;
-pub(crate) use self::state::{CaptureHeader, OCCUPIED};
-use self::state::{Journals, Occupancy, State};
+pub(crate) use self::state::{CLEAN_STOP, CaptureHeader, OCCUPIED};
+use self::state::{CleanStop, Journals, Occupancy, State};
 use self::tree::CapturedTree;
 use crate::catalog::file::{CAPTURE_CATALOG, CatalogFile};
 use crate::catalog::identity;
@@ -98,9 +99,11 @@ impl Capture {
         });
         let id_log = taken.handoff.as_ref().map(|kept| Arc::clone(&kept.id_log));
         let mut state = State::new(catalog, header, &root, journals, occupancy, id_log);
+        let clean_stop = CleanStop::take(directory)?;
+        let clean_stop = clean_stop.filter(|_| mode.journals_changes() && !start.is_accepted);
         match stored {
-            StoredCatalog::Exact => state.regroup_all(),
-            StoredCatalog::MayBeStale => state.begin_rescan(),
+            StoredCatalog::Exact => drop(state.regroup_all()),
+            StoredCatalog::MayBeStale => state.resume(clean_stop),
         }
         if start.is_accepted {
             state.findings.accept();
@@ -116,10 +119,7 @@ impl Capture {
         let method: Arc<dyn CaptureMethod> = match mode {
             CaptureMode::Journal => {
                 let bypasses = Bypasses::watch(&scanner.tree);
-                if stored == StoredCatalog::Exact {
-                    bypasses.owe_scan();
-                }
-                MountCapture::start(&scanner, bypasses, taken.kept_mount, directory.clone())?
+                MountCapture::start(&scanner, bypasses, taken.kept_mount, stored, directory)?
             }
             CaptureMode::Snapshot { .. } => SnapshotCapture::start(&scanner)?,
         };

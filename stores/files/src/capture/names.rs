@@ -76,6 +76,7 @@ impl CapturedTree {
     }
 
     pub(super) fn create(&self, link: &Link, node: NewNode<'_>) -> io::Result<Node> {
+        let _change = self.begin_change();
         let _names = self.for_change(self.names.read())?;
         let at = self.open_link(link)?;
         let created = at.directory.create(&link.name, node);
@@ -101,6 +102,7 @@ impl CapturedTree {
 
     /// Nothing is journaled until the file gets a name, if it ever does.
     pub(super) fn create_unnamed(&self, parent: ObjectId, mode: u32) -> io::Result<Node> {
+        let _change = self.begin_change();
         let _names = self.for_change(self.names.read())?;
         let handle = Arc::new(self.open_locked(parent)?.create_unnamed(mode)?);
         let stat = handle.stat()?;
@@ -115,6 +117,7 @@ impl CapturedTree {
     }
 
     pub(super) fn link(&self, id: ObjectId, link: &Link) -> io::Result<Node> {
+        let _change = self.begin_change();
         let _names = self.for_change(self.names.write())?;
         let at = self.open_link(link)?;
         let handle = self.open_locked(id)?;
@@ -154,6 +157,7 @@ impl CapturedTree {
     pub(super) fn unlink(&self, link: &Link, kind: Kind) -> io::Result<()> {
         // Declared first, so that a large file is freed after the lock is released.
         let victim;
+        let _change = self.begin_change();
         let _names = self.for_change(self.names.write())?;
         let at = self.open_link(link)?;
         victim = self.open_object(&at)?;
@@ -180,6 +184,7 @@ impl CapturedTree {
         }
         // As in `unlink`.
         let other;
+        let _change = self.begin_change();
         let _names = self.for_change(self.names.write())?;
         let source = self.open_link(from)?;
         let target = self.open_link(to)?;

@@ -2,12 +2,17 @@
 //! A *scan* only compares change times with the catalog, to find out whether a rescan is needed.
 
 use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use twinlog_journal::ObjectId;
 
+use super::state::State;
 use super::tree::CapturedTree;
 use crate::Error;
-use crate::change::{Kind, ROOT};
+use crate::change::{Kind, Link, ROOT};
+use crate::disk::walk::walk;
+use crate::disk::{Handle, Stat};
 use crate::error::Context;
 
 /// How many names are looked at before the application's changes are let through.
@@ -30,6 +35,14 @@ impl CapturedTree {
             self.state.lock().listed(gap);
         }
         Ok(is_bypassed)
+    }
+
+    /// For a start, while nothing is served. It gives up at the first difference, or after `longest`.
+    pub(super) fn rescan_unless_unchanged(&self, longest: Duration) {
+        let mut state = self.state.lock();
+        if !state.is_rescanning() && !is_as_stored(self.handles.root(), &state, longest) {
+            state.begin_rescan();
+        }
     }
 
     /// Fails with the first object that is not as the daemon left it. A name that has come or gone begins a
@@ -86,4 +99,26 @@ impl CapturedTree {
         }
         Ok(())
     }
+}
+
+/// Whether the tree has just the catalog's names, each with its inode and change time.
+fn is_as_stored(root: &Arc<Handle>, state: &State, longest: Duration) -> bool {
+    let began = Instant::now();
+    let catalog = &state.catalog;
+    let has = |id, stat: &Stat| catalog.inode(id) == Some(stat.into());
+    if !root.stat().is_ok_and(|stat| has(ROOT, &stat)) {
+        return false;
+    }
+    let mut names = 0;
+    let walked = walk(root, ROOT, |found| {
+        let link = Link::new(found.within, found.name);
+        let is_known = |&id: &ObjectId| has(id, &found.stat) && catalog.links(id).contains(&link);
+        names += 1;
+        match state.id_of(found.stat.key).filter(is_known) {
+            Some(id) if began.elapsed() < longest => Ok(Some(id)),
+            _ => Err(io::ErrorKind::Interrupted.into()),
+        }
+    });
+    let stored = catalog.iter().map(|(_, object)| object.links.len());
+    walked.is_ok() && names == stored.sum::<usize>()
 }

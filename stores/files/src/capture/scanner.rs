@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::{JournalingErrors, ObjectState};
 
 use super::checkpointer::Checkpointer;
@@ -29,7 +29,11 @@ impl Scanner {
         let contexts = tree.journals.contexts.iter();
         Self {
             errors: JournalingErrors::new(contexts.map(|context| &context.problems)),
-            checkpointer: Mutex::new(Checkpointer { file, last }),
+            checkpointer: Mutex::new(Checkpointer {
+                file,
+                last,
+                trusted_until: Timestamp::default(),
+            }),
             stopping: AtomicBool::new(false),
             review_at: Mutex::new(Instant::now()),
             tree,

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use twinlog_journal::ObjectId;
@@ -57,7 +57,9 @@ pub(crate) struct CapturedTree {
     /// take a name away, and to see the tree with no change of names half done. An edit may be
     /// half done even then: see `between_changes`.
     pub(crate) names: RwLock<()>,
-    /// Each keeps edits of its object out. It is taken with no other lock held.
+    /// Shared by each change from its start to its end, and taken before any other lock.
+    changing: RwLock<()>,
+    /// Each keeps edits of its object out. It is taken with no other lock held but `changing`.
     pub(crate) objects: ObjectLocks,
     pub(crate) state: Mutex<State>,
     pub(super) kernel: Mutex<Kernel>,
@@ -89,6 +91,7 @@ impl CapturedTree {
             journals: Arc::clone(&state.journals),
             handles: Handles::new(Arc::new(root)),
             names: RwLock::new(()),
+            changing: RwLock::new(()),
             objects: ObjectLocks::default(),
             state: Mutex::new(state),
             kernel: Mutex::default(),
@@ -127,12 +130,20 @@ impl CapturedTree {
         mut records: Vec<LogRecord>,
         nameless: Vec<(ObjectId, Arc<Handle>)>,
     ) -> Result<(), crate::Error> {
-        self.state.lock().inherit(&records);
-        self.list_unlisted(|| false)?;
-        // Looking for writers beneath the mount can wait for the mount, so that is left to another rescan.
         let mut state = self.state.lock();
-        state.finish_rescan();
-        state.begin_rescan();
+        if records.iter().any(|it| matches!(it, LogRecord::Given(..))) {
+            state.ensure_rescan();
+        }
+        // After a clean stop, the stored catalog leads to every inode.
+        if state.is_rescanning() {
+            state.inherit(&records);
+            drop(state);
+            self.list_unlisted(|| false)?;
+            // Looking for writers beneath the mount can wait for the mount, so that is left to another rescan.
+            state = self.state.lock();
+            state.finish_rescan();
+            state.begin_rescan();
+        }
         records.retain(|record| matches!(record, LogRecord::Exchange(..)));
         let mut kernel = self.kernel.lock();
         kernel.exchanges = records;
@@ -162,6 +173,16 @@ impl CapturedTree {
 
     pub(super) fn is_fenced(&self) -> bool {
         self.is_fenced.load(Ordering::Relaxed)
+    }
+
+    /// Every change begins with this, and keeps what it returns until it is journaled.
+    pub(super) fn begin_change(&self) -> RwLockReadGuard<'_, ()> {
+        self.changing.read()
+    }
+
+    /// Returns when no change is under way. Later ones wait until the process ends.
+    pub(super) fn hold_changes_for_good(&self) {
+        std::mem::forget(self.changing.write());
     }
 
     /// Fails if the tree is fenced. Every change passes its guard of `names` through this, so none slips by.
@@ -236,6 +257,14 @@ impl CapturedTree {
             return Err(Errno::STALE.into());
         }
         Ok((handle, stat))
+    }
+
+    /// It opens only the file's directory.
+    pub(crate) fn size(&self, id: ObjectId) -> Option<u64> {
+        let _names = self.names.read();
+        let link = self.state.lock().catalog.links(id).first().cloned()?;
+        let directory = self.open_locked(link.parent).ok()?;
+        Some(directory.stat_child(&link.name).ok()?.size)
     }
 
     /// For a step between a change on disk and its entry: if it fails, the journal has a gap.

@@ -9,7 +9,7 @@ use super::Object;
 use crate::change::{Description, Kind, Link};
 
 /// Some of the groups that share a tree.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Groups(u32);
 
 impl Groups {

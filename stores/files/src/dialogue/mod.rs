@@ -2,10 +2,15 @@
 //!
 //! ```text
 //! backup                           primary
-//! Position                     ─►
-//!                              ◄─  Listing*, ListingEnd       ┐ only for a copy
-//! Unlisted*, UnlistedEnd       ─►                             │ of the whole tree
+//! Position                     ─►                             ┐
+//! Compare                      ─►                  ┐ any      │
+//!                              ◄─  Differing       ┘ number   │
+//! List*, ListEnd               ─►                             │ only for a copy
+//!                              ◄─  Listing*, ListingEnd       │ of the whole tree
+//! Unlisted*, UnlistedEnd       ─►                             │
 //!                              ◄─  Surviving*, SurvivingEnd   ┘
+//! Measure                      ─►                             ┐ any number
+//!                              ◄─  Sizes                      ┘ of times
 //! Round                        ─►                             ┐ any number
 //!                              ◄─  Pieces*, RoundEnd          ┘ of times
 //! Done                         ─►
@@ -14,6 +19,7 @@
 //! Audits and copies of single objects have only rounds, and end by closing the channel.
 
 pub(crate) mod blocks;
+pub(crate) mod listing;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -25,15 +31,21 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Channel, CopySpan, DialogueMessage, Error};
 
 use self::blocks::{Blocks, Holes};
-use crate::change::{Description, Kind, Link, Time};
+use self::listing::{IdRange, ListedName};
+use crate::change::{Description, Link};
 
 const BATCH_BYTES: usize = 256 << 10;
 /// A rough size of one item of a batch, apart from any data.
 pub(crate) const ITEM_BYTES: usize = 128;
 
+/// Bounds a message that asks about each of its items.
+pub(crate) const MOST_QUESTIONS: usize = 4096;
+
 /// What a primary sends.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum FromPrimary {
+    /// For each range that was to be compared.
+    Differing(Vec<bool>),
     /// Part of the group's catalog, as of one entry.
     Listing(Vec<ListedName>),
     ListingEnd {
@@ -44,6 +56,8 @@ pub(crate) enum FromPrimary {
     /// Unlisted objects that still exist, and have only left the group.
     Surviving(Vec<ObjectId>),
     SurvivingEnd,
+    /// For each file that was to be measured. One that is gone has 0.
+    Sizes(Vec<u64>),
     Pieces(Vec<Piece>),
     /// The stretch of the journal in which the round's pieces were read.
     RoundEnd(CopySpan),
@@ -54,9 +68,15 @@ pub(crate) enum FromPrimary {
 pub(crate) enum FromBackup<'a> {
     /// The entry that the backup's tree is at.
     Position(Sequence),
+    /// Parts of the backup's catalog, each with its digest.
+    Compare(Vec<(IdRange, u128)>),
+    /// The parts of the primary's catalog that the backup needs.
+    List(Vec<IdRange>),
+    ListEnd,
     /// The backup's objects that the listing lacks, each with one of its names.
     Unlisted(Vec<(ObjectId, Link)>),
     UnlistedEnd,
+    Measure(Vec<ObjectId>),
     /// The sender only lends it, since it holds the digests of many blocks.
     Round(Cow<'a, Round>),
     Done,
@@ -64,18 +84,6 @@ pub(crate) enum FromBackup<'a> {
 
 impl DialogueMessage for FromPrimary {}
 impl DialogueMessage for FromBackup<'_> {}
-
-/// An object with one of its names, so that a file with many names still fits in a batch.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct ListedName {
-    pub(crate) id: ObjectId,
-    pub(crate) kind: Kind,
-    pub(crate) version: Sequence,
-    pub(crate) mtime: Time,
-    pub(crate) is_carried: bool,
-    /// The root has none.
-    pub(crate) link: Option<Link>,
-}
 
 /// The objects in which a backup may differ from the primary with no journal entry to say why.
 #[derive(Default, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ use self::convert::{Gathered, gather, scatter};
 use self::installation::remove_mounts;
 use self::reindex::Reindex;
 use crate::apply::{DETACHED_INODES, FileReplica};
-use crate::capture::{Capture, CaptureHeader, MOUNTS, OCCUPIED, StoredCatalog};
+use crate::capture::{CLEAN_STOP, Capture, CaptureHeader, MOUNTS, OCCUPIED, StoredCatalog};
 use crate::catalog::file::{CAPTURE_CATALOG, CatalogFile, REPLICA_CATALOG};
 use crate::catalog::identity::{self, Identity};
 use crate::catalog::{Catalog, OWN_VERSION, Object};
@@ -228,7 +228,7 @@ impl Store for Directory {
 
     fn forget_primary(&self) -> Result<(), Error> {
         for directory in self.catalog_directories() {
-            state_file::remove(directory, [CAPTURE_CATALOG, OCCUPIED, MOUNTS])?;
+            state_file::remove(directory, [CLEAN_STOP, CAPTURE_CATALOG, OCCUPIED, MOUNTS])?;
         }
         Ok(())
     }

@@ -12,16 +12,16 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Alarm, CaptureMode, Channel, DeleteGuard, Error, ObjectState, StoreKind};
+use twinlog_replicator::{Alarm, CaptureMode, Channel, DeleteGuard, Error, ObjectState};
 
 use super::draft::{Draft, DraftSink, Drafter};
+use super::listing::exchange_listings;
 use crate::apply::FileReplica;
-use crate::apply::stage::{Descriptions, Stage, StagedCopy, draft_name, sealed_name};
+use crate::apply::stage::{Stage, StagedCopy, draft_name, sealed_name};
 use crate::apply::tree::ReplicaTree;
-use crate::catalog::membership::Membership;
-use crate::catalog::{Catalog, DenseMap, Inode, Object};
+use crate::catalog::{Catalog, Inode, Object};
 use crate::change::{Kind, ROOT};
-use crate::dialogue::{Batches, FromBackup, FromPrimary, Goal, Round, Unexplained};
+use crate::dialogue::{FromBackup, Goal, Round};
 use crate::disk::{Handle, NewNode};
 use crate::error::Context;
 
@@ -50,69 +50,6 @@ pub(crate) fn fetch_copy(
     replica.staged = Some(stage_objects(replica, listed, channel, progress, timeout)?);
     replica.failed_fetches = 0;
     Ok(())
-}
-
-/// Learns the primary's catalog, and what has become of the objects that it lacks. Fails if the guard forbids
-/// deleting those.
-fn exchange_listings(
-    replica: &FileReplica,
-    channel: &mut Channel,
-    guard: DeleteGuard,
-) -> Result<StagedCopy, Error> {
-    channel.send(&FromBackup::Position(replica.header.position))?;
-    let mut objects = DenseMap::default();
-    let (is_accepted, unexplained) = loop {
-        let batch = match channel.receive()? {
-            FromPrimary::Listing(batch) => batch,
-            FromPrimary::ListingEnd {
-                is_accepted,
-                unexplained,
-            } => break (is_accepted, unexplained),
-            _ => return Err(Channel::unexpected()),
-        };
-        for row in batch {
-            let membership = Membership::on_backup(row.is_carried);
-            let new = Object::awaited(row.kind, row.version, row.mtime, membership);
-            objects.entry(row.id).or_insert(new).links.extend(row.link);
-        }
-    };
-    objects.retain(|&id, object| (id == ROOT) == object.links.is_empty());
-    let catalog = Catalog::from(objects);
-    if catalog.kind(ROOT) != Some(Kind::Directory) {
-        return Err(Channel::unexpected());
-    }
-
-    let old = &replica.tree.catalog;
-    let unlisted = old.iter().filter(|&(id, _)| catalog.get(id).is_none());
-    let unlisted = unlisted.filter_map(|(id, object)| Some((id, object.links.first()?.clone())));
-    Batches::new(channel, FromBackup::Unlisted).send_all(unlisted)?;
-    channel.send(&FromBackup::UnlistedEnd)?;
-    let mut left = Vec::new();
-    loop {
-        match channel.receive()? {
-            FromPrimary::Surviving(batch) => left.extend(batch),
-            FromPrimary::SurvivingEnd => break,
-            _ => return Err(Channel::unexpected()),
-        }
-    }
-    if !is_accepted && !replica.header.is_rejoining {
-        let after = catalog.len() + left.len();
-        guard.check(StoreKind::Files, old.len() as u64, after as u64)?;
-    }
-    let unexplained = match replica.mode {
-        CaptureMode::Journal => unexplained,
-        // Replacing files is all that a snapshot does, so that is no reason to save them.
-        CaptureMode::Snapshot { .. } => Unexplained::default(),
-    };
-    Ok(StagedCopy {
-        catalog,
-        descriptions: Descriptions::new(),
-        left,
-        unexplained,
-        guard,
-        failed: HashMap::new(),
-        renewed: Vec::new(),
-    })
 }
 
 /// Has the primary send each object of the listing that differs.

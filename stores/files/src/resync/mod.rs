@@ -11,6 +11,7 @@ mod adopt;
 mod draft;
 mod fetch;
 mod install;
+mod listing;
 mod losses;
 pub(crate) mod objects;
 mod serve;

@@ -3,6 +3,7 @@
 //! No entry number is sent before the journal is durable up to it. Each span ends after every change that
 //! the data sent may hold, so replaying the span makes the copy exact.
 
+use std::cell::LazyCell;
 use std::io;
 use std::time::Duration;
 
@@ -12,9 +13,8 @@ use twinlog_replicator::{CaptureMode, Channel, CopySpan, Error, GroupIndex};
 use crate::capture::tree::CapturedTree;
 use crate::change::Kind;
 use crate::dialogue::blocks::{Blocks, Fault};
-use crate::dialogue::{
-    Batches, FromBackup, FromPrimary, Goal, ITEM_BYTES, ListedName, Piece, Round, Want,
-};
+use crate::dialogue::listing::{ListedName, NameDigests, indices};
+use crate::dialogue::{Batches, FromBackup, FromPrimary, Goal, ITEM_BYTES, Piece, Round, Want};
 use crate::disk::Handle;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -39,7 +39,7 @@ pub(crate) fn serve_copy(
     let appender = tree.journals.of(group);
     until_durable(appender, as_of, channel)?;
     let unexplained = tree.state.lock().findings.after(group, position);
-    Batches::new(channel, FromPrimary::Listing).send_all(listing)?;
+    send_differing(listing, channel)?;
     channel.send(&FromPrimary::ListingEnd {
         is_accepted,
         unexplained,
@@ -54,6 +54,29 @@ pub(crate) fn serve_copy(
     let end = tree.between_changes(|| appender.append(Body::Mark(Mark::Barrier)));
     until_durable(appender, end, channel)?;
     Ok(CopySpan { as_of, end })
+}
+
+/// Helps the backup find where its catalog differs, and sends those parts of the listing.
+fn send_differing(mut listing: Vec<ListedName>, channel: &mut Channel) -> Result<(), Error> {
+    listing.sort_unstable_by_key(|name| name.id);
+    // A first copy has nothing to compare.
+    let digests = LazyCell::new(|| NameDigests::new(&listing));
+    let mut wanted = Vec::new();
+    loop {
+        match channel.receive()? {
+            FromBackup::Compare(ranges) => {
+                let differing = ranges
+                    .iter()
+                    .map(|(range, theirs)| digests.of(range) != *theirs);
+                channel.send(&FromPrimary::Differing(differing.collect()))?;
+            }
+            FromBackup::List(ranges) => wanted.extend(ranges),
+            FromBackup::ListEnd => break,
+            _ => return Err(Channel::unexpected()),
+        }
+    }
+    let within = |range| &listing[indices(&listing, |name| name.id, range)];
+    Batches::new(channel, FromPrimary::Listing).send_all(wanted.iter().flat_map(within).cloned())
 }
 
 /// Tells the backup which of its unlisted objects still exist, so that it keeps those.
@@ -97,19 +120,10 @@ fn listing(tree: &CapturedTree, group: GroupIndex) -> Option<(Sequence, Vec<List
     }
     let mut listing = Vec::new();
     for (id, object) in state.catalog.iter() {
-        if !object.membership.known_to().has(group) {
-            continue;
+        if object.membership.known_to().has(group) {
+            let is_carried = object.membership.carrier() == Some(group);
+            listing.extend(ListedName::all_of(id, object, is_carried));
         }
-        let links = object.links.iter().cloned().map(Some);
-        let links = links.chain(object.links.is_empty().then_some(None));
-        listing.extend(links.map(|link| ListedName {
-            id,
-            kind: object.kind,
-            version: object.version,
-            mtime: object.mtime,
-            is_carried: object.membership.carrier() == Some(group),
-            link,
-        }));
     }
     let as_of = tree.journals.of(group).append(Body::Mark(Mark::Barrier));
     Some((as_of, listing))
@@ -125,6 +139,11 @@ pub(crate) fn serve_rounds(
     loop {
         let Round { goal, wants } = match channel.receive()? {
             FromBackup::Round(round) => round.into_owned(),
+            FromBackup::Measure(ids) => {
+                let sizes = ids.into_iter().map(|id| tree.size(id).unwrap_or(0));
+                channel.send(&FromPrimary::Sizes(sizes.collect()))?;
+                continue;
+            }
             FromBackup::Done => return Ok(()),
             _ => return Err(Channel::unexpected()),
         };

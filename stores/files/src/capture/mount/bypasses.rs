@@ -73,7 +73,7 @@ impl Bypasses {
         }
     }
 
-    /// For a promotion that needs no rescan. Nothing was watching while the role changed.
+    /// For a start that needs no rescan. Nothing was watching while the role or the daemon changed.
     pub(in crate::capture) fn owe_scan(&self) {
         self.monitor.owe_scan();
         self.tree.state.lock().may_have_missed = true;
@@ -106,6 +106,15 @@ impl Bypasses {
     pub(super) fn take_changes(&self, mounted: &Mounted) {
         let mut schedule = self.schedule.lock();
         self.distrust(self.monitor.take_changes(), mounted, &mut schedule);
+    }
+
+    /// As `take_changes`, for a time in which the directory was plain, so that they are no fault to report.
+    /// True if there may have been any.
+    pub(super) fn has_seen_changes(&self) -> bool {
+        let changes = self.monitor.take_changes();
+        let has_any = !changes.is_empty();
+        self.tree.state.lock().doubt(changes.objects);
+        has_any
     }
 
     fn distrust(&self, changes: Changes, mounted: &Mounted, schedule: &mut Schedule) {

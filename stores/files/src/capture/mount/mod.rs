@@ -7,6 +7,7 @@ pub(super) mod bypasses;
 mod flags;
 mod placement;
 mod session;
+mod stop;
 pub(super) mod stranded;
 
 use std::path::{Path, PathBuf};
@@ -19,19 +20,24 @@ use twinlog_replicator::{Alarm, Code, StoreCondition};
 use self::bypasses::{Bypasses, WHOLE_TREE};
 use self::placement::PlacementCheck;
 use self::session::Mounted;
-use self::stranded::{StrandedNotice, Users};
+use self::stranded::StrandedNotice;
+use super::StoredCatalog;
 use super::checkpointer::Checkpointer;
 use super::handoff::KeptMount;
 use super::method::CaptureMethod;
 use super::scanner::Scanner;
 use crate::Error;
 use crate::bypass::Effort;
-use crate::capture::state::CLOCK_TICK_NANOS;
 use crate::capture::tree::CapturedTree;
 
 const ROUND: Duration = Duration::from_millis(500);
 /// After a crash, all that changed in about this long is copied again.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
+/// How long an open, a write and a close in a row are given to end, when the mount comes or goes among them.
+const LAST_CALLS: Duration = Duration::from_millis(50);
+/// How long calls wait at a start for proof that nothing has changed. A tree that takes longer is rescanned
+/// while the application runs.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub(super) struct MountCapture {
     scanner: Arc<Scanner>,
@@ -39,6 +45,7 @@ pub(super) struct MountCapture {
     mounted: Mounted,
     bypasses: Bypasses,
     placement: PlacementCheck,
+    state_directory: PathBuf,
     /// Stores to mappings may have been cut off by the fence.
     has_unflushed: AtomicBool,
     unflushed: Alarm,
@@ -52,27 +59,42 @@ impl MountCapture {
         scanner: &Arc<Scanner>,
         bypasses: Bypasses,
         kept_mount: Option<KeptMount>,
-        state_directory: PathBuf,
+        stored: StoredCatalog,
+        state_directory: &Path,
     ) -> Result<Arc<Self>, Error> {
         let tree = &scanner.tree;
         let problems = tree.journals.problems();
+        let is_kept = kept_mount.is_some();
+        // A mount or a fence has covered the directory throughout, so only a way around can have changed it.
+        let was_covered = is_kept || stored == StoredCatalog::Exact;
+        if was_covered && !tree.state.lock().is_rescanning() {
+            bypasses.owe_scan();
+        }
         let mounted = match kept_mount {
             // A search for holders could wait for a process which waits for another kept mount, and that one is
             // served only once this returns.
             Some(kept_mount) => Mounted::resume(tree, kept_mount)?,
             None => {
-                let mounted = Mounted::over(tree)?;
-                // So that the first `status` already names them.
-                bypasses.find_holders();
+                let mounted = Mounted::over(tree, || {
+                    if !was_covered {
+                        check_plain_directory(tree, &bypasses);
+                    }
+                })?;
+                // The first `status` already names them. Their stores need not have moved any change time.
+                if bypasses.find_holders() && !was_covered {
+                    tree.state.lock().ensure_rescan();
+                }
                 mounted
             }
         };
+        tree.state.lock().end_downtime();
         let capture = Arc::new(Self {
             scanner: Arc::clone(scanner),
             tree: Arc::clone(tree),
             mounted,
             bypasses,
             placement: PlacementCheck::new(problems),
+            state_directory: state_directory.to_owned(),
             has_unflushed: AtomicBool::new(false),
             unflushed: problems.alarm(Code::Unprotected),
             unreadable: problems.alarm(Code::Unprotected),
@@ -80,11 +102,17 @@ impl MountCapture {
         });
         capture.placement.check_namespace(tree);
         let worker = Arc::clone(&capture);
-        std::thread::spawn(move || worker.run(&state_directory));
+        std::thread::spawn(move || {
+            if is_kept {
+                worker.bypasses.find_holders();
+            }
+            worker.run();
+        });
         Ok(capture)
     }
 
-    fn run(&self, state_directory: &Path) {
+    fn run(&self) {
+        let state_directory = &self.state_directory;
         let mut stranded = StrandedNotice::new(self.tree.journals.problems());
         if let Err(error) = stranded::record_mount(state_directory, self.tree.mount_device()) {
             tracing::warn!("{error}");
@@ -167,26 +195,6 @@ impl MountCapture {
     fn take_changes(&self) {
         self.bypasses.take_changes(&self.mounted);
     }
-
-    /// Once the daemon is gone, the kernel would go on taking stores to the pages that it has, and could
-    /// never write them. So those are written and dropped now, and none is read again: a later store faults.
-    fn cut_off_users(&self) {
-        let device = self.tree.mount_device();
-        let users = Users::find(|hold| hold.device == device);
-        let Some(advice) = users.advice(&self.tree.dir_lock.path) else {
-            return;
-        };
-        tracing::warn!("{advice}");
-        self.tree.kernel.lock().revoked = users.written.iter().copied().collect();
-        for &id in &users.objects {
-            if users.written.contains(&id) {
-                self.mounted.invalidate(id);
-            } else {
-                // No other file can then be opened from this directory.
-                self.mounted.invalidate_attributes(id);
-            }
-        }
-    }
 }
 
 impl CaptureMethod for MountCapture {
@@ -244,34 +252,20 @@ impl CaptureMethod for MountCapture {
     }
 
     fn stop(&self, checkpointer: &mut Checkpointer) -> Result<(), Error> {
-        let Self { tree, mounted, .. } = self;
-        let mut recorded = Ok(());
-        if self.is_working() {
-            tree.flush_mappings();
-            if !tree.awaits_restart() && !tree.is_fenced() {
-                self.cut_off_users();
-            }
-            // Lets the clock move on, so that the last changes do not look recent at the next start.
-            std::thread::sleep(Duration::from_nanos(CLOCK_TICK_NANOS as u64));
-            self.take_changes();
-            recorded = checkpointer.take(tree);
-        }
-        // Whatever changes from here on is newer than the checkpoint, so the next rescan finds it.
+        let stopped = self.end_capture(checkpointer);
         checkpointer.file.close();
-        if tree.awaits_restart() {
-            // The mount is served until the process ends.
-            return Ok(());
+        if !self.tree.awaits_restart() {
+            self.tree.dir_lock.release();
         }
-        let stopped = if tree.is_fenced() {
-            // A handover relies on the checkpoint.
-            mounted.give_way(tree.handles.root()).and(recorded)
-        } else {
-            if let Err(error) = recorded {
-                tracing::warn!("{error}; the next start copies recent changes again");
-            }
-            mounted.detach()
-        };
-        tree.dir_lock.release();
         stopped
     }
+}
+
+/// Begins a rescan if the directory has been changed while it was plain. The new mount is not served yet.
+fn check_plain_directory(tree: &CapturedTree, bypasses: &Bypasses) {
+    std::thread::sleep(LAST_CALLS);
+    if bypasses.has_seen_changes() {
+        tree.state.lock().ensure_rescan();
+    }
+    tree.rescan_unless_unchanged(LONGEST_PAUSE);
 }

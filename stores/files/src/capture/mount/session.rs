@@ -69,7 +69,11 @@ fn config(dir_lock: &DirLock) -> Result<Config, Error> {
 }
 
 impl Mounted {
-    pub(super) fn over(tree: &Arc<CapturedTree>) -> Result<Self, Error> {
+    /// `before_serving` runs once the directory is covered, while all calls to it wait.
+    pub(super) fn over(
+        tree: &Arc<CapturedTree>,
+        before_serving: impl FnOnce(),
+    ) -> Result<Self, Error> {
         let path = &tree.dir_lock.path;
         Self::serve(tree, |passthrough| {
             let session = Session::new(passthrough, path, &config(&tree.dir_lock)?);
@@ -80,6 +84,7 @@ impl Mounted {
             if let Some((handoff, &handshake)) = tree.handoff.as_ref().zip(tree.handshake.get()) {
                 handoff.store_fds(handshake, tree.handles.root(), session.as_fd());
             }
+            before_serving();
             Ok(session)
         })
     }

@@ -12,7 +12,9 @@ use crate::change::ROOT;
 
 impl State {
     /// Works out what each group knows. Names, and the configuration, may have changed unseen.
-    pub(in crate::capture) fn regroup_all(&mut self) {
+    /// True if that has changed any object's journaling.
+    pub(in crate::capture) fn regroup_all(&mut self) -> bool {
+        let mut has_changed = false;
         let journals = Arc::clone(&self.journals);
         let rules = &journals.rules;
         let order = self.catalog.parents_first();
@@ -40,6 +42,7 @@ impl State {
             let membership = Membership::on_primary(journaling, carrier);
             if (old.journaling, old.is_carried) != (journaling, membership.is_carried) {
                 self.catalog.unsaved().insert(id);
+                has_changed = true;
             }
             if let Some(object) = self.catalog.get_mut_quietly(id) {
                 object.membership = membership;
@@ -62,6 +65,7 @@ impl State {
         self.needs_review = true;
         self.catalog.unsaved().insert(ROOT);
         self.note_occupancy();
+        has_changed
     }
 
     pub(in crate::capture) fn add_implied(&mut self, id: ObjectId, groups: Groups) {

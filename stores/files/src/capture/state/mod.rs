@@ -6,6 +6,7 @@
 //! A rescan lists directories by id from a queue, while the application runs. It cannot miss an
 //! object that moves meanwhile, because every move observes its object too.
 
+mod clean_stop;
 mod groups;
 mod header;
 mod occupancy;
@@ -22,6 +23,8 @@ use twinlog_replicator::{
     CaptureContext, CaptureMode, GroupIndex, Journaling, ObjectName, Problems, Rules,
 };
 
+pub(crate) use self::clean_stop::CLEAN_STOP;
+pub(super) use self::clean_stop::CleanStop;
 pub(super) use self::header::CLOCK_TICK_NANOS;
 pub(crate) use self::header::CaptureHeader;
 pub(crate) use self::occupancy::OCCUPIED;
@@ -87,6 +90,10 @@ pub(crate) struct State {
     inherited: HashMap<InodeKey, ObjectId>,
     /// There may be new journaling errors.
     pub(super) needs_review: bool,
+    /// When the last daemon stopped cleanly, until this one has started.
+    down_since: Option<Timestamp>,
+    /// The last checkpoint has begun, so no command may change what is journaled.
+    pub(super) is_closed: bool,
 }
 
 impl State {
@@ -117,6 +124,8 @@ impl State {
             may_have_missed: false,
             findings: Findings::new(&catalog, &journals),
             needs_review: true,
+            down_since: None,
+            is_closed: false,
             inherited: HashMap::new(),
             id_log,
             header,
@@ -210,7 +219,13 @@ impl State {
     /// To be called whenever the journal may lack a change. It supersedes a rescan under way.
     pub(crate) fn begin_rescan(&mut self) {
         match self.journals.mode {
-            CaptureMode::Journal => self.begin_rescan_at(Mark::Gap(STORE)),
+            CaptureMode::Journal => self.begin_rescan_at(match self.down_since {
+                Some(since) => Mark::Downtime {
+                    store: STORE,
+                    since,
+                },
+                None => Mark::Gap(STORE),
+            }),
             // Each copy begins its own.
             CaptureMode::Snapshot { .. } => {}
         }

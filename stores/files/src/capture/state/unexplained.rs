@@ -50,6 +50,11 @@ impl Findings {
         self.is_accepted = true;
     }
 
+    /// For a start that has needed no rescan, so that no backup which has got that far has missed one.
+    pub(super) fn note_unbroken(&mut self) {
+        self.first = Some(Arc::clone(&self.known_since));
+    }
+
     pub(super) fn note(&mut self, gaps: &[Sequence], changed: &[ObjectId]) {
         let gaps = Entries::from(gaps);
         let is_first = self.first.is_none();
