@@ -102,12 +102,29 @@ pub(crate) struct ApplyStatus {
     pub(crate) blocked: Option<Blocked>,
     /// It waits for a copy, and has no link.
     pub(crate) needs_primary: bool,
+    /// The last downtime mark that it has stopped at.
+    pub(crate) downtime: Option<Downtime>,
     /// Counts the rounds of `apply_every`.
     pub(crate) rounds: u64,
     pub(crate) entries_per_second: Option<u64>,
     pub(crate) open_cycles: Vec<OpenCycle>,
     /// The run state that it last acted on.
     pub(crate) run_state: RunState,
+}
+
+/// A downtime mark in the journal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Downtime {
+    pub(crate) mark: Sequence,
+    /// When the primary's daemon stopped.
+    pub(crate) since: Timestamp,
+}
+
+impl ApplyStatus {
+    /// The downtime mark that is its next entry.
+    pub(crate) fn before_downtime(&self) -> Option<Downtime> {
+        (self.downtime).filter(|downtime| downtime.mark == self.applied.next())
+    }
 }
 
 /// How far a backup has got, by the slowest of its stores.
@@ -119,10 +136,18 @@ pub(crate) struct Watermarks {
     pub(crate) needed_after: Sequence,
     /// False while it knows that it needs a copy, or has not yet looked.
     pub(crate) is_consistent: bool,
+    /// Until its resync is complete, a takeover would lose all that has changed since this time.
+    pub(crate) behind_since: Option<Timestamp>,
     /// Every object is active.
     pub(crate) is_settled: bool,
     /// Of its slowest store, while that was busy.
     pub(crate) entries_per_second: Option<u64>,
+}
+
+impl Watermarks {
+    pub(crate) fn seconds_behind(self) -> Option<f64> {
+        Some(Timestamp::now().since(self.behind_since?).as_secs_f64())
+    }
 }
 
 impl BackupStatus {
@@ -151,9 +176,11 @@ impl BackupStatus {
             unshipped_entries: both.map(|(written, marks)| written.since(marks.received)),
             unapplied_entries: marks.map(|marks| marks.received.since(marks.applied)),
             lag_seconds: both.map(|(written, marks)| age_after(marks.applied, written)),
-            failover_loss_seconds: both
-                .filter(|(_, marks)| marks.is_consistent)
-                .map(|(written, marks)| age_after(marks.received, written)),
+            failover_loss_seconds: both.filter(|(_, marks)| marks.is_consistent).map(
+                |(written, marks)| {
+                    (marks.seconds_behind()).unwrap_or_else(|| age_after(marks.received, written))
+                },
+            ),
             drain_seconds: marks.and_then(drain),
         }
     }

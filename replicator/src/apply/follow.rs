@@ -7,6 +7,7 @@ use twinlog_journal::{Body, Sequence};
 
 use super::AfterCheckpoint;
 use super::cursor::Step;
+use super::handle::RECHECK;
 use super::hold::{HoldRequest, interrupted};
 use super::machine::{Applier, IDLE_EVERY, State, Wait};
 use crate::resync::Slice;
@@ -45,7 +46,7 @@ impl Applier {
             Some(_) => Step::Broken,
             None => self.apply_frame(allowed)?,
         };
-        let mut is_urgent = step == Step::Held || self.is_disturbed;
+        let mut is_urgent = matches!(step, Step::Held | Step::Waiting) || self.is_disturbed;
         let mut idle_for = IDLE_EVERY;
         match step {
             _ if !self.is_following() => return Ok(Wait::Nothing),
@@ -58,7 +59,7 @@ impl Applier {
                 self.schedule.applied(bytes, Instant::now());
                 is_urgent |= barrier;
             }
-            Step::CaughtUp | Step::Held => {
+            Step::CaughtUp | Step::Held | Step::Waiting => {
                 idle_for = self.replica().idle()?.unwrap_or(idle_for);
                 self.clear_failures();
                 if self.reviewed_at.elapsed() >= IDLE_EVERY / 2 {
@@ -95,6 +96,7 @@ impl Applier {
         }
         Ok(match step {
             Step::Held => Wait::Time(self.rounds.next_at().min(now + IDLE_EVERY)),
+            Step::Waiting => Wait::Time(now + RECHECK),
             _ => Wait::Nothing,
         })
     }
@@ -107,7 +109,8 @@ impl Applier {
         };
         let replica = self.host.replica();
         let mut is_renumbered = false;
-        let step = cursor.step(|sequence, entry| match entry.body {
+        let waits = |mark, began: &mut _| self.shared.waits_at_downtime(mark, began);
+        let step = cursor.step(waits, |sequence, entry| match entry.body {
             Body::Change(_) | Body::Commit { .. } if sequence > allowed => {
                 Ok(ControlFlow::Break(()))
             }
@@ -117,6 +120,7 @@ impl Applier {
             }
             _ => replica.apply(sequence, entry).map(ControlFlow::Continue),
         })?;
+        (self.shared).publish(|status| status.downtime = cursor.downtime());
         if is_renumbered {
             self.state = State::Recovering;
         }

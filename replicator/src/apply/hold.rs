@@ -248,6 +248,7 @@ impl Applier {
                 _ if !self.is_following() => return Err(Error::Cancelled),
                 Step::Passed { .. } | Step::Held => {}
                 Step::Broken => return busy("the whole store is about to be copied"),
+                Step::Waiting => return busy("another store of the group is being resynced"),
                 Step::CaughtUp => {
                     let position = self.position();
                     let more = extent.wait_for(|extent| extent.durable > position);

@@ -193,7 +193,7 @@ impl Printer<'_> {
             );
         }
         let (operation, detail) = match *body {
-            Body::Mark(Mark::Gap(store)) => {
+            Body::Mark(Mark::Gap(store) | Mark::Downtime { store, .. }) => {
                 let kind = StoreKind::ALL.into_iter().find(|kind| kind.id() == store);
                 let objects = kind.map_or("a store", StoreKind::objects);
                 (
