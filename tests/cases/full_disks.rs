@@ -145,6 +145,8 @@ fn a_file_with_no_room_for_its_repair_is_held_and_keeps_nothing_else_waiting() {
     memory_disk(&pair.b.tree, 24);
     pair.a.sh("head -c 16M /dev/urandom >large");
     pair.start();
+    pair.a.run("spill file:large").exits(0);
+    pair.a.sh("head -c 16M /dev/urandom 1<>large");
     pair.a.run("resync file:large").exits(1).says("no room");
     pair.a.sh("echo 1 >other");
     pair.a

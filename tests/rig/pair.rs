@@ -258,6 +258,13 @@ impl Node {
             << 10
     }
 
+    /// All that the daemon has written so far, to files and elsewhere.
+    pub fn written_bytes(&mut self) -> u64 {
+        let io = fs::read_to_string(format!("/proc/{}/io", self.daemon().0.id())).unwrap();
+        let count = io.lines().find_map(|line| line.strip_prefix("wchar: "));
+        count.unwrap().parse().unwrap()
+    }
+
     /// Of all the daemon's threads so far.
     pub fn processor_time(&mut self) -> Duration {
         let clock = clock_getcpuclockid(Pid::from_raw(self.daemon().0.id().cast_signed()));

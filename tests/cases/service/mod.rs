@@ -108,6 +108,22 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
 }
 
 #[test]
+fn a_restart_under_load_copies_nothing_and_leaves_the_backup_able_to_take_over() {
+    let mut pair = Pair::configured("");
+    let systemd = supervise(&mut pair);
+    let writer = Writer::start(&pair.a.tree, &pair.sandbox.directory("plain"));
+    crate::restarts::while_able_to_take_over(pair.b.command(crate::restarts::DRY_RUN), || {
+        for _ in 0..rig::sized(3, 20) {
+            writer.until_progress();
+            systemd.sh("systemctl reset-failed; systemctl restart twinlog");
+            pair.a.wait();
+        }
+    });
+    writer.finish();
+    pair.assert_equal_by_journal();
+}
+
+#[test]
 fn the_mount_of_a_node_that_has_taken_over_is_kept_too() {
     const BETA_UNIT: &str = "twinlog@beta";
     let pair = Pair::configured("");

@@ -151,7 +151,8 @@ fn a_copy_that_is_not_whole_takes_over_only_at_the_operators_word() {
     let mut pair = Pair::configured("copy_rate = '100KiB'");
     pair.a.sh("echo old >big");
     pair.start();
-    pair.a.stop();
+    pair.a.kill();
+    pair.a.run("release").exits(0);
     pair.a.sh("head -c 20M /dev/urandom >big");
     pair.a.start();
     pair.b.until_problem("syncing", "copying from the primary");

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -142,6 +143,11 @@ fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> io::Result<(
     change
         .mtime()
         .map_or(Ok(()), |mtime| handle.set_mtime(mtime))
+}
+
+pub(crate) fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    allocate(file, flags.bits(), range.start, range.end - range.start)
 }
 
 /// The backup's file system may lack a mode that the primary's has. The bytes still end the same.

@@ -40,6 +40,16 @@ impl DiskSpace {
         })
     }
 
+    /// Fails as a write would, unless that much is free.
+    pub(crate) fn require_free(&self, bytes: u64) -> io::Result<()> {
+        let disk = rustix::fs::statvfs(&self.path)?;
+        // A file system that has no size says that it has no blocks.
+        if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < bytes {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        Ok(())
+    }
+
     /// As opposed to a fault of the whole disk or the daemon, which holds nothing.
     pub(crate) fn is_objects_fault(&self, error: &io::Error) -> bool {
         use libc::{EDQUOT, EINTR, EIO, EMFILE, ENFILE, ENOMEM, ENOSPC, EROFS, ESHUTDOWN, EUCLEAN};

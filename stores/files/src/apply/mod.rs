@@ -9,13 +9,14 @@
 //! | `Applying` | Also any part of the backlog | So is any that the backlog does not explain |
 //! | `Reconciling` | Every object, but anywhere | Only one that is newer than the last daemon is |
 //!
-//! It then moves the catalog's names to the backlog's end, replays only content, and reconciles the
-//! disk to match. So no name operation is ever replayed, and the primary is not needed.
+//! It then finishes any [`patch`] that is committed, moves the catalog's names to the backlog's end, replays
+//! only content, and reconciles the disk to match. So no name operation is ever replayed, and the primary is
+//! not needed.
 //!
 //! No start or end of journaling is replayed either. A checkpoint follows each run of them.
 
 pub(crate) mod conflicts;
-mod content;
+pub(crate) mod content;
 pub(crate) mod disk_space;
 mod fence;
 mod guard;
@@ -24,7 +25,8 @@ mod last_run;
 mod members;
 mod names;
 mod open;
-mod orphans;
+pub(crate) mod orphans;
+pub(crate) mod patch;
 mod reconcile;
 mod recovery;
 mod replay;

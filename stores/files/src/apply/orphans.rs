@@ -85,7 +85,7 @@ impl Orphan {
 
 /// The kernel refuses a read lease on a file that is open for writing. The lease ends with its descriptor.
 #[expect(unsafe_code, reason = "no crate of ours wraps leases")]
-fn has_writers(file: &Handle) -> bool {
+pub(crate) fn has_writers(file: &Handle) -> bool {
     let Ok(file) = file.reopen(OFlags::RDONLY | OFlags::NONBLOCK) else {
         return false;
     };

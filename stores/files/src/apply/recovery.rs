@@ -59,7 +59,7 @@ impl FileReplica {
             Phase::Applying => Some(Expected::from_backlog(backlog, &self.header)?),
             Phase::Reconciling => idle_since.map(Expected::anything_before),
         };
-        let mut rebuilds = phase != Phase::Resting;
+        let mut rebuilds = phase != Phase::Resting || self.has_patches();
         let is_first = !self.recovered;
         let mut has_changes = false;
         let looked_at = self.adopted_at.take().unwrap_or_else(file_time_now);
@@ -123,12 +123,14 @@ impl FileReplica {
     /// A stop or a pause waits for this, because meanwhile the tree is torn.
     fn rebuild(&mut self, source: Rebuild<'_>, looked_at: Timestamp) -> Result<(), Error> {
         self.store(Phase::Reconciling)?;
+        self.install_patches()?;
         let Self { tree, header, .. } = self;
         let mut replay = None;
         if let Rebuild::WithBacklog(backlog) | Rebuild::AfterKill(backlog) = source
             && !header.needs_copy
         {
             let planned = Replay::plan(tree, backlog, header)?;
+            planned.make_room(tree, &header.spared, looked_at)?;
             planned.run_on_files(tree, &mut self.stage)?;
             replay = Some(planned);
         }

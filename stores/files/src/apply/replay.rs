@@ -8,17 +8,20 @@ use std::io;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use twinlog_journal::{Body, ObjectId, Sequence};
+use twinlog_journal::{Body, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::{Backlog, Error};
 
 use super::ReplicaHeader;
 use super::stage::{Stage, replay_name};
 use super::tree::ReplicaTree;
-use crate::catalog::Inode;
+use crate::catalog::{Catalog, Inode};
 use crate::change::{ContentChange, Description, FileChange, Kind, Name, NameChange};
 use crate::disk::walk::walk;
-use crate::disk::{Handle, NewNode};
+use crate::disk::{Handle, InodeKey, NewNode, Stat};
 use crate::error::Context;
+
+/// What even the smallest file takes on most disks.
+const BLOCK_BYTES: u64 = 4096;
 
 pub(super) struct Replay {
     backlog: Backlog,
@@ -33,6 +36,12 @@ pub(super) struct Replay {
     pub(super) edited: HashSet<ObjectId>,
     /// Attributes that it sets or removes.
     xattrs: HashSet<(ObjectId, Vec<u8>)>,
+    /// About what the files that it creates take on the disk.
+    born_bytes: u64,
+    /// The names that it gives them at any time.
+    born_names: HashSet<Name>,
+    /// The older inodes whose names it changes.
+    renamed: HashSet<InodeKey>,
 }
 
 impl Replay {
@@ -53,6 +62,9 @@ impl Replay {
             births: HashMap::new(),
             edited: HashSet::new(),
             xattrs: HashSet::new(),
+            born_bytes: 0,
+            born_names: HashSet::new(),
+            renamed: HashSet::new(),
         };
         plan.through = backlog.up_to(until).scan(after, |sequence, entry| {
             let Body::Change(change) = &entry.body else {
@@ -65,6 +77,7 @@ impl Replay {
                 plan.has_misfit = true;
                 return Ok(ControlFlow::Break(()));
             }
+            plan.note_remnants(&tree.catalog, id, &decoded);
             if let Some(gone) = tree.record(sequence, id, &decoded) {
                 plan.births.remove(&gone);
                 plan.edited.remove(&gone);
@@ -87,6 +100,69 @@ impl Replay {
         Ok(plan)
     }
 
+    /// To be called before the catalog has the change.
+    fn note_remnants(&mut self, catalog: &Catalog, id: ObjectId, change: &FileChange<'_>) {
+        match change {
+            FileChange::Name(change) => {
+                for id in change.other().into_iter().chain([id]) {
+                    match catalog.inode(id) {
+                        Some(inode) => drop(self.renamed.insert(inode.key)),
+                        None => {
+                            (self.born_names).extend(change.places().map(|it| it.link.name.clone()))
+                        }
+                    }
+                }
+            }
+            FileChange::Content(_) if !self.births.contains_key(&id) => {}
+            FileChange::Content(change) => {
+                self.born_bytes = self.born_bytes.saturating_add(match *change {
+                    ContentChange::Write { data, .. } => data.len() as u64,
+                    ContentChange::Allocate { length, .. } => length,
+                    _ => 0,
+                })
+            }
+        }
+    }
+
+    /// What a crash has left of the new files usually stays until they are made anew, so that their names are
+    /// never missing. Where the disk has no room for both, it goes first. `looked_at` is when the tree was inspected.
+    pub(super) fn make_room(
+        &self,
+        tree: &ReplicaTree,
+        spared: &[InodeKey],
+        looked_at: Timestamp,
+    ) -> Result<(), Error> {
+        let most_bytes = (self.births.len() as u64 * BLOCK_BYTES).saturating_add(self.born_bytes);
+        if tree
+            .space
+            .require_free(most_bytes.saturating_mul(2))
+            .is_ok()
+        {
+            return Ok(());
+        }
+        let spared: HashSet<_> = spared.iter().collect();
+        walk(tree.handles.root(), (), |found| {
+            let Stat {
+                key, kind, ctime, ..
+            } = found.stat;
+            if tree.is_own(key) {
+                return Ok(Some(()));
+            }
+            if tree.is_foreign(key) || spared.contains(&key) || tree.saved.contains_key(&key) {
+                return Ok(None);
+            }
+            if kind == Kind::File
+                && ctime < looked_at
+                && self.born_names.contains(found.name)
+                && !self.renamed.contains(&key)
+            {
+                let remove = || found.directory.unlink(found.name, kind);
+                tree.shared.keeping_mtime(found.directory, remove)?;
+            }
+            Ok(Some(()))
+        })
+    }
+
     /// Of an object that the reconciliation is to make, which a regular file never is.
     pub(super) fn birth(&self, id: ObjectId) -> Option<&Description> {
         let description = self.births.get(&id).map(|(_, description)| description);
@@ -105,15 +181,12 @@ impl Replay {
             return Ok(());
         }
         let places = self.gather(tree, stage, files)?;
-        let root = Arc::clone(tree.handles.root());
+
         let mut last: Option<(ObjectId, Arc<Handle>)> = None;
         self.run(tree, &places.keys().copied().collect(), |id| {
             let handle = match last.take().filter(|(open, _)| *open == id) {
                 Some((_, handle)) => handle,
-                None => {
-                    let step = |at: Arc<Handle>, name| at.child(name).map(Arc::new);
-                    places[&id].iter().try_fold(Arc::clone(&root), step)?
-                }
+                None => tree.open_by_names(&places[&id])?,
             };
             Ok(Arc::clone(&last.insert((id, handle)).1))
         })
@@ -136,7 +209,7 @@ impl Replay {
         let stage_name = stage.name.clone();
         let stage = stage.open().context("open the stage in", &tree.root_path)?;
         let mut places = HashMap::new();
-        let mut sought = HashMap::new();
+        let mut sought = Vec::new();
         for id in files {
             let name = replay_name(id);
             let inode = tree.catalog.inode(id);
@@ -159,23 +232,11 @@ impl Replay {
                     }
                     Err(error) => tree.holding_on_fault(id, "create", Err(error))?,
                 }
-            } else if let Some(inode) = inode {
-                sought.insert(inode.key, id);
+            } else {
+                sought.push(id);
             }
         }
-        if !sought.is_empty() {
-            // The walk goes depth first, so this is the path to the name that it is at.
-            let mut path = Vec::new();
-            walk(tree.handles.root(), 0, |found| {
-                path.truncate(found.within);
-                path.push(found.name.clone());
-                if let Some(id) = sought.remove(&found.stat.key) {
-                    places.insert(id, path.clone());
-                }
-                let is_others = !tree.is_own(found.stat.key) && tree.is_foreign(found.stat.key);
-                Ok((!sought.is_empty() && !is_others).then_some(path.len()))
-            })?;
-        }
+        places.extend(tree.find_on_disk(sought)?);
         Ok(places)
     }
 

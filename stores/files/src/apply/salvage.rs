@@ -9,16 +9,25 @@ use std::sync::Arc;
 
 use twinlog_replicator::{Batch, Cause, Error, Salvage};
 
+use super::patch::NewContent;
 use crate::change::{Kind, Name};
-use crate::dialogue::blocks::push_range;
+use crate::disk::ranges::{gaps, push_range, total_bytes};
 use crate::disk::walk::walk;
 use crate::disk::{Handle, NewNode, Stat};
 use crate::error::Context;
 
 /// The grain at which an old file is compared with the one that replaces it.
 const CHUNK_BYTES: usize = 16 << 10;
-/// Of a file that would take more than this share of the limit, only what is overwritten is saved.
+/// Of a replaced file that is larger than this, or than this share of the limit, only what is overwritten is saved.
+const LARGE_BYTES: u64 = 16 << 20;
 const LARGE_SHARE: u64 = 16;
+
+/// Which files are saved whole, where there is room for that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Whole {
+    Small,
+    Any,
+}
 
 /// An object that is about to go, with what is to be saved of it.
 #[derive(Clone)]
@@ -44,32 +53,64 @@ impl Loss {
     /// What it takes on the disk, which for a sparse file is less than its size.
     pub(crate) fn bytes(&self) -> u64 {
         match &self.ranges {
-            Some(ranges) => ranges.iter().map(|range| range.end - range.start).sum(),
+            Some(ranges) => total_bytes(ranges),
             None => self.stat.size.min(self.stat.blocks * 512),
         }
     }
 
     /// Narrows it to what a file loses when `successor` takes its place. `None` if that has all its data.
-    pub(crate) fn against(mut self, successor: &Handle, limit_bytes: u64) -> Option<Self> {
+    pub(crate) fn against(
+        mut self,
+        successor: &NewContent<'_>,
+        batch: &Batch,
+        whole: Whole,
+    ) -> Option<Self> {
         // What cannot be compared is saved as far as it can be read.
-        let Ok(ranges) = overwritten(&self.handle, self.stat.size, successor) else {
+        let Ok(ranges) = self.overwritten_by(successor) else {
             return Some(self);
         };
-        let lost_bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
-        if self.bytes() > limit_bytes / LARGE_SHARE && lost_bytes < self.bytes() / 2 {
+        let lost_bytes = total_bytes(&ranges);
+        if lost_bytes == 0 {
+            return None;
+        }
+        let is_large = self.bytes() > LARGE_BYTES.min(batch.limit_bytes() / LARGE_SHARE);
+        if lost_bytes < self.bytes() / 2
+            && ((is_large && whole == Whole::Small) || batch.require_room(self.bytes()).is_err())
+        {
             self.ranges = Some(ranges);
         }
-        (lost_bytes > 0).then_some(self)
+        Some(self)
     }
 
     /// Whether `other` has the very same bytes.
-    pub(crate) fn is_same_as(&self, other: &Handle) -> bool {
-        let size = self.stat.size;
-        let lacks_nothing =
-            |old, new| overwritten(old, size, new).is_ok_and(|lost| lost.is_empty());
-        other.stat().is_ok_and(|stat| stat.size == size)
-            && lacks_nothing(&self.handle, other)
-            && lacks_nothing(other, &self.handle)
+    pub(crate) fn is_same_as(&self, other: &NewContent<'_>) -> bool {
+        let has = |(offset, data): (u64, Vec<u8>)| {
+            (self.handle.read(offset, data.len())).is_ok_and(|own| own == data)
+        };
+        other.size().is_ok_and(|size| size == self.stat.size)
+            && self.overwritten_by(other).is_ok_and(|lost| lost.is_empty())
+            && other.pieces().all(|piece| piece.is_ok_and(has))
+    }
+
+    /// The ranges of its data that `new` does not have in the same place.
+    fn overwritten_by(&self, new: &NewContent<'_>) -> io::Result<Vec<Range<u64>>> {
+        let kept = match &new.patch {
+            Some((patch, _)) if patch.fits(&self.stat) => &patch.kept[..],
+            _ => &[],
+        };
+        let mut ranges = Vec::new();
+        for piece in gaps(kept, 0..self.stat.size).flat_map(|gap| self.handle.pieces(gap)) {
+            let (offset, ours) = piece?;
+            let theirs = new.read(offset, ours.len())?;
+            for (index, chunk) in ours.chunks(CHUNK_BYTES).enumerate() {
+                let at = index * CHUNK_BYTES;
+                if theirs.get(at..at + chunk.len()) != Some(chunk) {
+                    let start = offset + at as u64;
+                    push_range(&mut ranges, start..start + chunk.len() as u64);
+                }
+            }
+        }
+        Ok(ranges)
     }
 
     /// A directory is saved without what it holds.
@@ -140,25 +181,6 @@ pub(super) fn save_tree(batch: &mut Batch, top: Handle, path: PathBuf) -> Result
         Ok(Some(directories.len() - 1))
     });
     failure.map_or(walked, Err)
-}
-
-/// The ranges of data in `old` that `new` does not have in the same place.
-fn overwritten(old: &Handle, size: u64, new: &Handle) -> io::Result<Vec<Range<u64>>> {
-    let mut ranges = Vec::<Range<u64>>::new();
-    for piece in old.pieces(0..size) {
-        let (offset, ours) = piece?;
-        let theirs = new.read(offset, ours.len())?;
-        for (index, chunk) in ours.chunks(CHUNK_BYTES).enumerate() {
-            let at = index * CHUNK_BYTES;
-            if theirs.get(at..at + chunk.len()) == Some(chunk) {
-                continue;
-            }
-            let start = offset + at as u64;
-            let end = start + chunk.len() as u64;
-            push_range(&mut ranges, start..end);
-        }
-    }
-    Ok(ranges)
 }
 
 /// A bad sector must not keep the rest from being saved, nor the file from being repaired.

@@ -12,6 +12,7 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{DeleteGuard, Error};
 
 use super::disk_space::DiskSpace;
+use super::patch::Patch;
 use super::shared_root::SharedRoot;
 use super::tree::ReplicaTree;
 use crate::catalog::Catalog;
@@ -26,6 +27,8 @@ pub(crate) struct StagedCopy {
     /// The primary's catalog, with the inodes that its objects have here.
     pub(crate) catalog: Catalog,
     pub(crate) descriptions: Descriptions,
+    /// The files that are changed in place, each with the old object whose inode it takes over.
+    pub(crate) patches: HashMap<ObjectId, (Patch, ObjectId)>,
     /// These still exist, but are no longer the group's.
     pub(crate) left: Vec<ObjectId>,
     pub(crate) unexplained: Unexplained,
@@ -51,13 +54,14 @@ impl StagedCopy {
             left,
             unexplained,
             guard,
+            patches: HashMap::new(),
             failed: HashMap::new(),
             renewed: Vec::new(),
         }
     }
 }
 
-/// Objects that a resync has yet to make, or to give their attributes. None is a regular file.
+/// Objects that a resync has yet to make, or to give their attributes. A regular file has a patch.
 pub(crate) type Descriptions = BTreeMap<ObjectId, Description>;
 
 pub(crate) struct Stage {
@@ -65,11 +69,11 @@ pub(crate) struct Stage {
     shared: Arc<SharedRoot>,
     space: Arc<DiskSpace>,
     directory: Option<Arc<Handle>>,
-    /// Exact copies that are not yet known to be durable.
-    unsealed: Vec<(ObjectId, Sequence)>,
+    /// Exact copies that are not yet known to be durable, each by its name now and its name then.
+    unsealed: Vec<(Name, Name)>,
 }
 
-/// The name of a copy that may be partial.
+/// The name of a copy that may be partial, and of the blocks of a patch.
 pub(crate) fn draft_name(id: ObjectId) -> Name {
     Name::own(&format!("{id}.part"))
 }
@@ -77,6 +81,22 @@ pub(crate) fn draft_name(id: ObjectId) -> Name {
 /// The name of a durable and exact copy, which a later attempt can use.
 pub(crate) fn sealed_name(id: ObjectId, version: Sequence) -> Name {
     Name::own(&format!("{id}.{version}"))
+}
+
+/// The object that one of those two names belongs to.
+pub(crate) fn drafted_id(name: &Name) -> Option<ObjectId> {
+    let (id, rest) = name.as_os_str().to_str()?.split_once('.')?;
+    let is_draft = rest == "part" || rest.parse::<u64>().is_ok();
+    id.parse().ok().filter(|_| is_draft).map(ObjectId)
+}
+
+pub(crate) fn plan_name(id: ObjectId) -> Name {
+    Name::own(&format!("{id}.plan"))
+}
+
+/// The name of the plan of a durable and exact patch, which a later attempt can use.
+pub(crate) fn sealed_plan_name(id: ObjectId, version: Sequence) -> Name {
+    Name::own(&format!("{id}.{version}.plan"))
 }
 
 /// The name under which a recovery makes a file anew.
@@ -124,8 +144,8 @@ impl Stage {
         Ok(name)
     }
 
-    pub(crate) fn note_exact(&mut self, id: ObjectId, version: Sequence) {
-        self.unsealed.push((id, version));
+    pub(crate) fn note_exact(&mut self, name: Name, sealed: Name) {
+        self.unsealed.push((name, sealed));
     }
 
     /// Keeps the exact copies so far from being fetched again, even after a crash.
@@ -136,9 +156,7 @@ impl Stage {
         }
         let stage = self.open()?;
         stage.sync_file_system()?;
-        for (id, version) in unsealed {
-            let from = draft_name(id);
-            let to = sealed_name(id, version);
+        for (from, to) in unsealed {
             self.space
                 .wait_for(|| stage.rename(&from, (&stage, &to), RenameFlags::empty()))?;
         }

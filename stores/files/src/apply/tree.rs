@@ -19,6 +19,7 @@ use crate::catalog::handles::Handles;
 use crate::catalog::membership::Groups;
 use crate::catalog::{Catalog, Inode};
 use crate::change::{Description, FileChange, Kind, Link, Name, ROOT};
+use crate::disk::walk::walk;
 use crate::disk::{Handle, InodeKey, Stat};
 use crate::error::Context;
 
@@ -173,6 +174,50 @@ impl ReplicaTree {
         }
         let stat = found.stat().ok()?;
         (stat.kind == Kind::File && !self.is_other_groups(stat.key)).then_some(found)
+    }
+
+    /// Finds objects by their inodes, wherever they are. Each comes with the names that lead to it from the root.
+    pub(super) fn find_on_disk(
+        &self,
+        ids: impl IntoIterator<Item = ObjectId>,
+    ) -> Result<HashMap<ObjectId, Vec<Name>>, ReplicationError> {
+        let with_key = |id| Some((self.catalog.inode(id)?.key, id));
+        let mut sought: HashMap<_, _> = ids.into_iter().filter_map(with_key).collect();
+        let mut places = HashMap::new();
+        if sought.is_empty() {
+            return Ok(places);
+        }
+        // The walk goes depth first, so this is the path to the name that it is at.
+        let mut path = Vec::new();
+        walk(self.handles.root(), 0, |found| {
+            path.truncate(found.within);
+            path.push(found.name.clone());
+            if let Some(id) = sought.remove(&found.stat.key) {
+                places.insert(id, path.clone());
+            }
+            let is_others = !self.is_own(found.stat.key) && self.is_foreign(found.stat.key);
+            Ok((!sought.is_empty() && !is_others).then_some(path.len()))
+        })?;
+        Ok(places)
+    }
+
+    pub(super) fn open_by_names(&self, names: &[Name]) -> io::Result<Arc<Handle>> {
+        let step = |at: Arc<Handle>, name| at.child(name).map(Arc::new);
+        names.iter().try_fold(Arc::clone(self.handles.root()), step)
+    }
+
+    /// Whether a file has just the names that the catalog gives it, so that changing it changes nothing else.
+    pub(crate) fn is_in_place(&self, id: ObjectId, stat: &Stat) -> bool {
+        let links = self.catalog.links(id);
+        let leads_to_it = |link: &Link| {
+            let found = self
+                .handle(link.parent)
+                .and_then(|it| it.stat_child(&link.name));
+            found.is_ok_and(|found| found.key == stat.key)
+        };
+        self.catalog.has_inode(id, stat.key)
+            && links.len() == stat.links as usize
+            && links.iter().all(leads_to_it)
     }
 
     /// Enters a change that has been applied, or that a recovery is to apply. Returns the object

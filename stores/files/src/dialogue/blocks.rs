@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use twinlog_replicator::Error;
 
 use crate::disk::Handle;
+use crate::disk::ranges::push_range;
 
 /// What is hashed at once, and the smallest block.
 const CHUNK_BYTES: u64 = 16 << 10;
@@ -131,6 +132,13 @@ impl Blocks {
         Ok(Self { size, digests })
     }
 
+    /// Of a file that is one hole.
+    pub(crate) fn of_hole(size: u64) -> Self {
+        let mut blocks = Self::unread(size);
+        blocks.digests.resize(blocks.len(), 0);
+        blocks
+    }
+
     /// Says only how many bytes the other node is to read.
     pub(crate) fn unread(size: u64) -> Self {
         Self {
@@ -149,22 +157,29 @@ impl Blocks {
 
     /// The runs of blocks that are the same in both, which must be of one size.
     pub(crate) fn shared_with(&self, other: &Self) -> Vec<Range<u64>> {
+        let pairs = self.digests.iter().zip(&other.digests);
+        self.runs(pairs.map(|(ours, theirs)| ours == theirs))
+    }
+
+    /// Takes on each block that is not a hole in `top`, which must be of the same size. Returns their runs.
+    pub(crate) fn cover_with(&mut self, top: &Self) -> Vec<Range<u64>> {
+        for (own, &other) in self.digests.iter_mut().zip(&top.digests) {
+            if other != 0 {
+                *own = other;
+            }
+        }
+        self.runs(top.digests.iter().map(|&digest| digest != 0))
+    }
+
+    /// `chosen` says of each block whether it is in a run.
+    fn runs(&self, chosen: impl Iterator<Item = bool>) -> Vec<Range<u64>> {
         let block_bytes = block_bytes(self.size);
-        let mut runs = Vec::<Range<u64>>::new();
-        let pairs = (0_u64..).zip(self.digests.iter().zip(&other.digests));
-        for (index, _) in pairs.filter(|(_, (ours, theirs))| ours == theirs) {
+        let mut runs = Vec::new();
+        for (index, _) in (0_u64..).zip(chosen).filter(|&(_, is_chosen)| is_chosen) {
             let block = index * block_bytes..self.size.min((index + 1) * block_bytes);
             push_range(&mut runs, block);
         }
         runs
-    }
-}
-
-/// Appends a range, or extends the last one if they meet.
-pub(crate) fn push_range(ranges: &mut Vec<Range<u64>>, next: Range<u64>) {
-    match ranges.last_mut() {
-        Some(last) if last.end == next.start => last.end = next.end,
-        _ => ranges.push(next),
     }
 }
 

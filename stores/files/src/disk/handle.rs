@@ -200,6 +200,14 @@ impl Handle {
         as_owner(&[self], || Ok(fs::unlinkat(self, name.as_os_str(), flags)?))
     }
 
+    /// For a name that is not a directory's.
+    pub(crate) fn unlink_if_there(&self, name: &Name) -> io::Result<()> {
+        match self.unlink(name, Kind::File) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
     /// Removes a name, with all that it holds.
     pub(crate) fn remove_tree(&self, name: &Name) -> io::Result<()> {
         let path = Path::new(&self.proc_path()).join(name.as_os_str());
@@ -371,7 +379,10 @@ impl Handle {
     }
 
     /// The parts of `range` that are not holes, each no longer than a piece.
-    fn extents(&self, range: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
+    pub(crate) fn extents(
+        &self,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = io::Result<Range<u64>>> {
         let mut offset = range.start;
         let mut extent_end = range.start;
         let end = range.end;

@@ -10,6 +10,7 @@ pub(crate) mod fd_store;
 pub(crate) mod fence;
 mod handle;
 pub(crate) mod mounts;
+pub(crate) mod ranges;
 mod stat;
 pub(crate) mod walk;
 

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{Channel, DeleteGuard, Error};
 
-use super::losses;
+use super::{CHANGED_MEANWHILE, losses};
 use crate::apply::inspect::Expected;
+use crate::apply::patch::Patch;
 use crate::apply::stage::StagedCopy;
 use crate::apply::tree::ReplicaTree;
 use crate::apply::{EVERYTHING, FileReplica, Phase};
@@ -27,12 +28,22 @@ pub(crate) fn adopt_copy(replica: &mut FileReplica, as_of: Sequence) -> Result<(
     let FileReplica { tree, header, .. } = replica;
     let stage = replica.stage.open();
     let stage = stage.context("open the stage in", &tree.root_path)?;
+    // What someone else has changed since it was compared is left to a repair.
+    let is_outdated = |_: &ObjectId, (patch, old): &mut (Patch, ObjectId)| {
+        !tree.stat(*old).is_ok_and(|stat| patch.fits(&stat))
+    };
+    for (id, _) in staged.patches.extract_if(is_outdated) {
+        staged.renewed.retain(|&renewed| renewed != id);
+        staged.failed.insert(id, CHANGED_MEANWHILE.into());
+    }
     let rejoin = replica.rejoin_folder.as_deref();
     let rejoin = rejoin.filter(|_| header.is_rejoining);
     losses::save(tree, &stage, &staged, rejoin)?;
     tree.sync()?;
     tree.states.drop_queues()?;
     header.pending = std::mem::take(&mut staged.descriptions);
+    let patches = staged.patches.drain();
+    (header.pending).extend(patches.map(|(id, (patch, _))| (id, patch.description)));
     let released = replace_catalog(tree, staged);
     header.position = as_of;
     header.high_water = EVERYTHING;

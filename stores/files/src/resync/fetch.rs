@@ -1,9 +1,9 @@
 //! Stages a copy of the whole tree on a backup. The tree itself is left as it is, so this can fail anywhere.
 //!
 //! Only objects whose versions differ are asked for. Files that arrived unchanged are *sealed* in the stage
-//! every few seconds, and the next attempt takes them from there.
+//! every few seconds, and the next attempt takes them from there. Of any other it keeps the blocks that are right.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -11,25 +11,28 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
-use twinlog_journal::ObjectId;
-use twinlog_replicator::{Alarm, CaptureMode, Channel, DeleteGuard, Error, ObjectState};
+use twinlog_journal::{ObjectId, Sequence};
+use twinlog_replicator::{Alarm, CaptureMode, Channel, DeleteGuard, Error};
 
+use super::choose::{Choice, FreeFiles, base, choose};
 use super::draft::{Draft, DraftSink, Drafter};
 use super::listing::exchange_listings;
 use crate::apply::FileReplica;
-use crate::apply::stage::{Stage, StagedCopy, draft_name, sealed_name};
+use crate::apply::stage::{
+    Stage, StagedCopy, draft_name, plan_name, sealed_name, sealed_plan_name,
+};
 use crate::apply::tree::ReplicaTree;
-use crate::catalog::{Catalog, Inode, Object};
-use crate::change::{Kind, ROOT};
-use crate::dialogue::{FromBackup, Goal, Round};
-use crate::disk::{Handle, NewNode};
+use crate::catalog::{Catalog, Inode};
+use crate::change::Kind;
+use crate::dialogue::{FromBackup, FromPrimary, Goal, MOST_QUESTIONS, Round};
+use crate::disk::{Handle, NewNode, Stat};
 use crate::error::Context;
 
-/// An interrupted copy loses about this much work, and the file that it was at.
+/// The time between two seals doubles from the first of these to the second, so that even a short attempt gets on.
+const FIRST_SEAL: Duration = Duration::from_millis(250);
 const SEAL_EVERY: Duration = Duration::from_secs(5);
 const SYNC_EVERY: Duration = Duration::from_millis(200);
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
-
 /// How long a copy waits for disk space before it asks again what it needs. It doubles with each failure.
 const FIRST_TIMEOUT: Duration = Duration::from_secs(30);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -61,38 +64,51 @@ fn stage_objects(
     timeout: Duration,
 ) -> Result<StagedCopy, Error> {
     let tree = &replica.tree;
+    // Our own descriptors would count as writers of the old copies.
+    tree.handles.forget_all();
     let stage = &mut replica.stage;
     let directory = stage.seal().and_then(|()| stage.open());
     let directory = directory.context(STAGING, &tree.root_path)?;
-    let wanted = choose(tree, &directory, &mut staged.catalog).context(STAGING, &tree.root_path)?;
+    let Choice {
+        wanted,
+        leftovers,
+        free,
+    } = choose(tree, &directory, &mut staged).context(STAGING, &tree.root_path)?;
     // Linux tells each open file of a write error once. So the descriptor that seals is opened first, and the
     // background sync gets another, which cannot swallow that error.
     let reopened = directory
         .reader()
         .and_then(|_| directory.reopen(OFlags::RDONLY));
     let for_background = reopened.context(STAGING, &tree.root_path)?;
+    let unsent = measure(&staged.catalog, &wanted, channel)?;
     let mut sink = TreeSink {
-        unsent: wanted.iter().copied().collect(),
-        wanted: wanted.len(),
-        bytes: 0,
-        sealed_at: Instant::now(),
+        total_objects: unsent.len(),
+        total_bytes: unsent.values().sum(),
+        finished_bytes: 0,
+        began: Instant::now(),
+        seal_at: Instant::now() + FIRST_SEAL,
         shown_at: Instant::now(),
+        unsent,
         tree,
         stage,
         directory,
         progress,
         staged,
+        free,
     };
     let mut drafter = Drafter::new(&tree.space, timeout);
     let mut wanted = wanted.into_iter();
     let take_rounds = || loop {
         let new = &sink.staged.catalog;
         let round = Round::gather(Goal::Copy, || {
-            let next = wanted
-                .next()
-                .and_then(|id| Some((id, new.get(id)?.version)));
-            next.map(|(id, version)| drafter.want(id, version, base(tree, new, id), channel))
-                .transpose()
+            let Some((id, object)) = wanted.next().and_then(|id| Some((id, new.get(id)?))) else {
+                return Ok(None);
+            };
+            let base = base(tree, new, id, sink.unsent.get(&id).copied().unwrap_or(0));
+            let leftover = leftovers
+                .get(&id)
+                .and_then(|_| sink.directory.child(&draft_name(id)).ok());
+            (drafter.want(id, object.version, base, leftover.map(Arc::new), channel)).map(Some)
         })?;
         match round {
             Some(round) => drafter.run(&round, channel, &mut sink)?,
@@ -101,34 +117,38 @@ fn stage_objects(
     };
     let (taken, synced) = syncing_beside(&for_background, take_rounds);
     synced.context(STAGING, &tree.root_path)?;
-    taken?;
+    // This may be a stop. If sealing fails too, the next attempt compares those files.
+    taken.inspect_err(|_| drop(sink.stage.seal()))?;
     match replica.mode {
         // What was not sent has been deleted, and the journal says so.
         CaptureMode::Journal => {}
-        CaptureMode::Snapshot { .. } => {
-            leave_out(&mut sink.staged.catalog, &tree.catalog, sink.unsent)
-        }
+        CaptureMode::Snapshot { .. } => sink.leave_out_unsent(),
     }
     Ok(sink.staged)
 }
 
-/// A snapshot lists files that are gone when it comes to them. They stay as they were.
-fn leave_out(new: &mut Catalog, old: &Catalog, unsent: HashSet<ObjectId>) {
-    for id in unsent {
-        match (old.get(id), new.get_mut(id)) {
-            (Some(old), Some(new)) if old.kind == new.kind => {
-                new.version = old.version;
-                new.inode = old.inode;
-            }
-            _ => drop(new.remove(id)),
-        }
+/// Each object with its size on the primary, which is 0 unless it is a file.
+fn measure(
+    new: &Catalog,
+    ids: &[ObjectId],
+    channel: &mut Channel,
+) -> Result<HashMap<ObjectId, u64>, Error> {
+    let (files, others): (Vec<_>, Vec<_>) = ids.iter().partition(|&&id| new.is_file(id));
+    let mut measured: HashMap<_, _> = others.into_iter().map(|id| (id, 0)).collect();
+    for some in files.chunks(MOST_QUESTIONS) {
+        channel.send(&FromBackup::Measure(some.to_vec()))?;
+        let FromPrimary::Sizes(sizes) = channel.receive()? else {
+            return Err(Channel::unexpected());
+        };
+        // Sparse files can be so large that the total would overflow.
+        let most_bytes = u64::MAX / ids.len() as u64;
+        measured.extend(
+            some.iter()
+                .copied()
+                .zip(sizes.into_iter().map(|size| size.min(most_bytes))),
+        );
     }
-    for id in new.parents_first() {
-        new.drop_dangling_links(id);
-        if new.is_nameless(id) {
-            new.remove(id);
-        }
-    }
+    Ok(measured)
 }
 
 /// Has the disk take what `work` writes while it runs, so that the sync which follows has little to wait for.
@@ -148,95 +168,96 @@ fn syncing_beside<T>(directory: &File, work: impl FnOnce() -> T) -> (T, io::Resu
     })
 }
 
-/// The old copy that is most likely to be like a file: the one with its path, or else with its id.
-fn base(tree: &ReplicaTree, new: &Catalog, id: ObjectId) -> Option<Arc<Handle>> {
-    if !new.is_file(id) {
-        return None;
-    }
-    match tree.file_at(&new.path(id)) {
-        None if tree.catalog.is_file(id) => tree.handle(id).ok(),
-        found => found,
-    }
-}
-
-/// Gives each object the inode that already serves for it, and returns those that must be sent.
-fn choose(tree: &ReplicaTree, stage: &Handle, new: &mut Catalog) -> io::Result<Vec<ObjectId>> {
-    let mut unused: HashSet<_> = stage.names()?.into_iter().collect();
-    let mut wanted = Vec::new();
-    for id in new.ids() {
-        let Some(object) = new.get_mut_quietly(id) else {
-            continue;
-        };
-        let old = tree.catalog.get(id).filter(|old| old.kind == object.kind);
-        let is_same = |old: &Object| {
-            old.version == object.version
-                && old.membership.is_carried
-                && id != ROOT
-                && !tree.states.diverts(id)
-        };
-        let is_current = old.is_some_and(|old| {
-            let is_served = old.inode.is_some() && (!object.membership.is_carried || is_same(old));
-            is_served || stays_out(tree, id, old, object)
-        });
-        if is_current || object.is_directory() {
-            object.inode = old.and_then(|old| old.inode);
-        }
-        if is_current {
-            continue;
-        }
-        match unused.take(&sealed_name(id, object.version)) {
-            Some(name) if !tree.states.diverts(id) => {
-                object.inode = Some(Inode::from(&stage.stat_child(&name)?))
-            }
-            _ => wanted.push(id),
-        }
-    }
-    take_over_directories(&tree.catalog, new);
-    for name in unused {
-        stage.unlink(&name, Kind::File)?;
-    }
-    Ok(wanted)
-}
-
-/// A crash of the primary can have an id given out again, and the operator has not spilled its new bearer.
-fn stays_out(tree: &ReplicaTree, id: ObjectId, old: &Object, new: &Object) -> bool {
-    let has_a_name_left = || id == ROOT || old.links.iter().any(|link| new.links.contains(link));
-    match tree.states.state(id) {
-        Some((ObjectState::Spilling, _)) => has_a_name_left(),
-        _ => tree.states.stays_out(id),
-    }
-}
-
-/// A directory that has only another id keeps its inode, and so whatever else is in it.
-fn take_over_directories(old: &Catalog, new: &mut Catalog) {
-    let spare = old.ids_where(|id, object| object.is_directory() && new.get(id).is_none());
-    let by_path = |id| (old.path(id), old.inode(id));
-    let mut spare: HashMap<_, _> = spare.into_iter().map(by_path).collect();
-    if spare.is_empty() {
-        return;
-    }
-    for id in new.ids_where(|_, object| object.is_directory() && object.inode.is_none()) {
-        let inode = spare.remove(&new.path(id)).flatten();
-        new.set_inode(id, inode);
-    }
-}
-
 struct TreeSink<'a> {
     tree: &'a ReplicaTree,
     stage: &'a mut Stage,
     directory: Arc<Handle>,
     progress: &'a Alarm,
     staged: StagedCopy,
-    unsent: HashSet<ObjectId>,
-    wanted: usize,
-    bytes: u64,
-    sealed_at: Instant,
+    free: FreeFiles,
+    /// Each with its size.
+    unsent: HashMap<ObjectId, u64>,
+    total_objects: usize,
+    /// These count whole files, however little of them differs.
+    total_bytes: u64,
+    finished_bytes: u64,
+    began: Instant,
+    seal_at: Instant,
     shown_at: Instant,
+}
+
+impl TreeSink<'_> {
+    /// `offset` is how far the file that is arriving has got.
+    fn show_progress(&self, offset: u64) {
+        let done_objects = self.total_objects - self.unsent.len();
+        let done_bytes = self
+            .finished_bytes
+            .saturating_add(offset)
+            .min(self.total_bytes);
+        self.progress.update(&format!(
+            "copying from the primary: at object {done_objects} of {}, {} of {} KiB; `twinlog wait` \
+             returns when it is done",
+            self.total_objects,
+            done_bytes >> 10,
+            self.total_bytes >> 10
+        ));
+    }
+
+    /// Has an object stay as it was. `None` if it has no old copy to stay with.
+    fn keep_old(&mut self, id: ObjectId) -> Option<Sequence> {
+        let new = self.staged.catalog.get_mut_quietly(id)?;
+        let old = self
+            .tree
+            .catalog
+            .get(id)
+            .filter(|old| old.kind == new.kind)?;
+        new.inode = Some(self.free.keep(old)?);
+        Some(old.version)
+    }
+
+    /// A snapshot lists files that are gone when it comes to them. They stay as they were.
+    fn leave_out_unsent(&mut self) {
+        for id in std::mem::take(&mut self.unsent).into_keys() {
+            match self.keep_old(id).zip(self.staged.catalog.get_mut(id)) {
+                Some((version, new)) => new.version = version,
+                None => drop(self.staged.catalog.remove(id)),
+            }
+        }
+        let new = &mut self.staged.catalog;
+        for id in new.parents_first() {
+            new.drop_dangling_links(id);
+            if new.is_nameless(id) {
+                new.remove(id);
+            }
+        }
+    }
+
+    fn stage_draft(&mut self, id: ObjectId, version: Sequence, draft: Draft) -> io::Result<()> {
+        let (name, sealed) = match (draft.patch, draft.file) {
+            (Some((patch, _)), _) => {
+                (self.tree.space).wait_for(|| patch.store(&self.directory, id))?;
+                self.free.take(self.tree, &mut self.staged, id, patch);
+                (plan_name(id), sealed_plan_name(id, version))
+            }
+            (None, Some(file)) => {
+                (self.staged.catalog).set_inode(id, Some(Inode::from(&file.stat()?)));
+                (draft_name(id), sealed_name(id, version))
+            }
+            (None, None) => {
+                self.staged.descriptions.insert(id, draft.description);
+                return Ok(());
+            }
+        };
+        if draft.is_steady {
+            self.stage.note_exact(name, sealed);
+        }
+        Ok(())
+    }
 }
 
 impl DraftSink for TreeSink<'_> {
     fn expect(&self, id: ObjectId, kind: Kind) -> Result<(), Error> {
-        if self.unsent.contains(&id) && self.staged.catalog.kind(id) == Some(kind) {
+        if self.unsent.contains_key(&id) && self.staged.catalog.kind(id) == Some(kind) {
             return Ok(());
         }
         Err(Channel::unexpected())
@@ -245,8 +266,24 @@ impl DraftSink for TreeSink<'_> {
     fn create_file(&self, id: ObjectId, mode: u32) -> io::Result<Handle> {
         // The stage is closed to others, so most drafts can have their mode from the start.
         let node = NewNode::plain(Kind::File, mode & 0o777);
-        let create = || self.directory.create(&draft_name(id), node);
-        self.tree.space.wait_for(create)
+        let name = draft_name(id);
+        let create = || {
+            self.tree
+                .space
+                .wait_for(|| self.directory.create(&name, node))
+        };
+        match create() {
+            // A leftover that was empty, or could not be read.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => self
+                .directory
+                .unlink(&name, Kind::File)
+                .and_then(|()| create()),
+            created => created,
+        }
+    }
+
+    fn may_patch(&self, _: ObjectId, base: &Stat) -> bool {
+        self.free.has(self.tree, base)
     }
 
     /// The primary may have deleted what does not fit, so the copy is to begin again. The disk's own alarm has
@@ -255,52 +292,37 @@ impl DraftSink for TreeSink<'_> {
         Error::Busy("the disk has no room for the copy".into())
     }
 
-    fn count(&mut self, bytes: usize) -> Result<(), Error> {
-        self.bytes += bytes as u64;
+    fn count(&mut self, _: usize, offset: u64) -> Result<(), Error> {
         if self.shown_at.elapsed() >= PROGRESS_EVERY {
             self.shown_at = Instant::now();
-            self.progress.update(&format!(
-                "copying from the primary: at object {} of {}, {} KiB so far; `twinlog wait` \
-                 returns when it is done",
-                self.wanted - self.unsent.len(),
-                self.wanted,
-                self.bytes >> 10
-            ));
+            self.show_progress(offset);
         }
-        if self.sealed_at.elapsed() >= SEAL_EVERY {
+        if Instant::now() >= self.seal_at {
             self.stage.seal().context(STAGING, &self.tree.root_path)?;
-            self.sealed_at = Instant::now();
+            self.seal_at = Instant::now() + self.began.elapsed().min(SEAL_EVERY);
         }
         Ok(())
     }
 
     fn take(&mut self, id: ObjectId, draft: Result<Draft, String>) -> Result<(), Error> {
-        let Self { tree, staged, .. } = self;
-        let was_wanted = self.unsent.remove(&id);
-        let (true, Some(object)) = (was_wanted, staged.catalog.get_mut_quietly(id)) else {
-            return Err(Channel::unexpected());
-        };
-        let draft = match draft {
-            Ok(draft) => draft,
+        let tree = self.tree;
+        let size = self.unsent.remove(&id);
+        let (size, object) = size
+            .zip(self.staged.catalog.get(id))
+            .ok_or_else(Channel::unexpected)?;
+        self.finished_bytes += size;
+        match draft {
+            Ok(draft) => {
+                (self.stage_draft(id, object.version, draft)).context(STAGING, &tree.root_path)?;
+                if tree.states.diverts(id) && !tree.unswept.contains(&id) {
+                    self.staged.renewed.push(id);
+                }
+            }
             Err(reason) => {
-                let old = tree.catalog.get(id).filter(|old| old.kind == object.kind);
-                object.inode = old.and_then(|old| old.inode);
-                staged.failed.insert(id, reason);
-                return Ok(());
+                self.keep_old(id);
+                self.staged.failed.insert(id, reason);
             }
-        };
-        if let Some(file) = draft.file {
-            let stat = file.stat().context(STAGING, &tree.root_path)?;
-            object.inode = Some(Inode::from(&stat));
-            if draft.is_steady {
-                self.stage.note_exact(id, object.version);
-            }
-        } else {
-            staged.descriptions.insert(id, draft.description);
         }
-        if tree.states.diverts(id) && !tree.unswept.contains(&id) {
-            staged.renewed.push(id);
-        }
-        self.count(0)
+        self.count(0, 0)
     }
 }

@@ -1,7 +1,8 @@
 //! Puts copies of single objects in place, on the applier's thread.
 //!
 //! Each name goes from the old copy to the new one in a single rename, so a reader sees one or the other.
-//! After a crash, a recovery takes a new inode under a spilled object's name for that object.
+//! After a crash, a recovery takes a new inode under a spilled object's name for that object. A file
+//! with a patch is changed in place instead, and a recovery finishes that.
 
 use std::collections::HashSet;
 use std::io;
@@ -11,9 +12,12 @@ use rustix::fs::RenameFlags;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Error;
 
+use super::CHANGED_MEANWHILE;
 use super::draft::Draft;
+use crate::apply::FileReplica;
 use crate::apply::conflicts::duplicate;
-use crate::apply::stage::Stage;
+use crate::apply::patch::Patch;
+use crate::apply::stage::{Descriptions, draft_name};
 use crate::apply::tree::ReplicaTree;
 use crate::catalog::{Inode, Object};
 use crate::change::{Description, Kind, Link, Name, ROOT};
@@ -24,12 +28,14 @@ use crate::error::Context;
 pub(super) type Outcomes<T> = Vec<(ObjectId, Result<T, String>)>;
 
 pub(super) fn install(
-    tree: &mut ReplicaTree,
-    stage: &mut Stage,
+    replica: &mut FileReplica,
     mut drafts: Outcomes<Draft>,
 ) -> Result<Outcomes<()>, Error> {
+    let FileReplica { tree, stage, .. } = replica;
     let shared = Arc::clone(&tree.shared);
     let _names = shared.names_lock.lock();
+    // What a copy of the whole tree has left there would be taken for part of this one.
+    stage.remove()?;
     drafts.sort_by_cached_key(|(id, _)| tree.catalog.path(*id));
     // A sweep must leave the names of objects that still await their own copies.
     let mut awaited = HashSet::new();
@@ -39,6 +45,7 @@ pub(super) fn install(
         }
     }
     let mut outcomes = Vec::new();
+    let mut patched = Descriptions::new();
     for (id, draft) in drafts {
         let Some(object) = tree.catalog.get_mut(id).cloned() else {
             continue;
@@ -46,7 +53,14 @@ pub(super) fn install(
         let put = draft.map(|draft| match object.kind {
             kind if kind != draft.description.kind => Err(io::ErrorKind::InvalidData.into()),
             Kind::Directory => put_directory(tree, id, &object, &draft.description, &awaited),
-            _ => put_other(tree, &*stage.open()?, id, &object, draft),
+            _ => match (&draft.patch, &draft.file) {
+                (Some((patch, _)), Some(blocks)) => {
+                    stage_patch(tree, &*stage.open()?, id, patch, blocks)?;
+                    patched.insert(id, draft.description);
+                    Ok(())
+                }
+                _ => put_other(tree, &*stage.open()?, id, &object, draft),
+            },
         });
         let outcome = match put {
             // The journal never said that the other one had gone.
@@ -67,8 +81,34 @@ pub(super) fn install(
         outcomes.push((id, outcome));
     }
     tree.catalog.unsaved().insert(ROOT);
-    stage.remove()?;
+    if !patched.is_empty() {
+        tree.sync()?;
+    }
+    replica.header.pending = patched;
+    let mut failed = replica.install_patches()?;
+    for (id, outcome) in &mut outcomes {
+        if let Some(reason) = failed.remove(id) {
+            *outcome = Err(reason);
+        }
+    }
+    replica.stage.remove()?;
     Ok(outcomes)
+}
+
+fn stage_patch(
+    tree: &ReplicaTree,
+    stage: &Handle,
+    id: ObjectId,
+    patch: &Patch,
+    blocks: &Handle,
+) -> io::Result<()> {
+    let base = tree.stat(id)?;
+    if !patch.fits(&base) || !tree.is_in_place(id, &base) {
+        return Err(io::Error::other(CHANGED_MEANWHILE));
+    }
+    tree.space
+        .wait_for(|| stage.link(&draft_name(id), blocks))?;
+    tree.space.wait_for(|| patch.store(stage, id))
 }
 
 /// A directory keeps its inode, and so what it holds. Only its attributes are replaced.
@@ -122,7 +162,7 @@ fn put_other(
             let create = || stage.create(&Name::passing(), node);
             let made = tree.space.wait_for(create)?;
             tree.set_description(&made, &draft.description)?;
-            made
+            Arc::new(made)
         }
     };
     let mut places = Vec::new();
@@ -161,6 +201,9 @@ fn put_other(
         tree.catalog.unsaved().insert(link.parent);
     }
     tree.handles.forget(id);
-    tree.set_inode(id, Some(Inode::from(&across.unwrap_or(new).stat()?)));
+    tree.set_inode(
+        id,
+        Some(Inode::from(&across.as_ref().unwrap_or(&new).stat()?)),
+    );
     Ok(())
 }

@@ -5,9 +5,10 @@ use std::io;
 use std::sync::Arc;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{Cause, DeleteGuard, Error, StoreKind};
+use twinlog_replicator::{Batch, Cause, DeleteGuard, Error, StoreKind};
 
-use crate::apply::salvage::Loss;
+use crate::apply::patch::NewContent;
+use crate::apply::salvage::{Loss, Whole};
 use crate::apply::stage::{StagedCopy, draft_name, sealed_name};
 use crate::apply::tree::ReplicaTree;
 use crate::catalog::{OWN_VERSION, Object};
@@ -22,7 +23,9 @@ struct Replacement<'a> {
     stage: &'a Handle,
     /// Of each old object, the new one under the same path.
     same_name: HashMap<ObjectId, ObjectId>,
-    /// The inodes that stay.
+    /// Of each old file that is changed in place, the new one that it becomes.
+    patched: HashMap<ObjectId, ObjectId>,
+    /// The inodes that stay as they are.
     kept: HashSet<InodeKey>,
 }
 
@@ -37,12 +40,11 @@ pub(super) fn save(
     let replacement = Replacement::new(tree, staged, stage);
     let cause = rejoin.map_or(Cause::Replaced, |folder| Cause::Rejoin(folder.into()));
     let mut batch = tree.salvage.begin(cause);
-    let limit_bytes = batch.limit_bytes();
-    let loss = |id| {
+    let loss = |id, batch: &Batch| {
         tree.cancel.check()?;
         let loss = match rejoin {
             Some(_) => replacement.own_change(id),
-            None => replacement.loss(id, limit_bytes),
+            None => replacement.loss(id, batch),
         };
         Ok::<_, Error>(loss.with_path("save", || tree.path(id))?)
     };
@@ -50,7 +52,7 @@ pub(super) fn save(
     let mut lost = Vec::new();
     let mut bytes = 0;
     for id in replacement.candidates(rejoin.is_some()) {
-        if let Some(loss) = loss(id)? {
+        if let Some(loss) = loss(id, &batch)? {
             bytes += loss.bytes();
             lost.push(id);
         }
@@ -58,16 +60,16 @@ pub(super) fn save(
     if !lost.is_empty() && staged.guard == DeleteGuard::On {
         batch.require_room(bytes)?;
     }
-    let mut save = |loss: Loss| match loss.save(&mut batch) {
-        Err(Error::Guarded(_)) if staged.guard == DeleteGuard::Off => Ok(()),
-        saved => saved,
+    let save = |loss: Option<Loss>, batch: &mut Batch| match loss.map(|loss| loss.save(batch)) {
+        Some(Err(Error::Guarded(_))) if staged.guard == DeleteGuard::Off => Ok(()),
+        saved => saved.unwrap_or(Ok(())),
     };
     for id in lost {
-        loss(id)?.map_or(Ok(()), &mut save)?;
+        save(loss(id, &batch)?, &mut batch)?;
     }
-    replacement
-        .replaced_detached(limit_bytes)
-        .try_for_each(save)?;
+    for id in replacement.newcomers() {
+        save(replacement.replaced_detached(id, &batch), &mut batch)?;
+    }
     batch.commit().map(drop)
 }
 
@@ -88,8 +90,16 @@ impl<'a> Replacement<'a> {
             };
             same_name.extend(find_same_name());
         }
-        let inodes = new.iter().filter_map(|(_, object)| object.inode);
+        let unpatched = new
+            .iter()
+            .filter(|(id, _)| !staged.patches.contains_key(id));
+        let inodes = unpatched.filter_map(|(_, object)| object.inode);
         Self {
+            patched: staged
+                .patches
+                .iter()
+                .map(|(&new, &(_, old))| (old, new))
+                .collect(),
             kept: inodes.map(|inode| inode.key).collect(),
             tree,
             staged,
@@ -137,12 +147,17 @@ impl<'a> Replacement<'a> {
         }
     }
 
-    fn draft(&self, id: ObjectId) -> Option<Handle> {
+    fn draft(&self, id: ObjectId) -> Option<NewContent<'_>> {
         let version = self.staged.catalog.get(id)?.version;
         let draft = self.stage.child(&draft_name(id));
-        draft
-            .or_else(|_| self.stage.child(&sealed_name(id, version)))
-            .ok()
+        let draft = draft.or_else(|_| self.stage.child(&sealed_name(id, version)));
+        let patch = match self.staged.patches.get(&id) {
+            Some((patch, old)) => Some((patch, self.tree.handle(*old).ok()?)),
+            None if self.staged.failed.contains_key(&id) => return None,
+            None => None,
+        };
+        let staged = Arc::new(draft.ok()?);
+        Some(NewContent { staged, patch })
     }
 
     fn has_target_of(&self, new: ObjectId, old: &Handle) -> bool {
@@ -162,38 +177,37 @@ impl<'a> Replacement<'a> {
         Ok(self.full(id)?.filter(|loss| !is_shared(loss)))
     }
 
-    fn loss(&self, id: ObjectId, limit_bytes: u64) -> io::Result<Option<Loss>> {
+    fn loss(&self, id: ObjectId, batch: &Batch) -> io::Result<Option<Loss>> {
         let Some(loss) = self.full(id)? else {
             return Ok(None);
         };
+        let successor = self.patched.get(&id).or(self.same_name.get(&id)).copied();
         // If nothing has its name now, it has been moved, or else a crash has had its id given out again.
-        let successor = self.same_name.get(&id).copied().unwrap_or(id);
+        let likely = successor.unwrap_or(id);
         if loss.stat.kind == Kind::Symlink {
-            return Ok(Some(loss).filter(|loss| !self.has_target_of(successor, &loss.handle)));
+            return Ok(Some(loss).filter(|loss| !self.has_target_of(likely, &loss.handle)));
         }
-        let draft = self.draft(successor);
-        let is_renamed = |draft: &Handle| loss.stat.size > 0 && loss.is_same_as(draft);
-        Ok(match draft {
-            Some(draft) if self.same_name.contains_key(&id) => loss.against(&draft, limit_bytes),
-            Some(draft) if is_renamed(&draft) => None,
+        Ok(match self.draft(likely) {
+            Some(draft) if successor.is_some() => loss.against(&draft, batch, Whole::Small),
+            Some(draft) if loss.stat.size > 0 && loss.is_same_as(&draft) => None,
             _ => Some(loss),
         })
     }
 
-    /// The copies from an earlier time of journaling whose names the new files take.
-    fn replaced_detached(&self, limit_bytes: u64) -> impl Iterator<Item = Loss> {
+    /// The new files that may take the names of copies from an earlier time of journaling.
+    fn newcomers(&self) -> Vec<ObjectId> {
         let Self { tree, staged, .. } = self;
         let has_detached = tree.shared.has_detached();
         let is_new = |id| has_detached && staged.catalog.is_file(id) && !tree.is_on_disk(id);
-        let newcomers = staged.catalog.ids_where(|id, _| is_new(id));
-        newcomers.into_iter().filter_map(move |id| {
-            let path = staged.catalog.path(id);
-            let old: Arc<Handle> = tree.file_at(&path)?;
-            let loss = Loss::full(old, path).ok()?;
-            if !tree.shared.is_detached(loss.stat.key) {
-                return None;
-            }
-            loss.against(&self.draft(id)?, limit_bytes)
-        })
+        staged.catalog.ids_where(|id, _| is_new(id))
+    }
+
+    fn replaced_detached(&self, newcomer: ObjectId, batch: &Batch) -> Option<Loss> {
+        let path = self.staged.catalog.path(newcomer);
+        let loss = Loss::full(self.tree.file_at(&path)?, path).ok()?;
+        if !self.tree.shared.is_detached(loss.stat.key) {
+            return None;
+        }
+        loss.against(&self.draft(newcomer)?, batch, Whole::Small)
     }
 }

@@ -5,9 +5,11 @@
 //! may exist nowhere else is saved first.
 //!
 //! `serve` is the primary's half. On a backup, the whole tree is staged by `fetch` and committed by `adopt`.
-//! Single objects are copied by `objects`, beside apply, and put in place by `install`.
+//! Single objects are copied by `objects`, beside apply, and put in place by `install`. Either way, a file that
+//! keeps much of its old copy is changed in place by a [patch](crate::apply::patch), and any other is replaced.
 
 mod adopt;
+mod choose;
 mod draft;
 mod fetch;
 mod install;
@@ -20,3 +22,6 @@ pub(crate) use self::adopt::adopt_copy;
 pub(crate) use self::fetch::fetch_copy;
 pub(crate) use self::objects::{hold_after_span, resync_objects};
 pub(crate) use self::serve::{serve_copy, serve_rounds};
+
+/// Why a patch is given up.
+const CHANGED_MEANWHILE: &str = "someone else changed it here during its copy";

@@ -3,7 +3,7 @@
 //! Meanwhile the objects' changes go to their spill queues. A copy is put in place only when it is durable,
 //! when what it replaces is saved, and when its queue has every change that it may hold.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,11 +18,11 @@ use super::draft::{Draft, DraftSink, Drafter};
 use super::install::install;
 use crate::apply::FileReplica;
 use crate::apply::disk_space::DiskSpace;
-use crate::apply::salvage::Loss;
+use crate::apply::salvage::{Loss, Whole};
 use crate::apply::tree::ReplicaTree;
 use crate::change::Kind;
 use crate::dialogue::{Goal, Round};
-use crate::disk::Handle;
+use crate::disk::{Handle, Stat};
 use crate::error::Context;
 
 /// A draft that waited for disk space would keep apply waiting too.
@@ -36,6 +36,8 @@ struct CopyJob {
     /// Each object with its version, and the old file that its copy can go on from.
     objects: Vec<(ObjectId, Sequence, Option<Arc<Handle>>)>,
     old_copies: HashMap<ObjectId, OldFile>,
+    /// The files whose old copies have just their own names.
+    in_place: HashSet<ObjectId>,
 }
 
 /// A file that a copy is going to replace.
@@ -51,6 +53,7 @@ struct ObjectSink<'a> {
     lease: &'a CopyLease,
     root: &'a Handle,
     space: &'a DiskSpace,
+    in_place: &'a HashSet<ObjectId>,
     drafts: HashMap<ObjectId, Result<Draft, String>>,
 }
 
@@ -60,12 +63,16 @@ impl DraftSink for ObjectSink<'_> {
         self.space.wait_at_most(TIMEOUT, create)
     }
 
+    fn may_patch(&self, id: ObjectId, _: &Stat) -> bool {
+        self.in_place.contains(&id)
+    }
+
     fn out_of_space(&self) -> Error {
-        let reason = "the backup's disk has no room for a second copy of it; free space";
+        let reason = "the backup's disk has no room for the blocks that differ; free space";
         Error::Unavailable(reason.into())
     }
 
-    fn count(&mut self, bytes: usize) -> Result<(), Error> {
+    fn count(&mut self, bytes: usize, _: u64) -> Result<(), Error> {
         self.lease.count_bytes(bytes)
     }
 
@@ -89,7 +96,7 @@ pub(crate) fn resync_objects(
     let mut drafter = Drafter::new(&job.space, TIMEOUT);
     loop {
         let round = Round::gather(Goal::Copy, || {
-            let want = |(id, version, base)| drafter.want(id, version, base, &channel);
+            let want = |(id, version, base)| drafter.want(id, version, base, None, &channel);
             objects.next().map(want).transpose()
         })?;
         let Some(round) = round else { return Ok(()) };
@@ -97,6 +104,7 @@ pub(crate) fn resync_objects(
             lease,
             root: &job.root,
             space: &job.space,
+            in_place: &job.in_place,
             drafts: HashMap::new(),
         };
         let span = drafter.run(&round, &mut channel, &mut sink)?;
@@ -114,18 +122,19 @@ pub(crate) fn resync_objects(
         let drafts = ids.map(|id| (id, sink.drafts.remove(&id).unwrap_or_else(lacking)));
         let drafts = drafts.collect();
         let outcomes;
-        (outcomes, old_copies) =
-            hold.visit(replica, move |FileReplica { tree, stage, .. }| {
-                let outcomes = install(tree, stage, drafts)?;
-                for (id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
-                    if let Some(OldFile { cause, loss, .. }) = old_copies.remove(id)
-                        && cause == Cause::Stray
-                    {
-                        tree.orphans.keep(loss.handle, loss.path, &loss.stat);
-                    }
+        (outcomes, old_copies) = hold.visit(replica, move |replica| {
+            let outcomes = install(replica, drafts)?;
+            let tree = &replica.tree;
+            for &(id, _) in outcomes.iter().filter(|(_, outcome)| outcome.is_ok()) {
+                if let Some(OldFile { cause, loss, .. }) = old_copies.remove(&id)
+                    && cause == Cause::Stray
+                    && !tree.catalog.has_inode(id, loss.stat.key)
+                {
+                    tree.orphans.keep(loss.handle, loss.path, &loss.stat);
                 }
-                Ok((outcomes, old_copies))
-            })?;
+            }
+            Ok((outcomes, old_copies))
+        })?;
         // The new inodes are stored before the lease says that the copies are in place.
         hold.checkpoint(AfterCheckpoint::MoreChanges)?;
         for (id, outcome) in outcomes {
@@ -153,6 +162,7 @@ impl CopyJob {
         tree.workers.drain()?;
         let mut objects = Vec::new();
         let mut old_copies = HashMap::new();
+        let mut in_place = HashSet::new();
         for id in ids {
             let Some(object) = tree.catalog.get(id) else {
                 tree.states.release(id);
@@ -163,6 +173,11 @@ impl CopyJob {
                 _ => None,
             };
             if let Some(old) = base.clone().and_then(|base| OldFile::of(tree, id, base)) {
+                if tree.is_in_place(id, &old.loss.stat) {
+                    // Our own descriptor would count as a writer.
+                    tree.handles.forget(id);
+                    in_place.insert(id);
+                }
                 old_copies.insert(id, old);
             }
             objects.push((id, object.version, base));
@@ -173,6 +188,7 @@ impl CopyJob {
             salvage: Arc::clone(&tree.salvage),
             objects,
             old_copies,
+            in_place,
         })
     }
 }
@@ -208,7 +224,7 @@ fn save_losses(
     for cause in [Cause::Disputed, Cause::Stray, Cause::Replaced] {
         let mut batch = salvage.begin(cause.clone());
         for (&id, draft) in &sink.drafts {
-            let new = draft.as_ref().ok().and_then(|draft| draft.file.as_ref());
+            let new = draft.as_ref().ok().and_then(Draft::content);
             let old = old_copies.get_mut(&id).filter(|old| old.cause == cause);
             let Some((new, OldFile { loss, saved_at, .. })) = new.zip(old) else {
                 continue;
@@ -220,9 +236,10 @@ fn save_losses(
             }
             let old = loss.clone();
             let loss = match cause {
-                Cause::Disputed => Some(old).filter(|old| !old.is_same_as(new)),
-                Cause::Stray => old.against(new, u64::MAX),
-                _ => old.against(new, batch.limit_bytes()),
+                Cause::Disputed if old.is_same_as(&new) => None,
+                Cause::Disputed => old.clone().against(&new, &batch, Whole::Any).or(Some(old)),
+                Cause::Stray => old.against(&new, &batch, Whole::Any),
+                _ => old.against(&new, &batch, Whole::Small),
             };
             if let Some(loss) = loss
                 && let Err(error) = loss.save(&mut batch)
