@@ -7,10 +7,12 @@ use std::time::Instant;
 
 use rig::disk::{Disk, FileSystem, memory_disk};
 use rig::pair::Pair;
-use rig::process::{Running, sh};
+use rig::process::{Running, sh, shell};
 use rig::scribbler::Scribbler;
 use rig::tree::write_small_files;
 use rig::{noise, patience, seeded, sized, until_true};
+
+use super::crashes::{crash_and_restart, let_run};
 
 const MIB: u64 = 1 << 20;
 
@@ -74,6 +76,10 @@ fn a_file_that_fills_most_of_the_backups_disk_is_resynced_by_its_blocks() {
     let blocks = "head -c 5 saved/*-stray/shop/files/large.blocks";
     assert_eq!(sh(&pair.b.state, blocks), "stray");
     pair.a.run("resync file:large").exits(0);
+    pair.a.run("journal end file:large").exits(0);
+    pair.a.sh("printf unjournaled 1<>large");
+    pair.a.run("journal start file:large").exits(0);
+    pair.assert_equal();
     assert_eq!(inode(&large), first_inode);
     assert!(!pair.b.log().contains("disk-full"));
 }
@@ -223,4 +229,52 @@ fn a_copy_ends_however_often_the_backup_is_restarted_and_whatever_becomes_of_its
     pair.a.sh("head -c 10M /dev/urandom 1<>large");
     pair.a.start();
     copy_in_bits(&mut pair, &mut rng);
+}
+
+/// One change to a few files that are large enough to be patched.
+fn random_change(rng: &mut fastrand::Rng) -> String {
+    let [file, other] = [(); 2].map(|()| format!("f{}", rng.u8(..5)));
+    let offset = rng.u32(..1 << 20);
+    let length = rng.u32(1..200_000);
+    let write =
+        "dd if=/dev/urandom status=none conv=notrunc oflag=seek_bytes count=1 iflag=fullblock";
+    let change = match rng.u8(..10) {
+        0 => format!("fallocate -p -o {offset} -l {length} {file}"),
+        1 => format!("truncate -s {} {file}", offset + length),
+        2 => format!("mv {file} moving; mv {other} {file}; mv moving {other}"),
+        3 => format!("ln -f {file} {other}"),
+        4 => format!("cp {file} new; mv new {file}"),
+        5 => format!("chmod {:o} {file}", rng.u16(..0o7777)),
+        6 => format!("rm {file}; head -c 1M /dev/urandom >{file}"),
+        _ => format!("{write} of={file} bs={length} seek={offset}"),
+    };
+    format!("({change}) 2>/dev/null || true\n")
+}
+
+#[test]
+fn patches_are_exact_whatever_has_changed_and_whenever_the_backup_is_killed() {
+    let mut pair = Pair::configured("");
+    let mut rng = seeded();
+    pair.a
+        .sh("for n in 0 1 2 3 4; do head -c 1M /dev/urandom >f$n; done");
+    pair.start();
+    for _ in 0..sized(6, 100) {
+        let [unseen, meanwhile] =
+            [(); 2].map(|()| (0..6).map(|_| random_change(&mut rng)).collect::<String>());
+        if rng.bool() {
+            pair.a.stop();
+        } else {
+            pair.a.kill();
+            pair.a.run("release").exits(0);
+        }
+        pair.a.sh(&unseen);
+        pair.a.start();
+        let writer = Running::start(&mut shell(&pair.a.tree, &meanwhile));
+        let_run(&mut rng, 300);
+        crash_and_restart(&mut pair.b, &mut rng);
+        writer.finish();
+        pair.assert_equal();
+    }
+    let log = pair.b.log();
+    assert!(!log.contains("backup-changed") && !log.contains("object-held"));
 }

@@ -3,12 +3,13 @@
 use std::process::Command;
 
 use rig::ledger::{PATHS, SCHEMA, Shop};
+use rig::mix::{CONTENT, Mix, RENAMES};
 use rig::pair::{Node, Pair};
 use rig::postgres::Databases;
 use rig::process::{Outcome, sh};
 use rig::scribbler::Scribbler;
 use rig::tree::{Tree, write_small_files};
-use rig::{sized, until_true};
+use rig::{seeded, sized, until_true};
 
 pub(super) const DRY_RUN: &str = "failover --force --dry-run";
 
@@ -66,8 +67,7 @@ fn what_a_restart_sends_does_not_grow_with_the_tree() {
 
 #[test]
 fn a_stop_or_a_reboot_copies_nothing_whatever_was_done_just_before() {
-    let mut pair =
-        Pair::configured("start_journaling = ['file:**/*.txt']\nexclude = ['file:left-out.txt']");
+    let mut pair = Pair::configured("start_journaling = ['file:**/*.txt']\nexclude = []");
     pair.start();
     // The backup knows `d` only for what it has held.
     pair.a
@@ -96,10 +96,12 @@ fn a_stop_or_a_reboot_copies_nothing_whatever_was_done_just_before() {
     pair.b.assert_never_mended("files");
 
     // Other rules call for a resync, though no file has changed.
-    pair.a.sh("echo 4 >left-out.txt");
-    pair.edit_config("'file:left-out.txt'", "");
+    pair.edit_config("[]", "['file:b.txt']");
     pair.restart();
-    assert_eq!(pair.b.sh("cat left-out.txt"), "4\n");
+    pair.a.sh("echo 4 >b.txt");
+    pair.edit_config("['file:b.txt']", "[]");
+    pair.restart();
+    assert_eq!(pair.b.sh("cat b.txt"), "4\n");
 }
 
 #[test]
@@ -147,6 +149,23 @@ fn a_failover_is_accepted_throughout_restarts_under_load() {
     pair.assert_equal();
     pair.pair.assert_equal();
     assert!(!pair.a.log().contains("unprotected"));
+}
+
+#[test]
+fn the_primary_may_be_stopped_amid_every_kind_of_change() {
+    let mut pair = Pair::running();
+    let mut rng = seeded();
+    for _ in 0..sized(3, 40) {
+        let mix = Mix::start(&pair.a.tree, &[RENAMES, CONTENT], &mut rng);
+        mix.advance(rng.usize(..500));
+        pair.a.stop();
+        pair.b.run(DRY_RUN).exits(0);
+        pair.a.start();
+        mix.advance(rng.usize(..500));
+        mix.finish();
+        pair.assert_equal();
+    }
+    assert!(!pair.b.log().contains("backup-changed"));
 }
 
 /// Has a large file written while the primary's daemon is stopped, and returns while that is being copied.

@@ -44,7 +44,8 @@ impl ActiveRole {
             self.open_primaries(&mut primaries)?;
             // Directories come first. If one has changed while no daemon ran, its mark must come before the
             // rows of that time.
-            for shared in stores.iter_mut().rev() {
+            stores.sort_by_key(|shared| shared.store.kind());
+            for shared in &mut stores {
                 let start = start(shared.store.kind());
                 let contexts = contexts(&primaries, shared);
                 let sources = shared.store.capture(&contexts, &start);

@@ -161,7 +161,9 @@ impl FileReplica {
                     .or_else(|_| Patch::load(&stage, &sealed_plan_name(id, version)))?;
                 let file = match places.get(&id) {
                     Some(names) => tree.open_by_names(names)?,
-                    None => tree.handle(id)?,
+                    None => {
+                        (tree.file_at(&tree.catalog.path(id))).ok_or(io::ErrorKind::NotFound)?
+                    }
                 };
                 if file.stat()?.key != patch.base.key {
                     return Err(io::ErrorKind::NotFound.into());

@@ -215,7 +215,7 @@ impl ReplicaTree {
                 .and_then(|it| it.stat_child(&link.name));
             found.is_ok_and(|found| found.key == stat.key)
         };
-        self.catalog.has_inode(id, stat.key)
+        self.is_old_copy(id, stat.key)
             && links.len() == stat.links as usize
             && links.iter().all(leads_to_it)
     }

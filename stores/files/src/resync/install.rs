@@ -102,7 +102,8 @@ fn stage_patch(
     patch: &Patch,
     blocks: &Handle,
 ) -> io::Result<()> {
-    let base = tree.stat(id)?;
+    let base = tree.file_at(&tree.catalog.path(id));
+    let base = base.ok_or(io::ErrorKind::NotFound)?.stat()?;
     if !patch.fits(&base) || !tree.is_in_place(id, &base) {
         return Err(io::Error::other(CHANGED_MEANWHILE));
     }

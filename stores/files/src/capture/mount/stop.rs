@@ -17,13 +17,19 @@ impl MountCapture {
         let is_working = self.is_working();
         if is_working {
             tree.flush_mappings();
+            self.take_changes();
         }
         let mut record = || {
             if !is_working {
                 return Ok(());
             }
             tree.state.lock().is_closed = true;
-            self.take_checkpoint(checkpointer)?;
+            let_the_clock_move_on();
+            // Telling the kernel of them could wait for a call that is being held.
+            if self.bypasses.has_seen_changes() {
+                tree.state.lock().distrust();
+            }
+            checkpointer.take(tree)?;
             self.record_clean_stop(checkpointer);
             Ok(())
         };
@@ -47,8 +53,13 @@ impl MountCapture {
     fn uncover(&self, checkpointer: &mut Checkpointer) -> Result<(), Error> {
         let tree = &self.tree;
         self.cut_off_users();
+        let_the_clock_move_on();
+        self.take_changes();
         // It vouches for the time up to now, which no later one can if the plain directory is written.
-        let mut recorded = self.take_checkpoint(checkpointer);
+        let mut recorded = checkpointer.take(tree);
+        if recorded.is_ok() {
+            tree.state.lock().begin_downtime(checkpointer.trusted_until);
+        }
         let detached = self.mounted.detach();
         std::thread::sleep(LAST_CALLS);
         tree.set_fenced(true);
@@ -61,12 +72,6 @@ impl MountCapture {
         }
         recorded.map_or_else(warn_of_resync, |()| self.record_clean_stop(checkpointer));
         detached
-    }
-
-    fn take_checkpoint(&self, checkpointer: &mut Checkpointer) -> Result<(), Error> {
-        let_the_clock_move_on();
-        self.take_changes();
-        checkpointer.take(&self.tree)
     }
 
     fn record_clean_stop(&self, checkpointer: &Checkpointer) {

@@ -45,12 +45,19 @@ impl CleanStop {
 }
 
 impl State {
-    /// For a tree that takes no more changes, after its last checkpoint. `None` unless it is protected.
+    /// For a directory that is about to be plain. What the journals miss from here on is missed by the stop.
+    pub(in crate::capture) fn begin_downtime(&mut self, since: Timestamp) {
+        self.down_since = self.is_protected().then_some(since);
+    }
+
+    /// For a tree that takes no more changes, after its last checkpoint. `None` unless it was protected until
+    /// its stop.
     pub(in crate::capture) fn clean_stop(&mut self, trusted_until: Timestamp) -> Option<CleanStop> {
-        self.is_protected().then(|| CleanStop {
+        let is_protected = self.is_protected();
+        (is_protected || self.down_since.is_some()).then(|| CleanStop {
             trusted_until,
             groups: self.header.groups.clone(),
-            is_catalog_current: self.catalog.unsaved().is_empty(),
+            is_catalog_current: is_protected && self.catalog.unsaved().is_empty(),
             implied: self.implied(),
         })
     }

@@ -90,7 +90,7 @@ pub(crate) struct State {
     inherited: HashMap<InodeKey, ObjectId>,
     /// There may be new journaling errors.
     pub(super) needs_review: bool,
-    /// When the last daemon stopped cleanly, until this one has started.
+    /// When a clean stop began, from then until the next daemon has started.
     down_since: Option<Timestamp>,
     /// The last checkpoint has begun, so no command may change what is journaled.
     pub(super) is_closed: bool,
