@@ -155,12 +155,11 @@ impl StoreApplier {
     /// It reads the backlog.
     pub fn incomplete(&self) -> Result<Vec<Shortfall>, Error> {
         self.verify_untouched()?;
-        let status = self.0.status(Clone::clone);
         let mut found = Vec::new();
-        if !status.is_consistent {
+        if !self.is_consistent() {
             found.push(self.of_store("their copy is not finished".into()));
         } else if self.capture().journals_changes() {
-            found.extend(self.break_in_journal(&status)?);
+            found.extend(self.break_in_journal()?);
         }
         for (object, state, reason) in self.states().inactive() {
             if state != ObjectState::CatchingUp {
@@ -180,9 +179,31 @@ impl StoreApplier {
     }
 
     /// `None` if apply can get to the end of what has been received.
-    fn break_in_journal(&self, status: &ApplyStatus) -> Result<Option<Shortfall>, Error> {
-        let downtime = if self.awaits_copy() {
-            status.before_downtime()
+    fn break_in_journal(&self) -> Result<Option<Shortfall>, Error> {
+        let began = Instant::now();
+        loop {
+            // Read before the status, which has the mark by the time that a copy is awaited.
+            let awaits_copy = self.awaits_copy();
+            let status = self.0.status(Clone::clone);
+            let found = self.break_as_of(&status, awaits_copy)?;
+            // Apply may have got further meanwhile, and let go of the entries that were to be read.
+            let has_moved = |now: &ApplyStatus| now.is_adopting || now.applied != status.applied;
+            let is_in_doubt =
+                found.as_ref().is_some_and(|it| !it.is_consistent) && self.0.status(has_moved);
+            if !is_in_doubt || began.elapsed() > FAILURE_TIMEOUT {
+                return Ok(found);
+            }
+            std::thread::sleep(DRAIN_POLL);
+        }
+    }
+
+    fn break_as_of(
+        &self,
+        status: &ApplyStatus,
+        awaits_copy: bool,
+    ) -> Result<Option<Shortfall>, Error> {
+        let downtime = if awaits_copy {
+            status.downtime
         } else {
             let journal = &self.0.uplink.journal;
             let received = journal.extent().durable;

@@ -116,8 +116,8 @@ fn a_restart_under_load_copies_nothing_and_leaves_the_backup_able_to_take_over()
         for _ in 0..rig::sized(3, 20) {
             writer.until_progress();
             systemd.sh("systemctl reset-failed; systemctl restart twinlog");
-            pair.a.wait();
         }
+        writer.until_progress();
     });
     writer.finish();
     pair.assert_equal_by_journal();
