@@ -17,7 +17,7 @@ use twinlog_cluster::{
 };
 use twinlog_config::{Program, Run};
 use twinlog_journal::Timestamp;
-use twinlog_problems::Failure;
+use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::{StoreApplier, saved_directory};
 
 pub(crate) use self::watch::watch;
@@ -164,13 +164,17 @@ impl Runtime for Executor<'_> {
         match effect.clone() {
             Effect::Lock => self.lock_for_request(daemon.role_change.lock())?,
             Effect::TryLock => {
-                let Some(lock) = daemon.role_change.try_lock_for(LOCK_TIMEOUT) else {
+                let lock = daemon.role_change.try_lock_for(LOCK_TIMEOUT);
+                // A daemon that is stopping counts as gone, so that it is in the way of no failover.
+                let gone = |failure: Failure| Failure::new(Exit::Unreachable, failure.message);
+                daemon.require_running().map_err(gone)?;
+                let Some(lock) = lock else {
                     return Err(Failure::refused(format!(
                         "{} is busy with another change of role; run this again when that has ended",
                         daemon.local.name
                     )));
                 };
-                self.lock_for_request(lock)?;
+                self.lock_for_request(lock).map_err(gone)?;
             }
             Effect::Unlock => self.lock = None,
             Effect::RequireRunning => daemon.require_running()?,

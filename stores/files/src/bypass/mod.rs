@@ -174,6 +174,12 @@ impl BypassMonitor {
         !self.inbox.heard.lock().changes.is_empty()
     }
 
+    /// Whether anything may have changed up to the present that `take_changes` has not given yet.
+    pub(crate) fn may_have_changes(&self) -> bool {
+        self.catch_up();
+        self.watcher.is_none() || self.has_changes()
+    }
+
     /// Whether there may be holders that the last search did not find.
     pub(crate) fn is_search_due(&self, effort: Effort) -> bool {
         let heard = self.inbox.heard.lock();

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::{FallocateFlags, OFlags, XattrFlags};
-use twinlog_journal::{ObjectId, Sequence};
+use twinlog_journal::{ObjectId, Scope, Sequence};
 use twinlog_replicator::{GroupIndex, SyncAcks};
 
 use super::caller::Caller;
@@ -56,7 +56,7 @@ impl CapturedTree {
         change: impl FnOnce(&Edit<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         caller.assume()?;
-        let _change = self.begin_change();
+        let _change = self.begin_change(Scope::Content);
         // Taken before the fence is checked, so that whoever raises the fence waits for this edit.
         let _object = self.objects.lock(id);
         let handle = &{

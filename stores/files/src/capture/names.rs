@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Scope};
 
 use super::handoff::{LogRecord, RequestId};
 use super::regroup::{OldCopy, Plan};
@@ -76,7 +76,7 @@ impl CapturedTree {
     }
 
     pub(super) fn create(&self, link: &Link, node: NewNode<'_>) -> io::Result<Node> {
-        let _change = self.begin_change();
+        let _change = self.begin_change(Scope::Names);
         let _names = self.for_change(self.names.read())?;
         let at = self.open_link(link)?;
         let created = at.directory.create(&link.name, node);
@@ -102,7 +102,7 @@ impl CapturedTree {
 
     /// Nothing is journaled until the file gets a name, if it ever does.
     pub(super) fn create_unnamed(&self, parent: ObjectId, mode: u32) -> io::Result<Node> {
-        let _change = self.begin_change();
+        let _change = self.begin_change(Scope::Names);
         let _names = self.for_change(self.names.read())?;
         let handle = Arc::new(self.open_locked(parent)?.create_unnamed(mode)?);
         let stat = handle.stat()?;
@@ -117,7 +117,7 @@ impl CapturedTree {
     }
 
     pub(super) fn link(&self, id: ObjectId, link: &Link) -> io::Result<Node> {
-        let _change = self.begin_change();
+        let _change = self.begin_change(Scope::Names);
         let _names = self.for_change(self.names.write())?;
         let at = self.open_link(link)?;
         let handle = self.open_locked(id)?;
@@ -157,7 +157,7 @@ impl CapturedTree {
     pub(super) fn unlink(&self, link: &Link, kind: Kind) -> io::Result<()> {
         // Declared first, so that a large file is freed after the lock is released.
         let victim;
-        let _change = self.begin_change();
+        let _change = self.begin_change(Scope::Names);
         let _names = self.for_change(self.names.write())?;
         let at = self.open_link(link)?;
         victim = self.open_object(&at)?;
@@ -184,7 +184,7 @@ impl CapturedTree {
         }
         // As in `unlink`.
         let other;
-        let _change = self.begin_change();
+        let _change = self.begin_change(Scope::Names);
         let _names = self.for_change(self.names.write())?;
         let source = self.open_link(from)?;
         let target = self.open_link(to)?;

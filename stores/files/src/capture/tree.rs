@@ -8,18 +8,19 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Scope};
 use twinlog_replicator::{Alarm, Code};
 
 use super::handoff::{Handoff, Handshake, LogRecord};
 use super::locks::ObjectLocks;
 use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
+use crate::bypass::BypassMonitor;
 use crate::catalog::handles::Handles;
 use crate::catalog::membership::Groups;
 use crate::change::{Link, Name, ROOT};
@@ -69,6 +70,8 @@ pub(crate) struct CapturedTree {
     pub(super) handoff: Option<Handoff>,
     /// Linux reports a failed write just once, and forgets the data. So this is never cleared.
     pub(super) disk_failed: Alarm,
+    /// Set once the directory may be plain, to what sees the changes that are made there.
+    uncovered: OnceLock<Weak<BypassMonitor>>,
     awaits_restart: AtomicBool,
     mapped: RecentlyMapped,
     /// Changed only while `names` is held alone.
@@ -86,6 +89,7 @@ impl CapturedTree {
             handoff,
             disk_failed: state.journals.problems().alarm(Code::DiskFailed),
             handshake: OnceLock::new(),
+            uncovered: OnceLock::new(),
             awaits_restart: AtomicBool::new(false),
             dir_lock,
             journals: Arc::clone(&state.journals),
@@ -176,8 +180,23 @@ impl CapturedTree {
     }
 
     /// Every change begins with this, and keeps what it returns until it is journaled.
-    pub(super) fn begin_change(&self) -> RwLockReadGuard<'_, ()> {
-        self.changing.read()
+    pub(super) fn begin_change(&self, scope: Scope) -> RwLockReadGuard<'_, ()> {
+        let changing = self.changing.read();
+        // No backup may get this change without an earlier one to the plain directory. Names can even
+        // depend on one that is still under way.
+        if let Some(monitor) = self.uncovered.get()
+            && !self.is_fenced()
+            && (scope == Scope::Names || monitor.upgrade().is_none_or(|it| it.may_have_changes()))
+        {
+            self.state.lock().ensure_rescan();
+        }
+        changing
+    }
+
+    /// To be called before the mount is detached, after which calls may still come through it.
+    pub(super) fn expect_uncovering(&self, monitor: &Arc<BypassMonitor>) {
+        let _no_change_under_way = self.changing.write();
+        self.uncovered.get_or_init(|| Arc::downgrade(monitor));
     }
 
     /// Returns when no change is under way. Later ones wait until the process ends.

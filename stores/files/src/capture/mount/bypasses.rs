@@ -46,7 +46,7 @@ struct Schedule {
 
 pub(in crate::capture) struct Bypasses {
     tree: Arc<CapturedTree>,
-    monitor: BypassMonitor,
+    pub(super) monitor: Arc<BypassMonitor>,
     /// Held for each look, so that no caller finds the tree protected while another has news of it.
     schedule: Mutex<Schedule>,
     held: Alarm,
@@ -65,7 +65,12 @@ impl Bypasses {
             last_scan: LastScan::default(),
         };
         Self {
-            monitor: BypassMonitor::start(&tree.dir_lock, tree.handles.root(), inodes, problems),
+            monitor: Arc::new(BypassMonitor::start(
+                &tree.dir_lock,
+                tree.handles.root(),
+                inodes,
+                problems,
+            )),
             tree: Arc::clone(tree),
             schedule: Mutex::new(schedule),
             held: problems.alarm(Code::Unprotected),

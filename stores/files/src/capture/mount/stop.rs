@@ -60,6 +60,7 @@ impl MountCapture {
         if recorded.is_ok() {
             tree.state.lock().begin_downtime(checkpointer.trusted_until);
         }
+        tree.expect_uncovering(&self.bypasses.monitor);
         let detached = self.mounted.detach();
         std::thread::sleep(LAST_CALLS);
         tree.set_fenced(true);
