@@ -129,17 +129,24 @@ fn each_kind_of_change_to_a_stopped_primary_is_found_by_itself() {
 
 #[test]
 fn a_failover_is_accepted_throughout_restarts_under_load() {
-    let mut pair = Databases::configured(PATHS, SCHEMA);
+    let mut pair = Databases::configured(&format!("{PATHS}\ncopy_rate = '1MiB'"), SCHEMA);
     pair.a
         .sh("head -c 1M /dev/urandom >../written; mv ../written .");
     pair.start();
     let scribbler = Scribbler::start(&pair.a.tree.join("written"));
     let shop = Shop::open_on(&[(&pair.a.tree, &pair.primary)]);
     while_able_to_take_over(pair.b.command(DRY_RUN), || {
-        for _ in 0..sized(2, 20) {
+        for _ in 0..sized(1, 10) {
             shop.until_more(10);
             pair.a.stop();
             shop.until_more(10);
+            // A primary that works refuses any failover, so this one goes again during the resync.
+            pair.a.sh("head -c 600K /dev/urandom 1<>written");
+            let copies = pair.b.copies();
+            pair.a.start();
+            until_true("the resync has begun", || pair.b.copies() > copies);
+            pair.a.stop();
+            pair.b.run(DRY_RUN).exits(0);
             pair.a.start();
             pair.a.wait();
         }
