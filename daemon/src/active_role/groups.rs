@@ -42,6 +42,9 @@ impl ActiveRole {
         let mut primaries = Primaries::new();
         let mut capture = || {
             self.open_primaries(&mut primaries)?;
+            // Directories come first. If one has changed while no daemon ran, its mark must come before the
+            // rows of that time.
+            stores.sort_by_key(|shared| shared.store.kind());
             for shared in &mut stores {
                 let start = start(shared.store.kind());
                 let contexts = contexts(&primaries, shared);

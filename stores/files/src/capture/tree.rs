@@ -8,18 +8,19 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Scope};
 use twinlog_replicator::{Alarm, Code};
 
 use super::handoff::{Handoff, Handshake, LogRecord};
 use super::locks::ObjectLocks;
 use super::mappings::RecentlyMapped;
 use super::state::{Journals, State};
+use crate::bypass::BypassMonitor;
 use crate::catalog::handles::Handles;
 use crate::catalog::membership::Groups;
 use crate::change::{Link, Name, ROOT};
@@ -57,7 +58,9 @@ pub(crate) struct CapturedTree {
     /// take a name away, and to see the tree with no change of names half done. An edit may be
     /// half done even then: see `between_changes`.
     pub(crate) names: RwLock<()>,
-    /// Each keeps edits of its object out. It is taken with no other lock held.
+    /// Shared by each change from its start to its end, and taken before any other lock.
+    changing: RwLock<()>,
+    /// Each keeps edits of its object out. It is taken with no other lock held but `changing`.
     pub(crate) objects: ObjectLocks,
     pub(crate) state: Mutex<State>,
     pub(super) kernel: Mutex<Kernel>,
@@ -67,6 +70,8 @@ pub(crate) struct CapturedTree {
     pub(super) handoff: Option<Handoff>,
     /// Linux reports a failed write just once, and forgets the data. So this is never cleared.
     pub(super) disk_failed: Alarm,
+    /// Set once the directory may be plain, to what sees the changes that are made there.
+    uncovered: OnceLock<Weak<BypassMonitor>>,
     awaits_restart: AtomicBool,
     mapped: RecentlyMapped,
     /// Changed only while `names` is held alone.
@@ -84,11 +89,13 @@ impl CapturedTree {
             handoff,
             disk_failed: state.journals.problems().alarm(Code::DiskFailed),
             handshake: OnceLock::new(),
+            uncovered: OnceLock::new(),
             awaits_restart: AtomicBool::new(false),
             dir_lock,
             journals: Arc::clone(&state.journals),
             handles: Handles::new(Arc::new(root)),
             names: RwLock::new(()),
+            changing: RwLock::new(()),
             objects: ObjectLocks::default(),
             state: Mutex::new(state),
             kernel: Mutex::default(),
@@ -127,12 +134,20 @@ impl CapturedTree {
         mut records: Vec<LogRecord>,
         nameless: Vec<(ObjectId, Arc<Handle>)>,
     ) -> Result<(), crate::Error> {
-        self.state.lock().inherit(&records);
-        self.list_unlisted(|| false)?;
-        // Looking for writers beneath the mount can wait for the mount, so that is left to another rescan.
         let mut state = self.state.lock();
-        state.finish_rescan();
-        state.begin_rescan();
+        if records.iter().any(|it| matches!(it, LogRecord::Given(..))) {
+            state.ensure_rescan();
+        }
+        // After a clean stop, the stored catalog leads to every inode.
+        if state.is_rescanning() {
+            state.inherit(&records);
+            drop(state);
+            self.list_unlisted(|| false)?;
+            // Looking for writers beneath the mount can wait for the mount, so that is left to another rescan.
+            state = self.state.lock();
+            state.finish_rescan();
+            state.begin_rescan();
+        }
         records.retain(|record| matches!(record, LogRecord::Exchange(..)));
         let mut kernel = self.kernel.lock();
         kernel.exchanges = records;
@@ -162,6 +177,31 @@ impl CapturedTree {
 
     pub(super) fn is_fenced(&self) -> bool {
         self.is_fenced.load(Ordering::Relaxed)
+    }
+
+    /// Every change begins with this, and keeps what it returns until it is journaled.
+    pub(super) fn begin_change(&self, scope: Scope) -> RwLockReadGuard<'_, ()> {
+        let changing = self.changing.read();
+        // No backup may get this change without an earlier one to the plain directory. Names can even
+        // depend on one that is still under way.
+        if let Some(monitor) = self.uncovered.get()
+            && !self.is_fenced()
+            && (scope == Scope::Names || monitor.upgrade().is_none_or(|it| it.may_have_changes()))
+        {
+            self.state.lock().ensure_rescan();
+        }
+        changing
+    }
+
+    /// To be called before the mount is detached, after which calls may still come through it.
+    pub(super) fn expect_uncovering(&self, monitor: &Arc<BypassMonitor>) {
+        let _no_change_under_way = self.changing.write();
+        self.uncovered.get_or_init(|| Arc::downgrade(monitor));
+    }
+
+    /// Returns when no change is under way. Later ones wait until the process ends.
+    pub(super) fn hold_changes_for_good(&self) {
+        std::mem::forget(self.changing.write());
     }
 
     /// Fails if the tree is fenced. Every change passes its guard of `names` through this, so none slips by.
@@ -236,6 +276,14 @@ impl CapturedTree {
             return Err(Errno::STALE.into());
         }
         Ok((handle, stat))
+    }
+
+    /// It opens only the file's directory.
+    pub(crate) fn size(&self, id: ObjectId) -> Option<u64> {
+        let _names = self.names.read();
+        let link = self.state.lock().catalog.links(id).first().cloned()?;
+        let directory = self.open_locked(link.parent).ok()?;
+        Some(directory.stat_child(&link.name).ok()?.size)
     }
 
     /// For a step between a change on disk and its entry: if it fails, the journal has a gap.

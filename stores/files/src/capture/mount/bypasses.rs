@@ -46,7 +46,7 @@ struct Schedule {
 
 pub(in crate::capture) struct Bypasses {
     tree: Arc<CapturedTree>,
-    monitor: BypassMonitor,
+    pub(super) monitor: Arc<BypassMonitor>,
     /// Held for each look, so that no caller finds the tree protected while another has news of it.
     schedule: Mutex<Schedule>,
     held: Alarm,
@@ -65,7 +65,12 @@ impl Bypasses {
             last_scan: LastScan::default(),
         };
         Self {
-            monitor: BypassMonitor::start(&tree.dir_lock, tree.handles.root(), inodes, problems),
+            monitor: Arc::new(BypassMonitor::start(
+                &tree.dir_lock,
+                tree.handles.root(),
+                inodes,
+                problems,
+            )),
             tree: Arc::clone(tree),
             schedule: Mutex::new(schedule),
             held: problems.alarm(Code::Unprotected),
@@ -73,7 +78,7 @@ impl Bypasses {
         }
     }
 
-    /// For a promotion that needs no rescan. Nothing was watching while the role changed.
+    /// For a start that needs no rescan. Nothing was watching while the role or the daemon changed.
     pub(in crate::capture) fn owe_scan(&self) {
         self.monitor.owe_scan();
         self.tree.state.lock().may_have_missed = true;
@@ -106,6 +111,15 @@ impl Bypasses {
     pub(super) fn take_changes(&self, mounted: &Mounted) {
         let mut schedule = self.schedule.lock();
         self.distrust(self.monitor.take_changes(), mounted, &mut schedule);
+    }
+
+    /// As `take_changes`, for a time in which the directory was plain, so that they are no fault to report.
+    /// True if there may have been any.
+    pub(super) fn has_seen_changes(&self) -> bool {
+        let changes = self.monitor.take_changes();
+        let has_any = !changes.is_empty();
+        self.tree.state.lock().doubt(changes.objects);
+        has_any
     }
 
     fn distrust(&self, changes: Changes, mounted: &Mounted, schedule: &mut Schedule) {
