@@ -184,6 +184,20 @@ fn a_recovery_needs_no_room_for_a_second_copy_of_a_new_file() {
 }
 
 #[test]
+fn a_copy_shows_how_far_it_has_got() {
+    let mut pair = Pair::configured("copy_rate = '4MiB'");
+    pair.a.sh("head -c 20M /dev/urandom >large");
+    pair.a.start();
+    pair.b.start();
+    until_true("the primary has an estimate", || {
+        let copy = pair.a.figure("copy");
+        copy["total_bytes"] == 20 * MIB && copy["remaining_seconds"].is_u64()
+    });
+    pair.assert_equal();
+    assert!(pair.a.figure("copy").is_null());
+}
+
+#[test]
 fn a_copy_ends_however_often_the_backup_is_restarted_and_whatever_becomes_of_its_files() {
     let mut pair = Pair::configured("copy_rate = '4MiB'");
     let mut rng = seeded();

@@ -194,6 +194,7 @@ impl TreeSink<'_> {
             .finished_bytes
             .saturating_add(offset)
             .min(self.total_bytes);
+        (self.tree.states).show_store_copy(done_bytes, self.total_bytes);
         self.progress.update(&format!(
             "copying from the primary: at object {done_objects} of {}, {} of {} KiB; `twinlog wait` \
              returns when it is done",

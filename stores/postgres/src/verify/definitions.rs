@@ -88,12 +88,11 @@ impl TableVerifier {
             }
             if let Some(schema) = &sides.theirs.schema {
                 mender.conclude()?;
-                let (locale, entries) = (&sides.theirs.locale, &schema.definitions.entries);
                 database::report_unfit(
                     backup,
                     &mut mender.connection,
-                    locale,
-                    entries,
+                    &sides.theirs.locale,
+                    &schema.definitions.entries,
                     &tablespaces,
                 )?;
             }

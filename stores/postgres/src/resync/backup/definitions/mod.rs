@@ -3,10 +3,8 @@
 //! It works in rounds. Each compares two dumps, and runs the [`plan`] for the objects that differ, in
 //! transactions that lock few. What one round breaks or cannot make yet, the next one finds. An object that
 //! fails to the end is named as unprotected, and affects no other.
-//!
-//! A migration between the two dumps looks like a difference. So unless the primary was quiet, an object is
-//! changed only once two rounds have seen the same, and never while statements are about it.
 
+mod assess;
 pub(crate) mod pairing;
 mod plan;
 mod replace;
@@ -14,24 +12,23 @@ mod stash;
 mod undo;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{DeleteGuard, FlagCause, Waived, first_few, printable};
 
+use self::assess::Assessment;
+pub(crate) use self::assess::Sight;
 use self::plan::{Action, Planner};
 use super::database;
 use super::salvage::Saver;
-use crate::apply::outdated::Migrated;
 use crate::apply::state::{BackupGroup, SessionKind};
 use crate::apply::unmade::{Refusal, Refusals, Unmade};
-use crate::catalog::Catalog;
 use crate::client::{Connection, Parameter, literal};
 use crate::dialogue::Schema;
 use crate::error::code;
 use crate::fence::{FENCE_CHANGES, OPEN_LARGE_OBJECTS};
-use crate::schema::definitions::{Comparison, Definitions, ObjectDiff, Synonyms};
+use crate::schema::definitions::{Definitions, Synonyms};
 use crate::schema::dump::{is_locked, read_definitions};
 use crate::schema::script::{DumpEntry, Step, bytes_of};
 use crate::schema::synonyms::{store_synonyms, stored_synonyms};
@@ -85,34 +82,6 @@ fn restore(connection: &mut Connection, steps: &[Step]) -> Result<()> {
     restored.map(drop)
 }
 
-/// Both sides, as one round has them.
-pub(crate) struct Sight<'a> {
-    pub(crate) primary: &'a Schema,
-    pub(crate) catalog: &'a Catalog,
-    pub(crate) backup: &'a Definitions,
-    pub(crate) is_quiet: bool,
-    /// A table is locked on the primary, or another group has statements to replay. Nothing is then certain.
-    pub(crate) is_partial: bool,
-    /// Since this round began.
-    pub(crate) migrated: &'a Migrated,
-}
-
-#[derive(Default)]
-pub(crate) struct Assessment<'a> {
-    /// What this round is to work on, each with whether it is certain to differ, and its difference's digest.
-    due: HashMap<&'a str, (bool, u64)>,
-    /// The relations among the objects that differ.
-    pub(crate) differing: BTreeSet<ObjectId>,
-    /// Those of them that only a later round can judge.
-    pub(crate) doubtful: BTreeSet<ObjectId>,
-    pub(crate) has_doubts: bool,
-    /// Something is due that has not been refused before.
-    pub(crate) has_news: bool,
-    /// The backup has statements that a repair would take back.
-    destroys: bool,
-    synonyms: Synonyms,
-}
-
 /// What has been done to an object, with no error, for one and the same difference.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effort {
@@ -157,96 +126,6 @@ impl<'a> Mender<'a> {
         })
     }
 
-    /// What a statement has changed since is no longer as the primary's dump had it.
-    pub(crate) fn note_migrated(&mut self, migrated: &Migrated) {
-        self.changed.retain(|_, relation| {
-            !migrated.has_others && relation.is_none_or(|id| !migrated.relations.contains(&id))
-        });
-    }
-
-    pub(crate) fn assess<'s>(&mut self, sight: &Sight<'s>) -> Result<Assessment<'s>> {
-        self.note_migrated(sight.migrated);
-        let mut synonyms = synonyms_with(&mut self.connection, &sight.primary.synonyms)?;
-        let tablespaces = &self.tablespaces.clone();
-        let differences = |synonyms: &Synonyms| {
-            let (primary, backup) = (&sight.primary.definitions, sight.backup);
-            Comparison {
-                primary,
-                backup,
-                synonyms,
-                tablespaces,
-            }
-            .differences()
-        };
-        let mut found = differences(&synonyms);
-        let changed = std::mem::take(&mut self.changed);
-        let fresh: Vec<_> = found
-            .iter()
-            .filter(|it| changed.contains_key(it.object))
-            .collect();
-        let (primary, backup) = (&sight.primary.definitions, sight.backup);
-        let learnt = Comparison {
-            primary,
-            backup,
-            synonyms: &synonyms,
-            tablespaces,
-        }
-        .rewordings(&fresh);
-        if !learnt.is_empty() && !sight.is_partial {
-            synonyms = synonyms_with(&mut self.connection, &learnt)?;
-            found = differences(&synonyms);
-        }
-
-        let relations: HashMap<_, _> = (primary.entries.iter())
-            .filter_map(|entry| Some((&*entry.object, entry.facts.relation?)))
-            .collect();
-        let known = self.backup.unmade.lock().refusals().clone();
-        let earlier = std::mem::take(&mut self.seen);
-        let mut assessment = Assessment::default();
-        self.refusals.clear();
-        self.locked = None;
-        for unlike in found {
-            let ObjectDiff {
-                object, backups, ..
-            } = &unlike;
-            let relation = relations.get(object).copied();
-            assessment.differing.extend(relation);
-            if relation.is_some_and(|id| sight.migrated.relations.contains(&id)) {
-                continue;
-            }
-            let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(&unlike);
-            self.seen.insert(digest);
-            let is_certain = (sight.is_quiet || earlier.contains(&digest)) && !sight.is_partial;
-            let is_hopeless = self.efforts.get(&digest) == Some(&Effort::Made)
-                || known
-                    .get(*object)
-                    .is_some_and(|it| it.outcome == Some(digest));
-            if is_hopeless {
-                let reason = "it comes out otherwise on this server".into();
-                let outcome = Some(digest);
-                self.refusals
-                    .insert((*object).into(), Refusal { reason, outcome });
-                continue;
-            }
-            if !is_certain {
-                assessment.has_doubts = true;
-                assessment
-                    .doubtful
-                    .extend(relation.filter(|_| backups.is_some()));
-            }
-            // Making what is missing can do no harm.
-            if is_certain || backups.is_none() {
-                let is_news = !known.contains_key(*object);
-                assessment.has_news |= is_news;
-                assessment.destroys |=
-                    is_news && backups.as_ref().is_some_and(|all| !all.is_empty());
-                assessment.due.insert(object, (is_certain, digest));
-            }
-        }
-        assessment.synonyms = synonyms;
-        Ok(assessment)
-    }
-
     /// Returns whether it has changed anything.
     pub(crate) fn mend(&mut self, sight: &Sight<'_>, assessment: &Assessment<'_>) -> Result<bool> {
         if assessment.due.is_empty() {
@@ -264,12 +143,7 @@ impl<'a> Mender<'a> {
         }
         let mut failures = self.claim_namesakes(sight, assessment)?;
         let tablespaces = &self.tablespaces.clone();
-        let comparison = Comparison {
-            primary: &sight.primary.definitions,
-            backup: sight.backup,
-            synonyms: &assessment.synonyms,
-            tablespaces,
-        };
+        let comparison = sight.comparison(&assessment.synonyms, tablespaces);
         let due = assessment
             .due
             .iter()
