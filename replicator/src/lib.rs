@@ -13,6 +13,7 @@ mod error;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod group;
+pub mod memory;
 mod namespace;
 mod node;
 mod primary;

@@ -33,7 +33,6 @@ mod dialogue;
 mod disk;
 mod error;
 mod lifecycle;
-mod memory;
 mod pace;
 mod processes;
 mod replica;

@@ -115,6 +115,20 @@ fn a_statement_that_cannot_be_replayed_costs_at_most_its_own_tables(version: Ver
     pair.a.run("status").exits(0);
 }
 
+/// Later versions have no such rule.
+#[test]
+fn a_table_that_a_rule_turns_into_a_view_is_not_waited_for() {
+    let pair = Databases::running_on(Version::V15, "", "CREATE TABLE old (n int)");
+    let rule = r#"CREATE RULE "_RETURN" AS ON SELECT TO # DO INSTEAD SELECT 1 AS n"#;
+    pair.primary.sql(&format!(
+        "CREATE TABLE new (n int); {}; {}",
+        rule.replace('#', "new"),
+        rule.replace('#', "old")
+    ));
+    pair.assert_equal();
+    pair.a.run("status").exits(0);
+}
+
 #[test]
 fn other_tables_go_on_while_a_repair_waits_and_its_table_keeps_its_rows_meanwhile() {
     let schema = format!(

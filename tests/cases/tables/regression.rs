@@ -78,9 +78,9 @@ impl Psql {
         let mut input = self.process.0.stdin.as_ref().unwrap();
         let output = BufReader::new(self.process.0.stdout.as_mut().unwrap());
         std::thread::scope(|scope| {
-            // A file may quit early.
+            // A file may quit early, and psql takes all up to the next `\.` for the rows of a failed COPY.
             scope.spawn(move || {
-                input.write_all(&[sql, b"\n\\echo ", MARK.as_bytes(), b"\n"].concat())
+                input.write_all(&[sql, b"\n\\.\n\\echo ", MARK.as_bytes(), b"\n"].concat())
             });
             output
                 .split(b'\n')

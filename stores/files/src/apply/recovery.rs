@@ -96,7 +96,7 @@ impl FileReplica {
             shared.find_silent_writers();
         }
         shared.set_recovered(self.tree.group, true);
-        crate::memory::give_back();
+        twinlog_replicator::memory::give_back();
         Ok(())
     }
 

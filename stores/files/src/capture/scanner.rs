@@ -73,7 +73,7 @@ impl Scanner {
                 break changed;
             }
         };
-        crate::memory::give_back();
+        twinlog_replicator::memory::give_back();
         Ok(Some(changed))
     }
 

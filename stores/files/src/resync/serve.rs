@@ -45,7 +45,7 @@ pub(crate) fn serve_copy(
         unexplained,
     })?;
     answer_unlisted(tree, channel)?;
-    crate::memory::give_back();
+    twinlog_replicator::memory::give_back();
     serve_rounds(tree, group, channel)?;
     if !tree.journals.mode.journals_changes() {
         return Ok(CopySpan { as_of, end: as_of });

@@ -32,6 +32,14 @@ pub(crate) struct Definitions {
     pub(crate) is_partial: bool,
 }
 
+impl Drop for Definitions {
+    /// The next dump is read by another thread, which would not reuse this one's memory.
+    fn drop(&mut self) {
+        self.entries = Vec::new();
+        twinlog_replicator::memory::give_back();
+    }
+}
+
 /// The entries of each object, in their order.
 pub(crate) type ByObject<'a> = BTreeMap<&'a str, Vec<&'a DumpEntry>>;
 

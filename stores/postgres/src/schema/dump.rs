@@ -150,6 +150,7 @@ pub(crate) fn read_definitions(
     target: &Target,
     connection: &mut Connection,
 ) -> Result<Option<Definitions>> {
+    twinlog_replicator::memory::give_back();
     let snapshot = connection.string("SELECT pg_export_snapshot()")?;
     let names = "format('%s.%I', relnamespace::regnamespace, relname)";
     let locked: Vec<String> = raw_json(

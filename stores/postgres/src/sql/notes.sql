@@ -13,8 +13,9 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         AND starts_with(provider, kind || ':')
 $$;
 
+-- A plan that was made for a few labels may have to serve while thousands are added.
 CREATE OR REPLACE FUNCTION twinlog.noted(kind text, name text) RETURNS jsonb
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
     SELECT label::jsonb FROM pg_seclabel
     WHERE (objoid, classoid, objsubid) = ('twinlog'::regnamespace, 'pg_namespace'::regclass, 1)
         AND provider = (kind || ':' || name) COLLATE "C"
@@ -22,7 +23,7 @@ $$;
 
 -- Records a value, or with NULL forgets it.
 CREATE OR REPLACE FUNCTION twinlog.note(kind text, name text, value jsonb) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 BEGIN
     IF value IS DISTINCT FROM twinlog.noted(kind, name) THEN
         DELETE FROM pg_seclabel

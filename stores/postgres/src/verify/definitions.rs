@@ -62,6 +62,7 @@ impl TableVerifier {
         for _ in 0..Mender::MOST_ROUNDS {
             let earlier = backup.migrated.lock().replace(Migrated::default());
             mender.note_migrated(&earlier.unwrap_or_default());
+            let awaited = backup.view().awaiting_definitions().collect();
             let sides = self.read_sides(&mut mender.connection, true)?;
             let sides = sides.ok_or_else(|| busy("a migration is in the way"))?;
             // Every statement that either dump may have seen has then been noted.
@@ -96,6 +97,7 @@ impl TableVerifier {
                     &tablespaces,
                 )?;
             }
+            self.forget_vanished(&mut mender.connection, &sides, awaited)?;
             self.hold_unpaired(&mut mender.connection, &sides, &unpaired)?;
             return self.require_same_state(&mut mender.connection, &sides, &round);
         }
@@ -150,6 +152,34 @@ impl TableVerifier {
     fn restate(&self) -> Result<()> {
         ask(&self.applier, Question::Restate)?;
         Ok(self.applier.catch_up()?)
+    }
+
+    /// A table can go with no entry to say so, as when a rule turns it into a view. `awaited` are from before the
+    /// primary read its catalog, so none is merely newer than that.
+    fn forget_vanished(
+        &self,
+        connection: &mut Connection,
+        sides: &Sides,
+        mut awaited: BTreeSet<ObjectId>,
+    ) -> Result<()> {
+        let backup = &*self.backup;
+        let theirs = &sides.theirs.catalog;
+        awaited.retain(|id| !theirs.tables.contains_key(id));
+        if awaited.is_empty() {
+            return Ok(());
+        }
+        backup.edit_view(connection, |view| {
+            let migrated = backup.migrated.lock().clone().unwrap_or_default();
+            for &id in awaited.difference(&migrated.relations) {
+                view.forget(id);
+            }
+            Ok(view.catalog.origin == theirs.origin)
+        })?;
+        let members = backup.view().members;
+        for &id in awaited.difference(&members) {
+            self.applier.states().release(id);
+        }
+        Ok(())
     }
 
     /// Says of each table that is still without its definition why that is.
