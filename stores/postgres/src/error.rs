@@ -52,12 +52,10 @@ pub enum Error {
 
 pub(crate) mod code {
     pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
-    pub(crate) const INTERNAL_ERROR: &str = "XX000";
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
     pub(crate) const OUT_OF_MEMORY: &str = "53200";
-    pub(crate) const PROGRAM_LIMIT_EXCEEDED: &str = "54000";
     pub(crate) const QUERY_CANCELED: &str = "57014";
     pub(crate) const TOO_MANY_CONNECTIONS: &str = "53300";
     pub(crate) const UNDEFINED_COLUMN: &str = "42703";

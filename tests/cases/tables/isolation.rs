@@ -115,10 +115,41 @@ fn a_statement_that_cannot_be_replayed_costs_at_most_its_own_tables(version: Ver
     pair.a.run("status").exits(0);
 }
 
+on_each_version!(a_value_that_the_server_cannot_print_does_not_stop_capture);
+fn a_value_that_the_server_cannot_print_does_not_stop_capture(version: Version) {
+    let unprintable = |name: &str, binary: &str| {
+        format!(
+            "CREATE TYPE {name}; CREATE FUNCTION {name}_in(cstring) RETURNS {name} STRICT LANGUAGE internal AS 'textin';
+             CREATE FUNCTION {name}_out({name}) RETURNS cstring STRICT LANGUAGE internal AS 'pg_ddl_command_out';
+             CREATE FUNCTION {name}_send({name}) RETURNS bytea STRICT LANGUAGE internal AS 'textsend';
+             CREATE TYPE {name} (INPUT = {name}_in, OUTPUT = {name}_out, {binary} LIKE = text);
+             CREATE TABLE of_{name} (id int PRIMARY KEY, value {name});"
+        )
+    };
+    let schema = unprintable("mute", "SEND = mute_send,") + &unprintable("opaque", "") + ITEMS;
+    let pair = Databases::running_on(version, "", &schema);
+    // With no binary form either, nothing tells which tables its transaction has changed.
+    for (id, table, copies) in [(1, "of_mute", 1), (2, "of_opaque", 2)] {
+        pair.primary.sql(&format!(
+            "INSERT INTO {table} VALUES (1, 'x'); INSERT INTO items VALUES ({id})"
+        ));
+        pair.b.until_problem("object-held", table);
+        (pair.backup).until_sql("SELECT max(id) FROM items", &id.to_string());
+        pair.primary.sql(&format!("TRUNCATE {table}"));
+        pair.b.run(&format!("resync table:public.{table}")).exits(0);
+        pair.assert_equal();
+        assert_eq!(pair.b.copies(), copies);
+    }
+}
+
 /// Later versions have no such rule.
 #[test]
 fn a_table_that_a_rule_turns_into_a_view_is_not_waited_for() {
-    let pair = Databases::running_on(Version::V15, "", "CREATE TABLE old (n int)");
+    let pair = Databases::running_on(
+        Version::V15,
+        "",
+        &format!("{ITEMS}; CREATE TABLE old (n int)"),
+    );
     let rule = r#"CREATE RULE "_RETURN" AS ON SELECT TO # DO INSTEAD SELECT 1 AS n"#;
     pair.primary.sql(&format!(
         "CREATE TABLE new (n int); {}; {}",

@@ -99,7 +99,7 @@ fn no_form_of_a_password_is_printed_logged_or_put_in_a_programs_arguments() {
     hear(pair.a.run("status"));
 
     let arguments = fs::read_to_string(top.join("arguments")).unwrap();
-    assert!(arguments.contains("--section=pre-data"));
+    assert!(arguments.contains("--snapshot="));
     for text in [said, arguments, pair.a.log(), pair.b.log()] {
         assert!(!text.contains(SECRET), "{text}");
     }

@@ -52,8 +52,8 @@ pub(super) enum Decoding {
     Everything,
     /// Until the stream has caught up. The server can trip over DDL in an open transaction.
     Commits,
-    /// Just the next commit, with its values in binary, since as text they pass the 1 GiB that a message can
-    /// have. That shows which tables it has changed, and those are resynced.
+    /// Just the next commit, with its values in binary, since as text one fails, or passes the 1 GiB that a message
+    /// can have. That shows which tables it has changed, and those are resynced.
     NextCommitsTables,
 }
 

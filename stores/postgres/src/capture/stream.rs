@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 use twinlog_journal::{Body, CommitLsn, Cycle, CycleId, Mark, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
@@ -109,6 +109,7 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         lag: Duration::ZERO,
         has_news: true,
         has_uncounted_commits: false,
+        is_undecodable: false,
         unsent: (slot.decoding == Decoding::NextCommitsTables).then(HashSet::new),
     };
     let Err(mut error) = stream.follow(slot, alarms, server.wal_end);
@@ -118,9 +119,11 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
             stream.note_progress(slot);
             drop(stream.confirm(slot));
         }
-        _ if error.has_code(code::INTERNAL_ERROR)
-            || error.has_code(code::PROGRAM_LIMIT_EXCEEDED) =>
-        {
+        // The publication is looked up as of each change, so no retry can get past that.
+        _ if error.has_code(code::UNDEFINED_OBJECT) => {
+            slot.give_up("the publication or the slot was dropped")?
+        }
+        _ if stream.is_undecodable => {
             tracing::warn!(
                 "group {}: logical decoding has failed: {error}",
                 capture.name()
@@ -134,10 +137,6 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
                 }
             };
             error = Error::Stale;
-        }
-        // The publication is looked up as of each change, so no retry can get past that.
-        _ if error.has_code(code::UNDEFINED_OBJECT) => {
-            slot.give_up("the publication or the slot was dropped")?
         }
         Error::Server { .. } if !error.is_shutdown() => slot.stuck_at = Some(stream.reached),
         _ => {}
@@ -172,6 +171,8 @@ struct Stream<'a> {
     has_news: bool,
     /// Commits have been journaled since the commit counter was raised.
     has_uncounted_commits: bool,
+    /// The server has ended the stream with an error that it would give again.
+    is_undecodable: bool,
     /// Present where rows are not journaled: the tables that have been named in their place.
     unsent: Option<HashSet<ObjectId>>,
 }
@@ -205,7 +206,7 @@ impl Stream<'_> {
         loop {
             let bytes = self.replication.fill()?;
             let mut wants_reply = false;
-            while let Some(data) = self.replication.buffered_data()? {
+            while let Some(data) = self.next_data()? {
                 if !std::mem::replace(&mut has_begun, true) {
                     // For what a daemon that was killed has left open.
                     capture.appender.append(Body::Mark(Mark::Abandon(STORE)));
@@ -263,6 +264,12 @@ impl Stream<'_> {
                 std::thread::sleep(GATHER);
             }
         }
+    }
+
+    fn next_data(&mut self) -> Result<Option<Bytes>> {
+        let data = self.replication.buffered_data();
+        self.is_undecodable = data.as_ref().is_err_and(Error::is_rejection);
+        data
     }
 
     /// Tells the other threads how far the stream has got, and makes the change `also`.

@@ -99,6 +99,8 @@ pub(crate) struct Mender<'a> {
     efforts: HashMap<u64, Effort>,
     /// The objects that the last round has changed, each with its relation.
     changed: HashMap<String, Option<ObjectId>>,
+    /// The objects whose replacement in this round has taken others, or their parts, along.
+    far_reaching: HashSet<String>,
     /// Of the last round.
     refusals: Refusals,
     /// An object whose lock could not be had in the last round.
@@ -117,6 +119,7 @@ impl<'a> Mender<'a> {
             seen: HashSet::new(),
             efforts: HashMap::new(),
             changed: HashMap::new(),
+            far_reaching: HashSet::new(),
             refusals: Refusals::new(),
             locked: None,
             has_saved_schema: false,
@@ -271,10 +274,18 @@ impl<'a> Mender<'a> {
         let relations: HashMap<_, _> = (sight.primary.definitions.entries.iter())
             .map(|entry| (&*entry.object, entry.facts.relation))
             .collect();
+        let far_reaching = std::mem::take(&mut self.far_reaching);
         for (&object, &effort) in efforts
             .iter()
             .filter(|(it, _)| !failures.contains_key(**it))
         {
+            // Its amendment may have been undone, and has then not been in vain.
+            if effort == Effort::Amended
+                && !far_reaching.is_empty()
+                && !far_reaching.contains(object)
+            {
+                continue;
+            }
             let (_, digest) = assessment.due[object];
             // What cannot be replaced is amended a second time instead.
             let earlier = self.efforts.insert(digest, effort);

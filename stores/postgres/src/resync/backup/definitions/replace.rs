@@ -94,6 +94,11 @@ impl Mender<'_> {
         };
         let lost = sight.backup.entries.iter().filter(is_lost);
         let lost: HashSet<_> = lost.map(|own| &*own.object).collect();
+        if lost.iter().any(|other| *other != object)
+            || (casualties.iter()).any(|lost| lost.is_foreign_key && lost.address != address)
+        {
+            self.far_reaching.insert(object.into());
+        }
         let relations: Vec<_> = casualties
             .iter()
             .filter_map(|it| it.table.as_deref())
