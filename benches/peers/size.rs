@@ -145,8 +145,7 @@ pub(crate) fn transactions() {
 pub(crate) fn tables() {
     tenfold(
         [
-            "First copy of 1,000 tables",
-            "100 transactions on each, until the backup is equal",
+            "100 transactions on each of 1,000 tables, until the backup is equal",
             "A full audit of those",
         ],
         |factor| {
@@ -159,8 +158,7 @@ pub(crate) fn tables() {
             let schema = each(
                 "CREATE TABLE t# (id serial PRIMARY KEY, note text); INSERT INTO t# (note) SELECT generate_series(1, 100)",
             );
-            let mut pair = Databases::configured("", &schema);
-            let copy = time(|| pair.start());
+            let mut pair = Databases::running("", &schema);
             let load = format!(
                 "SET synchronous_commit = off; {}",
                 each("INSERT INTO t# (note) VALUES ('more')").repeat(100)
@@ -171,7 +169,7 @@ pub(crate) fn tables() {
             });
             let audit = time(|| assert!(pair.b.audit("--all", 0).is_empty()));
             pair.assert_equal_by_journal();
-            ([copy, apply, audit], peak_mebibytes(&mut pair))
+            ([apply, audit], peak_mebibytes(&mut pair))
         },
     );
 }
