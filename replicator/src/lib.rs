@@ -47,8 +47,8 @@ pub use namespace::{
 pub use node::Node;
 pub use primary::Primary;
 pub use resync::{
-    Census, CopyLease, CopyProgress, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits,
-    Resync, ResyncCause, ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived,
+    Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits, Resync, ResyncCause,
+    ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived,
 };
 pub use salvage::{
     Batch, Cause, Salvage, SalvageSettings, SavedFile, SavedFolder, adopt_set_aside,
@@ -57,7 +57,7 @@ pub use salvage::{
 pub use server::{Served, serve};
 pub use settings::{CaptureMode, Delivery, GroupSettings, Peer, journal_directory};
 pub use ship::{SyncAcks, Uplink};
-pub use status::{BackupStatus, CycleState, GroupStatus, Holder, OpenCycle};
+pub use status::{BackupStatus, CopyProgress, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{
     ApplyContext, ApplySettings, BatchSizes, CaptureContext, Difference, DifferenceKind, Named,
     OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject, Verifier,

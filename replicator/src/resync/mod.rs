@@ -22,8 +22,8 @@ pub use self::delete_guard::DeleteGuard;
 pub use self::segment::{SpillKey, Spilled};
 pub use self::state::Skip;
 pub use self::states::{
-    Census, CopyLease, CopyProgress, Flag, FlagCause, LeaseLimits, Resync, ResyncCause,
-    ResyncScope, SyncStates, Waived,
+    Census, CopyLease, Flag, FlagCause, LeaseLimits, Resync, ResyncCause, ResyncScope, SyncStates,
+    Waived,
 };
 pub(crate) use self::states::{Slice, SyncStatesSettings};
 

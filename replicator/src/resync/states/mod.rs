@@ -22,7 +22,6 @@ use twinlog_journal::{ObjectId, Sequence};
 
 pub use self::flags::{Flag, FlagCause};
 pub use self::lease::{CopyLease, LeaseLimits};
-pub use self::progress::CopyProgress;
 use self::progress::Meter;
 pub(crate) use self::queues::Slice;
 pub use self::report::Census;

@@ -2,35 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
 use super::{Inner, SyncStates};
+use crate::CopyProgress;
 
 /// The primary is told no more often than this.
 const REPORT_EVERY: Duration = Duration::from_millis(500);
 /// A pace that was measured over less time says nothing.
 const SHORTEST_MEASURE: Duration = Duration::from_secs(1);
-
-/// Bytes are as the store counts its objects' sizes, and not what crosses the link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CopyProgress {
-    pub done_bytes: u64,
-    pub total_bytes: u64,
-    /// At the pace so far.
-    pub remaining_seconds: Option<u64>,
-}
-
-impl CopyProgress {
-    /// Of two copies that run side by side.
-    pub(crate) fn beside(self, other: Self) -> Self {
-        let both = self.remaining_seconds.zip(other.remaining_seconds);
-        Self {
-            done_bytes: self.done_bytes + other.done_bytes,
-            total_bytes: self.total_bytes + other.total_bytes,
-            remaining_seconds: both.map(|(one, other)| one.max(other)),
-        }
-    }
-}
 
 pub(super) struct Meter {
     began: Instant,
