@@ -250,18 +250,19 @@ fn a_backup_that_is_killed_at_any_moment_of_a_resync_converges() {
                 .stderr(std::process::Stdio::null()),
         );
         if round % 2 == 0 {
-            // Its blocks are being written, or it is about to be recorded as done.
+            // The copy is in place, and is about to be recorded as done.
             while written(&pair) == before {}
         } else {
             super::crashes::let_run(&mut rng, 300);
         }
         pair.b.kill();
         resync.finish();
-        pair.b.start();
-        rig::until_true("the copy is whole", || {
-            [&old, &new].contains(&&pair.b.sh("cksum <large"))
-        });
+        assert!(
+            [old, new].contains(&pair.b.sh("cksum <large")),
+            "the copy is half written"
+        );
         pair.a.sh("echo more >>large");
+        pair.b.start();
         pair.b.run("activate file:large").exits(0);
         pair.assert_equal();
     }

@@ -27,6 +27,8 @@ use crate::error::Context;
 
 /// A draft that waited for disk space would keep apply waiting too.
 const TIMEOUT: Duration = Duration::ZERO;
+/// Where the disk has ample room, a file of up to this size is replaced, which no reader or crash can find half done.
+const MOST_REPLACED_BYTES: u64 = 64 << 20;
 
 /// What the applier's thread hands over as a copy begins.
 struct CopyJob {
@@ -63,8 +65,9 @@ impl DraftSink for ObjectSink<'_> {
         self.space.wait_at_most(TIMEOUT, create)
     }
 
-    fn may_patch(&self, id: ObjectId, _: &Stat) -> bool {
-        self.in_place.contains(&id)
+    fn may_patch(&self, id: ObjectId, base: &Stat) -> bool {
+        let is_cheap_to_replace = base.size <= MOST_REPLACED_BYTES && self.space.has_space();
+        self.in_place.contains(&id) && !is_cheap_to_replace
     }
 
     fn out_of_space(&self) -> Error {
