@@ -68,7 +68,7 @@ SELECT json_build_object(
                 AND (indisunique OR indisexclusion) AND indexrelid IS DISTINCT FROM t.key)
         )), '{}')
         FROM tables AS t
-        JOIN pg_class AS c ON c.oid = t.relid
+        CROSS JOIN LATERAL (SELECT * FROM pg_class WHERE oid = t.relid OFFSET 0) AS c
         JOIN pg_namespace AS n ON n.oid = c.relnamespace
         LEFT JOIN columns USING (relid)
         WHERE t.is_publishable),

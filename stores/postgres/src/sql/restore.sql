@@ -67,13 +67,20 @@ END $$;
 CREATE OR REPLACE FUNCTION twinlog.add_constraint(statement text, partitioned regclass, clause text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    invalid CONSTANT oid[] := ARRAY(SELECT oid FROM pg_constraint WHERE NOT convalidated);
+    added CONSTANT name := (parse_ident(substring(clause FROM 'CONSTRAINT (.*)'), false))[1];
+    invalid CONSTANT oid[] := ARRAY(SELECT oid FROM pg_constraint WHERE conname = added AND NOT convalidated);
     is_adopted CONSTANT boolean := partitioned IS NOT NULL AND current_setting('server_version_num')::int < 180000;
 BEGIN
     PERFORM twinlog.run_each(CASE WHEN is_adopted
         THEN ARRAY(SELECT format('ALTER TABLE ONLY %s %s NOT VALID', relid, clause) FROM pg_partition_tree(partitioned) WHERE isleaf)
         ELSE ARRAY[statement || ' NOT VALID'] END);
-    UPDATE pg_constraint SET convalidated = true WHERE NOT convalidated AND oid <> ALL (invalid);
+    -- A foreign key has a part for each partition at either end, which may have another name.
+    UPDATE pg_constraint SET convalidated = true WHERE oid = ANY (ARRAY(
+        WITH RECURSIVE parts (oid) AS (
+            SELECT oid FROM pg_constraint WHERE conname = added AND NOT convalidated AND oid <> ALL (invalid)
+            UNION ALL
+            SELECT unnest(ARRAY(SELECT oid FROM pg_constraint WHERE conparentid = parts.oid)) FROM parts)
+        TABLE parts));
     IF is_adopted THEN
         EXECUTE statement;
     END IF;

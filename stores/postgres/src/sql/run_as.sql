@@ -108,7 +108,8 @@ DECLARE
     deferring record;
 BEGIN
     FOR deferring IN SELECT DISTINCT tgrelid::regclass, relowner::regrole FROM pg_trigger JOIN pg_class AS c ON c.oid = tgrelid
-        WHERE tgdeferrable AND tgenabled IN ('A', 'R') AND NOT pg_is_other_temp_schema(relnamespace)
+        -- The first condition has an index, which passes over every table's fence.
+        WHERE tgconstraint > 0 AND tgdeferrable AND tgenabled IN ('A', 'R') AND NOT pg_is_other_temp_schema(relnamespace)
             AND pg_current_xact_id_if_assigned() IS NOT NULL AND twinlog.role() = 'backup'
     LOOP
         -- This changes nothing.

@@ -22,6 +22,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Each ordinary table, or those `among`. `key` is the index by which a backup finds its rows, if there is one.
+-- OFFSET 0 has each looked up by itself, so that a few tables cost no scan of a catalog.
 CREATE OR REPLACE FUNCTION twinlog.tables(among oid[] DEFAULT NULL)
 RETURNS TABLE (relid oid, key oid, lacks_identity boolean, is_publishable boolean)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -32,9 +33,9 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
             AND EXISTS (SELECT FROM pg_attribute
                 WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped))
     FROM twinlog.relations('{r}', among) AS r (oid)
-    JOIN pg_class AS c USING (oid)
-    LEFT JOIN pg_index AS i ON i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
-        AND NOT i.indisexclusion
+    CROSS JOIN LATERAL (SELECT * FROM pg_class WHERE oid = r.oid OFFSET 0) AS c
+    LEFT JOIN LATERAL (SELECT * FROM pg_index WHERE indrelid = r.oid OFFSET 0) AS i
+        ON i.indisvalid AND i.indimmediate AND NOT i.indisexclusion
         AND CASE c.relreplident WHEN 'i' THEN i.indisreplident WHEN 'n' THEN false ELSE i.indisprimary END
         AND NOT EXISTS (SELECT FROM pg_attribute
             WHERE attrelid = c.oid AND attgenerated <> '' AND attnum = ANY (i.indkey[0:i.indnkeyatts - 1]))
