@@ -1,7 +1,6 @@
 //! How long after its commit a row shows on a backup.
 
 use std::fs;
-use std::process::Stdio;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -119,58 +118,4 @@ fn delays(primary: &Server, backup: &Server) -> [Duration; 2] {
             .map(|seconds| Duration::from_secs_f64(seconds.parse().unwrap())),
     );
     [50, 99].map(|percent| percentile(delays.clone(), percent))
-}
-
-/// The longest that a row of another table takes to show, from a statement on until the backup has dealt with it.
-pub(crate) fn unreplayable_statements() {
-    let [skipped, replayed] = apart(|| {
-        let mut pair = Databases::configured(
-            "",
-            "CREATE TABLE marks (n int PRIMARY KEY); CREATE TABLE items AS SELECT generate_series(1, 1000000) AS id",
-        );
-        pair.primary.fill_small_pgbench();
-        pair.start();
-        let _load = pair.primary.pgbench();
-        let mut writer = pair.primary.session();
-        let mut reader = pair.backup.session();
-        let mut mark = 0;
-        let mut longest_delay = |statements: &str| {
-            pair.primary.sql(statements);
-            let mut waiting = pair.a.command("wait");
-            let mut waiting = waiting.stdout(Stdio::null()).spawn().unwrap();
-            let mut longest = Duration::ZERO;
-            while waiting.try_wait().unwrap().is_none() {
-                mark += 1;
-                writer.run(&format!("INSERT INTO marks VALUES ({mark})"));
-                let is_there = format!("SELECT n FROM marks WHERE n = {mark}");
-                longest = longest.max(time(|| watch(|| !reader.run(&is_there).is_empty())));
-            }
-            longest
-        };
-        let mut round = 0;
-        medians(|| {
-            round += 1;
-            let statements = |name| {
-                format!(
-                    "ALTER TABLE items ADD {name}_{round} int; CREATE TABLE {name}_{round} (id int PRIMARY KEY)"
-                )
-            };
-            // No trigger can tell what a function in SQL has run.
-            let hidden = format!(
-                "CREATE FUNCTION pg_temp.once() RETURNS void LANGUAGE sql AS '{}'; SELECT pg_temp.once()",
-                statements("skipped")
-            );
-            [
-                longest_delay(&hidden),
-                longest_delay(&statements("replayed")),
-            ]
-        })
-    });
-    compare(
-        "Longest delay of other tables under pgbench, while a table of 1 million rows is repaired after DDL",
-        skipped,
-        "The same DDL, replayed",
-        replayed,
-        Target::AtMostLater(Duration::from_millis(100)),
-    );
 }

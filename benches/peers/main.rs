@@ -15,6 +15,7 @@ mod rsync;
 mod size;
 mod switch;
 mod table;
+mod unreplayable;
 mod watcher;
 
 const COMPARISONS: &[(&str, fn())] = &[
@@ -36,7 +37,7 @@ const COMPARISONS: &[(&str, fn())] = &[
     ("many-tables", size::tables),
     ("first-copy", first_copy::against_a_dump),
     ("ten-thousand-tables", first_copy::ten_thousand_tables),
-    ("unreplayable", latency::unreplayable_statements),
+    ("unreplayable", unreplayable::delays_of_other_tables),
     ("million", size::million_files),
     ("idle", size::idle),
 ];

@@ -138,14 +138,12 @@ fn a_failover_is_accepted_throughout_restarts_under_load() {
     while_able_to_take_over(pair.b.command(DRY_RUN), || {
         for _ in 0..sized(1, 10) {
             shop.until_more(10);
-            // A write beneath the mount during the stop calls for the resync even before the next start.
-            let copies = pair.b.copies();
             pair.a.stop();
             shop.until_more(10);
             // A primary that works refuses any failover, so this one goes again during the resync.
-            pair.a.sh("head -c 600K /dev/urandom 1<>written");
+            pair.a.sh("head -c 5M /dev/urandom 1<>written");
             pair.a.start();
-            until_true("the resync has begun", || pair.b.copies() > copies);
+            pair.b.until_problem("syncing", "copying from the primary");
             pair.a.stop();
             pair.b.run(DRY_RUN).exits(0);
             pair.a.start();

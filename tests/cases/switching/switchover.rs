@@ -258,7 +258,15 @@ fn a_kill_at_any_step_and_the_same_command_again_leave_one_primary() {
             }
             None => drop(command),
         }
-        new.run(&arguments).exits(0);
+        // A killed primary has files in doubt, and a switchover waits only so long for their resync.
+        rig::until_true("no resync is in the way", || {
+            let outcome = new.run(&arguments);
+            let is_done = outcome.code == Some(0);
+            if !is_done {
+                outcome.exits(5).says("syncing in group");
+            }
+            is_done
+        });
         assert_eq!(new.status()["role"], "primary");
         old.until_role("backup");
         assert_eq!(

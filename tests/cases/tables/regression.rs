@@ -13,8 +13,8 @@ use rig::postgres::{Databases, Server};
 use rig::process::{Running, sh};
 use rig::versions::Version;
 
-/// The first dials the machine's own server. The second stores rows that PostgreSQL cannot read back, which costs
-/// a gap, and its errors depend on which plans stay cached.
+/// The first dials the machine's own server. The second stores rows that PostgreSQL cannot read back in any
+/// form, which costs a gap, and its errors depend on which plans stay cached.
 const SKIPPED: [&str; 2] = ["subscription", "rowtypes_alter"];
 const MARK: &str = "twinlog-has-run-this-far";
 /// How the lines of a clean-up begin.
