@@ -197,7 +197,8 @@ impl Alarm {
 
     pub fn clear(&self) {
         let raised = &self.problems.raised;
-        if raised.send_if_modified(|raised| raised.remove(&self.id).is_some()) {
+        if raised.send_if_modified(|raised| raised.remove(&self.id).is_some()) && !self.is_shared()
+        {
             self.log(Severity::Notice, "cleared", true);
         }
     }
@@ -250,15 +251,18 @@ impl Alarm {
         change
     }
 
-    fn is_alerted_at_once(&self) -> bool {
-        let shares_its_alert = |(&id, other): (&u64, &Raised)| {
+    /// Whether another alarm for the same problem is raised. They have one alert.
+    fn is_shared(&self) -> bool {
+        let is_alike = |(&id, other): (&u64, &Raised)| {
             let Condition { code, peer, .. } = &other.condition;
             id != self.id && !other.is_mended && (*code, peer) == (self.code, &self.peer)
         };
+        self.problems.raised.borrow().iter().any(is_alike)
+    }
+
+    fn is_alerted_at_once(&self) -> bool {
         // Damage is found as a group opens, and the start may yet fail before anyone looks.
-        self.code != Code::JournalDamaged
-            && self.code.hold_down().is_zero()
-            && !self.problems.raised.borrow().iter().any(shares_its_alert)
+        self.code != Code::JournalDamaged && self.code.hold_down().is_zero() && !self.is_shared()
     }
 
     fn log(&self, severity: Severity, text: &str, begins_or_ends: bool) {

@@ -159,6 +159,8 @@ pub(crate) struct Watermarks {
     pub(crate) needed_after: Sequence,
     /// False while it knows that it needs a copy, or has not yet looked.
     pub(crate) is_consistent: bool,
+    /// Some object has left the stream, and no queue that can be applied has its changes since.
+    pub(crate) has_stale_objects: bool,
     /// Until its resync is complete, a takeover would lose all that has changed since this time.
     pub(crate) behind_since: Option<Timestamp>,
     /// Every object is active.
@@ -169,6 +171,11 @@ pub(crate) struct Watermarks {
 }
 
 impl Watermarks {
+    /// Whether the journal's positions say what a takeover would lose.
+    pub(crate) fn bound_the_loss(self) -> bool {
+        self.is_consistent && !self.has_stale_objects
+    }
+
     pub(crate) fn seconds_behind(self) -> Option<f64> {
         Some(Timestamp::now().since(self.behind_since?).as_secs_f64())
     }
@@ -200,7 +207,7 @@ impl BackupStatus {
             unshipped_entries: both.map(|(written, marks)| written.since(marks.received)),
             unapplied_entries: marks.map(|marks| marks.received.since(marks.applied)),
             lag_seconds: both.map(|(written, marks)| age_after(marks.applied, written)),
-            failover_loss_seconds: both.filter(|(_, marks)| marks.is_consistent).map(
+            failover_loss_seconds: both.filter(|(_, marks)| marks.bound_the_loss()).map(
                 |(written, marks)| {
                     (marks.seconds_behind()).unwrap_or_else(|| age_after(marks.received, written))
                 },

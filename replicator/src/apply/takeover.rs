@@ -9,7 +9,7 @@ use super::handle::{Message, RECHECK};
 use super::hold::When;
 use super::{AfterCheckpoint, Backlog, Shared, StoreApplier};
 use crate::status::{ApplyStatus, Blocked};
-use crate::{DEFINITIONS, Delivery, Error, Flag, FlagCause, ObjectState};
+use crate::{DEFINITIONS, Delivery, Error, Flag, FlagCause, ObjectState, first_few};
 
 /// The applier tries again within this time, so a failure that lasts longer is still there.
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(6);
@@ -156,8 +156,12 @@ impl StoreApplier {
     pub fn incomplete(&self) -> Result<Vec<Shortfall>, Error> {
         self.verify_untouched()?;
         let mut found = Vec::new();
-        if !self.is_consistent() || self.states().is_copying_store() {
+        if !self.is_consistent() {
             return Ok(vec![self.of_store("their copy is not finished".into())]);
+        } else if self.states().is_copying_store() {
+            let names = first_few(self.states().inactive().into_iter().map(|(name, ..)| name));
+            let reason = format!("their copy is not finished, and has yet to bring {names}");
+            return Ok(vec![self.of_store(reason)]);
         } else if self.capture().journals_changes() {
             found.extend(self.break_in_journal()?);
         }

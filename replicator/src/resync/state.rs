@@ -104,6 +104,12 @@ impl Spill {
         }
     }
 
+    /// Applying its queue would not bring it up to date.
+    pub(super) fn is_stale(&self) -> bool {
+        !matches!(self.step, Step::Spilling | Step::CatchingUp)
+            || self.continuity != Continuity::Contiguous
+    }
+
     /// It awaits a copy, and none has failed.
     pub(super) fn is_syncing(&self) -> bool {
         matches!(self.step, Step::Wanted | Step::InStoreCopy)

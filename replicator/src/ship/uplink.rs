@@ -98,7 +98,7 @@ impl Uplink {
         let mut own =
             BackupStatus::measure(&self.node.name, fed_by, written, Some(marks), &self.journal);
         own.failover_loss_seconds = match &report {
-            _ if !marks.is_consistent => None,
+            _ if !marks.bound_the_loss() => None,
             _ if marks.behind_since.is_some() => marks.seconds_behind(),
             Some(report) if report.written <= marks.received => Some(report.uncaptured_seconds),
             Some(report) => report.loss_seconds,
@@ -173,6 +173,7 @@ impl Uplink {
             received: self.journal.extent().durable.max(applied),
             is_consistent: statuses.iter().all(|status| status.is_consistent)
                 && !self.states.iter().any(|states| states.is_copying_store()),
+            has_stale_objects: self.states.iter().any(|states| states.has_stale_objects()),
             copy: (self.states.iter())
                 .filter_map(|states| states.copy_progress())
                 .reduce(crate::CopyProgress::beside),

@@ -51,6 +51,7 @@ pub enum Error {
 }
 
 pub(crate) mod code {
+    pub(crate) const DEADLOCK_DETECTED: &str = "40P01";
     pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
@@ -104,6 +105,10 @@ impl Error {
         self.is_rejection()
             || self.is_guarded()
             || matches!(self, Self::Failed(_) | Self::Mismatch(_))
+    }
+
+    pub(crate) fn is_about_a_lock(&self) -> bool {
+        self.has_code(code::LOCK_NOT_AVAILABLE) || self.has_code(code::DEADLOCK_DETECTED)
     }
 
     /// Whether stored rows break a constraint.

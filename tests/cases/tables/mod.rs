@@ -15,6 +15,7 @@ mod isolation;
 mod migrations;
 mod namespace;
 mod regression;
+mod repairs;
 mod rights;
 mod rows;
 mod saved;

@@ -92,6 +92,7 @@ pub struct SyncStates {
     is_empty: AtomicBool,
     is_catching_up: AtomicBool,
     is_copying_store: AtomicBool,
+    has_stale_objects: AtomicBool,
     changed: Condvar,
     /// Whether all is active, and no known change awaits its audit.
     is_settled: AtomicBool,
@@ -165,6 +166,7 @@ impl SyncStates {
             is_empty: AtomicBool::new(false),
             is_catching_up: AtomicBool::new(false),
             is_copying_store: AtomicBool::new(false),
+            has_stale_objects: AtomicBool::new(false),
             changed: Condvar::new(),
             is_settled: AtomicBool::new(false),
             news,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use twinlog_journal::ObjectId;
 
 use super::{FlagCause, Inner, Live, SyncStates};
-use crate::resync::state::Step;
+use crate::resync::state::{Spill, Step};
 use crate::{Error, ObjectState, first_few};
 
 /// What a store has set aside.
@@ -85,6 +85,7 @@ impl SyncStates {
         }
         (self.is_copying_store).store(uncopied > 0, Ordering::SeqCst);
         let spills = || inner.spills.values().map(|live| &live.spill);
+        (self.has_stale_objects).store(spills().any(Spill::is_stale), Ordering::SeqCst);
         let flagged = |cause| inner.flags.values().filter(move |flag| flag.cause == cause);
         let named = |wanted: &[ObjectState]| {
             let spills = spills().filter(|spill| wanted.contains(&spill.state()));
@@ -157,6 +158,10 @@ impl SyncStates {
     /// Whether some object has yet to have its part of a copy of the whole store.
     pub fn is_copying_store(&self) -> bool {
         self.is_copying_store.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn has_stale_objects(&self) -> bool {
+        self.has_stale_objects.load(Ordering::SeqCst)
     }
 
     /// How long such a copy has taken, if it has ended since the last call.

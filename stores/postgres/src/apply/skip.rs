@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use twinlog_journal::ObjectId;
-use twinlog_replicator::{DeleteGuard, FlagCause};
+use twinlog_replicator::DeleteGuard;
 
+use super::dependents::Basis;
 use super::state::{BackupGroup, View};
 use crate::Result;
 use crate::client::{Connection, bind, text_array};
@@ -85,26 +86,44 @@ fn revise(
             backup.outdate(&mut view, id, reason, DeleteGuard::Off);
         }
     }
-    // Rows from before may have been applied after it, or the other way round.
-    if ddl.tag == "ALTER TYPE" && (ddl.statement.is_empty() || says(ddl, "RENAME", "VALUE")) {
-        for (id, table) in view.member_tables() {
-            if (table.columns.iter()).any(|column| column.type_name.contains('.')) {
-                backup.flag(id, FlagCause::Rewrite, reason);
-            }
-        }
+    if may_change_values(connection, &view, ddl)? {
+        backup.doubt_dependents(&view, Basis::Types, reason);
+    }
+    if matches!(
+        ddl.tag.split_once(' '),
+        Some((_, "FUNCTION" | "ROUTINE" | "EXTENSION"))
+    ) {
+        backup.doubt_dependents(&view, Basis::Functions, reason);
     }
     Ok(view)
 }
 
-/// The relations that it names, with their children and partitions.
-fn family(connection: &mut Connection, view: &View, ddl: &Ddl) -> Result<BTreeSet<ObjectId>> {
-    let names = ddl.relations.iter().map(|named| {
+/// Whether a stored value of a user's type may read otherwise after it.
+fn may_change_values(connection: &mut Connection, view: &View, ddl: &Ddl) -> Result<bool> {
+    match &*ddl.tag {
+        "ALTER TYPE" => Ok(!says(ddl, "ADD", "VALUE") && !says(ddl, "OWNER", "TO")),
+        "ALTER EXTENSION" => Ok(true),
+        "ALTER TABLE" | "ALTER FOREIGN TABLE" => {
+            let template = include_str!("../sql/row_type_is_used.sql");
+            connection.exists(&bind(template, &[&names_here(view, ddl)]))
+        }
+        _ => Ok(false),
+    }
+}
+
+/// Of the relations that it names, as an array in SQL.
+fn names_here(view: &View, ddl: &Ddl) -> String {
+    text_array(ddl.relations.iter().map(|named| {
         let here = view.catalog.tables.get(&named.id);
         here.map_or(&named.sql_name, |table| &table.sql_name)
-    });
+    }))
+}
+
+/// The relations that it names, with their children and partitions.
+fn family(connection: &mut Connection, view: &View, ddl: &Ddl) -> Result<BTreeSet<ObjectId>> {
     let mut ids: BTreeSet<_> = ddl.relations.iter().map(|named| named.id).collect();
     if ddl.tag == "ALTER TABLE" {
-        let query = bind(include_str!("../sql/family.sql"), &[&text_array(names)]);
+        let query = bind(include_str!("../sql/family.sql"), &[&names_here(view, ddl)]);
         let names: BTreeSet<String> = connection.list(&query)?.into_iter().collect();
         let tables = view.catalog.tables.iter();
         ids.extend(tables.filter_map(|(id, table)| names.contains(&table.sql_name).then_some(id)));

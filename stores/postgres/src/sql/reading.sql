@@ -41,3 +41,17 @@ BEGIN
         DROP VIEW pg_temp.twinlog_source;
     END IF;
 END $$;
+
+-- All rows of that cursor, if each is one array.
+CREATE OR REPLACE FUNCTION twinlog.fetch_cells() RETURNS SETOF twinlog.literal[]
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    source refcursor := 'twinlog_rows';
+    cells twinlog.literal[];
+BEGIN
+    LOOP
+        FETCH source INTO cells;
+        EXIT WHEN NOT FOUND;
+        RETURN NEXT cells;
+    END LOOP;
+END $$;

@@ -67,11 +67,37 @@ BEGIN
         'table', CASE WHEN relkind IN ('r', 'm') THEN c.oid::regclass END,
         'is_view', relkind IS NOT DISTINCT FROM 'm',
         'is_foreign_key', (contype, conparentid) IS NOT DISTINCT FROM ('f', 0),
-        'sequence', CASE relkind WHEN 'S' THEN c.oid::regclass END)
+        'sequence', CASE relkind WHEN 'S' THEN c.oid::regclass END,
+        'siblings', ARRAY(SELECT relid FROM pg_inherits, pg_partition_tree(inhparent)
+            WHERE inhrelid = c.oid AND c.relispartition AND isleaf AND twinlog.pages(c.oid) > 1024))
     FROM unnest(catalogs, objects) AS lost (classid, objid)
     LEFT JOIN pg_class AS c ON (c.tableoid, c.oid) = (classid, objid)
     LEFT JOIN pg_constraint AS k ON (k.tableoid, k.oid) = (classid, objid);
 END $$;
+
+-- Drops a foreign key ahead of its table's replacement. Its definition is kept until the repair has ended.
+CREATE OR REPLACE FUNCTION twinlog.drop_key(key oid) RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT twinlog.note('dropped key', format('%I ON %s', conname, conrelid::regclass), jsonb_build_object(
+        'table', conrelid::regclass, 'clause', format('ADD CONSTRAINT %I %s', conname, pg_get_constraintdef(oid))))
+    FROM pg_constraint WHERE oid = key;
+    SELECT twinlog.remove('pg_constraint', key);
+$$;
+
+CREATE OR REPLACE FUNCTION twinlog.forget_dropped_keys() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT twinlog.note('dropped key', name, NULL) FROM twinlog.notes('dropped key')
+$$;
+
+-- For a takeover amid a repair. A key that is there already fails, as does one that no longer fits its tables.
+CREATE OR REPLACE FUNCTION twinlog.restore_dropped_keys() RETURNS void
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT twinlog.try(CASE WHEN clause LIKE '% NOT VALID' THEN statement
+        ELSE format('SELECT twinlog.add_constraint(%L, %L, %L)', statement, CASE relkind WHEN 'p' THEN oid END, clause) END)
+    FROM twinlog.notes('dropped key') JOIN pg_class ON oid = to_regclass(value ->> 'table'),
+        concat(value ->> 'clause') AS clause, format('ALTER TABLE %s %s', oid::regclass, clause) AS statement;
+    SELECT twinlog.forget_dropped_keys();
+$$;
 
 -- Gives a table another name, which may be in a schema that is not there yet.
 CREATE OR REPLACE FUNCTION twinlog.rename_table(relation regclass, name text) RETURNS void

@@ -125,6 +125,7 @@ impl TableVerifier {
                 catalog: &theirs.catalog,
                 is_quiet: theirs.is_quiet,
                 is_partial: sides.is_partial,
+                lacks_only_locked: !sides.is_another_group_behind,
                 primary,
                 backup,
             };

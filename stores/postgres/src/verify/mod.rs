@@ -21,6 +21,7 @@ use twinlog_replicator::{
 };
 
 use self::rows::{Activity, read_activity};
+use crate::apply::dependents::Basis;
 use crate::apply::state::{BackupGroup, SessionKind, View};
 use crate::catalog::Table;
 use crate::dialogue::{Question, ToBackup};
@@ -195,6 +196,9 @@ impl Verifier for TableVerifier {
 
     fn differs(&self, id: ObjectId) -> StoreResult<bool> {
         let catalog = self.backup.view().catalog;
+        if catalog.tables.get(&id).is_some_and(Basis::any_bears) {
+            self.backup.require_settled_definitions()?;
+        }
         let differs = match catalog.tables.get(&id) {
             // A view is not compared. It is simply fetched.
             Some(view) if view.is_view => self.fetch_view(id, view).map(|()| false),

@@ -4,6 +4,7 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{CopyLease, DeleteGuard, Error as ReplicationError, Skip};
 
 use super::TableVerifier;
+use crate::apply::dependents::Basis;
 use crate::apply::state::SessionKind;
 use crate::catalog::Table;
 use crate::error::code;
@@ -39,6 +40,9 @@ impl TableVerifier {
         }
         if due.is_empty() {
             return Ok(());
+        }
+        if due.iter().any(|(_, table)| Basis::any_bears(table)) {
+            backup.await_keeper()?;
         }
         let copy = TablesCopy {
             applier: &self.applier,

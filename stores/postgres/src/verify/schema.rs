@@ -42,6 +42,7 @@ pub(super) struct Sides {
     pub(super) sequences: BTreeMap<String, SequenceState>,
     /// A table is locked on the primary, or another group has statements to replay.
     pub(super) is_partial: bool,
+    pub(super) is_another_group_behind: bool,
 }
 
 impl TableVerifier {
@@ -60,7 +61,7 @@ impl TableVerifier {
                 is_for_repair,
             },
         )?;
-        let mut is_partial = false;
+        let mut is_another_group_behind = false;
         for other in backup.others().filter(|_| with_schema) {
             let applier = other.applier()?;
             if applier
@@ -69,7 +70,7 @@ impl TableVerifier {
                 .is_err()
             {
                 let last = backup.turns.lock().last;
-                is_partial |= is_behind(connection, &other.group.name, last)?;
+                is_another_group_behind |= is_behind(connection, &other.group.name, last)?;
             }
         }
         let ours = with_schema.then(|| own_definitions(backup, connection));
@@ -82,7 +83,9 @@ impl TableVerifier {
             return Ok(None);
         };
         Ok(Some(Sides {
-            is_partial: is_partial || theirs.schema.iter().any(|it| it.definitions.is_partial),
+            is_partial: is_another_group_behind
+                || theirs.schema.iter().any(|it| it.definitions.is_partial),
+            is_another_group_behind,
             ours: ours.transpose()?,
             theirs,
             sequences,

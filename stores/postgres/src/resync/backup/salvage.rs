@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use twinlog_replicator::{Batch, Cause};
+use twinlog_replicator::{Batch, Cause, SavedFile};
 
 use crate::apply::state::BackupGroup;
 use crate::client::{Connection, Row, bind, joined, literal};
@@ -75,15 +75,30 @@ impl Saver {
         table: &str,
         columns: &[StoredColumn],
     ) -> Result<()> {
-        let mut header = csv_line(columns.iter().map(|column| Some(column.name.as_bytes())));
-        let saved = self.file(&csv_path(table), || {
-            let mut lines = std::mem::take(&mut header);
-            let add = |row: Row| {
-                lines.extend(csv_line(row.iter().map(Option::as_deref)));
-                Ok(())
-            };
-            let count = cursor.fetch(connection, ROWS_AT_ONCE, add)?;
-            Ok((count > 0).then_some(lines))
+        let line = |row: Row| csv_line(row.iter().map(Option::as_deref));
+        let mut start = csv_line(columns.iter().map(|column| Some(column.name.as_bytes())));
+        let add_first = |row| {
+            start.extend(line(row));
+            Ok(())
+        };
+        if cursor.fetch(connection, 1, add_first)? == 0 {
+            return cursor.close(connection);
+        }
+        let saved = self.file(&csv_path(table), |file| {
+            let mut written = file.write(&start);
+            while written.is_ok() {
+                // The rows that are on their way are read to their end, so that the connection stays of use.
+                let add = |row| {
+                    if written.is_ok() {
+                        written = file.write(&line(row));
+                    }
+                    Ok(())
+                };
+                if cursor.fetch(connection, ROWS_AT_ONCE, add)? == 0 {
+                    break;
+                }
+            }
+            Ok(written?)
         });
         if saved.as_ref().err().is_none_or(Error::is_guarded) {
             cursor.close(connection)?;
@@ -91,32 +106,24 @@ impl Saver {
         saved
     }
 
-    pub(crate) fn schema(&mut self, script: Vec<u8>) -> Result<()> {
-        let mut script = Some(script);
-        self.file(Path::new("tables/schema.sql"), || Ok(script.take()))
+    pub(crate) fn schema(&mut self, script: &[u8]) -> Result<()> {
+        self.file(Path::new("tables/schema.sql"), |file| {
+            Ok(file.write(script)?)
+        })
     }
 
-    /// Writes the pieces that `next` gives. If there are none, it makes no file.
     fn file(
         &mut self,
         name: &Path,
-        mut next: impl FnMut() -> Result<Option<Vec<u8>>>,
+        fill: impl FnOnce(&mut SavedFile<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut write = || -> Result<()> {
-            let Some(mut piece) = next()? else {
-                return Ok(());
-            };
+        let write = || -> Result<()> {
             let mut file = self.batch.create(name)?;
-            loop {
-                if let Err(error) = file.write(&piece) {
-                    file.discard()?;
-                    return Err(error.into());
-                }
-                match next()? {
-                    Some(more) => piece = more,
-                    None => return Ok(file.finish()?),
-                }
+            if let Err(error) = fill(&mut file) {
+                file.discard()?;
+                return Err(error);
             }
+            Ok(file.finish()?)
         };
         match write() {
             Err(error) if error.is_guarded() && self.is_waived => {

@@ -113,6 +113,7 @@ fn mend(
             backup: &own_definitions(backup, &mut mender.connection)?,
             is_quiet: true,
             is_partial: false,
+            lacks_only_locked: false,
             migrated: &Migrated::default(),
         };
         let assessment = mender.assess(&sight)?;

@@ -22,8 +22,10 @@ pub(crate) struct Sight<'a> {
     pub(crate) catalog: &'a Catalog,
     pub(crate) backup: &'a Definitions,
     pub(crate) is_quiet: bool,
-    /// A table is locked on the primary, or another group has statements to replay. Nothing is then certain.
+    /// A table is locked on the primary, or another group has statements to replay.
     pub(crate) is_partial: bool,
+    /// It is only for a lock that it is partial.
+    pub(crate) lacks_only_locked: bool,
     /// Since this round began.
     pub(crate) migrated: &'a Migrated,
 }
@@ -56,6 +58,8 @@ pub(crate) struct Assessment<'a> {
     pub(crate) has_news: bool,
     /// The backup has statements that a repair would take back.
     pub(super) destroys: bool,
+    /// A function is due that the backup has, and may have computed stored values with.
+    pub(super) alters_function: bool,
     pub(super) synonyms: Synonyms,
 }
 
@@ -89,6 +93,9 @@ impl Mender<'_> {
             .filter_map(|entry| Some((&*entry.object, entry.facts.relation?)))
             .collect();
         let known = self.backup.unmade.lock().refusals().clone();
+        let awaited =
+            self.each_group(|group| group.view().awaiting_definitions().collect::<Vec<_>>());
+        let awaited: BTreeSet<_> = awaited.into_iter().flatten().collect();
         let earlier = std::mem::take(&mut self.seen);
         let mut assessment = Assessment::default();
         self.refusals.clear();
@@ -104,7 +111,10 @@ impl Mender<'_> {
             }
             let digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(&unlike);
             self.seen.insert(digest);
-            let is_certain = (sight.is_quiet || earlier.contains(&digest)) && !sight.is_partial;
+            // A dump that leaves out a table may show others amiss, but one that is out of the stream has nothing to lose.
+            let is_in_sight = !sight.is_partial
+                || (sight.lacks_only_locked && relation.is_some_and(|id| awaited.contains(&id)));
+            let is_certain = (sight.is_quiet || earlier.contains(&digest)) && is_in_sight;
             let is_hopeless = self.efforts.get(&digest) == Some(&Effort::Made)
                 || known
                     .get(*object)
@@ -128,6 +138,7 @@ impl Mender<'_> {
                 assessment.has_news |= is_news;
                 assessment.destroys |=
                     is_news && backups.as_ref().is_some_and(|all| !all.is_empty());
+                assessment.alters_function |= backups.is_some() && object.starts_with("function ");
                 assessment.due.insert(object, (is_certain, digest));
             }
         }

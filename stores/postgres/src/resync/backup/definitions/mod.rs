@@ -12,6 +12,7 @@ mod stash;
 mod undo;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use twinlog_journal::ObjectId;
@@ -22,8 +23,10 @@ pub(crate) use self::assess::Sight;
 use self::plan::{Action, Planner};
 use super::database;
 use super::salvage::Saver;
+use crate::apply::dependents::Basis;
 use crate::apply::state::{BackupGroup, SessionKind};
 use crate::apply::unmade::{Refusal, Refusals, Unmade};
+use crate::catalog::Table;
 use crate::client::{Connection, Parameter, literal};
 use crate::dialogue::Schema;
 use crate::error::code;
@@ -37,6 +40,8 @@ use crate::{Error, Result};
 const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 /// Apply queues behind a repair that waits for a lock.
 const LOCK_WAIT: &str = "200ms";
+/// The server cancels an autovacuum that is in the way only as it looks for a deadlock.
+const DEADLOCK_WAIT: &str = "50ms";
 const LOCK_TRIES: u32 = 3;
 /// A table with its sequence, its indexes and their types takes about ten locks.
 const ENTRIES_AT_ONCE: usize = 200;
@@ -137,12 +142,22 @@ impl<'a> Mender<'a> {
         if assessment.destroys && self.saves_all() && !self.has_saved_schema {
             let is_waived = self.backup.context.states.is_saving_waived(Waived::Store);
             let mut saver = Saver::new(self.backup, is_waived);
-            saver.schema(sight.backup.script())?;
+            saver.schema(&sight.backup.script())?;
             saver.commit()?;
             self.has_saved_schema = true;
         }
         if self.rename_tables(sight)? {
             return Ok(true);
+        }
+        if assessment.alters_function {
+            let doubt = |group: &BackupGroup| {
+                let reason = "a function has not been the primary's";
+                group.doubt_dependents(&group.view(), Basis::Functions, reason);
+                group.context.states.sync()
+            };
+            self.each_group(doubt)
+                .into_iter()
+                .collect::<Result<(), _>>()?;
         }
         let mut failures = self.claim_namesakes(sight, assessment)?;
         let tablespaces = &self.tablespaces.clone();
@@ -197,9 +212,7 @@ impl<'a> Mender<'a> {
         batch: &[(&'o str, Action<'_>)],
     ) -> Result<Vec<(&'o str, Result<Effort>)>> {
         let is_objects = |error: &Error| {
-            error.is_local()
-                || error.has_code(code::LOCK_NOT_AVAILABLE)
-                || error.has_code(code::OUT_OF_MEMORY)
+            error.is_local() || error.is_about_a_lock() || error.has_code(code::OUT_OF_MEMORY)
         };
         let done = match batch {
             [] => return Ok(Vec::new()),
@@ -295,7 +308,7 @@ impl<'a> Mender<'a> {
         }
         for (object, error) in failures.into_iter().filter(|(it, _)| assessment.due[it].0) {
             let name = printable(&bytes_of(object));
-            if error.has_code(code::LOCK_NOT_AVAILABLE) {
+            if error.is_about_a_lock() {
                 self.locked = Some(name);
                 continue;
             }
@@ -345,7 +358,7 @@ impl<'a> Mender<'a> {
             Unmade::store(&mut self.connection, &unmade)?;
         }
         self.backup.unmade.lock().show(unmade);
-        Ok(())
+        self.connection.run("SELECT twinlog.forget_dropped_keys()")
     }
 
     /// An object that was made here becomes the primary's of that name, unless it is a table with rows.
@@ -398,7 +411,7 @@ impl<'a> Mender<'a> {
                 Err(error) if error.is_rejection() => continue,
                 tried => tried?,
             }
-            self.outdate(&[old], "it has been renamed")?;
+            self.outdate(&[old], &[], "it has been renamed")?;
             self.transaction(|connection| connection.run(&rename))?;
             has_renamed = true;
         }
@@ -416,16 +429,16 @@ impl<'a> Mender<'a> {
         all
     }
 
-    /// Takes the tables of these names out of the streams of their groups.
-    fn outdate(&mut self, names: &[&str], reason: &str) -> Result<()> {
+    /// Takes the tables and the sequences of these names out of the streams of their groups, until they are paired anew.
+    fn outdate(&mut self, tables: &[&str], sequences: &[&str], reason: &str) -> Result<()> {
         let others: Vec<_> = self.backup.others().collect();
+        let is_named = |table: &Table| !table.is_outdated && tables.contains(&&*table.sql_name);
+        let is_sequence = |name: &String| sequences.contains(&&**name);
         for group in others.iter().map(|other| &**other).chain([self.backup]) {
-            let is_named = |table: &crate::catalog::Table| {
-                !table.is_outdated && names.contains(&&*table.sql_name)
-            };
-            if !group.group.capture.journals_changes()
-                || !group.view().member_tables().any(|(_, it)| is_named(it))
-            {
+            let view = group.view();
+            let has_any = view.member_tables().any(|(_, table)| is_named(table))
+                || view.catalog.others.values().any(is_sequence);
+            if !has_any || !group.group.capture.journals_changes() {
                 continue;
             }
             group.edit_view(&mut self.connection, |view| {
@@ -433,6 +446,7 @@ impl<'a> Mender<'a> {
                 for id in named.map(|(id, _)| id).collect::<Vec<_>>() {
                     group.outdate(view, id, reason, self.guard);
                 }
+                (Arc::make_mut(&mut view.catalog).others).retain(|_, name| !is_sequence(name));
                 if !group.is_keeper() {
                     group.request_pairing(reason, self.guard);
                 }
@@ -462,7 +476,9 @@ impl<'a> Mender<'a> {
         } else {
             "0"
         };
-        let begin = format!("BEGIN; SET LOCAL lock_timeout = '{wait}'; {OPEN_LARGE_OBJECTS}");
+        let begin = format!(
+            "BEGIN; SET LOCAL lock_timeout = '{wait}'; SET LOCAL deadlock_timeout = '{DEADLOCK_WAIT}'; {OPEN_LARGE_OBJECTS}"
+        );
         let mut tries = 1..LOCK_TRIES;
         loop {
             let connection = &mut self.connection;
@@ -473,7 +489,7 @@ impl<'a> Mender<'a> {
             };
             if !matches!(error, Error::Interrupted)
                 && connection.run("ROLLBACK").is_ok()
-                && error.has_code(code::LOCK_NOT_AVAILABLE)
+                && error.is_about_a_lock()
                 && tries.next().is_some()
             {
                 // An open transaction of the primary's may have the lock, and may stay open for long.

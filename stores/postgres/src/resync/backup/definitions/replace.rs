@@ -28,10 +28,8 @@ struct Casualty {
     is_view: bool,
     is_foreign_key: bool,
     sequence: Option<String>,
-}
-
-fn remove(connection: &mut Connection, (catalog, oid): Address) -> Result<()> {
-    connection.run(&format!("SELECT twinlog.remove({catalog}, {oid})"))
+    /// Of a large partition, the others of its table, which stay locked while it is filled.
+    siblings: Vec<String>,
 }
 
 /// A value of a type such as `regclass` is an oid, and an object that is made anew has another.
@@ -57,7 +55,8 @@ struct Replacement<'a> {
 
 impl Replacement<'_> {
     fn run(&self, connection: &mut Connection) -> Result<()> {
-        remove(connection, self.address)?;
+        let (catalog, oid) = self.address;
+        connection.run(&format!("SELECT twinlog.remove({catalog}, {oid})"))?;
         for &(entry, is_needed) in &self.entries {
             let steps = entry.steps(self.tablespaces);
             match connection.attempt(|connection| restore(connection, &steps)) {
@@ -94,15 +93,31 @@ impl Mender<'_> {
         };
         let lost = sight.backup.entries.iter().filter(is_lost);
         let lost: HashSet<_> = lost.map(|own| &*own.object).collect();
+        let is_dumped = |lost: &&str| {
+            (sight.primary.definitions.entries.iter()).any(|entry| entry.object == *lost)
+        };
+        if sight.is_partial && !lost.iter().all(is_dumped) {
+            let reason = "what depends on it may be locked on the primary";
+            return Err(Error::Failed(reason.into()));
+        }
         if lost.iter().any(|other| *other != object)
             || (casualties.iter()).any(|lost| lost.is_foreign_key && lost.address != address)
         {
             self.far_reaching.insert(object.into());
         }
-        let relations: Vec<_> = casualties
-            .iter()
-            .filter_map(|it| it.table.as_deref())
-            .collect();
+        let is_remade = |name: &&str| sight.catalog.by_sql_name(name).is_some();
+        let mut relations = Vec::new();
+        for Casualty {
+            table, siblings, ..
+        } in &casualties
+        {
+            relations.extend(table.as_deref());
+            if table.as_deref().as_ref().is_some_and(is_remade) {
+                relations.extend(siblings.iter().map(String::as_str));
+            }
+        }
+        let sequences = casualties.iter().filter_map(|it| it.sequence.as_deref());
+        let sequences: Vec<_> = sequences.collect();
 
         let mut entries: Vec<_> = successor.map(|entry| (entry, true)).into_iter().collect();
         for entry in &sight.primary.definitions.entries {
@@ -124,19 +139,20 @@ impl Mender<'_> {
             entries,
             tablespaces,
         };
-        if !relations.is_empty() {
+        if !relations.is_empty() || !sequences.is_empty() {
             // A replacement that cannot succeed must cost those tables nothing.
             self.trial(|connection| replacement.run(connection))?;
-            self.outdate(&relations, "its definition is being replaced")?;
+            self.outdate(&relations, &sequences, "its definition is being replaced")?;
             for key in casualties.iter().filter(|lost| lost.is_foreign_key) {
-                self.transaction(|connection| remove(connection, key.address))?;
+                let (_, oid) = key.address;
+                let drop = format!("SELECT twinlog.drop_key({oid})");
+                self.transaction(|connection| connection.run(&drop))?;
             }
         }
         let tables = casualties.iter().filter(|lost| !lost.is_view);
         let tables: Vec<_> = (tables.filter_map(|lost| lost.table.as_deref()))
             .map(|name| (name, self.journaled_columns(name)))
             .collect();
-        let sequences = || casualties.iter().filter_map(|lost| lost.sequence.as_ref());
         let backup = self.backup;
         let states = &backup.context.states;
         let is_waived = self.guard == DeleteGuard::Off && states.is_saving_waived(Waived::Store);
@@ -151,7 +167,7 @@ impl Mender<'_> {
                 }
             }
             let mut settings = String::new();
-            for name in sequences() {
+            for name in &sequences {
                 settings += &connection.string(&format!(
                     "SELECT format('SELECT twinlog.try(%L);', format('SELECT setval(%L, %s, %L)', {}, last_value, is_called)) FROM {name}",
                     literal(name)
@@ -174,7 +190,7 @@ impl Mender<'_> {
             connection.run(&settings)?;
             let saves_schema = lacks_schema && !saver.is_empty();
             if saves_schema {
-                saver.schema(sight.backup.script())?;
+                saver.schema(&sight.backup.script())?;
             }
             // The saved rows are durable before the transaction that destroys them.
             saver.commit()?;

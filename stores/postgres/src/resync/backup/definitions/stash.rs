@@ -5,9 +5,8 @@ use super::super::salvage::{Saver, StoredColumn, stored_columns};
 use crate::Result;
 use crate::apply::owner;
 use crate::catalog::Catalog;
-use crate::client::{Connection, Row, joined, literal};
-use crate::lines::{copy_options, put_line};
-use crate::reading::{Cursor, ROWS_AT_ONCE};
+use crate::client::{Connection, joined, literal};
+use crate::reading::Cursor;
 
 pub(super) struct Stash<'a> {
     table: &'a str,
@@ -34,32 +33,25 @@ impl<'a> Stash<'a> {
         connection.run(&format!(
             "CREATE TEMP TABLE {name} ({cells}) ON COMMIT DROP; GRANT SELECT ON {name} TO PUBLIC"
         ))?;
-        // The rows pass through this process, because only a cursor reads them without running a user's code
-        // as the superuser.
-        let names = joined(columns.iter().map(|column| &column.sql_name), ", ");
-        let cursor = Cursor::open(
-            connection,
+        // Only a cursor reads them without running a user's code as the superuser.
+        let as_text = |column: &StoredColumn| format!("{}::twinlog.literal", column.sql_name);
+        let texts = joined(columns.iter().map(as_text), ", ");
+        let query = format!("SELECT ARRAY[{texts}]::twinlog.literal[] FROM twinlog_source");
+        let cursor = Cursor::open(connection, table, &query)?;
+        let cells = joined(
+            (1..=columns.len()).map(|place| format!("cells[{place}]::text")),
+            ", ",
+        );
+        let rows: u64 = connection.json(&format!(
+            "WITH stashed AS (INSERT INTO {name} SELECT {cells} FROM twinlog.fetch_cells() AS cells RETURNING 1) \
+             SELECT count(*) FROM stashed"
+        ))?;
+        cursor.close(connection)?;
+        Ok((rows > 0).then_some(Self {
             table,
-            &format!("SELECT {names} FROM twinlog_source"),
-        )?;
-        let load = format!("COPY {name} FROM STDIN {}", copy_options(&cursor.encoding));
-        let mut rows = 0;
-        loop {
-            let mut lines = Vec::new();
-            let add = |row: Row| {
-                put_line(&mut lines, row.iter().map(Option::as_deref));
-                Ok(())
-            };
-            if cursor.fetch(connection, ROWS_AT_ONCE, add)? == 0 {
-                cursor.close(connection)?;
-                return Ok((rows > 0).then_some(Self {
-                    table,
-                    columns,
-                    name,
-                }));
-            }
-            rows += connection.copy_in(&load, &lines)?;
-        }
+            columns,
+            name,
+        }))
     }
 
     /// Into the columns that have kept their names. False if the rows do not fit.
