@@ -23,12 +23,14 @@ impl Auditor {
     pub fn audit(&self, request: &Request, progress: Progress<'_>) -> Result<Report, Error> {
         let applier = &self.applier;
         let states = applier.states();
-        let _waiver = request.force.then(|| states.waive_saving([Waived::Store]));
-        let is_refused = matches!(applier.require_flowing(), Err(Error::Guarded(_)));
-        let is_forced = request.force && is_refused;
-        if is_forced {
-            applier.resync_store("`twinlog audit --force` was run", DeleteGuard::Off);
-        }
+        let overruling = match applier.require_flowing() {
+            Err(Error::Guarded(reason)) if request.force => {
+                Some(self.overrule(request.pattern.as_ref(), &reason)?)
+            }
+            _ => None,
+        };
+        let waiver =
+            (request.force && overruling.is_none()).then(|| states.waive_saving([Waived::Store]));
         applier.catch_up_on_journal()?;
         while states.awaits_verification() {
             progress(0, 0)?;
@@ -39,14 +41,17 @@ impl Auditor {
         let why = if request.all { "full audit" } else { "audit" };
         let mut report = match self.audit_due(why, request, progress) {
             // The audit itself has shown the primary that most of its objects are gone.
-            Err(Error::Guarded(_)) if request.force => return self.audit(request, progress),
+            Err(Error::Guarded(_)) if waiver.is_some() => {
+                drop(waiver);
+                return self.audit(request, progress);
+            }
             outcome => outcome?,
         };
         if request.repair {
             // A repair flags what it meets on its way. If this fails, the flags stay for their own thread.
             let _ = applier.retrying(|| progress(0, 0).and_then(|()| self.audit_flagged()));
         }
-        if is_forced {
+        if overruling.is_some() {
             report.findings.push(Finding {
                 object: applier.kind().facts().everything.into(),
                 kind: DifferenceKind::Existence,

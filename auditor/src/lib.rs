@@ -5,6 +5,7 @@
 //! object, which brings only what differs.
 
 mod audit;
+mod force;
 mod priority;
 mod records;
 mod repair;

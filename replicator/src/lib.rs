@@ -48,7 +48,7 @@ pub use node::Node;
 pub use primary::Primary;
 pub use resync::{
     Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits, Resync, ResyncCause,
-    ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived,
+    ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived, Waiver,
 };
 pub use salvage::{
     Batch, Cause, Salvage, SalvageSettings, SavedFile, SavedFolder, adopt_set_aside,

@@ -144,6 +144,12 @@ pub(crate) struct Downtime {
 }
 
 impl ApplyStatus {
+    /// It awaits a resync of the whole store, and nothing says since when that has been stale.
+    pub(crate) fn is_cut_short(&self) -> bool {
+        matches!(self.blocked, Some(Blocked::Copying | Blocked::Guarded(_)))
+            && self.before_downtime().is_none()
+    }
+
     /// The downtime mark that is its next entry.
     pub(crate) fn before_downtime(&self) -> Option<Downtime> {
         (self.downtime).filter(|downtime| downtime.mark == self.applied.next())

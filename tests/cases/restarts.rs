@@ -230,3 +230,35 @@ fn a_failover_does_not_go_back_past_a_synchronous_write_unasked() {
     pair.a.kill();
     pair.b.run(DRY_RUN).exits(5).says("await a resync");
 }
+
+#[test]
+fn a_migration_during_a_stop_does_not_keep_the_backup_from_taking_over() {
+    let mut pair = Databases::running("", SCHEMA);
+    pair.a.stop();
+    // The backup's own dump waits for this, and so does any verification.
+    pair.backup.tamper("CREATE TABLE own (n int)");
+    let mut reader = pair.backup.session();
+    reader.run("SET twinlog.unfenced = on; SET default_transaction_read_only = off");
+    reader.run("BEGIN; LOCK own");
+    pair.primary.sql("CREATE TABLE later (id int PRIMARY KEY)");
+    pair.a.start();
+    pair.backup
+        .until_sql("SELECT to_regclass('later')", "later");
+    pair.a.stop();
+    pair.b.run(DRY_RUN).exits(0);
+}
+
+#[test]
+fn a_stop_amid_a_copy_of_tables_is_clean() {
+    let schema = "CREATE TABLE large AS SELECT repeat('x', 1000) FROM generate_series(1, 20000)";
+    let mut pair = Databases::configured(&format!("{PATHS}\ncopy_rate = '1MiB'"), schema);
+    pair.b.start();
+    for _ in 0..3 {
+        pair.a.start();
+        until_true("the table is on its way", || {
+            pair.a.figure("copy")["done_bytes"].as_u64() > Some(0)
+        });
+        pair.a.stop();
+    }
+    assert!(!pair.a.log().contains("unprotected"));
+}

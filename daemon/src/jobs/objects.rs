@@ -21,12 +21,19 @@ pub(super) fn run(
     let applier = auditor.applier();
     let states = auditor.applier().states();
     let guard = DeleteGuard::unless(matches!(how, ObjectCommand::Resync { force: true }));
-    let is_forced = guard == DeleteGuard::Off && !dry_run;
-    let _store_waiver = is_forced.then(|| states.waive_saving([Waived::Store]));
-    if !dry_run {
-        prepare(applier, how, guard)?;
+    let is_forced = guard == DeleteGuard::Off;
+    let list = || applier.retrying(|| applier.objects(Some(pattern)));
+    let mut overruling = None;
+    let mut earlier = Vec::new();
+    match (!dry_run).then(|| prepare(applier, how)) {
+        Some(Err(Error::Guarded(reason))) if is_forced => {
+            earlier = list()?;
+            overruling = Some(auditor.overrule(Some(pattern), &reason)?);
+            applier.catch_up()?;
+        }
+        prepared => prepared.unwrap_or(Ok(()))?,
     }
-    let objects = applier.retrying(|| applier.objects(Some(pattern)))?;
+    let objects = list()?;
     let ids: BTreeSet<_> = objects.iter().map(|(id, _)| *id).collect();
     let ids: Vec<_> = ids.into_iter().collect();
     let mut failures = BTreeMap::new();
@@ -54,13 +61,16 @@ pub(super) fn run(
             };
         }
         ObjectCommand::Resync { .. } => {
-            let _waiver =
-                is_forced.then(|| states.waive_saving(ids.iter().copied().map(Waived::Object)));
+            // An object's copy may have to replace what is in its way, or its definition.
+            let store = overruling.is_none().then_some(Waived::Store);
+            let waived = ids.iter().copied().map(Waived::Object).chain(store);
+            let _waiver = is_forced.then(|| states.waive_saving(waived));
             auditor.resync(&objects, guard)?;
             failures = applier.until_settled(&ids, sink.progress(applier))?;
         }
     }
-    for (id, name) in objects {
+    // The resync that was overruled may have deleted them all, and that is no error.
+    for (id, name) in if objects.is_empty() { earlier } else { objects } {
         let (state, reason) = states.state(id).unzip();
         sink.item(&ObjectOutcome {
             object: name.to_string(),
@@ -89,17 +99,11 @@ pub(super) fn refresh(applier: &StoreApplier, sink: &mut Sink<'_>) -> Result<(),
 }
 
 /// Applies what came before the command, so that an object which was just made is known.
-fn prepare(applier: &StoreApplier, how: &ObjectCommand, guard: DeleteGuard) -> Result<(), Error> {
+fn prepare(applier: &StoreApplier, how: &ObjectCommand) -> Result<(), Error> {
     match how {
         ObjectCommand::Resync { .. } => {
-            let flowing = applier.retrying(|| applier.require_flowing());
-            match flowing.and_then(|()| applier.catch_up_on_journal()) {
-                Err(Error::Guarded(_)) if guard == DeleteGuard::Off => {
-                    applier.resync_store("`twinlog resync --force` was run", guard);
-                    applier.catch_up()
-                }
-                prepared => prepared,
-            }
+            applier.retrying(|| applier.require_flowing())?;
+            applier.catch_up_on_journal()
         }
         // A spill also works while apply is paused, or the primary is away.
         ObjectCommand::Spill { discard: false } if applier.require_flowing().is_ok() => {

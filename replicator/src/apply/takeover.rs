@@ -223,7 +223,7 @@ impl StoreApplier {
         let reason = if is_consistent {
             "what has changed since the primary's daemon was last stopped"
         } else {
-            "they await a resync, and are as they were before that"
+            "they await a resync, and are as they were before that, however far the rest of the group has got"
         };
         Ok(Some(Shortfall {
             is_consistent,

@@ -23,7 +23,7 @@ pub use self::segment::{SpillKey, Spilled};
 pub use self::state::Skip;
 pub use self::states::{
     Census, CopyLease, Flag, FlagCause, LeaseLimits, Resync, ResyncCause, ResyncScope, SyncStates,
-    Waived,
+    Waived, Waiver,
 };
 pub(crate) use self::states::{Slice, SyncStatesSettings};
 

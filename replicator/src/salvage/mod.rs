@@ -145,7 +145,7 @@ fn refusal(cause: &str, fix: &str) -> Error {
     Error::Guarded(format!(
         "what that would destroy on this node cannot be saved first, because {cause}. Discard \
          what `twinlog saved` lists there, or {fix}. If the primary is right, `twinlog resync \
-         --force` goes on without it"
+         OBJECT --force` goes on without it"
     ))
 }
 

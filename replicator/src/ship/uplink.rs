@@ -173,7 +173,9 @@ impl Uplink {
             received: self.journal.extent().durable.max(applied),
             is_consistent: statuses.iter().all(|status| status.is_consistent)
                 && !self.states.iter().any(|states| states.is_copying_store()),
-            has_stale_objects: self.states.iter().any(|states| states.has_stale_objects()),
+            has_stale_objects: self.states.iter().any(|states| states.has_stale_objects())
+                || (self.settings.capture.journals_changes()
+                    && statuses.iter().any(ApplyStatus::is_cut_short)),
             copy: (self.states.iter())
                 .filter_map(|states| states.copy_progress())
                 .reduce(crate::CopyProgress::beside),

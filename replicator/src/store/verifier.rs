@@ -1,5 +1,7 @@
 //! The auditor's part of the store contract. Each call blocks, and runs beside apply.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
@@ -84,6 +86,11 @@ pub trait Verifier: Send + Sync {
 
     /// Mends whatever a resync of single objects would not.
     fn prepare_repair(&self, differences: &[Difference], guard: DeleteGuard) -> Result<(), Error>;
+
+    /// How much of the store these objects are, as the delete guard counts.
+    fn weight(&self, ids: &BTreeSet<ObjectId>) -> Result<u64, Error> {
+        Ok(ids.len() as u64)
+    }
 
     /// How many threads work on a copy of the whole store, if that goes object by object.
     fn copiers(&self) -> usize {

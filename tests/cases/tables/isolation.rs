@@ -315,3 +315,39 @@ fn force_holds_only_for_the_command_that_gave_it() {
     pair.b.run("resync table:public.items --force").exits(0);
     pair.assert_equal();
 }
+
+#[test]
+fn force_holds_only_for_the_objects_that_it_names() {
+    let schema = format!(
+        "{ITEMS}; {}; CREATE TABLE few AS SELECT generate_series(1, 10) AS n; CREATE TABLE kept AS TABLE few",
+        insert(1, 1000)
+    );
+    let mut pair = Databases::configured(rig::ledger::PATHS, &schema);
+    pair.a
+        .sh("mkdir many; cd many; seq 50 | xargs touch ../kept");
+    pair.start();
+    pair.a.stop();
+    pair.a.sh("rm -r many");
+    pair.a.start();
+    pair.b.until_problem("apply-failed", "would delete most");
+    for command in [
+        "resync file:typo",
+        "resync file:kept",
+        "audit --repair file:kept",
+    ] {
+        let refused = pair.a.run(&format!("{command} --force"));
+        refused.exits(5).says("only for what you have named");
+    }
+    assert_eq!(pair.b.sh("ls many | wc -l"), "50\n");
+    pair.a.run("resync file:many --force").exits(0);
+
+    super::in_a_gap(&mut pair, "DELETE FROM items; DELETE FROM few");
+    pair.b.until_problem("apply-failed", "would delete most");
+    assert!(pair.b.status()["failover_loss_seconds"].is_null());
+    pair.a.run("resync table:public.kept --force").exits(5);
+    assert_eq!(pair.backup.sql("SELECT count(*) FROM items"), "1000");
+    pair.a.run("resync table:public.items --force").exits(0);
+    pair.assert_equal();
+    let saved = "cat saved/*/shop/tables/public.few.csv | wc -l";
+    assert_eq!(rig::process::sh(&pair.b.state, saved), "11\n");
+}

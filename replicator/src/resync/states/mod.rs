@@ -27,7 +27,7 @@ pub(crate) use self::queues::Slice;
 pub use self::report::Census;
 use self::request::StoreResync;
 pub use self::request::{Resync, ResyncCause, ResyncScope};
-pub use self::waiver::Waived;
+pub use self::waiver::{Waived, Waiver};
 use super::queue::{Queue, require_known_format};
 use super::state::{Continuity, Skip, Spill, Step};
 use crate::state_file::io_error;
@@ -101,7 +101,7 @@ pub struct SyncStates {
     copied_bytes: AtomicU64,
     store_meter: Mutex<Option<Meter>>,
     objects_meter: Mutex<Option<Meter>>,
-    /// Each object once for every [`waiver::Waiver`] that names it.
+    /// Each object once for every [`Waiver`] that names it.
     waived: Mutex<Vec<Waived>>,
     spills_file: StateTable<Spill>,
     flags_file: StateTable<Flag>,

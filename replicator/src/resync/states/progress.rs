@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use twinlog_journal::ObjectId;
+
 use super::{Inner, SyncStates};
 use crate::CopyProgress;
 
@@ -62,6 +64,13 @@ impl SyncStates {
     pub fn show_store_copy(&self, done_bytes: u64, total_bytes: u64) {
         if Meter::update(&mut self.store_meter.lock(), done_bytes, total_bytes) {
             self.news.send_replace(());
+        }
+    }
+
+    /// For an object whose copy cannot begin yet, so that the bar has it from the start.
+    pub fn expect_bytes(&self, id: ObjectId, bytes: u64) {
+        if let Some(live) = self.inner.lock().spills.get_mut(&id) {
+            live.size_bytes = bytes;
         }
     }
 

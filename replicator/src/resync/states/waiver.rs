@@ -13,6 +13,8 @@ use super::SyncStates;
 pub enum Waived {
     Object(ObjectId),
     Store,
+    /// A resync of the store may delete most of it, but saves what it destroys.
+    Brake,
 }
 
 /// Lasts for as long as the command runs. A copy that begins later may meet a primary that has lost its data

@@ -103,7 +103,9 @@ impl Migration {
 }
 
 /// Finds statements that ran before another session's were committed, and are replayed after
-/// those. A name in one may then mean another object.
+/// those. A name in one may then mean another object. What an earlier daemon has journaled is not known, and is left
+/// to the verification that follows all DDL.
+#[derive(Default)]
 pub(crate) struct Overlaps {
     /// The last session that has committed DDL, and when.
     last: (i32, i64),
@@ -112,15 +114,6 @@ pub(crate) struct Overlaps {
 }
 
 impl Overlaps {
-    /// What was committed before the stream began is not known.
-    pub(crate) fn new(connection: &mut Connection) -> Result<Self> {
-        let now = connection.json("SELECT twinlog.microseconds(now())")?;
-        Ok(Self {
-            last: (0, now),
-            other: now,
-        })
-    }
-
     pub(crate) fn note(&mut self, migration: &Migration, committed: i64) -> bool {
         let Some((pid, began)) = migration.first else {
             return false;

@@ -14,6 +14,7 @@ use twinlog_replicator::{
 
 use super::boundary::Commit;
 use super::members::Members;
+use super::migration::Overlaps;
 use super::poll_catalog::CatalogPoller;
 use super::sequences::Sequences;
 use super::setup::Identity;
@@ -62,6 +63,7 @@ pub(crate) struct Flow {
     pub(crate) roles: Option<blake3::Hash>,
     /// The last commit that changed the schema or the roles.
     pub(crate) last_migration: Sequence,
+    pub(super) overlaps: Overlaps,
     /// A backup was called on to verify the schema, and a migration was in the way.
     pub(crate) owes_verification: bool,
     pub(crate) last_ddl: Option<std::time::Instant>,

@@ -13,7 +13,7 @@ use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
 
 use super::message::{MessageKey, News};
-use super::migration::{Migration, Overlaps, read_roles};
+use super::migration::{Migration, read_roles};
 use super::pgoutput::{self, StreamEvent};
 use super::publish::publish;
 use super::slot::{Decoding, Slot};
@@ -95,7 +95,6 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
     let mut stream = Stream {
         key: MessageKey::read(&mut side)?,
         migrations: HashMap::new(),
-        overlaps: Overlaps::new(&mut side)?,
         capture,
         side,
         replication,
@@ -161,7 +160,6 @@ struct Stream<'a> {
     commits: Vec<boundary::Commit>,
     key: MessageKey,
     migrations: HashMap<u32, Migration>,
-    overlaps: Overlaps,
     /// Open transactions that have changed a publication.
     publishers: HashSet<u32>,
     reached: CommitLsn,
@@ -398,7 +396,7 @@ impl Stream<'_> {
         let cycle = cycle(xid, None);
         let migration = self.migrations.remove(&xid);
         if let Some(migration) = &migration
-            && self.overlaps.note(migration, microseconds)
+            && capture.flow.lock().overlaps.note(migration, microseconds)
         {
             capture.append(ObjectId(0), Some(cycle), &TableChange::Overlap);
         }

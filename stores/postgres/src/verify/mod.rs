@@ -11,6 +11,7 @@ mod rows;
 mod schema;
 pub(crate) mod serve;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use twinlog_journal::ObjectId;
@@ -139,6 +140,12 @@ impl Verifier for TableVerifier {
         view.member(id)
             .filter(|table| !table.is_outdated)
             .map(Table::bytes)
+    }
+
+    fn weight(&self, ids: &BTreeSet<ObjectId>) -> StoreResult<u64> {
+        let view = self.backup.view();
+        let tables = ids.iter().filter_map(|&id| view.member(id));
+        Ok(estimate_rows(&mut self.backup.connect()?, tables)?)
     }
 
     fn kind_of_content(&self) -> DifferenceKind {

@@ -1,5 +1,7 @@
 //! Checks that the application's paths still lead to the mount.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use parking_lot::Mutex;
 use twinlog_replicator::{Alarm, Code, Problems};
 
@@ -19,6 +21,7 @@ struct LastCheck {
 
 pub(super) struct PlacementCheck {
     last: Mutex<LastCheck>,
+    is_removal_expected: AtomicBool,
     unmounted: Alarm,
     inner_mount: Alarm,
     hidden: Alarm,
@@ -33,10 +36,16 @@ impl PlacementCheck {
         };
         Self {
             last: Mutex::new(last),
+            is_removal_expected: AtomicBool::new(false),
             unmounted: problems.alarm(Code::Unprotected),
             inner_mount: problems.alarm(Code::Unprotected),
             hidden: problems.alarm(Code::Unprotected),
         }
+    }
+
+    /// For a stop, which takes the mount away while other threads still ask about it.
+    pub(super) fn expect_removal(&self) {
+        self.is_removal_expected.store(true, Ordering::SeqCst);
     }
 
     /// While the mount is out of place, changes can go around it.
@@ -44,6 +53,8 @@ impl PlacementCheck {
         if mounted.is_in_place() {
             self.unmounted.clear();
             return true;
+        } else if self.is_removal_expected.load(Ordering::SeqCst) {
+            return false;
         }
         tree.state.lock().ensure_rescan();
         self.unmounted.raise_about(

@@ -15,6 +15,7 @@ impl MountCapture {
     pub(super) fn end_capture(&self, checkpointer: &mut Checkpointer) -> Result<(), Error> {
         let Self { tree, mounted, .. } = self;
         let is_working = self.is_working();
+        self.placement.expect_removal();
         if is_working {
             tree.flush_mappings();
             self.take_changes();

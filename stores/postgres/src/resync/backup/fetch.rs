@@ -81,7 +81,9 @@ pub(crate) fn fetch(
     // With the guard on, whatever the copy destroys is saved. A procedure may have written to any table.
     let guard = match guard {
         _ if is_accounted_for || is_forced => DeleteGuard::Off,
-        _ if backup.groups.has_procedures => DeleteGuard::On,
+        _ if backup.groups.has_procedures || states.is_saving_waived(Waived::Brake) => {
+            DeleteGuard::On
+        }
         guard => guard,
     };
 
@@ -191,6 +193,7 @@ fn begin_copies(
             _ => ResyncCause::StoreCopy,
         };
         states.request(Resync::of_object(id, table.object_name(), cause).guarded(guard));
+        states.expect_bytes(id, table.bytes());
     }
     backup.request_definitions("all tables are being copied", guard)?;
     states.request(Resync::new(ResyncScope::Definitions, ResyncCause::StoreCopy).guarded(guard));
