@@ -12,6 +12,7 @@ use twinlog_problems::{Exit, Failure};
 static ALLOCATOR: LockingAllocator = LockingAllocator;
 
 fn main() -> ExitCode {
+    twinlog_replicator::memory::keep_no_large_blocks();
     let exit = match Args::try_parse() {
         Ok(args) => {
             let output = args.output();
