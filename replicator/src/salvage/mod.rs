@@ -144,8 +144,8 @@ impl Salvage {
 fn refusal(cause: &str, fix: &str) -> Error {
     Error::Guarded(format!(
         "what that would destroy on this node cannot be saved first, because {cause}. Discard \
-         what `twinlog saved` lists there, or {fix}. If the primary is right, `twinlog resync \
-         OBJECT --force` goes on without it"
+         what `twinlog saved` lists there, or {fix}. On a backup whose primary is right, `twinlog \
+         resync OBJECT --force` goes on without it"
     ))
 }
 

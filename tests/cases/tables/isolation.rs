@@ -30,7 +30,7 @@ fn resynced_by(pair: &Databases, change: impl FnOnce()) -> String {
 }
 
 /// Each statement, with the tables that it may cost.
-const UNREPLAYABLE: [(&str, &str); 13] = [
+const UNREPLAYABLE: [(&str, &str); 14] = [
     ("DROP INDEX failed", ""),
     (
         "CREATE TEMP TABLE model (id serial PRIMARY KEY); CREATE TABLE alike (LIKE model INCLUDING INDEXES); INSERT INTO alike VALUES (1)",
@@ -66,6 +66,10 @@ const UNREPLAYABLE: [(&str, &str); 13] = [
     ),
     (
         "SELECT hidden('ALTER TABLE items ADD price int DEFAULT 5'); UPDATE items SET price = id",
+        "items",
+    ),
+    (
+        "SET app.tenant = 7; ALTER TABLE items ADD tenant text DEFAULT current_setting('app.tenant')",
         "items",
     ),
     (

@@ -31,8 +31,9 @@ fn close_gate(pair: &Databases, statement: &str) -> Session {
 
 #[track_caller]
 fn assert_others_arrive(pair: &Databases) {
-    let number = (pair.primary).sql("INSERT INTO others SELECT count(*) FROM others RETURNING n");
-    pair.backup.until_sql("SELECT max(n) FROM others", &number);
+    let number = (pair.primary)
+        .sql("INSERT INTO others SELECT coalesce(min(n), 0) - 1 FROM others RETURNING n");
+    pair.backup.until_sql("SELECT min(n) FROM others", &number);
 }
 
 on_each_version!(a_replacement_holds_up_no_other_table_and_a_takeover_amid_it_keeps_foreign_keys);
@@ -44,7 +45,8 @@ fn a_replacement_holds_up_no_other_table_and_a_takeover_amid_it_keeps_foreign_ke
          CREATE TABLE lines (id serial, of int REFERENCES orders);
          CREATE TABLE log (id int, note text) PARTITION BY RANGE (id);
          CREATE TABLE log_old PARTITION OF log FOR VALUES FROM (0) TO (100000); CREATE TABLE log_new PARTITION OF log DEFAULT;
-         INSERT INTO log SELECT generate_series(1, 10000), repeat('x', 1000)"
+         INSERT INTO log SELECT generate_series(1, 10000), repeat('x', 1000);
+         CREATE TABLE notes (id int); CREATE POLICY logged ON notes USING (id IN (SELECT id FROM log_old))"
     );
     let mut pair = Databases::running_on(version, "", &schema);
     for (statement, meanwhile) in [
@@ -54,7 +56,7 @@ fn a_replacement_holds_up_no_other_table_and_a_takeover_amid_it_keeps_foreign_ke
         ),
         (
             "ALTER TABLE log_old ADD CHECK (CASE id WHEN 1 THEN gate() = 1 END)",
-            "INSERT INTO log VALUES (100000)",
+            "INSERT INTO log VALUES (100000); INSERT INTO notes VALUES (1)",
         ),
     ] {
         let gate = close_gate(&pair, statement);
@@ -71,17 +73,27 @@ fn a_replacement_holds_up_no_other_table_and_a_takeover_amid_it_keeps_foreign_ke
     assert_eq!(pair.b.copies(), 1);
 
     let _gate = close_gate(&pair, "ALTER TABLE orders ADD second int DEFAULT gate()");
+    let shared = "INSERT INTO others SELECT nextval('orders_id_seq') RETURNING n";
+    let number = pair.primary.sql(shared);
+    pair.backup.until_sql("SELECT max(n) FROM others", &number);
     pair.a.kill();
     (pair.b.run("failover --force --yes --accept-incomplete")).exits(0);
     assert_eq!(pair.backup.sql("SELECT count(*) FROM orders"), "2");
+    let next = format!("SELECT nextval(pg_get_serial_sequence('orders', 'id')) > {number}");
+    assert_eq!(pair.backup.sql(&next), "t");
     let orphan = pair.backup.try_sql("INSERT INTO lines (of) VALUES (9)");
     orphan.exits(1).says("violates foreign key");
 }
 
 #[test]
 fn a_repair_waits_neither_for_a_lock_on_another_table_nor_for_autovacuum_and_needs_little_memory() {
+    let columns: String = (1..=450)
+        .map(|n| format!(", c{n} float8 DEFAULT random()"))
+        .collect();
     let schema = format!(
-        "{SCHEMA} CREATE TABLE items (id int PRIMARY KEY, note text COMPRESSION lz4);
+        "{SCHEMA} CREATE TABLE wide (id int {columns}); INSERT INTO wide DEFAULT VALUES;
+         CREATE POLICY listed ON others USING (n IN (SELECT id FROM wide));
+         CREATE TABLE items (id int PRIMARY KEY, note text COMPRESSION lz4);
          INSERT INTO items SELECT generate_series(1, 150), repeat('x', 1000000);
          CREATE TABLE dusty (n int) WITH (fillfactor = 10, autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1);
          INSERT INTO dusty SELECT generate_series(1, 50000)"
@@ -94,7 +106,20 @@ fn a_repair_waits_neither_for_a_lock_on_another_table_nor_for_autovacuum_and_nee
     (pair.primary).sql(&format!("{widen} INSERT INTO items VALUES (0, '', 5)"));
     pair.backup.until_sql("SELECT sum(price) FROM items", "5");
     assert!(pair.b.peak_bytes() < before + (100 << 20));
+
+    // Its replacement would take a policy from the table that is locked.
+    let policy = "SELECT count(*) FROM pg_policy";
+    pair.primary.sql(&hidden("ALTER TABLE wide ADD last int"));
+    let logged = pair.b.log().len();
+    pair.primary
+        .sql(&hidden("ALTER TABLE items ADD weight int"));
+    until_true("a repair has run since", || {
+        pair.b.log()[logged..].contains("made as the primary has them: table public.items")
+    });
+    assert_eq!(pair.backup.sql(policy), "1");
     migration.run("COMMIT");
+    pair.a.wait();
+    pair.same_answer("SELECT c450, last FROM wide");
 
     (pair.backup).admin("ALTER SYSTEM SET autovacuum = on");
     (pair.backup).admin("ALTER SYSTEM SET autovacuum_naptime = 1");
@@ -106,16 +131,20 @@ fn a_repair_waits_neither_for_a_lock_on_another_table_nor_for_autovacuum_and_nee
     pair.same_answer("SELECT count(n), count(m) FROM dusty");
 }
 
-const TYPED: &str = "CREATE TYPE mood AS ENUM ('glad', 'sad'); CREATE TYPE spot AS (x int, y int); CREATE TABLE size (x int, y int);
+const TYPED: &str = "CREATE TYPE mood AS ENUM ('glad', 'sad'); CREATE TYPE spot AS (x int, y int); CREATE TABLE sizes (x int, y int);
+    CREATE TABLE size () INHERITS (sizes); CREATE TABLE two_spots OF spot; CREATE TEXT SEARCH CONFIGURATION words (COPY = english);
+    CREATE TABLE two_texts (id serial PRIMARY KEY, found tsvector GENERATED ALWAYS AS (to_tsvector('public.words', 'running dogs')) STORED);
     CREATE FUNCTION twice(n int) RETURNS int IMMUTABLE RETURN n * 2;
     CREATE TABLE two (id serial PRIMARY KEY, mood mood, spot spot, size size);
     CREATE TABLE two_sums (id serial PRIMARY KEY, sum int GENERATED ALWAYS AS (twice(id)) STORED)";
-const ADD_ROWS: &str = "INSERT INTO two (mood, spot, size) VALUES ('glad', (1, 1), (2, 2)); INSERT INTO two_sums DEFAULT VALUES;";
+const ADD_ROWS: &str = "INSERT INTO two (mood, spot, size) VALUES ('glad', (1, 1), (2, 2)); INSERT INTO two_sums DEFAULT VALUES;
+    INSERT INTO two_spots VALUES (3, 3); INSERT INTO two_texts DEFAULT VALUES;";
 /// Each changes stored values, or those that are computed from then on, and may leave the definitions as they were.
-const REINTERPRETATIONS: [&str; 4] = [
+const REINTERPRETATIONS: [&str; 5] = [
     "ALTER TYPE mood RENAME VALUE 'glad' TO 'mixed'; ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'; ALTER TYPE mood RENAME VALUE 'mixed' TO 'sad';",
-    "ALTER TYPE spot DROP ATTRIBUTE y, ADD ATTRIBUTE y int;",
-    "ALTER TABLE size DROP y, ADD y int;",
+    "ALTER TYPE spot DROP ATTRIBUTE y CASCADE, ADD ATTRIBUTE y int CASCADE;",
+    "ALTER TABLE sizes DROP y, ADD y int;",
+    "ALTER TEXT SEARCH CONFIGURATION words ALTER MAPPING FOR asciiword WITH simple;",
     "CREATE OR REPLACE FUNCTION twice(n int) RETURNS int IMMUTABLE RETURN n * 2 + 100;",
 ];
 
@@ -124,6 +153,7 @@ const REINTERPRETATIONS: [&str; 4] = [
 fn assert_same_values(pair: &Databases) {
     pair.assert_equal();
     pair.same_answer("SELECT array_agg(sum ORDER BY id) FROM two_sums");
+    pair.same_answer("SELECT array_agg(found ORDER BY id) FROM two_texts");
 }
 
 #[test]

@@ -5,6 +5,7 @@
 
 use twinlog_replicator::{DEFINITIONS, Error as ReplicationError, FlagCause};
 
+use super::groups::is_behind;
 use super::state::{BackupGroup, View};
 use crate::Result;
 use crate::catalog::Table;
@@ -37,13 +38,22 @@ impl BackupGroup {
     }
 
     /// Returns once the keeper has replayed every statement so far, if that is another group.
-    pub(crate) fn await_keeper(&self) -> Result<()> {
+    fn await_keeper(&self) -> Result<()> {
         if let Some(keeper) = self.other_keeper() {
             let applier = keeper.applier()?;
             (applier.require_flowing().and_then(|()| applier.catch_up()))
                 .map_err(|error| ReplicationError::Busy(error.to_string()))?;
         }
         Ok(())
+    }
+
+    /// The same, unless the keeper stands still, and has every statement that this group has come to.
+    pub(crate) fn await_keeper_for_copy(&self) -> Result<()> {
+        let last = self.turns.lock().last;
+        match self.await_keeper() {
+            Err(_) if !is_behind(&mut self.connect()?, &self.groups.keeper, last)? => Ok(()),
+            awaited => awaited,
+        }
     }
 
     /// Fails while a repair may yet change a type or a function.

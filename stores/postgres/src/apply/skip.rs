@@ -9,9 +9,13 @@ use twinlog_replicator::DeleteGuard;
 use super::dependents::Basis;
 use super::state::{BackupGroup, View};
 use crate::Result;
+use crate::catalog::Table;
 use crate::client::{Connection, bind, text_array};
 use crate::schema::ddl::Ddl;
 use crate::schema::statements::{Backslash, split};
+
+/// The kinds of objects that a generated column can call on, as statements' tags have them.
+const COMPUTING: [&str; 4] = ["FUNCTION", "ROUTINE", "EXTENSION", "TEXT SEARCH"];
 
 /// Whether it has two words in a row, outside quotes.
 fn says(ddl: &Ddl, first: &str, second: &str) -> bool {
@@ -81,52 +85,59 @@ fn revise(
     for sequence in ddl.relations.iter().filter(|named| named.is_sequence) {
         (catalog.others).insert(sequence.id, sequence.sql_name.clone());
     }
+    let family = family(connection, &view, ddl)?;
     if !spares_rows(ddl) {
-        for id in family(connection, &view, ddl)? {
+        let is_of_family =
+            |(id, table): (&ObjectId, &Table)| family.contains(&table.sql_name).then_some(*id);
+        let mut ids: BTreeSet<_> = view
+            .catalog
+            .tables
+            .iter()
+            .filter_map(is_of_family)
+            .collect();
+        ids.extend(ddl.relations.iter().map(|named| named.id));
+        for id in ids {
             backup.outdate(&mut view, id, reason, DeleteGuard::Off);
         }
     }
-    if may_change_values(connection, &view, ddl)? {
+    if may_change_values(connection, ddl, &family)? {
         backup.doubt_dependents(&view, Basis::Types, reason);
     }
-    if matches!(
-        ddl.tag.split_once(' '),
-        Some((_, "FUNCTION" | "ROUTINE" | "EXTENSION"))
-    ) {
+    if COMPUTING.iter().any(|kind| ddl.tag.contains(kind)) {
         backup.doubt_dependents(&view, Basis::Functions, reason);
     }
     Ok(view)
 }
 
 /// Whether a stored value of a user's type may read otherwise after it.
-fn may_change_values(connection: &mut Connection, view: &View, ddl: &Ddl) -> Result<bool> {
+fn may_change_values(
+    connection: &mut Connection,
+    ddl: &Ddl,
+    family: &BTreeSet<String>,
+) -> Result<bool> {
     match &*ddl.tag {
         "ALTER TYPE" => Ok(!says(ddl, "ADD", "VALUE") && !says(ddl, "OWNER", "TO")),
         "ALTER EXTENSION" => Ok(true),
-        "ALTER TABLE" | "ALTER FOREIGN TABLE" => {
+        _ if family.is_empty() => Ok(false),
+        _ => {
             let template = include_str!("../sql/row_type_is_used.sql");
-            connection.exists(&bind(template, &[&names_here(view, ddl)]))
+            connection.exists(&bind(template, &[&text_array(family)]))
         }
-        _ => Ok(false),
     }
 }
 
-/// Of the relations that it names, as an array in SQL.
-fn names_here(view: &View, ddl: &Ddl) -> String {
-    text_array(ddl.relations.iter().map(|named| {
+/// The names here of the relations whose columns it may have changed.
+fn family(connection: &mut Connection, view: &View, ddl: &Ddl) -> Result<BTreeSet<String>> {
+    if !matches!(
+        &*ddl.tag,
+        "ALTER TABLE" | "ALTER FOREIGN TABLE" | "ALTER TYPE"
+    ) {
+        return Ok(BTreeSet::new());
+    }
+    let names = ddl.relations.iter().map(|named| {
         let here = view.catalog.tables.get(&named.id);
         here.map_or(&named.sql_name, |table| &table.sql_name)
-    }))
-}
-
-/// The relations that it names, with their children and partitions.
-fn family(connection: &mut Connection, view: &View, ddl: &Ddl) -> Result<BTreeSet<ObjectId>> {
-    let mut ids: BTreeSet<_> = ddl.relations.iter().map(|named| named.id).collect();
-    if ddl.tag == "ALTER TABLE" {
-        let query = bind(include_str!("../sql/family.sql"), &[&names_here(view, ddl)]);
-        let names: BTreeSet<String> = connection.list(&query)?.into_iter().collect();
-        let tables = view.catalog.tables.iter();
-        ids.extend(tables.filter_map(|(id, table)| names.contains(&table.sql_name).then_some(id)));
-    }
-    Ok(ids)
+    });
+    let query = bind(include_str!("../sql/family.sql"), &[&text_array(names)]);
+    Ok(connection.list(&query)?.into_iter().collect())
 }

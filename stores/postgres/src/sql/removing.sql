@@ -66,37 +66,53 @@ BEGIN
             OR ('pg_class'::regclass, k.conrelid) IN (TABLE information_schema.twinlog_own) THEN pg_describe_object(classid, objid, 0) END,
         'table', CASE WHEN relkind IN ('r', 'm') THEN c.oid::regclass END,
         'is_view', relkind IS NOT DISTINCT FROM 'm',
-        'is_foreign_key', (contype, conparentid) IS NOT DISTINCT FROM ('f', 0),
+        'is_large', coalesce(twinlog.pages(c.oid) > 1024, false),
+        'is_tie', (contype, conparentid) IS NOT DISTINCT FROM ('f', 0) OR (relkind = 'S' AND whole IS NOT NULL) IS TRUE,
         'sequence', CASE relkind WHEN 'S' THEN c.oid::regclass END,
-        'siblings', ARRAY(SELECT relid FROM pg_inherits, pg_partition_tree(inhparent)
-            WHERE inhrelid = c.oid AND c.relispartition AND isleaf AND twinlog.pages(c.oid) > 1024))
+        'neighbours', ARRAY(SELECT whole::regclass WHERE whole IS NOT NULL AND contype IS DISTINCT FROM 'f'
+            UNION SELECT relid FROM pg_partition_tree(CASE WHEN c.relispartition THEN whole END) WHERE isleaf))
     FROM unnest(catalogs, objects) AS lost (classid, objid)
     LEFT JOIN pg_class AS c ON (c.tableoid, c.oid) = (classid, objid)
-    LEFT JOIN pg_constraint AS k ON (k.tableoid, k.oid) = (classid, objid);
+    LEFT JOIN pg_constraint AS k ON (k.tableoid, k.oid) = (classid, objid)
+    -- The table of a part, of a serial column's sequence or of a partition.
+    CROSS JOIN LATERAL (SELECT min(refobjid) FROM pg_depend AS d
+        WHERE (d.classid, d.objid, refclassid, deptype) = (lost.classid, lost.objid, 'pg_class'::regclass, 'a')) AS owning (whole);
 END $$;
 
--- Drops a foreign key ahead of its table's replacement. Its definition is kept until the repair has ended.
-CREATE OR REPLACE FUNCTION twinlog.drop_key(key oid) RETURNS void
+-- Ahead of a table's replacement: drops a foreign key, or frees a serial column's sequence, and notes how to undo that.
+CREATE OR REPLACE FUNCTION twinlog.untie(catalog regclass, object oid) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tie record;
+BEGIN
+    FOR tie IN
+        SELECT twinlog.removal(catalog, object) AS untying, CASE WHEN NOT convalidated THEN statement
+            ELSE format('SELECT twinlog.add_constraint(%L, %L, %L)', statement, CASE relkind WHEN 'p' THEN conrelid::regclass END, clause) END AS tying
+        FROM pg_constraint AS k JOIN pg_class AS c ON c.oid = conrelid,
+            format('ADD CONSTRAINT %I %s', conname, pg_get_constraintdef(k.oid)) AS clause,
+            format('ALTER TABLE %s %s', conrelid::regclass, clause) AS statement
+        WHERE (k.tableoid, k.oid) = (catalog, object)
+        UNION ALL
+        SELECT format('ALTER SEQUENCE %s OWNED BY NONE', objid::regclass),
+            format('ALTER SEQUENCE %s OWNED BY %s.%I', objid::regclass, attrelid::regclass, attname)
+        FROM pg_depend JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)
+        WHERE (classid, objid, deptype) = (catalog, object, 'a') AND catalog = 'pg_class'::regclass
+    LOOP
+        PERFORM twinlog.note('tie', object::text, to_jsonb(tie.tying));
+        EXECUTE tie.untying;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION twinlog.forget_ties() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT twinlog.note('dropped key', format('%I ON %s', conname, conrelid::regclass), jsonb_build_object(
-        'table', conrelid::regclass, 'clause', format('ADD CONSTRAINT %I %s', conname, pg_get_constraintdef(oid))))
-    FROM pg_constraint WHERE oid = key;
-    SELECT twinlog.remove('pg_constraint', key);
+    SELECT twinlog.note('tie', name, NULL) FROM twinlog.notes('tie')
 $$;
 
-CREATE OR REPLACE FUNCTION twinlog.forget_dropped_keys() RETURNS void
+-- After the replacement, or for a takeover amid it. One that no longer fits its table is left to the repair.
+CREATE OR REPLACE FUNCTION twinlog.retie() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT twinlog.note('dropped key', name, NULL) FROM twinlog.notes('dropped key')
-$$;
-
--- For a takeover amid a repair. A key that is there already fails, as does one that no longer fits its tables.
-CREATE OR REPLACE FUNCTION twinlog.restore_dropped_keys() RETURNS void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT twinlog.try(CASE WHEN clause LIKE '% NOT VALID' THEN statement
-        ELSE format('SELECT twinlog.add_constraint(%L, %L, %L)', statement, CASE relkind WHEN 'p' THEN oid END, clause) END)
-    FROM twinlog.notes('dropped key') JOIN pg_class ON oid = to_regclass(value ->> 'table'),
-        concat(value ->> 'clause') AS clause, format('ALTER TABLE %s %s', oid::regclass, clause) AS statement;
-    SELECT twinlog.forget_dropped_keys();
+    SELECT twinlog.try(value #>> '{}') FROM twinlog.notes('tie');
+    SELECT twinlog.forget_ties();
 $$;
 
 -- Gives a table another name, which may be in a schema that is not there yet.

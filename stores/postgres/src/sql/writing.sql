@@ -89,11 +89,14 @@ BEGIN
     WHERE c.oid = relation;
 END $$;
 
--- Whether a generated column calls a function that may have been replaced since its values were stored.
+-- Whether a generated column calls a function, or a text search object, that may have changed since its values were stored.
 CREATE OR REPLACE FUNCTION twinlog.is_computed_by_user(relation oid, column_number int) RETURNS boolean
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT EXISTS (SELECT FROM pg_attrdef, regexp_matches(adbin::text, 'funcid ([0-9]+)', 'g') AS found
         WHERE (adrelid, adnum) = (relation, column_number) AND found[1]::bigint >= 16384)
+        OR EXISTS (SELECT FROM pg_attrdef AS d JOIN pg_depend ON (classid, objid) = (d.tableoid, d.oid)
+            WHERE (adrelid, adnum) = (relation, column_number)
+                AND refclassid IN ('pg_ts_config'::regclass, 'pg_ts_dict'::regclass) AND refobjid >= 16384)
 $$;
 
 -- Runs a statement that writes to a relation, as the role that runs its code, and returns its count of rows.

@@ -42,7 +42,7 @@ impl TableVerifier {
             return Ok(());
         }
         if due.iter().any(|(_, table)| Basis::any_bears(table)) {
-            backup.await_keeper()?;
+            backup.await_keeper_for_copy()?;
         }
         let copy = TablesCopy {
             applier: &self.applier,

@@ -58,7 +58,7 @@ pub(crate) struct Assessment<'a> {
     pub(crate) has_news: bool,
     /// The backup has statements that a repair would take back.
     pub(super) destroys: bool,
-    /// A function is due that the backup has, and may have computed stored values with.
+    /// A function or a text search object is due that the backup has, and may have computed stored values with.
     pub(super) alters_function: bool,
     pub(super) synonyms: Synonyms,
 }
@@ -138,7 +138,8 @@ impl Mender<'_> {
                 assessment.has_news |= is_news;
                 assessment.destroys |=
                     is_news && backups.as_ref().is_some_and(|all| !all.is_empty());
-                assessment.alters_function |= backups.is_some() && object.starts_with("function ");
+                assessment.alters_function |= backups.is_some()
+                    && (object.starts_with("function ") || object.starts_with("text search "));
                 assessment.due.insert(object, (is_certain, digest));
             }
         }

@@ -5,10 +5,12 @@
 //! fails to the end is named as unprotected, and affects no other.
 
 mod assess;
+mod casualties;
 pub(crate) mod pairing;
 mod plan;
 mod replace;
 mod stash;
+mod transaction;
 mod undo;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -21,6 +23,7 @@ use twinlog_replicator::{DeleteGuard, FlagCause, Waived, first_few, printable};
 use self::assess::Assessment;
 pub(crate) use self::assess::Sight;
 use self::plan::{Action, Planner};
+use self::replace::Replacement;
 use super::database;
 use super::salvage::Saver;
 use crate::apply::dependents::Basis;
@@ -30,7 +33,6 @@ use crate::catalog::Table;
 use crate::client::{Connection, Parameter, literal};
 use crate::dialogue::Schema;
 use crate::error::code;
-use crate::fence::{FENCE_CHANGES, OPEN_LARGE_OBJECTS};
 use crate::schema::definitions::{Definitions, Synonyms};
 use crate::schema::dump::{is_locked, read_definitions};
 use crate::schema::script::{DumpEntry, Step, bytes_of};
@@ -38,11 +40,6 @@ use crate::schema::synonyms::{store_synonyms, stored_synonyms};
 use crate::{Error, Result};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(200);
-/// Apply queues behind a repair that waits for a lock.
-const LOCK_WAIT: &str = "200ms";
-/// The server cancels an autovacuum that is in the way only as it looks for a deadlock.
-const DEADLOCK_WAIT: &str = "50ms";
-const LOCK_TRIES: u32 = 3;
 /// A table with its sequence, its indexes and their types takes about ten locks.
 const ENTRIES_AT_ONCE: usize = 200;
 
@@ -242,6 +239,12 @@ impl<'a> Mender<'a> {
     }
 
     fn perform(&mut self, sight: &Sight<'_>, object: &str, action: &Action<'_>) -> Result<Effort> {
+        let replacement = |address, successor| Replacement {
+            sight,
+            object,
+            address,
+            successor,
+        };
         match action {
             Action::Make(entry) => self.make([*entry].into_iter()),
             Action::Amend { steps, otherwise } => {
@@ -250,13 +253,13 @@ impl<'a> Mender<'a> {
                     otherwise,
                 ) {
                     (Err(error), Some(address)) if error.is_rejection() => self
-                        .replace(sight, object, *address, None)
+                        .replace(replacement(*address, None))
                         .map(|()| Effort::Made),
                     (amended, _) => amended.map(|()| Effort::Amended),
                 }
             }
             Action::Replace { address, successor } => {
-                self.replace(sight, object, *address, *successor)?;
+                self.replace(replacement(*address, *successor))?;
                 let is_part = (sight.backup.entries.iter())
                     .any(|own| own.address == Some(*address) && own.facts.is_part);
                 Ok(if is_part {
@@ -358,7 +361,7 @@ impl<'a> Mender<'a> {
             Unmade::store(&mut self.connection, &unmade)?;
         }
         self.backup.unmade.lock().show(unmade);
-        self.connection.run("SELECT twinlog.forget_dropped_keys()")
+        self.connection.run("SELECT twinlog.forget_ties()")
     }
 
     /// An object that was made here becomes the primary's of that name, unless it is a table with rows.
@@ -454,54 +457,6 @@ impl<'a> Mender<'a> {
             })?;
         }
         Ok(())
-    }
-
-    fn transaction<T>(&mut self, work: impl FnMut(&mut Connection) -> Result<T>) -> Result<T> {
-        self.within(work, &format!("{FENCE_CHANGES} COMMIT"))
-    }
-
-    /// A transaction that is undone.
-    fn trial<T>(&mut self, work: impl FnMut(&mut Connection) -> Result<T>) -> Result<T> {
-        self.within(work, "ROLLBACK")
-    }
-
-    fn within<T>(
-        &mut self,
-        mut work: impl FnMut(&mut Connection) -> Result<T>,
-        end: &str,
-    ) -> Result<T> {
-        // With snapshots there is no apply to keep waiting.
-        let wait = if self.backup.groups.has_journal() {
-            LOCK_WAIT
-        } else {
-            "0"
-        };
-        let begin = format!(
-            "BEGIN; SET LOCAL lock_timeout = '{wait}'; SET LOCAL deadlock_timeout = '{DEADLOCK_WAIT}'; {OPEN_LARGE_OBJECTS}"
-        );
-        let mut tries = 1..LOCK_TRIES;
-        loop {
-            let connection = &mut self.connection;
-            let done = connection.run(&begin).and_then(|()| work(connection));
-            let error = match done.and_then(|done| connection.run(end).map(|()| done)) {
-                Ok(done) => return Ok(done),
-                Err(error) => error,
-            };
-            if !matches!(error, Error::Interrupted)
-                && connection.run("ROLLBACK").is_ok()
-                && error.is_about_a_lock()
-                && tries.next().is_some()
-            {
-                // An open transaction of the primary's may have the lock, and may stay open for long.
-                for set_aside in
-                    self.each_group(|group| Ok::<_, Error>(group.applier()?.set_cycles_aside()?))
-                {
-                    set_aside?;
-                }
-                continue;
-            }
-            return Err(error);
-        }
     }
 }
 

@@ -5,32 +5,16 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use serde::Deserialize;
 use twinlog_replicator::{DeleteGuard, FlagCause, Waived};
 
 use super::super::salvage::Saver;
-use super::plan::attach_late;
+use super::casualties::Casualties;
 use super::stash::Stash;
 use super::{Mender, Sight, restore};
+use crate::Result;
 use crate::apply::state::BackupGroup;
 use crate::client::{Connection, literal};
 use crate::schema::script::{Address, DumpEntry};
-use crate::{Error, Result};
-
-/// As `twinlog.casualties` gives it.
-#[derive(Deserialize)]
-struct Casualty {
-    address: Address,
-    /// Its description, if it did not come from the primary.
-    own: Option<String>,
-    /// The name of a table or a materialized view.
-    table: Option<String>,
-    is_view: bool,
-    is_foreign_key: bool,
-    sequence: Option<String>,
-    /// Of a large partition, the others of its table, which stay locked while it is filled.
-    siblings: Vec<String>,
-}
 
 /// A value of a type such as `regclass` is an oid, and an object that is made anew has another.
 fn doubt_references(group: &BackupGroup) -> Result<()> {
@@ -46,19 +30,27 @@ fn doubt_references(group: &BackupGroup) -> Result<()> {
     Ok(group.context.states.sync()?)
 }
 
-struct Replacement<'a> {
-    address: Address,
-    /// What is made afterwards, each with whether the replacement fails without it.
-    entries: Vec<(&'a DumpEntry, bool)>,
-    tablespaces: &'a BTreeSet<String>,
+#[derive(Clone, Copy)]
+pub(super) struct Replacement<'a> {
+    pub(super) sight: &'a Sight<'a>,
+    pub(super) object: &'a str,
+    pub(super) address: Address,
+    /// For a part, the primary's.
+    pub(super) successor: Option<&'a DumpEntry>,
 }
 
 impl Replacement<'_> {
-    fn run(&self, connection: &mut Connection) -> Result<()> {
+    fn run(
+        &self,
+        connection: &mut Connection,
+        casualties: &Casualties<'_>,
+        tablespaces: &BTreeSet<String>,
+    ) -> Result<()> {
         let (catalog, oid) = self.address;
         connection.run(&format!("SELECT twinlog.remove({catalog}, {oid})"))?;
-        for &(entry, is_needed) in &self.entries {
-            let steps = entry.steps(self.tablespaces);
+        let own = self.successor.map(|entry| (entry, true)).into_iter();
+        for (entry, is_needed) in own.chain(casualties.successors(self.sight, self.object)) {
+            let steps = entry.steps(tablespaces);
             match connection.attempt(|connection| restore(connection, &steps)) {
                 // The next round finds it missing.
                 Err(error) if error.is_rejection() && !is_needed => {}
@@ -70,86 +62,51 @@ impl Replacement<'_> {
 }
 
 impl Mender<'_> {
-    pub(super) fn replace(
-        &mut self,
-        sight: &Sight<'_>,
-        object: &str,
-        address: Address,
-        successor: Option<&DumpEntry>,
-    ) -> Result<()> {
-        let (catalog, oid) = address;
-        let query = format!("SELECT twinlog.casualties({catalog}, {oid})");
-        let casualties: Vec<Casualty> = self.trial(|connection| connection.list(&query))?;
-        if let Some(own) = casualties.iter().find_map(|lost| lost.own.as_ref()) {
-            return Err(Error::Failed(format!(
-                "the {} did not come from the primary, and depends on what must be replaced; drop it on \
-                 the backup, as docs/tables.md shows",
-                own.escape_debug()
-            )));
+    pub(super) fn replace(&mut self, replacement: Replacement<'_>) -> Result<()> {
+        let casualties = self.find_casualties(replacement.sight, replacement.address)?;
+        if casualties.reach_past(replacement.object) {
+            self.far_reaching.insert(replacement.object.into());
         }
-        let addresses: HashSet<_> = casualties.iter().map(|lost| lost.address).collect();
-        let is_lost = |own: &&DumpEntry| {
-            !own.facts.is_part && own.address.is_some_and(|it| addresses.contains(&it))
-        };
-        let lost = sight.backup.entries.iter().filter(is_lost);
-        let lost: HashSet<_> = lost.map(|own| &*own.object).collect();
-        let is_dumped = |lost: &&str| {
-            (sight.primary.definitions.entries.iter()).any(|entry| entry.object == *lost)
-        };
-        if sight.is_partial && !lost.iter().all(is_dumped) {
-            let reason = "what depends on it may be locked on the primary";
-            return Err(Error::Failed(reason.into()));
+        let has_tables = casualties.all.iter().any(|lost| lost.table.is_some());
+        if has_tables || !casualties.sequences().is_empty() {
+            // A replacement that cannot succeed must cost those nothing.
+            let tablespaces = &self.tablespaces.clone();
+            self.trial(|connection| replacement.run(connection, &casualties, tablespaces))?;
         }
-        if lost.iter().any(|other| *other != object)
-            || (casualties.iter()).any(|lost| lost.is_foreign_key && lost.address != address)
-        {
-            self.far_reaching.insert(object.into());
+        if !has_tables || !casualties.all.iter().any(|lost| lost.is_tie) {
+            return self.carry_out(replacement, &casualties);
         }
-        let is_remade = |name: &&str| sight.catalog.by_sql_name(name).is_some();
-        let mut relations = Vec::new();
-        for Casualty {
-            table, siblings, ..
-        } in &casualties
-        {
-            relations.extend(table.as_deref());
-            if table.as_deref().as_ref().is_some_and(is_remade) {
-                relations.extend(siblings.iter().map(String::as_str));
-            }
-        }
-        let sequences = casualties.iter().filter_map(|it| it.sequence.as_deref());
-        let sequences: Vec<_> = sequences.collect();
+        let replaced = self.untie(&casualties).and_then(|()| {
+            let fewer = self.find_casualties(replacement.sight, replacement.address)?;
+            self.carry_out(replacement, &fewer)
+        });
+        replaced.and(self.transaction(|connection| connection.run("SELECT twinlog.retie()")))
+    }
 
-        let mut entries: Vec<_> = successor.map(|entry| (entry, true)).into_iter().collect();
-        for entry in &sight.primary.definitions.entries {
-            // A foreign key would keep another table locked while the rows are put back.
-            if lost.contains(&*entry.object) && !entry.title.starts_with("fk constraint ") {
-                let is_whole = entry.address.is_some() && !entry.facts.is_part;
-                let is_vital = entry.object == object || entry.object.starts_with("table ");
-                entries.push((entry, is_whole && is_vital));
-            }
+    /// Apply can then go on with the tables and the sequences at the other ends.
+    fn untie(&mut self, casualties: &Casualties<'_>) -> Result<()> {
+        for tie in casualties.all.iter().filter(|lost| lost.is_tie) {
+            let (catalog, oid) = tie.address;
+            let untie = format!("SELECT twinlog.untie({catalog}, {oid})");
+            self.transaction(|connection| connection.run(&untie))?;
         }
-        attach_late(
-            &mut entries,
-            |(entry, _)| Some(entry),
-            |parent| !lost.contains(parent),
-        );
+        Ok(())
+    }
+
+    fn carry_out(
+        &mut self,
+        replacement: Replacement<'_>,
+        casualties: &Casualties<'_>,
+    ) -> Result<()> {
+        let sight = replacement.sight;
+        let sequences = casualties.sequences();
+        self.outdate(
+            &casualties.locked_tables(sight),
+            &sequences,
+            "a definition is being replaced",
+        )?;
         let tablespaces = &self.tablespaces.clone();
-        let replacement = Replacement {
-            address,
-            entries,
-            tablespaces,
-        };
-        if !relations.is_empty() || !sequences.is_empty() {
-            // A replacement that cannot succeed must cost those tables nothing.
-            self.trial(|connection| replacement.run(connection))?;
-            self.outdate(&relations, &sequences, "its definition is being replaced")?;
-            for key in casualties.iter().filter(|lost| lost.is_foreign_key) {
-                let (_, oid) = key.address;
-                let drop = format!("SELECT twinlog.drop_key({oid})");
-                self.transaction(|connection| connection.run(&drop))?;
-            }
-        }
-        let tables = casualties.iter().filter(|lost| !lost.is_view);
+        let tables = casualties.all.iter().filter(|lost| !lost.is_view);
         let tables: Vec<_> = (tables.filter_map(|lost| lost.table.as_deref()))
             .map(|name| (name, self.journaled_columns(name)))
             .collect();
@@ -173,7 +130,7 @@ impl Mender<'_> {
                     literal(name)
                 ))?;
             }
-            replacement.run(connection)?;
+            replacement.run(connection, casualties, tablespaces)?;
             let mut saver = Saver::new(backup, is_waived);
             for (name, journaled, stash) in stashes {
                 let is_there = format!("SELECT 1 FROM pg_class WHERE (oid, relkind) = (to_regclass({}), 'r')", literal(name));
@@ -196,7 +153,7 @@ impl Mender<'_> {
             saver.commit()?;
             Ok(saves_schema)
         })?;
-        if lost.is_empty() {
+        if casualties.objects.is_empty() {
             return Ok(());
         }
         self.each_group(doubt_references).into_iter().collect()
