@@ -232,7 +232,7 @@ fn a_failover_does_not_go_back_past_a_synchronous_write_unasked() {
 }
 
 #[test]
-fn a_migration_during_a_stop_does_not_keep_the_backup_from_taking_over() {
+fn a_migration_around_a_stop_is_in_doubt_only_if_it_was_open_across_that() {
     let mut pair = Databases::running("", SCHEMA);
     pair.a.stop();
     // The backup's own dump waits for this, and so does any verification.
@@ -246,6 +246,19 @@ fn a_migration_during_a_stop_does_not_keep_the_backup_from_taking_over() {
         .until_sql("SELECT to_regclass('later')", "later");
     pair.a.stop();
     pair.b.run(DRY_RUN).exits(0);
+
+    pair.a.start();
+    let mut open = pair.primary.session();
+    open.run("BEGIN; CREATE VIEW slow AS SELECT 1");
+    pair.primary.sql("CREATE VIEW quick AS SELECT 1");
+    pair.backup
+        .until_sql("SELECT to_regclass('quick')", "quick");
+    pair.a.stop();
+    open.run("COMMIT");
+    pair.a.start();
+    pair.backup.until_sql("SELECT to_regclass('slow')", "slow");
+    pair.a.stop();
+    pair.b.run(DRY_RUN).exits(5).says("two migrations");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
-use twinlog_journal::{Cycle, ObjectId};
+use twinlog_journal::{CommitLsn, Cycle, ObjectId};
 
 use super::message::News;
 use super::state::Capture;
@@ -33,6 +33,8 @@ pub(crate) struct Migration {
     sources: HashMap<String, Vec<Statement>>,
     /// The session, and when its first statement began.
     first: Option<(i32, i64)>,
+    /// Where in the WAL its first news is.
+    position: Option<CommitLsn>,
     pub(crate) roles: Vec<blake3::Hash>,
     pub(crate) relations: HashSet<ObjectId>,
     /// A backup that rewrites a table may advance any sequence.
@@ -40,7 +42,14 @@ pub(crate) struct Migration {
 }
 
 impl Migration {
-    pub(super) fn journal(&mut self, capture: &Capture, cycle: Cycle, news: News) {
+    pub(super) fn journal(
+        &mut self,
+        capture: &Capture,
+        cycle: Cycle,
+        position: CommitLsn,
+        news: News,
+    ) {
+        self.position.get_or_insert(position);
         let journal = |change: TableChange<'_>| capture.append(ObjectId(0), Some(cycle), &change);
         let mut journal_roles = |all: &str, list| {
             let is_current = list == RoleList::Current;
@@ -103,17 +112,22 @@ impl Migration {
 }
 
 /// Finds statements that ran before another session's were committed, and are replayed after
-/// those. A name in one may then mean another object. What an earlier daemon has journaled is not known, and is left
-/// to the verification that follows all DDL.
+/// those. A name in one may then mean another object.
 #[derive(Default)]
 pub(crate) struct Overlaps {
     /// The last session that has committed DDL, and when.
     last: (i32, i64),
     /// When any other last did.
     other: i64,
+    /// The commits up to here went to an earlier daemon, and any of them may have had DDL.
+    unknown_until: Option<CommitLsn>,
 }
 
 impl Overlaps {
+    pub(super) fn begin_at(&mut self, position: CommitLsn) {
+        self.unknown_until.get_or_insert(position);
+    }
+
     pub(crate) fn note(&mut self, migration: &Migration, committed: i64) -> bool {
         let Some((pid, began)) = migration.first else {
             return false;
@@ -122,7 +136,7 @@ impl Overlaps {
             self.other = self.last.1;
         }
         self.last = (pid, committed);
-        began < self.other
+        began < self.other || migration.position < self.unknown_until
     }
 }
 

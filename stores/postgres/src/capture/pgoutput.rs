@@ -39,7 +39,10 @@ pub(crate) enum StreamEvent<'a> {
         change: TableChange<'a>,
     },
     /// One with twinlog's prefix, within a transaction. Any role may have emitted it.
-    Message(&'a [u8]),
+    Message {
+        position: CommitLsn,
+        content: &'a [u8],
+    },
     Other,
 }
 
@@ -153,10 +156,15 @@ fn row<'a>(data: &mut &'a [u8]) -> Option<Cells<'a>> {
 
 fn message<'a>(data: &mut &'a [u8]) -> Option<StreamEvent<'a>> {
     let is_transactional = data.try_get_u8().ok()? != 0;
-    let _position = take(data, 8)?;
+    let position = CommitLsn(data.try_get_u64().ok()?);
     let content = data.strip_prefix(b"twinlog\0").filter(|_| is_transactional);
     let content = content.and_then(|content| content.get(4..));
-    Some(content.map_or(StreamEvent::Other, StreamEvent::Message))
+    Some(
+        content.map_or(StreamEvent::Other, |content| StreamEvent::Message {
+            position,
+            content,
+        }),
+    )
 }
 
 /// What must hold whatever the bytes: a change is no larger than its message, and is journaled as it is.

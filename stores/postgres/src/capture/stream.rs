@@ -69,6 +69,7 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         }
     };
     capture.flow.lock().has_slot = true;
+    capture.flow.lock().overlaps.begin_at(from);
     if capture.sync_acks.is_some() {
         replication.run(&format!("SET application_name = '{}'", slot.name()))?;
     }
@@ -354,7 +355,9 @@ impl Stream<'_> {
                     change => self.capture.append(object, Some(cycle), &change),
                 }
             }
-            StreamEvent::Message(message) => self.take_message(current()?, message)?,
+            StreamEvent::Message { position, content } => {
+                self.take_message(current()?, position, content)?
+            }
             StreamEvent::Other => {}
         }
         Ok(false)
@@ -369,7 +372,7 @@ impl Stream<'_> {
         Ok(cycle)
     }
 
-    fn take_message(&mut self, xid: u32, message: &[u8]) -> Result<()> {
+    fn take_message(&mut self, xid: u32, position: CommitLsn, message: &[u8]) -> Result<()> {
         let capture = self.capture;
         let (subtransaction, news) = match self.key.open(xid, message) {
             None => return Ok(()),
@@ -386,7 +389,9 @@ impl Stream<'_> {
                 let change = TableChange::Refreshed { view, is_populated };
                 capture.append(ObjectId(0), Some(cycle), &change)
             }
-            news => (self.migrations.entry(xid).or_default()).journal(capture, cycle, news),
+            news => {
+                (self.migrations.entry(xid).or_default()).journal(capture, cycle, position, news)
+            }
         }
         Ok(())
     }

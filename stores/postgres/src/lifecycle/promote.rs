@@ -86,7 +86,7 @@ pub(super) fn promote(
         Some(Reservation { name, session }) => (Some(name), session),
         None => (None, connect()?),
     };
-    let mut sql = "SELECT twinlog.retie();".to_owned();
+    let mut sql = "SELECT twinlog.retie(); SELECT twinlog.forget_ties();".to_owned();
     for capture in all {
         if reserved.is_none() {
             Installed::add_group(&mut connection, capture.name())?;

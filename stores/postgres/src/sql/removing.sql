@@ -108,11 +108,10 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT twinlog.note('tie', name, NULL) FROM twinlog.notes('tie')
 $$;
 
--- After the replacement, or for a takeover amid it. One that no longer fits its table is left to the repair.
+-- After the replacement, or for a takeover amid it. One that fails, as on a lock, stays noted until the repair has ended.
 CREATE OR REPLACE FUNCTION twinlog.retie() RETURNS void
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT twinlog.try(value #>> '{}') FROM twinlog.notes('tie');
-    SELECT twinlog.forget_ties();
+    SELECT twinlog.note('tie', name, NULL) FROM twinlog.notes('tie') WHERE NOT EXISTS (SELECT FROM twinlog.try(value #>> '{}'))
 $$;
 
 -- Gives a table another name, which may be in a schema that is not there yet.
