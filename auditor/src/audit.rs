@@ -23,6 +23,14 @@ impl Auditor {
     pub fn audit(&self, request: &Request, progress: Progress<'_>) -> Result<Report, Error> {
         let applier = &self.applier;
         let states = applier.states();
+        // A comparison brings the backup level with the primary.
+        if request.dry_run && applier.rounds().is_some() {
+            let subjects = applier.retrying(|| self.verifier.subjects(request.pattern.as_ref()))?;
+            return Ok(Report {
+                skipped: subjects.len() as u64,
+                ..Report::default()
+            });
+        }
         let overruling = match applier.require_flowing() {
             Err(Error::Guarded(reason)) if request.force => {
                 Some(self.overrule(request.pattern.as_ref(), &reason)?)

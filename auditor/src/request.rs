@@ -10,6 +10,8 @@ pub struct Request {
     pub pattern: Option<Pattern>,
     pub repair: bool,
     pub force: bool,
+    /// It must not even apply what waits for `apply_every`.
+    pub dry_run: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,7 +25,7 @@ pub struct Finding {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub audited: u64,
-    /// Objects that are spilled, or on their way back.
+    /// Objects that are spilled or on their way back, or that a dry run cannot compare.
     pub skipped: u64,
     pub findings: Vec<Finding>,
     /// Why some objects could not be compared or repaired.

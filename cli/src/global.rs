@@ -20,7 +20,7 @@ pub(crate) struct Global {
     pub(crate) config: PathBuf,
     /// This node's name in that file [default: the host name]
     #[arg(long, global = true, value_name = "NAME", env = "TWINLOG_NODE")]
-    node: Option<String>,
+    pub(crate) node: Option<String>,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,

@@ -6,20 +6,21 @@ use std::os::fd::BorrowedFd;
 
 use parking_lot::Mutex;
 use twinlog_config::{GroupConfig, LocalNode};
-use twinlog_daemon::Stores;
 use twinlog_daemon::systemd::fd_store;
+use twinlog_daemon::{Checked, Fault, Stores};
 use twinlog_files::Directory;
 use twinlog_journal::Sequence;
 use twinlog_postgres::{Database, GroupOptions, Procedures, Target};
 use twinlog_problems::Failure;
 use twinlog_replicator::{SavedFile, Store, StoreKind, StoreSettings};
 
-use crate::commands::save_journal;
+use crate::commands::{CheckRounds, save_journal};
 
 #[derive(Default)]
 pub struct RealStores {
     /// By their text. Each is read once, so that an edit of a service file moves no running daemon.
     targets: Mutex<HashMap<String, Target>>,
+    checks: Mutex<CheckRounds>,
 }
 
 struct Systemd;
@@ -91,6 +92,13 @@ impl Stores for RealStores {
         file: SavedFile<'_>,
     ) -> Result<(), Failure> {
         save_journal(local, group, after, file)
+    }
+
+    fn find_faults(&self, node: &Checked<'_>) -> Vec<Fault> {
+        if node.is_thorough {
+            return CheckRounds::default().find_faults(node);
+        }
+        self.checks.lock().find_faults(node)
     }
 
     fn use_fd_store(&self) -> Result<(), Failure> {

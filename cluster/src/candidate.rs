@@ -37,14 +37,19 @@ impl Machine for Candidate {
     fn handle(&mut self, view: &View, event: Event) -> Effects {
         use BackupEffect::*;
         let (state, effects) = match (std::mem::replace(self, Self::Ending), event) {
-            (_, Event::Failed(effect, failure)) if *effect == Effect::RequireFit => {
+            (_, Event::Failed(effect, failure))
+                if matches!(*effect, Effect::RequireFit | Effect::RequireNoFaults) =>
+            {
                 return Err(Failure::refused(failure.message));
             }
             (_, Event::Failed(_, failure)) => return Err(failure),
             (Self::Prepare { epoch, dry_run }, _) => {
                 let mut checks = vec![AwaitReady(epoch.clone()), VerifyUntouched];
                 let mut rest = vec![Effect::TryLock, Effect::RequireFit];
-                if !dry_run {
+                if dry_run {
+                    rest.push(Effect::RequireNoFaults);
+                } else {
+                    checks.insert(0, ClearWay);
                     checks.extend([
                         VerifyDefinitions,
                         AwaitVerified { is_fenced: false },
@@ -58,7 +63,7 @@ impl Machine for Candidate {
                 )
             }
             (Self::CatchUp { ends, is_fenced }, _) => {
-                let mut effects = vec![Drain { ends, is_fenced }];
+                let mut effects = vec![ClearWay, Drain { ends, is_fenced }];
                 // What the last entries call for needs a primary that still captures, so it is not left for the offer.
                 if is_fenced {
                     effects.extend([VerifyUntouched, AwaitVerified { is_fenced }]);
@@ -70,6 +75,7 @@ impl Machine for Candidate {
             }
             (Self::Offered { ends, next }, _) => {
                 let effects = [
+                    ClearWay,
                     Drain {
                         ends,
                         is_fenced: true,
@@ -95,7 +101,8 @@ impl Machine for Candidate {
             (Self::Hearing(report), _) => {
                 let mut effects = Vec::new();
                 if report.epoch.supersedes(&view.role.epoch) {
-                    effects = on_reports(view, &[report]);
+                    effects.push(Effect::Backup(ClearWay));
+                    effects.extend(on_reports(view, &[report]));
                 }
                 effects.push(Effect::Reconcile);
                 (Self::Promoting, effects)

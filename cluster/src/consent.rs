@@ -4,7 +4,7 @@
 use twinlog_problems::{Failure, StoreCondition};
 
 use crate::machine::{Effects, Event, Machine};
-use crate::{Answer, Consent, Effect, FenceReason, Phase, PrimaryEffect, Routine, View};
+use crate::{Answer, Consent, Effect, Phase, PrimaryEffect, Routine, View};
 
 pub(crate) struct GiveConsent {
     candidate: String,
@@ -27,10 +27,9 @@ impl Machine for GiveConsent {
                 Ok(effects)
             }
             (Some(stores), Event::Done(Answer::Ends(ends))) => {
-                let is_demoted = view.role.phase == Phase::Primary(Some(FenceReason::Demoted));
                 let consent = Consent {
                     ends,
-                    can_hand_over: stores == StoreCondition::Working && is_demoted,
+                    can_hand_over: stores == StoreCondition::Working && view.role.is_demoted(),
                     can_fence: stores != StoreCondition::OutOfReach,
                 };
                 Ok(vec![Effect::Finish(Ok(Answer::Consent(consent)))])
@@ -58,26 +57,16 @@ impl GiveConsent {
                 ));
             }
             _ if self.dry_run => return Ok(Vec::new()),
-            Phase::Primary(None) => {
-                // If the failover comes to nothing, the application is started here again.
-                let last_ran_on = role.starts_after.clone().unwrap_or(role.node.clone());
-                role.in_phase(Phase::Primary(Some(FenceReason::Unconfirmed)))
-                    .owing_start(Some(last_ran_on))
-            }
+            Phase::Primary(None) => role.making_way(&self.candidate),
             Phase::Promoting { .. } => role.in_phase(Phase::Deposed),
             _ => return Ok(Vec::new()),
         };
-        let mut effects = vec![
+        Ok(vec![
             Effect::Record(fenced),
             Effect::Note("fenced for a failover, because a store has failed".into()),
             // The store that has failed is fenced when it comes back.
             Effect::Reconcile.attempt(),
-        ];
-        if view.role.takes_writes() {
-            effects.push(Effect::Call(Routine::MakeWay {
-                candidate: self.candidate.clone(),
-            }));
-        }
-        Ok(effects)
+            Effect::Call(Routine::MakeWay),
+        ])
     }
 }

@@ -32,8 +32,10 @@ pub enum Effect {
     AskInBackground(String, Request),
     AwaitAnswer,
     RunHook(Hook),
-    /// Raises `hook-failed`, which keeps the start hook from running unasked, or clears it.
-    ShowStartFailure(Option<String>),
+    /// Raises `hook-failed`, which has the next unasked try wait, or clears it.
+    ShowHookFailure(Option<String>),
+    /// Has systemd stop what is bound to the primary, and waits for that. `Reconcile` starts it again.
+    StopUnits,
     /// Tells the operator of a step as it begins, and notes it.
     Announce(String),
     /// For `twinlog history`, and the log.
@@ -42,6 +44,8 @@ pub enum Effect {
     Warn(String),
     /// Fails if a store could not be captured on this node.
     RequireFit,
+    /// Fails if `twinlog check` would find that the application could not move here.
+    RequireNoFaults,
     /// Asks the primary for its history. It gives `Fork`.
     FindFork,
     Role(RoleEffect),
@@ -128,6 +132,8 @@ pub enum BackupEffect {
     VerifyDefinitions,
     /// Waits for those comparisons and their repairs. It waits less while production is fenced.
     AwaitVerified { is_fenced: bool },
+    /// From here on it ends whoever keeps twinlog waiting in a store, until the node takes writes or the machine ends.
+    ClearWay,
     /// Does the slow part of a promotion ahead of time.
     Reserve,
     /// Applies every entry up to `ends`, as it arrives from the primary.
@@ -138,7 +144,7 @@ pub enum BackupEffect {
     FindIncomplete,
     /// Gives the primary's last entries some time to arrive.
     AwaitEntries(Ends),
-    /// Takes nothing more from the primary, or does so again.
+    /// Takes nothing more from the primary, or does so again. Either restores a pause that `ApplyAll` has overruled.
     SetCutOff(bool),
     /// Fetches what other backups have beyond this one, and applies all that there is. It gives `Incomplete`.
     ApplyAll {

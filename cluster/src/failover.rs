@@ -4,7 +4,7 @@
 //! or by the operator's `--force`. The point of no return is this node's record of the next epoch.
 
 use twinlog_journal::Epoch;
-use twinlog_problems::{Exit, Failure};
+use twinlog_problems::{Exit, Failure, rounded_up};
 
 use crate::machine::{Effects, Event, Machine};
 use crate::plan::Plan;
@@ -219,6 +219,7 @@ impl Failover {
         // From here on, a primary that comes back hears of this, and stays fenced.
         let mut effects = self.plan.unless_dry([
             Effect::Declare(Intent::TakingOver),
+            Effect::Backup(BackupEffect::ClearWay),
             Effect::Backup(BackupEffect::AwaitEntries(ends)),
         ]);
         if has_fence_hook(view) {
@@ -253,7 +254,7 @@ impl Failover {
         let number = next.number.0;
         let mut lacking = String::new();
         if !self.incomplete.is_empty() {
-            lacking = format!(", without: {}", Incomplete::list(&self.incomplete));
+            lacking = format!(". It is without: {}", Incomplete::list(&self.incomplete));
         }
         if let Some(Failure { message, .. }) = unfit {
             lacking += &format!(". Its tables are not replicated until this is mended: {message}");
@@ -268,18 +269,24 @@ impl Failover {
         let effects = self
             .plan
             .step(step, record.into_iter().chain(take_writes()));
+        let loss_seconds = view.running.as_ref().and_then(|it| it.loss_seconds);
+        let loss = match loss_seconds {
+            Some(seconds) => format!("at most the last {} of changes", rounded_up(seconds)),
+            None => "an unknown amount of changes".into(),
+        };
         let summary = if self.plan.dry_run {
             format!(
-                "{name} takes over from {old}, and whatever has not reached a backup stays behind there{lacking}"
+                "{name} takes over from {old}, and loses {loss}, which stay behind there{lacking}"
             )
         } else {
             format!(
-                "{name} is the primary, in epoch {number}, after a failover from {old}{lacking}"
+                "{name} is the primary, in epoch {number}, after a failover from {old} that has lost {loss}{lacking}"
             )
         };
         let not_whole = self.incomplete.iter().filter(|it| !it.is_consistent);
         let outcome = Outcome {
             incomplete: not_whole.cloned().collect(),
+            loss_seconds,
             ..self.plan.outcome(old, &next, summary)
         };
         (State::TakingOver, outcome.after(effects))

@@ -28,6 +28,6 @@ pub use machine::{Runtime, answer, perform_all};
 pub use readiness::{Readiness, require_protected};
 pub use reconcile::{conclude_rejoin, fence_message, on_reports, reconcile};
 pub use request::{Answer, Consent, Ends, Fork, Incomplete, Outcome, Request};
-pub use role::{FenceReason, Intent, Phase, Report, Role};
+pub use role::{FenceReason, Intent, Phase, Report, Role, RoleV1, Stop};
 pub use routine::Routine;
 pub use view::{Links, Running, View};

@@ -45,6 +45,7 @@ impl Plan {
             epoch: epoch.number.0,
             steps: self.steps.clone(),
             incomplete: Vec::new(),
+            loss_seconds: None,
             saved_in: None,
             summary,
         }

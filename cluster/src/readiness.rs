@@ -28,7 +28,7 @@ fn impact(problem: &Problem) -> Impact {
         _ if problem.severity == Severity::Notice => Impact::None,
         // The switchover's own drain ends these, or names them.
         Some(Code::Deadlock | Code::ApplyBlocked) => Impact::None,
-        Some(Code::Syncing | Code::PeerLost) => Impact::Passing,
+        Some(Code::Syncing | Code::PeerLost | Code::OutOfOrder) => Impact::Passing,
         Some(Code::BackupChanged | Code::AuditDifferences | Code::ObjectHeld) => Impact::Repairable,
         Some(Code::Unprotected | Code::JournalingError | Code::StoreDown | Code::CaptureFailed) => {
             Impact::Unreplicated

@@ -72,20 +72,22 @@ pub fn on_reports(view: &View, reports: &[Report]) -> Vec<Effect> {
     let news = match new.phase {
         Phase::Primary(None) => "every backup has answered, so the fence is lifted".into(),
         Phase::Primary(Some(_)) => "fenced, because a backup is taking over".into(),
+        Phase::Deposed if view.role.epoch.supersedes(&new.epoch) => {
+            format!("the takeover is given up, because {primary} has never stopped")
+        }
         Phase::Deposed => format!("fenced, because {primary} has taken over, in epoch {epoch}"),
         _ => format!("the primary of epoch {epoch} is {primary}"),
     };
     let mut effects = Vec::new();
-    let was_serving = view.role.takes_writes();
-    if was_serving {
+    if view.role.takes_writes() {
         // These come first, since the disk may refuse the record. A failure to fence comes again.
         effects.push(Effect::Primary(PrimaryEffect::Fence).attempt());
         effects.push(Effect::Assume(new.clone()));
     }
-    let is_deposed = new.phase == Phase::Deposed;
+    let owes_stop = new.stop != view.role.stop;
     effects.extend([Effect::Record(new), Effect::Note(news)]);
-    if was_serving && is_deposed {
-        effects.push(Effect::Call(Routine::MakeWay { candidate: primary }));
+    if owes_stop {
+        effects.push(Effect::Call(Routine::MakeWay));
     }
     effects
 }

@@ -85,6 +85,8 @@ pub struct Outcome {
     pub steps: Vec<String>,
     /// What was incomplete at a failover.
     pub incomplete: Vec<Incomplete>,
+    /// How far back the changes reach that a failover loses, if that is known.
+    pub loss_seconds: Option<f64>,
     /// Where a rejoin has put this node's own changes.
     pub saved_in: Option<String>,
 }

@@ -46,7 +46,19 @@ pub enum Phase {
     },
 }
 
-/// Stored in `node.state`: add no fields.
+/// Whether the application is to be stopped here. It is stored: add variants at the end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stop {
+    /// It is not running.
+    Needless,
+    /// It may be, so that is owed as soon as another node takes over.
+    OnLeaving,
+    Owed {
+        candidate: String,
+    },
+}
+
+/// It is stored: add no fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Role {
     pub node: String,
@@ -60,6 +72,42 @@ pub struct Role {
     was_interrupted: bool,
     /// While the application is still to be started here, the node that it last ran on.
     pub starts_after: Option<String>,
+    pub stop: Stop,
+}
+
+/// A role as format 1 has stored it.
+#[derive(Deserialize)]
+pub struct RoleV1 {
+    node: String,
+    epoch: Epoch,
+    phase: Phase,
+    boot: String,
+    offered: Option<Epoch>,
+    was_interrupted: bool,
+    starts_after: Option<String>,
+}
+
+impl From<RoleV1> for Role {
+    fn from(old: RoleV1) -> Self {
+        let may_run = matches!(
+            old.phase,
+            Phase::Primary(None | Some(FenceReason::Unconfirmed))
+        );
+        Self {
+            node: old.node,
+            epoch: old.epoch,
+            phase: old.phase,
+            boot: old.boot,
+            offered: old.offered,
+            was_interrupted: old.was_interrupted,
+            starts_after: old.starts_after,
+            stop: if may_run {
+                Stop::OnLeaving
+            } else {
+                Stop::Needless
+            },
+        }
+    }
 }
 
 /// How far a backup has got with a failover.
@@ -80,6 +128,10 @@ pub struct Report {
     /// It has nothing of the pair's, so its epoch may be just what `first_primary` says.
     pub is_blank: bool,
     pub intent: Intent,
+    /// It is a primary that has been demoted.
+    pub is_demoted: bool,
+    /// The application can write to it just now.
+    pub is_serving: bool,
 }
 
 impl Role {
@@ -98,15 +150,21 @@ impl Role {
             offered: None,
             was_interrupted: false,
             starts_after: None,
+            stop: if is_founder {
+                Stop::OnLeaving
+            } else {
+                Stop::Needless
+            },
         };
         role.after_reports(reports, true, &[])
     }
 
-    /// A primary that has only lost its daemon carries on. One that was down itself may have been replaced.
+    /// A primary that has only lost its daemon carries on. One that was down itself may have been replaced,
+    /// and has its application to start.
     #[must_use]
     pub fn restarted(mut self, boot: &str) -> Self {
         if self.phase == Phase::Primary(None) && self.boot != boot {
-            self.phase = Phase::Primary(Some(FenceReason::Unconfirmed));
+            self = self.unconfirmed();
         }
         self.was_interrupted |= self.boot != boot
             && (self.offered.is_some() || matches!(self.phase, Phase::Promoting { .. }));
@@ -114,12 +172,41 @@ impl Role {
         self
     }
 
+    /// If nobody has taken over after all, the application is started here again.
+    fn unconfirmed(mut self) -> Self {
+        self.starts_after.get_or_insert_with(|| self.node.clone());
+        self.in_phase(Phase::Primary(Some(FenceReason::Unconfirmed)))
+    }
+
+    /// For a primary that hears of a takeover which has begun.
+    #[must_use]
+    pub(crate) fn making_way(self, candidate: &str) -> Self {
+        self.unconfirmed().owing_stop(candidate)
+    }
+
+    fn owing_stop(mut self, candidate: &str) -> Self {
+        if self.stop == Stop::OnLeaving {
+            self.stop = Stop::Owed {
+                candidate: candidate.into(),
+            };
+        }
+        self
+    }
+
+    #[must_use]
+    pub(crate) fn with_stop(self, stop: Stop) -> Self {
+        Self { stop, ..self }
+    }
+
+    /// Whoever knows that the application can write to it adds that.
     pub fn report(&self, is_blank: bool, intent: Intent) -> Report {
         Report {
             node: self.node.clone(),
             epoch: self.epoch.clone(),
             is_blank,
             intent,
+            is_demoted: self.is_demoted(),
+            is_serving: false,
         }
     }
 
@@ -135,13 +222,17 @@ impl Role {
         self.phase == Phase::Primary(None)
     }
 
+    pub fn is_demoted(&self) -> bool {
+        self.phase == Phase::Primary(Some(FenceReason::Demoted))
+    }
+
     pub fn is_backup(&self) -> bool {
         matches!(self.phase, Phase::Backup | Phase::Resyncing { .. })
     }
 
     /// What becomes of it once it knows of `reports`. `backups` are the nodes that could take over from it.
     #[must_use]
-    pub fn after_reports(mut self, reports: &[Report], is_blank: bool, backups: &[String]) -> Self {
+    pub fn after_reports(self, reports: &[Report], is_blank: bool, backups: &[String]) -> Self {
         let is_undecided = is_blank && self.phase == Phase::Backup;
         let newest = reports
             .iter()
@@ -161,30 +252,33 @@ impl Role {
         };
         // The primary of an earlier epoch takes writes until it has heard of this one.
         let is_rival = |report: &Report| !report.is_blank && report.epoch.primary == report.node;
-        self.phase = match self.phase {
-            Phase::Primary(None)
-                if backups
-                    .iter()
-                    .any(|backup| intent(backup) == Some(Intent::TakingOver)) =>
+        let candidate = backups
+            .iter()
+            .find(|it| intent(it) == Some(Intent::TakingOver));
+        let have_all_answered = backups.iter().all(|it| intent(it) == Some(Intent::None));
+        match (&self.phase, candidate) {
+            (Phase::Primary(None), Some(candidate)) => self.making_way(candidate),
+            (Phase::Primary(Some(FenceReason::Unconfirmed)), _)
+                if have_all_answered && !reports.iter().any(is_rival) =>
             {
-                Phase::Primary(Some(FenceReason::Unconfirmed))
+                self.in_phase(Phase::Primary(None))
             }
-            Phase::Primary(Some(FenceReason::Unconfirmed))
-                if backups
-                    .iter()
-                    .all(|backup| intent(backup) == Some(Intent::None))
-                    && !reports.iter().any(is_rival) =>
-            {
-                Phase::Primary(None)
+            // It gives its takeover up, since the old primary has never stopped, and no node has followed this one.
+            (Phase::Primary(Some(FenceReason::Demoted)), _) if have_all_answered => {
+                match reports.iter().find(|it| it.is_serving) {
+                    Some(old) if reports.iter().all(|it| it.epoch != self.epoch) => {
+                        self.entering(&old.epoch)
+                    }
+                    _ => self,
+                }
             }
-            phase => phase,
-        };
-        self
+            _ => self,
+        }
     }
 
     fn entering(self, epoch: &Epoch) -> Self {
         let is_named = epoch.primary == self.node;
-        let phase = match self.phase {
+        let phase = match self.phase.clone() {
             Phase::Backup if self.offered.as_ref() == Some(epoch) => {
                 return Self {
                     was_interrupted: self.was_interrupted,
@@ -201,7 +295,7 @@ impl Role {
             offered: None,
             starts_after: None,
             phase,
-            ..self
+            ..self.owing_stop(&epoch.primary)
         }
     }
 
@@ -230,6 +324,7 @@ impl Role {
                 Phase::Primary(None)
             },
             starts_after: Some(self.epoch.primary),
+            stop: Stop::OnLeaving,
             offered: None,
             was_interrupted: false,
             epoch,
@@ -244,6 +339,7 @@ impl Role {
             epoch,
             phase: Phase::Demoting,
             starts_after: None,
+            stop: Stop::Needless,
             ..self
         }
     }

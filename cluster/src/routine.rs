@@ -1,10 +1,10 @@
-//! The short sequences that several machines share, which are also all the ways in which the application's
-//! hooks are run.
+//! The short sequences that several machines share, which are also all the ways in which the application is
+//! started and stopped. The role records a hook as owed until it has run.
 
 use twinlog_problems::Failure;
 
 use crate::machine::{Effects, Event, Machine};
-use crate::{Answer, Effect, HookKind, Role, View, on_reports};
+use crate::{Answer, Effect, HookKind, Role, Stop, View, on_reports};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Routine {
@@ -14,9 +14,9 @@ pub enum Routine {
     StartApplication,
     /// Runs the stop hook on a primary that takes writes in that role.
     StopApplication { role: Box<Role>, candidate: String },
-    /// Runs it on a primary that is fenced already, so that its address and its application make way.
-    /// A failure stops nothing.
-    MakeWay { candidate: String },
+    /// Runs it on a node that is fenced already and still owes that, so that its address and its application make
+    /// way. A failure stops nothing.
+    MakeWay,
     /// Has a primary go on after a switchover has failed before its point of no return. It always fails.
     Undo(Failure),
 }
@@ -41,29 +41,37 @@ impl Machine for Routine {
                 if let Some(old) = &view.role.starts_after
                     && view.role.takes_writes()
                 {
+                    let role = view.role.clone().with_stop(Stop::OnLeaving);
+                    if role != view.role {
+                        effects.push(Effect::Record(role.clone()));
+                    }
                     effects.extend(noted_hook(view, HookKind::Start, old, name));
-                    effects.push(Effect::ShowStartFailure(None));
-                    effects.push(Effect::Record(view.role.clone().owing_start(None)));
+                    effects.push(Effect::ShowHookFailure(None));
+                    effects.push(Effect::Record(role.owing_start(None)));
                 }
                 effects.push(Effect::DONE);
                 effects
             }
             (Self::StartApplication, Event::Failed(effect, failure)) if is_hook(&effect) => {
                 let message = format!(
-                    "{name} is the primary, but {}. Mend that, and run `twinlog switchover --to \
-                     {name}` to try it again",
+                    "{name} is the primary, but {}. It is tried again, and at once by `twinlog \
+                     switchover --to {name}`",
                     failure.message
                 );
-                let shown = Effect::ShowStartFailure(Some(message.clone()));
+                let shown = Effect::ShowHookFailure(Some(message.clone()));
                 vec![shown, Effect::Finish(Err(Failure::failed(message)))]
             }
 
-            (Self::StopApplication { role, candidate }, Event::Done(_)) => vec![
+            (Self::StopApplication { role, candidate }, Event::Done(_)) => {
                 // After a crash, the application is started again.
-                Effect::Record(role.clone().owing_start(Some(name.into()))),
-                Effect::hook(HookKind::Stop, name, candidate),
-                Effect::DONE,
-            ],
+                let stopping = role.clone().owing_start(Some(name.into()));
+                vec![
+                    Effect::Record(stopping.clone()),
+                    Effect::hook(HookKind::Stop, name, candidate),
+                    Effect::Assume(stopping.with_stop(Stop::Needless)),
+                    Effect::DONE,
+                ]
+            }
             (Self::StopApplication { role, .. }, Event::Failed(effect, failure))
                 if is_hook(&effect) =>
             {
@@ -79,14 +87,31 @@ impl Machine for Routine {
                 ]
             }
 
-            (Self::MakeWay { candidate }, Event::Done(_)) => [
-                noted_hook(view, HookKind::Stop, name, candidate),
-                vec![Effect::DONE],
-            ]
-            .concat(),
-            (Self::MakeWay { .. }, Event::Failed(_, failure)) => {
-                vec![Effect::Note(failure.message), Effect::DONE]
+            (Self::MakeWay, Event::Done(_)) => {
+                let mut effects = Vec::new();
+                if let Stop::Owed { candidate } = &view.role.stop
+                    && !view.role.takes_writes()
+                {
+                    effects.push(Effect::StopUnits);
+                    effects.extend(noted_hook(view, HookKind::Stop, name, candidate));
+                    effects.push(Effect::ShowHookFailure(None));
+                    effects.push(Effect::Record(view.role.clone().with_stop(Stop::Needless)));
+                }
+                effects.push(Effect::DONE);
+                effects
             }
+            (Self::MakeWay, Event::Failed(effect, failure)) if is_hook(&effect) => {
+                let message = format!(
+                    "{}, so the application and its address may still be up on {name}. It is tried again",
+                    failure.message
+                );
+                vec![
+                    Effect::Note(failure.message),
+                    Effect::ShowHookFailure(Some(message)),
+                    Effect::DONE,
+                ]
+            }
+            (Self::MakeWay, Event::Failed(..)) => vec![Effect::DONE],
 
             (Self::Undo(cause), event) => {
                 let verdict = format!("the switch is undone, and {name} stays the primary");

@@ -283,16 +283,16 @@ pub(crate) fn stop_and_fence(plan: &mut Plan, view: &View, candidate: &str) -> V
     if !view.role.takes_writes() {
         return plan.unless_dry(fence);
     }
-    let mut effects = Vec::new();
+    let mut effects = plan.unless_dry([Effect::StopUnits]);
     if view.hooks.contains(&HookKind::Stop) {
         let stop = Routine::StopApplication {
             role: view.role.clone().into(),
             candidate: candidate.into(),
         };
-        effects = plan.step(
+        effects.extend(plan.step(
             format!("running the stop hook on {name}"),
             [Effect::Call(stop)],
-        );
+        ));
     }
     effects.extend(plan.step(
         format!("fencing {name}, and ending the application's connections"),

@@ -37,6 +37,10 @@ pub struct Running {
     pub epoch: Epoch,
     /// A primary's capture has ended for a switchover.
     pub is_sealed: bool,
+    /// A primary's stores are not fenced.
+    pub is_serving: bool,
+    /// On a backup, how far back the changes reach that a failover would lose.
+    pub loss_seconds: Option<f64>,
     /// Each store of a backup has a copy that it could take over with.
     pub is_consistent: bool,
     pub links: Links,
@@ -71,7 +75,11 @@ impl View {
 
     /// What its role would be.
     pub fn role_after(&self, reports: &[Report]) -> Role {
-        (self.role.clone()).after_reports(reports, self.is_blank, &self.partners)
+        // A takeover that has been demoted again gives way to a primary that has never stopped.
+        let is_serving = self.running.as_ref().is_some_and(|it| it.is_serving);
+        let mut reports = reports.to_vec();
+        reports.retain(|report| !(is_serving && report.is_demoted));
+        (self.role.clone()).after_reports(&reports, self.is_blank, &self.partners)
     }
 
     /// Each group that has several nodes needs its primary among them.

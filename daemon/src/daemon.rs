@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch::Sender};
@@ -14,7 +14,7 @@ use twinlog_problems::{Alarm, Code, Failure, Problems};
 use twinlog_replicator::{Cancel, GroupDir, Key, Served, StoreKind};
 use twinlog_state::{EventKind, EventLog};
 
-use crate::active_role::ActiveRole;
+use crate::active_role::{ActiveRole, Writes};
 use crate::process;
 use crate::state_dir::{StateDir, read_role};
 use crate::stores::{SharedStore, Stores};
@@ -64,7 +64,11 @@ pub(crate) struct RoleChange {
     pub(crate) fence_on_promotion: Option<FenceReason>,
     /// The stores that have prepared for a promotion, and since when.
     pub(crate) reserved: Option<(Instant, Vec<SharedStore>)>,
-    /// While it is raised, the start hook runs only at the operator's word.
+    pub(crate) shows_writes: bool,
+    /// What the flag was last set to.
+    pub(crate) shown_writes: Option<bool>,
+    /// When an owed hook last failed, and how long it is not tried unasked.
+    pub(crate) hook_retry: Option<(Instant, Duration)>,
     pub(crate) hook_failed: Alarm,
     pub(crate) diverged: Alarm,
     pub(crate) fenced: Alarm,
@@ -83,6 +87,9 @@ impl Daemon {
             accepted: Vec::new(),
             fence_on_promotion: None,
             reserved: None,
+            shows_writes: false,
+            shown_writes: None,
+            hook_retry: None,
             hook_failed: problems.alarm(Code::HookFailed),
             diverged: problems.alarm(Code::Diverged),
             fenced: problems.alarm(Code::Fenced),
@@ -205,7 +212,11 @@ impl Daemon {
         // Read first: a takeover is recorded before its intent ends.
         let intent = *self.intent.lock();
         let role = self.role();
-        role.report(self.is_blank(&role), intent)
+        Report {
+            is_serving: role.takes_writes()
+                && self.active().is_some_and(|it| it.writes() == Writes::Taken),
+            ..role.report(self.is_blank(&role), intent)
+        }
     }
 }
 

@@ -2,11 +2,14 @@
 //! effects of the cluster's state machines, and answers commands, other nodes, HTTP and systemd.
 
 mod active_role;
+mod checks;
 mod control;
 mod daemon;
 mod http;
 mod jobs;
+mod listen;
 mod metrics;
+mod offline;
 mod process;
 pub mod protocol;
 mod run;
@@ -15,10 +18,12 @@ pub mod status;
 mod stores;
 mod switch;
 pub mod systemd;
+pub mod writes_flag;
 
 pub use control::Client;
 use daemon::Daemon;
 pub use daemon::Setup;
-pub use run::{StandIn, StartOptions, release, run, serve};
+pub use offline::{fence, release};
+pub use run::{StandIn, StartOptions, run, serve};
 pub use state_dir::{read_role, take_lock};
-pub use stores::Stores;
+pub use stores::{Checked, Fault, Stores};

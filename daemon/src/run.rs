@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use tokio::net::TcpListener;
 use tokio::task::block_in_place;
 use twinlog_cluster::{Answer, FenceReason, Phase, Request};
-use twinlog_config::LocalNode;
 use twinlog_problems::Failure;
-use twinlog_replicator::{Delivery, StoreKind};
+use twinlog_replicator::StoreKind;
 
 use crate::control::{Server, answer_peer};
+use crate::listen::listen;
 use crate::process::{self, Signals};
-use crate::state_dir::StateDir;
 use crate::switch::{self, Executor};
 use crate::systemd::Service;
-use crate::{Daemon, Setup, Stores, http, stores};
+use crate::{Daemon, Setup, checks, http, offline, stores};
 
 #[derive(Default)]
 pub struct StartOptions {
@@ -22,6 +20,8 @@ pub struct StartOptions {
     pub accepted: Vec<StoreKind>,
     /// A primary starts fenced, for a cluster manager to promote.
     pub is_demoted: bool,
+    /// It tells the machine's other programs whether the node takes writes.
+    pub shows_writes: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ enum ShutdownMode {
     Refused,
 }
 
-/// Returns after SIGTERM or SIGINT, when twinlog is out of the application's way, or after SIGUSR2, which
+/// Returns after SIGTERM or SIGINT, when a primary has left its stores plain and any other node fenced, or after SIGUSR2, which
 /// leaves that to the next daemon.
 pub async fn run(setup: Setup, options: StartOptions) -> Result<(), Failure> {
     let mut signals = Signals::catch()?;
@@ -52,21 +52,21 @@ pub async fn serve(
 
     // All that can fail without touching the application's directory comes first.
     let local = &daemon.local;
-    let listener = listen(local, &local.address).await?;
-    let http = match &local.config.nodes[&local.name].http {
-        Some(address) => Some(listen(local, address).await?),
-        None => None,
+    let open_ports = async {
+        let peers = listen(&daemon, &local.address).await?;
+        let http = match &local.config.nodes[&local.name].http {
+            Some(address) => Some(listen(&daemon, address).await?),
+            None => None,
+        };
+        Ok((peers, http, Server::bind(&local.state_dir)?))
     };
-    let control = Server::bind(&local.state_dir)?;
+    let opened: Result<_, Failure> = open_ports.await;
+    let (peers, http, control) = opened.inspect_err(|_| block_in_place(|| keep_fenced(&daemon)))?;
     let answering = Arc::clone(&daemon);
     let commands = Arc::new(move |channel| answer_peer(&answering, channel));
-    tokio::spawn(twinlog_replicator::serve(
-        listener,
-        daemon.key.clone(),
-        daemon.served.subscribe(),
-        commands,
-    ));
-
+    let key = daemon.key.clone();
+    let served = daemon.served.subscribe();
+    tokio::spawn(async { twinlog_replicator::serve(peers.await, key, served, commands).await });
     let started = block_in_place(|| begin(&daemon, options));
     let mut mode = ShutdownMode::Refused;
     if started.is_ok() {
@@ -74,8 +74,10 @@ pub async fn serve(
         tracing::info!("{} listens on {}", local.name, local.address);
         daemon.alerts.start(Arc::clone(&daemon));
         tokio::spawn(switch::watch(Arc::clone(&daemon)));
+        tokio::spawn(checks::keep_checking(Arc::clone(&daemon)));
         if let Some(listener) = http {
-            tokio::spawn(http::serve(listener, Arc::clone(&daemon)));
+            let daemon = Arc::clone(&daemon);
+            tokio::spawn(async { http::serve(listener.await, daemon).await });
         }
         mode = tokio::select! {
             () = control.serve(Arc::clone(&daemon)) => ShutdownMode::ForGood,
@@ -87,16 +89,6 @@ pub async fn serve(
     let stopped = block_in_place(|| shut_down(&daemon, mode));
     block_in_place(|| daemon.alerts.finish());
     started.and(stopped)
-}
-
-async fn listen(local: &LocalNode, address: &str) -> Result<TcpListener, Failure> {
-    TcpListener::bind(address).await.map_err(|cause| {
-        Failure::failed(format!(
-            "cannot listen on {address}: {cause}; check that this machine is {} (--node), \
-             that it has that address, and that the port is free",
-            local.name
-        ))
-    })
 }
 
 /// A primary or a backup that cannot start is refused. A node in between keeps trying.
@@ -114,6 +106,7 @@ fn begin(daemon: &Daemon, options: StartOptions) -> Result<(), Failure> {
     }
     let change = executor.change();
     change.accepted = options.accepted;
+    change.shows_writes = options.shows_writes;
     change.fence_on_promotion = reason;
     change.is_starting = is_steady;
     let reconciled = executor.reconcile();
@@ -143,12 +136,28 @@ fn shut_down(daemon: &Daemon, mode: ShutdownMode) -> Result<(), Failure> {
             }
             Ok(())
         }
-        ShutdownMode::Refused if daemon.is_settled() && !daemon.role().takes_writes() => stop(),
+        _ if daemon.is_settled() && !daemon.role().takes_writes() => {
+            if active.is_none() {
+                keep_fenced(daemon);
+            }
+            stop()
+        }
         ShutdownMode::ForGood | ShutdownMode::Refused => {
             let stopped = stop();
             let all = stores::make_all(&*daemon.stores, &daemon.local, &daemon.local.name);
             stopped.and(stores::each(all, |shared| shared.store.detach()).map(drop))
         }
+    }
+}
+
+/// For a daemon that ends with no group running.
+fn keep_fenced(daemon: &Daemon) {
+    let role = daemon.role();
+    if daemon.is_settled()
+        && !role.takes_writes()
+        && let Err(failure) = offline::fence_all(&role, &daemon.local, &*daemon.stores)
+    {
+        tracing::warn!("{}", failure.message);
     }
 }
 
@@ -170,32 +179,4 @@ impl StandIn {
     pub fn stop(self) -> Result<(), Failure> {
         block_in_place(|| shut_down(&self.0, ShutdownMode::ForGood))
     }
-}
-
-/// Ends whatever makes the application wait for a daemon that is not coming back. It is refused while one
-/// runs. True if the node takes writes.
-pub async fn release(local: LocalNode, stores: &dyn Stores) -> Result<bool, Failure> {
-    if !local.state_dir.is_dir() {
-        return Ok(true);
-    }
-    let (_locked, role) = StateDir::lock(&local).await?;
-    let role = role.map(|role| role.restarted(&process::boot_id()));
-    // A node whose first start has failed is as it was without twinlog.
-    let takes_writes = role.as_ref().is_none_or(|role| role.takes_writes());
-    let local = local.under(role.as_ref().map(|role| &*role.epoch.primary));
-    let never_degrades = |group: &String| {
-        local.config.groups[group][&local.name].delivery == Delivery::Synchronous { timeout: None }
-    };
-    // The quickest comes first, so that a store which hangs does not keep it waiting.
-    let all = stores::make_all(stores, &local, &local.name)
-        .into_iter()
-        .rev();
-    block_in_place(|| {
-        stores::each(all, |shared| {
-            shared
-                .store
-                .release(takes_writes && !shared.groups.iter().any(never_degrades))
-        })
-    })?;
-    Ok(takes_writes)
 }

@@ -5,7 +5,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use twinlog_cluster::Role;
+use tokio::task::block_in_place;
+use twinlog_cluster::{Role, RoleV1};
 use twinlog_config::LocalNode;
 use twinlog_journal::{Epoch, EpochNumber};
 use twinlog_problems::{Context, Failure};
@@ -20,6 +21,8 @@ const ROLE_FILE: &str = "node.state";
 pub(crate) struct StateDir {
     role_file: PathBuf,
     _lock: File,
+    /// While this is held, whoever wants the lock waits for it, and is not refused.
+    turn: Option<File>,
 }
 
 /// Journals hold the application's data, so they are closed to other users.
@@ -43,10 +46,20 @@ pub(crate) fn create_private(directory: &Path) -> Result<(), Failure> {
 impl StateDir {
     /// There is no role before the very first start.
     pub(crate) async fn lock(local: &LocalNode) -> Result<(Self, Option<Role>), Failure> {
+        let (mut locked, role) = Self::borrow(local).await?;
+        locked.turn = None;
+        Ok((locked, role))
+    }
+
+    /// As `lock`, for a short task that must not keep a daemon from starting.
+    pub(crate) async fn borrow(local: &LocalNode) -> Result<(Self, Option<Role>), Failure> {
         let directory = &local.state_dir;
         if !directory.is_dir() {
             create_private(directory)?;
         }
+        let groups = directory.join("groups");
+        let turn = File::open(&groups).ok();
+        block_in_place(|| turn.iter().try_for_each(File::lock)).context("lock", &groups)?;
         let _lock = take_lock(directory).await?;
         let role_file = directory.join(ROLE_FILE);
         let stored = read_role(local)?;
@@ -65,7 +78,14 @@ impl StateDir {
                 "the primary stays {primary}: first_primary counts only at the first start"
             );
         }
-        Ok((Self { role_file, _lock }, stored))
+        Ok((
+            Self {
+                role_file,
+                _lock,
+                turn,
+            },
+            stored,
+        ))
     }
 
     pub(crate) fn store(&self, role: &Role) -> Result<(), Failure> {
@@ -76,7 +96,11 @@ impl StateDir {
 /// It needs no lock. Refuses the state of another node.
 pub fn read_role(local: &LocalNode) -> Result<Option<Role>, Failure> {
     let directory = &local.state_dir;
-    let stored: Option<Role> = state_file::load(&directory.join(ROLE_FILE)).map_err(Error::from)?;
+    let file = directory.join(ROLE_FILE);
+    let migrated = || Ok(state_file::load::<RoleV1>(&file)?.map(Role::from));
+    let stored = state_file::load(&file)
+        .or_else(|_| migrated())
+        .map_err(|error: state_file::Error| Error::from(error))?;
     if let Some(Role { node, .. }) = stored.as_ref().filter(|role| role.node != local.name) {
         return Err(Failure::refused(format!(
             "{} holds the state of {node}, not of {}; correct --node, \

@@ -6,11 +6,32 @@ use twinlog_config::{GroupConfig, LocalNode};
 use twinlog_journal::Sequence;
 use twinlog_problems::Failure;
 use twinlog_replicator::{
-    ApplySettings, Error, Rules, SavedFile, Store, StoreGroup, StoreKind, StoreSettings,
+    ApplySettings, Error, Key, Rules, SavedFile, Store, StoreGroup, StoreKind, StoreSettings,
 };
 
 /// More apply workers than this gain nothing on one disk.
 const MOST_DEFAULT_WORKERS: usize = 8;
+
+/// A running node, as its checks need it.
+pub struct Checked<'a> {
+    pub local: &'a LocalNode,
+    pub key: &'a Key,
+    pub primary: String,
+    pub is_in_touch: bool,
+    /// It changes whenever a backup's stores may have.
+    pub applied_entries: u64,
+    /// Nothing may be taken from an earlier look.
+    pub is_thorough: bool,
+}
+
+/// What `twinlog check` would call one.
+#[derive(Clone)]
+pub struct Fault {
+    /// It ends with the fix.
+    pub message: String,
+    /// The application would not work, or not be replicated, after a move to this node.
+    pub is_fatal: bool,
+}
 
 /// Makes stores of each kind. The binary has the real ones, and the simulation a model.
 pub trait Stores: Send + Sync {
@@ -30,6 +51,11 @@ pub trait Stores: Send + Sync {
         after: Sequence,
         file: SavedFile<'_>,
     ) -> Result<(), Failure>;
+
+    /// It is called often, and so must pace what is costly.
+    fn find_faults(&self, _node: &Checked<'_>) -> Vec<Fault> {
+        Vec::new()
+    }
 
     /// Says that systemd keeps descriptors for the next daemon. It comes before any store is made.
     fn use_fd_store(&self) -> Result<(), Failure> {

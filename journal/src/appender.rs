@@ -3,6 +3,7 @@
 //! Appending never fails, and a dead disk holds writers up only briefly. Entries that cannot be
 //! stored still use up their numbers, so their loss shows as a hole.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::PathBuf;
@@ -13,7 +14,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::frame::{Draft, MAX_PAYLOAD_BYTES};
-use crate::{Body, Entry, EpochNumber, Error, Frame, Journal, Mark, Position, Sequence, Timestamp};
+use crate::{
+    Body, Entry, EpochNumber, Error, Frame, Journal, Mark, Position, Sequence, StoreId, Timestamp,
+};
 
 /// Bounds the memory of entries that wait for the disk.
 const BUFFER_BYTES: usize = 16 << 20;
@@ -32,6 +35,8 @@ struct Queue {
     drafts: Vec<Draft>,
     bytes: usize,
     written: Sequence,
+    /// They go in before the next entry.
+    heartbeats: BTreeMap<StoreId, Timestamp>,
     /// Why the latest entries were lost, until the journal is written again.
     failure: Option<String>,
     stalled: bool,
@@ -60,6 +65,7 @@ impl Appender {
                 drafts: Vec::new(),
                 bytes: 0,
                 written: first.sequence.previous(),
+                heartbeats: BTreeMap::new(),
                 failure: None,
                 stalled: false,
                 leeway: Duration::ZERO,
@@ -84,7 +90,17 @@ impl Appender {
                 queue.stalled = true;
             }
         }
+        while let Some((store, as_of)) = queue.heartbeats.pop_first() {
+            self.push(&mut queue, Body::Mark(Mark::Heartbeat { store, as_of }));
+        }
         self.push(&mut queue, body);
+        queue.written
+    }
+
+    /// Has a heartbeat written with the next entry, so that an idle journal does not grow. Returns the last entry.
+    pub fn note_heartbeat(&self, store: StoreId, as_of: Timestamp) -> Sequence {
+        let mut queue = self.queue.lock();
+        queue.heartbeats.insert(store, as_of);
         queue.written
     }
 

@@ -5,8 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Timestamp;
 use crate::stored::StoredBody;
+use crate::{Sequence, Timestamp};
 
 /// An object's identity within its store. It is the same on all nodes and outlives renames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ impl fmt::Display for ObjectId {
 }
 
 /// Which of a group's stores an entry belongs to. Only that store can read the entry's payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct StoreId(pub u8);
 
 /// A transaction, or a savepoint within one.
@@ -42,10 +42,12 @@ pub struct Cycle {
 pub enum Scope {
     /// Only its own object. It may be reordered against other objects' changes, or set aside.
     Content,
-    /// Which objects exist, or what they are called. It keeps its place in the order.
+    /// Which objects exist, what they are called, or how they are defined. It keeps its place in the order.
     Names,
     /// The payload is too large for one entry, and goes on in its cycle's next change.
     Part,
+    /// As `Names`, and it takes a name away that a row may refer to. It waits for a [`Mark::ConsistencyPoint`].
+    Removal,
 }
 
 /// One change to one object.
@@ -74,6 +76,20 @@ pub enum Mark {
     /// A gap that follows a clean stop. The journal lacks only what has changed since that, so a backup
     /// which stands here can still take over.
     Downtime { store: StoreId, since: Timestamp },
+    /// Every change that the store had taken by that time is in an earlier entry.
+    Heartbeat { store: StoreId, as_of: Timestamp },
+    /// The commits up to here go with the files as they were just before that entry, or else here.
+    ConsistencyPoint { next_removal: Option<Sequence> },
+    /// A new primary has taken over without some entries, and so no backup applies them.
+    Discard(Discard),
+}
+
+/// The end of a journal that no consistency point covers. Each store has its own last entry before that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Discard {
+    pub files_after: Sequence,
+    pub tables_after: Sequence,
+    pub through: Sequence,
 }
 
 /// What an entry says.
@@ -118,7 +134,7 @@ pub enum Body<'a> {
 }
 
 impl Body<'_> {
-    /// `None` for a mark that is about the journal as a whole.
+    /// `None` for a mark that is about the journal, and that no store applies.
     pub fn store(&self) -> Option<StoreId> {
         match *self {
             Self::Change(Change { store, .. })
@@ -129,7 +145,7 @@ impl Body<'_> {
             | Self::Rollback { store, .. }
             | Self::Holder { store, .. }
             | Self::Takeover { store, .. } => Some(store),
-            Self::Mark(Mark::Barrier | Mark::Resumed) => None,
+            Self::Mark(_) => None,
         }
     }
 }

@@ -25,7 +25,9 @@ mod segment;
 mod stored;
 
 pub use appender::Appender;
-pub use entry::{Body, Change, CommitLsn, Cycle, CycleId, Entry, Mark, ObjectId, Scope, StoreId};
+pub use entry::{
+    Body, Change, CommitLsn, Cycle, CycleId, Discard, Entry, Mark, ObjectId, Scope, StoreId,
+};
 pub use epoch::Epoch;
 pub use error::{Damage, Error, Fault};
 pub use frame::{Entries, Frame, MAX_FRAME_BYTES};

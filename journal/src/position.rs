@@ -14,6 +14,8 @@ pub struct Sequence(pub u64);
 impl Sequence {
     /// Before the first entry.
     pub const NONE: Self = Self(0);
+    /// After every entry.
+    pub const MAX: Self = Self(u64::MAX);
 
     #[must_use]
     pub fn next(self) -> Self {
@@ -71,6 +73,14 @@ impl Timestamp {
     /// For showing it.
     pub fn instant(self) -> jiff::Timestamp {
         jiff::Timestamp::from_nanosecond(self.0.into()).unwrap_or_default()
+    }
+
+    #[must_use]
+    pub fn after(self, time: Duration) -> Self {
+        Self(
+            self.0
+                .saturating_add(i64::try_from(time.as_nanos()).unwrap_or(i64::MAX)),
+        )
     }
 
     /// Zero if the clock has stepped back past `earlier`.

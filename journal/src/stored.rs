@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Body, Change, CommitLsn, Cycle, CycleId, Mark, ObjectId, StoreId, Timestamp};
+use crate::{
+    Body, Change, CommitLsn, Cycle, CycleId, Discard, Mark, ObjectId, Sequence, StoreId, Timestamp,
+};
 
 /// The first release had one store with transactions, and left it out of the entries that end a cycle.
 const IMPLIED: StoreId = StoreId(1);
@@ -15,6 +17,9 @@ pub(crate) enum StoredMark {
     ImpliedAbandon,
     Abandon(StoreId),
     Downtime(StoreId, Timestamp),
+    Heartbeat(StoreId, Timestamp),
+    ConsistencyPoint(Option<Sequence>),
+    Discard(Discard),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,6 +48,13 @@ impl<'a> From<Body<'a>> for StoredBody<'a> {
             Body::Mark(Mark::Downtime { store, since }) => {
                 Self::Mark(StoredMark::Downtime(store, since))
             }
+            Body::Mark(Mark::Heartbeat { store, as_of }) => {
+                Self::Mark(StoredMark::Heartbeat(store, as_of))
+            }
+            Body::Mark(Mark::ConsistencyPoint { next_removal }) => {
+                Self::Mark(StoredMark::ConsistencyPoint(next_removal))
+            }
+            Body::Mark(Mark::Discard(discard)) => Self::Mark(StoredMark::Discard(discard)),
             Body::Start {
                 store,
                 object,
@@ -73,6 +85,13 @@ impl<'a> From<StoredBody<'a>> for Body<'a> {
             Stored::Mark(StoredMark::Downtime(store, since)) => {
                 Self::Mark(Mark::Downtime { store, since })
             }
+            Stored::Mark(StoredMark::Heartbeat(store, as_of)) => {
+                Self::Mark(Mark::Heartbeat { store, as_of })
+            }
+            Stored::Mark(StoredMark::ConsistencyPoint(next_removal)) => {
+                Self::Mark(Mark::ConsistencyPoint { next_removal })
+            }
+            Stored::Mark(StoredMark::Discard(discard)) => Self::Mark(Mark::Discard(discard)),
             Stored::Start(store, object, detail) => Self::Start {
                 store,
                 object,

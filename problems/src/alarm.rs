@@ -29,6 +29,16 @@ pub struct Problem {
 }
 
 impl Problem {
+    pub fn new(code: Code, node: &str, group: &str, message: String) -> Self {
+        Self {
+            code: code.name().into(),
+            severity: code.severity(),
+            node: node.into(),
+            group: group.into(),
+            message,
+        }
+    }
+
     pub fn is(&self, code: Code) -> bool {
         self.code == code.name()
     }

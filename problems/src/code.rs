@@ -85,7 +85,9 @@ codes! {
     AuditFailed: "audit-failed", Notice, Warning, 60;
     BackupChanged: "backup-changed", Degraded, Error, 0;
     BackupWritable: "backup-writable", Notice, Info, 0;
+    CaptureBehind: "capture-behind", Degraded, Error, 0;
     CaptureFailed: "capture-failed", Failed, Critical, 3;
+    CheckFailed: "check-failed", Notice, Warning, 0;
     CheckpointFailed: "checkpoint-failed", Degraded, Warning, 0;
     CommandFailed: "command-failed", Notice, Warning, 10;
     ConfigMismatch: "config-mismatch", Degraded, Error, 0;
@@ -106,10 +108,13 @@ codes! {
     JournalingError: "journaling-error", Degraded, Error, 0;
     Lag: "lag", Degraded, Warning, 0;
     MailFailed: "mail-failed", Notice, Warning, 10;
+    MountLost: "mount-lost", Degraded, Error, 0;
+    NotListening: "not-listening", Degraded, Error, 60;
     NotPromotable: "not-promotable", Notice, Warning, 0;
     ObjectHeld: "object-held", Degraded, Error, 0;
     ObjectSpilled: "object-spilled", Degraded, Warning, 60;
     Paused: "paused", Degraded, Info, 0;
+    OutOfOrder: "out-of-order", Degraded, Warning, 10;
     PeerLost: "peer-lost", Degraded, Error, 3;
     PreparedTransaction: "prepared-transaction", Notice, Warning, 0;
     RestartNeeded: "restart-needed", Notice, Warning, 0;

@@ -28,6 +28,15 @@ pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }
 
+/// A time that is an upper bound.
+pub fn rounded_up(seconds: f64) -> String {
+    match seconds {
+        ..100.0 => format!("{:.1} s", (seconds * 10.0).ceil() / 10.0),
+        ..6000.0 => format!("{} min", (seconds / 60.0).ceil()),
+        _ => format!("{:.1} h", (seconds / 360.0).ceil() / 10.0),
+    }
+}
+
 /// The first few of a list, for a message.
 pub fn first_few(items: impl IntoIterator<Item = String>) -> String {
     const MOST_NAMED: usize = 5;

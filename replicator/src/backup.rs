@@ -8,12 +8,14 @@ use tokio::task::block_in_place;
 use twinlog_journal::Sequence;
 
 use crate::apply::{self, Shared};
+use crate::lookahead::{OUT_OF_ORDER, Positions};
 use crate::resync::SyncStatesSettings;
 use crate::ship::Uplink;
 use crate::status::ApplyStatus;
 use crate::{
     Alarm, ApplyContext, Cancel, Code, Error, EventLog, GroupSettings, GroupStatus, Node,
-    OpenReplica, Problems, RunState, Salvage, StoreApplier, StoreKind, SyncStates, Verifier,
+    OpenReplica, Problem, Problems, RunState, Salvage, Severity, StoreApplier, StoreKind,
+    SyncStates, Verifier,
 };
 
 /// A group whose journal is open. Groups can share a store, so all are opened before any is started.
@@ -73,6 +75,7 @@ impl OpenBackup {
         let status = ApplyStatus {
             applied: replica.applied(),
             needed_after: replica.needed_after(),
+            has_copy: replica.has_copy(),
             ..ApplyStatus::default()
         };
         let uplink = &mut self.uplink;
@@ -99,7 +102,7 @@ impl OpenBackup {
             uplink: Arc::clone(&uplink),
         };
         // Only now, since a pause would interrupt the opening of a store.
-        backup.show_paused(uplink.state.lock().paused);
+        backup.follow_pause();
         uplink.start_receiving();
         let mut verifiers = Vec::new();
         for (index, (opened, states)) in self.replicas.into_iter().enumerate() {
@@ -141,24 +144,116 @@ impl Backup {
         self.uplink.watermarks().applied
     }
 
-    /// Stops or continues apply, also across restarts. A pause returns once apply is at rest.
-    pub async fn set_paused(&self, paused: bool) -> Result<(), Error> {
-        block_in_place(|| self.uplink.remember(|state| state.paused = paused))?;
-        self.show_paused(paused);
+    /// Stops apply, also across restarts, and returns once it is at rest. The store that is behind first catches
+    /// up with the other. If it cannot, this returns why.
+    pub async fn pause(&self) -> Result<Option<Error>, Error> {
+        block_in_place(|| self.uplink.remember(|state| state.paused = true))?;
+        let mut obstacle = None;
+        if self.uplink.lookahead.is_ordered() && self.cancel.run_state() == RunState::Run {
+            obstacle = block_in_place(|| self.bring_level()).err();
+        }
+        self.follow_pause();
         tokio::select! {
             () = self.until_appliers(RunState::Pause) => {}
             () = self.cancel.until(|state| state != RunState::Pause) => {}
         }
+        Ok(obstacle)
+    }
+
+    pub fn resume(&self) -> Result<(), Error> {
+        block_in_place(|| self.uplink.remember(|state| state.paused = false))?;
+        self.uplink.lookahead.lift_ceiling();
+        self.follow_pause();
         Ok(())
+    }
+
+    /// For a takeover, which applies all whatever the operator has said. [`Self::follow_pause`] ends that.
+    pub fn overrule_pause(&self) {
+        self.uplink.lookahead.lift_ceiling();
+        self.cancel.set(RunState::Run);
+    }
+
+    /// Has apply run or rest, as is recorded.
+    pub fn follow_pause(&self) {
+        if self.uplink.state.lock().paused {
+            let message = "apply is paused, and receiving goes on; run `twinlog resume` on";
+            self.paused
+                .raise(format!("{message} {}", self.uplink.node.name));
+            self.cancel.set(RunState::Pause);
+        } else {
+            self.paused.clear();
+            self.cancel.set(RunState::Run);
+        }
+    }
+
+    /// Has both stores apply up to the next place where they go together, and no further.
+    fn bring_level(&self) -> Result<(), Error> {
+        let is_in_the_way = |it: &Problem| {
+            let codes = [
+                Code::ApplyBlocked,
+                Code::ApplyFailed,
+                Code::DiskFull,
+                Code::StoreDown,
+            ];
+            it.severity > Severity::Notice && codes.into_iter().any(|code| it.is(code))
+        };
+        let check = || {
+            if let Some(problem) = self.problems().list().into_iter().find(is_in_the_way) {
+                return Err(Error::Unavailable(problem.message));
+            }
+            if self.appliers.iter().any(StoreApplier::awaits_copy) {
+                return Err(Error::Busy("a resync is under way".into()));
+            }
+            if !self.uplink.state.lock().paused {
+                return Err(Error::Cancelled);
+            }
+            self.cancel.check()
+        };
+        self.uplink.look_ahead();
+        let mut holds = Vec::new();
+        let mut read = Positions::both(Sequence::NONE);
+        for applier in &self.appliers {
+            let hold = applier.hold_unless(check)?;
+            match applier.kind() {
+                StoreKind::Files => read.files = hold.position()?,
+                StoreKind::Tables => read.tables = hold.position()?,
+            }
+            holds.push(hold);
+        }
+        let stop = self.uplink.lookahead.stop_after(read);
+        drop(holds);
+        let stop = stop.ok_or_else(|| Error::Busy(OUT_OF_ORDER.into()))?;
+        self.drain_to(stop, check).and_then(|()| check())
     }
 
     /// Blocks until every store has applied all entries up to `end`, or can get no further without a
     /// primary. It gives up as soon as `check` fails.
     pub fn drain(&self, end: Sequence, check: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
-        self.appliers
-            .iter()
-            .for_each(|applier| applier.hurry_to(end));
-        (self.appliers.iter()).try_for_each(|applier| applier.await_drain(end, &check))
+        self.drain_to(Positions::both(end), check)
+    }
+
+    /// As `drain`, for a takeover once nothing more arrives. It leaves out what no consistency point covers.
+    pub fn drain_all(&self, check: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
+        self.uplink.look_ahead();
+        let lookahead = &self.uplink.lookahead;
+        let ends = Positions {
+            files: lookahead.limit(StoreKind::Files),
+            tables: lookahead.limit(StoreKind::Tables),
+        };
+        self.drain_to(ends, check)?;
+        lookahead.prepare_takeover()
+    }
+
+    fn drain_to(
+        &self,
+        ends: Positions,
+        check: impl Fn() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut appliers = self.appliers.iter();
+        appliers
+            .clone()
+            .for_each(|it| it.hurry_to(ends.of(it.kind())));
+        appliers.try_for_each(|it| it.await_drain(ends.of(it.kind()), &check))
     }
 
     pub(crate) fn status(&self) -> GroupStatus {
@@ -177,17 +272,5 @@ impl Backup {
         let mut statuses = self.uplink.statuses.subscribe();
         let _ =
             (statuses.wait_for(|all| all.iter().all(|status| status.run_state == wanted))).await;
-    }
-
-    fn show_paused(&self, paused: bool) {
-        if paused {
-            let message = "apply is paused, and receiving goes on; run `twinlog resume` on";
-            self.paused
-                .raise(format!("{message} {}", self.uplink.node.name));
-            self.cancel.set(RunState::Pause);
-        } else {
-            self.paused.clear();
-            self.cancel.set(RunState::Run);
-        }
     }
 }

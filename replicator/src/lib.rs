@@ -13,9 +13,12 @@ mod error;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod group;
+mod heartbeats;
+mod lookahead;
 pub mod memory;
 mod namespace;
 mod node;
+mod order;
 mod primary;
 mod resync;
 mod salvage;
@@ -39,12 +42,14 @@ use cancel::RunState;
 pub use epochs::{GroupDir, TimelineHistory};
 pub use error::Error;
 pub use group::Group;
+pub use heartbeats::{HEARTBEAT_EVERY, Heartbeats};
 pub use namespace::{
     Action, GroupIndex, Handover, Journaling, JournalingCommand, JournalingErrors, KindFacts,
     Listed, ObjectName, ObjectState, Pattern, Rules, Selection, Standing, StoreKind, printable,
     printable_path,
 };
 pub use node::Node;
+pub use order::{Covered, Order};
 pub use primary::Primary;
 pub use resync::{
     Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits, Resync, ResyncCause,
@@ -60,7 +65,7 @@ pub use ship::{SyncAcks, Uplink};
 pub use status::{BackupStatus, CopyProgress, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{
     ApplyContext, ApplySettings, BatchSizes, CaptureContext, Difference, DifferenceKind, Named,
-    OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject, Verifier,
+    OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject, Verifier, WayClearer,
 };
 pub use transactions::{
     CycleReplica, CycleStore, Item, OutOfOrder, Record, Route, Session, SessionId,

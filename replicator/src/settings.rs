@@ -66,6 +66,8 @@ pub struct GroupSettings {
     /// Absent, a backup applies continuously.
     pub apply_every: Option<Duration>,
     pub capture: CaptureMode,
+    /// It journals both files and rows, and keeps them in one order.
+    pub is_ordered: bool,
     /// A backup that is further behind is a problem.
     pub lag_limit: Duration,
     pub auto_repair: bool,

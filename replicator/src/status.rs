@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Journal, ReadMethod, Sequence, Timestamp};
 
+use crate::lookahead::Prospect;
 use crate::{Problem, RunState};
 
 /// Bytes are as the store counts its objects' sizes, and not what crosses the link.
@@ -53,7 +54,7 @@ pub struct BackupStatus {
     pub unapplied_entries: Option<u64>,
     /// The age of the oldest entry that is not applied.
     pub lag_seconds: Option<f64>,
-    /// How far back the changes reach that a failover to it would lose.
+    /// A failover to it keeps every change that is older than this.
     pub failover_loss_seconds: Option<f64>,
     /// How long it would take to apply what it has received, at its recent pace.
     pub drain_seconds: Option<f64>,
@@ -120,13 +121,17 @@ pub(crate) struct ApplyStatus {
     pub(crate) applied: Sequence,
     pub(crate) needed_after: Sequence,
     pub(crate) is_consistent: bool,
+    /// The same, but also before its first recovery, as during a pause.
+    pub(crate) has_copy: bool,
+    /// It stands at the last entry that it may apply, though more have arrived.
+    pub(crate) is_gated: bool,
     /// A copy is adopted, and not yet in place.
     pub(crate) is_adopting: bool,
     pub(crate) blocked: Option<Blocked>,
     /// It waits for a copy, and has no link.
     pub(crate) needs_primary: bool,
     /// The last downtime mark that it has stopped at.
-    pub(crate) downtime: Option<Downtime>,
+    pub(crate) downtime: Option<Sequence>,
     /// Counts the rounds of `apply_every`.
     pub(crate) rounds: u64,
     pub(crate) entries_per_second: Option<u64>,
@@ -135,24 +140,10 @@ pub(crate) struct ApplyStatus {
     pub(crate) run_state: RunState,
 }
 
-/// A downtime mark in the journal.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Downtime {
-    pub(crate) mark: Sequence,
-    /// When the primary's daemon stopped.
-    pub(crate) since: Timestamp,
-}
-
 impl ApplyStatus {
-    /// It awaits a resync of the whole store, and nothing says since when that has been stale.
-    pub(crate) fn is_cut_short(&self) -> bool {
-        matches!(self.blocked, Some(Blocked::Copying | Blocked::Guarded(_)))
-            && self.before_downtime().is_none()
-    }
-
-    /// The downtime mark that is its next entry.
-    pub(crate) fn before_downtime(&self) -> Option<Downtime> {
-        (self.downtime).filter(|downtime| downtime.mark == self.applied.next())
+    /// Whether its next entry is a downtime mark.
+    pub(crate) fn is_before_downtime(&self) -> bool {
+        self.downtime == Some(self.applied.next())
     }
 }
 
@@ -165,10 +156,7 @@ pub(crate) struct Watermarks {
     pub(crate) needed_after: Sequence,
     /// False while it knows that it needs a copy, or has not yet looked.
     pub(crate) is_consistent: bool,
-    /// Some object has left the stream, and no queue that can be applied has its changes since.
-    pub(crate) has_stale_objects: bool,
-    /// Until its resync is complete, a takeover would lose all that has changed since this time.
-    pub(crate) behind_since: Option<Timestamp>,
+    pub(crate) prospect: Prospect,
     /// Every object is active.
     pub(crate) is_settled: bool,
     /// Of its slowest store, while that was busy.
@@ -176,24 +164,15 @@ pub(crate) struct Watermarks {
     pub(crate) copy: Option<CopyProgress>,
 }
 
-impl Watermarks {
-    /// Whether the journal's positions say what a takeover would lose.
-    pub(crate) fn bound_the_loss(self) -> bool {
-        self.is_consistent && !self.has_stale_objects
-    }
-
-    pub(crate) fn seconds_behind(self) -> Option<f64> {
-        Some(Timestamp::now().since(self.behind_since?).as_secs_f64())
-    }
-}
-
 impl BackupStatus {
+    /// `primarys_time` is no earlier than what the primary's clock says now.
     pub(crate) fn measure(
         node: &str,
         fed_by: Option<String>,
         written: Option<Sequence>,
         marks: Option<Watermarks>,
         journal: &Journal,
+        primarys_time: Option<Timestamp>,
     ) -> Self {
         let both = written.zip(marks);
         // An entry that has no time yet is still on its way to this node's disk.
@@ -213,11 +192,7 @@ impl BackupStatus {
             unshipped_entries: both.map(|(written, marks)| written.since(marks.received)),
             unapplied_entries: marks.map(|marks| marks.received.since(marks.applied)),
             lag_seconds: both.map(|(written, marks)| age_after(marks.applied, written)),
-            failover_loss_seconds: both.filter(|(_, marks)| marks.bound_the_loss()).map(
-                |(written, marks)| {
-                    (marks.seconds_behind()).unwrap_or_else(|| age_after(marks.received, written))
-                },
-            ),
+            failover_loss_seconds: marks.and_then(|it| it.prospect.loss_seconds(primarys_time)),
             drain_seconds: marks.and_then(drain),
             copy: marks.and_then(|marks| marks.copy),
         }

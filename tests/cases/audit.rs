@@ -49,7 +49,7 @@ fn every_kind_of_drift_is_found_left_alone_and_then_repaired() {
     pair.start();
     assert_eq!(pair.a.audit("--all", 0), [""; 0]);
     for (script, finding) in DRIFTS {
-        pair.b.beneath(|tree| sh(tree, script));
+        pair.b.tamper(script);
         let drifted = Tree::read(&pair.b.tree);
         let found = pair.b.audit("--all", 3);
         assert!(
@@ -63,8 +63,7 @@ fn every_kind_of_drift_is_found_left_alone_and_then_repaired() {
         assert!(!status.contains("backup-changed"), "{script}: {status}");
         pair.assert_equal();
     }
-    pair.b
-        .beneath(|tree| sh(tree, "touch d/extra; chmod 700 d"));
+    pair.b.tamper("touch d/extra; chmod 700 d");
     for pattern in ["file:d/*", "file:d/extra"] {
         assert_eq!(
             pair.a.audit(pattern, 3),
@@ -86,13 +85,13 @@ fn one_wrong_byte_in_1_gib_is_repaired_with_under_1_percent_on_the_wire() {
     );
     pair.start();
     let before = pair.sandbox.wire_bytes();
-    pair.b.beneath(|tree| sh(tree, "touch -r large ../t; printf x | dd of=large bs=1 seek=777777777 conv=notrunc status=none; touch -r ../t large"));
+    pair.b.tamper("touch -r large ../t; printf x | dd of=large bs=1 seek=777777777 conv=notrunc status=none; touch -r ../t large");
     assert_eq!(pair.b.audit("--all --repair", 0), ["file:large content"]);
     let wire = pair.sandbox.wire_bytes() - before;
     println!("{wire} bytes on the wire");
     assert!(wire < (1 << 30) / 100);
     pair.a
-        .beneath(|tree| sh(tree, &format!("cmp large {}/large", pair.b.tree.display())));
+        .tamper(&format!("cmp large {}/large", pair.b.tree.display()));
 }
 
 #[test]
@@ -144,7 +143,7 @@ fn a_priority_audit_takes_only_what_is_due_and_audit_every_runs_one_unasked() {
 
     pair.add_to_config("audit_every = '1s'");
     pair.restart();
-    pair.b.beneath(|tree| sh(tree, "echo rot >a"));
+    pair.b.tamper("echo rot >a");
     until_true("it is repaired", || pair.b.sh("cat a").is_empty());
     pair.assert_equal();
     until_true("that is in the history", || {
@@ -160,7 +159,7 @@ fn no_repair_deletes_most_of_a_backup_without_force() {
         pair.a.sh("touch last");
         pair.start();
         let whole = Tree::read(&pair.b.tree);
-        pair.a.beneath(|tree| sh(tree, "rm -r d*"));
+        pair.a.tamper("rm -r d*");
         pair.a.run(command).exits(5).says("--force");
         pair.a.stop();
         pair.a.start();
@@ -178,8 +177,7 @@ fn batches_that_overlap_lose_no_finding_and_leave_access_times_alone() {
     pair.a
         .sh("find . -type f -exec touch -ad 2001-01-01 {} +; touch -d 2002-01-01 ../old");
     pair.start();
-    pair.b
-        .beneath(|tree| sh(tree, "chmod 600 d0/f1 d12/f1250 d24/f2499"));
+    pair.b.tamper("chmod 600 d0/f1 d12/f1250 d24/f2499");
     let expected =
         ["d0/f1", "d12/f1250", "d24/f2499"].map(|name| format!("file:{name} attributes"));
     assert_eq!(pair.b.audit("--all", 3), expected);
@@ -214,4 +212,27 @@ fn copy_rate_holds_an_audit_back_and_the_journal_goes_on_meanwhile() {
     }
     assert_eq!(audit.exited(), None);
     pair.b.stop();
+}
+
+#[test]
+fn a_dry_run_applies_nothing_that_waits_for_apply_every() {
+    let mut pair = Pair::configured("apply_every = '10m'");
+    pair.a.sh("echo 1 >precious");
+    pair.start();
+    pair.a.sh("rm precious");
+    rig::until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
+    for node in [&pair.a, &pair.b] {
+        for command in ["audit --dry-run", "audit --all --repair --dry-run"] {
+            node.run(command).exits(0).says("apply_every");
+        }
+        for command in [
+            "switchover --dry-run",
+            "failover --dry-run",
+            "resync file:precious --dry-run",
+            "check",
+        ] {
+            node.run(command);
+        }
+    }
+    assert_eq!(pair.b.sh("cat precious"), "1\n");
 }

@@ -282,14 +282,14 @@ fn with_no_mark_scans_find_the_same() {
     pair.a.sh("echo old | tee one two >three");
     pair.a.wait();
 
-    pair.a.beneath(|tree| sh(tree, "echo new >one"));
+    pair.a.tamper("echo new >one");
     until_holds(&pair.b, "one", "new\n");
     pair.a.wait();
-    pair.a.beneath(|tree| sh(tree, "printf O 1<>two"));
+    pair.a.tamper("printf O 1<>two");
     pair.a.sh("echo more >>two");
     pair.assert_equal();
 
-    pair.b.beneath(|tree| sh(tree, "echo wrong >three"));
+    pair.b.tamper("echo wrong >three");
     pair.a.run("switchover --yes").exits(0);
     assert_eq!(pair.b.sh("cat three"), "old\n");
     assert_eq!(saved(&pair.b, "stray", "three"), "wrong\n");
@@ -311,7 +311,7 @@ fn events_that_are_lost_cost_a_scan_and_hide_nothing() {
             let path = node.home.join(format!("other/{number}"));
             fs::write(&path, "").and(fs::remove_file(&path)).unwrap();
         }
-        node.beneath(|tree| sh(tree, script));
+        node.tamper(script);
         node.daemon().signal(Signal::SIGCONT);
     };
     unheard(&mut pair.a, ":");

@@ -43,7 +43,7 @@ fn init_writes_a_pair_that_works_and_never_replaces_one() {
     assert_eq!(sh(&b.home, "cat */tree/file"), "x\n");
     a.stop();
     b.stop();
-    assert_eq!(sandbox.mounts().len(), 0);
+    assert_eq!(sandbox.mounts().len(), 1, "the backup's fence");
     assert_eq!(a.sh("cat file"), "x\n");
 }
 
@@ -66,9 +66,14 @@ fn status_gives_the_promised_fields_and_null_for_what_it_cannot_know() {
     pair.b.wait();
     let caught_up = json!({ "node": "beta", "connected": true, "fed_by": "alpha",
         "unshipped_entries": 0, "unapplied_entries": 0, "lag_seconds": 0.0,
-        "failover_loss_seconds": 0.0, "drain_seconds": 0.0, "copy": null });
+        "failover_loss_seconds": null, "drain_seconds": 0.0, "copy": null });
     for (node, name, role) in [(&pair.a, "alpha", "primary"), (&pair.b, "beta", "backup")] {
-        let status = node.run("status --json").exits(0).json();
+        let mut status = node.run("status --json").exits(0).json();
+        let loss = status["groups"][0]["backups"][0]["failover_loss_seconds"].take();
+        assert!(
+            loss.is_f64() && loss == status["failover_loss_seconds"],
+            "{loss}"
+        );
         let expected = json!({ "/node": name, "/role": role, "/epoch": 1, "/health": "ok",
             "/switch_ready": true, "/problems": [], "/groups/0/name": "shop",
             "/groups/0/backups": [caught_up], "/groups/0/open_cycles": [] });

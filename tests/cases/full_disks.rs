@@ -130,7 +130,7 @@ fn a_backup_that_is_stopped_while_stuck_keeps_good_files_and_notices_others_chan
     }
     pair.b.stop();
     resize_memory_disk(&pair.b.home, 256);
-    pair.b.sh("echo precious >added; echo edited >keep");
+    pair.b.tamper("echo precious >added; echo edited >keep");
     pair.b.start();
     pair.assert_equal();
     // The replay of the chmod changes `keep` once more, so its repair may save it a second time.

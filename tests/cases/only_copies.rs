@@ -174,7 +174,7 @@ fn saved_data_is_durable_before_the_original_goes_and_at_the_limit_nothing_goes(
         .sh("head -c 2M /dev/urandom | tee large journaled >deleted; echo small >small");
     pair.start();
 
-    pair.b.beneath(|tree| sh(tree, "echo precious >stray"));
+    pair.b.tamper("echo precious >stray");
     until_true("the stray file is gone", || {
         !pair.b.tree.join("stray").exists()
     });
@@ -215,7 +215,7 @@ fn saved_data_is_durable_before_the_original_goes_and_at_the_limit_nothing_goes(
     pair.assert_equal();
 
     // One stray that does not fit holds up nothing else.
-    pair.b.beneath(|tree| sh(tree, "cp large stray"));
+    pair.b.tamper("cp large stray");
     pair.a
         .until_problem("object-held", "saved_limit is reached");
     pair.a.sh("echo x >other");

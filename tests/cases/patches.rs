@@ -71,7 +71,7 @@ fn a_file_that_fills_most_of_the_backups_disk_is_resynced_by_its_blocks() {
         assert!(written.max(sent) < u64::from(size) * MIB / 4);
     }
 
-    pair.b.beneath(|tree| sh(tree, "printf stray 1<>large"));
+    pair.b.tamper("printf stray 1<>large");
     pair.assert_equal();
     let blocks = "head -c 5 saved/*-stray/shop/files/large.blocks";
     assert_eq!(sh(&pair.b.state, blocks), "stray");

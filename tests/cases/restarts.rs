@@ -221,14 +221,18 @@ fn until_its_resync_is_complete_a_backup_takes_over_as_of_the_stop() {
 }
 
 #[test]
-fn a_failover_does_not_go_back_past_a_synchronous_write_unasked() {
-    let mut pair = Pair::configured("delivery = 'sync'\ncopy_rate = '1MiB'");
+fn a_synchronous_write_that_a_failover_would_go_back_past_waits_until_delivery_is_degraded() {
+    let mut pair = Pair::configured("delivery = 'sync'\nsync_timeout = '1s'\ncopy_rate = '1MiB'");
     pair.start();
     pair.a.stop();
     restart_into_a_long_resync(&mut pair);
     pair.a.sh("echo paid >order; sync order");
+    pair.a.run("status").exits(3).says("sync-degraded");
     pair.a.kill();
-    pair.b.run(DRY_RUN).exits(5).says("await a resync");
+    pair.b
+        .run(DRY_RUN)
+        .exits(0)
+        .says("since the primary's daemon was last stopped");
 }
 
 #[test]

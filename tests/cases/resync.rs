@@ -49,7 +49,7 @@ fn changes_to_a_stopped_backup_are_reported_and_undone_and_what_was_written_is_k
         .sh("echo same >edited; echo x >removed; mkdir d; echo x | tee d/mode >d/grown");
     pair.a.wait();
     pair.b.stop();
-    pair.b.sh(
+    pair.b.tamper(
         "touch -r edited ../time; echo SAME >edited; touch -r ../time edited
                rm removed; chmod 0 d/mode; echo mine | tee added >d/added; echo more >>d/grown",
     );
@@ -72,7 +72,7 @@ fn a_file_that_vanishes_behind_the_backups_back_is_copied_again_and_holds_up_no_
     pair.start();
     pair.a.sh("echo 1 >p");
     pair.a.wait();
-    pair.b.beneath(|tree| sh(tree, "rm p"));
+    pair.b.tamper("rm p");
     pair.a.sh("mv p q; echo 2 >other");
     pair.a.until_problem("object-held", "file:q");
     until_true("the other file has arrived", || {
@@ -95,7 +95,7 @@ fn a_symlink_planted_on_the_backup_is_never_followed() {
     pair.a.wait();
     pair.b.stop();
     pair.b
-        .sh("rm -r d; ln -s ../../outside d; echo untouched >d/file");
+        .tamper("rm -r d; ln -s ../../outside d; echo untouched >d/file");
     pair.a.sh("echo 2 >d/file; echo 3 >d/new");
     pair.b.start();
     pair.assert_equal();
@@ -174,7 +174,7 @@ fn a_fence_that_someone_removes_is_put_back_and_the_tree_is_checked() {
     pair.a.sh("echo x >file");
     pair.a.wait();
     sh(&pair.b.home, "umount -l tree");
-    pair.b.beneath(|tree| sh(tree, "echo stray >file"));
+    pair.b.tamper("echo stray >file");
     pair.b.until_logged("someone removed the read-only mount");
     until_true("the file is mended", || {
         pair.b.sh("cat file || true") == "x\n"
@@ -190,7 +190,7 @@ fn a_stray_file_does_not_keep_a_backup_from_draining_without_its_primary() {
     until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
     pair.a.kill();
     pair.b.stop();
-    pair.b.sh("touch stray");
+    pair.b.tamper("touch stray");
     pair.b.start();
     pair.b.run("resume").exits(0);
     until_true("the backup has drained", || {
@@ -204,7 +204,7 @@ fn a_name_that_is_reused_after_an_unseen_deletion_converges() {
     let pair = Pair::running();
     pair.a.sh("echo old >file");
     pair.a.wait();
-    pair.a.beneath(|tree| sh(tree, "rm file"));
+    pair.a.tamper("rm file");
     // The kernel forgets the name, and so creates it anew.
     pair.a
         .sh("mount -i -o remount \"$PWD\"; echo new >file || echo new >file");

@@ -115,7 +115,7 @@ fn a_copy_of_a_file_whose_id_a_pipe_has_got_after_a_crash_holds_nothing_up() {
     pair.a.kill();
     pair.b.start();
     pair.b.run("activate file:file");
-    pair.a.beneath(|tree| sh(tree, "rm file; mkfifo pipe"));
+    pair.a.tamper("rm file; mkfifo pipe");
     pair.a.start();
     pair.assert_equal();
     pair.a.run("switchover --yes").exits(0);

@@ -2,7 +2,6 @@
 
 use rig::pair::Pair;
 use rig::postgres::{Databases, Server};
-use rig::process::sh;
 use rig::tree::Tree;
 use rig::until_true;
 
@@ -49,7 +48,7 @@ fn a_cascade_is_fed_by_its_backup_in_its_own_commit_mode_and_outlasts_it() {
     gamma.assert_never_mended("tables");
     assert!(third.dump() == pair.primary.dump());
 
-    gamma.beneath(|tree| sh(tree, "echo 3 >file"));
+    gamma.tamper("echo 3 >file");
     let report = pair.b.run("audit --all --repair --json").exits(0).json();
     assert_eq!(report["findings"].as_array().unwrap().len(), 1);
     assert_eq!(report["findings"][0]["node"], "gamma");

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::ioctl::{Setter, ioctl};
 
-use crate::process::{Outcome, command};
+use crate::process::{Outcome, command, sh};
 
 pub fn memory_disk(at: &Path, mebibytes: u32) {
     let options = format!("-osize={mebibytes}m,mode=755");
@@ -96,9 +96,15 @@ impl Disk {
         Outcome::of(command("mount").arg("-oloop").args([&self.image, &self.at])).exits(0);
     }
 
-    /// With whatever is mounted within it.
+    /// With whatever is mounted within it, and a fence on top of it.
     pub fn unmount(&self) {
-        Outcome::of(command("umount").arg("-R").arg(&self.at)).exits(0);
+        sh(
+            Path::new("/"),
+            &format!(
+                "while mountpoint -q {0}; do umount -R {0}; done",
+                self.at.display()
+            ),
+        );
     }
 
     /// Nothing more reaches the disk, and what was not synced is gone at the next mount.

@@ -1,8 +1,9 @@
 //! An application that writes wherever it is let, and notes all that was acknowledged.
 //!
-//! Each of its orders is a file, which is synced, and then a row that names the file.
+//! Each of its orders is a file, which is synced, and then a row that names the file. It cancels some of them
+//! later, by deleting the row and then the file.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -26,12 +27,22 @@ pub const PATHS: &str = "path = { alpha = 'alpha/tree', beta = 'beta/tree' }";
 /// At full speed it would starve the other tests.
 const BETWEEN_ORDERS: Duration = Duration::from_millis(4);
 
+/// A clerk cancels its oldest order at each so many that it takes.
+const CANCEL_EVERY: usize = 3;
+
 #[derive(Default)]
 pub struct Ledger {
     tried: BTreeSet<String>,
-    pub files: BTreeSet<String>,
-    /// Each with the value that the sequence gave it.
-    pub rows: BTreeMap<String, u64>,
+    /// Each with when it was acknowledged, here and below.
+    pub files: BTreeMap<String, Instant>,
+    /// Each also with the value that the sequence gave it.
+    pub rows: BTreeMap<String, (u64, Instant)>,
+    deleted_rows: BTreeMap<String, Instant>,
+    deleted_files: BTreeMap<String, Instant>,
+    /// Orders whose rows may lack their files.
+    unsettled: BTreeSet<String>,
+    /// The rows that were acknowledged, even if they were deleted later.
+    taken: usize,
     /// Each acknowledged write, by its node, its start and its end.
     writes: Vec<(usize, Instant, Instant)>,
 }
@@ -47,6 +58,8 @@ struct Clerk {
     tree: PathBuf,
     client: Client,
     session: Option<(Running, BufReader<ChildStdout>)>,
+    /// Those with a file and a row, oldest first.
+    orders: VecDeque<String>,
     ledger: Arc<Mutex<Ledger>>,
 }
 
@@ -74,6 +87,7 @@ impl Shop {
                 tree: tree.into(),
                 client: server.client(),
                 session: None,
+                orders: VecDeque::new(),
                 ledger: Arc::clone(&ledger),
             };
             let is_closing = Arc::clone(&is_closing);
@@ -81,6 +95,9 @@ impl Shop {
             std::thread::spawn(move || {
                 for number in (0..).take_while(|_| !is_closing.load(Ordering::Relaxed)) {
                     clerk.order(format!("{prefix}-{number}"));
+                    if number % CANCEL_EVERY == CANCEL_EVERY - 1 {
+                        clerk.cancel();
+                    }
                     std::thread::sleep(BETWEEN_ORDERS);
                 }
             })
@@ -100,9 +117,15 @@ impl Shop {
     /// Returns once that many more rows have been acknowledged.
     #[track_caller]
     pub fn until_more(&self, rows: usize) {
-        let count = || self.ledger.lock().unwrap().rows.len();
+        let count = || self.ledger.lock().unwrap().taken;
         let wanted = count() + rows;
         until_true("orders are taken", || count() >= wanted);
+    }
+
+    /// As the ledger's, for a node that does not change meanwhile.
+    #[track_caller]
+    pub fn assert_sound(&self, tree: &Path, server: &Server) {
+        self.ledger.lock().unwrap().assert_sound(tree, server);
     }
 
     pub fn close(mut self) -> Ledger {
@@ -132,7 +155,7 @@ impl Clerk {
         let is_filed = write().is_ok();
         let mut ledger = self.ledger.lock().unwrap();
         if is_filed {
-            ledger.files.insert(name.clone());
+            ledger.files.insert(name.clone(), Instant::now());
             ledger.writes.push((self.node, began, Instant::now()));
         }
         drop(ledger);
@@ -140,21 +163,61 @@ impl Clerk {
         // The database is tried all the same, with a row that names no file.
         let name = if is_filed { name } else { format!("!{name}") };
         let began = Instant::now();
-        match self.insert(&name) {
-            Ok(Some(id)) => {
+        match self.run(&format!(
+            "INSERT INTO orders (name) VALUES ('{name}') RETURNING id"
+        )) {
+            Some(id) => {
+                self.orders.extend(is_filed.then(|| name.clone()));
                 let mut ledger = self.ledger.lock().unwrap();
-                ledger.rows.insert(name, id);
+                ledger.taken += 1;
+                ledger.rows.insert(name, (id, Instant::now()));
                 ledger.writes.push((self.node, began, Instant::now()));
             }
-            Ok(None) => std::thread::sleep(BETWEEN_ORDERS * 2),
-            Err(_) => {
-                self.session = None;
-                std::thread::sleep(BETWEEN_ORDERS * 5);
-            }
+            None => std::thread::sleep(BETWEEN_ORDERS * 2),
         }
     }
 
-    fn insert(&mut self, name: &str) -> io::Result<Option<u64>> {
+    fn cancel(&mut self) {
+        let Some(name) = self.orders.pop_front() else {
+            return;
+        };
+        // A deletion that seems to fail may have taken effect.
+        self.ledger.lock().unwrap().rows.remove(&name);
+        if self
+            .run(&format!(
+                "DELETE FROM orders WHERE name = '{name}' RETURNING id"
+            ))
+            .is_none()
+        {
+            return;
+        }
+        let mut ledger = self.ledger.lock().unwrap();
+        ledger.deleted_rows.insert(name.clone(), Instant::now());
+        ledger.files.remove(&name);
+        drop(ledger);
+        let unlink = || {
+            fs::remove_file(self.tree.join(&name))?;
+            File::open(&self.tree)?.sync_all()
+        };
+        if unlink().is_ok() {
+            self.ledger
+                .lock()
+                .unwrap()
+                .deleted_files
+                .insert(name, Instant::now());
+        }
+    }
+
+    /// The number that the statement returns, if it succeeds.
+    fn run(&mut self, statement: &str) -> Option<u64> {
+        self.ask(statement).unwrap_or_else(|_| {
+            self.session = None;
+            std::thread::sleep(BETWEEN_ORDERS * 3);
+            None
+        })
+    }
+
+    fn ask(&mut self, statement: &str) -> io::Result<Option<u64>> {
         let (psql, answers) = self.session.get_or_insert_with(|| {
             let mut psql = self.client.program("psql");
             let mut psql = Running::start(
@@ -166,8 +229,7 @@ impl Clerk {
             let answers = BufReader::new(psql.0.stdout.take().unwrap());
             (psql, answers)
         });
-        let statement =
-            format!("INSERT INTO orders (name) VALUES ('{name}') RETURNING id;\n\\echo :ERROR\n");
+        let statement = format!("{statement};\n\\echo :ERROR\n");
         psql.0
             .stdin
             .as_ref()
@@ -195,6 +257,27 @@ impl Ledger {
         self.tried.extend(other.tried);
         self.files.extend(other.files);
         self.rows.extend(other.rows);
+        self.unsettled.extend(other.unsettled);
+        self.deleted_rows.extend(other.deleted_rows);
+        self.deleted_files.extend(other.deleted_files);
+    }
+
+    /// Forgets what was acknowledged from then on, which a failover was said to put at risk.
+    pub fn excuse_from(&mut self, time: Instant) {
+        self.rows.retain(|_, (_, at)| *at < time);
+        for names in [
+            &mut self.files,
+            &mut self.deleted_rows,
+            &mut self.deleted_files,
+        ] {
+            names.retain(|_, at| *at < time);
+        }
+    }
+
+    /// After a takeover by a copy that was not whole, only the orders that are vouched for must have their files.
+    pub fn excuse_disorder(&mut self) {
+        let others = self.tried.iter().filter(|it| !self.rows.contains_key(*it));
+        self.unsettled.extend(others.cloned());
     }
 
     /// How often the node that takes writes must have changed. Two that do so at once add to that.
@@ -232,7 +315,7 @@ impl Ledger {
                 self.tried.contains(name.trim_start_matches('!')),
                 "{name} is invented"
             );
-            if !name.starts_with('!') {
+            if !name.starts_with('!') && !self.unsettled.contains(name) {
                 assert_eq!(
                     fs::read_to_string(tree.join(name)).ok(),
                     Some(content(name)),
@@ -253,10 +336,16 @@ impl Ledger {
     #[track_caller]
     pub fn assert_kept(&self, tree: &Path, server: &Server) {
         let rows = self.assert_sound(tree, server);
-        for (name, id) in &self.rows {
+        for (name, (id, _)) in &self.rows {
             assert_eq!(rows.get(name), Some(id), "the row {name}");
         }
-        for name in &self.files {
+        for name in self.deleted_rows.keys() {
+            assert_eq!(rows.get(name), None, "the deleted row {name}");
+        }
+        for name in self.deleted_files.keys() {
+            assert!(!tree.join(name).exists(), "the deleted file {name}");
+        }
+        for name in self.files.keys() {
             assert_eq!(
                 fs::read_to_string(tree.join(name)).ok(),
                 Some(content(name)),

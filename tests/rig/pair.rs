@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::time::clock_getcpuclockid;
@@ -326,6 +326,38 @@ impl Node {
         })
     }
 
+    /// Returns once `status` gives a reason against a switch that says so.
+    #[track_caller]
+    pub fn until_blocker(&self, saying: &str) {
+        until_true(&format!("a switch is blocked by {saying:?}"), || {
+            let status = self.status();
+            status["switch_ready"] == false
+                && status["switch_blockers"].to_string().contains(saying)
+        });
+    }
+
+    #[track_caller]
+    pub fn until_ready(&self) {
+        until_true("a switch is possible", || {
+            self.status()["switch_ready"] == true
+        });
+    }
+
+    /// `status` says that a failover would keep all that was written before this time.
+    #[track_caller]
+    pub fn safe_until(&self) -> Option<Instant> {
+        let asked = Instant::now();
+        let seconds = self.status()["failover_loss_seconds"].as_f64()?;
+        asked.checked_sub(Duration::from_secs_f64(seconds))
+    }
+
+    /// Returns once `status` says that a failover would keep all that has been written so far.
+    #[track_caller]
+    pub fn until_safe(&self) {
+        let now = Instant::now();
+        until_true("all is safe", || self.safe_until() >= Some(now));
+    }
+
     /// One figure of the first backup in `status`.
     #[track_caller]
     pub fn figure(&self, name: &str) -> Value {
@@ -436,6 +468,12 @@ impl Node {
         files.retain(|file| file.extension().is_some_and(|kind| kind == "journal"));
         files.sort();
         files
+    }
+
+    /// Runs a script in the real directory, past any fence.
+    #[track_caller]
+    pub fn tamper(&self, script: &str) {
+        self.beneath(|tree| sh(tree, script));
     }
 
     /// Reaches the real directory, behind the daemon's back.

@@ -12,6 +12,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use seccompiler::{SeccompAction, SeccompFilter};
 use tempfile::TempDir;
 
+use crate::disk::memory_disk;
 use crate::epilogue::Epilogue;
 use crate::process::sh;
 
@@ -35,7 +36,8 @@ impl Sandbox {
         let scratch = TempDir::with_prefix("twinlog-test-").unwrap();
         fs::set_permissions(&scratch, PermissionsExt::from_mode(0o755)).unwrap();
         sh(scratch.path(), "ip link set lo up");
-        crate::receivers::hide_journald();
+        // It keeps the daemons out of the machine's own journal, and their flags off the machine.
+        memory_disk(Path::new("/run"), 16);
         Self {
             scratch,
             _epilogue: Epilogue::new(),

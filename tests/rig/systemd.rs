@@ -1,10 +1,12 @@
 //! A real systemd, as the first process of namespaces of its own, with twinlog's package installed.
 //!
-//! It knows none of the host's units, and what it writes to `/etc`, `/usr` and `/var` stays in memory.
-//! It shares the test's network, and the mounts in the scratch folder.
+//! It knows none of the host's units, and what it writes to `/etc`, `/usr` and `/var` stays in memory, also
+//! through a loss of power. It shares the test's network, and the mounts in the scratch folder.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+
+use rustix::mount::{UnmountFlags, unmount};
 
 use crate::pair::Node;
 use crate::process::{Outcome, Running, binary, command, sh, shell};
@@ -14,18 +16,25 @@ use crate::{until, until_true};
 const BOOT: &str = r#"
 mount -t tmpfs -o mode=755 tmpfs /run
 for top in etc usr var; do
-    mkdir -p /run/overlay/$top/{upper,work}
-    mount -t overlay overlay -o lowerdir=/$top,upperdir=/run/overlay/$top/upper,workdir=/run/overlay/$top/work /$top
+    mkdir -p $DISK/$top/{upper,work}
+    mount -t overlay overlay -o lowerdir=/$top,upperdir=$DISK/$top/upper,workdir=$DISK/$top/work /$top
 done
 for hidden in /etc/systemd /{usr/,}lib/systemd/system{,-generators,-environment-generators} /usr/local/lib/systemd; do
-    [ ! -d $hidden ] || mount -t tmpfs tmpfs $hidden
+    [ -d $hidden ] || continue
+    stand_in=$DISK/hidden$(realpath $hidden)
+    mkdir -p $stand_in
+    mount --bind $stand_in $hidden
 done
-rm -rf /etc/twinlog /etc/default/twinlog* /etc/dpkg/dpkg.cfg.d /var/lib/dpkg/*
-mkdir -p /etc/systemd/system /var/lib/dpkg/{info,updates}
-for target in sysinit basic multi-user default; do
-    printf '[Unit]\nDefaultDependencies=no\n' >/etc/systemd/system/$target.target
-done
+if [ ! -d /etc/systemd/system ]; then
+    rm -rf /etc/twinlog /etc/default/twinlog* /etc/dpkg/dpkg.cfg.d /var/lib/dpkg/* /var/lib/twinlog-units
+    mkdir -p /etc/systemd/system /var/lib/dpkg/{info,updates}
+    for target in sysinit basic multi-user default; do
+        printf '[Unit]\nDefaultDependencies=no\n' >/etc/systemd/system/$target.target
+    done
+    printf 'Wants=basic.target multi-user.target\n' >>/etc/systemd/system/default.target
+fi
 mount -o bind,ro /proc/sys /proc/sys
+mount --bind $DISK/boot_id /proc/sys/kernel/random/boot_id
 mount -t sysfs -o ro sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 [ ! -e /dev/console ] || mount --bind /dev/null /dev/console
@@ -64,30 +73,17 @@ impl Systemd {
             .expect("the tests need cgroup2");
         let cgroup = cgroups.join(own).join(top.file_name().unwrap());
         fs::create_dir(&cgroup).expect("the tests need to make a cgroup");
-        let enter = r#"echo $$ >"$CGROUP/cgroup.procs"
-            exec unshare --mount --propagation unchanged --pid --fork --kill-child --mount-proc --uts --cgroup bash -euc "$BOOT""#;
-        let mut process = Running::start(
-            shell(Path::new("/"), enter)
-                .env("CGROUP", &cgroup)
-                .env("BOOT", BOOT),
+        sh(
+            &top,
+            "mkdir system; mount -t tmpfs tmpfs system; mount --make-private system",
         );
-        let children = format!("/proc/{0}/task/{0}/children", process.0.id());
-        let pid = until("systemd runs", || {
-            assert_eq!(process.exited(), None, "systemd cannot start");
-            let pid = fs::read_to_string(&children).ok()?.trim().to_owned();
-            fs::exists(format!("/proc/{pid}/root/run/systemd/private"))
-                .ok()?
-                .then_some(pid)
-        });
-        let systemd = Self {
-            process: Some(process),
-            pid,
+        let mut systemd = Self {
+            process: None,
+            pid: String::new(),
             top,
             cgroup,
         };
-        until_true("systemd answers", || {
-            systemd.try_sh("systemctl is-active default.target").code == Some(0)
-        });
+        systemd.power_on();
         Outcome::of(
             command(source("systemd/build-deb"))
                 .arg(binary())
@@ -96,6 +92,46 @@ impl Systemd {
         .exits(0);
         systemd.install();
         systemd
+    }
+
+    /// The units that are enabled start.
+    pub fn power_on(&mut self) {
+        let enter = r#"cat /proc/sys/kernel/random/boot_id >"$DISK/boot_id"
+            echo $$ >"$CGROUP/cgroup.procs"
+            exec unshare --mount --propagation unchanged --pid --fork --kill-child --mount-proc --uts --cgroup bash -euc "$BOOT""#;
+        let mut boot = shell(Path::new("/"), enter);
+        boot.env("CGROUP", &self.cgroup)
+            .env("DISK", self.top.join("system"))
+            .env("BOOT", BOOT);
+        let process = self.process.insert(Running::start(&mut boot));
+        let children = format!("/proc/{0}/task/{0}/children", process.0.id());
+        self.pid = until("systemd runs", || {
+            assert_eq!(process.exited(), None, "systemd cannot start");
+            let pid = fs::read_to_string(&children).ok()?.trim().to_owned();
+            let is_systemd = fs::read_to_string(format!("/proc/{pid}/comm")).ok()? == "systemd\n";
+            (is_systemd && fs::exists(format!("/proc/{pid}/root/run/systemd/private")).ok()?)
+                .then_some(pid)
+        });
+        until_true("systemd answers", || {
+            self.try_sh("systemctl is-active basic.target").code == Some(0)
+        });
+    }
+
+    /// Every process dies, and the mounts on `node`'s directory go.
+    pub fn power_off(&mut self, sandbox: &Sandbox, node: &Node) {
+        self.kill();
+        fs::create_dir(&self.cgroup).unwrap();
+        while unmount(&node.tree, UnmountFlags::DETACH).is_ok() {}
+        sandbox.reboot();
+    }
+
+    fn kill(&mut self) {
+        self.process = None;
+        // It can go once the kernel has killed all that was in it.
+        until_true("systemd's processes have ended", || {
+            let mut find = command("find");
+            Outcome::of(find.arg(&self.cgroup).args(["-type", "d", "-delete"])).code == Some(0)
+        });
     }
 
     /// Its list of packages is empty, which is quicker to read than the host's.
@@ -170,16 +206,6 @@ impl Systemd {
 
 impl Drop for Systemd {
     fn drop(&mut self) {
-        self.process = None;
-        // It can go once the kernel has killed all that was in it.
-        until_true("systemd's processes have ended", || {
-            Outcome::of(
-                command("find")
-                    .arg(&self.cgroup)
-                    .args(["-type", "d", "-delete"]),
-            )
-            .code
-                == Some(0)
-        });
+        self.kill();
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use twinlog_journal::{Cycle, CycleId};
 
-use super::ledger::Promise;
+use super::files::Call;
 use super::tables::{ROWS, TABLES};
 use super::tally::{self, Event};
 use super::world::{self, Connection, World};
@@ -59,12 +59,22 @@ impl Transaction {
         padding_bytes: usize,
         random: &mut Rng,
     ) -> Option<()> {
+        self.write_value(unique(), savepoint, padding_bytes, random)
+    }
+
+    fn write_value(
+        &self,
+        value: u64,
+        savepoint: Option<CycleId>,
+        padding_bytes: usize,
+        random: &mut Rng,
+    ) -> Option<()> {
         let cycle = Cycle {
             id: self.id,
             savepoint,
         };
         let row = (random.usize(..TABLES), random.usize(..ROWS));
-        self.run(|world| world.servers[self.machine].write(cycle, row, unique(), padding_bytes))
+        self.run(|world| world.servers[self.machine].write(cycle, row, value, padding_bytes))
     }
 
     fn roll_back(&self, savepoint: Option<CycleId>) -> Option<()> {
@@ -85,25 +95,21 @@ impl Transaction {
         })?;
         sleep(delay);
         let connection = Connection::open(self.machine).ok()?;
-        let mut promise = Promise::Asynchronous;
+        let mut promise = None;
         let waited = connection.until(Duration::from_secs(3600), |server| {
-            if server.is_synchronous && server.delivered >= lsn {
-                promise = Promise::Synchronous;
-            }
-            promise == Promise::Synchronous
-                || !server.is_synchronous
-                || !server.has_session(self.id)
+            promise = server.promise_for(lsn);
+            promise.is_some() || !server.has_session(self.id)
         });
         waited.ok()?;
-        self.run(|world| {
+        let unnamed = self.run(|world| {
             world.servers[self.machine].end(self.id);
-            world.ledger.acknowledge(self.id.0, promise);
-            tally::count(if promise == Promise::Synchronous {
-                Event::SynchronousCommit
-            } else {
-                Event::Commit
-            });
-        })
+            Some(world.ledger.acknowledge(self.id.0, promise?))
+        })??;
+        for name in unnamed {
+            Call::Unlink(name).send(self.machine)?;
+            tally::count(Event::Unlink);
+        }
+        Some(())
     }
 }
 
@@ -113,6 +119,27 @@ impl Client {
         let transaction = Transaction::begin()?;
         transaction.write(None, self.padding_bytes, &mut self.random)?;
         meanwhile();
+        transaction.commit(Duration::ZERO)
+    }
+
+    /// Makes a file, and then a row that names it. Whoever replaces that row removes the file.
+    pub(super) fn file_away(&mut self) -> Option<()> {
+        let transaction = Transaction::begin()?;
+        let name = unique();
+        let Some(promise) = Call::Create(name).send(transaction.machine) else {
+            return transaction.roll_back(None).and(None);
+        };
+        transaction.run(|world| world.ledger.acknowledge_file(name, promise))?;
+        transaction.write_value(name, None, 0, &mut self.random)?;
+        transaction.commit(Duration::ZERO)
+    }
+
+    /// As DDL after which a backup must compare the table.
+    pub(super) fn rewrite_table(&mut self) -> Option<()> {
+        let transaction = Transaction::begin()?;
+        let value = unique();
+        transaction.run(|world| world.ledger.rewrites.insert(value))?;
+        transaction.write_value(value, None, 0, &mut self.random)?;
         transaction.commit(Duration::ZERO)
     }
 

@@ -10,20 +10,23 @@ use tokio::sync::Notify;
 use twinlog::{Args, DATABASE_SYNTAX};
 use twinlog_cluster::Role;
 use twinlog_config::{Config, LocalNode};
-use twinlog_daemon::StartOptions;
+use twinlog_daemon::status::Status;
+use twinlog_daemon::{Client, StartOptions};
 use twinlog_problems::{Exit, Failure};
-use twinlog_replicator::Key;
+use twinlog_replicator::{BackupStatus, Key};
 
 use super::application::HUGE_BYTES;
 use super::kernel::{self, Process};
+use super::ledger::Ledger;
 use super::network::Network;
-use super::setup::Setup;
+use super::setup::{BUSY_TIME, Setup};
 use super::tables::ModelStores;
 use super::tally::{self, Event};
 use super::{NODES, world};
 
 /// By this name, it is the same in every run.
 const CONFIG: &str = "/proc/self/cwd/twinlog.toml";
+const MONITOR_EVERY: Duration = Duration::from_millis(400);
 const RESTART: Duration = Duration::from_millis(200);
 /// A journal's buffer, and the one that is being written.
 const BYTES_PER_GROUP: usize = HUGE_BYTES / 2;
@@ -74,6 +77,16 @@ fn spawn<F: Future<Output = Result<Exit, Failure>>>(
         std::mem::forget(runtime);
         done(outcome.unwrap_or_else(|failure| failure.exit));
     })
+}
+
+fn note_claims(status: &Status, by: usize, asked_at: Duration, ledger: &mut Ledger) {
+    for (backup, name) in NODES.iter().enumerate() {
+        let groups = status.backups().filter(|(_, it)| it.node == *name);
+        let safe_before = |(_, it): (_, &BackupStatus)| {
+            asked_at.checked_sub(Duration::from_secs_f64(it.failover_loss_seconds?))
+        };
+        ledger.note_claim(by, backup, groups.map(safe_before).min().flatten());
+    }
 }
 
 /// The usual kind of signature varies in length, by randomness that the processor adds.
@@ -212,6 +225,28 @@ impl Cluster {
     /// As it is on the disk.
     pub(super) fn role(&self, machine: usize) -> Option<Role> {
         twinlog_daemon::read_role(&self.nodes[machine]).unwrap()
+    }
+
+    /// As a monitor does. The ledger holds a failover to what each node has last said.
+    pub(super) fn keep_asking_for_the_loss(&'static self, machine: usize) {
+        let ask = async move || {
+            while kernel::now() < BUSY_TIME {
+                let asked_at = kernel::now();
+                let moves = world::look(|world| world.ledger.moves);
+                if let Ok(status) = Client(&self.nodes[machine]).status().await {
+                    world::look(|world| {
+                        if moves == world.ledger.moves
+                            && status.primary == NODES[world.ledger.primary()]
+                        {
+                            note_claims(&status, machine, asked_at, &mut world.ledger);
+                        }
+                    });
+                }
+                tokio::time::sleep(MONITOR_EVERY).await;
+            }
+            Ok(Exit::Fine)
+        };
+        spawn("monitor", machine, ask, drop);
     }
 
     /// Runs `twinlog` on a machine. `None` if that is off, or the command has had to be killed.

@@ -25,10 +25,11 @@ pub(super) enum Fault {
     SlowLink,
     ResetLink,
     Tampering,
+    Reader,
 }
 
 impl Fault {
-    pub(super) const ALL: [Self; 15] = {
+    pub(super) const ALL: [Self; 16] = {
         use Fault::*;
         use Part::*;
         [
@@ -47,6 +48,7 @@ impl Fault {
             SlowLink,
             ResetLink,
             Tampering,
+            Reader,
         ]
     };
 
@@ -119,10 +121,16 @@ impl Fault {
             Self::Tampering if cluster.role(machine).is_some_and(|role| role.is_backup()) => {
                 let row = (random.usize(..TABLES), random.usize(..ROWS));
                 world::change(machine, |world| {
+                    world.ledger.note_damage(machine, row.0);
                     world.servers[machine].store(true, |contents| contents.tampered.insert(row))
                 });
             }
             Self::Tampering => {}
+            Self::Reader => {
+                world::look(|world| world.servers[machine].begin_reader(random.usize(..TABLES)));
+                sleep(lasting);
+                world::change(machine, |world| world.servers[machine].end_readers());
+            }
         }
     }
 }

@@ -1,11 +1,12 @@
 //! Runs whole daemons and commands in virtual time, among faults that follow from one seed.
 //!
-//! All of their code is the product's, but for the store: `tables` stands in for PostgreSQL, and
-//! `kernel` for Linux. Each seed has a process of its own, which is this test program run again.
+//! All of their code is the product's, but for the stores: `tables` stands in for PostgreSQL, `files` for a
+//! directory, and `kernel` for Linux. Each seed has a process of its own, which is this test program run again.
 
 mod application;
 mod cluster;
 mod faults;
+mod files;
 mod kernel;
 mod ledger;
 mod network;

@@ -6,8 +6,9 @@ use fastrand::Rng;
 use twinlog_cluster::{Phase, Role};
 use twinlog_problems::Exit;
 
+use super::application::Client;
 use super::cluster::{Cluster, Part};
-use super::ledger::Promise;
+use super::ledger::Waiver;
 use super::tables::TABLES;
 use super::{GROUPS, NODES, kernel, world};
 
@@ -43,8 +44,14 @@ impl Order {
         let primary = world::look(|world| world.ledger.primary());
         let any = random.usize(..machines);
         let backup = (primary + random.usize(1..machines)) % machines;
-        let table = format!("table:public.t{}", random.usize(..TABLES));
-        let run = |machine, command: &str| _ = cluster.run(machine, command, TIMEOUT);
+        let chosen = random.usize(..TABLES);
+        let table = format!("table:public.t{chosen}");
+        let run = |machine, command: &str| {
+            cluster.run(machine, command, TIMEOUT);
+            if command.starts_with("rejoin") {
+                world::look(|world| world.ledger.forget_claims(machine));
+            }
+        };
         let is_deposed = cluster
             .role(backup)
             .is_some_and(|role| role.phase == Phase::Deposed);
@@ -52,19 +59,15 @@ impl Order {
             _ if is_deposed && random.u8(..4) > 0 => run(backup, "rejoin --yes"),
             Self::Switchover => run(any, &format!("switchover --yes --to {}", NODES[backup])),
             Self::Failover => {
-                // What a primary acknowledges while it is cut off is the most likely to be lost.
-                let longest = [0, 1000][random.usize(..2)];
-                cluster
-                    .network
-                    .change(primary, backup, |link| link.cuts += 1);
-                std::thread::sleep(super::milliseconds(random, longest));
-                cluster
-                    .network
-                    .change(primary, backup, |link| link.cuts -= 1);
+                lead_up_to_failover(cluster, primary, backup, random);
                 fail_over(cluster, backup, random);
+                world::change(backup, |world| world.servers[backup].end_readers());
             }
             Self::Rejoin => run(backup, "rejoin --yes"),
             Self::Spill if random.u8(..4) == 0 => {
+                world::look(|world| {
+                    (0..machines).for_each(|it| world.ledger.note_damage(it, chosen))
+                });
                 run(any, &format!("spill --yes --discard {table}"))
             }
             Self::Spill => run(any, &format!("spill --yes {table}")),
@@ -87,6 +90,33 @@ impl Order {
     }
 }
 
+/// Brings about one of the moments in which the most can be lost.
+fn lead_up_to_failover(cluster: &'static Cluster, primary: usize, backup: usize, random: &mut Rng) {
+    let delay = super::milliseconds(random, 1000);
+    match random.u8(..6) {
+        0 | 1 => {
+            cluster
+                .network
+                .change(primary, backup, |link| link.cuts += 1);
+            std::thread::sleep(delay);
+            return cluster
+                .network
+                .change(primary, backup, |link| link.cuts -= 1);
+        }
+        2 => drop(cluster.take_down(primary, Part::Daemon)),
+        3 => {
+            let mut client = Client {
+                random: random.fork(),
+                padding_bytes: 0,
+            };
+            std::thread::spawn(move || client.rewrite_table());
+        }
+        4 => world::look(|world| world.servers[backup].begin_reader(random.usize(..TABLES))),
+        _ => return,
+    }
+    std::thread::sleep(delay);
+}
+
 fn fail_over(cluster: &'static Cluster, candidate: usize, random: &mut Rng) {
     let Some(before) = cluster
         .role(candidate)
@@ -102,7 +132,7 @@ fn fail_over(cluster: &'static Cluster, candidate: usize, random: &mut Rng) {
         return;
     }
     let is_forced = random.u8(..4) > 0;
-    let accepts_incomplete = random.u8(..4) == 0;
+    let accepts_incomplete = random.u8(..3) == 0;
     let others = (0..cluster.setup.machines).filter(|&other| other != candidate);
     let mut outages = Vec::new();
     for other in others {
@@ -116,9 +146,9 @@ fn fail_over(cluster: &'static Cluster, candidate: usize, random: &mut Rng) {
         }
     }
     let waived = if accepts_incomplete {
-        Promise::Synchronous
+        Waiver::Incomplete
     } else {
-        Promise::Asynchronous
+        Waiver::Failover
     };
     let earlier = world::look(|world| {
         let earlier = world.ledger.waived;
@@ -147,7 +177,7 @@ fn fail_over(cluster: &'static Cluster, candidate: usize, random: &mut Rng) {
         if is_undone {
             world.ledger.waived = earlier;
         } else if world.servers[candidate].takes_writes {
-            world.ledger.waived = Promise::Unacknowledged;
+            world.ledger.waived = Waiver::Nothing;
         }
     });
 }
@@ -194,6 +224,13 @@ pub(super) fn restore_order(cluster: &Cluster) {
             assert!(
                 rows.iter().all(|own| *own == rows[primary]),
                 "`wait` has returned, and the rows differ: {rows:?}"
+            );
+            let names = |machine: usize| world::look(|world| world.folders[machine].names.clone());
+            assert!(
+                machines
+                    .clone()
+                    .all(|machine| names(machine) == names(primary)),
+                "`wait` has returned, and the files differ"
             );
             assert!(
                 !machines.clone().any(is_tampered),

@@ -1,18 +1,23 @@
 //! What a seed makes of the configuration and the load.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::network::port;
 use super::{GROUPS, NODES};
 
+/// How long the clients write, and faults may strike.
+pub(super) const BUSY_TIME: Duration = Duration::from_secs(15);
 const TIGHT_SPILL_LIMIT: &str = "spill_limit = '64KiB'";
 
 pub(super) struct Setup {
     pub(super) machines: usize,
     pub(super) groups: usize,
     pub(super) has_cascade: bool,
+    /// Only with one group, since a table could otherwise leave its files' group.
+    pub(super) has_files: bool,
     pub(super) is_synchronous: bool,
     pub(super) padding_bytes: usize,
     pub(super) has_huge_transaction: bool,
@@ -35,6 +40,7 @@ impl Setup {
             random.usize(1..=GROUPS.len())
         };
         let has_cascade = machines > 2 && random.u8(..3) == 0;
+        let has_files = groups == 1 && random.u8(..3) > 0;
         let mut pick = |choices: &[&'static str]| *random.choice(choices).unwrap();
 
         let mut config = format!("first_primary = '{}'\n", NODES[0]);
@@ -52,6 +58,7 @@ impl Setup {
         for name in &GROUPS[..groups] {
             let lines = [
                 "postgres = 'dbname=shop'",
+                if has_files { "path = '/srv/shop'" } else { "" },
                 "work_log_size = '1MiB'",
                 if is_synchronous {
                     "delivery = 'sync'\nsync_timeout = 'never'"
@@ -82,6 +89,7 @@ impl Setup {
             machines,
             groups,
             has_cascade,
+            has_files,
             is_synchronous,
             has_room_to_spill: !config.contains(TIGHT_SPILL_LIMIT),
             config,

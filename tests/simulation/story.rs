@@ -1,7 +1,5 @@
 //! One seed's run: load, faults and commands for a while, and then calm.
 
-use std::time::Duration;
-
 use fastrand::Rng;
 use tracing_subscriber::fmt::format::Writer;
 
@@ -9,11 +7,9 @@ use super::application::Client;
 use super::cluster::Cluster;
 use super::kernel::{self, Disk, Process};
 use super::plots::Plot;
-use super::setup::Setup;
+use super::setup::{BUSY_TIME, Setup};
 use super::{NODES, milliseconds, operator, tally, world};
 
-/// How long the clients write, and faults may strike.
-pub(super) const BUSY_TIME: Duration = Duration::from_secs(15);
 const CLIENTS: usize = 3;
 
 fn write_time(line: &mut Writer<'_>) -> std::fmt::Result {
@@ -81,6 +77,11 @@ fn unfold(plot: &Plot) {
     for mut client in [(); CLIENTS].map(|()| client()) {
         keep_at(200, move |_| _ = client.transact());
     }
+    if cluster.setup.has_files {
+        let mut client = client();
+        keep_at(100, move |_| _ = client.file_away());
+    }
+    (0..cluster.setup.machines).for_each(|machine| cluster.keep_asking_for_the_loss(machine));
     if cluster.setup.has_huge_transaction {
         let mut client = client();
         let mut is_done = false;

@@ -18,9 +18,14 @@ pub(super) enum Event {
     Share,
     Deadlock,
     Straggler,
+    Unlink,
+    Rewrite,
+    ReaderEnded,
+    /// A failover has lost a write, and a node had given a figure for that.
+    LossWithinFigure,
 }
 
-pub(super) const EVENTS: [Event; 13] = {
+pub(super) const EVENTS: [Event; 17] = {
     use Event::*;
     [
         Commit,
@@ -36,6 +41,10 @@ pub(super) const EVENTS: [Event; 13] = {
         Share,
         Deadlock,
         Straggler,
+        Unlink,
+        Rewrite,
+        ReaderEnded,
+        LossWithinFigure,
     ]
 };
 

@@ -1,4 +1,4 @@
-//! Every machine's database server, and the ledger that judges them.
+//! Every machine's database server and folder, and the ledger that judges them.
 //!
 //! No thread is ever switched away from while it has the world, so none can be killed holding it.
 
@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use twinlog_replicator::Error;
 
+use super::files::Folder;
 use super::ledger::Ledger;
 use super::tables::Server;
 use super::{NODES, kernel};
@@ -18,6 +19,7 @@ static WORLD: LazyLock<Mutex<World>> = LazyLock::new(Mutex::default);
 #[derive(Default)]
 pub(super) struct World {
     pub(super) servers: [Server; NODES.len()],
+    pub(super) folders: [Folder; NODES.len()],
     pub(super) ledger: Ledger,
 }
 
@@ -40,8 +42,11 @@ impl World {
             panic!("{} and {} both take writes", NODES[machine], NODES[other]);
         }
         if !std::mem::replace(&mut self.servers[machine].takes_writes, true) {
-            self.ledger
-                .hand_to(machine, &self.servers[machine].contents.rows);
+            self.ledger.hand_to(
+                machine,
+                &self.servers[machine].contents.rows,
+                &self.folders[machine].names,
+            );
         }
     }
 }

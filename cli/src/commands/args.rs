@@ -3,7 +3,7 @@
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    alerts, audit, demo, init, journal, journaling, keygen, manuals, nodes, objects, pause,
+    alerts, audit, demo, fence, init, journal, journaling, keygen, manuals, nodes, objects, pause,
     release, run, saved, spill, status, switch, uninstall, wait,
 };
 use crate::global::Global;
@@ -37,6 +37,8 @@ pub(crate) enum Command {
     Run(run::Args),
     /// Say whether the backups are up to date, and what to do if not
     Status(status::Args),
+    /// Exit with 0 if the application can write on this node, and with 3 if not
+    IsPrimary,
     /// Return when every change made so far is applied on every backup
     Wait(wait::Args),
     /// Stop applying changes on this backup; receiving goes on
@@ -76,6 +78,8 @@ pub(crate) enum Command {
     Alerts(alerts::Args),
     /// Give the application its plain directory, if the daemon is not coming back
     Release(release::Args),
+    /// Make a node that is not the primary read-only, with no daemon; each boot runs it
+    Fence(fence::Args),
     /// Remove twinlog from this node's directories and databases; the data stays
     Uninstall(uninstall::Args),
     /// Print a script that completes these commands in a shell

@@ -27,8 +27,8 @@ pub(crate) struct Args {
     /// Repair even if that deletes most of a backup, or destroys what `saved_limit` has no room to save
     #[arg(long, requires = "repair")]
     force: bool,
-    /// Only find, as without --repair
-    #[arg(long, requires = "repair")]
+    /// Change nothing: repair nothing, and leave out a backup with `apply_every`, which an audit brings up to date
+    #[arg(long)]
     dry_run: bool,
     /// Nothing is asked, so this is only for scripts that give it to every command.
     #[arg(long, short, hide = true)]
@@ -77,6 +77,7 @@ pub(super) async fn audit(args: &Args, local: &LocalNode) -> Result<(Exit, Outco
         all: args.all,
         pattern: args.pattern.clone(),
         force: args.force && repair,
+        dry_run: args.dry_run,
         repair,
     };
     let nodes = Nodes::find(local, &args.scope).await?;
@@ -137,6 +138,7 @@ impl Outcome {
         let audited = counted(self.audited, "object", "objects");
         let found = counted(self.findings.len() as u64, "difference", "differences");
         let mut text = match (self.findings.len(), self.unrepaired()) {
+            (0, _) if self.audited == 0 && self.skipped > 0 => "nothing was audited".to_owned(),
             (0, _) if self.audited == 0 && !args.all && args.pattern.is_none() => {
                 "no object is due for an audit; --all audits every one".to_owned()
             }
@@ -152,6 +154,9 @@ impl Outcome {
         if self.skipped > 0 {
             let skipped = counted(self.skipped, "object was", "objects were");
             text += &format!("\n{skipped} left out, not being active");
+            if args.dry_run {
+                text += ", or being on a backup with apply_every, which an audit would bring up to date";
+            }
         }
         let row = |Found { finding, node, .. }: &Found| {
             let result = if finding.repaired {

@@ -5,8 +5,10 @@ mod args;
 mod audit;
 mod check;
 mod demo;
+mod fence;
 mod history;
 mod init;
+mod is_primary;
 mod journal;
 mod journaling;
 mod keygen;
@@ -31,6 +33,7 @@ use twinlog_problems::{Exit, Failure};
 
 pub use self::args::Args;
 use self::args::Command;
+pub(crate) use self::check::Rounds as CheckRounds;
 pub(crate) use self::journal::show::save as save_journal;
 
 pub async fn dispatch(args: Args, stores: Arc<dyn Stores>) -> Result<Exit, Failure> {
@@ -60,6 +63,8 @@ pub async fn dispatch(args: Args, stores: Arc<dyn Stores>) -> Result<Exit, Failu
         Command::Demote(options) => switch::demote(&options, &global).await,
         Command::Alerts(args) => alerts::run(&args, &global).await,
         Command::Release(args) => release::run(&args, &global, &*stores).await,
+        Command::Fence(args) => fence::run(&args, &global, &*stores).await,
+        Command::IsPrimary => is_primary::run(&global).await,
         Command::History(scope) => history::run(&scope, &global).await,
         Command::Uninstall(args) => uninstall::run(&args, &global).await,
         Command::Completions(args) => manuals::completions(&args, global.output()),

@@ -5,6 +5,7 @@ use twinlog_daemon::Client;
 use twinlog_problems::{Exit, Failure};
 
 use crate::global::Global;
+use crate::output::warn;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -17,7 +18,8 @@ pub(super) async fn run(args: &Args, global: &Global, paused: bool) -> Result<Ex
     let local = global.local_node()?;
     let group = args.group.as_deref();
     let groups = local.choose_groups(group)?;
-    Client(&local).set_paused(group, paused).await?;
+    let warnings = Client(&local).set_paused(group, paused).await?;
+    warnings.iter().for_each(|warning| warn(warning));
     let node = &local.name;
     let names = groups.join(", ");
     let text = if paused {
@@ -25,6 +27,6 @@ pub(super) async fn run(args: &Args, global: &Global, paused: bool) -> Result<Ex
     } else {
         format!("apply of {names} is running on {node}")
     };
-    let result = json!({ "node": node, "groups": groups, "paused": paused });
+    let result = json!({ "node": node, "groups": groups, "paused": paused, "warnings": warnings });
     global.output().conclude(Exit::Fine, &result, &text)
 }

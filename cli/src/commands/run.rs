@@ -37,6 +37,7 @@ pub(super) async fn run(
     let options = StartOptions {
         accepted: accepted.into_iter().flatten().collect(),
         is_demoted: args.demoted,
+        shows_writes: true,
     };
     twinlog_daemon::run(setup, options).await?;
     let result = json!({ "node": name, "stopped": true });

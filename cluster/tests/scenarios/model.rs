@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use twinlog_cluster::{
     Answer, BackupEffect, Effect, Ends, Fork, HookKind, Incomplete, Intent, Links, Phase,
-    PrimaryEffect, Report, Request, Role, RoleEffect, Routine, Running, Runtime, View, answer,
-    conclude_rejoin, on_reports, perform_all, reconcile,
+    PrimaryEffect, Report, Request, Role, RoleEffect, Routine, Running, Runtime, Stop, View,
+    answer, conclude_rejoin, on_reports, perform_all, reconcile,
 };
 use twinlog_journal::Timestamp;
 use twinlog_problems::{Exit, Failure, StoreCondition};
@@ -115,7 +115,11 @@ impl Cluster {
         let _ = perform_all(on, on_reports(&on.view(), &reports));
         let _ = perform_all(
             on,
-            vec![Effect::Reconcile, Effect::Call(Routine::StartApplication)],
+            vec![
+                Effect::Reconcile,
+                Effect::Call(Routine::MakeWay),
+                Effect::Call(Routine::StartApplication),
+            ],
         );
     }
 
@@ -141,6 +145,11 @@ pub(crate) fn describe(role: &Role) -> String {
         .starts_after
         .as_ref()
         .map_or("", |_| ", owing the start hook");
+    let owed = if matches!(role.stop, Stop::Owed { .. }) {
+        &format!("{owed}, owing the stop hook")
+    } else {
+        owed
+    };
     let offered = role.offered.as_ref().map_or("", |_| ", offered the next");
     format!(
         "{phase} in epoch {} of {}{owed}{offered}",
@@ -162,7 +171,10 @@ impl On<'_> {
         let reached = others
             .filter(|(name, _)| **name != self.name && self.cluster.reaches(&self.name, name));
         reached
-            .map(|(_, node)| node.role.report(false, node.intent))
+            .map(|(_, node)| Report {
+                is_serving: node.takes_writes,
+                ..node.role.report(false, node.intent)
+            })
             .collect()
     }
 
@@ -240,6 +252,8 @@ impl On<'_> {
                 node.running = Some(Running {
                     epoch,
                     is_sealed: false,
+                    is_serving: false,
+                    loss_seconds: Some(1.5),
                     is_consistent: true,
                     links: Links::None,
                 });
@@ -287,6 +301,9 @@ impl Runtime for On<'_> {
         } = &*self.cluster;
         let node = &nodes[&self.name];
         let mut running = node.running.clone();
+        running
+            .iter_mut()
+            .for_each(|it| it.is_serving = node.takes_writes);
         if let Some(running) = &mut running
             && self.cluster.reaches(&self.name, &running.epoch.primary)
         {

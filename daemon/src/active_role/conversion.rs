@@ -7,7 +7,7 @@ use std::path::Path;
 use twinlog_auditor::forget_audits;
 use twinlog_cluster::Ends;
 use twinlog_problems::{Failure, Problems};
-use twinlog_replicator::{Cause, Error, GroupDir, Salvage, StoreKind, saved_directory};
+use twinlog_replicator::{Cause, Error, GroupDir, Primary, Salvage, StoreKind, saved_directory};
 
 use super::groups::{Primaries, contexts};
 use super::{ActiveRole, in_group};
@@ -42,6 +42,7 @@ impl ActiveRole {
         self.each_group(|_, group| group.promote(self.node.epoch.number, is_complete))?;
         let mut primaries = Primaries::new();
         let promoted = self.open_primaries(&mut primaries).and_then(|()| {
+            primaries.values().try_for_each(Primary::journal_discard)?;
             stores.iter_mut().try_for_each(|shared| {
                 let contexts = contexts(&primaries, shared);
                 let promoted = shared.store.promote(&contexts, is_complete);

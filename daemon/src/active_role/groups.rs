@@ -184,6 +184,8 @@ impl ActiveRole {
             copy_bytes_per_second: rates.into_iter().flatten().min(),
             apply_every: config.apply_every,
             capture: on_primary.capture,
+            is_ordered: on_primary.capture.journals_changes()
+                && StoreKind::ALL.into_iter().all(|kind| config.has(kind)),
             lag_limit: local.config.lag_limit(name),
             auto_repair: config.auto_repair,
             delivery: config.delivery,

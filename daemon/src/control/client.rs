@@ -43,7 +43,12 @@ impl Client<'_> {
         }
     }
 
-    pub async fn set_paused(&self, group: Option<&str>, paused: bool) -> Result<(), Failure> {
+    /// Returns warnings.
+    pub async fn set_paused(
+        &self,
+        group: Option<&str>,
+        paused: bool,
+    ) -> Result<Vec<String>, Failure> {
         // Apply may take long to come to rest, but a daemon that is stuck must not look like that.
         self.status().await?;
         let group = group.map(String::from);

@@ -78,7 +78,10 @@ impl Daemon {
                 waited = self.wait(group.as_deref()) => waited,
                 _gone = stream.read_u8() => return Ok(()),
             },
-            Verb::SetPaused { group, paused } => self.set_paused(group.as_deref(), paused).await,
+            Verb::SetPaused { group, paused } => {
+                let done = self.set_paused(group.as_deref(), paused).await;
+                return send(&mut stream, &done).await;
+            }
         };
         send(&mut stream, &done).await
     }
@@ -129,11 +132,19 @@ impl Daemon {
         }
     }
 
-    async fn set_paused(&self, group: Option<&str>, paused: bool) -> Result<(), Failure> {
+    /// Returns a warning for each group whose stores have not stopped together.
+    async fn set_paused(&self, group: Option<&str>, paused: bool) -> Result<Vec<String>, Failure> {
         let active = self.require_active()?;
+        let mut warnings = Vec::new();
         for group in active.choose(group)? {
             match group {
-                Group::Backup(backup) => backup.set_paused(paused).await?,
+                Group::Backup(backup) if !paused => backup.resume()?,
+                Group::Backup(backup) => warnings.extend(backup.pause().await?.map(|obstacle| {
+                    format!(
+                        "the files and tables of {} have not stopped at one position: {obstacle}",
+                        backup.name()
+                    )
+                })),
                 Group::Primary(_) => {
                     return Err(Failure::usage(format!(
                         "{} is the primary, and applies nothing; run this on a backup",
@@ -142,6 +153,6 @@ impl Daemon {
                 }
             }
         }
-        Ok(())
+        Ok(warnings)
     }
 }

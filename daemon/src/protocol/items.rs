@@ -67,7 +67,7 @@ pub struct ObjectOutcome {
 }
 
 /// The numbers that files belong to.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Owners {
     pub users: BTreeSet<u32>,
     pub groups: BTreeSet<u32>,

@@ -1,6 +1,7 @@
 //! A node's view of the pair. Its JSON fields are a promise to users' programs.
 
 mod gather;
+mod verdict;
 
 use serde::{Deserialize, Serialize};
 use twinlog_problems::{Code, Exit};

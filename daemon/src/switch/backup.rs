@@ -1,5 +1,6 @@
 //! What a switch does to a backup's groups.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use twinlog_cluster::{
 };
 use twinlog_journal::{Epoch, Timestamp};
 use twinlog_problems::{Code, Exit, Failure, Severity};
-use twinlog_replicator::{Error, StoreApplier};
+use twinlog_replicator::{Backup, Error, StoreApplier};
 
 use super::Executor;
 use crate::active_role::{ActiveRole, in_group, peer};
@@ -24,6 +25,10 @@ const FENCED_TIMEOUT: Duration = Duration::from_secs(20);
 const VERIFICATION_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the last entries of a primary that has consented are waited for.
 const LAST_ENTRIES_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same, for the consistency point that follows them if its database still works.
+const LAST_POINT_TIMEOUT: Duration = Duration::from_millis(300);
+/// How long apply may wait for a lock that no session has, such as a prepared transaction's.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a failure may last before `twinlog rejoin` gives up. The daemon goes on trying.
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// Production may be fenced meanwhile, so it is short.
@@ -59,6 +64,7 @@ impl Executor<'_> {
                 .appliers()
                 .try_for_each(StoreApplier::verify_definitions)?,
             BackupEffect::AwaitVerified { is_fenced } => self.await_verified(is_fenced)?,
+            BackupEffect::ClearWay => self.begin_clearing(),
             BackupEffect::Reserve => self.reserve()?,
             BackupEffect::Drain { ends, is_fenced } => self.drain(&ends, is_fenced)?,
             BackupEffect::RequireCopies => require_copies(&*daemon.require_active()?)?,
@@ -73,11 +79,15 @@ impl Executor<'_> {
                             .all(|it| Some(&it.uplink.received()) >= ends.get(it.name()))
                     };
                     wait_until(LAST_ENTRIES_TIMEOUT, || Ok(has_all()))?;
+                    let is_coming =
+                        |it: &Arc<Backup>| it.uplink.awaits_tables() && it.uplink.is_connected();
+                    wait_until(LAST_POINT_TIMEOUT, || Ok(!active.backups().any(is_coming)))?;
                 }
             }
             BackupEffect::SetCutOff(is_cut_off) => {
                 for backup in daemon.active().iter().flat_map(|active| active.backups()) {
                     Handle::current().block_on(backup.uplink.set_cut_off(is_cut_off));
+                    backup.follow_pause();
                 }
             }
             BackupEffect::ApplyAll {
@@ -174,18 +184,16 @@ impl Executor<'_> {
         let active = self.candidate()?;
         let began = Instant::now();
         // The primary may be fenced meanwhile, so nothing is waited for that may not come.
+        let unblocked = self.while_unblocked(&active);
         let check = || {
-            let mut problems = active.problems().into_iter();
-            let reason =
-                match problems.find(|it| it.is(Code::DiskFull) || it.is(Code::ApplyBlocked)) {
-                    _ if is_fenced && began.elapsed() > FENCED_TIMEOUT => {
-                        "it cannot apply the last entries".into()
-                    }
-                    _ if !active.is_in_touch() => "its link to the primary is down".into(),
-                    Some(problem) => problem.message,
-                    None => return self.daemon.cancel.check(),
-                };
-            Err(Error::Unavailable(reason))
+            let reason = if is_fenced && began.elapsed() > FENCED_TIMEOUT {
+                "it cannot apply the last entries"
+            } else if !active.is_in_touch() {
+                "its link to the primary is down"
+            } else {
+                return unblocked();
+            };
+            Err(Error::Unavailable(reason.into()))
         };
         for backup in active.backups() {
             let Some(&end) = ends.get(backup.name()) else {
@@ -196,42 +204,45 @@ impl Executor<'_> {
         Ok(())
     }
 
+    /// A check that fails once apply waits for something that will not end by itself.
+    fn while_unblocked(&self, active: &ActiveRole) -> impl Fn() -> Result<(), Error> {
+        let unblocked_at = Cell::new(Instant::now());
+        move || {
+            let problems = active.problems();
+            let find = |code| {
+                problems
+                    .iter()
+                    .find(|it| it.is(code) && it.severity > Severity::Notice)
+            };
+            let blocked = find(Code::ApplyBlocked);
+            if blocked.is_none() {
+                unblocked_at.set(Instant::now());
+            }
+            match find(Code::DiskFull)
+                .or(blocked.filter(|_| unblocked_at.get().elapsed() > LOCK_TIMEOUT))
+            {
+                Some(problem) => Err(Error::Unavailable(problem.message.clone())),
+                None => self.daemon.cancel.check(),
+            }
+        }
+    }
+
     fn apply_all(
         &self,
         others: &[String],
         accept_incomplete: bool,
     ) -> Result<Vec<Incomplete>, Failure> {
         let active = self.daemon.require_active()?;
-        let local = &active.local;
-        let runtime = Handle::current();
-        let mut found = Vec::new();
-        for backup in active.backups() {
-            runtime.block_on(backup.set_paused(false))?;
-            if accept_incomplete {
-                backup
-                    .appliers()
-                    .iter()
-                    .try_for_each(StoreApplier::activate_all)?;
+        let unfetched = |backup: &Arc<Backup>| fetch_remainder(&active, backup, others);
+        let mut found: Vec<_> = active.backups().filter_map(unfetched).collect();
+        // A failover that is refused anyway leaves a pause as it was.
+        if found.is_empty() || accept_incomplete {
+            let check = self.while_unblocked(&active);
+            for backup in active.backups() {
+                backup.overrule_pause();
+                drain_for_takeover(backup, accept_incomplete, &check)
+                    .map_err(in_group(backup.name()))?;
             }
-            let known = others
-                .iter()
-                .filter(|node| local.config.nodes.contains_key(*node));
-            let reached = known.filter_map(|node| {
-                let last = runtime.block_on(backup.uplink.fetch_remainder(&peer(local, node)));
-                Some((last.ok()?, node))
-            });
-            let furthest = reached.max();
-            let received = backup.uplink.received();
-            if let Some((last, node)) = furthest.filter(|(last, _)| *last > received) {
-                let reason = format!(
-                    "{node} has {} more entries, and cannot pass them on; a failover there would \
-                     keep them",
-                    last.since(received)
-                );
-                found.push(Incomplete::of_group(backup.name(), reason));
-            }
-            let drained = backup.drain(received, || self.daemon.cancel.check());
-            drained.map_err(in_group(backup.name()))?;
         }
         found.extend(incomplete(&active)?);
         Ok(found)
@@ -263,6 +274,39 @@ impl Executor<'_> {
             std::thread::sleep(POLL * 4);
         }
     }
+}
+
+/// Returns what another backup has beyond this one, and cannot pass on.
+fn fetch_remainder(active: &ActiveRole, backup: &Backup, others: &[String]) -> Option<Incomplete> {
+    let local = &active.local;
+    let known = others
+        .iter()
+        .filter(|node| local.config.nodes.contains_key(*node));
+    let reached = known.filter_map(|node| {
+        let last = Handle::current().block_on(backup.uplink.fetch_remainder(&peer(local, node)));
+        Some((last.ok()?, node))
+    });
+    let (last, node) = reached.max()?;
+    let more = last.since(backup.uplink.received());
+    let reason = format!(
+        "{node} has {more} more entries, and cannot pass them on; a failover there would keep them"
+    );
+    (more > 0).then(|| Incomplete::of_group(backup.name(), reason))
+}
+
+fn drain_for_takeover(
+    backup: &Backup,
+    applies_queues: bool,
+    check: impl Fn() -> Result<(), Error>,
+) -> Result<(), Error> {
+    if applies_queues {
+        // First, so that no queue outgrows its limit. The drain may then take more objects out of the stream.
+        let apply_queues = || (backup.appliers().iter()).try_for_each(|it| it.apply_queues(&check));
+        apply_queues()?;
+        backup.drain_all(&check)?;
+        apply_queues()?;
+    }
+    backup.drain_all(&check)
 }
 
 /// Whether something that may be wrong is being compared or repaired.
@@ -297,7 +341,9 @@ fn incomplete(active: &ActiveRole) -> Result<Vec<Incomplete>, Failure> {
         }
     }
     for problem in active.problems() {
-        if problem.is(Code::AuditDifferences) && problem.severity > Severity::Notice {
+        if (problem.is(Code::AuditDifferences) || problem.is(Code::OutOfOrder))
+            && problem.severity > Severity::Notice
+        {
             all.push(Incomplete::of_group(&problem.group, problem.message));
         }
     }

@@ -2,7 +2,9 @@
 //!
 //! All of it blocks.
 
+mod application;
 mod backup;
+mod clear_way;
 mod primary;
 mod roles;
 mod watch;
@@ -13,18 +15,18 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 use tokio::runtime::Handle;
 use twinlog_cluster::{
-    Answer, Effect, Hook, HookKind, Intent, Links, Report, Request, Role, Running, Runtime, View,
+    Answer, Effect, HookKind, Intent, Links, Report, Request, Role, Running, Runtime, View,
 };
-use twinlog_config::{Program, Run};
 use twinlog_journal::Timestamp;
 use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::{StoreApplier, saved_directory};
 
+use self::clear_way::Clearing;
 pub(crate) use self::watch::watch;
 use crate::active_role::{ActiveRole, Writes};
 use crate::daemon::{RoleChange, first_role};
 use crate::protocol::{Peers, Work};
-use crate::{Daemon, stores};
+use crate::{Daemon, checks, stores};
 
 /// How long another node's request waits for a change of role to end.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
@@ -39,6 +41,9 @@ pub(crate) struct Executor<'a> {
     asking: Option<JoinHandle<Result<Answer, Failure>>>,
     /// The stores that have just been promoted, which need not find out again what they hold.
     promoted: Option<Vec<stores::SharedStore>>,
+    clearing: Option<Clearing>,
+    /// What it has done that no machine has asked for by name.
+    unplanned_steps: Vec<String>,
 }
 
 /// `tell` is given each step as it begins.
@@ -49,7 +54,12 @@ pub(crate) fn answer(
 ) -> Result<Answer, Failure> {
     let mut executor = Executor::new(daemon);
     executor.tell = Some(tell);
-    twinlog_cluster::answer(&mut executor, request)
+    let mut answered = twinlog_cluster::answer(&mut executor, request);
+    executor.end_clearing();
+    if let Ok(Answer::Outcome(outcome)) = &mut answered {
+        outcome.steps.append(&mut executor.unplanned_steps);
+    }
+    answered
 }
 
 impl<'a> Executor<'a> {
@@ -60,6 +70,8 @@ impl<'a> Executor<'a> {
             tell: None,
             asking: None,
             promoted: None,
+            clearing: None,
+            unplanned_steps: Vec::new(),
         }
     }
 
@@ -99,31 +111,9 @@ impl<'a> Executor<'a> {
         peers(self.daemon).ask(node, Work::Cluster(request))
     }
 
-    fn hook(&self, kind: HookKind) -> Option<&Program> {
-        let hooks = &self.daemon.local.config.hooks;
-        match kind {
-            HookKind::Stop => hooks.stop.as_ref(),
-            HookKind::Start => hooks.start.as_ref(),
-            HookKind::Fence => hooks.fence.as_ref(),
-        }
-    }
-
-    fn run_hook(&self, hook: &Hook) -> Result<(), Failure> {
-        let Daemon { local, cancel, .. } = self.daemon;
-        let run = Run {
-            title: &format!("the {} hook", hook.kind.name()),
-            variables: &[
-                ("TWINLOG_OLD_PRIMARY", &hook.old_primary),
-                ("TWINLOG_NEW_PRIMARY", &hook.new_primary),
-            ],
-            input: &[],
-            timeout: local.config.hooks.timeout,
-            is_called_off: &|| cancel.is_stopping(),
-        };
-        let ran = self
-            .hook(hook.kind)
-            .map_or(Ok(()), |program| run.of(program, local));
-        ran.map_err(Failure::failed)
+    fn announce(&mut self, step: String) {
+        self.tell.iter_mut().for_each(|tell| tell(&step));
+        self.daemon.note(step);
     }
 }
 
@@ -193,15 +183,13 @@ impl Runtime for Executor<'_> {
             }
             Effect::AwaitAnswer => return self.asking.take().map_or(Ok(Answer::Done), join),
             Effect::RunHook(hook) => self.run_hook(&hook)?,
-            Effect::ShowStartFailure(Some(message)) => self.change().hook_failed.raise(message),
-            Effect::ShowStartFailure(None) => self.change().hook_failed.clear(),
-            Effect::Announce(step) => {
-                self.tell.iter_mut().for_each(|tell| tell(&step));
-                daemon.note(step);
-            }
+            Effect::ShowHookFailure(message) => self.show_hook_failure(message),
+            Effect::StopUnits => self.show_writes(false),
+            Effect::Announce(step) => self.announce(step),
             Effect::Note(event) => daemon.note(event),
             Effect::Warn(message) => tracing::warn!("{message}"),
-            Effect::RequireFit => require_fit(&*daemon.require_active()?)?,
+            Effect::RequireFit => checks::require_fit(&*daemon.require_active()?)?,
+            Effect::RequireNoFaults => checks::require_no_faults(daemon)?,
             Effect::FindFork => return roles::find_fork(daemon).map(Answer::Fork),
             Effect::Role(effect) => self.perform_on_role(effect)?,
             Effect::Primary(effect) => return self.perform_on_primary(effect),
@@ -224,9 +212,15 @@ impl Drop for Executor<'_> {
 }
 
 fn running(active: &ActiveRole) -> Running {
+    let losses: Option<Vec<_>> = active
+        .backups()
+        .map(|it| it.uplink.loss_seconds())
+        .collect();
     Running {
         epoch: active.node.epoch.clone(),
         is_sealed: active.writes() == Writes::Sealed,
+        is_serving: active.writes() == Writes::Taken,
+        loss_seconds: losses.and_then(|all| all.into_iter().reduce(f64::max)),
         is_consistent: active.appliers().all(StoreApplier::is_whole),
         links: match active
             .groups
@@ -239,10 +233,6 @@ fn running(active: &ActiveRole) -> Running {
             _ => Links::All,
         },
     }
-}
-
-fn require_fit(active: &ActiveRole) -> Result<(), Failure> {
-    stores::each(active.stores(), |shared| shared.store.require_fit()).map(drop)
 }
 
 pub(crate) fn peers(daemon: &Daemon) -> Peers {

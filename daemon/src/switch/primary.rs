@@ -34,7 +34,10 @@ impl Executor<'_> {
         };
         match effect {
             PrimaryEffect::Fence => active.set_fenced(true)?,
-            PrimaryEffect::Unfence => active.set_fenced(false)?,
+            PrimaryEffect::Unfence => {
+                self.end_clearing();
+                active.set_fenced(false)?
+            }
             PrimaryEffect::InspectStores => return Ok(Answer::Stores(active.worst_store())),
             PrimaryEffect::ReadEnds => {
                 let ends = active

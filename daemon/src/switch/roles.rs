@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use twinlog_cluster::{Fork, Phase, RoleEffect, Runtime, fence_message, perform_all, reconcile};
+use twinlog_cluster::{
+    Fork, Phase, RoleEffect, Runtime, Stop, fence_message, perform_all, reconcile,
+};
 use twinlog_journal::Sequence;
 use twinlog_problems::Failure;
 use twinlog_replicator::{Cause, Served, Start, TimelineHistory};
 
 use super::{Executor, peers};
 use crate::Daemon;
-use crate::active_role::ActiveRole;
+use crate::active_role::{ActiveRole, Writes};
 use crate::protocol::Work;
 
 /// A role's threads end within moments, unless a disk or a server hangs.
@@ -43,8 +45,17 @@ impl Executor<'_> {
         if role.phase != Phase::Deposed {
             change.diverged.clear();
         }
-        if role.starts_after.is_none() {
-            change.hook_failed.clear();
+        if role.starts_after.is_none() && !matches!(role.stop, Stop::Owed { .. }) {
+            self.show_hook_failure(None);
+        }
+        // A primary whose daemon cannot start is left to `twinlog release`.
+        if !role.takes_writes() || daemon.is_in_doubt() {
+            self.show_writes(false);
+        } else if daemon
+            .active()
+            .is_some_and(|it| it.writes() == Writes::Taken)
+        {
+            self.show_writes(true);
         }
         reconciled
     }

@@ -2,16 +2,15 @@
 //! and finishes whatever a crash or a failure has cut short.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::task::block_in_place;
 use twinlog_cluster::{
     Effect, FenceReason, Phase, Routine, Runtime, conclude_rejoin, on_reports, perform_all,
 };
 use twinlog_journal::Epoch;
-use twinlog_problems::{Alarm, Code, Exit};
 
-use super::{Executor, poll, require_fit, roles};
+use super::{Executor, poll, roles};
 use crate::Daemon;
 
 const ROUND: Duration = Duration::from_secs(1);
@@ -19,14 +18,11 @@ const ROUND: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(200);
 /// A reservation costs its store something, such as the WAL that a slot keeps.
 const RESERVATION_TIMEOUT: Duration = Duration::from_secs(600);
-const FITNESS_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Watch {
     /// The epoch whose history this node's has been compared with.
     compared: Option<Epoch>,
-    /// When the stores were last checked, and in which epoch.
-    checked: Option<(Instant, Epoch, Alarm)>,
 }
 
 /// Runs until the daemon stops.
@@ -46,7 +42,6 @@ impl Watch {
         };
         let is_in_touch = daemon.active().is_some_and(|active| active.is_in_touch());
         if is_in_touch && daemon.role().phase != Phase::Primary(Some(FenceReason::Unconfirmed)) {
-            self.check_fitness(daemon);
             return ROUND;
         }
         // Without the lock, since a node that does not answer takes seconds.
@@ -78,37 +73,6 @@ impl Watch {
         }
         ROUND
     }
-
-    /// So that a store which could not be a primary's is named before the day that it is needed.
-    fn check_fitness(&mut self, daemon: &Daemon) {
-        let Some(active) = daemon.active() else {
-            return;
-        };
-        let Some(backup) = active.backups().next() else {
-            return;
-        };
-        let epoch = &active.node.epoch;
-        let alarm = match self
-            .checked
-            .take_if(|(at, checked, _)| checked != epoch || at.elapsed() >= FITNESS_EVERY)
-        {
-            None if self.checked.is_some() => return,
-            Some((_, checked, alarm)) if checked == *epoch => alarm,
-            _ => backup.problems().alarm(Code::NotPromotable),
-        };
-        let (.., alarm) = self.checked.insert((Instant::now(), epoch.clone(), alarm));
-        match require_fit(&active) {
-            Ok(()) => alarm.clear(),
-            Err(unfit) if unfit.exit == Exit::Usage => {
-                alarm.raise(format!(
-                    "{} could not be the primary: {}",
-                    active.node.name, unfit.message
-                ));
-            }
-            // Apply reports a store that is down.
-            Err(_) => {}
-        }
-    }
 }
 
 /// Each part reports its own failure. Returns how many requests have had the lock.
@@ -121,7 +85,11 @@ fn finish_what_is_owed(daemon: &Daemon) -> Option<u64> {
         .take_if(|(since, _)| since.elapsed() > RESERVATION_TIMEOUT);
     let is_reconciled =
         (change.is_reconciled && !daemon.is_in_doubt()) || executor.reconcile().is_ok();
-    if is_reconciled && !executor.change().hook_failed.is_raised() {
+    // It does not wait for a store that cannot be fenced.
+    if executor.are_hooks_due() {
+        let _ = perform_all(executor, vec![Effect::Call(Routine::MakeWay)]);
+    }
+    if is_reconciled && executor.are_hooks_due() {
         let _ = perform_all(executor, vec![Effect::Call(Routine::StartApplication)]);
     }
     let _ = perform_all(executor, conclude_rejoin(&executor.view()));

@@ -29,17 +29,22 @@ fn tell(news: &[NotifyState<'_>]) {
     let _ = sd_notify::notify(news);
 }
 
+/// The unit of twinlog's that runs this process.
+pub(crate) fn own_unit() -> Option<String> {
+    std::env::var_os("NOTIFY_SOCKET").and(std::env::var("TWINLOG_UNIT").ok())
+}
+
+/// For a unit other than the daemon's.
+pub fn tell_ready() {
+    tell(&[NotifyState::Ready]);
+}
+
 impl Service {
     /// To be called before any store is opened, and any program is run.
     pub(crate) fn join(Setup { local, stores, .. }: &Setup) -> Result<Self, Failure> {
         let restart = signal(SignalKind::user_defined2())
             .map_err(|cause| Failure::failed(format!("cannot catch signals: {cause}")))?;
-        let is_supervised = std::env::var_os("NOTIFY_SOCKET").is_some();
-        let record = std::env::var("TWINLOG_UNIT")
-            .ok()
-            .filter(|_| is_supervised)
-            .map(|unit| Record::of(&unit))
-            .transpose()?;
+        let record = own_unit().map(|unit| Record::of(&unit)).transpose()?;
         // A descriptor that is kept hangs the application, unless something releases it when no daemon comes.
         if let Some(record) = &record {
             stores.use_fd_store()?;

@@ -1,4 +1,5 @@
-//! What a unit's daemon was running with. A release must work even if the configuration is now broken.
+//! What a unit's daemon was running with. A release, and the fence at a boot, must work even if the
+//! configuration is now broken.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -14,6 +15,7 @@ use twinlog_state::state_file;
 use crate::state_dir::create_private;
 
 const FOLDER: &str = "/run/twinlog";
+const LASTING_FOLDER: &str = "/var/lib/twinlog-units";
 
 /// It is stored: add no fields.
 #[derive(Serialize, Deserialize)]
@@ -27,6 +29,8 @@ pub struct Record {
     start_file: PathBuf,
     /// It exists from a daemon's end until another is ready.
     down_file: PathBuf,
+    /// As `start_file`, of the last daemon that was ready. It outlasts a release and a boot.
+    ready_file: PathBuf,
 }
 
 impl Record {
@@ -36,19 +40,22 @@ impl Record {
                 "{unit:?} is not the name of a unit; write one such as twinlog.service"
             )));
         }
-        let file = |ending| {
-            Path::new(FOLDER).join(format!("{}.{ending}", unit.trim_end_matches(".service")))
+        let file = |folder, ending| {
+            Path::new(folder).join(format!("{}.{ending}", unit.trim_end_matches(".service")))
         };
         Ok(Self {
-            start_file: file("start"),
-            down_file: file("down"),
+            start_file: file(FOLDER, "start"),
+            down_file: file(FOLDER, "down"),
+            ready_file: file(LASTING_FOLDER, "start"),
         })
     }
 
-    /// The unit that has run this node's daemon since the last release, and so may start another.
+    /// The unit that has last run this node's daemon, and so may start another.
     pub fn unit_of(local: &LocalNode, syntax: DatabaseSyntax) -> Option<String> {
-        let names = fs::read_dir(FOLDER)
-            .ok()?
+        let names = [FOLDER, LASTING_FOLDER]
+            .into_iter()
+            .flat_map(fs::read_dir)
+            .flatten()
             .flatten()
             .map(|entry| entry.file_name());
         let mut units = names.filter_map(|name| {
@@ -58,7 +65,8 @@ impl Record {
             ))
         });
         units.find(|unit| {
-            let recorded = Self::of(unit).and_then(|record| record.local_node(syntax));
+            let recorded = Self::of(unit)
+                .and_then(|record| Ok(record.local_node(syntax)?.or(record.last_ready(syntax)?)));
             recorded
                 .ok()
                 .flatten()
@@ -69,25 +77,26 @@ impl Record {
     /// The record of a daemon that has worked is the better one.
     pub(super) fn note_start(&self, local: &LocalNode) {
         if !self.start_file.exists() {
-            self.store(local);
+            Self::store(&self.start_file, local);
         }
     }
 
     pub(super) fn note_ready(&self, local: &LocalNode) {
-        self.store(local);
+        Self::store(&self.start_file, local);
+        Self::store(&self.ready_file, local);
         let _ = fs::remove_file(&self.down_file);
     }
 
-    fn store(&self, local: &LocalNode) {
+    fn store(path: &Path, local: &LocalNode) {
         let file = &local.config.file;
         let store = || {
-            create_private(Path::new(FOLDER))?;
+            path.parent().into_iter().try_for_each(create_private)?;
             let start = Start {
                 node: local.name.clone(),
                 file: file.into(),
                 text: fs::read(file).context("read", file)?,
             };
-            Ok::<_, Failure>(state_file::save(&self.start_file, &start).map_err(Error::from)?)
+            Ok::<_, Failure>(state_file::save(path, &start).map_err(Error::from)?)
         };
         if let Err(failure) = store() {
             tracing::warn!(
@@ -99,7 +108,16 @@ impl Record {
 
     /// `None` if no daemon has started since the last release.
     pub fn local_node(&self, syntax: DatabaseSyntax) -> Result<Option<LocalNode>, Failure> {
-        let start: Option<Start> = state_file::load(&self.start_file).map_err(Error::from)?;
+        Self::load(&self.start_file, syntax)
+    }
+
+    /// `None` if no daemon of this unit has ever been ready.
+    pub fn last_ready(&self, syntax: DatabaseSyntax) -> Result<Option<LocalNode>, Failure> {
+        Self::load(&self.ready_file, syntax)
+    }
+
+    fn load(path: &Path, syntax: DatabaseSyntax) -> Result<Option<LocalNode>, Failure> {
+        let start: Option<Start> = state_file::load(path).map_err(Error::from)?;
         start
             .map(|start| {
                 Config::parse(start.file.as_ref(), &start.text, syntax)?
@@ -116,6 +134,13 @@ impl Record {
             .ok()
             .and_then(|since| since.elapsed().ok())
             .unwrap_or_default()
+    }
+
+    /// For an uninstall.
+    pub fn forget(&self) {
+        self.remove();
+        let _ = fs::remove_file(&self.ready_file);
+        let _ = fs::remove_dir(LASTING_FOLDER);
     }
 
     pub fn remove(&self) {

@@ -4,35 +4,42 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use twinlog_journal::{Body, Entry, Journal, Mark, Reader, Sequence, StoreId};
+use twinlog_journal::{Body, Discard, Entry, Frame, Journal, Mark, Reader, Sequence};
 
-use crate::Error;
-use crate::status::Downtime;
+use crate::lookahead::Lookahead;
+use crate::{Error, StoreKind};
 
 /// How a step of the cursor went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
-    /// One frame was passed.
-    Passed {
-        bytes: u64,
-        barrier: bool,
-    },
+    /// One frame was passed, or as much of it as may be applied.
+    Passed { bytes: u64, barrier: bool },
     /// The visitor has declined the next entry.
     Held,
     /// The next entry is another store's downtime mark, and that store is waited for.
     Waiting,
+    /// There is no more that it may apply.
     CaughtUp,
     /// The next entry is a gap mark, or is missing.
     Broken,
 }
 
 pub(crate) struct Cursor {
-    journal: Arc<Journal>,
-    store: StoreId,
+    backlog: Backlog,
     reader: Reader,
+    /// The frame that it has stopped within.
+    unfinished: Option<Frame>,
     position: Sequence,
     /// The last downtime mark that it has met, and when it began to wait there.
-    downtime: Option<(Downtime, Instant)>,
+    downtime: Option<(Sequence, Instant)>,
+}
+
+fn is_discarded(discard: &Discard, store: StoreKind, entry: Sequence) -> bool {
+    let after = match store {
+        StoreKind::Files => discard.files_after,
+        StoreKind::Tables => discard.tables_after,
+    };
+    after < entry && entry <= discard.through
 }
 
 impl Cursor {
@@ -42,20 +49,31 @@ impl Cursor {
     }
 
     /// The downtime mark that it has stopped at.
-    pub(crate) fn downtime(&self) -> Option<Downtime> {
-        let met = self.downtime.map(|(downtime, _)| downtime);
-        met.filter(|downtime| downtime.mark == self.position.next())
+    pub(crate) fn downtime(&self) -> Option<Sequence> {
+        let met = self.downtime.map(|(mark, _)| mark);
+        met.filter(|&mark| mark == self.position.next())
     }
 
-    /// Hands `visit` each entry of the next frame that concerns the store. `waits` is asked about another
-    /// store's downtime mark, and keeps the time at which the wait began.
+    /// Hands `visit` each entry of the next frame that concerns the store, up to `limit`. `waits` is asked about
+    /// another store's downtime mark, and keeps the time at which the wait began.
     pub(crate) fn step(
         &mut self,
+        limit: Sequence,
         waits: impl Fn(Sequence, &mut Instant) -> bool,
         mut visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Step, Error> {
-        let durable = self.journal.extent().durable;
-        let Some(frame) = self.reader.next_frame()? else {
+        if self.position >= limit {
+            return Ok(Step::CaughtUp);
+        }
+        let Backlog {
+            journal,
+            lookahead,
+            store,
+            ..
+        } = &self.backlog;
+        let durable = journal.extent().durable;
+        let unfinished = self.unfinished.take().map(|frame| Ok(Some(frame)));
+        let Some(frame) = unfinished.unwrap_or_else(|| self.reader.next_frame())? else {
             let released = durable > self.position;
             return Ok(if released {
                 Step::Broken
@@ -67,40 +85,42 @@ impl Cursor {
             return Ok(Step::Broken);
         }
         let unknown = |_| Error::UnknownEntry(frame.first());
+        let discards = lookahead.discards();
+        let began_at = self.position;
         let mut barrier = false;
+        let mut stop = None;
         for (position, entry) in frame.unpack().map_err(unknown)?.decode().map_err(unknown)? {
             let sequence = position.sequence;
             match entry.body {
                 _ if sequence <= self.position => continue,
+                _ if sequence > limit => break,
+                _ if discards.iter().any(|it| is_discarded(it, *store, sequence)) => {}
                 Body::Mark(Mark::Barrier) => barrier = true,
-                Body::Mark(Mark::Downtime { store, since }) => {
-                    let met = Downtime {
-                        mark: sequence,
-                        since,
-                    };
-                    self.downtime.take_if(|(last, _)| *last != met);
-                    let (_, began) = self.downtime.get_or_insert((met, Instant::now()));
-                    if store == self.store {
-                        return Ok(Step::Broken);
-                    }
-                    if waits(sequence, began) {
-                        self.reader = self.journal.reader(sequence);
-                        return Ok(Step::Waiting);
+                Body::Mark(Mark::Discard(discard)) if !discards.contains(&discard) => {
+                    stop = Some(Step::Broken)
+                }
+                Body::Mark(Mark::Downtime { store: down, .. }) => {
+                    self.downtime.take_if(|(last, _)| *last != sequence);
+                    let (_, began) = self.downtime.get_or_insert((sequence, Instant::now()));
+                    if down == store.id() {
+                        stop = Some(Step::Broken);
+                    } else if waits(sequence, began) {
+                        stop = Some(Step::Waiting);
                     }
                 }
-                body if body.store() != Some(self.store) => {}
-                Body::Mark(Mark::Gap(_)) => return Ok(Step::Broken),
-                _ => {
-                    if visit(sequence, &entry)?.is_break() {
-                        self.reader = self.journal.reader(sequence);
-                        return Ok(Step::Held);
-                    }
-                }
+                body if body.store() != Some(store.id()) => {}
+                Body::Mark(Mark::Gap(_)) => stop = Some(Step::Broken),
+                _ => stop = visit(sequence, &entry)?.break_value().map(|()| Step::Held),
+            }
+            if stop.is_some() {
+                break;
             }
             self.position = sequence;
         }
-        let bytes = frame.bytes().len() as u64;
-        Ok(Step::Passed { bytes, barrier })
+        let entries = frame.last().since(frame.first()) + 1;
+        let bytes = frame.bytes().len() as u64 * self.position.since(began_at) / entries;
+        self.unfinished = Some(frame).filter(|frame| frame.last() > self.position);
+        Ok(stop.unwrap_or(Step::Passed { bytes, barrier }))
     }
 }
 
@@ -108,22 +128,40 @@ impl Cursor {
 #[derive(Clone)]
 pub struct Backlog {
     journal: Arc<Journal>,
-    store: StoreId,
+    lookahead: Arc<Lookahead>,
+    store: StoreKind,
+    /// It ends with the frame that holds this entry,
     limit: Sequence,
+    /// or exactly with this one.
+    last: Sequence,
 }
 
 impl Backlog {
-    pub(crate) fn new(journal: &Arc<Journal>, store: StoreId) -> Self {
+    pub(crate) fn new(
+        journal: &Arc<Journal>,
+        lookahead: &Arc<Lookahead>,
+        store: StoreKind,
+    ) -> Self {
         Self {
             journal: Arc::clone(journal),
+            lookahead: Arc::clone(lookahead),
             store,
             limit: journal.extent().durable,
+            last: Sequence::MAX,
         }
     }
 
     /// With all that has been received since.
     pub(crate) fn renewed(&self) -> Self {
-        Self::new(&self.journal, self.store)
+        Self::new(&self.journal, &self.lookahead, self.store)
+    }
+
+    /// Just what may be applied now.
+    pub(crate) fn allowed(self) -> Self {
+        Self {
+            last: self.lookahead.limit(self.store),
+            ..self
+        }
     }
 
     /// The same, ending with the frame that holds `limit`.
@@ -139,8 +177,8 @@ impl Backlog {
     /// It has no limit, and follows the journal as that grows.
     pub(crate) fn cursor_after(&self, position: Sequence) -> Cursor {
         Cursor {
-            journal: Arc::clone(&self.journal),
-            store: self.store,
+            backlog: self.clone(),
+            unfinished: None,
             reader: self.journal.reader(position.next()),
             downtime: None,
             position,
@@ -164,7 +202,10 @@ impl Backlog {
     ) -> Result<Cursor, Error> {
         let mut cursor = self.cursor_after(after);
         while cursor.position < self.limit
-            && matches!(cursor.step(|_, _| false, &mut visit)?, Step::Passed { .. })
+            && matches!(
+                cursor.step(self.last, |_, _| false, &mut visit)?,
+                Step::Passed { .. }
+            )
         {}
         Ok(cursor)
     }

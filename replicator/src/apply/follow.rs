@@ -11,7 +11,7 @@ use super::handle::RECHECK;
 use super::hold::{HoldRequest, interrupted};
 use super::machine::{Applier, IDLE_EVERY, State, Wait};
 use crate::resync::Slice;
-use crate::{DeleteGuard, Error};
+use crate::{DeleteGuard, Delivery, Error};
 
 /// While both have work, spill queues and the journal each get at least this long at a time.
 const SHARE: Duration = Duration::from_millis(100);
@@ -42,9 +42,10 @@ impl Applier {
         let awaited = self.waiting.iter().map(HoldRequest::after);
         let allowed = self.rounds.allowed(now, extent.durable);
         let allowed = awaited.fold(allowed.max(self.hurried_to), Sequence::max);
-        let step = match self.shared.states.store_resync() {
-            Some(_) => Step::Broken,
-            None => self.apply_frame(allowed)?,
+        let step = if self.is_resync_due(allowed) {
+            Step::Broken
+        } else {
+            self.apply_frame(allowed)?
         };
         let mut is_urgent = matches!(step, Step::Held | Step::Waiting) || self.is_disturbed;
         let mut idle_for = IDLE_EVERY;
@@ -101,6 +102,20 @@ impl Applier {
         })
     }
 
+    /// What was acknowledged before a resync was asked for is applied first, since the copy may never come.
+    fn is_resync_due(&mut self, allowed: Sequence) -> bool {
+        if self.shared.states.store_resync().is_none() {
+            return false;
+        }
+        let uplink = &self.shared.uplink;
+        let acknowledged = match uplink.settings.delivery {
+            Delivery::Synchronous { .. } => uplink.lookahead.limit(self.shared.kind),
+            Delivery::Asynchronous => Sequence::NONE,
+        };
+        let due_after = *self.resync_after.get_or_insert(acknowledged.min(allowed));
+        self.position() >= due_after
+    }
+
     /// Applies the next frame, but no change or commit after `allowed`. A takeover entry ends it, and
     /// leaves the applier to recover.
     pub(super) fn apply_frame(&mut self, allowed: Sequence) -> Result<Step, Error> {
@@ -110,7 +125,9 @@ impl Applier {
         let replica = self.host.replica();
         let mut is_renumbered = false;
         let waits = |mark, began: &mut _| self.shared.waits_at_downtime(mark, began);
-        let step = cursor.step(waits, |sequence, entry| match entry.body {
+        let uplink = &self.shared.uplink;
+        let limit = uplink.lookahead.limit(self.shared.kind);
+        let step = cursor.step(limit, waits, |sequence, entry| match entry.body {
             Body::Change(_) | Body::Commit { .. } if sequence > allowed => {
                 Ok(ControlFlow::Break(()))
             }
@@ -120,7 +137,11 @@ impl Applier {
             }
             _ => replica.apply(sequence, entry).map(ControlFlow::Continue),
         })?;
-        (self.shared).publish(|status| status.downtime = cursor.downtime());
+        let is_gated = step == Step::CaughtUp && uplink.lookahead.is_holding();
+        self.shared.publish(|status| {
+            status.downtime = cursor.downtime();
+            status.is_gated = is_gated;
+        });
         if is_renumbered {
             self.state = State::Recovering;
         }

@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use twinlog_journal::Sequence;
 
+use super::Backlog;
 use super::hold::{Hold, HoldRequest, When};
 use crate::ship::Uplink;
 use crate::status::{ApplyStatus, Blocked};
@@ -58,6 +59,10 @@ impl Shared {
             change(&mut all[self.index]);
             all[self.index] != before
         });
+    }
+
+    pub(super) fn backlog(&self) -> Backlog {
+        Backlog::new(&self.uplink.journal, &self.uplink.lookahead, self.kind)
     }
 
     /// Gives up at a pause or a stop.
@@ -190,13 +195,22 @@ impl StoreApplier {
 
     /// It gives up if apply is not flowing at the end of an `interval`.
     pub(super) fn request_hold(&self, when: When, interval: Duration) -> Result<Hold, Error> {
+        self.request_hold_while(when, interval, || self.require_flowing())
+    }
+
+    pub(super) fn request_hold_while(
+        &self,
+        when: When,
+        interval: Duration,
+        check: impl Fn() -> Result<(), Error>,
+    ) -> Result<Hold, Error> {
         let (grant, mut granted) = oneshot::channel();
         self.tell(Message::Hold(HoldRequest { when, grant }));
         self.0.runtime.block_on(async {
             loop {
                 match timeout(interval, &mut granted).await {
                     Ok(hold) => return hold.map_err(|_stopped| Error::Cancelled),
-                    Err(_late) => self.require_flowing()?,
+                    Err(_late) => check()?,
                 }
             }
         })

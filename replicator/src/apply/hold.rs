@@ -40,6 +40,7 @@ enum Action {
     AdvanceTo(Sequence),
     Rewind,
     VerifyUntouched,
+    ReadPosition(Sender<Sequence>),
     ListObjects(Option<Pattern>, Sender<Vec<(ObjectId, ObjectName)>>),
     /// Runs what the holder has sent through its [`ReplicaAccess`].
     Visit,
@@ -128,6 +129,13 @@ impl Hold {
 
     pub(super) fn barrier(&self) -> Result<(), Error> {
         self.ask(Action::Barrier)
+    }
+
+    /// The last entry that the applier has read.
+    pub(crate) fn position(&self) -> Result<Sequence, Error> {
+        let (reply, answer) = channel();
+        self.ask(Action::ReadPosition(reply))?;
+        answer.recv().map_err(|_| interrupted())
     }
 
     pub(super) fn verify_untouched(&self) -> Result<(), Error> {
@@ -230,6 +238,7 @@ impl Applier {
             Action::ListObjects(pattern, reply) => {
                 drop(reply.send(self.replica().objects(pattern.as_ref())));
             }
+            Action::ReadPosition(reply) => drop(reply.send(self.position())),
             Action::Visit => self.host.admit_visit()?,
         }
         Ok(Ok(()))
@@ -237,7 +246,6 @@ impl Applier {
 
     fn advance_to(&mut self, end: Sequence) -> Result<Result<(), Error>, Error> {
         let busy = |reason: &str| Ok(Err(Error::Busy(reason.into())));
-        let mut extent = self.shared.uplink.journal.subscribe();
         while self.position() < end {
             if let Err(cancelled) = self.shared.cancel.check() {
                 return Ok(Err(cancelled));
@@ -250,8 +258,12 @@ impl Applier {
                 Step::Broken => return busy("the whole store is about to be copied"),
                 Step::Waiting => return busy("another store of the group is being resynced"),
                 Step::CaughtUp => {
-                    let position = self.position();
-                    let more = extent.wait_for(|extent| extent.durable > position);
+                    let next = self.position().next();
+                    let more = self
+                        .shared
+                        .uplink
+                        .lookahead
+                        .until_allowed(self.shared.kind, next);
                     let arrived = async { tokio::time::timeout(ARRIVAL, more).await.is_ok() };
                     if !self.shared.runtime.block_on(arrived) {
                         return busy("the journal is not arriving");

@@ -11,7 +11,7 @@ use super::cursor::Cursor;
 use super::handle::Message;
 use super::hold::{HoldRequest, Host};
 use super::schedule::{Pace, Rounds, Schedule};
-use super::{AfterCheckpoint, Backlog, Replica, Shared};
+use super::{AfterCheckpoint, Replica, Shared};
 use crate::status::ApplyStatus;
 use crate::{Alarm, Code, DeleteGuard, Error, RunState};
 
@@ -43,6 +43,8 @@ pub(super) struct Applier {
     pub(super) waiting: Vec<HoldRequest>,
     /// Entries up to here are applied at once, whatever `apply_every` says.
     pub(super) hurried_to: Sequence,
+    /// The entry after which a resync of the store begins, once that has been asked for.
+    pub(super) resync_after: Option<Sequence>,
     /// A hold has moved the position, so a checkpoint is due.
     pub(super) is_disturbed: bool,
     pub(super) schedule: Schedule,
@@ -75,6 +77,7 @@ pub(crate) fn spawn(shared: Arc<Shared>, host: Box<dyn Host>, inbox: UnboundedRe
         inbox,
         waiting: Vec::new(),
         hurried_to: Sequence::NONE,
+        resync_after: None,
         is_disturbed: false,
         schedule: Schedule::default(),
         rounds: Rounds::new(uplink.settings.apply_every, Instant::now()),
@@ -179,8 +182,9 @@ impl Applier {
                         .await,
                 ),
                 Wait::Entries { after, until } => {
-                    let mut extent = uplink.journal.subscribe();
-                    let more = extent.wait_for(|extent| extent.durable > after);
+                    let more = uplink
+                        .lookahead
+                        .until_allowed(self.shared.kind, after.next());
                     drop(tokio::time::timeout_at(until.into(), more).await);
                 }
             }
@@ -212,7 +216,8 @@ impl Applier {
     }
 
     fn recover(&mut self) -> Result<Wait, Error> {
-        let backlog = self.backlog();
+        self.shared.uplink.look_ahead();
+        let backlog = self.shared.backlog().allowed();
         self.replica().recover(&backlog)?;
         self.shared.states.sync()?;
         self.schedule = Schedule::default();
@@ -260,10 +265,6 @@ impl Applier {
         }
     }
 
-    pub(super) fn backlog(&self) -> Backlog {
-        Backlog::new(&self.shared.uplink.journal, self.shared.kind.id())
-    }
-
     pub(super) fn checkpoint(&mut self, after: AfterCheckpoint) -> Result<(), Error> {
         let position = self.position();
         self.replica().checkpoint(position, after)?;
@@ -295,6 +296,7 @@ impl Applier {
             status.applied = applied;
             status.needed_after = needed_after;
             status.is_consistent = is_consistent;
+            status.has_copy = is_consistent;
             status.open_cycles = open_cycles;
             status.entries_per_second = self.pace.entries_per_second();
             status.is_adopting &= !self.is_following();

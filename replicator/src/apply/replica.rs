@@ -47,6 +47,11 @@ pub trait Replica: Send + 'static {
     /// False before the first copy, or if only a copy of the whole store can mend it.
     fn is_consistent(&self) -> bool;
 
+    /// As `is_consistent`, from what was found at its opening.
+    fn has_copy(&self) -> bool {
+        self.is_consistent()
+    }
+
     /// Applies one of this store's entries, hands it to a worker, or diverts it.
     fn apply(&mut self, sequence: Sequence, entry: &Entry<'_>) -> Result<(), Error>;
 

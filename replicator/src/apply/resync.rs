@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use twinlog_journal::Error as JournalError;
+use twinlog_journal::{Error as JournalError, Timestamp};
 
 use super::Shared;
 use super::machine::{Applier, State, Wait};
@@ -20,9 +20,11 @@ impl Applier {
     pub(super) fn begin_resync(&mut self, guard: DeleteGuard) {
         self.shared.states.note_store_resync(guard);
         self.state = State::Resyncing;
+        self.resync_after = None;
         self.publish(|status| {
             status.blocked = Some(Blocked::Copying);
             status.is_adopting = false;
+            status.is_gated = false;
         });
         if !self.is_routine_copy() {
             let node = &self.shared.uplink.node;
@@ -96,11 +98,11 @@ impl Applier {
     /// A copy is adopted only once this node's own journal can make it exact. From then on the
     /// primary is not needed. False if the journal cannot.
     fn copy(&mut self, is_routine: bool) -> Result<bool, Error> {
-        let span = match self.fetch(is_routine) {
+        let (span, began) = match self.fetch(is_routine) {
             Err(Error::Journal(JournalError::Full)) => return Ok(false),
             fetched => fetched?,
         };
-        let backlog = self.backlog().up_to(span.end);
+        let backlog = self.shared.backlog().up_to(span.end);
         if backlog.scan(span.as_of, |_, _| Ok(ControlFlow::Continue(())))? < span.end {
             return Ok(false);
         }
@@ -108,10 +110,18 @@ impl Applier {
         self.replica().adopt(span.as_of)?;
         self.state = State::Recovering;
         self.publish(|status| status.blocked = Some(Blocked::Copying));
-        self.shared.states.end_store_resync().map(|()| true)
+        self.shared.states.end_store_resync()?;
+        let uplink = &self.shared.uplink;
+        if !uplink.settings.capture.journals_changes() {
+            uplink
+                .lookahead
+                .note_snapshot(self.shared.kind, span.as_of, began)?;
+        }
+        Ok(true)
     }
 
-    fn fetch(&mut self, is_routine: bool) -> Result<CopySpan, Error> {
+    /// Also returns when the primary began the copy.
+    fn fetch(&mut self, is_routine: bool) -> Result<(CopySpan, Timestamp), Error> {
         let shared = &*self.shared;
         let uplink = &shared.uplink;
         // The copy will include all that has been received.
@@ -119,7 +129,7 @@ impl Applier {
         shared.publish(|status| status.needed_after = received);
         uplink.release()?;
         let mut link = uplink.link.subscribe();
-        let (connection, ..) = shared.block_on(async {
+        let (connection, welcome, _) = shared.block_on(async {
             tokio::select! {
                 biased;
                 called = uplink.call(Purpose::Copy(shared.kind)) => called,
@@ -134,13 +144,14 @@ impl Applier {
         (self.host.replica()).fetch(&mut channel, progress, guard, &await_span)?;
         let mut connection = channel.into_connection();
         match shared.block_on(async { Ok(connection.receive().await?) })? {
-            Message::Copied(span) => await_span(span).map(|()| span),
+            Message::Copied(span) => await_span(span).map(|()| (span, welcome.time)),
             _ => Err(Channel::unexpected()),
         }
     }
 }
 
-/// Lets the journal drop what the copy holds, to make room for the rest of its span.
+/// Lets the journal drop what the copy holds, to make room for the rest of its span. The copy has the span's
+/// removals too, so it also waits for their consistency point.
 fn await_span(shared: &Shared, span: CopySpan) -> Result<(), Error> {
     shared.publish(|status| status.needed_after = span.as_of);
     shared.uplink.release()?;
@@ -153,11 +164,22 @@ fn await_span(shared: &Shared, span: CopySpan) -> Result<(), Error> {
             _ => LinkError::Absent.into(),
         }
     };
-    shared.block_on(async {
+    let arrived = async {
+        let _ = extent.wait_for(|extent| extent.durable >= span.end).await;
+        let lookahead = &shared.uplink.lookahead;
+        if !shared.status(|status| status.has_copy) {
+            lookahead.give_way();
+        }
+        shared.publish(|status| status.is_gated = true);
+        lookahead.until_allowed(shared.kind, span.end).await;
+    };
+    let awaited = shared.block_on(async {
         tokio::select! {
             biased;
-            _ = extent.wait_for(|extent| extent.durable >= span.end) => Ok(()),
+            () = arrived => Ok(()),
             reason = stalled => Err(reason),
         }
-    })
+    });
+    shared.publish(|status| status.is_gated = false);
+    awaited
 }

@@ -94,7 +94,7 @@ impl Rounds {
     /// The last entry that may be applied now.
     pub(super) fn allowed(&mut self, now: Instant, received: Sequence) -> Sequence {
         let Some(every) = self.every else {
-            return Sequence(u64::MAX);
+            return Sequence::MAX;
         };
         if now >= self.next_at {
             self.next_at = now + every;

@@ -7,9 +7,9 @@ use twinlog_journal::Sequence;
 
 use super::handle::{Message, RECHECK};
 use super::hold::When;
-use super::{AfterCheckpoint, Backlog, Shared, StoreApplier};
+use super::{AfterCheckpoint, Hold, Shared, StoreApplier};
 use crate::status::{ApplyStatus, Blocked};
-use crate::{DEFINITIONS, Delivery, Error, Flag, FlagCause, ObjectState, first_few};
+use crate::{DEFINITIONS, Error, Flag, FlagCause, ObjectState, RunState, first_few};
 
 /// The applier tries again within this time, so a failure that lasts longer is still there.
 const FAILURE_TIMEOUT: Duration = Duration::from_secs(6);
@@ -28,11 +28,6 @@ pub struct Shortfall {
 }
 
 impl Shared {
-    /// Whether a takeover may go back to a downtime mark. That would lose synchronous writes.
-    fn may_end_at_downtime(&self) -> bool {
-        !matches!(self.uplink.settings.delivery, Delivery::Synchronous { .. })
-    }
-
     fn are_all_before(&self, mark: Sequence) -> bool {
         let statuses = self.uplink.statuses.borrow();
         statuses.iter().all(|status| status.applied < mark)
@@ -44,9 +39,7 @@ impl Shared {
         if !self.uplink.is_connected() {
             *began = Instant::now();
         }
-        self.may_end_at_downtime()
-            && self.are_all_before(mark)
-            && began.elapsed() < DOWNTIME_TIMEOUT
+        self.are_all_before(mark) && began.elapsed() < DOWNTIME_TIMEOUT
     }
 }
 
@@ -54,7 +47,8 @@ impl StoreApplier {
     /// Whether it has yet to find out how its store stands.
     pub fn is_starting(&self) -> bool {
         (self.0).status(|status| {
-            status.is_adopting || (!status.is_consistent && status.blocked.is_none())
+            let is_unchecked = !status.is_consistent && status.blocked.is_none();
+            status.is_adopting || (is_unchecked && status.run_state == RunState::Run)
         })
     }
 
@@ -64,8 +58,15 @@ impl StoreApplier {
     }
 
     /// Has every spill queue applied, so that an incomplete takeover loses as little as it can.
-    pub fn activate_all(&self) -> Result<(), Error> {
-        self.activate(&self.states().diverted(), None)
+    pub fn apply_queues(&self, check: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
+        let _hold = self.hold_unless(check)?;
+        self.states().apply_queues();
+        self.states().sync()
+    }
+
+    /// Holds apply in whatever state it is, and needs no primary. It gives up as soon as `check` fails.
+    pub(crate) fn hold_unless(&self, check: impl Fn() -> Result<(), Error>) -> Result<Hold, Error> {
+        self.request_hold_while(When::AnyTime, RECHECK, check)
     }
 
     /// Has the store's definitions compared with the primary's, and repaired if they differ.
@@ -97,7 +98,7 @@ impl StoreApplier {
         Ok(())
     }
 
-    fn awaits_copy(&self) -> bool {
+    pub(crate) fn awaits_copy(&self) -> bool {
         matches!(
             self.0.blocked(),
             Some(Blocked::Copying | Blocked::Guarded(_))
@@ -135,8 +136,7 @@ impl StoreApplier {
                 Some(Blocked::Guarded(_)) => true,
                 Some(Blocked::Copying) => status.needs_primary,
                 None => {
-                    let is_stopped =
-                        status.before_downtime().is_some() && !self.0.uplink.is_connected();
+                    let is_stopped = status.is_before_downtime() && !self.0.uplink.is_connected();
                     status.is_consistent
                         && (status.applied >= end || is_stopped)
                         && !status.is_adopting
@@ -155,8 +155,9 @@ impl StoreApplier {
     /// It reads the backlog.
     pub fn incomplete(&self) -> Result<Vec<Shortfall>, Error> {
         self.verify_untouched()?;
+        self.0.uplink.look_ahead();
         let mut found = Vec::new();
-        if !self.is_consistent() {
+        if !self.0.status(|status| status.has_copy) {
             return Ok(vec![self.of_store("their copy is not finished".into())]);
         } else if self.states().is_copying_store() {
             let names = first_few(self.states().inactive().into_iter().map(|(name, ..)| name));
@@ -209,17 +210,17 @@ impl StoreApplier {
         let downtime = if awaits_copy {
             status.downtime
         } else {
-            let journal = &self.0.uplink.journal;
-            let received = journal.extent().durable;
-            let backlog = Backlog::new(journal, self.kind().id());
+            let received = self.0.uplink.journal.extent().durable;
+            let backlog = self.0.backlog();
             let end = backlog.walk(status.applied, |_, _| Ok(ControlFlow::Continue(())))?;
             if end.position() >= received {
                 return Ok(None);
             }
             end.downtime()
         };
-        let is_consistent = self.0.may_end_at_downtime()
-            && downtime.is_some_and(|downtime| self.0.are_all_before(downtime.mark));
+        let lookahead = &self.0.uplink.lookahead;
+        let is_consistent = downtime
+            .is_some_and(|mark| self.0.are_all_before(mark) && lookahead.may_stop_before(mark));
         let reason = if is_consistent {
             "what has changed since the primary's daemon was last stopped"
         } else {

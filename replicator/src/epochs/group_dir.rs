@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::{EpochNumber, Journal, Sequence};
 
 use super::{Timeline, TimelineHistory};
+use crate::lookahead::{LOOKAHEAD_FILE, held_back};
 use crate::{Error, StoreKind, journal_directory, state_file};
 
 pub(crate) const PRIMARY_FILE: &str = "history.state";
@@ -73,10 +74,14 @@ impl GroupDir {
         } else {
             TimelineHistory::default()
         };
+        let last = self.last_entry()?;
+        if let Some(discard) = held_back(&self.0, last)? {
+            history.discard(discard.files_after, last);
+        }
         history.begin(Timeline {
             epoch,
             id: fastrand::u64(..),
-            first: self.last_entry()?.next(),
+            first: last.next(),
         });
         Ok(state_file::save(&self.0.join(PRIMARY_FILE), &history)?)
     }
@@ -102,7 +107,7 @@ impl GroupDir {
         let of_stores = StoreKind::ALL.into_iter().flat_map(StoreKind::state_files);
         Ok(state_file::remove(
             &self.0,
-            of_stores.chain([BACKUP_FILE.into()]),
+            of_stores.chain([BACKUP_FILE, LOOKAHEAD_FILE].map(String::from)),
         )?)
     }
 

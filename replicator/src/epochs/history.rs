@@ -79,6 +79,23 @@ impl TimelineHistory {
         Some(Tip { timeline, last })
     }
 
+    /// Disowns the entries after `kept`, up to the last one. Whoever has applied any has then diverged.
+    pub(crate) fn discard(&mut self, kept: Sequence, last: Sequence) {
+        if let Some(Tip { timeline, .. }) = self.tip(last) {
+            self.begin(Timeline {
+                id: !timeline.id,
+                first: kept.next(),
+                ..timeline
+            });
+        }
+    }
+
+    /// Whether the entry at `tip` is among those.
+    pub(crate) fn has_discarded(&self, tip: Tip) -> bool {
+        self.tip(tip.last)
+            .is_some_and(|own| own.timeline.id == !tip.timeline.id)
+    }
+
     /// Whether a node at `tip` holds only entries of this history, which has got to `written`.
     pub(crate) fn includes(&self, tip: Tip, written: Sequence) -> bool {
         tip.last <= written && self.tip(tip.last) == Some(tip)

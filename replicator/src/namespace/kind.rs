@@ -25,6 +25,10 @@ pub struct KindFacts {
     pub is_watched: bool,
     /// Each primary has ids of its own for the objects.
     pub is_renumbered: bool,
+    /// A copy of it waits for open commits, so those cannot wait for the copy.
+    pub copy_awaits_commits: bool,
+    /// Its fence is stored in it, and so outlasts a reboot.
+    pub keeps_fence: bool,
 }
 
 impl StoreKind {
@@ -32,6 +36,10 @@ impl StoreKind {
 
     pub const fn id(self) -> StoreId {
         StoreId(self as u8)
+    }
+
+    pub fn of(id: StoreId) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.id() == id)
     }
 
     pub fn objects(self) -> &'static str {
@@ -58,6 +66,8 @@ impl StoreKind {
                 has_definitions: false,
                 is_watched: true,
                 is_renumbered: false,
+                copy_awaits_commits: false,
+                keeps_fence: false,
             },
             Self::Tables => KindFacts {
                 objects: "tables",
@@ -66,6 +76,8 @@ impl StoreKind {
                 has_definitions: true,
                 is_watched: false,
                 is_renumbered: true,
+                copy_awaits_commits: true,
+                keeps_fence: true,
             },
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
-use twinlog_journal::{Body, Mark};
+use twinlog_journal::{Body, Mark, Timestamp};
 
 use super::Primary;
 use crate::settings::config_mismatch;
@@ -23,7 +23,10 @@ impl Primary {
             let reason = format!("{node:?} is not a backup of group {group}");
             return Err(Refusal::Config(reason));
         };
-        let ours = |tip| self.history.includes(tip, self.appender.written());
+        let ours = |tip| {
+            self.history.includes(tip, self.appender.written())
+                || (hello.is_in_order && self.history.has_discarded(tip))
+        };
         let diverged = !hello.tip.is_none_or(ours);
         follower.set_diverged(diverged);
         if diverged {
@@ -50,6 +53,7 @@ impl Primary {
             config_digest: self.node.config_digest,
             history: self.history.clone(),
             written: self.appender.written(),
+            time: Timestamp::now(),
         };
         connection.send(&Message::Welcome(welcome)).await?;
         match hello.purpose {

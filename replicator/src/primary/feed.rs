@@ -1,18 +1,16 @@
 //! Streams the journal to one backup, and takes in its progress.
 
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::task::block_in_place;
-use twinlog_journal::{Body, Error as JournalError, Mark, Sequence};
+use twinlog_journal::{Body, Error as JournalError, Mark, Sequence, Timestamp};
 
 use super::Primary;
 use super::follower::{Follower, Session};
-use crate::Error;
 use crate::ship::{FrameSender, Holes};
 use crate::wire::{Connection, Hello, Incoming, LinkError, Message, Outgoing, Purpose, Report};
-
-const REPORT_EVERY: Duration = Duration::from_secs(1);
+use crate::{Error, HEARTBEAT_EVERY};
 
 impl Primary {
     pub(super) async fn feed(&self, hello: &Hello, from: Sequence, mut connection: Connection) {
@@ -52,11 +50,12 @@ impl Primary {
                 return Err(LinkError::Unexpected.into());
             };
             if let Some(sync_acks) = &self.sync_acks {
-                sync_acks.advance(
-                    progress.marks.received,
-                    self.appender.written(),
-                    Instant::now(),
-                );
+                let mut prospect = progress.marks.prospect;
+                let is_better = |other: &Follower| other.name != name && other.keeps_all();
+                if self.followers.borrow().iter().any(is_better) {
+                    prospect.stored = prospect.kept;
+                }
+                sync_acks.advance(prospect, self.appender.written(), Instant::now());
             }
             let earlier = std::mem::replace(&mut needed_after, progress.marks.needed_after);
             self.with_follower(name, |known| known.advance(session, progress));
@@ -70,20 +69,22 @@ impl Primary {
         let mut changes = self.problems.subscribe();
         let mut followers = self.followers.subscribe();
         loop {
+            let time = Timestamp::now();
             let (other_backups, problems) = self.view(Some(name));
             let told = problems.clone();
-            let own = self
+            let echo = self
                 .followers
                 .borrow()
                 .iter()
                 .find(|known| known.name == name)
-                .map(|known| self.status_of(known));
+                .and_then(|known| known.echo);
             let report = Report {
                 written: self.appender.written(),
-                loss_seconds: own.and_then(|own| own.failover_loss_seconds),
-                uncaptured_seconds: self.uncaptured_seconds(),
+                heartbeats: self.heartbeats.latest(),
+                echo,
                 shipped: self.slowest(|marks| marks.received),
                 other_backups,
+                time,
                 problems,
             };
             outgoing.send(&Message::Report(report)).await?;
@@ -93,7 +94,7 @@ impl Primary {
             tokio::select! {
                 _ = changes.changed() => {}
                 () = of_others, if self.settings.backups.len() > 1 => {}
-                () = tokio::time::sleep(REPORT_EVERY) => {}
+                () = tokio::time::sleep(HEARTBEAT_EVERY) => {}
             }
         }
     }

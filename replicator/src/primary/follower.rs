@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use twinlog_journal::{Journal, Sequence};
+use twinlog_journal::{Journal, Sequence, Timestamp};
 
 use crate::settings::config_mismatch;
 use crate::status::Watermarks;
@@ -20,6 +20,8 @@ pub(super) struct Follower {
     fed_by: String,
     /// `None` until it has reported since this daemon started.
     marks: Option<Watermarks>,
+    /// When its last progress was sent, by its own clock, and when that arrived.
+    pub(super) echo: Option<(Duration, Timestamp)>,
     problems: Vec<Problem>,
     pub(super) open_cycles: Vec<OpenCycle>,
     lost: Alarm,
@@ -41,6 +43,7 @@ impl Follower {
             connected: false,
             fed_by: String::new(),
             marks: None,
+            echo: None,
             problems: Vec::new(),
             open_cycles: Vec::new(),
             lost,
@@ -55,6 +58,7 @@ impl Follower {
         primary.clone_into(&mut self.fed_by);
         self.latest = Session(self.latest.0 + 1);
         self.connected = true;
+        self.echo = None;
         self.lost.clear();
         if same_config {
             self.mismatch.clear()
@@ -67,6 +71,7 @@ impl Follower {
     pub(super) fn advance(&mut self, session: Session, progress: Progress) {
         if session == self.latest {
             self.marks = Some(progress.marks);
+            self.echo = Some((progress.sent_at, Timestamp::now()));
             self.problems = progress.problems;
             self.open_cycles = progress.open_cycles;
             self.fed_by = progress.fed_by;
@@ -139,6 +144,12 @@ impl Follower {
         self.connected
     }
 
+    /// Whether a failover to it would keep all that it has received.
+    pub(super) fn keeps_all(&self) -> bool {
+        let marks = self.marks();
+        self.connected && marks.is_consistent && marks.prospect.kept >= marks.received
+    }
+
     pub(super) fn marks(&self) -> Watermarks {
         self.marks.unwrap_or_default()
     }
@@ -154,6 +165,13 @@ impl Follower {
 
     pub(super) fn status(&self, written: Sequence, journal: &Journal) -> BackupStatus {
         let fed_by = self.connected.then(|| self.fed_by.clone());
-        BackupStatus::measure(&self.name, fed_by, Some(written), self.marks, journal)
+        BackupStatus::measure(
+            &self.name,
+            fed_by,
+            Some(written),
+            self.marks,
+            journal,
+            Some(Timestamp::now()),
+        )
     }
 }

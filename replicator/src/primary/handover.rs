@@ -1,8 +1,9 @@
 //! What a change of role asks of a group on the primary. All of these calls block.
 
-use twinlog_journal::Sequence;
+use twinlog_journal::{Body, Mark, Sequence};
 
-use super::Primary;
+use super::{BARRIER_WAIT, Primary};
+use crate::lookahead::held_back;
 use crate::{Error, RunState};
 
 impl Primary {
@@ -12,6 +13,18 @@ impl Primary {
 
     pub fn written(&self) -> Sequence {
         self.appender.written()
+    }
+
+    /// Tells the other backups what this node's takeover has left out. It is the epoch's first entry.
+    pub fn journal_discard(&self) -> Result<(), Error> {
+        let start = self.history.start_of(self.node.epoch.number);
+        let last = start.unwrap_or_default().previous();
+        if let Some(discard) = held_back(&self.settings.directory, last)? {
+            let entry = self.appender.append(Body::Mark(Mark::Discard(discard)));
+            // If it is lost, they meet a hole and resync.
+            self.appender.wait_durable(entry, BARRIER_WAIT);
+        }
+        Ok(())
     }
 
     /// Ends capture and the journal, and returns its last entry. The backups are still fed.

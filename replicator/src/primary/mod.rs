@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::{block_in_place, spawn_blocking};
-use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence};
+use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence, Timestamp};
 
 use self::follower::Follower;
 use crate::epochs::{PRIMARY_FILE, Timeline, TimelineHistory};
@@ -18,11 +18,13 @@ use crate::ship::DamageAlarm;
 use crate::status::Watermarks;
 use crate::{
     Alarm, BackupStatus, Cancel, CaptureContext, CaptureMode, Code, CycleState, Delivery, Error,
-    GroupSettings, GroupStatus, Node, Problem, Problems, Salvage, Source, StoreKind, SyncAcks,
-    journal_directory, state_file,
+    GroupSettings, GroupStatus, Heartbeats, Node, Order, Problem, Problems, Salvage, Severity,
+    Source, StoreKind, SyncAcks, journal_directory, state_file,
 };
 
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
+/// A store that has given no heartbeat for this long is not known to be captured.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 const BARRIER_WAIT: Duration = Duration::from_secs(1);
 const SETTLE_RETRY: Duration = Duration::from_millis(100);
 /// How long a clean stop waits for connected backups to receive the last entries.
@@ -32,6 +34,8 @@ pub struct Primary {
     pub(crate) settings: GroupSettings,
     pub(crate) journal: Arc<Journal>,
     appender: Arc<Appender>,
+    heartbeats: Arc<Heartbeats>,
+    order: Arc<Order>,
     /// Until a backup reports, it is taken to need all that the journal held then.
     first_at_start: Sequence,
     history: TimelineHistory,
@@ -41,6 +45,7 @@ pub struct Primary {
     /// What this node saved as a backup may still need the operator.
     salvage: Arc<Salvage>,
     unwritable: Alarm,
+    behind: Alarm,
     damage: DamageAlarm,
     cancel: Cancel,
     sync_acks: Option<Arc<SyncAcks>>,
@@ -82,6 +87,9 @@ impl Primary {
         };
         let primary = Self {
             sync_acks,
+            heartbeats: Arc::new(Heartbeats::new(Arc::clone(&appender))),
+            order: Arc::new(Order::new(Arc::clone(&appender), settings.is_ordered)),
+            behind: problems.alarm(Code::CaptureBehind),
             followers: watch::Sender::new(followers.collect()),
             salvage: Salvage::open(settings.salvage.clone(), &problems),
             unwritable: problems.alarm(Code::JournalLimit),
@@ -105,6 +113,8 @@ impl Primary {
     pub fn context(&self) -> CaptureContext {
         CaptureContext {
             appender: Arc::clone(&self.appender),
+            heartbeats: Arc::clone(&self.heartbeats),
+            order: Arc::clone(&self.order),
             problems: self.problems.clone(),
             sync_acks: self.sync_acks.clone(),
         }
@@ -172,10 +182,13 @@ impl Primary {
     }
 
     fn try_to_settle(&self) -> Option<Sequence> {
+        let began = Timestamp::now();
         if !self.sources.iter().all(|source| source.settle()) {
             return None;
         }
-        if !self.settings.capture.journals_changes() {
+        if self.settings.capture.journals_changes() {
+            (self.sources.iter()).for_each(|source| self.heartbeats.beat(source.kind(), began));
+        } else {
             self.call_for_snapshot();
         }
         let barrier = self.appender.append(Body::Mark(Mark::Barrier));
@@ -228,19 +241,6 @@ impl Primary {
         self.followers.borrow().iter().all(Follower::is_connected)
     }
 
-    fn status_of(&self, follower: &Follower) -> BackupStatus {
-        let mut status = follower.status(self.appender.written(), &self.journal);
-        if let Some(seconds) = &mut status.failover_loss_seconds {
-            *seconds += self.uncaptured_seconds();
-        }
-        status
-    }
-
-    fn uncaptured_seconds(&self) -> f64 {
-        let lag = self.sources.iter().map(|source| source.lag()).max();
-        (lag.unwrap_or_default() + self.settings.capture.interval()).as_secs_f64()
-    }
-
     async fn until_followers(&self, done: impl Fn(&Follower) -> bool) {
         let mut followers = self.followers.subscribe();
         let _ = followers.wait_for(|all| all.iter().all(&done)).await;
@@ -252,7 +252,7 @@ impl Primary {
         let mut problems = self.problems.list();
         for follower in self.followers.borrow().iter() {
             if Some(&*follower.name) != asking {
-                backups.push(self.status_of(follower));
+                backups.push(follower.status(self.appender.written(), &self.journal));
                 problems.extend(follower.problems().iter().cloned());
             }
         }
@@ -286,6 +286,10 @@ impl Primary {
             )),
             None => self.unwritable.clear(),
         }
+        match self.capture_delay() {
+            Some(message) => self.behind.raise(message),
+            None => self.behind.clear(),
+        }
         self.damage
             .note_applied(self.slowest(|marks| marks.applied));
         let first_kept = self.journal.extent().first;
@@ -294,6 +298,46 @@ impl Primary {
             follower.review_backlog(self.first_at_start, first_kept);
             follower.review_lag(written, &self.journal, self.settings.lag_limit);
         }
+    }
+
+    /// For capture that has stalled with no error, as behind a lock or a frozen process.
+    fn capture_delay(&self) -> Option<String> {
+        let causes = [
+            Code::StoreDown,
+            Code::CaptureFailed,
+            Code::Syncing,
+            Code::Unprotected,
+        ];
+        let is_explained = || {
+            let problems = self.problems.list();
+            problems.iter().any(|it| {
+                it.severity > Severity::Notice && causes.into_iter().any(|code| it.is(code))
+            })
+        };
+        let limit = self.settings.lag_limit;
+        let delay = |source: &dyn Source| {
+            let objects = source.kind().objects();
+            let (silence, age) = self.heartbeats.silence_and_age(source.kind());
+            if silence > LONGEST_SILENCE {
+                Some(format!(
+                    "capture of the {objects} has given no heartbeat for over {} s",
+                    LONGEST_SILENCE.as_secs()
+                ))
+            } else {
+                (age > limit.max(LONGEST_SILENCE)).then(|| {
+                    format!(
+                        "capture of the {objects} is more than {} s behind",
+                        limit.as_secs_f64()
+                    )
+                })
+            }
+        };
+        let is_capturing = self.settings.capture.journals_changes() && !self.cancel.is_stopping();
+        let found = self.sources.iter().find_map(|source| delay(&**source));
+        let found = found.filter(|_| is_capturing && !is_explained())?;
+        Some(format!(
+            "{found}, so their latest changes are on no backup; see whether the store is busy, locked or frozen"
+        ))
     }
 
     fn report_damage(&self, damage: &Damage, through: Sequence) {

@@ -106,8 +106,7 @@ impl Spill {
 
     /// Applying its queue would not bring it up to date.
     pub(super) fn is_stale(&self) -> bool {
-        !matches!(self.step, Step::Spilling | Step::CatchingUp)
-            || self.continuity != Continuity::Contiguous
+        self.was_held || self.continuity != Continuity::Contiguous
     }
 
     /// It awaits a copy, and none has failed.
@@ -141,6 +140,13 @@ impl Spill {
             (_, Continuity::Contiguous) => Step::CatchingUp,
             _ => Step::Wanted,
         };
+    }
+
+    /// For a takeover, after which no copy comes. An object that was to be copied keeps what is wrong with it.
+    pub(super) fn apply_queue(&mut self) {
+        if self.continuity == Continuity::Contiguous && self.after.is_empty() {
+            self.step = Step::CatchingUp;
+        }
     }
 
     pub(super) fn lose_queue(&mut self) {

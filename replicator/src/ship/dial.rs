@@ -24,6 +24,7 @@ impl Uplink {
             purpose,
             config_digest: self.node.config_digest,
             tip: self.tip()?,
+            is_in_order: !self.lookahead.has_given_way(),
             copy_bytes_per_second: self.settings.copy_bytes_per_second,
         })
     }

@@ -63,16 +63,6 @@ impl Receiver {
             };
             was_turned_away = matches!(reason, Error::Link(LinkError::Failed(_)));
             let link = self.uplink.link.send_replace(Link::default());
-            if let Some(report) = &link.report {
-                let silence = match reason {
-                    Error::Link(LinkError::Silent(seconds)) => seconds as f64,
-                    _ => 0.0,
-                };
-                *self.uplink.lost_at.lock() = Some((
-                    Instant::now(),
-                    report.loss_seconds.unwrap_or_default() + silence,
-                ));
-            }
             self.full.clear();
             // With a feeder there is another way to try, before anything is wrong.
             let has_other_way = self.uplink.settings.feeder.is_some() && link.report.is_some();
@@ -116,10 +106,13 @@ impl Receiver {
 
     async fn stream(&self, skips_feeder: bool) -> Result<Infallible, Error> {
         let uplink = &*self.uplink;
+        block_in_place(|| uplink.look_ahead());
         let durable = uplink.journal.extent().durable;
+        let began = Instant::now();
         let (mut connection, welcome, feeder) = uplink
             .reach(uplink.hello(Purpose::Stream)?, skips_feeder)
             .await?;
+        *uplink.primarys_clock.lock() = Some((began, welcome.time));
         // On disk before any entry that it explains.
         block_in_place(|| uplink.remember(|state| state.history = welcome.history))?;
         self.lost.clear();
@@ -139,9 +132,9 @@ impl Receiver {
         });
         tokio::select! {
                 biased;
-            ended = self.send_progress(feeder, &connection.outgoing) => ended,
+            ended = self.send_progress(feeder, began, &connection.outgoing) => ended,
             () = self.until_feeder_is_back(feeder) => Err(Error::Busy("its feeder is back".into())),
-            ended = self.take_frames(durable, &mut connection.incoming) => ended,
+            ended = self.take_frames(durable, began, &mut connection.incoming) => ended,
         }
     }
 
@@ -171,9 +164,14 @@ impl Receiver {
         }
     }
 
-    async fn send_progress(&self, fed_by: &Peer, outgoing: &Outgoing) -> Result<Infallible, Error> {
+    async fn send_progress(
+        &self,
+        fed_by: &Peer,
+        began: Instant,
+        outgoing: &Outgoing,
+    ) -> Result<Infallible, Error> {
         let uplink = &*self.uplink;
-        let mut extent = uplink.journal.subscribe();
+        let mut arrivals = uplink.lookahead.subscribe();
         let mut statuses = uplink.statuses.subscribe();
         let mut states = uplink.state_changes.subscribe();
         let mut problems = uplink.problems.subscribe();
@@ -181,13 +179,14 @@ impl Receiver {
             // The marks are read first, so they never run ahead of the problems that they ended.
             let progress = Progress {
                 marks: uplink.watermarks(),
+                sent_at: began.elapsed(),
                 fed_by: fed_by.name.clone(),
                 open_cycles: uplink.open_cycles(),
                 problems: uplink.problems.list(),
             };
             outgoing.send(&Message::Progress(progress)).await?;
             tokio::select! {
-                _ = extent.changed() => {}
+                _ = arrivals.changed() => {}
                 _ = statuses.changed() => {}
                 _ = states.changed() => {}
                 _ = problems.changed() => {}
@@ -198,6 +197,7 @@ impl Receiver {
     async fn take_frames(
         &self,
         mut durable: Sequence,
+        began: Instant,
         incoming: &mut Incoming,
     ) -> Result<Infallible, Error> {
         let mut extent = self.uplink.journal.subscribe();
@@ -213,7 +213,7 @@ impl Receiver {
             let mut bytes = 0;
             let mut ended = Ok(());
             while let Some(message) = next.take() {
-                match self.unwrap_frame(message) {
+                match self.unwrap_frame(message, began) {
                     Ok(frame) => {
                         bytes += frame.as_ref().map_or(0, |frame| frame.bytes().len());
                         frames.extend(frame);
@@ -232,10 +232,16 @@ impl Receiver {
     fn unwrap_frame(
         &self,
         message: Result<Message, LinkError>,
+        began: Instant,
     ) -> Result<Option<Frame>, LinkError> {
         match message? {
             Message::Frame(bytes) => Frame::parse(bytes).map(Some).map_err(LinkError::BadFrame),
             Message::Report(report) => {
+                if let Some((sent_at, time)) = report.echo {
+                    *self.uplink.primarys_clock.lock() =
+                        Some((began + sent_at.min(began.elapsed()), time));
+                }
+                self.uplink.lookahead.note_heartbeats(&report.heartbeats);
                 self.set_report(report);
                 Ok(None)
             }
@@ -259,7 +265,12 @@ impl Uplink {
         };
         let mut retries = 0;
         while !frames.is_empty() {
-            match block_in_place(|| self.journal.receive(durable, frames)) {
+            let receive = || {
+                let count = self.journal.receive(durable, frames)?;
+                self.lookahead.take(&frames[..count]);
+                Ok(count)
+            };
+            match block_in_place(receive) {
                 Ok(count) => {
                     durable = frames[count - 1].last();
                     frames = &frames[count..];
@@ -268,6 +279,10 @@ impl Uplink {
                     full.clear();
                 }
                 Err(JournalError::Full) => {
+                    // The consistency point that apply waits for could never arrive.
+                    if self.statuses.borrow().iter().any(|status| status.is_gated) {
+                        self.lookahead.give_way();
+                    }
                     retries += 1;
                     show(retries);
                     if retries == RETRIES_BEFORE_ALARM {

@@ -5,7 +5,7 @@
 
 use std::convert::Infallible;
 
-use twinlog_journal::Sequence;
+use twinlog_journal::{Sequence, Timestamp};
 
 use super::{FrameSender, Holes, Uplink};
 use crate::Error;
@@ -111,6 +111,7 @@ impl Uplink {
                 config_digest: self.node.config_digest,
                 history,
                 written,
+                time: Timestamp::now(),
             }))
             .await?;
         if is_ahead {

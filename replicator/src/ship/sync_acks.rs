@@ -1,11 +1,16 @@
-//! Synchronous delivery: holds an acknowledgement back until a backup has its entry durably.
+//! Synchronous delivery: holds an acknowledgement back until a failover would keep its entry.
+//!
+//! Where it goes out sooner, `sync-degraded` is raised first. That is after the timeout, and for an entry that a
+//! backup has stored while some of its objects await copies, which would wait for the very same commits.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 use twinlog_journal::Sequence;
 
+use crate::lookahead::Prospect;
 use crate::{Alarm, Code, Problems};
 
 /// A backup has caught up when it gets within this long of the primary.
@@ -20,8 +25,11 @@ struct Waiter {
 
 #[derive(Default)]
 struct Inner {
-    /// The last entry that any backup has received.
-    received: Sequence,
+    /// The furthest that any backup has got.
+    kept: Sequence,
+    stored: Sequence,
+    /// The last entry that was acknowledged as only stored, until it is kept.
+    at_risk: Option<Sequence>,
     /// Present while delivery is asynchronous. It has the primary's last entry at some moment, and that
     /// moment. A backup that gets there within `CLOSE_BEHIND` has caught up. At first no entry will do.
     degraded: Option<(Sequence, Instant)>,
@@ -34,12 +42,13 @@ pub struct SyncAcks {
     inner: Mutex<Inner>,
     advanced: Condvar,
     has_waiters: Notify,
-    alarm: Alarm,
+    timed_out: Alarm,
+    partial: Alarm,
 }
 
 impl Inner {
     fn covers(&self, entry: Sequence) -> bool {
-        self.received >= entry || self.degraded.is_some()
+        self.stored >= entry || self.degraded.is_some()
     }
 }
 
@@ -50,7 +59,8 @@ impl SyncAcks {
             inner: Mutex::default(),
             advanced: Condvar::new(),
             has_waiters: Notify::new(),
-            alarm: problems.alarm(Code::SyncDegraded),
+            timed_out: problems.alarm(Code::SyncDegraded),
+            partial: problems.alarm(Code::SyncDegraded),
         }
     }
 
@@ -83,16 +93,37 @@ impl SyncAcks {
         self.has_waiters.notify_one();
     }
 
-    /// For a caller that keeps its own time. Waits up to `timeout` for `entry`, and returns the last
+    /// For a caller that keeps its own time. Waits up to `timeout` for all of `entries`, and returns the last
     /// entry that may be acknowledged.
-    pub fn wait(&self, entry: Sequence, timeout: Duration) -> Sequence {
+    pub fn wait(&self, entries: RangeInclusive<Sequence>, timeout: Duration) -> Sequence {
+        let (first, entry) = entries.into_inner();
         let mut inner = self.inner.lock();
         self.advanced
             .wait_while_for(&mut inner, |inner| !inner.covers(entry), timeout);
-        if inner.covers(entry) {
+        let last = if inner.covers(entry) {
             entry
         } else {
-            inner.received
+            inner.stored
+        };
+        if last >= first {
+            self.note_release(&mut inner, last);
+        }
+        last
+    }
+
+    /// Whether a backup has stored it, so that nothing is left to wait for.
+    pub fn has_delivered(&self, entry: Sequence) -> bool {
+        self.inner.lock().stored >= entry
+    }
+
+    fn note_release(&self, inner: &mut Inner, entry: Sequence) {
+        if entry > inner.kept && inner.degraded.is_none() {
+            inner.at_risk = inner.at_risk.max(Some(entry));
+            self.partial.raise(
+                "a failover may lose acknowledged changes to the objects that the backup is still \
+                 to copy; run `twinlog wait`, which returns when it has them all"
+                    .into(),
+            );
         }
     }
 
@@ -101,9 +132,9 @@ impl SyncAcks {
         self.change(|inner| {
             inner
                 .degraded
-                .get_or_insert((Sequence(u64::MAX), Instant::now()));
-            self.alarm.raise(
-                "delivery is asynchronous, because no backup has answered within sync_timeout, so \
+                .get_or_insert((Sequence::MAX, Instant::now()));
+            self.timed_out.raise(
+                "delivery is asynchronous, because no backup has taken a write within sync_timeout, so \
                  a failover may lose what was acknowledged; it is synchronous again once a backup \
                  has caught up"
                     .into(),
@@ -111,16 +142,21 @@ impl SyncAcks {
         });
     }
 
-    pub(crate) fn advance(&self, received: Sequence, written: Sequence, now: Instant) {
+    pub(crate) fn advance(&self, prospect: Prospect, written: Sequence, now: Instant) {
         self.change(|inner| {
-            inner.received = inner.received.max(received);
+            let received = prospect.stored;
+            inner.kept = inner.kept.max(prospect.kept);
+            inner.stored = inner.stored.max(received);
+            if inner.at_risk.take_if(|it| *it <= prospect.kept).is_some() {
+                self.partial.clear();
+            }
             match inner.degraded {
                 Some((target, since))
                     if received >= written
                         || (received >= target && now <= since + CLOSE_BEHIND) =>
                 {
                     inner.degraded = None;
-                    self.alarm.clear();
+                    self.timed_out.clear();
                 }
                 Some((_, since)) if now > since + CLOSE_BEHIND => {
                     inner.degraded = Some((written, now))
@@ -155,7 +191,11 @@ impl SyncAcks {
         for waiter in std::mem::take(&mut inner.waiters) {
             match inner.covers(waiter.entry) {
                 false if !inner.is_closed => inner.waiters.push(waiter),
-                is_covered => due.push((waiter.release, is_covered)),
+                false => due.push((waiter.release, false)),
+                true => {
+                    self.note_release(&mut inner, waiter.entry);
+                    due.push((waiter.release, true));
+                }
             }
         }
         drop(inner);
@@ -182,7 +222,11 @@ mod tests {
         };
         let advance = |received, written, millis| {
             sync_acks.advance(
-                Sequence(received),
+                Prospect {
+                    as_of: None,
+                    kept: Sequence(received),
+                    stored: Sequence(received),
+                },
                 Sequence(written),
                 start + Duration::from_millis(millis),
             );

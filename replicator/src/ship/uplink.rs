@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
-use twinlog_journal::{Damage, Frame, Journal, Sequence};
+use twinlog_journal::{Damage, Frame, Journal, Sequence, Timestamp};
 
 use super::DamageAlarm;
 use crate::epochs::{BACKUP_FILE, BackupState};
-use crate::status::{ApplyStatus, Watermarks};
+use crate::lookahead::{Lookahead, StoreState};
+use crate::status::{ApplyStatus, Blocked, Watermarks};
 use crate::wire::{LinkError, Message, Purpose, Report};
 use crate::{
     Alarm, BackupStatus, Code, Error, GroupSettings, GroupStatus, Node, OpenCycle, Peer, Problems,
@@ -39,6 +40,7 @@ impl Link {
 pub struct Uplink {
     pub(crate) settings: GroupSettings,
     pub(crate) journal: Arc<Journal>,
+    pub(crate) lookahead: Arc<Lookahead>,
     pub(crate) problems: Problems,
     pub(crate) damage: DamageAlarm,
     pub(crate) state: Mutex<BackupState>,
@@ -50,8 +52,9 @@ pub struct Uplink {
     pub(crate) state_changes: watch::Sender<()>,
     /// What each backup that this one feeds has received.
     pub(super) followers: Mutex<HashMap<String, Sequence>>,
-    /// When the link was last lost, and what a failover would have lost by then.
-    pub(super) lost_at: Mutex<Option<(Instant, f64)>>,
+    /// A moment here, and a time that the primary's clock had not passed by then. So the loss figure needs no
+    /// agreement of the two clocks, and a slow link cannot make it too small.
+    pub(super) primarys_clock: Mutex<Option<(Instant, Timestamp)>>,
     /// Other backups may lack the entries after this, and need them from here after a switch.
     pub(super) shipped: Mutex<Sequence>,
     /// For a takeover, nothing more is taken from the primary.
@@ -74,7 +77,13 @@ impl Uplink {
             states: Vec::new(),
             state_changes: watch::Sender::default(),
             followers: Mutex::new(followers.map(|name| (name, Sequence::NONE)).collect()),
-            lost_at: Mutex::default(),
+            primarys_clock: Mutex::default(),
+            lookahead: Arc::new(Lookahead::open(
+                &journal,
+                &settings.directory,
+                settings.is_ordered,
+                &problems,
+            )?),
             shipped: Mutex::default(),
             is_cut_off: watch::Sender::default(),
             settings,
@@ -95,22 +104,24 @@ impl Uplink {
         let Link { report, fed_by, .. } = self.link.borrow().clone();
         let marks = self.watermarks();
         let written = report.as_ref().map(|r| r.written.max(marks.received));
-        let mut own =
-            BackupStatus::measure(&self.node.name, fed_by, written, Some(marks), &self.journal);
-        own.failover_loss_seconds = match &report {
-            _ if !marks.bound_the_loss() => None,
-            _ if marks.behind_since.is_some() => marks.seconds_behind(),
-            Some(report) if report.written <= marks.received => Some(report.uncaptured_seconds),
-            Some(report) => report.loss_seconds,
-            None => self
-                .lost_at
-                .lock()
-                .map(|(at, seconds)| seconds + at.elapsed().as_secs_f64()),
-        };
+        let now = self.primarys_time();
+        let own = BackupStatus::measure(
+            &self.node.name,
+            fed_by,
+            written,
+            Some(marks),
+            &self.journal,
+            now,
+        );
         let mut backups = vec![own];
         let mut problems = self.problems.list();
         if let Some(report) = report {
-            backups.extend(report.other_backups);
+            let age = now.map(|now| now.since(report.time).as_secs_f64());
+            backups.extend(report.other_backups.into_iter().map(|other| BackupStatus {
+                failover_loss_seconds:
+                    (other.failover_loss_seconds.zip(age)).map(|(loss, age)| loss + age),
+                ..other
+            }));
             problems.extend(report.problems);
         }
         GroupStatus {
@@ -122,6 +133,19 @@ impl Uplink {
             backups,
             problems,
         }
+    }
+
+    fn primarys_time(&self) -> Option<Timestamp> {
+        self.primarys_clock
+            .lock()
+            .map(|(at, time)| time.after(at.elapsed()))
+    }
+
+    /// A failover to this backup keeps every change that is older than this.
+    pub fn loss_seconds(&self) -> Option<f64> {
+        self.watermarks()
+            .prospect
+            .loss_seconds(self.primarys_time())
     }
 
     pub fn is_connected(&self) -> bool {
@@ -153,6 +177,16 @@ impl Uplink {
         self.watermarks().received
     }
 
+    /// Has the lookahead read the journal, unless it has. It blocks.
+    pub(crate) fn look_ahead(&self) {
+        self.lookahead.catch_up(self.watermarks().needed_after);
+    }
+
+    /// Whether some of what has arrived waits for the tables to pass a removal of a file.
+    pub fn awaits_tables(&self) -> bool {
+        self.lookahead.is_holding()
+    }
+
     /// Lets the journal drop what no store needs.
     pub(crate) fn release(&self) -> Result<(), Error> {
         let others = (self.settings.backups.len() > 1).then(|| *self.shipped.lock());
@@ -163,25 +197,30 @@ impl Uplink {
     }
 
     pub(crate) fn watermarks(&self) -> Watermarks {
-        let statuses = self.statuses.borrow();
+        let statuses = self.statuses.borrow().clone();
         let least = |mark: fn(&ApplyStatus) -> Sequence| {
             statuses.iter().map(mark).min().unwrap_or_default()
         };
         let applied = least(|status| status.applied);
         let needed_after = least(|status| status.needed_after);
+        let store = |(status, states): (&ApplyStatus, &Arc<SyncStates>)| StoreState {
+            kind: states.store(),
+            applied: status.applied,
+            has_copy: status.has_copy,
+            awaits_copy: matches!(status.blocked, Some(Blocked::Copying | Blocked::Guarded(_)))
+                || states.store_resync().is_some(),
+            is_whole: states.is_whole(),
+            drops_changes: states.drops_changes(),
+        };
+        let stores: Vec<_> = statuses.iter().zip(&self.states).map(store).collect();
         Watermarks {
+            prospect: self.lookahead.prospect(&stores),
             received: self.journal.extent().durable.max(applied),
             is_consistent: statuses.iter().all(|status| status.is_consistent)
                 && !self.states.iter().any(|states| states.is_copying_store()),
-            has_stale_objects: self.states.iter().any(|states| states.has_stale_objects())
-                || (self.settings.capture.journals_changes()
-                    && statuses.iter().any(ApplyStatus::is_cut_short)),
             copy: (self.states.iter())
                 .filter_map(|states| states.copy_progress())
                 .reduce(crate::CopyProgress::beside),
-            behind_since: (statuses.iter())
-                .filter_map(|status| Some(status.before_downtime()?.since))
-                .min(),
             entries_per_second: statuses
                 .iter()
                 .filter_map(|status| status.entries_per_second)
@@ -218,6 +257,7 @@ impl Uplink {
     /// Receives what another backup has past this one. Returns how far that one has got. The group
     /// must be cut off.
     pub async fn fetch_remainder(&self, peer: &Peer) -> Result<Sequence, Error> {
+        block_in_place(|| self.look_ahead());
         let (mut connection, welcome) = self.dial(peer, self.hello(Purpose::Remainder)?).await?;
         let mut durable = self.journal.extent().durable;
         let mut history = Some(welcome.history);

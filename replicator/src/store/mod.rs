@@ -102,6 +102,11 @@ impl OpenReplica {
     }
 }
 
+pub trait WayClearer {
+    /// Ends each of those that there are now, and says who that was.
+    fn clear(&mut self) -> Result<Vec<String>, Error>;
+}
+
 /// One store on one node, under one primary. Making one touches nothing.
 ///
 /// The same value is given `reserve`, `promote` and then `capture` when those follow each other, so it may
@@ -146,6 +151,11 @@ pub trait Store: Send {
         Ok(Vec::new())
     }
 
+    /// Opens what ends the sessions that keep twinlog waiting, for a takeover. `None` if none can.
+    fn way_clearer(&self) -> Result<Option<Box<dyn WayClearer>>, Error> {
+        Ok(None)
+    }
+
     /// Does the slow part of `promote` while production still runs elsewhere. Dropping the store undoes it.
     /// [`Error::Busy`] if an open transaction is in the way.
     fn reserve(&mut self) -> Result<(), Error> {
@@ -173,14 +183,19 @@ pub trait Store: Send {
         Ok(())
     }
 
-    /// Keeps the application from writing, on a node that is neither the primary nor a backup.
+    /// Keeps the application from writing, while no group of it runs. That outlasts the daemon.
     fn fence(&self) -> Result<(), Error>;
+
+    /// Whether it is the one that this node has last run with. Early in a boot its disk may be missing.
+    fn is_in_place(&self) -> Result<bool, Error> {
+        Ok(true)
+    }
 
     /// Ends whatever makes the application wait for a daemon that has died. Unless the store
     /// `is_writable` from now on, it stays fenced.
     fn release(&self, is_writable: bool) -> Result<(), Error>;
 
-    /// For a daemon that stops for good: removes whatever of twinlog's cannot outlast it.
+    /// For a primary's daemon that stops for good: removes whatever of twinlog's cannot outlast it.
     fn detach(&self) -> Result<(), Error> {
         Ok(())
     }

@@ -1,19 +1,20 @@
 //! The primary's half of the store contract. Each call blocks.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use twinlog_journal::Appender;
 
 use crate::{
-    Channel, CopySpan, Error, JournalingCommand, Listed, Pattern, Problems, StoreCondition,
-    StoreKind, SyncAcks,
+    Channel, CopySpan, Error, Heartbeats, JournalingCommand, Listed, Order, Pattern, Problems,
+    StoreCondition, StoreKind, SyncAcks,
 };
 
 /// What a source is given of its group.
 #[derive(Clone)]
 pub struct CaptureContext {
     pub appender: Arc<Appender>,
+    pub heartbeats: Arc<Heartbeats>,
+    pub order: Arc<Order>,
     pub problems: Problems,
     /// Present with synchronous delivery.
     pub sync_acks: Option<Arc<SyncAcks>>,
@@ -21,7 +22,8 @@ pub struct CaptureContext {
 
 /// Captures a store's changes into the journal, through the appender that it was started with.
 ///
-/// Whenever it may have missed a change, it appends a gap mark.
+/// Whenever it may have missed a change, it appends a gap mark. For as long as it misses none, it gives
+/// heartbeats.
 pub trait Source: Send + Sync {
     fn kind(&self) -> StoreKind;
 
@@ -41,11 +43,6 @@ pub trait Source: Send + Sync {
     fn execute(&self, order: &JournalingCommand) -> Result<Vec<Listed>, Error>;
 
     fn condition(&self) -> StoreCondition;
-
-    /// How long ago the changes were made that are only now being journaled.
-    fn lag(&self) -> Duration {
-        Duration::ZERO
-    }
 
     /// Once this has fenced the store, no change is under way, and none succeeds, also through what was
     /// opened before. After a failure it goes on trying.

@@ -4,13 +4,15 @@
 //! [`Purpose`].
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Epoch, Sequence};
+use twinlog_journal::{Epoch, Sequence, Timestamp};
 
 use super::{CopySpan, DialogueMessage, Refusal};
 use crate::epochs::{TimelineHistory, Tip};
+use crate::heartbeats::Heartbeat;
 use crate::status::Watermarks;
 use crate::{BackupStatus, JournalingCommand, Listed, OpenCycle, Problem, StoreKind};
 
@@ -64,6 +66,8 @@ pub(crate) struct Hello {
     pub(crate) config_digest: [u8; 32],
     /// `None` from a backup that has nothing yet.
     pub(crate) tip: Option<Tip>,
+    /// It has applied nothing that a consistency point does not cover.
+    pub(crate) is_in_order: bool,
     pub(crate) copy_bytes_per_second: Option<u64>,
 }
 
@@ -72,6 +76,7 @@ pub(crate) struct Welcome {
     pub(crate) config_digest: [u8; 32],
     pub(crate) history: TimelineHistory,
     pub(crate) written: Sequence,
+    pub(crate) time: Timestamp,
 }
 
 /// Some of the objects that a journaling command has changed. An empty part is the last.
@@ -85,13 +90,14 @@ impl DialogueMessage for JournalingCommand {}
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Report {
     pub(crate) written: Sequence,
-    /// What a failover to this backup would lose.
-    pub(crate) loss_seconds: Option<f64>,
-    /// The part of that which is not yet in the journal.
-    pub(crate) uncaptured_seconds: f64,
+    pub(crate) heartbeats: Vec<Heartbeat>,
+    /// The `sent_at` of the backup's last progress, and when that arrived.
+    pub(crate) echo: Option<(Duration, Timestamp)>,
     /// Every backup has received the entries up to here.
     pub(crate) shipped: Sequence,
     pub(crate) other_backups: Vec<BackupStatus>,
+    /// When their figures were true.
+    pub(crate) time: Timestamp,
     pub(crate) problems: Vec<Problem>,
 }
 
@@ -99,6 +105,8 @@ pub(crate) struct Report {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub(crate) marks: Watermarks,
+    /// By a steady clock of its own.
+    pub(crate) sent_at: Duration,
     pub(crate) fed_by: String,
     pub(crate) open_cycles: Vec<OpenCycle>,
     pub(crate) problems: Vec<Problem>,

@@ -180,6 +180,16 @@ impl<'a> FileChange<'a> {
         decode(change.payload).filter(|_| change.store == STORE)
     }
 
+    /// Whether a path no longer leads to what it did.
+    pub(crate) fn takes_a_name(&self) -> bool {
+        matches!(
+            self,
+            Self::Name(
+                NameChange::Unlink(_) | NameChange::Rename { .. } | NameChange::Exchange { .. }
+            )
+        )
+    }
+
     pub(crate) fn scope(&self) -> Scope {
         match self {
             Self::Name(_) => Scope::Names,

@@ -7,10 +7,11 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
+use twinlog_replicator::WayClearer;
 
 use crate::client::{Connection, MOST_LOCKED, bind};
 use crate::threads::join;
-use crate::{Error, Result};
+use crate::{Error, Result, StoreResult};
 
 pub(crate) const FENCE: &str = include_str!("sql/fence.sql");
 /// To be run before a statement that may change the rights to a built-in function, and [`FENCE_CHANGES`] after it.
@@ -31,6 +32,19 @@ const OTHERS: &str = "FROM pg_stat_activity WHERE datname = current_database() A
 
 /// Opens another connection to the same database.
 pub(crate) type Connect<'a> = &'a dyn Fn() -> Result<Connection>;
+
+/// A session of its own, since the others are the ones that wait.
+pub(crate) struct SessionEnder(pub(crate) Connection);
+
+impl WayClearer for SessionEnder {
+    fn clear(&mut self) -> StoreResult<Vec<String>> {
+        let ended: Vec<String> = self.0.list(include_str!("sql/clear_way.sql"))?;
+        Ok(ended
+            .iter()
+            .map(|it| it.replace(char::is_control, " "))
+            .collect())
+    }
+}
 
 #[derive(Deserialize)]
 struct FenceState {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use twinlog_replicator::{
@@ -130,10 +129,6 @@ impl Source for TableSource {
             // A server that turns us away, or is frozen, still has the sessions that it had.
             Err(_) => StoreCondition::OutOfReach,
         }
-    }
-
-    fn lag(&self) -> Duration {
-        self.capture.flow.lock().lag
     }
 
     fn set_fenced(&self, is_fenced: bool) -> StoreResult<()> {

@@ -53,7 +53,7 @@ fn acls_are_equal_between_xfs_and_ext4_and_a_revoked_one_stays_revoked() {
     ext4.wait();
     assert_eq!(ext4.audit("--all", 0), [""; 0]);
 
-    xfs.beneath(|tree| sh(tree, "echo damage | tee revoked >later"));
+    xfs.tamper("echo damage | tee revoked >later");
     ext4.audit("--all --repair", 0);
     ext4.wait();
     assert_eq!(xfs.sh("cat revoked"), "secret\n");

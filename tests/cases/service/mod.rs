@@ -1,5 +1,6 @@
 //! The units and the package, under a real systemd.
 
+mod boot;
 mod writer;
 
 use std::fs::{self, File};
@@ -33,7 +34,8 @@ fn is_mounted(pair: &Pair) -> bool {
 fn the_package_has_units_that_verify_a_manual_and_a_demo_and_leaves_no_trace() {
     let mut pair = Pair::configured("");
     let systemd = supervise(&mut pair);
-    let verify = "systemd-analyze verify --man=no --recursive-errors=no twinlog.service twinlog@shop.service twinlog-release@twinlog.service 2>&1";
+    let verify = "systemd-analyze verify --man=no --recursive-errors=no twinlog.service twinlog@shop.service twinlog-release@twinlog.service \
+        twinlog-fence.service twinlog-fence@shop.service twinlog-primary.target twinlog-primary@shop.target 2>&1";
     assert_eq!(systemd.sh(verify), "");
     assert!(
         systemd

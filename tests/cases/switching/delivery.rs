@@ -1,5 +1,6 @@
 use nix::sys::signal::Signal;
 use rig::ledger::{self, PATHS, SCHEMA};
+use rig::pair::Pair;
 use rig::postgres::Databases;
 use rig::process::{Running, shell};
 use rig::until_true;
@@ -37,8 +38,10 @@ fn delivery_degrades_after_its_timeout_and_returns_by_itself() {
         until_true("delivery is synchronous again", || {
             pair.a.run("status").code == Some(0)
         });
-        pair.primary
-            .until_sql("SELECT sync_state FROM pg_stat_replication", "sync");
+        pair.primary.until_sql(
+            "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'",
+            "1",
+        );
     }
     assert_same(&pair);
     // Another database of the server is not held up, and nor is a stop of the server.
@@ -117,4 +120,108 @@ fn synchronous_delivery_is_refused_beside_the_administrators_own_standby() {
     assert_eq!(pair.primary.sql(SETTING), "theirs");
     pair.add_to_config("[groups.other]\nSTORES\ndelivery = 'sync'");
     pair.a.failed_start().exits(2).says("only one can");
+}
+
+const NEVER: &str = "delivery = 'sync'\nsync_timeout = 'never'";
+
+#[test]
+fn what_is_synced_straight_after_a_restart_is_kept_though_a_large_file_was_in_use() {
+    let mut pair = Pair::configured(&format!("{NEVER}\ncopy_rate = '20MiB'"));
+    pair.start();
+    pair.a.sh(&format!(
+        "head -c {}M /dev/urandom >large",
+        rig::sized(60, 600)
+    ));
+    for is_crash in [false, true] {
+        pair.a.wait();
+        let scribbler = Running::start(&mut shell(
+            &pair.a.tree,
+            "exec 2>/dev/null; while :; do date | dd of=large conv=notrunc || true; sleep 0.01; done",
+        ));
+        until_true("it is in use", || {
+            pair.b.sh("head -c 3 large | tr -cd A-Za-z | wc -c") == "3\n"
+        });
+        if is_crash {
+            pair.a.kill();
+        } else {
+            pair.a.stop();
+        }
+        pair.a.start();
+        pair.a.sh(&format!(
+            "for n in 1 2 3 4 5; do echo {is_crash} >new$n; sync new$n; done"
+        ));
+        pair.a.kill();
+        drop(scribbler);
+        pair.b.run("failover --force --yes").exits(0);
+        assert_eq!(pair.b.sh("cat new?"), format!("{is_crash}\n").repeat(5));
+        pair.a.start();
+        pair.a.run("rejoin --yes").exits(0);
+        std::mem::swap(&mut pair.a, &mut pair.b);
+    }
+}
+
+#[test]
+fn a_backup_that_is_empty_or_has_missed_entries_acknowledges_only_what_it_would_keep() {
+    let mut pair = Pair::configured(&format!(
+        "{NEVER}\ncopy_rate = '4MiB'\njournal_limit = '16MiB'"
+    ));
+    pair.a.sh("head -c 8M /dev/urandom >first");
+    pair.a.start();
+    for name in ["empty", "behind"] {
+        pair.b.start();
+        until_true("it is connected", || pair.a.figure("connected") == true);
+        let expected = pair
+            .a
+            .sh(&format!("echo 1 >{name}; sync {name}; cat * | md5sum"));
+        pair.a.kill();
+        pair.b.run("failover --force --yes").exits(0);
+        assert_eq!(pair.b.sh("cat * | md5sum"), expected);
+        pair.a.start();
+        pair.a.run("rejoin --yes").exits(0);
+        std::mem::swap(&mut pair.a, &mut pair.b);
+        pair.b.stop();
+        pair.a
+            .sh("for n in $(seq 8); do head -c 6M /dev/urandom >first; done");
+    }
+}
+
+#[test]
+fn rows_that_are_committed_straight_after_a_rewrite_of_their_table_are_kept() {
+    let mut pair = ledger::pair(NEVER);
+    pair.primary
+        .sql("INSERT INTO orders (name) SELECT n FROM generate_series(1, 30000) AS n");
+    pair.primary
+        .sql("ALTER TABLE orders ADD luck float DEFAULT random()");
+    for name in ["one", "two", "three"] {
+        pair.primary
+            .sql(&format!("INSERT INTO orders (name) VALUES ('{name}')"));
+    }
+    let query = "SELECT count(*), sum(luck) FILTER (WHERE id > 30000) FROM orders";
+    let expected = pair.primary.sql(query);
+    pair.a.kill();
+    pair.primary.stop(Signal::SIGQUIT);
+    pair.b
+        .run("failover --force --accept-incomplete --yes")
+        .exits(0);
+    assert_eq!(pair.backup.sql(query), expected);
+}
+
+#[test]
+fn a_lock_on_the_catalogs_cannot_hold_synchronous_commits_for_good() {
+    for timeout in ["3s", "never"] {
+        let mut pair = ledger::pair(&format!("delivery = 'sync'\nsync_timeout = '{timeout}'"));
+        pair.primary.sql("INSERT INTO orders (name) VALUES ('one')");
+        let mut vacuum = pair.primary.program("psql");
+        assert_eq!(
+            Running::start(vacuum.args(["-Xqc", "VACUUM FULL"])).finish(),
+            Some(0)
+        );
+        pair.primary.sql("INSERT INTO orders (name) VALUES ('two')");
+        pair.a.until_ready();
+        pair.assert_equal_by_journal();
+        pair.b.stop();
+        let waiting = commit(&pair, "three");
+        pair.b.start();
+        assert_eq!(waiting.finish(), Some(0));
+    }
 }

@@ -101,14 +101,11 @@ fn a_failover_needs_a_fence_and_its_start_hook_waits_for_the_backlog() {
     pair.b.run("pause").exits(0);
     pair.a.sh("for n in $(seq 300); do echo $n >$n; done");
     until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
-    let status = pair.a.status();
-    assert!(
-        status["failover_loss_seconds"] == 0.0 && status["drain_seconds"].as_f64() > Some(0.0),
-        "{status}"
-    );
+    pair.a.until_safe();
+    assert!(pair.a.status()["drain_seconds"].as_f64() > Some(0.0));
     pair.a.kill();
     until_true("the loss grows", || {
-        pair.b.status()["failover_loss_seconds"].as_f64() > Some(0.0)
+        pair.b.status()["failover_loss_seconds"].as_f64() > Some(1.5)
     });
     set_hook(&pair, "fence", "exit 1");
     pair.b

@@ -1,8 +1,13 @@
 //! Changes of role, judged by a ledger of what the application was told.
 
+mod application;
 mod delivery;
 mod doubts;
 mod failover;
+mod fences;
+mod loss;
+mod order;
+mod readers;
 mod rejoin;
 mod switchover;
 
@@ -14,7 +19,7 @@ use rig::tree::Tree;
 
 /// Each hook notes that it has run, in the file `hooks`. It then runs the script that is named after it,
 /// if there is one.
-fn add_hooks(pair: &Pair, names: &[&str], timeout: &str) {
+pub(crate) fn add_hooks(pair: &Pair, names: &[&str], timeout: &str) {
     let top = pair.sandbox.top().display();
     let hook = |name| {
         format!(
@@ -32,7 +37,7 @@ fn set_hook(pair: &Pair, name: &str, script: &str) {
 }
 
 /// Those since the last call.
-fn hooks_run(pair: &Pair) -> Vec<String> {
+pub(crate) fn hooks_run(pair: &Pair) -> Vec<String> {
     let file = pair.sandbox.top().join("hooks");
     let lines = fs::read_to_string(&file)
         .unwrap_or_default()
@@ -60,7 +65,7 @@ fn assert_files_fenced(node: &Node) {
 }
 
 #[track_caller]
-fn assert_fenced(node: &Node, server: &Server) {
+pub(crate) fn assert_fenced(node: &Node, server: &Server) {
     assert_files_fenced(node);
     server
         .try_sql("INSERT INTO orders (name) VALUES ('intruder')")

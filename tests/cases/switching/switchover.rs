@@ -187,8 +187,9 @@ fn a_switchover_cuts_off_what_was_open_and_carries_all_that_was_written() {
     pair.a.stop();
     pair.b.stop();
     assert_eq!(
-        pair.a.sh("grep -c /tree /proc/self/mountinfo || true"),
-        "0\n"
+        pair.sandbox.mounts(),
+        std::slice::from_ref(&pair.a.tree),
+        "the fence"
     );
 }
 

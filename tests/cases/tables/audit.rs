@@ -1,7 +1,6 @@
 //! Audits of tables: what they find, what a repair costs, and when it refuses.
 
 use rig::postgres::{Databases, some_modes};
-use rig::process::sh;
 use rig::scribbler::Scribbler;
 use rig::tree::Tree;
 use rig::until;
@@ -97,7 +96,7 @@ fn audits_of_a_busy_pair_find_nothing_and_then_exactly_one_byte_and_one_row() {
         }
         open.run("COMMIT");
         pair.a.wait();
-        pair.b.beneath(|tree| sh(tree, "touch -r cold ../t; printf x | dd of=cold bs=1 seek=9999 conv=notrunc status=none; touch -r ../t cold"));
+        pair.b.tamper("touch -r cold ../t; printf x | dd of=cold bs=1 seek=9999 conv=notrunc status=none; touch -r ../t cold");
         pair.backup
             .tamper("UPDATE items SET note = 'wrong' WHERE id = 5");
         assert_eq!(

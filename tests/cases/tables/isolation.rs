@@ -346,8 +346,9 @@ fn force_holds_only_for_the_objects_that_it_names() {
     pair.a.run("resync file:many --force").exits(0);
 
     super::in_a_gap(&mut pair, "DELETE FROM items; DELETE FROM few");
+    let deleted = std::time::Instant::now();
     pair.b.until_problem("apply-failed", "would delete most");
-    assert!(pair.b.status()["failover_loss_seconds"].is_null());
+    assert!(pair.b.safe_until() < Some(deleted));
     pair.a.run("resync table:public.kept --force").exits(5);
     assert_eq!(pair.backup.sql("SELECT count(*) FROM items"), "1000");
     pair.a.run("resync table:public.items --force").exits(0);

@@ -61,12 +61,14 @@ fn a_replacement_holds_up_no_other_table_and_a_takeover_amid_it_keeps_foreign_ke
     ] {
         let gate = close_gate(&pair, statement);
         pair.primary.sql(meanwhile);
+        let written = std::time::Instant::now();
         assert_others_arrive(&pair);
-        for node in [&pair.a, &pair.b] {
-            until_true("the loss is not known", || {
-                node.status()["failover_loss_seconds"].is_null()
-            });
-        }
+        until_true("the loss counts from before that", || {
+            for node in [&pair.a, &pair.b] {
+                assert!(node.safe_until() < Some(written), "on {}", node.name);
+            }
+            written.elapsed().as_secs() >= 2
+        });
         drop(gate);
         pair.assert_equal();
     }

@@ -8,6 +8,7 @@ use rig::process::{Running, sh};
 use rig::until_true;
 
 use super::Torture;
+use super::failover::fail_over;
 use crate::crashes::{crash_and_restart, let_run};
 
 /// Its name, and what it does to one of the two machines.
@@ -52,6 +53,7 @@ pub(super) const FAULTS: &[Fault] = &[
         x.sandbox.set_link(true);
     }),
     ("migrate", migrate),
+    ("read on the backup", |x, _| read_on_backup(x)),
     ("resync", |x, at| {
         let pattern = ["file:orders", "file:mix", "table:public.orders"][x.rng.usize(..3)];
         x.launch(at, &format!("resync {pattern} --force"));
@@ -67,43 +69,26 @@ pub(super) const FAULTS: &[Fault] = &[
         crash_and_restart(x.machines[at].node, &mut x.rng);
         switch_over(x);
     }),
+    ("fail over", |x, _| fail_over(x, |_| ())),
+    ("fail over after a restart", |x, _| {
+        fail_over(x, |x| {
+            if x.rng.bool() {
+                crash_and_restart(x.machines[x.primary].node, &mut x.rng)
+            } else {
+                stop_daemon(x, x.primary)
+            }
+        })
+    }),
+    ("fail over after a rewrite", |x, _| {
+        fail_over(x, |x| rewrite(x))
+    }),
+    ("fail over past a reader", |x, _| {
+        fail_over(x, |x| {
+            read_on_backup(x);
+            rewrite(x);
+        })
+    }),
 ];
-
-/// Only with synchronous delivery may that lose nothing.
-pub(super) const FAILOVER: Fault = ("lose the primary, and fail over", |x, _| {
-    let old = x.primary;
-    let new = 1 - x.primary;
-    until_true("the failover is done", || try_failover(x));
-    x.primary = new;
-    let claims = |x: &Torture<'_>| {
-        x.machines[old]
-            .node
-            .log()
-            .matches("is the primary, in epoch")
-            .count()
-    };
-    let before = claims(x);
-    x.machines[old].boot();
-    assert_eq!(claims(x), before, "the old primary has come back as that");
-    x.machines[old].node.run("rejoin --yes").exits(0);
-});
-
-/// A migration or a resync of an earlier fault may leave the backup not whole just as the power goes.
-/// It must then refuse, and the primary must come back as that.
-fn try_failover(x: &mut Torture<'_>) -> bool {
-    x.until_caught_up();
-    x.cut_power(x.primary);
-    let candidate = &x.machines[1 - x.primary].node;
-    let outcome = candidate.run("failover --force --yes");
-    if outcome.code == Some(0) {
-        return true;
-    }
-    print!("{}", outcome.stderr);
-    outcome.exits(5).says("its copy is not whole");
-    x.machines[x.primary].boot();
-    x.until_orders_are_taken();
-    false
-}
 
 fn stop_daemon(x: &mut Torture<'_>, at: usize) {
     x.mix = None;
@@ -133,6 +118,26 @@ fn spill(x: &mut Torture<'_>, at: usize) {
     // At full speed it would keep the backup from catching up.
     x.mix = None;
     order(x, "activate");
+}
+
+/// It holds its locks during the next faults, and may be ended by one.
+fn read_on_backup(x: &mut Torture<'_>) {
+    let seconds = x.rng.u64(..=x.outage_millis) as f64 / 500.0;
+    let mut psql = x.machines[1 - x.primary].server.program("psql");
+    psql.arg("-Xqc")
+        .arg(format!(
+            "SELECT count(*) FROM orders; SELECT pg_sleep({seconds})"
+        ))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    x.commands.push(Running::start(&mut psql));
+}
+
+/// The backup cannot come to the same rows by itself.
+fn rewrite(x: &Torture<'_>) {
+    x.machines[x.primary]
+        .server
+        .sql("ALTER TABLE orders DROP IF EXISTS luck, ADD luck float DEFAULT random()");
 }
 
 /// It goes on during the next faults.

@@ -1,8 +1,10 @@
 //! Faults of every kind in a seeded order, under files, rows and DDL. Run `tests/torture` for more of it.
 //!
 //! After each series of faults, both nodes must be equal and healthy with no operator's help, and must hold
-//! all that the application was told is stored.
+//! all that the application was told is stored, but for what `status` said that a failover would lose. With
+//! synchronous delivery there is no such exception. No row may be without its file.
 
+mod failover;
 mod faults;
 mod machine;
 
@@ -19,7 +21,7 @@ use rig::sandbox::Sandbox;
 use rig::tree::Tree;
 use rig::{seeded, until_true};
 
-use self::faults::{FAILOVER, FAULTS, Fault};
+use self::faults::{FAULTS, Fault};
 use self::machine::Machine;
 use crate::crashes::let_run;
 
@@ -34,6 +36,8 @@ struct Torture<'a> {
     primary: usize,
     sandbox: &'a Sandbox,
     outage_millis: u64,
+    is_synchronous: bool,
+    began: Instant,
     rng: Rng,
 }
 
@@ -70,10 +74,13 @@ impl Torture<'_> {
     }
 
     fn until_caught_up(&mut self) {
-        let primary = &self.machines[self.primary].node;
-        until_true("a switch is possible", || {
-            primary.status()["switch_ready"] == true
-        });
+        self.machines[self.primary].node.until_ready();
+    }
+
+    fn finish_commands(&mut self) {
+        for command in self.commands.drain(..) {
+            command.finish();
+        }
     }
 
     fn suffer(&mut self, (name, fault): Fault) {
@@ -96,9 +103,7 @@ impl Torture<'_> {
     /// Then it clears all away, so that a long run needs no more room than a short one.
     fn judge(&mut self) {
         self.until_orders_are_taken();
-        for command in self.commands.drain(..) {
-            command.finish();
-        }
+        self.finish_commands();
         self.machines.iter_mut().for_each(Machine::close_shop);
         let mut ledger = std::mem::take(&mut self.machines[0].ledger);
         ledger.add(std::mem::take(&mut self.machines[1].ledger));
@@ -134,7 +139,7 @@ impl Torture<'_> {
 }
 
 /// A series is `length` different faults. More follow for as long as `TWINLOG_TEST_MINUTES` says.
-fn torture(settings: &str, faults: &[Fault], length: usize) {
+fn torture(settings: &str, length: usize) {
     let minutes =
         std::env::var("TWINLOG_TEST_MINUTES").map_or(0, |minutes| minutes.parse().unwrap());
     let schema = format!("{SCHEMA}; CREATE ROLE clerk; {FRESH_START}");
@@ -162,6 +167,8 @@ fn torture(settings: &str, faults: &[Fault], length: usize) {
         } else {
             LONGEST_OUTAGE_MILLIS
         },
+        is_synchronous: settings.contains("'sync'"),
+        began: Instant::now(),
         rng: seeded(),
     };
     torture
@@ -169,15 +176,14 @@ fn torture(settings: &str, faults: &[Fault], length: usize) {
         .iter_mut()
         .for_each(|machine| machine.node.start());
     torture.machines[0].node.wait();
-    let began = Instant::now();
-    let mut faults = faults.to_vec();
+    let mut faults = FAULTS.to_vec();
     loop {
         torture.rng.shuffle(&mut faults);
         faults[..length]
             .iter()
             .for_each(|&fault| torture.suffer(fault));
         torture.judge();
-        if began.elapsed() >= Duration::from_mins(minutes) {
+        if torture.began.elapsed() >= Duration::from_mins(minutes) {
             return;
         }
     }
@@ -186,10 +192,10 @@ fn torture(settings: &str, faults: &[Fault], length: usize) {
 #[test]
 fn nothing_is_lost_in_immediate_mode_with_synchronous_delivery() {
     let settings = format!("{}\ndelivery = 'sync'\nsync_timeout = 'never'", MODES[0]);
-    torture(&settings, &[FAULTS, &[FAILOVER]].concat(), 6);
+    torture(&settings, 6);
 }
 
 #[test]
 fn nothing_is_lost_in_delayed_mode() {
-    torture(MODES[1], FAULTS, 6);
+    torture(MODES[1], 6);
 }

@@ -113,7 +113,7 @@ fn after_a_switchover_and_kills_both_nodes_are_left_as_if_twinlog_had_never_run(
 fn a_backup_keeps_what_only_it_may_have() {
     let mut pair = Pair::running();
     pair.b.stop();
-    pair.b.sh("echo mine >stray");
+    pair.b.tamper("echo mine >stray");
     pair.b.start();
     pair.a.wait();
     sh(

@@ -16,13 +16,6 @@ use crate::{until, until_true};
 const PROGRAM: &str = "/lib/systemd/systemd-journald";
 const SOCKETS: &str = "/run/systemd/journal";
 
-/// Keeps the test's daemons out of the machine's own journal. The caller has its own mounts.
-pub(crate) fn hide_journald() {
-    if Path::new(SOCKETS).is_dir() {
-        memory_disk(Path::new(SOCKETS), 1);
-    }
-}
-
 pub struct Journald(Running);
 
 impl Journald {

@@ -6,5 +6,4 @@ mod mail;
 
 pub use self::hook::Hook;
 pub use self::journald::Journald;
-pub(crate) use self::journald::hide_journald;
 pub use self::mail::{MailServer, make_certificate};

@@ -9,7 +9,7 @@ use super::{Plot, SECOND};
 use crate::application::Client;
 use crate::cluster::Part;
 use crate::kernel::{self, Disk};
-use crate::story::BUSY_TIME;
+use crate::setup::BUSY_TIME;
 use crate::tally::{self, Event};
 use crate::world;
 

@@ -10,9 +10,9 @@ use super::{Plot, SECOND};
 use crate::application::Client;
 use crate::cluster::{Cluster, Part};
 use crate::kernel::{self, Disk};
-use crate::ledger::Promise;
+use crate::ledger::Waiver;
 use crate::network::Link;
-use crate::story::BUSY_TIME;
+use crate::setup::BUSY_TIME;
 use crate::tally::{self, Event};
 use crate::world;
 
@@ -147,7 +147,7 @@ pub(crate) const FAILED_SEAL: Plot = Plot {
 };
 
 fn force_failover(cluster: &Cluster, candidate: usize) {
-    world::look(|world| world.ledger.waived = Promise::Synchronous);
+    world::look(|world| world.ledger.waived = Waiver::Incomplete);
     let command = "failover --yes --force --accept-incomplete";
     assert_eq!(
         cluster.run(candidate, command, 60 * SECOND),

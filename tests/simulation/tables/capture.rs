@@ -18,9 +18,11 @@ use twinlog_replicator::{
 use twinlog_state::state_file;
 
 use super::members::Members;
+use super::probes::Probes;
 use super::server::Logged;
 use super::{Change, STORE, TABLES, id_on, machine_of, name_of};
 use crate::kernel;
+use crate::ledger::Promise;
 use crate::world::{self, Connection};
 
 /// Holds the commit LSN up to which the journal has every commit, if there is a slot.
@@ -55,6 +57,7 @@ pub(super) struct Shared {
     pub(super) group: usize,
     pub(super) appender: Arc<Appender>,
     sync_acks: Option<Arc<SyncAcks>>,
+    context: CaptureContext,
     pub(super) flow: Mutex<Flow>,
     flowed: Condvar,
     pub(super) polling: Mutex<()>,
@@ -65,7 +68,7 @@ pub(crate) struct Capture {
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
-pub(super) fn require_durable(appender: &Appender, entry: Sequence) -> Result<(), Error> {
+pub(crate) fn require_durable(appender: &Appender, entry: Sequence) -> Result<(), Error> {
     let is_durable = appender.wait_durable(entry, Duration::from_secs(10));
     is_durable
         .then_some(())
@@ -92,6 +95,7 @@ impl Capture {
                 common: Arc::clone(&common),
                 appender: Arc::clone(&context.appender),
                 sync_acks: context.sync_acks.clone(),
+                context: context.clone(),
                 flow: Mutex::default(),
                 flowed: Condvar::new(),
                 polling: Mutex::new(()),
@@ -224,7 +228,12 @@ impl Shared {
         let connection = self.connect()?;
         self.follow_fence(&connection)?;
         let mut confirmed = self.require_slot(&connection)?;
-        connection.run(|server| server.delivered = server.delivered.max(confirmed))?;
+        connection.run(|server| {
+            if server.delivered < confirmed {
+                server.delivered = confirmed;
+                server.degraded_through = confirmed;
+            }
+        })?;
         let from = confirmed.max(self.flow.lock().reached);
         // Whatever has not committed by then is sent from its start, unless it has been rolled back since.
         let is_over = |(logged, lsn): (&Logged, u64)| match *logged {
@@ -243,12 +252,14 @@ impl Shared {
         })?;
         self.appender.append(Body::Mark(Mark::Abandon(STORE)));
         down.clear();
+        let mut probes = Probes::new(&self.context);
         let mut read = 0;
         let mut journaled = HashSet::new();
         let mut confirmed_at = Instant::now();
         // Each commit that no backup has yet, as the commit LSN before it and its entry.
         let mut undelivered = VecDeque::from([(confirmed, self.appender.written())]);
         loop {
+            probes.probe_if_due(&connection)?;
             let records = connection.run(|server| {
                 let unread = server
                     .wal
@@ -287,6 +298,7 @@ impl Shared {
                         })
                     }
                     Logged::Commit(cycle) if journaled.contains(&cycle) => {
+                        probes.pass(CommitLsn(lsn.0 - 1));
                         let entry = self.appender.append(Body::Commit {
                             store: STORE,
                             cycle,
@@ -299,6 +311,7 @@ impl Shared {
                 }
             }
             let reached = from.max(CommitLsn(read as u64));
+            probes.pass(reached);
             let written = self.appender.written();
             self.update_flow(|flow| {
                 flow.is_streaming = true;
@@ -309,7 +322,7 @@ impl Shared {
             });
             let held = self.sync_acks.as_ref().zip(undelivered.back());
             let held = held.map_or(written, |(sync_acks, &(_, last))| {
-                sync_acks.wait(last, ROUND / 10)
+                sync_acks.wait(undelivered[0].1..=last, ROUND / 10)
             });
             undelivered.retain(|&(_, entry)| entry > held);
             let position = undelivered.front().map_or(reached, |&(before, _)| before);
@@ -317,14 +330,20 @@ impl Shared {
             {
                 require_durable(&self.appender, written)?;
                 state_file::save(&self.directory().join(SLOT_FILE), &Some(position))?;
-                connection.run(|server| server.delivered = position)?;
+                let promise = Promise::of_delivery(&self.context.problems);
+                connection.run(|server| {
+                    server.delivered = position;
+                    if promise == Promise::Asynchronous {
+                        server.degraded_through = position;
+                    }
+                })?;
                 confirmed = position;
                 confirmed_at = Instant::now();
             }
             if self.flow.lock().is_stopping {
                 return Err(Error::Cancelled);
             } else if undelivered.is_empty() {
-                connection.until(ROUND, |server| server.wal.len() > read)?;
+                connection.until(ROUND / 2, |server| server.wal.len() > read)?;
             }
         }
     }
@@ -340,9 +359,15 @@ impl Shared {
         }
         let store = STORE;
         let object = id_on(machine, change.table);
+        let is_rewrite = world::look(|world| world.ledger.rewrites.contains(&change.new));
+        let last_scope = if is_rewrite {
+            Scope::Names
+        } else {
+            Scope::Content
+        };
         let mut parts = payload.chunks(PART_BYTES).peekable();
         while let Some(payload) = parts.next() {
-            let scope = parts.peek().map_or(Scope::Content, |_| Scope::Part);
+            let scope = parts.peek().map_or(last_scope, |_| Scope::Part);
             self.appender.append(Body::Change(twinlog_journal::Change {
                 store,
                 object,

@@ -6,6 +6,7 @@
 mod capture;
 mod compare;
 mod members;
+mod probes;
 mod replica;
 mod server;
 mod verifier;
@@ -19,14 +20,17 @@ use twinlog_journal::{Body, ObjectId, Sequence, StoreId};
 use twinlog_problems::Failure;
 use twinlog_replicator::{
     ApplyContext, CaptureContext, Error, ObjectName, OpenReplica, Record, SavedFile, Source, Start,
-    Store, StoreKind, StoreSettings,
+    Store, StoreKind, StoreSettings, WayClearer,
 };
 use twinlog_state::state_file::{self, encode};
 
 use self::capture::Capture;
+pub(super) use self::capture::require_durable;
 use self::members::Members;
 use self::replica::TableReplica;
 pub(super) use self::server::{Change, Progress, ROWS, Rows, Server, TABLES};
+use super::files::Directory;
+use super::tally::{self, Event};
 use super::world::{self, Connection};
 use super::{GROUPS, NODES};
 
@@ -37,8 +41,14 @@ pub(crate) struct ModelStores;
 struct Model(StoreSettings);
 
 impl Stores for ModelStores {
-    fn make(&self, _: StoreKind, _: &[&GroupConfig], settings: StoreSettings) -> Box<dyn Store> {
-        Box::new(Model(settings))
+    fn make(&self, kind: StoreKind, _: &[&GroupConfig], settings: StoreSettings) -> Box<dyn Store> {
+        match kind {
+            StoreKind::Files => Box::new(Directory {
+                machine: machine_of(&settings.node_directory),
+                was_promoted: false,
+            }),
+            StoreKind::Tables => Box::new(Model(settings)),
+        }
     }
 
     fn save_journal(
@@ -96,6 +106,14 @@ impl Model {
     }
 }
 
+impl WayClearer for Connection {
+    fn clear(&mut self) -> Result<Vec<String>, Error> {
+        let ended = self.run(Server::end_readers_in_the_way)?;
+        ended.iter().for_each(|_| tally::count(Event::ReaderEnded));
+        Ok(ended.iter().map(|id| format!("reader {id}")).collect())
+    }
+}
+
 impl Store for Model {
     fn kind(&self) -> StoreKind {
         StoreKind::Tables
@@ -132,6 +150,10 @@ impl Store for Model {
 
     fn require_fenceable(&self) -> Result<(), Error> {
         self.connect().map(drop)
+    }
+
+    fn way_clearer(&self) -> Result<Option<Box<dyn WayClearer>>, Error> {
+        Ok(Some(Box::new(self.connect()?)))
     }
 
     fn reserve(&mut self) -> Result<(), Error> {

@@ -8,9 +8,9 @@ use twinlog_journal::{ObjectId, Sequence};
 use twinlog_problems::Alarm;
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
-    ApplyContext, AwaitSpan, Channel, CycleReplica, CycleStore, DeleteGuard, Error, Item,
-    ObjectName, OpenReplica, Record, Resync, ResyncCause, Route, Session, SessionId, Spilled,
-    StoreGroup, Watermark,
+    ApplyContext, AwaitSpan, Channel, CycleReplica, CycleStore, DeleteGuard, Error, Flag,
+    FlagCause, Item, ObjectName, OpenReplica, Record, Resync, ResyncCause, Route, Session,
+    SessionId, Spilled, StoreGroup, Watermark,
 };
 
 use super::compare::{Manifest, ToBackup};
@@ -323,6 +323,15 @@ impl Worker {
             polls = polls
                 .map(|left| left.checked_sub(1).ok_or_else(ended))
                 .transpose()?;
+        }
+        if world::look(|world| world.ledger.rewrites.contains(&change.new)) {
+            let flag = Flag {
+                reason: "it was rewritten".into(),
+                cause: FlagCause::Rewrite,
+            };
+            self.context.states.flag(id, &flag);
+            self.context.states.sync()?;
+            tally::count(Event::Rewrite);
         }
         self.uncommitted.push(change);
         outcome

@@ -7,6 +7,7 @@ use twinlog_journal::{CommitLsn, Cycle, CycleId, ObjectId, Sequence};
 use twinlog_replicator::{Record, SpillKey};
 
 use crate::GROUPS;
+use crate::ledger::Promise;
 
 pub(crate) const TABLES: usize = 3;
 pub(crate) const ROWS: usize = 32;
@@ -63,7 +64,7 @@ pub(super) struct Writer {
     pub(super) lsn: Option<CommitLsn>,
 }
 
-/// One of a backup's sessions.
+/// One of a backup's sessions. A reader's id is negative.
 #[derive(Default)]
 pub(super) struct Applier {
     pub(super) group: usize,
@@ -81,6 +82,8 @@ pub(crate) struct Server {
     /// Commits wait until capture has said that they are `delivered`.
     pub(crate) is_synchronous: bool,
     pub(crate) delivered: CommitLsn,
+    /// The last commit that was let go while `sync-degraded` may have been raised.
+    pub(super) degraded_through: CommitLsn,
     pub(crate) contents: Contents,
     /// The states that a crash can go back to, since not every commit waits for the disk.
     earlier: Vec<Contents>,
@@ -176,6 +179,38 @@ impl Server {
 
     pub(crate) fn begin(&mut self, id: CycleId) {
         self.writers.insert(id.0, Writer::default());
+    }
+
+    /// `None` while that commit must wait.
+    pub(crate) fn promise_for(&self, lsn: CommitLsn) -> Option<Promise> {
+        if !self.is_synchronous || lsn <= self.degraded_through {
+            return Some(Promise::Asynchronous);
+        }
+        (lsn <= self.delivered).then_some(Promise::Synchronous)
+    }
+
+    /// It keeps apply from a whole table.
+    pub(crate) fn begin_reader(&mut self, table: usize) {
+        let locks = (table * ROWS / 2..(table + 1) * ROWS / 2).map(|lock| lock as u32);
+        let reader = Applier {
+            group: GROUPS.len(),
+            locks: locks.collect(),
+            awaited: None,
+        };
+        self.appliers.insert(-1 - table as i64, reader);
+    }
+
+    pub(crate) fn end_readers(&mut self) {
+        self.appliers.retain(|&id, _| id > 0);
+    }
+
+    /// Returns their ids.
+    pub(super) fn end_readers_in_the_way(&mut self) -> Vec<i64> {
+        let awaited: BTreeSet<_> = self.appliers.values().filter_map(|it| it.awaited).collect();
+        let ended = self
+            .appliers
+            .extract_if(..0, |_, reader| !reader.locks.is_disjoint(&awaited));
+        ended.map(|(id, _)| id).collect()
     }
 
     /// The application has no transaction.

@@ -167,6 +167,11 @@ impl Verifier for TableVerifier {
         Ok(ids.iter().filter_map(judge).collect())
     }
 
+    /// Only a rewrite calls for it.
+    fn differs(&self, _: ObjectId) -> Result<bool, Error> {
+        Ok(true)
+    }
+
     fn prepare_repair(&self, _: &[Difference], _: DeleteGuard) -> Result<(), Error> {
         Ok(())
     }

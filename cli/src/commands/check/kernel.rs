@@ -19,7 +19,8 @@ const SELINUX: &str = "\
     of their own labels, so a confined application is denied them; allow it that type \
     (for httpd, `setsebool -P httpd_use_fusefs on`), or write `capture = \"snapshot\"`";
 
-pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
+/// False if no directory needs a mount.
+pub(super) fn check_mounting(subject: &Subject<'_>, report: &mut Report) -> bool {
     let directories = offline::directories(subject.local);
     let is_journaled = directories
         .iter()
@@ -34,6 +35,12 @@ pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
             Grade::Fault
         };
         report.add("fuse", mounts(lack));
+    }
+    is_journaled
+}
+
+pub(super) fn check(subject: &Subject<'_>, report: &mut Report) {
+    if check_mounting(subject, report) {
         report.add("syncfs", syncfs());
         if is_selinux_enforcing() {
             report.add("selinux", Grade::Warning.with(SELINUX));

@@ -7,12 +7,14 @@ mod node;
 mod peers;
 mod programs;
 mod report;
+mod rounds;
 
 use tokio::task::block_in_place;
 use twinlog_config::LocalNode;
 use twinlog_problems::{Exit, Failure};
 
 use self::report::Report;
+pub(crate) use self::rounds::Rounds;
 use crate::global::Global;
 
 /// The node, as far as the checks of its stores and peers depend on it.

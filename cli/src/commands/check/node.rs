@@ -39,14 +39,18 @@ pub(super) fn configuration(local: &LocalNode, report: &mut Report) {
 }
 
 pub(super) fn key(local: &LocalNode, report: &mut Report) -> Option<Key> {
+    let key = report.require("key", key_file::read(&local.config.key_file))?;
+    key_exposure(local, report);
+    Some(key)
+}
+
+pub(super) fn key_exposure(local: &LocalNode, report: &mut Report) {
     let file = &local.config.key_file;
-    let key = report.require("key", key_file::read(file))?;
     let verdict = match key_file::exposure(file) {
         Some(exposure) => Grade::Fault.with(exposure),
         None => Grade::Ok.with(format!("{} is closed to other users", file.display())),
     };
     report.add("key", verdict);
-    Some(key)
 }
 
 pub(super) async fn state<'a>(local: &'a LocalNode, report: &mut Report) -> Subject<'a> {

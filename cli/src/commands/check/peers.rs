@@ -1,5 +1,6 @@
 //! The other nodes: whether they answer to this key, and agree with this one.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
@@ -25,21 +26,31 @@ pub(super) fn check(subject: &Subject<'_>, key: &Key, owners: &Owners, report: &
             report.add("peer", absence(subject, peer, address, &cause));
             continue;
         }
-        let asked = Timestamp::now();
-        match describe_peer(local, key, peer, owners) {
-            Ok(theirs) => {
-                let skew = skew(asked, theirs.time, Timestamp::now());
-                report.add("peer", agreement(subject, peer, &theirs));
-                report.add("clock", clock(peer, skew));
-                if !owners.users.is_empty() {
-                    report.add("owners", compare_owners(peer, owners, &theirs));
-                }
+        compare(subject, key, peer, owners, report);
+    }
+}
+
+pub(super) fn compare(
+    subject: &Subject<'_>,
+    key: &Key,
+    peer: &str,
+    owners: &Owners,
+    report: &mut Report,
+) {
+    let asked = Timestamp::now();
+    match describe_peer(subject.local, key, peer, owners) {
+        Ok(theirs) => {
+            let skew = skew(asked, theirs.time, Timestamp::now());
+            report.add("peer", agreement(subject, peer, &theirs));
+            report.add("clock", clock(peer, skew));
+            if !owners.users.is_empty() {
+                report.add("owners", compare_owners(peer, owners, &theirs));
             }
-            Err(failure) => report.add(
-                "peer",
-                Grade::Unreachable.with(failure.because(peer).message),
-            ),
         }
+        Err(failure) => report.add(
+            "peer",
+            Grade::Unreachable.with(failure.because(peer).message),
+        ),
     }
 }
 
@@ -108,10 +119,11 @@ fn compare_owners(peer: &str, owners: &Owners, theirs: &Description) -> Verdict 
         ("user", &ours.users, &theirs.names.users),
         ("group", &ours.groups, &theirs.names.groups),
     ] {
-        for (id, name) in ours {
-            if theirs.get(id) != Some(name) {
-                let there = theirs.get(id).map_or("unknown", String::as_str);
-                found.push(format!("{kind} {id} is {name} here and {there} on {peer}"));
+        for id in ours.keys().chain(theirs.keys()).collect::<BTreeSet<_>>() {
+            let [here, there] =
+                [ours, theirs].map(|names| names.get(id).map_or("unknown", String::as_str));
+            if here != there {
+                found.push(format!("{kind} {id} is {here} here and {there} on {peer}"));
             }
         }
     }

@@ -80,6 +80,15 @@ impl Report {
         output.conclude(exit, &result, self.page(node))
     }
 
+    /// Each with the name of its check.
+    pub(super) fn into_faults(self) -> impl Iterator<Item = (&'static str, String)> {
+        let faults = self
+            .0
+            .into_iter()
+            .filter(|it| it.verdict.result > Grade::Warning);
+        faults.map(|it| (it.check, it.verdict.message))
+    }
+
     fn grades(&self) -> impl Iterator<Item = Grade> {
         self.0.iter().map(|finding| finding.verdict.result)
     }

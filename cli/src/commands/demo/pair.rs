@@ -12,7 +12,8 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 use twinlog_config::{Config, LocalNode};
-use twinlog_daemon::Client;
+use twinlog_daemon::{Client, writes_flag};
+use twinlog_files::remove_mounts;
 use twinlog_problems::{Context, Failure};
 
 use super::servers::Servers;
@@ -193,18 +194,17 @@ impl Member {
         Ok(())
     }
 
-    /// A daemon that was killed has left its mount, which a start and a clean stop clear.
+    /// Leaves nothing of it on the machine but its files.
     async fn stop(&mut self) -> Result<(), Failure> {
-        if let Some(daemon) = &mut self.daemon
-            && let Ok(Some(exit)) = daemon.try_wait()
-            && exit.code().is_none()
-        {
-            self.start().await?;
-        }
         if let Some(daemon) = &mut self.daemon {
             child::stop(daemon, Signal::SIGTERM)
                 .await
                 .context("stop the daemon of", &self.tree)?;
+        }
+        writes_flag::forget(&self.local.config.file, Some(&self.local.name));
+        for (group, _) in self.local.groups() {
+            remove_mounts(&self.tree, &self.local.group_directory(group))
+                .map_err(twinlog_replicator::Error::from)?;
         }
         Ok(())
     }

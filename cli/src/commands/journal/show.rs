@@ -194,8 +194,7 @@ impl Printer<'_> {
         }
         let (operation, detail) = match *body {
             Body::Mark(Mark::Gap(store) | Mark::Downtime { store, .. }) => {
-                let kind = StoreKind::ALL.into_iter().find(|kind| kind.id() == store);
-                let objects = kind.map_or("a store", StoreKind::objects);
+                let objects = StoreKind::of(store).map_or("a store", StoreKind::objects);
                 (
                     "gap",
                     format!("changes to {objects} may have gone unseen, so backups resync"),
@@ -206,6 +205,24 @@ impl Printer<'_> {
                 "a copy or a wait needed a place in the order".into(),
             ),
             Body::Mark(Mark::Resumed) => ("resumed", "entries before this one were lost".into()),
+            Body::Mark(Mark::Heartbeat { store, as_of }) => {
+                let objects = StoreKind::of(store).map_or("a store", StoreKind::objects);
+                (
+                    "heartbeat",
+                    format!("{objects} are journaled as of {:.3}", as_of.instant()),
+                )
+            }
+            Body::Mark(Mark::ConsistencyPoint { .. }) => (
+                "consistency-point",
+                "the tables have passed earlier removals of files".into(),
+            ),
+            Body::Mark(Mark::Discard(discard)) => (
+                "discard",
+                format!(
+                    "a failover has left out the files' changes after entry {}, and the tables' after {}",
+                    discard.files_after, discard.tables_after
+                ),
+            ),
             Body::Mark(Mark::Abandon(_)) => (
                 "abandon",
                 "open transactions are journaled anew from here".into(),

@@ -2,6 +2,7 @@
 
 use anstyle::Style;
 use twinlog_daemon::status::{Group, Health, Problem, Role, Status};
+use twinlog_problems::rounded_up;
 use twinlog_replicator::{BackupStatus, CycleState};
 
 use crate::output::page::Align::{Left, Right};
@@ -92,7 +93,10 @@ fn verdict(status: &Status, page: &mut Page) {
     };
     page.text(0, PLAIN, readiness);
     if let Some(loss) = status.failover_loss_seconds {
-        let mut outlook = format!("a failover now would lose {} of changes", seconds(loss));
+        let mut outlook = format!(
+            "a failover now would lose at most {} of changes",
+            rounded_up(loss)
+        );
         if let Some(drain) = status.drain_seconds {
             outlook += &format!(", and need {} to drain", seconds(drain));
         }

@@ -68,7 +68,10 @@ impl Presence {
     /// Returns the lock that the daemon had.
     pub(super) async fn stop(&self, local: &LocalNode) -> Result<Option<File>, Failure> {
         match &self.unit {
-            Some(unit) => disable(unit).await?,
+            Some(unit) => {
+                disable(unit).await?;
+                Record::of(unit)?.forget();
+            }
             None => {
                 // It may be gone before it has answered. The lock shows when it has stopped.
                 let _: Result<(), _> = Client(local).request(&local.name, Work::Stop, drop).await;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use twinlog_cluster::Role;
 use twinlog_config::LocalNode;
-use twinlog_daemon::{read_role, take_lock};
+use twinlog_daemon::{read_role, take_lock, writes_flag};
 use twinlog_problems::{Context, Exit, Failure};
 use twinlog_replicator::{Error, adopt_set_aside, saved_directory};
 use twinlog_state::state_file;
@@ -81,6 +81,7 @@ impl<'a> State<'a> {
     pub(super) fn remove(&self) -> Result<(), Failure> {
         let top = &self.local.state_dir;
         adopt_set_aside(top)?;
+        writes_flag::forget(&self.local.config.file, Some(&self.local.name));
         state_file::remove(top, &self.own).map_err(Error::from)?;
         // It stays if it holds anything, or is a mount point.
         let _ = fs::remove_dir(top);

@@ -92,7 +92,8 @@ pub struct SyncStates {
     is_empty: AtomicBool,
     is_catching_up: AtomicBool,
     is_copying_store: AtomicBool,
-    has_stale_objects: AtomicBool,
+    is_whole: AtomicBool,
+    drops_changes: AtomicBool,
     changed: Condvar,
     /// Whether all is active, and no known change awaits its audit.
     is_settled: AtomicBool,
@@ -166,7 +167,8 @@ impl SyncStates {
             is_empty: AtomicBool::new(false),
             is_catching_up: AtomicBool::new(false),
             is_copying_store: AtomicBool::new(false),
-            has_stale_objects: AtomicBool::new(false),
+            is_whole: AtomicBool::new(false),
+            drops_changes: AtomicBool::new(false),
             changed: Condvar::new(),
             is_settled: AtomicBool::new(false),
             news,
@@ -318,6 +320,34 @@ impl SyncStates {
             live.spill.horizon = live.spill.horizon.max(horizon);
             live.lease = live.lease.filter(|_| live.spill.is_syncing());
             live.not_before = None;
+        }
+    }
+
+    /// Calls off every copy, and has each queue applied that goes on from its object. One that was to be copied is
+    /// flagged, so that it is still named, and is compared if the takeover comes to nothing.
+    pub(crate) fn apply_queues(&self) {
+        for id in self.diverted() {
+            let mut inner = self.inner.lock();
+            let Some(live) = inner.edit(id) else { continue };
+            let was_wrong = matches!(live.spill.step, Step::Wanted | Step::Retrying);
+            let reason = format!(
+                "{} was not yet copied ({})",
+                live.spill.name, live.spill.reason
+            );
+            live.spill.apply_queue();
+            if live.spill.step == Step::CatchingUp {
+                live.lease = None;
+                drop(inner);
+                if was_wrong {
+                    self.flag(
+                        id,
+                        &Flag {
+                            reason,
+                            cause: FlagCause::Rewrite,
+                        },
+                    );
+                }
+            }
         }
     }
 

@@ -85,8 +85,12 @@ impl SyncStates {
         }
         (self.is_copying_store).store(uncopied > 0, Ordering::SeqCst);
         let spills = || inner.spills.values().map(|live| &live.spill);
-        (self.has_stale_objects).store(spills().any(Spill::is_stale), Ordering::SeqCst);
+        let is_doubted = inner.flags.values().any(|it| it.cause.blocks_takeover());
+        (self.is_whole).store(inner.spills.is_empty() && !is_doubted, Ordering::SeqCst);
         let flagged = |cause| inner.flags.values().filter(move |flag| flag.cause == cause);
+        let drops_changes =
+            spills().any(Spill::is_stale) || flagged(FlagCause::Rewrite).next().is_some();
+        self.drops_changes.store(drops_changes, Ordering::SeqCst);
         let named = |wanted: &[ObjectState]| {
             let spills = spills().filter(|spill| wanted.contains(&spill.state()));
             let first = spills.clone().next()?;
@@ -160,8 +164,14 @@ impl SyncStates {
         self.is_copying_store.load(Ordering::SeqCst)
     }
 
-    pub(crate) fn has_stale_objects(&self) -> bool {
-        self.has_stale_objects.load(Ordering::SeqCst)
+    /// Whether every object is active, and none is known to be wrong.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.is_whole.load(Ordering::SeqCst)
+    }
+
+    /// Whether a takeover would lose some object's changes, even with its queue.
+    pub(crate) fn drops_changes(&self) -> bool {
+        self.drops_changes.load(Ordering::SeqCst)
     }
 
     /// How long such a copy has taken, if it has ended since the last call.

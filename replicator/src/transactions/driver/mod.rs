@@ -136,6 +136,10 @@ impl Replica for CycleReplica {
         self.backlog.is_some()
     }
 
+    fn has_copy(&self) -> bool {
+        self.applied() > Sequence::NONE
+    }
+
     fn apply(&mut self, sequence: Sequence, entry: &Entry<'_>) -> Result<(), Error> {
         match entry.body {
             Body::Change(change) => self.take_change(sequence, &change)?,

@@ -11,10 +11,12 @@ use twinlog_replicator::{Error, state_file};
 
 use super::Catalog;
 use crate::change::ROOT;
-use crate::disk::{Handle, device_of, lasting_volume_id};
+use crate::disk::{Handle, InodeKey, device_of, lasting_volume_id};
 use crate::error::Context;
 
 pub(crate) const VOLUME: &str = "volume.state";
+/// The inode too, for a boot that must not wait for a catalog to load.
+const TOP: &str = "top.state";
 
 /// How a directory stands to the one that a catalog describes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +53,22 @@ pub(crate) fn record(root: &Handle, state_directory: &Path) -> Result<(), Error>
     if state_file::load(&file)? != Some(volume) {
         state_file::save(&file, &volume)?;
     }
+    if !is_recorded(root, state_directory)? {
+        state_file::save(&state_directory.join(TOP), &key_of(root)?)?;
+    }
     Ok(())
+}
+
+fn key_of(root: &Handle) -> Result<InodeKey, Error> {
+    Ok(root
+        .stat()
+        .with_path("read", || root.path().unwrap_or_default())?
+        .key)
+}
+
+/// Whether `record` was last called for this directory.
+pub(crate) fn is_recorded(root: &Handle, state_directory: &Path) -> Result<bool, Error> {
+    Ok(state_file::load(&state_directory.join(TOP))? == Some(key_of(root)?))
 }
 
 /// Fails unless `path` still leads to the open directory. No mount of the primary's may cover it.

@@ -129,7 +129,22 @@ impl Store for Directory {
         Ok(real_path(&self.path).map_or(Ok(()), |path| dir_lock::uncover(&path))?)
     }
 
-    /// For a node that is neither the primary nor a backup.
+    /// A fence on a bare mount point would have systemd take the disk for mounted.
+    fn is_in_place(&self) -> Result<bool, Error> {
+        let Ok(path) = real_path(&self.path) else {
+            return Ok(false);
+        };
+        // Such a mount may be waiting for the next daemon, and so would any call on it.
+        if MountTable::own()?.capture_on(&path).is_some() {
+            return Ok(false);
+        }
+        let root = Handle::open_root(&path).context("open the directory", &path)?;
+        let mut directories = self.catalog_directories();
+        directories.try_fold(false, |found, it| {
+            Ok(found || identity::is_recorded(&root, it)?)
+        })
+    }
+
     fn fence(&self) -> Result<(), Error> {
         if !dir_lock::is_missing(&self.path) {
             let (dir_lock, _root) = self.take()?;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use twinlog_journal::{CommitLsn, Sequence};
 use twinlog_replicator::SnapshotBoundary;
 
+use super::heartbeat::flush_wal;
 use super::state::Capture;
 use crate::client::Connection;
 use crate::error::protocol;
@@ -105,8 +106,7 @@ pub(crate) fn until_journaled(
     if !capture.mode().journals_changes() {
         return Ok(());
     }
-    let now: CommitLsn =
-        connection.json("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text) - '0/0'")?;
+    let now = flush_wal(connection)?;
     let mut flow = capture.flow.lock();
     capture.flowed.wait_while_for(
         &mut flow,

@@ -7,11 +7,13 @@
 //! Each group has its own publication and slot. With snapshots it has no slot, and its publication
 //! only says which tables are its own.
 //!
-//! A group runs up to three threads: one follows the [`stream`], one asks for what the stream lacks
-//! ([`poll_catalog`]), and with synchronous delivery one acts as the server's [`standby`].
+//! A group runs several threads: one follows the [`stream`], one asks for what the stream lacks ([`poll_catalog`]),
+//! and one probes for a [`heartbeat`]. With synchronous delivery one acts as the server's [`standby`], and one is
+//! its [`valve`].
 
 pub(crate) mod boundary;
 mod fingerprint;
+mod heartbeat;
 pub(crate) mod members;
 mod message;
 pub(crate) mod migration;
@@ -25,17 +27,19 @@ pub(crate) mod slot;
 pub(crate) mod standby;
 pub(crate) mod state;
 mod stream;
+mod valve;
 pub(crate) mod wal_bound;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use twinlog_replicator::{Alarm, CaptureMode, Code, Problems};
+use twinlog_replicator::{Alarm, CaptureMode, Code, HEARTBEAT_EVERY, Problems};
 
 use self::slot::Slot;
 use self::state::Capture;
 use crate::Error;
+use crate::client::Purpose;
 
 /// What a group has only on the primary.
 pub(crate) const STATE_FILES: [&str; 2] = [slot::FILE, members::FILE];
@@ -81,12 +85,19 @@ impl Capture {
             std::thread::spawn(move || streaming.keep_streaming(slot, &alarms)),
             std::thread::spawn(move || polling.keep_polling()),
         ];
-        if let Some(sync_acks) = self.sync_acks.clone() {
+        if self.mode().journals_changes() {
             let capture = Arc::clone(self);
-            let alarm = problems.alarm(Code::SyncDegraded);
-            threads.push(std::thread::spawn(move || {
-                standby::keep(&capture, &sync_acks, &alarm)
-            }));
+            threads.push(std::thread::spawn(move || capture.keep_probing()));
+        }
+        if let Some(sync_acks) = &self.sync_acks {
+            for keep in [standby::keep, valve::keep] {
+                let capture = Arc::clone(self);
+                let sync_acks = Arc::clone(sync_acks);
+                let alarm = problems.alarm(Code::SyncDegraded);
+                threads.push(std::thread::spawn(move || {
+                    keep(&capture, &sync_acks, &alarm)
+                }));
+            }
         }
         threads
     }
@@ -97,6 +108,7 @@ impl Capture {
                 CaptureMode::Journal => stream::run(self, &mut slot, alarms),
                 CaptureMode::Snapshot { .. } => setup::stand_by(self, &mut slot, alarms),
             };
+            self.probes.end_stream();
             self.update_flow(|flow| flow.is_streaming = false);
             let pause = match error {
                 Error::Interrupted | Error::Stale => Duration::ZERO,
@@ -118,6 +130,28 @@ impl Capture {
             if !self.rest(pause) {
                 return;
             }
+        }
+    }
+
+    /// Failures are dropped, since the stream reports a server that is down, and the primary a missing heartbeat.
+    fn keep_probing(&self) {
+        let mut connection = None;
+        loop {
+            let mut flow = self.flow.lock();
+            self.flowed
+                .wait_while(&mut flow, |flow| !flow.is_streaming && !self.is_stopping());
+            drop(flow);
+            let opened = connection
+                .take()
+                .map_or_else(|| self.connect(Purpose::Queries), Ok);
+            let probed = opened.and_then(|mut open| Ok((self.probes.probe(&mut open)?, open)));
+            let pause;
+            (pause, connection) = probed.map_or((RETRY, None), |(pause, open)| (pause, Some(open)));
+            if !self.rest(pause) {
+                return;
+            }
+            self.probes
+                .await_need(HEARTBEAT_EVERY.saturating_sub(pause));
         }
     }
 

@@ -1,6 +1,6 @@
 //! The messages of the replication stream, with version 2 of the `pgoutput` plugin inside.
 
-use bytes::Buf;
+use bytes::{Buf, BufMut};
 use twinlog_journal::{CommitLsn, ObjectId};
 
 use crate::change::{Cell, Cells, TableChange};
@@ -44,6 +44,31 @@ pub(crate) enum StreamEvent<'a> {
         content: &'a [u8],
     },
     Other,
+}
+
+/// Whether the server is to answer a status update at once, as the protocol encodes that.
+pub(crate) enum Reply {
+    Unwanted = 0,
+    Wanted = 1,
+}
+
+/// Tells the server that its standby has all up to `position`.
+pub(crate) fn status_update(position: CommitLsn, reply: Reply) -> Vec<u8> {
+    let mut update = vec![b'r'];
+    // Written, flushed and applied, then a time that the server only shows.
+    for field in [position.0, position.0, position.0, 0] {
+        update.put_u64(field);
+    }
+    update.put_u8(reply as u8);
+    update
+}
+
+/// Where the server's WAL ends, as each message of a physical stream says.
+pub(crate) fn wal_end(mut data: &[u8]) -> Option<CommitLsn> {
+    if data.try_get_u8().ok()? == b'w' {
+        let _start = take(&mut data, 8)?;
+    }
+    data.try_get_u64().ok().map(CommitLsn)
 }
 
 /// `None` if it is malformed.

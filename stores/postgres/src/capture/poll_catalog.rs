@@ -7,6 +7,7 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::{Alarm, Code, Listed, ObjectState, Problems, first_few};
 
 use super::fingerprint::{Fingerprints, Urgency};
+use super::heartbeat::flush_wal;
 use super::members::{EarlierWriters, journal_changes};
 use super::migration::send_roles;
 use super::namespace::Namespace;
@@ -87,6 +88,7 @@ impl CatalogPoller {
             if capture.mode().journals_changes() {
                 (poller.fingerprints).review(capture, connection, Urgency::Now)?;
             }
+            capture.probes.probe(connection)?;
             boundary::until_journaled(capture, connection, None)
         })?;
         Ok(is_done)
@@ -95,7 +97,7 @@ impl CatalogPoller {
     /// An idle stream would notice a stop only at its next tick, and in a switchover production waits for that.
     pub(crate) fn wake_stream(&mut self) {
         if let Some(mut connection) = self.connection.take() {
-            let _ = connection.run("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text)");
+            let _ = flush_wal(&mut connection);
         }
     }
 

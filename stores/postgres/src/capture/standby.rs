@@ -10,16 +10,31 @@ use twinlog_replicator::{Alarm, SyncAcks};
 
 use super::state::Capture;
 use crate::catalog::{database_oid, own_name};
-use crate::client::{Connection, Purpose};
+use crate::client::{Connection, Purpose, bind, number_array};
 use crate::{Error, Result, fence};
 
-const POLL: Duration = Duration::from_millis(200);
+pub(super) const POLL: Duration = Duration::from_millis(200);
+/// The stream has caught up when it has passed a probe that is no older than this.
+const CLOSE_BEHIND: Duration = Duration::from_secs(2);
 /// For a new setting to reach the server's processes.
 const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
-/// What capture's replication connection is called, which is its slot's name.
-fn name(group: &str, connection: &mut Connection) -> Result<String> {
-    Ok(format!("{}_{}", own_name(group), database_oid(connection)?))
+/// What the valve's connection is called.
+pub(super) fn valve_name(connection: &mut Connection) -> Result<String> {
+    Ok(format!(
+        "{}_valve",
+        own_name(&database_oid(connection)?.to_string())
+    ))
+}
+
+/// The valve comes first, so it decides while it is open. The stream's connection has its slot's name.
+fn names(group: &str, connection: &mut Connection) -> Result<String> {
+    let valve = valve_name(connection)?;
+    Ok(format!(
+        "{valve}, {}_{}",
+        own_name(group),
+        database_oid(connection)?
+    ))
 }
 
 fn setting(connection: &mut Connection) -> Result<String> {
@@ -28,9 +43,10 @@ fn setting(connection: &mut Connection) -> Result<String> {
 
 /// Whether a setting names a slot of this database's, whatever its group.
 fn is_of_this_database(setting: &str, connection: &mut Connection) -> Result<bool> {
-    let own = name("", connection)?;
-    let (prefix, oid) = own.split_at(own_name("").len());
-    Ok(setting.starts_with(prefix) && setting.ends_with(oid) && !setting.contains(','))
+    let valve = format!("{}, ", valve_name(connection)?);
+    let slot = setting.strip_prefix(&valve).unwrap_or(setting);
+    let ending = format!("_{}", database_oid(connection)?);
+    Ok(slot.starts_with(&own_name("")) && slot.ends_with(&ending) && !slot.contains(','))
 }
 
 fn change(connection: &mut Connection, name: Option<&str>) -> Result<()> {
@@ -81,11 +97,19 @@ pub(crate) fn require_free(connection: &mut Connection) -> Result<()> {
 
 /// Has commits wait for this group, or not.
 pub(crate) fn set(capture: &Capture, connection: &mut Connection, is_wanted: bool) -> Result<()> {
-    let name = name(capture.name(), connection)?;
-    if is_wanted != (setting(connection)? == name) {
+    let wanted = names(capture.name(), connection)?;
+    let found = setting(connection)?;
+    if !is_wanted {
+        capture.probes.set_commits_wait(false);
+        if is_of_this_database(&found, connection)? {
+            change(connection, None)?;
+        }
+    } else if found != wanted {
+        capture.probes.set_commits_wait(false);
         require_free(connection)?;
-        change(connection, is_wanted.then_some(&name))?;
+        change(connection, Some(&wanted))?;
     }
+    capture.probes.set_commits_wait(is_wanted);
     capture.update_flow(|flow| flow.is_standby = is_wanted);
     Ok(())
 }
@@ -112,6 +136,9 @@ pub(crate) fn keep(capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) {
             Err(Error::Interrupted) => {}
             Err(error) => alarm.raise(format!("commits do not wait for a backup: {error}")),
         }
+        if watch.is_none() {
+            capture.flow.lock().signs_of_life = None;
+        }
         if !capture.rest(POLL) {
             break;
         }
@@ -119,6 +146,7 @@ pub(crate) fn keep(capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) {
     if capture.flow.lock().awaits_restart {
         return;
     }
+    capture.probes.set_commits_wait(false);
     let connect = || Connection::open_plain(capture.target());
     let leave = |mut connection| {
         // A commit that a fence has yet to cut off must not be let through.
@@ -145,11 +173,14 @@ impl Watch {
     }
 
     fn look(&mut self, capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) -> Result<()> {
-        let (waiting, is_caught_up): (Vec<String>, bool) = self.connection.json(&format!(
-            "SELECT json_build_array(ARRAY(SELECT pid || ' ' || coalesce(backend_xid::text, '') FROM pg_stat_activity WHERE wait_event = 'SyncRep'), \
-             EXISTS (SELECT FROM pg_stat_replication WHERE state = 'streaming' AND starts_with(application_name, '{}_')))",
-            own_name(capture.name())
-        ))?;
+        let pids = number_array(capture.flow.lock().pids);
+        let query = bind(include_str!("../sql/waiting_commits.sql"), &[&pids]);
+        let (waiting, is_locked_out): (Vec<String>, bool) = self.connection.json(&query)?;
+        if waiting.is_empty() || !is_locked_out {
+            *capture.flow.lock().signs_of_life.get_or_insert_default() += 1;
+        }
+        let passed = capture.probes.pending().passed;
+        let is_caught_up = passed.is_some_and(|(began, _)| began.elapsed() < CLOSE_BEHIND);
         let earlier = std::mem::take(&mut self.waiting);
         for commit in waiting {
             let since = earlier.get(&commit).copied().unwrap_or_else(Instant::now);

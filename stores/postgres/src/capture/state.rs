@@ -13,6 +13,7 @@ use twinlog_replicator::{
 };
 
 use super::boundary::Commit;
+use super::heartbeat::Probes;
 use super::members::Members;
 use super::migration::Overlaps;
 use super::poll_catalog::CatalogPoller;
@@ -76,8 +77,11 @@ pub(crate) struct Flow {
     pub(crate) is_standby: bool,
     /// They are to go on waiting after a stop.
     pub(crate) awaits_restart: bool,
-    /// How old the last commit was when it was journaled, unless the stream has caught up since.
-    pub(crate) lag: Duration,
+    /// The stream's sessions on the server.
+    pub(super) pids: [i32; 2],
+    /// Counts the times that the server has shown the stream not to be locked out by a waiting commit. Absent
+    /// while it cannot be asked.
+    pub(super) signs_of_life: Option<u64>,
 }
 
 /// What one group's threads share.
@@ -86,6 +90,7 @@ pub(crate) struct Capture {
     pub(crate) group: GroupIndex,
     pub(crate) appender: Arc<Appender>,
     pub(crate) sync_acks: Option<Arc<SyncAcks>>,
+    pub(super) probes: Probes,
     stopping: Arc<AtomicBool>,
     /// Apart from `flowed`, which would wake a resting thread at every read of the stream.
     stopped: Condvar,
@@ -128,6 +133,7 @@ impl Capture {
                 database: Arc::clone(&database),
                 appender: Arc::clone(&context.appender),
                 sync_acks: context.sync_acks.clone(),
+                probes: Probes::new(context),
                 stopping: Arc::default(),
                 stopped: Condvar::new(),
                 flow: Mutex::default(),
@@ -195,7 +201,10 @@ impl Capture {
     /// Journals a change, in parts if it is large.
     pub(crate) fn append(&self, object: ObjectId, cycle: Option<Cycle>, change: &TableChange<'_>) {
         let last_scope = match change {
-            TableChange::Schema => Scope::Names,
+            TableChange::Schema
+            | TableChange::Ddl(_)
+            | TableChange::Overlap
+            | TableChange::Unsent(_) => Scope::Names,
             _ => Scope::Content,
         };
         let payload = encode(change);
@@ -276,6 +285,7 @@ impl Capture {
     pub(crate) fn begin_stop(&self) {
         self.update_flow(|_| self.stopping.store(true, Ordering::Relaxed));
         self.stopped.notify_all();
+        self.probes.close();
     }
 
     /// False if capture has stopped.

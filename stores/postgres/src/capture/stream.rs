@@ -7,14 +7,14 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use twinlog_journal::{Body, CommitLsn, Cycle, CycleId, Mark, ObjectId, Sequence, Timestamp};
 use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
 
 use super::message::{MessageKey, News};
 use super::migration::{Migration, read_roles};
-use super::pgoutput::{self, StreamEvent};
+use super::pgoutput::{self, Reply, StreamEvent, status_update};
 use super::publish::publish;
 use super::slot::{Decoding, Slot};
 use super::state::{Capture, Flow};
@@ -69,6 +69,7 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         }
     };
     capture.flow.lock().has_slot = true;
+    capture.flow.lock().pids = [side.pid, replication.pid];
     capture.flow.lock().overlaps.begin_at(from);
     if capture.sync_acks.is_some() {
         replication.run(&format!("SET application_name = '{}'", slot.name()))?;
@@ -106,6 +107,7 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         publishers: HashSet::new(),
         reached: from,
         undelivered,
+        asked_at: Instant::now(),
         lag: Duration::ZERO,
         has_news: true,
         has_uncounted_commits: false,
@@ -166,6 +168,9 @@ struct Stream<'a> {
     reached: CommitLsn,
     /// Commits that may not be confirmed yet, each as the position before it and its entry.
     undelivered: VecDeque<(CommitLsn, Sequence)>,
+    /// When the server was last asked for its position.
+    asked_at: Instant,
+    /// How old the last commit was when it was journaled.
     lag: Duration,
     has_news: bool,
     /// Commits have been journaled since the commit counter was raised.
@@ -174,12 +179,6 @@ struct Stream<'a> {
     is_undecodable: bool,
     /// Present where rows are not journaled: the tables that have been named in their place.
     unsent: Option<HashSet<ObjectId>>,
-}
-
-/// Whether the server is to answer a report at once, as the protocol encodes that.
-enum Reply {
-    Unwanted = 0,
-    Wanted = 1,
 }
 
 fn cycle(xid: u32, subtransaction: Option<u32>) -> Cycle {
@@ -230,10 +229,13 @@ impl Stream<'_> {
                 self.capture.appender.take_time(BACKLOG_SPACING);
             }
             let mut is_stale = false;
-            let lag = if bytes == 0 { Duration::ZERO } else { self.lag };
+            if has_begun {
+                capture
+                    .probes
+                    .pass(&mut capture.probes.pending(), self.reached);
+            }
             self.publish_flow(|flow| {
                 flow.is_streaming = has_begun;
-                flow.lag = lag;
                 is_stale = flow.is_stale;
             });
             if slot.decoding != Decoding::Everything && self.reached >= wal_end {
@@ -411,13 +413,23 @@ impl Stream<'_> {
         if let Some(migration) = &migration {
             sequences.repeat_within(capture, cycle, migration);
         }
+        let mut pending = capture.probes.pending();
+        capture
+            .probes
+            .pass(&mut pending, CommitLsn(lsn.0.saturating_sub(1)));
         let entry = capture.appender.append(Body::Commit {
             store: STORE,
             cycle: cycle.id,
             lsn,
         });
+        capture.probes.pass(&mut pending, lsn);
+        drop(pending);
         drop(sequences);
         if let Some(migration) = migration {
+            if capture.sync_acks.is_some() {
+                // It is acknowledged only once a backup has applied it.
+                capture.appender.append(Body::Mark(Mark::Barrier));
+            }
             let mut flow = capture.flow.lock();
             flow.roles
                 .take_if(|known| migration.roles.iter().any(|sent| sent != known));
@@ -457,8 +469,10 @@ impl Stream<'_> {
             self.undelivered.clear();
             return false;
         };
-        if let Some(&(_, last)) = self.undelivered.back() {
-            let held = sync_acks.wait(last, timeout);
+        if let Some((&(_, first), &(_, last))) =
+            self.undelivered.front().zip(self.undelivered.back())
+        {
+            let held = sync_acks.wait(first..=last, timeout);
             self.undelivered.retain(|&(_, entry)| entry > held);
         }
         self.capture.flow.lock().is_standby
@@ -488,16 +502,23 @@ impl Stream<'_> {
             self.capture.sync_journal()?;
             slot.confirm(position)?;
         }
-        self.report(position, Reply::Unwanted)
+        // Amid a long transaction, only an answer says how far the server has got.
+        let is_overdue =
+            self.capture.probes.is_behind() && self.asked_at.elapsed() >= CONFIRM_EVERY;
+        if is_overdue {
+            self.asked_at = Instant::now();
+        }
+        self.report(
+            position,
+            if is_overdue {
+                Reply::Wanted
+            } else {
+                Reply::Unwanted
+            },
+        )
     }
 
     fn report(&mut self, position: CommitLsn, reply: Reply) -> Result<()> {
-        let mut update = vec![b'r'];
-        // Written, flushed and applied, then a time that the server only shows.
-        for field in [position.0, position.0, position.0, 0] {
-            update.put_u64(field);
-        }
-        update.put_u8(reply as u8);
-        self.replication.send_data(&update)
+        self.replication.send_data(&status_update(position, reply))
     }
 }

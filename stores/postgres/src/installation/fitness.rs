@@ -146,18 +146,26 @@ impl Installation {
         if usage.is_synchronous {
             standby::require_free(connection)?;
         }
-        // One more than the groups, for while a copy begins.
-        let needed = self.groups.len() as u32 + 1;
+        // One more than the groups, for while a copy begins, and a sender for the valve.
+        let needs = |setting: &str| {
+            self.groups.len() as u32
+                + 1
+                + u32::from(usage.is_synchronous && setting == "max_wal_senders")
+        };
         let limits: Vec<Limit> = connection.json(include_str!("../sql/room.sql"))?;
-        match limits.iter().find(|one| one.taken + needed > one.limit) {
+        match limits
+            .iter()
+            .find(|one| one.taken + needs(&one.setting) > one.limit)
+        {
             Some(Limit {
                 setting,
                 limit,
                 taken,
             }) => Err(Error::Unsuitable(format!(
-                "{setting} is {limit}, others use {taken}, and twinlog needs {needed}. \
+                "{setting} is {limit}, others use {taken}, and twinlog needs {}. \
                  Run: ALTER SYSTEM SET {setting} = {}; and then restart PostgreSQL",
-                (taken + needed) * 2
+                needs(setting),
+                (taken + needs(setting)) * 2
             ))),
             None => Ok("wal_level is logical, and slots and senders are free".into()),
         }

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use twinlog_journal::Sequence;
 use twinlog_replicator::{
     ApplyContext, CaptureContext, Delivery, Error as ReplicationError, OpenReplica, Source, Start,
-    Store, StoreKind, StoreSettings, state_file,
+    Store, StoreKind, StoreSettings, WayClearer, state_file,
 };
 
 use self::demote::{become_backup, require_unused};
-use self::promote::Reservation;
+use self::promote::{Reservation, SLOT_TIMEOUT};
 use crate::apply::groups::DatabaseGroups;
 use crate::apply::state::BackupGroup;
 use crate::capture::members::Members;
@@ -142,9 +142,15 @@ impl Store for Database {
         Ok(left_behind(&mut self.connect()?)?)
     }
 
+    fn way_clearer(&self) -> StoreResult<Option<Box<dyn WayClearer>>> {
+        Ok(Some(Box::new(fence::SessionEnder(self.connect()?))))
+    }
+
     fn reserve(&mut self) -> StoreResult<()> {
         if self.streams() {
-            let Some(made) = Reservation::make(self.connect()?, &self.settings.groups)? else {
+            let Some(made) =
+                Reservation::make(self.connect()?, &self.settings.groups, SLOT_TIMEOUT)?
+            else {
                 return Err(ReplicationError::Busy(format!(
                     "a transaction stays open on the server at {}; end it, as pg_stat_activity \
                      shows it",

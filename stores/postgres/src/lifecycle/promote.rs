@@ -25,8 +25,11 @@ use crate::error::code;
 use crate::installed::Installed;
 use crate::{Result, fence};
 
-/// After this long, a takeover goes on without a slot, and the backups compare the tables.
-const SLOT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a slot may take while production still runs.
+pub(super) const SLOT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a failover waits for a transaction in another database of the server. It then goes on without a
+/// slot, and the backups compare the tables.
+const LATE_SLOT_TIMEOUT: Duration = Duration::from_millis(700);
 
 /// A temporary slot. Making one waits for every transaction on the server, so that is done ahead of time.
 pub(crate) struct Reservation {
@@ -36,11 +39,16 @@ pub(crate) struct Reservation {
 
 impl Reservation {
     /// `None` if a transaction stays open for too long. It also brings twinlog's own objects up to date for `groups`.
-    pub(super) fn make(mut connection: Connection, groups: &[StoreGroup]) -> Result<Option<Self>> {
+    pub(super) fn make(
+        mut connection: Connection,
+        groups: &[StoreGroup],
+        timeout: Duration,
+    ) -> Result<Option<Self>> {
         let name = format!("twinlog_reserved_{}", connection.pid);
         connection.run(&format!(
-            "SET statement_timeout = {}",
-            SLOT_TIMEOUT.as_millis()
+            "SET statement_timeout = {}; SET lock_timeout = {}",
+            SLOT_TIMEOUT.as_millis(),
+            timeout.as_millis()
         ))?;
         let mut make = || {
             for group in groups {
@@ -51,7 +59,12 @@ impl Reservation {
             ))
         };
         match make() {
-            Err(error) if error.has_code(code::QUERY_CANCELED) => return Ok(None),
+            Err(error)
+                if error.has_code(code::QUERY_CANCELED)
+                    || error.has_code(code::LOCK_NOT_AVAILABLE) =>
+            {
+                return Ok(None);
+            }
             made => made?,
         }
         let session = connection;
@@ -61,7 +74,7 @@ impl Reservation {
     /// Reads what a promotion will, while production still runs. That is several times as fast the second time.
     pub(super) fn rehearse(mut self, rules: &Rules) -> Result<Self> {
         let session = &mut self.session;
-        session.run("SET statement_timeout = 0")?;
+        session.run("SET statement_timeout = 0; SET lock_timeout = 0")?;
         Namespace::read(rules, session)?;
         Catalog::read(session)?;
         read_roles(session)?;
@@ -121,7 +134,8 @@ pub(super) fn promote(
     let streams = is_complete && all.iter().any(|capture| capture.mode().journals_changes());
     let mut late = None;
     if streams && reserved.is_none() {
-        match connect().and_then(|connection| Reservation::make(connection, &[])) {
+        match connect().and_then(|connection| Reservation::make(connection, &[], LATE_SLOT_TIMEOUT))
+        {
             Ok(made) => late = made,
             Err(error) => tracing::warn!("cannot make a slot: {error}"),
         }

@@ -1,7 +1,7 @@
 //! Capture by a FUSE mount over the directory, which journals each change as it makes it.
 //!
 //! A thread looks after it. Twice a second that checks that the mount is in place, looks for changes that
-//! have gone around it, rescans the tree if there were any, and takes a checkpoint if one is due.
+//! have gone around it, rescans the tree if there were any, gives a heartbeat, and takes a checkpoint if one is due.
 
 pub(super) mod bypasses;
 mod flags;
@@ -15,7 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use twinlog_replicator::{Alarm, Code, StoreCondition};
+use twinlog_journal::Timestamp;
+use twinlog_replicator::{Alarm, Code, HEARTBEAT_EVERY, StoreCondition, StoreKind};
 
 use self::bypasses::{Bypasses, WHOLE_TREE};
 use self::placement::PlacementCheck;
@@ -30,7 +31,6 @@ use crate::Error;
 use crate::bypass::Effort;
 use crate::capture::tree::CapturedTree;
 
-const ROUND: Duration = Duration::from_millis(500);
 /// After a crash, all that changed in about this long is copied again.
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 /// How long an open, a write and a close in a row are given to end, when the mount comes or goes among them.
@@ -120,7 +120,7 @@ impl MountCapture {
         while !self.scanner.is_stopping() {
             stranded.review(&self.tree.dir_lock.path, state_directory);
             self.round();
-            std::thread::sleep(ROUND);
+            std::thread::sleep(HEARTBEAT_EVERY);
         }
     }
 
@@ -130,10 +130,16 @@ impl MountCapture {
         if scanner.is_stopping() || !self.is_working() {
             return;
         }
-        self.placement.is_uncovered(tree, &self.mounted);
-        self.placement.check_namespace(tree);
+        let began = Timestamp::now();
+        let is_uncovered = self.placement.is_uncovered(tree, &self.mounted);
+        let is_seen = self.placement.check_namespace(tree);
         self.look_for_bypasses(Effort::Paced);
         let has_rescanned = self.rescan_if_due();
+        if is_uncovered && is_seen && tree.state.lock().is_protected() {
+            for context in &tree.journals.contexts {
+                context.heartbeats.beat(StoreKind::Files, began);
+            }
+        }
         if let Some(handoff) = &tree.handoff {
             handoff.unlinked.sweep();
         }

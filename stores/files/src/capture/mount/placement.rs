@@ -23,6 +23,8 @@ pub(super) struct PlacementCheck {
     last: Mutex<LastCheck>,
     is_removal_expected: AtomicBool,
     unmounted: Alarm,
+    /// The same, by a code that a cluster manager can act on.
+    lost: Alarm,
     inner_mount: Alarm,
     hidden: Alarm,
 }
@@ -38,6 +40,7 @@ impl PlacementCheck {
             last: Mutex::new(last),
             is_removal_expected: AtomicBool::new(false),
             unmounted: problems.alarm(Code::Unprotected),
+            lost: problems.alarm(Code::MountLost),
             inner_mount: problems.alarm(Code::Unprotected),
             hidden: problems.alarm(Code::Unprotected),
         }
@@ -52,11 +55,16 @@ impl PlacementCheck {
     pub(super) fn is_in_place(&self, tree: &CapturedTree, mounted: &Mounted) -> bool {
         if mounted.is_in_place() {
             self.unmounted.clear();
+            self.lost.clear();
             return true;
         } else if self.is_removal_expected.load(Ordering::SeqCst) {
             return false;
         }
         tree.state.lock().ensure_rescan();
+        self.lost.raise(format!(
+            "twinlog's mount is no longer on {}; restart the daemon",
+            tree.dir_lock.path.display()
+        ));
         self.unmounted.raise_about(
             WHOLE_TREE,
             format!(
@@ -83,11 +91,13 @@ impl PlacementCheck {
         !last.has_inner_mount
     }
 
-    pub(super) fn check_namespace(&self, tree: &CapturedTree) {
+    /// False if no other process sees the mount.
+    pub(super) fn check_namespace(&self, tree: &CapturedTree) -> bool {
         let mut last = self.last.lock();
         last.may_be_hidden = last.may_be_hidden && is_hidden(tree.mount_device());
         if !last.may_be_hidden {
-            return self.hidden.clear();
+            self.hidden.clear();
+            return true;
         }
         self.hidden.raise_about(
             WHOLE_TREE,
@@ -98,6 +108,7 @@ impl PlacementCheck {
                 tree.dir_lock.path.display()
             ),
         );
+        false
     }
 }
 

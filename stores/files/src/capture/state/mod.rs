@@ -232,9 +232,9 @@ impl State {
     }
 
     pub(super) fn begin_rescan_at(&mut self, mark: Mark) {
-        let append = |journal: &Appender| journal.append(Body::Mark(mark));
+        let append = |context: &CaptureContext| context.order.append_removal(Body::Mark(mark));
         let mut rescan = Rescan {
-            gaps: self.journals.all().map(append).collect(),
+            gaps: self.journals.contexts.iter().map(append).collect(),
             began: Timestamp::now(),
             seen: HashSet::new(),
             unlisted: VecDeque::from([ROOT]),
@@ -410,13 +410,20 @@ impl State {
         change: &FileChange<'_>,
         payload: &[u8],
     ) {
-        let sequence = self.journals.of(group).append(Body::Change(Change {
+        let body = Body::Change(Change {
             store: STORE,
             scope: change.scope(),
             cycle: None,
             object,
             payload,
-        }));
+        });
+        let sequence = if change.takes_a_name() {
+            self.journals.contexts[group.get()]
+                .order
+                .append_removal(body)
+        } else {
+            self.journals.of(group).append(body)
+        };
         let carries = |membership: Membership| membership.carrier() == Some(group);
         (self.catalog).advance_versions(sequence, object, change, carries);
     }

@@ -1,0 +1,157 @@
+//! Proves that the stream keeps up with the server, and finds the consistency points.
+//!
+//! A *probe* reads the server's WAL position. Once the journal has every commit up to there, that gives a
+//! heartbeat, and a point if a file has been removed. It writes nothing, so an idle server stays idle.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use twinlog_journal::{CommitLsn, Sequence, Timestamp};
+use twinlog_replicator::{CaptureContext, Covered, HEARTBEAT_EVERY, StoreKind};
+
+use crate::Result;
+use crate::client::Connection;
+
+/// Between two probes for removals. They wait for a probe, so the pause also grows with its time.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const PAUSE_FACTOR: u32 = 20;
+
+struct Probe {
+    position: CommitLsn,
+    began: Instant,
+    as_of: Timestamp,
+    covered: Option<Covered>,
+}
+
+/// Held while a commit is journaled, so that none comes between a probe's end and its place in the queue.
+#[derive(Default)]
+pub(super) struct Pending {
+    probes: VecDeque<Probe>,
+    /// Present while there is a stream.
+    reached: Option<CommitLsn>,
+    /// When the last probe that the stream has passed began, and the journal's last entry by then.
+    pub(super) passed: Option<(Instant, Sequence)>,
+    /// Since when every commit has waited for a backup.
+    waiting_since: Option<Instant>,
+    is_valve_open: bool,
+}
+
+pub(crate) struct Probes {
+    context: CaptureContext,
+    probing: Mutex<()>,
+    pending: Mutex<Pending>,
+}
+
+impl Probes {
+    pub(super) fn new(context: &CaptureContext) -> Self {
+        Self {
+            context: context.clone(),
+            probing: Mutex::default(),
+            pending: Mutex::default(),
+        }
+    }
+
+    pub(super) fn pending(&self) -> MutexGuard<'_, Pending> {
+        self.pending.lock()
+    }
+
+    /// Whether the stream has yet to get to some probe's position.
+    pub(super) fn is_behind(&self) -> bool {
+        !self.pending().probes.is_empty()
+    }
+
+    /// Returns how long to rest before the next.
+    pub(super) fn probe(&self, connection: &mut Connection) -> Result<Duration> {
+        let _alone = self.probing.lock();
+        let began = Instant::now();
+        let as_of = Timestamp::now();
+        let probe = self.context.order.begin_probe();
+        let (position, flushed): (CommitLsn, CommitLsn) = connection.json(
+            "SELECT json_build_array(pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0')",
+        )?;
+        let mut pending = self.pending();
+        let Some(reached) = pending.reached else {
+            return Ok(HEARTBEAT_EVERY);
+        };
+        let covered = probe.end();
+        let pause = (began.elapsed() * PAUSE_FACTOR).clamp(SHORTEST_PAUSE, HEARTBEAT_EVERY);
+        // The server sends only what it has flushed, and flushes the rest only with a commit.
+        let is_stuck = pending
+            .probes
+            .back()
+            .is_some_and(|last| last.position > flushed)
+            || (position > flushed && self.context.order.has_uncovered());
+        pending.probes.push_back(Probe {
+            position,
+            began,
+            as_of,
+            covered,
+        });
+        self.pass(&mut pending, reached);
+        drop(pending);
+        if is_stuck {
+            flush_wal(connection)?;
+        }
+        Ok(pause)
+    }
+
+    /// Waits until a probe is due.
+    pub(super) fn await_need(&self, timeout: Duration) {
+        self.context.order.await_removal(timeout);
+    }
+
+    pub(super) fn close(&self) {
+        self.context.order.close();
+    }
+
+    /// To be called once the journal has every commit up to `reached`, and before it gets a later one.
+    pub(super) fn pass(&self, pending: &mut Pending, reached: CommitLsn) {
+        let CaptureContext {
+            appender,
+            heartbeats,
+            order,
+            ..
+        } = &self.context;
+        pending.reached = pending.reached.max(Some(reached));
+        while let Some(probe) = pending.probes.pop_front_if(|it| it.position <= reached) {
+            heartbeats.beat(StoreKind::Tables, probe.as_of);
+            probe.covered.into_iter().for_each(|it| order.reach(it));
+            pending.passed = Some((probe.began, appender.written()));
+            order.set_commits_wait(
+                pending
+                    .waiting_since
+                    .is_some_and(|since| since < probe.began),
+            );
+        }
+    }
+
+    /// The next stream may be from another server.
+    pub(super) fn end_stream(&self) {
+        let mut pending = self.pending();
+        pending.probes.clear();
+        pending.reached = None;
+        self.context.order.probe_again();
+    }
+
+    pub(super) fn set_valve_open(&self, is_open: bool) {
+        self.pending().is_valve_open = is_open;
+        self.set_commits_wait(false);
+    }
+
+    /// To be told after commits have begun to wait for a backup, and before they stop.
+    pub(super) fn set_commits_wait(&self, commits_wait: bool) {
+        let mut pending = self.pending();
+        if commits_wait && !pending.is_valve_open {
+            pending.waiting_since.get_or_insert_with(Instant::now);
+        } else {
+            pending.waiting_since = None;
+            self.context.order.set_commits_wait(false);
+        }
+    }
+}
+
+/// Commits a transaction that changes nothing, and returns a position within it. That also wakes an idle stream.
+pub(super) fn flush_wal(connection: &mut Connection) -> Result<CommitLsn> {
+    connection.json("SELECT pg_logical_emit_message(true, 'twinlog', 'wait'::text) - '0/0'")
+}

@@ -1,0 +1,104 @@
+//! A node that must take no writes takes none without its daemon either, and a takeover can be given up.
+
+use rig::ledger;
+use rig::pair::Pair;
+use rig::process::sh;
+
+use super::{add_hooks, assert_fenced, assert_files_fenced, assert_same, hooks_run};
+
+#[test]
+fn a_backup_and_a_deposed_primary_stay_read_only_through_a_stop_a_release_and_a_boot() {
+    let mut pair = ledger::pair("");
+    pair.b.stop();
+    assert_fenced(&pair.b, &pair.backup);
+    pair.b.run("release").exits(0).says("takes no writes");
+    assert_fenced(&pair.b, &pair.backup);
+    // As the changelog has it, for a disk that is to be unmounted.
+    sh(&pair.b.home, "umount tree");
+    assert!(!pair.sandbox.mounts().contains(&pair.b.tree));
+    assert_eq!(pair.b.run("fence --json").exits(0).json()["fenced"], true);
+    assert_fenced(&pair.b, &pair.backup);
+    pair.b.start();
+    pair.a.wait();
+
+    pair.a.stop();
+    assert_eq!(pair.a.run("fence --json").exits(0).json()["fenced"], false);
+    pair.a.sh("echo 1 >file");
+    pair.b.run("failover --force --yes").exits(0);
+    pair.a.start();
+    pair.a.until_problem("fenced", "twinlog rejoin");
+    pair.a.stop();
+    assert_fenced(&pair.a, &pair.primary);
+    pair.a.run("release").exits(0).says("takes no writes");
+    assert_fenced(&pair.a, &pair.primary);
+    pair.a.start();
+    pair.a.run("rejoin --yes").exits(0);
+    assert_same(&pair);
+}
+
+#[test]
+fn a_takeover_that_was_a_mistake_is_given_up_and_the_old_primary_never_stops() {
+    let mut pair = ledger::pair("");
+    add_hooks(&pair, &["stop", "start"], "1m");
+    pair.restart();
+    pair.sandbox.set_link(false);
+    pair.b.run("failover --force --yes").exits(0);
+    pair.b.sh("echo astray >astray");
+    pair.backup
+        .sql("INSERT INTO orders (name) VALUES ('astray')");
+    pair.b.run("demote --yes").exits(0);
+    pair.a.sh("echo 1 >one");
+    pair.primary.sql("INSERT INTO orders (name) VALUES ('one')");
+    pair.sandbox.set_link(true);
+    pair.b.until_problem("fenced", "twinlog rejoin");
+    let saved = pair.b.run("rejoin --yes --json").exits(0).json()["saved_in"].take();
+    let search = "cd shop; cat files/astray; grep -c astray tables/*.orders.csv";
+    assert_eq!(sh(saved.as_str().unwrap().as_ref(), search), "astray\n1\n");
+    assert_same(&pair);
+    assert_eq!(
+        pair.b.sh("ls") + &pair.backup.sql("SELECT name FROM orders"),
+        "one\none"
+    );
+    assert_eq!(pair.a.status()["takes_writes"], true);
+    assert!(
+        hooks_run(&pair)
+            .iter()
+            .all(|hook| hook.split(' ').nth(1) == Some("beta"))
+    );
+
+    pair.switch_over();
+    pair.primary.sql("INSERT INTO orders (name) VALUES ('two')");
+    assert_same(&pair);
+}
+
+#[test]
+fn a_failover_that_is_refused_leaves_a_paused_backup_paused() {
+    let mut pair = Pair::configured("");
+    add_hooks(&pair, &["fence"], "1m");
+    pair.a.sh("echo old >file");
+    pair.start();
+    pair.b.run("spill file:file").exits(0);
+    pair.b.run("pause").exits(0);
+    pair.a.sh("echo 1 >later");
+    rig::until_true("all is shipped", || pair.a.figure("unshipped_entries") == 0);
+    let assert_paused = |pair: &Pair| {
+        pair.b.until_problem("paused", "resume");
+        assert_eq!(pair.b.sh("ls"), "file\n");
+        assert_files_fenced(&pair.b);
+    };
+    pair.b.run("failover --yes").exits(5);
+    assert_paused(&pair);
+    pair.a.kill();
+    pair.b
+        .run("failover --yes")
+        .exits(5)
+        .says("--accept-incomplete");
+    assert_paused(&pair);
+    super::set_hook(&pair, "fence", "exit 1");
+    pair.b.run("failover --accept-incomplete --yes").exits(1);
+    assert_paused(&pair);
+    pair.a.start();
+    pair.b.stop();
+    pair.b.start();
+    assert_paused(&pair);
+}

@@ -1,0 +1,63 @@
+//! One stream's heartbeats and consistency points.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use twinlog_journal::{CommitLsn, Timestamp};
+use twinlog_replicator::{CaptureContext, Covered, Error, HEARTBEAT_EVERY, StoreKind};
+
+use crate::kernel;
+use crate::world::Connection;
+
+struct Probe {
+    position: CommitLsn,
+    as_of: Timestamp,
+    covered: Option<Covered>,
+    commits_wait: bool,
+}
+
+pub(super) struct Probes<'a> {
+    context: &'a CaptureContext,
+    pending: VecDeque<Probe>,
+    due_at: Duration,
+}
+
+impl<'a> Probes<'a> {
+    pub(super) fn new(context: &'a CaptureContext) -> Self {
+        context.order.set_commits_wait(false);
+        Self {
+            context,
+            pending: VecDeque::new(),
+            due_at: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn probe_if_due(&mut self, connection: &Connection) -> Result<(), Error> {
+        let order = &self.context.order;
+        if kernel::now() >= self.due_at || (order.has_uncovered() && self.pending.is_empty()) {
+            self.due_at = kernel::now() + HEARTBEAT_EVERY;
+            let as_of = Timestamp::now();
+            let probe = order.begin_probe();
+            let (position, commits_wait) =
+                connection.run(|server| (server.wal_end(), server.is_synchronous))?;
+            self.pending.push_back(Probe {
+                position,
+                as_of,
+                covered: probe.end(),
+                commits_wait,
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn pass(&mut self, reached: CommitLsn) {
+        while let Some(probe) = self.pending.pop_front_if(|it| it.position <= reached) {
+            self.context.heartbeats.beat(StoreKind::Tables, probe.as_of);
+            probe
+                .covered
+                .into_iter()
+                .for_each(|it| self.context.order.reach(it));
+            self.context.order.set_commits_wait(probe.commits_wait);
+        }
+    }
+}
