@@ -32,6 +32,7 @@ const COMPARISONS: &[(&str, fn())] = &[
     ("watcher", watcher::beside_postgres),
     ("journal", journal::reading),
     ("switchover", switch::gap),
+    ("failover", switch::failover),
     ("many-files", size::files),
     ("many-transactions", size::transactions),
     ("many-tables", size::tables),
