@@ -42,6 +42,7 @@ fn try_failover(
     let_run(&mut x.rng, 500);
     let primarys = x.machines[old].node.safe_until();
     x.cut_power(old);
+    x.sandbox.set_link(true);
     let backups = x.machines[new].node.safe_until();
     let asked = Instant::now();
     let flag = if accepts_incomplete {

@@ -82,6 +82,22 @@ pub(super) const FAULTS: &[Fault] = &[
     ("fail over after a rewrite", |x, _| {
         fail_over(x, |x| rewrite(x))
     }),
+    ("fail over behind a cut link", |x, _| {
+        fail_over(x, |x| {
+            x.sandbox.set_link(false);
+            let_run(&mut x.rng, 3000);
+        })
+    }),
+    ("fail over while table capture is frozen", |x, _| {
+        fail_over(x, |x| {
+            let sender = x.machines[x.primary]
+                .server
+                .sql("SELECT active_pid FROM pg_replication_slots WHERE NOT temporary");
+            // It may be between two connections.
+            sh(x.sandbox.top(), &format!("kill -STOP {sender} || true"));
+            let_run(&mut x.rng, 3000);
+        })
+    }),
     ("fail over past a reader", |x, _| {
         fail_over(x, |x| {
             read_on_backup(x);
