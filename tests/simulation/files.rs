@@ -198,11 +198,10 @@ impl Mount {
         };
         let reply =
             move |promise| on_folder(machine, |folder| _ = folder.answers.insert(call, promise));
-        let problems = self.context.problems.clone();
         match (&self.context.sync_acks, call) {
             (Some(sync_acks), Call::Create(_)) => sync_acks.after(entry, move |is_held| {
                 if is_held {
-                    reply(Promise::of_delivery(&problems));
+                    reply(Promise::Synchronous);
                 }
             }),
             _ => reply(Promise::Asynchronous),

@@ -57,7 +57,7 @@ pub(super) struct Ledger {
 }
 
 impl Promise {
-    /// For a write that synchronous delivery lets go just now.
+    /// For a commit that synchronous delivery lets go just now.
     pub(super) fn of_delivery(problems: &Problems) -> Self {
         if problems.list().iter().any(|it| it.is(Code::SyncDegraded)) {
             Self::Asynchronous

@@ -9,6 +9,7 @@ use twinlog_problems::Exit;
 use super::application::Client;
 use super::cluster::{Cluster, Part};
 use super::ledger::Waiver;
+use super::network::Link;
 use super::tables::TABLES;
 use super::{GROUPS, NODES, kernel, world};
 
@@ -59,9 +60,8 @@ impl Order {
             _ if is_deposed && random.u8(..4) > 0 => run(backup, "rejoin --yes"),
             Self::Switchover => run(any, &format!("switchover --yes --to {}", NODES[backup])),
             Self::Failover => {
-                lead_up_to_failover(cluster, primary, backup, random);
-                fail_over(cluster, backup, random);
-                world::change(backup, |world| world.servers[backup].end_readers());
+                let moment = random.choice(Moment::ALL).unwrap();
+                moment.fail_over(cluster, backup, random.u8(..3) == 0, random);
             }
             Self::Rejoin => run(backup, "rejoin --yes"),
             Self::Spill if random.u8(..4) == 0 => {
@@ -90,34 +90,67 @@ impl Order {
     }
 }
 
-/// Brings about one of the moments in which the most can be lost.
-fn lead_up_to_failover(cluster: &'static Cluster, primary: usize, backup: usize, random: &mut Rng) {
-    let delay = super::milliseconds(random, 1000);
-    match random.u8(..6) {
-        0 | 1 => {
-            cluster
-                .network
-                .change(primary, backup, |link| link.cuts += 1);
-            std::thread::sleep(delay);
-            return cluster
-                .network
-                .change(primary, backup, |link| link.cuts -= 1);
-        }
-        2 => drop(cluster.take_down(primary, Part::Daemon)),
-        3 => {
-            let mut client = Client {
-                random: random.fork(),
-                padding_bytes: 0,
-            };
-            std::thread::spawn(move || client.rewrite_table());
-        }
-        4 => world::look(|world| world.servers[backup].begin_reader(random.usize(..TABLES))),
-        _ => return,
-    }
-    std::thread::sleep(delay);
+/// When a primary is lost. Most are those in which the most can be lost.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Moment {
+    Any,
+    CutLink,
+    StalledCapture,
+    Restart,
+    Rewrite,
+    Reader,
 }
 
-fn fail_over(cluster: &'static Cluster, candidate: usize, random: &mut Rng) {
+impl Moment {
+    pub(super) const ALL: [Self; 6] = {
+        use Moment::*;
+        [Any, CutLink, StalledCapture, Restart, Rewrite, Reader]
+    };
+
+    pub(super) fn fail_over(
+        self,
+        cluster: &'static Cluster,
+        backup: usize,
+        accepts_incomplete: bool,
+        random: &mut Rng,
+    ) {
+        let primary = world::look(|world| world.ledger.primary());
+        let longest = [600, 2000][random.usize(..2)];
+        let delay = super::milliseconds(random, longest);
+        let cut = |by: fn(&mut Link)| cluster.network.change(primary, backup, by);
+        match self {
+            Self::Any => {}
+            Self::CutLink => cut(|link| link.cuts += 1),
+            Self::StalledCapture => {
+                world::look(|world| world.servers[primary].busy_until = kernel::now() + delay * 2)
+            }
+            Self::Restart => drop(cluster.take_down(primary, Part::Daemon)),
+            Self::Rewrite => {
+                let mut client = Client {
+                    random: random.fork(),
+                    padding_bytes: 0,
+                };
+                std::thread::spawn(move || client.rewrite_table());
+            }
+            Self::Reader => {
+                world::look(|world| world.servers[backup].begin_reader(random.usize(..TABLES)))
+            }
+        }
+        std::thread::sleep(delay);
+        if matches!(self, Self::CutLink) {
+            cut(|link| link.cuts -= 1);
+        }
+        fail_over(cluster, backup, accepts_incomplete, random);
+        world::change(backup, |world| world.servers[backup].end_readers());
+    }
+}
+
+fn fail_over(
+    cluster: &'static Cluster,
+    candidate: usize,
+    accepts_incomplete: bool,
+    random: &mut Rng,
+) {
     let Some(before) = cluster
         .role(candidate)
         .filter(|role| role.phase == Phase::Backup)
@@ -132,7 +165,6 @@ fn fail_over(cluster: &'static Cluster, candidate: usize, random: &mut Rng) {
         return;
     }
     let is_forced = random.u8(..4) > 0;
-    let accepts_incomplete = random.u8(..3) == 0;
     let others = (0..cluster.setup.machines).filter(|&other| other != candidate);
     let mut outages = Vec::new();
     for other in others {

@@ -216,3 +216,13 @@ fn no_capture_outlives_a_switchover_that_fails_to_end_it() {
 fn spill_queues_outlive_a_power_cut() {
     assert_survived(&plots::QUEUES_WITHOUT_POWER);
 }
+
+#[test]
+fn a_failover_behind_stalled_capture_loses_no_more_than_was_said_and_no_rows_file() {
+    assert_survived(&plots::LAST_MOMENTS);
+}
+
+#[test]
+fn a_failover_straight_after_a_restart_or_a_rewrite_keeps_synchronous_writes() {
+    assert_survived(&plots::LAST_SYNCHRONOUS_MOMENTS);
+}

@@ -23,8 +23,10 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 12] = [
+pub(super) const ALL: [&Plot; 14] = [
     &STORM,
+    &LAST_MOMENTS,
+    &LAST_SYNCHRONOUS_MOMENTS,
     &HOLE_IN_A_CASCADE,
     &UNSURE_HANDOVER,
     &FIRST_START,

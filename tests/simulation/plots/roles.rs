@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::thread::sleep;
 
+use fastrand::Rng;
 use twinlog_cluster::Phase;
 use twinlog_problems::Exit;
 
@@ -12,7 +13,8 @@ use crate::cluster::{Cluster, Part};
 use crate::kernel::{self, Disk};
 use crate::ledger::Waiver;
 use crate::network::Link;
-use crate::setup::BUSY_TIME;
+use crate::operator::Moment;
+use crate::setup::{BUSY_TIME, Setup};
 use crate::tally::{self, Event};
 use crate::world;
 
@@ -152,5 +154,63 @@ fn force_failover(cluster: &Cluster, candidate: usize) {
     assert_eq!(
         cluster.run(candidate, command, 60 * SECOND),
         Some(Exit::Fine)
+    );
+}
+
+pub(crate) const LAST_MOMENTS: Plot = Plot {
+    name: "moments",
+    suits: |setup| !setup.is_synchronous && suits_last_moments(setup),
+    act: |cluster, random| {
+        fail_over_at(
+            cluster,
+            [
+                Moment::StalledCapture,
+                Moment::CutLink,
+                Moment::StalledCapture,
+            ],
+            false,
+            random,
+        )
+    },
+};
+
+pub(crate) const LAST_SYNCHRONOUS_MOMENTS: Plot = Plot {
+    name: "synchronous",
+    suits: |setup| setup.is_synchronous && suits_last_moments(setup),
+    act: |cluster, random| {
+        fail_over_at(
+            cluster,
+            [
+                Moment::Restart,
+                Moment::Restart,
+                Moment::Rewrite,
+                Moment::Reader,
+            ],
+            true,
+            random,
+        )
+    },
+};
+
+fn suits_last_moments(setup: &Setup) -> bool {
+    setup.machines == 2 && setup.has_files && !setup.has_huge_transaction
+}
+
+fn fail_over_at<const N: usize>(
+    cluster: &'static Cluster,
+    moments: [Moment; N],
+    accepts_incomplete: bool,
+    random: &mut Rng,
+) {
+    for moment in moments {
+        let primary = world::look(|world| world.ledger.primary());
+        cluster.run(1 - primary, "rejoin --yes", 30 * SECOND);
+        assert_eq!(cluster.run(primary, "wait", 60 * SECOND), Some(Exit::Fine));
+        moment.fail_over(cluster, 1 - primary, accepts_incomplete, random);
+        sleep(SECOND / 2);
+    }
+    assert!(
+        world::look(|world| world.ledger.moves) > 0,
+        "no failover was done"
     );
 }

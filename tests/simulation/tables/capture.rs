@@ -260,6 +260,8 @@ impl Shared {
         let mut undelivered = VecDeque::from([(confirmed, self.appender.written())]);
         loop {
             probes.probe_if_due(&connection)?;
+            let busy_until = connection.run(|server| server.busy_until)?;
+            std::thread::sleep(busy_until.saturating_sub(crate::kernel::now()));
             let records = connection.run(|server| {
                 let unread = server
                     .wal

@@ -1,6 +1,7 @@
 //! The model of a database server: rows, a log of changes to them, a fence, and crashes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use fastrand::Rng;
 use twinlog_journal::{CommitLsn, Cycle, CycleId, ObjectId, Sequence};
@@ -84,6 +85,8 @@ pub(crate) struct Server {
     pub(crate) delivered: CommitLsn,
     /// The last commit that was let go while `sync-degraded` may have been raised.
     pub(super) degraded_through: CommitLsn,
+    /// Until then it decodes nothing, as behind a large transaction.
+    pub(crate) busy_until: Duration,
     pub(crate) contents: Contents,
     /// The states that a crash can go back to, since not every commit waits for the disk.
     earlier: Vec<Contents>,
