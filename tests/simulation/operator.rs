@@ -118,20 +118,25 @@ impl Moment {
         let longest = [600, 2000][random.usize(..2)];
         let delay = super::milliseconds(random, longest);
         let cut = |by: fn(&mut Link)| cluster.network.change(primary, backup, by);
+        let mut client = Client {
+            random: random.fork(),
+            padding_bytes: 0,
+        };
         match self {
             Self::Any => {}
             Self::CutLink => cut(|link| link.cuts += 1),
             Self::StalledCapture => {
                 world::look(|world| world.servers[primary].busy_until = kernel::now() + delay * 2)
             }
-            Self::Restart => drop(cluster.take_down(primary, Part::Daemon)),
-            Self::Rewrite => {
-                let mut client = Client {
-                    random: random.fork(),
-                    padding_bytes: 0,
-                };
-                std::thread::spawn(move || client.rewrite_table());
+            Self::Restart => {
+                drop(cluster.take_down(primary, Part::Daemon));
+                // The usual client may still be waiting for the last daemon.
+                std::thread::sleep(Duration::from_millis(300));
+                if cluster.setup.has_files {
+                    std::thread::spawn(move || client.file_away());
+                }
             }
+            Self::Rewrite => drop(std::thread::spawn(move || client.rewrite_table())),
             Self::Reader => {
                 world::look(|world| world.servers[backup].begin_reader(random.usize(..TABLES)))
             }
