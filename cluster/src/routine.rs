@@ -92,7 +92,7 @@ impl Machine for Routine {
                 if let Stop::Owed { candidate } = &view.role.stop
                     && !view.role.takes_writes()
                 {
-                    effects.push(Effect::StopUnits);
+                    effects.push(Effect::StopUnits.attempt());
                     effects.extend(noted_hook(view, HookKind::Stop, name, candidate));
                     effects.push(Effect::ShowHookFailure(None));
                     effects.push(Effect::Record(view.role.clone().with_stop(Stop::Needless)));

@@ -76,7 +76,11 @@ impl View {
     /// What its role would be.
     pub fn role_after(&self, reports: &[Report]) -> Role {
         // A takeover that has been demoted again gives way to a primary that has never stopped.
-        let is_serving = self.running.as_ref().is_some_and(|it| it.is_serving);
+        let is_serving = self.running.as_ref().is_some_and(|it| it.is_serving)
+            || (self.role.is_backup()
+                && reports
+                    .iter()
+                    .any(|it| it.is_serving && it.epoch == self.role.epoch));
         let mut reports = reports.to_vec();
         reports.retain(|report| !(is_serving && report.is_demoted));
         (self.role.clone()).after_reports(&reports, self.is_blank, &self.partners)

@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
@@ -48,7 +49,9 @@ impl Run<'_> {
         let output = tempfile::tempfile_in(&local.state_dir)
             .or_else(|_| tempfile::tempfile())
             .or_else(|_| memory_file())?;
-        let mut child = Command::new(&program.path)
+        let mut command = Command::new(&program.path);
+        end_with_this_thread(&mut command);
+        let mut child = command
             .args(&program.arguments)
             .env("TWINLOG_NODE", &local.name)
             .env("TWINLOG_CONFIG", &local.config.file)
@@ -79,6 +82,16 @@ impl Run<'_> {
             tail => format!("{verdict}, saying {tail:?}"),
         }))
     }
+}
+
+/// A hook that outlived its daemon could undo what the next one does.
+#[expect(
+    unsafe_code,
+    reason = "the signal can only be asked for between fork and exec"
+)]
+fn end_with_this_thread(command: &mut Command) {
+    // SAFETY: it is one system call, which takes no lock and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
 }
 
 fn memory_file() -> io::Result<File> {

@@ -42,6 +42,8 @@ pub(crate) struct Daemon {
     pub(crate) served: Sender<Option<Served>>,
     /// Another node may know of a new epoch.
     pub(crate) news: Notify,
+    /// The last epoch that another node has told of, and that was later than this node's.
+    pub(crate) later_epoch: Mutex<Option<Epoch>>,
     pub(crate) local: LocalNode,
     pub(crate) key: Key,
     pub(crate) stores: Arc<dyn Stores>,
@@ -107,6 +109,7 @@ impl Daemon {
             active: Sender::default(),
             served: Sender::default(),
             news: Notify::new(),
+            later_epoch: Mutex::default(),
             cancel: Cancel::default(),
             event_log: EventLog::open(&local.state_dir),
             alerts: Alerts::open(&local),
@@ -206,6 +209,11 @@ impl Daemon {
         !self.is_settled()
             || role.phase == Phase::Stateless
             || (role.phase == Phase::Backup && has_heard_nothing())
+    }
+
+    pub(crate) fn is_superseded(&self) -> bool {
+        let later = self.later_epoch.lock().clone();
+        later.is_some_and(|it| it.supersedes(&self.role().epoch))
     }
 
     pub(crate) fn report(&self) -> Report {

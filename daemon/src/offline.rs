@@ -13,7 +13,7 @@ use crate::stores::{self, SharedStore};
 use crate::{Stores, process, writes_flag};
 
 /// A database takes writes from its start until it is fenced, so this is short.
-const RETRY: Duration = Duration::from_millis(50);
+pub(crate) const RETRY: Duration = Duration::from_millis(50);
 
 /// The quickest comes first, so that a store which hangs does not keep it waiting.
 fn stores_in(role: Option<&Role>, local: &LocalNode, stores: &dyn Stores) -> Vec<SharedStore> {
@@ -33,7 +33,7 @@ fn to_fence(role: &Role, local: &LocalNode, stores: &dyn Stores) -> Vec<SharedSt
 fn fence_one(shared: &SharedStore) -> Result<(), Failure> {
     let failure = |error| shared.failure(error);
     if !shared.store.is_in_place().map_err(failure)? {
-        let message = "its directory is not the one that twinlog last had, and so is not fenced; is its disk mounted?";
+        let message = "its directory is not the one that twinlog last had, as when its disk is not mounted, and so is not fenced";
         return Err(Failure::failed(message).in_group(&shared.groups[0]));
     }
     shared.store.fence().map_err(failure)
@@ -50,6 +50,13 @@ pub(crate) fn fence_all(
         .map(fence_one)
         .collect();
     outcomes.into_iter().collect()
+}
+
+/// Fences the stores that a boot leaves writable. False if one is not there yet.
+pub(crate) fn fence_directories(role: &Role, local: &LocalNode, stores: &dyn Stores) -> bool {
+    let mut all = to_fence(role, local, stores);
+    all.retain(|shared| !shared.store.kind().facts().keeps_fence && fence_one(shared).is_err());
+    all.is_empty()
 }
 
 /// Ends whatever makes the application wait for a daemon that is not coming back. It is refused while one
@@ -73,10 +80,12 @@ pub async fn release(local: LocalNode, stores: &dyn Stores) -> Result<bool, Fail
             shared.store.release(is_writable)
         });
         let raised = fenced.map_or(Ok(()), |role| fence_all(role, &local, stores));
-        if !takes_writes {
-            writes_flag::lower(&local);
-        }
-        released.and(raised).map(|()| takes_writes)
+        let lowered = if takes_writes {
+            Ok(())
+        } else {
+            writes_flag::lower(&local)
+        };
+        released.and(raised).and(lowered).map(|()| takes_writes)
     })
 }
 

@@ -74,6 +74,7 @@ pub async fn serve(
         tracing::info!("{} listens on {}", local.name, local.address);
         daemon.alerts.start(Arc::clone(&daemon));
         tokio::spawn(switch::watch(Arc::clone(&daemon)));
+        tokio::spawn(switch::fence_late_disks(Arc::clone(&daemon)));
         tokio::spawn(checks::keep_checking(Arc::clone(&daemon)));
         if let Some(listener) = http {
             let daemon = Arc::clone(&daemon);
@@ -100,8 +101,11 @@ fn begin(daemon: &Daemon, options: StartOptions) -> Result<(), Failure> {
         role.phase = Phase::Primary(reason);
     }
     let is_steady = matches!(role.phase, Phase::Primary(_) | Phase::Backup);
+    // A node that was fenced stays so if its stores are refused.
+    let fenced = Some(daemon.role())
+        .filter(|old| daemon.is_settled() && !old.takes_writes() && role.takes_writes());
     daemon.assume(role.clone());
-    if daemon.is_settled() {
+    if daemon.is_settled() && fenced.is_none() {
         daemon.record(role)?;
     }
     let change = executor.change();
@@ -115,7 +119,10 @@ fn begin(daemon: &Daemon, options: StartOptions) -> Result<(), Failure> {
     change.fence_on_promotion = None;
     change.is_starting = false;
     match reconciled {
-        Err(failure) if is_steady && daemon.active().is_none() => Err(failure),
+        Err(failure) if is_steady && daemon.active().is_none() => {
+            fenced.into_iter().for_each(|role| daemon.assume(role));
+            Err(failure)
+        }
         _ => daemon.record(daemon.role()),
     }
 }

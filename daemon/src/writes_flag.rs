@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use twinlog_config::{LocalNode, Program, Run};
+use twinlog_problems::Failure;
 
 use crate::process::boot_id;
 
@@ -71,6 +72,7 @@ pub(crate) fn raise(local: &LocalNode, unit: Option<&str>) {
     let digest =
         BuildHasherDefault::<DefaultHasher>::default().hash_one((&content.config, &content.node));
     let file = Path::new(FOLDER).join(content.target.clone().unwrap_or(format!("{digest:016x}")));
+    let was_raised = is_raised(&local.config.file, Some(&local.name));
     let write = || {
         let draft = file.with_extension("new");
         fs::create_dir_all(FOLDER)?;
@@ -84,22 +86,37 @@ pub(crate) fn raise(local: &LocalNode, unit: Option<&str>) {
         Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {}
         Err(cause) => tracing::warn!("cannot write {}: {cause}", file.display()),
         Ok(()) => {
-            (content.target.iter()).for_each(|it| systemctl(local, &["start", "--no-block"], it))
+            // To start it again would also start what the operator has stopped.
+            let is_down =
+                |target: &&String| !was_raised || systemctl(local, &["is-active"], target).is_err();
+            let start = |target| systemctl(local, &["start", "--no-block"], target);
+            if let Some(Err(failure)) = content.target.as_ref().filter(is_down).map(|it| start(it))
+            {
+                tracing::warn!("{}", failure.message);
+            }
         }
     }
 }
 
-/// Returns once the units that are bound to the target have stopped.
-pub fn lower(local: &LocalNode) {
+/// Returns once the units that are bound to the target have stopped, or fails after the hooks' timeout.
+pub fn lower(local: &LocalNode) -> Result<(), Failure> {
+    let mut outcome = Ok(());
     for (file, content) in flags_of(&local.config.file, Some(&local.name)) {
+        let stop = |arguments| {
+            content
+                .target
+                .iter()
+                .try_for_each(|it| systemctl(local, arguments, it))
+        };
         // The file goes last, so that a crash in between leaves the stop to the next daemon.
-        (content.target.iter()).for_each(|it| systemctl(local, &["stop"], it));
+        let stopped = stop(&["stop"]);
         if let Err(cause) = fs::remove_file(&file) {
             tracing::warn!("cannot remove {}: {cause}", file.display());
         }
         // Something may have started it again meanwhile.
-        (content.target.iter()).for_each(|it| systemctl(local, &["stop", "--no-block"], it));
+        outcome = outcome.and(stopped).and(stop(&["stop", "--no-block"]));
     }
+    outcome
 }
 
 /// For a node that twinlog leaves. The application goes on.
@@ -109,7 +126,7 @@ pub fn forget(config: &Path, node: Option<&str>) {
     }
 }
 
-fn systemctl(local: &LocalNode, arguments: &[&str], target: &str) {
+fn systemctl(local: &LocalNode, arguments: &[&str], target: &str) -> Result<(), Failure> {
     let program = Program {
         path: "systemctl".into(),
         arguments: arguments
@@ -125,7 +142,5 @@ fn systemctl(local: &LocalNode, arguments: &[&str], target: &str) {
         timeout: local.config.hooks.timeout,
         is_called_off: &|| false,
     };
-    if let Err(message) = run.of(&program, local) {
-        tracing::warn!("{message}");
-    }
+    run.of(&program, local).map_err(Failure::failed)
 }

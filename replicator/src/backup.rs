@@ -15,7 +15,7 @@ use crate::status::ApplyStatus;
 use crate::{
     Alarm, ApplyContext, Cancel, Code, Error, EventLog, GroupSettings, GroupStatus, Node,
     OpenReplica, Problem, Problems, RunState, Salvage, Severity, StoreApplier, StoreKind,
-    SyncStates, Verifier,
+    SyncStates, Verifier, first_few,
 };
 
 /// A group whose journal is open. Groups can share a store, so all are opened before any is started.
@@ -223,7 +223,12 @@ impl Backup {
         let stop = self.uplink.lookahead.stop_after(read);
         drop(holds);
         let stop = stop.ok_or_else(|| Error::Busy(OUT_OF_ORDER.into()))?;
-        self.drain_to(stop, check).and_then(|()| check())
+        self.drain_to(stop, check).and_then(|()| check())?;
+        let inactive = self.appliers.iter().flat_map(|it| it.states().inactive());
+        match first_few(inactive.map(|(name, state, _)| format!("{name} is {}", state.name()))) {
+            all if all.is_empty() => Ok(()),
+            all => Err(Error::Busy(all)),
+        }
     }
 
     /// Blocks until every store has applied all entries up to `end`, or can get no further without a

@@ -24,11 +24,16 @@ pub(crate) struct Heartbeat {
     pub(crate) through: Sequence,
 }
 
+struct Latest {
+    heartbeat: Heartbeat,
+    captured: Timestamp,
+    came: Instant,
+}
+
 pub struct Heartbeats {
     appender: Arc<Appender>,
     began: Instant,
-    /// Each with when it came.
-    latest: Mutex<BTreeMap<StoreKind, (Heartbeat, Instant)>>,
+    latest: Mutex<BTreeMap<StoreKind, Latest>>,
 }
 
 impl Heartbeats {
@@ -42,29 +47,37 @@ impl Heartbeats {
 
     /// To be called once the journal has every change that the store had taken by `as_of`, or a gap mark for it.
     pub fn beat(&self, store: StoreKind, as_of: Timestamp) {
+        self.beat_up_to(store, as_of, as_of);
+    }
+
+    /// For a store that keeps up until `captured`, but has had some object unprotected since `as_of`.
+    pub fn beat_up_to(&self, store: StoreKind, captured: Timestamp, as_of: Timestamp) {
+        let as_of = as_of.min(captured);
         let mut latest = self.latest.lock();
         let through = self.appender.note_heartbeat(store.id(), as_of);
+        let heartbeat = Heartbeat {
+            store,
+            as_of,
+            through,
+        };
         latest.insert(
             store,
-            (
-                Heartbeat {
-                    store,
-                    as_of,
-                    through,
-                },
-                Instant::now(),
-            ),
+            Latest {
+                heartbeat,
+                captured,
+                came: Instant::now(),
+            },
         );
     }
 
     pub(crate) fn latest(&self) -> Vec<Heartbeat> {
-        self.latest.lock().values().map(|&(beat, _)| beat).collect()
+        self.latest.lock().values().map(|it| it.heartbeat).collect()
     }
 
     /// How long the store has given none, and how old the changes are that may not be journaled yet.
     pub(crate) fn silence_and_age(&self, store: StoreKind) -> (Duration, Duration) {
         match self.latest.lock().get(&store) {
-            Some((beat, came)) => (came.elapsed(), Timestamp::now().since(beat.as_of)),
+            Some(it) => (it.came.elapsed(), Timestamp::now().since(it.captured)),
             None => (self.began.elapsed(), Duration::ZERO),
         }
     }

@@ -25,8 +25,6 @@ struct Inner {
     /// A removal has been journaled since the last probe.
     wants_probe: bool,
     is_probing: bool,
-    /// A commit returns only once it is in the journal, so no removal can overtake it.
-    commits_wait: bool,
     is_closed: bool,
 }
 
@@ -68,7 +66,6 @@ impl Order {
         }
         let mut inner = self.inner.lock();
         let body = match body {
-            Body::Change(_) if inner.commits_wait => return self.appender.append(body),
             Body::Change(change) => Body::Change(Change {
                 scope: Scope::Removal,
                 ..change
@@ -84,11 +81,6 @@ impl Order {
             self.changed.notify_all();
         }
         entry
-    }
-
-    /// To be set only once every commit that has returned is in the journal, and cleared before one may not be.
-    pub fn set_commits_wait(&self, commits_wait: bool) {
-        self.inner.lock().commits_wait = commits_wait;
     }
 
     /// Whether the backups wait for a point.

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Journal, ReadMethod, Sequence, Timestamp};
 
-use crate::lookahead::Prospect;
-use crate::{Problem, RunState};
+use crate::lookahead::{Positions, Prospect};
+use crate::{Problem, RunState, StoreKind};
 
 /// Bytes are as the store counts its objects' sizes, and not what crosses the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,8 +130,8 @@ pub(crate) struct ApplyStatus {
     pub(crate) blocked: Option<Blocked>,
     /// It waits for a copy, and has no link.
     pub(crate) needs_primary: bool,
-    /// The last downtime mark that it has stopped at.
-    pub(crate) downtime: Option<Sequence>,
+    /// Where the stores stop for the last downtime that it has stopped at.
+    pub(crate) downtime: Option<Positions>,
     /// Counts the rounds of `apply_every`.
     pub(crate) rounds: u64,
     pub(crate) entries_per_second: Option<u64>,
@@ -141,9 +141,10 @@ pub(crate) struct ApplyStatus {
 }
 
 impl ApplyStatus {
-    /// Whether its next entry is a downtime mark.
-    pub(crate) fn is_before_downtime(&self) -> bool {
-        self.downtime == Some(self.applied.next())
+    /// Whether it has applied all that comes before a downtime.
+    pub(crate) fn is_before_downtime(&self, store: StoreKind) -> bool {
+        self.downtime
+            .is_some_and(|stop| stop.of(store) == self.applied)
     }
 }
 

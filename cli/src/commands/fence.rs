@@ -31,7 +31,7 @@ pub(super) async fn run(
     };
     systemd::tell_ready();
     let text = if is_fenced {
-        "this node takes no writes until its daemon says so"
+        "this node was fenced, for its daemon to decide whether it takes writes"
     } else {
         "there is nothing to fence: this node is new, is the primary, or has a daemon"
     };

@@ -10,7 +10,10 @@ use crate::output::Output;
 /// It prints only on a terminal or as JSON, since cron would mail every line.
 pub(super) async fn run(global: &Global) -> Result<Exit, Failure> {
     // Most users can read neither the configuration nor the daemon's socket.
-    let local = global.local_node().ok();
+    let local = match global.local_node() {
+        Err(failure) if matches!(global.config.try_exists(), Ok(false)) => return Err(failure),
+        local => local.ok(),
+    };
     let status = match &local {
         Some(local) => Client(local).status().await.ok(),
         None => None,

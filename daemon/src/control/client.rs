@@ -120,8 +120,8 @@ impl Client<'_> {
         let finding = match cause.kind() {
             _ if is_absent(cause) => {
                 format!(
-                    "is not running (state_dir {state_dir}); start it with `twinlog run --node \
-                     {name}`"
+                    "is not running (state_dir {state_dir}); start its unit, as with `systemctl start \
+                     twinlog`, or without one run `twinlog run --node {name}`"
                 )
             }
             io::ErrorKind::PermissionDenied => {

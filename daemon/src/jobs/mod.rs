@@ -136,6 +136,8 @@ fn answer(job: &Job, daemon: &Daemon, sink: &mut Sink<'_>) -> Result<(), Failure
         Work::Report(theirs) => {
             let own = daemon.report();
             if theirs.epoch.supersedes(&own.epoch) {
+                *daemon.later_epoch.lock() =
+                    Some(theirs.epoch.clone()).filter(|_| !theirs.is_demoted && !theirs.is_blank);
                 daemon.news.notify_one();
             }
             sink.item(&own)?;

@@ -33,7 +33,11 @@ impl Executor<'_> {
             ],
             input: &[],
             timeout: local.config.hooks.timeout,
-            is_called_off: &|| cancel.is_stopping(),
+            // The fence must not wait for it.
+            is_called_off: &|| {
+                cancel.is_stopping()
+                    || (hook.kind == HookKind::Start && self.daemon.is_superseded())
+            },
         };
         let ran = self
             .hook(hook.kind)
@@ -56,16 +60,22 @@ impl Executor<'_> {
         (self.change().hook_retry).is_none_or(|(failed_at, pause)| failed_at.elapsed() >= pause)
     }
 
-    pub(super) fn show_writes(&mut self, takes_writes: bool) {
-        let local = &self.daemon.local;
+    /// Whether that is news to the machine's other programs.
+    fn is_news(&mut self, takes_writes: bool) -> bool {
         let change = self.change();
-        if !change.shows_writes || change.shown_writes.replace(takes_writes) == Some(takes_writes) {
-            return;
+        change.shows_writes && change.shown_writes.replace(takes_writes) != Some(takes_writes)
+    }
+
+    pub(super) fn start_units(&mut self) {
+        if self.is_news(true) {
+            writes_flag::raise(&self.daemon.local, systemd::own_unit().as_deref());
         }
-        if takes_writes {
-            writes_flag::raise(local, systemd::own_unit().as_deref());
-        } else {
-            writes_flag::lower(local);
+    }
+
+    pub(super) fn stop_units(&mut self) -> Result<(), Failure> {
+        if self.is_news(false) {
+            writes_flag::lower(&self.daemon.local)?;
         }
+        Ok(())
     }
 }

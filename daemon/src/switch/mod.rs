@@ -22,7 +22,7 @@ use twinlog_problems::{Exit, Failure};
 use twinlog_replicator::{StoreApplier, saved_directory};
 
 use self::clear_way::Clearing;
-pub(crate) use self::watch::watch;
+pub(crate) use self::watch::{fence_late_disks, watch};
 use crate::active_role::{ActiveRole, Writes};
 use crate::daemon::{RoleChange, first_role};
 use crate::protocol::{Peers, Work};
@@ -184,7 +184,7 @@ impl Runtime for Executor<'_> {
             Effect::AwaitAnswer => return self.asking.take().map_or(Ok(Answer::Done), join),
             Effect::RunHook(hook) => self.run_hook(&hook)?,
             Effect::ShowHookFailure(message) => self.show_hook_failure(message),
-            Effect::StopUnits => self.show_writes(false),
+            Effect::StopUnits => self.stop_units()?,
             Effect::Announce(step) => self.announce(step),
             Effect::Note(event) => daemon.note(event),
             Effect::Warn(message) => tracing::warn!("{message}"),

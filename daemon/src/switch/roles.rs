@@ -50,12 +50,14 @@ impl Executor<'_> {
         }
         // A primary whose daemon cannot start is left to `twinlog release`.
         if !role.takes_writes() || daemon.is_in_doubt() {
-            self.show_writes(false);
+            if let Err(failure) = self.stop_units() {
+                tracing::warn!("{}", failure.message);
+            }
         } else if daemon
             .active()
             .is_some_and(|it| it.writes() == Writes::Taken)
         {
-            self.show_writes(true);
+            self.start_units();
         }
         reconciled
     }

@@ -11,7 +11,7 @@ use twinlog_cluster::{
 use twinlog_journal::Epoch;
 
 use super::{Executor, poll, roles};
-use crate::Daemon;
+use crate::{Daemon, offline};
 
 const ROUND: Duration = Duration::from_secs(1);
 /// A store that comes back is writable until its fence is raised.
@@ -31,6 +31,19 @@ pub(crate) async fn watch(daemon: Arc<Daemon>) {
     while daemon.require_running().is_ok() {
         let pause = block_in_place(|| watch.round(&daemon));
         let _ = tokio::time::timeout(pause, daemon.news.notified()).await;
+    }
+}
+
+/// A node that runs no group has nothing else that would notice its disk being mounted over the fence.
+pub(crate) async fn fence_late_disks(daemon: Arc<Daemon>) {
+    let is_done = || {
+        let _alone = daemon.role_change.try_lock()?;
+        let role = daemon.role();
+        let is_idle = matches!(role.phase, Phase::Deposed | Phase::Stateless);
+        Some(!is_idle || offline::fence_directories(&role, &daemon.local, &*daemon.stores))
+    };
+    while daemon.require_running().is_ok() && block_in_place(is_done) != Some(true) {
+        tokio::time::sleep(offline::RETRY).await;
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use twinlog_journal::{Body, Discard, Entry, Frame, Journal, Mark, Reader, Sequence};
 
-use crate::lookahead::Lookahead;
+use crate::lookahead::{Lookahead, Positions};
 use crate::{Error, StoreKind};
 
 /// How a step of the cursor went.
@@ -30,8 +30,8 @@ pub(crate) struct Cursor {
     /// The frame that it has stopped within.
     unfinished: Option<Frame>,
     position: Sequence,
-    /// The last downtime mark that it has met, and when it began to wait there.
-    downtime: Option<(Sequence, Instant)>,
+    /// Where the stores stop for the last downtime that it has met, and when it began to wait there.
+    downtime: Option<(Positions, Instant)>,
 }
 
 fn is_discarded(discard: &Discard, store: StoreKind, entry: Sequence) -> bool {
@@ -48,10 +48,10 @@ impl Cursor {
         self.position
     }
 
-    /// The downtime mark that it has stopped at.
-    pub(crate) fn downtime(&self) -> Option<Sequence> {
-        let met = self.downtime.map(|(mark, _)| mark);
-        met.filter(|&mark| mark == self.position.next())
+    /// Where each store stops for the downtime that it has stopped at.
+    pub(crate) fn downtime(&self) -> Option<Positions> {
+        let met = self.downtime.map(|(stop, _)| stop);
+        met.filter(|stop| stop.of(self.backlog.store) == self.position)
     }
 
     /// Hands `visit` each entry of the next frame that concerns the store, up to `limit`. `waits` is asked about
@@ -59,7 +59,7 @@ impl Cursor {
     pub(crate) fn step(
         &mut self,
         limit: Sequence,
-        waits: impl Fn(Sequence, &mut Instant) -> bool,
+        waits: impl Fn(Positions, &mut Instant) -> bool,
         mut visit: impl FnMut(Sequence, &Entry<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Step, Error> {
         if self.position >= limit {
@@ -86,28 +86,42 @@ impl Cursor {
         }
         let unknown = |_| Error::UnknownEntry(frame.first());
         let discards = lookahead.discards();
+        let early_stops = lookahead.early_stops();
         let began_at = self.position;
         let mut barrier = false;
         let mut stop = None;
         for (position, entry) in frame.unpack().map_err(unknown)?.decode().map_err(unknown)? {
             let sequence = position.sequence;
+            if sequence <= self.position {
+                continue;
+            } else if sequence > limit {
+                break;
+            }
+            let early_stop = early_stops.iter().find(|it| it.of(*store) == self.position);
+            let downtime = match (early_stop, &entry.body) {
+                (Some(&early_stop), _) => Some((early_stop, StoreKind::Files.id())),
+                (None, &Body::Mark(Mark::Downtime { store, .. })) => {
+                    Some((Positions::both(self.position), store))
+                }
+                (None, _) => None,
+            };
+            let is_discarded = discards.iter().any(|it| is_discarded(it, *store, sequence));
+            if let Some((at, down)) = downtime.filter(|_| !is_discarded) {
+                self.downtime.take_if(|(last, _)| *last != at);
+                let (_, began) = self.downtime.get_or_insert((at, Instant::now()));
+                if down == store.id() {
+                    stop = Some(Step::Broken);
+                } else if waits(at, began) {
+                    stop = Some(Step::Waiting);
+                }
+            }
             match entry.body {
-                _ if sequence <= self.position => continue,
-                _ if sequence > limit => break,
-                _ if discards.iter().any(|it| is_discarded(it, *store, sequence)) => {}
+                _ if is_discarded || stop.is_some() => {}
                 Body::Mark(Mark::Barrier) => barrier = true,
                 Body::Mark(Mark::Discard(discard)) if !discards.contains(&discard) => {
                     stop = Some(Step::Broken)
                 }
-                Body::Mark(Mark::Downtime { store: down, .. }) => {
-                    self.downtime.take_if(|(last, _)| *last != sequence);
-                    let (_, began) = self.downtime.get_or_insert((sequence, Instant::now()));
-                    if down == store.id() {
-                        stop = Some(Step::Broken);
-                    } else if waits(sequence, began) {
-                        stop = Some(Step::Waiting);
-                    }
-                }
+                Body::Mark(Mark::Downtime { .. }) => {}
                 body if body.store() != Some(store.id()) => {}
                 Body::Mark(Mark::Gap(_)) => stop = Some(Step::Broken),
                 _ => stop = visit(sequence, &entry)?.break_value().map(|()| Step::Held),

@@ -8,6 +8,7 @@ use twinlog_journal::Sequence;
 use super::handle::{Message, RECHECK};
 use super::hold::When;
 use super::{AfterCheckpoint, Hold, Shared, StoreApplier};
+use crate::lookahead::Positions;
 use crate::status::{ApplyStatus, Blocked};
 use crate::{DEFINITIONS, Error, Flag, FlagCause, ObjectState, RunState, first_few};
 
@@ -28,18 +29,19 @@ pub struct Shortfall {
 }
 
 impl Shared {
-    fn are_all_before(&self, mark: Sequence) -> bool {
+    fn are_all_before(&self, stop: Positions) -> bool {
         let statuses = self.uplink.statuses.borrow();
-        statuses.iter().all(|status| status.applied < mark)
+        let mut stores = statuses.iter().zip(&self.uplink.states);
+        stores.all(|(status, states)| status.applied <= stop.of(states.store()))
     }
 
     /// Whether apply stops at another store's downtime mark. While all stores stand there, the group can take
     /// over, and has no row whose file is missing. Only the time in which a resync can get on counts.
-    pub(super) fn waits_at_downtime(&self, mark: Sequence, began: &mut Instant) -> bool {
+    pub(super) fn waits_at_downtime(&self, stop: Positions, began: &mut Instant) -> bool {
         if !self.uplink.is_connected() {
             *began = Instant::now();
         }
-        self.are_all_before(mark) && began.elapsed() < DOWNTIME_TIMEOUT
+        self.are_all_before(stop) && began.elapsed() < DOWNTIME_TIMEOUT
     }
 }
 
@@ -136,7 +138,8 @@ impl StoreApplier {
                 Some(Blocked::Guarded(_)) => true,
                 Some(Blocked::Copying) => status.needs_primary,
                 None => {
-                    let is_stopped = status.is_before_downtime() && !self.0.uplink.is_connected();
+                    let is_stopped =
+                        status.is_before_downtime(self.kind()) && !self.0.uplink.is_connected();
                     status.is_consistent
                         && (status.applied >= end || is_stopped)
                         && !status.is_adopting
@@ -218,9 +221,7 @@ impl StoreApplier {
             }
             end.downtime()
         };
-        let lookahead = &self.0.uplink.lookahead;
-        let is_consistent = downtime
-            .is_some_and(|mark| self.0.are_all_before(mark) && lookahead.may_stop_before(mark));
+        let is_consistent = downtime.is_some_and(|stop| self.0.are_all_before(stop));
         let reason = if is_consistent {
             "what has changed since the primary's daemon was last stopped"
         } else {

@@ -54,8 +54,8 @@ struct Inner {
     forecast: Forecast,
     /// The open cycles that change definitions.
     migrations: HashSet<CycleId>,
-    /// The downtime marks before which the tables had not passed every removal.
-    unordered_stops: Vec<Sequence>,
+    /// Where the stores stop for each downtime mark that came while some removal was not covered.
+    early_stops: Vec<Positions>,
     /// Where a pause is to stop.
     ceiling: Option<Positions>,
 }
@@ -105,6 +105,7 @@ impl Inner {
     fn take_entry(&mut self, entry: &Entry<'_>, is_ordered: bool) {
         let sequence = self.last;
         let store = entry.body.store().and_then(StoreKind::of);
+        let mut after = sequence.previous();
         let mut hindrance = None;
         let mut is_removal = false;
         match entry.body {
@@ -122,8 +123,10 @@ impl Inner {
             Body::Mark(Mark::Abandon(_)) => self.migrations.clear(),
             Body::Start { .. } => hindrance = Some(Hindrance::Doubt),
             Body::Mark(mark @ (Mark::Gap(_) | Mark::Downtime { .. })) => {
-                if matches!(mark, Mark::Downtime { .. }) && self.gate.is_holding() {
-                    self.unordered_stops.push(sequence);
+                if matches!(mark, Mark::Downtime { .. }) && self.gate.held_back(after).is_some() {
+                    let stop = self.gate.limits(after);
+                    after = stop.files;
+                    self.early_stops.push(stop);
                 }
                 hindrance = Some(Hindrance::Break);
                 is_removal = store == Some(StoreKind::Files);
@@ -147,7 +150,7 @@ impl Inner {
         }
         if let Some((store, hindrance)) = store.zip(hindrance) {
             self.forecast
-                .note_obstacle(store, hindrance, sequence.previous(), sequence);
+                .note_obstacle(store, hindrance, after, sequence);
         }
     }
 }
@@ -259,9 +262,9 @@ impl Lookahead {
         self.inner.lock().gate.has_given_way()
     }
 
-    /// Whether the stores go together when both stand just before that downtime mark.
-    pub(crate) fn may_stop_before(&self, mark: Sequence) -> bool {
-        !self.inner.lock().unordered_stops.contains(&mark)
+    /// The places before a downtime mark where the stores last went together. They are to act there as at the mark.
+    pub(crate) fn early_stops(&self) -> Vec<Positions> {
+        self.inner.lock().early_stops.clone()
     }
 
     pub(crate) fn limit(&self, store: StoreKind) -> Sequence {
@@ -321,6 +324,11 @@ impl Lookahead {
         };
         let durable = self.journal.extent().durable;
         let inner = &mut *self.inner.lock();
+        (inner.early_stops).retain(|stop| {
+            StoreKind::ALL
+                .into_iter()
+                .any(|kind| applied(kind) <= stop.of(kind))
+        });
         inner.gate.forget_before(Positions {
             files: applied(StoreKind::Files),
             tables: applied(StoreKind::Tables),

@@ -16,6 +16,9 @@ use crate::{Alarm, Code, Problems};
 /// A backup has caught up when it gets within this long of the primary.
 const CLOSE_BEHIND: Duration = Duration::from_secs(1);
 
+/// A backup that is well reports more often.
+const LONGEST_SILENCE: Duration = Duration::from_secs(3);
+
 struct Waiter {
     entry: Sequence,
     since: Instant,
@@ -28,6 +31,8 @@ struct Inner {
     /// The furthest that any backup has got.
     kept: Sequence,
     stored: Sequence,
+    /// When one last said so.
+    heard_at: Option<Instant>,
     /// The last entry that was acknowledged as only stored, until it is kept.
     at_risk: Option<Sequence>,
     /// Present while delivery is asynchronous. It has the primary's last entry at some moment, and that
@@ -116,6 +121,13 @@ impl SyncAcks {
         self.inner.lock().stored >= entry
     }
 
+    pub fn has_backup(&self) -> bool {
+        self.inner
+            .lock()
+            .heard_at
+            .is_some_and(|at| at.elapsed() < LONGEST_SILENCE)
+    }
+
     fn note_release(&self, inner: &mut Inner, entry: Sequence) {
         if entry > inner.kept && inner.degraded.is_none() {
             inner.at_risk = inner.at_risk.max(Some(entry));
@@ -145,6 +157,7 @@ impl SyncAcks {
     pub(crate) fn advance(&self, prospect: Prospect, written: Sequence, now: Instant) {
         self.change(|inner| {
             let received = prospect.stored;
+            inner.heard_at = Some(now);
             inner.kept = inner.kept.max(prospect.kept);
             inner.stored = inner.stored.max(received);
             if inner.at_risk.take_if(|it| *it <= prospect.kept).is_some() {

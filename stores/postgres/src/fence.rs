@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use twinlog_replicator::WayClearer;
 
-use crate::client::{Connection, MOST_LOCKED, bind};
+use crate::client::{Connection, MOST_LOCKED, bind, literal};
+use crate::installed::Installed;
 use crate::threads::join;
 use crate::{Error, Result, StoreResult};
 
@@ -38,7 +39,19 @@ pub(crate) struct SessionEnder(pub(crate) Connection);
 
 impl WayClearer for SessionEnder {
     fn clear(&mut self) -> StoreResult<Vec<String>> {
-        let ended: Vec<String> = self.0.list(include_str!("sql/clear_way.sql"))?;
+        let Self(connection) = self;
+        let found: Vec<Option<String>> = connection.list(include_str!("sql/clear_way.sql"))?;
+        let mut ended: Vec<String> = found.iter().flatten().cloned().collect();
+        // On a backup they can only have read.
+        if found.contains(&None)
+            && Installed::read(connection)?.is_some_and(|it| it.role != "primary")
+        {
+            let prepared = "SELECT gid FROM pg_prepared_xacts WHERE database = current_database()";
+            for name in connection.list::<String>(prepared)? {
+                connection.run(&format!("ROLLBACK PREPARED {}", literal(&name)))?;
+                ended.push(format!("the prepared transaction {name:?}"));
+            }
+        }
         Ok(ended
             .iter()
             .map(|it| it.replace(char::is_control, " "))

@@ -41,6 +41,12 @@ fn the_application_runs_where_writes_are_taken_through_restarts_switchovers_and_
     pair.a.until_ready();
     assert_eq!(pair.a.sh("cat shop"), "started\n");
 
+    // What the operator has stopped stays so.
+    systemd.sh("systemctl stop shop; systemctl restart twinlog");
+    pair.a.until_ready();
+    assert_eq!(pair.a.sh("cat shop; rm shop"), "started\nstopped\n");
+    systemd.sh("systemctl start shop");
+
     pair.a.run("switchover --yes").exits(0);
     assert_eq!(systemd.property("shop", "ActiveState"), "inactive");
     assert_eq!(pair.b.sh("cat shop"), "started\nstopped\n");
@@ -113,4 +119,23 @@ fn a_deposed_primary_that_boots_without_its_address_is_fenced_throughout_and_joi
     pair.a.until_ready();
     assert_eq!(systemd.property(UNIT, "NRestarts"), "0");
     pair.assert_equal();
+}
+
+#[test]
+fn a_switchover_is_undone_if_the_application_does_not_stop_in_time() {
+    let mut pair = Pair::configured("");
+    add_hooks(&pair, &[], "1s");
+    let systemd = Systemd::boot(&pair.sandbox);
+    install_application(&systemd, &pair);
+    systemd.amend("shop", "ExecStop=/bin/sleep 3");
+    systemd.start(UNIT, &pair.a);
+    pair.b.start();
+    systemd.until_state("shop", "active");
+    pair.a.until_ready();
+    let undone = pair.a.run("switchover --yes").says("systemctl stop");
+    assert_ne!(undone.code, Some(0));
+    until_true("it has started again", || {
+        pair.a.sh("cat shop") == "started\nstopped\nstarted\n"
+    });
+    assert_eq!(pair.a.status()["takes_writes"], true);
 }

@@ -111,6 +111,8 @@ fn is_primary_answers_any_user_in_silence_with_or_without_a_daemon() {
     assert_eq!(codes(&pair), [3, 0]);
     pair.b.run("demote --yes").exits(0);
     assert_eq!(codes(&pair), [3, 3]);
+    sh(&top, "rm twinlog.toml");
+    pair.a.run("is-primary").exits(2).says("--config");
 }
 
 #[test]
@@ -142,4 +144,36 @@ fn a_user_with_another_id_on_the_backup_is_a_fault_on_both_nodes_and_blocks_a_sw
     sh(pair.sandbox.top(), "cat /run/users >/run/betas-users");
     pair.a.until_ready();
     pair.b.until_ready();
+    pair.add_to_config("misspelt = 1");
+    pair.a.until_logged("check-failed");
+}
+
+#[test]
+fn a_start_hook_that_hangs_outlasts_neither_its_daemon_nor_a_takeover() {
+    let mut pair = Pair::configured("");
+    add_hooks(&pair, &["start"], "1h");
+    pair.start();
+    set_hook(
+        &pair,
+        "start",
+        "[ $TWINLOG_NODE = beta ] || exec flock --no-fork running sleep 1000",
+    );
+    let is_running =
+        |pair: &Pair| sh(pair.sandbox.top(), "flock -n running true || echo yes") == "yes\n";
+    pair.a.stop();
+    pair.sandbox.reboot();
+    pair.a.start();
+    until_true("the hook runs", || is_running(&pair));
+    pair.a.kill();
+    until_true("the hook has ended", || !is_running(&pair));
+
+    pair.a.start();
+    until_true("the hook runs again", || is_running(&pair));
+    pair.a.wait();
+    pair.sandbox.set_link(false);
+    pair.b.run("failover --force --yes").exits(0);
+    pair.sandbox.set_link(true);
+    pair.a.until_problem("fenced", "twinlog rejoin");
+    assert_files_fenced(&pair.a);
+    assert!(!is_running(&pair));
 }

@@ -225,3 +225,43 @@ fn a_lock_on_the_catalogs_cannot_hold_synchronous_commits_for_good() {
         assert_eq!(waiting.finish(), Some(0));
     }
 }
+
+#[test]
+fn a_commit_that_locks_a_catalog_ends_under_load_and_after_a_crash_but_not_without_a_backup() {
+    const LOCKING: &str = "BEGIN; LOCK pg_class; SELECT pg_sleep(2); INSERT INTO orders (name) VALUES (random()); COMMIT";
+    let mut pair = ledger::pair(NEVER);
+    let launch = |pair: &Databases, sql: &str| {
+        Running::start(
+            pair.primary
+                .program("psql")
+                .args(["-Xqc", sql])
+                .stdout(std::process::Stdio::null()),
+        )
+    };
+    let shop = ledger::Shop::open_on(&[(&pair.a.tree, &pair.primary)]);
+    assert_eq!(launch(&pair, LOCKING).finish(), Some(0));
+    shop.until_more(5);
+    shop.close();
+    pair.a.until_ready();
+
+    pair.a.kill();
+    let vacuum = launch(&pair, "VACUUM FULL pg_class");
+    until_true("it waits", || pair.primary.admin(WAITING) == "1");
+    pair.a.launch("run");
+    assert_eq!(vacuum.finish(), Some(0));
+    pair.a.until_up();
+    pair.a.until_ready();
+
+    pair.b.stop();
+    let mut locking = launch(&pair, LOCKING);
+    until_true("it has waited for longer than a deadlock may last", || {
+        assert_eq!(locking.exited(), None);
+        pair.primary.admin(&format!(
+            "{WAITING} AND xact_start < now() - interval '10s'"
+        )) == "1"
+    });
+    pair.b.start();
+    assert_eq!(locking.finish(), Some(0));
+    pair.a.until_ready();
+    assert_same(&pair);
+}

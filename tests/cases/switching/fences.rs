@@ -1,5 +1,6 @@
 //! A node that must take no writes takes none without its daemon either, and a takeover can be given up.
 
+use rig::disk::Disk;
 use rig::ledger;
 use rig::pair::Pair;
 use rig::process::sh;
@@ -101,4 +102,54 @@ fn a_failover_that_is_refused_leaves_a_paused_backup_paused() {
     pair.b.stop();
     pair.b.start();
     assert_paused(&pair);
+}
+
+#[test]
+fn a_third_node_that_comes_back_does_not_follow_a_takeover_that_is_being_given_up() {
+    let mut pair = Pair::configured("");
+    let mut gamma = pair.add_third("");
+    gamma.start();
+    pair.start();
+    gamma.stop();
+    pair.sandbox.set_link(false);
+    pair.b.run("failover --force --yes").exits(0);
+    pair.b.run("demote --yes").exits(0);
+    pair.sandbox.set_link(true);
+    gamma.start();
+    pair.b.until_problem("fenced", "twinlog rejoin");
+    pair.b.run("rejoin --yes").exits(0);
+    pair.a.sh("echo 1 >file");
+    pair.assert_equal();
+    assert_eq!(gamma.sh("cat file"), "1\n");
+}
+
+#[test]
+fn a_disk_that_comes_late_in_a_boot_leaves_no_node_writable() {
+    let mut pair = Pair::configured("");
+    let disk = Disk::new(&pair.a.tree, 16);
+    pair.start();
+    pair.a.sh("echo 1 >file");
+    pair.a.wait();
+    pair.a.stop();
+    disk.unmount();
+    pair.sandbox.reboot();
+    pair.a.failed_start().exits(5).says("is its disk mounted?");
+    pair.a.run("release");
+    assert_eq!(pair.a.run("is-primary").code, Some(3));
+    disk.mount();
+    assert_eq!(pair.a.run("fence --json").exits(0).json()["fenced"], true);
+    assert_files_fenced(&pair.a);
+
+    disk.unmount();
+    pair.b.run("failover --force --yes").exits(0);
+    pair.a.start();
+    pair.a.until_problem("fenced", "twinlog rejoin");
+    disk.mount();
+    rig::until_true("the disk is fenced", || {
+        pair.a.sh("ls file; test -w . || echo fenced") == "file\nfenced\n"
+    });
+    pair.a.run("rejoin --yes").exits(0);
+    pair.b.sh("echo 2 >file");
+    pair.b.wait();
+    assert_eq!(pair.a.sh("cat file"), "2\n");
 }

@@ -112,3 +112,20 @@ fn the_heartbeats_of_an_idle_pair_add_nothing_to_the_journal_or_the_wal() {
         extent() == before
     });
 }
+
+#[test]
+fn a_table_that_is_unprotected_counts_from_when_it_became_so() {
+    let pair = ledger::pair("");
+    pair.primary
+        .sql("ALTER TABLE lines SET UNLOGGED; INSERT INTO orders (name) VALUES ('one')");
+    let written = Instant::now();
+    pair.b.until_problem("unprotected", "lines");
+    until_true("both count from there", || {
+        written.elapsed().as_secs() >= 2
+            && pair.a.safe_until() < Some(written)
+            && pair.b.safe_until() < Some(written)
+    });
+    pair.primary.sql("ALTER TABLE lines SET LOGGED");
+    pair.b.until_safe();
+    pair.assert_equal();
+}

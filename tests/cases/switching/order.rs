@@ -18,8 +18,9 @@ fn cancel_ahead_of_capture(pair: &Databases) -> String {
         .primary
         .sql("SELECT active_pid FROM pg_replication_slots");
     sh(pair.sandbox.top(), &format!("kill -STOP {sender}"));
-    pair.primary.sql("DELETE FROM orders");
-    pair.a.sh("rm one; echo 2 >two; sync two");
+    pair.primary
+        .sql("SET synchronous_commit = local; DELETE FROM orders");
+    pair.a.sh("rm one; echo 2 >two");
     until_true("all is shipped", || {
         let backups = pair.a.status()["groups"][0]["backups"].take();
         backups
@@ -105,5 +106,43 @@ fn a_pause_stops_both_stores_where_they_go_together() {
         pair.b.run("resume").exits(0);
         shop.close();
         assert_same(&pair);
+        pair.b.run("spill table:public.orders").exits(0);
+        pair.b
+            .run("pause")
+            .exits(0)
+            .says("table:public.orders is spilling");
     }
+}
+
+#[test]
+fn with_synchronous_delivery_a_session_that_does_not_wait_keeps_the_order_too() {
+    let mut pair = ledger::pair("delivery = 'sync'");
+    let sender = cancel_ahead_of_capture(&pair);
+    kill_primary(&mut pair, &sender);
+    pair.b.run("failover --force --yes").exits(0);
+    assert_eq!(
+        pair.b.sh("ls") + &pair.backup.sql("SELECT name FROM orders"),
+        "one\none"
+    );
+}
+
+#[test]
+fn a_failover_after_a_stop_amid_deletions_goes_back_to_where_files_and_rows_went_together() {
+    let mut pair = ledger::pair("copy_rate = '1MiB'");
+    let sender = cancel_ahead_of_capture(&pair);
+    pair.a.stop();
+    sh(pair.sandbox.top(), &format!("kill -CONT {sender}"));
+    pair.a.sh("head -c 20M /dev/urandom >large");
+    pair.a.start();
+    pair.b.until_problem("syncing", "copying from the primary");
+    pair.until_shipped();
+    pair.a.kill();
+    pair.b
+        .run("failover --force --yes")
+        .exits(0)
+        .says("last stopped");
+    assert_eq!(
+        pair.b.sh("ls") + &pair.backup.sql("SELECT name FROM orders"),
+        "one\none"
+    );
 }

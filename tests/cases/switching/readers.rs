@@ -89,3 +89,49 @@ fn a_reader_holds_up_neither_synchronous_commits_nor_the_capture_of_the_node_tha
         .sql("INSERT INTO orders (name) VALUES ('last')");
     assert_same(&pair);
 }
+
+#[test]
+fn neither_a_prepared_reader_nor_a_session_in_another_database_holds_a_failover_up() {
+    let mut pair = Databases::configured("", &format!("{}; CREATE ROLE clerk", ledger::SCHEMA));
+    pair.backup.restart_with("max_prepared_transactions = 1");
+    pair.start();
+    pair.backup
+        .sql("BEGIN; SELECT count(*) FROM orders; PREPARE TRANSACTION 'it''s reading'");
+    let mut other = pair.backup.program("psql");
+    other.args([
+        "-Xqdpostgres",
+        "-cBEGIN; ALTER ROLE clerk CREATEDB; SELECT pg_sleep(1000)",
+    ]);
+    let _other = Running::start(other.stderr(Stdio::null()));
+    pair.backup.until_sql(
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'",
+        "1",
+    );
+    pair.primary
+        .sql("ALTER ROLE clerk LOGIN; TRUNCATE orders CASCADE");
+    pair.primary
+        .sql("INSERT INTO orders (name) VALUES ('kept')");
+    pair.b.until_safe();
+    pair.a.kill();
+    pair.b
+        .run("failover --force --yes")
+        .exits(0)
+        .says("it's reading");
+    assert_eq!(
+        pair.backup
+            .sql("INSERT INTO orders (name) VALUES ('new'); SELECT count(*) FROM orders"),
+        "2"
+    );
+}
+
+#[test]
+fn a_backup_that_is_paused_with_a_migration_in_its_backlog_takes_over() {
+    let mut pair = ledger::pair("delivery = 'sync'");
+    pair.b.run("pause").exits(0);
+    pair.primary.sql("ALTER TABLE orders ADD note text");
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    pair.a.kill();
+    pair.primary.stop(Signal::SIGQUIT);
+    pair.b.run("failover --force --yes").exits(0);
+    assert_eq!(pair.backup.sql("SELECT count(note) FROM orders"), "0");
+}

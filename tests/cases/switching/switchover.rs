@@ -186,11 +186,8 @@ fn a_switchover_cuts_off_what_was_open_and_carries_all_that_was_written() {
     );
     pair.a.stop();
     pair.b.stop();
-    assert_eq!(
-        pair.sandbox.mounts(),
-        std::slice::from_ref(&pair.a.tree),
-        "the fence"
-    );
+    let mounts = pair.sandbox.mounts();
+    assert!(mounts.contains(&pair.a.tree) && !mounts.contains(&pair.b.tree));
 }
 
 #[test]

@@ -13,7 +13,6 @@ struct Probe {
     position: CommitLsn,
     as_of: Timestamp,
     covered: Option<Covered>,
-    commits_wait: bool,
 }
 
 pub(super) struct Probes<'a> {
@@ -24,7 +23,6 @@ pub(super) struct Probes<'a> {
 
 impl<'a> Probes<'a> {
     pub(super) fn new(context: &'a CaptureContext) -> Self {
-        context.order.set_commits_wait(false);
         Self {
             context,
             pending: VecDeque::new(),
@@ -38,13 +36,11 @@ impl<'a> Probes<'a> {
             self.due_at = kernel::now() + HEARTBEAT_EVERY;
             let as_of = Timestamp::now();
             let probe = order.begin_probe();
-            let (position, commits_wait) =
-                connection.run(|server| (server.wal_end(), server.is_synchronous))?;
+            let position = connection.run(|server| server.wal_end())?;
             self.pending.push_back(Probe {
                 position,
                 as_of,
                 covered: probe.end(),
-                commits_wait,
             });
         }
         Ok(())
@@ -57,7 +53,6 @@ impl<'a> Probes<'a> {
                 .covered
                 .into_iter()
                 .for_each(|it| self.context.order.reach(it));
-            self.context.order.set_commits_wait(probe.commits_wait);
         }
     }
 }

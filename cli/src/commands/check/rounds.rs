@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use twinlog_config::Config;
 use twinlog_daemon::protocol::Owners;
 use twinlog_daemon::{Checked, Fault};
 
 use super::report::Report;
 use super::{Subject, databases, directories, kernel, node, peers, programs};
+use crate::offline::DATABASE_SYNTAX;
 
 /// A fault in these would break the application, or its replication, after a move.
 const FATAL: [&str; 7] = [
@@ -83,6 +85,8 @@ impl Rounds {
             is_primary: Some(checked.primary == local.name),
         };
         let mut faults = faults_of(|report| {
+            // The next start would fail on it.
+            report.require("config", Config::load(&local.config.file, DATABASE_SYNTAX));
             node::configuration(local, report);
             node::key_exposure(local, report);
             kernel::check_mounting(&subject, report);

@@ -32,9 +32,9 @@ pub(super) struct Pending {
     reached: Option<CommitLsn>,
     /// When the last probe that the stream has passed began, and the journal's last entry by then.
     pub(super) passed: Option<(Instant, Sequence)>,
-    /// Since when every commit has waited for a backup.
-    waiting_since: Option<Instant>,
-    is_valve_open: bool,
+    is_unprotected: bool,
+    /// The last look that found nothing unprotected, or else the first of all.
+    protected_at: Option<Timestamp>,
 }
 
 pub(crate) struct Probes {
@@ -75,7 +75,13 @@ impl Probes {
             return Ok(HEARTBEAT_EVERY);
         };
         let covered = probe.end();
-        let pause = (began.elapsed() * PAUSE_FACTOR).clamp(SHORTEST_PAUSE, HEARTBEAT_EVERY);
+        // A synchronous write that follows a removal waits for the next probe.
+        let shortest = if self.context.sync_acks.is_some() {
+            Duration::ZERO
+        } else {
+            SHORTEST_PAUSE
+        };
+        let pause = (began.elapsed() * PAUSE_FACTOR).clamp(shortest, HEARTBEAT_EVERY);
         // The server sends only what it has flushed, and flushes the rest only with a commit.
         let is_stuck = pending
             .probes
@@ -115,14 +121,10 @@ impl Probes {
         } = &self.context;
         pending.reached = pending.reached.max(Some(reached));
         while let Some(probe) = pending.probes.pop_front_if(|it| it.position <= reached) {
-            heartbeats.beat(StoreKind::Tables, probe.as_of);
+            let limit = pending.protected_at.filter(|_| pending.is_unprotected);
+            heartbeats.beat_up_to(StoreKind::Tables, probe.as_of, limit.unwrap_or(probe.as_of));
             probe.covered.into_iter().for_each(|it| order.reach(it));
             pending.passed = Some((probe.began, appender.written()));
-            order.set_commits_wait(
-                pending
-                    .waiting_since
-                    .is_some_and(|since| since < probe.began),
-            );
         }
     }
 
@@ -134,19 +136,12 @@ impl Probes {
         self.context.order.probe_again();
     }
 
-    pub(super) fn set_valve_open(&self, is_open: bool) {
-        self.pending().is_valve_open = is_open;
-        self.set_commits_wait(false);
-    }
-
-    /// To be told after commits have begun to wait for a backup, and before they stop.
-    pub(super) fn set_commits_wait(&self, commits_wait: bool) {
+    /// While some table's changes are not journaled, the heartbeats vouch only for the time before.
+    pub(super) fn note_protection(&self, is_whole: bool, looked_at: Timestamp) {
         let mut pending = self.pending();
-        if commits_wait && !pending.is_valve_open {
-            pending.waiting_since.get_or_insert_with(Instant::now);
-        } else {
-            pending.waiting_since = None;
-            self.context.order.set_commits_wait(false);
+        pending.is_unprotected = !is_whole;
+        if is_whole || pending.protected_at.is_none() {
+            pending.protected_at = Some(looked_at);
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use twinlog_journal::ObjectId;
+use twinlog_journal::{ObjectId, Timestamp};
 use twinlog_replicator::{Alarm, Code, Listed, ObjectState, Problems, first_few};
 
 use super::fingerprint::{Fingerprints, Urgency};
@@ -65,6 +65,7 @@ impl CatalogPoller {
     /// False if a table still waits for the start of its journaling.
     pub(crate) fn run(&mut self, capture: &Capture) -> Result<bool> {
         self.with_connection(capture, |poller, connection| {
+            let began = Timestamp::now();
             require_same_setup(capture, connection)?;
             setup::unlog_own_tables(connection)?;
             refresh_stale_views(capture, connection)?;
@@ -75,7 +76,7 @@ impl CatalogPoller {
                 capture.sequences.lock().journal_all(capture, connection)?;
                 send_roles(capture, connection)?;
             }
-            poller.report(capture, &namespace);
+            poller.report(capture, &namespace, began);
             poller.defects = namespace.defects;
             Ok(is_published && is_journaled)
         })
@@ -125,8 +126,11 @@ impl CatalogPoller {
             }
             require_same_setup(capture, connection)?;
             capture.sequences.lock().journal_all(capture, connection)?;
+            let looked_at = Timestamp::now();
             if Namespace::read_defects(connection)? != poller.defects {
                 capture.flow.lock().has_news = true;
+            } else if poller.defects.is_empty() {
+                capture.probes.note_protection(true, looked_at);
             }
             (poller.fingerprints).review(capture, connection, Urgency::OnceQuiet)
         });
@@ -150,7 +154,7 @@ impl CatalogPoller {
         Ok(())
     }
 
-    fn report(&self, capture: &Capture, namespace: &Namespace<'_>) {
+    fn report(&self, capture: &Capture, namespace: &Namespace<'_>, looked_at: Timestamp) {
         let listed = namespace.listed(None);
         capture.database.errors.show(capture.rules(), &listed);
         let mut findings = Vec::new();
@@ -163,6 +167,9 @@ impl CatalogPoller {
                 findings.push(name + predicate);
             }
         }
+        capture
+            .probes
+            .note_protection(findings.is_empty(), looked_at);
         if capture.is_owner_group() {
             findings.extend(namespace.general_defects());
         }

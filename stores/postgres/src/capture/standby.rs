@@ -10,7 +10,7 @@ use twinlog_replicator::{Alarm, SyncAcks};
 
 use super::state::Capture;
 use crate::catalog::{database_oid, own_name};
-use crate::client::{Connection, Purpose, bind, number_array};
+use crate::client::{Connection, Purpose};
 use crate::{Error, Result, fence};
 
 pub(super) const POLL: Duration = Duration::from_millis(200);
@@ -20,20 +20,17 @@ const CLOSE_BEHIND: Duration = Duration::from_secs(2);
 const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
 /// What the valve's connection is called.
-pub(super) fn valve_name(connection: &mut Connection) -> Result<String> {
-    Ok(format!(
-        "{}_valve",
-        own_name(&database_oid(connection)?.to_string())
-    ))
+pub(super) fn valve_name(database: impl std::fmt::Display) -> String {
+    format!("{}_valve", own_name(&database.to_string()))
 }
 
 /// The valve comes first, so it decides while it is open. The stream's connection has its slot's name.
 fn names(group: &str, connection: &mut Connection) -> Result<String> {
-    let valve = valve_name(connection)?;
+    let database = database_oid(connection)?;
     Ok(format!(
-        "{valve}, {}_{}",
-        own_name(group),
-        database_oid(connection)?
+        "{}, {}_{database}",
+        valve_name(database),
+        own_name(group)
     ))
 }
 
@@ -43,9 +40,10 @@ fn setting(connection: &mut Connection) -> Result<String> {
 
 /// Whether a setting names a slot of this database's, whatever its group.
 fn is_of_this_database(setting: &str, connection: &mut Connection) -> Result<bool> {
-    let valve = format!("{}, ", valve_name(connection)?);
+    let database = database_oid(connection)?;
+    let valve = format!("{}, ", valve_name(database));
     let slot = setting.strip_prefix(&valve).unwrap_or(setting);
-    let ending = format!("_{}", database_oid(connection)?);
+    let ending = format!("_{database}");
     Ok(slot.starts_with(&own_name("")) && slot.ends_with(&ending) && !slot.contains(','))
 }
 
@@ -100,16 +98,13 @@ pub(crate) fn set(capture: &Capture, connection: &mut Connection, is_wanted: boo
     let wanted = names(capture.name(), connection)?;
     let found = setting(connection)?;
     if !is_wanted {
-        capture.probes.set_commits_wait(false);
         if is_of_this_database(&found, connection)? {
             change(connection, None)?;
         }
     } else if found != wanted {
-        capture.probes.set_commits_wait(false);
         require_free(connection)?;
         change(connection, Some(&wanted))?;
     }
-    capture.probes.set_commits_wait(is_wanted);
     capture.update_flow(|flow| flow.is_standby = is_wanted);
     Ok(())
 }
@@ -136,9 +131,6 @@ pub(crate) fn keep(capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) {
             Err(Error::Interrupted) => {}
             Err(error) => alarm.raise(format!("commits do not wait for a backup: {error}")),
         }
-        if watch.is_none() {
-            capture.flow.lock().signs_of_life = None;
-        }
         if !capture.rest(POLL) {
             break;
         }
@@ -146,7 +138,6 @@ pub(crate) fn keep(capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) {
     if capture.flow.lock().awaits_restart {
         return;
     }
-    capture.probes.set_commits_wait(false);
     let connect = || Connection::open_plain(capture.target());
     let leave = |mut connection| {
         // A commit that a fence has yet to cut off must not be let through.
@@ -173,12 +164,9 @@ impl Watch {
     }
 
     fn look(&mut self, capture: &Capture, sync_acks: &SyncAcks, alarm: &Alarm) -> Result<()> {
-        let pids = number_array(capture.flow.lock().pids);
-        let query = bind(include_str!("../sql/waiting_commits.sql"), &[&pids]);
-        let (waiting, is_locked_out): (Vec<String>, bool) = self.connection.json(&query)?;
-        if waiting.is_empty() || !is_locked_out {
-            *capture.flow.lock().signs_of_life.get_or_insert_default() += 1;
-        }
+        let waiting: Vec<String> = self.connection.list(
+            "SELECT pid || ' ' || coalesce(backend_xid::text, '') FROM pg_stat_activity WHERE wait_event = 'SyncRep'",
+        )?;
         let passed = capture.probes.pending().passed;
         let is_caught_up = passed.is_some_and(|(began, _)| began.elapsed() < CLOSE_BEHIND);
         let earlier = std::mem::take(&mut self.waiting);

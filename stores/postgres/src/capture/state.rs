@@ -79,9 +79,6 @@ pub(crate) struct Flow {
     pub(crate) awaits_restart: bool,
     /// The stream's sessions on the server.
     pub(super) pids: [i32; 2],
-    /// Counts the times that the server has shown the stream not to be locked out by a waiting commit. Absent
-    /// while it cannot be asked.
-    pub(super) signs_of_life: Option<u64>,
 }
 
 /// What one group's threads share.

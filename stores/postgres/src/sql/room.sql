@@ -6,4 +6,5 @@ SELECT json_build_array(
     json_build_object('setting', 'max_wal_senders', 'limit', current_setting('max_wal_senders')::int, 'taken', (
         SELECT count(*) FROM pg_stat_activity
         WHERE backend_type = 'walsender'
-            AND (datname IS DISTINCT FROM current_database() OR application_name NOT LIKE 'twinlog%'))));
+            AND (datname IS DISTINCT FROM current_database() OR application_name NOT LIKE 'twinlog%')
+            AND application_name NOT LIKE 'twinlog\_%\_valve')));
