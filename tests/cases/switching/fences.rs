@@ -153,3 +153,17 @@ fn a_disk_that_comes_late_in_a_boot_leaves_no_node_writable() {
     pair.b.wait();
     assert_eq!(pair.a.sh("cat file"), "2\n");
 }
+
+#[test]
+fn a_paused_backup_that_must_scan_for_strays_takes_over() {
+    let mut pair = Pair::configured("");
+    pair.b.wrapper = &["setpriv", "--bounding-set=-dac_read_search"];
+    pair.start();
+    pair.b.run("status").says("unwatched");
+    pair.b.run("pause").exits(0);
+    pair.a.sh("echo 1 >file");
+    pair.b.until_safe();
+    pair.a.kill();
+    pair.b.run("failover --force --yes").exits(0);
+    assert_eq!(pair.b.sh("cat file"), "1\n");
+}

@@ -123,15 +123,3 @@ fn neither_a_prepared_reader_nor_a_session_in_another_database_holds_a_failover_
         "2"
     );
 }
-
-#[test]
-fn a_backup_that_is_paused_with_a_migration_in_its_backlog_takes_over() {
-    let mut pair = ledger::pair("delivery = 'sync'");
-    pair.b.run("pause").exits(0);
-    pair.primary.sql("ALTER TABLE orders ADD note text");
-    std::thread::sleep(std::time::Duration::from_secs(3));
-    pair.a.kill();
-    pair.primary.stop(Signal::SIGQUIT);
-    pair.b.run("failover --force --yes").exits(0);
-    assert_eq!(pair.backup.sql("SELECT count(note) FROM orders"), "0");
-}

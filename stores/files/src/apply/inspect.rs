@@ -170,6 +170,15 @@ pub(super) fn inspect(
         spilled.extend(links.iter().map(|link| (link.clone(), id)));
         unsettled.extend(links.iter().map(|link| link.parent).chain([id, ROOT]));
     }
+    // One that begins within a pause has been asked for, as by a failover.
+    let was_paused = tree.cancel.check().is_err();
+    let check = || {
+        if was_paused && !tree.cancel.is_stopping() {
+            Ok(())
+        } else {
+            tree.cancel.check()
+        }
+    };
     let mut inspector = Inspector {
         by_inode: tree.catalog.by_inode(),
         seen: HashSet::from([ROOT]),
@@ -188,8 +197,11 @@ pub(super) fn inspect(
     {
         inspector.found.changed.insert(ROOT);
     }
-    let walked = walk(&root, Some(ROOT), |found| inspector.visit(found));
-    tree.cancel.check().and(walked)?;
+    let walked = walk(&root, Some(ROOT), |found| {
+        check().map_err(|_| io::ErrorKind::Interrupted)?;
+        inspector.visit(found)
+    });
+    check().and(walked)?;
 
     let Inspector {
         mut found,
@@ -241,9 +253,6 @@ impl Inspector<'_> {
     ) -> io::Result<Option<Option<ObjectId>>> {
         let tree = self.tree;
         let stat = &found.stat;
-        if tree.cancel.check().is_err() {
-            return Err(io::ErrorKind::Interrupted.into());
-        }
         let Some(parent) = found.within else {
             self.found.extraneous += 1;
             return Ok(Some(None));
