@@ -259,7 +259,10 @@ impl Shared {
         // Each commit that no backup has yet, as the commit LSN before it and its entry.
         let mut undelivered = VecDeque::from([(confirmed, self.appender.written())]);
         loop {
-            probes.probe_if_due(&connection)?;
+            let members = self.common.members.lock()[self.group].clone();
+            probes.probe_if_due(&connection, |server| {
+                members.due(self.group, server.publication) == Default::default()
+            })?;
             let busy_until = connection.run(|server| server.busy_until)?;
             std::thread::sleep(busy_until.saturating_sub(crate::kernel::now()));
             let records = connection.run(|server| {

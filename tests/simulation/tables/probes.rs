@@ -6,12 +6,14 @@ use std::time::Duration;
 use twinlog_journal::{CommitLsn, Timestamp};
 use twinlog_replicator::{CaptureContext, Covered, Error, HEARTBEAT_EVERY, StoreKind};
 
+use super::server::Server;
 use crate::kernel;
 use crate::world::Connection;
 
 struct Probe {
     position: CommitLsn,
     as_of: Timestamp,
+    settled_at: Timestamp,
     covered: Option<Covered>,
 }
 
@@ -19,6 +21,8 @@ pub(super) struct Probes<'a> {
     context: &'a CaptureContext,
     pending: VecDeque<Probe>,
     due_at: Duration,
+    /// When it last found no table waiting for the start of its journaling.
+    settled_at: Timestamp,
 }
 
 impl<'a> Probes<'a> {
@@ -27,19 +31,29 @@ impl<'a> Probes<'a> {
             context,
             pending: VecDeque::new(),
             due_at: Duration::ZERO,
+            settled_at: Timestamp::default(),
         }
     }
 
-    pub(super) fn probe_if_due(&mut self, connection: &Connection) -> Result<(), Error> {
+    pub(super) fn probe_if_due(
+        &mut self,
+        connection: &Connection,
+        is_settled: impl Fn(&Server) -> bool,
+    ) -> Result<(), Error> {
         let order = &self.context.order;
         if kernel::now() >= self.due_at || (order.has_uncovered() && self.pending.is_empty()) {
             self.due_at = kernel::now() + HEARTBEAT_EVERY;
             let as_of = Timestamp::now();
             let probe = order.begin_probe();
-            let position = connection.run(|server| server.wal_end())?;
+            let (position, is_settled) =
+                connection.run(|server| (server.wal_end(), is_settled(server)))?;
+            if is_settled {
+                self.settled_at = as_of;
+            }
             self.pending.push_back(Probe {
                 position,
                 as_of,
+                settled_at: self.settled_at,
                 covered: probe.end(),
             });
         }
@@ -48,7 +62,9 @@ impl<'a> Probes<'a> {
 
     pub(super) fn pass(&mut self, reached: CommitLsn) {
         while let Some(probe) = self.pending.pop_front_if(|it| it.position <= reached) {
-            self.context.heartbeats.beat(StoreKind::Tables, probe.as_of);
+            self.context
+                .heartbeats
+                .beat_up_to(StoreKind::Tables, probe.as_of, probe.settled_at);
             probe
                 .covered
                 .into_iter()

@@ -31,6 +31,8 @@ pub(crate) struct CatalogPoller {
     wal_history: wal_bound::EarlierReviews,
     /// What could not be replicated at the last report.
     defects: Vec<(ObjectId, String)>,
+    /// The changes to all of the group's tables were being journaled then.
+    is_whole: bool,
     next_look: Instant,
     unprotected: Alarm,
     prepared: Alarm,
@@ -44,6 +46,7 @@ impl CatalogPoller {
             fingerprints: Fingerprints::default(),
             wal_history: wal_bound::EarlierReviews::default(),
             defects: Vec::new(),
+            is_whole: false,
             next_look: Instant::now() + SHORTEST_PAUSE,
             unprotected: problems.alarm(Code::Unprotected),
             prepared: problems.alarm(Code::PreparedTransaction),
@@ -76,7 +79,8 @@ impl CatalogPoller {
                 capture.sequences.lock().journal_all(capture, connection)?;
                 send_roles(capture, connection)?;
             }
-            poller.report(capture, &namespace, began);
+            poller.is_whole = poller.report(capture, &namespace) && is_published && is_journaled;
+            capture.probes.note_protection(poller.is_whole, began);
             poller.defects = namespace.defects;
             Ok(is_published && is_journaled)
         })
@@ -129,7 +133,7 @@ impl CatalogPoller {
             let looked_at = Timestamp::now();
             if Namespace::read_defects(connection)? != poller.defects {
                 capture.flow.lock().has_news = true;
-            } else if poller.defects.is_empty() {
+            } else if poller.is_whole {
                 capture.probes.note_protection(true, looked_at);
             }
             (poller.fingerprints).review(capture, connection, Urgency::OnceQuiet)
@@ -154,7 +158,8 @@ impl CatalogPoller {
         Ok(())
     }
 
-    fn report(&self, capture: &Capture, namespace: &Namespace<'_>, looked_at: Timestamp) {
+    /// False if one of the group's tables is unprotected.
+    fn report(&self, capture: &Capture, namespace: &Namespace<'_>) -> bool {
         let listed = namespace.listed(None);
         capture.database.errors.show(capture.rules(), &listed);
         let mut findings = Vec::new();
@@ -167,9 +172,7 @@ impl CatalogPoller {
                 findings.push(name + predicate);
             }
         }
-        capture
-            .probes
-            .note_protection(findings.is_empty(), looked_at);
+        let is_protected = findings.is_empty();
         if capture.is_owner_group() {
             findings.extend(namespace.general_defects());
         }
@@ -179,6 +182,7 @@ impl CatalogPoller {
                 .unprotected
                 .raise(format!("{all}. See docs/schema.md, or `exclude` it")),
         }
+        is_protected
     }
 }
 
