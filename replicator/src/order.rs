@@ -25,6 +25,8 @@ struct Inner {
     /// A removal has been journaled since the last probe.
     wants_probe: bool,
     is_probing: bool,
+    /// A point is wanted though it may cover nothing.
+    owes_point: bool,
     is_closed: bool,
 }
 
@@ -85,7 +87,8 @@ impl Order {
 
     /// Whether the backups wait for a point.
     pub fn has_uncovered(&self) -> bool {
-        !self.inner.lock().uncovered.is_empty()
+        let inner = self.inner.lock();
+        inner.owes_point || !inner.uncovered.is_empty()
     }
 
     /// Returns as soon as a removal needs a probe, after `timeout`, or at `close`.
@@ -112,12 +115,20 @@ impl Order {
         inner.wants_probe |= !inner.uncovered.is_empty();
     }
 
+    /// For a backup that has missed entries, and so cannot tell whether some removal is uncovered.
+    pub(crate) fn demand_point(&self) {
+        let mut inner = self.inner.lock();
+        inner.owes_point = self.is_needed;
+        inner.wants_probe |= self.is_needed;
+        self.changed.notify_all();
+    }
+
     /// To be called once the journal has every commit up to a probe's position, and before it gets one that is
     /// later than the probe's end.
     pub fn reach(&self, Covered(last): Covered) {
         let mut inner = self.inner.lock();
         let count = inner.uncovered.partition_point(|&removal| removal <= last);
-        if count > 0 {
+        if std::mem::take(&mut inner.owes_point) || count > 0 {
             inner.uncovered.drain(..count);
             let next_removal = inner.uncovered.front().copied();
             self.appender

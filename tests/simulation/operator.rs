@@ -263,12 +263,14 @@ pub(super) fn restore_order(cluster: &Cluster) {
                 "`wait` has returned, and the rows differ: {rows:?}"
             );
             let names = |machine: usize| world::look(|world| world.folders[machine].names.clone());
-            assert!(
-                machines
-                    .clone()
-                    .all(|machine| names(machine) == names(primary)),
-                "`wait` has returned, and the files differ"
-            );
+            for machine in machines.clone() {
+                let odd = &names(machine) ^ &names(primary);
+                assert!(
+                    odd.is_empty(),
+                    "`wait` has returned, and these files differ on {}: {odd:?}",
+                    NODES[machine]
+                );
+            }
             assert!(
                 !machines.clone().any(is_tampered),
                 "a repair has left a row as it was"

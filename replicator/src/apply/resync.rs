@@ -167,7 +167,7 @@ fn await_span(shared: &Shared, span: CopySpan) -> Result<(), Error> {
     let arrived = async {
         let _ = extent.wait_for(|extent| extent.durable >= span.end).await;
         let lookahead = &shared.uplink.lookahead;
-        if !shared.status(|status| status.has_copy) {
+        if !shared.status(|status| status.has_copy) && lookahead.limit(shared.kind) < span.end {
             lookahead.give_way();
         }
         shared.publish(|status| status.is_gated = true);

@@ -95,9 +95,13 @@ impl Gate {
         self.waited = Duration::ZERO;
     }
 
-    /// A backup that has applied some of those entries cannot just skip the rest.
+    /// A backup that may have applied some of those entries cannot just skip the rest.
     pub(super) fn note_discard(&mut self, entry: Sequence, discard: Discard) {
-        if !self.has_given_way() {
+        let kept = Positions {
+            files: discard.files_after,
+            tables: discard.tables_after,
+        };
+        if self.limits(discard.through).is_within(kept) {
             self.discards.push(discard);
         }
         self.note_point(entry, None);

@@ -77,12 +77,12 @@ pub(crate) struct Lookahead {
 impl Inner {
     fn take(&mut self, frame: &Frame, is_ordered: bool) {
         if frame.first() > self.last.next() {
-            self.note_hole(frame.first().previous());
+            self.note_hole(frame.first().previous(), is_ordered);
         }
         let unpacked = frame.unpack().ok();
         let Some(entries) = unpacked.as_ref().and_then(|it| it.decode().ok()) else {
             // Apply reports it.
-            return self.note_hole(frame.last());
+            return self.note_hole(frame.last(), is_ordered);
         };
         for (position, entry) in entries {
             if position.sequence > self.last {
@@ -92,13 +92,15 @@ impl Inner {
         }
     }
 
-    /// Every store is resynced, so no removal waits for a point that may have been lost.
-    fn note_hole(&mut self, through: Sequence) {
+    /// Every store is resynced, so no removal waits for a point that may have been lost. But the hole may hide
+    /// one, so what follows it does.
+    fn note_hole(&mut self, through: Sequence, is_ordered: bool) {
         for store in StoreKind::ALL {
             self.forecast
                 .note_obstacle(store, Hindrance::Break, self.last, through);
         }
-        self.gate.note_point(through, None);
+        self.gate
+            .note_point(through, is_ordered.then(|| through.next()));
         self.last = through;
     }
 
@@ -204,7 +206,11 @@ impl Lookahead {
             inner.take(&frame, self.is_ordered);
         }
         if inner.last < durable {
-            inner.note_hole(durable);
+            inner.note_hole(durable, self.is_ordered);
+        }
+        // The points that were read again may all be from before it gave way.
+        if stored.has_given_way {
+            inner.gate.give_way();
         }
         self.change(|old| {
             *old = Inner {

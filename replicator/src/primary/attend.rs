@@ -68,6 +68,7 @@ impl Primary {
                 _gone = connection.receive() => {}
             },
             Purpose::Copy(kind) => {
+                self.order.demand_point();
                 let copy = |source: &dyn Source, channel: &mut Channel| {
                     source.serve_copy(channel).map(Message::Copied)
                 };
