@@ -101,7 +101,7 @@ impl Disk {
         sh(
             Path::new("/"),
             &format!(
-                "while mountpoint -q {0}; do umount -R {0}; done",
+                "while grep -qF ' {0} ' /proc/self/mounts; do umount -R {0}; done",
                 self.at.display()
             ),
         );
