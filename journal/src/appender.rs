@@ -119,6 +119,10 @@ impl Appender {
         self.queue.lock().written
     }
 
+    pub fn journal(&self) -> &Journal {
+        &self.journal
+    }
+
     /// Why entries are being lost, if they are.
     pub fn failure(&self) -> Option<String> {
         self.queue.lock().failure.clone()

@@ -52,8 +52,8 @@ pub use node::Node;
 pub use order::{Covered, Order};
 pub use primary::Primary;
 pub use resync::{
-    Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits, Resync, ResyncCause,
-    ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived, Waiver,
+    Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits, QueueStart, Resync,
+    ResyncCause, ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived, Waiver,
 };
 pub use salvage::{
     Batch, Cause, Salvage, SalvageSettings, SavedFile, SavedFolder, adopt_set_aside,

@@ -125,6 +125,8 @@ pub(crate) struct ApplyStatus {
     pub(crate) has_copy: bool,
     /// It stands at the last entry that it may apply, though more have arrived.
     pub(crate) is_gated: bool,
+    /// The primary has yet to say where its copy begins, and may be waiting for commits that wait for this backup.
+    pub(crate) awaits_span: bool,
     /// A copy is adopted, and not yet in place.
     pub(crate) is_adopting: bool,
     pub(crate) blocked: Option<Blocked>,

@@ -203,6 +203,11 @@ fn a_copy_holds_no_commit_that_a_failover_can_lose_unnoticed() {
 }
 
 #[test]
+fn synchronous_commits_wait_for_all_of_a_new_backups_copy() {
+    assert_survived(&plots::WAITING_FOR_A_COPY);
+}
+
+#[test]
 fn synchronous_commits_go_on_after_a_new_backup_has_lost_its_first_entry() {
     assert_survived(&plots::FIRST_ENTRY_LOST);
 }

@@ -98,7 +98,9 @@ impl Applier {
     /// A copy is adopted only once this node's own journal can make it exact. From then on the
     /// primary is not needed. False if the journal cannot.
     fn copy(&mut self, is_routine: bool) -> Result<bool, Error> {
-        let (span, began) = match self.fetch(is_routine) {
+        let fetched = self.fetch(is_routine);
+        self.publish(|status| status.awaits_span = false);
+        let (span, began) = match fetched {
             Err(Error::Journal(JournalError::Full)) => return Ok(false),
             fetched => fetched?,
         };
@@ -126,7 +128,10 @@ impl Applier {
         let uplink = &shared.uplink;
         // The copy will include all that has been received.
         let received = uplink.journal.extent().durable;
-        shared.publish(|status| status.needed_after = received);
+        shared.publish(|status| {
+            status.needed_after = received;
+            status.awaits_span = shared.kind.facts().copy_awaits_commits;
+        });
         uplink.release()?;
         let mut link = uplink.link.subscribe();
         let (connection, welcome, _) = shared.block_on(async {
@@ -153,7 +158,10 @@ impl Applier {
 /// Lets the journal drop what the copy holds, to make room for the rest of its span. The copy has the span's
 /// removals too, so it also waits for their consistency point.
 fn await_span(shared: &Shared, span: CopySpan) -> Result<(), Error> {
-    shared.publish(|status| status.needed_after = span.as_of);
+    shared.publish(|status| {
+        status.needed_after = span.as_of;
+        status.awaits_span = false;
+    });
     shared.uplink.release()?;
     let mut extent = shared.uplink.journal.subscribe();
     let mut link = shared.uplink.link.subscribe();

@@ -22,9 +22,11 @@ pub(crate) struct StoreState {
     pub(crate) has_copy: bool,
     /// It will not apply what it has received, but be resynced.
     pub(crate) awaits_copy: bool,
+    /// A copy of the whole store is going on object by object.
+    pub(crate) is_copying: bool,
     /// Every object is active, and none is known to be wrong.
     pub(crate) is_whole: bool,
-    /// A takeover would lose some object's changes, even with its spill queue.
+    /// A takeover may lose some object's changes.
     pub(crate) drops_changes: bool,
 }
 
@@ -34,8 +36,10 @@ pub(crate) struct Prospect {
     pub(crate) as_of: Option<Timestamp>,
     /// It keeps every entry up to here.
     pub(crate) kept: Sequence,
-    /// Up to here it may lose some objects' changes, but waiting would not help, or would hold up their copies.
+    /// Up to here it may lose some objects' changes, but waiting would not help, or could hold up their copies.
     pub(crate) stored: Sequence,
+    /// The entries after this one are kept only once a copy of a whole store has ended.
+    pub(crate) copied: Sequence,
 }
 
 impl Prospect {
@@ -143,8 +147,16 @@ impl Forecast {
             .min()
             .unwrap_or_default();
         let received = stored;
+        let mut copied = received;
         for store in stores {
             let may_wait = !store.kind.facts().copy_awaits_commits;
+            let mut obstacles = track(store).obstacles.iter();
+            if let Some(gap) = obstacles.find(|it| it.hindrance == Hindrance::Break) {
+                copied = copied.min(gap.after.max(store.applied));
+            }
+            if store.awaits_copy || store.is_copying || !store.has_copy {
+                copied = Sequence::NONE;
+            }
             let mut is_overdue = false;
             for obstacle in &track(store).obstacles {
                 let before = obstacle.after.max(store.applied);
@@ -189,6 +201,7 @@ impl Forecast {
                 received.min(clear_through)
             },
             stored,
+            copied,
         }
     }
 }
@@ -203,6 +216,7 @@ mod tests {
             applied: Sequence(applied),
             has_copy: true,
             awaits_copy: false,
+            is_copying: false,
             is_whole: true,
             drops_changes: false,
         }

@@ -25,7 +25,7 @@ pub struct KindFacts {
     pub is_watched: bool,
     /// Each primary has ids of its own for the objects.
     pub is_renumbered: bool,
-    /// A copy of it waits for open commits, so those cannot wait for the copy.
+    /// A copy of it may have to wait for open commits, so those cannot always wait for the copy.
     pub copy_awaits_commits: bool,
     /// Its fence is stored in it, and so outlasts a reboot.
     pub keeps_fence: bool,

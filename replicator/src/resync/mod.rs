@@ -22,8 +22,8 @@ pub use self::delete_guard::DeleteGuard;
 pub use self::segment::{SpillKey, Spilled};
 pub use self::state::Skip;
 pub use self::states::{
-    Census, CopyLease, Flag, FlagCause, LeaseLimits, Resync, ResyncCause, ResyncScope, SyncStates,
-    Waived, Waiver,
+    Census, CopyLease, Flag, FlagCause, LeaseLimits, QueueStart, Resync, ResyncCause, ResyncScope,
+    SyncStates, Waived, Waiver,
 };
 pub(crate) use self::states::{Slice, SyncStatesSettings};
 

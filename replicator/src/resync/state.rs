@@ -34,6 +34,8 @@ pub(super) enum Continuity {
     Partial,
     /// Changes are dropped, since only a copy can help.
     Off,
+    /// As `Partial`, and it was begun with a copy of the whole store. So it also has each commit that no snapshot sees yet.
+    SinceStoreCopy,
 }
 
 /// The queued changes that the object already has.
@@ -44,6 +46,8 @@ pub enum Skip {
     /// Those committed up to an entry, and the commits with these commit LSNs.
     Through(Sequence, Vec<u64>),
     Before(Timestamp),
+    /// Those committed up to an entry, but for the commits with these commit LSNs.
+    AllBut(Sequence, Vec<u64>),
 }
 
 impl Skip {
@@ -54,6 +58,9 @@ impl Skip {
                 change.sequence <= *last || lsns.contains(&change.key.commit)
             }
             Self::Before(time) => change.time < *time,
+            Self::AllBut(last, lsns) => {
+                change.sequence <= *last && !lsns.contains(&change.key.commit)
+            }
         }
     }
 }
@@ -102,11 +109,6 @@ impl Spill {
             Step::Wanted | Step::InStoreCopy => ObjectState::Syncing,
             Step::CatchingUp => ObjectState::CatchingUp,
         }
-    }
-
-    /// Applying its queue would not bring it up to date.
-    pub(super) fn is_stale(&self) -> bool {
-        self.was_held || self.continuity != Continuity::Contiguous
     }
 
     /// It awaits a copy, and none has failed.

@@ -292,6 +292,7 @@ impl Uplink {
                             self.settings.directory.display()
                         ));
                     }
+                    block_in_place(|| self.release())?;
                     tokio::time::sleep(ROOM_RETRY).await;
                 }
                 Err(error) => return Err(error.into()),

@@ -1,7 +1,8 @@
 //! Synchronous delivery: holds an acknowledgement back until a failover would keep its entry.
 //!
 //! Where it goes out sooner, `sync-degraded` is raised first. That is after the timeout, and for an entry that a
-//! backup has stored while some of its objects await copies, which would wait for the very same commits.
+//! backup has stored while single objects await copies. With no timeout, entries wait for the copy of a whole
+//! store, unless their store has *waived* that because they are in the copy's way.
 
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use tokio::sync::Notify;
 use twinlog_journal::Sequence;
 
 use crate::lookahead::Prospect;
-use crate::{Alarm, Code, Problems};
+use crate::{Alarm, Code, Problems, QueueStart};
 
 /// A backup has caught up when it gets within this long of the primary.
 const CLOSE_BEHIND: Duration = Duration::from_secs(1);
@@ -31,6 +32,10 @@ struct Inner {
     /// The furthest that any backup has got.
     kept: Sequence,
     stored: Sequence,
+    /// The same as `stored`, short of the entries that await the copy of a whole store.
+    copied: Sequence,
+    /// The entries up to here do not wait for such a copy.
+    waived: Sequence,
     /// When one last said so.
     heard_at: Option<Instant>,
     /// The last entry that was acknowledged as only stored, until it is kept.
@@ -52,16 +57,24 @@ pub struct SyncAcks {
 }
 
 impl Inner {
+    fn acknowledgeable(&self) -> Sequence {
+        self.stored.min(self.waived).max(self.copied)
+    }
+
     fn covers(&self, entry: Sequence) -> bool {
-        self.stored >= entry || self.degraded.is_some()
+        self.acknowledgeable() >= entry || self.degraded.is_some()
     }
 }
 
 impl SyncAcks {
     pub(crate) fn new(timeout: Option<Duration>, problems: &Problems) -> Self {
+        let inner = Inner {
+            waived: timeout.map_or(Sequence::NONE, |_| Sequence::MAX),
+            ..Inner::default()
+        };
         Self {
             timeout,
-            inner: Mutex::default(),
+            inner: Mutex::new(inner),
             advanced: Condvar::new(),
             has_waiters: Notify::new(),
             timed_out: problems.alarm(Code::SyncDegraded),
@@ -71,6 +84,17 @@ impl SyncAcks {
 
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout
+    }
+
+    /// How a copy of the whole store must queue its objects' changes.
+    pub fn queue_start(&self) -> QueueStart {
+        self.timeout
+            .map_or(QueueStart::StoreCopy, |_| QueueStart::Lease)
+    }
+
+    /// Lets the entries up to `entry` go once a backup has stored them, since a copy would wait for their commits.
+    pub fn waive_copy(&self, entry: Sequence) {
+        self.change(|inner| inner.waived = inner.waived.max(entry));
     }
 
     pub fn is_degraded(&self) -> bool {
@@ -108,7 +132,7 @@ impl SyncAcks {
         let last = if inner.covers(entry) {
             entry
         } else {
-            inner.stored
+            inner.acknowledgeable()
         };
         if last >= first {
             self.note_release(&mut inner, last);
@@ -160,6 +184,7 @@ impl SyncAcks {
             inner.heard_at = Some(now);
             inner.kept = inner.kept.max(prospect.kept);
             inner.stored = inner.stored.max(received);
+            inner.copied = inner.copied.max(received.min(prospect.copied));
             if inner.at_risk.take_if(|it| *it <= prospect.kept).is_some() {
                 self.partial.clear();
             }
@@ -239,6 +264,7 @@ mod tests {
                     as_of: None,
                     kept: Sequence(received),
                     stored: Sequence(received),
+                    copied: Sequence(received),
                 },
                 Sequence(written),
                 start + Duration::from_millis(millis),

@@ -193,7 +193,18 @@ impl Uplink {
         if let Some(slowest) = self.followers.lock().values().copied().chain(others).min() {
             self.journal.keep_after(slowest);
         }
-        Ok(self.journal.release(self.watermarks().needed_after)?)
+        // Such a copy may then have to begin again, which is better than that it never does.
+        let is_stuck = self.link.borrow().journal_stuck;
+        let received = self.journal.extent().durable;
+        let needed_after = |status: &ApplyStatus| {
+            if status.awaits_span && is_stuck {
+                received
+            } else {
+                status.needed_after
+            }
+        };
+        let least = self.statuses.borrow().iter().map(needed_after).min();
+        Ok(self.journal.release(least.unwrap_or_default())?)
     }
 
     pub(crate) fn watermarks(&self) -> Watermarks {
@@ -209,6 +220,7 @@ impl Uplink {
             has_copy: status.has_copy,
             awaits_copy: matches!(status.blocked, Some(Blocked::Copying | Blocked::Guarded(_)))
                 || states.store_resync().is_some(),
+            is_copying: states.has_unfinished_copy(),
             is_whole: states.is_whole(),
             drops_changes: states.drops_changes(),
         };

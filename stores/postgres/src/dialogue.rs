@@ -37,7 +37,9 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use twinlog_journal::{CommitLsn, ObjectId, Sequence};
 use twinlog_replicator::state_file::{decode, encode};
-use twinlog_replicator::{Channel, CopySpan, DialogueMessage, Handover, SnapshotBoundary};
+use twinlog_replicator::{
+    Channel, CopySpan, DialogueMessage, Handover, QueueStart, SnapshotBoundary,
+};
 
 use crate::catalog::Catalog;
 use crate::change::SequenceState;
@@ -53,6 +55,7 @@ pub(crate) struct Manifest {
     pub(crate) span: CopySpan,
     /// The copy has exactly the commits up to this one.
     pub(crate) lsn: CommitLsn,
+    pub(crate) queue_start: QueueStart,
     /// The encoding and the locale, as a CREATE DATABASE has them.
     pub(crate) locale: String,
     /// As [`TableChange::Roles`](crate::change::TableChange::Roles) has them.
@@ -138,7 +141,7 @@ impl DialogueMessage for ToBackup {}
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Question {
     Totals(Vec<ObjectId>),
-    Copy(Vec<ObjectId>),
+    Copy(Vec<ObjectId>, QueueStart),
     /// Answered for one table after another, with no snapshot.
     Counts(Vec<ObjectId>),
     /// Answered with a [`Description`] in `Part`s, after `DefinitionsRead`. The answer is `None` if a

@@ -185,6 +185,127 @@ fn a_backup_that_is_empty_or_has_missed_entries_acknowledges_only_what_it_would_
     }
 }
 
+/// Adds that many rows of a kilobyte, which compress to half.
+fn noise(rows: u32) -> String {
+    format!(
+        "INSERT INTO bulk SELECT string_agg(md5(random()::text), '') FROM generate_series(0, {rows} * 32 - 1) AS n GROUP BY n / 32"
+    )
+}
+
+fn with_bulk(settings: &str) -> Databases {
+    let schema = format!("{SCHEMA}; CREATE TABLE bulk (noise text); {}", noise(4000));
+    Databases::configured(
+        &format!("{PATHS}\n{NEVER}\njournal_limit = '16MiB'\n{settings}"),
+        &schema,
+    )
+}
+
+fn until_commits_wait(pair: &Databases) {
+    until_true("commits wait", || !pair.primary.sql(SETTING).is_empty());
+}
+
+#[test]
+fn commits_wait_until_a_backup_that_is_empty_or_has_missed_entries_has_every_table() {
+    let mut pair = with_bulk("copy_rate = '8MiB'");
+    let add_row_without_waiting = |pair: &Databases| {
+        pair.primary
+            .sql(&format!("SET synchronous_commit = local; {}", noise(1)));
+    };
+    pair.a.start();
+    for megabytes in [1, 24] {
+        until_commits_wait(&pair);
+        let degradations =
+            |pair: &Databases| pair.a.log().matches("sync-degraded: a failover").count();
+        let earlier = degradations(&pair);
+        // The table has no key, so a change that is applied twice shows.
+        let mut waiting = pair.primary.program("psql");
+        let waiting = Running::start(waiting.args(["-Xqc", "INSERT INTO bulk VALUES ('waiting')"]));
+        pair.primary.until_sql(WAITING, "1");
+        add_row_without_waiting(&pair);
+        pair.a.sh(&format!(
+            "head -c {megabytes}M /dev/urandom >large; rm large"
+        ));
+        let copies = |pair: &Databases| pair.b.log().matches("needs a copy of tables").count();
+        let earlier_copies = copies(&pair);
+        pair.b.start();
+        until_true("the tables are copied", || copies(&pair) > earlier_copies);
+        add_row_without_waiting(&pair);
+        if megabytes == 1 {
+            pair.b.until_problem("syncing", "to go");
+            pair.b.kill();
+            add_row_without_waiting(&pair);
+            pair.b.start();
+        }
+        let expected = "SELECT count(*) + 1, sum(hashtext(noise)) + hashtext('waiting') FROM bulk";
+        let expected = pair.primary.sql(expected);
+        assert_eq!(waiting.finish(), Some(0));
+        pair.a.kill();
+        assert_eq!(degradations(&pair), earlier);
+        pair.b.run("failover --force --yes").exits(0);
+        let found = pair
+            .backup
+            .sql("SELECT count(*), sum(hashtext(noise)) FROM bulk");
+        assert_eq!(found, expected);
+        pair.a.start();
+        pair.a.run("rejoin --yes").exits(0);
+        pair.trade_places();
+        pair.a.until_ready();
+        pair.b.stop();
+    }
+}
+
+#[test]
+fn commits_that_are_in_the_way_of_a_copy_are_let_go_with_an_alarm() {
+    const WRITE: &str = "INSERT INTO bulk VALUES ('one')";
+    const OTHER_GROUP: &str = "[groups.other]\nSTORES\nstart_journaling = ['table:public.lines']";
+    let cases: [(&[&str], &str); 5] = [
+        (&[&noise(40_000)], ""),
+        (&["TRUNCATE bulk"], ""),
+        (&["CREATE TABLE fresh AS SELECT 1 AS one"], ""),
+        (&[WRITE, "ALTER TABLE bulk ADD more int"], ""),
+        (&[WRITE], OTHER_GROUP),
+    ];
+    for (statements, more_config) in cases {
+        let mut pair = with_bulk("");
+        pair.add_to_config(more_config);
+        pair.a.start();
+        until_commits_wait(&pair);
+        let mut sessions = Vec::new();
+        for statement in statements {
+            let mut psql = pair.primary.program("psql");
+            sessions.push(Running::start(psql.args(["-Xqc", statement])));
+            pair.primary.until_sql(WAITING, "1");
+        }
+        pair.b.start();
+        for session in sessions {
+            assert_eq!(session.finish(), Some(0), "{statements:?}");
+        }
+        pair.a.until_logged("sync-degraded: a failover may lose");
+        pair.a.until_ready();
+        pair.assert_equal();
+    }
+}
+
+#[test]
+fn a_commit_that_only_sets_a_sequence_waits_for_a_backup_too() {
+    let mut pair = ledger::pair(NEVER);
+    pair.primary.sql("CREATE SEQUENCE fresh");
+    pair.b.stop();
+    let mut psql = pair.primary.program("psql");
+    let set = "DO $$ BEGIN PERFORM setval('fresh', 70), setval('orders_id_seq', 90, false); END $$";
+    let psql = Running::start(psql.args(["-Xqc", set]));
+    let long_wait = format!("{WAITING} AND xact_start < now() - interval '1s'");
+    pair.primary.until_sql(&long_wait, "1");
+    pair.b.start();
+    assert_eq!(psql.finish(), Some(0));
+    pair.a.kill();
+    pair.b
+        .run("failover --force --accept-incomplete --yes")
+        .exits(0);
+    let next = "SET synchronous_commit = local; SELECT nextval('fresh'), nextval('orders_id_seq')";
+    assert_eq!(pair.backup.sql(next), "71|90");
+}
+
 #[test]
 fn rows_that_are_committed_straight_after_a_rewrite_of_their_table_are_kept() {
     let mut pair = ledger::pair(NEVER);

@@ -11,7 +11,7 @@ use crate::cluster::Part;
 use crate::kernel::{self, Disk};
 use crate::setup::BUSY_TIME;
 use crate::tally::{self, Event};
-use crate::world;
+use crate::{milliseconds, world};
 
 pub(crate) const HOLE_IN_A_CASCADE: Plot = Plot {
     name: "hole",
@@ -88,7 +88,33 @@ pub(crate) const SPILL_AMID_A_TRANSACTION: Plot = Plot {
     },
 };
 
-/// Every client waits for a new backup, whose copy waits for them. It fails to store its first entry.
+/// Every client waits for a new backup, and goes on waiting while that copies, whichever daemon is killed meanwhile.
+pub(crate) const WAITING_FOR_A_COPY: Plot = Plot {
+    name: "waiting",
+    suits: |setup| setup.is_synchronous && setup.has_room_to_spill && !setup.has_huge_transaction,
+    act: |cluster, random| {
+        let absent = cluster.take_down(1, Part::Daemon);
+        sleep(8 * SECOND);
+        let early_acknowledgements = tally::total(Event::Commit);
+        drop(absent);
+        for _ in 0..3 {
+            sleep(milliseconds(random, 1000));
+            drop(cluster.take_down(random.usize(..2), Part::Daemon));
+        }
+        sleep(30 * SECOND);
+        assert!(
+            tally::total(Event::SynchronousCommit) > 0,
+            "commits still wait"
+        );
+        assert_eq!(
+            tally::total(Event::Commit),
+            early_acknowledgements,
+            "a write has not waited for the copy"
+        );
+    },
+};
+
+/// Every client waits for a new backup. It fails to store its first entry.
 pub(crate) const FIRST_ENTRY_LOST: Plot = Plot {
     name: "entry",
     suits: |setup| setup.is_synchronous && !setup.has_huge_transaction,

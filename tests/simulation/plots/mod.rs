@@ -23,7 +23,7 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 14] = [
+pub(super) const ALL: [&Plot; 15] = [
     &STORM,
     &LAST_MOMENTS,
     &LAST_SYNCHRONOUS_MOMENTS,
@@ -36,6 +36,7 @@ pub(super) const ALL: [&Plot; 14] = [
     &NUMBERS_GIVEN_TWICE,
     &SPILL_AMID_A_TRANSACTION,
     &COPY_AHEAD_OF_THE_JOURNAL,
+    &WAITING_FOR_A_COPY,
     &FIRST_ENTRY_LOST,
     &FAILED_SEAL,
 ];

@@ -49,14 +49,18 @@ pub(super) struct Flow {
     pub(super) written: Sequence,
     /// Commits up to here may have been journaled by an earlier stream.
     pub(super) began_at: CommitLsn,
+    /// Each with the entry that it first got.
     pub(super) commits: BTreeMap<CommitLsn, Sequence>,
+    /// The next stream is to begin at the slot's position, which it then puts in `place` with a barrier's entry.
+    wants_rewind: bool,
+    place: Option<(Sequence, CommitLsn)>,
 }
 
 pub(super) struct Shared {
     pub(super) common: Arc<Common>,
     pub(super) group: usize,
     pub(super) appender: Arc<Appender>,
-    sync_acks: Option<Arc<SyncAcks>>,
+    pub(super) sync_acks: Option<Arc<SyncAcks>>,
     context: CaptureContext,
     pub(super) flow: Mutex<Flow>,
     flowed: Condvar,
@@ -167,6 +171,19 @@ impl Shared {
             .ok_or_else(|| Error::Store("capture has not caught up".into()))
     }
 
+    /// Has every commit after the returned commit LSN journaled whole after the returned entry.
+    pub(super) fn rewind(&self) -> Result<(Sequence, CommitLsn), Error> {
+        let mut flow = self.flow.lock();
+        flow.wants_rewind = true;
+        self.flowed.wait_while_for(
+            &mut flow,
+            |flow| (flow.wants_rewind || !flow.is_streaming) && !flow.is_stopping,
+            Duration::from_secs(30),
+        );
+        flow.wants_rewind = false;
+        (flow.place.take()).ok_or_else(|| Error::Store("capture has not started again".into()))
+    }
+
     /// Waits out the transactions that are open, as making a slot does.
     pub(super) fn until_straddlers_end(&self, connection: &Connection) -> Result<(), Error> {
         let open = connection.run(|server| server.writers.keys().copied().collect::<Vec<_>>())?;
@@ -219,7 +236,10 @@ impl Shared {
             self.appender.append(Body::Mark(Mark::Gap(STORE))),
         )?;
         self.until_straddlers_end(connection)?;
-        let start = connection.run(|server| server.wal_end())?;
+        let start = connection.run(|server| {
+            server.degraded_through = server.wal_end();
+            server.wal_end()
+        })?;
         state_file::save(&slot, &Some(start))?;
         self.follow_fence(connection).map(|()| start)
     }
@@ -228,13 +248,14 @@ impl Shared {
         let connection = self.connect()?;
         self.follow_fence(&connection)?;
         let mut confirmed = self.require_slot(&connection)?;
-        connection.run(|server| {
-            if server.delivered < confirmed {
-                server.delivered = confirmed;
-                server.degraded_through = confirmed;
-            }
-        })?;
-        let from = confirmed.max(self.flow.lock().reached);
+        connection.run(|server| server.delivered = server.delivered.max(confirmed))?;
+        let mut flow = self.flow.lock();
+        if std::mem::take(&mut flow.wants_rewind) {
+            flow.reached = confirmed;
+            flow.place = Some((self.appender.append(Body::Mark(Mark::Barrier)), confirmed));
+        }
+        let from = confirmed.max(flow.reached);
+        drop(flow);
         // Whatever has not committed by then is sent from its start, unless it has been rolled back since.
         let is_over = |(logged, lsn): (&Logged, u64)| match *logged {
             Logged::Commit(id) if CommitLsn(lsn) <= from => Some(id),
@@ -323,7 +344,9 @@ impl Shared {
                 flow.reached = reached;
                 flow.written = written;
                 flow.began_at = began_at;
-                flow.commits.extend(commits);
+                for (lsn, entry) in commits {
+                    flow.commits.entry(lsn).or_insert(entry);
+                }
             });
             let held = self.sync_acks.as_ref().zip(undelivered.back());
             let held = held.map_or(written, |(sync_acks, &(_, last))| {
@@ -334,18 +357,18 @@ impl Shared {
             if position > confirmed && (self.sync_acks.is_some() || confirmed_at.elapsed() > ROUND)
             {
                 require_durable(&self.appender, written)?;
+                if Promise::of_delivery(&self.context.problems) == Promise::Asynchronous {
+                    connection.run(|server| server.degraded_through = position)?;
+                }
                 state_file::save(&self.directory().join(SLOT_FILE), &Some(position))?;
-                let promise = Promise::of_delivery(&self.context.problems);
-                connection.run(|server| {
-                    server.delivered = position;
-                    if promise == Promise::Asynchronous {
-                        server.degraded_through = position;
-                    }
-                })?;
+                connection.run(|server| server.delivered = position)?;
                 confirmed = position;
                 confirmed_at = Instant::now();
             }
-            if self.flow.lock().is_stopping {
+            let flow = self.flow.lock();
+            let is_over = flow.is_stopping || flow.wants_rewind;
+            drop(flow);
+            if is_over {
                 return Err(Error::Cancelled);
             } else if undelivered.is_empty() {
                 connection.until(ROUND / 2, |server| server.wal.len() > read)?;

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Body, CommitLsn, Mark, Sequence};
-use twinlog_replicator::{Channel, CopySpan, DialogueMessage, Error, Handover, SnapshotBoundary};
+use twinlog_replicator::{
+    Channel, CopySpan, DialogueMessage, Error, Handover, QueueStart, SnapshotBoundary,
+};
 
-use super::Rows;
 use super::capture::{Shared, require_durable};
+use super::{Rows, Server};
 use crate::kernel;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -17,7 +19,8 @@ const POLL: Duration = Duration::from_millis(100);
 pub(super) struct Manifest {
     pub(super) origin: usize,
     pub(super) members: Vec<(usize, Vec<Handover>)>,
-    pub(super) rows: Rows,
+    /// Absent where commits wait for the copy. Each table is then copied by itself.
+    pub(super) rows: Option<Rows>,
     pub(super) span: CopySpan,
     pub(super) lsn: CommitLsn,
 }
@@ -32,9 +35,13 @@ pub(super) enum ToBackup {
     NoSnapshot,
 }
 
-/// The tables that a backup wants a snapshot of.
+/// What a backup wants a snapshot of.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Wanted(pub(super) Vec<usize>);
+pub(super) struct Wanted {
+    pub(super) tables: Vec<usize>,
+    /// Present for a copy.
+    pub(super) queue_start: Option<QueueStart>,
+}
 
 impl DialogueMessage for ToBackup {}
 impl DialogueMessage for Wanted {}
@@ -53,11 +60,23 @@ impl Shared {
         let alone = self.polling.lock();
         self.poll()?;
         let members = self.common.members.lock()[self.group].tables.clone();
-        let as_of = self.appender.append(Body::Mark(Mark::Barrier));
+        let queue_start = self.sync_acks.as_ref().map(|it| it.queue_start());
+        let (as_of, place) = match queue_start {
+            Some(QueueStart::StoreCopy) => self.rewind().map(|(as_of, lsn)| (as_of, Some(lsn)))?,
+            _ => (self.appender.append(Body::Mark(Mark::Barrier)), None),
+        };
         drop(alone);
         require_durable(&self.appender, as_of)?;
-        self.until_straddlers_end(&connection)?;
-        let (rows, lsn) = connection.run(|server| (server.contents.rows, server.wal_end()))?;
+        let (rows, lsn) = if let Some(lsn) = place {
+            let is_seen = |server: &mut Server| server.snapshot().1.iter().all(|it| *it > lsn);
+            while !connection.until(POLL, is_seen)? {
+                channel.idle(POLL)?;
+            }
+            (None, lsn)
+        } else {
+            self.until_straddlers_end(&connection)?;
+            connection.run(|server| (Some(server.contents.rows), server.wal_end()))?
+        };
         let members = members
             .into_iter()
             .map(|(table, after)| (table, after.unwrap_or_default()))
@@ -80,7 +99,10 @@ impl Shared {
         self.until_streaming(channel)?;
         self.until_journaled()?;
         channel.send(&ToBackup::Written(self.appender.written()))?;
-        let Wanted(tables) = channel.receive()?;
+        let Wanted {
+            tables,
+            queue_start,
+        } = channel.receive()?;
         let journaled = self.appender.written();
         // A server may be slow to take it, and commits are made meanwhile.
         kernel::step(Duration::from_millis(300));
@@ -98,11 +120,21 @@ impl Shared {
                 .map_or(flow.written, |(_, entry)| entry.previous()),
             out_of_order: later().map(|(lsn, _)| *lsn).filter(is_seen).collect(),
             end: flow.written,
+            unseen: later()
+                .map(|(lsn, _)| *lsn)
+                .filter(|lsn| !is_seen(lsn))
+                .collect(),
         };
-        let is_usable = boundary.through >= journaled
-            && unseen.iter().all(|lsn| *lsn > flow.began_at)
-            && tables.iter().all(|&table| publication[table] == self.group);
+        let has_earlier = queue_start == Some(QueueStart::StoreCopy)
+            || (boundary.through >= journaled && unseen.iter().all(|lsn| *lsn > flow.began_at));
+        let is_usable = has_earlier && tables.iter().all(|&table| publication[table] == self.group);
         drop(flow);
+        if let Some(sync_acks) = &self.sync_acks
+            && queue_start.is_some()
+            && !has_earlier
+        {
+            sync_acks.waive_copy(self.appender.written());
+        }
         require_durable(&self.appender, boundary.end)?;
         channel.send(&if is_usable {
             ToBackup::Snapshot(boundary, rows)

@@ -9,8 +9,8 @@ use twinlog_problems::Alarm;
 use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{
     ApplyContext, AwaitSpan, Channel, CycleReplica, CycleStore, DeleteGuard, Error, Flag,
-    FlagCause, Item, ObjectName, OpenReplica, Record, Resync, ResyncCause, Route, Session,
-    SessionId, Spilled, StoreGroup, Watermark,
+    FlagCause, Item, ObjectName, OpenReplica, QueueStart, Record, Resync, ResyncCause, Route,
+    Session, SessionId, Spilled, StoreGroup, Watermark,
 };
 
 use super::compare::{Manifest, ToBackup};
@@ -263,6 +263,18 @@ impl CycleStore for TableReplica {
             }
         }
         states.drop_queues()?;
+        if rows.is_none() {
+            for table in copied.drain(..) {
+                let cause = ResyncCause::StoreCopy(QueueStart::StoreCopy);
+                states.request(Resync::of_object(
+                    id_on(origin, table),
+                    name_of(table),
+                    cause,
+                ));
+            }
+            states.sync()?;
+        }
+        let rows = rows.unwrap_or_default();
         let record = Record::unsplit(Watermark {
             lsn,
             needed_after: span.as_of,

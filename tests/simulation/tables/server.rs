@@ -186,7 +186,7 @@ impl Server {
 
     /// `None` while that commit must wait.
     pub(crate) fn promise_for(&self, lsn: CommitLsn) -> Option<Promise> {
-        if !self.is_synchronous || lsn <= self.degraded_through {
+        if !self.is_synchronous || lsn <= self.degraded_through.min(self.delivered) {
             return Some(Promise::Asynchronous);
         }
         (lsn <= self.delivered).then_some(Promise::Synchronous)

@@ -3,8 +3,8 @@
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
     AfterCheckpoint, BatchSizes, Channel, CopyLease, CycleReplica, DeleteGuard, Difference,
-    DifferenceKind, Error, Pattern, ReplicaAccess, SnapshotBoundary, StoreApplier, Subject,
-    Verifier,
+    DifferenceKind, Error, Pattern, QueueStart, ReplicaAccess, SnapshotBoundary, StoreApplier,
+    Subject, Verifier,
 };
 
 use super::compare::{ToBackup, Wanted};
@@ -28,8 +28,15 @@ impl Progress {
     }
 }
 
-fn snapshot(channel: &mut Channel, ids: &[ObjectId]) -> Result<(SnapshotBoundary, Rows), Error> {
-    channel.send(&Wanted(ids.iter().copied().map(table_of).collect()))?;
+fn snapshot(
+    channel: &mut Channel,
+    ids: &[ObjectId],
+    queue_start: Option<QueueStart>,
+) -> Result<(SnapshotBoundary, Rows), Error> {
+    channel.send(&Wanted {
+        tables: ids.iter().copied().map(table_of).collect(),
+        queue_start,
+    })?;
     match channel.receive()? {
         ToBackup::Snapshot(boundary, rows) => Ok((boundary, rows)),
         ToBackup::NoSnapshot => Err(Error::Busy("the primary has no snapshot".into())),
@@ -61,7 +68,7 @@ impl TableVerifier {
         }
         let connection = Connection::open(self.machine)?;
         let table = table_of(id);
-        let (boundary, rows) = snapshot(&mut self.ask()?, &[id])?;
+        let (boundary, rows) = snapshot(&mut self.ask()?, &[id], Some(lease.queue_start))?;
         let hold = self.applier.hold_after(boundary.end)?;
         hold.checkpoint(AfterCheckpoint::MoreChanges)?;
         if lease.holds(id) && self.members().contains(&id) {
@@ -134,7 +141,7 @@ impl Verifier for TableVerifier {
         let mut theirs = Rows::default();
         let ask = || {
             let boundary;
-            (boundary, theirs) = snapshot(&mut channel, ids)?;
+            (boundary, theirs) = snapshot(&mut channel, ids, None)?;
             Ok(boundary)
         };
         let ours = SnapshotBoundary::meet(&self.applier, &self.replica, ask, || {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 
-use super::{Live, SyncStates};
+use super::{Live, QueueStart, SyncStates};
 use crate::resync::state::{Continuity, Skip, Spill, Step, back_off};
 use crate::{DEFINITIONS, DeleteGuard, Error};
 
@@ -34,6 +34,7 @@ pub struct CopyLease {
     pub failures: u32,
     /// Its objects are parts of a copy of the whole store.
     pub is_of_store_copy: bool,
+    pub queue_start: QueueStart,
     copied: Mutex<Vec<ObjectId>>,
 }
 
@@ -76,8 +77,18 @@ impl CopyLease {
         };
         // What has failed goes alone, so that it cannot take others with it.
         let is_alone = *first == DEFINITIONS || live.failures > 0;
-        let kind = |spill: &Spill| (spill.is_forced, spill.step == Step::InStoreCopy);
-        let (is_forced, is_of_store_copy) = kind(&live.spill);
+        let kind = |spill: &Spill| {
+            let queue_start = match spill.continuity {
+                Continuity::SinceStoreCopy => QueueStart::StoreCopy,
+                _ => QueueStart::Lease,
+            };
+            (
+                spill.is_forced,
+                spill.step == Step::InStoreCopy,
+                queue_start,
+            )
+        };
+        let (is_forced, is_of_store_copy, queue_start) = kind(&live.spill);
         let failures = live.failures;
         let mut objects = Vec::new();
         let mut bytes = 0;
@@ -86,7 +97,7 @@ impl CopyLease {
                 && objects.len() < limits.objects
                 && bytes + live.size_bytes <= SHARED_BYTES
                 && live.failures == 0
-                && kind(&live.spill) == (is_forced, is_of_store_copy);
+                && kind(&live.spill) == (is_forced, is_of_store_copy, queue_start);
             if !objects.is_empty() && !fits {
                 continue;
             }
@@ -107,6 +118,7 @@ impl CopyLease {
             guard: DeleteGuard::unless(is_forced),
             failures,
             is_of_store_copy,
+            queue_start,
             copied: Mutex::default(),
         }))
     }
@@ -151,7 +163,11 @@ impl CopyLease {
     /// To be called before objects are overwritten, if their changes must not be applied twice.
     pub fn overwrite(&self, ids: &[ObjectId]) -> Result<(), Error> {
         for &id in ids {
-            self.edit(id, |live| live.spill.continuity = Continuity::Partial);
+            self.edit(id, |live| {
+                if live.spill.continuity == Continuity::Contiguous {
+                    live.spill.continuity = Continuity::Partial;
+                }
+            });
         }
         self.states.sync()
     }

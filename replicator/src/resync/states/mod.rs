@@ -26,7 +26,7 @@ use self::progress::Meter;
 pub(crate) use self::queues::Slice;
 pub use self::report::Census;
 use self::request::StoreResync;
-pub use self::request::{Resync, ResyncCause, ResyncScope};
+pub use self::request::{QueueStart, Resync, ResyncCause, ResyncScope};
 pub use self::waiver::{Waived, Waiver};
 use super::queue::{Queue, require_known_format};
 use super::state::{Continuity, Skip, Spill, Step};
@@ -92,6 +92,7 @@ pub struct SyncStates {
     is_empty: AtomicBool,
     is_catching_up: AtomicBool,
     is_copying_store: AtomicBool,
+    has_unfinished_copy: AtomicBool,
     is_whole: AtomicBool,
     drops_changes: AtomicBool,
     changed: Condvar,
@@ -167,6 +168,8 @@ impl SyncStates {
             is_empty: AtomicBool::new(false),
             is_catching_up: AtomicBool::new(false),
             is_copying_store: AtomicBool::new(false),
+            // The last daemon may have left one, and the first review tells.
+            has_unfinished_copy: AtomicBool::new(true),
             is_whole: AtomicBool::new(false),
             drops_changes: AtomicBool::new(false),
             changed: Condvar::new(),

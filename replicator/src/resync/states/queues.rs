@@ -109,11 +109,13 @@ impl SyncStates {
             }
         }
         if inner.queued_bytes > self.settings.limit_bytes {
-            let sizes = inner
-                .spills
-                .iter()
-                .filter_map(|(&id, live)| Some((live.queue.as_ref()?.bytes(), id)));
-            if let Some((_, largest)) = sizes.max() {
+            // To lose one that no copy relies on yet costs least.
+            let queues = inner.spills.iter().filter_map(|(&id, live)| {
+                let is_spare =
+                    live.spill.continuity == Continuity::SinceStoreCopy && live.lease.is_none();
+                Some((is_spare, live.queue.as_ref()?.bytes(), id))
+            });
+            if let Some((.., largest)) = queues.max() {
                 inner.give_up_queue(largest, "its spill queue grew past spill_limit");
             }
         }

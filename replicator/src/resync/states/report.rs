@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use twinlog_journal::ObjectId;
 
 use super::{FlagCause, Inner, Live, SyncStates};
-use crate::resync::state::{Spill, Step};
-use crate::{Error, ObjectState, first_few};
+use crate::resync::state::Step;
+use crate::{DEFINITIONS, Error, ObjectState, first_few};
 
 /// What a store has set aside.
 pub struct Census {
@@ -83,14 +83,21 @@ impl SyncStates {
         if uncopied > 0 {
             inner.store_copy_began.get_or_insert_with(Instant::now);
         }
-        (self.is_copying_store).store(uncopied > 0, Ordering::SeqCst);
         let spills = || inner.spills.values().map(|live| &live.spill);
         let is_doubted = inner.flags.values().any(|it| it.cause.blocks_takeover());
         (self.is_whole).store(inner.spills.is_empty() && !is_doubted, Ordering::SeqCst);
         let flagged = |cause| inner.flags.values().filter(move |flag| flag.cause == cause);
         let drops_changes =
-            spills().any(Spill::is_stale) || flagged(FlagCause::Rewrite).next().is_some();
+            !inner.spills.is_empty() || flagged(FlagCause::Rewrite).next().is_some();
         self.drops_changes.store(drops_changes, Ordering::SeqCst);
+        (self.is_copying_store).store(uncopied > 0, Ordering::SeqCst);
+        let awaits_check =
+            (inner.flags.get(&DEFINITIONS)).is_some_and(|it| it.cause == FlagCause::Rewrite);
+        let is_catching_up = spills().any(|spill| spill.state() == ObjectState::CatchingUp);
+        let is_unfinished =
+            uncopied > 0 || ((is_catching_up || awaits_check) && self.has_unfinished_copy());
+        // After `drops_changes`, so that whoever finds the copy over also finds what it has left.
+        (self.has_unfinished_copy).store(is_unfinished, Ordering::SeqCst);
         let named = |wanted: &[ObjectState]| {
             let spills = spills().filter(|spill| wanted.contains(&spill.state()));
             let first = spills.clone().next()?;
@@ -149,7 +156,6 @@ impl SyncStates {
             None => self.tampered.clear(),
         }
         let awaits_audit = (inner.flags.values()).any(|flag| flag.cause != FlagCause::Precaution);
-        let is_catching_up = spills().any(|spill| spill.state() == ObjectState::CatchingUp);
         self.is_catching_up.store(is_catching_up, Ordering::Relaxed);
         self.is_empty
             .store(inner.spills.is_empty(), Ordering::Relaxed);
@@ -164,12 +170,17 @@ impl SyncStates {
         self.is_copying_store.load(Ordering::SeqCst)
     }
 
+    /// The same, or what it has brought is still catching up, or is still to be verified.
+    pub(crate) fn has_unfinished_copy(&self) -> bool {
+        self.has_unfinished_copy.load(Ordering::SeqCst)
+    }
+
     /// Whether every object is active, and none is known to be wrong.
     pub(crate) fn is_whole(&self) -> bool {
         self.is_whole.load(Ordering::SeqCst)
     }
 
-    /// Whether a takeover would lose some object's changes, even with its queue.
+    /// Whether a takeover may lose some object's changes. A queue is no promise, since it can be given up.
     pub(crate) fn drops_changes(&self) -> bool {
         self.drops_changes.load(Ordering::SeqCst)
     }

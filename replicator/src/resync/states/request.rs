@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
 use super::{SyncStates, Waived};
@@ -36,6 +37,15 @@ pub enum ResyncCause {
     /// A copy of the whole store has had to leave the object as it was.
     LeftOut(String),
     /// The whole store is copied, object by object. What the operator has spilled stays so.
+    StoreCopy(QueueStart),
+}
+
+/// From when an object that awaits its part of a copy of the whole store has its changes queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum QueueStart {
+    /// When its own copy begins, whose snapshot must then see every earlier commit.
+    Lease,
+    /// At once. Commits can then go on waiting, unseen by any snapshot, until the backup has all of the store.
     StoreCopy,
 }
 
@@ -131,13 +141,16 @@ impl SyncStates {
             }
             ResyncCause::Outdated(reason) => self.outdate(id, wanted(reason, Continuity::Off)),
             ResyncCause::LeftOut(reason) => self.begin_anew(id, wanted(reason, Continuity::Off)),
-            ResyncCause::StoreCopy => {
+            ResyncCause::StoreCopy(queue_start) => {
                 let reason = format!("all {} are being copied", self.store().objects());
                 let mut new = wanted(reason, Continuity::Off);
                 new.step = Step::InStoreCopy;
                 if self.stays_out(id) {
                     self.enter(id, &new).drop_queue(id);
                 } else {
+                    if queue_start == QueueStart::StoreCopy {
+                        new.continuity = Continuity::SinceStoreCopy;
+                    }
                     self.begin_anew(id, new);
                 }
             }

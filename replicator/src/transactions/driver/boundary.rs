@@ -21,15 +21,14 @@ pub struct SnapshotBoundary {
     /// of which none is after this entry. It must be durable on the primary, or a crash there
     /// could give these numbers to other entries.
     pub end: Sequence,
+    /// The commits up to `end` that it does not see.
+    pub unseen: Vec<CommitLsn>,
 }
 
 impl SnapshotBoundary {
     /// The queued changes that a copy from the snapshot has.
     pub fn skip(&self) -> Skip {
-        Skip::Through(
-            self.through,
-            self.out_of_order.iter().map(|lsn| lsn.0).collect(),
-        )
+        Skip::AllBut(self.end, self.unseen.iter().map(|lsn| lsn.0).collect())
     }
 
     /// Holds apply while `ask` has the primary take a snapshot, which must see every commit that is
@@ -49,6 +48,7 @@ impl SnapshotBoundary {
             through,
             out_of_order,
             end,
+            ..
         } = ask()?;
         apply_through(through)?;
         if !hold.visit(replica, |replica| Ok(replica.progress.is_in_step()))? {

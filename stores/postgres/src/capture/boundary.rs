@@ -4,10 +4,11 @@
 //! visible only later, so a snapshot may see a later commit and not an earlier one. Capture therefore keeps
 //! the recent commits with their transaction ids, and each is tested against the snapshot.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use twinlog_journal::{CommitLsn, Sequence};
-use twinlog_replicator::SnapshotBoundary;
+use twinlog_replicator::{QueueStart, SnapshotBoundary};
 
 use super::heartbeat::flush_wal;
 use super::state::Capture;
@@ -24,16 +25,18 @@ pub(crate) struct Commit {
     pub(super) xid: u32,
     pub(crate) lsn: CommitLsn,
     pub(crate) entry: Sequence,
+    /// It is known to have only changes to rows, and to the roles.
+    pub(super) is_plain: bool,
 }
 
 /// The transactions that a snapshot sees, by the low half of their ids.
-struct Visible {
+pub(super) struct Visible {
     before: u32,
     except: Vec<u32>,
 }
 
 impl Visible {
-    fn read(connection: &mut Connection, prelude: &str) -> Result<Self> {
+    pub(super) fn read(connection: &mut Connection, prelude: &str) -> Result<Self> {
         let text = connection.text(&format!("{prelude} SELECT pg_current_snapshot()"))?;
         Self::parse(&text.unwrap_or_default()).ok_or_else(|| protocol("a malformed snapshot"))
     }
@@ -55,6 +58,19 @@ impl Visible {
         commit.xid.wrapping_sub(self.before).cast_signed() < 0 && !self.except.contains(&commit.xid)
     }
 
+    /// Whether each commit up to `last` that it does not see is `excused`. One that is in `recent` more than once
+    /// needs that only once.
+    pub(super) fn lacks_only(
+        &self,
+        recent: &[Commit],
+        last: Sequence,
+        excused: impl Fn(&Commit) -> bool,
+    ) -> bool {
+        let unseen = || recent.iter().filter(|commit| !self.has(commit));
+        let excused: HashSet<_> = unseen().filter(|it| excused(it)).map(|it| it.xid).collect();
+        unseen().all(|commit| commit.entry > last || excused.contains(&commit.xid))
+    }
+
     /// `recent` has every commit up to `end` that may be invisible.
     fn boundary(&self, recent: &[Commit], end: Sequence) -> SnapshotBoundary {
         let later = &recent[recent.iter().take_while(|commit| self.has(commit)).count()..];
@@ -66,6 +82,11 @@ impl Visible {
                 .map(|commit| commit.lsn)
                 .collect(),
             end,
+            unseen: later
+                .iter()
+                .filter(|commit| !self.has(commit))
+                .map(|commit| commit.lsn)
+                .collect(),
         }
     }
 }
@@ -92,6 +113,7 @@ pub(super) fn note_waiting_commits(capture: &Capture, connection: &mut Connectio
         xid,
         lsn: CommitLsn::default(),
         entry: Sequence::NONE,
+        is_plain: false,
     });
     capture.flow.lock().recent.splice(..0, commits);
     Ok(())
@@ -121,13 +143,21 @@ pub(crate) fn until_journaled(
     Ok(())
 }
 
-/// Leaves `reader` in a transaction whose snapshot sees every commit that is journaled by now, and
-/// that has run the statements `locks`. With those taken first, no TRUNCATE can come between.
+/// What a snapshot is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Usage {
+    Comparison,
+    Copy(QueueStart),
+}
+
+/// Leaves `reader` in a transaction whose snapshot sees every commit that is journaled by now, but for those
+/// that the backup has in its queues, and that has run the statements `locks`. With those taken first, no TRUNCATE can come between.
 pub(crate) fn take(
     capture: &Capture,
     reader: &mut Connection,
     side: &mut Connection,
     locks: &str,
+    usage: Usage,
 ) -> Result<SnapshotBoundary> {
     let _keeps_recent = capture.finding_boundary.read();
     let began = Instant::now();
@@ -140,12 +170,17 @@ pub(crate) fn take(
         until_journaled(capture, side, Some(TIMEOUT))?;
         let flow = capture.flow.lock();
         let boundary = visible.boundary(&flow.recent, flow.written);
+        let is_queued = |it: &Commit| it.is_plain && usage == Usage::Copy(QueueStart::StoreCopy);
+        let is_usable = visible.lacks_only(&flow.recent, journaled, is_queued);
         drop(flow);
-        if boundary.through >= journaled {
+        if is_usable {
             return capture.require_durable(boundary.end).map(|()| boundary);
         }
         reader.run("ROLLBACK")?;
         if began.elapsed() > TIMEOUT {
+            if usage != Usage::Comparison {
+                capture.database.waive_copy();
+            }
             return Err(Error::Failed(
                 "a commit is journaled and not yet visible; it may be waiting for a synchronous \
                  standby"
@@ -165,6 +200,7 @@ mod tests {
             xid,
             lsn: CommitLsn(number),
             entry: Sequence(number),
+            is_plain: true,
         };
         let recent = [
             commit(u32::MAX - 2, 10),
@@ -178,15 +214,16 @@ mod tests {
                 .unwrap()
                 .boundary(&recent, Sequence(60))
         };
-        let expected = |through, out_of_order: &[u64]| SnapshotBoundary {
+        let expected = |through, out_of_order: &[u64], unseen: &[u64]| SnapshotBoundary {
             through: Sequence(through),
             out_of_order: out_of_order.iter().copied().map(CommitLsn).collect(),
             end: Sequence(60),
+            unseen: unseen.iter().copied().map(CommitLsn).collect(),
         };
         assert_eq!(
             boundary("4294967295:4294967305:4294967295"),
-            expected(19, &[30, 50])
+            expected(19, &[30, 50], &[20, 40])
         );
-        assert_eq!(boundary("4294967306:4294967306:"), expected(60, &[]));
+        assert_eq!(boundary("4294967306:4294967306:"), expected(60, &[], &[]));
     }
 }

@@ -132,6 +132,9 @@ pub(super) fn journal_changes(
     for &(group, _) in &others {
         starts.retain(|(id, _)| !capture.members(group).tables.contains_key(id));
     }
+    for table in std::mem::take(&mut capture.flow.lock().published_before_slot) {
+        earlier_writers.0.insert(table, BTreeSet::new());
+    }
     earlier_writers.sift(connection, &mut starts)?;
     if starts.is_empty() && ends.is_empty() {
         return Ok(false);

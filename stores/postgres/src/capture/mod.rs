@@ -21,6 +21,7 @@ pub(crate) mod namespace;
 pub(crate) mod pgoutput;
 mod poll_catalog;
 pub(crate) mod publish;
+pub(crate) mod rewind;
 pub(crate) mod sequences;
 pub(crate) mod setup;
 pub(crate) mod slot;

@@ -79,6 +79,7 @@ impl CatalogPoller {
                 capture.sequences.lock().journal_all(capture, connection)?;
                 send_roles(capture, connection)?;
             }
+            capture.flow.lock().awaits_start = !is_published || !is_journaled;
             poller.is_whole = poller.report(capture, &namespace) && is_published && is_journaled;
             capture.probes.note_protection(poller.is_whole, began);
             poller.defects = namespace.defects;

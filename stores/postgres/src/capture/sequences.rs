@@ -6,13 +6,13 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Deserialize;
-use twinlog_journal::{CommitLsn, Cycle, ObjectId};
+use twinlog_journal::{CommitLsn, Cycle, ObjectId, Sequence};
 
 use super::migration::Migration;
 use super::state::Capture;
 use crate::Result;
 use crate::change::{SequenceState, TableChange};
-use crate::client::{Connection, MOST_LOCKED};
+use crate::client::{Connection, MOST_LOCKED, number_array};
 
 /// As `sql/sequences.sql` gives it, which is as an array in this order.
 #[derive(Deserialize)]
@@ -77,6 +77,8 @@ pub(crate) struct Sequences {
     /// They were read after every commit up to here.
     read_after: CommitLsn,
     is_empty: bool,
+    /// No state has been journaled after this entry.
+    pub(super) last_entry: Sequence,
     /// The next poll journals even those that have not changed.
     restates: bool,
 }
@@ -119,6 +121,7 @@ impl Sequences {
             {
                 self.journaled.insert(row.id, (row.table, state));
                 capture.append(row.id, None, &TableChange::Sequence(state));
+                self.last_entry = capture.appender.written();
             }
         }
     }
@@ -141,6 +144,23 @@ impl Sequences {
             .retain(|id, _| present.contains(id) && !restates);
         self.is_empty &= rows.is_empty();
         self.journal(capture, rows);
+        Ok(())
+    }
+
+    /// For a commit that waits, and is not in the stream. One that has moved a sequence still has its lock on that.
+    pub(super) fn journal_if_in_use(
+        &mut self,
+        capture: &Capture,
+        connection: &mut Connection,
+    ) -> Result<()> {
+        let written: Vec<ObjectId> = connection.list(include_str!("../sql/being_written.sql"))?;
+        let query = format!(
+            "SELECT 1 FROM pg_sequence WHERE seqrelid = ANY ({}) LIMIT 1",
+            number_array(&written)
+        );
+        if !written.is_empty() && connection.exists(&query)? {
+            self.journal_all(capture, connection)?;
+        }
         Ok(())
     }
 

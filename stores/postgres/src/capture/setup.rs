@@ -141,7 +141,7 @@ pub(crate) fn connect(capture: &Capture, slot: &mut Slot) -> Result<(Connection,
             let is_wanted = has_slot && !sync_acks.is_degraded();
             standby::set(capture, &mut connection, is_wanted)?;
         }
-        None if !capture.database.has_standby => standby::stand_down(&mut connection)?,
+        None if capture.database.standby.is_none() => standby::stand_down(&mut connection)?,
         _ => {}
     }
     Installed::add_group(&mut connection, capture.name())?;

@@ -16,6 +16,8 @@ use crate::{Error, Result, fence};
 pub(super) const POLL: Duration = Duration::from_millis(200);
 /// The stream has caught up when it has passed a probe that is no older than this.
 const CLOSE_BEHIND: Duration = Duration::from_secs(2);
+/// Commits that have waited this long may be what a copy is waiting for.
+const STALL: Duration = Duration::from_secs(1);
 /// For a new setting to reach the server's processes.
 const RELOAD_WAIT: Duration = Duration::from_secs(2);
 
@@ -174,9 +176,9 @@ impl Watch {
             let since = earlier.get(&commit).copied().unwrap_or_else(Instant::now);
             self.waiting.insert(commit, since);
         }
-        let (was_standby, has_slot) = {
+        let (was_standby, has_slot, awaits_start) = {
             let flow = capture.flow.lock();
-            (flow.is_standby, flow.has_slot)
+            (flow.is_standby, flow.has_slot, flow.awaits_start)
         };
         if was_standby
             && let Some(timeout) = sync_acks.timeout()
@@ -184,10 +186,17 @@ impl Watch {
         {
             sync_acks.degrade();
         }
+        if self.waiting.values().any(|at| at.elapsed() >= STALL)
+            && (self.connection).exists(include_str!("../sql/copy_is_blocked.sql"))?
+        {
+            capture.database.waive_copy();
+        }
         // Making a slot waits for the commits that would be waiting for it.
         let is_wanted = has_slot && !sync_acks.is_degraded() && (was_standby || is_caught_up);
         set(capture, &mut self.connection, is_wanted)?;
-        if is_wanted || sync_acks.is_degraded() {
+        if is_wanted && awaits_start {
+            alarm.update("a failover would lose commits to a table whose journaling has yet to start; that waits for the transactions that were using it")
+        } else if is_wanted || sync_acks.is_degraded() {
             alarm.clear()
         } else {
             alarm.update("commits do not wait for a backup until table capture has caught up")

@@ -1,5 +1,6 @@
 //! What capture's threads share: within one group, and among the groups of one database.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
@@ -17,6 +18,7 @@ use super::heartbeat::Probes;
 use super::members::Members;
 use super::migration::Overlaps;
 use super::poll_catalog::CatalogPoller;
+use super::rewind::Rewind;
 use super::sequences::Sequences;
 use super::setup::Identity;
 use crate::change::{Doubt, STORE, TableChange};
@@ -39,11 +41,20 @@ pub(crate) struct DatabaseCapture {
     /// What each group's journal has said.
     pub(crate) members: Vec<Mutex<Members>>,
     pub(crate) errors: JournalingErrors,
-    /// One of the groups has synchronous delivery.
-    pub(super) has_standby: bool,
+    /// Present if one of the groups has synchronous delivery. All of their commits then wait for that group.
+    pub(super) standby: Option<(Arc<SyncAcks>, Arc<Appender>)>,
     pub(crate) is_fenced: AtomicBool,
     /// Held while the fence is being raised or lifted.
     pub(super) fencing: Mutex<()>,
+}
+
+impl DatabaseCapture {
+    /// For a copy that cannot go on until the commits which are waiting now have ended.
+    pub(super) fn waive_copy(&self) {
+        if let Some((sync_acks, appender)) = &self.standby {
+            sync_acks.waive_copy(appender.written());
+        }
+    }
 }
 
 /// How far the stream has got.
@@ -64,6 +75,8 @@ pub(crate) struct Flow {
     pub(crate) roles: Option<blake3::Hash>,
     /// The last commit that changed the schema or the roles.
     pub(crate) last_migration: Sequence,
+    /// The last that was not plain.
+    pub(super) last_special: Sequence,
     pub(super) overlaps: Overlaps,
     /// A backup was called on to verify the schema, and a migration was in the way.
     pub(crate) owes_verification: bool,
@@ -72,7 +85,14 @@ pub(crate) struct Flow {
     pub(super) has_news: bool,
     /// A poll has found that the set-up must be done again.
     pub(crate) is_stale: bool,
+    pub(super) rewind: Rewind,
+    /// How many there have been since the slot last moved.
+    pub(super) rewinds: u32,
     pub(super) has_slot: bool,
+    /// The tables, with their tokens, whose earlier writers the making of the slot has waited out.
+    pub(super) published_before_slot: BTreeSet<(ObjectId, u64)>,
+    /// Some table's commits are not carried yet, since it awaits the start of its journaling.
+    pub(super) awaits_start: bool,
     /// Commits wait for this group.
     pub(crate) is_standby: bool,
     /// They are to go on waiting after a stop.
@@ -120,7 +140,8 @@ impl Capture {
             errors: JournalingErrors::new(contexts.iter().map(|context| &context.problems)),
             is_fenced: AtomicBool::new(start.is_fenced),
             fencing: Mutex::new(()),
-            has_standby: contexts.iter().any(|context| context.sync_acks.is_some()),
+            standby: (contexts.iter())
+                .find_map(|it| Some((it.sync_acks.clone()?, Arc::clone(&it.appender)))),
             is_accepted: start.is_accepted,
             settings: settings.clone(),
             target: target.clone(),

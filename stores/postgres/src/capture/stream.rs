@@ -14,8 +14,10 @@ use twinlog_replicator::state_file::encode;
 
 use super::message::{MessageKey, News};
 use super::migration::{Migration, read_roles};
+use super::namespace::Namespace;
 use super::pgoutput::{self, Reply, StreamEvent, status_update};
 use super::publish::publish;
+use super::rewind::{self, Rewind};
 use super::slot::{Decoding, Slot};
 use super::state::{Capture, Flow};
 use super::{Alarms, boundary, setup};
@@ -57,15 +59,22 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         return Err(Error::Stale);
     }
     capture.flow.lock().publication = publication;
-    boundary::note_waiting_commits(capture, &mut side)?;
+    if capture.flow.lock().reached == CommitLsn::default() {
+        boundary::note_waiting_commits(capture, &mut side)?;
+    }
     let mut replication = capture.connect(Purpose::Replication)?;
     let from = match slot.confirmed() {
-        Some(confirmed) => confirmed.max(capture.flow.lock().reached),
+        Some(confirmed) => rewind::start_position(capture, confirmed),
         None => {
             // The copy that a new slot calls for brings the roles.
             let digest = blake3::hash(read_roles(&mut side)?.as_bytes());
             capture.flow.lock().roles = Some(digest);
-            slot.renew(&mut side, &mut replication)?
+            let published = Namespace::read(capture.rules(), &mut side)?
+                .members(capture.group)
+                .collect();
+            let start = slot.renew(&mut side, &mut replication)?;
+            capture.flow.lock().published_before_slot = published;
+            start
         }
     };
     capture.flow.lock().has_slot = true;
@@ -105,8 +114,10 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         journaled: HashSet::new(),
         commits: Vec::new(),
         publishers: HashSet::new(),
+        special: HashSet::new(),
         reached: from,
         undelivered,
+        held_sequence: Sequence::NONE,
         asked_at: Instant::now(),
         lag: Duration::ZERO,
         has_news: true,
@@ -165,9 +176,13 @@ struct Stream<'a> {
     migrations: HashMap<u32, Migration>,
     /// Open transactions that have changed a publication.
     publishers: HashSet<u32>,
+    /// Those with DDL or a refresh, which a copy cannot take from a queue.
+    special: HashSet<u32>,
     reached: CommitLsn,
     /// Commits that may not be confirmed yet, each as the position before it and its entry.
     undelivered: VecDeque<(CommitLsn, Sequence)>,
+    /// The last entry of a sequence that a commit has been held back for.
+    held_sequence: Sequence,
     /// When the server was last asked for its position.
     asked_at: Instant,
     /// How old the last commit was when it was journaled.
@@ -236,7 +251,7 @@ impl Stream<'_> {
             }
             self.publish_flow(|flow| {
                 flow.is_streaming = has_begun;
-                is_stale = flow.is_stale;
+                is_stale = flow.is_stale || matches!(flow.rewind, Rewind::Wanted);
             });
             if slot.decoding != Decoding::Everything && self.reached >= wal_end {
                 slot.decoding = Decoding::Everything;
@@ -294,6 +309,9 @@ impl Stream<'_> {
                 wal_end,
                 wants_reply,
             } => {
+                if wal_end > self.reached && self.capture.sync_acks.is_some() {
+                    self.hold_for_sequences()?;
+                }
                 self.reached = self.reached.max(wal_end);
                 self.lag = Duration::ZERO;
                 return Ok(wants_reply);
@@ -332,6 +350,7 @@ impl Stream<'_> {
                 }
                 self.journaled.remove(&subtransaction);
                 self.publishers.remove(&subtransaction);
+                self.special.remove(&subtransaction);
                 self.migrations.remove(&subtransaction);
             }
             StreamEvent::Change {
@@ -386,6 +405,9 @@ impl Stream<'_> {
         };
         // A transaction that is sent in one piece lacks what was rolled back.
         let cycle = self.enter(xid, self.in_chunk.then_some(subtransaction))?;
+        if !matches!(news, News::Roles { .. }) {
+            self.special.insert(xid);
+        }
         match news {
             News::Refresh { view, is_populated } => {
                 let change = TableChange::Refreshed { view, is_populated };
@@ -439,7 +461,19 @@ impl Stream<'_> {
             }
         }
         self.journaled.remove(&xid);
-        self.commits.push(boundary::Commit { xid, lsn, entry });
+        let is_plain = !self.special.remove(&xid) && self.unsent.is_none();
+        if !is_plain {
+            capture.flow.lock().last_special = entry;
+            if let Some(sync_acks) = &capture.sync_acks {
+                sync_acks.waive_copy(entry);
+            }
+        }
+        self.commits.push(boundary::Commit {
+            xid,
+            lsn,
+            entry,
+            is_plain,
+        });
         if capture.sync_acks.is_some() {
             self.undelivered.push_back((self.reached, entry));
         }
@@ -447,6 +481,23 @@ impl Stream<'_> {
         self.lag = Timestamp::now().since(Timestamp(since_1970.saturating_mul(1000)));
         self.has_news = true;
         self.has_uncounted_commits = true;
+        Ok(())
+    }
+
+    /// The WAL after `reached` may have a commit that has only set a sequence. It is to wait for a backup too.
+    fn hold_for_sequences(&mut self) -> Result<()> {
+        let capture = self.capture;
+        let mut sequences = capture.sequences.lock();
+        match sequences.journal_if_in_use(capture, &mut self.side) {
+            // A server that is shutting down takes no more statements, but waits for the report.
+            Err(error) if error.is_transient() => capture.update_flow(|flow| flow.is_stale = true),
+            journaled => journaled?,
+        }
+        if sequences.last_entry > self.held_sequence {
+            self.held_sequence = sequences.last_entry;
+            self.undelivered
+                .push_back((self.reached, capture.appender.written()));
+        }
         Ok(())
     }
 
@@ -501,6 +552,7 @@ impl Stream<'_> {
         if slot.confirmed() != Some(position) {
             self.capture.sync_journal()?;
             slot.confirm(position)?;
+            self.capture.flow.lock().rewinds = 0;
         }
         // Amid a long transaction, only an answer says how far the server has got.
         let is_overdue =

@@ -3,6 +3,7 @@
 use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::Channel;
 
+use crate::capture::boundary::Usage;
 use crate::capture::migration::{read_roles, send_roles};
 use crate::capture::state::Capture;
 use crate::capture::{boundary, sequences};
@@ -23,7 +24,7 @@ pub(crate) fn serve_comparison(capture: &Capture, channel: &mut Channel) -> Resu
     capture.await_streaming(channel)?;
     let mut side = capture.connect(Purpose::Queries)?;
     let ids = match &question {
-        Question::Totals(ids) | Question::Counts(ids) | Question::Copy(ids) => ids,
+        Question::Totals(ids) | Question::Counts(ids) | Question::Copy(ids, _) => ids,
         &Question::Definitions {
             with_schema,
             is_for_repair,
@@ -43,7 +44,11 @@ pub(crate) fn serve_comparison(capture: &Capture, channel: &mut Channel) -> Resu
     until_applied(capture, channel)?;
     let version = side.version;
     let mut catalog = Catalog::read_some(&mut side, Some(&oids), version)?;
-    let is_copy = matches!(question, Question::Copy(_));
+    let usage = match question {
+        Question::Copy(_, queue_start) => Usage::Copy(queue_start),
+        _ => Usage::Comparison,
+    };
+    let is_copy = usage != Usage::Comparison;
     if !is_copy && ids.iter().any(|id| !catalog.tables.contains_key(id)) {
         return Err(Error::Failed("the table is gone".into()));
     }
@@ -61,7 +66,7 @@ pub(crate) fn serve_comparison(capture: &Capture, channel: &mut Channel) -> Resu
             leave_out_busy(&mut side, &mut catalog)?;
         }
         let locks = reading::lock(catalog.tables.values());
-        let taken = match boundary::take(capture, &mut reader, &mut side, &locks) {
+        let taken = match boundary::take(capture, &mut reader, &mut side, &locks, usage) {
             Err(Error::Failed(reason)) => Err(reason),
             Err(error) if error.has_code(code::LOCK_NOT_AVAILABLE) => {
                 Err("a table is locked on the primary".into())

@@ -7,8 +7,8 @@
 use std::sync::Arc;
 
 use twinlog_replicator::{
-    Alarm, AwaitSpan, Channel, DEFINITIONS, DeleteGuard, Error as ReplicationError, Record, Resync,
-    ResyncCause, ResyncScope, StoreKind, Waived, Watermark,
+    Alarm, AwaitSpan, Channel, DEFINITIONS, DeleteGuard, Error as ReplicationError, QueueStart,
+    Record, Resync, ResyncCause, ResyncScope, StoreKind, Waived, Watermark,
 };
 
 use super::{database, snapshot};
@@ -190,13 +190,14 @@ fn begin_copies(
             Some(after) if after.iter().any(|it| states.awaits(it)) => {
                 ResyncCause::Joined(after.clone())
             }
-            _ => ResyncCause::StoreCopy,
+            _ => ResyncCause::StoreCopy(manifest.queue_start),
         };
         states.request(Resync::of_object(id, table.object_name(), cause).guarded(guard));
         states.expect_bytes(id, table.bytes());
     }
     backup.request_definitions("all tables are being copied", guard)?;
-    states.request(Resync::new(ResyncScope::Definitions, ResyncCause::StoreCopy).guarded(guard));
+    let cause = ResyncCause::StoreCopy(QueueStart::Lease);
+    states.request(Resync::new(ResyncScope::Definitions, cause).guarded(guard));
     // Durable before the record, after which the tables would pass for up to date.
     states.sync()?;
     let stored = view.catalog.store(&backup.group.name, &*view.members)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
     AfterCheckpoint, Channel, CopyLease, DeleteGuard, Error as ReplicationError, FlagCause,
-    SnapshotBoundary, StoreApplier, StoreKind, Waived,
+    QueueStart, SnapshotBoundary, StoreApplier, StoreKind, Waived,
 };
 
 use super::difference::TableCopy;
@@ -78,8 +78,9 @@ pub(crate) fn ask(applier: &StoreApplier, question: Question) -> StoreResult<Cha
 fn begin_copy(
     applier: &StoreApplier,
     ids: Vec<ObjectId>,
+    queue_start: QueueStart,
 ) -> Result<(Channel, SnapshotBoundary, Catalog)> {
-    let mut channel = ask(applier, Question::Copy(ids))?;
+    let mut channel = ask(applier, Question::Copy(ids, queue_start))?;
     let boundary = retry_snapshot(|| ask_for_boundary(&mut channel))?;
     let catalog = receive_parts(&mut channel)?;
     Ok((channel, boundary, catalog))
@@ -97,7 +98,8 @@ pub(crate) fn fetch_view(
     applier.catch_up()?;
     let refreshes = || backup.refreshes.lock().get(&id).copied();
     let before = refreshes();
-    let (mut channel, boundary, theirs) = begin_copy(applier, vec![id])?;
+    // Only a refresh changes it, and the snapshot sees each of those either way.
+    let (mut channel, boundary, theirs) = begin_copy(applier, vec![id], QueueStart::StoreCopy)?;
     if !theirs.tables.contains_key(&id) {
         return busy("the view is locked or gone on the primary");
     }
@@ -140,7 +142,7 @@ impl TablesCopy<'_> {
         let lease = self.lease;
         let mut connection = self.backup.connect_as(SessionKind::Copy)?;
         let ids = tables.iter().map(|(id, _)| *id).collect();
-        let (mut channel, boundary, theirs) = begin_copy(self.applier, ids)?;
+        let (mut channel, boundary, theirs) = begin_copy(self.applier, ids, lease.queue_start)?;
         let mut leftovers = Leftovers::default();
         let mut copied = Vec::new();
         let mut savers = Vec::new();

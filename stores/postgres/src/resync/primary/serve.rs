@@ -2,6 +2,7 @@
 //!
 //! With a journal, it only says where the backup is to begin, and which tables there are at that place. The
 //! place comes from a slot of its own. Making that waits out every open transaction, so none straddles it.
+//! Where commits wait for the copy itself, the place comes from a [`rewind`] instead.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use twinlog_journal::{Body, CommitLsn, Mark, Sequence};
-use twinlog_replicator::{CaptureMode, Channel, CopySpan};
+use twinlog_replicator::{CaptureMode, Channel, CopySpan, QueueStart};
 
 use super::snapshot::{begin_at, serve_snapshot};
 use crate::capture::boundary::until_journaled;
@@ -17,7 +18,7 @@ use crate::capture::migration::read_roles;
 use crate::capture::namespace::Namespace;
 use crate::capture::publish::{pending, publish};
 use crate::capture::state::Capture;
-use crate::capture::{sequences, setup, slot};
+use crate::capture::{rewind, sequences, setup, slot};
 use crate::catalog::{Catalog, read_locale};
 use crate::client::{Connection, Interrupt, Purpose};
 use crate::dialogue::{
@@ -32,6 +33,8 @@ use crate::{Error, Result, StoreResult};
 const POLL: Duration = Duration::from_millis(20);
 /// A migration that is under way may be in the way of `pg_dump`, or may have made another table.
 const TRIES: u32 = 8;
+/// A run of DDL can spoil any number of them.
+const REWINDS: u32 = 4;
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 pub(crate) fn serve_copy(capture: &Capture, channel: &mut Channel) -> StoreResult<CopySpan> {
@@ -96,6 +99,9 @@ fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, 
     let connect = |purpose| Connection::open(capture.target(), purpose, interrupt);
     let mut exporter = connect(Purpose::Queries)?;
     setup::require_same_database(capture, &mut exporter)?;
+    let mut side = connect(Purpose::Queries)?;
+    let queue_start = (capture.sync_acks.as_ref()).map_or(QueueStart::Lease, |it| it.queue_start());
+    let mut rewinds = 0..REWINDS;
     let mut tries = 1..TRIES;
     let (as_of, mut members, lsn) = loop {
         publish(capture, &mut exporter, interrupt)?;
@@ -104,14 +110,26 @@ fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, 
         // A call to verify the schema then comes before the copy, which answers it.
         poller.settle(capture)?;
         let mut members = capture.members(capture.group).tables.clone();
-        let as_of = capture.appender.append(Body::Mark(Mark::Barrier));
+        let mut place = None;
+        if queue_start == QueueStart::StoreCopy && rewinds.next().is_some() {
+            place = rewind::rewind(capture)?;
+        }
+        let barrier = || capture.appender.append(Body::Mark(Mark::Barrier));
+        let as_of = place.map_or_else(barrier, |place| place.as_of);
         drop(poller);
         capture.require_durable(as_of)?;
-        let lsn = match capture.mode() {
-            CaptureMode::Journal => {
+        let lsn = match (place, capture.mode()) {
+            (Some(place), _) => {
+                if !rewind::begin_at(capture, place, &mut exporter, &mut side)? {
+                    capture.rest(BETWEEN_TRIES);
+                    continue;
+                }
+                place.lsn
+            }
+            (None, CaptureMode::Journal) => {
                 begin_at_a_commit(&mut exporter, connect(Purpose::Replication)?)?
             }
-            CaptureMode::Snapshot { .. } => exporter.json(
+            (None, CaptureMode::Snapshot { .. }) => exporter.json(
                 "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT pg_current_wal_lsn() - '0/0'",
             )?,
         };
@@ -130,7 +148,6 @@ fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, 
         exporter.run("ROLLBACK")?;
     };
     let catalog = Catalog::read(&mut exporter)?;
-    let mut side = connect(Purpose::Queries)?;
     let mut snapshot = None;
     if !capture.mode().journals_changes() {
         let schema = read_schema(capture, &mut exporter)?;
@@ -153,6 +170,7 @@ fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, 
         roles: read_roles(&mut exporter)?,
         span: span_from(as_of, capture, &mut side)?,
         lsn,
+        queue_start,
         locale: read_locale(&mut exporter)?,
     };
     Ok((manifest, exporter))
