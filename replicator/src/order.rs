@@ -23,6 +23,7 @@ struct Inner {
     /// The first removal after each probe, for as long as no point covers it.
     uncovered: VecDeque<Sequence>,
     /// A removal has been journaled since the last probe.
+    has_new_removal: bool,
     wants_probe: bool,
     is_probing: bool,
     /// A point is wanted though it may cover nothing.
@@ -78,7 +79,8 @@ impl Order {
             .wait_while_for(&mut inner, |inner| inner.is_probing, LONGEST_PROBE);
         inner.is_probing = false;
         let entry = self.appender.append(body);
-        if !std::mem::replace(&mut inner.wants_probe, true) {
+        if !std::mem::replace(&mut inner.has_new_removal, true) {
+            inner.wants_probe = true;
             inner.uncovered.push_back(entry);
             self.changed.notify_all();
         }
@@ -142,6 +144,7 @@ impl Probe<'_> {
     pub fn end(self) -> Option<Covered> {
         let mut inner = self.0.inner.lock();
         let is_exact = std::mem::take(&mut inner.is_probing);
+        inner.has_new_removal &= !is_exact;
         inner.wants_probe &= !is_exact;
         is_exact.then(|| Covered(self.0.appender.written()))
     }
@@ -151,5 +154,31 @@ impl Drop for Probe<'_> {
     fn drop(&mut self) {
         self.0.inner.lock().is_probing = false;
         self.0.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use twinlog_journal::{EpochNumber, Journal, Position};
+
+    use super::*;
+
+    #[test]
+    fn a_removal_stays_uncovered_by_an_earlier_probe_also_when_a_point_has_been_demanded() {
+        let directory = tempfile::tempdir().unwrap();
+        let (journal, _) = Journal::open(directory.path(), 1 << 20).unwrap();
+        let first = Position {
+            epoch: EpochNumber::FIRST,
+            sequence: Sequence(1),
+        };
+        let order = Order::new(Appender::start(journal, first), true);
+        let earlier = order.begin_probe().end().unwrap();
+        order.demand_point();
+        order.append_removal(Body::Mark(Mark::Gap(crate::StoreKind::Files.id())));
+        order.reach(earlier);
+        assert!(order.has_uncovered());
+        order.reach(order.begin_probe().end().unwrap());
+        assert!(!order.has_uncovered());
+        order.appender.close();
     }
 }
