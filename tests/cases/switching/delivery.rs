@@ -287,6 +287,27 @@ fn commits_that_are_in_the_way_of_a_copy_are_let_go_with_an_alarm() {
 }
 
 #[test]
+fn a_copy_ends_though_a_lock_waits_for_an_fsync_or_other_sessions_write_without_waiting() {
+    let mut pair = with_bulk("");
+    pair.a.start();
+    until_commits_wait(&pair);
+    let mut locker = pair.primary.session();
+    locker.run("BEGIN; TRUNCATE lines");
+    let sync = Running::start(&mut shell(&pair.a.tree, "echo 1 >file; exec sync file"));
+    let mut writer = pair.primary.program("psql");
+    let writes = "DO $$ BEGIN LOOP INSERT INTO bulk SELECT 'x' FROM generate_series(1, 50); COMMIT; PERFORM pg_sleep(0.005); END LOOP; END $$";
+    let _writer =
+        Running::start(writer.args(["-Xqc", "SET synchronous_commit = local", "-c", writes]));
+    pair.b.start();
+    assert_eq!(sync.finish(), Some(0));
+    locker.run("COMMIT");
+    pair.a.until_ready();
+    pair.primary
+        .sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'DO %'");
+    pair.assert_equal();
+}
+
+#[test]
 fn a_commit_that_only_sets_a_sequence_waits_for_a_backup_too() {
     let mut pair = ledger::pair(NEVER);
     pair.primary.sql("CREATE SEQUENCE fresh");

@@ -162,6 +162,9 @@ pub(crate) fn take(
     let _keeps_recent = capture.finding_boundary.read();
     let began = Instant::now();
     let journaled = capture.appender.written();
+    if usage == Usage::Copy(QueueStart::Lease) {
+        capture.database.waive_copy();
+    }
     loop {
         let begin = format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL lock_timeout = '100ms'; {locks}"

@@ -61,6 +61,10 @@ fn read(connection: &mut Connection, if_locked: IfLocked) -> Result<Vec<Sequence
     })
 }
 
+fn being_written(connection: &mut Connection) -> Result<Vec<ObjectId>> {
+    connection.list(include_str!("../sql/being_written.sql"))
+}
+
 /// On either node, by this server's own oids. Those that are locked are left out.
 pub(crate) fn read_states(
     connection: &mut Connection,
@@ -153,7 +157,7 @@ impl Sequences {
         capture: &Capture,
         connection: &mut Connection,
     ) -> Result<()> {
-        let written: Vec<ObjectId> = connection.list(include_str!("../sql/being_written.sql"))?;
+        let written = being_written(connection)?;
         let query = format!(
             "SELECT 1 FROM pg_sequence WHERE seqrelid = ANY ({}) LIMIT 1",
             number_array(&written)
@@ -182,7 +186,18 @@ impl Sequences {
             })?;
             self.read_after = read_after.unwrap_or_default();
             self.is_empty = rows.is_empty();
+            let valueless = rows.iter().filter(|row| row.last_value.is_none());
+            let valueless: HashSet<_> = valueless.map(|row| row.id).collect();
             self.journal(capture, rows);
+            // An earlier commit may have set one of those, and is acknowledged along with this one.
+            if capture.sync_acks.is_some()
+                && !valueless.is_empty()
+                && being_written(connection)?
+                    .iter()
+                    .any(|id| valueless.contains(id))
+            {
+                self.journal_all(capture, connection)?;
+            }
         }
         Ok(())
     }

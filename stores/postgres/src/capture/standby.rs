@@ -186,7 +186,7 @@ impl Watch {
         {
             sync_acks.degrade();
         }
-        if self.waiting.values().any(|at| at.elapsed() >= STALL)
+        if (sync_acks.is_stalled() || self.waiting.values().any(|at| at.elapsed() >= STALL))
             && (self.connection).exists(include_str!("../sql/copy_is_blocked.sql"))?
         {
             capture.database.waive_copy();

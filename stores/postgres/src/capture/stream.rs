@@ -117,6 +117,7 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         special: HashSet::new(),
         reached: from,
         undelivered,
+        is_backup_slow: false,
         held_sequence: Sequence::NONE,
         asked_at: Instant::now(),
         lag: Duration::ZERO,
@@ -181,6 +182,8 @@ struct Stream<'a> {
     reached: CommitLsn,
     /// Commits that may not be confirmed yet, each as the position before it and its entry.
     undelivered: VecDeque<(CommitLsn, Sequence)>,
+    /// A whole wait has gone by since any of those was delivered.
+    is_backup_slow: bool,
     /// The last entry of a sequence that a commit has been held back for.
     held_sequence: Sequence,
     /// When the server was last asked for its position.
@@ -263,12 +266,13 @@ impl Stream<'_> {
             if is_stale {
                 return Err(Error::Stale);
             }
-            // While more is arriving, reading goes before waiting for a backup.
-            let wait = match bytes {
-                ..WORTH_A_READ_BYTES => DELIVERY_WAIT,
-                _ => Duration::ZERO,
-            };
-            let is_awaited = self.await_delivery(wait);
+            // While more is arriving, reading goes before waiting for a backup, and always for one that is slow.
+            let is_due = bytes == 0 || (bytes < WORTH_A_READ_BYTES && !self.is_backup_slow);
+            let is_awaited = self.await_delivery(if is_due {
+                DELIVERY_WAIT
+            } else {
+                Duration::ZERO
+            });
             // A server that is shutting down waits for this.
             if wants_reply || confirmed_at.elapsed() >= CONFIRM_EVERY {
                 self.note_progress(slot);
@@ -524,6 +528,7 @@ impl Stream<'_> {
             self.undelivered.front().zip(self.undelivered.back())
         {
             let held = sync_acks.wait(first..=last, timeout);
+            self.is_backup_slow = held < first && (self.is_backup_slow || !timeout.is_zero());
             self.undelivered.retain(|&(_, entry)| entry > held);
         }
         self.capture.flow.lock().is_standby

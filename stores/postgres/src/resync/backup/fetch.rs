@@ -45,7 +45,7 @@ pub(crate) fn fetch(
     let _alone = (!backup.groups.has_journal()).then(|| backup.groups.mending.lock());
     channel.send(&ToPrimary::CopyDatabase)?;
     progress.update(
-        "the primary is taking a snapshot of its tables, for which it waits out open transactions",
+        "the primary is taking a snapshot of its tables, for which it may wait out open transactions",
     );
     let manifest: Manifest = receive_parts(channel)?;
     // Nothing is changed until this node's journal has every commit that the snapshot sees.

@@ -100,7 +100,8 @@ fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, 
     let mut exporter = connect(Purpose::Queries)?;
     setup::require_same_database(capture, &mut exporter)?;
     let mut side = connect(Purpose::Queries)?;
-    let queue_start = (capture.sync_acks.as_ref()).map_or(QueueStart::Lease, |it| it.queue_start());
+    let mut queue_start =
+        (capture.sync_acks.as_ref()).map_or(QueueStart::Lease, |it| it.queue_start());
     let mut rewinds = 0..REWINDS;
     let mut tries = 1..TRIES;
     let (as_of, mut members, lsn) = loop {
@@ -113,6 +114,10 @@ fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, 
         let mut place = None;
         if queue_start == QueueStart::StoreCopy && rewinds.next().is_some() {
             place = rewind::rewind(capture)?;
+        }
+        if place.is_none() {
+            // A commit before a slot's point may still be waiting, and no queue would have it.
+            queue_start = QueueStart::Lease;
         }
         let barrier = || capture.appender.append(Body::Mark(Mark::Barrier));
         let as_of = place.map_or_else(barrier, |place| place.as_of);
