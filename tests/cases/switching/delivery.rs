@@ -296,8 +296,11 @@ fn a_copy_ends_though_a_lock_waits_for_an_fsync_or_other_sessions_write_without_
     let sync = Running::start(&mut shell(&pair.a.tree, "echo 1 >file; exec sync file"));
     let mut writer = pair.primary.program("psql");
     let writes = "DO $$ BEGIN LOOP INSERT INTO bulk SELECT 'x' FROM generate_series(1, 50); COMMIT; PERFORM pg_sleep(0.005); END LOOP; END $$";
-    let _writer =
-        Running::start(writer.args(["-Xqc", "SET synchronous_commit = local", "-c", writes]));
+    let _writer = Running::start(
+        writer
+            .args(["-Xqc", "SET synchronous_commit = local", "-c", writes])
+            .stderr(std::process::Stdio::null()),
+    );
     pair.b.start();
     assert_eq!(sync.finish(), Some(0));
     locker.run("COMMIT");

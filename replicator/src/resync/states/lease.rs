@@ -104,6 +104,7 @@ impl CopyLease {
             bytes += live.size_bytes;
             live.lease = Some(token);
             live.copier = Some(token);
+            live.has_later_request = false;
             if live.spill.continuity == Continuity::Off {
                 live.spill.continuity = Continuity::Partial;
             }
@@ -219,15 +220,18 @@ impl CopyLease {
         outcome
     }
 
-    /// The object is held, and tried again later.
+    /// The object is held, and tried again later. One that has been asked for again meanwhile is due at once instead.
     pub fn failed(&self, id: ObjectId, error: &Error) {
         self.edit(id, |live| {
+            live.lease = None;
+            if live.has_later_request {
+                return;
+            }
             live.spill.step = Step::Retrying;
             live.spill.reason = format!("its copy has failed: {error}");
             live.has_failed = true;
             live.is_guarded = matches!(error, Error::Guarded(_));
             self.put_off(live);
-            live.lease = None;
         });
     }
 

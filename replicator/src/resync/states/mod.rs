@@ -52,6 +52,8 @@ struct Live {
     is_guarded: bool,
     /// The copy that is under way, even if its lease has lapsed. No other begins meanwhile.
     copier: Option<u64>,
+    /// It has been asked for again since that copy began, so the cause of a failure may be gone.
+    has_later_request: bool,
     failures: u32,
     not_before: Option<Instant>,
     /// How many queued changes must be applied before the journal goes on.
@@ -125,6 +127,7 @@ impl Inner {
             queue: None,
             lease: None,
             is_guarded: false,
+            has_later_request: false,
             failures: 0,
             not_before: None,
             owed: 0,

@@ -179,6 +179,7 @@ impl SyncStates {
             live.spill.step = Step::Wanted;
         }
         live.not_before = None;
+        live.has_later_request = true;
         if new.is_forced {
             // A copy that is under way still has its guard on.
             live.spill.is_forced = true;
@@ -262,7 +263,7 @@ mod tests {
 
     use super::*;
     use crate::resync::SyncStatesSettings;
-    use crate::{Key, Node, Peer, Problems, StoreKind};
+    use crate::{CopyLease, Key, LeaseLimits, Node, Peer, Problems, StoreKind};
 
     fn start(directory: &Path) -> SyncStates {
         let key = Key::parse(Key::generate().unwrap().as_bytes()).unwrap();
@@ -280,6 +281,35 @@ mod tests {
         };
         let problems = Problems::of_node("beta");
         SyncStates::open(settings, Arc::new(node), &problems, Default::default()).unwrap()
+    }
+
+    #[test]
+    fn a_request_is_not_answered_with_the_failure_of_a_copy_that_began_before_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let states = Arc::new(start(directory.path()));
+        let id = ObjectId(1);
+        let request = || {
+            states.request(Resync::of_object(
+                id,
+                "one",
+                ResyncCause::Differs("asked".into()),
+            ))
+        };
+        let limits = LeaseLimits {
+            objects: 1,
+            serves_store_copy: true,
+            size: &|_| Some(0),
+        };
+        let lease = || CopyLease::take(&states, &limits).unwrap().unwrap();
+        let failure = Error::Busy("no".into());
+        request();
+        let earlier = lease();
+        request();
+        earlier.failed(id, &failure);
+        drop(earlier);
+        assert!(states.outcome(id).is_none());
+        lease().failed(id, &failure);
+        assert!(matches!(states.outcome(id), Some(Err(_))));
     }
 
     #[test]
