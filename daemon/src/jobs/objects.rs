@@ -23,6 +23,8 @@ pub(super) fn run(
     let guard = DeleteGuard::unless(matches!(how, ObjectCommand::Resync { force: true }));
     let is_forced = guard == DeleteGuard::Off;
     let list = || applier.retrying(|| applier.objects(Some(pattern)));
+    let diverts = !dry_run && !matches!(how, ObjectCommand::Activate { .. });
+    let _announcement = diverts.then(|| states.announce_diversion());
     let mut overruling = None;
     let mut earlier = Vec::new();
     match (!dry_run).then(|| prepare(applier, how)) {

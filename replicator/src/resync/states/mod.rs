@@ -97,6 +97,8 @@ pub struct SyncStates {
     has_unfinished_copy: AtomicBool,
     is_whole: AtomicBool,
     drops_changes: AtomicBool,
+    /// How many commands are about to divert some object.
+    diversions: AtomicU64,
     changed: Condvar,
     /// Whether all is active, and no known change awaits its audit.
     is_settled: AtomicBool,
@@ -175,6 +177,7 @@ impl SyncStates {
             has_unfinished_copy: AtomicBool::new(true),
             is_whole: AtomicBool::new(false),
             drops_changes: AtomicBool::new(false),
+            diversions: AtomicU64::new(0),
             changed: Condvar::new(),
             is_settled: AtomicBool::new(false),
             news,
@@ -270,6 +273,9 @@ impl SyncStates {
     fn enter(&self, id: ObjectId, new: &Spill) -> MutexGuard<'_, Inner> {
         let mut inner = self.inner.lock();
         self.is_empty.store(false, Ordering::Relaxed);
+        // Not only at the next save, which a full disk can put off.
+        self.is_whole.store(false, Ordering::SeqCst);
+        self.drops_changes.store(true, Ordering::SeqCst);
         inner.enter(id, new.clone());
         inner
     }

@@ -17,6 +17,15 @@ pub struct Census {
     pub queued_bytes: u64,
 }
 
+struct Diversion<'a>(&'a SyncStates);
+
+impl Drop for Diversion<'_> {
+    fn drop(&mut self) {
+        self.0.diversions.fetch_sub(1, Ordering::SeqCst);
+        self.0.news.send_replace(());
+    }
+}
+
 impl SyncStates {
     pub fn census(&self) -> Census {
         let inner = self.inner.lock();
@@ -182,7 +191,14 @@ impl SyncStates {
 
     /// Whether a takeover may lose some object's changes. A queue is no promise, since it can be given up.
     pub(crate) fn drops_changes(&self) -> bool {
-        self.drops_changes.load(Ordering::SeqCst)
+        self.diversions.load(Ordering::SeqCst) > 0 || self.drops_changes.load(Ordering::SeqCst)
+    }
+
+    /// For a command that applies what has arrived, and then takes objects out of `active`. While the result lasts,
+    /// nothing more is promised to be kept, so no such promise ends up in a queue.
+    pub fn announce_diversion(&self) -> impl Drop + '_ {
+        self.diversions.fetch_add(1, Ordering::SeqCst);
+        Diversion(self)
     }
 
     /// How long such a copy has taken, if it has ended since the last call.
