@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use twinlog_journal::{Epoch, Sequence};
 
+use crate::lookahead::Outlooks;
 use crate::{Key, Peer, StoreKind};
 
 /// Whatever keeps a group's files open also holds this, as its last field. So once it is dropped, the
@@ -22,6 +23,7 @@ pub struct Node {
     pub(crate) config_digest: [u8; 32],
     /// How far each store of each group has applied, for objects that move between groups.
     applied: Mutex<HashMap<(String, StoreKind), Sequence>>,
+    pub(crate) outlooks: Mutex<Outlooks>,
     has_ended: watch::Sender<bool>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// Nothing is sent. Its drop is what `join` waits for.
@@ -43,6 +45,7 @@ impl Node {
             primary,
             config_digest,
             applied: Mutex::default(),
+            outlooks: Mutex::default(),
             has_ended: watch::Sender::default(),
             threads: Mutex::default(),
             alive: Mutex::default(),

@@ -183,6 +183,11 @@ fn of_two_failovers_that_do_not_know_of_each_other_the_later_stands() {
 }
 
 #[test]
+fn the_loss_figure_counts_what_a_table_lacked_when_it_left_its_group() {
+    assert_survived(&plots::MOVED_WITH_A_QUEUE);
+}
+
+#[test]
 fn a_rejoin_that_a_failover_has_overtaken_begins_again() {
     assert_survived(&plots::FAILOVER_AMID_A_REJOIN);
 }

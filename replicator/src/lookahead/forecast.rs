@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Sequence, Timestamp};
 
+use super::departures::Departure;
 use super::gate::Positions;
 use crate::StoreKind;
 
@@ -96,9 +97,17 @@ pub(super) struct Forecast {
     tracks: BTreeMap<StoreKind, Track>,
     /// What had been applied when the group was last whole. An object that has stopped since counts from here.
     whole_as_of: Option<Timestamp>,
+    pub(super) departure: Option<Departure>,
 }
 
 impl Forecast {
+    /// To be called before apply can let the object go.
+    pub(super) fn note_departure(&mut self, at: Timestamp) {
+        let whole_as_of = self.whole_as_of;
+        let departure = self.departure.get_or_insert(Departure { at, whole_as_of });
+        departure.at = departure.at.max(at);
+    }
+
     pub(super) fn note_heartbeat(&mut self, store: StoreKind, through: Sequence, as_of: Timestamp) {
         self.tracks
             .entry(store)

@@ -3,6 +3,7 @@
 //! The [`gate`] says how far each store may be applied, and the [`forecast`] what that keeps. Both are worked
 //! out again from the journal at each start. Only what the journal cannot tell is stored.
 
+mod departures;
 mod forecast;
 mod gate;
 
@@ -17,6 +18,8 @@ use twinlog_journal::{
     Body, CycleId, Discard, Entry, Frame, Journal, Mark, Scope, Sequence, Timestamp,
 };
 
+use self::departures::Outlook;
+pub(crate) use self::departures::Outlooks;
 use self::forecast::{Forecast, Hindrance};
 pub(crate) use self::forecast::{Prospect, StoreState};
 use self::gate::Gate;
@@ -36,6 +39,8 @@ struct Stored {
     held_back: Option<Discard>,
     /// Where each store's last snapshot stands, and when it was begun.
     snapshots: BTreeMap<StoreKind, (Sequence, Timestamp)>,
+    /// When an object last left that another group may have yet to copy.
+    departed_at: Option<Timestamp>,
 }
 
 /// What the takeover that a group has prepared for leaves out. `last` is its journal's last entry.
@@ -75,8 +80,28 @@ pub(crate) struct Lookahead {
 }
 
 impl Inner {
+    /// For a journal that is to be read from the entry after `last`.
+    fn new(last: Sequence, stored: &Stored, is_ordered: bool) -> Self {
+        let mut inner = Self {
+            last,
+            ..Self::default()
+        };
+        if stored.has_given_way && is_ordered {
+            inner.gate = Gate::open_from(last);
+        }
+        for (&store, &(through, as_of)) in &stored.snapshots {
+            inner.forecast.note_heartbeat(store, through, as_of);
+        }
+        if let Some(at) = stored.departed_at {
+            inner.forecast.note_departure(at);
+        }
+        inner
+    }
+
     fn take(&mut self, frame: &Frame, is_ordered: bool) {
-        if frame.first() > self.last.next() {
+        let follows_hole = frame.first() > self.last.next();
+        let may_hide_ends = follows_hole && self.last != Sequence::NONE;
+        if follows_hole {
             self.note_hole(frame.first().previous(), is_ordered);
         }
         let unpacked = frame.unpack().ok();
@@ -87,6 +112,9 @@ impl Inner {
         for (position, entry) in entries {
             if position.sequence > self.last {
                 self.last = position.sequence;
+                if may_hide_ends || matches!(entry.body, Body::End { .. }) {
+                    self.forecast.note_departure(entry.time);
+                }
                 self.take_entry(&entry, is_ordered);
             }
         }
@@ -166,12 +194,13 @@ impl Lookahead {
         problems: &Problems,
     ) -> Result<Self, Error> {
         let file = group_directory.join(LOOKAHEAD_FILE);
+        let stored = state_file::load(&file)?.unwrap_or_default();
         Ok(Self {
             journal: Arc::clone(journal),
-            stored: Mutex::new(state_file::load(&file)?.unwrap_or_default()),
+            inner: Mutex::new(Inner::new(Sequence::NONE, &stored, is_ordered)),
+            stored: Mutex::new(stored),
             has_begun: Mutex::new(false),
             out_of_order: problems.alarm(Code::OutOfOrder),
-            inner: Mutex::default(),
             limits: watch::Sender::new(Positions::both(Sequence::NONE)),
             is_ordered,
             file,
@@ -190,17 +219,8 @@ impl Lookahead {
         if *has_begun && self.inner.lock().last <= durable {
             return;
         }
-        let mut inner = Inner {
-            last: needed_after.min(durable),
-            ..Inner::default()
-        };
         let stored = self.stored.lock().clone();
-        if stored.has_given_way && self.is_ordered {
-            inner.gate = Gate::open_from(inner.last);
-        }
-        for (store, (through, as_of)) in stored.snapshots {
-            inner.forecast.note_heartbeat(store, through, as_of);
-        }
+        let mut inner = Inner::new(needed_after.min(durable), &stored, self.is_ordered);
         let mut reader = self.journal.reader(inner.last.next());
         while let Ok(Some(frame)) = reader.next_frame() {
             inner.take(&frame, self.is_ordered);
@@ -322,7 +342,12 @@ impl Lookahead {
         self.change(|inner| inner.ceiling = None);
     }
 
-    pub(crate) fn prospect(&self, stores: &[StoreState]) -> Prospect {
+    pub(crate) fn prospect(
+        &self,
+        stores: &[StoreState],
+        group: &str,
+        outlooks: &Mutex<Outlooks>,
+    ) -> Prospect {
         let applied = |kind| {
             let mut all = stores.iter();
             all.find(|it| it.kind == kind)
@@ -339,9 +364,20 @@ impl Lookahead {
             files: applied(StoreKind::Files),
             tables: applied(StoreKind::Tables),
         });
-        inner
-            .forecast
-            .review(stores, inner.gate.limits(inner.last.min(durable)))
+        let forecast = &mut inner.forecast;
+        let mut prospect = forecast.review(stores, inner.gate.limits(inner.last.min(durable)));
+        let outlook = Outlook {
+            stores: stores.iter().map(|it| it.kind).collect(),
+            as_of: prospect.as_of,
+            departed_at: forecast.departure.map(|it| it.at),
+        };
+        if outlooks.lock().note(group, outlook) {
+            forecast.departure = None;
+        }
+        if let Some(departure) = forecast.departure {
+            prospect.as_of = prospect.as_of.min(departure.whole_as_of);
+        }
+        prospect
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
@@ -349,7 +385,11 @@ impl Lookahead {
         let done = change(&mut inner);
         // Recorded before anything is applied by it. A full disk may be why it gives way, so it goes on without.
         let has_given_way = inner.gate.has_given_way();
-        if let Err(error) = self.remember(|stored| stored.has_given_way = has_given_way) {
+        let recorded = self.remember(|stored| {
+            stored.has_given_way = has_given_way;
+            stored.departed_at = inner.forecast.departure.map(|it| it.at);
+        });
+        if let Err(error) = recorded {
             tracing::warn!("{error}");
         }
         if has_given_way {

@@ -226,7 +226,7 @@ impl Uplink {
         };
         let stores: Vec<_> = statuses.iter().zip(&self.states).map(store).collect();
         Watermarks {
-            prospect: self.lookahead.prospect(&stores),
+            prospect: (self.lookahead).prospect(&stores, &self.settings.name, &self.node.outlooks),
             received: self.journal.extent().durable.max(applied),
             is_consistent: statuses.iter().all(|status| status.is_consistent)
                 && !self.states.iter().any(|states| states.is_copying_store()),

@@ -23,7 +23,7 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 15] = [
+pub(super) const ALL: [&Plot; 16] = [
     &STORM,
     &LAST_MOMENTS,
     &LAST_SYNCHRONOUS_MOMENTS,
@@ -39,6 +39,7 @@ pub(super) const ALL: [&Plot; 15] = [
     &WAITING_FOR_A_COPY,
     &FIRST_ENTRY_LOST,
     &FAILED_SEAL,
+    &MOVED_WITH_A_QUEUE,
 ];
 
 pub(super) const STORM: Plot = Plot {

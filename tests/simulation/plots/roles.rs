@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::thread::sleep;
+use std::time::Duration;
 
 use fastrand::Rng;
 use twinlog_cluster::Phase;
@@ -16,7 +17,7 @@ use crate::network::Link;
 use crate::operator::Moment;
 use crate::setup::{BUSY_TIME, Setup};
 use crate::tally::{self, Event};
-use crate::world;
+use crate::{GROUPS, milliseconds, world};
 
 pub(crate) const UNSURE_HANDOVER: Plot = Plot {
     name: "unsure",
@@ -145,6 +146,39 @@ pub(crate) const FAILED_SEAL: Plot = Plot {
                 "a write is refused"
             );
         }
+    },
+};
+
+/// A table leaves its group with changes that were never applied, and the primary dies before the other group has a copy.
+pub(crate) const MOVED_WITH_A_QUEUE: Plot = Plot {
+    name: "moved",
+    suits: |setup| setup.machines == 2 && setup.groups == 2 && !setup.has_huge_transaction,
+    act: |cluster, random| {
+        let run = |command: &str| {
+            assert_eq!(cluster.run(0, command, 60 * SECOND), Some(Exit::Fine));
+        };
+        let move_to = |group| format!("journal move table:public.t0 --group {group}");
+        run("wait");
+        run(&move_to(GROUPS[0]));
+        run("wait");
+        run("spill --yes table:public.t0");
+        sleep(3 * SECOND);
+        let delay_by = |delay| {
+            for (from, to) in [(0, 1), (1, 0)] {
+                cluster.network.change(from, to, |link| link.delay = delay);
+            }
+        };
+        delay_by(SECOND / 10);
+        cluster.run(0, &move_to(GROUPS[1]), SECOND / 2);
+        sleep(milliseconds(random, 2500));
+        if random.bool() {
+            drop(cluster.take_down(1, Part::Daemon));
+            sleep(milliseconds(random, 1500));
+        }
+        let _dead = cluster.take_down(0, Part::Power);
+        delay_by(Duration::ZERO);
+        sleep(SECOND);
+        force_failover(cluster, 1);
     },
 };
 

@@ -135,7 +135,9 @@ impl MountCapture {
         let is_seen = self.placement.check_namespace(tree);
         self.look_for_bypasses(Effort::Paced);
         let has_rescanned = self.rescan_if_due();
-        if is_uncovered && is_seen && tree.state.lock().is_protected() {
+        // An object that is on its way from one group to another is in neither's journal.
+        let has_no_half_move = tree.names.try_read_for(HEARTBEAT_EVERY).is_some();
+        if is_uncovered && is_seen && has_no_half_move && tree.state.lock().is_protected() {
             for context in &tree.journals.contexts {
                 context.heartbeats.beat(StoreKind::Files, began);
             }
