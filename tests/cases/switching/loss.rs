@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use rig::ledger::{self, Shop};
 use rig::pair::Pair;
+use rig::postgres::Databases;
 use rig::process::sh;
 use rig::terminal::Terminal;
 use rig::until_true;
@@ -128,4 +129,50 @@ fn a_table_that_is_unprotected_counts_from_when_it_became_so() {
     pair.primary.sql("ALTER TABLE lines SET LOGGED");
     pair.b.until_safe();
     pair.assert_equal();
+}
+
+#[test]
+fn a_table_that_leaves_its_group_with_a_queue_counts_until_the_other_has_copied_it() {
+    let mut pair = Databases::configured("", "CREATE TABLE one (id int PRIMARY KEY)");
+    pair.add_to_config("[groups.second]\nSTORES");
+    pair.start();
+    pair.b.run("spill --yes table:public.one").exits(0);
+    pair.b.run("pause --group second").exits(0);
+    pair.primary.sql("INSERT INTO one VALUES (1)");
+    let written = Instant::now();
+    let stays_behind = |pair: &Databases| {
+        let began = Instant::now();
+        until_true("some heartbeats have passed", || {
+            for node in [&pair.a, &pair.b] {
+                assert!(node.safe_until() < Some(written), "on {}", node.name);
+            }
+            began.elapsed() > Duration::from_secs(2)
+        })
+    };
+    stays_behind(&pair);
+    pair.a
+        .run("journal move table:public.one --group second")
+        .exits(0);
+    pair.a.run("wait --group shop").exits(0);
+    stays_behind(&pair);
+    pair.b.kill();
+    pair.b.start();
+    stays_behind(&pair);
+    assert_eq!(pair.backup.sql("TABLE one"), "");
+    pair.b.run("resume").exits(0);
+    pair.b.until_safe();
+    assert_eq!(pair.backup.sql("TABLE one"), "1");
+}
+
+#[test]
+fn a_new_table_that_only_a_poll_can_publish_is_vouched_for_once_it_is_copied() {
+    let settings = "delivery = 'sync'\nexclude = ['table:*.scratch']";
+    let pair = Databases::running(settings, "CREATE TABLE one (id int PRIMARY KEY)");
+    // Its commit then stays invisible for longer than a poll takes to come.
+    pair.b.run("pause").exits(0);
+    pair.primary.sql("CREATE TABLE two (id int PRIMARY KEY)");
+    pair.b.run("resume").exits(0);
+    pair.primary.sql("INSERT INTO two VALUES (1)");
+    pair.b.until_safe();
+    assert_eq!(pair.backup.sql("TABLE two"), "1");
 }

@@ -91,6 +91,16 @@ impl Visible {
     }
 }
 
+/// Whether every journaled commit that is not plain has become visible. One that waits for a synchronous standby has not.
+pub(super) fn sees_special_commits(capture: &Capture, connection: &mut Connection) -> Result<bool> {
+    if capture.flow.lock().recent.iter().all(|it| it.is_plain) {
+        return Ok(true);
+    }
+    let visible = Visible::read(connection, "")?;
+    let flow = capture.flow.lock();
+    Ok(visible.lacks_only(&flow.recent, Sequence::MAX, |it| it.is_plain))
+}
+
 /// Forgets the commits that every later snapshot sees.
 pub(super) fn prune(capture: &Capture, connection: &mut Connection) -> Result<()> {
     if !capture.flow.lock().recent.is_empty() {

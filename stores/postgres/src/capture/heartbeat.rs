@@ -24,6 +24,14 @@ struct Probe {
     covered: Option<Covered>,
 }
 
+/// The catalog has changed, so there may be a table that no group journals yet. Only a poll tells.
+#[derive(Clone, Copy)]
+struct Unpolled {
+    /// There was none before this time.
+    since: Timestamp,
+    last_change: Timestamp,
+}
+
 /// Held while a commit is journaled, so that none comes between a probe's end and its place in the queue.
 #[derive(Default)]
 pub(super) struct Pending {
@@ -35,6 +43,27 @@ pub(super) struct Pending {
     is_unprotected: bool,
     /// The last look that found nothing unprotected, or else the first of all.
     protected_at: Option<Timestamp>,
+    /// The time of the last probe that the stream has passed.
+    passed_as_of: Option<Timestamp>,
+    unpolled: Option<Unpolled>,
+}
+
+impl Pending {
+    /// To be called before the stream passes the commit.
+    pub(super) fn note_catalog_change(&mut self) {
+        let now = Timestamp::now();
+        let since = self.unpolled.map(|it| it.since).or(self.passed_as_of);
+        self.unpolled = Some(Unpolled {
+            since: since.unwrap_or(now),
+            last_change: now,
+        });
+    }
+
+    /// For a poll that has seen every commit which the stream had told of when it began.
+    pub(super) fn note_poll(&mut self, began: Timestamp) {
+        let later = self.unpolled.filter(|it| it.last_change >= began);
+        self.unpolled = later.map(|it| Unpolled { since: began, ..it });
+    }
 }
 
 pub(crate) struct Probes {
@@ -121,9 +150,12 @@ impl Probes {
         } = &self.context;
         pending.reached = pending.reached.max(Some(reached));
         while let Some(probe) = pending.probes.pop_front_if(|it| it.position <= reached) {
-            let limit = pending.protected_at.filter(|_| pending.is_unprotected);
+            let protected_at = pending.protected_at.filter(|_| pending.is_unprotected);
+            let limits = [protected_at, pending.unpolled.map(|it| it.since)];
+            let limit = limits.into_iter().flatten().min();
             heartbeats.beat_up_to(StoreKind::Tables, probe.as_of, limit.unwrap_or(probe.as_of));
             probe.covered.into_iter().for_each(|it| order.reach(it));
+            pending.passed_as_of = Some(probe.as_of);
             pending.passed = Some((probe.began, appender.written()));
         }
     }

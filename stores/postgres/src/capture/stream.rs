@@ -335,7 +335,11 @@ impl Stream<'_> {
                 microseconds,
             } => {
                 let xid = xid.map_or_else(current, Ok)?;
-                self.has_news |= self.publishers.remove(&xid);
+                let has_published = self.publishers.remove(&xid);
+                self.has_news |= has_published;
+                if has_published || self.migrations.contains_key(&xid) {
+                    self.capture.probes.pending().note_catalog_change();
+                }
                 if self.journaled.contains(&xid) {
                     self.commit(xid, end, microseconds)?;
                 }
