@@ -129,6 +129,14 @@ impl Torture<'_> {
             ledger.rows.len(),
             ledger.files.len()
         );
+        for node in [&primary.node, &backup.node] {
+            let folders = node.run("saved --json").exits(0).json();
+            for folder in folders.as_array().unwrap() {
+                println!("{} has saved {folder}", node.name);
+                let name = folder["name"].as_str().unwrap();
+                node.run(&format!("saved --discard --yes {name}")).exits(0);
+            }
+        }
         primary.node.sh("find orders mix -mindepth 1 -delete");
         primary.server.sql(&format!(
             "DELETE FROM lines; DELETE FROM orders; {FRESH_START}"
