@@ -82,6 +82,8 @@ pub enum Mark {
     ConsistencyPoint { next_removal: Option<Sequence> },
     /// A new primary has taken over without some entries, and so no backup applies them.
     Discard(Discard),
+    /// Objects are about to leave for another group.
+    Departure,
 }
 
 /// The end of a journal that no consistency point covers. Each store has its own last entry before that.

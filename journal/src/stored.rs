@@ -20,6 +20,7 @@ pub(crate) enum StoredMark {
     Heartbeat(StoreId, Timestamp),
     ConsistencyPoint(Option<Sequence>),
     Discard(Discard),
+    Departure,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +55,7 @@ impl<'a> From<Body<'a>> for StoredBody<'a> {
             Body::Mark(Mark::ConsistencyPoint { next_removal }) => {
                 Self::Mark(StoredMark::ConsistencyPoint(next_removal))
             }
+            Body::Mark(Mark::Departure) => Self::Mark(StoredMark::Departure),
             Body::Mark(Mark::Discard(discard)) => Self::Mark(StoredMark::Discard(discard)),
             Body::Start {
                 store,
@@ -91,6 +93,7 @@ impl<'a> From<StoredBody<'a>> for Body<'a> {
             Stored::Mark(StoredMark::ConsistencyPoint(next_removal)) => {
                 Self::Mark(Mark::ConsistencyPoint { next_removal })
             }
+            Stored::Mark(StoredMark::Departure) => Self::Mark(Mark::Departure),
             Stored::Mark(StoredMark::Discard(discard)) => Self::Mark(Mark::Discard(discard)),
             Stored::Start(store, object, detail) => Self::Start {
                 store,

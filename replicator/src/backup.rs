@@ -84,11 +84,10 @@ impl OpenBackup {
             context.states.store(),
             status.applied,
         );
+        (uplink.node.outlooks.lock()).enroll(&uplink.settings.name, context.states.store());
         uplink.statuses.send_modify(|all| all.push(status));
         uplink.states.push(Arc::clone(&context.states));
         self.replicas.push((opened, context.states));
-        // So that the other groups know of this one before any of them starts.
-        uplink.watermarks();
     }
 
     /// Starts to receive and apply. Must be called within a runtime. The verifiers are in the order of

@@ -25,7 +25,7 @@ pub(crate) struct Heartbeat {
 }
 
 struct Latest {
-    heartbeat: Heartbeat,
+    heartbeat: Option<Heartbeat>,
     captured: Timestamp,
     came: Instant,
 }
@@ -47,19 +47,26 @@ impl Heartbeats {
 
     /// To be called once the journal has every change that the store had taken by `as_of`, or a gap mark for it.
     pub fn beat(&self, store: StoreKind, as_of: Timestamp) {
-        self.beat_up_to(store, as_of, as_of);
+        self.beat_up_to(store, as_of, Some(as_of));
     }
 
-    /// For a store that keeps up until `captured`, but has had some object unprotected since `as_of`.
-    pub fn beat_up_to(&self, store: StoreKind, captured: Timestamp, as_of: Timestamp) {
-        let as_of = as_of.min(captured);
+    /// As `beat`, unless the store's own last one was held back by an object that is not journaled.
+    pub(crate) fn renew(&self, store: StoreKind, as_of: Timestamp) {
+        let is_held_back = |it: &Latest| it.heartbeat.map(|it| it.as_of) < Some(it.captured);
+        if !self.latest.lock().get(&store).is_some_and(is_held_back) {
+            self.beat(store, as_of);
+        }
+    }
+
+    /// For a store that keeps up until `captured`, but has had some object unprotected since `as_of`, or since a time
+    /// that it does not know.
+    pub fn beat_up_to(&self, store: StoreKind, captured: Timestamp, as_of: Option<Timestamp>) {
         let mut latest = self.latest.lock();
-        let through = self.appender.note_heartbeat(store.id(), as_of);
-        let heartbeat = Heartbeat {
+        let heartbeat = as_of.min(Some(captured)).map(|as_of| Heartbeat {
             store,
             as_of,
-            through,
-        };
+            through: self.appender.note_heartbeat(store.id(), as_of),
+        });
         latest.insert(
             store,
             Latest {
@@ -71,7 +78,11 @@ impl Heartbeats {
     }
 
     pub(crate) fn latest(&self) -> Vec<Heartbeat> {
-        self.latest.lock().values().map(|it| it.heartbeat).collect()
+        self.latest
+            .lock()
+            .values()
+            .filter_map(|it| it.heartbeat)
+            .collect()
     }
 
     /// How long the store has given none, and how old the changes are that may not be journaled yet.

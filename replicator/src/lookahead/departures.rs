@@ -9,7 +9,7 @@ use twinlog_journal::Timestamp;
 
 use crate::StoreKind;
 
-/// The objects that may have left a group, by the end of their journaling or within a hole.
+/// The objects that have left for another group, or may have within a hole.
 #[derive(Clone, Copy)]
 pub(super) struct Departure {
     /// When the last one left.
@@ -19,7 +19,8 @@ pub(super) struct Departure {
 }
 
 /// What a group tells the others.
-pub(crate) struct Outlook {
+#[derive(Default)]
+pub(super) struct Outlook {
     pub(super) stores: Vec<StoreKind>,
     /// Of the objects that it still has.
     pub(super) as_of: Option<Timestamp>,
@@ -31,8 +32,13 @@ pub(crate) struct Outlook {
 pub(crate) struct Outlooks(BTreeMap<String, Outlook>);
 
 impl Outlooks {
-    /// Each group must have been noted once before any result counts. True if no object that has left `group` can
-    /// still await its copy in another.
+    /// To be called for each store of every group, before any group starts.
+    pub(crate) fn enroll(&mut self, group: &str, store: StoreKind) {
+        let outlook = self.0.entry(group.to_owned()).or_default();
+        outlook.stores.push(store);
+    }
+
+    /// True if no object that has left `group` can still await its copy in another.
     pub(super) fn note(&mut self, group: &str, outlook: Outlook) -> bool {
         let stores = outlook.stores.clone();
         self.0.insert(group.to_owned(), outlook);

@@ -100,7 +100,7 @@ impl Inner {
 
     fn take(&mut self, frame: &Frame, is_ordered: bool) {
         let follows_hole = frame.first() > self.last.next();
-        let may_hide_ends = follows_hole && self.last != Sequence::NONE;
+        let may_hide_departure = follows_hole && self.last != Sequence::NONE;
         if follows_hole {
             self.note_hole(frame.first().previous(), is_ordered);
         }
@@ -112,7 +112,7 @@ impl Inner {
         for (position, entry) in entries {
             if position.sequence > self.last {
                 self.last = position.sequence;
-                if may_hide_ends || matches!(entry.body, Body::End { .. }) {
+                if may_hide_departure || entry.body == Body::Mark(Mark::Departure) {
                     self.forecast.note_departure(entry.time);
                 }
                 self.take_entry(&entry, is_ordered);

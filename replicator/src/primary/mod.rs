@@ -187,7 +187,7 @@ impl Primary {
             return None;
         }
         if self.settings.capture.journals_changes() {
-            (self.sources.iter()).for_each(|source| self.heartbeats.beat(source.kind(), began));
+            (self.sources.iter()).for_each(|source| self.heartbeats.renew(source.kind(), began));
         } else {
             self.call_for_snapshot();
         }

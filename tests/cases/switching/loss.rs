@@ -1,13 +1,14 @@
 //! What a failover would lose is never understated, and an idle pair's heartbeats cost no room.
 
 use std::fs;
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rig::ledger::{self, Shop};
 use rig::pair::Pair;
 use rig::postgres::Databases;
-use rig::process::sh;
+use rig::process::{Running, sh};
 use rig::terminal::Terminal;
 use rig::until_true;
 
@@ -175,4 +176,21 @@ fn a_new_table_that_only_a_poll_can_publish_is_vouched_for_once_it_is_copied() {
     pair.primary.sql("INSERT INTO two VALUES (1)");
     pair.b.until_safe();
     assert_eq!(pair.backup.sql("TABLE two"), "1");
+}
+
+#[test]
+fn tables_that_come_and_go_all_the_time_do_not_hold_the_figure_back() {
+    let mut pair = Databases::configured("", "");
+    pair.add_to_config("[groups.second]\nSTORES");
+    pair.start();
+    let churn = "DO $$ BEGIN FOR n IN 1..100000 LOOP EXECUTE format(\
+        'CREATE TABLE t%s (id int); DROP TABLE IF EXISTS t%s', n, greatest(n - 50, 0)); \
+        COMMIT; PERFORM pg_sleep(0.04); END LOOP; END $$";
+    let mut psql = pair.primary.program("psql");
+    let _load = Running::start(psql.args(["-Xqc", churn]).stderr(Stdio::null()));
+    pair.primary.until_sql(
+        "SELECT count(*) > 0 FROM pg_class WHERE relname LIKE 't1__'",
+        "t",
+    );
+    pair.b.until_safe();
 }

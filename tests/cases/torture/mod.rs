@@ -132,7 +132,6 @@ impl Torture<'_> {
         for node in [&primary.node, &backup.node] {
             let folders = node.run("saved --json").exits(0).json();
             for folder in folders.as_array().unwrap() {
-                println!("{} has saved {folder}", node.name);
                 let name = folder["name"].as_str().unwrap();
                 node.run(&format!("saved --discard --yes {name}")).exits(0);
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Sequence};
+use twinlog_journal::{Body, Mark, Sequence};
 use twinlog_replicator::state_file::{self, encode};
 use twinlog_replicator::{Error, Handover};
 
@@ -95,6 +95,9 @@ impl Shared {
             .tables
             .extend(ends.iter().chain(&starts).map(|&table| (table, None)));
         self.save(&members)?;
+        if !ends.is_empty() {
+            self.appender.append(Body::Mark(Mark::Departure));
+        }
         for table in ends {
             members.tables.remove(&table);
             members.left.insert(

@@ -13,7 +13,7 @@ use crate::world::Connection;
 struct Probe {
     position: CommitLsn,
     as_of: Timestamp,
-    settled_at: Timestamp,
+    settled_at: Option<Timestamp>,
     covered: Option<Covered>,
 }
 
@@ -22,7 +22,7 @@ pub(super) struct Probes<'a> {
     pending: VecDeque<Probe>,
     due_at: Duration,
     /// When it last found no table waiting for the start of its journaling.
-    settled_at: Timestamp,
+    settled_at: Option<Timestamp>,
 }
 
 impl<'a> Probes<'a> {
@@ -31,7 +31,7 @@ impl<'a> Probes<'a> {
             context,
             pending: VecDeque::new(),
             due_at: Duration::ZERO,
-            settled_at: Timestamp::default(),
+            settled_at: None,
         }
     }
 
@@ -48,7 +48,7 @@ impl<'a> Probes<'a> {
             let (position, is_settled) =
                 connection.run(|server| (server.wal_end(), is_settled(server)))?;
             if is_settled {
-                self.settled_at = as_of;
+                self.settled_at = Some(as_of);
             }
             self.pending.push_back(Probe {
                 position,

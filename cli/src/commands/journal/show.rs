@@ -216,6 +216,7 @@ impl Printer<'_> {
                 "consistency-point",
                 "the tables have passed earlier removals of files".into(),
             ),
+            Body::Mark(Mark::Departure) => ("departure", "objects move to another group".into()),
             Body::Mark(Mark::Discard(discard)) => (
                 "discard",
                 format!(

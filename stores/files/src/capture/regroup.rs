@@ -9,7 +9,7 @@ use std::io;
 use std::path::PathBuf;
 
 use rustix::io::Errno;
-use twinlog_journal::{Body, ObjectId};
+use twinlog_journal::{Body, Mark, ObjectId};
 use twinlog_replicator::{GroupIndex, Handover, Journaling, ObjectName};
 
 use super::tree::CapturedTree;
@@ -156,6 +156,12 @@ impl CapturedTree {
             let old = object.membership;
             let mut new = old;
             let stays_carried = old.carrier() == step.carrier;
+            if let Some(carrier) = old.carrier()
+                && step.carrier.is_some()
+                && !stays_carried
+            {
+                (self.journals.of(carrier)).append(Body::Mark(Mark::Departure));
+            }
             for group in old.known_to().iter() {
                 let was_carrier = old.carrier() == Some(group);
                 let end = if id == ROOT || step.known_to().has(group) {

@@ -24,12 +24,30 @@ struct Probe {
     covered: Option<Covered>,
 }
 
-/// The catalog has changed, so there may be a table that no group journals yet. Only a poll tells.
-#[derive(Clone, Copy)]
-struct Unpolled {
-    /// There was none before this time.
-    since: Timestamp,
-    last_change: Timestamp,
+/// After a change of the catalog there may be a table that its group does not journal yet. Only a poll tells.
+#[derive(Default)]
+pub(super) struct Coverage {
+    /// How many such changes the stream has told of.
+    pub(super) changes: u64,
+    /// How many of them a poll has dealt with.
+    polled: Option<u64>,
+    /// No table awaited its start before this time.
+    until: Option<Timestamp>,
+}
+
+impl Coverage {
+    /// For a poll that has left no table waiting. `seen` is how many changes it is sure to have seen.
+    pub(super) fn note_poll(&mut self, began: Timestamp, seen: Option<u64>) {
+        self.until = self.until.max(Some(began));
+        self.polled = self.polled.max(seen);
+    }
+
+    fn pass(&mut self, as_of: Timestamp) -> Option<Timestamp> {
+        if self.polled == Some(self.changes) {
+            self.until = Some(as_of);
+        }
+        self.until
+    }
 }
 
 /// Held while a commit is journaled, so that none comes between a probe's end and its place in the queue.
@@ -43,27 +61,7 @@ pub(super) struct Pending {
     is_unprotected: bool,
     /// The last look that found nothing unprotected, or else the first of all.
     protected_at: Option<Timestamp>,
-    /// The time of the last probe that the stream has passed.
-    passed_as_of: Option<Timestamp>,
-    unpolled: Option<Unpolled>,
-}
-
-impl Pending {
-    /// To be called before the stream passes the commit.
-    pub(super) fn note_catalog_change(&mut self) {
-        let now = Timestamp::now();
-        let since = self.unpolled.map(|it| it.since).or(self.passed_as_of);
-        self.unpolled = Some(Unpolled {
-            since: since.unwrap_or(now),
-            last_change: now,
-        });
-    }
-
-    /// For a poll that has seen every commit which the stream had told of when it began.
-    pub(super) fn note_poll(&mut self, began: Timestamp) {
-        let later = self.unpolled.filter(|it| it.last_change >= began);
-        self.unpolled = later.map(|it| Unpolled { since: began, ..it });
-    }
+    pub(super) coverage: Coverage,
 }
 
 pub(crate) struct Probes {
@@ -150,12 +148,12 @@ impl Probes {
         } = &self.context;
         pending.reached = pending.reached.max(Some(reached));
         while let Some(probe) = pending.probes.pop_front_if(|it| it.position <= reached) {
-            let protected_at = pending.protected_at.filter(|_| pending.is_unprotected);
-            let limits = [protected_at, pending.unpolled.map(|it| it.since)];
-            let limit = limits.into_iter().flatten().min();
-            heartbeats.beat_up_to(StoreKind::Tables, probe.as_of, limit.unwrap_or(probe.as_of));
+            let mut limit = pending.coverage.pass(probe.as_of);
+            if pending.is_unprotected {
+                limit = limit.min(pending.protected_at);
+            }
+            heartbeats.beat_up_to(StoreKind::Tables, probe.as_of, limit);
             probe.covered.into_iter().for_each(|it| order.reach(it));
-            pending.passed_as_of = Some(probe.as_of);
             pending.passed = Some((probe.began, appender.written()));
         }
     }

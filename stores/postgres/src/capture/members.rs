@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, ObjectId, Sequence};
+use twinlog_journal::{Body, Mark, ObjectId, Sequence};
 use twinlog_replicator::Handover;
 use twinlog_replicator::state_file::{self, encode};
 
@@ -151,6 +151,10 @@ pub(super) fn journal_changes(
         members.tables.entry(id).or_default().0 = IN_DOUBT;
     }
     members.save(capture)?;
+    let mut elsewhere = (others.iter()).flat_map(|&(group, _)| namespace.members(group));
+    if elsewhere.any(|(id, _)| ends.contains(&id)) {
+        capture.appender.append(Body::Mark(Mark::Departure));
+    }
     for object in ends {
         members.tables.remove(&object);
         let end = capture.appender.append(Body::End { store, object });

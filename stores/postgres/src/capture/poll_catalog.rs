@@ -69,6 +69,7 @@ impl CatalogPoller {
     pub(crate) fn run(&mut self, capture: &Capture) -> Result<bool> {
         self.with_connection(capture, |poller, connection| {
             let began = Timestamp::now();
+            let changes = capture.flow.lock().catalog_changes;
             let sees_all_ddl = boundary::sees_special_commits(capture, connection)?;
             require_same_setup(capture, connection)?;
             setup::unlog_own_tables(connection)?;
@@ -83,11 +84,11 @@ impl CatalogPoller {
             capture.flow.lock().awaits_start = !is_published || !is_journaled;
             poller.is_whole = poller.report(capture, &namespace) && is_published && is_journaled;
             capture.probes.note_protection(poller.is_whole, began);
-            if sees_all_ddl {
-                capture.probes.pending().note_poll(began);
-            } else {
-                capture.flow.lock().has_news = true;
+            if is_published && is_journaled {
+                let seen = sees_all_ddl.then_some(changes);
+                capture.probes.pending().coverage.note_poll(began, seen);
             }
+            capture.flow.lock().has_news |= !sees_all_ddl;
             poller.defects = namespace.defects;
             Ok(is_published && is_journaled)
         })

@@ -67,6 +67,8 @@ pub(crate) struct Flow {
     pub(crate) written: Sequence,
     /// Journaled up to there, and not yet known to be visible.
     pub(super) recent: Vec<Commit>,
+    /// How many commits up to there have changed the catalog.
+    pub(super) catalog_changes: u64,
     /// Of the database, and of twinlog's event trigger and the group's publication in it.
     pub(crate) identity: Option<Identity>,
     pub(crate) watcher: Option<u32>,

@@ -294,8 +294,10 @@ impl Stream<'_> {
 
     /// Tells the other threads how far the stream has got, and makes the change `also`.
     fn publish_flow(&mut self, also: impl FnOnce(&mut Flow)) {
+        let catalog_changes = self.capture.probes.pending().coverage.changes;
         self.capture.update_flow(|flow| {
             flow.reached = self.reached;
+            flow.catalog_changes = catalog_changes;
             flow.has_news |= std::mem::take(&mut self.has_news);
             flow.recent.append(&mut self.commits);
             flow.written = self.capture.appender.written();
@@ -338,7 +340,7 @@ impl Stream<'_> {
                 let has_published = self.publishers.remove(&xid);
                 self.has_news |= has_published;
                 if has_published || self.migrations.contains_key(&xid) {
-                    self.capture.probes.pending().note_catalog_change();
+                    self.capture.probes.pending().coverage.changes += 1;
                 }
                 if self.journaled.contains(&xid) {
                     self.commit(xid, end, microseconds)?;

@@ -124,6 +124,11 @@ impl MountCapture {
         }
     }
 
+    /// An object that is on its way from one group to another is in neither's journal.
+    fn has_no_half_move(&self) -> bool {
+        self.tree.names.try_read_for(HEARTBEAT_EVERY).is_some()
+    }
+
     fn round(&self) {
         let Self { scanner, tree, .. } = self;
         let mut checkpointer = scanner.checkpointer.lock();
@@ -135,9 +140,7 @@ impl MountCapture {
         let is_seen = self.placement.check_namespace(tree);
         self.look_for_bypasses(Effort::Paced);
         let has_rescanned = self.rescan_if_due();
-        // An object that is on its way from one group to another is in neither's journal.
-        let has_no_half_move = tree.names.try_read_for(HEARTBEAT_EVERY).is_some();
-        if is_uncovered && is_seen && has_no_half_move && tree.state.lock().is_protected() {
+        if is_uncovered && is_seen && self.has_no_half_move() && tree.state.lock().is_protected() {
             for context in &tree.journals.contexts {
                 context.heartbeats.beat(StoreKind::Files, began);
             }
@@ -221,6 +224,7 @@ impl CaptureMethod for MountCapture {
             && self.placement.is_uncovered(&self.tree, &self.mounted)
             && !self.has_unflushed.load(Ordering::Relaxed)
             && self.tree.flush_mappings()
+            && self.has_no_half_move()
             && is_protected();
         if may_be_settled {
             self.look_for_bypasses(Effort::Complete);
