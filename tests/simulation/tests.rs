@@ -188,6 +188,11 @@ fn the_loss_figure_counts_what_a_table_lacked_when_it_left_its_group() {
 }
 
 #[test]
+fn a_moved_table_waits_for_its_old_group_across_a_switchover() {
+    assert_survived(&plots::MOVED_BEFORE_A_SWITCH);
+}
+
+#[test]
 fn a_rejoin_that_a_failover_has_overtaken_begins_again() {
     assert_survived(&plots::FAILOVER_AMID_A_REJOIN);
 }

@@ -101,6 +101,23 @@ impl Spill {
         }
     }
 
+    /// What is left of it under a new primary. It needs a copy, and still waits for whatever it waited for.
+    pub(super) fn renumbered(&self) -> Self {
+        let step = match self.step {
+            Step::Spilling => Step::Spilling,
+            _ => Step::Wanted,
+        };
+        let reason = match self.state() {
+            ObjectState::Spilling | ObjectState::HeldRetry => self.reason.clone(),
+            _ => "another node has become the primary".into(),
+        };
+        Self {
+            after: self.after.clone(),
+            is_forced: true,
+            ..Self::new(self.name.clone(), reason, step, Continuity::Off)
+        }
+    }
+
     pub(super) fn state(&self) -> ObjectState {
         match self.step {
             Step::Spilling => ObjectState::Spilling,

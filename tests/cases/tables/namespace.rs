@@ -1,6 +1,7 @@
 //! Which tables are replicated, and by which group.
 
-use rig::postgres::Databases;
+use rig::postgres::{Databases, Server};
+use rig::until_true;
 
 const TWO_TABLES: &str =
     "CREATE TABLE one (id int PRIMARY KEY); CREATE TABLE two AS SELECT 0 AS id WHERE false";
@@ -117,6 +118,58 @@ fn a_moved_table_is_held_until_its_old_group_has_applied_the_end() {
     assert_eq!(pair.a.standing("table:public.one"), "second active");
     pair.assert_equal();
     assert!(!pair.b.log().contains("object-held"));
+}
+
+#[test]
+fn a_table_that_is_held_after_a_move_or_spilled_stays_so_across_a_switchover() {
+    let mut pair = Databases::configured("", TWO_TABLES);
+    let server = Server::create(&pair.sandbox, 5434, "wal_level = logical");
+    let mut gamma = pair.add_third("");
+    let gammas = format!("postgres = {{ gamma = '{}', ", server.url());
+    pair.edit_config("postgres = { ", &gammas);
+    pair.add_to_config("[groups.second]\nSTORES\n[groups.third]\nSTORES");
+    gamma.start();
+    pair.start();
+    let move_to = |table: &str, group: &str| {
+        let command = format!("journal move table:public.{table} --group {group}");
+        pair.a.run(&command).exits(0);
+    };
+    let on_gamma =
+        |table: &str| pair.b.object(&format!("table:public.{table}"))["backups"][1].take();
+    move_to("two", "second");
+    pair.a.wait();
+    pair.a.run("spill table:public.two --backup gamma").exits(0);
+    gamma.run("pause --group shop").exits(0);
+    pair.primary
+        .sql("INSERT INTO one VALUES (-1); INSERT INTO two VALUES (1)");
+    move_to("one", "second");
+    pair.primary.sql("UPDATE one SET id = 0");
+    until_true("beta has its copy, and gamma waits", || {
+        let backups = pair.a.object("table:public.one")["backups"].take();
+        pair.backup.sql("TABLE one") == "0"
+            && [&backups[0]["state"], &backups[1]["state"]] == ["active", "held-retry"]
+    });
+    pair.a.run("switchover --to beta --yes").exits(0);
+
+    until_true("gamma knows the tables by their new ids", || {
+        on_gamma("one")["state"] == "held-retry" && on_gamma("two")["state"] == "spilling"
+    });
+    // The new primary does not know that the first group ever had it.
+    move_to("one", "third");
+    until_true("gamma says what the table waits for", || {
+        let reason = pair.b.object("table:public.one")["reason"].to_string();
+        on_gamma("one")["state"] == "held" && reason.contains("group shop")
+    });
+    assert_eq!(server.sql("TABLE one UNION ALL TABLE two"), "");
+
+    gamma.run("resume").exits(0);
+    pair.b.run("activate table:public.two").exits(0);
+    until_true("the table is copied", || {
+        on_gamma("one")["state"] == "active"
+    });
+    pair.b.wait();
+    assert_eq!(server.sql("TABLE one"), "0");
+    assert_eq!(server.dump(), pair.backup.dump());
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub(super) struct Plot {
     pub(super) act: fn(&'static Cluster, &mut Rng),
 }
 
-pub(super) const ALL: [&Plot; 16] = [
+pub(super) const ALL: [&Plot; 17] = [
     &STORM,
     &LAST_MOMENTS,
     &LAST_SYNCHRONOUS_MOMENTS,
@@ -40,6 +40,7 @@ pub(super) const ALL: [&Plot; 16] = [
     &FIRST_ENTRY_LOST,
     &FAILED_SEAL,
     &MOVED_WITH_A_QUEUE,
+    &MOVED_BEFORE_A_SWITCH,
 ];
 
 pub(super) const STORM: Plot = Plot {

@@ -182,6 +182,32 @@ pub(crate) const MOVED_WITH_A_QUEUE: Plot = Plot {
     },
 };
 
+/// On a third node, the group that a table has left is still behind when the other passes a switchover.
+pub(crate) const MOVED_BEFORE_A_SWITCH: Plot = Plot {
+    name: "behind",
+    suits: |setup| setup.machines == 3 && setup.groups == 2 && !setup.has_huge_transaction,
+    act: |cluster, _| {
+        let run = |machine, command: &str| {
+            let exit = cluster.run(machine, command, 60 * SECOND);
+            assert_eq!(exit, Some(Exit::Fine), "{command}");
+        };
+        let move_to = |group| format!("journal move table:public.t0 --group {group}");
+        run(0, "wait");
+        run(0, &move_to(GROUPS[0]));
+        run(0, "wait");
+        run(2, &format!("pause --group {}", GROUPS[0]));
+        sleep(2 * SECOND);
+        run(0, &move_to(GROUPS[1]));
+        // It is refused until beta has its copy of the table.
+        let switches = |_| {
+            sleep(2 * SECOND);
+            cluster.run(0, "switchover --yes --to beta", 60 * SECOND) == Some(Exit::Fine)
+        };
+        assert!((0..20).any(switches));
+        sleep(5 * SECOND);
+    },
+};
+
 fn force_failover(cluster: &Cluster, candidate: usize) {
     world::look(|world| world.ledger.waived = Waiver::Incomplete);
     let command = "failover --yes --force --accept-incomplete";

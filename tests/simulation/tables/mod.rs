@@ -222,3 +222,10 @@ impl Store for Model {
 fn progress<T>(machine: usize, group: usize, look: impl FnOnce(&Progress) -> T) -> T {
     world::look(|world| look(&world.servers[machine].contents.groups[group]))
 }
+
+/// Why a group cannot copy a table yet.
+fn obstacle(machine: usize, group: usize, table: usize) -> Option<String> {
+    let has_it = |other| progress(machine, other, |it| it.members.contains(&table));
+    let other = (0..GROUPS.len()).find(|&other| other != group && has_it(other))?;
+    Some(format!("group {} still has it", GROUPS[other]))
+}

@@ -16,7 +16,9 @@ use twinlog_replicator::{
 use super::compare::{Manifest, ToBackup};
 use super::server::{Applier, Server};
 use super::verifier::TableVerifier;
-use super::{Change, Progress, ROWS, TABLES, group_of, id_on, name_of, progress, table_of};
+use super::{
+    Change, Progress, ROWS, TABLES, group_of, id_on, name_of, obstacle, progress, table_of,
+};
 use crate::tally::{self, Event};
 use crate::world::{self, Connection};
 
@@ -259,7 +261,14 @@ impl CycleStore for TableReplica {
                     cause,
                 ));
             } else if !states.stays_out(id_on(origin, *table)) {
-                copied.push(*table);
+                match obstacle(self.machine, self.group, *table) {
+                    Some(reason) => states.request(Resync::of_object(
+                        id_on(origin, *table),
+                        name_of(*table),
+                        ResyncCause::LeftOut(reason),
+                    )),
+                    None => copied.push(*table),
+                }
             }
         }
         states.drop_queues()?;

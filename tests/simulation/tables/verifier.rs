@@ -8,7 +8,7 @@ use twinlog_replicator::{
 };
 
 use super::compare::{ToBackup, Wanted};
-use super::{Progress, ROWS, Rows, TABLES, id_on, name_of, progress, table_of};
+use super::{Progress, ROWS, Rows, TABLES, id_on, name_of, obstacle, progress, table_of};
 use crate::tally::{self, Event};
 use crate::world::Connection;
 
@@ -66,8 +66,12 @@ impl TableVerifier {
         {
             return Err(Error::Busy("the table is not known yet".into()));
         }
-        let connection = Connection::open(self.machine)?;
         let table = table_of(id);
+        if let Some(reason) = obstacle(self.machine, self.group, table) {
+            lease.failed(id, &Error::Busy(reason));
+            return Ok(());
+        }
+        let connection = Connection::open(self.machine)?;
         let (boundary, rows) = snapshot(&mut self.ask()?, &[id], Some(lease.queue_start))?;
         let hold = self.applier.hold_after(boundary.end)?;
         hold.checkpoint(AfterCheckpoint::MoreChanges)?;

@@ -398,14 +398,13 @@ impl SyncStates {
         let mut flags = Vec::new();
         for &(old, new) in pairs {
             if let Some(live) = inner.spills.get(&old) {
-                outdated.extend([old, new].map(|id| (id, live.spill.name.clone())));
+                outdated.extend([old, new].map(|id| (id, live.spill.renumbered())));
             }
             flags.extend(inner.flags.get(&old).map(|flag| (new, flag.clone())));
         }
         drop(inner);
-        let cause = ResyncCause::Outdated("another node has become the primary".into());
-        for (id, name) in outdated {
-            self.request(Resync::of_object(id, name, cause.clone()));
+        for (id, spill) in outdated {
+            self.outdate(id, spill);
         }
         flags.iter().for_each(|(id, flag)| self.flag(*id, flag));
     }

@@ -187,11 +187,16 @@ impl SyncStates {
         }
     }
 
-    fn outdate(&self, id: ObjectId, new: Spill) {
+    pub(super) fn outdate(&self, id: ObjectId, mut new: Spill) {
         let mut inner = self.enter(id, &new);
         inner.drop_queue(id);
         let spill = &mut inner.live(id).spill;
         spill.name = new.name;
+        new.after.retain(|handover| !spill.after.contains(handover));
+        spill.after.append(&mut new.after);
+        if new.step == Step::Spilling {
+            spill.step = Step::Spilling;
+        }
         // The journal explains only this change, and not what a copy of the whole store makes up for.
         if spill.step != Step::InStoreCopy {
             spill.reason = new.reason;

@@ -5,15 +5,16 @@
 //! rows. One that is about no group's table falls to the *keeper*, which also follows the roles, carries
 //! the materialized views, and repairs the definitions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use twinlog_journal::CommitLsn;
 use twinlog_replicator::StoreGroup;
 
+use super::state::BackupGroup;
 use crate::Result;
-use crate::catalog::own_name;
+use crate::catalog::{Table, own_name};
 use crate::client::{Connection, literal};
 use crate::options::GroupOptions;
 use crate::schema::ddl::Ddl;
@@ -30,6 +31,30 @@ pub(crate) struct DatabaseGroups {
     /// The names of those that journal changes.
     journaling: Vec<String>,
     pub(crate) keeper: String,
+}
+
+/// The tables that other groups still apply changes to on this backup, by name, each with its group. A copy of one would
+/// be overwritten. A primary names the entry to wait for only if the table has moved since that node took over.
+pub(crate) struct OthersTables(HashMap<String, String>);
+
+impl OthersTables {
+    pub(crate) fn of(backup: &BackupGroup) -> Self {
+        let mut tables = HashMap::new();
+        for other in backup.others() {
+            for (_, table) in other.view().member_tables() {
+                tables.insert(table.sql_name.clone(), other.group.name.clone());
+            }
+        }
+        Self(tables)
+    }
+
+    /// Why the table cannot be copied yet.
+    pub(crate) fn obstacle(&self, table: &Table) -> Option<String> {
+        let group = self.0.get(&table.sql_name)?;
+        Some(format!(
+            "group {group} has yet to apply the end of its journaling there"
+        ))
+    }
 }
 
 impl DatabaseGroups {

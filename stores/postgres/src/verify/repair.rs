@@ -5,6 +5,7 @@ use twinlog_replicator::{CopyLease, DeleteGuard, Error as ReplicationError, Skip
 
 use super::TableVerifier;
 use crate::apply::dependents::Basis;
+use crate::apply::groups::OthersTables;
 use crate::apply::state::SessionKind;
 use crate::catalog::Table;
 use crate::error::code;
@@ -16,10 +17,14 @@ impl TableVerifier {
         let backup = &*self.backup;
         let view = self.view_between_frames()?;
         let mut due = Vec::new();
+        let others = OthersTables::of(backup);
         for id in lease.ids() {
             match view.member(id).filter(|table| !table.is_outdated) {
                 // It has just been dropped or outdated.
                 None => {}
+                Some(table) if let Some(reason) = others.obstacle(table) => {
+                    lease.failed(id, &ReplicationError::Busy(reason))
+                }
                 Some(table) if table.is_view => {
                     let fetched = self.fetch_view(id, table);
                     settle(

@@ -15,6 +15,7 @@ use super::difference::TableCopy;
 use super::fetch::record_place;
 use super::salvage::Saver;
 use crate::Result;
+use crate::apply::groups::OthersTables;
 use crate::apply::outdated::Migrated;
 use crate::apply::progress::{note_known, restart_progress};
 use crate::apply::relations::set_sequences;
@@ -155,9 +156,14 @@ impl Rows<'_> {
         let mut done = 0;
         let is_whole = backup.has_copy(connection)?;
         let mut changed = 0;
+        let others = OthersTables::of(backup);
         connection.run("BEGIN")?;
         for id in ids {
             let table = &self.manifest.catalog.tables[id];
+            if let Some(reason) = others.obstacle(table) {
+                self.failed.insert(*id, reason);
+                continue;
+            }
             if backup.is_rejoining() {
                 let is_waived = states.is_saving_waived(Waived::Store);
                 self.saver
