@@ -201,10 +201,13 @@ impl Daemon {
     }
 
     pub(crate) fn is_blank(&self, role: &Role) -> bool {
+        // It is asked several times a second, and each file that is read wakes the file system's watcher.
         let has_heard_nothing = || {
-            self.local
-                .groups()
-                .all(|(name, _)| GroupDir(self.local.group_directory(name)).is_blank())
+            !self.active().is_some_and(|active| active.has_followed())
+                && self
+                    .local
+                    .groups()
+                    .all(|(name, _)| GroupDir(self.local.group_directory(name)).is_blank())
         };
         !self.is_settled()
             || role.phase == Phase::Stateless

@@ -51,6 +51,15 @@ impl Group {
         }
     }
 
+    /// Whether it is a backup that is known to have heard from a primary. It does not wait for the disk.
+    pub fn has_followed(&self) -> bool {
+        let Self::Backup(backup) = self else {
+            return false;
+        };
+        let state = backup.uplink.state.try_lock();
+        state.is_some_and(|state| state.history.last_epoch().is_some())
+    }
+
     /// Returns once every change made before the call is applied on every backup.
     pub async fn wait(&self) {
         match self {

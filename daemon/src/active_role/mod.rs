@@ -111,6 +111,10 @@ impl ActiveRole {
         self.groups.iter().all(Group::is_in_touch)
     }
 
+    pub(crate) fn has_followed(&self) -> bool {
+        self.groups.iter().any(Group::has_followed)
+    }
+
     /// All groups, or just the one that is wanted.
     pub(crate) fn choose(&self, wanted: Option<&str>) -> Result<Vec<&Group>, Failure> {
         let is_wanted = |group: &&Group| wanted.is_none_or(|name| name == group.name());
