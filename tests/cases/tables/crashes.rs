@@ -231,6 +231,30 @@ fn a_slot_that_cannot_vouch_for_every_commit_is_a_gap_and_is_healed_by_a_copy() 
 }
 
 #[test]
+fn a_copy_from_another_database_leaves_a_spilled_table_as_it_is() {
+    let tables = format!("{ITEMS}; CREATE TABLE others (id int)");
+    let rows = |id| format!("INSERT INTO items VALUES ({id}); INSERT INTO others VALUES ({id})");
+    let mut pair = Databases::running("", &format!("{tables}; {}", rows(1)));
+    pair.a.run("spill table:public.items").exits(0);
+    pair.a.stop();
+    pair.primary
+        .until_sql("SELECT active FROM pg_replication_slots", "f");
+    pair.primary.admin("DROP DATABASE shop WITH (FORCE)");
+    pair.primary.admin("CREATE DATABASE shop");
+    pair.primary.sql(&format!("{tables}; {}", rows(2)));
+    pair.a.launch("run --accept-database");
+    pair.a.until_up();
+    pair.backup.until_sql("TABLE others", "2");
+    pair.a.until_state("table:public.others", "active");
+    pair.b.kill();
+    pair.b.start();
+    pair.a.until_state("table:public.items", "spilling");
+    assert_eq!(pair.backup.sql("SELECT id FROM items"), "1");
+    pair.a.run("activate table:public.items").exits(0);
+    pair.assert_equal();
+}
+
+#[test]
 fn a_database_that_was_made_anew_is_refused_and_the_backup_is_untouched() {
     let mut pair = Databases::running("", &format!("{ITEMS}; INSERT INTO items VALUES (1)"));
     let before = pair.backup.dump();

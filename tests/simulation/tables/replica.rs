@@ -247,10 +247,8 @@ impl CycleStore for TableReplica {
         let states = &self.context.states;
         let mut copied = Vec::new();
         if self.progress(|progress| progress.origin) != Some(origin) {
-            states
-                .diverted()
-                .into_iter()
-                .for_each(|id| states.release(id));
+            let tables = members.iter().map(|(table, _)| *table);
+            states.forget_ids(tables.map(|table| (id_on(origin, table), name_of(table))));
         }
         for (table, after) in &members {
             if after.iter().any(|handover| states.awaits(handover)) {

@@ -32,7 +32,7 @@ use super::queue::{Queue, require_known_format};
 use super::state::{Continuity, Skip, Spill, Step};
 use crate::state_file::io_error;
 use crate::state_table::StateTable;
-use crate::{Alarm, Code, Error, Handover, Node, ObjectState, Problems, StoreKind};
+use crate::{Alarm, Code, Error, Handover, Node, ObjectName, ObjectState, Problems, StoreKind};
 
 pub(crate) struct SyncStatesSettings {
     pub(crate) store: StoreKind,
@@ -407,6 +407,27 @@ impl SyncStates {
             self.outdate(id, spill);
         }
         flags.iter().for_each(|(id, flag)| self.flag(*id, flag));
+    }
+
+    /// For a copy from another database, whose ids stand for other objects. Only what the operator has spilled stays so.
+    /// That goes by name, so it can be done again if the copy is cut short.
+    pub fn forget_ids(&self, new: impl Iterator<Item = (ObjectId, ObjectName)>) {
+        let inner = &mut *self.inner.lock();
+        let spills = inner.spills.values().map(|live| &live.spill);
+        let mut spilled: BTreeMap<_, _> = (spills.filter(|spill| spill.step == Step::Spilling))
+            .map(|spill| (spill.name.clone(), spill.reason.clone()))
+            .collect();
+        for id in inner.spills.keys().copied().collect::<Vec<_>>() {
+            inner.remove(id);
+        }
+        for (id, name) in new {
+            if let Some((name, reason)) = spilled.remove_entry(&name.to_string()) {
+                inner.enter(
+                    id,
+                    Spill::new(name, reason, Step::Spilling, Continuity::Off),
+                );
+            }
+        }
     }
 
     /// For an object that is active again, is gone, or has left the namespace.

@@ -88,11 +88,9 @@ pub(crate) fn fetch(
     };
 
     if old.origin != manifest.catalog.origin {
-        // Their ids now stand for other tables.
-        states
-            .diverted()
-            .into_iter()
-            .for_each(|id| states.release(id));
+        let theirs = &manifest.catalog;
+        let ids = manifest.members.keys().copied().chain(backup.views(theirs));
+        states.forget_ids(ids.filter_map(|id| Some((id, theirs.object_name(id)?))));
     }
     if backup.other_keeper().is_none() {
         follow_roles(backup, &mut connection, &old, &manifest)?;
