@@ -36,7 +36,7 @@ impl twinlog_files::FdStore for Systemd {
 }
 
 impl RealStores {
-    fn database_options(&self, group: &GroupConfig) -> Option<GroupOptions> {
+    pub(crate) fn database_options(&self, group: &GroupConfig) -> Option<GroupOptions> {
         let text = &group.postgres.as_ref()?.text;
         let mut targets = self.targets.lock();
         let target = targets.entry(text.clone()).or_insert(text.parse().ok()?);

@@ -70,6 +70,7 @@ pub struct GroupConfig {
     pub copy_bytes_per_second: Option<u64>,
     pub audit_every: Duration,
     pub auto_repair: bool,
+    pub history: Option<twinlog_replicator::HistorySettings>,
     pub delivery: Delivery,
 }
 

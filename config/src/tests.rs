@@ -46,6 +46,7 @@ fn values_can_differ_by_node_and_relative_paths_start_at_the_file() {
         batch_size: group::BATCH_SIZE,
         apply_every: None,
         workers: None,
+        history: None,
         work_log_bytes: 64 << 20,
         journal_limit_bytes,
         copy_bytes_per_second: Some(1 << 20),

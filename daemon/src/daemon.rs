@@ -16,6 +16,7 @@ use twinlog_state::{EventKind, EventLog};
 
 use crate::active_role::{ActiveRole, Writes};
 use crate::process;
+use crate::rehearsal::Rehearsal;
 use crate::state_dir::{StateDir, read_role};
 use crate::stores::{SharedStore, Stores};
 
@@ -44,6 +45,7 @@ pub(crate) struct Daemon {
     pub(crate) news: Notify,
     /// The last epoch that another node has told of, and that was later than this node's.
     pub(crate) later_epoch: Mutex<Option<Epoch>>,
+    pub(crate) last_rehearsal: Mutex<Option<Rehearsal>>,
     pub(crate) local: LocalNode,
     pub(crate) key: Key,
     pub(crate) stores: Arc<dyn Stores>,
@@ -110,6 +112,7 @@ impl Daemon {
             served: Sender::default(),
             news: Notify::new(),
             later_epoch: Mutex::default(),
+            last_rehearsal: Mutex::new(Rehearsal::load(&local)),
             cancel: Cancel::default(),
             event_log: EventLog::open(&local.state_dir),
             alerts: Alerts::open(&local),

@@ -114,6 +114,18 @@ impl<T: Figure> Figure for Option<T> {
 impl Scrape {
     /// By the names that `status --json` promises, so that the two cannot disagree.
     fn node(&mut self, status: &Status) {
+        let rehearsal = status.last_rehearsal;
+        Row(self, &[])
+            .gauge(
+                "last_rehearsal_timestamp_seconds",
+                "When the last rehearsal on this node ended.",
+                rehearsal.map(|it| it.time.as_duration().as_secs_f64()),
+            )
+            .gauge(
+                "last_rehearsal_passed",
+                "1 if it has passed.",
+                rehearsal.map(|it| it.passed),
+            );
         let status = json!(status);
         for health in ["ok", "degraded", "failed"] {
             Row(self, &[("health", health)]).gauge(
@@ -210,6 +222,15 @@ impl Scrape {
                 "The same in bytes, as stored and shipped.",
                 intake.bytes,
             );
+        if let Some(history) = &status.history {
+            Row(self, &[label])
+                .gauge(
+                    "restorable_from_timestamp_seconds",
+                    "The earliest instant that this node can clone.",
+                    history.restorable_from.map(|time| time.0 as f64 / 1e9),
+                )
+                .gauge("history_bytes", "The size of the history.", history.bytes);
+        }
         if let Group::Backup(backup) = group {
             Row(self, &[label]).counter(
                 "applied_entries_total",

@@ -1,12 +1,14 @@
 //! A node's stores. The daemon knows them only by the store contract.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use twinlog_config::{GroupConfig, LocalNode};
 use twinlog_journal::Sequence;
 use twinlog_problems::Failure;
 use twinlog_replicator::{
-    ApplySettings, Error, Key, Rules, SavedFile, Store, StoreGroup, StoreKind, StoreSettings,
+    ApplySettings, CaptureMode, Error, Key, Rules, SavedFile, Store, StoreGroup, StoreKind,
+    StoreSettings,
 };
 
 /// More apply workers than this gain nothing on one disk.
@@ -84,16 +86,18 @@ impl SharedStore {
     }
 }
 
-/// The stores of the groups in `local`. What is captured, and how, is for the configuration of `primary`
-/// to say. They come in the order in which a backup starts them: databases first, so that a refusal leaves
-/// no directory covered.
-pub(crate) fn make_all(stores: &dyn Stores, local: &LocalNode, primary: &str) -> Vec<SharedStore> {
+/// A group as its stores know it.
+pub fn store_group(
+    name: &str,
+    directory: PathBuf,
+    config: &GroupConfig,
+    capture: CaptureMode,
+) -> StoreGroup {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let on_primary = |group: &str| &local.config.groups[group][primary];
-    let group = |&(name, config): &(&str, &GroupConfig)| StoreGroup {
+    StoreGroup {
         name: name.to_owned(),
-        directory: local.group_directory(name),
-        capture: on_primary(name).capture,
+        directory,
+        capture,
         delivery: config.delivery,
         apply: ApplySettings {
             delayed: config.delayed,
@@ -101,6 +105,21 @@ pub(crate) fn make_all(stores: &dyn Stores, local: &LocalNode, primary: &str) ->
             batch_size: config.batch_size,
             work_log_bytes: usize::try_from(config.work_log_bytes).unwrap_or(usize::MAX),
         },
+    }
+}
+
+/// The stores of the groups in `local`. What is captured, and how, is for the configuration of `primary`
+/// to say. They come in the order in which a backup starts them: databases first, so that a refusal leaves
+/// no directory covered.
+pub(crate) fn make_all(stores: &dyn Stores, local: &LocalNode, primary: &str) -> Vec<SharedStore> {
+    let on_primary = |group: &str| &local.config.groups[group][primary];
+    let group = |&(name, config): &(&str, &GroupConfig)| {
+        store_group(
+            name,
+            local.group_directory(name),
+            config,
+            on_primary(name).capture,
+        )
     };
     let everything = local.under(None);
     let mut all = Vec::new();

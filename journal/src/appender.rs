@@ -83,6 +83,11 @@ impl Appender {
 
     /// Adds an entry, waiting while the buffer is full.
     pub fn append(&self, body: Body<'_>) -> Sequence {
+        self.append_dated(body, None)
+    }
+
+    /// As `append`, for what is known to have happened by some earlier `time`.
+    pub fn append_dated(&self, body: Body<'_>, time: Option<Timestamp>) -> Sequence {
         let mut queue = self.queue.lock();
         while queue.bytes >= BUFFER_BYTES && !queue.stalled {
             self.hurry(&mut queue);
@@ -91,9 +96,13 @@ impl Appender {
             }
         }
         while let Some((store, as_of)) = queue.heartbeats.pop_first() {
-            self.push(&mut queue, Body::Mark(Mark::Heartbeat { store, as_of }));
+            self.push(
+                &mut queue,
+                Body::Mark(Mark::Heartbeat { store, as_of }),
+                None,
+            );
         }
-        self.push(&mut queue, body);
+        self.push(&mut queue, body, time);
         queue.written
     }
 
@@ -146,7 +155,7 @@ impl Appender {
             .wait_while_for(&mut queue, |queue| !queue.closed, STALL);
     }
 
-    fn push(&self, queue: &mut Queue, body: Body<'_>) {
+    fn push(&self, queue: &mut Queue, body: Body<'_>, happened: Option<Timestamp>) {
         queue.written = queue.written.next();
         let epoch = self.epoch;
         let sequence = queue.written;
@@ -156,6 +165,7 @@ impl Appender {
             Body::Holder { holder: text, .. }
             | Body::Start { detail: text, .. }
             | Body::Takeover { detail: text, .. } => ENVELOPE_BYTES + text.len(),
+            Body::Label(name) => ENVELOPE_BYTES + name.len(),
             _ => ENVELOPE_BYTES,
         };
         self.work.notify_one();
@@ -176,6 +186,7 @@ impl Appender {
                 .push(Draft::new(Position { epoch, sequence }, time));
         }
         if let Some(draft) = queue.drafts.last_mut() {
+            let time = happened.unwrap_or(time);
             draft.push(&Entry { time, body });
         }
         queue.bytes += bytes;
@@ -195,7 +206,7 @@ impl Appender {
                     continue;
                 }
                 queue.stalled = false;
-                self.push(&mut queue, Body::Mark(Mark::Resumed));
+                self.push(&mut queue, Body::Mark(Mark::Resumed), None);
             }
             let began = Instant::now();
             let drafts = std::mem::take(&mut queue.drafts);

@@ -133,6 +133,8 @@ pub enum Body<'a> {
         store: StoreId,
         detail: &'a [u8],
     },
+    /// The operator's name for this place, from `twinlog mark`.
+    Label(&'a str),
 }
 
 impl Body<'_> {
@@ -147,7 +149,7 @@ impl Body<'_> {
             | Self::Rollback { store, .. }
             | Self::Holder { store, .. }
             | Self::Takeover { store, .. } => Some(store),
-            Self::Mark(_) => None,
+            Self::Mark(_) | Self::Label(_) => None,
         }
     }
 }
@@ -155,6 +157,7 @@ impl Body<'_> {
 /// One journal record. Its position follows from its place in its frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry<'a> {
+    /// When it was journaled. For a commit, when its store made that, by this clock and never too early.
     pub time: Timestamp,
     #[serde(borrow)]
     pub body: Body<'a>,

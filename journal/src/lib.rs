@@ -32,6 +32,7 @@ pub use epoch::Epoch;
 pub use error::{Damage, Error, Fault};
 pub use frame::{Entries, Frame, MAX_FRAME_BYTES};
 pub use inspect::{Inspector, Summary};
+pub use log::archive::{ArchivedSegment, archived_segments};
 pub use log::{Extent, Intake, Journal};
 pub use position::{EpochNumber, Position, Sequence, Timestamp};
 pub use read_ahead::ReadMethod;

@@ -2,6 +2,8 @@
 //!
 //! Readers see a frame only once it has been synced.
 
+pub(crate) mod archive;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -61,6 +63,7 @@ struct Writer {
     /// Later entries are kept while there is room, even once they are released.
     wanted_after: Sequence,
     budget_bytes: u64,
+    archives: Vec<PathBuf>,
 }
 
 /// Lock order: `writer`, then `segments`, which is never held across I/O.
@@ -85,25 +88,47 @@ impl Journal {
         marks_file.write_durably(recovered.marks)?;
         sync_directory(directory)?;
         sync_directory(&directory.join(".."))?;
+        let journal = Self::assemble(
+            directory,
+            limit_bytes,
+            method,
+            recovered.segments,
+            recovered.marks,
+            marks_file,
+            recovered.high_water_known,
+        );
+        Ok((journal, recovered.damage))
+    }
+
+    fn assemble(
+        directory: &Path,
+        limit_bytes: u64,
+        method: ReadMethod,
+        segments: Vec<Segment>,
+        marks: Marks,
+        marks_file: MarksFile,
+        high_water_known: bool,
+    ) -> Arc<Self> {
         let journal = Self {
             directory: directory.to_owned(),
             limit_bytes,
             method,
-            high_water_known: recovered.high_water_known,
+            high_water_known,
             writer: Mutex::new(Writer {
                 active: None,
-                marks: recovered.marks,
+                marks,
                 marks_file,
                 released: Sequence::NONE,
                 wanted_after: EVERYTHING,
                 budget_bytes: limit_bytes,
+                archives: Vec::new(),
             }),
-            segments: Mutex::new(recovered.segments),
+            segments: Mutex::new(segments),
             extent: watch::Sender::default(),
             intake: Mutex::default(),
         };
         journal.publish(&journal.writer.lock());
-        Ok((Arc::new(journal), recovered.damage))
+        Arc::new(journal)
     }
 
     pub fn extent(&self) -> Extent {
@@ -211,7 +236,9 @@ impl Journal {
         self.publish(&writer);
         writer.marks_file.write_durably(writer.marks)?;
         for segment in cut.iter().rev() {
-            self.remove_file(segment.first)?;
+            for directory in writer.archives.iter().chain([&self.directory]) {
+                remove_segment(directory, segment.first)?;
+            }
         }
         if let Some((first, _, bytes)) = kept {
             recovery::truncate(&segment::path(&self.directory, first), bytes)?;
@@ -346,6 +373,7 @@ impl Journal {
             // As above: what is left behind is at worst a torn tail.
             let _ = fs::remove_file(&path);
         })?;
+        self.archive(&writer.archives, &[header.first], false);
         self.segments.lock().push(Segment {
             first: header.first,
             last: run[run.len() - 1].last(),
@@ -360,6 +388,7 @@ impl Journal {
         let Some(newest) = count.checked_sub(1) else {
             return Ok(());
         };
+        self.archive(&writer.archives, &self.segment_starts()[..count], true);
         writer.marks.removed = self.segments.lock()[newest].last;
         writer.marks_file.write_durably(writer.marks)?;
         let removed: Vec<_> = self.segments.lock().drain(..count).collect();
@@ -368,15 +397,7 @@ impl Journal {
         }
         self.publish(writer);
         let mut firsts = removed.iter().map(|segment| segment.first);
-        firsts.try_for_each(|first| self.remove_file(first))
-    }
-
-    fn remove_file(&self, first: Sequence) -> Result<(), Error> {
-        let path = segment::path(&self.directory, first);
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other.context("remove", &path),
-        }
+        firsts.try_for_each(|first| remove_segment(&self.directory, first))
     }
 
     fn publish(&self, writer: &Writer) {
@@ -414,6 +435,14 @@ fn write_and_sync(file: &File, mut offset: u64, run: &[Frame]) -> io::Result<u64
     }
     file.sync_data()?;
     Ok(offset)
+}
+
+fn remove_segment(directory: &Path, first: Sequence) -> Result<(), Error> {
+    let path = segment::path(directory, first);
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.context("remove", &path),
+    }
 }
 
 fn sync_directory(directory: &Path) -> Result<(), Error> {

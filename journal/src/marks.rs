@@ -57,7 +57,8 @@ impl Marks {
 
 pub(crate) struct MarksFile {
     path: PathBuf,
-    file: File,
+    /// Absent in a journal that is only read.
+    file: Option<File>,
 }
 
 impl MarksFile {
@@ -66,7 +67,23 @@ impl MarksFile {
         let mut options = File::options();
         let file = options.create(true).truncate(false).write(true).open(&path);
         let file = file.context("open", &path)?;
-        Ok(Self { path, file })
+        Ok(Self {
+            path,
+            file: Some(file),
+        })
+    }
+
+    pub(crate) fn unwritable(directory: &Path) -> Self {
+        Self {
+            path: directory.join(NAME),
+            file: None,
+        }
+    }
+
+    fn file(&self) -> io::Result<&File> {
+        self.file
+            .as_ref()
+            .ok_or_else(|| io::ErrorKind::ReadOnlyFilesystem.into())
     }
 
     pub(crate) fn write(&self, marks: Marks) -> Result<(), Error> {
@@ -75,12 +92,14 @@ impl MarksFile {
         record.put_u64_le(marks.high_water.0);
         record.put_u64_le(marks.removed.0);
         record::put_checksum(&mut record);
-        let written = self.file.write_all_at(&record, 0);
+        let written = self.file().and_then(|file| file.write_all_at(&record, 0));
         written.context("write", &self.path)
     }
 
     pub(crate) fn write_durably(&self, marks: Marks) -> Result<(), Error> {
         self.write(marks)?;
-        self.file.sync_data().context("sync", &self.path)
+        self.file()
+            .and_then(File::sync_data)
+            .context("sync", &self.path)
     }
 }

@@ -64,6 +64,12 @@ impl fmt::Display for Position {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub i64);
 
+impl From<jiff::Timestamp> for Timestamp {
+    fn from(time: jiff::Timestamp) -> Self {
+        Self(time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64)
+    }
+}
+
 impl Timestamp {
     pub fn now() -> Self {
         let elapsed = SystemTime::now().duration_since(UNIX_EPOCH);
@@ -80,6 +86,14 @@ impl Timestamp {
         Self(
             self.0
                 .saturating_add(i64::try_from(time.as_nanos()).unwrap_or(i64::MAX)),
+        )
+    }
+
+    #[must_use]
+    pub fn before(self, time: Duration) -> Self {
+        Self(
+            self.0
+                .saturating_sub(i64::try_from(time.as_nanos()).unwrap_or(i64::MAX)),
         )
     }
 

@@ -75,7 +75,7 @@ pub(crate) fn missing(directory: &Path, first: Sequence) -> Damage {
 }
 
 /// Each segment's last entry comes from the header of the one after it.
-fn read_headers(directory: &Path) -> Result<Vec<Segment>, Error> {
+pub(crate) fn read_headers(directory: &Path) -> Result<Vec<Segment>, Error> {
     let mut segments: Vec<Segment> = Vec::new();
     for first in segment::list(directory)? {
         let header = match Scanner::open(directory, first) {
@@ -106,19 +106,28 @@ fn cut_after_good_frames(
     segment: &mut Segment,
     method: ReadMethod,
 ) -> Result<Damage, Error> {
-    let mut io = ReadAhead::new(method);
-    let scanned = Scanner::open(directory, segment.first).and_then(|mut scanner| {
-        while scanner.next(segment.bytes, &mut io)?.is_some() {}
-        Ok(scanner.damage(Fault::Truncated))
-    });
-    let stopped = match scanned {
-        Ok(stopped) | Err(Error::Damaged(stopped)) => stopped,
-        Err(error) => return Err(error),
-    };
+    let stopped = end_of_good_frames(directory, segment.first, segment.bytes, method)?;
     truncate(&stopped.file, stopped.offset)?;
     segment.last = stopped.first_lost.previous();
     segment.bytes = stopped.offset;
     Ok(stopped)
+}
+
+pub(crate) fn end_of_good_frames(
+    directory: &Path,
+    first: Sequence,
+    bytes: u64,
+    method: ReadMethod,
+) -> Result<Damage, Error> {
+    let mut io = ReadAhead::new(method);
+    let scanned = Scanner::open(directory, first).and_then(|mut scanner| {
+        while scanner.next(bytes, &mut io)?.is_some() {}
+        Ok(scanner.damage(Fault::Truncated))
+    });
+    match scanned {
+        Ok(stopped) | Err(Error::Damaged(stopped)) => Ok(stopped),
+        Err(error) => Err(error),
+    }
 }
 
 /// Also syncs what is kept: a killed writer may have left it in the page cache only.

@@ -36,6 +36,7 @@ pub(crate) enum StoredBody<'a> {
     Commit(StoreId, CycleId, CommitLsn),
     Rollback(StoreId, Cycle),
     Holder(StoreId, CycleId, &'a [u8]),
+    Label(&'a str),
 }
 
 impl<'a> From<Body<'a>> for StoredBody<'a> {
@@ -71,6 +72,7 @@ impl<'a> From<Body<'a>> for StoredBody<'a> {
                 holder,
             } => Self::Holder(store, cycle, holder),
             Body::Takeover { store, detail } => Self::Takeover(store, detail),
+            Body::Label(name) => Self::Label(name),
         }
     }
 }
@@ -109,6 +111,7 @@ impl<'a> From<StoredBody<'a>> for Body<'a> {
                 holder,
             },
             Stored::Takeover(store, detail) => Self::Takeover { store, detail },
+            Stored::Label(name) => Self::Label(name),
             Stored::Mark(StoredMark::ImpliedAbandon) => Self::Mark(Mark::Abandon(IMPLIED)),
             Stored::ImpliedCommit(cycle, lsn) => Stored::Commit(IMPLIED, cycle, lsn).into(),
             Stored::ImpliedRollback(cycle) => Stored::Rollback(IMPLIED, cycle).into(),

@@ -101,6 +101,7 @@ codes! {
     Fenced: "fenced", Failed, Critical, 0;
     Gap: "gap", Degraded, Error, 0;
     HeldRetry: "held-retry", Degraded, Warning, 60;
+    HistoryFailed: "history-failed", Notice, Warning, 0;
     HookFailed: "hook-failed", Degraded, Error, 0;
     JournalDamaged: "journal-damaged", Degraded, Error, 0;
     JournalLimit: "journal-limit", Degraded, Error, 0;
@@ -118,6 +119,7 @@ codes! {
     PeerLost: "peer-lost", Degraded, Error, 3;
     PreparedTransaction: "prepared-transaction", Notice, Warning, 0;
     RestartNeeded: "restart-needed", Notice, Warning, 0;
+    RestoreLimit: "restore-limit", Notice, Warning, 0;
     RoleChanged: "role-changed", Notice, Warning, 0;
     SavedLimit: "saved-limit", Notice, Warning, 0;
     StoreDown: "store-down", Degraded, Error, 3;

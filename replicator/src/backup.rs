@@ -1,6 +1,7 @@
 //! A group on a backup: one task receives the journal, and a thread for each store applies it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::unbounded_channel;
@@ -17,6 +18,7 @@ use crate::{
     OpenReplica, Problem, Problems, RunState, Salvage, Severity, StoreApplier, StoreKind,
     SyncStates, Verifier, first_few,
 };
+use crate::{BaseWriter, PresentOrder, restore};
 
 /// A group whose journal is open. Groups can share a store, so all are opened before any is started.
 pub struct OpenBackup {
@@ -28,6 +30,8 @@ pub struct OpenBackup {
 
 pub struct Backup {
     appliers: Vec<StoreApplier>,
+    /// In the order of the appliers.
+    base_writers: Vec<Option<Arc<dyn BaseWriter>>>,
     salvage: Arc<Salvage>,
     cancel: Cancel,
     paused: Alarm,
@@ -61,7 +65,19 @@ impl OpenBackup {
             segment_bytes: settings.spill_segment_bytes,
             auto_repair: settings.auto_repair,
         };
-        let states = SyncStates::open(settings, Arc::clone(node), problems, state_changes.clone())?;
+        let history = self
+            .uplink
+            .history
+            .as_ref()
+            .and_then(|it| it.store(store))
+            .cloned();
+        let states = SyncStates::open(
+            settings,
+            Some(Arc::clone(node)),
+            history,
+            problems,
+            state_changes.clone(),
+        )?;
         Ok(ApplyContext {
             states: Arc::new(states),
             salvage: Arc::clone(&self.salvage),
@@ -97,6 +113,7 @@ impl OpenBackup {
         let event_log = Arc::new(EventLog::open(&uplink.settings.directory));
         let mut backup = Backup {
             appliers: Vec::new(),
+            base_writers: Vec::new(),
             salvage: self.salvage,
             cancel: self.cancel,
             paused: uplink.problems.alarm(Code::Paused),
@@ -120,9 +137,14 @@ impl OpenBackup {
                 uplink: Arc::clone(&uplink),
             });
             apply::spawn(Arc::clone(&shared), opened.host, messages);
-            verifiers.push((opened.verifier)(StoreApplier(Arc::clone(&shared))));
+            let verifier = (opened.verifier)(StoreApplier(Arc::clone(&shared)));
+            backup
+                .base_writers
+                .push(verifier.base_writer().map(Arc::from));
+            verifiers.push(verifier);
             backup.appliers.push(StoreApplier(shared));
         }
+        backup.start_history();
         (Arc::new(backup), verifiers)
     }
 }
@@ -134,6 +156,55 @@ impl Backup {
 
     pub fn appliers(&self) -> &[StoreApplier] {
         &self.appliers
+    }
+
+    fn start_history(&self) {
+        let Some(history) = &self.uplink.history else {
+            return;
+        };
+        let node = &self.uplink.node;
+        node.spawn(Arc::clone(history).keep_reviewing());
+        for (applier, writer) in self.appliers.iter().cloned().zip(self.base_writers.clone()) {
+            if let (Some(store), Some(writer)) = (history.store(applier.kind()).cloned(), writer) {
+                let history = Arc::clone(history);
+                node.spawn_thread(move || {
+                    restore::keep_bases(&history, &store, &applier, &*writer)
+                });
+            }
+        }
+    }
+
+    /// Blocks until this node has received every change so far, if the primary can be asked.
+    pub fn receive_all(&self) {
+        const TIMEOUT: Duration = Duration::from_secs(5);
+        if self.uplink.is_connected()
+            && self.uplink.settings.capture.journals_changes()
+            && let Some(Ok(end)) = self.appliers.first().map(StoreApplier::settled)
+        {
+            let mut extent = self.uplink.journal.subscribe();
+            let arrival = async {
+                tokio::time::timeout(TIMEOUT, extent.wait_for(|it| it.durable >= end))
+                    .await
+                    .is_ok()
+            };
+            Handle::current().block_on(arrival);
+        }
+    }
+
+    /// Blocks until it has written what a clone of the present is made from. Returns the last entry of that.
+    pub fn copy_present(
+        &self,
+        order: &PresentOrder,
+        progress: &dyn Fn(StoreKind, u64) -> Result<(), Error>,
+    ) -> Result<Sequence, Error> {
+        let all = self.appliers.iter().zip(&self.base_writers);
+        let mut stores: Vec<_> = all
+            .filter_map(|(applier, writer)| Some((applier, writer.as_deref()?)))
+            .collect();
+        stores.retain(|(applier, _)| order.stores.contains(&applier.kind()));
+        // The tables come last, so that they have the least to replay.
+        stores.sort_by_key(|(applier, _)| applier.kind());
+        restore::take_present(&stores, order, progress)
     }
 
     pub fn problems(&self) -> &Problems {
@@ -268,6 +339,9 @@ impl Backup {
     }
 
     pub(crate) async fn stop(&self) -> Result<(), Error> {
+        if self.uplink.is_connected() {
+            block_in_place(|| self.uplink.note_heard());
+        }
         self.cancel.stop();
         self.uplink.states.iter().for_each(|states| states.close());
         self.until_appliers(RunState::Stop).await;

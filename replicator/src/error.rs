@@ -50,6 +50,11 @@ pub enum Error {
     Refused(String),
     #[error("entry {0} is of a kind that this release cannot apply; upgrade twinlog on this node")]
     UnknownEntry(twinlog_journal::Sequence),
+    /// A file of the history is not as it was written.
+    #[error(
+        "the history is damaged: {0}. Try another instant; `twinlog journal verify` lists all damage"
+    )]
+    Damaged(String),
     /// The work was given up because of a pause or a stop. Nothing is wrong.
     #[error("interrupted by a pause or a stop")]
     Cancelled,
@@ -64,7 +69,7 @@ impl Error {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let exit = match &error {
-            Error::Refused(_) | Error::Guarded(_) => Exit::Refused,
+            Error::Refused(_) | Error::Guarded(_) | Error::Damaged(_) => Exit::Refused,
             Error::Unsuitable(_) => Exit::Usage,
             _ if error.is_unreachable() => Exit::Unreachable,
             _ => Exit::Failed,

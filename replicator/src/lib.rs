@@ -14,12 +14,14 @@ mod error;
 pub mod fuzz;
 mod group;
 mod heartbeats;
+mod history;
 mod lookahead;
 pub mod memory;
 mod namespace;
 mod node;
 mod order;
 mod primary;
+mod restore;
 mod resync;
 mod salvage;
 mod server;
@@ -43,6 +45,10 @@ pub use epochs::{GroupDir, TimelineHistory};
 pub use error::Error;
 pub use group::Group;
 pub use heartbeats::{HEARTBEAT_EVERY, Heartbeats};
+pub use history::{
+    Base, BaseDraft, BaseSpan, HistoryDamage, HistorySettings, HistoryStatus, HistorySummary,
+    INDEX, Line, Parts, Stretch, require_room,
+};
 pub use namespace::{
     Action, GroupIndex, Handover, Journaling, JournalingCommand, JournalingErrors, KindFacts,
     Listed, ObjectName, ObjectState, Pattern, Rules, Selection, Standing, StoreKind, printable,
@@ -51,6 +57,10 @@ pub use namespace::{
 pub use node::Node;
 pub use order::{Covered, Order};
 pub use primary::Primary;
+pub use restore::{
+    LoanOrder, Located, Monitor, Piece, PresentOrder, Replay, When, locate, locate_bases,
+    locate_in_history,
+};
 pub use resync::{
     Census, CopyLease, DEFINITIONS, DeleteGuard, Flag, FlagCause, LeaseLimits, QueueStart, Resync,
     ResyncCause, ResyncScope, Skip, SpillKey, Spilled, SyncStates, Waived, Waiver,
@@ -64,8 +74,9 @@ pub use settings::{CaptureMode, Delivery, GroupSettings, Peer, journal_directory
 pub use ship::{SyncAcks, Uplink};
 pub use status::{BackupStatus, CopyProgress, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{
-    ApplyContext, ApplySettings, BatchSizes, CaptureContext, Difference, DifferenceKind, Named,
-    OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject, Verifier, WayClearer,
+    ApplyContext, ApplySettings, BaseScope, BaseWriter, BatchSizes, CaptureContext, Difference,
+    DifferenceKind, Named, OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject,
+    Verifier, WayClearer,
 };
 pub use transactions::{
     CycleReplica, CycleStore, Item, OutOfOrder, Record, Route, Session, SessionId,

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::SalvageSettings;
+use crate::{HistorySettings, StoreKind};
 
 #[derive(Clone)]
 pub struct Peer {
@@ -59,6 +60,8 @@ pub struct GroupSettings {
     /// The backups that this one feeds.
     pub followers: Vec<String>,
     pub journal_limit_bytes: u64,
+    pub stores: Vec<StoreKind>,
+    pub history: Option<HistorySettings>,
     pub salvage: SalvageSettings,
     pub spill_limit_bytes: u64,
     pub spill_segment_bytes: u64,

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::{Journal, ReadMethod, Sequence, Timestamp};
 
+use crate::HistoryStatus;
 use crate::lookahead::{Positions, Prospect};
 use crate::{Problem, RunState, StoreKind};
 
@@ -33,6 +34,8 @@ pub struct GroupStatus {
     pub name: String,
     pub reader: ReadMethod,
     pub journal_bytes: u64,
+    /// This node's own, if it keeps one.
+    pub history: Option<HistoryStatus>,
     /// The newest that this node knows of.
     pub last_entry: Sequence,
     pub backups: Vec<BackupStatus>,

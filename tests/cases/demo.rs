@@ -55,6 +55,8 @@ fn the_demo_shows_equal_trees_and_cleans_up() {
         Outcome::of(&mut demo(&sandbox, identity))
             .exits(0)
             .says("2 differences found and repaired")
+            .says("all 200 files are as they were")
+            .says("so are all 9001 rows")
             .says("Equal: 706 objects")
             .says("Equal: 9001 rows");
         assert_nothing_is_left(&sandbox);

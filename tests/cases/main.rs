@@ -20,6 +20,7 @@ mod only_copies;
 mod patches;
 mod posix;
 mod restarts;
+mod restore;
 mod resync;
 mod service;
 mod spill;

@@ -3,8 +3,8 @@
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    alerts, audit, demo, fence, init, journal, journaling, keygen, manuals, nodes, objects, pause,
-    release, run, saved, spill, status, switch, uninstall, wait,
+    alerts, audit, demo, fence, init, journal, journaling, keygen, manuals, mark, nodes, objects,
+    pause, release, restore, run, saved, spill, status, switch, uninstall, wait,
 };
 use crate::global::Global;
 use crate::output::Output;
@@ -64,6 +64,14 @@ pub(crate) enum Command {
     Audit(audit::Args),
     /// List or discard what repairs, resyncs and rejoins have saved on this node
     Saved(saved::Args),
+    /// Name the present, so that a clone can go back to it
+    Mark(mark::Args),
+    /// Build a writable copy of the files, the tables or both, as of one instant
+    Clone(restore::clone::Args),
+    /// Write the files and a dump of the database, as of one instant, for a backup program
+    Export(restore::export::Args),
+    /// Run a program on a clone, and record whether it has passed
+    Rehearse(restore::rehearse::Args),
     /// Make a backup the primary, and the primary its backup, with no loss
     Switchover(switch::SwitchoverArgs),
     /// Make this backup the primary, because the primary has failed

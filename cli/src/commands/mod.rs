@@ -13,11 +13,13 @@ mod journal;
 mod journaling;
 mod keygen;
 mod manuals;
+mod mark;
 mod moment;
 mod nodes;
 mod objects;
 mod pause;
 mod release;
+mod restore;
 mod run;
 mod saved;
 mod spill;
@@ -57,6 +59,10 @@ pub async fn dispatch(args: Args, stores: Arc<dyn Stores>) -> Result<Exit, Failu
         Command::Resync(args) => spill::resync(&args, &global).await,
         Command::Audit(args) => audit::run(&args, &global).await,
         Command::Saved(args) => saved::run(&args, &global),
+        Command::Mark(args) => mark::run(&args, &global).await,
+        Command::Clone(args) => restore::clone::run(&args, &global),
+        Command::Export(args) => restore::export::run(&args, &global),
+        Command::Rehearse(args) => restore::rehearse::run(&args, &global).await,
         Command::Switchover(args) => switch::switchover(&args, &global).await,
         Command::Failover(args) => switch::failover(&args, &global).await,
         Command::Rejoin(options) => switch::rejoin(&options, &global, stores).await,

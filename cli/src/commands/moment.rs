@@ -58,10 +58,7 @@ impl Moment {
             Self::Position(Position { sequence, .. }) | Self::Sequence(sequence) => {
                 Skip::Through(Sequence(sequence.0.saturating_sub(1)), Vec::new())
             }
-            Self::Time(time) => {
-                let nanoseconds = time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into());
-                Skip::Before(twinlog_journal::Timestamp(nanoseconds as i64))
-            }
+            Self::Time(time) => Skip::Before(time.into()),
         }
     }
 

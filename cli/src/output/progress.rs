@@ -22,6 +22,10 @@ impl Bar {
         Self(bar.with_finish(ProgressFinish::AndClear))
     }
 
+    pub(crate) fn end(&self) {
+        self.0.finish_and_clear();
+    }
+
     pub(crate) fn show(&self, node: &str, progress: &Progress) {
         if self.0.length().is_none() {
             self.0.enable_steady_tick(TICK);

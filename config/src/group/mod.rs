@@ -6,6 +6,7 @@ mod sharing;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
+use twinlog_replicator::HistorySettings;
 
 use bytesize::{GIB, KIB, MIB};
 use twinlog_replicator::{CaptureMode, Delivery};
@@ -27,7 +28,8 @@ section! {
     path, postgres, nodes, journal_limit, copy_rate, workers, work_log_size, commit_mode,
     batch_size, apply_every, procedures, delivery, sync_timeout, capture, refresh_every, select,
     entries, types, start_journaling, exclude, saved_limit, spill_limit, spill_segment_size,
-    audit_every, auto_repair
+    audit_every, auto_repair,
+    restore_window, restore_limit
 }
 
 pub(super) type Groups = BTreeMap<String, BTreeMap<String, GroupConfig>>;
@@ -136,6 +138,28 @@ impl<'v> OnNode<'_, 'v> {
             )),
             _ => Ok(Delivery::Synchronous { timeout }),
         }
+    }
+
+    fn history(&mut self) -> Result<Option<HistorySettings>, Fault> {
+        let keys = self.keys;
+        let limit_bytes = self.agreed(&keys.restore_limit, |value| value.size(MIB))?;
+        let Some(value) = self.get(&keys.restore_window)? else {
+            return Ok(None);
+        };
+        if value.keyword(&["off"]).is_ok() {
+            return Ok(None);
+        }
+        if self
+            .get(&keys.capture)?
+            .is_some_and(|it| it.keyword(&["snapshot"]).is_ok())
+        {
+            return Err(value.fault("needs a journal of changes, which `capture = \"snapshot\"` does not keep; remove one of them"));
+        }
+        let window = self.interval(&keys.restore_window)?;
+        Ok(window.map(|window| HistorySettings {
+            window,
+            limit_bytes,
+        }))
     }
 
     fn procedures(&mut self) -> Result<BTreeMap<String, Procedures>, Fault> {
@@ -250,6 +274,7 @@ impl GroupReader<'_> {
         Ok(GroupConfig {
             procedures: values.procedures()?,
             delivery: values.delivery()?,
+            history: values.history()?,
             workers: workers.or(delayed.then_some(1)),
             batch_size: values
                 .agreed(&keys.batch_size, |v| v.count(1..=LARGEST_BATCH))?

@@ -178,6 +178,13 @@ impl ActiveRole {
                 .collect(),
             backups,
             journal_limit_bytes: config.journal_limit_bytes,
+            stores: StoreKind::ALL
+                .into_iter()
+                .filter(|&kind| config.has(kind))
+                .collect(),
+            history: config
+                .history
+                .filter(|_| on_primary.capture.journals_changes()),
             salvage: self.salvage_settings(name, config),
             spill_limit_bytes: config.spill_limit_bytes,
             spill_segment_bytes: config.spill_segment_bytes,

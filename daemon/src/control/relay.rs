@@ -4,7 +4,7 @@ use twinlog_problems::Failure;
 use twinlog_replicator::Channel;
 
 use crate::Daemon;
-use crate::protocol::{Job, Reply, Work, receive, send};
+use crate::protocol::{Job, Reply, receive, send};
 use crate::switch::peers;
 
 /// Blocks. `reply` returns false once nobody listens.
@@ -20,8 +20,8 @@ pub(super) fn run_on(daemon: &Daemon, on: &str, job: &Job, reply: &mut dyn FnMut
 pub(crate) fn answer_peer(daemon: &Daemon, mut channel: Channel) {
     let name = &daemon.local.name;
     let asked = match receive::<(String, Job)>(&mut channel) {
-        Ok((_, job)) if matches!(job.work, Work::Stop) => {
-            Err(Failure::refused("only its own node may stop it"))
+        Ok((_, job)) if job.work.is_local() => {
+            Err(Failure::refused("only its own node may ask for that"))
         }
         Ok((on, job)) if on == *name => Ok(job),
         Ok(_) => Err(Failure::usage(format!(

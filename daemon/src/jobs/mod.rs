@@ -5,6 +5,7 @@ mod describe;
 mod journaling;
 mod list;
 mod objects;
+mod restore;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -69,6 +70,20 @@ impl<'a> Sink<'a> {
         }));
     }
 
+    /// For work that has no count of objects. It may be called often.
+    fn report(&mut self, task: impl FnOnce() -> String) -> Result<(), Error> {
+        if self.last_progress.elapsed() < PROGRESS_EVERY {
+            return Ok(());
+        }
+        self.last_progress = Instant::now();
+        self.send(Reply::Progress(Progress {
+            task: task(),
+            done: 0,
+            total: 0,
+            copied_bytes: 0,
+        }))
+    }
+
     /// What an applier's work is to call with the number of objects that are done, and of all.
     fn progress(&mut self, applier: &StoreApplier) -> impl FnMut(u64, u64) -> Result<(), Error> {
         let task = format!("{} of {}", applier.kind().objects(), applier.group());
@@ -129,6 +144,11 @@ fn answer(job: &Job, daemon: &Daemon, sink: &mut Sink<'_>) -> Result<(), Failure
         Work::Audit(request) => on_groups(&|task, sink| {
             task.each_store(request.pattern.as_ref(), |it| audit::run(it, request, sink))
         })?,
+        Work::Mark(name) => on_groups(&|task, sink| task.mark(name, sink))?,
+        Work::ReceiveAll => on_groups(&|task, _| task.receive_all())?,
+        Work::CopyPresent(order) => on_groups(&|task, sink| task.copy_present(order, sink))?,
+        Work::Lend(order) => restore::lend(daemon, group.unwrap_or_default(), order, sink)?,
+        Work::Rehearsed(rehearsal) => *daemon.last_rehearsal.lock() = Some(*rehearsal),
         Work::Cluster(request) => {
             let answer = switch::answer(daemon, request.clone(), &mut |step| sink.step(step))?;
             sink.item(&answer)?;

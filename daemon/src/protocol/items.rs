@@ -66,6 +66,15 @@ pub struct ObjectOutcome {
     pub failure: Option<Failure>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct Marked {
+    pub group: String,
+    pub position: String,
+    pub time: Timestamp,
+    /// The backups that had not caught up.
+    pub late: Vec<String>,
+}
+
 /// The numbers that files belong to.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Owners {

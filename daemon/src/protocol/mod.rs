@@ -8,14 +8,15 @@ use serde::{Deserialize, Serialize};
 use twinlog_auditor::Request;
 use twinlog_cluster::Report;
 use twinlog_problems::Failure;
-use twinlog_replicator::{JournalingCommand, Pattern};
+use twinlog_replicator::{JournalingCommand, LoanOrder, Pattern, PresentOrder};
 
 pub use self::items::{
-    Audited, Description, Happened, JournalingOutcome, Known, Names, ObjectCommand, ObjectOutcome,
-    Owners,
+    Audited, Description, Happened, JournalingOutcome, Known, Marked, Names, ObjectCommand,
+    ObjectOutcome, Owners,
 };
 pub use self::peer::Peers;
 pub(crate) use self::peer::{receive, send};
+use crate::rehearsal::Rehearsal;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
@@ -44,8 +45,23 @@ pub enum Work {
     /// To the primary, for each group's timeline history.
     Histories,
     Describe(Owners),
-    /// As SIGTERM does. Only the node's own commands may ask for it.
+    /// To the primary, with the mark's name.
+    Mark(String),
+    /// Has this node receive every change so far, if it can.
+    ReceiveAll,
+    CopyPresent(PresentOrder),
+    /// For one group. It is answered with pieces.
+    Lend(LoanOrder),
+    Rehearsed(Rehearsal),
+    /// As SIGTERM does.
     Stop,
+}
+
+impl Work {
+    /// Whether only the node's own commands may ask for it.
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self, Self::CopyPresent(_) | Self::Rehearsed(_) | Self::Stop)
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -88,6 +88,30 @@ impl Peers {
         })
     }
 
+    /// Has `take` see each item as it comes.
+    pub fn stream<T: DeserializeOwned>(
+        &self,
+        node: &str,
+        job: &Job,
+        mut take: impl FnMut(T) -> Result<(), Error>,
+    ) -> Result<(), Failure> {
+        let mut outcome = Ok(());
+        self.call(node, job, &mut |reply| {
+            outcome = match reply {
+                Reply::Part(part) => part
+                    .into_iter()
+                    .try_for_each(|item| {
+                        take(serde_json::from_value(item).map_err(|_| Channel::unexpected())?)
+                    })
+                    .map_err(Failure::from),
+                Reply::Done(done) => done,
+                Reply::Progress(_) => Ok(()),
+            };
+            outcome.is_ok()
+        });
+        outcome
+    }
+
     /// As `request`, and a failure names the node.
     pub(crate) fn ask<T: DeserializeOwned>(&self, node: &str, work: Work) -> Result<T, Failure> {
         self.request(node, work)

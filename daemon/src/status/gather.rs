@@ -1,5 +1,6 @@
 //! How a daemon comes by its status.
 
+use twinlog_journal::Timestamp;
 use twinlog_problems::Code;
 use twinlog_replicator::GroupStatus;
 
@@ -61,6 +62,7 @@ impl Status {
             problems: verdict.problems,
             notices: verdict.notices,
             groups: groups.into_iter().map(Group::from).collect(),
+            last_rehearsal: *daemon.last_rehearsal.lock(),
         }
     }
 }
@@ -78,7 +80,19 @@ impl From<twinlog_replicator::Problem> for Problem {
 
 impl From<GroupStatus> for Group {
     fn from(group: GroupStatus) -> Self {
+        let history = group.history.as_ref();
+        let stretches = history.iter().flat_map(|it| &it.unrestorable);
         Self {
+            restorable_from: history
+                .and_then(|it| it.restorable_from)
+                .map(Timestamp::instant),
+            unrestorable: stretches
+                .map(|it| super::Stretch {
+                    from: it.from.instant(),
+                    to: it.to.map(Timestamp::instant),
+                })
+                .collect(),
+            history_bytes: history.map(|it| it.bytes),
             name: group.name,
             reader: group.reader.name().to_owned(),
             journal_bytes: group.journal_bytes,

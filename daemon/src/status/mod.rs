@@ -3,6 +3,7 @@
 mod gather;
 mod verdict;
 
+use crate::rehearsal::Rehearsal;
 use serde::{Deserialize, Serialize};
 use twinlog_problems::{Code, Exit};
 use twinlog_replicator::{BackupStatus, OpenCycle};
@@ -43,6 +44,8 @@ pub struct Status {
     /// What is worth knowing, but does not affect the health.
     pub notices: Vec<Problem>,
     pub groups: Vec<Group>,
+    /// This node's own.
+    pub last_rehearsal: Option<Rehearsal>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +66,17 @@ pub struct Group {
     pub last_entry: u64,
     pub backups: Vec<BackupStatus>,
     pub open_cycles: Vec<OpenCycle>,
+    /// These three are about this node's own history.
+    pub restorable_from: Option<jiff::Timestamp>,
+    pub unrestorable: Vec<Stretch>,
+    pub history_bytes: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Stretch {
+    pub from: jiff::Timestamp,
+    /// Absent while it lasts.
+    pub to: Option<jiff::Timestamp>,
 }
 
 impl Health {

@@ -67,7 +67,7 @@ impl Cursor {
         }
         let Backlog {
             journal,
-            lookahead,
+            guide,
             store,
             ..
         } = &self.backlog;
@@ -85,8 +85,10 @@ impl Cursor {
             return Ok(Step::Broken);
         }
         let unknown = |_| Error::UnknownEntry(frame.first());
-        let discards = lookahead.discards();
-        let early_stops = lookahead.early_stops();
+        let (discards, early_stops) = match guide {
+            Guide::Live(lookahead) => (lookahead.discards(), lookahead.early_stops()),
+            Guide::Past(discards) => (discards.clone(), Vec::new()),
+        };
         let began_at = self.position;
         let mut barrier = false;
         let mut stop = None;
@@ -138,11 +140,18 @@ impl Cursor {
     }
 }
 
+/// What knows the entries that are not to be applied.
+#[derive(Clone)]
+enum Guide {
+    Live(Arc<Lookahead>),
+    Past(Vec<Discard>),
+}
+
 /// One store's entries that had been received at one moment. They can be read any number of times.
 #[derive(Clone)]
 pub struct Backlog {
     journal: Arc<Journal>,
-    lookahead: Arc<Lookahead>,
+    guide: Guide,
     store: StoreKind,
     /// It ends with the frame that holds this entry,
     limit: Sequence,
@@ -156,9 +165,21 @@ impl Backlog {
         lookahead: &Arc<Lookahead>,
         store: StoreKind,
     ) -> Self {
+        Self::guided(journal, Guide::Live(Arc::clone(lookahead)), store)
+    }
+
+    pub(crate) fn of_history(
+        journal: &Arc<Journal>,
+        discards: &[Discard],
+        store: StoreKind,
+    ) -> Self {
+        Self::guided(journal, Guide::Past(discards.to_vec()), store)
+    }
+
+    fn guided(journal: &Arc<Journal>, guide: Guide, store: StoreKind) -> Self {
         Self {
             journal: Arc::clone(journal),
-            lookahead: Arc::clone(lookahead),
+            guide,
             store,
             limit: journal.extent().durable,
             last: Sequence::MAX,
@@ -167,14 +188,14 @@ impl Backlog {
 
     /// With all that has been received since.
     pub(crate) fn renewed(&self) -> Self {
-        Self::new(&self.journal, &self.lookahead, self.store)
+        Self::guided(&self.journal, self.guide.clone(), self.store)
     }
 
-    /// Just what may be applied now.
-    pub(crate) fn allowed(self) -> Self {
+    /// The same, ending exactly with `last`.
+    pub(crate) fn through(&self, last: Sequence) -> Self {
         Self {
-            last: self.lookahead.limit(self.store),
-            ..self
+            last,
+            ..self.clone()
         }
     }
 

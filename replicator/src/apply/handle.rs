@@ -241,7 +241,7 @@ impl StoreApplier {
     }
 
     /// An entry that follows every change made before the call, as far as the primary can tell.
-    pub(super) fn settled(&self) -> Result<Sequence, Error> {
+    pub(crate) fn settled(&self) -> Result<Sequence, Error> {
         let uplink = &self.0.uplink;
         let settling = async {
             match uplink.call(Purpose::Settle).await?.0.receive().await? {

@@ -13,6 +13,8 @@ use twinlog_journal::{ObjectId, Sequence};
 use super::cursor::Step;
 use super::machine::{Applier, State, Wait};
 use super::{AfterCheckpoint, Replica};
+use crate::cancel::RunState;
+use crate::status::Blocked;
 use crate::{Error, ObjectName, Pattern};
 
 /// How long a hold waits for an entry that the primary has already written.
@@ -41,6 +43,9 @@ enum Action {
     Rewind,
     VerifyUntouched,
     ReadPosition(Sender<Sequence>),
+    RequireFollowing,
+    /// A checkpoint, unless a pause has taken one. It answers with what is applied.
+    Settle(Sender<Sequence>),
     ListObjects(Option<Pattern>, Sender<Vec<(ObjectId, ObjectName)>>),
     /// Runs what the holder has sent through its [`ReplicaAccess`].
     Visit,
@@ -57,6 +62,12 @@ type Visit<R> = Box<dyn FnOnce(&mut R) -> Result<(), Error> + Send>;
 
 /// A store's own way to its replica, for what the contract has no call for. It needs a [`Hold`].
 pub struct ReplicaAccess<R>(Sender<Visit<R>>);
+
+impl<R> Clone for ReplicaAccess<R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
 
 /// A replica with the visits that are meant for it.
 pub(crate) trait Host: Send {
@@ -135,6 +146,16 @@ impl Hold {
     pub(crate) fn position(&self) -> Result<Sequence, Error> {
         let (reply, answer) = channel();
         self.ask(Action::ReadPosition(reply))?;
+        answer.recv().map_err(|_| interrupted())
+    }
+
+    pub(super) fn require_following(&self) -> Result<(), Error> {
+        self.ask(Action::RequireFollowing)
+    }
+
+    pub(super) fn settle(&self) -> Result<Sequence, Error> {
+        let (reply, answer) = channel();
+        self.ask(Action::Settle(reply))?;
         answer.recv().map_err(|_| interrupted())
     }
 
@@ -239,6 +260,23 @@ impl Applier {
                 drop(reply.send(self.replica().objects(pattern.as_ref())));
             }
             Action::ReadPosition(reply) => drop(reply.send(self.position())),
+            Action::RequireFollowing if self.is_following() => {}
+            Action::RequireFollowing => {
+                let reason = match self.shared.blocked() {
+                    Some(Blocked::Failed(reason)) => reason,
+                    _ if is_running => "apply is recovering".into(),
+                    _ => "apply has been paused since the daemon started; run `twinlog resume`"
+                        .into(),
+                };
+                return Ok(Err(Error::Busy(reason)));
+            }
+            Action::Settle(reply) => {
+                if self.shared.status(|status| status.run_state) == RunState::Run {
+                    self.is_disturbed = true;
+                    self.checkpoint(AfterCheckpoint::MoreChanges)?;
+                }
+                let _ = reply.send(self.replica().applied());
+            }
             Action::Visit => self.host.admit_visit()?,
         }
         Ok(Ok(()))

@@ -217,7 +217,8 @@ impl Applier {
 
     fn recover(&mut self) -> Result<Wait, Error> {
         self.shared.uplink.look_ahead();
-        let backlog = self.shared.backlog().allowed();
+        let allowed = self.shared.uplink.lookahead.limit(self.shared.kind);
+        let backlog = self.shared.backlog().through(allowed);
         self.replica().recover(&backlog)?;
         self.shared.states.sync()?;
         self.schedule = Schedule::default();
@@ -292,6 +293,7 @@ impl Applier {
         let open_cycles = self.replica().open_cycles();
         let uplink = &self.shared.uplink;
         uplink.damage.note_applied(applied);
+        self.shared.states.note_applied(applied);
         self.publish(|status| {
             status.applied = applied;
             status.needed_after = needed_after;

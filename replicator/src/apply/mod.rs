@@ -20,6 +20,7 @@ mod handle;
 mod hold;
 mod machine;
 mod on_error;
+mod pin;
 mod replica;
 mod resync;
 mod schedule;

@@ -61,7 +61,7 @@ impl Stretch {
 }
 
 #[derive(Default)]
-pub(super) struct Gate {
+pub(crate) struct Gate {
     /// Those that a pause may still stop in, oldest first.
     earlier: VecDeque<Stretch>,
     current: Stretch,
@@ -81,11 +81,11 @@ impl Gate {
         gate
     }
 
-    pub(super) fn note_removal(&mut self, entry: Sequence) {
+    pub(crate) fn note_removal(&mut self, entry: Sequence) {
         self.current.removal.get_or_insert(entry);
     }
 
-    pub(super) fn note_point(&mut self, point: Sequence, removal: Option<Sequence>) {
+    pub(crate) fn note_point(&mut self, point: Sequence, removal: Option<Sequence>) {
         if self.is_holding() {
             self.earlier.push_back(self.current);
             self.current.point = point;
@@ -125,7 +125,7 @@ impl Gate {
         }
     }
 
-    pub(super) fn is_holding(&self) -> bool {
+    pub(crate) fn is_holding(&self) -> bool {
         self.current.removal.is_some()
     }
 
@@ -134,7 +134,7 @@ impl Gate {
     }
 
     /// `last` is the last entry that it has been told of.
-    pub(super) fn limits(&self, last: Sequence) -> Positions {
+    pub(crate) fn limits(&self, last: Sequence) -> Positions {
         let limits = self.current.limits(last);
         let released = self.released.min(last);
         Positions {
@@ -168,7 +168,7 @@ impl Gate {
         })
     }
 
-    pub(super) fn forget_before(&mut self, applied: Positions) {
+    pub(crate) fn forget_before(&mut self, applied: Positions) {
         let is_passed = |stretch: &mut Stretch| !applied.is_within(stretch.limits(Sequence::MAX));
         while self.earlier.pop_front_if(is_passed).is_some() {}
     }

@@ -22,8 +22,8 @@ use self::departures::Outlook;
 pub(crate) use self::departures::Outlooks;
 use self::forecast::{Forecast, Hindrance};
 pub(crate) use self::forecast::{Prospect, StoreState};
-use self::gate::Gate;
-pub(crate) use self::gate::Positions;
+
+pub(crate) use self::gate::{Gate, Positions};
 use crate::heartbeats::Heartbeat;
 use crate::{Alarm, Code, Error, Problems, StoreKind, state_file};
 

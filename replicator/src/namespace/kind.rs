@@ -29,6 +29,8 @@ pub struct KindFacts {
     pub copy_awaits_commits: bool,
     /// Its fence is stored in it, and so outlasts a reboot.
     pub keeps_fence: bool,
+    /// A base of it can have just the objects that were resynced. If not, one shares all others with the last.
+    pub has_partial_bases: bool,
 }
 
 impl StoreKind {
@@ -68,6 +70,7 @@ impl StoreKind {
                 is_renumbered: false,
                 copy_awaits_commits: false,
                 keeps_fence: false,
+                has_partial_bases: false,
             },
             Self::Tables => KindFacts {
                 objects: "tables",
@@ -78,6 +81,7 @@ impl StoreKind {
                 is_renumbered: true,
                 copy_awaits_commits: true,
                 keeps_fence: true,
+                has_partial_bases: true,
             },
         }
     }

@@ -138,6 +138,11 @@ impl Pattern {
             }
     }
 
+    /// No patterns at all stand for everything.
+    pub fn any_wants(patterns: &[Self], object: &ObjectName) -> bool {
+        patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(object))
+    }
+
     fn fits(&self, name: &Path) -> bool {
         let bytes = name.as_os_str().as_bytes();
         let is_spelt = if self.literal.contains('\\') {

@@ -14,6 +14,7 @@ use twinlog_journal::{Appender, Body, Damage, Journal, Mark, Position, Sequence,
 
 use self::follower::Follower;
 use crate::epochs::{PRIMARY_FILE, Timeline, TimelineHistory};
+use crate::history::History;
 use crate::ship::DamageAlarm;
 use crate::status::Watermarks;
 use crate::{
@@ -30,6 +31,8 @@ const SETTLE_RETRY: Duration = Duration::from_millis(100);
 /// How long a clean stop waits for connected backups to receive the last entries.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
+const MARK_TIMEOUT: Duration = Duration::from_secs(15);
+
 pub struct Primary {
     pub(crate) settings: GroupSettings,
     pub(crate) journal: Arc<Journal>,
@@ -40,6 +43,8 @@ pub struct Primary {
     first_at_start: Sequence,
     history: TimelineHistory,
     sources: Vec<Box<dyn Source>>,
+    /// What it has kept as a backup goes on for one more window.
+    past: Option<Arc<History>>,
     followers: watch::Sender<Vec<Follower>>,
     pub(crate) problems: Problems,
     /// What this node saved as a backup may still need the operator.
@@ -59,6 +64,7 @@ impl Primary {
         let (journal, damage) = Journal::open(&directory, settings.journal_limit_bytes)?;
         let problems = Problems::new(&node.name, &settings.name);
 
+        let past = History::open(&settings, &journal, true, &problems);
         // The timeline is on disk before any of its entries can be.
         let history_file = settings.directory.join(PRIMARY_FILE);
         let mut history: TimelineHistory = state_file::load(&history_file)?.unwrap_or_default();
@@ -102,6 +108,7 @@ impl Primary {
             appender,
             history,
             sources: Vec::new(),
+            past,
             problems,
         };
         if let Some(damage) = damage {
@@ -144,6 +151,9 @@ impl Primary {
                     refreshed.call_for_snapshot();
                 }
             });
+        }
+        if let Some(past) = primary.past.clone() {
+            primary.node.spawn(past.keep_reviewing());
         }
         if let Some(sync_acks) = primary.sync_acks.clone() {
             primary
@@ -210,6 +220,7 @@ impl Primary {
             name: self.settings.name.clone(),
             reader: self.journal.read_method(),
             journal_bytes: self.journal.extent().bytes,
+            history: self.past.as_ref().map(|past| past.status()),
             last_entry: self.appender.written(),
             backups,
             problems,
@@ -218,12 +229,48 @@ impl Primary {
 
     pub(crate) async fn wait(self: &Arc<Self>) {
         let barrier = self.settle().await;
-        self.until_followers(|follower| {
-            let marks = follower.marks();
-            marks.is_consistent && marks.is_settled && marks.applied >= barrier
-        })
-        .await;
+        self.until_followers(|follower| has_caught_up(follower, barrier))
+            .await;
         self.review_problems();
+    }
+
+    /// Names the present place in the journal. It first gives the backups a moment to mend their histories, and also
+    /// returns those that could not.
+    pub async fn mark(self: &Arc<Self>, name: &str) -> Result<(Position, Vec<String>), Error> {
+        let unsettled = || {
+            Error::Unavailable("capture has not caught up, so the present has no place in the journal yet; see `twinlog status`".into())
+        };
+        let barrier = tokio::time::timeout(MARK_TIMEOUT, self.settle())
+            .await
+            .map_err(|_| unsettled())?;
+        let is_paused =
+            |follower: &Follower| follower.problems().iter().any(|it| it.is(Code::Paused));
+        let is_ready = |follower: &Follower| {
+            !follower.is_connected() || is_paused(follower) || has_caught_up(follower, barrier)
+        };
+        let _ = tokio::time::timeout(MARK_TIMEOUT, self.until_followers(is_ready)).await;
+        let late = self
+            .followers
+            .borrow()
+            .iter()
+            .filter(|it| !has_caught_up(it, barrier))
+            .map(|it| it.name.clone())
+            .collect();
+        tokio::time::timeout(MARK_TIMEOUT, self.settle())
+            .await
+            .map_err(|_| unsettled())?;
+        let sequence = block_in_place(|| {
+            let entry = self.appender.append(Body::Label(name));
+            Some(entry).filter(|&it| self.appender.wait_durable(it, MARK_TIMEOUT))
+        });
+        let sequence = sequence.ok_or_else(unsettled)?;
+        Ok((
+            Position {
+                epoch: self.node.epoch.number,
+                sequence,
+            },
+            late,
+        ))
     }
 
     pub(crate) async fn stop(&self) -> Result<(), Error> {
@@ -345,4 +392,9 @@ impl Primary {
             format!("{damage}. What follows it is given up, and backups that need it resync");
         self.damage.raise(through, message);
     }
+}
+
+fn has_caught_up(follower: &Follower, barrier: Sequence) -> bool {
+    let marks = follower.marks();
+    marks.is_consistent && marks.is_settled && marks.applied >= barrier
 }

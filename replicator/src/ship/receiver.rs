@@ -64,6 +64,9 @@ impl Receiver {
             was_turned_away = matches!(reason, Error::Link(LinkError::Failed(_)));
             let link = self.uplink.link.send_replace(Link::default());
             self.full.clear();
+            if link.report.is_some() {
+                block_in_place(|| self.uplink.note_heard());
+            }
             // With a feeder there is another way to try, before anything is wrong.
             let has_other_way = self.uplink.settings.feeder.is_some() && link.report.is_some();
             if !has_other_way {

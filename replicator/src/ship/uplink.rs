@@ -10,7 +10,9 @@ use tokio::task::block_in_place;
 use twinlog_journal::{Damage, Frame, Journal, Sequence, Timestamp};
 
 use super::DamageAlarm;
+use crate::HEARTBEAT_EVERY;
 use crate::epochs::{BACKUP_FILE, BackupState};
+use crate::history::History;
 use crate::lookahead::{Lookahead, StoreState};
 use crate::status::{ApplyStatus, Blocked, Watermarks};
 use crate::wire::{LinkError, Message, Purpose, Report};
@@ -43,6 +45,7 @@ pub struct Uplink {
     pub(crate) lookahead: Arc<Lookahead>,
     pub(crate) problems: Problems,
     pub(crate) damage: DamageAlarm,
+    pub(crate) history: Option<Arc<History>>,
     pub(crate) state: Mutex<BackupState>,
     pub(crate) link: watch::Sender<Link>,
     /// What is reported to the primary: each store's status and sync states, and a signal that the
@@ -71,6 +74,7 @@ impl Uplink {
         let followers = settings.followers.iter().cloned();
         let uplink = Self {
             damage: DamageAlarm::new(&problems),
+            history: History::open(&settings, &journal, false, &problems),
             state: Mutex::new(state.unwrap_or_default()),
             link: watch::Sender::default(),
             statuses: watch::Sender::default(),
@@ -129,16 +133,27 @@ impl Uplink {
             reader: self.journal.read_method(),
             journal_bytes: self.journal.extent().bytes,
             last_entry: written.unwrap_or(marks.received),
+            history: self.history.as_ref().map(|history| history.status()),
             open_cycles: self.open_cycles(),
             backups,
             problems,
         }
     }
 
-    fn primarys_time(&self) -> Option<Timestamp> {
+    pub(crate) fn primarys_time(&self) -> Option<Timestamp> {
         self.primarys_clock
             .lock()
             .map(|(at, time)| time.after(at.elapsed()))
+    }
+
+    /// To be called as the link ends. An idle primary was there until then, unless its heartbeats had stopped sooner.
+    pub(crate) fn note_heard(&self) {
+        let marks = self.watermarks();
+        if let (Some(history), Some(now), Some(as_of)) =
+            (&self.history, self.primarys_time(), marks.prospect.as_of)
+        {
+            history.note_heard(marks.received, now.min(as_of.after(HEARTBEAT_EVERY * 4)));
+        }
     }
 
     /// A failover to this backup keeps every change that is older than this.
@@ -239,7 +254,11 @@ impl Uplink {
                 .min(),
             // Read after the position: an object is held before apply gets past it.
             is_settled: self.states.iter().all(|states| states.is_settled())
-                && !statuses.iter().any(|status| status.is_adopting),
+                && !statuses.iter().any(|status| status.is_adopting)
+                && !self
+                    .history
+                    .as_ref()
+                    .is_some_and(|history| history.is_awaited()),
             applied,
             needed_after,
         }

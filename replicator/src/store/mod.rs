@@ -6,6 +6,7 @@
 //!
 //! Nothing outside a store's own crate reads its payloads. All calls block.
 
+mod base;
 mod source;
 mod verifier;
 
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 use twinlog_journal::Sequence;
 
+pub use self::base::{BaseScope, BaseWriter};
 pub use self::source::{CaptureContext, Source};
 pub use self::verifier::{BatchSizes, Difference, DifferenceKind, Named, Subject, Verifier};
 use crate::apply::{Host, host};

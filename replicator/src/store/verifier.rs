@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
+use super::base::BaseWriter;
 use crate::{CopyLease, DeleteGuard, Error, Pattern};
 
 /// An object that can be audited.
@@ -57,6 +58,11 @@ pub struct BatchSizes {
 
 pub trait Verifier: Send + Sync {
     fn batch(&self) -> BatchSizes;
+
+    /// `None` for a store that cannot be cloned.
+    fn base_writer(&self) -> Option<Box<dyn BaseWriter>> {
+        None
+    }
 
     /// What an object differs in if its changes cannot be applied.
     fn kind_of_content(&self) -> DifferenceKind {

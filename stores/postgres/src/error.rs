@@ -52,10 +52,12 @@ pub enum Error {
 
 pub(crate) mod code {
     pub(crate) const DEADLOCK_DETECTED: &str = "40P01";
+    pub(crate) const DISK_FULL: &str = "53100";
     pub(crate) const EXCLUSION_VIOLATION: &str = "23P01";
     pub(crate) const INVALID_AUTHORIZATION: &str = "28000";
     pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
     pub(crate) const NO_SUCH_DATABASE: &str = "3D000";
+    pub(crate) const OBJECT_IN_USE: &str = "55006";
     pub(crate) const OUT_OF_MEMORY: &str = "53200";
     pub(crate) const QUERY_CANCELED: &str = "57014";
     pub(crate) const TOO_MANY_CONNECTIONS: &str = "53300";
@@ -80,7 +82,7 @@ impl Error {
             "57",
             "58000",
             "58030",
-            "55006",
+            code::OBJECT_IN_USE,
             code::LOCK_NOT_AVAILABLE,
         ];
         match self {

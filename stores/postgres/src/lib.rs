@@ -15,6 +15,7 @@
 //! | `lifecycle`, `installation` | The store as a whole: open, promote, demote; check and uninstall |
 //! | `source`, `replica` | The store contract for one group, on the primary and on a backup |
 //! | `verify` | Compares rows and the schema, and chooses a repair |
+//! | `history` | Bases, and the clones that are built from them |
 //! | `resync` | Repairs the definitions, and copies tables |
 //! | `capture`, `apply` | From the server to the journal, and from the journal to the server |
 //! | `schema`, `client`, `sql/` and the other files | What both roles use |
@@ -41,6 +42,7 @@ mod dialogue;
 mod digest;
 mod error;
 mod fence;
+mod history;
 mod installation;
 mod installed;
 mod lifecycle;
@@ -63,6 +65,7 @@ pub use client::Target;
 pub use describe::{Describer, EntryDescription};
 pub use error::Error;
 use error::{Result, StoreResult};
+pub use history::{ClonedTables, DatabaseClone, ScratchDatabase};
 pub use installation::{Installation, Removal, Requirement, Usage};
 pub use lifecycle::Database;
 pub use options::{GroupOptions, Procedures};

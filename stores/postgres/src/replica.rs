@@ -203,7 +203,8 @@ impl CycleStore for TableReplica {
     }
 
     fn ignores(&self, id: ObjectId) -> bool {
-        !self.view.members.contains(&id) && self.view.catalog.tables.contains_key(&id)
+        (self.view.catalog.tables.get(&id))
+            .is_some_and(|table| !self.view.members.contains(&id) || self.backup.leaves_out(table))
     }
 
     fn members(&self) -> Vec<(ObjectId, ObjectName)> {

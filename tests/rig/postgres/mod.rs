@@ -153,8 +153,12 @@ impl Server {
     }
 
     pub fn url(&self) -> String {
+        self.url_of("shop")
+    }
+
+    pub fn url_of(&self, database: &str) -> String {
         format!(
-            "postgresql:///shop?host={}&port={}&user=postgres",
+            "postgresql:///{database}?host={}&port={}&user=postgres",
             self.home.display(),
             self.port
         )
@@ -349,7 +353,12 @@ impl Server {
 
     /// Schema and rows, less twinlog's own objects, and with each table's rows in order.
     pub fn dump(&self) -> BTreeSet<String> {
+        self.dump_of("shop")
+    }
+
+    pub fn dump_of(&self, database: &str) -> BTreeSet<String> {
         let mut pg_dump = self.program("pg_dump");
+        pg_dump.env("PGDATABASE", database);
         let text = Outcome::of(pg_dump.env("PGOPTIONS", DUMP_SETTINGS).arg("-Ntwinlog"))
             .exits(0)
             .stdout;

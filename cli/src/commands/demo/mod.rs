@@ -8,6 +8,7 @@ mod servers;
 mod steps;
 mod switch;
 mod tables;
+mod undo;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;

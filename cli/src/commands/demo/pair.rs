@@ -22,6 +22,7 @@ use crate::commands::init::{self, NodeAddress};
 use crate::commands::status::text;
 use crate::offline::DATABASE_SYNTAX;
 
+const WINDOW: &str = "1h";
 const START_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Pair {
@@ -54,6 +55,7 @@ impl Pair {
         };
         let each = |suffix| names.map(|name| format!("{name}={}/{name}{suffix}", top.display()));
         let args = init::Args {
+            restore_window: Some(WINDOW.into()),
             primary: Some(node(0)?),
             backup: vec![node(1)?],
             path: each("").into(),
@@ -99,7 +101,14 @@ impl Pair {
         };
         if reason.is_some() {
             let lines = "capture = \"snapshot\"\nrefresh_every = \"1h\"";
-            add_to_group(&self.primary.local.config.file, lines)?;
+            let file = &self.primary.local.config.file;
+            let text = fs::read_to_string(file).context("read", file)?;
+            // Snapshots leave no journal to go back by.
+            fs::write(
+                file,
+                text.replace(&format!("restore_window = \"{WINDOW}\""), lines),
+            )
+            .context("write", file)?;
             self.takes_snapshots = true;
             self.primary.start().await?;
         }

@@ -96,9 +96,13 @@ impl Server {
     }
 
     pub(super) fn connection_string(&self) -> String {
+        self.connection_to("postgres")
+    }
+
+    pub(super) fn connection_to(&self, database: &str) -> String {
         let home = self.home.path().to_string_lossy();
         let host = home.replace('\\', "\\\\").replace('\'', "\\'");
-        format!("host='{host}' port=5432 dbname=postgres user=postgres")
+        format!("host='{host}' port=5432 dbname={database} user=postgres")
     }
 
     fn command(&self, program: &str) -> Command {
@@ -125,6 +129,30 @@ impl Server {
         let database = self.connection_string();
         let arguments = ["-XqAt", "-d", &database, "-c", sql];
         self.run("psql", &arguments).await
+    }
+
+    /// Takes all that a database of another server has.
+    pub(super) async fn restore(&self, other: &Self, database: &str) -> Result<(), Failure> {
+        let dump = self
+            .home
+            .path()
+            .join("dump.sql")
+            .to_string_lossy()
+            .into_owned();
+        self.run(
+            "pg_dump",
+            &["-d", &other.connection_to(database), "-f", &dump],
+        )
+        .await?;
+        let arguments = [
+            "-Xq1",
+            "-vON_ERROR_STOP=1",
+            "-d",
+            &self.connection_string(),
+            "-f",
+            &dump,
+        ];
+        self.run("psql", &arguments).await.map(drop)
     }
 
     async fn start(&mut self) -> Result<(), Failure> {

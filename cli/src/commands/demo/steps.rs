@@ -161,7 +161,16 @@ pub(super) async fn run(
 
     drop(writable);
 
-    output.narrate("\n5. Both sides are read and compared")?;
+    let mut step = 5;
+    if !pair.takes_snapshots {
+        output.narrate(format!(
+            "\n{step}. Someone makes a mistake, and it is undone"
+        ))?;
+        super::undo::show(pair, &format!("{folder}/invoices"), servers.ok(), output).await?;
+        step += 1;
+    }
+
+    output.narrate(format!("\n{step}. Both sides are read and compared"))?;
     let compared = tokio::task::spawn_blocking(move || compare(&primary, &backup)).await;
     let mut compared = compared.context("compare the trees in", pair.scratch.path())??;
     output.narrate(format!(
@@ -173,7 +182,7 @@ pub(super) async fn run(
         let rows = compared.rows.insert(tables::compare(servers).await?);
         output.narrate(format!("   Equal: {rows} rows"))?;
     }
-    output.narrate("\n6. Production moves to beta")?;
+    output.narrate(format!("\n{}. Production moves to beta", step + 1))?;
     super::switch::show(pair, &format!("{folder}/orders/1002"), servers.ok(), output).await?;
     Ok(compared)
 }
@@ -196,7 +205,7 @@ fn make_own_folder(tree: &Path) -> Result<String, Failure> {
     Ok(name)
 }
 
-async fn copy_tree(from: &Path, to: &Path) -> Result<(), Failure> {
+pub(super) async fn copy_tree(from: &Path, to: &Path) -> Result<(), Failure> {
     let source = fs::canonicalize(from).ok().filter(|path| path.is_dir());
     let shown = from.display();
     let source = source.ok_or(Failure::usage(format!(

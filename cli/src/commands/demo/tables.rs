@@ -10,7 +10,7 @@ use super::since;
 use crate::output::Output;
 
 pub(super) const SAMPLE_ROWS: usize = 10_000;
-const ALL_ROWS: &str = "SELECT * FROM orders ORDER BY id";
+pub(super) const ALL_ROWS: &str = "SELECT * FROM orders ORDER BY id";
 const CHANGES: [&str; 3] = [
     "INSERT INTO orders (item) VALUES ('lamp')",
     "UPDATE orders SET paid = true",

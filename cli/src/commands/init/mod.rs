@@ -5,6 +5,7 @@ mod prompts;
 use std::fs;
 use std::path::Path;
 use std::str::FromStr;
+use twinlog_config::parse_duration;
 
 use serde_json::json;
 use twinlog_config::{Config, check_address, check_name, key_file};
@@ -38,6 +39,9 @@ pub(crate) struct Args {
     /// Where journals and state are kept, likewise [default: /var/lib/twinlog]
     #[arg(long, value_name = "[NAME=]DIR")]
     pub(super) state_dir: Vec<String>,
+    /// How far back each backup can clone, such as 24h. It keeps a second copy and the journal for that
+    #[arg(long, value_name = "DURATION", value_parser = window)]
+    pub(super) restore_window: Option<String>,
     /// The group's name
     #[arg(long, value_name = "NAME", default_value = "main", value_parser = name)]
     pub(super) group: String,
@@ -51,6 +55,13 @@ pub(super) struct NodeAddress {
 
 fn name(text: &str) -> Result<String, String> {
     check_name(text).map(|()| text.to_owned())
+}
+
+fn window(text: &str) -> Result<String, String> {
+    match parse_duration(text)? {
+        std::time::Duration::ZERO => Err("give a longer time, or none".into()),
+        _ => Ok(text.trim().to_owned()),
+    }
 }
 
 impl FromStr for NodeAddress {
@@ -206,8 +217,11 @@ impl Args {
             }
         }
         text += &format!("\n[groups.{}]\n", key(&self.group));
-        Ok(text
-            + &self.store_line("path", &self.path)?
-            + &self.store_line("postgres", &self.postgres)?)
+        text += &self.store_line("path", &self.path)?;
+        text += &self.store_line("postgres", &self.postgres)?;
+        Ok(text + &match &self.restore_window {
+Some(window) => format!("restore_window = {}\n", quoted(window)),
+None => "# With this, each backup can go back in time, to undo a mistake:\n# restore_window = \"24h\"\n".into(),
+})
     }
 }

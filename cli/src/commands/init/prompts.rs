@@ -38,6 +38,13 @@ pub(super) fn complete(mut args: Args, file: &Path) -> Result<Args, Failure> {
     if !has_store {
         (args.path, args.postgres) = stores()?;
     }
+    if !lacking.is_empty() && args.restore_window.is_none() {
+        let question = "How far back should a backup be able to go, to undo a mistake, such as 24h? That takes a second copy [none]:";
+        args.restore_window = until_valid(question, |answer| match answer {
+            "" | "none" | "off" => Ok(None),
+            _ => super::window(answer).map(Some),
+        })?;
+    }
     Ok(args)
 }
 

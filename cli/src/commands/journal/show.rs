@@ -229,6 +229,7 @@ impl Printer<'_> {
                 "open transactions are journaled anew from here".into(),
             ),
             Body::Takeover { .. } => ("takeover", "a new primary names its tables".into()),
+            Body::Label(name) => ("mark", twinlog_replicator::printable(name.as_bytes())),
             Body::Commit { .. } => ("commit", String::new()),
             Body::Rollback { cycle, .. } if cycle.savepoint.is_none() => {
                 ("rollback", String::new())

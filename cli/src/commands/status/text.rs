@@ -1,10 +1,12 @@
 //! A status for people: the verdict, the nodes, the groups, and then what to do.
 
 use anstyle::Style;
+use jiff::SignedDuration;
 use twinlog_daemon::status::{Group, Health, Problem, Role, Status};
 use twinlog_problems::rounded_up;
 use twinlog_replicator::{BackupStatus, CycleState};
 
+use crate::output::local_time;
 use crate::output::page::Align::{Left, Right};
 use crate::output::page::{BAD, BOLD, DOUBTFUL, FAINT, GOOD, PLAIN, Page, Span};
 use crate::output::size;
@@ -47,6 +49,14 @@ pub(super) fn page_around(status: &Status, groups: impl FnOnce(&mut Page)) -> Pa
     section(&mut page, "Copying:", &copies, |page, line| {
         page.text(2, PLAIN, line);
     });
+    section(
+        &mut page,
+        "Going back:",
+        &history_lines(status),
+        |page, line| {
+            page.text(2, PLAIN, line);
+        },
+    );
     // Before the open transactions, of which there may be screens.
     section(&mut page, "Problems:", &status.problems, |page, problem| {
         describe(problem, page, style(status.health));
@@ -60,6 +70,42 @@ pub(super) fn page_around(status: &Status, groups: impl FnOnce(&mut Page)) -> Pa
         page.item(&[(Span::plain("  -"), 4)], line);
     });
     page
+}
+
+fn history_lines(status: &Status) -> Vec<String> {
+    let mut lines = Vec::new();
+    for group in &status.groups {
+        let Some(bytes) = group.history_bytes else {
+            continue;
+        };
+        lines.push(match group.restorable_from {
+            Some(start) => format!(
+                "{} can be cloned as of any time since {} ({} of history)",
+                group.name,
+                local_time(start + SignedDuration::from_secs(1)),
+                size(bytes)
+            ),
+            None => format!("{} has no history yet", group.name),
+        });
+        if let Some(last) = group.unrestorable.last() {
+            let end = last.to.map_or("now".into(), local_time);
+            let others = (group.unrestorable.len() > 1)
+                .then_some(", and at earlier resyncs")
+                .unwrap_or_default();
+            lines.push(format!(
+                "but for a resync from {} to {end}{others}",
+                local_time(last.from)
+            ));
+        }
+    }
+    lines.extend(status.last_rehearsal.map(|last| {
+        format!(
+            "the last rehearsal {} at {}",
+            if last.passed { "passed" } else { "failed" },
+            local_time(last.time)
+        )
+    }));
+    lines
 }
 
 fn copy_line((group, backup): (&Group, Option<&BackupStatus>)) -> Option<String> {
@@ -239,6 +285,8 @@ fn advise(problem: &Problem, page: &mut Page, reader: &str) {
         "apply-blocked" | "deadlock" | "lag" | "sync-degraded" => ("status --watch", false),
         "gap" | "syncing" => ("wait", false),
         "journal-damaged" => ("journal verify", true),
+        "history-failed" => ("journal verify", true),
+        "restore-limit" => ("status", true),
         _ => ("check", true),
     };
     let mut advice = format!("next: `twinlog {command}`");

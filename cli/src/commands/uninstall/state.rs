@@ -12,8 +12,11 @@ use twinlog_replicator::{Error, adopt_set_aside, saved_directory};
 use twinlog_state::state_file;
 
 /// In the order in which they go. Until the journals are gone, the node must not pass for a new one.
-const OWN: [&str; 10] = [
+const OWN: [&str; 13] = [
     "groups",
+    "clones",
+    "rehearsal.new",
+    "rehearsal.state",
     "control.sock",
     "alerts.new",
     "alerts.state",
@@ -80,6 +83,7 @@ impl<'a> State<'a> {
     /// Files that someone put on a backup exist nowhere else, so they stay with the saved data.
     pub(super) fn remove(&self) -> Result<(), Failure> {
         let top = &self.local.state_dir;
+        crate::commands::restore::sweep(top);
         adopt_set_aside(top)?;
         writes_flag::forget(&self.local.config.file, Some(&self.local.name));
         state_file::remove(top, &self.own).map_err(Error::from)?;

@@ -7,6 +7,8 @@ use twinlog_journal::ObjectId;
 
 use super::{Inner, SyncStates};
 use crate::ObjectState;
+use crate::history::BreakKind;
+use crate::resync::DEFINITIONS;
 
 /// A call for an audit. It is stored: add no fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +47,7 @@ impl FlagCause {
     }
 
     /// Whether the backup may not take over with it.
-    pub(crate) fn blocks_takeover(self) -> bool {
+    pub fn blocks_takeover(self) -> bool {
         matches!(self, Self::Tampering | Self::Rewrite)
     }
 }
@@ -64,6 +66,9 @@ impl Inner {
 
 impl SyncStates {
     pub fn flag(&self, id: ObjectId, flag: &Flag) {
+        if flag.cause.blocks_takeover() {
+            self.note_break(BreakKind::Resync, id);
+        }
         let mut inner = self.inner.lock();
         inner.being_audited.remove(&id);
         if inner
@@ -87,6 +92,9 @@ impl SyncStates {
         let mut inner = self.inner.lock();
         if inner.being_audited.remove(&id) && inner.flags.remove(&id).is_some() {
             inner.unsaved_flags.insert(id);
+            if let Some(history) = self.history.as_ref().filter(|_| id == DEFINITIONS) {
+                history.note_verified();
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! One store's sync states, as `pg_subscription_rel` has them for a subscription: the objects that are
 //! not active, their spill queues, and the flags for the auditor. All of it is kept on the disk.
 
+mod breaks;
 mod flags;
 mod lease;
 mod progress;
@@ -30,6 +31,7 @@ pub use self::request::{QueueStart, Resync, ResyncCause, ResyncScope};
 pub use self::waiver::{Waived, Waiver};
 use super::queue::{Queue, require_known_format};
 use super::state::{Continuity, Skip, Spill, Step};
+use crate::history::{BreakKind, StoreHistory};
 use crate::state_file::io_error;
 use crate::state_table::StateTable;
 use crate::{Alarm, Code, Error, Handover, Node, ObjectName, ObjectState, Problems, StoreKind};
@@ -116,7 +118,11 @@ pub struct SyncStates {
     held_retry: Alarm,
     spilled: Alarm,
     syncing: Alarm,
-    node: Arc<Node>,
+    /// Counts what has changed the store, or may have, other than the journal.
+    disturbances: AtomicU64,
+    history: Option<Arc<StoreHistory>>,
+    /// Absent for a clone, which waits for no other group.
+    node: Option<Arc<Node>>,
 }
 
 impl Inner {
@@ -159,7 +165,8 @@ impl Inner {
 impl SyncStates {
     pub(crate) fn open(
         settings: SyncStatesSettings,
-        node: Arc<Node>,
+        node: Option<Arc<Node>>,
+        history: Option<Arc<StoreHistory>>,
         problems: &Problems,
         news: watch::Sender<()>,
     ) -> Result<Self, Error> {
@@ -190,6 +197,8 @@ impl SyncStates {
             held_retry: problems.alarm(Code::HeldRetry),
             spilled: problems.alarm(Code::ObjectSpilled),
             syncing: problems.alarm(Code::Syncing),
+            disturbances: AtomicU64::new(0),
+            history,
             settings,
             node,
         };
@@ -264,13 +273,14 @@ impl SyncStates {
 
     /// Whether another group has yet to apply the entry that gave an object up.
     pub fn awaits(&self, handover: &Handover) -> bool {
-        self.node
-            .applied(&handover.group, self.settings.store)
+        (self.node.as_ref())
+            .and_then(|node| node.applied(&handover.group, self.settings.store))
             .is_some_and(|applied| applied < handover.end)
     }
 
     /// Takes the object out of `active`, as `new` has it. One that is out already stays as it is.
     fn enter(&self, id: ObjectId, new: &Spill) -> MutexGuard<'_, Inner> {
+        self.note_break(BreakKind::Resync, id);
         let mut inner = self.inner.lock();
         self.is_empty.store(false, Ordering::Relaxed);
         // Not only at the next save, which a full disk can put off.

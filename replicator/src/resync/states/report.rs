@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use twinlog_journal::ObjectId;
 
 use super::{FlagCause, Inner, Live, SyncStates};
+use crate::resync::state::Spill;
 use crate::resync::state::Step;
 use crate::{DEFINITIONS, Error, ObjectState, first_few};
 
@@ -58,6 +59,24 @@ impl SyncStates {
             .spills
             .values()
             .map(|Live { spill, .. }| (spill.name.clone(), spill.state(), spill.reason.clone()))
+            .collect()
+    }
+
+    /// The same, in words, and by their ids.
+    pub fn reasons(&self) -> Vec<(ObjectId, String)> {
+        let words = |spill: &Spill| {
+            format!(
+                "{} is {} ({})",
+                spill.name,
+                spill.state().name(),
+                spill.reason
+            )
+        };
+        let inner = self.inner.lock();
+        inner
+            .spills
+            .iter()
+            .map(|(&id, live)| (id, words(&live.spill)))
             .collect()
     }
 

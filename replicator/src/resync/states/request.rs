@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
 use super::{SyncStates, Waived};
+use crate::history::BreakKind;
 use crate::resync::state::{Continuity, Spill, Step};
 use crate::{DEFINITIONS, DeleteGuard, Error, Handover, state_file};
 
@@ -128,8 +129,19 @@ impl SyncStates {
         let (id, name) = match scope {
             ResyncScope::Object { id, name } => (id, name),
             ResyncScope::Definitions => (DEFINITIONS, "the schema".into()),
-            ResyncScope::Store => return self.store_resync.request(guard),
+            ResyncScope::Store => {
+                self.note_break(BreakKind::Resync, DEFINITIONS);
+                return self.store_resync.request(guard);
+            }
         };
+        let is_unverified = || {
+            self.flags()
+                .get(&id)
+                .is_some_and(|flag| flag.cause.calls_for_verification())
+        };
+        if id == DEFINITIONS && matches!(cause, ResyncCause::Differs(_)) && is_unverified() {
+            self.note_break(BreakKind::WrongDefinitions, id);
+        }
         let is_forced = guard == DeleteGuard::Off;
         let wanted = |reason, continuity| Spill {
             is_forced,
@@ -214,6 +226,7 @@ impl SyncStates {
     /// For a need that the applier has found itself. Nothing is stored: it would find it again after a
     /// restart, unless the cause is gone.
     pub(crate) fn note_store_resync(&self, guard: DeleteGuard) {
+        self.note_break(BreakKind::Resync, DEFINITIONS);
         let mut pending = self.store_resync.pending.lock();
         *pending = pending.max(Some(match guard {
             DeleteGuard::On => Permission::Guarded,
@@ -285,7 +298,14 @@ mod tests {
             auto_repair: true,
         };
         let problems = Problems::of_node("beta");
-        SyncStates::open(settings, Arc::new(node), &problems, Default::default()).unwrap()
+        SyncStates::open(
+            settings,
+            Some(Arc::new(node)),
+            None,
+            &problems,
+            Default::default(),
+        )
+        .unwrap()
     }
 
     #[test]

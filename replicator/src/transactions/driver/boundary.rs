@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::{CommitLsn, Sequence};
 
 use super::CycleReplica;
+use crate::BaseSpan;
 use crate::transactions::OutOfOrder;
 use crate::{AfterCheckpoint, Error, ReplicaAccess, Skip, StoreApplier};
 
@@ -70,6 +71,15 @@ impl SnapshotBoundary {
 }
 
 impl CycleReplica {
+    /// Where a base stands that is read just after a checkpoint. `None` until what a crash has left is level.
+    pub fn base_span(&self) -> Option<BaseSpan> {
+        self.progress.is_in_step().then_some(BaseSpan {
+            replay_after: self.durable.needed_after,
+            exact_from: self.durable.position,
+            is_partial: false,
+        })
+    }
+
     fn apply_only(&mut self, out_of_order: Vec<CommitLsn>) -> Result<(), Error> {
         self.park_eager()?;
         self.progress.early = OutOfOrder {

@@ -108,7 +108,7 @@ impl ReplicaTree {
 }
 
 /// Doing it again has the same result.
-fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> io::Result<()> {
+pub(crate) fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> io::Result<()> {
     let file = || match kind {
         Kind::File => handle.writer(),
         _ => Err(io::ErrorKind::InvalidInput.into()),

@@ -452,19 +452,21 @@ impl Handle {
         Ok(())
     }
 
-    /// Has the disk begin with what is written so far, so that a later sync has less to wait for.
-    #[expect(unsafe_code, reason = "no crate of ours wraps sync_file_range")]
     pub(crate) fn begin_writeback(&self) -> io::Result<()> {
-        let file = self.writer()?.as_raw_fd();
-        // SAFETY: it is given only numbers. Its errors come again at the sync.
-        unsafe { libc::sync_file_range(file, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
-        Ok(())
+        self.writer().map(begin_writeback)
     }
 
     /// Makes every change on this file system durable.
     pub(crate) fn sync_file_system(&self) -> io::Result<()> {
         Ok(fs::syncfs(self.reader()?)?)
     }
+}
+
+/// Has the disk begin with what is written so far, so that a later sync has less to wait for.
+#[expect(unsafe_code, reason = "no crate of ours wraps sync_file_range")]
+pub(crate) fn begin_writeback(file: &File) {
+    // SAFETY: it is given only numbers. Its errors come again at the sync.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
 fn is_denied(error: &io::Error) -> bool {

@@ -15,7 +15,7 @@ mod stat;
 pub(crate) mod walk;
 
 pub(crate) use attributes::{ACCESS_ACL, DEFAULT_ACL, SELINUX_LABEL, is_portable_xattr};
-pub(crate) use handle::{Handle, NewNode};
+pub(crate) use handle::{Handle, NewNode, begin_writeback};
 pub(crate) use stat::{InodeKey, Stat, device_of, file_time_now, is_subvolume, lasting_volume_id};
 
 pub(crate) fn is_root_user() -> bool {

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
-    AfterCheckpoint, BatchSizes, CopyLease, DeleteGuard, Difference, DifferenceKind, Error, Named,
-    ObjectName, Pattern, ReplicaAccess, StoreApplier, Subject, Verifier,
+    AfterCheckpoint, BaseWriter, BatchSizes, CopyLease, DeleteGuard, Difference, DifferenceKind,
+    Error, Named, ObjectName, Pattern, ReplicaAccess, StoreApplier, Subject, Verifier,
 };
 
 use self::compare::Comparison;
@@ -20,6 +20,7 @@ use crate::apply::tree::ReplicaTree;
 use crate::catalog::handles::spare_descriptors;
 use crate::change::Kind;
 use crate::disk::Stat;
+use crate::history::FileBases;
 use crate::resync::resync_objects;
 
 /// How many objects are looked at between two frames of the journal.
@@ -89,6 +90,13 @@ fn has_extraneous(tree: &ReplicaTree, id: ObjectId, pattern: &Pattern) -> bool {
 }
 
 impl Verifier for FileVerifier {
+    fn base_writer(&self) -> Option<Box<dyn BaseWriter>> {
+        Some(Box::new(FileBases {
+            applier: self.applier.clone(),
+            replica: self.replica.clone(),
+        }))
+    }
+
     fn batch(&self) -> BatchSizes {
         // Each is open meanwhile.
         BatchSizes {

@@ -3,11 +3,13 @@
 //! A statement that fails, or that leaves anything other than it did on the primary, is undone and skipped.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
 
 use serde::Deserialize;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{DEFINITIONS, FlagCause, ResyncCause};
 
+use super::clone_roles::follow_in_clone;
 use super::skip;
 use super::state::{BackupGroup, View};
 use crate::catalog::{Catalog, Table};
@@ -74,6 +76,15 @@ pub(crate) fn follow_roles(
     all: &str,
     list: RoleList,
 ) -> Result<()> {
+    if let Some(rules) = &backup.clone_rules {
+        *rules.roles.lock() = all.to_owned();
+        return follow_in_clone(connection, all, rules.is_on_node);
+    }
+    let renamed = "SELECT FROM information_schema.twinlog_node, jsonb_each(roles) WHERE $1::jsonb #> ARRAY['roles', key, 'name'] <> value -> 'name'";
+    if connection.execute(renamed, &[Parameter::text(all)])?.count > 0 {
+        // A clone changes no role of its server's.
+        backup.context.states.note_unreplayable();
+    }
     let is_current = list == RoleList::Current;
     let sql = format!("SELECT twinlog.follow_roles($1::jsonb, {is_current})");
     let failures = connection.execute(&sql, &[Parameter::text(all)])?;
@@ -91,6 +102,7 @@ pub(crate) fn follow_roles(
 
 /// Leaves the group with the new view.
 pub(crate) fn replay(backup: &BackupGroup, connection: &mut Connection, json: &str) -> Result<()> {
+    backup.statements.fetch_add(1, Ordering::SeqCst);
     let mut ddl: Ddl = serde_json::from_str(json).map_err(protocol)?;
     // The primary has already checked the bodies, or was told not to.
     for (name, value) in [("check_function_bodies", "off"), ("row_security", "on")] {

@@ -8,6 +8,7 @@
 //! what [`skip`] says. Sessions run with `session_replication_role = replica`, so triggers and foreign keys do not fire again.
 
 mod blame;
+pub(crate) mod clone_roles;
 pub(crate) mod dependents;
 pub(crate) mod groups;
 pub(crate) mod migrate;

@@ -4,14 +4,16 @@
 //! those of a killed daemon, which may be about to commit.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
-    Alarm, ApplyContext, Code, Error as ReplicationError, Flag, FlagCause, Resync, ResyncCause,
-    Start, StoreApplier, StoreGroup, StoreSettings,
+    Alarm, ApplyContext, Code, Error as ReplicationError, Flag, FlagCause, Pattern, Resync,
+    ResyncCause, Start, StoreApplier, StoreGroup,
 };
 
 use super::groups::{DatabaseGroups, Turns};
@@ -37,6 +39,8 @@ pub(crate) enum SessionKind {
     Audit = 2,
     /// A copy of tables. It is ended as soon as it keeps apply waiting.
     Copy = 3,
+    /// A base of the history, while apply must not end it. It only reads, so no recovery looks for it.
+    Base = 4,
 }
 
 impl SessionKind {
@@ -89,6 +93,22 @@ impl View {
     }
 }
 
+/// How a clone is applied differently.
+pub(crate) struct CloneRules {
+    /// With any, the tables that they do not match stay empty.
+    pub(crate) loaded: Vec<Pattern>,
+    /// Its server is the primary's or a backup's.
+    pub(crate) is_on_node: bool,
+    /// As of the last entry, in the form of `twinlog.roles()`.
+    pub(crate) roles: Mutex<String>,
+}
+
+impl CloneRules {
+    pub(crate) fn loads(&self, table: &Table) -> bool {
+        self.loaded.is_empty() || Pattern::any_wants(&self.loaded, &table.object_name())
+    }
+}
+
 /// One group's part in a backup's database.
 pub(crate) struct BackupGroup {
     pub(crate) group: StoreGroup,
@@ -114,13 +134,16 @@ pub(crate) struct BackupGroup {
     pub(crate) unprotected: Alarm,
     /// The primary's that this server lacked at the last comparison.
     pub(crate) missing_tablespaces: Mutex<BTreeSet<String>>,
+    /// How many statements it has begun to replay.
+    pub(crate) statements: AtomicU64,
+    /// Present if the database is a clone, and not a backup.
+    pub(crate) clone_rules: Option<CloneRules>,
 }
 
 impl BackupGroup {
-    /// For the group at `index` among the store's.
     pub(crate) fn new(
-        settings: &StoreSettings,
-        index: usize,
+        group: &StoreGroup,
+        node_directory: &Path,
         options: &GroupOptions,
         start: &Start,
         context: &ApplyContext,
@@ -128,11 +151,11 @@ impl BackupGroup {
     ) -> Result<Self> {
         let cancel = context.cancel.clone();
         Ok(Self {
-            group: settings.groups[index].clone(),
+            group: group.clone(),
             options: options.clone(),
             rejoin_folder: Mutex::new(start.rejoin_folder.clone()),
             context: context.clone(),
-            token: ownership::token(&settings.node_directory)?,
+            token: ownership::token(node_directory)?,
             interrupt: Arc::new(move || cancel.check().is_err()),
             view: Mutex::default(),
             groups: Arc::clone(groups),
@@ -145,11 +168,19 @@ impl BackupGroup {
             refreshes: Mutex::default(),
             unprotected: context.problems.alarm(Code::Unprotected),
             missing_tablespaces: Mutex::default(),
+            statements: AtomicU64::new(0),
+            clone_rules: None,
         })
     }
 
     pub(crate) fn view(&self) -> View {
         self.view.lock().clone()
+    }
+
+    pub(crate) fn leaves_out(&self, table: &Table) -> bool {
+        self.clone_rules
+            .as_ref()
+            .is_some_and(|rules| !rules.loads(table))
     }
 
     pub(crate) fn has_procedures(&self, table: &Table) -> bool {
@@ -256,7 +287,7 @@ impl BackupGroup {
 
     /// The second half of the key of the group's lock. Its low bits are the kind.
     pub(crate) fn key(&self, kind: SessionKind) -> u32 {
-        (crc_fast::crc32_iscsi(self.group.name.as_bytes()) >> 3 << 2) + kind as u32
+        (crc_fast::crc32_iscsi(self.group.name.as_bytes()) >> 4 << 3) + kind as u32
     }
 
     /// Marks a session as this group's, for as long as it lasts.

@@ -57,21 +57,24 @@ impl Unmade {
         &self.refusals
     }
 
-    pub(crate) fn show(&mut self, refusals: Refusals) {
+    /// The first few. It is empty if there are none.
+    pub(crate) fn in_words(&self) -> String {
         let words = |(object, refusal): (&String, &Refusal)| {
             format!("{} ({})", printable(&bytes_of(object)), refusal.reason)
         };
-        match first_few(refusals.iter().map(words)) {
-            all if all.is_empty() => self.alarm.clear(),
-            all => self.alarm.raise(format!(
-                "this backup cannot make these as the primary has them, and all else goes on: {all}. \
-                 It tries again now and then, and at `twinlog audit --repair`"
-            )),
-        }
+        first_few(self.refusals.iter().map(words))
+    }
+
+    pub(crate) fn show(&mut self, refusals: Refusals) {
         if refusals != self.refusals {
             self.interval = FIRST_RETRY;
         }
         self.refusals = refusals;
+        match self.in_words() {
+            all if all.is_empty() => self.alarm.clear(),
+            all => self.alarm.raise(format!(
+                "this backup cannot make these as the primary has them, and all else goes on: {all}. \
+                 It tries again now and then, and at `twinlog audit --repair`" )), }
     }
 
     /// To be called after each repair of the definitions. `has_held` if some table still lacks its own.

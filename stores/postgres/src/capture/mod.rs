@@ -12,6 +12,7 @@
 //! its [`valve`].
 
 pub(crate) mod boundary;
+mod clock;
 mod fingerprint;
 mod heartbeat;
 pub(crate) mod members;

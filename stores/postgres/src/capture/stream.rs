@@ -12,6 +12,7 @@ use twinlog_journal::{Body, CommitLsn, Cycle, CycleId, Mark, ObjectId, Sequence,
 use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
 
+use super::clock::ServerClock;
 use super::message::{MessageKey, News};
 use super::migration::{Migration, read_roles};
 use super::namespace::Namespace;
@@ -121,6 +122,7 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         held_sequence: Sequence::NONE,
         asked_at: Instant::now(),
         lag: Duration::ZERO,
+        clock: ServerClock::default(),
         has_news: true,
         has_uncounted_commits: false,
         is_undecodable: false,
@@ -190,6 +192,7 @@ struct Stream<'a> {
     asked_at: Instant,
     /// How old the last commit was when it was journaled.
     lag: Duration,
+    clock: ServerClock,
     has_news: bool,
     /// Commits have been journaled since the commit counter was raised.
     has_uncounted_commits: bool,
@@ -221,12 +224,16 @@ impl Stream<'_> {
         self.report(slot.confirmed().unwrap_or_default(), Reply::Wanted)?;
         loop {
             let bytes = self.replication.fill()?;
+            let arrived = Timestamp::now();
             let mut wants_reply = false;
             while let Some(data) = self.next_data()? {
                 if !std::mem::replace(&mut has_begun, true) {
                     // For what a daemon that was killed has left open.
                     capture.appender.append(Body::Mark(Mark::Abandon(STORE)));
                     alarms.note_start();
+                }
+                if let Some(sent) = pgoutput::sent_at(&data) {
+                    self.clock.note_message(sent, arrived);
                 }
                 let event = pgoutput::parse(&data, self.in_chunk);
                 let event = event.ok_or_else(|| protocol("a malformed change"))?;
@@ -449,11 +456,14 @@ impl Stream<'_> {
         capture
             .probes
             .pass(&mut pending, CommitLsn(lsn.0.saturating_sub(1)));
-        let entry = capture.appender.append(Body::Commit {
+        let commit = Body::Commit {
             store: STORE,
             cycle: cycle.id,
             lsn,
-        });
+        };
+        let entry = capture
+            .appender
+            .append_dated(commit, Some(self.clock.local(microseconds)));
         capture.probes.pass(&mut pending, lsn);
         drop(pending);
         drop(sequences);

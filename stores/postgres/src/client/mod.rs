@@ -37,6 +37,7 @@ pub(crate) use self::login::Purpose;
 use self::socket::{Socket, is_tick};
 pub(crate) use self::sql_text::{bind, joined, json_literal, number_array, text_array};
 pub use self::target::Target;
+pub(crate) use self::target::quoted;
 use crate::error::protocol;
 use crate::{Error, Result};
 

@@ -29,6 +29,8 @@ const AFTER_PRINTING: &str = "ROLLBACK TO printing; RELEASE printing";
 const IN_TRANSACTION: u8 = b'T';
 /// How the query for a view's definition begins. The program gives up if that is NULL.
 const OF_VIEW: &[u8] = b"SELECT pg_catalog.pg_get_viewdef(";
+/// How the query for the database's own properties begins.
+const OF_DATABASE: &[u8] = b"SELECT tableoid, oid, datname,";
 /// What a query about many tables has before and after their oids.
 const AROUND_OIDS: [&[u8]; 2] = [b"unnest('{", b"}'::pg_catalog.oid[])"];
 
@@ -68,7 +70,8 @@ fn place_of_oids(query: &[u8]) -> Option<Range<usize>> {
 
 impl Connection {
     /// Serves the program until it ends. It fails with `LOCK_NOT_AVAILABLE` if a table's lock was in its way.
-    pub(crate) fn relay(mut self, mut program: UnixStream) -> Result<()> {
+    /// With an `alias`, the program takes that for the database's name.
+    pub(crate) fn relay(mut self, mut program: UnixStream, alias: Option<&str>) -> Result<()> {
         let mut greeting = Vec::new();
         put_message(&mut greeting, b'R', &[0; 4]);
         for (name, value) in self.list::<(String, String)>(REPORTED)? {
@@ -79,12 +82,22 @@ impl Connection {
         greeted.map_err(protocol)?;
 
         let mut status = b'I';
-        while let Some(query) = next_query(&mut program) {
+        while let Some(mut query) = next_query(&mut program) {
+            if let Some((alias, rest)) = alias.zip(query.strip_prefix(OF_DATABASE)) {
+                let start = format!(
+                    "SELECT tableoid, oid, {}::name AS datname,",
+                    super::literal(alias)
+                );
+                query = [start.as_bytes(), rest].concat();
+            }
             let prints = query.starts_with(b"EXECUTE ") || find(&query, b"pg_get_").is_some();
             let mut answer = Vec::new();
             if query.starts_with(b"LOCK TABLE ") {
                 put_message(&mut answer, b'C', b"LOCK TABLE\0");
                 put_message(&mut answer, b'Z', &[status]);
+            } else if query.starts_with(b"COPY ") {
+                self.put_query(&query);
+                answer = self.pass_rows(&mut program)?;
             } else if prints && status == IN_TRANSACTION {
                 answer = self.print(query)?;
             } else {
@@ -136,6 +149,27 @@ impl Connection {
         self.output.put_u32(query.len() as u32 + 5);
         self.output.put_slice(query);
         self.output.put_u8(0);
+    }
+
+    /// Passes the rows of a COPY on as they come. Returns the rest of its answer.
+    fn pass_rows(&mut self, program: &mut UnixStream) -> Result<Vec<u8>> {
+        self.flush()?;
+        loop {
+            let mut ready = 0;
+            while let Some((tag, length)) = complete_message(&self.input[ready..])? {
+                if !matches!(tag, b'H' | b'd') {
+                    program
+                        .write_all(&self.input.split_to(ready))
+                        .map_err(protocol)?;
+                    return self.raw_answer();
+                }
+                ready += length;
+            }
+            program
+                .write_all(&self.input.split_to(ready))
+                .map_err(protocol)?;
+            self.fill()?;
+        }
     }
 
     /// All the messages of one answer, as they are. The last byte is the status of the transaction.

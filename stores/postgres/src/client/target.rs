@@ -12,6 +12,7 @@ use std::str::FromStr;
 use nix::unistd::{Uid, User};
 
 use super::keywords::{self, KEYWORDS, Keyword, MANUAL, SslMode};
+use super::sql_text::joined;
 use super::syntax::{self, FORM};
 use super::{passfile, service};
 use crate::{Error, Result};
@@ -75,6 +76,11 @@ pub(super) fn variable(name: &str) -> Result<Option<String>, String> {
         Err(VarError::NotPresent) => Ok(None),
         Err(VarError::NotUnicode(_)) => Err(format!("{name} is not UTF-8; correct or unset it")),
     }
+}
+
+/// A value as a connection string has it.
+pub(crate) fn quoted(value: &str) -> String {
+    format!("'{}'", value.replace('\\', "\\\\").replace('\'', "\\'"))
 }
 
 fn own_user() -> Option<User> {
@@ -150,6 +156,33 @@ impl Target {
         other.values.extend(password);
         other.values.insert("dbname", name.to_owned());
         other
+    }
+
+    /// As a connection string, without its secrets.
+    pub fn public_text(&self) -> String {
+        let public = self
+            .values
+            .iter()
+            .filter(|(name, _)| !["password", "sslpassword", "service"].contains(name));
+        joined(
+            public.map(|(name, value)| format!("{name}={}", quoted(value))),
+            " ",
+        )
+    }
+
+    /// The environment in which libpq finds it. A variable with no value must be unset.
+    pub fn variables(&self) -> Vec<(&'static str, Option<String>)> {
+        let value = |keyword: &Keyword| match keyword.name {
+            "service" => None,
+            "host" => Some(self.host().to_owned()),
+            "port" => Some(self.port().to_string()),
+            "user" => Some(self.user()),
+            name => self.values.get(name).cloned(),
+        };
+        KEYWORDS
+            .iter()
+            .filter_map(|keyword| Some((keyword.variable?, value(keyword))))
+            .collect()
     }
 
     pub fn database(&self) -> String {

@@ -87,7 +87,14 @@ impl Store for Database {
         let groups = Arc::new(DatabaseGroups::new(&self.settings.groups, &self.options));
         let mut all = Vec::new();
         for (index, (options, context)) in self.options.iter().zip(contexts).enumerate() {
-            let backup = BackupGroup::new(&self.settings, index, options, start, context, &groups)?;
+            let backup = BackupGroup::new(
+                &self.settings.groups[index],
+                &self.settings.node_directory,
+                options,
+                start,
+                context,
+                &groups,
+            )?;
             all.push(Arc::new(backup));
         }
         let mut replicas = Vec::new();

@@ -1,6 +1,7 @@
 //! Runs `pg_dump`, on either node. It holds no lock, so what changes meanwhile may come out wrong.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStringExt;
@@ -17,6 +18,7 @@ use nix::unistd::Uid;
 
 use super::definitions::Definitions;
 use super::script::{self, bytes_of, raw_json};
+use crate::client::quoted;
 use crate::client::{Connection, Purpose};
 use crate::error::{code, protocol};
 use crate::threads::join;
@@ -87,6 +89,35 @@ fn run(
     connection: &mut Connection,
     arguments: &[impl AsRef<OsStr>],
 ) -> Result<Vec<u8>> {
+    run_into(target, connection, arguments, Stdio::piped(), None)
+}
+
+/// Dumps all of a database that nobody else uses, in the custom format, as if it had the name `alias`.
+pub(crate) fn write_archive(
+    target: &Target,
+    connection: &mut Connection,
+    alias: &str,
+    file: File,
+) -> Result<()> {
+    // A bare name could be taken for a connection string.
+    let name = format!("--dbname=dbname={}", quoted(alias));
+    run_into(
+        target,
+        connection,
+        &["--format=custom", &name],
+        file.into(),
+        Some(alias),
+    )
+    .map(drop)
+}
+
+fn run_into(
+    target: &Target,
+    connection: &mut Connection,
+    arguments: &[impl AsRef<OsStr>],
+    output: Stdio,
+    alias: Option<&str>,
+) -> Result<Vec<u8>> {
     let lent = Connection::open(target, Purpose::Queries, &connection.interrupt)?;
     let host = format!("twinlog_dump_{:032x}", fastrand::u128(..));
     let listener = SocketAddr::from_abstract_name(format!("{host}/.s.PGSQL.1"))
@@ -105,7 +136,7 @@ fn run(
         .env_clear()
         .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
         .stdin(Stdio::null())
-        .stdout(Stdio::piped())
+        .stdout(output)
         .stderr(Stdio::piped());
     if let Some(user) = &connection.os_user {
         command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
@@ -122,7 +153,7 @@ fn run(
     let output = std::thread::scope(|scope| {
         let relaying = scope.spawn(move || {
             let program = accept(&listener, pid, is_over).map_err(protocol)?;
-            program.map_or(Ok(()), |program| lent.relay(program))
+            program.map_or(Ok(()), |program| lent.relay(program, alias))
         });
         let output = child.wait_with_output();
         is_over.store(true, Ordering::Relaxed);

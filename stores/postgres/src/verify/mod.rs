@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{
-    BatchSizes, Channel, CopyLease, CycleReplica, DEFINITIONS, DeleteGuard, Difference,
+    BaseWriter, BatchSizes, Channel, CopyLease, CycleReplica, DEFINITIONS, DeleteGuard, Difference,
     DifferenceKind, Error as ReplicationError, FlagCause, Pattern, ReplicaAccess, StoreApplier,
     StoreKind, Subject, Verifier,
 };
@@ -27,6 +27,7 @@ use crate::apply::state::{BackupGroup, SessionKind, View};
 use crate::catalog::Table;
 use crate::dialogue::{Question, ToBackup};
 use crate::digest::count_rows;
+use crate::history::TableBases;
 use crate::resync::backup::tables::{ask, estimate_rows};
 use crate::{Error, StoreResult};
 
@@ -125,6 +126,14 @@ impl Verifier for TableVerifier {
             copied: 100,
             overlaps: false,
         }
+    }
+
+    fn base_writer(&self) -> Option<Box<dyn BaseWriter>> {
+        Some(Box::new(TableBases::new(
+            self.applier.clone(),
+            self.replica.clone(),
+            Arc::clone(&self.backup),
+        )))
     }
 
     fn copiers(&self) -> usize {

@@ -139,7 +139,7 @@ fn serve_description(
         }
         let mut reader = capture.connect(Purpose::Queries)?;
         reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ")?;
-        let schema = match with_schema.then(|| read_schema(capture, &mut reader)) {
+        let schema = match with_schema.then(|| read_schema(capture.target(), &mut reader)) {
             Some(Ok(None)) => return Ok(None),
             schema => schema.transpose()?.flatten(),
         };

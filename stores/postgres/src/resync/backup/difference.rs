@@ -3,6 +3,7 @@
 use twinlog_journal::ObjectId;
 use twinlog_replicator::Channel;
 
+use super::load::{load, populate};
 use super::salvage::Saver;
 use crate::apply::owner;
 use crate::catalog::Table;
@@ -15,8 +16,6 @@ use crate::reading::{self, Cursor};
 use crate::{Error, Result, StoreResult};
 
 const HASHES_AT_ONCE: usize = 20_000;
-/// From this size on, building an index after the rows is quicker than keeping it up as they come.
-const INDEX_LATER_FROM_PAGES: i64 = 128;
 
 /// Whose move it is in the talk about one table.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,24 +40,6 @@ pub(super) struct TableCopy<'a> {
     pub(super) count: &'a dyn Fn(usize) -> StoreResult<()>,
     /// The primary has dropped or renamed the table since its snapshot.
     pub(super) is_gone: bool,
-}
-
-/// The statement that lets a materialized view be read, with the rows that it has. For a table there is none.
-fn populate(table: &Table) -> String {
-    if !table.is_view {
-        return String::new();
-    }
-    format!(
-        "UPDATE pg_class SET relispopulated = true WHERE oid = {}::regclass AND NOT relispopulated;",
-        literal(&table.sql_name)
-    )
-}
-
-/// It evaluates indexes' expressions, as the table's owner. If those fail, that costs only statistics.
-fn analyze(table: &Table) -> String {
-    let statement = literal(&format!("ANALYZE {}", table.sql_name));
-    let name = literal(&table.sql_name);
-    format!("SELECT twinlog.try({statement}) WHERE twinlog.is_safe_as_owner({name});")
 }
 
 impl<'a> TableCopy<'a> {
@@ -157,37 +138,10 @@ impl<'a> TableCopy<'a> {
         }
     }
 
-    /// Fills a table that is empty, and says whether it has any rows now.
     fn load(&mut self, connection: &mut Connection) -> Result<bool> {
-        let table = self.table;
-        let fields = table.copied();
-        let name = literal(&table.sql_name);
-        let set_ready = |is_ready| {
-            format!(
-                "UPDATE pg_index SET indisready = {is_ready} WHERE indrelid = {name}::regclass AND indisvalid;"
-            )
-        };
-        // A build would run a user's code as the table's owner, who may be a superuser.
-        let indexes_later = table.pages >= INDEX_LATER_FROM_PAGES && !table.runs_user_code;
-        if indexes_later {
-            connection.run(&set_ready(false))?;
-        }
-        let mut rows = 0;
-        self.receive_rows(|lines| {
-            owner::load(connection, table, &fields, lines).map(|more| rows += more)
-        })?;
-        if indexes_later {
-            connection.run(&format!(
-                "{} SELECT twinlog.run_each(ARRAY(SELECT 'REINDEX INDEX ' || indexrelid::regclass \
-                 FROM pg_index WHERE indrelid = {name}::regclass AND indisvalid))",
-                set_ready(true)
-            ))?;
-        }
-        // Apply's plans rely on statistics.
-        if rows > 0 {
-            connection.run(&analyze(table))?;
-        }
-        Ok(rows > 0)
+        load(connection, self.table, |take| {
+            self.receive_rows(take).map(drop)
+        })
     }
 
     fn repair(&mut self, connection: &mut Connection, buckets: &Buckets) -> Result<()> {

@@ -4,6 +4,7 @@ pub(crate) mod database;
 pub(crate) mod definitions;
 mod difference;
 pub(crate) mod fetch;
+pub(crate) mod load;
 mod salvage;
-mod snapshot;
+pub(crate) mod snapshot;
 pub(crate) mod tables;

@@ -21,6 +21,7 @@ use crate::apply::progress::{note_known, restart_progress};
 use crate::apply::relations::set_sequences;
 use crate::apply::state::BackupGroup;
 use crate::apply::{migrate, views};
+use crate::catalog::Catalog;
 use crate::change::RoleList;
 use crate::client::{Connection, MOST_LOCKED, json_literal};
 use crate::dialogue::{Manifest, Schema, SnapshotContents, unexpected};
@@ -39,7 +40,13 @@ pub(super) fn take(
     // Beside a group with a journal, that one keeps the definitions.
     if !backup.groups.has_journal() {
         progress.update("comparing the definitions");
-        mend(backup, &mut connection, manifest, &contents.schema)?;
+        mend(
+            backup,
+            &mut connection,
+            catalog,
+            &manifest.locale,
+            &contents.schema,
+        )?;
     }
     let mut ids: Vec<_> = backup.views(catalog).collect();
     for (&id, after) in &manifest.members {
@@ -99,10 +106,12 @@ fn forget_place(backup: &BackupGroup, connection: &mut Connection) -> Result<()>
     connection.run(&restart_progress(&backup.group_literal(), None))
 }
 
-fn mend(
+/// Gives the database the definitions of another, which does not change meanwhile.
+pub(crate) fn mend(
     backup: &BackupGroup,
     connection: &mut Connection,
-    manifest: &Manifest,
+    catalog: &Catalog,
+    locale: &str,
     schema: &Schema,
 ) -> Result<()> {
     let mut mender = Mender::new(backup, DeleteGuard::Off)?;
@@ -110,7 +119,7 @@ fn mend(
     for _ in 0..Mender::MOST_ROUNDS {
         let sight = Sight {
             primary: schema,
-            catalog: &manifest.catalog,
+            catalog,
             backup: &own_definitions(backup, &mut mender.connection)?,
             is_quiet: true,
             is_partial: false,
@@ -127,7 +136,7 @@ fn mend(
     }
     mender.conclude()?;
     let entries = &schema.definitions.entries;
-    database::report_unfit(backup, connection, &manifest.locale, entries, &tablespaces)
+    database::report_unfit(backup, connection, locale, entries, &tablespaces)
 }
 
 struct Rows<'a> {

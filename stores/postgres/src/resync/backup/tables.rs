@@ -118,6 +118,7 @@ pub(crate) fn fetch_view(
     if refreshes() == before {
         connection.run(&views::note_fresh(view))?;
     }
+    backup.context.states.call_for_base(id);
     connection.run("COMMIT")
 }
 

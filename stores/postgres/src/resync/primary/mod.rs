@@ -2,5 +2,5 @@
 
 mod difference;
 pub(crate) mod serve;
-mod snapshot;
+pub(crate) mod snapshot;
 pub(crate) mod tables;

@@ -20,6 +20,7 @@ use crate::capture::publish::{pending, publish};
 use crate::capture::state::Capture;
 use crate::capture::{rewind, sequences, setup, slot};
 use crate::catalog::{Catalog, read_locale};
+use crate::client::Target;
 use crate::client::{Connection, Interrupt, Purpose};
 use crate::dialogue::{
     Manifest, Schema, SnapshotContents, ToBackup, ToPrimary, expect, send_parts,
@@ -77,11 +78,8 @@ pub(crate) fn serve_copy(capture: &Capture, channel: &mut Channel) -> StoreResul
 }
 
 /// As of the snapshot of `connection`. `None` if a lock is in the way.
-pub(crate) fn read_schema(
-    capture: &Capture,
-    connection: &mut Connection,
-) -> Result<Option<Schema>> {
-    let Some(definitions) = read_definitions(capture.target(), connection)? else {
+pub(crate) fn read_schema(target: &Target, connection: &mut Connection) -> Result<Option<Schema>> {
+    let Some(definitions) = read_definitions(target, connection)? else {
         return Ok(None);
     };
     Ok(Some(Schema {
@@ -155,7 +153,7 @@ fn take_snapshot(capture: &Capture, interrupt: &Interrupt) -> Result<(Manifest, 
     let catalog = Catalog::read(&mut exporter)?;
     let mut snapshot = None;
     if !capture.mode().journals_changes() {
-        let schema = read_schema(capture, &mut exporter)?;
+        let schema = read_schema(capture.target(), &mut exporter)?;
         let schema = schema.filter(|schema| !schema.definitions.is_partial);
         snapshot = Some(SnapshotContents {
             schema: schema

@@ -18,7 +18,7 @@ use crate::{Error, Result, reading};
 /// next snapshot, the table is then empty on the backup.
 const MOST_OVERTAKEN: u32 = 3;
 
-pub(super) fn begin_at(snapshot: &str) -> String {
+pub(crate) fn begin_at(snapshot: &str) -> String {
     format!(
         "BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}",
         literal(snapshot)
@@ -62,9 +62,10 @@ pub(super) fn serve_snapshot(
 }
 
 #[derive(Deserialize)]
-struct SinceSnapshot {
-    has_new_file: bool,
-    is_renamed: bool,
+pub(crate) struct SinceSnapshot {
+    /// Absent if it has been dropped.
+    pub(crate) has_new_file: Option<bool>,
+    pub(crate) is_renamed: bool,
 }
 
 /// In a transaction of its own, so that the table's lock is held no longer than that.
@@ -86,8 +87,9 @@ fn begin_table(
             table.name.escape_debug()
         )));
     }
-    let is_overtaken =
-        since.has_new_file && !table.is_view && !reading::has_rows(connection, &table.sql_name)?;
+    let is_overtaken = since.has_new_file == Some(true)
+        && !table.is_view
+        && !reading::has_rows(connection, &table.sql_name)?;
     if is_overtaken && capture.overtaken_copies.fetch_add(1, Ordering::Relaxed) < MOST_OVERTAKEN {
         return Err(Error::Failed(format!(
             "table:{} was truncated during the copy",
