@@ -62,3 +62,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "No scheduled audit of {{ $labels.group }} has ended on {{ $labels.node }} for a day"
+
+      - alert: TwinlogRehearsalFailed
+        expr: twinlog_last_rehearsal_passed == 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The last rehearsal on {{ $labels.node }} has failed; run it again there, and read its output"

@@ -11,6 +11,7 @@ mod journals;
 mod latency;
 mod mount;
 mod replicas;
+mod restore;
 mod rsync;
 mod size;
 mod switch;
@@ -41,6 +42,10 @@ const COMPARISONS: &[(&str, fn())] = &[
     ("unreplayable", unreplayable::delays_of_other_tables),
     ("million", size::million_files),
     ("idle", size::idle),
+    ("window", restore::window),
+    ("window-of-files", restore::window_of_files),
+    ("replay", restore::replay),
+    ("clone", restore::hold),
 ];
 
 fn main() {

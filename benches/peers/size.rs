@@ -17,7 +17,7 @@ use crate::files::{FILES, pack, unpack};
 use crate::replicas::{self, digests};
 use crate::table::{Target, apart, bound, compare, shown, state, time};
 
-const MOST_MEBIBYTES: f64 = 256.0;
+pub(crate) const MOST_MEBIBYTES: f64 = 256.0;
 const MILLION: usize = 1_000_000;
 const IDLE: Duration = Duration::from_secs(20);
 /// For what follows a first copy to end.

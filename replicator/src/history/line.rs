@@ -269,7 +269,8 @@ impl Line {
             files.extend(list().map_err(|cause| io_error("list", &base.directory, cause))?);
         }
         let mut segments = archived_segments(&self.journal_directory())?;
-        segments.retain(|it| it.first <= *entries.end());
+        // One more, since a replay looks a little past its end.
+        segments.truncate(segments.partition_point(|it| it.first <= *entries.end()) + 1);
         let begun = segments.partition_point(|it| it.first <= *entries.start());
         files.extend(segments.drain(begun.saturating_sub(1)..).map(|it| it.path));
         Ok(files)

@@ -1,12 +1,14 @@
 //! What a store is given to rebuild itself: a base, and its entries from there to the instant.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
-use twinlog_journal::{Body, Entry, Sequence};
+use twinlog_journal::{Body, Entry, ObjectId, Sequence};
 
 use super::locate::unrestorable;
+use super::scan::HORIZON;
 use crate::history::{Base, Line};
 use crate::resync::SyncStatesSettings;
 use crate::{
@@ -103,6 +105,30 @@ impl Replay {
             visit(sequence, entry).map(ControlFlow::Continue)
         });
         stopped.map(drop)
+    }
+
+    /// The objects whose journaling starts a moment after the instant.
+    pub fn about_to_start(&self) -> Result<BTreeSet<ObjectId>, Error> {
+        let mut objects = BTreeSet::new();
+        let mut first_time = None;
+        let scanned = self
+            .backlog
+            .through(Sequence::MAX)
+            .scan(self.through, |_, entry| {
+                self.monitor.check()?;
+                if let Body::Start { object, .. } = entry.body {
+                    objects.insert(object);
+                }
+                let is_far = entry.time.since(*first_time.get_or_insert(entry.time)) > HORIZON;
+                Ok(if is_far || matches!(entry.body, Body::Takeover { .. }) {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                })
+            });
+        scanned
+            .map(|_| objects)
+            .map_err(|error| self.line.explain(error))
     }
 
     /// False if `visit` has stopped it.

@@ -14,7 +14,7 @@ use crate::StoreKind;
 use crate::lookahead::{Gate, Positions};
 
 /// How far past the instant a store that does not change is followed.
-const HORIZON: Duration = Duration::from_secs(60);
+pub(super) const HORIZON: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 pub(super) enum Target {

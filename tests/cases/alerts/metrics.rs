@@ -45,7 +45,7 @@ fn names_in(text: &str) -> BTreeSet<&str> {
 
 #[test]
 fn figures_follow_the_pair_and_those_that_are_not_known_are_absent() {
-    let mut pair = Pair::configured("auto_repair = false");
+    let mut pair = Pair::configured("auto_repair = false\nrestore_window = '1h'");
     pair.edit_config("'alpha/state'", "'alpha/state', http = '127.0.0.1:8001'");
     pair.edit_config("'beta/state'", "'beta/state', http = '127.0.0.1:8002'");
     let lag = "lag_seconds,group=shop,backup=beta";
@@ -88,6 +88,12 @@ fn figures_follow_the_pair_and_those_that_are_not_known_are_absent() {
         alpha["journaled_entries_total,group=shop"],
         beta["applied_entries_total,group=shop"]
     );
+
+    assert!(beta["history_bytes,group=shop"] > 0.0);
+    assert!(beta["restorable_from_timestamp_seconds,group=shop"] > 1e9);
+    assert_eq!(beta.get("last_rehearsal_passed"), None);
+    pair.b.run("rehearse -- false").exits(1);
+    assert_eq!(scrape(BETA)["last_rehearsal_passed"], 0.0);
 
     pair.b.beneath(|tree| {
         rig::process::sh(

@@ -100,7 +100,7 @@ fn the_present_needs_no_window_and_is_all_that_a_paused_backup_has_received() {
     pair.b.run("pause").exits(0);
     pair.a.sh("mkdir new; echo 1 >new/one");
     pair.primary
-        .sql("INSERT INTO orders (name) VALUES ('new/one'); CREATE TABLE later AS SELECT 1 AS id");
+        .sql("INSERT INTO orders (name) VALUES ('new/one'); CREATE TABLE later (id int); INSERT INTO later VALUES (1)");
     let note = super::Note::take(&pair);
     Copy::on_backup(&pair).assert_gives("", &note);
     assert_eq!(pair.b.sh("ls"), "");
@@ -115,16 +115,19 @@ fn the_present_needs_no_window_and_is_all_that_a_paused_backup_has_received() {
 fn a_failover_is_not_held_up_by_an_export_that_is_still_reading() {
     let mut pair = ledger::pair("");
     let top = pair.b.home.join("export");
-    let mut session = pair.backup.session();
-    session.run("SET twinlog.unfenced = on; BEGIN READ WRITE; LOCK orders IN EXCLUSIVE MODE; LOCK pg_sequence");
-    let running = Running::start(
+    pair.primary
+        .sql("CREATE TABLE large AS SELECT generate_series(1, 1000000) AS id");
+    pair.a.wait();
+    pair.a.kill();
+    let mut running = Running::start(
         export(&pair, &top, "")
             .stdout(Stdio::null())
             .stderr(Stdio::null()),
     );
-    pair.backup
-        .until_sql("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted", "t");
-    pair.a.kill();
+    let reading = "SELECT 1 FROM pg_stat_progress_copy WHERE command = 'COPY TO'";
+    until_true("the export reads", || {
+        running.exited().is_some() || !pair.backup.sql(reading).is_empty()
+    });
     pair.b.run("failover --force --yes").exits(0);
     assert_eq!(running.finish() == Some(0), top.exists());
     assert_no_clone_is_left(&pair.b, &pair.backup);

@@ -9,12 +9,13 @@ use rig::tree::Tree;
 use rig::versions::Version;
 
 use super::{Copy, Note, WINDOW, assert_nothing_of_twinlog, pair};
+use crate::tables::valid_data::FUNCTIONS;
 
 #[test]
 fn a_clone_has_every_kind_of_definition_and_row_that_a_backup_has() {
     for (schema, migration) in [
         (include_str!("../tables/types.sql"), ""),
-        (include_str!("../tables/valid_data.sql"), ""),
+        (FUNCTIONS, include_str!("../tables/valid_data.sql")),
         ("", include_str!("../tables/migration.sql")),
     ] {
         let pair = pair("", schema);
@@ -63,6 +64,45 @@ fn a_view_and_a_rewritten_table_have_the_primarys_rows_and_cost_no_whole_base() 
         "ls groups/shop/history/current/tables/*/3 | wc -l",
     );
     assert_eq!(whole, "1\n");
+}
+
+#[test]
+fn rows_that_are_in_no_journal_are_exact_refused_or_named() {
+    let pair = pair(
+        "",
+        "CREATE TABLE small (id int PRIMARY KEY); INSERT INTO small VALUES (1), (2)",
+    );
+    let copy = Copy::on_backup(&pair);
+    pair.primary.sql("CREATE TABLE made AS SELECT 1 AS id");
+    pair.a.wait();
+    let entries = pair.b.run("journal show").exits(0).stdout;
+    let commit = entries
+        .lines()
+        .skip_while(|line| !line.contains("CREATE TABLE AS"))
+        .find(|line| line.contains("commit"));
+    let position = commit.unwrap().split(' ').next().unwrap();
+    copy.assert_refused(&format!("--at {position}"), "table:public.made had rows");
+
+    // The backup copies the rewritten table only after a further change.
+    pair.b.run("pause").exits(0);
+    pair.primary
+        .sql("ALTER TABLE small ADD luck float DEFAULT random()");
+    let early = super::now();
+    pair.primary.sql("UPDATE small SET luck = 0");
+    pair.b.run("resume").exits(0);
+    pair.a.wait();
+    copy.assert_refused(&format!("--at {early}"), "has rewritten table:public.small");
+
+    pair.primary
+        .sql("CREATE UNLOGGED TABLE cache AS SELECT 1 AS id");
+    let made = copy
+        .make("")
+        .exits(0)
+        .says("rows are missing or old: table:public.cache");
+    assert_eq!(
+        made.json()["unreplicated"],
+        serde_json::json!(["table:public.cache"])
+    );
 }
 
 #[test]

@@ -26,7 +26,7 @@ mod subscribers;
 mod unusual;
 mod upgrade;
 mod user_code;
-mod valid_data;
+pub(crate) mod valid_data;
 mod views;
 
 const ITEMS: &str = "CREATE TABLE items (id int PRIMARY KEY, note text)";

@@ -13,7 +13,7 @@ on_each_version!(
     triggers_that_are_always_enabled_fire_only_on_the_primary,
 );
 
-const FUNCTIONS: &str = "CREATE EXTENSION unaccent; CREATE SCHEMA helpers;
+pub(crate) const FUNCTIONS: &str = "CREATE EXTENSION unaccent; CREATE SCHEMA helpers;
     CREATE FUNCTION helpers.folded(name text) RETURNS text IMMUTABLE RETURN lower(name);
     CREATE FUNCTION plain(name text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS 'BEGIN RETURN folded(unaccent(name)); END';
     CREATE FUNCTION day_of(moment timestamptz) RETURNS date LANGUAGE plpgsql IMMUTABLE AS 'BEGIN RETURN moment::date; END';

@@ -37,6 +37,8 @@ fn init_asks_on_a_terminal_for_what_flags_left_out_until_the_answers_are_valid()
         ("give the full path", "/srv/a=b"),
         ("Database", "postgresql://host"),
         ("names no database", "shop"),
+        ("How far back", "soon"),
+        ("How far back", ""),
     ] {
         terminal.expect(question).press(&format!("{answer}\n"));
     }
@@ -53,6 +55,8 @@ fn init_asks_on_a_terminal_for_what_flags_left_out_until_the_answers_are_valid()
         .press("beta\n")
         .expect("reach beta")
         .press("192.0.2.2:7451\n")
+        .expect("How far back")
+        .press("\n")
         .exits(0);
     assert!(
         !shown.contains("Directory") && !shown.contains("the primary"),
@@ -62,6 +66,16 @@ fn init_asks_on_a_terminal_for_what_flags_left_out_until_the_answers_are_valid()
     // It succeeds only if the file is what it would write.
     node.run(&format!("{flags} --backup beta=192.0.2.2:7451"))
         .exits(0);
+    fs::remove_file(&node.config).unwrap();
+    node.run(&format!(
+        "{flags} --backup beta=192.0.2.2 --restore-window 24h"
+    ))
+    .exits(0);
+    assert!(
+        fs::read_to_string(&node.config)
+            .unwrap()
+            .ends_with("\nrestore_window = \"24h\"\n")
+    );
 }
 
 #[test]

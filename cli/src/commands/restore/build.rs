@@ -252,6 +252,7 @@ impl<'a> Scope<'a> {
             objects: 0,
             bytes: 0,
             recomputed: Vec::new(),
+            unreplicated: Vec::new(),
         };
         let mut database: Option<DatabaseClone> = None;
         for (located, source) in &found {
@@ -283,11 +284,28 @@ impl<'a> Scope<'a> {
             summary.objects += tables.objects;
             summary.bytes += tables.bytes;
             summary.recomputed = tables.recomputed;
+            let is_excluded = |name| {
+                self.groups
+                    .iter()
+                    .any(|(_, config)| config.selection.excludes(name))
+            };
+            summary.unreplicated = tables
+                .unreplicated
+                .iter()
+                .filter(|name| !is_excluded(name))
+                .map(ToString::to_string)
+                .collect();
         }
         if !summary.recomputed.is_empty() {
             let views = first_few(summary.recomputed.iter().cloned());
             warn(&format!(
                 "the backup never had that instant's rows of these materialized views, so they are refreshed: {views}"
+            ));
+        }
+        if !summary.unreplicated.is_empty() {
+            let tables = first_few(summary.unreplicated.iter().cloned());
+            warn(&format!(
+                "these tables were not replicated at that instant, so their rows are missing or old: {tables}"
             ));
         }
         drop(found);

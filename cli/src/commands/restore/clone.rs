@@ -102,9 +102,9 @@ pub(in crate::commands) fn run(args: &Args, global: &Global) -> Result<Exit, Fai
         if let Some((database, target)) = built.database.zip(target.as_ref()) {
             database.publish(target)?;
         }
-        files
-            .iter()
-            .try_for_each(|(destination, tree)| destination.publish(tree, ""))?;
+        if let Some(((destination, tree), workshop)) = files.zip(built.workshop) {
+            destination.publish(workshop, tree, "")?;
+        }
         Ok(built.summary)
     })?;
     let places = args

@@ -81,15 +81,14 @@ pub(in crate::commands) fn run(args: &Args, global: &Global) -> Result<Exit, Fai
             patterns: &[],
         };
         let mut built = scope.build(&order, monitor)?;
-        let top = built
-            .workshop
-            .as_ref()
-            .expect("the order has a site")
-            .subdirectory("export")?;
+        let workshop = built.workshop.take().expect("the order has a site");
+        let top = workshop.subdirectory("export")?;
         assemble(&top, &mut built, &scope, monitor).map_err(|failure| blame_disk(failure, site))?;
         destination.prepare(&top)?;
         monitor.check()?;
-        destination.publish(&top, MANIFEST).map(|()| built.summary)
+        destination
+            .publish(workshop, &top, MANIFEST)
+            .map(|()| built.summary)
     })?;
     let text = format!(
         "exported {}, into {}",

@@ -48,6 +48,8 @@ pub(super) struct Cloned {
     pub(super) bytes: u64,
     /// The materialized views that were refreshed, since the history lacks their rows.
     pub(super) recomputed: Vec<String>,
+    /// The tables that were not journaled then, other than those that are excluded.
+    pub(super) unreplicated: Vec<String>,
 }
 
 impl Cloned {

@@ -237,10 +237,18 @@ impl Destination {
     }
 
     /// Follows `prepare`. The name `last` appears after all others.
-    pub(super) fn publish(&self, tree: &Path, last: &str) -> Result<(), Failure> {
+    pub(super) fn publish(
+        &self,
+        workshop: Workshop,
+        tree: &Path,
+        last: &str,
+    ) -> Result<(), Failure> {
         let publish = || {
             if self.is_fixed {
+                let modified = tree.metadata()?.modified()?;
                 self.move_in(tree, last)?;
+                drop(workshop);
+                File::open(&self.path)?.set_modified(modified)?;
             } else {
                 self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
                 fs::rename(tree, &self.path)?;

@@ -3,6 +3,7 @@
 use anstyle::Style;
 use jiff::SignedDuration;
 use twinlog_daemon::status::{Group, Health, Problem, Role, Status};
+use twinlog_problems::counted;
 use twinlog_problems::rounded_up;
 use twinlog_replicator::{BackupStatus, CycleState};
 
@@ -88,12 +89,16 @@ fn history_lines(status: &Status) -> Vec<String> {
             None => format!("{} has no history yet", group.name),
         });
         if let Some(last) = group.unrestorable.last() {
-            let end = last.to.map_or("now".into(), local_time);
-            let others = (group.unrestorable.len() > 1)
-                .then_some(", and at earlier resyncs")
-                .unwrap_or_default();
+            let span = match last.to {
+                Some(end) => format!(
+                    "for {:.1} s from",
+                    end.duration_since(last.from).as_secs_f64()
+                ),
+                None => "since".into(),
+            };
+            let count = counted(group.unrestorable.len() as u64, "resync", "resyncs");
             lines.push(format!(
-                "but for a resync from {} to {end}{others}",
+                "except perhaps during {count}; the last {span} {}",
                 local_time(last.from)
             ));
         }

@@ -23,7 +23,7 @@ pub(super) struct Index {
     pub(super) whole: Option<Whole>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct SavedTable {
     pub(super) table: Table,
     /// False for a materialized view that cannot be read.

@@ -8,7 +8,9 @@
 //! their rows from there as it passes.
 
 mod export;
+mod graft;
 mod index;
+mod later;
 mod rebuild;
 
 mod rows;

@@ -2,21 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use twinlog_journal::{Body, ObjectId};
-use twinlog_replicator::state_file::{decode, io_error};
+use twinlog_journal::{ObjectId, Sequence};
 use twinlog_replicator::{
-    Base, CycleReplica, DEFINITIONS, Error as ReplicationError, Monitor, Parts, Pattern, Record,
-    Replay, Replica, Start, StoreGroup, Watermark, first_few, require_room,
+    CycleReplica, DEFINITIONS, Error as ReplicationError, Monitor, ObjectName, Parts, Pattern,
+    Record, Replay, Replica, Start, StoreGroup, Watermark, first_few, require_room,
 };
 
 use super::index::{Index, SavedTable, Whole};
-use super::rows::{load_rows, write_rows};
+use super::rows::load_rows;
 use super::scratch::ScratchDatabase;
-use super::selection;
+use super::{later, selection};
 use crate::apply::clone_roles;
 use crate::apply::groups::DatabaseGroups;
 use crate::apply::progress::restart_progress;
@@ -24,7 +23,7 @@ use crate::apply::relations::set_sequences;
 use crate::apply::state::{BackupGroup, CloneRules};
 use crate::apply::views::note_fresh;
 use crate::catalog::{Catalog, Table};
-use crate::change::TableChange;
+
 use crate::client::{Connection, Interrupt, MOST_LOCKED, Purpose, literal};
 use crate::error::{Error, Result, StoreResult, code, protocol};
 use crate::fence::{self, FENCE};
@@ -40,20 +39,22 @@ pub struct ClonedTables {
     pub bytes: u64,
     /// The materialized views whose rows no base has, and that were refreshed instead.
     pub recomputed: Vec<String>,
+    /// The tables that were not journaled then. They have what rows the backup had.
+    pub unreplicated: Vec<ObjectName>,
 }
 
 /// A clone that has one group's tables as of the instant, and is still a backup's database.
 pub struct DatabaseClone {
     pub(super) scratch: ScratchDatabase,
     pub(super) connection: Connection,
-    backup: Arc<BackupGroup>,
-    patterns: Vec<Pattern>,
+    pub(super) backup: Arc<BackupGroup>,
+    pub(super) patterns: Vec<Pattern>,
     /// The disks of its server.
     disks: Vec<PathBuf>,
     monitor: Monitor,
-    recomputed: Vec<String>,
+    pub(super) recomputed: Vec<String>,
     /// The group's tables, by their names in SQL.
-    members: BTreeSet<String>,
+    pub(super) members: BTreeSet<String>,
 }
 
 /// A full disk is a refusal, since nothing is left changed.
@@ -176,7 +177,7 @@ impl DatabaseClone {
         }
     }
 
-    fn account(&self, bytes: u64) -> Result<()> {
+    pub(super) fn account(&self, bytes: u64) -> Result<()> {
         Ok(self
             .disks
             .iter()
@@ -315,29 +316,44 @@ impl DatabaseClone {
             .member_tables()
             .map(|(_, table)| table.sql_name.clone())
             .collect();
-        let is_wanted = |id| {
-            id == DEFINITIONS
-                || (view.members.contains(&id)
-                    && view
-                        .catalog
-                        .object_name(id)
-                        .is_none_or(|name| Pattern::any_wants(&self.patterns, &name)))
+        let patterns = self.patterns.clone();
+        let is_matched = |id| {
+            view.catalog
+                .object_name(id)
+                .is_none_or(|name| Pattern::any_wants(&patterns, &name))
         };
+        let is_wanted = |id| id == DEFINITIONS || (view.members.contains(&id) && is_matched(id));
+        let mut unjournaled = view
+            .catalog
+            .tables
+            .iter()
+            .filter(|(id, _)| !view.members.contains(id) && is_matched(**id))
+            .peekable();
+        if unjournaled.peek().is_some() {
+            let starting = replay.about_to_start()?;
+            if let Some((_, table)) = unjournaled.find(|(id, _)| starting.contains(id)) {
+                return Err(Error::Mismatch(format!(
+                    "{} had rows, and was not journaled yet",
+                    table.object_name()
+                )));
+            }
+        }
         let doubts = states
             .flags()
             .into_iter()
-            .filter(|(_, flag)| flag.cause.blocks_takeover())
-            .map(|(id, flag)| (id, flag.reason));
-        let faults = first_few(
-            states
-                .reasons()
-                .into_iter()
-                .chain(doubts)
-                .filter(|(id, _)| is_wanted(*id))
-                .map(|(_, reason)| reason),
-        );
+            .filter(|(_, flag)| flag.cause.blocks_takeover());
+        let mut faults: BTreeMap<_, _> = doubts
+            .map(|(id, flag)| (id, flag.reason))
+            .chain(states.reasons())
+            .collect();
+        faults.retain(|id, _| is_wanted(*id));
+        while let Some(fault) = faults.first_entry()
+            && self.take_later_rows(replay, *fault.key(), needed_after)?
+        {
+            fault.remove();
+        }
         if !faults.is_empty() {
-            return Err(Error::Mismatch(faults));
+            return Err(Error::Mismatch(first_few(faults.into_values())));
         }
         let stale: Vec<String> = self.connection.list("SELECT oid::regclass FROM twinlog.notes('stale view') JOIN pg_class ON oid = name::oid")?;
         for (id, table) in view
@@ -345,7 +361,7 @@ impl DatabaseClone {
             .filter(|(id, table)| stale.contains(&table.sql_name) && is_wanted(*id))
             .collect::<Vec<_>>()
         {
-            if !self.fetch_view(replay, &view.catalog.origin, id, needed_after)? {
+            if !self.take_later_rows(replay, id, needed_after)? {
                 self.recomputed.push(table.object_name().to_string());
             }
         }
@@ -381,45 +397,18 @@ impl DatabaseClone {
         Ok(states.sync()?)
     }
 
-    /// A view's rows are saved a moment after its refresh. They are those of the instant, unless another refresh
-    /// came first. False if they cannot be had.
-    fn fetch_view(
+    /// False if no later base has the rows that the table had at the instant.
+    fn take_later_rows(
         &mut self,
         replay: &Replay,
-        origin: &str,
         id: ObjectId,
-        after: twinlog_journal::Sequence,
+        needed_after: Sequence,
     ) -> Result<bool> {
-        let is_later = |base: &&Base| base.span().exact_from > replay.through;
-        let mut read = after;
-        let mut refreshing = Vec::new();
-        for base in replay.later.iter().filter(is_later) {
-            let mut is_overtaken = false;
-            let scanned = replay.scan("looking for a view's rows", read, base.span().exact_from, |sequence, entry| {
-                match entry.body {
-                    Body::Change(change) if matches!(decode(change.payload), Some(TableChange::Refreshed { view, .. }) if view == id) => {
-                        refreshing.extend(change.cycle.map(|cycle| cycle.id))
-                    }
-                    Body::Commit { cycle, .. } => is_overtaken |= sequence > replay.through && refreshing.contains(&cycle),
-                    _ => {}
-                }
-                Ok(())
-            });
-            read = base.span().exact_from;
-            let (index, parts) = Index::read(base, &self.monitor)?;
-            if scanned.is_err() || is_overtaken || index.catalog.origin != origin {
-                return Ok(false);
-            }
-            if let Some((number, saved)) = index
-                .numbered()
-                .find(|(_, saved)| index.id_of(&saved.table) == Some(id))
-            {
-                return self
-                    .replace_rows(id, saved, parts.read(number, || self.monitor.check())?)
-                    .map(|()| true);
-            }
+        let view = self.backup.view();
+        match later::rows(replay, &view.catalog, id, needed_after)? {
+            Some((saved, file)) => self.replace_rows(id, &saved, file).map(|()| true),
+            None => Ok(false),
         }
-        Ok(false)
     }
 
     /// A base for one clone has only the tables that matched as it was taken.
@@ -442,67 +431,6 @@ impl DatabaseClone {
                 .into()),
             None => Ok(()),
         }
-    }
-
-    /// Takes the tables of another group on the same database from that group's clone. `spool` is a file for the way.
-    pub fn graft(&mut self, other: Self, spool: &Path) -> StoreResult<()> {
-        self.try_graft(other, spool).map_err(explain)
-    }
-
-    fn try_graft(&mut self, mut other: Self, spool: &Path) -> Result<()> {
-        let here = by_name(Catalog::read(&mut self.connection)?);
-        let mut theirs = Catalog::read(&mut other.connection)?;
-        theirs.tables.retain(|_, table| {
-            other.members.contains(&table.sql_name) && !self.members.contains(&table.sql_name)
-        });
-        let failed = |cause| io_error("write", spool, cause);
-        for table in theirs
-            .tables
-            .values()
-            .filter(|table| Pattern::any_wants(&self.patterns, &table.object_name()))
-        {
-            let lacking = || {
-                Error::Refused(format!(
-                    "a migration of {} was under way at that instant; try another",
-                    table.object_name()
-                ))
-            };
-            let own = here.get(&table.sql_name).ok_or_else(lacking)?;
-            other.connection.run("BEGIN")?;
-            let is_populated = write_rows(
-                &mut other.connection,
-                table,
-                &File::create(spool).map_err(failed)?,
-                |bytes| Ok(require_room(spool, bytes)?),
-            )?;
-            other.connection.run("ROLLBACK")?;
-            let saved = SavedTable {
-                table: table.clone(),
-                is_populated,
-            };
-            load_rows(
-                &mut self.backup.connect()?,
-                own,
-                &saved,
-                File::open(spool).map_err(failed)?,
-                |bytes| self.account(bytes),
-            )?;
-        }
-        // A sequence goes with its table's group.
-        let names = crate::client::text_array(theirs.tables.values().map(|table| &table.sql_name));
-        let owned: Vec<ObjectId> = other.connection.list(&format!(
-            "SELECT objid::bigint FROM pg_depend JOIN pg_sequence ON seqrelid = objid WHERE classid = 'pg_class'::regclass AND refobjid = ANY ({names}::regclass[])"
-        ))?;
-        let states = crate::capture::sequences::read_states(&mut other.connection)?;
-        for id in owned {
-            self.connection.run(&set_sequences(
-                &theirs,
-                states.get(&id).map(|&state| (id, state)),
-            ))?;
-        }
-        self.members.append(&mut other.members);
-        self.recomputed.append(&mut other.recomputed);
-        Ok(())
     }
 
     /// A script that makes the roles of the instant.
@@ -544,9 +472,22 @@ impl DatabaseClone {
         catalog
             .tables
             .retain(|_, table| Pattern::any_wants(&self.patterns, &table.object_name()));
+        let unjournaled = catalog
+            .tables
+            .values()
+            .filter(|table| !self.members.contains(&table.sql_name));
+        let unlogged: Vec<String> = connection.list(
+            "SELECT nspname || '.' || relname FROM pg_class JOIN pg_namespace AS n ON n.oid = relnamespace \
+             WHERE (relkind, relpersistence) = ('r', 'u') AND nspname NOT IN ('twinlog', 'information_schema')")?;
+        let unreplicated = unjournaled
+            .map(Table::object_name)
+            .chain(unlogged.into_iter().map(ObjectName::table))
+            .collect();
         // Its commit also makes the earlier ones durable.
         connection.run(include_str!("../sql/drop_schema.sql"))?;
+
         Ok(ClonedTables {
+            unreplicated,
             objects: catalog.tables.len() as u64,
             bytes: catalog.tables.values().map(Table::bytes).sum(),
             recomputed: std::mem::take(&mut self.recomputed),
@@ -554,7 +495,7 @@ impl DatabaseClone {
     }
 }
 
-fn by_name(catalog: Catalog) -> HashMap<String, Table> {
+pub(super) fn by_name(catalog: Catalog) -> HashMap<String, Table> {
     catalog
         .tables
         .into_values()

@@ -6,7 +6,7 @@ WITH roles AS (
 )
 SELECT 'DO ' || quote_literal('BEGIN IF ' || condition || ' THEN ' || statements || ' END IF; END') || ';' FROM (
     SELECT 1, id, format('NOT EXISTS (SELECT FROM pg_catalog.pg_roles WHERE rolname = %L)', name),
-        format('CREATE ROLE %I %s PASSWORD %L%s; COMMENT ON ROLE %1$I IS %L; SET %s = on;', name,
+        format('CREATE ROLE %1$I %2$s PASSWORD %3$L%4$s; COMMENT ON ROLE %1$I IS %5$L; SET %6$s = on;', name,
             substring(role ->> 'options' FROM '^[A-Z ]+-?[0-9]+$'), role ->> 'password',
             ' VALID UNTIL ' || quote_literal(role ->> 'valid_until'), role ->> 'comment', made)
     FROM roles
