@@ -82,8 +82,9 @@ fn clone_of_tables(pair: &Databases, at: &str) -> Command {
     ))
 }
 
+/// The last one is moved aside, since ext4 is slow to make files where it has just deleted some.
 fn clone_of_files(node: &Node, at: &str) -> Command {
-    sh(&node.home, "rm -rf copy");
+    sh(&node.home, "test ! -e copy || mv copy $(mktemp -dp .)");
     node.command(&format!("clone --path {}/copy{at}", node.home.display()))
 }
 

@@ -84,6 +84,9 @@ pub enum Mark {
     Discard(Discard),
     /// Objects are about to leave for another group.
     Departure,
+    /// Every change from before that time is in an earlier entry, but for those of objects that are not journaled. It
+    /// stands in for a heartbeat that such an object holds back.
+    Settled(Timestamp),
 }
 
 /// The end of a journal that no consistency point covers. Each store has its own last entry before that.

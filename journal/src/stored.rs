@@ -21,6 +21,7 @@ pub(crate) enum StoredMark {
     ConsistencyPoint(Option<Sequence>),
     Discard(Discard),
     Departure,
+    Settled(Timestamp),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,6 +58,7 @@ impl<'a> From<Body<'a>> for StoredBody<'a> {
                 Self::Mark(StoredMark::ConsistencyPoint(next_removal))
             }
             Body::Mark(Mark::Departure) => Self::Mark(StoredMark::Departure),
+            Body::Mark(Mark::Settled(time)) => Self::Mark(StoredMark::Settled(time)),
             Body::Mark(Mark::Discard(discard)) => Self::Mark(StoredMark::Discard(discard)),
             Body::Start {
                 store,
@@ -96,6 +98,7 @@ impl<'a> From<StoredBody<'a>> for Body<'a> {
                 Self::Mark(Mark::ConsistencyPoint { next_removal })
             }
             Stored::Mark(StoredMark::Departure) => Self::Mark(Mark::Departure),
+            Stored::Mark(StoredMark::Settled(time)) => Self::Mark(Mark::Settled(time)),
             Stored::Mark(StoredMark::Discard(discard)) => Self::Mark(Mark::Discard(discard)),
             Stored::Start(store, object, detail) => Self::Start {
                 store,

@@ -1,6 +1,7 @@
 //! A group on a backup: one task receives the journal, and a thread for each store applies it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -306,7 +307,7 @@ impl Backup {
     /// Blocks until every store has applied all entries up to `end`, or can get no further without a
     /// primary. It gives up as soon as `check` fails.
     pub fn drain(&self, end: Sequence, check: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
-        self.drain_to(Positions::both(end), check)
+        self.drain_ahead_of_bases(Positions::both(end), check)
     }
 
     /// As `drain`, for a takeover once nothing more arrives. It leaves out what no consistency point covers.
@@ -317,8 +318,19 @@ impl Backup {
             files: lookahead.limit(StoreKind::Files),
             tables: lookahead.limit(StoreKind::Tables),
         };
-        self.drain_to(ends, check)?;
+        self.drain_ahead_of_bases(ends, check)?;
         lookahead.prepare_takeover()
+    }
+
+    fn drain_ahead_of_bases(
+        &self,
+        ends: Positions,
+        check: impl Fn() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.uplink.is_draining.store(true, Ordering::SeqCst);
+        let drained = self.drain_to(ends, check);
+        self.uplink.is_draining.store(false, Ordering::SeqCst);
+        drained
     }
 
     fn drain_to(

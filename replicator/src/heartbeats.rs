@@ -50,12 +50,14 @@ impl Heartbeats {
         self.beat_up_to(store, as_of, Some(as_of));
     }
 
-    /// As `beat`, unless the store's own last one was held back by an object that is not journaled.
-    pub(crate) fn renew(&self, store: StoreKind, as_of: Timestamp) {
+    /// As `beat`. False if an object that is not journaled has held back the store's own last one.
+    pub(crate) fn renew(&self, store: StoreKind, as_of: Timestamp) -> bool {
         let is_held_back = |it: &Latest| it.heartbeat.map(|it| it.as_of) < Some(it.captured);
-        if !self.latest.lock().get(&store).is_some_and(is_held_back) {
+        let beats = !self.latest.lock().get(&store).is_some_and(is_held_back);
+        if beats {
             self.beat(store, as_of);
         }
+        beats
     }
 
     /// For a store that keeps up until `captured`, but has had some object unprotected since `as_of`, or since a time

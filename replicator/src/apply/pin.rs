@@ -1,5 +1,7 @@
 //! Holds apply for a base, at a moment when the store is just what the journal says.
 
+use std::sync::atomic::Ordering;
+
 use twinlog_journal::Sequence;
 
 use super::{Hold, StoreApplier};
@@ -7,9 +9,9 @@ use crate::lookahead::OUT_OF_ORDER;
 use crate::{BaseScope, DEFINITIONS, Error, first_few};
 
 impl StoreApplier {
-    /// Unlike most work beside apply, a base goes on during a pause.
+    /// Unlike most work beside apply, a base goes on during a pause. It gives way to a change of role.
     pub fn require_running(&self) -> Result<(), Error> {
-        if self.is_stopping() {
+        if self.is_stopping() || self.0.uplink.is_draining.load(Ordering::SeqCst) {
             Err(Error::Cancelled)
         } else {
             Ok(())

@@ -1,5 +1,6 @@
 //! One base: a directory of numbered *parts*, which only their store can read, with a checksum of each.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -9,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::{Sequence, Timestamp};
 
 use super::checksum::checksum;
+use super::room::Reserve;
+use super::trash::discard;
 use crate::state_file::{self, io_error};
 use crate::{Error, printable_path};
 
@@ -18,8 +21,6 @@ const INFO_FILE: &str = "base.state";
 const SUMS_FILE: &str = "sums.state";
 /// Its presence in a line has the daemon take new bases, which share nothing with the old.
 pub(super) const DAMAGE_FILE: &str = "damaged";
-/// Whatever copies a store leaves this much of a disk free, since the backup itself may be on it.
-const RESERVE_BYTES: u64 = 256 << 20;
 
 /// Where a base stands in the journal. It is stored: add no fields.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -69,26 +70,9 @@ pub struct BaseDraft<'a> {
     sums: Vec<(u64, u64)>,
     bytes: u64,
     own_bytes: u64,
+    accounted: Cell<u64>,
     /// Is told of all that is written, and can end the work.
     on_write: &'a dyn Fn(u64) -> Result<(), Error>,
-}
-
-/// Fails unless the disk of `directory` can take that much, and still has some room.
-pub fn require_room(directory: &Path, bytes: u64) -> Result<(), Error> {
-    let disk = rustix::fs::statvfs(directory)
-        .map_err(|cause| io_error("read", directory, cause.into()))?;
-    let reserve = RESERVE_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 16);
-    // A file system that has no size says that it has no blocks.
-    if disk.f_blocks > 0
-        && disk.f_bavail.saturating_mul(disk.f_frsize) < bytes.saturating_add(reserve)
-    {
-        let real = directory.canonicalize().unwrap_or(directory.to_owned());
-        return Err(Error::Refused(format!(
-            "the disk of {} is too full; free space there",
-            printable_path(&real)
-        )));
-    }
-    Ok(())
 }
 
 /// The error for a file of the history that is not as it was written.
@@ -202,6 +186,7 @@ impl<'a> BaseDraft<'a> {
             sums: Vec::new(),
             bytes: 0,
             own_bytes: 0,
+            accounted: Cell::new(0),
             on_write,
         })
     }
@@ -217,8 +202,14 @@ impl<'a> BaseDraft<'a> {
 
     /// To be called before that much is written, and now and then in any case.
     pub fn account(&self, bytes: u64) -> Result<(), Error> {
+        self.accounted.set(self.accounted.get() + bytes);
         (self.on_write)(bytes)?;
-        require_room(&self.directory, bytes)
+        let reserve = if self.is_kept {
+            Reserve::NEW_BASE
+        } else {
+            Reserve::CLONE
+        };
+        reserve.require(&self.directory, bytes)
     }
 
     pub fn create(&self, number: u64) -> Result<File, Error> {
@@ -243,7 +234,10 @@ impl<'a> BaseDraft<'a> {
         let bytes = file.metadata().map_err(failed)?.blocks() * 512;
         self.bytes += bytes;
         self.own_bytes += bytes;
-        Ok(())
+        // Small files take whole blocks, and a reflink counts though it writes nothing.
+        let unaccounted = self.own_bytes.saturating_sub(self.accounted.get());
+        self.accounted.set(self.accounted.get() + unaccounted);
+        (self.on_write)(unaccounted)
     }
 
     /// Shares a part with the last base. False if it must be written anew.
@@ -303,6 +297,6 @@ impl<'a> BaseDraft<'a> {
 impl Drop for BaseDraft<'_> {
     fn drop(&mut self) {
         // After a commit nothing has this name. What stays is removed at the next start.
-        let _ = fs::remove_dir_all(&self.directory);
+        let _ = discard(&self.directory);
     }
 }

@@ -11,14 +11,14 @@ use serde::{Deserialize, Serialize};
 use twinlog_journal::{ArchivedSegment, Journal, Sequence, Timestamp, archived_segments};
 
 use super::base::{Base, BaseDraft, DAMAGE_FILE};
-use super::line::{BreakKind, HISTORY, Line, discard, sweep};
+use super::line::{BreakKind, HISTORY, Line};
 use super::retention;
+use super::room::Reserve;
 use super::store::{Due, StoreHistory};
+use super::trash::{self, discard, sweep};
 use crate::state_file::{self, io_error};
 use crate::{Alarm, Code, Error, GroupSettings, Problems, StoreKind};
 
-/// The history gives way while less than this is free on its disk, or a quarter of a small one.
-const FREE_BYTES: u64 = 1 << 30;
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
 /// A draft has the limit looked at after each so many bytes.
 const REVIEW_BYTES: u64 = 1 << 20;
@@ -399,7 +399,7 @@ impl History {
         Ok(())
     }
 
-    /// Shortens the history until it fits. It fails if even none at all leaves too little room for a draft.
+    /// Shortens the history until it fits. It fails if that takes its last bases, so that new ones are not tried at once.
     fn make_room(&self) -> Result<(), Error> {
         let mut usage = self.usage.lock();
         while !usage.has_ended {
@@ -420,7 +420,6 @@ impl History {
                 is_exhausted = true;
                 for store in &self.stores {
                     let count = store.lock().bases.len();
-                    is_exhausted &= count == 0;
                     store.drop_oldest(count)?;
                 }
             }
@@ -438,6 +437,7 @@ impl History {
     /// Why the history must shrink, if it must.
     fn excess(&self, usage: &mut Usage) -> Result<Option<String>, Error> {
         let directory = &self.group_directory;
+        let was_emptying = trash::is_emptying();
         let disk = rustix::fs::statvfs(directory)
             .map_err(|cause| io_error("read", directory, cause.into()))?;
         let disk_bytes = disk.f_blocks.saturating_mul(disk.f_frsize);
@@ -459,10 +459,8 @@ impl History {
         Ok(if bytes > usage.limit_bytes {
             Some("it has reached restore_limit; raise that".into())
         } else {
-            let is_short = disk.f_bavail.saturating_mul(disk.f_frsize)
-                < FREE_BYTES.min(disk_bytes / 4)
-                || disk.f_favail < disk.f_files / 50;
-            is_short.then(|| {
+            let is_short = !Reserve::HISTORY.is_left(&disk, 0) || disk.f_favail < disk.f_files / 50;
+            (is_short && !was_emptying).then(|| {
                 format!(
                     "the disk of {} is nearly full; free space there",
                     directory.display()

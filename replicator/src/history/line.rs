@@ -52,6 +52,9 @@ pub(crate) struct Break {
 /// The journal had no change after this entry until that time. An idle journal cannot say so itself.
 pub(crate) type Heard = (Sequence, Timestamp);
 
+/// A base's directory, and what reading it has given.
+type LoadedBase = (PathBuf, Result<Base, state_file::Error>);
+
 /// The entries of a directory whose names are numbers, in their order.
 fn numbered(directory: &Path) -> Result<Vec<(u64, PathBuf)>, Error> {
     let mut found = Vec::new();
@@ -65,36 +68,6 @@ fn numbered(directory: &Path) -> Result<Vec<(u64, PathBuf)>, Error> {
     }
     found.sort();
     Ok(found)
-}
-
-/// The rename is durable first, so that a crash cannot leave a part of it under its name.
-pub(super) fn discard(directory: &Path) -> Result<(), Error> {
-    let doomed = directory.with_extension("old");
-    let remove = || {
-        fs::rename(directory, &doomed)?;
-        File::open(directory.with_file_name("."))?.sync_all()?;
-        fs::remove_dir_all(&doomed)
-    };
-    Ok(remove().map_err(|cause| io_error("remove", directory, cause))?)
-}
-
-/// Removes what a crash has left of drafts, and of what was being discarded.
-pub(super) fn sweep(directory: &Path) {
-    for path in fs::read_dir(directory)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|it| it.path())
-    {
-        if path
-            .extension()
-            .is_some_and(|it| it == "new" || it == "old")
-            && path.is_dir()
-        {
-            // It is tried again at the next start.
-            let _ = fs::remove_dir_all(path);
-        }
-    }
 }
 
 impl Line {
@@ -204,11 +177,8 @@ impl Line {
         }
     }
 
-    /// Oldest first, each by its directory.
-    pub(super) fn load_bases(
-        &self,
-        store: StoreKind,
-    ) -> Result<Vec<(PathBuf, Result<Base, state_file::Error>)>, Error> {
+    /// Oldest first.
+    pub(super) fn load_bases(&self, store: StoreKind) -> Result<Vec<LoadedBase>, Error> {
         let all = numbered(&self.bases_directory(store))?.into_iter();
         Ok(all
             .map(|(number, directory)| (directory.clone(), Base::load(directory, number)))

@@ -11,14 +11,17 @@ mod checksum;
 mod keeper;
 mod line;
 mod retention;
+mod room;
 mod store;
+mod trash;
 mod verify;
 
-pub use self::base::{Base, BaseDraft, BaseSpan, INDEX, Parts, require_room};
+pub use self::base::{Base, BaseDraft, BaseSpan, INDEX, Parts};
 pub(crate) use self::checksum::read_data;
 pub(crate) use self::keeper::History;
 pub use self::keeper::{HistorySettings, HistoryStatus, Stretch};
 pub(crate) use self::line::BreakKind;
 pub use self::line::Line;
+pub use self::room::require_room;
 pub(crate) use self::store::{Due, StoreHistory};
 pub use self::verify::{HistoryDamage, HistorySummary};

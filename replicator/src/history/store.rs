@@ -7,8 +7,9 @@ use parking_lot::{Mutex, MutexGuard};
 use twinlog_journal::{ObjectId, Sequence, Timestamp};
 
 use super::base::Base;
-use super::line::{Break, BreakKind, Line, discard, sweep};
+use super::line::{Break, BreakKind, Line};
 use super::retention;
+use super::trash::{discard, sweep};
 use crate::{Error, StoreKind, state_file};
 
 /// What replay from the newest base lacks.

@@ -135,6 +135,11 @@ impl Primary {
 
     /// Must be called within a runtime.
     pub fn start(self) -> Arc<Self> {
+        // A clone tells by an epoch's first entry from when on there was a primary again.
+        let epoch = self.node.epoch.number;
+        if epoch.0 > 1 && self.history.start_of(epoch) > Some(self.appender.written()) {
+            self.appender.append(Body::Mark(Mark::Barrier));
+        }
         let primary = Arc::new(self);
         let reviewed = Arc::clone(&primary);
         primary.node.spawn(async move {
@@ -197,7 +202,13 @@ impl Primary {
             return None;
         }
         if self.settings.capture.journals_changes() {
-            (self.sources.iter()).for_each(|source| self.heartbeats.renew(source.kind(), began));
+            let mut have_all_beaten = true;
+            for source in &self.sources {
+                have_all_beaten &= self.heartbeats.renew(source.kind(), began);
+            }
+            if !have_all_beaten {
+                self.appender.append(Body::Mark(Mark::Settled(began)));
+            }
         } else {
             self.call_for_snapshot();
         }

@@ -113,7 +113,11 @@ pub(crate) fn keep_bases(
                 retry = IDLE_EVERY;
                 failed.clear();
             }
-            Err(_) if applier.is_stopping() => {}
+            Err(error)
+                if matches!(error, Error::Cancelled) || applier.require_running().is_err() =>
+            {
+                rest = IDLE_EVERY
+            }
             Err(Error::Busy(_)) if check().is_ok() && due_since.elapsed() < LONGEST_DELAY => {
                 tries += 1;
                 rest = rest.max((DUE_EVERY * tries).min(IDLE_EVERY));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use twinlog_journal::{Body, Entry, EpochNumber, Journal, Position, Sequence, Timestamp};
+use twinlog_journal::{Body, Discard, Entry, EpochNumber, Journal, Position, Sequence, Timestamp};
 
 use super::replay::{Monitor, Replay};
 use super::scan::{Scan, Target};
@@ -67,7 +67,11 @@ fn read(
 }
 
 /// Most marks that are asked for are recent, so it begins with the newest segment.
-fn find_mark(journal: &Arc<Journal>, name: &str, monitor: &Monitor) -> Result<Sequence, Error> {
+fn find_mark(
+    journal: &Arc<Journal>,
+    name: &str,
+    monitor: &Monitor,
+) -> Result<Option<Position>, Error> {
     let starts = journal.segment_starts();
     for (place, &first) in starts.iter().enumerate().rev() {
         monitor.report(
@@ -81,7 +85,7 @@ fn find_mark(journal: &Arc<Journal>, name: &str, monitor: &Monitor) -> Result<Se
         let mut found = None;
         read(journal, first, monitor, |position, entry| {
             if entry.body == Body::Label(name) {
-                found = Some(position.sequence);
+                found = Some(position);
             }
             if position.sequence < last {
                 ControlFlow::Continue(())
@@ -89,13 +93,28 @@ fn find_mark(journal: &Arc<Journal>, name: &str, monitor: &Monitor) -> Result<Se
                 ControlFlow::Break(())
             }
         })?;
-        if let Some(found) = found {
+        if found.is_some() {
             return Ok(found);
         }
     }
-    Err(refused(format!(
-        "the history has no mark named {name:?}. To give a time, write it like \"2030-01-31 14:05\" or 10m"
-    )))
+    Ok(None)
+}
+
+impl When {
+    /// Puts a mark's position in its place, if the group's history has it. Then no earlier one of that name can serve.
+    pub fn resolve(&self, group_directory: &Path, monitor: &Monitor) -> Result<Self, Error> {
+        if let Self::Mark(name) = self {
+            for line in Line::all(group_directory)? {
+                let _kept = line.keep()?;
+                if let Some(found) = find_mark(&line.journal()?, name, monitor)
+                    .map_err(|error| line.explain(error))?
+                {
+                    return Ok(Self::Entry(Some(found.epoch), found.sequence));
+                }
+            }
+        }
+        Ok(self.clone())
+    }
 }
 
 /// `window` is how far back it may go.
@@ -138,6 +157,7 @@ pub fn locate_in_history(
     window: Option<Duration>,
     monitor: &Monitor,
 ) -> Result<Option<Located>, Error> {
+    let when = &when.resolve(group_directory, monitor)?;
     let mut refusal = None;
     for line in Line::all(group_directory)? {
         match locate(&line, when, stores, window, monitor) {
@@ -223,7 +243,14 @@ impl Locator<'_> {
                 return Err(refused(format!("the history ends at entry {last}")));
             }
             When::Entry(_, entry) => Target::Entry(*entry),
-            When::Mark(name) => Target::Entry(find_mark(&self.journal, name, self.monitor)?),
+            When::Mark(name) => match find_mark(&self.journal, name, self.monitor)? {
+                Some(found) => Target::Entry(found.sequence),
+                None => {
+                    return Err(refused(format!(
+                        "the history has no mark named {name:?}. To give a time, write it like \"2030-01-31 14:05\" or 10m"
+                    )));
+                }
+            },
             When::End => Target::Entry(last),
         };
         let scan = self.scan(target)?;
@@ -239,6 +266,14 @@ impl Locator<'_> {
                 "the history has no position {}:{entry}; that entry is {position}",
                 epoch.0
             )));
+        }
+        let is_discarded = |it: &Discard| {
+            (it.files_after.max(it.tables_after).next()..=it.through).contains(&position.sequence)
+        };
+        if scan.discards.iter().any(is_discarded) {
+            return Err(refused(
+                "a failover has left out the changes just before that instant; try an earlier one",
+            ));
         }
         if let Target::Time(instant) = target {
             time = instant;

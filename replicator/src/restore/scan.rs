@@ -107,6 +107,14 @@ impl Scan {
                 self.note_break(kind, is_later, sequence.previous(), entry.time);
             }
         }
+        // A new primary cannot vouch for the time before it.
+        if is_later
+            && self
+                .found
+                .is_some_and(|(found, _)| found.epoch != position.epoch)
+        {
+            StoreKind::ALL.into_iter().for_each(|kind| self.close(kind));
+        }
         let kind = entry.body.store().and_then(StoreKind::of);
         match (entry.body, kind) {
             (Body::Mark(Mark::Gap(_)), Some(kind)) => {
@@ -122,9 +130,9 @@ impl Scan {
             (Body::Mark(Mark::Heartbeat { store, as_of }), _) => StoreKind::of(store)
                 .into_iter()
                 .for_each(|kind| self.vouch(kind, as_of)),
-            (Body::Mark(Mark::Barrier) | Body::Label(_), _) => StoreKind::ALL
+            (Body::Mark(Mark::Settled(time)), _) => StoreKind::ALL
                 .into_iter()
-                .for_each(|kind| self.vouch(kind, entry.time)),
+                .for_each(|kind| self.vouch(kind, time)),
             (Body::Mark(Mark::ConsistencyPoint { next_removal }), _) => {
                 self.note_point(sequence, next_removal)
             }
@@ -210,9 +218,8 @@ impl Scan {
                 }
             }
             Body::Change(change) if let Some(cycle) = change.cycle => {
-                if change.scope == Scope::Names && !self.migrations.contains(&cycle.id) {
-                    self.migrations.push(cycle.id);
-                }
+                let is_new = change.scope == Scope::Names && !self.migrations.contains(&cycle.id);
+                self.migrations.extend(is_new.then_some(cycle.id));
             }
             Body::Change(_) | Body::Start { .. } | Body::End { .. } if is_later => {
                 self.stores[TABLES as usize].end.get_or_insert(self.read);
@@ -247,5 +254,73 @@ impl Scan {
     /// If the stores stop short of the instant, about when that is.
     pub(super) fn held_since(&self) -> Option<Timestamp> {
         self.held_since
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use twinlog_journal::{Change, CommitLsn, EpochNumber, ObjectId};
+
+    use super::*;
+
+    const POINT: Body<'_> = Body::Mark(Mark::ConsistencyPoint { next_removal: None });
+    const COMMIT: Body<'_> = Body::Commit {
+        store: StoreKind::Tables.id(),
+        cycle: CycleId(1),
+        lsn: CommitLsn(1),
+    };
+
+    fn file(scope: Scope) -> Body<'static> {
+        Body::Change(Change {
+            store: StoreKind::Files.id(),
+            object: ObjectId(1),
+            scope,
+            cycle: None,
+            payload: &[],
+        })
+    }
+
+    /// The entries are numbered from 1, and each has its time. Returns the last of the files, and of the tables.
+    fn ends_at(instant: i64, entries: &[(i64, Body<'_>)]) -> [u64; 2] {
+        let mut scan = Scan::new(
+            Target::Time(Timestamp(instant)),
+            &StoreKind::ALL,
+            Sequence::NONE,
+        );
+        for (number, &(time, body)) in (1..).zip(entries) {
+            let position = Position {
+                epoch: EpochNumber(1),
+                sequence: Sequence(number),
+            };
+            scan.take(
+                position,
+                &Entry {
+                    time: Timestamp(time),
+                    body,
+                },
+            );
+        }
+        StoreKind::ALL.map(|store| scan.ends().of(store).0)
+    }
+
+    #[test]
+    fn a_commit_that_is_journaled_after_a_later_write_still_counts() {
+        let write = file(Scope::Content);
+        assert_eq!(
+            ends_at(25, &[(10, write), (30, write), (20, COMMIT), (40, COMMIT)]),
+            [1, 3]
+        );
+    }
+
+    #[test]
+    fn a_removal_counts_only_with_its_consistency_point() {
+        let entries = [
+            (10, file(Scope::Names)),
+            (20, file(Scope::Removal)),
+            (15, COMMIT),
+            (30, POINT),
+        ];
+        assert_eq!(ends_at(25, &entries), [4, 4]);
+        assert_eq!(ends_at(25, &entries[..2])[0], 1);
     }
 }

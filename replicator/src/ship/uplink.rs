@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -46,6 +47,8 @@ pub struct Uplink {
     pub(crate) problems: Problems,
     pub(crate) damage: DamageAlarm,
     pub(crate) history: Option<Arc<History>>,
+    /// A change of role waits for apply, so no base may be in its way.
+    pub(crate) is_draining: AtomicBool,
     pub(crate) state: Mutex<BackupState>,
     pub(crate) link: watch::Sender<Link>,
     /// What is reported to the primary: each store's status and sync states, and a signal that the
@@ -74,6 +77,7 @@ impl Uplink {
         let followers = settings.followers.iter().cloned();
         let uplink = Self {
             damage: DamageAlarm::new(&problems),
+            is_draining: AtomicBool::new(false),
             history: History::open(&settings, &journal, false, &problems),
             state: Mutex::new(state.unwrap_or_default()),
             link: watch::Sender::default(),

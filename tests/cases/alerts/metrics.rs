@@ -92,7 +92,7 @@ fn figures_follow_the_pair_and_those_that_are_not_known_are_absent() {
     assert!(beta["history_bytes,group=shop"] > 0.0);
     assert!(beta["restorable_from_timestamp_seconds,group=shop"] > 1e9);
     assert_eq!(beta.get("last_rehearsal_passed"), None);
-    pair.b.run("rehearse -- false").exits(1);
+    rig::process::Outcome::of(pair.b.command("rehearse").args(["--", "false"])).exits(1);
     assert_eq!(scrape(BETA)["last_rehearsal_passed"], 0.0);
 
     pair.b.beneath(|tree| {

@@ -40,7 +40,8 @@ fn under_a_writer_no_export_has_a_row_without_its_file_and_a_failover_amid_one_w
     let mut pair = ledger::pair(super::WINDOW);
     pair.primary.script(
         "CREATE ROLE \"we'ird \"\"one\" LOGIN PASSWORD 'secret' IN ROLE pg_monitor; ALTER ROLE \"we'ird \"\"one\" SET search_path = a, \"b c\";
-         CREATE TABLE keyless (id int); ALTER TABLE keyless OWNER TO \"we'ird \"\"one\"; ALTER DATABASE shop SET work_mem = '5MB'",
+         CREATE TABLE keyless (id int); ALTER TABLE keyless OWNER TO \"we'ird \"\"one\"; ALTER DATABASE shop SET work_mem = '5MB';
+         CREATE ROLE deputy IN ROLE pg_monitor; ALTER ROLE deputy SET role = pg_monitor",
     );
     let elsewhere = Server::create(&pair.sandbox, 5434, "");
     let top = pair.b.home.join("export");

@@ -209,6 +209,8 @@ fn the_history_outlasts_a_failover_on_both_nodes_and_needs_no_daemon() {
     // beta, with a history, is deposed with a change that alpha never gets.
     pair.sandbox.set_link(false);
     pair.a.sh("echo lost >>file");
+    pair.b.until_problem("peer-lost", "");
+    let unheard = now();
     pair.b.run("failover --force --yes").exits(0);
     pair.sandbox.set_link(true);
     pair.trade_places();
@@ -222,10 +224,32 @@ fn the_history_outlasts_a_failover_on_both_nodes_and_needs_no_daemon() {
     for (note, time) in &notes {
         copy.assert_gives(&format!("--at {time}"), note);
     }
-    copy.assert_gives("", &notes[2].0);
     let on_primary = Copy::on(&pair.a, &pair.primary);
+    on_primary.assert_refused(&format!("--at {unheard}"), "was not heard from");
+    copy.assert_gives("", &notes[2].0);
     on_primary.assert_gives(&format!("--at {}", notes[1].1), &notes[1].0);
     Outcome::of(&mut on_primary.command(""))
         .exits(2)
         .says("run this on a backup");
+}
+
+#[test]
+fn the_commits_of_a_downtime_are_in_its_instants() {
+    let mut pair = pair("", "CREATE TABLE orders (id serial PRIMARY KEY)");
+    pair.a.stop();
+    pair.primary.sql("INSERT INTO orders DEFAULT VALUES");
+    let time = now();
+    pair.primary.sql("INSERT INTO orders DEFAULT VALUES");
+    pair.a.start();
+    pair.a.wait();
+    pair.b
+        .run(&format!(
+            "clone --at {time} --postgres {}",
+            pair.backup.url_of("copy")
+        ))
+        .exits(0);
+    assert_eq!(
+        pair.backup.sql_in("copy", "SELECT count(*) FROM orders"),
+        "1"
+    );
 }

@@ -103,6 +103,10 @@ fn rows_that_are_in_no_journal_are_exact_refused_or_named() {
         made.json()["unreplicated"],
         serde_json::json!(["table:public.cache"])
     );
+    copy.clear();
+    // Such a table holds the heartbeats back.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    copy.make(&format!("--at {}", super::now())).exits(0);
 }
 
 #[test]
@@ -110,8 +114,12 @@ fn a_clone_changes_no_role_of_its_server_and_gives_another_server_those_it_lacks
     let schema = "CREATE ROLE shop LOGIN PASSWORD 'old'; CREATE ROLE gone LOGIN PASSWORD 'secret';
         CREATE TABLE notes (id int PRIMARY KEY); ALTER TABLE notes OWNER TO gone; ALTER DATABASE shop OWNER TO shop";
     let pair = pair("", schema);
+    pair.primary.script(
+        "CREATE ROLE late; INSERT INTO notes VALUES (1); ALTER DATABASE shop SET work_mem = '7MB'",
+    );
+    pair.a.wait();
     pair.primary
-        .script("ALTER DATABASE shop SET work_mem = '7MB'; INSERT INTO notes VALUES (1)");
+        .script("GRANT late TO gone; ALTER ROLE gone CONNECTION LIMIT 7");
     pair.a.run("mark then").exits(0);
     pair.primary.script("DROP TABLE notes; DROP ROLE gone; ALTER ROLE shop PASSWORD 'secret'; ALTER DATABASE shop RESET ALL");
     pair.a.wait();
@@ -147,6 +155,8 @@ fn a_clone_changes_no_role_of_its_server_and_gives_another_server_those_it_lacks
         ),
         "2"
     );
+    let role = "SELECT rolconnlimit, pg_has_role(oid, 'late', 'member'), shobj_description(oid, 'pg_authid') FROM pg_roles WHERE rolname = 'gone'";
+    assert_eq!(newer.admin(role), "7|t|");
     assert_nothing_of_twinlog(&newer, "shop");
     assert!(pair.b.audit("--all", 0).is_empty());
 }
@@ -214,4 +224,39 @@ fn a_file_system_that_can_shares_the_blocks() {
             .only_names_of(&Tree::read(&path))
             .assert_same(&Tree::read(&path));
     }
+}
+
+#[test]
+fn a_replay_revokes_no_right_on_another_database() {
+    let pair = pair(
+        "",
+        "CREATE ROLE clerk; CREATE TABLE notes (id int PRIMARY KEY); ALTER TABLE notes OWNER TO clerk",
+    );
+    pair.b.run("pause").exits(0);
+    pair.primary.sql("DROP OWNED BY clerk");
+    let time = super::now();
+    pair.backup
+        .admin("GRANT CREATE ON DATABASE postgres TO clerk");
+    Copy::on_backup(&pair).assert_refused(&format!("--at {time}"), "cannot be rebuilt exactly");
+    assert_eq!(
+        pair.backup
+            .admin("SELECT has_database_privilege('clerk', 'postgres', 'create')"),
+        "t"
+    );
+}
+
+#[test]
+fn one_table_comes_back_with_its_policy_after_a_new_foreign_key() {
+    let schema = "CREATE TABLE members (id int PRIMARY KEY); CREATE TABLE customers (id int PRIMARY KEY); INSERT INTO customers VALUES (1);
+        CREATE TABLE orders (id int PRIMARY KEY); INSERT INTO orders VALUES (1); CREATE POLICY own ON orders USING (id IN (TABLE members))";
+    let pair = pair("", schema);
+    pair.primary
+        .sql("ALTER TABLE orders ADD FOREIGN KEY (id) REFERENCES customers");
+    pair.a.run("mark then").exits(0);
+    let copy = Copy::on_backup(&pair);
+    copy.make("--at then table:public.orders").exits(0);
+    assert_eq!(
+        copy.sql("SELECT id, polname, to_regclass('customers') FROM orders, pg_policy"),
+        "1|own|"
+    );
 }

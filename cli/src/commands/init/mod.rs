@@ -219,9 +219,12 @@ impl Args {
         text += &format!("\n[groups.{}]\n", key(&self.group));
         text += &self.store_line("path", &self.path)?;
         text += &self.store_line("postgres", &self.postgres)?;
-        Ok(text + &match &self.restore_window {
-Some(window) => format!("restore_window = {}\n", quoted(window)),
-None => "# With this, each backup can go back in time, to undo a mistake:\n# restore_window = \"24h\"\n".into(),
-})
+        Ok(match &self.restore_window {
+            Some(window) => text + &format!("restore_window = {}\n", quoted(window)),
+            None => {
+                text + "# With this, each backup can go back in time, to undo a mistake:\n\
+                        # restore_window = \"24h\"\n"
+            }
+        })
     }
 }

@@ -216,6 +216,13 @@ impl Printer<'_> {
                 "consistency-point",
                 "the tables have passed earlier removals of files".into(),
             ),
+            Body::Mark(Mark::Settled(time)) => (
+                "heartbeat",
+                format!(
+                    "all that is protected is journaled as of {:.3}",
+                    time.instant()
+                ),
+            ),
             Body::Mark(Mark::Departure) => ("departure", "objects move to another group".into()),
             Body::Mark(Mark::Discard(discard)) => (
                 "discard",

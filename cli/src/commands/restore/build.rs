@@ -1,5 +1,6 @@
 //! Builds the directory and the database of one instant, each where nobody sees it yet.
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -56,11 +57,12 @@ pub(super) fn supervise<T>(
     work: impl FnOnce(&Monitor, &Bar) -> Result<T, Failure>,
 ) -> Result<T, Failure> {
     let cancel = Cancel::default();
-    for kind in [
-        SignalKind::interrupt(),
-        SignalKind::terminate(),
-        SignalKind::hangup(),
-    ] {
+    // Under nohup there is no terminal, and a hangup stays ignored.
+    let hangup = std::io::stderr().is_terminal().then(SignalKind::hangup);
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()]
+        .into_iter()
+        .chain(hangup)
+    {
         let mut signals = signal(kind)
             .map_err(|cause| Failure::failed(format!("cannot wait for signals: {cause}")))?;
         let cancel = cancel.clone();

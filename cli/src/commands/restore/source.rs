@@ -80,6 +80,7 @@ impl Source<'_> {
             key: key_file::read(&self.local.config.key_file)?,
             cancel: self.monitor.cancel.clone(),
         };
+        let when = &when.resolve(&self.local.group_directory(self.group), self.monitor)?;
         let order = LoanOrder {
             when: when.clone(),
             stores: self.stores.clone(),

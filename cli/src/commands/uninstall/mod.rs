@@ -11,6 +11,7 @@ use serde::Serialize;
 use tokio::task::block_in_place;
 use twinlog_config::LocalNode;
 use twinlog_files::{Remains, is_covered, remove_mounts, remove_stage};
+use twinlog_postgres::ScratchDatabase;
 use twinlog_problems::{Exit, Failure};
 
 use self::backlog::Backlog;
@@ -201,6 +202,7 @@ impl Pass<'_> {
                 let steps = removal.plan().map_err(in_database)?;
                 steps.into_iter().for_each(note);
             } else {
+                ScratchDatabase::sweep(&installation.target)?;
                 removal.run(&mut note).map_err(in_database)?;
             }
         }

@@ -8,27 +8,31 @@ use crate::client::{Connection, Parameter, identifier, literal};
 use crate::error::{Result, protocol};
 
 /// Marks a role that was made only to own what a clone has.
-const STAND_IN: &str = "stands in for a dropped role, in a clone of twinlog's";
+const STAND_IN: &str = "stands in for a role, in a clone of twinlog's";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Made {
+    /// They cannot log in, go on following the journal, and are dropped once nothing needs them.
+    AsStandIns,
+    ForGood,
+}
 
 /// Makes the roles that the server lacks, and gives the database its owner, settings and grants. `all` is as
-/// `twinlog.roles()` has it. On a node's own server a missing role has been dropped, so it must not log in again.
-pub(crate) fn follow_in_clone(
-    connection: &mut Connection,
-    all: &str,
-    is_on_node: bool,
-) -> Result<()> {
+/// `twinlog.roles()` has it.
+pub(crate) fn follow_in_clone(connection: &mut Connection, all: &str, made: Made) -> Result<()> {
     let all: Value = serde_json::from_str(all).map_err(protocol)?;
-    let present: BTreeSet<String> = connection
-        .list("SELECT rolname FROM pg_roles UNION SELECT 'public'")?
-        .into_iter()
-        .collect();
+    let query = format!(
+        "SELECT rolname FROM pg_roles WHERE shobj_description(oid, 'pg_authid') IS DISTINCT FROM {} UNION SELECT 'public'",
+        literal(STAND_IN)
+    );
+    let present: BTreeSet<String> = connection.list(&query)?.into_iter().collect();
     let mut missing = all["roles"].as_object().cloned().unwrap_or_default();
     missing.retain(|_, role| {
         role["name"]
             .as_str()
             .is_some_and(|name| !present.contains(name))
     });
-    for role in missing.values_mut().filter(|_| is_on_node) {
+    for role in missing.values_mut().filter(|_| made == Made::AsStandIns) {
         role["options"] = role["options"]
             .as_str()
             .unwrap_or_default()

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use twinlog_journal::ObjectId;
 use twinlog_replicator::{DEFINITIONS, FlagCause, ResyncCause};
 
-use super::clone_roles::follow_in_clone;
+use super::clone_roles::{Made, follow_in_clone};
 use super::skip;
 use super::state::{BackupGroup, View};
 use crate::catalog::{Catalog, Table};
@@ -78,7 +78,7 @@ pub(crate) fn follow_roles(
 ) -> Result<()> {
     if let Some(rules) = &backup.clone_rules {
         *rules.roles.lock() = all.to_owned();
-        return follow_in_clone(connection, all, rules.is_on_node);
+        return follow_in_clone(connection, all, Made::AsStandIns);
     }
     let renamed = "SELECT FROM information_schema.twinlog_node, jsonb_each(roles) WHERE $1::jsonb #> ARRAY['roles', key, 'name'] <> value -> 'name'";
     if connection.execute(renamed, &[Parameter::text(all)])?.count > 0 {
@@ -198,6 +198,11 @@ impl Replay<'_> {
             }
         }
         let of_others = self.tables_of_others()?;
+        if ddl.tag == "DROP OWNED" && self.backup.clone_rules.is_some() {
+            return Err(Error::Mismatch(
+                "it would revoke rights on the server's other databases".into(),
+            ));
+        }
         self.execute()?;
 
         let mut touched =

@@ -97,7 +97,7 @@ impl View {
 pub(crate) struct CloneRules {
     /// With any, the tables that they do not match stay empty.
     pub(crate) loaded: Vec<Pattern>,
-    /// Its server is the primary's or a backup's.
+    /// Its server is the primary's or a backup's. A role that is missing there has been dropped, and must not log in again.
     pub(crate) is_on_node: bool,
     /// As of the last entry, in the form of `twinlog.roles()`.
     pub(crate) roles: Mutex<String>,

@@ -155,6 +155,9 @@ impl Connection {
     fn pass_rows(&mut self, program: &mut UnixStream) -> Result<Vec<u8>> {
         self.flush()?;
         loop {
+            if (self.interrupt)() {
+                return Err(Error::Interrupted);
+            }
             let mut ready = 0;
             while let Some((tag, length)) = complete_message(&self.input[ready..])? {
                 if !matches!(tag, b'H' | b'd') {

@@ -14,9 +14,9 @@ use twinlog_replicator::{
 
 use super::index::{Index, SavedTable, Whole};
 use super::rows::load_rows;
-use super::scratch::ScratchDatabase;
+use super::scratch::{ScratchDatabase, identity_of};
 use super::{later, selection};
-use crate::apply::clone_roles;
+use crate::apply::clone_roles::{self, Made};
 use crate::apply::groups::DatabaseGroups;
 use crate::apply::progress::restart_progress;
 use crate::apply::relations::set_sequences;
@@ -95,7 +95,7 @@ impl DatabaseClone {
             .whole
             .as_ref()
             .ok_or_else(|| protocol("a base with no definitions"))?;
-        let is_narrow = !patterns.is_empty() && selection::are_names_steady(replay)?;
+        let is_narrow = !patterns.is_empty() && selection::can_be_narrow(replay)?;
         let server = scratch.identity()?;
         let rules = CloneRules {
             loaded: if is_narrow {
@@ -103,9 +103,10 @@ impl DatabaseClone {
             } else {
                 Vec::new()
             },
-            is_on_node: [&index.catalog, &whole.own_catalog]
-                .iter()
-                .any(|it| it.origin.split('/').next() == Some(&server)),
+            is_on_node: identity_of(&options.target).is_ok_and(|own| own == server)
+                || [&index.catalog, &whole.own_catalog]
+                    .iter()
+                    .any(|it| it.origin.split('/').next() == Some(&server)),
             roles: whole.roles.clone().into(),
         };
         let tables: Vec<_> = index
@@ -137,7 +138,7 @@ impl DatabaseClone {
                 + FENCE
                 + "UPDATE information_schema.twinlog_node SET has_copy = true"),
         )?;
-        clone_roles::follow_in_clone(&mut connection, &whole.roles, rules.is_on_node)?;
+        clone_roles::follow_in_clone(&mut connection, &whole.roles, Made::AsStandIns)?;
         backup.clone_rules = Some(rules);
         let mut clone = Self {
             disks: scratch.directories()?,
@@ -178,6 +179,7 @@ impl DatabaseClone {
     }
 
     pub(super) fn account(&self, bytes: u64) -> Result<()> {
+        self.monitor.check()?;
         Ok(self
             .disks
             .iter()
@@ -208,6 +210,7 @@ impl DatabaseClone {
                     || Error::Mismatch(format!("{} cannot be made", saved.table.object_name()));
                 let table = here.get(&saved.table.sql_name).ok_or_else(lacking)?;
                 let account = |bytes| {
+                    monitor.check()?;
                     Ok(disks
                         .iter()
                         .try_for_each(|disk| require_room(disk, bytes))?)
@@ -365,18 +368,25 @@ impl DatabaseClone {
                 self.recomputed.push(table.object_name().to_string());
             }
         }
-        if self.recomputed.is_empty() {
-            return Ok(());
-        }
-        match self
-            .connection
-            .text("SET twinlog.internal = on; SELECT twinlog.refresh_stale_views()")?
-        {
-            Some(reason) => Err(Error::Mismatch(format!(
-                "a materialized view cannot be refreshed ({reason})"
-            ))),
-            None => Ok(()),
-        }
+        Ok(())
+    }
+
+    /// Once every group's tables are there.
+    fn recompute_views(&mut self) -> Result<()> {
+        let reason = match &self.recomputed[..] {
+            [] => None,
+            [view, ..] if !self.patterns.is_empty() => Some(format!(
+                "{view} needs the tables that it reads; give no `table:` pattern"
+            )),
+            _ => self
+                .connection
+                .text("SET twinlog.internal = on; SELECT twinlog.refresh_stale_views()")?,
+        };
+        reason.map_or(Ok(()), |reason| {
+            Err(Error::Refused(format!(
+                "a materialized view cannot be refreshed: {reason}"
+            )))
+        })
     }
 
     fn replace_rows(&mut self, id: ObjectId, saved: &SavedTable, file: File) -> Result<()> {
@@ -452,6 +462,7 @@ impl DatabaseClone {
 
     fn try_finish(&mut self) -> Result<ClonedTables> {
         self.monitor.report("making it writable", 0, 0);
+        self.recompute_views()?;
         let target = self.scratch.target();
         let interrupt: &Interrupt = &self.backup.interrupt;
         let connection = &mut self.connection;
@@ -483,6 +494,15 @@ impl DatabaseClone {
             .map(Table::object_name)
             .chain(unlogged.into_iter().map(ObjectName::table))
             .collect();
+        if let Some(rules) = self
+            .backup
+            .clone_rules
+            .as_ref()
+            .filter(|rules| !rules.is_on_node)
+        {
+            self.monitor.check()?;
+            clone_roles::follow_in_clone(connection, &rules.roles.lock(), Made::ForGood)?;
+        }
         // Its commit also makes the earlier ones durable.
         connection.run(include_str!("../sql/drop_schema.sql"))?;
 

@@ -56,7 +56,7 @@ impl TableBases {
 
     fn connect(&self, kind: SessionKind) -> Result<Connection> {
         let applier = self.applier.clone();
-        let interrupt: Interrupt = Arc::new(move || applier.is_stopping());
+        let interrupt: Interrupt = Arc::new(move || applier.require_running().is_err());
         let mut connection =
             Connection::open(&self.backup.options.target, Purpose::Queries, &interrupt)?;
         self.backup

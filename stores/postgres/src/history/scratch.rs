@@ -47,8 +47,12 @@ fn require_empty(target: &Target) -> Result<bool> {
 }
 
 /// What tells the server from all others, whatever its address.
-pub(super) fn server_identity(connection: &mut Connection) -> Result<String> {
+fn server_identity(connection: &mut Connection) -> Result<String> {
     connection.string("SELECT system_identifier FROM pg_control_system()")
+}
+
+pub(super) fn identity_of(target: &Target) -> Result<String> {
+    server_identity(&mut connect_beside(target)?)
 }
 
 impl ScratchDatabase {
@@ -65,15 +69,19 @@ impl ScratchDatabase {
         {
             return Err(refused(destination, "has a name that is reserved").into());
         }
-        let identity = |target| connect_beside(target).and_then(|mut it| server_identity(&mut it));
-        let server = identity(destination)?;
+        let server = identity_of(destination)?;
         if replicated
             .iter()
-            .any(|it| it.database() == name && identity(it).is_ok_and(|it| it == server))
+            .any(|it| it.database() == name && identity_of(it).is_ok_and(|it| it == server))
         {
             return Err(refused(destination, "is the one that twinlog replicates").into());
         }
         Ok(require_empty(destination).map(drop)?)
+    }
+
+    /// Drops what killed commands have left on that server.
+    pub fn sweep(beside: &Target) -> StoreResult<()> {
+        Self::reserve(beside).map(drop)
     }
 
     /// On the server of `beside`. It does not exist until `create`.

@@ -10,12 +10,12 @@ use crate::client::{Connection, MOST_LOCKED, bind, text_array};
 use crate::error::Result;
 use crate::schema::ddl::Ddl;
 
-/// The words of a statement after which a pattern can match a table that it did not.
-const RENAMING: [&str; 3] = ["RENAME", "SCHEMA", "ATTACH"];
+/// The words of a statement that reads another table, or after which a pattern can match one that it did not.
+const WIDENING: [&str; 5] = ["REFERENCES", "VALIDATE", "RENAME", "SCHEMA", "ATTACH"];
 
-/// Whether the tables that match at the instant have matched all along, so that no others need be loaded.
-pub(super) fn are_names_steady(replay: &Replay) -> Result<bool> {
-    let mut is_steady = true;
+/// Whether replay needs only the tables that match in the base.
+pub(super) fn can_be_narrow(replay: &Replay) -> Result<bool> {
+    let mut is_narrow = true;
     replay.scan(
         "following the names",
         replay.base.span().replay_after,
@@ -25,12 +25,12 @@ pub(super) fn are_names_steady(replay: &Replay) -> Result<bool> {
                 && change.object.0 == 0
                 && change.scope != twinlog_journal::Scope::Content
             {
-                is_steady &= match decode(change.payload) {
+                is_narrow &= match decode(change.payload) {
                     Some(TableChange::Ddl(json)) => {
                         serde_json::from_str(json).is_ok_and(|ddl: Ddl| {
                             let statement = ddl.statement.to_ascii_uppercase();
                             !ddl.tag.starts_with("ALTER")
-                                || !RENAMING.iter().any(|word| statement.contains(word))
+                                || !WIDENING.iter().any(|word| statement.contains(word))
                         })
                     }
                     // It may be a part of a long statement.
@@ -40,7 +40,7 @@ pub(super) fn are_names_steady(replay: &Replay) -> Result<bool> {
             Ok(())
         },
     )?;
-    Ok(is_steady)
+    Ok(is_narrow)
 }
 
 /// Drops every other table and view. The types, functions and sequences stay, since a table may need any of them.

@@ -118,7 +118,11 @@ fn run_into(
     output: Stdio,
     alias: Option<&str>,
 ) -> Result<Vec<u8>> {
-    let lent = Connection::open(target, Purpose::Queries, &connection.interrupt)?;
+    let mut lent = Connection::open(target, Purpose::Queries, &connection.interrupt)?;
+    if alias.is_some() {
+        // pg_dump does not record it, so a restore reads money as the server would write it.
+        lent.run("RESET lc_monetary")?;
+    }
     let host = format!("twinlog_dump_{:032x}", fastrand::u128(..));
     let listener = SocketAddr::from_abstract_name(format!("{host}/.s.PGSQL.1"))
         .and_then(|address| UnixListener::bind_addr(&address))

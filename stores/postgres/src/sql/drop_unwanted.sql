@@ -8,6 +8,16 @@ WITH RECURSIVE needs (whole, part) AS (
     -- A column may have another table's row type.
     SELECT attrelid, row.typrelid FROM pg_attribute JOIN pg_type AS own ON own.oid = atttypid
     JOIN pg_type AS row ON row.oid IN (own.oid, own.typelem, own.typbasetype) WHERE attrelid >= 16384 AND row.typrelid <> 0
+    UNION ALL
+    -- A policy, default, check or index may read one, also through a function.
+    SELECT owner, coalesce(via.refobjid, direct.refobjid) FROM (
+        SELECT polrelid, tableoid, oid FROM pg_policy UNION ALL SELECT adrelid, tableoid, oid FROM pg_attrdef
+        UNION ALL SELECT conrelid, tableoid, oid FROM pg_constraint WHERE contype = 'c'
+        UNION ALL SELECT indrelid, 'pg_class'::regclass::oid, indexrelid FROM pg_index
+    ) AS parts (owner, class, id)
+    JOIN pg_depend AS direct ON (direct.classid, direct.objid) = (class, id)
+    LEFT JOIN pg_depend AS via ON direct.refclassid = 'pg_proc'::regclass AND (via.classid, via.objid) = (direct.refclassid, direct.refobjid)
+    WHERE coalesce(via.refclassid, direct.refclassid) = 'pg_class'::regclass
 ), needed (oid) AS (
     SELECT name::regclass::oid FROM unnest($1) AS name
     UNION

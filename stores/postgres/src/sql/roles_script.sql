@@ -13,8 +13,9 @@ SELECT 'DO ' || quote_literal('BEGIN IF ' || condition || ' THEN ' || statements
     UNION ALL
     -- No statement takes a list, such as a search path, as it is stored.
     SELECT 2, id, format('current_setting(%L, true) = ''on''', made),
-        format('PERFORM set_config(%L, %L, true); ALTER ROLE %I SET %s FROM CURRENT;', key, substr(setting, length(key) + 2), name,
-            substring(key FROM '^[A-Za-z0-9_.]+$'))
+        format(CASE WHEN key !~ '^(search_path|temp_tablespaces|(local|session)_preload_libraries)$' THEN 'ALTER ROLE %3$I SET %4$s = %2$L;'
+            ELSE 'PERFORM set_config(%1$L, %2$L, true); ALTER ROLE %3$I SET %4$s FROM CURRENT;' END,
+            key, substr(setting, length(key) + 2), name, substring(key FROM '^[A-Za-z0-9_.]+$'))
     FROM roles, jsonb_array_elements_text(nullif(role -> 'settings', 'null')) AS setting, split_part(setting, '=', 1) AS key
     UNION ALL
     SELECT 3, id, format('current_setting(%L, true) = ''on''', made),
