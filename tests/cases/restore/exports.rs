@@ -45,8 +45,16 @@ fn under_a_writer_no_export_has_a_row_without_its_file_and_a_failover_amid_one_w
     );
     let elsewhere = Server::create(&pair.sandbox, 5434, "");
     let top = pair.b.home.join("export");
-    let shop = Shop::open_on(&[(&pair.a.tree, &pair.primary)]);
+    let open = || Shop::open_on(&[(&pair.a.tree, &pair.primary)]);
+    let mut shop = open();
     for round in 0..rig::sized(8, 50) {
+        // Each export takes longer than the last, and so gives the writer longer.
+        if round % 10 == 9 {
+            shop.close();
+            pair.primary.sql("TRUNCATE orders, lines");
+            pair.a.sh("find . -type f -delete");
+            shop = open();
+        }
         shop.until_more(20);
         let earlier = now();
         shop.until_more(5);
