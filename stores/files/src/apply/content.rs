@@ -109,6 +109,17 @@ impl ReplicaTree {
 
 /// Doing it again has the same result.
 pub(crate) fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> io::Result<()> {
+    edit_but_for_mtime(handle, kind, change)?;
+    change
+        .mtime()
+        .map_or(Ok(()), |mtime| handle.set_mtime(mtime))
+}
+
+pub(crate) fn edit_but_for_mtime(
+    handle: &Handle,
+    kind: Kind,
+    change: &ContentChange<'_>,
+) -> io::Result<()> {
     let file = || match kind {
         Kind::File => handle.writer(),
         _ => Err(io::ErrorKind::InvalidInput.into()),
@@ -140,9 +151,7 @@ pub(crate) fn edit(handle: &Handle, kind: Kind, change: &ContentChange<'_>) -> i
             set_mode(mode)?;
         }
     }
-    change
-        .mtime()
-        .map_or(Ok(()), |mtime| handle.set_mtime(mtime))
+    Ok(())
 }
 
 pub(crate) fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {

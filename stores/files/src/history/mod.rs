@@ -5,6 +5,7 @@
 //! makes it exact. That is how a resync works, and it holds apply only for the listing.
 
 mod copy;
+mod edited;
 mod index;
 mod rebuild;
 mod save;

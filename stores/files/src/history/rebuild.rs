@@ -17,8 +17,9 @@ use twinlog_replicator::state_file::decode;
 use twinlog_replicator::{Error, INDEX, ObjectName, Parts, Pattern, Replay, require_room};
 
 use super::copy::copy_content;
+use super::edited::Edited;
 use super::index::{Record, records};
-use crate::apply::content::edit;
+
 use crate::catalog::handles::{Handles, spare_descriptors};
 use crate::catalog::membership::{Joining, Membership};
 use crate::catalog::{Catalog, DenseMap, Inode, Object};
@@ -192,7 +193,7 @@ struct Objects<'a> {
     path: PathBuf,
     outline: Outline,
     replay: &'a Replay,
-    open: LruCache<ObjectId, Handle>,
+    open: LruCache<ObjectId, Edited>,
     /// Written since the disk's room was last looked at.
     unchecked_bytes: std::cell::Cell<u64>,
 }
@@ -299,10 +300,16 @@ impl Objects<'_> {
         };
         if let Some(description) = description {
             let handle = self.create(id, &description)?;
-            self.about(id, handle.set_description(&description))?;
-            self.open.put(id, handle);
+            let edited = self.about(id, Edited::described(handle, description))?;
+            self.keep_open(id, edited)?;
         }
         Ok(())
+    }
+
+    fn keep_open(&mut self, id: ObjectId, edited: Edited) -> Result<(), Error> {
+        self.open
+            .push(id, edited)
+            .map_or(Ok(()), |(id, evicted)| self.about(id, evicted.close()))
     }
 
     fn change(
@@ -314,11 +321,12 @@ impl Objects<'_> {
         if let ContentChange::Write { data, .. } = change {
             self.account(data.len() as u64)?;
         }
-        let handle = self
-            .open
-            .try_get_or_insert(id, || self.directory.child(&name_of(id)));
-        let edited = handle.and_then(|handle| edit(handle, kind, change));
-        self.about(id, edited)
+        let mut edited = match self.open.pop(&id) {
+            Some(edited) => edited,
+            None => Edited::reopened(self.about(id, self.directory.child(&name_of(id)))?),
+        };
+        self.about(id, edited.edit(kind, change))?;
+        self.keep_open(id, edited)
     }
 
     /// Moves a directory into place. One that another group has made there stays, and may take its attributes.
@@ -354,12 +362,12 @@ impl Objects<'_> {
         let size = self.directory.stat_child(&name)?.size;
         for (place, link) in object.links.iter().enumerate().rev() {
             let parent = handles.open(&self.outline.catalog, link.parent)?;
-            parent.keeping_mtime(|| match place {
+            match place {
                 0 => self
                     .directory
-                    .rename(&name, (&parent, &link.name), RenameFlags::NOREPLACE),
-                _ => parent.link(&link.name, &self.directory.child(&name)?),
-            })?;
+                    .rename(&name, (&parent, &link.name), RenameFlags::NOREPLACE)?,
+                _ => parent.link(&link.name, &self.directory.child(&name)?)?,
+            }
         }
         Ok(if object.kind == Kind::File { size } else { 0 })
     }
@@ -375,6 +383,8 @@ impl Objects<'_> {
             ROOT,
             self.place_directory(ROOT, top, workshop, &Name::own(TREE)),
         )?;
+        // Each is put back once its directory has all its names.
+        let mut mtimes = vec![(ROOT, self.about(ROOT, top.stat())?.mtime)];
         let handles = Handles::new(Arc::new(top));
         let mut bytes = 0;
         for id in self.outline.catalog.parents_first() {
@@ -395,6 +405,7 @@ impl Objects<'_> {
                         .stat()
                     };
                     let placed = self.about(id, place())?;
+                    mtimes.push((id, placed.mtime));
                     self.outline
                         .catalog
                         .set_inode(id, Some(Inode::from(&placed)));
@@ -404,6 +415,10 @@ impl Objects<'_> {
                 }
                 None => {}
             }
+        }
+        for (id, mtime) in mtimes {
+            let directory = handles.open(&self.outline.catalog, id);
+            self.about(id, directory.and_then(|it| it.set_mtime(mtime)))?;
         }
         Ok(bytes)
     }
@@ -455,7 +470,9 @@ impl DirectoryClone {
             replay.through,
             |sequence, entry| objects.replay_entry(sequence, entry),
         )?;
-        objects.open.clear();
+        while let Some((id, edited)) = objects.open.pop_lru() {
+            objects.about(id, edited.close())?;
+        }
         let bytes = objects.place_all(&self.workshop)?;
         self.workshop
             .remove_tree(&name)
