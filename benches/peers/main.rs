@@ -45,6 +45,7 @@ const COMPARISONS: &[(&str, fn())] = &[
     ("window", restore::window),
     ("window-of-files", restore::window_of_files),
     ("replay", restore::replay),
+    ("replay-of-files", restore::replay_of_files),
     ("clone", restore::hold),
 ];
 

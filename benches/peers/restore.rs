@@ -132,24 +132,28 @@ pub(crate) fn replay() {
         theirs,
         Target::Speed(0.8),
     );
+}
 
-    let mut pair = Pair::configured(WINDOW);
-    pack(&pair, FILES);
-    pair.start();
-    pair.a.run("mark before").exits(0);
-    let theirs = catch_up_on_files(&mut pair, "new");
-    pair.a.run("mark after").exits(0);
-    let [before, after] = medians(|| {
-        ["before", "after"]
-            .map(|mark| run(clone_of_files(&pair.b, &format!(" --at {mark}")), || ()).0)
+pub(crate) fn replay_of_files() {
+    let rounds = [(); 5].map(|()| {
+        apart(|| {
+            let mut pair = Pair::configured(WINDOW);
+            pack(&pair, FILES);
+            pair.start();
+            pair.a.run("mark before").exits(0);
+            let caught_up = catch_up_on_files(&mut pair, "new");
+            pair.a.run("mark after").exits(0);
+            let [before, after] = ["before", "after"]
+                .map(|mark| run(clone_of_files(&pair.b, &format!(" --at {mark}")), || ()).0);
+            sh(&pair.b.home, "diff -r tree copy");
+            [after - before, caught_up]
+        })
     });
-    sh(&pair.b.home, "diff -r tree copy");
-    compare(
+    compare_rounds(
         "Replaying an untar of 20,000 files into a clone",
-        after - before,
         "Catching up on it",
-        theirs,
-        Target::Speed(0.8),
+        &rounds,
+        0.8,
     );
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::apply::content::edit_but_for_mtime;
-use crate::change::{ContentChange, Description, Kind, Time};
+use crate::change::{ContentChange, Description, Kind, Owner, Time};
 use crate::disk::Handle;
 
 const SET_ID_BITS: u32 = 0o6000;
@@ -12,6 +12,8 @@ pub(super) struct Edited {
     handle: Handle,
     /// What it has, if that is known.
     mode: Option<u32>,
+    /// Known only while it has no extended attribute, since any change of owner takes a capability away.
+    owner: Option<Owner>,
     /// What it is yet to be given.
     mtime: Option<Time>,
 }
@@ -26,6 +28,7 @@ impl Edited {
         Self {
             handle,
             mode: None,
+            owner: None,
             mtime: None,
         }
     }
@@ -37,6 +40,7 @@ impl Edited {
         Ok(Self {
             handle,
             mode: lasting(description.mode),
+            owner: description.xattrs.is_empty().then_some(description.owner),
             mtime: Some(mtime),
         })
     }
@@ -45,12 +49,15 @@ impl Edited {
         self.mtime = change.mtime().or(self.mtime);
         match *change {
             ContentChange::Attributes { owner, mode, .. } if self.mode == Some(mode) => {
+                let owner = owner.filter(|it| Some(*it) != self.owner);
+                self.owner.take_if(|_| owner.is_some());
                 return owner.map_or(Ok(()), |it| {
                     self.handle.set_owner(Some(it.uid), Some(it.gid))
                 });
             }
             ContentChange::Attributes { mode, .. } | ContentChange::Xattr { mode, .. } => {
                 self.mode = lasting(mode);
+                self.owner = None;
             }
             _ => {}
         }

@@ -229,11 +229,12 @@ impl Objects<'_> {
     }
 
     fn create(&self, id: ObjectId, description: &Description) -> Result<Handle, Error> {
-        self.about(
-            id,
-            self.directory
-                .create(&name_of(id), NewNode::private(description)),
-        )
+        let mut node = NewNode::private(description);
+        // Nobody else can enter the workshop, so most files need no other mode later.
+        if description.kind == Kind::File {
+            node.mode = description.mode & 0o777 | 0o600;
+        }
+        self.about(id, self.directory.create(&name_of(id), node))
     }
 
     fn take_from_base(&mut self, parts: &Parts) -> Result<(), Error> {
