@@ -4,7 +4,7 @@ use std::path::Path;
 
 use twinlog_cluster::{Phase, Role};
 use twinlog_config::{Database, DatabaseSyntax, GroupConfig, LocalNode};
-use twinlog_postgres::{Installation, Target, own_name};
+use twinlog_postgres::{GroupOptions, Installation, Procedures, Target, own_name};
 use twinlog_replicator::StoreKind;
 
 pub const DATABASE_SYNTAX: DatabaseSyntax = DatabaseSyntax {
@@ -49,4 +49,26 @@ pub(crate) fn directories(local: &LocalNode) -> Vec<(&Path, Sharers<'_>)> {
     stores
         .filter_map(|groups| Some((groups[0].1.path.as_deref()?, groups)))
         .collect()
+}
+
+pub(crate) fn group_options(group: &GroupConfig, target: Target) -> GroupOptions {
+    let procedures = group.procedures.iter().map(|(table, functions)| {
+        let twinlog_config::Procedures {
+            insert,
+            update,
+            delete,
+        } = functions.clone();
+        (
+            table.clone(),
+            Procedures {
+                insert,
+                update,
+                delete,
+            },
+        )
+    });
+    GroupOptions {
+        target,
+        procedures: procedures.collect(),
+    }
 }

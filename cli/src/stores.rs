@@ -10,11 +10,12 @@ use twinlog_daemon::systemd::fd_store;
 use twinlog_daemon::{Checked, Fault, Stores};
 use twinlog_files::Directory;
 use twinlog_journal::Sequence;
-use twinlog_postgres::{Database, GroupOptions, Procedures, Target};
+use twinlog_postgres::{Database, GroupOptions, Target};
 use twinlog_problems::Failure;
 use twinlog_replicator::{SavedFile, Store, StoreKind, StoreSettings};
 
 use crate::commands::{CheckRounds, save_journal};
+use crate::offline::group_options;
 
 #[derive(Default)]
 pub struct RealStores {
@@ -36,29 +37,11 @@ impl twinlog_files::FdStore for Systemd {
 }
 
 impl RealStores {
-    pub(crate) fn database_options(&self, group: &GroupConfig) -> Option<GroupOptions> {
+    fn database_options(&self, group: &GroupConfig) -> Option<GroupOptions> {
         let text = &group.postgres.as_ref()?.text;
         let mut targets = self.targets.lock();
         let target = targets.entry(text.clone()).or_insert(text.parse().ok()?);
-        let procedures = group.procedures.iter().map(|(table, functions)| {
-            let twinlog_config::Procedures {
-                insert,
-                update,
-                delete,
-            } = functions.clone();
-            (
-                table.clone(),
-                Procedures {
-                    insert,
-                    update,
-                    delete,
-                },
-            )
-        });
-        Some(GroupOptions {
-            target: target.clone(),
-            procedures: procedures.collect(),
-        })
+        Some(group_options(group, target.clone()))
     }
 }
 

@@ -8,6 +8,7 @@
 //! with [`Journal::receive`].
 
 mod appender;
+mod archive;
 mod entry;
 mod epoch;
 mod error;
@@ -25,6 +26,7 @@ mod segment;
 mod stored;
 
 pub use appender::Appender;
+pub use archive::{ArchivedSegment, archived_segments};
 pub use entry::{
     Body, Change, CommitLsn, Cycle, CycleId, Discard, Entry, Mark, ObjectId, Scope, StoreId,
 };
@@ -32,7 +34,6 @@ pub use epoch::Epoch;
 pub use error::{Damage, Error, Fault};
 pub use frame::{Entries, Frame, MAX_FRAME_BYTES};
 pub use inspect::{Inspector, Summary};
-pub use log::archive::{ArchivedSegment, archived_segments};
 pub use log::{Extent, Intake, Journal};
 pub use position::{EpochNumber, Position, Sequence, Timestamp};
 pub use read_ahead::ReadMethod;

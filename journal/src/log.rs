@@ -2,8 +2,6 @@
 //!
 //! Readers see a frame only once it has been synced.
 
-pub(crate) mod archive;
-
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -53,27 +51,27 @@ pub struct Intake {
     pub bytes: u64,
 }
 
-struct Writer {
+pub(crate) struct Writer {
     /// The last segment, while it takes more frames.
     active: Option<File>,
-    marks: Marks,
+    pub(crate) marks: Marks,
     marks_file: MarksFile,
     /// Nobody needs the entries up to here.
     released: Sequence,
     /// Later entries are kept while there is room, even once they are released.
     wanted_after: Sequence,
     budget_bytes: u64,
-    archives: Vec<PathBuf>,
+    pub(crate) archives: Vec<PathBuf>,
 }
 
 /// Lock order: `writer`, then `segments`, which is never held across I/O.
 pub struct Journal {
-    directory: PathBuf,
+    pub(crate) directory: PathBuf,
     limit_bytes: u64,
     method: ReadMethod,
     high_water_known: bool,
-    writer: Mutex<Writer>,
-    segments: Mutex<Vec<Segment>>,
+    pub(crate) writer: Mutex<Writer>,
+    pub(crate) segments: Mutex<Vec<Segment>>,
     extent: watch::Sender<Extent>,
     intake: Mutex<Intake>,
 }
@@ -100,7 +98,7 @@ impl Journal {
         Ok((journal, recovered.damage))
     }
 
-    fn assemble(
+    pub(crate) fn assemble(
         directory: &Path,
         limit_bytes: u64,
         method: ReadMethod,
@@ -445,7 +443,7 @@ fn remove_segment(directory: &Path, first: Sequence) -> Result<(), Error> {
     }
 }
 
-fn sync_directory(directory: &Path) -> Result<(), Error> {
+pub(crate) fn sync_directory(directory: &Path) -> Result<(), Error> {
     let synced = File::open(directory).and_then(|directory| directory.sync_all());
     synced.context("sync", directory)
 }

@@ -46,7 +46,7 @@ pub use error::Error;
 pub use group::Group;
 pub use heartbeats::{HEARTBEAT_EVERY, Heartbeats};
 pub use history::{
-    Base, BaseDraft, BaseSpan, HistoryDamage, HistorySettings, HistoryStatus, HistorySummary,
+    Base, BaseDraft, BaseScope, BaseSpan, BaseWriter, HistoryDamage, HistoryStatus, HistorySummary,
     INDEX, Line, Parts, Stretch, require_room,
 };
 pub use namespace::{
@@ -70,13 +70,14 @@ pub use salvage::{
     saved_directory, saved_folders, set_aside_folders,
 };
 pub use server::{Served, serve};
-pub use settings::{CaptureMode, Delivery, GroupSettings, Peer, journal_directory};
+pub use settings::{
+    CaptureMode, Delivery, GroupSettings, HistorySettings, Peer, journal_directory,
+};
 pub use ship::{SyncAcks, Uplink};
 pub use status::{BackupStatus, CopyProgress, CycleState, GroupStatus, Holder, OpenCycle};
 pub use store::{
-    ApplyContext, ApplySettings, BaseScope, BaseWriter, BatchSizes, CaptureContext, Difference,
-    DifferenceKind, Named, OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject,
-    Verifier, WayClearer,
+    ApplyContext, ApplySettings, BatchSizes, CaptureContext, Difference, DifferenceKind, Named,
+    OpenReplica, Source, Start, Store, StoreGroup, StoreSettings, Subject, Verifier, WayClearer,
 };
 pub use transactions::{
     CycleReplica, CycleStore, Item, OutOfOrder, Record, Route, Session, SessionId,

@@ -3,8 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::SalvageSettings;
-use crate::{HistorySettings, StoreKind};
+use crate::{SalvageSettings, StoreKind};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HistorySettings {
+    pub window: Duration,
+    /// Absent, it is half of the disk.
+    pub limit_bytes: Option<u64>,
+}
 
 #[derive(Clone)]
 pub struct Peer {

@@ -17,7 +17,7 @@ use super::room::Reserve;
 use super::store::{Due, StoreHistory};
 use super::trash::{self, discard, sweep};
 use crate::state_file::{self, io_error};
-use crate::{Alarm, Code, Error, GroupSettings, Problems, StoreKind};
+use crate::{Alarm, Code, Error, GroupSettings, HistorySettings, Problems, StoreKind};
 
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
 /// A draft has the limit looked at after each so many bytes.
@@ -26,13 +26,6 @@ const REVIEW_BYTES: u64 = 1 << 20;
 const PROMOTION_FILE: &str = "promoted.state";
 /// Bounds `status`.
 const MOST_SHOWN: usize = 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HistorySettings {
-    pub window: Duration,
-    /// Absent, it is half of the disk.
-    pub limit_bytes: Option<u64>,
-}
 
 /// A time in which some store may not be restorable. It has no end while that lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -15,13 +15,15 @@ mod room;
 mod store;
 mod trash;
 mod verify;
+mod writer;
 
 pub use self::base::{Base, BaseDraft, BaseSpan, INDEX, Parts};
 pub(crate) use self::checksum::read_data;
 pub(crate) use self::keeper::History;
-pub use self::keeper::{HistorySettings, HistoryStatus, Stretch};
+pub use self::keeper::{HistoryStatus, Stretch};
 pub(crate) use self::line::BreakKind;
 pub use self::line::Line;
 pub use self::room::require_room;
 pub(crate) use self::store::{Due, StoreHistory};
 pub use self::verify::{HistoryDamage, HistorySummary};
+pub use self::writer::{BaseScope, BaseWriter};

@@ -6,7 +6,6 @@
 //!
 //! Nothing outside a store's own crate reads its payloads. All calls block.
 
-mod base;
 mod source;
 mod verifier;
 
@@ -15,7 +14,6 @@ use std::sync::Arc;
 
 use twinlog_journal::Sequence;
 
-pub use self::base::{BaseScope, BaseWriter};
 pub use self::source::{CaptureContext, Source};
 pub use self::verifier::{BatchSizes, Difference, DifferenceKind, Named, Subject, Verifier};
 use crate::apply::{Host, host};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
-use super::base::BaseWriter;
+use crate::history::BaseWriter;
 use crate::{CopyLease, DeleteGuard, Error, Pattern};
 
 /// An object that can be audited.

@@ -15,7 +15,7 @@
 //! | `lifecycle`, `installation` | The store as a whole: open, promote, demote; check and uninstall |
 //! | `source`, `replica` | The store contract for one group, on the primary and on a backup |
 //! | `verify` | Compares rows and the schema, and chooses a repair |
-//! | `history` | Bases, and the clones that are built from them |
+//! | `bases`, `history` | Bases, and the clones that are built from them |
 //! | `resync` | Repairs the definitions, and copies tables |
 //! | `capture`, `apply` | From the server to the journal, and from the journal to the server |
 //! | `schema`, `client`, `sql/` and the other files | What both roles use |
@@ -33,6 +33,7 @@
 //! The last ones of each list are never held across a query, or while another is taken.
 
 mod apply;
+mod bases;
 mod capture;
 mod catalog;
 mod change;

@@ -18,10 +18,9 @@ use twinlog_replicator::{
 use super::instant::{At, Cloned, Instant};
 use super::source::Source;
 use super::workshop::Workshop;
-use crate::offline::{Sharers, is_primary};
+use crate::offline::{Sharers, group_options, is_primary};
 use crate::output::progress::Bar;
 use crate::output::warn;
-use crate::stores::RealStores;
 
 /// The groups that a command is about. They have at most one directory and one database between them.
 pub(super) struct Scope<'a> {
@@ -344,9 +343,8 @@ fn add_tables(
     patterns: &[Pattern],
 ) -> Result<(), twinlog_replicator::Error> {
     let config: &GroupConfig = source.config;
-    let options = RealStores::default()
-        .database_options(config)
-        .expect("the group has a database");
+    let own = config.postgres.as_ref().and_then(|it| it.text.parse().ok());
+    let options = group_options(config, own.expect("the group has a database"));
     let group = store_group(
         source.group,
         source.scratch.clone(),

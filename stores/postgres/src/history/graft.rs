@@ -7,10 +7,10 @@ use twinlog_journal::ObjectId;
 use twinlog_replicator::state_file::io_error;
 use twinlog_replicator::{Pattern, require_room};
 
-use super::index::SavedTable;
 use super::rebuild::{DatabaseClone, by_name, explain};
-use super::rows::{load_rows, write_rows};
 use crate::apply::relations::set_sequences;
+use crate::bases::index::SavedTable;
+use crate::bases::rows::{load_rows, write_rows};
 use crate::capture::sequences::read_states;
 use crate::catalog::Catalog;
 use crate::client::text_array;

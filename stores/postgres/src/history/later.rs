@@ -9,7 +9,7 @@ use twinlog_journal::{Body, Change, Mark, ObjectId, Sequence};
 use twinlog_replicator::Replay;
 use twinlog_replicator::state_file::decode;
 
-use super::index::{Index, SavedTable};
+use crate::bases::index::{Index, SavedTable};
 use crate::catalog::Catalog;
 use crate::change::TableChange;
 use crate::error::Result;

@@ -12,8 +12,6 @@ use twinlog_replicator::{
     Record, Replay, Replica, Start, StoreGroup, Watermark, first_few, require_room,
 };
 
-use super::index::{Index, SavedTable, Whole};
-use super::rows::load_rows;
 use super::scratch::{ScratchDatabase, identity_of};
 use super::{later, selection};
 use crate::apply::clone_roles::{self, Made};
@@ -22,6 +20,8 @@ use crate::apply::progress::restart_progress;
 use crate::apply::relations::set_sequences;
 use crate::apply::state::{BackupGroup, CloneRules};
 use crate::apply::views::note_fresh;
+use crate::bases::index::{Index, SavedTable, Whole};
+use crate::bases::rows::load_rows;
 use crate::catalog::{Catalog, Table};
 
 use crate::client::{Connection, Interrupt, MOST_LOCKED, Purpose, literal};

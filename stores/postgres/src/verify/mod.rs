@@ -24,10 +24,10 @@ use twinlog_replicator::{
 use self::rows::{Activity, read_activity};
 use crate::apply::dependents::Basis;
 use crate::apply::state::{BackupGroup, SessionKind, View};
+use crate::bases::TableBases;
 use crate::catalog::Table;
 use crate::dialogue::{Question, ToBackup};
 use crate::digest::count_rows;
-use crate::history::TableBases;
 use crate::resync::backup::tables::{ask, estimate_rows};
 use crate::{Error, StoreResult};
 

@@ -9,8 +9,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Journal, Segment, sync_directory};
 use crate::error::Context;
+use crate::log::{Journal, Segment, sync_directory};
 use crate::marks::{Marks, MarksFile};
 use crate::{Error, ReadMethod, Sequence, recovery, segment};
 
@@ -97,7 +97,7 @@ impl Journal {
     }
 
     /// A failure must not stop the journal. It shows in the archive as a missing segment.
-    pub(super) fn archive(&self, archives: &[PathBuf], firsts: &[Sequence], is_last_chance: bool) {
+    pub(crate) fn archive(&self, archives: &[PathBuf], firsts: &[Sequence], is_last_chance: bool) {
         for archive in archives {
             let mut linked = firsts
                 .iter()

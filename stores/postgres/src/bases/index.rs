@@ -14,46 +14,46 @@ use crate::dialogue::Schema;
 use crate::error::{Result, protocol};
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Index {
+pub(crate) struct Index {
     /// The group's, by the primary's oids.
-    pub(super) catalog: Catalog,
+    pub(crate) catalog: Catalog,
     /// Each table as the backup had it. Its rows are in the part whose number is its place here, from 1.
-    pub(super) tables: Vec<SavedTable>,
+    pub(crate) tables: Vec<SavedTable>,
     /// Absent in a partial base.
-    pub(super) whole: Option<Whole>,
+    pub(crate) whole: Option<Whole>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct SavedTable {
-    pub(super) table: Table,
+pub(crate) struct SavedTable {
+    pub(crate) table: Table,
     /// False for a materialized view that cannot be read.
-    pub(super) is_populated: bool,
+    pub(crate) is_populated: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Whole {
-    pub(super) members: BTreeSet<ObjectId>,
+pub(crate) struct Whole {
+    pub(crate) members: BTreeSet<ObjectId>,
     /// It has exactly the commits up to this one.
-    pub(super) lsn: CommitLsn,
-    pub(super) locale: String,
-    pub(super) roles: String,
-    pub(super) schema: Schema,
+    pub(crate) lsn: CommitLsn,
+    pub(crate) locale: String,
+    pub(crate) roles: String,
+    pub(crate) schema: Schema,
     /// By the oids that the schema has, which are the backup's own.
-    pub(super) own_catalog: Catalog,
-    pub(super) sequences: BTreeMap<ObjectId, SequenceState>,
+    pub(crate) own_catalog: Catalog,
+    pub(crate) sequences: BTreeMap<ObjectId, SequenceState>,
     /// The materialized views that had yet to be fetched, each by its name with whether it is to have rows.
-    pub(super) stale_views: Vec<(String, bool)>,
+    pub(crate) stale_views: Vec<(String, bool)>,
 }
 
 impl Index {
-    pub(super) fn write(&self, draft: &mut BaseDraft<'_>) -> Result<()> {
+    pub(crate) fn write(&self, draft: &mut BaseDraft<'_>) -> Result<()> {
         let mut file = draft.create(INDEX)?;
         file.write_all(&encode(self))
             .map_err(|cause| io_error("write", draft.directory(), cause))?;
         Ok(draft.seal(INDEX, &file)?)
     }
 
-    pub(super) fn read(base: &Base, monitor: &Monitor) -> Result<(Self, Parts)> {
+    pub(crate) fn read(base: &Base, monitor: &Monitor) -> Result<(Self, Parts)> {
         let parts = base.open()?;
         let mut bytes = Vec::new();
         let read = parts
@@ -67,12 +67,12 @@ impl Index {
     }
 
     /// Each table with the number of its part.
-    pub(super) fn numbered(&self) -> impl Iterator<Item = (u64, &SavedTable)> {
+    pub(crate) fn numbered(&self) -> impl Iterator<Item = (u64, &SavedTable)> {
         (1..).zip(&self.tables)
     }
 
     /// The primary's oid of a table that the base has.
-    pub(super) fn id_of(&self, table: &Table) -> Option<ObjectId> {
+    pub(crate) fn id_of(&self, table: &Table) -> Option<ObjectId> {
         self.catalog
             .names()
             .find(|(_, name)| *name == table.sql_name)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use twinlog_journal::ObjectId;
 
-use crate::history::{BaseDraft, BaseSpan};
+use super::{BaseDraft, BaseSpan};
 use crate::{Error, ObjectName, Pattern};
 
 /// What a base is to have.

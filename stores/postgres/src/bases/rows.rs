@@ -21,7 +21,7 @@ fn about(table: &Table) -> impl Fn(io::Error) -> Error {
 }
 
 /// Within a transaction. `account` is told of what the file has grown by. Returns whether the table is populated.
-pub(super) fn write_rows(
+pub(crate) fn write_rows(
     connection: &mut Connection,
     table: &Table,
     file: &File,
@@ -54,7 +54,7 @@ pub(super) fn write_rows(
 
 /// Puts the file's rows in place of the table's, in a transaction of its own. `table` is the clone's. `account` is told
 /// of what is about to be written.
-pub(super) fn load_rows(
+pub(crate) fn load_rows(
     connection: &mut Connection,
     table: &Table,
     saved: &SavedTable,
