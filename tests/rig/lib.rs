@@ -12,6 +12,7 @@ pub mod process;
 pub mod receivers;
 pub mod sandbox;
 pub mod scribbler;
+pub mod slow_disk;
 pub mod systemd;
 pub mod terminal;
 pub mod tree;

@@ -3,8 +3,9 @@
 use std::fs;
 
 use rig::pair::Pair;
-use rig::process::{Outcome, Running, command, shell};
-use rig::{patience, until_true};
+use rig::process::{Running, shell};
+use rig::slow_disk::SlowDisk;
+use rig::until_true;
 
 /// Of each kind of call. It is more than the daemon has threads on a machine with few cores.
 const AT_ONCE: usize = 9;
@@ -28,35 +29,18 @@ fn slow_calls_hold_up_no_others_and_a_switchover_waits_for_them() {
     pair.a.sh("mkdir other; echo cold >other/file");
     pair.start();
 
-    // Declared before strace, since a caller cannot be killed while its call hangs.
+    // Declared before the slow disk, since a caller cannot be killed while its call hangs.
     let mut callers = Vec::new();
-    // Each of those calls on those files hangs until strace is killed.
-    let trace = pair.sandbox.top().join("trace");
     let calls = CALLS.map(|(call, _)| call).join(",");
-    let daemon = pair.a.daemon().0.id();
-    let mut strace = command("strace");
-    strace
-        .args(["-fqqy", &format!("--attach={daemon}"), "-o"])
-        .arg(&trace);
-    strace.arg(format!("--trace={calls}"));
-    let seconds = 2 * patience().as_secs();
-    strace.arg(format!("--inject={calls}:delay_enter={seconds}s"));
-    for name in &slow_files {
-        strace.arg("-P").arg(pair.a.tree.join(name));
-    }
-    let strace = Running::start(&mut strace);
-    until_true("strace is attached to every thread", || {
-        let untraced = format!("grep -qsx 'TracerPid:.0' /proc/{daemon}/task/*/status");
-        Outcome::of(&mut shell(pair.sandbox.top(), &untraced)).code != Some(0)
-    });
+    let paths: Vec<_> = slow_files.iter().map(|it| pair.a.tree.join(it)).collect();
+    let disk = SlowDisk::attach(pair.a.daemon().0.id(), &calls, &paths, pair.sandbox.top());
 
     for (call, script) in CALLS {
         let start = |name| Running::start(shell(&pair.a.tree, script).env("f", name));
         callers.extend(names(call).map(start));
     }
     until_true("every slow call has reached the disk", || {
-        let trace = fs::read_to_string(&trace).unwrap_or_default();
-        slow_files.iter().all(|name| trace.contains(name))
+        slow_files.iter().all(|name| disk.has_call_on(name))
     });
 
     let unrelated = "cd other; mv file moved; [ $(cat moved) = cold ]; [ ! -e absent ]
@@ -72,7 +56,7 @@ fn slow_calls_hold_up_no_others_and_a_switchover_waits_for_them() {
         fs::write(pair.a.tree.join("other/probe"), "").is_err()
     });
     assert!(callers.iter_mut().all(|caller| caller.exited().is_none()));
-    drop(strace);
+    drop(disk);
     assert_eq!(switchover.finish(), Some(0));
     assert_eq!(pair.b.sh("cat pwrite64-*"), "first\nmore\n".repeat(AT_ONCE));
     assert_eq!(pair.b.sh("cat ftruncate-*"), "fi".repeat(AT_ONCE));

@@ -1,6 +1,7 @@
 //! The units and the package, under a real systemd.
 
 mod boot;
+mod stuck_calls;
 mod writer;
 
 use std::fs::{self, File};
@@ -107,6 +108,24 @@ fn kills_restarts_and_an_upgrade_only_pause_the_application() {
     });
     systemd.sh("systemctl stop twinlog");
     assert!(!is_mounted(&pair));
+}
+
+/// The kernel fails a call whose request it cannot store without a page fault, if the daemon has just been killed.
+/// Few kills meet that, so this looks at the pages themselves.
+#[test]
+fn a_child_of_the_daemon_is_given_none_of_the_buffers_that_take_requests() {
+    let mut pair = Pair::configured("");
+    let systemd = supervise(&mut pair);
+    let flags = "grep ^VmFlags /proc/$(systemctl show --value -p MainPID twinlog)/smaps";
+    let locked = || {
+        let mappings = systemd.sh(flags);
+        let locked = mappings.lines().filter(|flags| flags.contains(" lo"));
+        locked.map(str::to_owned).collect::<Vec<_>>()
+    };
+    until_true("the buffers are locked in memory", || locked().len() >= 8);
+    for flags in locked() {
+        assert!(flags.contains(" dc"), "a fork would copy it: {flags}");
+    }
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use rig::process::sh;
@@ -23,6 +23,8 @@ const LARGE_BYTES: usize = 300 << 10;
 struct Progress {
     rounds: AtomicU64,
     is_stopping: AtomicBool,
+    /// That of the first call which has failed.
+    error: OnceLock<io::Error>,
 }
 
 pub(super) struct Writer {
@@ -135,9 +137,12 @@ impl Writer {
                 .map(|tree| Desk::new(tree.join(index.to_string())));
             std::thread::spawn(move || {
                 for number in (0..).take_while(|_| !progress.is_stopping.load(Ordering::Relaxed)) {
-                    let [replicated, plain] =
-                        desks.each_mut().map(|desk| desk.round(number).unwrap());
-                    assert_eq!(replicated, plain);
+                    match desks.each_mut().map(|desk| desk.round(number)) {
+                        [Ok(replicated), Ok(plain)] => assert_eq!(replicated, plain),
+                        [Err(error), _] | [_, Err(error)] => {
+                            panic!("{}", progress.error.get_or_init(|| error))
+                        }
+                    }
                     progress.rounds.fetch_add(1, Ordering::Relaxed);
                 }
                 desks[0].log.sync_all().unwrap();
@@ -157,7 +162,8 @@ impl Writer {
         until_true("the application goes on", || {
             assert!(
                 !self.threads.iter().any(JoinHandle::is_finished),
-                "a call of the application's has failed"
+                "a call of the application's has failed: {:?}",
+                self.progress.error.get()
             );
             rounds() >= wanted
         });

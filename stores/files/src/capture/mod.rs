@@ -20,6 +20,7 @@ mod mappings;
 mod method;
 mod mount;
 mod names;
+mod notification;
 mod protocol;
 mod regroup;
 mod rescan;

@@ -1,11 +1,13 @@
 //! Takes charge of a directory, whatever the last daemon left on it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -16,6 +18,9 @@ use crate::error::Context;
 
 /// How long a daemon that was just killed may take to let go of its directory.
 const RELEASE: Duration = Duration::from_secs(2);
+
+/// The directories that this process has been in charge of.
+static TAKEN: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 /// As `fs::canonicalize`, but it asks nothing of a mount on `path` itself, which may be waiting for us.
 pub fn real_path(path: &Path) -> io::Result<PathBuf> {
@@ -53,6 +58,9 @@ impl DirLock {
             let advice = "would have to replicate itself; move state_dir out of it";
             let message = format!("state_dir lies within {shown}, and {advice}");
             return Err(Error::Unsuitable(message).into());
+        }
+        if TAKEN.lock().insert(path.clone()) {
+            clear_last_daemons(&path, &source)?;
         }
         let deadline = Instant::now() + RELEASE;
         let (lock, table) = loop {
@@ -93,6 +101,7 @@ impl DirLock {
         }
         let lock = root.reopen(OFlags::RDONLY | OFlags::DIRECTORY).ok()?;
         lock.try_lock().ok()?;
+        TAKEN.lock().insert(path.to_owned());
         Some(Self {
             path: path.to_owned(),
             mount: table.beneath_ours(path)?.clone(),
@@ -143,6 +152,17 @@ fn end_inherited(path: &Path) -> Result<(), Error> {
         fence::replace_mount(path, root.as_ref())?;
     }
     fd_store::withdraw(path);
+    Ok(())
+}
+
+/// A mount of this node's that is older than this process is a dead daemon's. It is not asked, since a child of
+/// that daemon may still hold it open, and then any call on it would wait.
+fn clear_last_daemons(path: &Path, source: &str) -> Result<(), Error> {
+    end_inherited(path)?;
+    if (MountTable::own()?.capture_on(path)).is_some_and(|top| top.is_capture_from(source)) {
+        mounts::sever(path)?;
+        tracing::info!("cleared a stale mount from {}", path.display());
+    }
     Ok(())
 }
 

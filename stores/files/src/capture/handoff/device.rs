@@ -1,7 +1,6 @@
 //! The parts of the FUSE protocol that taking over a mount needs, and that fuser lacks.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 
@@ -10,15 +9,13 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 use twinlog_journal::ObjectId;
 
+use crate::capture::notification::Notification;
 use crate::capture::protocol::WANTED;
 
 const INIT: u32 = 26;
 const INIT_BYTES: usize = 104;
 /// Any will do, since the kernel does not see the answer.
 const READ_AHEAD_BYTES: u32 = 128 << 10;
-const NOTIFY_INVALIDATE_INODE: u32 = 2;
-const NOTIFY_RESEND: u32 = 7;
-const NOTIFY_HEADER_BYTES: usize = 16;
 /// Set in the number of a request that the kernel sends again.
 const RESENT: u64 = 1 << 63;
 
@@ -108,21 +105,19 @@ impl Handshake {
 }
 
 /// The kernel's end of a mount that no one serves.
-pub(in crate::capture) struct Device(File);
+pub(in crate::capture) struct Device(OwnedFd);
 
 impl Device {
     /// `None` if the kernel has given the mount up.
     pub(super) fn connected(descriptor: OwnedFd) -> Option<Self> {
         let mut polled = [PollFd::new(&descriptor, PollFlags::empty())];
         let has_failed = rustix::event::poll(&mut polled, Some(&Timespec::default())) != Ok(0);
-        (!has_failed).then(|| Self(descriptor.into()))
+        (!has_failed).then_some(Self(descriptor))
     }
 
     /// Whether the kernel has an object in memory.
     pub(super) fn knows(&self, id: ObjectId) -> bool {
-        // A negative offset has it drop just the attributes, which waits for nothing.
-        let body = [id.0.to_ne_bytes(), (-1i64).to_ne_bytes(), [0; 8]];
-        let asked = self.notify(NOTIFY_INVALIDATE_INODE, body.as_flattened());
+        let asked = Notification::drop_attributes(id).send(self.0.as_fd());
         !asked.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
@@ -145,12 +140,7 @@ impl Device {
         if unsafe { libc::dup3(self.0.as_raw_fd(), socket, libc::O_CLOEXEC) } < 0 {
             return Err(io::Error::last_os_error());
         }
-        self.notify(NOTIFY_RESEND, &[])?;
+        Notification::resend().send(self.0.as_fd())?;
         Ok(session)
-    }
-
-    fn notify(&self, code: u32, body: &[u8]) -> io::Result<()> {
-        let header = [(NOTIFY_HEADER_BYTES + body.len()) as u32, code, 0, 0].map(u32::to_ne_bytes);
-        (&self.0).write_all(&[header.as_flattened(), body].concat())
     }
 }

@@ -10,9 +10,10 @@ use twinlog_replicator::{Alarm, Code, first_few, printable_path};
 
 use super::session::Mounted;
 use crate::bypass::{BypassMonitor, Changes, Culprit, Effort, LastScan, TreeInodes};
+use crate::capture::notification::Notification;
 use crate::capture::tree::CapturedTree;
 use crate::catalog::Object;
-use crate::change::Kind;
+use crate::change::{Kind, Link};
 use crate::disk::{Handle, InodeKey};
 use crate::processes::Process;
 
@@ -140,14 +141,12 @@ impl Bypasses {
         };
         let changed_by = first_few(changes.culprits.iter().map(describe));
         let names: Vec<_> = (changes.names.into_iter())
-            .filter_map(|(directory, name)| Some((state.id_of(directory)?, name)))
+            .filter_map(|(directory, name)| Some(Link::new(state.id_of(directory)?, &name)))
             .collect();
         drop(state);
         self.raise(&changed_by, schedule);
         // The kernel remembers what each name leads to, and which names do not exist.
-        for (directory, name) in names {
-            mounted.invalidate_name(directory, &name);
-        }
+        mounted.invalidate(names.iter().map(Notification::drop_name));
     }
 
     fn raise(&self, changed_by: &str, schedule: &mut Schedule) {

@@ -29,6 +29,7 @@ use super::method::CaptureMethod;
 use super::scanner::Scanner;
 use crate::Error;
 use crate::bypass::Effort;
+use crate::capture::notification::Notification;
 use crate::capture::tree::CapturedTree;
 
 /// After a crash, all that changed in about this long is copied again.
@@ -185,7 +186,8 @@ impl MountCapture {
                 let cached = changed
                     .into_iter()
                     .filter(|&id| self.tree.is_remembered(id));
-                cached.for_each(|id| self.mounted.invalidate(id));
+                self.mounted
+                    .invalidate(cached.map(Notification::drop_pages));
                 self.bypasses.end_rescan();
                 self.unreadable.clear();
             }

@@ -3,21 +3,20 @@
 //! The daemon never opens anything through its own mount. If it were killed while waiting for its
 //! own answer, it could not die.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
-use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
-use twinlog_journal::ObjectId;
+use fuser::{Config, MountOption, Session, SessionACL};
 
 use super::flags::MountFlags;
 use crate::Error;
 use crate::capture::caller;
 use crate::capture::fuse::Passthrough;
 use crate::capture::handoff::KeptMount;
+use crate::capture::notification::{Notification, send_from_child};
 use crate::capture::tree::CapturedTree;
-use crate::change::Name;
 use crate::disk::dir_lock::DirLock;
 use crate::disk::mounts::{self, MountTable};
 use crate::disk::{Handle, fd_store, fence, is_root_user};
@@ -30,7 +29,8 @@ const MOST_THREADS: usize = 32;
 pub(super) struct Mounted {
     path: PathBuf,
     device: u64,
-    notifier: Notifier,
+    /// The device, for as long as it is served.
+    connection: Weak<OwnedFd>,
     flags: MountFlags,
     session: JoinHandle<std::io::Result<()>>,
 }
@@ -116,14 +116,19 @@ impl Mounted {
         busy_poll.begin(session.as_fd());
         notifier.get_or_init(|| session.notifier());
         let path = tree.dir_lock.path.clone();
+        let connection = session.as_fd().try_clone_to_owned();
+        let connection = Arc::new(connection.context("serve", &path)?);
         let device = MountTable::own()?
             .holding(&path)
             .map_or(0, |mount| mount.device);
         tree.mount_device.get_or_init(|| device);
         let mounted = Self {
-            notifier: session.notifier(),
+            connection: Arc::downgrade(&connection),
             flags: MountFlags::new(tree.handles.root()),
-            session: std::thread::spawn(|| session.run()),
+            session: std::thread::spawn(move || {
+                let _connection = connection;
+                session.run()
+            }),
             device,
             path,
         };
@@ -152,19 +157,18 @@ impl Mounted {
         mounts::device_at(&self.path) == Some(self.device)
     }
 
-    /// Makes the kernel drop the attributes and pages that it has of an object.
-    pub(super) fn invalidate(&self, id: ObjectId) {
-        // It fails only if the kernel has nothing to drop.
-        let _ = self.notifier.inval_inode(INodeNo(id.0), 0, 0);
-    }
-
-    /// As `invalidate`, but the pages stay.
-    pub(super) fn invalidate_attributes(&self, id: ObjectId) {
-        let _ = self.notifier.inval_inode(INodeNo(id.0), -1, 0);
-    }
-
-    pub(super) fn invalidate_name(&self, directory: ObjectId, name: &Name) {
-        let _ = (self.notifier).inval_entry(INodeNo(directory.0), name.as_os_str());
+    /// Makes the kernel drop what these name. It may wait for the application's calls.
+    pub(super) fn invalidate(&self, notifications: impl IntoIterator<Item = Notification>) {
+        let notifications: Vec<_> = notifications.into_iter().collect();
+        if let Some(connection) = self.connection.upgrade()
+            && !notifications.is_empty()
+            && let Err(error) = send_from_child(connection.as_fd(), &notifications)
+        {
+            let path = self.path.display();
+            tracing::warn!(
+                "{path} may show outdated files, since no process can be started: {error}"
+            );
+        }
     }
 
     /// Leaves a fence in its place.

@@ -9,6 +9,7 @@ use super::{LAST_CALLS, MountCapture};
 use crate::Error;
 use crate::capture::checkpointer::Checkpointer;
 use crate::capture::method::CaptureMethod;
+use crate::capture::notification::Notification;
 use crate::capture::state::CLOCK_TICK_NANOS;
 
 impl MountCapture {
@@ -95,14 +96,14 @@ impl MountCapture {
         };
         tracing::warn!("{advice}");
         self.tree.kernel.lock().revoked = users.written.iter().copied().collect();
-        for &id in &users.objects {
+        self.mounted.invalidate(users.objects.iter().map(|&id| {
             if users.written.contains(&id) {
-                self.mounted.invalidate(id);
+                Notification::drop_pages(id)
             } else {
                 // No other file can then be opened from this directory.
-                self.mounted.invalidate_attributes(id);
+                Notification::drop_attributes(id)
             }
-        }
+        }));
     }
 }
 
