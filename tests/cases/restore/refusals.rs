@@ -193,11 +193,15 @@ fn clone_files(pair: &Pair, at: &str) -> Outcome {
 /// Returns once the present can be gone back to.
 fn assert_goes_on(pair: &Pair) {
     let tree = pair.assert_equal_by_journal().without_holes();
-    until_true("the history has begun again", || {
-        !pair.b.status()["groups"][0]["restorable_from"].is_null()
+    // The mark may be given up too: a segment counts against the limit only once the journal has let go of it.
+    until_true("the present can be gone back to", || {
+        pair.a.run("mark last");
+        let cloned = clone_files(pair, "last");
+        let is_made = cloned.code == Some(0);
+        cloned.exits(if is_made { 0 } else { 5 });
+        is_made
     });
-    pair.a.run("mark last").exits(0);
-    clone_files(pair, "last").exits(0);
+
     tree.assert_same(&Tree::read(&pair.sandbox.top().join("copy")).without_holes());
 }
 
