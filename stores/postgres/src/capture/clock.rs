@@ -1,38 +1,25 @@
 //! Turns the server's times into this node's. The two clocks need not agree.
 
-use std::time::Duration;
-
 use twinlog_journal::Timestamp;
-
-/// After this long a measurement no longer counts, since either clock may have been set.
-const MEMORY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct ServerClock {
-    /// The least by which a recent message has arrived after the time that it bears.
+    /// How far this node's clock is ahead.
     offset_nanos: i64,
-    measured_at: Timestamp,
 }
 
 impl ServerClock {
-    pub(super) fn note_message(&mut self, sent_micros: i64, arrived: Timestamp) {
-        let offset_nanos = arrived.0.saturating_sub(sent_micros.saturating_mul(1000));
-        let is_stale = arrived < self.measured_at || arrived.since(self.measured_at) > MEMORY;
-        if is_stale || offset_nanos < self.offset_nanos {
-            *self = Self {
-                offset_nanos,
-                measured_at: arrived,
-            };
+    /// The server has read `time` off its clock between `asked` and `answered`. The clocks count as differing by
+    /// the least that this proves, so a server on the same machine has exact times however slowly it answers.
+    pub(super) fn measured(asked: Timestamp, time: Timestamp, answered: Timestamp) -> Self {
+        let nearest = time.max(asked).min(answered);
+        Self {
+            offset_nanos: nearest.0.saturating_sub(time.0),
         }
     }
 
-    /// It is late by a message's way here, and so never early.
-    pub(super) fn local(&self, micros: i64) -> Timestamp {
-        Timestamp(
-            micros
-                .saturating_mul(1000)
-                .saturating_add(self.offset_nanos),
-        )
+    pub(super) fn local(&self, time: Timestamp) -> Timestamp {
+        Timestamp(time.0.saturating_add(self.offset_nanos))
     }
 }
 
@@ -41,14 +28,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_quickest_recent_message_counts() {
-        const SECOND: i64 = 1_000_000_000;
-        let mut clock = ServerClock::default();
-        clock.note_message(5, Timestamp(100 * SECOND + 5_100));
-        clock.note_message(6, Timestamp(100 * SECOND + 90_000));
-        assert_eq!(clock.local(4), Timestamp(100 * SECOND + 4_100));
-        // The server's clock has been set back.
-        clock.note_message(7, Timestamp(200 * SECOND + 7_100));
-        assert_eq!(clock.local(7), Timestamp(200 * SECOND + 7_100));
+    fn a_slow_answer_shifts_nothing_and_another_clock_is_shifted_by_what_is_proved() {
+        let local = |time| {
+            let clock = ServerClock::measured(Timestamp(1000), Timestamp(time), Timestamp(2000));
+            clock.local(Timestamp(time - 50)).0
+        };
+        assert_eq!(local(1001), 951);
+        assert_eq!(local(1999), 1949);
+        assert_eq!(local(300), 950);
+        assert_eq!(local(9000), 1950);
     }
 }

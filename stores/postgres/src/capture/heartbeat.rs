@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use twinlog_journal::{CommitLsn, Sequence, Timestamp};
 use twinlog_replicator::{CaptureContext, Covered, HEARTBEAT_EVERY, StoreKind};
 
+use super::clock::ServerClock;
 use crate::Result;
 use crate::client::Connection;
 
@@ -62,6 +63,8 @@ pub(super) struct Pending {
     /// The last look that found nothing unprotected, or else the first of all.
     protected_at: Option<Timestamp>,
     pub(super) coverage: Coverage,
+    /// As the last probe has found it.
+    pub(super) clock: ServerClock,
 }
 
 pub(crate) struct Probes {
@@ -94,10 +97,13 @@ impl Probes {
         let began = Instant::now();
         let as_of = Timestamp::now();
         let probe = self.context.order.begin_probe();
-        let (position, flushed): (CommitLsn, CommitLsn) = connection.json(
-            "SELECT json_build_array(pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0')",
+        let (position, flushed, time): (CommitLsn, CommitLsn, Timestamp) = connection.json(
+            "SELECT json_build_array(pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0', \
+             (extract(epoch FROM clock_timestamp()) * 1e9)::bigint)",
         )?;
+        let clock = ServerClock::measured(as_of, time, Timestamp::now());
         let mut pending = self.pending();
+        pending.clock = clock;
         let Some(reached) = pending.reached else {
             return Ok(HEARTBEAT_EVERY);
         };

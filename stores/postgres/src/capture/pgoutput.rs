@@ -71,11 +71,6 @@ pub(crate) fn wal_end(mut data: &[u8]) -> Option<CommitLsn> {
     data.try_get_u64().ok().map(CommitLsn)
 }
 
-/// When the server has sent a change, in microseconds since 2000.
-pub(crate) fn sent_at(data: &[u8]) -> Option<i64> {
-    data.strip_prefix(b"w")?.get(16..)?.try_get_i64().ok()
-}
-
 /// `None` if it is malformed.
 pub(crate) fn parse(mut data: &[u8], in_chunk: bool) -> Option<StreamEvent<'_>> {
     let data = &mut data;

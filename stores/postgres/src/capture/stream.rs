@@ -12,7 +12,6 @@ use twinlog_journal::{Body, CommitLsn, Cycle, CycleId, Mark, ObjectId, Sequence,
 use twinlog_replicator::Holder;
 use twinlog_replicator::state_file::encode;
 
-use super::clock::ServerClock;
 use super::message::{MessageKey, News};
 use super::migration::{Migration, read_roles};
 use super::namespace::Namespace;
@@ -104,6 +103,8 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
     {
         undelivered.push_back((confirmed, capture.appender.written()));
     }
+    // The first commits are dated by what this finds of the server's clock.
+    capture.probes.probe(&mut side)?;
     let mut stream = Stream {
         key: MessageKey::read(&mut side)?,
         migrations: HashMap::new(),
@@ -122,7 +123,7 @@ pub(super) fn run(capture: &Capture, slot: &mut Slot, alarms: &Alarms) -> Result
         held_sequence: Sequence::NONE,
         asked_at: Instant::now(),
         lag: Duration::ZERO,
-        clock: ServerClock::default(),
+
         has_news: true,
         has_uncounted_commits: false,
         is_undecodable: false,
@@ -192,7 +193,7 @@ struct Stream<'a> {
     asked_at: Instant,
     /// How old the last commit was when it was journaled.
     lag: Duration,
-    clock: ServerClock,
+
     has_news: bool,
     /// Commits have been journaled since the commit counter was raised.
     has_uncounted_commits: bool,
@@ -224,7 +225,7 @@ impl Stream<'_> {
         self.report(slot.confirmed().unwrap_or_default(), Reply::Wanted)?;
         loop {
             let bytes = self.replication.fill()?;
-            let arrived = Timestamp::now();
+
             let mut wants_reply = false;
             while let Some(data) = self.next_data()? {
                 if !std::mem::replace(&mut has_begun, true) {
@@ -232,9 +233,7 @@ impl Stream<'_> {
                     capture.appender.append(Body::Mark(Mark::Abandon(STORE)));
                     alarms.note_start();
                 }
-                if let Some(sent) = pgoutput::sent_at(&data) {
-                    self.clock.note_message(sent, arrived);
-                }
+
                 let event = pgoutput::parse(&data, self.in_chunk);
                 let event = event.ok_or_else(|| protocol("a malformed change"))?;
                 let is_commit = matches!(event, StreamEvent::Commit { .. });
@@ -461,9 +460,11 @@ impl Stream<'_> {
             cycle: cycle.id,
             lsn,
         };
-        let entry = capture
-            .appender
-            .append_dated(commit, Some(self.clock.local(microseconds)));
+        let since_1970 = microseconds.saturating_add(SERVER_EPOCH_MICROS);
+        let time = pending
+            .clock
+            .local(Timestamp(since_1970.saturating_mul(1000)));
+        let entry = capture.appender.append_dated(commit, Some(time));
         capture.probes.pass(&mut pending, lsn);
         drop(pending);
         drop(sequences);
@@ -497,8 +498,7 @@ impl Stream<'_> {
         if capture.sync_acks.is_some() {
             self.undelivered.push_back((self.reached, entry));
         }
-        let since_1970 = microseconds.saturating_add(SERVER_EPOCH_MICROS);
-        self.lag = Timestamp::now().since(Timestamp(since_1970.saturating_mul(1000)));
+        self.lag = Timestamp::now().since(time);
         self.has_news = true;
         self.has_uncounted_commits = true;
         Ok(())
