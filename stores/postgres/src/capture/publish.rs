@@ -16,6 +16,9 @@ use crate::{Error, Result};
 const LOCK_WAIT: &str = "200ms";
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 const ORDER_WAIT: Duration = Duration::from_secs(30);
+/// No trigger reports twinlog's own statements. A group that gains a table must vouch for no later time until it has
+/// journaled the start, or the backup would take the table for copied once the other group has let it go.
+const TELL_STREAMS: &str = r#"SELECT twinlog.tell('{"kind": "members"}');"#;
 
 /// What the database is to remember of a table.
 enum Note {
@@ -250,7 +253,8 @@ pub(crate) fn execute(capture: &Capture, order: &JournalingCommand) -> Result<Ve
             {
                 let note = Note::LastGroup(Some(capture.group));
                 listed.push(namespace.listed_as(table));
-                statements.push(assignment(capture, &namespace, table, to.group(), note));
+                statements
+                    .push(assignment(capture, &namespace, table, to.group(), note) + TELL_STREAMS);
             }
         }
         let changed = changed.get_or_insert(listed);
